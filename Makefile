@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install serve test lint format bench constraints
+.PHONY: install serve test test-interop lint format bench constraints
 
 install: $(INSTALLED)
 
@@ -18,6 +18,15 @@ serve: install
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+# The clients are large and have dependencies of their own, so they get their own environment.
+.venv-interop/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-interop
+	.venv-interop/bin/pip install --quiet --constraint constraints.txt --editable '.[dev,interop]'
+	@touch $@
+
+test-interop: .venv-interop/installed
+	.venv-interop/bin/pytest tests/interop $(ARGS)
 
 lint: install
 	$(BIN)/ruff check

@@ -86,7 +86,8 @@ def master(
     listener = listen(address, "--port") if listen_fd is None else socket.socket(fileno=listen_fd)
     checkpoint = Checkpoint(common)
     if listen_fd is None:  # under `serve`, that says it
-        words = url_of(listener), settings.served_model_name or common.model, checkpoint.has_chat_template
+        can_chat = bool(settings.chat_template) or checkpoint.has_chat_template
+        words = url_of(listener), settings.served_model_name or common.model, can_chat
         threading.Thread(target=welcome_when_ready, args=words, daemon=True).start()
     run_master(checkpoint, settings, listener, expected_nodes)
 

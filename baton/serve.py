@@ -43,7 +43,7 @@ def serve_locally(counts: dict[str, int], model: ModelSettings, master: MasterSe
         while not is_ready(url):
             if ended := children.next_exit(POLL_S):
                 raise SetupError(ended.reason)
-        welcome(url, str(master.served_model_name), Checkpoint(model).has_chat_template)
+        welcome(url, str(master.served_model_name), bool(master.chat_template) or Checkpoint(model).has_chat_template)
         _watch(children)
 
 

@@ -65,12 +65,25 @@ class Checkpoint:
             raise SetupError(f"--max-model-len is {wanted}, but {self.name} has a context of {trained} tokens.")
         return wanted
 
-    @property
-    def eos_ids(self) -> frozenset[int]:
+    def load_tokenizer(self) -> Any:
+        """As `transformers` reads it. It is large, so it is not kept here."""
+        from transformers import AutoTokenizer
+
+        trust = self.settings.trust_remote_code
+        try:
+            tokenizer: Any = AutoTokenizer.from_pretrained(self.tokenizer_folder, trust_remote_code=trust)
+            tokenizer.backend_tokenizer.no_truncation()
+            tokenizer.backend_tokenizer.no_padding()
+        except Exception as error:  # `tokenizers` raises plain Exception
+            raise SetupError(f"Cannot load the tokenizer of {self.name}: {first_line(error)}.") from error
+        return tokenizer
+
+    def eos_ids(self, tokenizer: Any) -> frozenset[int]:
         file = self.folder / "generation_config.json"
         generation = self._read_json(file) if file.is_file() else {}
         ids = generation.get("eos_token_id", self.raw_config.get("eos_token_id"))
-        return frozenset([ids] if isinstance(ids, int) else ids or [])
+        named = [*(ids if isinstance(ids, list) else [ids]), tokenizer.eos_token_id]
+        return frozenset(i for i in named if isinstance(i, int) and 0 <= i < self.config.vocab_size)
 
     @property
     def has_chat_template(self) -> bool:

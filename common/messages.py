@@ -1,11 +1,12 @@
 """What a master and a node say to each other over `/pd_register`.
 
 A node opens with `Register` and is answered with `Welcome`, or with a close frame that gives the
-reason. From then on the master sends `Continue` and `Abort`, and the node sends a `Report` after each
-step and, as its heartbeat, while nothing happens.
+reason. From then on the master sends `Continue`, `Drop` and `Abort`, and the node sends a `Report` after
+each step and, as its heartbeat, while nothing happens.
 """
 
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Annotated, Literal, NamedTuple, TypeAlias
 
 from pydantic import Field, PositiveInt
@@ -59,6 +60,8 @@ class NodeInfo:
     numerics: str  # nodes that agree on this compute the same bits
     page_size: PositiveInt
     max_tokens: PositiveInt  # the longest token log that the node can hold
+    max_sequences: PositiveInt
+    pipeline: tuple[tuple[str, ...], ...]  # the devices of each stage
     kv_address: Address | None = None  # where the node accepts KV
 
 
@@ -95,12 +98,31 @@ class Started:
     kind: Literal["started"] = "started"
 
 
+class Score(NamedTuple):
+    """A token's log-probability in the model's own distribution, and the likeliest tokens there, best first."""
+
+    logprob: float
+    top: tuple[tuple[int, float], ...]
+
+
 @dataclass(frozen=True, slots=True)
 class Token:
     attempt: Attempt
     position: int
     token_id: int
+    choice: int = 0
+    score: Score | None = None
     kind: Literal["token"] = "token"
+
+
+@dataclass(frozen=True, slots=True)
+class PromptScores:
+    """Of the prompt's tokens from `position` on."""
+
+    attempt: Attempt
+    position: int
+    scores: tuple[Score, ...]
+    kind: Literal["prompt_scores"] = "prompt_scores"
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,10 +142,11 @@ class Failed:
 
     attempt: Attempt
     reason: str
+    culprit: Literal["server", "grammar"] = "server"
     kind: Literal["failed"] = "failed"
 
 
-Event: TypeAlias = Annotated[Started | Token | KvStatus | Failed, Field(discriminator="kind")]
+Event: TypeAlias = Annotated[Started | Token | PromptScores | KvStatus | Failed, Field(discriminator="kind")]
 
 
 # From a node to its master.
@@ -162,18 +185,42 @@ class Handoff:
     timeout_s: float
 
 
+class Choice(NamedTuple):
+    """One of a prompt's answers, as far as it has got."""
+
+    number: int
+    token_ids: tuple[int, ...] = ()
+
+
 @dataclass(frozen=True, slots=True)
 class Continue:
-    """A node's one operation: add tokens to this log until it is `max_length` long or ends in a stop id."""
+    """A node's one operation: add tokens to each choice until its log is `max_length` long or ends in a stop id."""
 
     attempt: Attempt
-    token_ids: tuple[int, ...]
+    prompt: tuple[int, ...]
     max_length: int
     sampling: Sampling
+    choices: Annotated[tuple[Choice, ...], Field(min_length=1)] = (Choice(0),)
     stop_ids: frozenset[int] = frozenset()
     cache_salt: str = ""
+    score_from: PositiveInt | None = None  # the first of the prompt's positions that still needs a score
     handoff: Handoff | None = None
     kind: Literal["continue"] = "continue"
+
+    @property
+    def stem(self) -> tuple[int, ...]:
+        """What the logs of all choices begin with."""
+        columns = map(set, zip(*(choice.token_ids for choice in self.choices), strict=False))
+        return self.prompt + tuple(token_id for (token_id,) in takewhile(lambda ids: len(ids) == 1, columns))
+
+
+@dataclass(frozen=True, slots=True)
+class Drop:
+    """Nobody reads this choice any more, though the attempt's others go on."""
+
+    attempt: Attempt
+    choice: int
+    kind: Literal["drop"] = "drop"
 
 
 @dataclass(frozen=True, slots=True)
@@ -184,7 +231,7 @@ class Abort:
     kind: Literal["abort"] = "abort"
 
 
-Order: TypeAlias = Annotated[Continue | Abort, Field(discriminator="kind")]
+Order: TypeAlias = Annotated[Continue | Drop | Abort, Field(discriminator="kind")]
 
 REGISTER = Codec[Register](Register)
 REPORT = Codec[Report](Report)

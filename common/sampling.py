@@ -12,7 +12,17 @@ class Sampling:
     top_k: int = 0  # 0 keeps every token
     top_p: float = 1.0
     seed: int = 0  # unsigned, 64 bits
-    choice: int = 0  # which of a request's choices this log is
+    min_p: float = 0.0
+
+    # These change the logits before the draw: see `model_engine.steering`.
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    grammar: str | None = None  # in llguidance's own form
+    min_tokens: int = 0
+
+    top_logprobs: int | None = None  # how many of the likeliest tokens a score lists; None asks for no scores
 
     @property
     def greedy(self) -> bool:

@@ -70,6 +70,8 @@ class MasterSettings:
     host: str = setting("127.0.0.1", "Address to listen on.")
     port: int = setting(8000, "Port to listen on; 0 takes a free one.", min=0, max=65535)
     served_model_name: str | None = setting(None, "The model's name in the API. Default: MODEL.")
+    chat_template: str | None = setting(None, "A Jinja file, or its text, to use in place of the model's template.")
+    allowed_origins: str | None = setting(None, "Web origins whose pages may call the API, with commas between; or *.")
     handoff: HandoffMode = setting(HandoffMode.DECODE_FIRST, "Reserve decode's pages before or after the prefill.")
     selector: SelectorName = setting(SelectorName.LEAST_LOAD, "How a request's nodes are chosen.")
     node_timeout: float = setting(10.0, "Seconds of silence after which a node counts as dead.", min=0.1)

@@ -22,9 +22,8 @@ class DecodeRole(Role):
         self.kv_address = Address(advertised.host, advertised.port or listener.getsockname()[1])
         Receiver(listener, self._leases, workplace.inbox, workplace.manifest, workplace.settings.kv_transport).start()
 
-    def accept(self, order: Continue) -> None:
+    def accept(self, order: Continue, sequence: Sequence) -> None:
         """Goes on from the KV that was sent. Without any, it computes the log as any node would."""
-        sequence = Sequence.of(order)
         if lease := self._leases.claim(order):
             sequence.table, sequence.computed = lease.table, lease.prefix.length
         self.scheduler.add(sequence)
@@ -50,5 +49,5 @@ class DecodeRole(Role):
         return replace(
             load,
             room_pages=self.scheduler.spare_pages + sum(len(lease.table.pages) for lease in leases),
-            room_sequences=self.scheduler.space.slots.free + len(leases),
+            room_sequences=self.scheduler.spare_slots + len(leases),
         )

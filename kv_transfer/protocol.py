@@ -32,11 +32,12 @@ class Prefix:
 
     @classmethod
     def of(cls, order: Continue, length: int) -> "Prefix":
-        return cls(order.attempt, length, prefix_hash(order.token_ids[:length], order.cache_salt))
+        return cls(order.attempt, length, prefix_hash(order.stem[:length], order.cache_salt))
 
     def begins(self, order: Continue) -> bool:
-        """Whether the order's log starts with this prefix, and has a token after it to compute."""
-        return self.length < len(order.token_ids) and self == Prefix.of(order, self.length)
+        """Whether the log of each choice starts with this prefix, and has a token after it to compute."""
+        shortest = len(order.prompt) + min(len(choice.token_ids) for choice in order.choices)
+        return self.length < shortest and self.length <= len(order.stem) and self == Prefix.of(order, self.length)
 
 
 @dataclass(frozen=True, slots=True)

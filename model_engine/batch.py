@@ -7,7 +7,7 @@ import numpy as np
 
 from model_engine.cache.pool import Pool
 from model_engine.cache.state import Indices, StateSpec, Store
-from model_engine.scheduler import Span
+from model_engine.step import Span
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass
 
 from common.checkpoint import Checkpoint
-from common.messages import Attempt, Fingerprint
+from common.messages import Attempt, Continue, Fingerprint
 from common.sampling import Sampling
 from common.settings import NodeSettings
 from model_engine.backends import create_backend
@@ -12,9 +12,10 @@ from model_engine.cache.block_table import CacheSpace
 from model_engine.cache.pool import Pool
 from model_engine.models import model_family
 from model_engine.runner import Runner
-from model_engine.scheduler import Scheduler, Span
+from model_engine.scheduler import Scheduler
 from model_engine.sequence import Sequence
 from model_engine.sizing import pool_pages
+from model_engine.step import Span
 from model_engine.weights import Weights
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,7 @@ def load_engine(checkpoint: Checkpoint, settings: NodeSettings) -> Engine:
     space = CacheSpace(pages, settings.page_size, settings.max_num_seqs)
     counts = {"pages": pages, "slot": settings.max_num_seqs}
     pool = Pool({spec: backend.store(spec, counts[spec.kind]) for spec in model.state}, settings.page_size)
+    space.copy = pool.copy
     runner = Runner(model, backend, pool)
     _warm_up(runner, space)
     return Engine(
@@ -67,5 +69,5 @@ def _warm_up(runner: Runner, space: CacheSpace) -> None:
     """Starts the threads and maps the weights, so that the first request does not pay for it."""
     table = space.allocate(1)
     assert table is not None
-    runner.execute([Span(Sequence(Attempt("warm-up", 0, 0), [0], 2, Sampling()), table, 0, 1)])
+    runner.execute([Span(Sequence.of(Continue(Attempt("warm-up", 0, 0), (0,), 2, Sampling())), table, 0, 1)])
     table.release()

@@ -2,8 +2,8 @@
 
 A draw is Gumbel-max. Each token gets a uniform number, hashed from (seed, choice, position, token id),
 and the token with the largest `weight / -log(uniform)` wins, the lowest id on a tie. So a draw depends
-on nothing that a node remembers, and any node repeats it. top-k, then top-p, each keep the most likely
-tokens, together with any that tie with the last one kept.
+on nothing that a node remembers, and any node repeats it. top-k, then top-p, then min-p, each keep the
+most likely tokens, together with any that tie with the last one kept.
 """
 
 import struct
@@ -23,10 +23,11 @@ STRIDE, FIRST_MIX, SECOND_MIX = map(np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1C
 class Draw:
     sampling: Sampling
     position: int
+    choice: int = 0
 
     @property
     def key(self) -> int:
-        return xxhash.xxh3_64_intdigest(struct.pack("<3Q", self.sampling.seed, self.sampling.choice, self.position))
+        return xxhash.xxh3_64_intdigest(struct.pack("<3Q", self.sampling.seed, self.choice, self.position))
 
 
 def uniforms(key: int, count: int) -> NDArray[np.float64]:
@@ -51,4 +52,5 @@ def sample(logits: NDArray[np.float32], draw: Draw) -> int | None:
         order = np.argsort(-logits)
         mass = np.cumsum(weights[order])
         weights[logits < logits[order[np.searchsorted(mass, sampling.top_p * mass[-1])]]] = 0
+    weights[weights < sampling.min_p] = 0
     return int(np.argmax(weights / -np.log(uniforms(draw.key, len(logits)))))

@@ -11,26 +11,12 @@ the last to go, so it always gets on.
 """
 
 from collections import deque
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
 
-from common.messages import Attempt, Failed, Token
+from common.messages import Attempt, Failed, PromptScores, Token
 from model_engine.cache.block_table import BlockTable, CacheSpace
 from model_engine.sequence import Sequence
-
-
-@dataclass(frozen=True, slots=True)
-class Span:
-    """The positions of one sequence that one step computes."""
-
-    sequence: Sequence
-    table: BlockTable
-    start: int
-    stop: int
-
-    @property
-    def samples(self) -> bool:
-        return self.stop == len(self.sequence.token_ids)
+from model_engine.step import Result, Span
 
 
 class Scheduler:
@@ -39,7 +25,7 @@ class Scheduler:
         self.chunk_tokens = chunk_tokens
         # Frees something that matters less than a running sequence, and says whether there was anything.
         self.reclaim: Callable[[], bool] = lambda: False
-        self.sequences: dict[Attempt, Sequence] = {}
+        self.sequences: dict[Attempt, dict[int, Sequence]] = {}  # by choice; followers are only here
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()
         self.tokens_computed = 0
@@ -47,35 +33,36 @@ class Scheduler:
 
     @property
     def spare_pages(self) -> int:
-        """What newcomers may take: each running sequence keeps a page to grow into."""
-        return max(0, self.space.pages.free - len(self.running))
+        """What newcomers may take: each running sequence, and each follower of one, keeps a page to grow into."""
+        return max(0, self.space.pages.free - sum(sequence.width for sequence in self.running))
+
+    @property
+    def spare_slots(self) -> int:
+        return max(0, self.space.slots.free - sum(sequence.width - 1 for sequence in self.running))
 
     @property
     def backlog_tokens(self) -> int:
         """The tokens that running sequences still need computed in chunks."""
         return sum(sequence.uncomputed for sequence in self.running if sequence.uncomputed > 1)
 
-    def allocate(self, tokens: int) -> BlockTable | None:
+    def allocate(self, tokens: int, width: int = 1) -> BlockTable | None:
         """Room for a newcomer, if there is some and nobody is waiting for it."""
-        return None if self.waiting else self._allocate_spare(tokens)
+        return None if self.waiting else self._allocate_spare(tokens, width)
 
     def add(self, sequence: Sequence) -> None:
         """A sequence that brings its own table runs at once. Any other waits for one."""
         assert sequence.attempt not in self.sequences
         assert sequence.uncomputed > 0
         assert sequence.max_length - 1 <= self.space.capacity_tokens
-        self.sequences[sequence.attempt] = sequence
+        self.sequences[sequence.attempt] = {member.choice: member for member in (sequence, *sequence.followers)}
         (self.waiting if sequence.table is None else self.running).append(sequence)
+        self._branch(sequence)
 
     def remove(self, attempt: Attempt) -> None:
-        if (sequence := self.sequences.pop(attempt, None)) is None:
-            return
-        if sequence.table is None:
-            self.waiting.remove(sequence)
-        else:
-            self.running.remove(sequence)
-            sequence.table.release()
-            sequence.table = None
+        for sequence in list(self.sequences.get(attempt, {}).values()):
+            if sequence.table is None and sequence in self.waiting:
+                self.waiting.remove(sequence)
+            self._retire(sequence)
 
     def plan(self) -> list[Span]:
         self._grow_running()
@@ -83,7 +70,7 @@ class Scheduler:
         spans = []
         budget = self.chunk_tokens
         for sequence in self.running:
-            count = sequence.uncomputed
+            count = sequence.goal - sequence.computed
             if count > 1:
                 count = min(count, budget)
                 budget -= count
@@ -92,24 +79,53 @@ class Scheduler:
                 spans.append(Span(sequence, sequence.table, sequence.computed, sequence.computed + count))
         return spans
 
-    def commit(self, plan: list[Span], sampled: Mapping[Attempt, int | None]) -> list[Token | Failed]:
-        """Records a step. `sampled` has an entry for each span that samples: None if no token could be drawn."""
-        events: list[Token | Failed] = []
+    def commit(self, plan: list[Span], results: list[Result]) -> None:
+        failed = set()
+        for result in results:
+            match result:
+                case Token():
+                    self.sequences[result.attempt][result.choice].token_ids.append(result.token_id)
+                case PromptScores():
+                    for sequence in self.sequences[result.attempt].values():
+                        sequence.unscored = sequence.unscored[len(result.scores) :]
+                case Failed():
+                    failed.add(result.attempt)
         for span in plan:
             span.sequence.computed = span.stop
             self.tokens_computed += span.stop - span.start
-            if span.samples:
-                events.append(self._append(span.sequence, sampled[span.sequence.attempt]))
-        return events
+        for attempt in failed:
+            self.remove(attempt)
+        for sequence in [span.sequence for span in plan if span.sequence.attempt not in failed]:
+            self._branch(sequence)
+            if sequence.ended and not sequence.unscored and not sequence.followers:
+                self._retire(sequence)
 
-    def _append(self, sequence: Sequence, token_id: int | None) -> Token | Failed:
-        if token_id is None:
-            self.remove(sequence.attempt)
-            return Failed(sequence.attempt, "the model produced logits that are not finite")
-        if sequence.ends_with(token_id):
-            self.remove(sequence.attempt)
-        sequence.token_ids.append(token_id)
-        return Token(sequence.attempt, len(sequence.token_ids) - 1, token_id)
+    def _branch(self, leader: Sequence) -> None:
+        """At the stem's end. Followers for whom there is no room wait, and compute it again together."""
+        if not leader.followers or leader.table is None or leader.computed < leader.stem_tokens:
+            return
+        left_over = []
+        for follower in leader.followers:
+            if follower.ended:
+                self._retire(follower)
+            elif table := leader.table.branch(leader.computed, len(follower.token_ids)):
+                follower.table, follower.computed, follower.started = table, leader.computed, leader.started
+                self.running.append(follower)
+            else:
+                left_over.append(follower)
+        leader.followers = []
+        if left_over:
+            left_over[0].followers = left_over[1:]
+            self.waiting.appendleft(left_over[0])
+
+    def _retire(self, sequence: Sequence) -> None:
+        del self.sequences[sequence.attempt][sequence.choice]
+        if not self.sequences[sequence.attempt]:
+            del self.sequences[sequence.attempt]
+        if sequence.table is not None:
+            self.running.remove(sequence)
+            sequence.table.release()
+            sequence.table = None
 
     def _grow_running(self) -> None:
         for sequence in list(self.running):
@@ -129,10 +145,12 @@ class Scheduler:
         """A sequence gets pages for its whole log at once, and only when this step has tokens left for it."""
         while self.waiting and self.backlog_tokens < self.chunk_tokens:
             sequence = self.waiting[0]
-            sequence.table = self._allocate_spare(len(sequence.token_ids))
+            sequence.table = self._allocate_spare(len(sequence.token_ids), sequence.width)
             if sequence.table is None:
                 break
             self.running.append(self.waiting.popleft())
 
-    def _allocate_spare(self, tokens: int) -> BlockTable | None:
-        return self.space.allocate(tokens) if self.space.pages_for(tokens) <= self.spare_pages else None
+    def _allocate_spare(self, tokens: int, width: int) -> BlockTable | None:
+        """A group that is too wide for the whole pool starts when the pool is empty."""
+        fits = self.space.pages_for(tokens) + width - 1 <= self.spare_pages and width <= self.spare_slots
+        return self.space.allocate(tokens) if fits or not self.space.slots.held else None

@@ -1,32 +1,78 @@
-"""A token log as the engine sees it."""
+"""One choice's token log as the engine sees it.
 
-from dataclasses import dataclass
+The choices of a prompt begin alike, and that stem is computed once. One sequence leads, and the others
+follow it, holding nothing. When the leader has computed the stem, they branch off with its state.
+"""
+
+from dataclasses import dataclass, field
+
+from llguidance import LLMatcher
 
 from common.messages import Attempt, Continue
 from common.sampling import Sampling
 from model_engine.cache.block_table import BlockTable
+from model_engine.steering import Rule, rules_of
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
     attempt: Attempt
+    choice: int
     token_ids: list[int]
+    prompt_tokens: int
     max_length: int
     sampling: Sampling
-    stop_ids: frozenset[int] = frozenset()
+    stop_ids: frozenset[int]
+    rules: list[Rule]
+    stem_tokens: int
+    followers: list["Sequence"] = field(default_factory=list)
+    unscored: range = range(0)  # the prompt's positions that still need a score
     table: BlockTable | None = None
     # The one progress counter: how many positions have their state in the table, whoever computed them.
     computed: int = 0
     started: bool = False
 
     @classmethod
-    def of(cls, order: Continue) -> "Sequence":
-        return cls(order.attempt, list(order.token_ids), order.max_length, order.sampling, order.stop_ids)
+    def of(cls, order: Continue, matcher: LLMatcher | None = None) -> "Sequence":
+        """The leader of the order's choices. One that hands off ends after one token."""
+        stem_tokens = len(order.stem)
+        leader, *followers = (
+            cls(
+                attempt=order.attempt,
+                choice=choice.number,
+                token_ids=[*order.prompt, *choice.token_ids],
+                prompt_tokens=len(order.prompt),
+                max_length=order.max_length if order.handoff is None else stem_tokens + 1,
+                sampling=order.sampling,
+                stop_ids=order.stop_ids,
+                rules=rules,
+                stem_tokens=stem_tokens,
+            )
+            for choice, rules in zip(order.choices, rules_of(order, matcher), strict=True)
+        )
+        leader.followers = followers
+        if order.score_from is not None:
+            leader.unscored = range(order.score_from, len(order.prompt))
+        return leader
 
     @property
     def uncomputed(self) -> int:
         return len(self.token_ids) - self.computed
 
-    def ends_with(self, token_id: int) -> bool:
-        """Whether this token, once sampled, is the last."""
-        return len(self.token_ids) + 1 >= self.max_length or token_id in self.stop_ids
+    @property
+    def goal(self) -> int:
+        """How far it may be computed in one go: a slot's state cannot be rewound for the followers."""
+        return self.stem_tokens if self.followers else len(self.token_ids)
+
+    @property
+    def width(self) -> int:
+        """How many tables it and its followers will hold. One that ends with the token after the stem needs none."""
+        return 1 + len(self.followers) if self.max_length > self.stem_tokens + 1 else 1
+
+    @property
+    def ended(self) -> bool:
+        length = len(self.token_ids)
+        return length >= self.max_length or (length > self.prompt_tokens and self.token_ids[-1] in self.stop_ids)
+
+    def end_at_next_token(self) -> None:
+        self.max_length = len(self.token_ids) + 1

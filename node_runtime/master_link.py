@@ -61,7 +61,7 @@ class MasterLink:
 
     async def _converse(self, link: ClientConnection) -> None:
         node, loop = self._node, asyncio.get_running_loop()
-        load = await asyncio.to_thread(node.inbox.call, node.role.load)
+        load = await asyncio.to_thread(node.inbox.call, node.load)
         await link.send(messages.REGISTER.encode(Register(self._info, load)))
         welcome = messages.WELCOME.decode(await asyncio.wait_for(link.recv(), _WELCOME_TIMEOUT_S))
         log.info("joined the master at %s", self._url)

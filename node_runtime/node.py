@@ -1,18 +1,23 @@
 """The step loop, the one thread that changes the engine."""
 
+from dataclasses import replace
 from typing import NoReturn
 
-from common.messages import Abort, Continue, Failed, Order, Started
-from model_engine.scheduler import Span
+from llguidance import LLTokenizer
+
+from common.messages import Abort, Continue, Drop, Failed, Load, Order, Started
+from model_engine.step import Span
+from node_runtime.intake import Intake
 from node_runtime.role import Role
 
 
 class Node:
-    def __init__(self, role: Role) -> None:
+    def __init__(self, role: Role, vocabulary: LLTokenizer | None) -> None:
         self.role = role
         self.inbox = role.workplace.inbox
         self.outbox = role.workplace.outbox
         self._engine = role.workplace.engine
+        self._intake = Intake(role, vocabulary, self._fail)
 
     def run(self) -> NoReturn:
         worked = False
@@ -25,38 +30,56 @@ class Node:
         self.role.before_step()
         if plan := self._engine.scheduler.plan():
             self._announce_starts(plan)
-            sampled = self._engine.runner.execute(plan, on_progress=self._beat)
-            for event in self._engine.scheduler.commit(plan, sampled):
-                self.outbox.add(event)
+            results = self._engine.runner.execute(plan, on_progress=self._beat)
+            self._engine.scheduler.commit(plan, results)
+            for result in results:
+                if isinstance(result, Failed):
+                    self._fail(result)
+                else:
+                    self.outbox.add(result)
             self.role.after_step()
         self._report()
         return bool(plan)
 
     def obey(self, order: Order) -> None:
-        if isinstance(order, Abort):
-            self.role.abort(order.attempt)
-            self.outbox.heartbeat_due = True  # after a busy answer, the master waits for a fresh report
-        elif reason := self._objection_to(order):
-            self.role.abort(order.attempt)
-            self.outbox.add(Failed(order.attempt, reason))
-        else:
-            self.role.accept(order)
+        match order:
+            case Abort():
+                self._intake.abort(order.attempt)
+                self.outbox.heartbeat_due = True  # after a busy answer, the master waits for a fresh report
+            case Drop():
+                self._intake.drop(order)
+            case Continue() if reason := self._objection_to(order):
+                self._fail(Failed(order.attempt, reason))
+            case Continue():
+                self._intake.accept(order)
 
     def forget(self, master: str) -> None:
         """Frees the work of a master whose link is lost."""
         self.outbox.detach(master)
-        for attempt in self.role.attempts():
+        for attempt in self.role.attempts() | self._intake.pending.keys():
             if attempt.master == master:
-                self.role.abort(attempt)
+                self._intake.abort(attempt)
+
+    def load(self) -> Load:
+        load, pending = self.role.load(), len(self._intake.pending)
+        return replace(load, running=load.running + pending, waiting=load.waiting + pending)
+
+    def _fail(self, failure: Failed) -> None:
+        self._intake.abort(failure.attempt)
+        self.outbox.add(failure)
 
     def _objection_to(self, order: Continue) -> str | None:
         """The master checks these too. The kernels check no bounds, so the node does not rely on that."""
-        length = len(order.token_ids)
+        answers = [choice.token_ids for choice in order.choices]
+        length = len(order.prompt) + max(map(len, answers))
         needed = order.max_length if order.handoff is None else length + 1
-        if not 0 < length < needed <= self._engine.max_tokens:
+        only_scored = length == needed == len(order.prompt) and order.score_from is not None
+        if not (order.prompt and (length < needed or only_scored) and needed <= self._engine.max_tokens):
             return f"a log of {length} tokens cannot grow to {needed} on this node"
-        if not 0 <= min(order.token_ids) <= max(order.token_ids) < self._engine.vocab_size:
-            return "a token id is outside the model's vocabulary"
+        biased = [token_id for token_id, _ in order.sampling.logit_bias]
+        for token_ids in (order.prompt, *answers, order.stop_ids, biased):
+            if token_ids and not 0 <= min(token_ids) <= max(token_ids) < self._engine.vocab_size:
+                return "a token id is outside the model's vocabulary"
         return None
 
     def _announce_starts(self, plan: list[Span]) -> None:
@@ -71,4 +94,4 @@ class Node:
             self._report()
 
     def _report(self) -> None:
-        self.outbox.flush(self.role.load())
+        self.outbox.flush(self.load())

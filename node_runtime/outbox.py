@@ -1,8 +1,8 @@
 """What the node has to tell each master, gathered into one report a step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-from common.messages import Event, Load, Report
+from common.messages import Event, Load, PromptScores, Report
 
 
 class Outbox:
@@ -31,5 +31,16 @@ class Outbox:
         self.heartbeat_due, self._last_load = False, load
         for master, send in self._links.items():
             if is_news or master in self._events:
-                send(Report(load, tuple(self._events.get(master, ()))))
+                for events in _portions(self._events.get(master, [])):
+                    send(Report(load, events))
         self._events.clear()
+
+
+def _portions(events: list[Event]) -> Iterator[tuple[Event, ...]]:
+    """A step can score a whole context. That would overflow one message, and stall the master that reads it."""
+    start = 0
+    for index, event in enumerate(events):
+        if index > start and isinstance(event, PromptScores):
+            yield tuple(events[start:index])
+            start = index
+    yield tuple(events[start:])

@@ -9,6 +9,7 @@ from typing import NoReturn
 from urllib.parse import urlsplit
 
 from common.checkpoint import Checkpoint
+from common.grammars import grammar_vocabulary
 from common.messages import NodeInfo
 from common.settings import ModelSettings, NodeSettings
 from model_engine.engine import load_engine
@@ -25,7 +26,9 @@ def run_node(role_type: type[Role], master_url: str, model: ModelSettings, setti
     threading.excepthook = _end_process
     url = registration_url(master_url)
     log.info("loading %s", model.model)
-    engine = load_engine(Checkpoint(model), settings)
+    checkpoint = Checkpoint(model)
+    engine = load_engine(checkpoint, settings)
+    vocabulary = grammar_vocabulary(checkpoint, checkpoint.load_tokenizer())
     role = role_type(Workplace(engine, settings, Inbox(), Outbox()))
     info = NodeInfo(
         id=f"{role.name}-{secrets.token_hex(4)}",
@@ -36,12 +39,14 @@ def run_node(role_type: type[Role], master_url: str, model: ModelSettings, setti
         numerics=engine.numerics,
         page_size=settings.page_size,
         max_tokens=engine.max_tokens,
+        max_sequences=settings.max_num_seqs,
+        pipeline=((settings.device,),),
         kv_address=role.kv_address,
     )
     if role.kv_address and _is_loopback(role.kv_address.host) and not _is_loopback(urlsplit(url).hostname):
         log.warning("prefill nodes on other hosts cannot reach %s; give this node --advertise", role.kv_address)
     log.info("%s is ready, with KV for %s tokens", info.id, f"{engine.scheduler.space.capacity_tokens:,}")
-    node = Node(role)
+    node = Node(role, vocabulary)
     MasterLink(url, info, node).start()
     node.run()
 

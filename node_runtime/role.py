@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from common.messages import Address, Attempt, Continue, Load, Pages, RoleName
+from common.messages import Address, Attempt, Continue, Drop, Load, Pages, RoleName
 from common.settings import NodeSettings
 from kv_transfer.manifest import Manifest
 from model_engine.engine import Engine
@@ -35,8 +35,12 @@ class Role:
         self.workplace = workplace
         self.scheduler = workplace.engine.scheduler
 
-    def accept(self, order: Continue) -> None:
-        self.scheduler.add(Sequence.of(order))
+    def accept(self, order: Continue, sequence: Sequence) -> None:
+        self.scheduler.add(sequence)
+
+    def drop(self, drop: Drop) -> None:
+        if sequence := self.scheduler.sequences.get(drop.attempt, {}).get(drop.choice):
+            sequence.end_at_next_token()
 
     def abort(self, attempt: Attempt) -> None:
         self.scheduler.remove(attempt)
@@ -55,8 +59,8 @@ class Role:
         pages = self.scheduler.space.pages
         return Load(
             Pages(pages.total, pages.free, cached=0, held=pages.held),
-            running=len(self.scheduler.sequences),
-            waiting=len(self.scheduler.waiting),
+            running=sum(map(len, self.scheduler.sequences.values())),
+            waiting=sum(1 + len(sequence.followers) for sequence in self.scheduler.waiting),
             tokens_computed=self.scheduler.tokens_computed,
             preemptions=self.scheduler.preemptions,
         )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from common.messages import Order, Transport
+from common.messages import Order, PromptScores, Token, Transport
 from pd_master.errors import RequestError
 from pd_master.generation import Generation
 from pd_master.registry import Member
@@ -22,10 +22,10 @@ class Disconnect:
 
 @dataclass(frozen=True, slots=True)
 class Deliver:
-    """The generation's next token, or the error that ends it."""
+    """The generation's next token or scores, or the error that ends it."""
 
     generation: Generation
-    item: int | RequestError
+    item: Token | PromptScores | RequestError
 
 
 # The rest are only counted.

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from time import monotonic
 from typing import NoReturn
 
-from common.messages import Order, Register, Report
+from common.messages import Order, PromptScores, Register, Report, Token
 from common.settings import MasterSettings
 from pd_master.actions import Deliver, Disconnect, Send
 from pd_master.dispatcher import Dispatcher
@@ -21,17 +21,20 @@ log = logging.getLogger(__name__)
 
 
 class TokenStream:
-    """One log's new tokens, each with the time at which it came. The log's length bounds the queue."""
+    """What the nodes add to one request's logs, each item with the time at which it came.
 
-    def __init__(self, generation: Generation) -> None:
-        self.generation = generation
-        self.items: asyncio.Queue[tuple[int | RequestError, float]] = asyncio.Queue()
+    The logs' lengths bound the queue.
+    """
 
-    async def next_token(self) -> tuple[int, float]:
-        item, at = await self.items.get()
-        if isinstance(item, RequestError):
-            raise item
-        return item, at
+    def __init__(self, generations: list[Generation]) -> None:
+        self.generations = {generation.log: generation for generation in generations}
+        self.deliveries: asyncio.Queue[tuple[Deliver, float]] = asyncio.Queue()
+
+    async def next(self) -> tuple[TokenLog, Token | PromptScores, float]:
+        delivery, at = await self.deliveries.get()
+        if isinstance(delivery.item, RequestError):
+            raise delivery.item
+        return delivery.generation.log, delivery.item, at
 
 
 class Cluster:
@@ -49,17 +52,23 @@ class Cluster:
         return self._dispatcher.queued
 
     @contextmanager
-    def generating(self, token_log: TokenLog) -> Iterator[TokenStream]:
-        """Leaving the block, for whatever reason, frees the log's work on every node."""
+    def generating(self, token_logs: list[TokenLog]) -> Iterator[TokenStream]:
+        """Leaving the block, for whatever reason, frees the logs' work on every node."""
         with self._acting():
-            generation = self._dispatcher.submit(token_log, monotonic())
-            self._streams[generation] = TokenStream(generation)
+            generations = self._dispatcher.submit(token_logs, monotonic())
+            stream = TokenStream(generations)
+            self._streams |= dict.fromkeys(generations, stream)
         try:
-            yield self._streams[generation]
+            yield stream
         finally:
             with self._acting():
-                self._dispatcher.cancel(generation)
-            del self._streams[generation]
+                self._dispatcher.cancel(generations)
+            for generation in generations:
+                del self._streams[generation]
+
+    def close(self, generation: Generation, choice: int) -> None:
+        with self._acting():
+            self._dispatcher.close(generation, choice)
 
     @contextmanager
     def membership(self, registration: Register) -> Iterator[tuple[Member, asyncio.Queue[Order | None]]]:
@@ -99,8 +108,8 @@ class Cluster:
         finally:
             for action in self._dispatcher.take_actions():
                 match action:
-                    case Deliver(generation, item):
-                        self._streams[generation].items.put_nowait((item, monotonic()))
+                    case Deliver(generation):
+                        self._streams[generation].deliveries.put_nowait((action, monotonic()))
                     case Send(member, order):
                         self._orders[member].put_nowait(order)
                     case Disconnect(member):

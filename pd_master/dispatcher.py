@@ -8,11 +8,10 @@ earlier attempt still says can reach a client.
 import itertools
 from collections import OrderedDict
 
-from common.messages import Abort, Attempt, Event, Failed, Handoff, KvStatus, Report, Started, Token
+from common.messages import Abort, Attempt, Drop, Event, Failed, Handoff, KvStatus, PromptScores, Report, Started, Token
 from common.settings import MasterSettings
-from common.wire import ProtocolError
 from pd_master.actions import Action, Deliver, Disconnect, FailedOver, HandoffBroke, PrefilledLocally, Send, Transferred
-from pd_master.errors import RequestError
+from pd_master.errors import RequestError, unenforceable
 from pd_master.generation import Generation
 from pd_master.phases import Phase, Trigger
 from pd_master.registry import Member, Registry
@@ -46,20 +45,32 @@ class Dispatcher:
 
     # From clients.
 
-    def submit(self, log: TokenLog, now: float) -> Generation:
+    def submit(self, logs: list[TokenLog], now: float) -> list[Generation]:
+        """The logs of one request, which are all taken or all refused."""
         if self.queued >= self._settings.max_queued_requests:
             raise RequestError(429, "queue_full", "The queue is full; try again shortly.")
-        generation = Generation(log, Attempt(self.boot_id, next(self._log_ids), 0), queued_at=now)
-        self._generations[generation.id] = generation
-        self._unstarted.add(generation)
-        self._queue[generation] = None
+        generations = [Generation(log, Attempt(self.boot_id, next(self._log_ids), 0), queued_at=now) for log in logs]
+        for generation in generations:
+            self._generations[generation.id] = generation
+            self._unstarted.add(generation)
+            self._queue[generation] = None
         self._dispatch()
-        return generation
+        return generations
 
-    def cancel(self, generation: Generation) -> None:
-        if generation.phase is not Phase.ENDED:
-            self._end(generation)
-            self._dispatch()
+    def close(self, generation: Generation, choice: int) -> None:
+        """Ends one choice, for a reason that only its text shows."""
+        if generation.phase is Phase.ENDED or generation.log.answers.pop(choice, None) is None:
+            return
+        if generation.log.complete:
+            self.cancel([generation])
+        elif generation.phase is Phase.RUNNING and generation.route is not None:
+            self._actions.append(Send(generation.route.writer, Drop(generation.attempt, choice)))
+
+    def cancel(self, generations: list[Generation]) -> None:
+        for generation in generations:
+            if generation.phase is not Phase.ENDED:
+                self._end(generation)
+        self._dispatch()
 
     # From nodes.
 
@@ -104,6 +115,11 @@ class Dispatcher:
                     generation.started_at = now
             case Token():
                 self._append(generation, event, now)
+            case PromptScores():
+                generation.log.record(event)
+                self._actions.append(Deliver(generation, event))
+                if generation.log.complete:
+                    self._end(generation)
             case KvStatus(state="receiving"):
                 if generation.phase is Phase.AWAITING_KV:
                     self._kv_deadlines[generation] = now + self._settings.handoff_timeout
@@ -116,23 +132,28 @@ class Dispatcher:
                 self._set_back(generation)
             case KvStatus(state="broken"):
                 self._give_up_handoff(generation)
+            case Failed(culprit="grammar"):
+                self._end(generation, unenforceable(None, event.reason))
             case Failed():
                 self._end(generation, RequestError(500, "generation_failed", f"Generation failed: {event.reason}."))
 
     def _append(self, generation: Generation, token: Token, now: float) -> None:
-        if token.position != len(generation.log):
-            raise ProtocolError(f"a token for position {token.position} came when {len(generation.log)} was due")
-        generation.fire(Trigger.TOKEN)
-        generation.log.token_ids.append(token.token_id)
+        assert generation.route is not None
+        if token.choice in generation.log.answers:  # a closed choice runs on until its node hears of it
+            generation.log.append(token)
+            self._actions.append(Deliver(generation, token))
         generation.losses_since_token, generation.last_token_at = 0, now
-        self._actions.append(Deliver(generation, token.token_id))
+        generation.awaited.discard(token.choice)
         if generation.log.complete:
             self._end(generation)
-        elif generation.outgrew_writer:
-            self._set_back(generation)
-        elif generation.phase is Phase.AWAITING_KV:
-            self._kv_deadlines[generation] = now + self._settings.handoff_timeout
+        elif generation.awaited:
+            return
+        elif generation.log.max_length > token.position + 1 >= generation.route.writer.info.max_tokens:
+            self._set_back(generation)  # it has outgrown its writer
         else:
+            generation.fire(Trigger.TOKEN)
+            if generation.phase is Phase.AWAITING_KV:
+                self._kv_deadlines[generation] = now + self._settings.handoff_timeout
             self._pass_to_writer_if_ready(generation, now)
 
     def _pass_to_writer_if_ready(self, generation: Generation, now: float) -> None:

@@ -14,5 +14,10 @@ def invalid(param: str | None, problem: str, code: str = "invalid_value") -> Req
     return RequestError(400, code, f"{param}: {problem}" if param else problem, param)
 
 
+def unenforceable(param: str | None, reason: str) -> RequestError:
+    """`reason` is llguidance's, which names the keyword and may quote much of the grammar."""
+    return invalid(param, f"Baton cannot enforce this: {' '.join(reason[:1000].split())}", "unsupported_grammar")
+
+
 def unavailable(message: str) -> RequestError:
     return RequestError(503, "no_node_available", message)

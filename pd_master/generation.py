@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from common.messages import Attempt, Continue, Handoff
+from common.messages import Attempt, Continue, Handoff, NodeInfo
 from pd_master.phases import Phase, Trigger, next_phase
 from pd_master.routing import Route
 from pd_master.token_log import TokenLog
@@ -15,11 +15,12 @@ class Generation:
     queued_at: float
     phase: Phase = Phase.QUEUED
     route: Route | None = None  # the nodes that hold something for the current attempt
+    awaited: set[int] = field(default_factory=set)  # the choices for which prefill's token has yet to come
     may_hand_off: bool = True
     losses_since_token: int = 0
 
     # For the metrics and the request's log line.
-    node_ids: list[str] = field(default_factory=list)
+    nodes: dict[str, NodeInfo] = field(default_factory=dict)  # by id; the writer is the last of a route's
     started_at: float | None = None
     last_token_at: float | None = None
     transfer_s: float | None = None  # how long the KV was awaited after prefill's token
@@ -27,10 +28,6 @@ class Generation:
     @property
     def id(self) -> int:
         return self.attempt.log
-
-    @property
-    def outgrew_writer(self) -> bool:
-        return self.route is not None and len(self.log) >= self.route.writer.info.max_tokens
 
     def order(self, handoff: Handoff | None = None) -> Continue:
         assert self.route is not None
@@ -44,10 +41,10 @@ class Generation:
         self.route = route
         for member in route.members:
             member.assigned[self.id] = len(self.log)
-            if member.info.id not in self.node_ids:
-                self.node_ids.append(member.info.id)
+            self.nodes[member.info.id] = member.info
         if route.prefill is not None:
-            route.writer.incoming[self.id] = route.writer.pages_for(len(self.log) + 1)
+            self.awaited = set(self.log.answers)
+            route.writer.incoming[self.id] = route.writer.room_for(len(self.log) + 1, len(self.log.answers))
 
     def leave_prefill(self) -> None:
         assert self.route is not None
@@ -60,3 +57,4 @@ class Generation:
             del member.assigned[self.id]
             member.incoming.pop(self.id, None)
         self.route = None
+        self.awaited.clear()

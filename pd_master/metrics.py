@@ -24,8 +24,8 @@ class Metrics:
         self.registry = CollectorRegistry()
         self.registry.register(_Gauges(dispatcher))
 
-        self.time_to_first_token = self._seconds("time_to_first_token", "From a request's arrival to its first token.")
-        self.inter_token_latency = self._seconds("inter_token_latency", "Between two tokens of one answer.")
+        self._time_to_first_token = self._seconds("time_to_first_token", "From a request's arrival to its first token.")
+        self._inter_token_latency = self._seconds("inter_token_latency", "Between two tokens of one answer.")
         self._per_token = self._seconds("time_per_output_token", "An answer's mean gap between tokens.")
         self._duration = self._seconds("request_duration", "From an accepted request's arrival to its end.")
         self._queue_time = self._seconds("queue_time", "From a request's acceptance to its first step on a node.")
@@ -59,9 +59,15 @@ class Metrics:
         self._computed.labels(role).inc(max(0, after.tokens_computed - before.tokens_computed))
         self._preemptions.inc(max(0, after.preemptions - before.preemptions))
 
+    def count_token(self, trace: Trace, choice: int, at: float) -> None:
+        if trace.first_token_at is None:
+            self._time_to_first_token.observe(at - trace.arrived_at)
+        if (gap_s := trace.add_token(choice, at)) is not None:
+            self._inter_token_latency.observe(gap_s)
+
     def count_end(self, trace: Trace, ended_at: float) -> None:
         self._ended.labels(trace.outcome).inc()
-        if trace.generation is None:
+        if trace.prompt_tokens is None:
             return
         for histogram, value in (
             (self._duration, ended_at - trace.arrived_at),

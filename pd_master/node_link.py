@@ -41,6 +41,7 @@ async def _converse(link: WebSocket, cluster: Cluster, member: Member, orders: a
         await link.send_bytes(messages.WELCOME.encode(Welcome(cluster.boot_id, cluster.heartbeat_s)))
         while (order := await orders.get()) is not None:
             await link.send_bytes(messages.ORDER.encode(order))
+            await asyncio.sleep(0)  # one request can make thousands of orders, and sending need not yield
         log.warning("%s was silent for too long, or came back on a new link", member.info.id)
 
     async def pass_on_reports() -> NoReturn:

@@ -8,7 +8,7 @@ from common.wire import ProtocolError
 class Phase(Enum):
     QUEUED = auto()
     PREFILLING = auto()
-    AWAITING_KV = auto()  # prefill's token is in
+    AWAITING_KV = auto()  # prefill's token is in, for every choice
     AWAITING_TOKEN = auto()  # decode has the KV
     RUNNING = auto()  # one node writes all the rest
     ENDED = auto()

@@ -14,6 +14,7 @@ from common.messages import MAX_MESSAGE_BYTES
 from common.network import url_of
 from common.settings import MasterSettings
 from pd_master.api.app import create_app
+from pd_master.chat.template import ChatTemplate
 from pd_master.cluster import Cluster
 from pd_master.dispatcher import Dispatcher
 from pd_master.metrics import Metrics
@@ -33,7 +34,7 @@ def run_master(checkpoint: Checkpoint, settings: MasterSettings, listener: socke
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     service = create_service(checkpoint, settings)
     config = uvicorn.Config(
-        create_app(service, expected_nodes),
+        create_app(service, expected_nodes, settings.allowed_origins),
         lifespan="off",
         log_config=None,
         access_log=False,
@@ -54,4 +55,6 @@ def create_service(checkpoint: Checkpoint, settings: MasterSettings) -> Service:
     )
     metrics = Metrics(dispatcher)
     cluster = Cluster(dispatcher, settings, metrics)
-    return Service(settings.served_model_name or checkpoint.name, Tokenizer(checkpoint), cluster, metrics)
+    pretrained = checkpoint.load_tokenizer()
+    tokenizer, template = Tokenizer(checkpoint, pretrained), ChatTemplate(pretrained, settings.chat_template)
+    return Service(settings.served_model_name or checkpoint.name, tokenizer, template, cluster, metrics)

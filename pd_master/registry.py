@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
+from typing import NamedTuple
 
 from common.messages import Load, NodeInfo, RoleName
 
@@ -17,6 +18,11 @@ class Refusal(Exception):
     """Why a node may not join."""
 
 
+class Room(NamedTuple):
+    pages: int
+    sequences: int
+
+
 @dataclass(eq=False)
 class Member:
     """A node, for the life of one link."""
@@ -24,21 +30,20 @@ class Member:
     info: NodeInfo
     load: Load
     heard_at: float
-    # By log id: the length of each log that involves the node, and the pages of each that is still on its way there.
+    # By log id: the length of each log that involves the node, and the room for each that is still on its way there.
     assigned: dict[int, int] = field(default_factory=dict)
-    incoming: dict[int, int] = field(default_factory=dict)
+    incoming: dict[int, Room] = field(default_factory=dict)
     # It has just turned a handoff away, so its last report promises too much.
     busy: bool = False
 
-    def pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.info.page_size)
+    def room_for(self, tokens: int, choices: int) -> Room:
+        """Each further choice takes a page of its own. More than the node has means all of it."""
+        pages = -(-tokens // self.info.page_size) + choices - 1
+        return Room(min(pages, self.load.pages.total), min(choices, self.info.max_sequences))
 
-    def has_room_for(self, tokens: int) -> bool:
-        return (
-            not self.busy
-            and len(self.incoming) < self.load.room_sequences
-            and sum(self.incoming.values()) + self.pages_for(tokens) <= self.load.room_pages
-        )
+    def has_room_for(self, tokens: int, choices: int) -> bool:
+        pages, sequences = map(sum, zip(self.room_for(tokens, choices), *self.incoming.values(), strict=True))
+        return not self.busy and pages <= self.load.room_pages and sequences <= self.load.room_sequences
 
 
 class Registry:

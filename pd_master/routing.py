@@ -20,8 +20,8 @@ class Route:
 
 def find_route(log: TokenLog, registry: Registry, select: Selector, *, may_hand_off: bool) -> Route | None:
     """None means that every decode node is full for now. It raises if waiting would not help."""
-    next_length = len(log) + 1
-    prefills = registry.fitting(next_length, "prefill") if may_hand_off else []
+    next_length = min(len(log) + 1, log.max_length)
+    prefills = registry.fitting(next_length, "prefill") if may_hand_off and log.undivided else []
     if prefills and next_length == log.max_length:  # its one token leaves nothing for decode to do
         return Route(select(prefills + registry.fitting(next_length, "unified")))
 
@@ -32,7 +32,7 @@ def find_route(log: TokenLog, registry: Registry, select: Selector, *, may_hand_
         which = f"node with room for {needed} tokens" if registry else "prefill, decode or unified node"
         raise unavailable(f"No {which} is left to continue this request.")
     if prefills:
-        writers = [writer for writer in writers if writer.info.role != "decode" or writer.has_room_for(next_length)]
+        writers = [w for w in writers if w.info.role != "decode" or w.has_room_for(next_length, len(log.answers))]
     if not writers:
         return None
     writer = select(writers)

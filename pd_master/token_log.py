@@ -1,33 +1,65 @@
-"""All that there is to know about one answer. Any node can continue it; KV only makes that cheaper."""
+"""All that there is to know about one prompt's answers. Any node can continue them; KV only makes that cheaper."""
 
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 
-from common.messages import Attempt, Continue, Handoff
+from common.messages import Attempt, Choice, Continue, Handoff, PromptScores, Token
 from common.sampling import Sampling
+from common.wire import ProtocolError
 
 
 @dataclass(eq=False)
 class TokenLog:
-    token_ids: list[int]  # the prompt, and then each token that was sampled
+    prompt: tuple[int, ...]
     max_length: int
     sampling: Sampling
     stop_ids: frozenset[int] = frozenset()
     cache_salt: str = ""
     open_ended: bool = False  # the client set no limit, so `max_length` says nothing of how long the log will be
-    prompt_tokens: int = field(init=False)
+    unscored: range = range(0)  # the prompt's positions that still need a score
+    choices: InitVar[int] = 1
+    answers: dict[int, list[int]] = field(init=False)  # of the choices that have not ended
 
-    def __post_init__(self) -> None:
-        self.prompt_tokens = len(self.token_ids)
+    def __post_init__(self, choices: int) -> None:
+        self.answers = {choice: [] for choice in range(choices) if self.max_length > len(self.prompt)}
 
     def __len__(self) -> int:
-        return len(self.token_ids)
+        """Of the longest choice, with the prompt."""
+        return len(self.prompt) + max(map(len, self.answers.values()), default=0)
 
     @property
     def complete(self) -> bool:
-        return len(self) >= self.max_length or (len(self) > self.prompt_tokens and self.token_ids[-1] in self.stop_ids)
+        return not self.answers and not self.unscored
+
+    @property
+    def undivided(self) -> bool:
+        """Whether the choices are all the same so far, so that one transfer of KV serves them all."""
+        return len(set(map(tuple, self.answers.values()))) <= 1
+
+    def append(self, token: Token) -> None:
+        answer = self.answers[token.choice]
+        _check_turn(token.position, due=len(self.prompt) + len(answer))
+        answer.append(token.token_id)
+        if token.position + 1 >= self.max_length or token.token_id in self.stop_ids:
+            del self.answers[token.choice]
+
+    def record(self, scores: PromptScores) -> None:
+        _check_turn(scores.position, due=self.unscored.start)
+        self.unscored = self.unscored[len(scores.scores) :]
 
     def order(self, attempt: Attempt, node_limit: int, handoff: Handoff | None = None) -> Continue:
-        max_length = min(self.max_length, node_limit)
         return Continue(
-            attempt, tuple(self.token_ids), max_length, self.sampling, self.stop_ids, self.cache_salt, handoff
+            attempt,
+            self.prompt,
+            min(self.max_length, node_limit),
+            self.sampling,
+            tuple(Choice(number, tuple(answer)) for number, answer in self.answers.items()) or (Choice(0),),
+            self.stop_ids,
+            self.cache_salt,
+            self.unscored.start if self.unscored else None,
+            handoff,
         )
+
+
+def _check_turn(position: int, due: int) -> None:
+    if position != due:
+        raise ProtocolError(f"position {position} came when {due} was due")

@@ -1,8 +1,9 @@
 """What happened to one request. It feeds the metrics and the log line, and never holds any of the text."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from common.messages import NodeInfo
 from pd_master.generation import Generation
 
 
@@ -14,25 +15,38 @@ class Trace:
     arrived_at: float
     outcome: str = "disconnected"  # until something else ends it: a finish reason, `rejected` or `error`
     error_code: str | None = None
-    generation: Generation | None = None
+    generations: list[Generation] = field(default_factory=list)
+    prompt_tokens: int | None = None  # known once the request is accepted
     completion_tokens: int = 0
     cached_tokens: int = 0
     first_token_at: float | None = None
-    last_token_at: float | None = None
+    _last_token_at: dict[int, float] = field(default_factory=dict)  # by choice
+    _gaps_s: float = 0.0
+
+    def add_token(self, choice: int, at: float) -> float | None:
+        """Returns the gap since the choice's token before, if it had one."""
+        before = self._last_token_at.get(choice)
+        self._last_token_at[choice] = at
+        self.completion_tokens += 1
+        if self.first_token_at is None:
+            self.first_token_at = at
+        if before is None:
+            return None
+        self._gaps_s += at - before
+        return at - before
 
     @property
-    def prompt_tokens(self) -> int | None:
-        return self.generation.log.prompt_tokens if self.generation else None
+    def nodes(self) -> list[NodeInfo]:
+        return list({node.id: node for each in self.generations for node in each.nodes.values()}.values())
 
     @property
     def queue_s(self) -> float | None:
-        if self.generation is None or self.generation.started_at is None:
-            return None
-        return self.generation.started_at - self.generation.queued_at
+        waits = (each.started_at - each.queued_at for each in self.generations if each.started_at is not None)
+        return min(waits, default=None)
 
     @property
     def transfer_s(self) -> float | None:
-        return self.generation.transfer_s if self.generation else None
+        return max((each.transfer_s for each in self.generations if each.transfer_s is not None), default=None)
 
     @property
     def ttft_s(self) -> float | None:
@@ -40,9 +54,8 @@ class Trace:
 
     @property
     def per_token_s(self) -> float | None:
-        if self.first_token_at is None or self.last_token_at is None or self.completion_tokens < 2:
-            return None
-        return (self.last_token_at - self.first_token_at) / (self.completion_tokens - 1)
+        gaps = self.completion_tokens - len(self._last_token_at)
+        return self._gaps_s / gaps if gaps else None
 
     def line(self, ended_at: float) -> str:
         """`name=value` pairs. Values are JSON, so a client's header cannot forge a field or a line."""
@@ -52,7 +65,7 @@ class Trace:
             "route": self.route,
             "outcome": self.outcome,
             "error": self.error_code,
-            "nodes": ",".join(self.generation.node_ids) if self.generation else None,
+            "nodes": ",".join(node.id for node in self.nodes) or None,
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": self.completion_tokens,
             "cached_share": self.cached_tokens / self.prompt_tokens if self.prompt_tokens else None,

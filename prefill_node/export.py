@@ -21,17 +21,18 @@ class Export:
         self,
         order: Continue,
         handoff: Handoff,
+        sequence: Sequence,
         table: BlockTable,
         workplace: Workplace,
         notify: Callable[[Milestone], None],
     ) -> None:
         self.destination = handoff.address
-        self.length = len(order.token_ids)
+        self.length = sequence.stem_tokens
         self._mode = handoff.mode
         self._table = table
         self._scheduler = workplace.engine.scheduler
-        self._sequence = Sequence.of(order)
-        self._sequence.max_length = self.length + 1
+        self._sequence = sequence
+        self._choices = [sequence, *sequence.followers]
         request = Reserve(Prefix.of(order, self.length), workplace.manifest)
         self._sender = Sender(handoff, request, workplace.engine.pool, table, workplace.settings.kv_transport, notify)
         self.computing = False
@@ -51,9 +52,9 @@ class Export:
 
     @property
     def needless(self) -> bool:
-        """The log ended at its first token, or got none, so nobody will want its KV."""
-        sampled = self._sequence.token_ids[self.length :]
-        return self._sequence.computed == self.length and (not sampled or sampled[0] in self._sequence.stop_ids)
+        """Every choice ended at its first token, so nobody will want the KV."""
+        sampled = self._sequence.computed == self.length
+        return sampled and all(choice.token_ids[-1] in choice.stop_ids for choice in self._choices)
 
     def send_what_is_computed(self) -> None:
         self._sender.offer(self._sequence.computed)

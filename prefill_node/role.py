@@ -22,12 +22,12 @@ class PrefillRole(Role):
 
     def __init__(self, workplace: Workplace) -> None:
         super().__init__(workplace)
-        self._queue: dict[Attempt, Continue] = {}
+        self._queue: dict[Attempt, tuple[Continue, Sequence]] = {}
         self._exports: dict[Attempt, Export] = {}
         self.scheduler.reclaim = self._drop_youngest_export
 
-    def accept(self, order: Continue) -> None:
-        self._queue[order.attempt] = order
+    def accept(self, order: Continue, sequence: Sequence) -> None:
+        self._queue[order.attempt] = order, sequence
 
     def abort(self, attempt: Attempt) -> None:
         self._queue.pop(attempt, None)
@@ -40,15 +40,15 @@ class PrefillRole(Role):
 
     def before_step(self) -> None:
         window = _STEPS_AHEAD * self.scheduler.chunk_tokens
-        for order in list(self._queue.values()):
+        for order, sequence in list(self._queue.values()):
             backlog = self.scheduler.backlog_tokens
             if backlog >= window:
                 break
             if backlog + self._tokens_reserving_beside(order) >= window:
                 continue  # a slow decode node holds up only the orders that are bound for it
-            if (table := self.scheduler.allocate(len(order.token_ids))) is None:
+            if (table := self.scheduler.allocate(len(sequence.token_ids), sequence.width)) is None:
                 break
-            self._start(self._queue.pop(order.attempt), table)
+            self._start(*self._queue.pop(order.attempt), table)
 
     def after_step(self) -> None:
         for attempt, export in list(self._exports.items()):
@@ -59,17 +59,16 @@ class PrefillRole(Role):
 
     def load(self) -> Load:
         load = super().load()
-        return replace(
-            load, running=len(self.attempts()), waiting=load.waiting + len(self._queue), transfers=len(self._exports)
-        )
+        outside = len(self.attempts() - self.scheduler.sequences.keys())
+        waiting = load.waiting + len(self._queue)
+        return replace(load, running=load.running + outside, waiting=waiting, transfers=len(self._exports))
 
     def _tokens_reserving_beside(self, order: Continue) -> int:
         destination = order.handoff and order.handoff.address
         return sum(e.length for e in self._exports.values() if not e.computing and e.destination == destination)
 
-    def _start(self, order: Continue, table: BlockTable) -> None:
+    def _start(self, order: Continue, sequence: Sequence, table: BlockTable) -> None:
         if order.handoff is None:
-            sequence = Sequence.of(order)
             sequence.table = table
             self.scheduler.add(sequence)
             return
@@ -77,7 +76,7 @@ class PrefillRole(Role):
         def notify(milestone: Milestone) -> None:
             self.workplace.inbox.post(partial(self._reach, order.attempt, milestone))
 
-        self._exports[order.attempt] = Export(order, order.handoff, table, self.workplace, notify)
+        self._exports[order.attempt] = Export(order, order.handoff, sequence, table, self.workplace, notify)
         self._exports[order.attempt].start()
 
     def _reach(self, attempt: Attempt, milestone: Milestone) -> None:

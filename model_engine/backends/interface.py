@@ -57,5 +57,7 @@ class Backend(Protocol):
     def attention(self, state: StateSpec, heads: int) -> Callable[[Tensor, Batch], Tensor]:
         """From rows of queries, keys and values: stores the last two, then attends causally to what is stored."""
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int | None]:
+    def to_numpy(self, x: Tensor) -> NDArray[np.float32]: ...
+
+    def sample(self, logits: NDArray[np.float32], draws: Sequence[Draw]) -> list[int | None]:
         """One token for each row, as `model_engine.sampler` defines it."""

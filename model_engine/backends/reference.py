@@ -109,8 +109,11 @@ class ReferenceBackend:
 
         return attend
 
-    def sample(self, logits: Tensor, draws: Sequence[sampler.Draw]) -> list[int | None]:
-        return [sampler.sample(row, draw) for row, draw in zip(logits.cpu().numpy(), draws, strict=True)]
+    def to_numpy(self, x: Tensor) -> NDArray[np.float32]:
+        return x.cpu().numpy()
+
+    def sample(self, logits: NDArray[np.float32], draws: Sequence[sampler.Draw]) -> list[int | None]:
+        return [sampler.sample(row, draw) for row, draw in zip(logits, draws, strict=True)]
 
     def _declare(self, *weights: Weight) -> None:
         for weight in weights:

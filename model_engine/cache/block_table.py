@@ -5,6 +5,8 @@ slot for its state of fixed size. Every table has a slot, whether or not the mod
 there, so the number of slots also bounds the number of sequences.
 """
 
+from collections.abc import Callable
+
 from model_engine.cache.allocator import Allocator
 
 
@@ -15,6 +17,8 @@ class CacheSpace:
         self.page_size = page_size
         self.pages = Allocator(pages)
         self.slots = Allocator(slots)
+        # Copies the slot and a range of positions from one table to another. Whoever has the bytes sets it.
+        self.copy: Callable[[BlockTable, BlockTable, range], None] = lambda source, target, positions: None
 
     @property
     def capacity_tokens(self) -> int:
@@ -53,6 +57,21 @@ class BlockTable:
         self._space.pages.retain(self.pages)
         self._space.slots.retain([self.slot])
         return BlockTable(self._space, list(self.pages), self.slot)
+
+    def branch(self, kept_tokens: int, tokens: int) -> "BlockTable | None":
+        """A table with room for `tokens`, which starts as this one does and can then go its own way.
+
+        Full pages are never written again, so they are shared. The page after them and the slot are copied.
+        """
+        assert not self._released
+        shared = self.pages[: kept_tokens // self._space.page_size]
+        shared_tokens = len(shared) * self._space.page_size
+        if (table := self._space.allocate(tokens - shared_tokens)) is None:
+            return None
+        self._space.pages.retain(shared)
+        table.pages[:0] = shared
+        self._space.copy(self, table, range(shared_tokens, kept_tokens))
+        return table
 
     def release(self) -> None:
         if not self._released:

@@ -40,6 +40,14 @@ class Pool:
     def write_slot(self, table: BlockTable, data: memoryview) -> None:
         self._slotted.write(np.array([table.slot]), data)
 
+    def copy(self, source: BlockTable, target: BlockTable, positions: range) -> None:
+        from_cells, to_cells = (self.cells(table, positions.start, positions.stop) for table in (source, target))
+        for spec, store in self.stores.items():
+            if spec.kind == "pages":
+                store.write(to_cells, store.read(from_cells))
+            else:
+                store.write(np.array([target.slot]), store.read(np.array([source.slot])))
+
 
 class _Records:
     def __init__(self, stores: Mapping[StateSpec, Store]) -> None:

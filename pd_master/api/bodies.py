@@ -1,7 +1,7 @@
 """Reads a JSON body into its schema, or says which field is wrong."""
 
 import asyncio
-import codecs
+import json
 from typing import Any, TypeVar
 
 from fastapi import Request
@@ -15,14 +15,20 @@ _SILENCE_TIMEOUT_S = 60.0
 
 
 class Schema(BaseModel):
-    """Types are not coerced, a null is the same as leaving the field out, and unknown fields are allowed."""
+    """A null is the same as leaving the field out, 5.0 is 5, no other type is coerced, and unknown fields pass."""
 
     model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
-        return {name: value for name, value in data.items() if value is not None} if isinstance(data, dict) else data
+    def _tidy(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {
+            name: int(value) if isinstance(value, float) and value.is_integer() else value
+            for name, value in data.items()
+            if value is not None
+        }
 
 
 Body = TypeVar("Body", bound=Schema)
@@ -40,16 +46,21 @@ async def read_body(request: Request) -> bytes:
     return bytes(body)
 
 
-def check_value_count(data: bytes, context_tokens: int) -> None:
+def _check_value_count(data: bytes, context_tokens: int) -> None:
     """The parser holds the GIL for as long as it builds values, and every stream would wait for it."""
-    limit = 100_000 + 4 * context_tokens
-    if sum(map(data.count, b",[{")) > limit:
-        raise RequestError(413, "body_too_large", f"The body has more than {limit} commas and opening brackets.")
+    for name, marks, limit in (
+        ("commas", b",", 1_000_000 + context_tokens),
+        ("colons and opening brackets", b":[{", 150_000 + context_tokens),  # an object or a list costs more
+    ):
+        if sum(map(data.count, marks)) > limit:
+            raise RequestError(413, "body_too_large", f"The body has more than {limit} {name}.")
 
 
-def parse_body(data: bytes, schema: type[Body]) -> Body:
+def parse_body(data: bytes, schema: type[Body], context_tokens: int) -> Body:
+    """Slow for a large body, so it is for another thread than the event loop's."""
+    _check_value_count(data, context_tokens)
     try:
-        content = from_json(data.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+        content = from_json(data.decode(json.detect_encoding(data)), allow_inf_nan=False)
     except ValueError as error:
         raise invalid(None, f"The body is not valid JSON: {error}.", "invalid_json") from error
     if not isinstance(content, dict):
@@ -60,4 +71,4 @@ def parse_body(data: bytes, schema: type[Body]) -> Body:
         problem = error.errors(include_input=False)[0]
         field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"])
         complaint = "Input should be an object" if problem["type"] == "model_type" else problem["msg"]
-        raise invalid(field.lstrip("."), complaint.removeprefix("Value error, ")) from error
+        raise invalid(field.lstrip(".")[:200] or None, complaint.removeprefix("Value error, ")) from error

@@ -6,8 +6,7 @@ from fastapi import APIRouter, Response, WebSocket
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from common.messages import REGISTER_PATH
-from pd_master.api.openai_replies import Json
-from pd_master.api.responses import json_response
+from pd_master.api.encoding import Json, json_response
 from pd_master.errors import unavailable
 from pd_master.node_link import serve_node
 from pd_master.registry import Member
@@ -19,14 +18,25 @@ def cluster_routes(service: Service, expected_nodes: int) -> APIRouter:
     routes = APIRouter()
     registry = service.cluster.registry
 
-    @routes.api_route("/health", methods=["GET", "HEAD"])
-    async def health() -> Response:
+    def require_readiness() -> None:
         service.require_nodes()
         if registry.most_members < expected_nodes:
             raise unavailable(f"Only {len(registry)} of {expected_nodes} nodes have joined.")
+
+    @routes.get("/health")
+    @routes.head("/health", include_in_schema=False)
+    async def health() -> Response:
+        require_readiness()
         return json_response({"status": "ready"})
 
-    @routes.api_route("/liveness", methods=["GET", "HEAD"])
+    @routes.get("/readiness")
+    @routes.api_route("/readiness", methods=["HEAD", "POST"], include_in_schema=False)
+    async def readiness() -> Response:
+        require_readiness()
+        return json_response({"status": "ok"})
+
+    @routes.get("/liveness")
+    @routes.api_route("/liveness", methods=["HEAD", "POST"], include_in_schema=False)
     async def liveness() -> Response:
         return json_response({"status": "alive"})
 

@@ -2,34 +2,45 @@
 
 import asyncio
 import logging
+from collections.abc import AsyncIterator, Callable, Iterable
+from functools import partial
 from time import monotonic
+from typing import Any
 
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from pd_master.api.bodies import check_value_count, parse_body, read_body
-from pd_master.api.openai_replies import Reply
-from pd_master.api.openai_requests import OpenAIRequest
+from pd_master.admission import open_logs
+from pd_master.api.bodies import parse_body, read_body
+from pd_master.api.dialects.base import Reply, StreamedReply
+from pd_master.api.encoding import Json, encode, encode_gently, error_response
 from pd_master.api.request_ids import MAX_ID_CHARACTERS
-from pd_master.api.responses import error_response, json_response, send_events
 from pd_master.errors import RequestError
+from pd_master.question import Delta, Question
 from pd_master.race import race
-from pd_master.service import Question, Service
+from pd_master.service import Service
+from pd_master.token_log import TokenLog
 from pd_master.trace import Trace
 
 log = logging.getLogger("baton.requests")
+
+_BULKY_TOKENS = 64  # more than this many are rendered on another thread, so that no stream waits
+_EVENT_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold tokens back
+]
 
 
 class Exchange(Response):
     """It is a response so that it holds the connection throughout, and notices at once when the client goes."""
 
-    def __init__(self, service: Service, request: Request, schema: type[OpenAIRequest], reply: type[Reply]) -> None:
+    def __init__(self, service: Service, request: Request, dialect: type[Reply[Any]]) -> None:
         super().__init__()
         self._service = service
         self._request = request
-        self._schema = schema
-        self._reply = reply
+        self._dialect = dialect
         session_id = request.headers.get("x-session-id", "")[:MAX_ID_CHARACTERS] or None
         self._trace = Trace(request.state.request_id, session_id, request.scope["path"], monotonic())
 
@@ -42,7 +53,7 @@ class Exchange(Response):
             pass
         except RequestError as error:
             self._record(error)
-            await error_response(error)(scope, receive, send)
+            await error_response(error, self._dialect.error_body(error))(scope, receive, send)
         except Exception:
             self._trace.outcome = "error"
             raise
@@ -52,26 +63,54 @@ class Exchange(Response):
             log.info("%s", self._trace.line(ended_at))
 
     async def _answer(self, data: bytes, scope: Scope, receive: Receive, send: Send) -> None:
-        body, question = await asyncio.to_thread(self._understand, data)
-        reply = self._reply(body, self._service.model_name, self._trace)
-        with self._service.answering(question, self._trace) as deltas:
-            if not body.stream:
-                await json_response(await reply.whole(deltas))(scope, receive, send)
-            elif error := await send_events(send, reply.chunks(deltas)):
-                self._record(error)
+        reply, question, logs = await asyncio.to_thread(self._understand, data, self._service.context_tokens)
+        if question.sampling.grammar is not None:
+            await self._service.grammars.check(question.sampling.grammar, question.names.grammar)
+        with self._service.answering(question, logs, self._trace) as deltas:
+            if isinstance(reply, StreamedReply) and reply.request.stream:
+                await self._stream(reply, deltas, send)
+            else:
+                whole = [delta async for delta in deltas]
+                content = await _render(whole, lambda encoder: encoder(reply.whole(whole)))
+                await Response(content, media_type="application/json")(scope, receive, send)
 
-    def _understand(self, data: bytes) -> tuple[OpenAIRequest, Question]:
-        check_value_count(data, self._service.tokenizer.max_model_len)
-        body = parse_body(data, self._schema)
-        if body.model not in (None, self._service.model_name):
-            message = f"model: this server runs {self._service.model_name}, not {body.model!r:.200}"
-            raise RequestError(404, "model_not_found", message, "model")
-        body.refuse_what_is_not_implemented()
-        return body, body.question(self._service.tokenizer)
+    def _understand(self, data: bytes, context_tokens: int) -> tuple[Reply[Any], Question, list[TokenLog]]:
+        service = self._service
+        body = parse_body(data, self._dialect.request_type, service.tokenizer.max_model_len)
+        service.require_model(body.model)
+        question = body.question(service)
+        logs = open_logs(question, service.tokenizer, context_tokens)
+        return self._dialect(body, service, self._trace), question, logs
+
+    async def _stream(self, reply: StreamedReply[Any], deltas: AsyncIterator[Delta], send: Send) -> None:
+        """An error after the headers becomes the last event."""
+
+        def framed(events: Iterable[Json], encoder: Callable[[Any], str] = encode) -> str:
+            return "".join(reply.frame(event, encoder(event)) for event in events)
+
+        async def write(text: str, *, more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+
+        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+        await write(framed(reply.opening()))
+        try:
+            async for delta in deltas:
+                await write(await _render([delta], partial(framed, reply.events(delta))))
+            ending = framed(reply.closing())
+        except RequestError as error:
+            self._record(error)
+            ending = framed(reply.failure(error))
+        await write(ending + reply.last_line, more=False)
 
     def _record(self, error: RequestError) -> None:
         self._trace.outcome = "error" if error.status >= 500 else "rejected"
         self._trace.error_code = error.code
+
+
+async def _render(deltas: list[Delta], render: Callable[[Callable[[Any], str]], str]) -> str:
+    if len(deltas) > _BULKY_TOKENS or sum(len(delta.scored) for delta in deltas) > _BULKY_TOKENS:
+        return await asyncio.to_thread(render, encode_gently)
+    return render(encode)
 
 
 async def _disconnect(receive: Receive) -> None:

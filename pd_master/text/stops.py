@@ -15,9 +15,13 @@ class StopFilter:
         if matches := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.found = True
             return text[: min(matches)]
-        safe = len(text) if last else next((at for at in range(len(text)) if self._begins_stop(text[at:])), len(text))
-        self._held = text[safe:]
-        return text[:safe]
+        safe, self._held = (text, "") if last else split_before_partial(text, self._stops)
+        return safe
 
-    def _begins_stop(self, text: str) -> bool:
-        return any(stop.startswith(text) for stop in self._stops)
+
+def split_before_partial(text: str, markers: Sequence[str]) -> tuple[str, str]:
+    """The second part is the longest end of the text that begins one of the markers."""
+    for at in range(max(0, len(text) - max(map(len, markers), default=0)), len(text)):
+        if any(marker.startswith(text[at:]) for marker in markers):
+            return text[:at], text[at:]
+    return text, ""

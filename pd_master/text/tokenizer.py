@@ -1,62 +1,85 @@
-"""Prompts to token ids. The methods are slow, and safe to call from any thread."""
+"""Text to token ids, and what each id stands for. The methods may be slow, and are safe on any thread."""
 
 import logging
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import tokenizers
-from jinja2 import TemplateSyntaxError
 
 from common.checkpoint import Checkpoint
-from common.errors import SetupError, first_line
-from pd_master.errors import RequestError, invalid
+from common.grammars import grammar_vocabulary
+from pd_master.errors import invalid
+from pd_master.text.detokenizer import Detokenizer
 
 log = logging.getLogger(__name__)
 
+_ALWAYS_ENCODED_CHARACTERS = 1 << 20  # `/tokenize` is also asked about texts that do not fit the context
+
+
+class Quote(NamedTuple):
+    """A prompt as `echo` repeats it."""
+
+    text: str
+    offsets: list[int]  # where each token starts in the text
+
 
 class Tokenizer:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        from transformers import AutoTokenizer
-
+    def __init__(self, checkpoint: Checkpoint, pretrained: Any) -> None:
         self.vocab_size: int = checkpoint.config.vocab_size
         self.max_model_len = checkpoint.max_model_len
-        trust = checkpoint.settings.trust_remote_code
-        try:
-            self._templates = AutoTokenizer.from_pretrained(checkpoint.tokenizer_folder, trust_remote_code=trust)
-            # The wrapper changes this object's options at each call, which threads could not share.
-            self.backend: tokenizers.Tokenizer = self._templates.backend_tokenizer
-        except Exception as error:  # `tokenizers` raises plain Exception
-            raise SetupError(f"Cannot load the tokenizer of {checkpoint.name}: {first_line(error)}.") from error
-        self.backend.no_truncation()
-        self.backend.no_padding()
-        own_eos = self._templates.eos_token_id
-        self.eos_ids = checkpoint.eos_ids | ({own_eos} if isinstance(own_eos, int) else set())
-        self._max_characters = self.max_model_len * max(map(len, self.backend.get_vocab()))
+        self.eos_ids = checkpoint.eos_ids(pretrained)
+        self.vocabulary = grammar_vocabulary(checkpoint, pretrained)
+        # The wrapper changes this object's options at each call, which threads could not share.
+        self.backend: tokenizers.Tokenizer = pretrained.backend_tokenizer
+        self.special_ids = frozenset(i for i, token in self.backend.get_added_tokens_decoder().items() if token.special)
+        longest_token = max(map(len, self.backend.get_vocab()))
+        self._max_characters = max(self.max_model_len * longest_token, _ALWAYS_ENCODED_CHARACTERS)
         if (size := self.backend.get_vocab_size()) > self.vocab_size:
             log.warning("the tokenizer has %d tokens and the model only %d; do they match?", size, self.vocab_size)
-        self._check_template_compiles()
 
-    def encode_text(self, text: str) -> list[int]:
-        return self._encode(text, "prompt", add_special_tokens=True)
-
-    def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
-        if not self._templates.chat_template:
-            raise invalid("messages", "this model has no chat template; use /v1/completions")
-        try:
-            text = self._templates.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        except Exception as error:  # a template is a program, and may fail in any way
-            raise invalid("messages", f"the model's chat template refused them: {first_line(error)}") from error
-        return self._encode(str(text), "messages", add_special_tokens=False)  # the template has placed them
-
-    def _check_template_compiles(self) -> None:
-        try:
-            self.encode_chat([{"role": "user", "content": ""}])
-        except RequestError as error:
-            if isinstance(error.__cause__, TemplateSyntaxError):
-                raise SetupError(f"The model's chat template is broken: {first_line(error.__cause__)}.") from error
-
-    def _encode(self, text: str, field: str, *, add_special_tokens: bool) -> list[int]:
+    def encode(self, text: str, field: str, *, add_special_tokens: bool) -> tuple[int, ...]:
         if len(text) > self._max_characters:
             problem = f"{len(text)} characters cannot fit the maximum context length of {self.max_model_len} tokens"
             raise invalid(field, problem, "context_length_exceeded")
-        # Unlike `encode`, the batch form releases the GIL.
-        token_ids: list[int] = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-        return token_ids
+        # Unlike `encode`, the batch forms release the GIL.
+        return tuple(self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        text: str = self.backend.decode_batch([list(token_ids)], skip_special_tokens=False)[0]
+        return text
+
+    def quote(self, prompt: str | Sequence[int], *, add_special_tokens: bool) -> Quote:
+        """A text comes back just as it was sent, without the special tokens that were added to it."""
+        if isinstance(prompt, str):
+            spans = self.backend.encode_batch([prompt], add_special_tokens=add_special_tokens)[0].offsets
+            # A span may leave out its token's leading space, so each token starts where those before it end.
+            ends = [0, *accumulate((end for _, end in spans), max)]
+            return Quote(prompt, ends[:-1])
+        detokenizer = Detokenizer(self.backend, [], frozenset())
+        pieces = list(map(detokenizer.add, prompt))
+        return Quote("".join(pieces) + detokenizer.flush(), [0, *accumulate(map(len, pieces))][:-1])
+
+    def check_ids(self, token_ids: Sequence[int], field: str) -> None:
+        if token_ids and not 0 <= min(token_ids) <= max(token_ids) < self.vocab_size:
+            raise invalid(field, f"token ids must be from 0 to {self.vocab_size - 1}")
+
+    def token_bytes(self, token_id: int) -> bytes:
+        return self.vocabulary.decode_bytes([token_id]) if self.vocabulary else self.decode([token_id]).encode()
+
+    def token_text(self, token_id: int) -> str:
+        """A token that is not whole characters is spelled as OpenAI does: `bytes:\\xe4\\xb8`."""
+        data = self.token_bytes(token_id)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def marker_id(self, marker: str) -> int | None:
+        """The token for a marker such as `<think>`, if it is one that a grammar cannot spell as text."""
+        token_id: int | None = self.backend.token_to_id(marker)
+        return (
+            token_id
+            if token_id is not None and self.vocabulary and self.vocabulary.is_special_token(token_id)
+            else None
+        )

@@ -1,6 +1,6 @@
 import pytest
 
-from common.messages import MAX_MESSAGE_BYTES, ORDER, Address, Attempt, Continue, Handoff
+from common.messages import MAX_MESSAGE_BYTES, ORDER, Address, Attempt, Choice, Continue, Handoff
 from common.prefix_hash import prefix_hash
 from common.sampling import Sampling
 from common.settings import HandoffMode
@@ -10,9 +10,11 @@ ATTEMPT = Attempt("master", 1, 2)
 
 
 def test_an_order_arrives_exactly_as_it_was_sent():
-    sampling = Sampling(0.1 + 0.2, 40, 1 - 2**-53, seed=2**64 - 1)
+    sampling = Sampling(0.1 + 0.2, 40, 1 - 2**-53, seed=2**64 - 1, repetition_penalty=5e-324, logit_bias=((3, -0.1),))
     handoff = Handoff(Address("::1", 9), HandoffMode.PREFILL_FIRST, 0.5)
-    order = Continue(ATTEMPT, (1, 2, 3), 10, sampling, frozenset({7}), "sält\n", handoff)
+    order = Continue(
+        ATTEMPT, (1, 2, 3), 10, sampling, (Choice(1, (4,)), Choice(5)), frozenset({7}), "sält\n", 2, handoff
+    )
     assert ORDER.decode(ORDER.encode(order)) == order
 
 

@@ -34,6 +34,9 @@ def sample(request, cpu_sample):
         ({"top_p": 0.69}, [0, 0.4, 0, 0.3, 0]),
         ({"top_p": 0.71}, [0, 0.4, 0, 0.3, 0.15]),
         ({"top_k": 3, "top_p": 0.8}, [0, 0.4, 0, 0.3, 0]),
+        ({"min_p": 0.3}, [0, 0.4, 0, 0.3, 0.15]),
+        ({"min_p": 0.3, "temperature": 0.5}, [0, 0.16, 0, 0.09, 0]),
+        ({"min_p": 1}, [0, 1, 0, 0, 0]),
         ({"top_p": 0}, [0, 1, 0, 0, 0]),
         ({"temperature": 1e6, "top_k": 2}, [0, 1, 0, 1, 0]),
         ({"temperature": 1e-40}, [0, 1, 0, 0, 0]),
@@ -53,13 +56,13 @@ def test_the_kernel_draws_what_the_definition_does(cpu_sample):
     for position in range(300):
         logits = randomness.normal(0, 3, 5003).astype(np.float32)
         options = [randomness.choice(values).item() for values in ([0, 0.3, 1, 2], [0, 1, 40, 900], [1, 0.95, 0.5])]
-        draw = Draw(Sampling(*options, seed=2**64 - 1 - position), position)
+        draw = Draw(Sampling(*options, seed=2**64 - 1 - position, min_p=position % 3 / 100), position)
         assert cpu_sample(logits, draw) == sampler.sample(logits, draw)
 
 
 def test_seed_choice_and_position_each_change_the_draw_and_nothing_else_does(sample):
     flat = np.zeros(50_000, np.float32)
-    draws = [Draw(Sampling(), 0), Draw(Sampling(seed=1), 0), Draw(Sampling(choice=1), 0), Draw(Sampling(), 1)]
+    draws = [Draw(Sampling(), 0), Draw(Sampling(seed=1), 0), Draw(Sampling(), 0, choice=1), Draw(Sampling(), 1)]
     token_ids = [sample(flat, draw) for draw in draws]
     assert len(set(token_ids)) == 4
     assert [sample(flat, draw) for draw in reversed(draws)] == token_ids[::-1]

@@ -1,43 +1,55 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from common.messages import Attempt, Failed, Token
+from common.messages import Attempt, Choice, Continue, Failed, Token
 from common.sampling import Sampling
 from model_engine.cache.block_table import CacheSpace
 from model_engine.scheduler import Scheduler
 from model_engine.sequence import Sequence
 
-
-def sequence(number, prompt_tokens, new_tokens, **options):
-    prompt = [1000 * number + position for position in range(prompt_tokens)]
-    return Sequence(Attempt("m", number, 0), prompt, prompt_tokens + new_tokens, Sampling(), **options)
+STOP = 0
 
 
-def next_token(token_ids):
-    return hash(tuple(token_ids)) % 997
+def sequence(number, prompt_tokens, new_tokens, answers=((),), **options):
+    prompt = tuple(1000 * number + position + 1 for position in range(prompt_tokens))
+    choices = tuple(Choice(choice, tuple(answer)) for choice, answer in enumerate(answers))
+    return Sequence.of(
+        Continue(Attempt("m", number, 0), prompt, prompt_tokens + new_tokens, Sampling(), choices, **options)
+    )
+
+
+def next_token(token_ids, choice):
+    return hash((choice, *token_ids)) % 29
 
 
 class ToyModel:
-    """Its KV is the token itself, and it samples from what the pages hold. So a wrong page changes its output."""
+    """Its KV is the token itself, and its slot the tokens so far. A wrong page or slot changes what it samples."""
 
     def __init__(self, scheduler):
         self.scheduler = scheduler
-        self.memory = {}
+        self.memory, self.slots = {}, {}
+        scheduler.space.copy = self.copy
 
     def step(self):
-        plan, sampled = self.scheduler.plan(), {}
+        plan, tokens = self.scheduler.plan(), []
         for span in plan:
-            for position in range(span.start, span.stop):
-                self.memory[self.cell(span, position)] = span.sequence.token_ids[position]
+            new = span.sequence.token_ids[span.start : span.stop]
+            self.memory |= {self.cell(span.table, at): token_id for at, token_id in enumerate(new, span.start)}
+            self.slots[span.table.slot] = (self.slots[span.table.slot] if span.start else []) + new
         for span in plan:
-            if span.samples:
-                stored = [self.memory[self.cell(span, position)] for position in range(span.stop)]
-                sampled[span.sequence.attempt] = next_token(stored)
-        return plan, self.scheduler.commit(plan, sampled)
+            stored = [self.memory[self.cell(span.table, position)] for position in range(span.stop)]
+            assert stored == self.slots[span.table.slot]
+            tokens += [Token(s.attempt, span.stop, next_token(stored, s.choice), s.choice) for s in span.drawers]
+        self.scheduler.commit(plan, tokens)
+        return plan, tokens
 
-    def cell(self, span, position):
+    def copy(self, source, target, positions):
+        self.memory |= {self.cell(target, at): self.memory[self.cell(source, at)] for at in positions}
+        self.slots[target.slot] = self.slots[source.slot]
+
+    def cell(self, table, position):
         index, offset = divmod(position, self.scheduler.space.page_size)
-        return span.table.pages[index], offset
+        return table.pages[index], offset
 
 
 @settings(max_examples=400)
@@ -47,43 +59,68 @@ class ToyModel:
     slots=st.integers(1, 6),
     chunk_tokens=st.integers(1, 20),
     requests=st.lists(
-        st.tuples(st.integers(1, 25), st.integers(1, 25), st.integers(0, 30), st.none() | st.integers(0, 40)),
+        st.tuples(
+            st.integers(1, 25),
+            st.integers(1, 25),
+            st.lists(st.lists(st.integers(1, 2), max_size=4), min_size=1, max_size=5),
+            st.integers(0, 30),
+            st.none() | st.integers(0, 40),
+        ),
         min_size=1,
         max_size=10,
     ),
 )
 def test_every_log_gets_its_own_tokens_once_and_nothing_leaks(page_size, spare_pages, slots, chunk_tokens, requests):
-    longest = max(prompt + new for prompt, new, _, _ in requests)
+    longest = max(prompt + new for prompt, new, *_ in requests)
     space = CacheSpace(-(-longest // page_size) + spare_pages, page_size, slots)
     model = ToyModel(scheduler := Scheduler(space, chunk_tokens))
     logs, aborted = {}, set()
 
-    for now in range(10_000):
-        for number, (prompt_tokens, new_tokens, arrival, patience) in enumerate(requests):
+    for now in range(100_000):
+        for number, (prompt_tokens, new_tokens, answers, arrival, patience) in enumerate(requests):
             if now == arrival:
-                scheduler.add(added := sequence(number, prompt_tokens, new_tokens))
-                logs[number] = list(added.token_ids)
+                begun = [answer[: new_tokens - 1] for answer in answers]
+                leader = sequence(number, prompt_tokens, new_tokens, begun, stop_ids={STOP})
+                logs |= {(number, member.choice): list(member.token_ids) for member in (leader, *leader.followers)}
+                scheduler.add(leader)
             if patience is not None and now == arrival + patience:
                 scheduler.remove(Attempt("m", number, 0))
                 aborted.add(number)
         had_work = bool(scheduler.sequences)
         if not had_work and now > 30:
             break
-        plan, events = model.step()
+        plan, tokens = model.step()
 
         assert bool(plan) == had_work
         assert len(plan) <= slots
         assert sum(span.stop - span.start for span in plan if span.stop - span.start > 1) <= chunk_tokens
-        assert space.pages.held == sum(len(running.table.pages) for running in scheduler.running)
-        for event in events:
-            log = logs[event.attempt.log]
-            assert event.attempt.log not in aborted
-            assert (event.position, event.token_id) == (len(log), next_token(log))
-            log.append(event.token_id)
+        assert space.pages.held == len({page for running in scheduler.running for page in running.table.pages})
+        for token in tokens:
+            log = logs[token.attempt.log, token.choice]
+            assert token.attempt.log not in aborted
+            assert log[-1] != STOP
+            assert (token.position, token.token_id) == (len(log), next_token(log, token.choice))
+            log.append(token.token_id)
 
     assert (space.pages.held, space.slots.held) == (0, 0)
-    for number, (prompt_tokens, new_tokens, _, _) in enumerate(requests):
-        assert number in aborted or len(logs[number]) == prompt_tokens + new_tokens
+    for (number, _), log in logs.items():
+        assert number in aborted or log[-1] == STOP or len(log) == sum(requests[number][:2])
+
+
+def test_choices_share_the_work_and_the_full_pages_of_their_prompt():
+    model = ToyModel(scheduler := Scheduler(CacheSpace(100, 4, 4), chunk_tokens=50))
+    scheduler.add(sequence(0, 22, 5, answers=[(), (), ()]))
+    assert len(model.step()[1]) == 3
+    assert (scheduler.tokens_computed, scheduler.space.pages.held) == (22, 5 + 3)
+
+
+def test_choices_wait_until_all_of_them_have_room():
+    model = ToyModel(scheduler := Scheduler(CacheSpace(100, 4, 4), chunk_tokens=50))
+    for number in range(2):
+        scheduler.add(sequence(number, 10, 5, answers=[(), (), ()]))
+    while model.step()[0]:
+        pass
+    assert scheduler.tokens_computed == 2 * (10 + 3 * 4)
 
 
 def test_a_long_prompt_is_read_in_chunks_beside_a_running_stream():
@@ -113,7 +150,9 @@ def test_a_full_pool_is_relieved_by_reclaiming_first_and_then_by_preempting_the_
 
 def test_a_sequence_that_brings_its_kv_computes_only_the_rest():
     scheduler = Scheduler(CacheSpace(10, 4, 4), chunk_tokens=10)
-    scheduler.add(sequence(0, 21, 5, table=scheduler.allocate(21), computed=20))
+    arrived = sequence(0, 21, 5)
+    arrived.table, arrived.computed = scheduler.allocate(21), 20
+    scheduler.add(arrived)
     assert [(span.start, span.stop) for span in scheduler.plan()] == [(20, 21)]
 
 
@@ -122,6 +161,6 @@ def test_a_stop_id_or_a_failed_draw_ends_only_that_sequence():
     stops, fails, goes_on = sequence(0, 2, 5, stop_ids={9}), sequence(1, 2, 5), sequence(2, 2, 5)
     for each in (stops, fails, goes_on):
         scheduler.add(each)
-    events = scheduler.commit(scheduler.plan(), {stops.attempt: 9, fails.attempt: None, goes_on.attempt: 9})
-    assert [type(event) for event in events] == [Token, Failed, Token]
+    results = [Token(stops.attempt, 2, 9), Failed(fails.attempt, ""), Token(goes_on.attempt, 2, 9)]
+    scheduler.commit(scheduler.plan(), results)
     assert scheduler.running == [goes_on]

@@ -8,13 +8,17 @@ import pytest
 from common.messages import (
     Abort,
     Address,
+    Choice,
     Continue,
+    Drop,
     Fingerprint,
     KvStatus,
     Load,
     NodeInfo,
     Pages,
+    PromptScores,
     Report,
+    Score,
     Started,
     Token,
 )
@@ -44,13 +48,15 @@ class Master:
         self.numbers = itertools.count()
 
     def join(self, role, load=IDLE, **info):
-        defaults = NodeInfo(f"{role}{next(self.numbers)}", role, "h", 1, FINGERPRINT, "", 10, 1000, Address("h", 1))
+        defaults = NodeInfo(
+            f"{role}{next(self.numbers)}", role, "h", 1, FINGERPRINT, "", 10, 1000, 100, (), Address("h", 1)
+        )
         self.dispatcher.join(member := Member(replace(defaults, **info), load, heard_at=0))
         return member
 
     def submit(self, prompt_tokens=3, new_tokens=5, **options):
-        log = TokenLog([1] * prompt_tokens, prompt_tokens + new_tokens, Sampling(), frozenset({EOS}), **options)
-        return self.dispatcher.submit(log, now=0)
+        log = TokenLog((1,) * prompt_tokens, prompt_tokens + new_tokens, Sampling(), frozenset({EOS}), **options)
+        return self.dispatcher.submit([log], now=0)[0]
 
     def hear(self, member, *events, load=IDLE, now=0):
         self.actions()
@@ -66,7 +72,7 @@ def orders(actions, kind):
 
 
 def delivered(actions):
-    return [action.item for action in actions if isinstance(action, Deliver)]
+    return [getattr(action.item, "token_id", action.item) for action in actions if isinstance(action, Deliver)]
 
 
 @pytest.fixture
@@ -84,7 +90,7 @@ def test_decode_goes_on_once_both_the_token_and_the_kv_are_in(master, token_firs
     assert delivered(first if token_first else second) == [42]
     assert not orders(first, Continue)
     ((member, order),) = orders(second, Continue)
-    assert (member, order.attempt, order.token_ids, order.handoff) == (decode, attempt, (1, 1, 1, 42), None)
+    assert (member, order.attempt, order.stem, order.handoff) == (decode, attempt, (1, 1, 1, 42), None)
     assert not prefill.assigned
 
 
@@ -115,7 +121,7 @@ def test_the_wait_for_kv_times_silence_and_then_decode_computes_the_log_itself()
     actions = master.actions()
     assert orders(actions, Abort) == [(prefill, Abort(attempt)), (decode, Abort(attempt))]
     ((member, order),) = orders(actions, Continue)
-    assert (member, order.attempt.number, order.token_ids) == (decode, 1, (1, 1, 1, 42))
+    assert (member, order.attempt.number, order.stem) == (decode, 1, (1, 1, 1, 42))
 
 
 def test_what_an_older_attempt_says_is_ignored_and_its_node_told_to_free_it(master):
@@ -140,7 +146,7 @@ def test_requests_wait_in_order_for_room_on_decode_and_a_turned_away_one_goes_fi
 
     assert not orders(master.hear(prefill, KvStatus(first.attempt, "busy")), Continue)
     assert [order.attempt.log for _, order in orders(master.hear(decode), Continue)] == [first.id]
-    master.dispatcher.cancel(first)
+    master.dispatcher.cancel([first])
     assert [order.attempt.log for _, order in orders(master.actions(), Continue)] == [large.id, small.id]
 
 
@@ -158,7 +164,7 @@ def test_a_log_without_a_limit_may_go_to_a_small_node_and_moves_when_it_outgrows
     actions = master.hear(small, Token(generation.attempt, 3, 41), Token(generation.attempt, 4, 42))
     assert delivered(actions) == [41, 42]
     ((member, order),) = orders(actions, Continue)
-    assert (member, order.token_ids, order.max_length) == (large, (1, 1, 1, 41, 42), 1000)
+    assert (member, order.stem, order.max_length) == (large, (1, 1, 1, 41, 42), 1000)
     assert {master.submit(3, 997).route.writer for _ in range(4)} == {large}
 
 
@@ -170,7 +176,7 @@ def test_a_silent_node_is_lost_and_its_log_goes_on_elsewhere():
     master.dispatcher.tick(12)
     assert list(master.dispatcher.registry) == [other]
     ((member, order),) = orders(master.actions(), Continue)
-    assert (member, order.token_ids) == (other, (1, 1, 1, 42))
+    assert (member, order.stem) == (other, (1, 1, 1, 42))
 
 
 @pytest.mark.parametrize(("nodes", "losses", "status"), [(1, 1, 503), (5, 3, 500)])
@@ -208,7 +214,7 @@ def test_the_queue_is_bounded():
     first, _ = master.submit(), master.submit()
     with pytest.raises(RequestError, match="queue is full"):
         master.submit()
-    master.dispatcher.cancel(first)
+    master.dispatcher.cancel([first])
     assert master.submit().phase is Phase.RUNNING
 
 
@@ -233,3 +239,51 @@ def test_least_load_avoids_the_node_with_the_long_prompt_and_round_robin_does_no
     master = Master(selector=SelectorName(selector))
     prefills, _ = [master.join("prefill"), master.join("prefill")], master.join("decode")
     assert [prefills.index(master.submit(length).route.prefill) for length in (500, 5, 5, 5)] == turns
+
+
+def test_choices_go_to_decode_together_once_each_has_its_token(master):
+    prefill, decode = master.join("prefill"), master.join("decode")
+    attempt = master.submit(choices=3).attempt
+    master.hear(decode, KvStatus(attempt, "ready"))
+    assert not orders(master.hear(prefill, Token(attempt, 3, 41, choice=0), Token(attempt, 3, EOS, choice=1)), Continue)
+    ((member, order),) = orders(master.hear(prefill, Token(attempt, 3, 43, choice=2)), Continue)
+    assert (member, order.choices) == (decode, (Choice(0, (41,)), Choice(2, (43,))))
+
+
+def test_choices_that_have_parted_go_on_without_a_handoff_each_from_its_own_place(master):
+    prefill, decode = master.join("prefill"), master.join("decode")
+    attempt = master.submit(choices=2).attempt
+    master.hear(prefill, Token(attempt, 3, 41, choice=0))
+    master.join("prefill")
+    master.dispatcher.leave(prefill)
+    ((member, order),) = orders(master.actions(), Continue)
+    assert (member, order.handoff, order.choices) == (decode, None, (Choice(0, (41,)), Choice(1, ())))
+
+
+def test_a_closed_choice_is_dropped_and_ignored_and_closing_the_last_ends_the_attempt(master):
+    node = master.join("unified")
+    generation = master.submit(choices=2)
+    attempt, _ = generation.attempt, master.actions()
+    master.dispatcher.close(generation, 0)
+    assert master.actions() == [Send(node, Drop(attempt, 0))]
+    assert delivered(master.hear(node, Token(attempt, 3, 41, choice=0), Token(attempt, 3, 42, choice=1))) == [42]
+    master.dispatcher.close(generation, 1)
+    assert master.actions() == [Send(node, Abort(attempt))]
+
+
+def test_each_choice_counts_against_decodes_room_and_too_many_wait_for_an_empty_node(master):
+    master.join("prefill"), master.join("decode")
+    first, wide = master.submit(choices=2), master.submit(choices=128)
+    assert (first.phase, wide.phase) == (Phase.PREFILLING, Phase.QUEUED)
+    master.dispatcher.cancel([first])
+    assert wide.phase is Phase.PREFILLING
+
+
+def test_scoring_goes_on_from_where_a_lost_node_left_it_and_needs_no_token(master):
+    first, second, score = master.join("unified"), master.join("unified"), Score(-1.0, ())
+    generation = master.submit(4, 0, unscored=range(1, 4))
+    master.hear(first, PromptScores(generation.attempt, 1, (score, score)))
+    master.dispatcher.leave(first)
+    assert [(member, order.score_from) for member, order in orders(master.actions(), Continue)] == [(second, 3)]
+    master.hear(second, PromptScores(generation.attempt, 3, (score,)))
+    assert generation.phase is Phase.ENDED

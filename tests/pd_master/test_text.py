@@ -4,7 +4,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from pd_master.text.detokenizer import Detokenizer
 from pd_master.text.stops import StopFilter
-from tests.support.models import EOS, byte_tokenizer
+from tests.support.models import BOS, EOS, byte_tokenizer
 
 BYTES = byte_tokenizer()
 WORD, SPLIT = 256, 257
@@ -17,7 +17,7 @@ PIECES.decoder = decoders.Sequence(
 
 
 def stream(tokenizer, token_ids, before=()):
-    detokenizer = Detokenizer(tokenizer, before)
+    detokenizer = Detokenizer(tokenizer, before, {BOS, EOS} if tokenizer is BYTES else set())
     return [*map(detokenizer.add, token_ids), detokenizer.flush()]
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from common.checkpoint import Checkpoint
-from common.messages import Attempt
+from common.messages import Attempt, Continue
 from common.sampling import Sampling
 from common.settings import ModelSettings, NodeSettings
 from model_engine.engine import load_engine
@@ -32,7 +32,9 @@ class Probe:
         self._logits.clear()
         scheduler = self.engine.scheduler
         sequences = [
-            Sequence(Attempt("test", seed, 0), list(prompt), len(prompt) + new_tokens, Sampling(seed=seed))
+            Sequence.of(
+                Continue(Attempt("test", seed, 0), tuple(prompt), len(prompt) + new_tokens, Sampling(seed=seed))
+            )
             for seed, prompt in enumerate(prompts)
         ]
         for sequence in sequences:

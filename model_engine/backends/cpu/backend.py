@@ -89,6 +89,9 @@ class CpuBackend:
 
         return attend
 
+    def to_numpy(self, x: Floats) -> Floats:
+        return x
+
     def sample(self, logits: Floats, draws: Sequence[Draw]) -> list[int | None]:
         options = [draw.sampling for draw in draws]
         token_ids = np.empty(len(draws), np.int64)
@@ -97,6 +100,7 @@ class CpuBackend:
             np.array([0 if option.greedy else option.temperature for option in options], np.float32),
             np.array([option.top_k for option in options], np.int64),
             np.array([option.top_p for option in options], np.float32),
+            np.array([option.min_p for option in options], np.float32),
             np.array([draw.key for draw in draws], np.uint64),
             token_ids,
         )

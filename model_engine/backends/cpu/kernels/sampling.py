@@ -65,7 +65,7 @@ def _uniform(key: np.uint64, token: int) -> float:
 
 
 @routine
-def _draw(logits: Floats, temperature: float, top_k: int, top_p: float, key: np.uint64) -> int:
+def _draw(logits: Floats, temperature: float, top_k: int, top_p: float, min_p: float, key: np.uint64) -> int:
     winner, size = _best(logits), len(logits)
     if winner == NO_TOKEN or temperature == 0:
         return winner
@@ -84,7 +84,7 @@ def _draw(logits: Floats, temperature: float, top_k: int, top_p: float, key: np.
 
     best_score = 0.0
     for token in range(size):
-        if gaps[token] <= limit:
+        if gaps[token] <= limit and weights[token] >= min_p:
             uniform = _uniform(key, token)
             # -log(u) >= 1 - u, so most tokens are seen to lose without the logarithm.
             if weights[token] > best_score * (1 - uniform):
@@ -94,10 +94,16 @@ def _draw(logits: Floats, temperature: float, top_k: int, top_p: float, key: np.
     return winner
 
 
-@kernel(array("f4", 2), array("f4", 1), array("i8", 1), array("f4", 1), array("u8", 1), array("i8", 1))
+@kernel(array("f4", 2), array("f4", 1), array("i8", 1), array("f4", 1), array("f4", 1), array("u8", 1), array("i8", 1))
 def sample(
-    logits: Floats, temperatures: Floats, top_ks: Indices, top_ps: Floats, keys: NDArray[np.uint64], out: Indices
+    logits: Floats,
+    temperatures: Floats,
+    top_ks: Indices,
+    top_ps: Floats,
+    min_ps: Floats,
+    keys: NDArray[np.uint64],
+    out: Indices,
 ) -> None:
     """A temperature of zero is greedy. A row that describes no distribution gets `NO_TOKEN`."""
     for row in prange(len(logits)):
-        out[row] = _draw(logits[row], temperatures[row], top_ks[row], top_ps[row], keys[row])
+        out[row] = _draw(logits[row], temperatures[row], top_ks[row], top_ps[row], min_ps[row], keys[row])

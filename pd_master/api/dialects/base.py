@@ -1,0 +1,60 @@
+"""What an exchange needs from a dialect. A reply does no I/O: deltas go in, and JSON comes out."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import ClassVar, Generic, TypeVar
+
+from pd_master.api.dialects.unsupported import Options
+from pd_master.api.encoding import Json, error_body
+from pd_master.errors import RequestError
+from pd_master.question import Delta, Question
+from pd_master.service import Service
+from pd_master.trace import Trace
+
+
+class GenerationRequest(Options):
+    model: str | None = None
+
+    @abstractmethod
+    def question(self, service: Service) -> Question: ...
+
+
+Asked = TypeVar("Asked", bound=GenerationRequest)
+
+
+class Reply(ABC, Generic[Asked]):
+    request_type: ClassVar[type[GenerationRequest]]
+
+    def __init__(self, request: Asked, service: Service, trace: Trace) -> None:
+        self.request = request
+        self.model_name = service.model_name
+        self.tokenizer = service.tokenizer
+        self.trace = trace
+
+    @abstractmethod
+    def whole(self, deltas: list[Delta]) -> Json: ...
+
+    @staticmethod
+    def error_body(error: RequestError) -> Json:
+        return error_body(error)
+
+
+class StreamedReply(Reply[Asked]):
+    """It is streamed if its request's `stream` is set."""
+
+    last_line: ClassVar[str] = ""
+
+    def opening(self) -> Iterator[Json]:
+        yield from ()
+
+    @abstractmethod
+    def events(self, delta: Delta) -> Iterator[Json]: ...
+
+    def closing(self) -> Iterator[Json]:
+        yield from ()
+
+    def failure(self, error: RequestError) -> Iterator[Json]:
+        yield self.error_body(error)
+
+    def frame(self, event: Json, data: str) -> str:
+        return f"data: {data}\n\n"

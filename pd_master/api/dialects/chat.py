@@ -1,0 +1,80 @@
+"""`/v1/chat/completions`."""
+
+from functools import cached_property
+
+from pd_master.api.dialects.messages import ChatOptions, Messages
+from pd_master.api.dialects.openai import OpenAIReply, OpenAIRequest
+from pd_master.api.dialects.sampling import TopCount
+from pd_master.api.encoding import Json
+from pd_master.chat.calls import ToolCall
+from pd_master.errors import invalid
+from pd_master.question import Delta, FieldNames, Question, ScoredToken
+from pd_master.service import Service
+from pd_master.text.tokenizer import Tokenizer
+
+
+class ChatRequest(OpenAIRequest, ChatOptions):
+    messages: Messages
+    logprobs: bool = False
+    top_logprobs: TopCount = 0
+
+    def question(self, service: Service) -> Question:
+        if self.top_logprobs and not self.logprobs:
+            raise invalid("top_logprobs", "it needs logprobs to be true")
+        max_tokens, field = self.limit(None)
+        names = FieldNames("messages", field)
+        return self.answering(self.conversation(self.messages), max_tokens, names, self.form(), service)
+
+    def top_count(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
+
+
+class ChatReply(OpenAIReply[ChatRequest]):
+    request_type = ChatRequest
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def _whole_content(self, answer: Delta) -> Json:
+        content = answer.text or (None if answer.calls else "")
+        message: Json = {"role": "assistant", "content": content, "refusal": None}
+        if answer.reasoning:
+            message["reasoning_content"] = answer.reasoning
+        if answer.calls:
+            message["tool_calls"] = list(map(_call, answer.calls))
+        return {"message": message}
+
+    def _chunk_content(self, delta: Delta) -> Json:
+        part: Json = {} if delta.index in self._begun else {"role": "assistant"}
+        self._begun.add(delta.index)
+        if delta.text or not self.request.tools:  # or a client would join "" where the whole reply has null
+            part["content"] = delta.text
+        if delta.reasoning:
+            part["reasoning_content"] = delta.reasoning
+        if delta.calls:
+            part["tool_calls"] = [{"index": call.number, **_call(call)} for call in delta.calls]
+        return {"delta": part}
+
+    def _logprobs(self, delta: Delta) -> Json:
+        return {"content": logprob_entries(delta.scored, self.tokenizer), "refusal": None}
+
+    @cached_property
+    def _begun(self) -> set[int]:
+        return set()
+
+
+def logprob_entries(tokens: list[ScoredToken], tokenizer: Tokenizer) -> list[Json]:
+    def entry(token_id: int, logprob: float) -> Json:
+        return {
+            "token": tokenizer.token_text(token_id),
+            "logprob": logprob,
+            "bytes": [*tokenizer.token_bytes(token_id)],
+        }
+
+    return [
+        {**entry(token.token_id, token.score.logprob), "top_logprobs": [entry(*other) for other in token.score.top]}
+        for token in tokens
+        if token.score
+    ]
+
+
+def _call(call: ToolCall) -> Json:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

@@ -1,0 +1,120 @@
+"""LightLLM's `/generate` and `/generate_stream`."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, ClassVar
+
+from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt
+
+from pd_master.api.dialects.base import GenerationRequest, Reply, StreamedReply
+from pd_master.api.dialects.formats import JsonSchema, only_form
+from pd_master.api.dialects.sampling import ChoiceOptions, StopStrings
+from pd_master.api.encoding import Json, error_body
+from pd_master.errors import RequestError, invalid
+from pd_master.grammar.forms import Form
+from pd_master.question import Delta, FieldNames, Prompt, Question, by_choice, fold
+from pd_master.service import Service
+
+
+class Parameters(ChoiceOptions):
+    do_sample: bool = False
+    max_new_tokens: PositiveInt = 16
+    min_tokens: NonNegativeInt = Field(default=0, validation_alias=AliasChoices("min_new_tokens", "min_tokens"))
+    stop: StopStrings = Field(default=[], validation_alias=AliasChoices("stop_sequences", "stop"))
+    add_special_tokens: bool = True
+    return_details: bool = False
+    regular_constraint: str | None = None
+    guided_json: JsonSchema | None = None
+    guided_grammar: str | None = None
+
+    def form(self) -> Form | None:
+        pattern, schema, source = self.regular_constraint, self.guided_json, self.guided_grammar
+        return only_form(
+            Form.of_regex(pattern, "parameters.regular_constraint") if pattern else None,
+            None if schema is None else Form.of_schema(schema, "parameters.guided_json"),
+            Form.of_grammar(source, "parameters.guided_grammar") if source else None,
+        )
+
+
+class GenerateRequest(GenerationRequest):
+    inputs: str
+    parameters: Parameters = Parameters()
+
+    def question(self, service: Service) -> Question:
+        options = self.parameters
+        prompt = Prompt(service.tokenizer.encode(self.inputs, "inputs", add_special_tokens=options.add_special_tokens))
+        names = FieldNames("inputs", "parameters.max_new_tokens")
+        question = options.continuing([prompt], options.max_new_tokens, names, options.form())
+        temperature = options.temperature if options.do_sample else 0.0
+        sampling = replace(question.sampling, temperature=temperature, top_logprobs=0 if self.scored() else None)
+        return replace(question, sampling=sampling)
+
+    def scored(self) -> bool:
+        return self.parameters.return_details
+
+
+class GenerateStreamRequest(GenerateRequest):
+    stream: bool = True
+
+    def question(self, service: Service) -> Question:
+        if not self.stream:
+            raise invalid("stream", "this route always streams; use /generate")
+        if self.parameters.counts() != (1, 1):
+            raise invalid("parameters.n", "this route streams only one answer")
+        return super().question(service)
+
+    def scored(self) -> bool:
+        return True
+
+
+class GenerateReply(Reply[GenerateRequest]):
+    request_type: ClassVar[type[GenerationRequest]] = GenerateRequest
+
+    def whole(self, deltas: list[Delta]) -> Json:
+        """Apart from the texts, what there is one of stands by itself, and what there are several of in a list."""
+        choices = by_choice(deltas)
+        answers = list(map(fold, choices))
+        each: dict[str, list[Any]] = {
+            "count_output_tokens": [len(answer.token_ids) for answer in answers],
+            "finish_reason": [answer.finish_reason for answer in answers],
+        }
+        if self.request.scored():
+            each["tokens"] = [list(map(self._token, choice)) for choice in choices]
+        return {
+            "generated_text": [answer.text for answer in answers],
+            "prompt_tokens": self.trace.prompt_tokens,
+            **{name: values[0] if len(values) == 1 else values for name, values in each.items()},
+        }
+
+    @staticmethod
+    def error_body(error: RequestError) -> Json:
+        return {**error_body(error), "message": error.message}
+
+    def _token(self, delta: Delta) -> Json:
+        ((token_id, score, _),) = delta.scored
+        self._counts[delta.index] += 1
+        return {
+            "id": token_id,
+            "text": delta.text,
+            "logprob": score.logprob if score else None,
+            "special": token_id in self.tokenizer.special_ids,
+            "count_output_tokens": self._counts[delta.index],
+            "prompt_tokens": self.trace.prompt_tokens,
+        }
+
+    @cached_property
+    def _counts(self) -> Counter[int]:
+        return Counter()
+
+
+class GenerateStreamReply(GenerateReply, StreamedReply[GenerateRequest]):
+    request_type = GenerateStreamRequest
+
+    def events(self, delta: Delta) -> Iterator[Json]:
+        ending = {"finished": delta.finish_reason is not None, "finish_reason": delta.finish_reason}
+        yield {"token": self._token(delta), "generated_text": None, **ending, "details": None}
+
+    def frame(self, event: Json, data: str) -> str:
+        return f"data:{data}\n\n"

@@ -1,0 +1,36 @@
+"""`/llm_generate`: one prompt, one answer, and the devices that it ran on."""
+
+from typing import Annotated
+
+from pydantic import AfterValidator, Field, PositiveInt
+
+from pd_master.api.dialects.base import GenerationRequest, Reply
+from pd_master.api.dialects.sampling import SamplingOptions
+from pd_master.api.encoding import Json
+from pd_master.question import Delta, FieldNames, Prompt, Question, fold
+from pd_master.service import Service
+
+
+class LlmGenerateRequest(GenerationRequest, SamplingOptions):
+    prompt: str
+    max_new_tokens: PositiveInt = 20
+    temperature: Annotated[float, Field(le=1e6), AfterValidator(lambda value: max(value, 0.0))] = 0.0
+
+    def question(self, service: Service) -> Question:
+        prompt = Prompt(service.tokenizer.encode(self.prompt, "prompt", add_special_tokens=True))
+        return self.continuing([prompt], self.max_new_tokens, FieldNames(max_tokens="max_new_tokens"), None)
+
+
+class LlmGenerateReply(Reply[LlmGenerateRequest]):
+    request_type = LlmGenerateRequest
+
+    def whole(self, deltas: list[Delta]) -> Json:
+        answer = fold(deltas)
+        return {
+            "prompt": self.request.prompt,
+            "prompt_tokens": self.trace.prompt_tokens,
+            "generated_token_ids": answer.token_ids,
+            "text": answer.text,
+            "decode_tokens": len(answer.token_ids),
+            "pipeline": self.trace.nodes[-1].pipeline,
+        }

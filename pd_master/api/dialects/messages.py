@@ -1,0 +1,155 @@
+"""The fields that make up a conversation, in the shape of OpenAI's chat API."""
+
+from contextlib import suppress
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, model_validator
+from pydantic_core import from_json
+
+from pd_master.api.bodies import Schema
+from pd_master.api.dialects.unsupported import Options
+from pd_master.chat.conversation import Conversation
+from pd_master.chat.template import Turn
+from pd_master.chat.tools import Toolbox
+from pd_master.errors import invalid
+
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 1024
+# Where a part has its text, by its type.
+_TEXT_KEYS = dict.fromkeys(["text", "input_text", "output_text", "reasoning_text"], "text") | {"refusal": "refusal"}
+
+
+def _part_text(part: Any) -> str:
+    key = _TEXT_KEYS.get(str(part.get("type"))) if isinstance(part, dict) else None
+    if key is None or not isinstance(part.get(key), str):
+        raise ValueError('this model takes only parts of the form {"type": "text", "text": "..."}')
+    return str(part[key])
+
+
+def _joined_parts(content: Any) -> Any:
+    return "\n".join(map(_part_text, content)) if isinstance(content, list) else content
+
+
+class TextPart(Schema):
+    type: Literal["text"]
+    text: str
+
+
+Content = Annotated[str, BeforeValidator(_joined_parts, json_schema_input_type=str | list[TextPart])]
+FunctionName = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+class FunctionCall(Schema):
+    name: FunctionName
+    arguments: str | dict[str, Any] = ""
+
+    def parsed_arguments(self) -> Any:
+        """Templates take an object. A client may also send back text that never was one."""
+        if isinstance(self.arguments, str):
+            with suppress(ValueError):
+                return from_json(self.arguments or "{}", allow_inf_nan=False)
+        return self.arguments
+
+
+class PastCall(Schema):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+    def for_template(self) -> dict[str, Any]:
+        function = {"name": self.function.name, "arguments": self.function.parsed_arguments()}
+        return {"id": self.id, "type": self.type, "function": function}
+
+
+class Message(Schema):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[PastCall] = Field(default=[], fail_fast=True)
+    tool_call_id: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _assistant_may_say_nothing(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("role") == "assistant" and data.get("content") is None:
+            if data.get("function_call") is not None:
+                raise ValueError("function_call is not implemented; use tool_calls")
+            return {**data, "content": data.get("refusal") or ""}
+        return data
+
+    def turn(self) -> Turn:
+        turn: Turn = {"role": self.role.replace("developer", "system"), "content": self.content}
+        for name in ("name", "reasoning_content", "tool_call_id"):
+            if getattr(self, name) is not None:
+                turn[name] = getattr(self, name)
+        if self.tool_calls:
+            turn["tool_calls"] = [call.for_template() for call in self.tool_calls]
+        return turn
+
+
+class Function(Schema):
+    name: FunctionName
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+
+class Tool(Schema):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class ToolChoice(Schema):
+    mode: Literal["none", "auto", "required"] = "auto"
+    name: str | None = None
+
+
+def _tool_choice(value: Any) -> Any:
+    match value:
+        case "none" | "auto" | "required":
+            return ToolChoice(mode=value)
+        case {"type": "function", "function": {"name": str(name)}} | {"type": "function", "name": str(name)}:
+            return ToolChoice(mode="required", name=name)
+    raise ValueError('must be "none", "auto", "required" or {"type": "function", "function": {"name": "..."}}')
+
+
+class ToolOptions(Options):
+    tool_choice: Annotated[
+        ToolChoice,
+        BeforeValidator(_tool_choice, json_schema_input_type=Literal["none", "auto", "required"] | Tool),
+    ] = Field(default_factory=ToolChoice)
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = Field(default={})
+
+    def toolbox(self, functions: list[Function]) -> Toolbox:
+        names, choice = {function.name for function in functions}, self.tool_choice
+        if len(names) < len(functions):
+            raise invalid("tools", "two functions have the same name")
+        if choice.mode == "required" and not (names and choice.name in {*names, None}):
+            raise invalid("tool_choice", "it asks for a function that is not among the tools")
+        fields = set(Function.model_fields)
+        tools = [{"type": "function", "function": f.model_dump(include=fields, exclude_unset=True)} for f in functions]
+        return Toolbox(tools, choice.mode, choice.name, self.parallel_tool_calls)
+
+
+Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+
+
+class ChatOptions(ToolOptions):
+    tools: list[Tool] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool | None = None
+
+    def conversation(self, messages: list[Message]) -> Conversation:
+        if self.add_generation_prompt and self.continue_final_message:
+            raise invalid("continue_final_message", "it cannot go with add_generation_prompt")
+        return Conversation(
+            [message.turn() for message in messages],
+            self.toolbox([tool.function for tool in self.tools]),
+            self.chat_template_kwargs,
+            add_generation_prompt=self.add_generation_prompt is not False and not self.continue_final_message,
+            continue_final_message=self.continue_final_message,
+            add_special_tokens=bool(self.add_special_tokens),
+        )

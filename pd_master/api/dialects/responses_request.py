@@ -1,0 +1,114 @@
+"""The body of `/v1/responses`. Nothing is stored, so each request brings its whole conversation."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, PositiveInt
+
+from pd_master.api.bodies import Schema
+from pd_master.api.dialects.base import GenerationRequest
+from pd_master.api.dialects.formats import ResponseFormat, StructuredOutputs, only_form
+from pd_master.api.dialects.messages import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    Content,
+    Function,
+    FunctionCall,
+    Message,
+    PastCall,
+    ToolOptions,
+)
+from pd_master.api.dialects.sampling import SamplingOptions, TopCount
+from pd_master.api.dialects.unsupported import Options
+from pd_master.chat.conversation import Conversation
+from pd_master.errors import invalid
+from pd_master.question import FieldNames, Question
+from pd_master.service import Service
+
+_NEEDED = {"message": ("role", "content"), "function_call": ("name",), "function_call_output": ("output",)}
+
+
+class Item(Schema):
+    type: Literal["message", "function_call", "function_call_output", "reasoning"] = "message"
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: Content | None = None
+    call_id: str = ""
+    name: str | None = Field(default=None, min_length=1, max_length=256)
+    arguments: str = ""
+    output: Content | None = None
+
+
+def _items(value: Any) -> Any:
+    return [{"role": "user", "content": value}] if isinstance(value, str) else value
+
+
+class FlatTool(Function):
+    type: Literal["function"]
+
+
+class TextOptions(Options):
+    format: ResponseFormat = ResponseFormat(type="text")
+
+
+class ReasoningOptions(Schema):
+    effort: str | None = None
+
+
+class ResponsesRequest(GenerationRequest, SamplingOptions, ToolOptions):
+    input: Annotated[
+        list[Item],
+        Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True),
+        BeforeValidator(_items, json_schema_input_type=str | list[Item]),
+    ]
+    instructions: str | None = None
+    tools: list[FlatTool] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
+    text: TextOptions = TextOptions()
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    max_output_tokens: PositiveInt | None = None
+    top_logprobs: TopCount = 0
+    include: list[str] = Field(default=[], fail_fast=True)
+    reasoning: ReasoningOptions = ReasoningOptions()
+    metadata: dict[str, str] = Field(default={}, max_length=64)
+    stream: bool = False
+
+    def question(self, service: Service) -> Question:
+        for name, value in (
+            ("reasoning.effort", self.reasoning.effort),
+            ("prompt", (self.model_extra or {}).get("prompt")),
+        ):
+            if value is not None:
+                raise invalid(name, "Baton does not implement this parameter", "unsupported_parameter")
+        turns = [message.turn() for message in self._messages()]
+        conversation = Conversation(turns, self.toolbox([*self.tools]), self.chat_template_kwargs, field_name="input")
+        form = only_form(self.text.format.form("text.format"), *self.structured_outputs.forms())
+        names = FieldNames("input", "max_output_tokens")
+        return self.answering(conversation, self.max_output_tokens, names, form, service)
+
+    def top_count(self) -> int | None:
+        return self.top_logprobs if self.top_logprobs or "message.output_text.logprobs" in self.include else None
+
+    def _messages(self) -> list[Message]:
+        """An assistant's reasoning, text and calls are separate items here, and one message to a template."""
+        messages = [Message(role="system", content=self.instructions)] if self.instructions else []
+        for number, item in enumerate(self.input):
+            for name in _NEEDED.get(item.type, ()):
+                if getattr(item, name) is None:
+                    raise invalid(f"input[{number}].{name}", "Field required")
+            if item.type == "function_call_output":
+                messages.append(Message(role="tool", content=item.output or "", tool_call_id=item.call_id))
+            elif item.type == "message" and item.role and item.role != "assistant":
+                messages.append(Message(role=item.role, content=item.content or ""))
+            else:
+                _add_to_assistant(messages, item)
+        return messages
+
+
+def _add_to_assistant(messages: list[Message], item: Item) -> None:
+    if not messages or messages[-1].role != "assistant" or (messages[-1].content and item.type != "function_call"):
+        messages.append(Message(role="assistant", content=""))
+    if item.type == "function_call":
+        function = FunctionCall(name=item.name or "", arguments=item.arguments)
+        messages[-1].tool_calls.append(PastCall(id=item.call_id, function=function))
+    elif item.type == "reasoning":
+        messages[-1].reasoning_content = item.content
+    else:
+        messages[-1].content = item.content or ""

@@ -1,0 +1,93 @@
+"""The routes that only tokenize. They need no node."""
+
+import asyncio
+from abc import abstractmethod
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field
+from starlette.requests import ClientDisconnect
+
+from pd_master.api.bodies import Schema, parse_body, read_body
+from pd_master.api.dialects.messages import ChatOptions, Messages
+from pd_master.api.encoding import Json, encode_gently
+from pd_master.api.openapi import takes
+from pd_master.errors import invalid
+from pd_master.service import Service
+
+
+class TokenRequest(Schema):
+    model: str | None = None
+
+    @abstractmethod
+    def answer(self, service: Service) -> Json: ...
+
+
+class TokenizeRequest(TokenRequest, ChatOptions):
+    prompt: str | None = None
+    messages: Messages | None = None
+    return_token_strs: bool = False
+
+    def answer(self, service: Service) -> Json:
+        tokenizer = service.tokenizer
+        if self.messages is not None and self.prompt is None:
+            conversation = self.conversation(self.messages)
+            token_ids = conversation.encode(conversation.render(service.template), tokenizer)
+        elif self.prompt is not None and self.messages is None:
+            token_ids = tokenizer.encode(self.prompt, "prompt", add_special_tokens=self.add_special_tokens is not False)
+        else:
+            raise invalid("prompt", "give either this or messages")
+        return {
+            "count": len(token_ids),
+            "max_model_len": service.context_tokens,
+            "tokens": list(token_ids),
+            "token_strs": [tokenizer.backend.id_to_token(i) for i in token_ids] if self.return_token_strs else None,
+        }
+
+
+class DetokenizeRequest(TokenRequest):
+    tokens: list[int] = Field(fail_fast=True)
+
+    def answer(self, service: Service) -> Json:
+        service.tokenizer.check_ids(self.tokens, "tokens")
+        return {"prompt": service.tokenizer.decode(self.tokens)}
+
+
+class CountParameters(Schema):
+    add_special_tokens: bool = True
+
+
+class CountRequest(TokenRequest):
+    text: str
+    parameters: CountParameters = CountParameters()
+
+    def answer(self, service: Service) -> Json:
+        token_ids = service.tokenizer.encode(self.text, "text", add_special_tokens=self.parameters.add_special_tokens)
+        return {"ntokens": len(token_ids)}
+
+
+def token_routes(service: Service) -> APIRouter:
+    routes = APIRouter()
+
+    def answer(data: bytes, schema: type[TokenRequest]) -> str:
+        body = parse_body(data, schema, service.tokenizer.max_model_len)
+        service.require_model(body.model)
+        return encode_gently(body.answer(service), depth=1)
+
+    def add(method: str, path: str, schema: type[TokenRequest], summary: str) -> None:
+        documented = method == "POST"  # OpenAPI has no place for the body of a GET
+
+        @routes.api_route(
+            path, methods=[method], summary=summary, openapi_extra=takes(schema), include_in_schema=documented
+        )
+        async def tokens(request: Request) -> Response:
+            try:
+                data = await read_body(request)
+            except ClientDisconnect:
+                return Response(status_code=400)
+            return Response(await asyncio.to_thread(answer, data, schema), media_type="application/json")
+
+    add("POST", "/tokenize", TokenizeRequest, "A text or a conversation as token ids")
+    add("POST", "/detokenize", DetokenizeRequest, "Token ids as text")
+    for method in ("POST", "GET"):
+        add(method, "/tokens", CountRequest, "Count a text's tokens, as LightLLM does")
+    return routes

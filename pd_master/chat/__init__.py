@@ -1,0 +1,1 @@
+"""A conversation into a prompt, and an answer into its reasoning, its content and its tool calls."""

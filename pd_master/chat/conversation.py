@@ -1,0 +1,66 @@
+"""A conversation as the model's prompt. What the template would drop is written into turns that it keeps."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from pd_master.chat.template import ChatTemplate, Turn
+from pd_master.chat.tools import HERMES, CallFormat, Toolbox
+from pd_master.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Conversation:
+    turns: list[Turn]
+    toolbox: Toolbox
+    variables: dict[str, Any] = field(default_factory=dict)  # the client's, for the template
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    add_special_tokens: bool = False  # the template has placed them
+    field_name: str = "messages"
+
+    def call_format(self, template: ChatTemplate) -> CallFormat:
+        return (template.shows_tools and template.call_format) or HERMES
+
+    def render(self, template: ChatTemplate) -> str:
+        template.check_arguments(self.variables)
+        turns = self.turns if template.call_format == self.call_format(template) else _calls_as_text(self.turns)
+        if self.toolbox.tools and not template.shows_tools:
+            turns = _with_instructions(turns, self.toolbox.describe(), "system" if template.shows_system else "user")
+        return template.render(
+            turns,
+            self.field_name,
+            tools=self.toolbox.tools if self.toolbox.tools and template.shows_tools else None,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            **self.variables,
+        )
+
+    def encode(self, rendered: str, tokenizer: Tokenizer) -> tuple[int, ...]:
+        return tokenizer.encode(rendered, self.field_name, add_special_tokens=self.add_special_tokens)
+
+
+def _calls_as_text(turns: list[Turn]) -> list[Turn]:
+    """The results of parallel calls share one turn, since many templates want the roles to alternate."""
+    paragraphs: list[tuple[Turn, list[str]]] = []
+    after_result = False
+    for turn in turns:
+        if turn["role"] == "tool":
+            if not after_result:
+                paragraphs.append(({"role": "user"}, []))
+            paragraphs[-1][1].append(f"<tool_response>\n{turn['content']}\n</tool_response>")
+        else:
+            functions = [call["function"] for call in turn.get("tool_calls", [])]
+            calls = [HERMES.write(function["name"], function["arguments"]) for function in functions]
+            paragraphs.append(({k: v for k, v in turn.items() if k != "tool_calls"}, [turn["content"], *calls]))
+        after_result = turn["role"] == "tool"
+    return [{**turn, "content": "\n".join(filter(None, texts))} for turn, texts in paragraphs]
+
+
+def _with_instructions(turns: list[Turn], instructions: str, role: str) -> list[Turn]:
+    """Adds them to the opening system turn, or, for a template that has none, to the user's first."""
+    at = 0 if role == "system" else next((i for i, turn in enumerate(turns) if turn["role"] == role), 0)
+    if turns[at]["role"] != role:
+        return [{"role": role, "content": instructions}, *turns]
+    texts = [turns[at]["content"], instructions]
+    content = "\n\n".join(texts if role == "system" else reversed(texts))
+    return [*turns[:at], {**turns[at], "content": content}, *turns[at + 1 :]]

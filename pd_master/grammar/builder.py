@@ -1,0 +1,40 @@
+"""Joins forms, markers and free text into one Lark grammar. Each method returns an expression to build on."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from pd_master.grammar.forms import Form, grammar_text
+
+
+class GrammarBuilder:
+    any_text = "TEXT"
+
+    def __init__(self, marker_id: Callable[[str], int | None]) -> None:
+        self._marker_id = marker_id
+        self._rules = ["TEXT: /(?s:.*)/"]
+        self._parts: list[dict[str, Any]] = []
+
+    def literal(self, text: str) -> str:
+        return json.dumps(text)
+
+    def marker(self, marker: str) -> str:
+        token_id = self._marker_id(marker)
+        return self.literal(marker) if token_id is None else f"<[{token_id}]>"
+
+    def text_through(self, marker: str) -> str:
+        """Any text, up to and including the marker's first appearance."""
+        return self.rule(f"TEXT {self.marker(marker)}", "[lazy]" if self._marker_id(marker) is None else "")
+
+    def form(self, form: Form) -> str:
+        """It stays a grammar of its own, so its names and references meet nobody else's."""
+        self._parts.append({**form.definition, "name": f"part_{len(self._parts)}"})
+        return "@" + str(self._parts[-1]["name"])
+
+    def rule(self, expression: str, options: str = "") -> str:
+        name = f"rule_{len(self._rules)}"
+        self._rules.append(f"{name}{options}: {expression}")
+        return name
+
+    def finish(self, start: str, field: str) -> str:
+        return grammar_text([{"lark_grammar": "\n".join([f"start: {start}", *self._rules])}, *self._parts], field)

@@ -1,0 +1,86 @@
+"""Tokens into deltas. Text, stops and calls derive from the tokens alone, whichever node sampled them."""
+
+from common.messages import PromptScores, Token
+from pd_master.chat.reasoning import ReasoningSplitter
+from pd_master.question import Delta, FinishReason, Question, ScoredToken
+from pd_master.text.detokenizer import Detokenizer
+from pd_master.text.stops import StopFilter
+from pd_master.text.tokenizer import Tokenizer
+from pd_master.token_log import TokenLog
+
+
+class Transcript:
+    """Of one prompt's choices. The log may be ahead of it, so it reads only what never changes there."""
+
+    def __init__(self, question: Question, number: int, log: TokenLog, tokenizer: Tokenizer) -> None:
+        self._log = log
+        self._quote = question.prompts[number].echo
+        self._indices = range(number * question.candidates, (number + 1) * question.candidates)
+        self._scored = [ScoredToken(log.prompt[0], None, 0)] if question.sampling.top_logprobs is not None else []
+        markers = set(map(tokenizer.backend.token_to_id, question.layout.markers))
+        hidden_ids = tokenizer.special_ids if question.skip_special_tokens else frozenset()
+        if markers & hidden_ids:
+            hidden_ids -= markers
+        before = log.prompt if question.continues_prompt else ()
+        start = len(self._quote.text) if self._quote else 0
+        self.open = {
+            choice: _ChoiceText(question, index, log, Detokenizer(tokenizer.backend, before, hidden_ids), start)
+            for choice, index in enumerate(self._indices)
+        }
+
+    def echo(self) -> list[Delta]:
+        """The prompt, for each choice, once all the scores that it needs are in."""
+        if self._quote is None or 0 < len(self._scored) < len(self._log.prompt):
+            return []
+        reason: FinishReason | None = None
+        if self._log.max_length == len(self._log.prompt):
+            reason, self.open = "length", {}
+        return [Delta(index, self._quote.text, [], self._scored, reason) for index in self._indices]
+
+    def add(self, item: Token | PromptScores) -> list[Delta]:
+        if isinstance(item, PromptScores):
+            assert self._quote is not None
+            for position, score in enumerate(item.scores, item.position):
+                self._scored.append(ScoredToken(self._log.prompt[position], score, self._quote.offsets[position]))
+            return self.echo()
+        if item.choice not in self.open:  # it was sampled before the text showed that the choice had ended
+            return []
+        delta = self.open[item.choice].add(item)
+        if delta.finish_reason is not None:
+            del self.open[item.choice]
+        return [delta]
+
+
+class _ChoiceText:
+    def __init__(self, question: Question, index: int, log: TokenLog, detokenizer: Detokenizer, start: int) -> None:
+        self._index = index
+        self._log = log
+        self._detokenizer = detokenizer
+        self._stops = StopFilter(question.stop_strings)
+        self._reasoning = ReasoningSplitter(question.layout.stage)
+        self._calls = question.layout.call_parser()
+        self._offset = start
+
+    def add(self, token: Token) -> Delta:
+        scored = [ScoredToken(token.token_id, token.score, self._offset)] if token.score else []
+        text, reason = self._read(token)
+        reasoning, text = self._reasoning.add(text, last=reason is not None)
+        if self._calls is None:
+            return Delta(self._index, text, [token.token_id], scored, reason, reasoning)
+        text, calls = self._calls.add(text, last=reason is not None)
+        if self._calls.done or (self._calls.calls and reason == "stop"):
+            reason = "tool_calls"
+        return Delta(self._index, text, [token.token_id], scored, reason, reasoning, calls)
+
+    def _read(self, token: Token) -> tuple[str, FinishReason | None]:
+        reason: FinishReason | None = None
+        if token.token_id in self._log.stop_ids:
+            text, reason = self._detokenizer.flush(), "stop"
+        elif token.position + 1 == self._log.max_length:
+            text, reason = self._detokenizer.add(token.token_id) + self._detokenizer.flush(), "length"
+        else:
+            text = self._detokenizer.add(token.token_id)
+        self._offset += len(text)
+        if token.position - len(self._log.prompt) >= self._log.sampling.min_tokens:
+            text = self._stops.add(text, last=reason is not None)
+        return text, "stop" if self._stops.found else reason
