@@ -20,7 +20,7 @@ class ReasoningSplitter:
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
         self._held = ""
-        self._after_marker = False
+        self._after_marker = stage is Stage.REASONING
 
     def add(self, text: str, *, last: bool) -> tuple[str, str]:
         """The reasoning and the other text that are now certain."""

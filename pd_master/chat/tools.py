@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from pd_master.errors import invalid
 from pd_master.grammar.builder import GrammarBuilder
 from pd_master.grammar.forms import Form
 
@@ -70,6 +71,8 @@ class Toolbox:
 
 def _arguments_schema(parameters: dict[str, Any]) -> dict[str, Any]:
     """A function takes only the arguments that it lists, though a schema allows others unless it says no."""
+    if parameters.get("type", "object") != "object":
+        raise invalid("tools", "the type of a function's parameters must be object")
     listed, required = parameters.get("properties", {}), parameters.get("required", [])
     plain = parameters.keys() <= _PLAIN_KEYWORDS and isinstance(listed, dict) and isinstance(required, list)
     closed = plain and all(isinstance(name, str) and name in listed for name in required)

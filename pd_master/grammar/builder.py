@@ -23,8 +23,9 @@ class GrammarBuilder:
         return self.literal(marker) if token_id is None else f"<[{token_id}]>"
 
     def text_through(self, marker: str) -> str:
-        """Any text, up to and including the marker's first appearance."""
-        return self.rule(f"TEXT {self.marker(marker)}", "[lazy]" if self._marker_id(marker) is None else "")
+        """Any text, up to and including the marker's first appearance: as its own token, or spelled out with others."""
+        spelled = self.rule(f"TEXT {self.literal(marker)}", "[lazy]")
+        return spelled if self._marker_id(marker) is None else self.rule(f"{spelled} | TEXT {self.marker(marker)}")
 
     def form(self, form: Form) -> str:
         """It stays a grammar of its own, so its names and references meet nobody else's."""

@@ -13,7 +13,7 @@ MAX_GRAMMAR_CHARACTERS = 1 << 20
 
 _JSON_OPTIONS = {
     "whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}",  # with no bound, a model can write whitespace for ever
-    "json_allow_general_unicode_escapes": False,  # an escaped key would escape its property's schema
+    "json_allowed_escapes": 'nrbtf\\"',  # a key that is spelled with \u would get past its property's schema
 }
 
 

@@ -182,6 +182,18 @@ def test_a_broken_chat_template(tiny_model, tmp_path):
     assert "chat template is broken" in refusal("master", tmp_path / "edited", "--port=0")
 
 
+@pytest.mark.parametrize(
+    ("flag", "complaint"),
+    [
+        ("--chat-template=missing.jinja", "Cannot read --chat-template missing.jinja"),
+        ("--chat-template={% if", "chat template is broken"),
+        ("--allowed-origins=example.com", "such as https://example.com"),
+    ],
+)
+def test_a_master_flag_that_cannot_work(flag, complaint, tiny_model):
+    assert complaint in refusal("master", tiny_model, "--port=0", flag)
+
+
 def test_a_config_that_does_not_fit_its_weights_or_its_tokenizer_is_warned_of(tmp_path, cache_dir):
     model = edited(save_random_model(tmp_path / "model", vocab_size=200), tmp_path, num_hidden_layers=2)
     with Deployment(model, tmp_path) as deployment:

@@ -1,5 +1,6 @@
 """The default model, by its hub name, through the official client."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -66,6 +67,29 @@ def test_a_greedy_chat_follows_transformers_and_decode_computes_only_the_answer(
     assert rise("tokens_computed_total", role="decode") == len(answer_ids) - 1
     assert rise("kv_transfer_bytes_total") == len(prompt_ids) * KV_BYTES_PER_TOKEN
     cluster.wait_until_clean()
+
+
+def test_an_echo_has_the_logprobs_of_transformers(cluster, oracle):
+    token_ids = AutoTokenizer.from_pretrained(DEFAULT_MODEL)(LICENCE[:900] + " Grüße 😀")["input_ids"]
+    request = {"model": DEFAULT_MODEL, "prompt": token_ids, "echo": True, "logprobs": 1, "max_tokens": 0}
+    scores = cluster.openai.completions.create(**request).choices[0].logprobs.token_logprobs
+    with torch.no_grad():
+        logprobs = oracle(torch.tensor([token_ids])).logits[0].log_softmax(-1)
+    assert scores[1:] == pytest.approx(logprobs[range(len(token_ids) - 1), token_ids[1:]].tolist(), abs=0.02)
+
+
+def test_a_required_call_is_made_though_the_template_knows_no_tools_and_its_result_is_used(cluster):
+    city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    tools = [{"type": "function", "function": {"name": "get_temperature", "parameters": city}}]
+    messages = [{"role": "user", "content": "How warm is it in Lisbon?"}]
+    request = {"model": DEFAULT_MODEL, "messages": messages, "tools": tools, "temperature": 0, "max_tokens": 60}
+    (choice,) = cluster.openai.chat.completions.create(**request, tool_choice="required").choices
+    (call,) = choice.message.tool_calls
+    assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+    assert (call.function.name, json.loads(call.function.arguments)) == ("get_temperature", {"city": "Lisbon"})
+
+    messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": "It is 23 degrees."}]
+    assert "23" in cluster.openai.chat.completions.create(**request).choices[0].message.content
 
 
 def test_a_seeded_answer_is_the_same_on_one_node_among_sixteen_other_streams(cluster, tmp_path):

@@ -1,13 +1,13 @@
 """What the API takes, and how it refuses the rest."""
 
 import json
-import threading
+import re
 
 import openai
 import pytest
 
 from pd_master.api.bodies import MAX_BODY_BYTES
-from tests.support.deployment import eventually
+from tests.support.deployment import assert_error
 from tests.support.models import BOS, CONTEXT, KV_BYTES_PER_TOKEN, VOCAB_SIZE, random_prompt
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -20,41 +20,6 @@ def chat(cluster, messages, **options):
 
 def chat_ids(cluster, messages, **options):
     return chat(cluster, messages, **options).json()["choices"][0]["token_ids"]
-
-
-def assert_error(reply, status, param):
-    assert reply.status_code == status, reply.text
-    error = reply.json()["error"]
-    assert error.keys() == {"message", "type", "param", "code"}
-    assert (error["type"], error["param"]) == ("invalid_request_error", param)
-    assert error["code"]
-    assert (param or "") in error["message"]
-
-
-@pytest.fixture
-def neighbour(pair):
-    """A stream that runs throughout the test, and must be none the worse for it."""
-    before = pair.metrics()
-
-    def tokens_sent():
-        return pair.metric("inter_token_latency_seconds_count")
-
-    def listen():
-        """One stream after another, should the test outlast any."""
-        while not done.is_set():
-            for chunk in pair.chunks("Hello", max_tokens=2000):
-                assert "error" not in chunk
-
-    done = threading.Event()
-    listener = pair.background.submit(listen)
-    try:
-        eventually(lambda: tokens_sent() > before.sum("inter_token_latency_seconds_count"))
-        yield
-    finally:
-        done.set()
-    listener.result()
-    assert pair.metric("failovers_total") == before.sum("failovers_total")
-    pair.wait_until_clean()
 
 
 BAD_FIELDS = [
@@ -113,6 +78,8 @@ def test_a_bad_field_gets_400_with_its_name_and_disturbs_nobody(stream, pair, ne
         ([*HELLO, {"role": "user"}], "messages[1].content"),
         ([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}], "messages[0].content"),
         ([{"role": "user", "content": "x" * CONTEXT}], "messages"),
+        ([{"role": "assistant", "tool_calls": [None]}], "messages[0].tool_calls[0]"),
+        (HELLO * 10_001, "messages"),
     ],
     ids=lambda value: repr(value)[:40],
 )
@@ -144,17 +111,40 @@ def test_the_official_client_sees_the_model_and_typed_errors(pair):
 
 def test_a_prompt_of_the_whole_context_is_served_and_an_oversized_body_gets_413(pair, neighbour):
     before = pair.metric("kv_transfer_bytes_total")
-    assert pair.complete(random_prompt(CONTEXT - 2), max_tokens=2).usage["total_tokens"] == CONTEXT
+    (choice,), usage = pair.choices(random_prompt(CONTEXT - 2), max_tokens=2, echo=True, logprobs=20)
+    assert usage["total_tokens"] == len(choice["logprobs"]["top_logprobs"]) == CONTEXT
     assert pair.metric("kv_transfer_bytes_total") - before >= (CONTEXT - 2) * KV_BYTES_PER_TOKEN
     assert_error(pair.post("x" * MAX_BODY_BYTES), 413, None)
     assert_error(pair.post("Hi", unknown=[[]] * 200_000), 413, None)
+    assert_error(pair.post([1] * 1_100_000), 413, None)
     assert_error(pair.http.post("/v1/completions", content=(b" " * 2**20 for _ in range(17))), 413, None)
 
 
-def test_text_ids_and_lists_of_one_are_the_same_prompt(pair):
-    token_ids = [BOS, *"Grüße".encode()]
-    expected = pair.complete("Grüße")
-    assert [pair.complete(prompt) for prompt in (["Grüße"], token_ids, [token_ids])] == [expected] * 3
+def test_texts_ids_and_lists_of_either_are_the_same_prompts_in_order(pair):
+    texts = ["Grüße", "a longer one\r\n\x00\u2028😀", ""]
+    id_lists = [[BOS, *text.encode()] for text in texts]
+    expected = [pair.complete(text).token_ids for text in texts]
+    assert [pair.complete(token_ids).token_ids for token_ids in id_lists] == expected
+    for prompts in (texts, id_lists):
+        reply = pair.openai.completions.create(
+            model=pair.model,
+            prompt=prompts,
+            seed=7,
+            max_tokens=24,
+            extra_body={"return_token_ids": True, "ignore_eos": True},
+        )
+        assert [(choice.index, choice.token_ids) for choice in reply.choices] == list(enumerate(expected))
+    assert pair.complete("Grüße", add_special_tokens=False) == pair.complete(id_lists[0][1:])
+
+
+def test_for_every_role_one_part_is_the_same_as_a_text(pair):
+    for role in ("system", "developer", "user", "assistant", "tool"):
+        replies = [
+            pair.http.post("/tokenize", json={"messages": [{"role": role, "content": content}]}).json()["tokens"]
+            for content in ("Hi", [{"type": "text", "text": "Hi"}])
+        ]
+        assert replies[0] == replies[1]
+        assert b"Hi" in bytes(replies[0][1:])
 
 
 def test_chat_goes_through_the_template_with_one_bos(pair):
@@ -164,15 +154,75 @@ def test_chat_goes_through_the_template_with_one_bos(pair):
         assert chat_ids(pair, [{"role": role, "content": "A"}, {"role": "user", "content": content}]) == expected
 
 
-def test_nulls_neutral_values_unknown_fields_and_a_byte_order_mark_change_nothing(pair):
-    nulls = dict.fromkeys(["model", "temperature", "top_p", "top_k", "stop", "stream", "stream_options", "n", "tools"])
-    neutral = {"n": 1, "presence_penalty": 0.0, "logprobs": False, "top_k": -1, "stop": [], "user": "me"}
-    expected = chat_ids(pair, HELLO)
-    assert chat_ids(pair, HELLO, **nulls) == chat_ids(pair, HELLO, **neutral) == expected
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/chat/completions", {"messages": HELLO}),
+        ("/v1/completions", {"prompt": "Hello"}),
+        ("/v1/responses", {"input": "Hello"}),
+        ("/llm_generate", {"prompt": "Hello"}),
+    ],
+)
+def test_a_null_in_any_field_is_the_same_as_leaving_it_out(path, body, pair):
+    def answer(**fields):
+        reply = pair.http.post(path, json={**fields, **body, "seed": 7, "stop_token_ids": list(range(0, 256, 8))})
+        assert reply.status_code == 200, reply.text
+        return re.sub(r'"(id|created|created_at)":[^,]+', "", reply.text)
 
-    body = {"messages": HELLO, "max_tokens": 8, "seed": 7 - 2**64, "ignore_eos": True, "return_token_ids": True}
-    reply = pair.http.post("/v1/chat/completions", content=json.dumps(body).encode("utf-8-sig"))
-    assert reply.json()["choices"][0]["token_ids"] == expected
+    described = pair.http.get("/openapi.json").json()["paths"][path]["post"]["requestBody"]
+    fields = described["content"]["application/json"]["schema"]["properties"]
+    assert len(fields) > 15
+    assert {answer(**{name: None}) for name in [*fields, "suffix", "user"]} == {answer()}
+
+
+def test_neutral_values_unknown_fields_and_whole_floats_change_nothing(pair):
+    neutral = {"n": 1.0, "presence_penalty": 0.0, "logprobs": False, "top_k": -1, "stop": [], "user": "me", "x": [{}]}
+    neutral |= {"tools": [], "tool_choice": "auto", "logit_bias": {}, "echo": False, "max_tokens": 8.0}
+    assert chat_ids(pair, HELLO, **neutral, seed=7 - 2**64) == chat_ids(pair, HELLO)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("content_type", [None, "application/x-www-form-urlencoded", "text/plain"])
+def test_a_body_as_an_editor_saves_it_and_curl_sends_it(encoding, content_type, pair):
+    messages = [{"role": "user", "content": "Grüße 😀"}]
+    body = {"messages": messages, "max_tokens": 8, "seed": 7, "ignore_eos": True, "return_token_ids": True}
+    data = (json.dumps(body, ensure_ascii=False, indent=2) + "\n").replace("\n", "\r\n").encode(encoding)
+    reply = pair.http.post(
+        "/v1/chat/completions", content=data, headers=content_type and {"content-type": content_type}
+    )
+    assert reply.json()["choices"][0]["token_ids"] == chat_ids(pair, messages)
+
+
+@pytest.mark.parametrize(
+    "extreme",
+    [
+        {"temperature": 5e-324},
+        {"temperature": 1e6, "top_p": 5e-324},
+        {"top_k": 10**30, "seed": -(10**40), "min_p": 1},
+        {"repetition_penalty": 1.7e308, "temperature": 1e-5},
+        {"repetition_penalty": 5e-324, "temperature": 1e-5, "top_p": 0.5},
+        {"logit_bias": dict.fromkeys(map(str, range(VOCAB_SIZE)), -100)},
+        {"stop_token_ids": list(range(VOCAB_SIZE)), "min_tokens": 8},
+    ],
+    ids=lambda fields: repr(fields)[:50],
+)
+def test_extreme_but_legal_numbers_get_an_answer(extreme, pair):
+    assert chat_ids(pair, HELLO, logprobs=True, top_logprobs=20, **extreme)
+
+
+def test_pages_of_other_origins_may_read_replies_only_if_the_operator_allows_it(pair, deployment):
+    def allowed(cluster, origin):
+        asking = {"origin": origin, "access-control-request-method": "POST", "access-control-request-headers": "x-a"}
+        replies = (
+            cluster.http.options("/v1/completions", headers=asking),
+            cluster.http.post("/v1/completions", headers={"origin": origin}),
+        )
+        return [reply.headers.get("access-control-allow-origin") for reply in replies]
+
+    deployment.master("--allowed-origins=https://a.example/, http://localhost:3000")
+    deployment.wait_for_nodes(0)
+    assert allowed(deployment, "https://a.example") == ["https://a.example"] * 2
+    assert allowed(deployment, "https://b.example") == allowed(pair, "https://a.example") == [None, None]
 
 
 def test_the_length_limit_is_max_completion_tokens_then_max_tokens_then_the_routes_default(pair):

@@ -7,7 +7,12 @@ import pytest
 from tests.support.deployment import eventually, frozen
 from tests.support.models import KV_BYTES_PER_TOKEN, random_prompt
 
-SAMPLING = [{"temperature": 1}, {"temperature": 0.8, "top_k": 20, "top_p": 0.9}, {"temperature": 0}]
+SAMPLING = [
+    {"frequency_penalty": 1, "min_p": 0.05},
+    {"temperature": 0.8, "top_k": 20, "top_p": 0.9},
+    {"temperature": 0},
+]
+PENALTIES = {"presence_penalty": 0.5, "frequency_penalty": 0.3, "repetition_penalty": 1.2}
 REQUESTS = [
     {"prompt": random_prompt(1 + 3 * seed**2), "seed": seed, "max_tokens": 60, **SAMPLING[seed % 3]}
     for seed in range(17)
@@ -77,7 +82,7 @@ def test_prompts_around_the_page_size_can_be_repeated(length, pair, unified):
 
 @pytest.mark.parametrize("handoff", ["decode-first", "prefill-first"])
 def test_preemption_on_decode_changes_no_answer(handoff, deployment, unified):
-    requests = [{"prompt": random_prompt(20, seed), "seed": seed, "max_tokens": 700} for seed in range(8)]
+    requests = [{"prompt": random_prompt(20, seed), "seed": seed, "max_tokens": 700, **PENALTIES} for seed in range(8)]
     deployment.serve("--kv-tokens=1024", "--page-size=8", f"--handoff={handoff}")
     assert ask_all_at_once(deployment, requests) == ask_all_at_once(unified, requests)
     assert deployment.metric("preemptions_total") > 0

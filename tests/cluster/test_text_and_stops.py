@@ -80,6 +80,16 @@ def test_the_first_token_can_end_the_answer(options, text, token_ids, reason, st
     cluster.wait_until_clean()
 
 
+@both_modes
+def test_min_tokens_holds_back_stop_strings(stream, cluster):
+    assert say(cluster, "q", stop="ui", min_tokens=2, stream=stream).text == "uick-fox"
+    assert say(cluster, "q", stop="ck", min_tokens=2, stream=stream).text == "ui"
+
+
+def test_special_tokens_are_shown_on_request(cluster):
+    assert say(cluster, "Well?", ignore_eos=True, max_tokens=2, skip_special_tokens=False).text == "</s>."
+
+
 def test_an_answer_of_one_token_costs_decode_nothing(cluster):
     cluster.wait_until_clean()
     before = cluster.metrics()

@@ -40,6 +40,22 @@ def free_port():
             return probe.getsockname()[1]
 
 
+def assert_error(reply, status, param):
+    assert reply.status_code == status, reply.text
+    error = reply.json()["error"]
+    assert error.keys() == {"message", "type", "param", "code"}
+    assert (error["type"], error["param"]) == ("invalid_request_error", param)
+    assert error["code"]
+    assert (param or "") in error["message"]
+
+
+def strict_json(text):
+    def refuse(constant):
+        raise ValueError(f"{constant} is not JSON")
+
+    return json.loads(text, parse_constant=refuse)
+
+
 @dataclass(frozen=True)
 class Answer:
     text: str
@@ -166,7 +182,25 @@ class Deployment:
             assert reply.status_code == 200, reply.read()
             for line in reply.iter_lines():
                 if line.startswith("data: {"):
-                    yield json.loads(line.removeprefix("data: "))
+                    yield strict_json(line.removeprefix("data: "))
+
+    def choices(self, prompt, stream=False, **options):
+        """Each choice, whole or put together from its chunks, and the usage."""
+        if not stream:
+            reply = self.post(prompt, **options)
+            assert reply.status_code == 200, reply.text
+            return strict_json(reply.text)["choices"], reply.json()["usage"]
+        *chunks, last = self.chunks(prompt, **options)
+        choices = {}
+        for (part,) in (chunk["choices"] for chunk in chunks):
+            if (choice := choices.setdefault(part["index"], part)) is not part:
+                assert choice["finish_reason"] is None
+                choice["finish_reason"] = part["finish_reason"]
+                choice["text"] += part["text"]
+                choice["token_ids"] += part["token_ids"]
+                for name, values in (part["logprobs"] or {}).items():
+                    choice["logprobs"][name] += values
+        return [choices[index] for index in sorted(choices)], last["usage"]
 
     def submit(self, prompt, **options):
         return self.background.submit(self.complete, prompt, **options)

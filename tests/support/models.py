@@ -35,23 +35,42 @@ def save_random_model(folder, seed=0, dtype=torch.bfloat16, **options):
 
 
 def save_scripted_model(folder):
-    model = LlamaForCausalLM(
-        _config(hidden_size=264, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1, head_dim=8)
-    )
     said = [ord("!"), *SCRIPT.encode(), EOS]
     assert len(set(said)) == len(said)
-    following = dict.fromkeys(range(VOCAB_SIZE), ord(".")) | dict(pairwise(said)) | {ord("?"): EOS}
+    return _save(_bigram_model(VOCAB_SIZE, dict(pairwise(said)) | {ord("?"): EOS}), folder)
+
+
+def save_reciting_model(folder, recitals, special_pieces):
+    """After a prompt that ends in one of the characters, it says that character's pieces, one token for each."""
+    pieces = [piece for recital in recitals.values() for piece in recital]
+    assert len(set(pieces)) == len(pieces)
+    assert min(len(piece.encode()) for piece in pieces) > 1
+    ids = {piece: token_id for token_id, piece in enumerate(pieces, VOCAB_SIZE)}
+    following = {}
+    for cue, recital in recitals.items():
+        following |= pairwise([ord(cue), *map(ids.get, recital), EOS])
+    tokenizer = byte_tokenizer(ids)
+    tokenizer.add_special_tokens(special_pieces)
+    return _save(_bigram_model(VOCAB_SIZE + len(pieces), following), folder, tokenizer)
+
+
+def _bigram_model(vocab_size, following):
+    sizes = {"hidden_size": vocab_size + 6, "intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 8}
+    model = LlamaForCausalLM(_config(vocab_size=vocab_size, num_attention_heads=1, **sizes))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             parameter.fill_("norm" in name)
-        for token, next_token in following.items():
+        for token in range(vocab_size):
             model.model.embed_tokens.weight[token, token] = torch.nan if token == ord("~") else 1
-            model.lm_head.weight[next_token, token] = 10
-    return _save(model, folder)
+            model.lm_head.weight[following.get(token, ord(".")), token] = 10
+    return model
 
 
-def byte_tokenizer():
-    tokenizer = Tokenizer(models.BPE({symbol: byte for byte, symbol in bytes_to_unicode().items()}, []))
+def byte_tokenizer(more_tokens=None):
+    symbols = bytes_to_unicode()
+    vocabulary = {symbol: byte for byte, symbol in symbols.items()} | {"<s>": BOS, "</s>": EOS}
+    vocabulary |= {"".join(map(symbols.get, text.encode())): token_id for text, token_id in (more_tokens or {}).items()}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<s>", "</s>"])
@@ -64,9 +83,9 @@ def _config(**options):
     return LlamaConfig(**{**ids, "max_position_embeddings": CONTEXT, **options})
 
 
-def _save(model, folder):
+def _save(model, folder, backend=None):
     model.save_pretrained(folder)
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=byte_tokenizer(), bos_token="<s>", eos_token="</s>")
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend or byte_tokenizer(), bos_token="<s>", eos_token="</s>")
     tokenizer.chat_template = CHAT_TEMPLATE
     tokenizer.save_pretrained(folder)
     return folder

@@ -163,7 +163,7 @@ class ResponsesReply(StreamedReply[ResponsesRequest]):
         prompt, completion = self.trace.prompt_tokens or 0, self.trace.completion_tokens
         return {
             "input_tokens": prompt,
-            "input_tokens_details": {"cached_tokens": self.trace.cached_tokens},
+            "input_tokens_details": {"cached_tokens": self.trace.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": completion,
             "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
             "total_tokens": prompt + completion,

@@ -1,0 +1,214 @@
+"""A model that recites calls and thoughts, with markers both as special tokens and in pieces."""
+
+import json
+
+import jsonschema
+import openai
+import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
+
+from tests.support.deployment import Deployment, assert_error
+from tests.support.models import EOS, save_reciting_model
+
+RECITALS = {
+    "1": [
+        *("Let me", " look.\n", "<tool_call>", '\n{"name": "wea', 'ther", "arguments": {"city": "Zü'),
+        *('rich </tool_call>"}', "}\n", "</tool_call>", "\n<tool_"),
+        *('call>\n{"arguments": {"offset": 1.50}, ', '"name": "clock"}\n</to', "ol_call>\n"),
+    ],
+    "2": ["<think>", "\nIs it", " so?\n", "</th", "ink>\n", "\nYes", ", it is."],
+    "3": ["Hm.", "</think>", "\n\n<tool_call>\n", '{"name": "clock"}'],
+    "4": ['<tool_call>{"name": "nobody"}</tool_call>', " <tool_call>{oops}"],
+}
+TWO_CALLS = [("weather", '{"city": "Zürich </tool_call>"}'), ("clock", '{"offset": 1.50}')]
+CITY = {"type": "object", "properties": {"city": {"type": "string", "maxLength": 30}}, "required": ["city"]}
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "description": "Today's", "parameters": CITY}},
+    {"type": "function", "function": {"name": "clock"}},
+]
+TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}{{ ending }}{# may <think> #}"
+HURRY = {ord('"'): 5, ord("}"): 5, EOS: 5}
+
+
+@pytest.fixture(scope="module")
+def cluster(cache_dir, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reciting")
+    model = save_reciting_model(folder / "model", RECITALS, ["<tool_call>", "</tool_call>", "<think>", "</think>"])
+    (folder / "template.jinja").write_text(TEMPLATE + "\r\n", "utf-8-sig")
+    with Deployment(model, folder) as deployment:
+        yield deployment.serve(f"--chat-template={folder / 'template.jinja'}")
+        deployment.wait_until_clean()
+
+
+def ask(cluster, cue, **options):
+    """The content, reasoning, calls and finish reason, on which a whole reply and a stream must agree."""
+    request = {"model": cluster.model, "messages": [{"role": "user", "content": cue}], "seed": 1, "max_tokens": 400}
+    state = ChatCompletionStreamState()
+    for chunk in cluster.openai.chat.completions.create(**request | options, stream=True):
+        state.handle_chunk(chunk)
+    (streamed,) = state.current_completion_snapshot.choices
+    (whole,) = cluster.openai.chat.completions.create(**request | options).choices
+    views = []
+    for choice in (streamed, whole):
+        message, calls = choice.message, choice.message.tool_calls or []
+        assert len({call.id for call in calls}) == len(calls)
+        called = [(call.function.name, call.function.arguments) for call in calls]
+        views.append((message.content or "", getattr(message, "reasoning_content", ""), called, choice.finish_reason))
+    assert views[0] == views[1]
+    assert [call.index for call in streamed.message.tool_calls or []] == list(range(len(views[0][2])))
+    return views[0]
+
+
+def test_two_calls_come_whole_and_streamed_just_as_they_were_written(cluster):
+    assert ask(cluster, "1", tools=TOOLS) == ("Let me look.", "", TWO_CALLS, "tool_calls")
+
+
+def test_a_call_that_max_tokens_cuts_is_never_reported(cluster):
+    for max_tokens in range(1, len(RECITALS["1"]) + 1):
+        content, _, calls, reason = ask(cluster, "1", tools=TOOLS, max_tokens=max_tokens)
+        assert (calls, reason) == (TWO_CALLS[: (max_tokens >= 7) + (max_tokens >= 11)], "length")
+        if not calls:
+            assert content == "".join(RECITALS["1"][:max_tokens])
+
+
+def test_without_parallel_calls_the_first_ends_the_answer(cluster):
+    assert ask(cluster, "1", tools=TOOLS, parallel_tool_calls=False) == (
+        "Let me look.",
+        "",
+        TWO_CALLS[:1],
+        "tool_calls",
+    )
+
+
+def test_what_is_no_call_to_an_offered_tool_stays_text(cluster):
+    assert ask(cluster, "4", tools=TOOLS) == ("".join(RECITALS["4"]), "", [], "stop")
+    assert ask(cluster, "1", tools=TOOLS, tool_choice="none")[2:] == ask(cluster, "1")[2:] == ([], "stop")
+
+
+def test_reasoning_is_set_apart_whether_the_answer_or_the_prompt_opens_it(cluster):
+    assert ask(cluster, "2") == ("Yes, it is.", "Is it so?\n", [], "stop")
+    assert ask(cluster, "2", max_tokens=4) == ("", "Is it so?\n</th", [], "length")
+    opened = {"chat_template_kwargs": {"ending": "<think>"}}
+    assert ask(cluster, "x", extra_body=opened) == ask(cluster, "2")
+    assert cluster.complete("2", ignore_eos=False).text == "".join(RECITALS["2"][1:])
+
+
+@pytest.mark.parametrize(("ending", "reasoning"), [("2", "Is it so?\n"), ("<think>", "Is it so?\n"), ("</think>", "")])
+def test_a_grammar_leaves_room_for_reasoning_unless_the_prompt_has_closed_it(ending, reasoning, cluster):
+    options = {"chat_template_kwargs": {"ending": ending}, "structured_outputs": {"choice": ["no"]}}
+    assert ask(cluster, "x", extra_body=options) == ("no", reasoning, [], "stop")
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("which", ["cluster", "pair"])
+def test_required_and_named_calls_are_enforced_on_a_model_that_would_make_none(which, seed, request):
+    server, options = request.getfixturevalue(which), {"tools": TOOLS, "seed": seed, "logit_bias": HURRY}
+    options["extra_body"] = {"chat_template_kwargs": {"ending": "</think>"}}
+    for choice, names in (
+        ("required", {"weather", "clock"}),
+        ({"type": "function", "function": {"name": "weather"}}, {"weather"}),
+    ):
+        content, _, calls, reason = ask(server, "x", tool_choice=choice, **options)
+        assert (content, reason) == ("", "tool_calls")
+        assert len(calls) == 1 or choice == "required"
+        for name, arguments in calls:
+            assert name in names
+            jsonschema.validate(json.loads(arguments), CITY if name == "weather" else {"const": {}})
+
+
+def test_a_strict_tool_is_enforced_once_the_model_chooses_to_call(cluster):
+    number = {"type": "object", "properties": {"city": {"enum": [1, 2]}}, "required": ["city"]}
+    tools = [{"type": "function", "function": {"name": "weather", "strict": True, "parameters": number}}]
+    content, _, ((_, arguments),), _ = ask(cluster, "1", tools=tools, parallel_tool_calls=False)
+    assert content == "Let me look."
+    jsonschema.validate(json.loads(arguments), number)
+    assert ask(cluster, "x", tools=tools, max_tokens=3) == ("...", "", [], "length")
+
+
+def test_the_official_clients_own_reply_can_be_sent_back_with_the_results(cluster):
+    messages = [{"role": "user", "content": "3"}]
+    reply = cluster.openai.chat.completions.create(model=cluster.model, messages=messages, tools=TOOLS)
+    (call,) = reply.choices[0].message.tool_calls
+    messages += [
+        reply.choices[0].message.model_dump() | {"content": None},
+        {"role": "tool", "tool_call_id": call.id, "content": "noon"},
+    ]
+    tokens = cluster.http.post("/tokenize", json={"messages": messages, "tools": TOOLS}).json()["tokens"]
+    prompt = cluster.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"]
+    assert prompt.startswith("<system>")
+    for text in ("Today's", '"maxLength": 30', '<assistant><tool_call>\n{"name": "clock", "arguments": {}}', "noon"):
+        assert text in prompt
+    again = cluster.openai.chat.completions.create(model=cluster.model, messages=messages, tools=TOOLS, max_tokens=1)
+    assert again.usage.prompt_tokens == len(tokens)
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": TOOLS, "tool_choice": "always"}, "tool_choice"),
+        ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "nobody"}}}, "tool_choice"),
+        ({"tools": TOOLS * 2}, "tools"),
+        ({"tools": [{"type": "custom", "custom": {}}]}, "tools[0].type"),
+        ({"tools": [{"function": {"name": "f", "parameters": {"not": {}}}}], "tool_choice": "required"}, "tools"),
+        ({"tools": [{"function": {"name": "f", "parameters": {"type": "null"}}}], "tool_choice": "required"}, "tools"),
+        ({"functions": [{"name": "f"}]}, "functions"),
+        ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
+        ({"chat_template": "{{ 1 }}"}, "chat_template"),
+    ],
+    ids=lambda value: repr(value)[:50],
+)
+def test_tools_and_templates_that_cannot_work_get_400(fields, param, cluster):
+    body = {"messages": [{"role": "user", "content": "1"}], **fields}
+    assert_error(cluster.http.post("/v1/chat/completions", json=body), 400, param)
+
+
+# The same, as /v1/responses has it.
+
+FLAT_TOOLS = [{"type": "function", **tool["function"]} for tool in TOOLS]
+
+
+def respond(cluster, **request):
+    with cluster.openai.responses.stream(model=cluster.model, **request) as stream:
+        events = list(stream)
+    streamed, whole = events[-1].response, cluster.openai.responses.create(model=cluster.model, **request)
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    assert "".join(event.delta for event in events if event.type == "response.output_text.delta") == whole.output_text
+    assert (streamed.status, streamed.usage) == (whole.status, whole.usage)
+    assert [item.type for item in streamed.output] == [item.type for item in whole.output]
+    openai.types.responses.Response.model_validate(whole.to_dict())
+    return whole
+
+
+def test_a_response_has_an_item_for_its_reasoning_its_text_and_each_call(cluster):
+    reasoning, message = (response := respond(cluster, input="2")).output
+    assert (reasoning.content[0].text, message.content[0].text) == ("Is it so?\n", "Yes, it is.")
+    assert (response.status, response.usage.output_tokens) == ("completed", len(RECITALS["2"]) + 1)
+
+    message, *calls = respond(cluster, input="1", tools=FLAT_TOOLS).output
+    assert (message.content[0].text, [(call.name, call.arguments) for call in calls]) == ("Let me look.", TWO_CALLS)
+
+    cut = respond(cluster, input="x", max_output_tokens=2)
+    assert (cut.status, cut.incomplete_details.reason, cut.output_text) == ("incomplete", "max_output_tokens", "..")
+
+
+def test_a_responses_output_sent_back_is_the_same_prompt_as_in_chat(cluster):
+    first = respond(cluster, input="1", tools=FLAT_TOOLS)
+    results = [{"type": "function_call_output", "call_id": call.call_id, "output": "ok"} for call in first.output[1:]]
+    items = [{"role": "user", "content": [{"type": "input_text", "text": "1"}]}, *first.output, *results]
+    second = respond(cluster, instructions="Be brief.", input=items, tools=FLAT_TOOLS, max_output_tokens=1)
+
+    calls = [{"function": {"name": name, "arguments": arguments}} for name, arguments in TWO_CALLS]
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "1"},
+        {"role": "assistant", "content": "Let me look.", "tool_calls": calls},
+        *[{"role": "tool", "content": "ok"}] * 2,
+    ]
+    counted = cluster.http.post("/tokenize", json={"messages": messages, "tools": TOOLS}).json()["count"]
+    assert second.usage.input_tokens == counted
+
+
+def test_a_response_that_fails_half_way_makes_the_official_client_raise(cluster):
+    with pytest.raises(openai.APIError, match="not finite"):
+        list(cluster.openai.responses.create(model=cluster.model, input="~", stream=True))

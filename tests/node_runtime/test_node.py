@@ -1,0 +1,94 @@
+"""The step loop, run by the test, with a master that only collects reports."""
+
+import threading
+
+import pytest
+
+from common import grammars
+from common.checkpoint import Checkpoint
+from common.messages import Abort, Attempt, Choice, Continue, Drop, Failed, PromptScores, Token
+from common.sampling import Sampling
+from common.settings import ModelSettings, NodeSettings
+from model_engine.engine import load_engine
+from node_runtime.inbox import Inbox
+from node_runtime.node import Node
+from node_runtime.outbox import Outbox
+from node_runtime.role import Role, Workplace
+
+PLAIN, FORMED = Attempt("m", 0, 0), Attempt("m", 1, 0)
+
+
+@pytest.fixture
+def may_compile(monkeypatch):
+    """Grammars take until this is set."""
+
+    def slowly(grammar, vocabulary):
+        event.wait()
+        return grammars.compile_grammar(grammar, vocabulary)
+
+    event = threading.Event()
+    monkeypatch.setattr("node_runtime.intake.compile_grammar", slowly)
+    yield event
+    event.set()
+
+
+@pytest.fixture
+def node(tiny_model, cache_dir, may_compile):
+    checkpoint = Checkpoint(ModelSettings(str(tiny_model)))
+    settings = NodeSettings(kv_tokens=1024, threads=1, chunk_tokens=1000, cache_dir=cache_dir)
+    role = Role(Workplace(load_engine(checkpoint, settings), settings, Inbox(), Outbox()))
+    node = Node(role, grammars.grammar_vocabulary(checkpoint, checkpoint.load_tokenizer()))
+    node.reports = []
+    node.outbox.attach("m", node.reports.append)
+    return node
+
+
+def run(node, kind):
+    node.reports.clear()
+    while node.step():
+        pass
+    return [event for report in node.reports for event in report.events if isinstance(event, kind)]
+
+
+def test_other_streams_go_on_while_a_grammar_is_compiled_and_a_drop_meanwhile_is_kept(node, may_compile):
+    node.obey(Continue(FORMED, (1,), 4, Sampling(grammar='start: "aaaaa"'), (Choice(0), Choice(1))))
+    node.obey(Continue(PLAIN, (1,), 4, Sampling()))
+    node.obey(Drop(FORMED, 0))
+    assert [token.attempt for token in run(node, Token)] == [PLAIN] * 3
+    assert node.load().running == 1
+
+    may_compile.set()
+    node.inbox.run_pending(wait=True)
+    assert [(token.choice, token.token_id) for token in run(node, Token)] == [(0, 97)] + [(1, 97)] * 3
+
+
+def test_an_order_that_is_aborted_while_its_grammar_is_compiled_never_runs(node, may_compile):
+    node.obey(Continue(FORMED, (1,), 4, Sampling(grammar='start: "a"')))
+    node.obey(Abort(FORMED))
+    may_compile.set()
+    node.inbox.run_pending(wait=True)
+    assert (run(node, Token), node.load().running) == ([], 0)
+
+
+def test_a_grammar_that_does_not_compile_is_blamed(node, may_compile):
+    may_compile.set()
+    node.obey(Continue(FORMED, (1,), 4, Sampling(grammar="start: missing")))
+    node.inbox.run_pending(wait=True)
+    assert [failure.culprit for failure in run(node, Failed)] == ["grammar"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"stop_ids": {999}}, {"choices": (Choice(0, (999,)),)}, {"sampling": Sampling(logit_bias=((-1, 1),))}],
+    ids=["stop", "answer", "bias"],
+)
+def test_an_id_outside_the_vocabulary_reaches_no_kernel(options, node):
+    node.obey(Continue(PLAIN, (1,), 4, **{"sampling": Sampling(), **options}))
+    assert ["vocabulary" in failure.reason for failure in run(node, Failed)] == [True]
+
+
+def test_one_long_steps_scores_come_in_order_in_several_reports(node):
+    node.obey(Continue(PLAIN, (1,) * 200, 200, Sampling(top_logprobs=1), score_from=10))
+    assert [(part.position, len(part.scores)) for part in run(node, PromptScores)] == [(10, 64), (74, 64), (138, 62)]
+    assert max(len(report.events) for report in node.reports) == 1
+    assert node.load().pages.held == 0
