@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install serve test test-interop lint format bench constraints
+.PHONY: install serve test test-interop lint format bench bench-api constraints
 
 install: $(INSTALLED)
 
@@ -19,10 +19,10 @@ serve: install
 test: lint
 	$(BIN)/pytest $(ARGS)
 
-# The clients are large and have dependencies of their own, so they get their own environment.
-.venv-interop/installed: pyproject.toml constraints.txt
+# The clients are large and disagree with constraints.txt, so they get their own environment.
+.venv-interop/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-interop
-	.venv-interop/bin/pip install --quiet --constraint constraints.txt --editable '.[dev,interop]'
+	.venv-interop/bin/pip install --quiet --editable '.[dev,interop]'
 	@touch $@
 
 test-interop: .venv-interop/installed
@@ -41,6 +41,10 @@ format: install
 bench: install
 	$(BIN)/python -m benchmarks.footprint
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+bench-api: install
+	$(BIN)/python -m benchmarks.steering
+	$(BIN)/python -m benchmarks.sizes
 
 # Pins what is in .venv. Which CUDA libraries torch needs, if any, is left to torch.
 constraints:

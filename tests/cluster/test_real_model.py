@@ -89,7 +89,9 @@ def test_a_required_call_is_made_though_the_template_knows_no_tools_and_its_resu
     assert (call.function.name, json.loads(call.function.arguments)) == ("get_temperature", {"city": "Lisbon"})
 
     messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": "It is 23 degrees."}]
-    assert "23" in cluster.openai.chat.completions.create(**request).choices[0].message.content
+    sentence = {"structured_outputs": {"regex": "It is [0-9]+ degrees"}, "tool_choice": "none"}
+    (choice,) = cluster.openai.chat.completions.create(**request, extra_body=sentence).choices
+    assert choice.message.content == "It is 23 degrees"
 
 
 def test_a_seeded_answer_is_the_same_on_one_node_among_sixteen_other_streams(cluster, tmp_path):

@@ -70,7 +70,7 @@ def test_sampled_replies_validate_unless_they_are_cut(schema, pair, unified):
     ids=lambda value: repr(value)[:30],
 )
 def test_each_kind_of_structured_output_holds(outputs, pattern, pair):
-    for choice in answers(pair, n=8, structured_outputs=outputs, stream=True):
+    for choice in answers(pair, n=8, structured_outputs=outputs, stream=True, max_tokens=5000):
         assert re.fullmatch(pattern, choice["text"])
         assert choice["finish_reason"] == "stop"
 

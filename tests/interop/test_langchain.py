@@ -14,6 +14,10 @@ class Capital(pydantic.BaseModel):
     continent: Literal["Africa", "Asia", "Europe"]
 
 
+class Reading(pydantic.BaseModel):
+    degrees: int
+
+
 @tool
 def get_temperature(city: str) -> str:
     """Says how warm it is in a city."""
@@ -40,7 +44,7 @@ def test_a_tool_is_called_and_its_result_used(chat):
     for reply in (sum(rest, first), calling.invoke(messages)):
         assert [(call["name"], call["args"]) for call in reply.tool_calls] == [("get_temperature", {"city": "Lisbon"})]
     messages += [reply, get_temperature.invoke(reply.tool_calls[0])]
-    assert "23" in chat.bind_tools([get_temperature]).invoke(messages).text
+    assert chat.with_structured_output(Reading).invoke(messages) == Reading(degrees=23)
 
 
 @pytest.mark.parametrize("method", ["json_schema", "function_calling"])

@@ -35,6 +35,7 @@ class End:
             for spec in MANIFEST.state
         }
         self.pool = Pool(stores, self.page_size)
+        self.space.copy = self.pool.copy
         self.leases = Leases(MANIFEST, self.pool, self.space.allocate, self.reports.append)
 
     def filled(self, length):

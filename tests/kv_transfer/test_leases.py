@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import xxhash
 
-from common.messages import Continue, KvStatus
+from common.messages import Choice, Continue, KvStatus
 from common.sampling import Sampling
 from kv_transfer.protocol import Commit
 
@@ -84,3 +84,25 @@ def test_kv_serves_only_the_log_that_it_was_committed_for(token_ids, salt, commi
         assert send(target, "x", request, chunks).outcome == "committed"
     assert target.leases.claim(order_for(request, token_ids, cache_salt=salt)) is None
     assert target.space.pages.held == 0
+
+
+@pytest.mark.parametrize(
+    ("answers", "served"), [([(19, 5), (19, 6)], True), ([(19, 5), (19,)], False), ([(19, 5), (7, 5)], False)]
+)
+def test_kv_serves_several_choices_only_if_it_begins_each(answers, served, target, request_for, chunks):
+    target.leases.reserve("x", request := request_for(20))
+    send(target, "x", request, chunks)
+    order = order_for(request, range(19), choices=tuple(Choice(*choice) for choice in enumerate(answers)))
+    assert (target.leases.claim(order) is not None) == served
+
+
+@pytest.mark.parametrize("length", [14, 20])
+def test_a_branch_starts_with_the_pages_and_the_slot_and_then_goes_its_own_way(length, source):
+    trunk = source.filled(length)
+    state = source.chunks(trunk, length)
+    branch = trunk.branch(length, length + 1)
+    assert source.chunks(branch, length) == state
+    assert (branch.pages[:2] == trunk.pages[:2], branch.pages[2] in trunk.pages) == (True, False)
+    trunk.release()
+    source.filled(30)
+    assert source.chunks(branch, length) == state
