@@ -11,6 +11,7 @@ from common.errors import first_line
 log = logging.getLogger(__name__)
 
 _LIMITS = LLParserLimits(verbose_errors=False)  # or an error would quote the answer so far
+_MAX_REASON_CHARACTERS = 1000
 
 
 class GrammarError(Exception):
@@ -43,5 +44,5 @@ def allowed_tokens(matcher: LLMatcher) -> bytes:
     """One bit for each token id, lowest first."""
     bits = matcher.compute_bitmask()
     if matcher.is_error():
-        raise GrammarError(matcher.get_error())
+        raise GrammarError(matcher.get_error()[:_MAX_REASON_CHARACTERS])
     return bits

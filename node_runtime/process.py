@@ -1,5 +1,6 @@
 """A node process, from its settings to its step loop."""
 
+import gc
 import logging
 import os
 import secrets
@@ -47,6 +48,8 @@ def run_node(role_type: type[Role], master_url: str, model: ModelSettings, setti
         log.warning("prefill nodes on other hosts cannot reach %s; give this node --advertise", role.kv_address)
     log.info("%s is ready, with KV for %s tokens", info.id, f"{engine.scheduler.space.capacity_tokens:,}")
     node = Node(role, vocabulary)
+    gc.collect()  # the tokenizer, which only the grammars' vocabulary needed
+    gc.freeze()  # or each full collection would walk all that was imported, while every stream waits
     MasterLink(url, info, node).start()
     node.run()
 

@@ -1,5 +1,6 @@
 """A master process, from its settings to its event loop."""
 
+import gc
 import logging
 import random
 import secrets
@@ -44,6 +45,7 @@ def run_master(checkpoint: Checkpoint, settings: MasterSettings, listener: socke
         ws_per_message_deflate=False,
         ws_ping_interval=None,  # the nodes' heartbeats say more
     )
+    gc.freeze()  # or each full collection would walk all that was imported, while every stream waits
     log.info("listening at %s; waiting for nodes", url_of(listener))
     uvloop.run(race(uvicorn.Server(config).serve([listener]), service.cluster.keep_time()))
 

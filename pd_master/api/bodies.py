@@ -52,7 +52,7 @@ def _check_value_count(data: bytes, context_tokens: int) -> None:
         ("commas", b",", 1_000_000 + context_tokens),
         ("colons and opening brackets", b":[{", 150_000 + context_tokens),  # an object or a list costs more
     ):
-        if sum(map(data.count, marks)) > limit:
+        if sum(data.count(mark) for mark in marks) > limit:
             raise RequestError(413, "body_too_large", f"The body has more than {limit} {name}.")
 
 

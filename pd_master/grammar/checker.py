@@ -23,16 +23,17 @@ class GrammarChecker:
         self._vocabulary = vocabulary
         self._threads = ThreadPoolExecutor(_THREADS, "grammar")  # its own, so that no prompt waits behind a grammar
         self._pending: dict[bytes, asyncio.Future[str | None]] = {}
-        self._passed: OrderedDict[bytes, None] = OrderedDict()
+        self._objections: OrderedDict[bytes, str | None] = OrderedDict()  # least recently used first
 
     async def check(self, grammar: str, field: str) -> None:
         key = hashlib.sha256(grammar.encode()).digest()
-        if key not in self._passed and (objection := await asyncio.shield(self._verdict(key, grammar))):
+        if key not in self._objections:
+            self._objections[key] = await asyncio.shield(self._verdict(key, grammar))
+        self._objections.move_to_end(key)
+        if len(self._objections) > _REMEMBERED:
+            self._objections.popitem(last=False)
+        if objection := self._objections[key]:
             raise unenforceable(field, objection)
-        self._passed[key] = None
-        self._passed.move_to_end(key)
-        if len(self._passed) > _REMEMBERED:
-            self._passed.popitem(last=False)
 
     def _verdict(self, key: bytes, grammar: str) -> asyncio.Future[str | None]:
         """Requests that bring one grammar together share one check."""
@@ -45,8 +46,11 @@ class GrammarChecker:
 
     def _objection_to(self, grammar: str) -> str | None:
         command = [sys.executable, "-P", "-m", trial.__name__]
-        if subprocess.run(command, input=grammar.encode(), capture_output=True).returncode:
-            return f"it is too deep or too large to compile within {trial.CPU_LIMIT_S} s"
+        outcome = subprocess.run(command, input=grammar.encode(), capture_output=True)
+        if outcome.returncode < 0:
+            return f"it is too deep, or too large to compile within {trial.CPU_LIMIT_S} s"
+        if outcome.returncode > 0:
+            raise RuntimeError(f"a grammar's trial could not run: {outcome.stderr[-500:]!r}")
         try:
             compile_grammar(grammar, self._vocabulary)
         except GrammarError as error:

@@ -15,6 +15,8 @@ from pd_master.text.detokenizer import Detokenizer
 log = logging.getLogger(__name__)
 
 _ALWAYS_ENCODED_CHARACTERS = 1 << 20  # `/tokenize` is also asked about texts that do not fit the context
+_AMPLE_CHARACTERS_PER_TOKEN = 6
+_CUT_WORD_TOKENS = 256  # a word that is cut short can take more tokens than the whole of it
 
 
 class Quote(NamedTuple):
@@ -33,17 +35,21 @@ class Tokenizer:
         # The wrapper changes this object's options at each call, which threads could not share.
         self.backend: tokenizers.Tokenizer = pretrained.backend_tokenizer
         self.special_ids = frozenset(i for i, token in self.backend.get_added_tokens_decoder().items() if token.special)
-        longest_token = max(map(len, self.backend.get_vocab()))
-        self._max_characters = max(self.max_model_len * longest_token, _ALWAYS_ENCODED_CHARACTERS)
         if (size := self.backend.get_vocab_size()) > self.vocab_size:
             log.warning("the tokenizer has %d tokens and the model only %d; do they match?", size, self.vocab_size)
 
     def encode(self, text: str, field: str, *, add_special_tokens: bool) -> tuple[int, ...]:
-        if len(text) > self._max_characters:
-            problem = f"{len(text)} characters cannot fit the maximum context length of {self.max_model_len} tokens"
-            raise invalid(field, problem, "context_length_exceeded")
-        # Unlike `encode`, the batch forms release the GIL.
-        return tuple(self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+        """A text that is far too long is refused from its beginning, since encoding it all could take gigabytes."""
+        characters = max(_ALWAYS_ENCODED_CHARACTERS, _AMPLE_CHARACTERS_PER_TOKEN * self.max_model_len)
+        while True:
+            # Unlike `encode`, the batch forms release the GIL.
+            (encoding,) = self.backend.encode_batch_fast([text[:characters]], add_special_tokens=add_special_tokens)
+            if characters >= len(text):
+                return tuple(encoding.ids)
+            if len(encoding) > self.max_model_len + _CUT_WORD_TOKENS:
+                problem = f"{len(text)} characters cannot fit the maximum context length of {self.max_model_len} tokens"
+                raise invalid(field, problem, "context_length_exceeded")
+            characters *= 2
 
     def decode(self, token_ids: Sequence[int]) -> str:
         text: str = self.backend.decode_batch([list(token_ids)], skip_special_tokens=False)[0]
