@@ -12,6 +12,10 @@ log = logging.getLogger(__name__)
 
 _LIMITS = LLParserLimits(verbose_errors=False)  # or an error would quote the answer so far
 _MAX_REASON_CHARACTERS = 1000
+_PLAIN_WORDS = {
+    "NoExtension": "no text that the model can write goes on to match it",
+    "Failed to generate regex for": "a minimum or a maximum is too large",
+}
 
 
 class GrammarError(Exception):
@@ -44,5 +48,11 @@ def allowed_tokens(matcher: LLMatcher) -> bytes:
     """One bit for each token id, lowest first."""
     bits = matcher.compute_bitmask()
     if matcher.is_error():
-        raise GrammarError(matcher.get_error()[:_MAX_REASON_CHARACTERS])
+        raise GrammarError(_plainly(matcher.get_error()[:_MAX_REASON_CHARACTERS]))
     return bits
+
+
+def _plainly(error: str) -> str:
+    return next(
+        (words for jargon, words in _PLAIN_WORDS.items() if jargon in error), error.replace("<non-verbose/>", "")
+    )

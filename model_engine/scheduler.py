@@ -13,6 +13,7 @@ the last to go, so it always gets on.
 from collections import deque
 from collections.abc import Callable
 
+from common.choices import awaited_width
 from common.messages import Attempt, Failed, PromptScores, Token
 from model_engine.cache.block_table import BlockTable, CacheSpace
 from model_engine.sequence import Sequence
@@ -151,6 +152,7 @@ class Scheduler:
             self.running.append(self.waiting.popleft())
 
     def _allocate_spare(self, tokens: int, width: int) -> BlockTable | None:
-        """A group that is too wide for the whole pool starts when the pool is empty."""
+        """An empty pool takes any newcomer, even one that leaves no pages for its followers."""
+        width = awaited_width(width, self.space.slots.total)
         fits = self.space.pages_for(tokens) + width - 1 <= self.spare_pages and width <= self.spare_slots
         return self.space.allocate(tokens) if fits or not self.space.slots.held else None

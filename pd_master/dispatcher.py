@@ -138,7 +138,6 @@ class Dispatcher:
                 self._end(generation, RequestError(500, "generation_failed", f"Generation failed: {event.reason}."))
 
     def _append(self, generation: Generation, token: Token, now: float) -> None:
-        assert generation.route is not None
         if token.choice in generation.log.answers:  # a closed choice runs on until its node hears of it
             generation.log.append(token)
             self._actions.append(Deliver(generation, token))
@@ -148,8 +147,8 @@ class Dispatcher:
             self._end(generation)
         elif generation.awaited:
             return
-        elif generation.log.max_length > token.position + 1 >= generation.route.writer.info.max_tokens:
-            self._set_back(generation)  # it has outgrown its writer
+        elif generation.outgrows_writer(token.position + 1):
+            self._set_back(generation)
         else:
             generation.fire(Trigger.TOKEN)
             if generation.phase is Phase.AWAITING_KV:

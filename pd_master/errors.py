@@ -15,8 +15,8 @@ def invalid(param: str | None, problem: str, code: str = "invalid_value") -> Req
 
 
 def unenforceable(param: str | None, reason: str) -> RequestError:
-    """`reason` is llguidance's, which names the keyword and may quote much of the grammar."""
-    return invalid(param, f"Baton cannot enforce this: {' '.join(reason[:1000].split())}", "unsupported_grammar")
+    """`reason` is llguidance's, which names the keyword and may span lines."""
+    return invalid(param, f"Baton cannot enforce this: {' '.join(reason.split())}", "unsupported_grammar")
 
 
 def unavailable(message: str) -> RequestError:

@@ -29,6 +29,10 @@ class Generation:
     def id(self) -> int:
         return self.attempt.log
 
+    def outgrows_writer(self, length: int) -> bool:
+        """Whether a choice of that length may go on, but not on the node that it is on."""
+        return self.route is not None and self.route.writer.info.max_tokens <= length < self.log.max_length
+
     def order(self, handoff: Handoff | None = None) -> Continue:
         assert self.route is not None
         return self.log.order(self.attempt, self.route.writer.info.max_tokens, handoff)

@@ -1,7 +1,7 @@
 """The one request type, and the one kind of event that answers it. Every HTTP dialect translates to these."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, TypeAlias
 
 from common.messages import Score
@@ -42,6 +42,9 @@ class Question:
     continues_prompt: bool = True  # the answer is more of the prompt's text, and not a new message
     layout: Layout = field(default_factory=Layout)
     names: FieldNames = field(default_factory=FieldNames)
+
+    def with_grammar(self, grammar: str | None) -> "Question":
+        return replace(self, sampling=replace(self.sampling, grammar=grammar))
 
 
 class ScoredToken(NamedTuple):

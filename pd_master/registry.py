@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import NamedTuple
 
+from common.choices import awaited_width
 from common.messages import Load, NodeInfo, RoleName
 
 _REMEDIES = {
@@ -42,7 +43,8 @@ class Member:
         return Room(min(pages, self.load.pages.total), min(choices, self.info.max_sequences))
 
     def has_room_for(self, tokens: int, choices: int) -> bool:
-        pages, sequences = map(sum, zip(self.room_for(tokens, choices), *self.incoming.values(), strict=True))
+        needed = self.room_for(tokens, awaited_width(choices, self.info.max_sequences))
+        pages, sequences = map(sum, zip(needed, *self.incoming.values(), strict=True))
         return not self.busy and pages <= self.load.room_pages and sequences <= self.load.room_sequences
 
 

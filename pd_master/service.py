@@ -10,7 +10,7 @@ from pd_master.cluster import Cluster, TokenStream
 from pd_master.errors import RequestError, unavailable
 from pd_master.grammar.checker import GrammarChecker
 from pd_master.metrics import Metrics
-from pd_master.question import Delta, Question
+from pd_master.question import Delta, FinishReason, Question
 from pd_master.text.tokenizer import Tokenizer
 from pd_master.token_log import TokenLog
 from pd_master.trace import Trace
@@ -55,19 +55,18 @@ class Service:
         self, question: Question, logs: list[TokenLog], stream: TokenStream, trace: Trace
     ) -> AsyncIterator[Delta]:
         transcripts = {log: Transcript(question, number, log, self.tokenizer) for number, log in enumerate(logs)}
-        for transcript in transcripts.values():
-            for delta in transcript.echo():
+        deltas = [delta for transcript in transcripts.values() for delta in transcript.echo()]
+        reasons: list[FinishReason] = []
+        while True:
+            for delta in deltas:
+                reasons += [delta.finish_reason] if delta.finish_reason else []
                 yield delta
-        unfinished = sum(len(transcript.open) for transcript in transcripts.values())
-        reason = "length"
-        while unfinished:
+            if len(reasons) == len(logs) * question.candidates:
+                break
             log, item, at = await stream.next()
-            for delta in transcripts[log].add(item):
-                if isinstance(item, Token):
-                    self.metrics.count_token(trace, delta.index, at)
-                    if delta.finish_reason:
-                        self.cluster.close(stream.generations[log], item.choice)
-                if delta.finish_reason:
-                    unfinished, reason = unfinished - 1, delta.finish_reason
-                yield delta
-        trace.outcome = "length" if reason == "length" else "stop"
+            deltas = transcripts[log].add(item)
+            if isinstance(item, Token) and deltas:
+                self.metrics.count_token(trace, deltas[0].index, at)
+                if deltas[0].finish_reason:
+                    self.cluster.close(stream.generations[log], item.choice)
+        trace.outcome = "length" if reasons[-1] == "length" else "stop"

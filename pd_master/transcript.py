@@ -23,7 +23,8 @@ class Transcript:
             hidden_ids -= markers
         before = log.prompt if question.continues_prompt else ()
         start = len(self._quote.text) if self._quote else 0
-        self.open = {
+        self._only_echo = log.max_length == len(log.prompt)
+        self._open = {
             choice: _ChoiceText(question, index, log, Detokenizer(tokenizer.backend, before, hidden_ids), start)
             for choice, index in enumerate(self._indices)
         }
@@ -32,9 +33,7 @@ class Transcript:
         """The prompt, for each choice, once all the scores that it needs are in."""
         if self._quote is None or 0 < len(self._scored) < len(self._log.prompt):
             return []
-        reason: FinishReason | None = None
-        if self._log.max_length == len(self._log.prompt):
-            reason, self.open = "length", {}
+        reason: FinishReason | None = "length" if self._only_echo else None
         return [Delta(index, self._quote.text, [], self._scored, reason) for index in self._indices]
 
     def add(self, item: Token | PromptScores) -> list[Delta]:
@@ -43,11 +42,11 @@ class Transcript:
             for position, score in enumerate(item.scores, item.position):
                 self._scored.append(ScoredToken(self._log.prompt[position], score, self._quote.offsets[position]))
             return self.echo()
-        if item.choice not in self.open:  # it was sampled before the text showed that the choice had ended
+        if item.choice not in self._open:  # it was sampled before the text showed that the choice had ended
             return []
-        delta = self.open[item.choice].add(item)
+        delta = self._open[item.choice].add(item)
         if delta.finish_reason is not None:
-            del self.open[item.choice]
+            del self._open[item.choice]
         return [delta]
 
 

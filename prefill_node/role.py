@@ -7,7 +7,7 @@ reserved just before they are filled, however long the queue is.
 from dataclasses import replace
 from functools import partial
 
-from common.messages import Attempt, Continue, KvStatus, Load
+from common.messages import Attempt, Continue, Drop, KvStatus, Load
 from kv_transfer.sender import Milestone
 from model_engine.cache.block_table import BlockTable
 from model_engine.sequence import Sequence
@@ -28,6 +28,14 @@ class PrefillRole(Role):
 
     def accept(self, order: Continue, sequence: Sequence) -> None:
         self._queue[order.attempt] = order, sequence
+
+    def drop(self, drop: Drop) -> None:
+        if drop.attempt in self._queue:
+            _, leader = self._queue[drop.attempt]
+            for sequence in (leader, *leader.followers):
+                if sequence.choice == drop.choice:
+                    sequence.end_at_next_token()
+        super().drop(drop)
 
     def abort(self, attempt: Attempt) -> None:
         self._queue.pop(attempt, None)

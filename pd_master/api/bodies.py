@@ -59,10 +59,13 @@ def _check_value_count(data: bytes, context_tokens: int) -> None:
 def parse_body(data: bytes, schema: type[Body], context_tokens: int) -> Body:
     """Slow for a large body, so it is for another thread than the event loop's."""
     _check_value_count(data, context_tokens)
+    if not data:
+        raise invalid(None, "This route needs a JSON object as its body.", "invalid_json")
     try:
         content = from_json(data.decode(json.detect_encoding(data)), allow_inf_nan=False)
     except ValueError as error:
-        raise invalid(None, f"The body is not valid JSON: {error}.", "invalid_json") from error
+        hint = " Half of a surrogate pair is no character." if "hex escape" in str(error) else ""
+        raise invalid(None, f"The body is not valid JSON: {error}.{hint}", "invalid_json") from error
     if not isinstance(content, dict):
         raise invalid(None, "The body must be a JSON object.", "invalid_json")
     try:

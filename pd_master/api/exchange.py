@@ -20,7 +20,6 @@ from pd_master.errors import RequestError
 from pd_master.question import Delta, Question
 from pd_master.race import race
 from pd_master.service import Service
-from pd_master.token_log import TokenLog
 from pd_master.trace import Trace
 
 log = logging.getLogger("baton.requests")
@@ -63,9 +62,10 @@ class Exchange(Response):
             log.info("%s", self._trace.line(ended_at))
 
     async def _answer(self, data: bytes, scope: Scope, receive: Receive, send: Send) -> None:
-        reply, question, logs = await asyncio.to_thread(self._understand, data, self._service.context_tokens)
-        if question.sampling.grammar is not None:
-            await self._service.grammars.check(question.sampling.grammar, question.names.grammar)
+        reply, question = await asyncio.to_thread(self._understand, data)
+        if (grammar := question.sampling.grammar) is not None:
+            question = question.with_grammar(await self._service.grammars.checked(grammar, question.names.grammar))
+        logs = await asyncio.to_thread(open_logs, question, self._service.tokenizer, self._service.context_tokens)
         with self._service.answering(question, logs, self._trace) as deltas:
             if isinstance(reply, StreamedReply) and reply.request.stream:
                 await self._stream(reply, deltas, send)
@@ -74,13 +74,11 @@ class Exchange(Response):
                 content = await _render(whole, lambda encoder: encoder(reply.whole(whole)))
                 await Response(content, media_type="application/json")(scope, receive, send)
 
-    def _understand(self, data: bytes, context_tokens: int) -> tuple[Reply[Any], Question, list[TokenLog]]:
+    def _understand(self, data: bytes) -> tuple[Reply[Any], Question]:
         service = self._service
         body = parse_body(data, self._dialect.request_type, service.tokenizer.max_model_len)
         service.require_model(body.model)
-        question = body.question(service)
-        logs = open_logs(question, service.tokenizer, context_tokens)
-        return self._dialect(body, service, self._trace), question, logs
+        return self._dialect(body, service, self._trace), body.question(service)
 
     async def _stream(self, reply: StreamedReply[Any], deltas: AsyncIterator[Delta], send: Send) -> None:
         """An error after the headers becomes the last event."""

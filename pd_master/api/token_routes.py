@@ -9,6 +9,7 @@ from starlette.requests import ClientDisconnect
 
 from pd_master.api.bodies import Schema, parse_body, read_body
 from pd_master.api.dialects.messages import ChatOptions, Messages
+from pd_master.api.dialects.unsupported import unsupported
 from pd_master.api.encoding import Json, encode_gently
 from pd_master.api.openapi import takes
 from pd_master.errors import invalid
@@ -28,11 +29,17 @@ class TokenizeRequest(TokenRequest, ChatOptions):
     return_token_strs: bool = False
 
     def answer(self, service: Service) -> Json:
+        """A whole chat request may be sent, so only what would change its prompt is refused."""
+        for name in ("chat_template", "documents", "functions"):
+            if (self.model_extra or {}).get(name):
+                raise unsupported(name)
         tokenizer = service.tokenizer
         if self.messages is not None and self.prompt is None:
             conversation = self.conversation(self.messages)
             token_ids = conversation.encode(conversation.render(service.template), tokenizer)
         elif self.prompt is not None and self.messages is None:
+            if self.tools:
+                raise invalid("tools", "they need messages")
             token_ids = tokenizer.encode(self.prompt, "prompt", add_special_tokens=self.add_special_tokens is not False)
         else:
             raise invalid("prompt", "give either this or messages")

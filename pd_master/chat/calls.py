@@ -72,8 +72,9 @@ class CallParser:
 
     def _read_call(self, *, may_be_whole: bool) -> str:
         body = self._held.lstrip().removeprefix(self._format.opener).lstrip()
-        length = 0
-        if not body or (body[0] == "{" and not (may_be_whole and (length := _json_length(body)))):
+        begins_object = body.startswith("{")
+        length = _json_length(body) if begins_object and may_be_whole else 0
+        if not body or (begins_object and not length):
             return ""
         text = self._take(len(self._held) - len(body) + length)
         members = _members(body[:length])

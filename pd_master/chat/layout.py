@@ -46,7 +46,8 @@ class Layout:
         """What the whole answer must match if its content has this form, and the field to blame for it."""
         if form is None and not self.toolbox.enforced:
             return None, ""
-        field = "tools" if form is None or self.toolbox.choice == "required" else form.field
+        fields = [form.field] if form is not None and self.toolbox.choice != "required" else []
+        field = " or ".join(fields + (["tools"] if self.toolbox.enforced else []))
         builder = GrammarBuilder(tokenizer.marker_id)
         return builder.finish(f"{self._reasoning(builder)} ({self._answer(builder, form)})", field), field
 

@@ -30,7 +30,7 @@ class ChatTemplate:
         self._pretrained = pretrained
         if override is not None:
             pretrained.chat_template = _read_template(override)
-        self._reserved = {*inspect.signature(pretrained.apply_chat_template).parameters, "messages"}
+        self._reserved = {*inspect.signature(pretrained.apply_chat_template).parameters, "messages", "self"}
 
         self.invites_reasoning = reasoning.OPENER in str(pretrained.chat_template)
         self.shows_system = _PROBE in self._try([{"role": "system", "content": _PROBE}, _USER])
@@ -45,7 +45,7 @@ class ChatTemplate:
         if reserved := sorted(self._reserved & arguments.keys()):
             raise invalid("chat_template_kwargs", f"{reserved[0]} is not a variable that a request can set")
 
-    def render(self, turns: list[Turn], field: str, **arguments: Any) -> str:
+    def render(self, turns: list[Turn], field: str, /, **arguments: Any) -> str:
         if not self._pretrained.chat_template:
             raise invalid(field, "this model has no chat template; use /v1/completions, or start with --chat-template")
         try:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable
-from typing import Any
 
 from pd_master.grammar.forms import Form, grammar_text
 
@@ -13,7 +12,7 @@ class GrammarBuilder:
     def __init__(self, marker_id: Callable[[str], int | None]) -> None:
         self._marker_id = marker_id
         self._rules = ["TEXT: /(?s:.*)/"]
-        self._parts: list[dict[str, Any]] = []
+        self._parts: dict[str, Form] = {}
 
     def literal(self, text: str) -> str:
         return json.dumps(text)
@@ -28,9 +27,9 @@ class GrammarBuilder:
         return spelled if self._marker_id(marker) is None else self.rule(f"{spelled} | TEXT {self.marker(marker)}")
 
     def form(self, form: Form) -> str:
-        """It stays a grammar of its own, so its names and references meet nobody else's."""
-        self._parts.append({**form.definition, "name": f"part_{len(self._parts)}"})
-        return "@" + str(self._parts[-1]["name"])
+        name = f"part_{len(self._parts)}"
+        self._parts[name] = form
+        return f"@{name}"
 
     def rule(self, expression: str, options: str = "") -> str:
         name = f"rule_{len(self._rules)}"
@@ -38,4 +37,4 @@ class GrammarBuilder:
         return name
 
     def finish(self, start: str, field: str) -> str:
-        return grammar_text([{"lark_grammar": "\n".join([f"start: {start}", *self._rules])}, *self._parts], field)
+        return grammar_text("\n".join([f"start: {start}", *self._rules]), self._parts, field)

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import json
 import subprocess
 import sys
 from collections import OrderedDict
@@ -12,47 +13,53 @@ from llguidance import LLTokenizer
 from common.grammars import GrammarError, compile_grammar
 from pd_master.errors import RequestError, unenforceable
 from pd_master.grammar import trial
+from pd_master.grammar.trial import Verdict
 
 _THREADS = 4
 _MAX_PENDING = 256
-_REMEMBERED = 4096
+_REMEMBERED = 256
 
 
 class GrammarChecker:
     def __init__(self, vocabulary: LLTokenizer | None) -> None:
         self._vocabulary = vocabulary
         self._threads = ThreadPoolExecutor(_THREADS, "grammar")  # its own, so that no prompt waits behind a grammar
-        self._pending: dict[bytes, asyncio.Future[str | None]] = {}
-        self._objections: OrderedDict[bytes, str | None] = OrderedDict()  # least recently used first
+        self._pending: dict[bytes, asyncio.Future[Verdict]] = {}
+        self._verdicts: OrderedDict[bytes, Verdict] = OrderedDict()  # least recently used first
 
-    async def check(self, grammar: str, field: str) -> None:
+    async def checked(self, grammar: str, field: str) -> str:
+        """The grammar as the nodes take it."""
         key = hashlib.sha256(grammar.encode()).digest()
-        if key not in self._objections:
-            self._objections[key] = await asyncio.shield(self._verdict(key, grammar))
-        self._objections.move_to_end(key)
-        if len(self._objections) > _REMEMBERED:
-            self._objections.popitem(last=False)
-        if objection := self._objections[key]:
+        if key not in self._verdicts:
+            self._verdicts[key] = await asyncio.shield(self._start(key, grammar))
+        self._verdicts.move_to_end(key)
+        if len(self._verdicts) > _REMEMBERED:
+            self._verdicts.popitem(last=False)
+        objection, translation = self._verdicts[key]
+        if objection is not None:
             raise unenforceable(field, objection)
+        return translation or grammar
 
-    def _verdict(self, key: bytes, grammar: str) -> asyncio.Future[str | None]:
+    def _start(self, key: bytes, grammar: str) -> asyncio.Future[Verdict]:
         """Requests that bring one grammar together share one check."""
         if key not in self._pending:
             if len(self._pending) >= _MAX_PENDING:
                 raise RequestError(429, "queue_full", "Too many new grammars are being checked; try again shortly.")
-            self._pending[key] = asyncio.wrap_future(self._threads.submit(self._objection_to, grammar))
+            self._pending[key] = asyncio.wrap_future(self._threads.submit(self._check, grammar))
             self._pending[key].add_done_callback(lambda _: self._pending.pop(key))
         return self._pending[key]
 
-    def _objection_to(self, grammar: str) -> str | None:
+    def _check(self, grammar: str) -> Verdict:
         command = [sys.executable, "-P", "-m", trial.__name__]
         outcome = subprocess.run(command, input=grammar.encode(), capture_output=True)
         if outcome.returncode < 0:
-            return f"it is too deep, or too large to compile within {trial.CPU_LIMIT_S} s"
-        if outcome.returncode > 0:
+            return Verdict(f"it is too deep, or too large to compile within {trial.CPU_LIMIT_S} s")
+        if not outcome.stdout:
             raise RuntimeError(f"a grammar's trial could not run: {outcome.stderr[-500:]!r}")
-        try:
-            compile_grammar(grammar, self._vocabulary)
-        except GrammarError as error:
-            return str(error)
-        return None
+        verdict = Verdict(*json.loads(outcome.stdout))
+        if verdict.objection is None:
+            try:
+                compile_grammar(verdict.translation or grammar, self._vocabulary)
+            except GrammarError as error:
+                return Verdict(str(error))
+        return verdict

@@ -1,13 +1,14 @@
 """The ways in which a client can say what form an answer takes, each as llguidance wants it."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from llguidance import LLMatcher, grammar_from
+from llguidance import LLMatcher
 
-from pd_master.errors import invalid, unenforceable
+from pd_master.errors import invalid
 
 MAX_GRAMMAR_CHARACTERS = 1 << 20
 
@@ -15,6 +16,9 @@ _JSON_OPTIONS = {
     "whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}",  # with no bound, a model can write whitespace for ever
     "json_allowed_escapes": 'nrbtf\\"',  # a key that is spelled with \u would get past its property's schema
 }
+# Otherwise llguidance tokenizes a grammar's fixed text itself, and takes a `<filename>` in it for a special token.
+_LARK_OPTIONS = '%llguidance {"no_forcing": true}\n'
+_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -39,19 +43,18 @@ class Form:
 
     @classmethod
     def of_grammar(cls, source: str, field: str) -> "Form":
-        """Lark or GBNF."""
+        """Lark, or GBNF, which the grammar's trial translates."""
         check_size(source, field)
-        try:
-            return cls({"lark_grammar": grammar_from("grammar", source)}, field)
-        except ValueError as error:
-            raise unenforceable(field, str(error)) from error
+        return cls({"gbnf" if _GBNF_RULE.search(source) else "lark_grammar": source}, field)
 
     @property
     def grammar(self) -> str:
-        return grammar_text([self.definition], self.field)
+        return grammar_text("start: @whole", {"whole": self}, self.field)
 
 
-def grammar_text(definitions: list[dict[str, Any]], field: str) -> str:
+def grammar_text(lark: str, parts: Mapping[str, Form], field: str) -> str:
+    """The Lark refers to each part as `@name`. A part keeps its rules and references to itself."""
+    definitions = [{"lark_grammar": _LARK_OPTIONS + lark}, *({**f.definition, "name": n} for n, f in parts.items())]
     text = json.dumps({"grammars": definitions}, ensure_ascii=False, separators=(",", ":"))
     check_size(text, field)
     return text

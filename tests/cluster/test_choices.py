@@ -35,15 +35,29 @@ def test_choices_differ_and_share_one_prefill_and_one_transfer(lengths, n, strea
 
 
 def test_the_official_client_puts_streamed_chat_choices_together(pair):
-    request = {"model": pair.model, "messages": [{"role": "user", "content": "Hi"}], "n": 3, "seed": 1}
+    request = {
+        "model": pair.model,
+        "messages": [{"role": "user", "content": "Hi"}],
+        "n": 3,
+        "seed": 1,
+        "logprobs": True,
+    }
     request["extra_body"] = {"stop_token_ids": list(range(0, 256, 8))}
     with pair.openai.chat.completions.stream(**request) as stream:
         streamed = stream.get_final_completion().choices
     whole = pair.openai.chat.completions.create(**request).choices
     assert len({choice.message.content for choice in whole}) == 3
-    assert [(c.index, c.message.role, c.message.content) for c in streamed] == [
-        (c.index, "assistant", c.message.content) for c in whole
-    ]
+    for mine, theirs in zip(streamed, whole, strict=True):
+        assert (mine.message.role, mine.message.content) == ("assistant", theirs.message.content)
+        assert mine.logprobs.content == theirs.logprobs.content
+
+
+def test_many_choices_do_not_wait_for_an_empty_node(pair):
+    with pair.connect("Hello", max_tokens=30000):
+        eventually(lambda: pair.nodes("decode")[0]["running"])
+        assert len(pair.choices("Hi", n=128, max_tokens=3)[0]) == 128
+        assert pair.nodes("decode")[0]["running"], "the long stream should not have had to end first"
+    pair.wait_until_clean()
 
 
 def test_greedy_choices_are_equal_and_unseeded_prompts_are_not(pair):

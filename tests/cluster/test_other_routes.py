@@ -36,6 +36,10 @@ def test_generate_takes_lightllms_names_for_choices_stops_and_forms(pair):
 
     stopped = generate(pair, regular_constraint="abcabc", stop_sequences=["c"], min_new_tokens=3)
     assert (stopped["generated_text"], stopped["finish_reason"]) == (["abcab"], "stop")
+    for stops, text in (([[99]], "ab"), ([[120], [99, 97]], "ab")):
+        assert generate(pair, regular_constraint="abcabc", guided_json="", stop_sequences=stops)["generated_text"] == [
+            text
+        ]
     assert generate(pair, guided_json='{"const": 5}')["generated_text"] == ["5"]
 
 
@@ -81,7 +85,9 @@ def test_tokens_are_counted_listed_and_turned_back_into_text(pair):
     assert pair.http.post("/detokenize", json={"tokens": tokens}).json() == {"prompt": "<s>" + text}
     for method in ("GET", "POST"):
         assert pair.http.request(method, "/tokens", json={"text": "Grüße"}).json() == {"ntokens": 8}
-    bare = pair.http.post("/tokenize", json={"prompt": "a", "add_special_tokens": False, "return_token_strs": True})
+    bare = pair.http.post(
+        "/tokenize", json={"prompt": "a", "add_special_tokens": False, "return_token_strs": True, "n": 2}
+    )
     assert (bare.json()["tokens"], bare.json()["token_strs"]) == ([97], ["a"])
 
 
@@ -99,18 +105,20 @@ def test_readiness_needs_nodes_and_tokenizing_does_not(pair, deployment):
         ("/generate", {"parameters": {}}, "inputs"),
         ("/generate", {"inputs": "a", "parameters": {"max_new_tokens": CONTEXT}}, "parameters.max_new_tokens"),
         ("/generate", {"inputs": "a", "parameters": {"input_penalty": True}}, "input_penalty"),
-        ("/generate", {"inputs": "a", "temperature": 0.5}, "temperature"),
+        ("/generate", {"inputs": "a", "max_new_tokens": 5}, "max_new_tokens"),
+        ("/generate", {"inputs": "a", "parameters": {"stop_sequences": [[-1, 5]]}}, "parameters.stop_sequences"),
         ("/generate", {"inputs": "a", "multimodal_params": {"images": [{}]}}, "multimodal_params"),
         ("/generate_stream", {"inputs": "a", "parameters": {"n": 2}}, "parameters.n"),
         ("/llm_generate", {"prompt": "a", "max_new_tokens": 0}, "max_new_tokens"),
         ("/llm_generate", {"prompt": "a", "n": 2}, "n"),
         ("/v1/responses", {"input": "a", "previous_response_id": "resp_1"}, "previous_response_id"),
-        ("/v1/responses", {"input": "a", "tools": [{"type": "web_search", "name": "x"}]}, "tools[0].type"),
+        ("/v1/responses", {"input": "a", "tools": [{"type": "web_search"}]}, "tools[0].type"),
         ("/v1/responses", {"input": "a", "reasoning": {"effort": "low"}}, "reasoning.effort"),
         ("/v1/responses", {"input": [{"type": "function_call"}]}, "input[0].name"),
         ("/v1/responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content"),
         ("/v1/responses", {"input": "a" * CONTEXT}, "input"),
         ("/tokenize", {}, "prompt"),
+        ("/tokenize", {"prompt": "a", "chat_template": "{{ 1 }}"}, "chat_template"),
         ("/detokenize", {"tokens": [VOCAB_SIZE]}, "tokens"),
         ("/detokenize", {"tokens": [-1]}, "tokens"),
     ],

@@ -219,10 +219,15 @@ def test_pages_of_other_origins_may_read_replies_only_if_the_operator_allows_it(
         )
         return [reply.headers.get("access-control-allow-origin") for reply in replies]
 
-    deployment.master("--allowed-origins=https://a.example/, http://localhost:3000")
+    deployment.master("--allowed-origins=https://A.example:443/, http://localhost:3000")
     deployment.wait_for_nodes(0)
     assert allowed(deployment, "https://a.example") == ["https://a.example"] * 2
     assert allowed(deployment, "https://b.example") == allowed(pair, "https://a.example") == [None, None]
+
+
+def test_the_names_that_transformers_uses_work_too(pair):
+    theirs = {"do_sample": False, "max_tokens": None, "max_new_tokens": 5}
+    assert pair.complete("Hello", **theirs) == pair.complete("Hello", temperature=0, max_tokens=5)
 
 
 def test_the_length_limit_is_max_completion_tokens_then_max_tokens_then_the_routes_default(pair):

@@ -62,7 +62,9 @@ def test_chat_logprobs_are_the_models_own_whatever_steers_the_draw(pair, oracle)
     request |= {"temperature": 0.3, "presence_penalty": 2, "logit_bias": dict.fromkeys(range(128, 200), 100)}
     (choice,) = pair.openai.chat.completions.create(**request, extra_body={"return_token_ids": True}).choices
     chunks = pair.openai.chat.completions.create(**request, stream=True)
-    assert [entry for chunk in chunks for entry in chunk.choices[0].logprobs.content] == choice.logprobs.content
+    assert [
+        entry for chunk in chunks for entry in getattr(chunk.choices[0].logprobs, "content", [])
+    ] == choice.logprobs.content
 
     rows = oracle([BOS, *b"<user>Hello", *choice.token_ids])[-6:]
     for entry, token_id, expected in zip(choice.logprobs.content, choice.token_ids, rows, strict=True):

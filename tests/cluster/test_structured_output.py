@@ -64,6 +64,9 @@ def test_sampled_replies_validate_unless_they_are_cut(schema, pair, unified):
         ({"choice": [f"item {number}" for number in range(5000)]}, r"item \d{1,4}"),
         ({"grammar": 'root ::= "(" root ")" | "x"'}, r"\(*x\)*"),
         ({"grammar": 'start: WORD ("," WORD)?\nWORD: /[a-c]{2}/'}, "[a-c]{2}(,[a-c]{2})?"),
+        ({"grammar": '?start: "a" | "b"'}, "a|b"),
+        ({"choice": ["<s>a</s>b"]}, "<s>a</s>b"),
+        ({"json": {"const": "</s>"}}, '"</s>"'),
         ({"json": '{"enum": [1, "a"]}'}, '1|"a"'),
         ({"json_object": True}, r"(?s)\{.*\}"),
     ],
@@ -98,12 +101,16 @@ def test_a_finished_grammar_leaves_only_eos_whatever_else_is_asked(pair):
 
 
 CHAIN = {"$ref": "#/$defs/0", "$defs": {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(20_000)} | {"20000": {}}}
+SLOW_GBNF = (
+    "\n" * 100_000 + "root ::= r0\n" + "".join(f'r{i} ::= "a" r{i + 1}?\n' for i in range(30_000)) + 'r30000 ::= "b"'
+)
 REFUSED = [
     (with_schema({"type": "array", "uniqueItems": True}), "response_format", "uniqueItems"),
     (with_schema(record(a={"not": {"type": "null"}})), "response_format", "not"),
     (with_schema({"type": "array", "contains": SHORT, "x-guidance": {"lenient": True}}), "response_format", "contains"),
     (with_schema({"type": "string", "format": "colour"}), "response_format", "format"),
     (with_schema({"type": "integer", "minimum": 3, "maximum": 1}), "response_format", "minimum"),
+    (with_schema({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}), "response_format", "maximum"),
     (with_schema({"$ref": "#/nowhere"}), "response_format", "nowhere"),
     (with_schema({"description": "x" * 2**20}), "response_format", "at most"),
     (with_schema(CHAIN), "response_format", "too deep"),
@@ -113,6 +120,9 @@ REFUSED = [
     ({"structured_outputs": {"choice": []}}, "structured_outputs.choice", "at least 1"),
     ({"structured_outputs": {"grammar": "start: missing"}}, "structured_outputs.grammar", "missing"),
     ({"structured_outputs": {"grammar": "root ::= ("}}, "structured_outputs.grammar", "GBNF"),
+    ({"structured_outputs": {"grammar": SLOW_GBNF}}, "structured_outputs.grammar", "too large"),
+    ({"structured_outputs": {"json": '{"maximum": 1e999}'}}, "structured_outputs.json", "too large"),
+    ({"structured_outputs": {"choices": ["a"]}}, "structured_outputs", "takes one of"),
     ({"structured_outputs": {"json": "{"}}, "structured_outputs.json", "EOF"),
     ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs.choice", "only one"),
 ]

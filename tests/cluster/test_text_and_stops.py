@@ -116,6 +116,8 @@ def test_a_stream_ends_with_one_finish_reason_then_usage_if_asked_for_then_done(
         assert last["choices"] == []
         counts = [last["usage"][f"{part}_tokens"] for part in ("prompt", "completion", "total")]
         assert counts == [10, len(SAID) + 1, len(SAID) + 11]  # one BOS on either route, and the EOS counts
+    if route == "chat/completions":
+        assert chunks.pop(0)["choices"][0]["delta"] == {"role": "assistant", "content": ""}
     assert [chunk["choices"][0]["finish_reason"] for chunk in chunks] == [None] * len(SAID) + ["stop"]
     assert not any(chunk.get("usage") for chunk in chunks)
 

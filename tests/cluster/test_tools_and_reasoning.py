@@ -88,7 +88,7 @@ def test_what_is_no_call_to_an_offered_tool_stays_text(cluster):
 def test_reasoning_is_set_apart_whether_the_answer_or_the_prompt_opens_it(cluster):
     assert ask(cluster, "2") == ("Yes, it is.", "Is it so?\n", [], "stop")
     assert ask(cluster, "2", max_tokens=4) == ("", "Is it so?\n</th", [], "length")
-    opened = {"chat_template_kwargs": {"ending": "<think>"}}
+    opened = {"chat_template_kwargs": {"ending": "<think>", "field": 1, "turns": 2}}
     assert ask(cluster, "x", extra_body=opened) == ask(cluster, "2")
     assert cluster.complete("2", ignore_eos=False).text == "".join(RECITALS["2"][1:])
 
@@ -154,6 +154,7 @@ def test_the_official_clients_own_reply_can_be_sent_back_with_the_results(cluste
         ({"tools": [{"function": {"name": "f", "parameters": {"type": "null"}}}], "tool_choice": "required"}, "tools"),
         ({"functions": [{"name": "f"}]}, "functions"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
+        ({"chat_template_kwargs": {"self": 1}}, "chat_template_kwargs"),
         ({"chat_template": "{{ 1 }}"}, "chat_template"),
     ],
     ids=lambda value: repr(value)[:50],

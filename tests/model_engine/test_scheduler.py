@@ -115,12 +115,12 @@ def test_choices_share_the_work_and_the_full_pages_of_their_prompt():
 
 
 def test_choices_wait_until_all_of_them_have_room():
-    model = ToyModel(scheduler := Scheduler(CacheSpace(100, 4, 4), chunk_tokens=50))
-    for number in range(2):
+    model = ToyModel(scheduler := Scheduler(CacheSpace(100, 4, 13), chunk_tokens=50))
+    for number in range(5):
         scheduler.add(sequence(number, 10, 5, answers=[(), (), ()]))
     while model.step()[0]:
         pass
-    assert scheduler.tokens_computed == 2 * (10 + 3 * 4)
+    assert scheduler.tokens_computed == 5 * (10 + 3 * 4)
 
 
 def test_a_long_prompt_is_read_in_chunks_beside_a_running_stream():

@@ -271,11 +271,11 @@ def test_a_closed_choice_is_dropped_and_ignored_and_closing_the_last_ends_the_at
     assert master.actions() == [Send(node, Abort(attempt))]
 
 
-def test_each_choice_counts_against_decodes_room_and_too_many_wait_for_an_empty_node(master):
+def test_each_choice_counts_against_decodes_room_but_many_wait_only_for_a_quarter_of_it(master):
     master.join("prefill"), master.join("decode")
-    first, wide = master.submit(choices=2), master.submit(choices=128)
-    assert (first.phase, wide.phase) == (Phase.PREFILLING, Phase.QUEUED)
-    master.dispatcher.cancel([first])
+    first, second, wide = master.submit(choices=70), master.submit(choices=10), master.submit(choices=128)
+    assert (first.phase, second.phase, wide.phase) == (Phase.PREFILLING, Phase.PREFILLING, Phase.QUEUED)
+    master.dispatcher.cancel([second])
     assert wide.phase is Phase.PREFILLING
 
 

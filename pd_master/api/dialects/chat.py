@@ -1,5 +1,6 @@
 """`/v1/chat/completions`."""
 
+from collections.abc import Iterator
 from functools import cached_property
 
 from pd_master.api.dialects.messages import ChatOptions, Messages
@@ -33,6 +34,15 @@ class ChatReply(OpenAIReply[ChatRequest]):
     request_type = ChatRequest
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
+    def events(self, delta: Delta) -> Iterator[Json]:
+        """The role comes by itself: the official client counts the logprobs in a choice's first chunk twice."""
+        if delta.index not in self._begun:
+            self._begun.add(delta.index)
+            opening = {"delta": {"role": "assistant", "content": None if self.request.tools else ""}}
+            choice = {**self._choice(Delta(delta.index, "", [], []), opening), "logprobs": None}
+            yield {**self._chunk_header, "choices": [choice]}
+        yield from super().events(delta)
+
     def _whole_content(self, answer: Delta) -> Json:
         content = answer.text or (None if answer.calls else "")
         message: Json = {"role": "assistant", "content": content, "refusal": None}
@@ -43,9 +53,9 @@ class ChatReply(OpenAIReply[ChatRequest]):
         return {"message": message}
 
     def _chunk_content(self, delta: Delta) -> Json:
-        part: Json = {} if delta.index in self._begun else {"role": "assistant"}
-        self._begun.add(delta.index)
-        if delta.text or not self.request.tools:  # or a client would join "" where the whole reply has null
+        part: Json = {}
+        # A client would join empty texts to "", where a whole reply with only calls has null.
+        if delta.text or not self.request.tools or delta.finish_reason == "stop":
             part["content"] = delta.text
         if delta.reasoning:
             part["reasoning_content"] = delta.reasoning

@@ -1,8 +1,9 @@
 """The fields that give an answer its form."""
 
+import json
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 from pydantic_core import from_json
 
 from pd_master.api.bodies import Schema
@@ -19,7 +20,16 @@ def _parsed(schema: Any) -> Any:
     return from_json(schema, allow_inf_nan=False) if isinstance(schema, str) else schema
 
 
-JsonSchema = Annotated[dict[str, Any], BeforeValidator(_parsed)]  # an object, or its text
+def _finite(schema: dict[str, Any]) -> dict[str, Any]:
+    """`1e999` is legal JSON, and is read as an infinity that is not."""
+    try:
+        json.dumps(schema, allow_nan=False)
+    except ValueError:
+        raise ValueError("a number in it is too large") from None
+    return schema
+
+
+JsonSchema = Annotated[dict[str, Any], BeforeValidator(_parsed), AfterValidator(_finite)]  # an object, or its text
 
 
 class NamedSchema(Schema):
@@ -29,7 +39,12 @@ class NamedSchema(Schema):
 class ResponseFormat(Schema):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    name: str | None = None
+    strict: bool | None = None
     definition: JsonSchema | None = Field(default=None, alias="schema")  # where `/v1/responses` and llama.cpp have it
+
+    def as_given(self) -> dict[str, Any]:
+        return self.model_dump(include={"type", "name", "strict", "definition"}, by_alias=True, exclude_none=True)
 
     def form(self, field: str) -> Form | None:
         if self.type == "text":
@@ -49,6 +64,8 @@ class StructuredOutputs(Options):
 
     def forms(self) -> list[Form | None]:
         field = "structured_outputs"
+        if self.model_extra and not self.model_fields_set - self.model_extra.keys():
+            raise invalid(field, "it takes one of json, json_object, regex, choice and grammar")
         return [
             None if self.definition is None else Form.of_schema(self.definition, f"{field}.json"),
             Form.of_schema(ANY_OBJECT, f"{field}.json_object") if self.json_object else None,
@@ -59,7 +76,7 @@ class StructuredOutputs(Options):
 
 
 def only_form(*forms: Form | None) -> Form | None:
-    first, second, *_ = [*filter(None, forms), None, None]
-    if first and second:
-        raise invalid(second.field, f"an answer can have only one form, and {first.field} gives another")
-    return first
+    given = [form for form in forms if form is not None]
+    if len(given) > 1:
+        raise invalid(given[1].field, f"an answer can have only one form, and {given[0].field} gives another")
+    return given[0] if given else None

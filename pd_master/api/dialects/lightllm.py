@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
-from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt
+from pydantic import Field, PositiveInt, model_validator
 
 from pd_master.api.dialects.base import GenerationRequest, Reply, StreamedReply
 from pd_master.api.dialects.formats import JsonSchema, only_form
-from pd_master.api.dialects.sampling import ChoiceOptions, StopStrings
+from pd_master.api.dialects.sampling import ChoiceOptions
 from pd_master.api.encoding import Json, error_body
 from pd_master.errors import RequestError, invalid
 from pd_master.grammar.forms import Form
@@ -21,13 +21,25 @@ from pd_master.service import Service
 class Parameters(ChoiceOptions):
     do_sample: bool = False
     max_new_tokens: PositiveInt = 16
-    min_tokens: NonNegativeInt = Field(default=0, validation_alias=AliasChoices("min_new_tokens", "min_tokens"))
-    stop: StopStrings = Field(default=[], validation_alias=AliasChoices("stop_sequences", "stop"))
+    stop_id_sequences: list[Annotated[list[int], Field(min_length=1, max_length=100)]] = Field(
+        default=[], max_length=64
+    )
     add_special_tokens: bool = True
     return_details: bool = False
     regular_constraint: str | None = None
     guided_json: JsonSchema | None = None
     guided_grammar: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_lightllm_means_them(cls, data: Any) -> Any:
+        """Stop sequences may be lists of token ids, and an empty schema is none."""
+        if not isinstance(data, dict):
+            return data
+        data = {name: value for name, value in data.items() if (name, value) != ("guided_json", "")}
+        if isinstance(stops := data.get("stop_sequences"), list) and stops and isinstance(stops[0], list):
+            data["stop_id_sequences"] = data.pop("stop_sequences")
+        return data
 
     def form(self) -> Form | None:
         pattern, schema, source = self.regular_constraint, self.guided_json, self.guided_grammar
@@ -47,9 +59,15 @@ class GenerateRequest(GenerationRequest):
         prompt = Prompt(service.tokenizer.encode(self.inputs, "inputs", add_special_tokens=options.add_special_tokens))
         names = FieldNames("inputs", "parameters.max_new_tokens")
         question = options.continuing([prompt], options.max_new_tokens, names, options.form())
-        temperature = options.temperature if options.do_sample else 0.0
-        sampling = replace(question.sampling, temperature=temperature, top_logprobs=0 if self.scored() else None)
-        return replace(question, sampling=sampling)
+        sequences = options.stop_id_sequences
+        service.tokenizer.check_ids([token_id for ids in sequences for token_id in ids], "parameters.stop_sequences")
+        texts = [service.tokenizer.decode(ids) for ids in sequences if len(ids) > 1]
+        return replace(
+            question,
+            sampling=replace(question.sampling, top_logprobs=0 if self.scored() else None),
+            stop_ids=question.stop_ids | {ids[0] for ids in sequences if len(ids) == 1},
+            stop_strings=(*question.stop_strings, *filter(None, texts)),
+        )
 
     def scored(self) -> bool:
         return self.parameters.return_details

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core import from_json
 
 from pd_master.api.bodies import Schema
-from pd_master.api.dialects.unsupported import Options
+from pd_master.api.dialects.formats import JsonSchema
 from pd_master.chat.conversation import Conversation
 from pd_master.chat.template import Turn
 from pd_master.chat.tools import Toolbox
@@ -22,7 +22,7 @@ _TEXT_KEYS = dict.fromkeys(["text", "input_text", "output_text", "reasoning_text
 def _part_text(part: Any) -> str:
     key = _TEXT_KEYS.get(str(part.get("type"))) if isinstance(part, dict) else None
     if key is None or not isinstance(part.get(key), str):
-        raise ValueError('this model takes only parts of the form {"type": "text", "text": "..."}')
+        raise ValueError('this model takes only text parts, such as {"type": "text", "text": "..."}')
     return str(part[key])
 
 
@@ -91,8 +91,11 @@ class Message(Schema):
 class Function(Schema):
     name: FunctionName
     description: str | None = None
-    parameters: dict[str, Any] | None = None
+    parameters: JsonSchema | None = None
     strict: bool = False
+
+    def as_given(self) -> dict[str, Any]:
+        return self.model_dump(include=set(Function.model_fields), exclude_unset=True)
 
 
 class Tool(Schema):
@@ -114,7 +117,7 @@ def _tool_choice(value: Any) -> Any:
     raise ValueError('must be "none", "auto", "required" or {"type": "function", "function": {"name": "..."}}')
 
 
-class ToolOptions(Options):
+class ToolOptions(Schema):
     tool_choice: Annotated[
         ToolChoice,
         BeforeValidator(_tool_choice, json_schema_input_type=Literal["none", "auto", "required"] | Tool),
@@ -127,9 +130,10 @@ class ToolOptions(Options):
         if len(names) < len(functions):
             raise invalid("tools", "two functions have the same name")
         if choice.mode == "required" and not (names and choice.name in {*names, None}):
-            raise invalid("tool_choice", "it asks for a function that is not among the tools")
-        fields = set(Function.model_fields)
-        tools = [{"type": "function", "function": f.model_dump(include=fields, exclude_unset=True)} for f in functions]
+            raise invalid(
+                "tool_choice", "it needs tools" if not names else "it names a function that is not among the tools"
+            )
+        tools = [{"type": "function", "function": function.as_given()} for function in functions]
         return Toolbox(tools, choice.mode, choice.name, self.parallel_tool_calls)
 
 

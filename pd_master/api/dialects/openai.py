@@ -26,6 +26,7 @@ class StreamOptions(Schema):
 class OpenAIRequest(GenerationRequest, ChoiceOptions):
     max_tokens: NonNegativeInt | None = None
     max_completion_tokens: NonNegativeInt | None = None
+    max_new_tokens: NonNegativeInt | None = None  # lm-evaluation-harness passes on what its tasks say
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs = StructuredOutputs()
     stream: bool = False
@@ -34,7 +35,8 @@ class OpenAIRequest(GenerationRequest, ChoiceOptions):
 
     def limit(self, default: int | None, *, may_be_zero: bool = False) -> tuple[int | None, str]:
         """The most tokens in an answer, and the field that says so."""
-        field = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+        fields = ("max_completion_tokens", "max_tokens", "max_new_tokens")
+        field = next((name for name in fields if getattr(self, name) is not None), "max_tokens")
         max_tokens = getattr(self, field)
         if max_tokens == 0 and not may_be_zero:
             raise invalid(field, "it must be at least 1, except with echo")

@@ -18,7 +18,7 @@ from pd_master.api.dialects.messages import (
     ToolOptions,
 )
 from pd_master.api.dialects.sampling import SamplingOptions, TopCount
-from pd_master.api.dialects.unsupported import Options
+from pd_master.api.dialects.unsupported import Options, unsupported
 from pd_master.chat.conversation import Conversation
 from pd_master.errors import invalid
 from pd_master.question import FieldNames, Question
@@ -41,8 +41,12 @@ def _items(value: Any) -> Any:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
-class FlatTool(Function):
+class _ToolKind(Schema):
     type: Literal["function"]
+
+
+class FlatTool(Function, _ToolKind):
+    """Its type is checked first, so that a built-in tool is not told that it lacks a name."""
 
 
 class TextOptions(Options):
@@ -71,12 +75,10 @@ class ResponsesRequest(GenerationRequest, SamplingOptions, ToolOptions):
     stream: bool = False
 
     def question(self, service: Service) -> Question:
-        for name, value in (
-            ("reasoning.effort", self.reasoning.effort),
-            ("prompt", (self.model_extra or {}).get("prompt")),
-        ):
-            if value is not None:
-                raise invalid(name, "Baton does not implement this parameter", "unsupported_parameter")
+        if self.reasoning.effort is not None:
+            raise unsupported("reasoning.effort")
+        if "prompt" in (self.model_extra or {}):
+            raise unsupported("prompt")
         turns = [message.turn() for message in self._messages()]
         conversation = Conversation(turns, self.toolbox([*self.tools]), self.chat_template_kwargs, field_name="input")
         form = only_form(self.text.format.form("text.format"), *self.structured_outputs.forms())

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, NonNegativeInt
+from pydantic import AliasChoices, BeforeValidator, Field, NonNegativeInt
 
 from common.sampling import Sampling
 from pd_master.api.dialects.unsupported import Options
@@ -20,7 +20,7 @@ def _listed(value: Any) -> Any:
 
 
 _StopString = Annotated[str, Field(min_length=1, max_length=1000)]
-StopStrings = Annotated[
+_StopStrings = Annotated[
     list[_StopString], Field(max_length=64), BeforeValidator(_listed, json_schema_input_type=str | list[str])
 ]
 TopCount = Annotated[int, Field(ge=0, le=20)]
@@ -38,6 +38,7 @@ def _biases(value: Any) -> Any:
 
 
 class SamplingOptions(Options):
+    do_sample: bool = True
     temperature: float = Field(default=1.0, ge=0, le=1e6)
     top_p: float = Field(default=1.0, ge=0, le=1)
     top_k: int = Field(default=0, ge=-1)
@@ -47,8 +48,8 @@ class SamplingOptions(Options):
     frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
     repetition_penalty: float = Field(default=1.0, gt=0)
     logit_bias: Annotated[dict[int, float], BeforeValidator(_biases)] = Field(default={})
-    min_tokens: NonNegativeInt = 0
-    stop: StopStrings = Field(default=[])
+    min_tokens: NonNegativeInt = Field(default=0, validation_alias=AliasChoices("min_tokens", "min_new_tokens"))
+    stop: _StopStrings = Field(default=[], validation_alias=AliasChoices("stop", "stop_sequences"))
     stop_token_ids: list[int] = Field(default=[], max_length=1024)
     ignore_eos: bool = False
     skip_special_tokens: bool = True
@@ -58,7 +59,7 @@ class SamplingOptions(Options):
         self, prompts: list[Prompt], max_tokens: int | None, names: FieldNames, form: Form | None
     ) -> Question:
         sampling = Sampling(
-            temperature=self.temperature,
+            temperature=self.temperature if self.do_sample else 0.0,
             top_k=self.top_k if 0 < self.top_k < 2**31 else 0,
             top_p=self.top_p,
             seed=(self.seed or 0) % 2**64,
@@ -95,8 +96,9 @@ class SamplingOptions(Options):
         grammar, field = layout.grammar(form, service.tokenizer)
         prompt = Prompt(conversation.encode(text, service.tokenizer))
         question = self.continuing([prompt], max_tokens, names._replace(grammar=field), None)
-        sampling = replace(question.sampling, grammar=grammar)
-        return replace(question, sampling=sampling, layout=layout, continues_prompt=conversation.continue_final_message)
+        return replace(
+            question.with_grammar(grammar), layout=layout, continues_prompt=conversation.continue_final_message
+        )
 
     def top_count(self) -> int | None:
         """How many alternatives each token's score lists; None if the client wants no scores."""
