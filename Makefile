@@ -16,8 +16,9 @@ $(INSTALLED): pyproject.toml constraints.txt
 serve: install
 	@exec $(BIN)/baton serve $(ARGS)
 
+# Two workers, since a test mostly waits for processes to start.
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 # The clients are large and disagree with constraints.txt, so they get their own environment.
 .venv-interop/installed: pyproject.toml

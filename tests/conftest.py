@@ -9,9 +9,11 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")
-def cache_dir(tmp_path_factory):
+def cache_dir(tmp_path_factory, worker_id):
     """Empty at the start of each run, and shared by all its processes, so that kernels are compiled once."""
-    folder = tmp_path_factory.mktemp("cache")
+    own = tmp_path_factory.getbasetemp()
+    folder = (own if worker_id == "master" else own.parent) / "cache"
+    folder.mkdir(exist_ok=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("BATON_CACHE_DIR", str(folder))
         yield folder
