@@ -14,7 +14,7 @@ import httpx
 
 from benchmarks.cluster import serving
 
-ROUNDS, STREAMS, NEW_TOKENS = 7, 16, 64
+ROUNDS, STREAMS, NEW_TOKENS = 13, 16, 32
 
 _TEXT, _NUMBER = {"type": "string"}, {"type": "integer", "minimum": 0}
 _FIELDS = {"name": _TEXT, "age": _NUMBER, "mood": {"enum": ["calm", "busy"]}, "story": _TEXT}
