@@ -19,11 +19,10 @@ class Transcript:
         self._scored = [ScoredToken(log.prompt[0], None, 0)] if question.sampling.top_logprobs is not None else []
         markers = set(map(tokenizer.backend.token_to_id, question.layout.markers))
         hidden_ids = tokenizer.special_ids if question.skip_special_tokens else frozenset()
-        if markers & hidden_ids:
+        if markers & hidden_ids:  # otherwise all prompts share the one set
             hidden_ids -= markers
         before = log.prompt if question.continues_prompt else ()
         start = len(self._quote.text) if self._quote else 0
-        self._only_echo = log.max_length == len(log.prompt)
         self._open = {
             choice: _ChoiceText(question, index, log, Detokenizer(tokenizer.backend, before, hidden_ids), start)
             for choice, index in enumerate(self._indices)
@@ -33,7 +32,7 @@ class Transcript:
         """The prompt, for each choice, once all the scores that it needs are in."""
         if self._quote is None or 0 < len(self._scored) < len(self._log.prompt):
             return []
-        reason: FinishReason | None = "length" if self._only_echo else None
+        reason: FinishReason | None = "length" if self._log.max_length == len(self._log.prompt) else None
         return [Delta(index, self._quote.text, [], self._scored, reason) for index in self._indices]
 
     def add(self, item: Token | PromptScores) -> list[Delta]:

@@ -35,10 +35,11 @@ class ChatTemplate:
         self.invites_reasoning = reasoning.OPENER in str(pretrained.chat_template)
         self.shows_system = _PROBE in self._try([{"role": "system", "content": _PROBE}, _USER])
         calling = self._try(_CALLING)
+        written = _format_in(calling)
         # How the template writes earlier calls and their results, if it does so in a way that Baton can read.
-        self.call_format: CallFormat | None = _format_in(calling) if "probe_result" in calling else None
+        self.call_format: CallFormat | None = written if "probe_result" in calling else None
         # A template with a format of its own would ask the model for calls that Baton cannot read.
-        unreadable = _PROBE in calling and _format_in(calling) is None
+        unreadable = _PROBE in calling and written is None
         self.shows_tools = _PROBE in self._try([_USER], tools=[_TOOL]) and not unreadable
 
     def check_arguments(self, arguments: dict[str, Any]) -> None:
