@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install serve test test-interop lint format bench bench-api constraints
+.PHONY: install serve test test-interop chaos simulate lint format bench bench-api bench-failover constraints
 
 install: $(INSTALLED)
 
@@ -29,6 +29,15 @@ test: lint
 test-interop: .venv-interop/installed
 	.venv-interop/bin/pytest tests/interop $(ARGS)
 
+CHAOS_S ?= 600
+chaos: install
+	$(BIN)/python -m tests.chaos $(CHAOS_S)
+
+SEED ?= 0
+SEEDS ?= 100000
+simulate: install
+	$(BIN)/python -m tests.simulation $(SEED) $(SEEDS)
+
 lint: install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -36,6 +45,7 @@ lint: install
 	$(BIN)/lint-imports --no-logo
 
 format: install
+	$(BIN)/ruff format
 	$(BIN)/ruff check --fix --quiet
 	$(BIN)/ruff format
 
@@ -46,6 +56,9 @@ bench: install
 bench-api: install
 	$(BIN)/python -m benchmarks.steering
 	$(BIN)/python -m benchmarks.sizes
+
+bench-failover: install
+	$(BIN)/python -m benchmarks.failover
 
 # Pins what is in .venv. Which CUDA libraries torch needs, if any, is left to torch.
 constraints:

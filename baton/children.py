@@ -6,64 +6,84 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from time import monotonic
 from typing import Self
 
 from baton import lifeline
 
-_STOP_TIMEOUT_S = 5.0
+_GOODBYE_S = 5.0
+
+
+@dataclass(frozen=True, eq=False)
+class Child:
+    command: str
+    arguments: Sequence[str]
+    environment: Mapping[str, str]
+    inherited: Sequence[int] = ()  # file descriptors
 
 
 @dataclass(frozen=True)
 class Exit:
-    command: str
+    child: Child
+    status: int
     reason: str  # one sentence
 
 
 class Children:
     def __init__(self) -> None:
-        self._running: dict[socket.socket, tuple[str, subprocess.Popen[bytes]]] = {}
-
-    def __len__(self) -> int:
-        return len(self._running)
+        self._running: dict[socket.socket, tuple[Child, subprocess.Popen[bytes]]] = {}
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """The master goes last, and so has told its clients what happened by the time it goes."""
-        deadline = monotonic() + _STOP_TIMEOUT_S
-        for line, (_command, process) in reversed(self._running.items()):
-            process.terminate()
-            try:
-                process.wait(max(0, deadline - monotonic()))
-            except subprocess.TimeoutExpired:
-                process.kill()
-                process.wait()
+        for _child, process in self._running.values():
+            process.kill()
+        for line, (_child, process) in self._running.items():
+            process.wait()
             line.close()
         self._running.clear()
 
-    def start(self, command: str, arguments: Sequence[str], inherit: Sequence[int] = ()) -> None:
+    def start(self, child: Child) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "baton", command, *arguments],  # -P: the current folder shadows nothing
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "baton",
+                    child.command,
+                    *child.arguments,
+                ],  # -P: the folder shadows nothing
                 stdin=subprocess.DEVNULL,
-                env=os.environ | {lifeline.VARIABLE: str(theirs.fileno())},
-                pass_fds=[theirs.fileno(), *inherit],
+                env={**os.environ, **child.environment, lifeline.VARIABLE: str(theirs.fileno())},
+                pass_fds=[theirs.fileno(), *child.inherited],
                 start_new_session=True,  # Ctrl-C reaches only the launcher
             )
-        self._running[ours] = command, process
+        self._running[ours] = child, process
+
+    def stop(self, child: Child, grace_s: float) -> None:
+        """Gives it that long to finish its work, and a moment more to tell its clients if it has not."""
+        for process in [process for each, process in self._running.values() if each is child]:
+            process.terminate()  # first, since a child that is still starting ends quietly on this one
+            try:
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(grace_s)
+            finally:
+                process.send_signal(signal.SIGINT)
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(_GOODBYE_S)
 
     def next_exit(self, timeout_s: float | None) -> Exit | None:
         ended, _, _ = select.select(self._running, [], [], timeout_s)
         if not ended:
             return None
-        command, process = self._running.pop(ended[0])
+        child, process = self._running.pop(ended[0])
         with ended[0] as line, line.makefile(errors="replace") as last_words:
             reason = last_words.read()
         status = process.wait()
         how = f"was ended by a signal ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
-        return Exit(command, reason or f"The {command} process {how}.")
+        return Exit(child, status, reason or f"The {child.command} process {how}.")

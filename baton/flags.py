@@ -3,10 +3,13 @@
 import dataclasses
 import functools
 import inspect
+import os
 from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
+
+from common.errors import SetupError
 
 
 def flag_name(field_name: str) -> str:
@@ -25,7 +28,9 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**values: Any) -> None:
         for name, group in groups.items():
-            values[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
+            values[name] = group(
+                **{field.name: _value(field, values.pop(field.name)) for field in dataclasses.fields(group)}
+            )
         command(**values)
 
     flat = [p.replace(kind=inspect.Parameter.KEYWORD_ONLY) for p in parameters if p.name not in groups]
@@ -36,11 +41,13 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def to_arguments(*groups: Any) -> list[str]:
-    """The command line that gives these settings."""
+    """The command line that gives these settings, but for the secrets: any user can read it."""
     arguments = []
     for group in groups:
         for field in dataclasses.fields(group):
             value = getattr(group, field.name)
+            if field.metadata.get("secret"):
+                continue
             if field.metadata.get("positional"):
                 arguments.append(str(value))
             elif value is True:
@@ -50,8 +57,27 @@ def to_arguments(*groups: Any) -> list[str]:
     return arguments
 
 
+def to_environment(*groups: Any) -> dict[str, str]:
+    """The variables that give the secrets among these settings."""
+    fields = [(field, getattr(group, field.name)) for group in groups for field in dataclasses.fields(group)]
+    return {variable_name(field.name): value for field, value in fields if field.metadata.get("secret") and value}
+
+
+def checked_secret(name: str, value: str | None) -> str | None:
+    """An empty one, as from a file that is missing, must not pass for none. One read from a file ends in a newline."""
+    text = os.environ.get(variable_name(name)) if value is None else value
+    if text is not None and not (text.strip() and text.strip().isascii() and text.strip().isprintable()):
+        raise SetupError(f"{flag_name(name)} and {variable_name(name)} must be printable ASCII, and not empty.")
+    return text and text.strip()
+
+
+def _value(field: dataclasses.Field[Any], value: Any) -> Any:
+    return checked_secret(field.name, value) if field.metadata.get("secret") else value
+
+
 def _parameter(field: dataclasses.Field[Any], group: Any) -> inspect.Parameter:
     options = {**field.metadata, "envvar": variable_name(field.name), "show_envvar": False}
+    options.pop("secret", None)
     if options.pop("positional", False):
         flag = typer.Argument(**options, metavar=field.name.upper())
     else:

@@ -1,8 +1,8 @@
 """What a master and a node say to each other over `/pd_register`.
 
-A node opens with `Register` and is answered with `Welcome`, or with a close frame that gives the
-reason. From then on the master sends `Continue`, `Drop` and `Abort`, and the node sends a `Report` after
-each step and, as its heartbeat, while nothing happens.
+Once both have proved the cluster token, the master sends its `Greeting`. The node's `Register` is answered
+with `Welcome`, or with a close frame that gives the reason. From then on the master sends orders, and the
+node sends a `Report` after each step and, as its heartbeat, while nothing happens.
 """
 
 from dataclasses import dataclass
@@ -16,6 +16,7 @@ from common.settings import HandoffMode
 from common.wire import Codec
 
 REGISTER_PATH = "/pd_register"
+DRAIN_PATH = "/cluster/drain"
 REFUSED_CLOSE_CODE = 4000
 # A `Continue` spends at most eight bytes on a token, so this fits a context of eight million.
 MAX_MESSAGE_BYTES = 64 << 20
@@ -62,7 +63,7 @@ class NodeInfo:
     max_tokens: PositiveInt  # the longest token log that the node can hold
     max_sequences: PositiveInt
     pipeline: tuple[tuple[str, ...], ...]  # the devices of each stage
-    kv_address: Address | None = None  # where the node accepts KV
+    kv_address: Address  # where the node accepts KV
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +80,8 @@ class Load:
     running: int = 0  # sequences in the engine, waiting ones included
     waiting: int = 0
     transfers: int = 0
-    # What incoming handoffs may take in all, the leases that they already have included.
+    draining: bool = False  # the node wants to leave
+    # What this master's incoming transfers may take in all, the leases that they already have included.
     room_pages: int = 0
     room_sequences: int = 0
     # Totals since the node's boot.
@@ -127,10 +129,13 @@ class PromptScores:
 
 @dataclass(frozen=True, slots=True)
 class KvStatus:
-    """How a handoff stands. `busy` is a lack of room, which passes; `broken` is any other failure."""
+    """How a transfer stands.
+
+    `busy` is a lack of room, which passes. `empty` means that a move found no KV, and `broken` is any other failure.
+    """
 
     attempt: Attempt
-    state: Literal["receiving", "ready", "busy", "broken"]
+    state: Literal["receiving", "ready", "busy", "empty", "broken"]
     size_bytes: int = 0
     transport: Transport | None = None
     kind: Literal["kv_status"] = "kv_status"
@@ -170,9 +175,15 @@ class Report:
 
 
 @dataclass(frozen=True, slots=True)
-class Welcome:
+class Greeting:
     master: str  # the master's boot id
+    kind: Literal["greeting"] = "greeting"
+
+
+@dataclass(frozen=True, slots=True)
+class Welcome:
     heartbeat_s: float
+    timeout_s: float  # a master that is silent for so long counts as dead
     kind: Literal["welcome"] = "welcome"
 
 
@@ -208,6 +219,11 @@ class Continue:
     kind: Literal["continue"] = "continue"
 
     @property
+    def resumes(self) -> bool:
+        """Whether a client has seen the start of an answer, and now waits for the rest."""
+        return any(choice.token_ids for choice in self.choices)
+
+    @property
     def stem(self) -> tuple[int, ...]:
         """What the logs of all choices begin with."""
         columns = map(set, zip(*(choice.token_ids for choice in self.choices), strict=False))
@@ -231,8 +247,27 @@ class Abort:
     kind: Literal["abort"] = "abort"
 
 
-Order: TypeAlias = Annotated[Continue | Drop | Abort, Field(discriminator="kind")]
+@dataclass(frozen=True, slots=True)
+class Move:
+    """Go on with the attempt, and meanwhile send a copy of its KV to the node that will run its successor."""
 
+    attempt: Attempt
+    successor: Attempt
+    address: Address
+    timeout_s: float
+    kind: Literal["move"] = "move"
+
+
+@dataclass(frozen=True, slots=True)
+class Drain:
+    """Ask every master to take its work away, and exit once they have."""
+
+    kind: Literal["drain"] = "drain"
+
+
+Order: TypeAlias = Annotated[Continue | Drop | Abort | Move | Drain, Field(discriminator="kind")]
+
+GREETING = Codec[Greeting](Greeting)
 REGISTER = Codec[Register](Register)
 REPORT = Codec[Report](Report)
 WELCOME = Codec[Welcome](Welcome)

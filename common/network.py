@@ -1,12 +1,16 @@
 """Addresses as people type them, and sockets that listen on them."""
 
 import errno
+import ipaddress
 import socket
 from urllib.parse import urlsplit
 
 from common.errors import SetupError
 from common.messages import Address
-from common.settings import NodeSettings
+from common.settings import NodeSettings, SecuritySettings
+
+# A peer that takes no byte for this long is cut off: a client that never reads again holds nothing for ever.
+_STALL_TIMEOUT_MS = 600_000
 
 
 def kv_addresses(settings: NodeSettings) -> tuple[Address, Address]:
@@ -29,18 +33,32 @@ def _parse_address(text: str, flag: str) -> Address:
     raise SetupError(f"{flag} takes HOST or HOST:PORT, not {text!r}.")
 
 
-def listen(address: Address, flag: str) -> socket.socket:
-    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+def is_loopback(host: str) -> bool:
     try:
-        return socket.create_server(address, family=family, backlog=2048)
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def listen(address: Address, flag: str, security: SecuritySettings) -> socket.socket:
+    """Every port of Baton's is opened here, so none is opened to strangers by mistake."""
+    try:
+        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        hosts = {str(found[4][0]) for found in socket.getaddrinfo(address.host or "0.0.0.0", None, family)}
+        if not (security.cluster_token or security.insecure or all(map(is_loopback, hosts))):
+            raise SetupError(f"Other machines could reach {address.host!r}; give --cluster-token, or --insecure.")
+        listener = socket.create_server(address, family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise SetupError(f"Port {address.port} on {address.host} is in use; pick another with {flag}.") from error
-        reason = str(error.strerror).partition(" (while")[0]
+        reason = str(getattr(error, "strerror", "it is no host name")).partition(" (while")[0]
         raise SetupError(f"Cannot listen on host {address.host!r}, port {address.port}: {reason}.") from error
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALL_TIMEOUT_MS)
+    return listener
 
 
-def url_of(listener: socket.socket) -> str:
-    """A URL at which this machine reaches the listener."""
+def local_address(listener: socket.socket) -> Address:
+    """Where this machine reaches the listener."""
     host, port, *_ = listener.getsockname()
-    return f"http://{Address({'0.0.0.0': '127.0.0.1', '::': '::1'}.get(host, host), port)}"
+    return Address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)

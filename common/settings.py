@@ -16,6 +16,11 @@ def setting(default: T, description: str, **flag: Any) -> T:
     return field(default=default, metadata={"help": description, **flag})
 
 
+def secret(description: str) -> str | None:
+    """A field that is never printed, and reaches a child process through its environment."""
+    return field(default=None, repr=False, metadata={"help": description, "secret": True, "metavar": "SECRET"})
+
+
 class HandoffMode(StrEnum):
     DECODE_FIRST = "decode-first"
     PREFILL_FIRST = "prefill-first"
@@ -55,7 +60,7 @@ class LogLevel(StrEnum):
 
 @dataclass(frozen=True)
 class ModelSettings:
-    """For every process."""
+    """For every process that knows the model."""
 
     model: str = setting(DEFAULT_MODEL, "A Hugging Face model name or a folder.", positional=True)
     revision: str | None = setting(None, "Branch, tag or commit of the model.")
@@ -66,9 +71,40 @@ class ModelSettings:
 
 
 @dataclass(frozen=True)
+class SecuritySettings:
+    """For every process."""
+
+    cluster_token: str | None = secret("The secret that all of a cluster's processes share.")
+    insecure: bool = setting(False, "Listen beyond loopback even without a cluster token.")
+    tls_ca: Path | None = setting(None, "Certificates to trust for https URLs, in PEM. Default: the system's.")
+
+
+@dataclass(frozen=True)
+class TlsSettings:
+    """For a process that serves HTTP."""
+
+    tls_cert: Path | None = setting(None, "Serve https with this certificate chain, in PEM.")
+    tls_key: Path | None = setting(None, "The certificate's private key, if it is in a file of its own.")
+
+
+@dataclass(frozen=True)
+class DiscoverySettings:
+    config_server: str | None = setting(None, "Where masters announce themselves and nodes find them.", metavar="URL")
+
+
+@dataclass(frozen=True)
+class ConfigServerSettings:
+    host: str = setting("127.0.0.1", "Address to listen on.")
+    port: int = setting(8500, "Port to listen on; 0 takes a free one.", min=0, max=65535)
+    log_level: LogLevel = setting(LogLevel.INFO, "How much to log.")
+
+
+@dataclass(frozen=True)
 class MasterSettings:
     host: str = setting("127.0.0.1", "Address to listen on.")
     port: int = setting(8000, "Port to listen on; 0 takes a free one.", min=0, max=65535)
+    api_key: str | None = secret("What clients must send as their bearer token.")
+    announce_url: str | None = setting(None, "This master's URL on the config server. Default: where it listens.")
     served_model_name: str | None = setting(None, "The model's name in the API. Default: MODEL.")
     chat_template: str | None = setting(None, "A Jinja file, or its text, to use in place of the model's template.")
     allowed_origins: str | None = setting(None, "Web origins whose pages may call the API, with commas between; or *.")
@@ -76,6 +112,8 @@ class MasterSettings:
     selector: SelectorName = setting(SelectorName.LEAST_LOAD, "How a request's nodes are chosen.")
     node_timeout: float = setting(10.0, "Seconds of silence after which a node counts as dead.", min=0.1)
     handoff_timeout: float = setting(30.0, "Seconds of silence after which a KV transfer is given up.", min=0.1)
+    failover_timeout: float = setting(30.0, "Seconds that a stream waits when no node is left for it.", min=0)
+    shutdown_timeout: float = setting(30.0, "Seconds that running requests have to finish after SIGTERM.", min=0)
     max_queued_requests: int = setting(4096, "Requests that may wait to start; more get 429.", min=1)
 
 
@@ -95,6 +133,7 @@ class NodeSettings:
     kv_transport: TransportChoice = setting(TransportChoice.AUTO, "auto is shm on one host and tcp between hosts.")
     advertise: str = setting("127.0.0.1", "Where other nodes reach this one to send KV.", metavar="HOST[:PORT]")
     kv_listen: str | None = setting(None, "Where to listen for KV. Default: --advertise.", metavar="HOST[:PORT]")
+    drain_timeout: float = setting(30.0, "Seconds after which a draining node exits, whatever it still has.", min=0)
     cache_dir: Path | None = setting(None, "For compiled kernels and packed weights. Default: ~/.cache/baton.")
 
     @property

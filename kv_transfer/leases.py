@@ -6,14 +6,16 @@ claims it or is aborted. Chunks name their lease, and one that has ended takes n
 never lands in pages that have gone to someone else.
 """
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import xxhash
 
-from common.messages import Attempt, Continue, KvStatus, Transport
+from common.messages import Attempt, KvStatus, Transport
+from kv_transfer.cargo import Stretch, stretches
 from kv_transfer.manifest import Manifest
-from kv_transfer.protocol import Commit, Prefix, Reserve, Verdict
+from kv_transfer.protocol import Commit, Contents, Reserve, Verdict
 from model_engine.cache.block_table import BlockTable
 from model_engine.cache.pool import Pool
 
@@ -21,8 +23,9 @@ from model_engine.cache.pool import Pool
 @dataclass(eq=False)
 class Lease:
     id: str
-    prefix: Prefix
-    table: BlockTable
+    contents: Contents
+    tables: list[BlockTable]  # one for each prefix
+    awaited: deque[Stretch]
     received_bytes: int = 0
     checksum: xxhash.xxh3_128 = field(default_factory=xxhash.xxh3_128)
     transport: Transport | None = None
@@ -37,62 +40,66 @@ class Leases:
         allocate: Callable[[int], BlockTable | None],
         report: Callable[[KvStatus], None],
     ) -> None:
-        self._manifest = manifest
+        self.manifest = manifest
         self._pool = pool
         self._allocate = allocate
         self._report = report
         self.by_attempt: dict[Attempt, Lease] = {}
 
     def reserve(self, lease_id: str, request: Reserve) -> Verdict:
-        attempt = request.prefix.attempt
-        if request.manifest != self._manifest:
+        contents = request.contents
+        if request.manifest != self.manifest:
             return Verdict("refused", reason="the two nodes hold different models")
-        if attempt in self.by_attempt:
+        if contents.attempt in self.by_attempt:
             return Verdict("refused", reason="the attempt has a lease already")
-        table = self._allocate(request.prefix.length + 1)  # one more, for the first step
-        if table is None:
+        lengths = [prefix.length for prefix in contents.prefixes]
+        shared_tokens = min(contents.stem_tokens, *lengths) // self._pool.page_size * self._pool.page_size
+        if not (tables := self._tables_for(lengths, shared_tokens)):
             return Verdict("busy")
-        self.by_attempt[attempt] = Lease(lease_id, request.prefix, table)
-        self._report(KvStatus(attempt, "receiving"))
-        return Verdict("granted", lease_id)
+        awaited = deque(stretches(request, tables, shared_tokens))
+        self.by_attempt[contents.attempt] = Lease(lease_id, contents, tables, awaited)
+        self._report(KvStatus(contents.attempt, "receiving"))
+        return Verdict("granted", lease_id, shared_tokens)
 
     def write(self, lease_id: str, chunk: memoryview, transport: Transport) -> None:
         """Takes the stream's next chunk. One that does not fit is dropped, and the commit then fails."""
-        if (lease := self._uncommitted(lease_id)) is None:
+        if (lease := self._uncommitted(lease_id)) is None or not lease.awaited:
             return
-        position_bytes = self._manifest.position_bytes
-        left_bytes = lease.prefix.length * position_bytes - lease.received_bytes
-        if len(chunk) <= left_bytes and len(chunk) % position_bytes == 0:
-            start = lease.received_bytes // position_bytes
-            self._pool.write_positions(lease.table, start, start + len(chunk) // position_bytes, chunk)
-        elif left_bytes == 0 and len(chunk) == self._manifest.slot_bytes:
-            self._pool.write_slot(lease.table, chunk)
+        table, positions = lease.awaited[0]
+        count, rest = divmod(len(chunk), self.manifest.position_bytes)
+        if positions is None and len(chunk) == self.manifest.slot_bytes:
+            self._pool.write_slot(table, chunk)
+        elif positions is not None and 0 < count <= len(positions) and not rest:
+            self._pool.write_positions(table, positions.start, positions.start + count, chunk)
         else:
             return
+        lease.awaited.popleft()
+        if positions and positions[count:]:
+            lease.awaited.appendleft(Stretch(table, positions[count:]))
         lease.received_bytes += len(chunk)
         lease.checksum.update(chunk)
         lease.transport = transport
-        self._report(KvStatus(lease.prefix.attempt, "receiving"))
+        self._report(KvStatus(lease.contents.attempt, "receiving"))
 
     def commit(self, request: Commit) -> Verdict:
         if (lease := self._uncommitted(request.lease)) is None:
             return Verdict("busy", reason="the lease has ended")
         checks = {
-            "prefix": request.prefix == lease.prefix,
-            "length": lease.received_bytes == self._manifest.size_bytes(lease.prefix.length),
+            "prefix": request.contents == lease.contents,
+            "length": not lease.awaited,
             "checksum": request.checksum == lease.checksum.hexdigest(),
         }
         for name, passed in checks.items():
             if not passed:
-                self.release(lease.prefix.attempt)
+                self.release(lease.contents.attempt)
                 return Verdict("refused", reason=f"the {name} of what arrived is wrong")
         lease.committed = True
-        self._report(KvStatus(lease.prefix.attempt, "ready", lease.received_bytes, lease.transport))
+        self._report(KvStatus(lease.contents.attempt, "ready", lease.received_bytes, lease.transport))
         return Verdict("committed")
 
     def cancel(self, lease_id: str) -> None:
         if lease := self._uncommitted(lease_id):
-            self.release(lease.prefix.attempt)
+            self.release(lease.contents.attempt)
 
     def revoke_youngest(self) -> bool:
         for attempt, lease in reversed(self.by_attempt.items()):
@@ -102,17 +109,29 @@ class Leases:
                 return True
         return False
 
-    def claim(self, order: Continue) -> Lease | None:
-        """Hands over the attempt's lease, if it is committed and holds the start of this very log."""
-        lease = self.by_attempt.get(order.attempt)
-        if lease is not None and lease.committed and lease.prefix.begins(order):
-            return self.by_attempt.pop(order.attempt)
-        self.release(order.attempt)
+    def claim(self, attempt: Attempt) -> Lease | None:
+        """Hands over the attempt's lease, with the duty to release its tables, if it is committed."""
+        if attempt in self.by_attempt and self.by_attempt[attempt].committed:
+            return self.by_attempt.pop(attempt)
+        self.release(attempt)
         return None
 
     def release(self, attempt: Attempt) -> None:
         if lease := self.by_attempt.pop(attempt, None):
-            lease.table.release()
+            for table in lease.tables:
+                table.release()
+
+    def _tables_for(self, lengths: list[int], shared_tokens: int) -> list[BlockTable]:
+        """All or none. Each has room for one more token, for the first step."""
+        tables: list[BlockTable] = []
+        for length in lengths:
+            table = tables[0].branch(shared_tokens, length + 1) if tables else self._allocate(length + 1)
+            if table is None:
+                while tables:
+                    tables.pop().release()
+                break
+            tables.append(table)
+        return tables
 
     def _uncommitted(self, lease_id: str) -> Lease | None:
         return next((lease for lease in self.by_attempt.values() if lease.id == lease_id and not lease.committed), None)

@@ -10,7 +10,7 @@ _CHUNK_BYTES = 4 << 20
 
 @dataclass(frozen=True, slots=True)
 class Manifest:
-    """The stream is one record for each position, in order, and then the slot's record if there is one."""
+    """A prefix travels as one record for each position, in order, and then the slot's record if there is one."""
 
     fingerprint: Fingerprint
     state: tuple[StateSpec, ...]
@@ -30,6 +30,3 @@ class Manifest:
     @property
     def max_chunk_bytes(self) -> int:
         return max(self.chunk_positions * self.position_bytes, self.slot_bytes)
-
-    def size_bytes(self, length: int) -> int:
-        return length * self.position_bytes + self.slot_bytes

@@ -1,7 +1,8 @@
 """What a sender and a receiver of KV say to each other.
 
-A handoff has two connections to the receiver's one port, told apart by their first byte. The control
-connection carries three rpyc calls, and the data connection the KV itself:
+A transfer has two connections to the receiver's one port, told apart by their first byte. On each, both
+ends then prove the cluster token. The control connection carries three rpyc calls, and the data connection
+the KV itself:
 
     reserve(Reserve) -> granted | busy | refused
     ... chunks on the data connection ...
@@ -9,14 +10,15 @@ connection carries three rpyc calls, and the data connection the KV itself:
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
-from common.messages import Attempt, Continue
+from common.messages import Attempt
 from common.prefix_hash import prefix_hash
 from common.wire import Codec
 from kv_transfer.manifest import Manifest
+from model_engine.sequence import Sequence
 
 CONTROL, DATA = b"C", b"D"
 MAX_MESSAGE_BYTES = 1 << 20
@@ -24,32 +26,40 @@ MAX_MESSAGE_BYTES = 1 << 20
 
 @dataclass(frozen=True, slots=True)
 class Prefix:
-    """Whose KV this is."""
+    """The start of one choice's log."""
 
-    attempt: Attempt
+    choice: int
     length: PositiveInt
     hash: str
 
     @classmethod
-    def of(cls, order: Continue, length: int) -> "Prefix":
-        return cls(order.attempt, length, prefix_hash(order.stem[:length], order.cache_salt))
+    def of(cls, sequence: Sequence, length: int) -> "Prefix":
+        return cls(sequence.choice, length, prefix_hash(sequence.token_ids[:length], sequence.cache_salt))
 
-    def begins(self, order: Continue) -> bool:
-        """Whether the log of each choice starts with this prefix, and has a token after it to compute."""
-        shortest = len(order.prompt) + min(len(choice.token_ids) for choice in order.choices)
-        return self.length < shortest and self.length <= len(order.stem) and self == Prefix.of(order, self.length)
+    def begins(self, sequence: Sequence) -> bool:
+        """Whether the log starts with this prefix, and has a token after it to compute."""
+        return self.length < len(sequence.token_ids) and self.hash == Prefix.of(sequence, self.length).hash
+
+
+@dataclass(frozen=True, slots=True)
+class Contents:
+    """Whose KV this is. A handoff has one prefix, and a move one for each choice that has gone its own way."""
+
+    attempt: Attempt
+    prefixes: Annotated[tuple[Prefix, ...], Field(min_length=1)]
+    stem_tokens: NonNegativeInt = 0  # the prefixes are the same this far
 
 
 @dataclass(frozen=True, slots=True)
 class Reserve:
-    prefix: Prefix
+    contents: Contents
     manifest: Manifest
 
 
 @dataclass(frozen=True, slots=True)
 class Commit:
     lease: str
-    prefix: Prefix
+    contents: Contents
     checksum: str
 
 
@@ -62,6 +72,7 @@ class Cancel:
 class Verdict:
     outcome: Literal["granted", "committed", "busy", "refused"]
     lease: str = ""
+    shared_tokens: NonNegativeInt = 0  # of a grant: the positions that only the first prefix need bring
     reason: str = ""
 
 

@@ -8,18 +8,16 @@ import threading
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
-from common.messages import Transport
+from common.cluster_token import ClusterToken
+from common.messages import Address, Transport
 from common.settings import TransportChoice
-from common.wire import ProtocolError
 from kv_transfer import protocol, rpc, sockets, transports
 from kv_transfer.leases import Leases
-from kv_transfer.manifest import Manifest
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_GREETING_TIMEOUT_S = 10.0
 _MAX_CONNECTIONS = 2048
 
 
@@ -33,15 +31,23 @@ class Receiver(socketserver.ThreadingTCPServer):
     daemon_threads = True
 
     def __init__(
-        self, listener: socket.socket, leases: Leases, loop: StepLoop, manifest: Manifest, transport: TransportChoice
+        self,
+        listener: socket.socket,
+        advertised: Address,
+        leases: Leases,
+        loop: StepLoop,
+        *,
+        transport: TransportChoice,
+        token: ClusterToken,
     ) -> None:
         super().__init__(listener.getsockname(), socketserver.BaseRequestHandler, bind_and_activate=False)
         self.socket.close()
         self.socket = listener
+        self._advertised = advertised
         self._leases = leases
         self._loop = loop
-        self._max_chunk_bytes = manifest.max_chunk_bytes
         self._transport = transport
+        self._token = token
         self._connections = threading.Semaphore(_MAX_CONNECTIONS)
 
     def start(self) -> None:
@@ -60,16 +66,11 @@ class Receiver(socketserver.ThreadingTCPServer):
             self._connections.release()
 
     def _serve(self, connection: socket.socket) -> None:
-        sockets.tune(connection)
-        connection.settimeout(_GREETING_TIMEOUT_S)
-        purpose = sockets.receive(connection, 1)
-        connection.settimeout(None)  # a sender is rightly silent while it computes, and the master watches it
-        if purpose == protocol.CONTROL:
+        kind = sockets.greet(connection, self._advertised, (protocol.CONTROL, protocol.DATA), self._token)
+        if kind == protocol.CONTROL:
             self._serve_control(connection)
-        elif purpose == protocol.DATA:
-            transports.receive_chunks(connection, self._transport, self._max_chunk_bytes, self._deliver)
         else:
-            raise ProtocolError("the peer is not a Baton node")
+            transports.receive_chunks(connection, self._transport, self._leases.manifest.max_chunk_bytes, self._deliver)
 
     def _serve_control(self, connection: socket.socket) -> None:
         granted: list[str] = []

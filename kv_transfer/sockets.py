@@ -1,22 +1,49 @@
-"""Blocking sockets, read in exact amounts."""
+"""Blocking sockets between two nodes that have proved the cluster token, read in exact amounts."""
 
 import socket
+from collections.abc import Container
 
+from common.cluster_token import ANSWER_BYTES, CHALLENGE_BYTES, PROOF_BYTES, Challenger, ClusterToken, Respondent
 from common.messages import Address
+from common.wire import ProtocolError
+
+_GREETING_TIMEOUT_S = 10.0
 
 
-def dial(address: Address, purpose: bytes, timeout_s: float) -> socket.socket:
+def dial(address: Address, kind: bytes, token: ClusterToken, timeout_s: float) -> socket.socket:
     connection = socket.create_connection(address, timeout_s)
     try:
-        tune(connection)
-        connection.sendall(purpose)
-    except OSError:
+        _tune(connection)
+        connection.sendall(kind)
+        respondent = Respondent(token, _purpose(kind, address), bytes(receive(connection, CHALLENGE_BYTES)))
+        connection.sendall(respondent.answer)
+        respondent.check(bytes(receive(connection, PROOF_BYTES)))
+    except BaseException:
         connection.close()
         raise
     return connection
 
 
-def tune(connection: socket.socket) -> None:
+def greet(connection: socket.socket, address: Address, kinds: Container[bytes], token: ClusterToken) -> bytes:
+    """The other end of `dial`, on the node that advertises `address`. Returns the connection's kind."""
+    _tune(connection)
+    connection.settimeout(_GREETING_TIMEOUT_S)
+    if (kind := bytes(receive(connection, 1))) not in kinds:
+        raise ProtocolError("the peer is not a Baton node")
+    challenger = Challenger(token, _purpose(kind, address))
+    connection.sendall(challenger.challenge)
+    challenger.check(bytes(receive(connection, ANSWER_BYTES)))
+    connection.sendall(challenger.proof())
+    connection.settimeout(None)  # a sender is rightly silent while it computes, and the master watches it
+    return kind
+
+
+def _purpose(kind: bytes, address: Address) -> bytes:
+    """With the address, so that whoever takes a dead node's port cannot pass its callers on to a live one."""
+    return b"kv " + kind + str(address).encode()
+
+
+def _tune(connection: socket.socket) -> None:
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
 

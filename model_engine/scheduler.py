@@ -52,10 +52,12 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         """A sequence that brings its own table runs at once. Any other waits for one."""
-        assert sequence.attempt not in self.sequences
         assert sequence.uncomputed > 0
         assert sequence.max_length - 1 <= self.space.capacity_tokens
-        self.sequences[sequence.attempt] = {member.choice: member for member in (sequence, *sequence.followers)}
+        choices = self.sequences.setdefault(sequence.attempt, {})
+        for member in (sequence, *sequence.followers):
+            assert member.choice not in choices
+            choices[member.choice] = member
         (self.waiting if sequence.table is None else self.running).append(sequence)
         self._branch(sequence)
 

@@ -25,6 +25,7 @@ class Sequence:
     stop_ids: frozenset[int]
     rules: list[Rule]
     stem_tokens: int
+    cache_salt: str
     followers: list["Sequence"] = field(default_factory=list)
     unscored: range = range(0)  # the prompt's positions that still need a score
     table: BlockTable | None = None
@@ -47,6 +48,7 @@ class Sequence:
                 stop_ids=order.stop_ids,
                 rules=rules,
                 stem_tokens=stem_tokens,
+                cache_salt=order.cache_salt,
             )
             for choice, rules in zip(order.choices, rules_of(order, matcher), strict=True)
         )

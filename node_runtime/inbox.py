@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
-from queue import SimpleQueue
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 T = TypeVar("T")
+
+_LONGEST_WAIT_S = 1.0  # a signal that lands on another thread is handled only when this one wakes
 
 
 class Inbox:
@@ -24,6 +27,7 @@ class Inbox:
     def run_pending(self, *, wait: bool) -> None:
         """Runs the tasks that are there now, so that a flood of them cannot hold up the next step."""
         if wait:
-            self._tasks.get()()
+            with suppress(Empty):
+                self._tasks.get(timeout=_LONGEST_WAIT_S)()
         for _ in range(self._tasks.qsize()):
             self._tasks.get()()

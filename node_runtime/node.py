@@ -1,11 +1,11 @@
 """The step loop, the one thread that changes the engine."""
 
+import threading
 from dataclasses import replace
-from typing import NoReturn
 
 from llguidance import LLTokenizer
 
-from common.messages import Abort, Continue, Drop, Failed, Load, Order, Started
+from common.messages import Abort, Continue, Drain, Drop, Failed, Load, Move, Order, Started
 from model_engine.step import Span
 from node_runtime.intake import Intake
 from node_runtime.role import Role
@@ -18,10 +18,16 @@ class Node:
         self.outbox = role.workplace.outbox
         self._engine = role.workplace.engine
         self._intake = Intake(role, vocabulary, self._fail)
+        self.draining = threading.Event()
 
-    def run(self) -> NoReturn:
+    @property
+    def drained(self) -> bool:
+        """A master hangs up on a draining node once it has taken its work away."""
+        return self.draining.is_set() and not self.outbox.masters
+
+    def run(self) -> None:
         worked = False
-        while True:
+        while not self.drained:
             self.inbox.run_pending(wait=not worked)
             worked = self.step()
 
@@ -48,6 +54,10 @@ class Node:
                 self.outbox.heartbeat_due = True  # after a busy answer, the master waits for a fresh report
             case Drop():
                 self._intake.drop(order)
+            case Move():
+                self.role.departures.start(order)
+            case Drain():
+                self.draining.set()
             case Continue() if reason := self._objection_to(order):
                 self._fail(Failed(order.attempt, reason))
             case Continue():
@@ -56,13 +66,21 @@ class Node:
     def forget(self, master: str) -> None:
         """Frees the work of a master whose link is lost."""
         self.outbox.detach(master)
-        for attempt in self.role.attempts() | self._intake.pending.keys():
+        for attempt in sorted(self.role.attempts() | self._intake.pending.keys()):
             if attempt.master == master:
                 self._intake.abort(attempt)
 
-    def load(self) -> Load:
+    def load_for(self, master: str) -> Load:
         load, pending = self.role.load(), len(self._intake.pending)
-        return replace(load, running=load.running + pending, waiting=load.waiting + pending)
+        room_pages, room_sequences = self.role.arrivals.room_for(master)
+        return replace(
+            load,
+            running=load.running + pending,
+            waiting=load.waiting + pending,
+            draining=self.draining.is_set(),
+            room_pages=room_pages,
+            room_sequences=room_sequences,
+        )
 
     def _fail(self, failure: Failed) -> None:
         self._intake.abort(failure.attempt)
@@ -94,4 +112,4 @@ class Node:
             self._report()
 
     def _report(self) -> None:
-        self.outbox.flush(self.load())
+        self.outbox.flush(self.load_for)

@@ -1,6 +1,6 @@
 """What the node has to tell each master, gathered into one report a step."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, KeysView
 
 from common.messages import Event, Load, PromptScores, Report
 
@@ -9,28 +9,30 @@ class Outbox:
     def __init__(self) -> None:
         self._links: dict[str, Callable[[Report], None]] = {}
         self._events: dict[str, list[Event]] = {}
-        self._last_load: Load | None = None
-        # Set by the link's timer. Only the step loop sends, so a stuck engine falls silent.
+        self._last_loads: dict[str, Load] = {}
+        # Set by the links' timers. Only the step loop sends, so a stuck engine falls silent.
         self.heartbeat_due = False
+
+    @property
+    def masters(self) -> KeysView[str]:
+        return self._links.keys()
 
     def attach(self, master: str, send: Callable[[Report], None]) -> None:
         self._links[master] = send
-        self._last_load = None
 
     def detach(self, master: str) -> None:
         del self._links[master]
-
-    def reaches(self, master: str) -> bool:
-        return master in self._links
+        self._last_loads.pop(master, None)
 
     def add(self, event: Event) -> None:
         self._events.setdefault(event.attempt.master, []).append(event)
 
-    def flush(self, load: Load) -> None:
-        is_news = self.heartbeat_due or load != self._last_load
-        self.heartbeat_due, self._last_load = False, load
+    def flush(self, load_for: Callable[[str], Load]) -> None:
+        due, self.heartbeat_due = self.heartbeat_due, False
         for master, send in self._links.items():
-            if is_news or master in self._events:
+            load = load_for(master)
+            if due or master in self._events or load != self._last_loads.get(master):
+                self._last_loads[master] = load
                 for events in _portions(self._events.get(master, [])):
                     send(Report(load, events))
         self._events.clear()

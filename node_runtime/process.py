@@ -4,33 +4,56 @@ import gc
 import logging
 import os
 import secrets
+import signal
 import socket
 import threading
+import time
+from functools import partial
 from typing import NoReturn
-from urllib.parse import urlsplit
 
 from common.checkpoint import Checkpoint
+from common.cluster_token import ClusterToken
+from common.discovery import ConfigServer
+from common.endpoint import Endpoint
 from common.grammars import grammar_vocabulary
-from common.messages import NodeInfo
-from common.settings import ModelSettings, NodeSettings
+from common.messages import Address, NodeInfo
+from common.network import is_loopback, kv_addresses, listen
+from common.settings import ModelSettings, NodeSettings, SecuritySettings
+from kv_transfer.receiver import Receiver
+from kv_transfer.sender import Sender
 from model_engine.engine import load_engine
 from node_runtime.inbox import Inbox
-from node_runtime.master_link import MasterLink, registration_url
+from node_runtime.masters import Masters
 from node_runtime.node import Node
 from node_runtime.outbox import Outbox
-from node_runtime.role import Role, Workplace
+from node_runtime.role import Role
+from node_runtime.workplace import Workplace
 
 log = logging.getLogger(__name__)
 
 
-def run_node(role_type: type[Role], master_url: str, model: ModelSettings, settings: NodeSettings) -> NoReturn:
+def run_node(
+    role_type: type[Role],
+    masters: list[Endpoint],
+    config_server: Endpoint | None,
+    model: ModelSettings,
+    settings: NodeSettings,
+    security: SecuritySettings,
+) -> NoReturn:
     threading.excepthook = _end_process
-    url = registration_url(master_url)
+    advertised, local = kv_addresses(settings)
+    listener = listen(local, "--advertise or --kv-listen", security)
+    kv_address = Address(advertised.host, advertised.port or listener.getsockname()[1])
+    peers = filter(None, [*masters, config_server])
+    if is_loopback(kv_address.host) and not all(is_loopback(peer.address.host) for peer in peers):
+        log.warning("nodes on other hosts cannot send KV to %s; give this node --advertise", kv_address)
+
     log.info("loading %s", model.model)
-    checkpoint = Checkpoint(model)
+    checkpoint, token = Checkpoint(model), ClusterToken(security.cluster_token)
     engine = load_engine(checkpoint, settings)
-    vocabulary = grammar_vocabulary(checkpoint, checkpoint.load_tokenizer())
-    role = role_type(Workplace(engine, settings, Inbox(), Outbox()))
+    create_sender = partial(Sender, transport=settings.kv_transport, token=token)
+    role = role_type(Workplace(engine, Inbox(), Outbox(), create_sender))
+    node = Node(role, grammar_vocabulary(checkpoint, checkpoint.load_tokenizer()))
     info = NodeInfo(
         id=f"{role.name}-{secrets.token_hex(4)}",
         role=role.name,
@@ -42,20 +65,29 @@ def run_node(role_type: type[Role], master_url: str, model: ModelSettings, setti
         max_tokens=engine.max_tokens,
         max_sequences=settings.max_num_seqs,
         pipeline=((settings.device,),),
-        kv_address=role.kv_address,
+        kv_address=kv_address,
     )
-    if role.kv_address and _is_loopback(role.kv_address.host) and not _is_loopback(urlsplit(url).hostname):
-        log.warning("prefill nodes on other hosts cannot reach %s; give this node --advertise", role.kv_address)
     log.info("%s is ready, with KV for %s tokens", info.id, f"{engine.scheduler.space.capacity_tokens:,}")
-    node = Node(role, vocabulary)
     gc.collect()  # the tokenizer, which only the grammars' vocabulary needed
     gc.freeze()  # or each full collection would walk all that was imported, while every stream waits
-    MasterLink(url, info, node).start()
+
+    signal.signal(signal.SIGTERM, lambda *_: node.inbox.post(node.draining.set))
+    threading.Thread(target=_limit_drain, args=(node, settings.drain_timeout), name="drain", daemon=True).start()
+    Receiver(
+        listener, kv_address, role.arrivals.leases, node.inbox, transport=settings.kv_transport, token=token
+    ).start()
+    Masters(masters, ConfigServer(config_server, token) if config_server else None, token, info, node).start()
     node.run()
+    log.info("drained")
+    os._exit(0)  # without waiting for a thread that still dials or compiles
 
 
-def _is_loopback(host: str | None) -> bool:
-    return host in ("localhost", "::1") or str(host).startswith("127.")
+def _limit_drain(node: Node, timeout_s: float) -> NoReturn:
+    node.draining.wait()
+    log.info("draining")
+    time.sleep(timeout_s)
+    log.warning("leaving after --drain-timeout; the masters continue what is left on other nodes")
+    os._exit(0)
 
 
 def _end_process(crash: threading.ExceptHookArgs) -> NoReturn:

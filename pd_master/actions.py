@@ -43,6 +43,11 @@ class FailedOver:
 
 
 @dataclass(frozen=True, slots=True)
+class Moved:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
 class HandoffBroke:
     pass
 
@@ -52,5 +57,5 @@ class PrefilledLocally:
     pass
 
 
-Fact: TypeAlias = Transferred | FailedOver | HandoffBroke | PrefilledLocally
+Fact: TypeAlias = Transferred | FailedOver | Moved | HandoffBroke | PrefilledLocally
 Action: TypeAlias = Send | Disconnect | Deliver | Fact

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from time import monotonic
 from typing import NoReturn
 
-from common.messages import Order, PromptScores, Register, Report, Token
+from common.messages import Drain, Order, Register, Report, Welcome
 from common.settings import MasterSettings
 from pd_master.actions import Deliver, Disconnect, Send
 from pd_master.dispatcher import Dispatcher
@@ -16,32 +16,21 @@ from pd_master.generation import Generation
 from pd_master.metrics import Metrics
 from pd_master.registry import Member
 from pd_master.token_log import TokenLog
+from pd_master.token_stream import TokenStream
 
 log = logging.getLogger(__name__)
 
-
-class TokenStream:
-    """What the nodes add to one request's logs, each item with the time at which it came.
-
-    The logs' lengths bound the queue.
-    """
-
-    def __init__(self, generations: list[Generation]) -> None:
-        self.generations = {generation.log: generation for generation in generations}
-        self.deliveries: asyncio.Queue[tuple[Deliver, float]] = asyncio.Queue()
-
-    async def next(self) -> tuple[TokenLog, Token | PromptScores, float]:
-        delivery, at = await self.deliveries.get()
-        if isinstance(delivery.item, RequestError):
-            raise delivery.item
-        return delivery.generation.log, delivery.item, at
+_SHORTEST_MASTER_TIMEOUT_S = 5.0  # a node that gave up a busy master too soon would lose all its streams
 
 
 class Cluster:
     def __init__(self, dispatcher: Dispatcher, settings: MasterSettings, metrics: Metrics) -> None:
         self.boot_id = dispatcher.boot_id
         self.registry = dispatcher.registry
-        self.heartbeat_s = min(1.0, settings.node_timeout / 5)
+        self.require_room = dispatcher.require_room
+        self.welcome = Welcome(
+            min(1.0, settings.node_timeout / 5), max(settings.node_timeout, _SHORTEST_MASTER_TIMEOUT_S)
+        )
         self._dispatcher = dispatcher
         self._metrics = metrics
         self._streams: dict[Generation, TokenStream] = {}
@@ -56,7 +45,7 @@ class Cluster:
         """Leaving the block, for whatever reason, frees the logs' work on every node."""
         with self._acting():
             generations = self._dispatcher.submit(token_logs, monotonic())
-            stream = TokenStream(generations)
+            stream = TokenStream(generations, self._resume)
             self._streams |= dict.fromkeys(generations, stream)
         try:
             yield stream
@@ -70,9 +59,24 @@ class Cluster:
         with self._acting():
             self._dispatcher.close(generation, choice)
 
+    def fail_all(self, error: RequestError) -> None:
+        with self._acting():
+            self._dispatcher.cancel(list(self._streams), error)
+
+    async def drain(self, node_id: str) -> None:
+        """Returns once the node has left."""
+        if (member := next((member for member in self.registry if member.info.id == node_id), None)) is None:
+            known = ", ".join(member.info.id for member in self.registry) or "none"
+            raise RequestError(404, "node_not_found", f"There is no node {node_id!r:.100}; there are: {known}.", "node")
+        self._orders[member].put_nowait(Drain())
+        while member in self.registry:  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+        if not member.load.draining:
+            raise RequestError(503, "node_lost", f"{node_id} was lost before it began to drain.")
+
     @contextmanager
     def membership(self, registration: Register) -> Iterator[tuple[Member, asyncio.Queue[Order | None]]]:
-        """Keeps a node in the cluster, and gives its orders. None among them means that it was declared dead."""
+        """Keeps a node in the cluster, and gives its orders. None among them means that it is no member any more."""
         member = Member(registration.node, registration.load, monotonic())
         with self._acting():
             self._dispatcher.join(member)
@@ -95,24 +99,32 @@ class Cluster:
     async def keep_time(self) -> NoReturn:
         while True:
             before = monotonic()
-            await asyncio.sleep(self.heartbeat_s)
+            await asyncio.sleep(self.welcome.heartbeat_s)
             # After a stall of our own, the nodes' silence is only their reports lying unread.
-            if monotonic() - before < 2 * self.heartbeat_s:
+            if monotonic() - before < 2 * self.welcome.heartbeat_s:
                 with self._acting():
                     self._dispatcher.tick(monotonic())
+
+    def _resume(self, generations: list[Generation]) -> None:
+        with self._acting():
+            self._dispatcher.resume(generations)
 
     @contextmanager
     def _acting(self) -> Iterator[None]:
         try:
             yield
         finally:
+            unread: list[Generation] = []
             for action in self._dispatcher.take_actions():
                 match action:
                     case Deliver(generation):
-                        self._streams[generation].deliveries.put_nowait((action, monotonic()))
+                        unread += self._streams[generation].put(action)
                     case Send(member, order):
                         self._orders[member].put_nowait(order)
                     case Disconnect(member):
                         self._orders[member].put_nowait(None)
                     case _:
                         self._metrics.count(action)
+            if unread:
+                with self._acting():
+                    self._dispatcher.pause(unread)

@@ -6,16 +6,27 @@ earlier attempt still says can reach a client.
 """
 
 import itertools
-from collections import OrderedDict
 
 from common.messages import Abort, Attempt, Drop, Event, Failed, Handoff, KvStatus, PromptScores, Report, Started, Token
 from common.settings import MasterSettings
-from pd_master.actions import Action, Deliver, Disconnect, FailedOver, HandoffBroke, PrefilledLocally, Send, Transferred
-from pd_master.errors import RequestError, unenforceable
+from pd_master.actions import (
+    Action,
+    Deliver,
+    Disconnect,
+    FailedOver,
+    HandoffBroke,
+    Moved,
+    PrefilledLocally,
+    Send,
+    Transferred,
+)
+from pd_master.backlog import Backlog
+from pd_master.errors import RequestError, unavailable, unenforceable
 from pd_master.generation import Generation
+from pd_master.moves import Moves, Passage
 from pd_master.phases import Phase, Trigger
 from pd_master.registry import Member, Registry
-from pd_master.routing import Route, find_route
+from pd_master.routing import Candidates, Route
 from pd_master.selectors import Selector
 from pd_master.token_log import TokenLog
 
@@ -30,14 +41,14 @@ class Dispatcher:
         self._select = select
         self._log_ids = itertools.count()
         self._generations: dict[int, Generation] = {}
-        self._queue: OrderedDict[Generation, None] = OrderedDict()
-        self._unstarted: set[Generation] = set()  # their attempt is in this queue or in a node's
+        self._backlog = Backlog()
+        self._moves = Moves(select, settings.handoff_timeout)
         self._kv_deadlines: dict[Generation, float] = {}
         self._actions: list[Action] = []
 
     @property
     def queued(self) -> int:
-        return len(self._unstarted)
+        return len(self._backlog)
 
     def take_actions(self) -> list[Action]:
         actions, self._actions = self._actions, []
@@ -45,15 +56,17 @@ class Dispatcher:
 
     # From clients.
 
-    def submit(self, logs: list[TokenLog], now: float) -> list[Generation]:
-        """The logs of one request, which are all taken or all refused."""
+    def require_room(self) -> None:
         if self.queued >= self._settings.max_queued_requests:
             raise RequestError(429, "queue_full", "The queue is full; try again shortly.")
+
+    def submit(self, logs: list[TokenLog], now: float) -> list[Generation]:
+        """The logs of one request, which are all taken or all refused."""
+        self.require_room()
         generations = [Generation(log, Attempt(self.boot_id, next(self._log_ids), 0), queued_at=now) for log in logs]
         for generation in generations:
             self._generations[generation.id] = generation
-            self._unstarted.add(generation)
-            self._queue[generation] = None
+            self._backlog.add(generation)
         self._dispatch()
         return generations
 
@@ -66,17 +79,36 @@ class Dispatcher:
         elif generation.phase is Phase.RUNNING and generation.route is not None:
             self._actions.append(Send(generation.route.writer, Drop(generation.attempt, choice)))
 
-    def cancel(self, generations: list[Generation]) -> None:
+    def cancel(self, generations: list[Generation], error: RequestError | None = None) -> None:
         for generation in generations:
             if generation.phase is not Phase.ENDED:
-                self._end(generation)
+                self._end(generation, error)
+        self._dispatch()
+
+    def pause(self, generations: list[Generation]) -> None:
+        """Takes them off their nodes until they are resumed."""
+        for generation in generations:
+            if generation.route is not None:
+                self._set_back(generation)
+            if generation.phase is Phase.QUEUED:
+                generation.fire(Trigger.PAUSE)
+                generation.stranded_at = None
+                self._backlog.discard(generation)
+        self._dispatch()
+
+    def resume(self, generations: list[Generation]) -> None:
+        for generation in generations:
+            if generation.phase is Phase.PAUSED:
+                generation.fire(Trigger.RESUME)
+                self._backlog.add(generation)
         self._dispatch()
 
     # From nodes.
 
     def join(self, member: Member) -> None:
         earlier = [known for known in self.registry if known.info.id == member.info.id]
-        self.registry.add(member)
+        self.registry.add(member, streams_wait=bool(self._generations))
+        self._backlog.recall_stranded()
         self._lose(earlier)  # the node has given up a link that still looked open from here
         self._dispatch()
 
@@ -91,8 +123,11 @@ class Dispatcher:
         member.load, member.heard_at, member.busy = report.load, now, False
         for event in report.events:
             generation = self._generations.get(event.attempt.log)
-            if generation is not None and generation.attempt == event.attempt and generation.id in member.assigned:
+            passage = generation and self._moves.get(generation)
+            if generation and generation.attempt == event.attempt and generation.id in member.assigned:
                 self._handle(generation, member, event, now)
+            elif generation and passage and passage.attempt == event.attempt:
+                self._handle_move(generation, passage, event)
             else:  # an abort can overtake a reservation, so the node may hold something still
                 self._actions.append(Send(member, Abort(event.attempt)))
         self._dispatch()
@@ -104,13 +139,16 @@ class Dispatcher:
         for generation in [generation for generation, deadline in self._kv_deadlines.items() if now > deadline]:
             self._give_up_handoff(generation)
         self._dispatch()
+        for generation in self._backlog.stranded_for(self._settings.failover_timeout, now):
+            which = "node that is large enough" if self.registry.fitting(0) else "prefill, decode or unified node"
+            self._end(generation, unavailable(f"No {which} is left to continue this request."))
 
     def _handle(self, generation: Generation, member: Member, event: Event, now: float) -> None:
         assert generation.route is not None
         match event:
             case Started():
                 member.incoming.pop(generation.id, None)
-                self._unstarted.discard(generation)
+                self._backlog.discard(generation)
                 if generation.started_at is None:
                     generation.started_at = now
             case Token():
@@ -136,6 +174,23 @@ class Dispatcher:
                 self._end(generation, unenforceable(None, event.reason))
             case Failed():
                 self._end(generation, RequestError(500, "generation_failed", f"Generation failed: {event.reason}."))
+
+    def _handle_move(self, generation: Generation, passage: Passage, event: Event) -> None:
+        match event:
+            case KvStatus(state="ready") if generation.log.next_length <= passage.target.info.max_tokens:
+                self._moves.finish(generation)
+                self._abort_attempt(generation)
+                generation.take_over(passage.attempt, passage.target, passage.room)
+                self._actions += [Transferred(event.size_bytes, event.transport), Moved()]
+                self._actions.append(Send(passage.target, generation.order()))
+            case KvStatus(state="busy"):
+                passage.target.busy = True
+                self._actions += self._moves.cancel(generation)
+            case KvStatus(state="broken"):
+                self._actions.append(HandoffBroke())
+                self._set_back(generation)
+            case KvStatus(state="empty" | "ready"):
+                self._set_back(generation)
 
     def _append(self, generation: Generation, token: Token, now: float) -> None:
         if token.choice in generation.log.answers:  # a closed choice runs on until its node hears of it
@@ -167,41 +222,57 @@ class Dispatcher:
 
     def _dispatch(self) -> None:
         """Strictly in order, so that a long log is not passed over for ever."""
-        while self._queue:
-            generation = next(iter(self._queue))
-            try:
-                route = find_route(generation.log, self.registry, self._select, may_hand_off=generation.may_hand_off)
-            except RequestError as error:
-                self._end(generation, error)
+        for member in [member for member in self.registry if member.load.draining]:
+            self._evacuate(member)
+        while generation := self._backlog.head:
+            candidates = Candidates.of(generation.log, self.registry, generation.numerics)
+            if not candidates.writers:
+                self._backlog.strand(generation)
                 continue
-            if route is None:
+            generation.stranded_at = None
+            if (route := candidates.route(generation.log, self._select, may_hand_off=generation.may_hand_off)) is None:
                 return
-            del self._queue[generation]
+            self._backlog.pass_on(generation)
             self._send(generation, route)
 
     def _send(self, generation: Generation, route: Route) -> None:
         generation.follow(route)
         handoff = None
         if route.prefill is not None:
-            assert route.writer.info.kv_address is not None
             handoff = Handoff(route.writer.info.kv_address, self._settings.handoff, self._settings.handoff_timeout)
         elif route.writer.info.role == "decode":
             self._actions.append(PrefilledLocally())
         self._actions.append(Send(route.prefill or route.writer, generation.order(handoff)))
 
+    def _evacuate(self, member: Member) -> None:
+        """A handoff that has begun is left to finish, and so is a log that has nowhere else to go."""
+        for generation in self._work_of([member]):
+            writers = Candidates.of(generation.log, self.registry, generation.numerics).writers
+            if writers and generation in self._backlog:
+                self._set_back(generation)
+            elif generation.phase is Phase.RUNNING and generation.id not in member.incoming:
+                self._actions += self._moves.start(generation, member, writers)
+        if not member.assigned:
+            self._lose([member])
+
     def _lose(self, members: list[Member]) -> None:
         for member in members:
+            for generation in self._moves.towards(member):
+                self._moves.finish(generation)
             self.registry.remove(member)
             self._actions.append(Disconnect(member))
-        # Youngest first, since each goes to the head of the queue.
-        for log_id in sorted({log_id for member in members for log_id in member.assigned}, reverse=True):
-            generation = self._generations[log_id]
+        for generation in self._work_of(members):
             generation.losses_since_token += 1
             if generation.losses_since_token >= _MAX_LOSSES_WITHOUT_TOKEN:
                 self._end(generation, RequestError(500, "nodes_lost", "Several nodes were lost while on this request."))
             else:
                 self._actions.append(FailedOver())
                 self._set_back(generation)
+
+    def _work_of(self, members: list[Member]) -> list[Generation]:
+        """Youngest first, since each that is set back goes to the head of the queue."""
+        log_ids = {log_id for member in members for log_id in member.assigned}
+        return [self._generations[log_id] for log_id in sorted(log_ids, reverse=True)]
 
     def _give_up_handoff(self, generation: Generation) -> None:
         generation.may_hand_off = False
@@ -211,17 +282,14 @@ class Dispatcher:
     def _set_back(self, generation: Generation) -> None:
         generation.fire(Trigger.SETBACK)
         self._abort_attempt(generation)
-        generation.attempt = generation.attempt._replace(number=generation.attempt.number + 1)
-        self._unstarted.add(generation)
-        self._queue[generation] = None
-        self._queue.move_to_end(generation, last=False)
+        generation.attempt = generation.new_attempt()
+        self._backlog.add(generation, first=True)
 
     def _end(self, generation: Generation, error: RequestError | None = None) -> None:
         generation.fire(Trigger.END)
         self._abort_attempt(generation)
         del self._generations[generation.id]
-        self._queue.pop(generation, None)
-        self._unstarted.discard(generation)
+        self._backlog.discard(generation)
         if error is not None:
             self._actions.append(Deliver(generation, error))
 
@@ -229,5 +297,6 @@ class Dispatcher:
         for member in generation.route.members if generation.route else []:
             if member in self.registry:
                 self._actions.append(Send(member, Abort(generation.attempt)))
+        self._actions += self._moves.cancel(generation)
         generation.leave_route()
         self._kv_deadlines.pop(generation, None)

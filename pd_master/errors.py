@@ -21,3 +21,7 @@ def unenforceable(param: str | None, reason: str) -> RequestError:
 
 def unavailable(message: str) -> RequestError:
     return RequestError(503, "no_node_available", message)
+
+
+def shutting_down() -> RequestError:
+    return RequestError(503, "shutting_down", "This master is shutting down.")

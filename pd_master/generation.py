@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from common.messages import Attempt, Continue, Handoff, NodeInfo
 from pd_master.phases import Phase, Trigger, next_phase
+from pd_master.registry import Member, Room
 from pd_master.routing import Route
 from pd_master.token_log import TokenLog
 
@@ -18,6 +19,8 @@ class Generation:
     awaited: set[int] = field(default_factory=set)  # the choices for which prefill's token has yet to come
     may_hand_off: bool = True
     losses_since_token: int = 0
+    stranded_at: float | None = None  # since when no node has been left for it
+    _attempts: int = 1
 
     # For the metrics and the request's log line.
     nodes: dict[str, NodeInfo] = field(default_factory=dict)  # by id; the writer is the last of a route's
@@ -28,6 +31,16 @@ class Generation:
     @property
     def id(self) -> int:
         return self.attempt.log
+
+    @property
+    def numerics(self) -> str | None:
+        """Of the nodes that made its tokens, if there are any and they agree."""
+        classes = {node.numerics for node in self.nodes.values()}
+        return classes.pop() if len(classes) == 1 and self.last_token_at is not None else None
+
+    def new_attempt(self) -> Attempt:
+        self._attempts += 1
+        return self.attempt._replace(number=self._attempts - 1)
 
     def outgrows_writer(self, length: int) -> bool:
         """Whether a choice of that length may go on, but not on the node that it is on."""
@@ -49,6 +62,13 @@ class Generation:
         if route.prefill is not None:
             self.awaited = set(self.log.answers)
             route.writer.incoming[self.id] = route.writer.room_for(len(self.log) + 1, len(self.log.answers))
+
+    def take_over(self, attempt: Attempt, writer: Member, room: Room) -> None:
+        """Goes on with a writer to which its KV has been moved."""
+        self.fire(Trigger.SETBACK)
+        self.attempt = attempt
+        self.follow(Route(writer))
+        writer.incoming[self.id] = room
 
     def leave_prefill(self) -> None:
         assert self.route is not None

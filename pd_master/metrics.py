@@ -9,7 +9,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from common.messages import Load, RoleName, Transport
-from pd_master.actions import Fact, FailedOver, HandoffBroke, PrefilledLocally, Transferred
+from pd_master.actions import Fact, FailedOver, HandoffBroke, Moved, PrefilledLocally, Transferred
 from pd_master.dispatcher import Dispatcher
 from pd_master.trace import Trace
 
@@ -37,10 +37,11 @@ class Metrics:
         self._ended = self._counter("requests_ended", "Requests by how they ended.", outcome=_OUTCOMES)
         self._computed = self._counter("tokens_computed", "Tokens run through the model.", role=get_args(RoleName))
         self._preemptions = self._counter("preemptions", "Sequences that lost their pages to older ones.")
-        self._transfers = self._counter("kv_transfers", "Committed handoffs.", transport=get_args(Transport))
-        self._transfer_bytes = self._counter("kv_transfer_bytes", "KV in committed handoffs.")
-        self._broken = self._counter("kv_transfer_failures", "Handoffs that broke or timed out.")
+        self._transfers = self._counter("kv_transfers", "Committed handoffs and moves.", transport=get_args(Transport))
+        self._transfer_bytes = self._counter("kv_transfer_bytes", "KV in committed transfers.")
+        self._broken = self._counter("kv_transfer_failures", "Transfers that broke or timed out.")
         self._failovers = self._counter("failovers", "Token logs taken back from a lost node.")
+        self._moves = self._counter("moves", "Token logs that left a draining node with their KV.")
         self._local_prefills = self._counter("local_prefills", "Token logs that decode computed with no handoff.")
 
     def count(self, fact: Fact) -> None:
@@ -52,6 +53,8 @@ class Metrics:
                 self._broken.inc()
             case FailedOver():
                 self._failovers.inc()
+            case Moved():
+                self._moves.inc()
             case PrefilledLocally():
                 self._local_prefills.inc()
 
@@ -112,7 +115,7 @@ class _Gauges(Collector):
         for name, description in (
             ("running", "Sequences on the node."),
             ("waiting", "Those of them that wait for their turn or for pages."),
-            ("transfers", "Handoffs under way."),
+            ("transfers", "Handoffs and moves under way."),
         ):
             gauge = GaugeMetricFamily(f"baton_node_{name}", description, labels=["node", "role"])
             for member in members:

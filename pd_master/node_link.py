@@ -8,10 +8,12 @@ from typing import NoReturn
 from fastapi import WebSocket, WebSocketDisconnect
 
 from common import messages
-from common.messages import Order, Welcome
+from common.cluster_token import Challenger, ClusterToken
+from common.messages import Greeting, Order, Register
+from common.race import race
 from common.wire import ProtocolError
+from pd_master import web
 from pd_master.cluster import Cluster
-from pd_master.race import race
 from pd_master.registry import Member, Refusal
 
 log = logging.getLogger(__name__)
@@ -20,14 +22,15 @@ _REGISTER_TIMEOUT_S = 10.0
 _CLOSE_REASON_BYTES = 123
 
 
-async def serve_node(link: WebSocket, cluster: Cluster) -> None:
+async def serve_node(link: WebSocket, cluster: Cluster, token: ClusterToken) -> None:
     if "origin" in link.headers:  # only browsers send it, and any page may dial a local port
         await link.close()
         return
     await link.accept()
     with suppress(WebSocketDisconnect, TimeoutError):
         try:
-            registration = messages.REGISTER.decode(await asyncio.wait_for(_receive(link), _REGISTER_TIMEOUT_S))
+            async with asyncio.timeout(_REGISTER_TIMEOUT_S):
+                registration = await _shake_hands(link, cluster, token)
             with cluster.membership(registration) as (member, orders):
                 await _converse(link, cluster, member, orders)
         except (Refusal, ProtocolError) as error:
@@ -36,13 +39,24 @@ async def serve_node(link: WebSocket, cluster: Cluster) -> None:
             await link.close(messages.REFUSED_CLOSE_CODE, reason)
 
 
+async def _shake_hands(link: WebSocket, cluster: Cluster, token: ClusterToken) -> Register:
+    challenger = Challenger(token, messages.REGISTER_PATH.encode())
+    await link.send_bytes(challenger.challenge)
+    challenger.check(await _receive(link))
+    web.trust(link.scope)
+    await link.send_bytes(challenger.proof())
+    await link.send_bytes(messages.GREETING.encode(Greeting(cluster.boot_id)))
+    return messages.REGISTER.decode(await _receive(link))
+
+
 async def _converse(link: WebSocket, cluster: Cluster, member: Member, orders: asyncio.Queue[Order | None]) -> None:
     async def pass_on_orders() -> None:
-        await link.send_bytes(messages.WELCOME.encode(Welcome(cluster.boot_id, cluster.heartbeat_s)))
+        await link.send_bytes(messages.WELCOME.encode(cluster.welcome))
         while (order := await orders.get()) is not None:
             await link.send_bytes(messages.ORDER.encode(order))
             await asyncio.sleep(0)  # one request can make thousands of orders, and sending need not yield
-        log.warning("%s was silent for too long, or came back on a new link", member.info.id)
+        if not member.load.draining:
+            log.warning("%s was silent for too long, or came back on a new link", member.info.id)
 
     async def pass_on_reports() -> NoReturn:
         while True:

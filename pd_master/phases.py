@@ -11,6 +11,7 @@ class Phase(Enum):
     AWAITING_KV = auto()  # prefill's token is in, for every choice
     AWAITING_TOKEN = auto()  # decode has the KV
     RUNNING = auto()  # one node writes all the rest
+    PAUSED = auto()  # its client does not read
     ENDED = auto()
 
 
@@ -19,12 +20,19 @@ class Trigger(Enum):
     RUN = auto()
     TOKEN = auto()
     KV_READY = auto()
-    SETBACK = auto()  # a broken handoff, or a node that is busy, lost or too small
+    SETBACK = auto()  # a broken handoff, or a node that is busy, lost, leaving or too small
+    PAUSE = auto()
+    RESUME = auto()
     END = auto()
 
 
 _TRANSITIONS = {
-    Phase.QUEUED: {Trigger.HAND_OFF: Phase.PREFILLING, Trigger.RUN: Phase.RUNNING, Trigger.END: Phase.ENDED},
+    Phase.QUEUED: {
+        Trigger.HAND_OFF: Phase.PREFILLING,
+        Trigger.RUN: Phase.RUNNING,
+        Trigger.PAUSE: Phase.PAUSED,
+        Trigger.END: Phase.ENDED,
+    },
     Phase.PREFILLING: {
         Trigger.TOKEN: Phase.AWAITING_KV,
         Trigger.KV_READY: Phase.AWAITING_TOKEN,
@@ -34,6 +42,7 @@ _TRANSITIONS = {
     Phase.AWAITING_KV: {Trigger.KV_READY: Phase.RUNNING, Trigger.SETBACK: Phase.QUEUED, Trigger.END: Phase.ENDED},
     Phase.AWAITING_TOKEN: {Trigger.TOKEN: Phase.RUNNING, Trigger.SETBACK: Phase.QUEUED, Trigger.END: Phase.ENDED},
     Phase.RUNNING: {Trigger.TOKEN: Phase.RUNNING, Trigger.SETBACK: Phase.QUEUED, Trigger.END: Phase.ENDED},
+    Phase.PAUSED: {Trigger.RESUME: Phase.QUEUED, Trigger.END: Phase.ENDED},
     Phase.ENDED: {},
 }
 

@@ -1,53 +1,78 @@
 """A master process, from its settings to its event loop."""
 
+import asyncio
 import gc
 import logging
 import random
 import secrets
+import signal
 import socket
 
 import prometheus_client
-import uvicorn
 import uvloop
 
 from common.checkpoint import Checkpoint
-from common.messages import MAX_MESSAGE_BYTES
-from common.network import url_of
-from common.settings import MasterSettings
+from common.cluster_token import ClusterToken
+from common.discovery import ConfigServer
+from common.endpoint import Endpoint
+from common.messages import Address
+from common.network import local_address
+from common.race import race
+from common.settings import MasterSettings, TlsSettings
 from pd_master.api.app import create_app
 from pd_master.chat.template import ChatTemplate
 from pd_master.cluster import Cluster
 from pd_master.dispatcher import Dispatcher
+from pd_master.errors import shutting_down
 from pd_master.metrics import Metrics
-from pd_master.race import race
 from pd_master.registry import Registry
 from pd_master.selectors import create_selector
 from pd_master.service import Service
 from pd_master.text.tokenizer import Tokenizer
+from pd_master.web import WebServer, stop_signals
 
 log = logging.getLogger(__name__)
 
-_SHUTDOWN_GRACE_S = 2
-_KEEP_ALIVE_S = 75  # longer than clients and proxies keep an idle connection, so they never reuse a closing one
 
-
-def run_master(checkpoint: Checkpoint, settings: MasterSettings, listener: socket.socket, expected_nodes: int) -> None:
+def run_master(
+    checkpoint: Checkpoint,
+    settings: MasterSettings,
+    tls: TlsSettings,
+    token: ClusterToken,
+    listener: socket.socket,
+    config_server: Endpoint | None,
+    expected_nodes: int,
+) -> signal.Signals:
+    """Returns the signal that ended it."""
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+    secure = tls.tls_cert is not None
+    announced = Endpoint(Address(*listener.getsockname()[:2]), secure)
+    if settings.announce_url is not None:
+        announced = Endpoint.parse(settings.announce_url, "--announce-url")
     service = create_service(checkpoint, settings)
-    config = uvicorn.Config(
-        create_app(service, expected_nodes, settings.allowed_origins),
-        lifespan="off",
-        log_config=None,
-        access_log=False,
-        timeout_keep_alive=_KEEP_ALIVE_S,
-        timeout_graceful_shutdown=_SHUTDOWN_GRACE_S,
-        ws_max_size=MAX_MESSAGE_BYTES,
-        ws_per_message_deflate=False,
-        ws_ping_interval=None,  # the nodes' heartbeats say more
-    )
+    server = WebServer(create_app(service, settings, token, expected_nodes), tls)
+
+    async def serve() -> signal.Signals:
+        announcing = [ConfigServer(config_server, token).announce(announced)] if config_server else []
+        async with server.running(listener):
+            return await race(
+                _until_stopped(service, settings.shutdown_timeout), service.cluster.keep_time(), *announcing
+            )
+
     gc.freeze()  # or each full collection would walk all that was imported, while every stream waits
-    log.info("listening at %s; waiting for nodes", url_of(listener))
-    uvloop.run(race(uvicorn.Server(config).serve([listener]), service.cluster.keep_time()))
+    log.info("listening at %s; waiting for nodes", Endpoint(local_address(listener), secure))
+    return uvloop.run(serve())
+
+
+async def _until_stopped(service: Service, timeout_s: float) -> signal.Signals:
+    """SIGTERM gives running requests time to finish. SIGINT does not, and nor does a second signal."""
+    signals = stop_signals()
+    first = await signals.get()
+    if first is signal.SIGTERM and service.door.inside:
+        log.info("shutting down once %d running requests have finished", service.door.inside)
+    await race(service.door.close(), signals.get(), asyncio.sleep(timeout_s if first is signal.SIGTERM else 0))
+    service.cluster.fail_all(shutting_down())
+    return first
 
 
 def create_service(checkpoint: Checkpoint, settings: MasterSettings) -> Service:

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import NamedTuple
 
 from common.choices import awaited_width
-from common.messages import Load, NodeInfo, RoleName
+from common.messages import Load, NodeInfo
 
 _REMEDIES = {
     "config": "give it the master's MODEL and --revision",
@@ -37,21 +37,28 @@ class Member:
     # It has just turned a handoff away, so its last report promises too much.
     busy: bool = False
 
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.info.page_size)
+
     def room_for(self, tokens: int, choices: int) -> Room:
         """Each further choice takes a page of its own. More than the node has means all of it."""
-        pages = -(-tokens // self.info.page_size) + choices - 1
+        pages = self.pages_for(tokens) + choices - 1
         return Room(min(pages, self.load.pages.total), min(choices, self.info.max_sequences))
 
     def has_room_for(self, tokens: int, choices: int) -> bool:
-        needed = self.room_for(tokens, awaited_width(choices, self.info.max_sequences))
-        pages, sequences = map(sum, zip(needed, *self.incoming.values(), strict=True))
+        return self.has(self.room_for(tokens, awaited_width(choices, self.info.max_sequences)))
+
+    def has(self, room: Room) -> bool:
+        pages, sequences = map(sum, zip(room, *self.incoming.values(), strict=True))
         return not self.busy and pages <= self.load.room_pages and sequences <= self.load.room_sequences
 
 
 class Registry:
     def __init__(self, config_digest: str, tokenizer_digest: str) -> None:
-        self._expected = {"config": config_digest, "tokenizer": tokenizer_digest}
+        self._own = {"config": config_digest, "tokenizer": tokenizer_digest}
+        self._shared = self._own  # the master has no weights, so it takes those and their precision from the nodes
         self._members: list[Member] = []
+        self._was_whole = False
         self.most_members = 0
 
     def __iter__(self) -> Iterator[Member]:
@@ -60,29 +67,39 @@ class Registry:
     def __len__(self) -> int:
         return len(self._members)
 
-    def add(self, member: Member) -> None:
-        """The master has no weights, so those and their precision are held to the nodes that are there."""
-        expected = asdict(self._members[0].info.fingerprint) if self._members else self._expected
-        for name, value in asdict(member.info.fingerprint).items():
+    def add(self, member: Member, *, streams_wait: bool = False) -> None:
+        """The weights may change only when there is neither a node nor a stream of the old ones."""
+        fingerprint = asdict(member.info.fingerprint)
+        expected = self._shared if self._members or streams_wait else self._own
+        for name, value in fingerprint.items():
             if value != expected.get(name, value):
                 raise Refusal(f"mismatch in {name}; {_REMEDIES[name]}")
-        if member.info.role == "decode" and member.info.kv_address is None:
-            raise Refusal("a decode node needs an address for KV")
+        self._shared = fingerprint
         self._members.append(member)
+        self._was_whole = self._was_whole or not self.missing_roles
         self.most_members = max(self.most_members, len({known.info.id for known in self}))
 
     def remove(self, member: Member) -> None:
         self._members.remove(member)
 
-    def fitting(self, tokens: int, *roles: RoleName) -> list[Member]:
-        return [member for member in self if member.info.role in roles and member.info.max_tokens >= tokens]
+    def fitting(self, tokens: int) -> list[Member]:
+        """The nodes that take new work of that length."""
+        return [member for member in self if not member.load.draining and member.info.max_tokens >= tokens]
 
     @property
     def missing_roles(self) -> list[str]:
-        present = {member.info.role for member in self}
-        return [] if "unified" in present else [role for role in ("prefill", "decode") if role not in present]
+        """What new requests must wait for: both roles at the start, and after that any node."""
+        present = {member.info.role for member in self.fitting(0)}
+        if "unified" in present or (present and self._was_whole):
+            return []
+        return [role for role in ("prefill", "decode") if role not in present]
 
     @property
     def max_tokens(self) -> int:
         """The longest log that some node could finish."""
-        return max((member.info.max_tokens for member in self.fitting(0, "decode", "unified")), default=0)
+        return max((member.info.max_tokens for member in writers_among(self.fitting(0))), default=0)
+
+
+def writers_among(members: list[Member]) -> list[Member]:
+    """Those that write answers. Prefill nodes do so only for want of others."""
+    return [member for member in members if member.info.role != "prefill"] or members

@@ -6,13 +6,15 @@ from contextlib import contextmanager
 from common.messages import Token
 from pd_master.best_of import best_of
 from pd_master.chat.template import ChatTemplate
-from pd_master.cluster import Cluster, TokenStream
+from pd_master.cluster import Cluster
+from pd_master.door import Door
 from pd_master.errors import RequestError, unavailable
 from pd_master.grammar.checker import GrammarChecker
 from pd_master.metrics import Metrics
 from pd_master.question import Delta, FinishReason, Question
 from pd_master.text.tokenizer import Tokenizer
 from pd_master.token_log import TokenLog
+from pd_master.token_stream import TokenStream
 from pd_master.trace import Trace
 from pd_master.transcript import Transcript
 
@@ -27,6 +29,7 @@ class Service:
         self.cluster = cluster
         self.metrics = metrics
         self.grammars = GrammarChecker(tokenizer.vocabulary)
+        self.door = Door()
 
     @property
     def context_tokens(self) -> int:

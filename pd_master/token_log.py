@@ -27,6 +27,10 @@ class TokenLog:
         return len(self.prompt) + max(map(len, self.answers.values()), default=0)
 
     @property
+    def next_length(self) -> int:
+        return min(len(self) + 1, self.max_length)
+
+    @property
     def complete(self) -> bool:
         return not self.answers and not self.unscored
 

@@ -1,14 +1,11 @@
 """One prompt on its way through a prefill node."""
 
-from collections.abc import Callable
-
-from common.messages import Continue, Handoff
+from common.messages import Handoff
 from common.settings import HandoffMode
-from kv_transfer.protocol import Prefix, Reserve
-from kv_transfer.sender import Milestone, Sender
+from kv_transfer.protocol import Contents, Prefix
 from model_engine.cache.block_table import BlockTable
 from model_engine.sequence import Sequence
-from node_runtime.role import Workplace
+from node_runtime.workplace import Notify, Workplace
 
 
 class Export:
@@ -18,13 +15,7 @@ class Export:
     """
 
     def __init__(
-        self,
-        order: Continue,
-        handoff: Handoff,
-        sequence: Sequence,
-        table: BlockTable,
-        workplace: Workplace,
-        notify: Callable[[Milestone], None],
+        self, handoff: Handoff, sequence: Sequence, table: BlockTable, workplace: Workplace, notify: Notify
     ) -> None:
         self.destination = handoff.address
         self.length = sequence.stem_tokens
@@ -33,8 +24,8 @@ class Export:
         self._scheduler = workplace.engine.scheduler
         self._sequence = sequence
         self._choices = [sequence, *sequence.followers]
-        request = Reserve(Prefix.of(order, self.length), workplace.manifest)
-        self._sender = Sender(handoff, request, workplace.engine.pool, table, workplace.settings.kv_transport, notify)
+        contents = Contents(sequence.attempt, (Prefix.of(sequence, self.length),))
+        self._sender = workplace.sender(contents, [table], handoff, notify)
         self.computing = False
         self._sending = False
 
@@ -62,8 +53,7 @@ class Export:
             self._send()
 
     def release(self) -> None:
-        self._sender.cancel()
-        self._table.release()
+        self._sender.release()
 
     def _send(self) -> None:
         if not self._sending:

@@ -1,7 +1,7 @@
 """Adds "export the KV, stop after one token" to the engine.
 
 Orders wait here, holding nothing, until the engine is about to run out of work. So decode's pages are
-reserved just before they are filled, however long the queue is.
+reserved just before they are filled, however long the queue is. Streams that were under way go first.
 """
 
 from dataclasses import replace
@@ -11,7 +11,8 @@ from common.messages import Attempt, Continue, Drop, KvStatus, Load
 from kv_transfer.sender import Milestone
 from model_engine.cache.block_table import BlockTable
 from model_engine.sequence import Sequence
-from node_runtime.role import Role, Workplace
+from node_runtime.role import Role
+from node_runtime.workplace import Workplace
 from prefill_node.export import Export
 
 _STEPS_AHEAD = 2  # the next reservation is made while a step still runs, so the engine does not wait for it
@@ -24,10 +25,11 @@ class PrefillRole(Role):
         super().__init__(workplace)
         self._queue: dict[Attempt, tuple[Continue, Sequence]] = {}
         self._exports: dict[Attempt, Export] = {}
-        self.scheduler.reclaim = self._drop_youngest_export
 
-    def accept(self, order: Continue, sequence: Sequence) -> None:
+    def admit(self, order: Continue, sequence: Sequence) -> None:
         self._queue[order.attempt] = order, sequence
+        if order.resumes:
+            self._queue = dict(sorted(self._queue.items(), key=lambda entry: not entry[1][0].resumes))
 
     def drop(self, drop: Drop) -> None:
         if drop.attempt in self._queue:
@@ -46,7 +48,14 @@ class PrefillRole(Role):
     def attempts(self) -> set[Attempt]:
         return super().attempts() | self._queue.keys() | self._exports.keys()
 
+    def reclaim(self) -> bool:
+        if not self._exports:
+            return super().reclaim()
+        self._reach(next(reversed(self._exports)), "busy")
+        return True
+
     def before_step(self) -> None:
+        super().before_step()
         window = _STEPS_AHEAD * self.scheduler.chunk_tokens
         for order, sequence in list(self._queue.values()):
             backlog = self.scheduler.backlog_tokens
@@ -67,9 +76,9 @@ class PrefillRole(Role):
 
     def load(self) -> Load:
         load = super().load()
-        outside = len(self.attempts() - self.scheduler.sequences.keys())
-        waiting = load.waiting + len(self._queue)
-        return replace(load, running=load.running + outside, waiting=waiting, transfers=len(self._exports))
+        outside = len(self._queue) + len(self._exports.keys() - self.scheduler.sequences.keys())
+        waiting, transfers = load.waiting + len(self._queue), load.transfers + len(self._exports)
+        return replace(load, running=load.running + outside, waiting=waiting, transfers=transfers)
 
     def _tokens_reserving_beside(self, order: Continue) -> int:
         destination = order.handoff and order.handoff.address
@@ -80,11 +89,8 @@ class PrefillRole(Role):
             sequence.table = table
             self.scheduler.add(sequence)
             return
-
-        def notify(milestone: Milestone) -> None:
-            self.workplace.inbox.post(partial(self._reach, order.attempt, milestone))
-
-        self._exports[order.attempt] = Export(order, order.handoff, sequence, table, self.workplace, notify)
+        notify = partial(self._reach, order.attempt)
+        self._exports[order.attempt] = Export(order.handoff, sequence, table, self.workplace, notify)
         self._exports[order.attempt].start()
 
     def _reach(self, attempt: Attempt, milestone: Milestone) -> None:
@@ -96,10 +102,3 @@ class PrefillRole(Role):
         self.abort(attempt)
         if milestone != "committed":
             self.workplace.outbox.add(KvStatus(attempt, milestone))
-
-    def _drop_youngest_export(self) -> bool:
-        """For a stream that runs on this node, which outranks a handoff here as it does on decode."""
-        if not self._exports:
-            return False
-        self._reach(next(reversed(self._exports)), "busy")
-        return True

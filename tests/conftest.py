@@ -16,6 +16,8 @@ def cache_dir(tmp_path_factory, worker_id):
     folder.mkdir(exist_ok=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("BATON_CACHE_DIR", str(folder))
+        patch.setenv("XDG_STATE_HOME", str(own / "state"))
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # or each process would compile Baton again
         yield folder
 
 

@@ -16,16 +16,16 @@ from model_engine.cache.state import Indices, StateSpec, Store
 class Pool:
     def __init__(self, stores: Mapping[StateSpec, Store], page_size: int) -> None:
         self.stores = stores
-        self._page_size = page_size
+        self.page_size = page_size
         self._paged = _Records({spec: store for spec, store in stores.items() if spec.kind == "pages"})
         self._slotted = _Records({spec: store for spec, store in stores.items() if spec.kind == "slot"})
 
     def cells(self, table: BlockTable, start: int, stop: int) -> Indices:
         """Where the positions from `start` up to `stop` lie."""
-        first_page, first_offset = divmod(start, self._page_size)
-        pages = np.array(table.pages[first_page : -(-stop // self._page_size)], np.int64)
-        index, offset = np.divmod(np.arange(first_offset, first_offset + stop - start), self._page_size)
-        cells: Indices = pages[index] * self._page_size + offset
+        first_page, first_offset = divmod(start, self.page_size)
+        pages = np.array(table.pages[first_page : -(-stop // self.page_size)], np.int64)
+        index, offset = np.divmod(np.arange(first_offset, first_offset + stop - start), self.page_size)
+        cells: Indices = pages[index] * self.page_size + offset
         return cells
 
     def read_positions(self, table: BlockTable, start: int, stop: int) -> memoryview:

@@ -34,13 +34,13 @@ class Schema(BaseModel):
 Body = TypeVar("Body", bound=Schema)
 
 
-async def read_body(request: Request) -> bytes:
+async def read_body(request: Request, limit_bytes: int = MAX_BODY_BYTES) -> bytes:
     body, chunks = bytearray(), request.stream()
     try:
         while chunk := await asyncio.wait_for(anext(chunks, b""), _SILENCE_TIMEOUT_S):
             body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                raise RequestError(413, "body_too_large", f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.")
+            if len(body) > limit_bytes:
+                raise RequestError(413, "body_too_large", f"The body is larger than {limit_bytes:,} bytes.")
     except TimeoutError:
         raise RequestError(408, "body_timeout", "The rest of the body did not arrive.") from None
     return bytes(body)

@@ -2,23 +2,31 @@
 
 from dataclasses import asdict
 
-from fastapi import APIRouter, Response, WebSocket
+from fastapi import APIRouter, Request, Response, WebSocket
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from common.messages import REGISTER_PATH
-from pd_master.api.encoding import Json, json_response
+from common.cluster_token import ClusterToken
+from common.messages import DRAIN_PATH, REGISTER_PATH
+from pd_master.api.bodies import Schema, parse_body
+from pd_master.api.encoding import Json, encode, json_response
+from pd_master.api.guard import Guard
 from pd_master.errors import unavailable
 from pd_master.node_link import serve_node
 from pd_master.registry import Member
 from pd_master.service import Service
 
 
-def cluster_routes(service: Service, expected_nodes: int) -> APIRouter:
+class DrainRequest(Schema):
+    node: str
+
+
+def cluster_routes(service: Service, token: ClusterToken, expected_nodes: int) -> APIRouter:
     """`/health` waits until `expected_nodes` have been there together once."""
     routes = APIRouter()
-    registry = service.cluster.registry
+    registry, guard = service.cluster.registry, Guard(token)
 
     def require_readiness() -> None:
+        service.door.require_open()
         service.require_nodes()
         if registry.most_members < expected_nodes:
             raise unavailable(f"Only {len(registry)} of {expected_nodes} nodes have joined.")
@@ -44,13 +52,22 @@ def cluster_routes(service: Service, expected_nodes: int) -> APIRouter:
     async def cluster() -> Response:
         return json_response({"nodes": [_describe(member) for member in registry], "queued": service.cluster.queued})
 
+    @routes.post(DRAIN_PATH, include_in_schema=False)
+    async def drain(request: Request) -> Response:
+        async def act(body: bytes) -> bytes:
+            node_id = parse_body(body, DrainRequest, 0).node
+            await service.cluster.drain(node_id)
+            return encode({"drained": node_id}).encode()
+
+        return await guard(request, act)
+
     @routes.get("/metrics")
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @routes.websocket(REGISTER_PATH)
     async def register(link: WebSocket) -> None:
-        await serve_node(link, service.cluster)
+        await serve_node(link, service.cluster, token)
 
     return routes
 
@@ -62,6 +79,7 @@ def _describe(member: Member) -> Json:
         "role": info.role,
         "pid": info.pid,
         "host": info.host,
+        "draining": load.draining,
         "running": load.running,
         "waiting": load.waiting,
         "transfers": load.transfers,
@@ -69,5 +87,5 @@ def _describe(member: Member) -> Json:
         "page_size": info.page_size,
         "max_tokens": info.max_tokens,
         "numerics": info.numerics,
-        "kv_address": str(info.kv_address) if info.kv_address else None,
+        "kv_address": str(info.kv_address),
     }

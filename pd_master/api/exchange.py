@@ -11,6 +11,7 @@ from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from common.race import race
 from pd_master.admission import open_logs
 from pd_master.api.bodies import parse_body, read_body
 from pd_master.api.dialects.base import Reply, StreamedReply
@@ -18,7 +19,6 @@ from pd_master.api.encoding import Json, encode, encode_gently, error_response
 from pd_master.api.request_ids import MAX_ID_CHARACTERS
 from pd_master.errors import RequestError
 from pd_master.question import Delta, Question
-from pd_master.race import race
 from pd_master.service import Service
 from pd_master.trace import Trace
 
@@ -47,7 +47,9 @@ class Exchange(Response):
         self._service.metrics.requests.inc()
         try:
             data = await read_body(self._request)
-            await race(self._answer(data, scope, receive, send), _disconnect(receive))
+            with self._service.door.visit():
+                self._service.cluster.require_room()  # before any work is spent on it
+                await race(self._answer(data, scope, receive, send), _disconnect(receive))
         except (ClientDisconnect, asyncio.CancelledError):  # the client has gone, or the server is going
             pass
         except RequestError as error:

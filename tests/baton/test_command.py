@@ -94,14 +94,15 @@ def test_a_model_without_a_chat_template_says_so_and_gets_a_curl_line_for_comple
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda ending: ending.name)
 def test_nothing_outlives_serve_even_in_mid_transfer(ending, deployment):
     files = set(Path("/dev/shm").iterdir())
-    launcher = deployment.serve("--chunk-tokens=1").processes[0]
+    launcher = deployment.serve("--chunk-tokens=1", "--shutdown-timeout=1").processes[0]
     children, prefill = psutil.Process(launcher.pid).children(), psutil.Process(deployment.nodes("prefill")[0]["pid"])
-    with deployment.connect(random_prompt(30000), stream=True):
+    with deployment.connect(random_prompt(30000), stream=True) as connection, connection.makefile("rb") as reply:
         descriptors = Path(f"/proc/{prefill.pid}/fd")
         eventually(lambda: any("memfd:baton" in os.path.realpath(link) for link in descriptors.iterdir()))
         os.killpg(launcher.pid, ending)
         assert launcher.wait(PATIENCE_S) == (-ending if ending == signal.SIGKILL else 0)
         eventually(lambda: all(map(has_ended, children)))
+        assert (b"shutting_down" in reply.read()) == (ending != signal.SIGKILL)
     assert set(Path("/dev/shm").iterdir()) <= files
 
 
@@ -141,13 +142,26 @@ def test_ctrl_c_ends_a_master_and_a_node_quietly(deployment):
             assert process.wait(PATIENCE_S) == 130
 
 
-def test_serve_ends_when_its_master_does(deployment):
-    launcher = deployment.serve("--unified=1").processes[0]
-    children = psutil.Process(launcher.pid).children()
-    next(child for child in children if "master" in child.cmdline()).kill()
-    assert launcher.wait(PATIENCE_S) == 1
-    assert "The master process was ended by a signal" in launcher.log
-    assert all(map(has_ended, children))
+@pytest.mark.parametrize(
+    "arguments", [["master", "--host=0.0.0.0"], ["config-server", "--host=0.0.0.0"], ["decode", "--kv-listen=0.0.0.0"]]
+)
+def test_no_cluster_port_opens_beyond_loopback_without_a_token(arguments, tiny_model):
+    assert "give --cluster-token, or --insecure" in refusal(*arguments, BATON_MODEL=str(tiny_model))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variables", "complaint"),
+    [
+        (["serve", "--api-key="], {}, "not empty"),
+        (["config-server"], {"BATON_CLUSTER_TOKEN": ""}, "not empty"),
+        (["config-server", "--port=0", "--tls-key=key.pem"], {}, "needs --tls-cert"),
+        (["config-server", "--port=0", f"--tls-cert={__file__}"], {}, "must be a certificate"),
+        (["drain", "node", "--tls-ca=missing.pem"], {}, "Cannot read certificates"),
+        (["drain", "node", "--url=ftp://host"], {}, "--url takes a URL"),
+    ],
+)
+def test_security_flags_that_cannot_work(arguments, variables, complaint):
+    assert complaint in refusal(*arguments, **variables)
 
 
 @pytest.mark.parametrize("command", ["serve", "master"])

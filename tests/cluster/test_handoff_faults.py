@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.deployment import Answer, Deployment, eventually, free_port
+from tests.support.deployment import Answer, Deployment, eventually
 from tests.support.models import KV_BYTES_PER_TOKEN, random_prompt
-from tests.support.relay import Relay
+from tests.support.wired import WiredNode
 
 PROMPT = random_prompt(300)
 HALFWAY = 150 * KV_BYTES_PER_TOKEN
@@ -14,19 +14,14 @@ HALFWAY = 150 * KV_BYTES_PER_TOKEN
 
 @pytest.fixture(scope="module", params=["decode-first", "prefill-first"])
 def relayed(request, tiny_model, tmp_path_factory):
-    kv_port = free_port()
     with (
         Deployment(tiny_model, tmp_path_factory.mktemp("relayed")) as cluster,
-        Relay(cluster.port) as from_prefill,
-        Relay(cluster.port) as from_decode,
-        Relay(kv_port) as kv,
+        WiredNode(cluster, "prefill", "--kv-transport=tcp") as prefill,
+        WiredNode(cluster, "decode", "--kv-tokens=352") as decode,  # room for one request
     ):
         cluster.master(f"--handoff={request.param}", "--handoff-timeout=5", "--node-timeout=60")
-        cluster.node("prefill", "--kv-transport=tcp", master=from_prefill.url)
-        addresses = f"--advertise=127.0.0.1:{kv.port}", f"--kv-listen=127.0.0.1:{kv_port}"
-        cluster.node("decode", "--kv-tokens=352", *addresses, master=from_decode.url)  # room for one request
         cluster.wait_for_nodes(2)
-        yield SimpleNamespace(cluster=cluster, from_prefill=from_prefill, from_decode=from_decode, kv=kv)
+        yield SimpleNamespace(cluster=cluster, from_prefill=prefill.link, from_decode=decode.link, kv=decode.kv)
 
 
 @pytest.fixture

@@ -1,10 +1,6 @@
-import pytest
-from websockets.exceptions import ConnectionClosed, InvalidStatus
-from websockets.sync.client import connect
-
 from tests.support.deployment import PATIENCE_S, eventually, frozen
 from tests.support.models import random_prompt, save_random_model
-from tests.support.relay import Relay
+from tests.support.streams import Stream
 
 PROMPT = random_prompt(40)
 
@@ -24,7 +20,8 @@ def test_nodes_may_start_first_and_503_names_the_missing_role(deployment, unifie
 
     prefill.kill()
     deployment.wait_for_nodes(1)
-    assert deployment.post(PROMPT).json()["error"]["message"] == "The cluster has no prefill node."
+    assert deployment.http.get("/health").status_code == 200
+    assert deployment.complete(PROMPT) == unified.complete(PROMPT)
 
 
 def test_nodes_free_a_dead_masters_work_and_join_its_successor(deployment, unified):
@@ -45,39 +42,24 @@ def test_nodes_free_a_dead_masters_work_and_join_its_successor(deployment, unifi
     assert deployment.metric("tokens_computed_total") == len(PROMPT) + 23
 
 
-def test_a_stream_outlives_its_decode_node_and_a_cut_link(deployment, unified):
-    with Relay(deployment.port) as relay:
-        deployment.master()
-        deployment.node("prefill")
-        first = deployment.node("decode", master=relay.url)
-        deployment.wait_for_nodes(2)
-        with relay.holding(from_offset=50_000):  # the reports of fewer than 200 tokens
-            answer = deployment.submit(PROMPT, max_tokens=500, stream=True)
-            eventually(relay.is_holding.is_set)
-            first.kill()
-            relay.cut()
-        assert answer.result() == unified.complete(PROMPT, max_tokens=500)
-        assert deployment.metric("failovers_total") == 1
-
-        deployment.node("decode", master=relay.url)
-        deployment.wait_for_nodes(2)
-        relay.cut()
-        eventually(lambda: deployment.processes[0].log.count("joined") == 4)
-        assert deployment.complete(PROMPT) == unified.complete(PROMPT)
-        deployment.wait_until_clean()
-
-
-def test_a_frozen_node_leaves_its_clients_get_an_error_and_it_returns_clean(deployment):
-    deployment.master("--node-timeout=3")
-    node = deployment.node("unified")
+def test_without_any_node_a_stream_waits_for_one_but_not_for_ever(deployment, unified):
+    deployment.master("--node-timeout=2", "--failover-timeout=5")
+    node = deployment.node("unified", unhurried=True)
     deployment.wait_for_nodes(1)
     (node_id,) = (member["id"] for member in deployment.nodes())
-    chunks = deployment.chunks(PROMPT, max_tokens=30000)
-    next(chunks)
-    with frozen(node.pid):
-        assert list(chunks)[-1]["error"]["code"] == "no_node_available"
-        assert deployment.nodes() == []
-        assert node_id not in deployment.http.get("/metrics").text
+    with Stream(deployment, PROMPT) as stream:
+        stream.goes_on()
+        with frozen(node.pid):
+            deployment.wait_for_nodes(0)
+            assert node_id not in deployment.http.get("/metrics").text
+            assert deployment.post(PROMPT).status_code == deployment.http.get("/health").status_code == 503
+        stream.goes_on()
+        stream.assert_same_as_on(unified)
+
+    with Stream(deployment, PROMPT) as stream:
+        stream.goes_on()
+        with frozen(node.pid):
+            assert stream.reader.result()["code"] == "no_node_available"
     deployment.wait_for_nodes(1)
     assert [(member["id"], member["running"]) for member in deployment.nodes()] == [(node_id, 0)]
 
@@ -95,19 +77,3 @@ def test_a_node_with_another_model_is_refused_and_says_why(deployment, tmp_path)
         assert stranger.wait(PATIENCE_S) == 1
         assert stranger.log.splitlines()[-1].startswith(f"baton: The master refused this node: mismatch in {field}")
     assert len(deployment.nodes()) == 1
-
-
-@pytest.mark.parametrize(
-    ("frame", "reason"), [("hello", "bytes"), (b"\0", "not a Baton"), (b'{"protocol":99,"message":{}}', "protocol")]
-)
-def test_a_stranger_on_the_nodes_route_costs_only_its_own_connection(frame, reason, pair):
-    with connect(f"ws://127.0.0.1:{pair.port}/pd_register", proxy=None) as link:
-        link.send(frame)
-        with pytest.raises(ConnectionClosed, match=reason):
-            link.recv()
-    assert len(pair.nodes()) == 2
-
-
-def test_a_web_page_cannot_register(pair):
-    with pytest.raises(InvalidStatus, match="403"):
-        connect(f"ws://127.0.0.1:{pair.port}/pd_register", origin="http://example.com", proxy=None).close()

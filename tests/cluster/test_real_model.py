@@ -97,7 +97,7 @@ def test_a_required_call_is_made_though_the_template_knows_no_tools_and_its_resu
 def test_a_seeded_answer_is_the_same_on_one_node_among_sixteen_other_streams(cluster, tmp_path):
     alone = cluster.complete("Once upon a time", top_p=0.95)
     with Deployment(DEFAULT_MODEL, tmp_path) as unified:
-        unified.serve("--unified=1", "--page-size=16")
+        unified.serve("--unified=1", "--page-size=16", "--threads=2")
         answers = [unified.submit("Once upon a time", top_p=0.95, seed=seed) for seed in range(17)]
         assert answers[7].result() == alone
         assert len({answer.result().text for answer in answers}) == 17

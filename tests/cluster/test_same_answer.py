@@ -72,6 +72,16 @@ def test_every_split_gives_the_same_answers_from_transferred_kv(
         assert deployment.processes[0].log.count(node["id"]) > 1, "every node should have served a request"
 
 
+def test_a_burst_with_one_system_prompt_is_spread_over_the_nodes(deployment):
+    launcher = deployment.serve("--prefill=2", "--decode=2").processes[0]
+    for max_tokens, roles in ((1, ["prefill"]), (40, ["prefill", "decode"])):
+        earlier = len(launcher.log)
+        prompts = [random_prompt(400) + random_prompt(20, seed) for seed in range(40)]
+        ask_all_at_once(deployment, [{"prompt": prompt, "max_tokens": max_tokens} for prompt in prompts])
+        log = eventually(lambda at=earlier: (new := launcher.log[at:]).count("request_id=") == 40 and new)
+        assert max(log.count(node["id"]) for role in roles for node in deployment.nodes(role)) <= 0.7 * 40
+
+
 @pytest.mark.parametrize("length", [1, 15, 16, 17, 32])
 def test_prompts_around_the_page_size_can_be_repeated(length, pair, unified):
     prompt, before = random_prompt(length), pair.metric("kv_transfer_bytes_total")

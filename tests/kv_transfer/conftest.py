@@ -7,7 +7,7 @@ from common.messages import Attempt, Fingerprint
 from common.prefix_hash import prefix_hash
 from kv_transfer.leases import Leases
 from kv_transfer.manifest import Manifest
-from kv_transfer.protocol import Prefix, Reserve
+from kv_transfer.protocol import Contents, Prefix, Reserve
 from model_engine.backends.cpu.stores import KvStore, SlotStore
 from model_engine.cache.block_table import CacheSpace
 from model_engine.cache.pool import Pool
@@ -60,4 +60,8 @@ def target():
 
 @pytest.fixture
 def request_for():
-    return lambda length, log=0: Reserve(Prefix(Attempt("m", log, 0), length, prefix_hash(range(length), "")), MANIFEST)
+    def request(*lengths, log=0, stem_tokens=0):
+        prefixes = (Prefix(choice, length, prefix_hash(range(length), "")) for choice, length in enumerate(lengths))
+        return Reserve(Contents(Attempt("m", log, 0), tuple(prefixes), stem_tokens), MANIFEST)
+
+    return request

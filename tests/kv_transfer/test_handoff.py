@@ -10,20 +10,24 @@ from queue import SimpleQueue
 
 import pytest
 
-from common.messages import Address, Handoff, KvStatus
-from common.settings import HandoffMode, TransportChoice
+from common.cluster_token import ClusterToken
+from common.messages import Address, KvStatus
+from common.settings import TransportChoice
 from kv_transfer import protocol, rpc, sockets
+from kv_transfer.cargo import Cargo
 from kv_transfer.receiver import Receiver
 from kv_transfer.sender import Sender
 from kv_transfer.staging import create_staging, open_staging
 from node_runtime.inbox import Inbox
 from tests.support.deployment import PATIENCE_S, eventually
+from tests.support.relay import Relay
 
 LENGTH = 2500  # several chunks
+TOKEN = ClusterToken("secret")
 
 
 @pytest.fixture
-def address(target, request_for):
+def address(target):
     inbox, listener, done = Inbox(), socket.create_server(("127.0.0.1", 0)), threading.Event()
 
     def step_loop():
@@ -31,9 +35,10 @@ def address(target, request_for):
             inbox.run_pending(wait=True)
 
     threading.Thread(target=step_loop, daemon=True).start()
-    with Receiver(listener, target.leases, inbox, request_for(1).manifest, TransportChoice.AUTO) as receiver:
+    address = Address(*listener.getsockname())
+    with Receiver(listener, address, target.leases, inbox, transport=TransportChoice.AUTO, token=TOKEN) as receiver:
         receiver.start()
-        yield Address(*listener.getsockname())
+        yield address
         receiver.shutdown()
     inbox.post(done.set)
 
@@ -42,8 +47,8 @@ def address(target, request_for):
 def start_sender(source, address, request_for):
     def start(transport=TransportChoice.AUTO, length=LENGTH, address=address, timeout_s=PATIENCE_S):
         table, milestones = source.filled(length), SimpleQueue()
-        handoff = Handoff(address, HandoffMode.DECODE_FIRST, timeout_s)
-        sender = Sender(handoff, request_for(length), source.pool, table, transport, milestones.put)
+        cargo = Cargo(request_for(length), source.pool, [table])
+        sender = Sender(cargo, address, timeout_s, milestones.put, transport=transport, token=TOKEN)
         sender.start()
         return sender, table, lambda: milestones.get(timeout=PATIENCE_S)
 
@@ -57,14 +62,15 @@ def test_pages_and_slot_arrive_whole_and_begin_to_before_all_is_computed(
     sender, table, next_milestone = start_sender(TransportChoice(choice))
     assert next_milestone() == "granted"
     (lease,) = target.leases.by_attempt.values()
-    manifest = sender._request.manifest
+    manifest = target.leases.manifest
     sender.offer(100)
     eventually(lambda: lease.received_bytes == 100 * manifest.position_bytes)
 
     sender.offer(LENGTH)
     assert next_milestone() == "committed"
-    assert target.chunks(lease.table, LENGTH) == source.chunks(table, LENGTH)
-    assert target.reports[-1] == KvStatus(lease.prefix.attempt, "ready", manifest.size_bytes(LENGTH), transport)
+    assert target.chunks(lease.tables[0], LENGTH) == source.chunks(table, LENGTH)
+    size_bytes = LENGTH * manifest.position_bytes + manifest.slot_bytes
+    assert target.reports[-1] == KvStatus(lease.contents.attempt, "ready", size_bytes, transport)
 
 
 @pytest.mark.parametrize(("choice", "outcome"), [("auto", "committed"), ("shm", "broken")])
@@ -89,12 +95,12 @@ def test_cancelling_frees_the_lease(target, start_sender):
     sender, _, next_milestone = start_sender()
     assert next_milestone() == "granted"
     assert target.space.pages.held > 0
-    sender.cancel()
+    sender.release()
     eventually(lambda: target.space.pages.held == 0)
 
 
 def test_a_lease_ends_with_its_senders_connection(target, address, request_for):
-    with sockets.dial(address, protocol.CONTROL, PATIENCE_S) as connection, rpc.client(connection) as call:
+    with sockets.dial(address, protocol.CONTROL, TOKEN, PATIENCE_S) as connection, rpc.client(connection) as call:
         call("reserve", protocol.RESERVE.encode(request_for(20)))
         assert target.space.pages.held == 2
     eventually(lambda: target.space.pages.held == 0)
@@ -106,18 +112,30 @@ def test_a_lease_ends_with_its_senders_connection(target, address, request_for):
 )
 def test_rpyc_offers_three_calls_on_bytes_and_nothing_else(name, argument, complaint, address):
     with (
-        sockets.dial(address, protocol.CONTROL, PATIENCE_S) as connection,
+        sockets.dial(address, protocol.CONTROL, TOKEN, PATIENCE_S) as connection,
         rpc.client(connection) as call,
         pytest.raises(Exception, match=complaint),
     ):
         call(name, argument)
 
 
+def test_a_receiver_is_not_fooled_by_whoever_passes_on_a_call_to_another_address(address, start_sender):
+    with Relay(address.port) as impostor:
+        assert start_sender(address=address._replace(port=impostor.port))[2]() == "broken"
+
+
 @pytest.mark.parametrize(
-    "junk", [b"GET / HTTP/1.1\r\n\r\n", b"C\xff\xff\xff\xff\0", b"D\xff\xff\xff\xff", b"D\1\0\0\0{"]
+    ("kind", "junk"),
+    [
+        (None, b"GET / HTTP/1.1\r\n\r\n"),
+        (protocol.CONTROL, b"\xff\xff\xff\xff\0"),
+        (protocol.DATA, b"\xff\xff\xff\xff"),
+        (protocol.DATA, b"\1\0\0\0{"),
+    ],
 )
-def test_junk_costs_only_its_own_connection(junk, address, start_sender):
-    with socket.create_connection(address, PATIENCE_S) as connection, suppress(ConnectionResetError):
+def test_junk_costs_only_its_own_connection(kind, junk, address, start_sender):
+    dialled = sockets.dial(address, kind, TOKEN, PATIENCE_S) if kind else socket.create_connection(address, PATIENCE_S)
+    with dialled as connection, suppress(ConnectionResetError):
         connection.sendall(junk)
         assert connection.recv(1) == b""
     sender, _, next_milestone = start_sender()

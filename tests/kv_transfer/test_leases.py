@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 import xxhash
 
-from common.messages import Choice, Continue, KvStatus
-from common.sampling import Sampling
+from common.messages import KvStatus
+from kv_transfer.cargo import Cargo
 from kv_transfer.protocol import Commit
 
 
@@ -17,11 +17,7 @@ def send(target, lease, request, chunks, claimed_chunks=None):
     for chunk in chunks:
         target.leases.write(lease, chunk, "tcp")
     checksum = xxhash.xxh3_128_hexdigest(b"".join(claimed_chunks or chunks))
-    return target.leases.commit(Commit(lease, request.prefix, checksum))
-
-
-def order_for(request, token_ids, **options):
-    return Continue(request.prefix.attempt, tuple(token_ids), 99, Sampling(), **options)
+    return target.leases.commit(Commit(lease, request.contents, checksum))
 
 
 def test_a_grant_includes_room_for_the_first_step(target, request_for):
@@ -53,15 +49,15 @@ def test_commit_checks_what_arrived(fault, target, request_for, chunks):
 
 def test_a_late_chunk_never_reaches_pages_that_have_gone_to_someone_else(target, request_for, chunks):
     target.leases.reserve("x", aborted := request_for(20))
-    pages = list(target.leases.by_attempt[aborted.prefix.attempt].table.pages)
-    target.leases.release(aborted.prefix.attempt)
+    pages = list(target.leases.by_attempt[aborted.contents.attempt].tables[0].pages)
+    target.leases.release(aborted.contents.attempt)
     target.leases.reserve("y", request := request_for(20, log=1))
     send(target, "y", request, chunks)
 
     assert send(target, "x", aborted, [memoryview(bytes(len(chunk))) for chunk in chunks]).outcome == "busy"
-    lease = target.leases.claim(order_for(request, range(21)))
-    assert lease.table.pages == pages
-    assert target.chunks(lease.table, 20) == chunks
+    lease = target.leases.claim(request.contents.attempt)
+    assert lease.tables[0].pages == pages
+    assert target.chunks(lease.tables[0], 20) == chunks
 
 
 def test_only_an_uncommitted_lease_can_be_cancelled_or_revoked(target, request_for, chunks):
@@ -70,30 +66,36 @@ def test_only_an_uncommitted_lease_can_be_cancelled_or_revoked(target, request_f
     send(target, "done", done, chunks)
     target.leases.cancel("done")
     assert [target.leases.revoke_youngest() for _ in range(2)] == [True, False]
-    assert target.reports[-1] == KvStatus(open_request.prefix.attempt, "busy")
-    assert list(target.leases.by_attempt) == [done.prefix.attempt]
+    assert target.reports[-1] == KvStatus(open_request.contents.attempt, "busy")
+    assert list(target.leases.by_attempt) == [done.contents.attempt]
 
 
-@pytest.mark.parametrize(
-    ("token_ids", "salt", "committed"),
-    [(range(1, 22), "", True), (range(21), "other", True), (range(20), "", True), (range(21), "", False)],
-)
-def test_kv_serves_only_the_log_that_it_was_committed_for(token_ids, salt, committed, target, request_for, chunks):
+def test_an_uncommitted_lease_cannot_be_claimed(target, request_for):
     target.leases.reserve("x", request := request_for(20))
-    if committed:
-        assert send(target, "x", request, chunks).outcome == "committed"
-    assert target.leases.claim(order_for(request, token_ids, cache_salt=salt)) is None
+    assert target.leases.claim(request.contents.attempt) is None
     assert target.space.pages.held == 0
 
 
-@pytest.mark.parametrize(
-    ("answers", "served"), [([(19, 5), (19, 6)], True), ([(19, 5), (19,)], False), ([(19, 5), (7, 5)], False)]
-)
-def test_kv_serves_several_choices_only_if_it_begins_each(answers, served, target, request_for, chunks):
-    target.leases.reserve("x", request := request_for(20))
-    send(target, "x", request, chunks)
-    order = order_for(request, range(19), choices=tuple(Choice(*choice) for choice in enumerate(answers)))
-    assert (target.leases.claim(order) is not None) == served
+def test_choices_that_have_parted_send_and_hold_their_stem_once(source, target, request_for):
+    trunk, lengths = source.filled(40), (40, 45, 38)
+    tables = [trunk, *(trunk.branch(37, length) for length in lengths[1:])]
+    source.pool.write_slot(tables[1], memoryview(bytes(60)))
+    cargo = Cargo(request := request_for(*lengths, stem_tokens=37), source.pool, tables)
+    cargo.offer(45)
+    expected = [source.chunks(table, length) for table, length in zip(tables, lengths, strict=True)]
+    source.pool.write_slot(trunk, memoryview(bytes(60)))  # the stream runs on
+
+    grant = target.leases.reserve("x", request)
+    assert (grant.shared_tokens, target.space.pages.held) == (32, 2 + 3)
+    assert send(target, "x", request, list(cargo.chunks(grant.shared_tokens))).outcome == "committed"
+    lease = target.leases.claim(request.contents.attempt)
+    assert [target.chunks(table, length) for table, length in zip(lease.tables, lengths, strict=True)] == expected
+    assert lease.received_bytes == (40 + 13 + 6) * request.manifest.position_bytes + 3 * 60
+
+
+def test_choices_get_room_all_together_or_not_at_all(target, request_for):
+    assert target.leases.reserve("x", request_for(*[10] * 5)).outcome == "busy"  # it has four slots
+    assert target.space.pages.held == 0
 
 
 @pytest.mark.parametrize("length", [14, 20])

@@ -13,7 +13,9 @@ from model_engine.engine import load_engine
 from node_runtime.inbox import Inbox
 from node_runtime.node import Node
 from node_runtime.outbox import Outbox
-from node_runtime.role import Role, Workplace
+from node_runtime.role import Role
+from node_runtime.workplace import Workplace
+from tests.support.deployment import eventually
 
 PLAIN, FORMED = Attempt("m", 0, 0), Attempt("m", 1, 0)
 
@@ -36,11 +38,16 @@ def may_compile(monkeypatch):
 def node(tiny_model, cache_dir, may_compile):
     checkpoint = Checkpoint(ModelSettings(str(tiny_model)))
     settings = NodeSettings(kv_tokens=1024, threads=1, chunk_tokens=1000, cache_dir=cache_dir)
-    role = Role(Workplace(load_engine(checkpoint, settings), settings, Inbox(), Outbox()))
+    role = Role(Workplace(load_engine(checkpoint, settings), Inbox(), Outbox(), create_sender=None))
     node = Node(role, grammars.grammar_vocabulary(checkpoint, checkpoint.load_tokenizer()))
     node.reports = []
     node.outbox.attach("m", node.reports.append)
     return node
+
+
+def finish_compiling(node):
+    eventually(node.inbox._tasks.qsize)
+    node.inbox.run_pending(wait=False)
 
 
 def run(node, kind):
@@ -55,10 +62,10 @@ def test_other_streams_go_on_while_a_grammar_is_compiled_and_a_drop_meanwhile_is
     node.obey(Continue(PLAIN, (1,), 4, Sampling()))
     node.obey(Drop(FORMED, 0))
     assert [token.attempt for token in run(node, Token)] == [PLAIN] * 3
-    assert node.load().running == 1
+    assert node.load_for("m").running == 1
 
     may_compile.set()
-    node.inbox.run_pending(wait=True)
+    finish_compiling(node)
     assert [(token.choice, token.token_id) for token in run(node, Token)] == [(0, 97)] + [(1, 97)] * 3
 
 
@@ -66,14 +73,14 @@ def test_an_order_that_is_aborted_while_its_grammar_is_compiled_never_runs(node,
     node.obey(Continue(FORMED, (1,), 4, Sampling(grammar='start: "a"')))
     node.obey(Abort(FORMED))
     may_compile.set()
-    node.inbox.run_pending(wait=True)
-    assert (run(node, Token), node.load().running) == ([], 0)
+    finish_compiling(node)
+    assert (run(node, Token), node.load_for("m").running) == ([], 0)
 
 
 def test_a_grammar_that_does_not_compile_is_blamed(node, may_compile):
     may_compile.set()
     node.obey(Continue(FORMED, (1,), 4, Sampling(grammar="start: missing")))
-    node.inbox.run_pending(wait=True)
+    finish_compiling(node)
     assert [failure.culprit for failure in run(node, Failed)] == ["grammar"]
 
 
@@ -91,4 +98,4 @@ def test_one_long_steps_scores_come_in_order_in_several_reports(node):
     node.obey(Continue(PLAIN, (1,) * 200, 200, Sampling(top_logprobs=1), score_from=10))
     assert [(part.position, len(part.scores)) for part in run(node, PromptScores)] == [(10, 64), (74, 64), (138, 62)]
     assert max(len(report.events) for report in node.reports) == 1
-    assert node.load().pages.held == 0
+    assert node.load_for("m").pages.held == 0

@@ -14,6 +14,7 @@ from common.messages import (
     Fingerprint,
     KvStatus,
     Load,
+    Move,
     NodeInfo,
     Pages,
     PromptScores,
@@ -25,7 +26,7 @@ from common.messages import (
 from common.sampling import Sampling
 from common.settings import MasterSettings, SelectorName
 from common.wire import ProtocolError
-from pd_master.actions import Deliver, Send
+from pd_master.actions import Deliver, Disconnect, FailedOver, Send
 from pd_master.dispatcher import Dispatcher
 from pd_master.errors import RequestError
 from pd_master.phases import Phase
@@ -35,6 +36,7 @@ from pd_master.token_log import TokenLog
 
 FINGERPRINT = Fingerprint("c", "t", "w", "bfloat16")
 IDLE = Load(Pages(100, 100, 0, 0), room_pages=100, room_sequences=100)
+DRAINING = replace(IDLE, draining=True)
 EOS = 0
 
 
@@ -179,15 +181,106 @@ def test_a_silent_node_is_lost_and_its_log_goes_on_elsewhere():
     assert (member, order.stem) == (other, (1, 1, 1, 42))
 
 
-@pytest.mark.parametrize(("nodes", "losses", "status"), [(1, 1, 503), (5, 3, 500)])
-def test_a_request_fails_when_no_node_is_left_or_it_has_seen_three_go(master, nodes, losses, status):
-    for _ in range(nodes):
+@pytest.mark.parametrize(("token_after", "errors"), [(None, ["nodes_lost"]), (2, [])])
+def test_a_request_fails_when_it_has_seen_three_nodes_go_with_no_token_in_between(master, token_after, errors):
+    for _ in range(4):
         master.join("unified")
     generation = master.submit()
-    for _ in range(losses):
+    for loss in range(3):
+        if loss == token_after:
+            master.hear(generation.route.writer, Token(generation.attempt, 3, 42))
         master.dispatcher.leave(generation.route.writer)
-    assert [error.status for error in delivered(master.actions())] == [status]
-    assert master.dispatcher.queued == 0
+    assert [error.code for error in delivered(master.actions())] == errors
+
+
+def test_a_log_without_a_node_waits_a_bounded_time_and_holds_up_nobody():
+    master = Master(failover_timeout=10)
+    large, long = master.join("unified"), master.submit(500)
+    master.dispatcher.leave(large)
+    master.dispatcher.tick(100)
+    small = master.join("unified", max_tokens=50)
+    assert master.submit().route.writer is small
+    master.dispatcher.tick(109)
+    assert (long.phase, delivered(master.actions())) == (Phase.QUEUED, [])
+    master.dispatcher.tick(110)
+    assert [error.status for error in delivered(master.actions())] == [503]
+
+
+def test_a_waiting_log_goes_to_the_next_node_that_joins_with_the_same_weights(master):
+    node, generation = master.join("unified"), master.submit()
+    master.dispatcher.leave(node)
+    other_weights = replace(FINGERPRINT, weights="other")
+    with pytest.raises(Refusal, match="weights"):
+        master.join("prefill", fingerprint=other_weights)
+    assert master.join("prefill") is generation.route.writer
+
+    master.dispatcher.leave(generation.route.writer)
+    master.dispatcher.cancel([generation])
+    assert master.join("unified", fingerprint=other_weights) in master.dispatcher.registry
+
+
+def test_a_log_goes_on_where_the_arithmetic_is_the_same(master):
+    first, generation = master.join("decode", numerics="a"), master.submit()
+    master.hear(first, Token(generation.attempt, 3, 42))
+    master.join("prefill", numerics="b"), master.join("decode", numerics="b")
+    alike = master.join("decode", replace(IDLE, running=9), numerics="a")
+    master.dispatcher.leave(first)
+    assert generation.route.members == [alike]
+    master.dispatcher.leave(alike)
+    assert [member.info.numerics for member in generation.route.members] == ["b", "b"]
+
+
+def test_a_paused_log_holds_no_node_and_no_place_in_the_queue(master):
+    node, generation = master.join("unified"), master.submit()
+    master.hear(node, Token(first := generation.attempt, 3, 42))
+    master.dispatcher.pause([generation])
+    assert (master.actions(), master.dispatcher.queued) == ([Send(node, Abort(first))], 0)
+    master.dispatcher.resume([generation])
+    assert [order.stem for _, order in orders(master.actions(), Continue)] == [(1, 1, 1, 42)]
+
+
+@pytest.fixture
+def moving(master):
+    """A stream whose node has been told to move it."""
+    source, generation = master.join("decode"), master.submit()
+    master.hear(source, Started(generation.attempt), Token(generation.attempt, 3, 41))
+    assert not master.hear(source, load=DRAINING), "it has nowhere to go yet"
+    target = master.join("decode")
+    ((_, move),) = orders(master.actions(), Move)
+    return source, target, generation, move
+
+
+def test_a_stream_runs_on_while_it_is_moved_and_its_node_is_then_let_go(master, moving):
+    source, target, _, move = moving
+    assert delivered(master.hear(source, Token(move.attempt, 4, 42), load=DRAINING)) == [42]
+    actions = master.hear(target, KvStatus(move.successor, "ready"))
+    ((member, order),) = orders(actions, Continue)
+    assert (member, order.attempt, order.stem) == (target, move.successor, (1, 1, 1, 41, 42))
+    assert orders(actions, Abort) == [(source, Abort(move.attempt))]
+    assert (actions[-1], FailedOver() in actions) == (Disconnect(source), False)
+
+
+def test_a_move_that_is_turned_away_or_loses_its_target_costs_the_stream_nothing(master, moving):
+    source, target, generation, move = moving
+    master.hear(source, KvStatus(move.successor, "busy"), load=DRAINING)
+    ((_, again),) = orders(master.hear(target), Move)
+    assert again.successor != move.successor
+    master.dispatcher.leave(target)
+    assert (generation.attempt, generation.route.writer) == (move.attempt, source)
+
+
+@pytest.mark.parametrize("state", ["broken", "empty"])
+def test_without_its_kv_a_stream_leaves_all_the_same(master, moving, state):
+    source, target, generation, move = moving
+    master.hear(source, KvStatus(move.successor, state), load=DRAINING)
+    assert (generation.route.writer, list(master.dispatcher.registry)) == (target, [target])
+
+
+def test_a_draining_prefill_node_gives_back_its_queue_and_finishes_the_prompt_that_it_reads(master):
+    leaving, _ = master.join("prefill"), master.join("decode")
+    begun, queued, other = master.submit(), master.submit(), master.join("prefill")
+    master.hear(leaving, Started(begun.attempt), load=DRAINING)
+    assert [each.route.prefill for each in (begun, queued, master.submit())] == [leaving, other, other]
 
 
 def test_a_node_that_registers_again_replaces_its_old_link(master):

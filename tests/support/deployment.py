@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import time
@@ -18,6 +19,7 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 BATON = str(Path(sys.executable).with_name("baton"))
+UNHURRIED = sys.executable, "-P", str(Path(__file__).with_name("unhurried.py"))
 PATIENCE_S = 180  # only ever reached by a test that is failing
 
 
@@ -72,10 +74,12 @@ class Answer:
 
 
 class Process(subprocess.Popen):
-    def __init__(self, arguments, log_file, **options):
+    def __init__(self, arguments, log_file, program=(BATON,), **options):
         self.log_file = log_file
         with log_file.open("wb") as log:
-            super().__init__([BATON, *map(str, arguments)], stdout=log, stderr=log, start_new_session=True, **options)
+            super().__init__(
+                [*program, *map(str, arguments)], stdout=log, stderr=log, start_new_session=True, **options
+            )
 
     @property
     def log(self):
@@ -92,12 +96,16 @@ def frozen(pid):
 
 
 class Deployment:
-    def __init__(self, model, folder):
+    def __init__(self, model, folder, ca_file=None, api_key=None):
         self.model = str(model)
         self.folder = folder
         self.port = free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
-        self.http = httpx.Client(base_url=self.url, timeout=PATIENCE_S, trust_env=False)
+        self.url = f"{'https' if ca_file else 'http'}://127.0.0.1:{self.port}"
+        self._tls = ssl.create_default_context(cafile=ca_file) if ca_file else False
+        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self.http = httpx.Client(
+            base_url=self.url, headers=self._headers, verify=self._tls, timeout=PATIENCE_S, trust_env=False
+        )
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
         self.background = ThreadPoolExecutor(64)
         self.processes = []
@@ -109,7 +117,7 @@ class Deployment:
         for process in self.processes:
             process.kill()
             process.wait()
-            print(f"--- {process.args[1:]}\n{process.log[-5000:]}")
+            print(f"--- {process.args}\n{process.log[-5000:]}")
         self.background.shutdown()
         self.http.close()
         self.openai.close()
@@ -122,7 +130,8 @@ class Deployment:
         return self.processes[-1]
 
     def serve(self, *flags, **options):
-        process = self.run("serve", self.model, f"--port={self.port}", *flags, **options)
+        """With one thread for each node, since threads that share a core with other tests wait for each other."""
+        process = self.run("serve", self.model, f"--port={self.port}", "--threads=1", *flags, **options)
         eventually(lambda: "curl" in process.log or process.poll() is not None)
         assert process.poll() is None, process.log
         return self
@@ -130,13 +139,22 @@ class Deployment:
     def master(self, *flags):
         return self.run("master", self.model, f"--port={self.port}", *flags)
 
-    def node(self, role, *flags, master=None, model=None):
-        return self.run(role, model or self.model, f"--master={master or self.url}", "--threads=1", *flags)
+    def node(self, role, *flags, master=None, model=None, unhurried=False):
+        arguments = role, model or self.model, f"--master={master or self.url}", "--threads=1", *flags
+        return self.run(*arguments, program=UNHURRIED if unhurried else (BATON,))
 
-    def wait_for_nodes(self, count):
+    def command(self, name, *arguments, **environment):
+        """Runs a command that talks to this cluster, to its end."""
+        line = [BATON, name, f"--url={self.url}", *arguments]
+        return subprocess.run(line, capture_output=True, text=True, timeout=PATIENCE_S, env=os.environ | environment)
+
+    def wait_for_nodes(self, count, without=None):
+        """`without` is the id of a node that must have gone."""
+
         def joined():
             try:
-                return len(self.nodes()) == count
+                ids = [node["id"] for node in self.nodes()]
+                return len(ids) == count and without not in ids
             except httpx.TransportError:
                 return False
 
@@ -209,7 +227,11 @@ class Deployment:
         """Sends a request on a bare socket, for the test to close when it likes."""
         body = json.dumps(_body(prompt, options)).encode()
         connection = socket.create_connection(("127.0.0.1", self.port))
-        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % len(body) + body)
+        if self._tls:
+            connection = self._tls.wrap_socket(connection, server_hostname="127.0.0.1")
+        headers = {"Host": "x", "Content-Length": len(body), **self._headers}
+        head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+        connection.sendall(f"POST /v1/completions HTTP/1.1\r\n{head}\r\n".encode() + body)
         return connection
 
 

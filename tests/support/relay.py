@@ -19,6 +19,7 @@ class Relay:
         self.flip_at = None
         self.cut_at = None
         self.is_holding = threading.Event()
+        self.overheard = None  # set it to a bytearray to keep what passes, both ways
 
     def __enter__(self):
         threading.Thread(target=self._accept, daemon=True).start()
@@ -51,7 +52,7 @@ class Relay:
                 except OSError:
                     near.close()
                     continue
-                self._sockets += [near, far]
+                self._sockets = [each for each in self._sockets if each.fileno() >= 0] + [near, far]
                 threading.Thread(target=self._pump, args=(near, far, self._meddle), daemon=True).start()
                 threading.Thread(target=self._pump, args=(far, near, lambda data, _: data), daemon=True).start()
 
@@ -60,6 +61,8 @@ class Relay:
         with suppress(OSError):
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := source.recv(4096):
+                if self.overheard is not None:
+                    self.overheard += data
                 sink.sendall(meddle(bytearray(data), offset))
                 offset += len(data)
         _close(source, sink)

@@ -1,11 +1,13 @@
-"""Two jobs on one connection, of which the first to end ends both."""
+"""Jobs that belong together, of which the first to end ends all."""
 
 import asyncio
 from collections.abc import Coroutine
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
-async def race(*jobs: Coroutine[Any, Any, None]) -> None:
+async def race(*jobs: Coroutine[Any, Any, T]) -> T:
     """Returns or raises as the first job to end does, once the others have been cancelled and have cleaned up."""
     tasks = [asyncio.create_task(job) for job in jobs]
     try:
@@ -14,5 +16,5 @@ async def race(*jobs: Coroutine[Any, Any, None]) -> None:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-    for task in done:
-        task.result()
+    results = [task.result() for task in tasks if task in done]
+    return results[0]

@@ -1,0 +1,122 @@
+"""The pause that a client sees when its decode node is killed or drained: `python -m benchmarks.failover`.
+
+The cluster has a prefill node and two decode nodes, with one thread each. A struck node is replaced only after
+the measurement, so that its start takes no core.
+"""
+
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import pairwise
+from statistics import median
+from typing import Any
+
+import httpx
+
+from benchmarks.speed import token_times
+
+ROUNDS = 5
+LOADS = [(1, 64), (1, 512), (1, 2000), (8, 64)]  # streams, and tokens in each prompt
+TOKENS_BEFORE = 8
+
+
+class Cluster(ExitStack):
+    def __init__(self) -> None:
+        super().__init__()
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        self._url = f"http://127.0.0.1:{port}"
+        self.client = self.enter_context(httpx.Client(base_url=self._url, timeout=600, trust_env=False))
+        self._start("master", f"--port={port}")
+        self.add_nodes("prefill", "decode", "decode")
+
+    def nodes(self) -> list[dict[str, Any]]:
+        with suppress(httpx.TransportError):
+            return list(self.client.get("/cluster").json()["nodes"])
+        return []
+
+    def add_nodes(self, *roles: str) -> None:
+        for role in roles:
+            self._start(role, f"--master={self._url}", "--threads=1", "--kv-tokens=8192")
+        while len(self.nodes()) < 3 or any(node["running"] for node in self.nodes()):
+            time.sleep(0.1)
+
+    def _start(self, *arguments: str) -> None:
+        command = [sys.executable, "-m", "baton", *arguments, "--log-level=error"]
+        self.callback(self.enter_context(subprocess.Popen(command, stdout=subprocess.DEVNULL)).kill)
+
+
+@contextmanager
+def streaming(client: httpx.Client, streams: int, prompt_tokens: int) -> Iterator[list[list[float]]]:
+    """For each stream, the times of its tokens so far."""
+
+    def read(times: list[float]) -> None:
+        prompt = random.choices(range(1000, 40000), k=prompt_tokens)
+        request = {"prompt": prompt, "max_tokens": 2000, "ignore_eos": True, "stream": True}
+        with client.stream("POST", "/v1/completions", json=request) as reply:
+            for line in filter(None, reply.raise_for_status().iter_lines()):
+                assert '"choices"' in line, line
+                times.append(time.perf_counter())
+                if done:
+                    return
+
+    done, all_times = False, [list[float]() for _ in range(streams)]
+    with ThreadPoolExecutor(streams) as threads:
+        readers = [threads.submit(read, times) for times in all_times]
+        try:
+            yield all_times
+        finally:
+            done = True
+    for reader in readers:
+        reader.result()
+
+
+def pause_s(cluster: Cluster, blow: signal.Signals, streams: int, prompt_tokens: int) -> tuple[float, float, int]:
+    """The longest gap of any stream, the usual gap before the blow, and the tokens in the struck node's logs."""
+
+    def wait_for_tokens(counts: list[int]) -> None:
+        while any(len(times) < count + TOKENS_BEFORE for times, count in zip(all_times, counts, strict=True)):
+            time.sleep(0.01)
+
+    with streaming(cluster.client, streams, prompt_tokens) as all_times:
+        wait_for_tokens([0] * streams)
+        victim = max((node for node in cluster.nodes() if node["role"] == "decode"), key=lambda node: node["running"])
+        counts = list(map(len, all_times))
+        os.kill(victim["pid"], blow)
+        while victim["id"] in [node["id"] for node in cluster.nodes()]:
+            time.sleep(0.05)
+        wait_for_tokens(list(map(len, all_times)))
+    cluster.add_nodes("decode")
+    gaps = [[later - sooner for sooner, later in pairwise(times)] for times in all_times]
+    longest_s = max(max(own[count - 1 :]) for own, count in zip(gaps, counts, strict=True))
+    usual_s = median(own[count - 2] for own, count in zip(gaps, counts, strict=True))
+    return longest_s, usual_s, victim["running"] * (prompt_tokens + sum(counts) // streams)
+
+
+def spread(values: list[float]) -> str:
+    return f"{median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+
+
+def main() -> None:
+    print("| streams | prompt | usual gap | recompute | SIGKILL | beyond recompute | drain |\n" + "|---" * 7 + "|")
+    with Cluster() as cluster:
+        for load in LOADS:
+            rounds = []
+            for _ in range(ROUNDS):
+                killed_s, usual_s, tokens = pause_s(cluster, signal.SIGKILL, *load)
+                recompute_s = token_times(cluster.client, tokens, 1)[0]
+                drained_s, *_ = pause_s(cluster, signal.SIGTERM, *load)
+                rounds.append((usual_s, recompute_s, killed_s, killed_s - recompute_s, drained_s))
+            cells = [*map(str, load), *(spread(list(column)) for column in zip(*rounds, strict=True))]
+            print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

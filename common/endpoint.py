@@ -1,0 +1,118 @@
+"""A master or a config server, as another process of the cluster reaches it.
+
+A route that needs the cluster token answers 401 with a challenge. The same request is then sent again with
+the answer, which covers its path and body, and the reply carries the server's proof.
+"""
+
+import hashlib
+import json
+import ssl
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import urlsplit
+
+from common.cluster_token import ClusterToken, Respondent, WrongToken
+from common.errors import SetupError, first_line
+from common.messages import Address
+from common.network import is_loopback
+from common.wire import ProtocolError
+
+SCHEME = "Baton"  # of `WWW-Authenticate` and `Authorization`
+PROOF_HEADER = "Authentication-Info"
+_MAX_REPLY_BYTES = 1 << 20
+
+# All that a call raises.
+CALL_ERRORS = (OSError, HTTPException, ProtocolError)
+
+
+def purpose_of(path: str, body: bytes) -> bytes:
+    return hashlib.sha256(body).digest() + path.encode()
+
+
+def from_hex(text: str) -> bytes:
+    try:
+        return bytes.fromhex(text)
+    except ValueError:
+        return b""
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    address: Address
+    secure: bool = False
+    ca_file: Path | None = None
+
+    @classmethod
+    def parse(cls, url: str, flag: str, ca_file: Path | None = None) -> Self:
+        try:
+            parts = urlsplit(url if "://" in url else f"http://{url}")
+            if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable():
+                secure = parts.scheme == "https"
+                parts.hostname.encode("idna")
+                return cls(Address(parts.hostname, parts.port or (443 if secure else 80)), secure, ca_file)
+        except ValueError:
+            pass
+        raise SetupError(f"{flag} takes a URL such as http://127.0.0.1:8000, not {url!r:.200}.")
+
+    def __str__(self) -> str:
+        return f"{'https' if self.secure else 'http'}://{self.address}"
+
+    def tls(self) -> ssl.SSLContext | None:
+        if not self.secure:
+            return None
+        context = trusting(self.ca_file)
+        # A certificate for a public name serves this machine's own nodes too.
+        context.check_hostname = not (self.ca_file and is_loopback(self.address.host))
+        return context
+
+    def status_of(self, path: str, timeout_s: float) -> int:
+        return self._request("GET", path, None, {}, timeout_s)[0].status
+
+    def call(self, path: str, content: Any, token: ClusterToken, timeout_s: float, api_key: str | None = None) -> bytes:
+        """Posts JSON to a route that may need the cluster token."""
+        body, headers = json.dumps(content).encode(), {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        reply, data = self._request("POST", path, body, headers, timeout_s)
+        scheme, _, challenge = reply.getheader("WWW-Authenticate", "").partition(" ")
+        if scheme == SCHEME:
+            respondent = Respondent(token, purpose_of(path, body), from_hex(challenge))
+            headers = {"Authorization": f"{SCHEME} {challenge}.{respondent.answer.hex()}"}
+            reply, data = self._request("POST", path, body, headers, timeout_s)
+            if reply.status in (200, 401):
+                respondent.check(from_hex(reply.getheader(PROOF_HEADER, "")), data)
+        elif reply.status == 200 and token:
+            raise WrongToken
+        if reply.status != 200:
+            raise ProtocolError(_complaint(reply, data))
+        return data
+
+    def _request(
+        self, method: str, path: str, body: bytes | None, headers: Mapping[str, str], timeout_s: float
+    ) -> tuple[HTTPResponse, bytes]:
+        connection = HTTPConnection(*self.address, timeout_s)
+        if self.secure:
+            connection = HTTPSConnection(*self.address, timeout=timeout_s, context=self.tls())
+        with closing(connection):
+            connection.request(method, path, body, headers)
+            with connection.getresponse() as reply:
+                return reply, reply.read(_MAX_REPLY_BYTES)
+
+
+def trusting(ca_file: Path | None) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=ca_file)
+    except OSError as error:
+        raise SetupError(f"Cannot read certificates from {ca_file}: {first_line(error)}.") from error
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # so the file may hold the server's own certificate
+    return context
+
+
+def _complaint(reply: HTTPResponse, data: bytes) -> str:
+    try:
+        message = str(json.loads(data)["error"]["message"])
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return f"it answered with status {reply.status}"
+    return message if message.isprintable() else repr(message)

@@ -1,0 +1,98 @@
+"""Where masters announce themselves and nodes find them.
+
+It keeps nothing but what it has heard in the last seconds, so it can die or be replaced at any time.
+"""
+
+import logging
+import signal
+import socket
+from dataclasses import replace
+from time import monotonic
+
+import uvloop
+from fastapi import FastAPI, Request, Response
+
+from common.cluster_token import ClusterToken
+from common.discovery import ANNOUNCE_PATH, INTERVAL_S, LIST_PATH, LISTING, Listing
+from common.endpoint import Endpoint
+from common.errors import SetupError
+from common.network import local_address
+from common.settings import TlsSettings
+from pd_master.api.bodies import Schema, parse_body
+from pd_master.api.encoding import json_response
+from pd_master.api.failures import shape_errors
+from pd_master.api.guard import Guard
+from pd_master.errors import RequestError, invalid
+from pd_master.web import WebServer, stop_signals
+
+log = logging.getLogger(__name__)
+
+_FORGET_AFTER_S = 10 * INTERVAL_S
+_MAX_MASTERS = 256
+
+
+class Announcement(Schema):
+    url: str
+
+
+class Directory:
+    def __init__(self) -> None:
+        self._heard_at: dict[str, float] = {}
+
+    def add(self, url: str, now: float) -> None:
+        if url not in (known := self.listing(now).masters):
+            if len(known) >= _MAX_MASTERS:
+                raise RequestError(429, "too_many_masters", f"{_MAX_MASTERS} masters are listed already.")
+            log.info("listing the master at %s", url)
+        self._heard_at[url] = now
+
+    def listing(self, now: float) -> Listing:
+        self._heard_at = {url: at for url, at in self._heard_at.items() if now - at <= _FORGET_AFTER_S}
+        return Listing(tuple(self._heard_at))
+
+
+def create_app(token: ClusterToken) -> FastAPI:
+    app, guard, directory = FastAPI(openapi_url=None), Guard(token), Directory()
+    shape_errors(app)
+
+    async def listing(_: bytes) -> bytes:
+        return LISTING.encode(directory.listing(monotonic()))
+
+    @app.post(ANNOUNCE_PATH)
+    async def announce(request: Request) -> Response:
+        async def act(body: bytes) -> bytes:
+            directory.add(_reachable(parse_body(body, Announcement, 0).url, request), monotonic())
+            return await listing(body)
+
+        return await guard(request, act)
+
+    @app.post(LIST_PATH)
+    async def masters(request: Request) -> Response:
+        return await guard(request, listing)
+
+    @app.get("/health")
+    async def health() -> Response:
+        return json_response({"status": "ready"})
+
+    return app
+
+
+def run_config_server(listener: socket.socket, tls: TlsSettings, token: ClusterToken) -> signal.Signals:
+    async def serve() -> signal.Signals:
+        async with server.running(listener):
+            return await stop_signals().get()
+
+    server = WebServer(create_app(token), tls)
+    log.info("listening at %s", Endpoint(local_address(listener), tls.tls_cert is not None))
+    return uvloop.run(serve())
+
+
+def _reachable(url: str, request: Request) -> str:
+    """A master that listens on every interface is listed under the one that it called from."""
+    try:
+        endpoint = Endpoint.parse(url, "it")
+    except SetupError as error:
+        raise invalid("url", str(error)) from error
+    if endpoint.address.host in ("0.0.0.0", "::") and request.client is not None:
+        endpoint = replace(endpoint, address=endpoint.address._replace(host=request.client.host))
+    return str(endpoint)

@@ -1,0 +1,76 @@
+"""Strikes a node every few seconds, and mends it, always leaving one healthy."""
+
+import itertools
+import random
+import signal
+import time
+from collections import Counter
+
+from tests.support.deployment import PATIENCE_S, eventually
+
+NODE_TIMEOUT_S = 2
+
+
+class Monkey:
+    def __init__(self, cluster, nodes):
+        self._cluster, self._nodes = cluster, nodes
+        self.veteran = nodes[-1]  # is never made to exit, so that a leak in a node has time to show
+        self._random = random.Random(0)
+        self._faults = itertools.cycle([self._kill, self._freeze, self._drain, self._cut, self._stall])
+        self._mending = {}
+        self.strikes = Counter()
+
+    def rampage(self, seconds):
+        """Returns when every node is well again."""
+        end = time.monotonic() + seconds
+        while time.monotonic() < end or len(self.strikes) < 5:
+            time.sleep(self._random.uniform(1, 3))
+            fault = next(self._faults)
+            victim = self._random.choice(eventually(lambda fault=fault: self._victims(fault)))
+            self.strikes[fault.__name__.lstrip("_")] += 1
+            self._mending[victim] = self._cluster.background.submit(self._strike, fault, victim)
+        for mending in self._mending.values():
+            mending.result()
+
+    def _victims(self, fault):
+        for node, mending in list(self._mending.items()):
+            if mending.done():
+                self._mending.pop(node).result()
+        healthy = [node for node in self._nodes if node not in self._mending and node.entry]
+        spared = self.veteran if fault in (self._kill, self._drain) else None
+        return [node for node in healthy if node is not spared] if len(healthy) > 1 else []
+
+    def _strike(self, fault, node):
+        fault(node)
+        time.sleep(0.5)  # for the master to notice
+        eventually(lambda: node.entry)
+
+    def _kill(self, node):
+        node.process.kill()
+        node.process.wait()
+        node.start()
+
+    def _drain(self, node):
+        if self._random.random() < 0.5:
+            node.process.terminate()
+        else:
+            result = self._cluster.command("drain", eventually(lambda: node.entry)["id"], "--cluster-token=chaos")
+            assert result.returncode == 0, result.stderr
+        assert node.process.wait(PATIENCE_S) == 0
+        node.start()
+
+    def _freeze(self, node):
+        node.process.send_signal(signal.SIGSTOP)
+        self._wait_around_the_timeout()
+        node.process.send_signal(signal.SIGCONT)
+
+    def _cut(self, node):
+        node.kv.cut()
+        node.link.cut()
+
+    def _stall(self, node):
+        with node.link.holding(), node.kv.holding():
+            self._wait_around_the_timeout()
+
+    def _wait_around_the_timeout(self):
+        time.sleep(self._random.uniform(0.5, 2) * NODE_TIMEOUT_S)

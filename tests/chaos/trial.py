@@ -1,0 +1,56 @@
+"""2+2 nodes under load and under a monkey. No request may fail or differ, and nothing may leak."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from tests.chaos.monkey import NODE_TIMEOUT_S, Monkey
+from tests.chaos.workload import Clients, request
+from tests.support.deployment import eventually
+from tests.support.wired import WiredNode
+
+_NODES = [("prefill", "--kv-transport=tcp"), ("prefill", "--page-size=8"), ("decode", "--page-size=16"), ("decode",)]
+
+
+@dataclass
+class Outcome:
+    requests: int
+    pss_bytes: list  # of the master and each node, after a fifth of the time and at the end
+
+
+def run_trial(cluster, reference, seconds, distinct_requests):
+    expected = list(reference.background.map(lambda seed: reference.choices(**request(seed)), range(distinct_requests)))
+    with ExitStack() as stack:
+        master = cluster.master(f"--node-timeout={NODE_TIMEOUT_S}", "--handoff-timeout=3", "--cluster-token=chaos")
+        flags = "--kv-tokens=2048", "--cluster-token=chaos"  # so small that streams are pre-empted
+        nodes = [stack.enter_context(WiredNode(cluster, *node, *flags)) for node in _NODES]
+        cluster.wait_for_nodes(len(nodes))
+        clients, monkey, pss_bytes = Clients(cluster, expected), Monkey(cluster, nodes), []
+
+        def processes():
+            return [psutil.Process(process.pid) for process in (master, *(node.process for node in nodes))]
+
+        def holdings():
+            cluster.wait_until_clean()
+            return [_descriptors(process, cluster.port) for process in processes()], set(Path("/dev/shm").iterdir())
+
+        at_first = holdings()
+        for share in (0.2, 0.8):
+            with clients:
+                monkey.rampage(share * seconds)
+            assert not clients.problems, clients.problems[:10]
+            eventually(lambda: holdings() == at_first)
+            pss_bytes.append([process.memory_full_info().pss for process in processes()])
+
+    counters = "kv_transfers", "kv_transfer_failures", "failovers", "moves", "preemptions", "local_prefills"
+    counts = {name: int(cluster.metric(f"{name}_total")) for name in counters}
+    print(f"{len(clients.answered)} requests, of which none failed or differed\n{dict(monkey.strikes)}\n{counts}")
+    assert min(counts["kv_transfers"], counts["failovers"]) > 0
+    return Outcome(len(clients.answered), pss_bytes)
+
+
+def _descriptors(process, master_port):
+    """But for the clients' connections, which they keep alive."""
+    return process.num_fds() - sum(each.laddr.port == master_port for each in process.net_connections())

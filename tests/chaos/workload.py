@@ -1,0 +1,52 @@
+"""Requests of every kind, and clients that ask them over and over."""
+
+import random
+import threading
+from itertools import count
+
+from tests.support.models import random_prompt
+
+_DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
+_RECORD = {"type": "object", "properties": {"n": _DIGIT}, "required": ["n"], "additionalProperties": False}
+_SCHEMA = {"type": "array", "items": _RECORD, "minItems": 8}
+
+
+def request(seed):
+    chance = random.Random(seed)
+    options = [
+        {"n": chance.randint(2, 4)},
+        {"presence_penalty": 0.5, "frequency_penalty": 0.3, "repetition_penalty": 1.2},
+        {"stop": chance.sample("abcdefgh", 2)},
+        {"structured_outputs": {"json": _SCHEMA}, "ignore_eos": False},
+        {"logprobs": 2, "echo": chance.random() < 0.3},
+        {"stream": True},
+    ]
+    chosen = {name: value for option in options if chance.random() < 0.35 for name, value in option.items()}
+    prompt = random_prompt(chance.randint(1, 400), seed)
+    return {"prompt": prompt, "seed": seed, "max_tokens": chance.randint(1, 200), **chosen}
+
+
+class Clients:
+    def __init__(self, cluster, expected):
+        self._cluster, self._expected = cluster, expected
+        self._turns = count()
+        self.answered, self.problems = [], []
+
+    def __enter__(self):
+        self._done = threading.Event()
+        self._threads = [self._cluster.background.submit(self._ask) for _ in range(8)]
+
+    def __exit__(self, *_):
+        self._done.set()
+        for thread in self._threads:
+            thread.result()
+
+    def _ask(self):
+        while not self._done.is_set():
+            seed = next(self._turns) % len(self._expected)
+            try:
+                if self._cluster.choices(**request(seed)) != self._expected[seed]:
+                    self.problems.append(f"request {seed} differs")
+            except Exception as error:
+                self.problems.append(f"request {seed} failed: {error!r}")
+            self.answered.append(seed)

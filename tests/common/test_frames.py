@@ -1,0 +1,128 @@
+"""Every parser of the cluster's own frames, on arbitrary bytes and on real frames with a part changed."""
+
+import json
+import socket
+import struct
+from contextlib import contextmanager, suppress
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from rpyc.core import brine
+
+from common import discovery, messages
+from common.cluster_token import Challenger, ClusterToken, Respondent
+from common.messages import Address, Attempt, Fingerprint, Load, NodeInfo, Pages
+from common.sampling import Sampling
+from common.settings import TransportChoice
+from common.wire import ProtocolError
+from kv_transfer import protocol, rpc, sockets, transports
+from kv_transfer.manifest import Manifest
+from kv_transfer.staging import StagingAddress
+from model_engine.cache.state import StateSpec
+from pd_master.api.guard import Guard
+
+TOKEN, ATTEMPT, ADDRESS = ClusterToken("secret"), Attempt("m", 0, 0), Address("h", 1)
+FINGERPRINT, LOAD = Fingerprint(*"ctwp"), Load(Pages(1, 1, 0, 0))
+CONTENTS = protocol.Contents(ATTEMPT, (protocol.Prefix(0, 1, "hash"),))
+EVENTS = (messages.Token(ATTEMPT, 1, 2, score=messages.Score(-1, ((2, -1),))), messages.KvStatus(ATTEMPT, "busy"))
+EXAMPLES = [
+    (messages.GREETING, messages.Greeting("m")),
+    (
+        messages.REGISTER,
+        messages.Register(NodeInfo("n", "decode", "h", 1, FINGERPRINT, "", 1, 1, 1, (), ADDRESS), LOAD),
+    ),
+    (messages.WELCOME, messages.Welcome(1, 5)),
+    (messages.REPORT, messages.Report(LOAD, EVENTS)),
+    (messages.ORDER, messages.Continue(ATTEMPT, (1,), 2, Sampling(logit_bias=((1, 1),)), stop_ids=frozenset({3}))),
+    (messages.ORDER, messages.Move(ATTEMPT, ATTEMPT, ADDRESS, 1)),
+    (protocol.RESERVE, protocol.Reserve(CONTENTS, Manifest(FINGERPRINT, (StateSpec.attention("a", 1, 1),)))),
+    (protocol.COMMIT, protocol.Commit("lease", CONTENTS, "sum")),
+    (protocol.CANCEL, protocol.Cancel("lease")),
+    (protocol.VERDICT, protocol.Verdict("granted", "lease")),
+    (transports._HELLO, transports._Hello("lease", StagingAddress(1, 2, "label"))),
+    (discovery.LISTING, discovery.Listing(("http://h:1",))),
+]
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8)
+JSON = st.recursive(SCALARS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner))
+
+
+@st.composite
+def changed(draw, value):
+    if not (isinstance(value, dict | list) and value and draw(st.integers(0, 5))):
+        return draw(JSON)
+    copy, key = value.copy(), draw(st.sampled_from(list(value) if isinstance(value, dict) else range(len(value))))
+    copy[key] = draw(changed(value[key]))
+    return copy
+
+
+def frames_like(frame):
+    return st.binary() | changed(json.loads(frame)).map(lambda value: json.dumps(value).encode())
+
+
+@contextmanager
+def receiving(data):
+    """A connection on which the peer has sent these bytes and no more."""
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()) as peer:
+        peer.sendall(data)
+        peer.shutdown(socket.SHUT_WR)
+        with listener.accept()[0] as connection:
+            yield connection
+
+
+@pytest.mark.parametrize(("codec", "example"), EXAMPLES, ids=[type(example).__name__ for _, example in EXAMPLES])
+@given(st.data())
+def test_a_message_is_well_typed_or_a_protocol_error(codec, example, data):
+    assert codec.decode(codec.encode(example)) == example
+    with suppress(ProtocolError):
+        assert type(codec.decode(data.draw(frames_like(codec.encode(example))))) is type(example)
+
+
+@given(st.binary(max_size=70) | st.binary(min_size=32, max_size=32) | st.binary(min_size=64, max_size=64) | st.text())
+def test_no_frame_passes_for_an_answer_or_a_proof(frame):
+    with pytest.raises(ProtocolError):
+        Challenger(TOKEN, b"").check(frame)
+    with pytest.raises(ProtocolError):
+        Respondent(TOKEN, b"", frame).check(frame)
+
+
+@given(st.binary().map(lambda data: data.decode("latin-1")) | st.from_regex(r"Baton [0-9a-f]{64}\.[0-9a-f]{128}"))
+def test_no_header_passes_for_an_answer(authorization):
+    with pytest.raises(ProtocolError):
+        Guard(TOKEN).check(authorization, b"")
+
+
+@given(st.sampled_from([b"", protocol.CONTROL, protocol.DATA]), st.binary() | st.binary(min_size=64))
+def test_no_bytes_open_a_kv_port(kind, data):
+    with receiving(kind + data) as connection, pytest.raises((ProtocolError, EOFError)):
+        sockets.greet(connection, ADDRESS, (protocol.CONTROL, protocol.DATA), TOKEN)
+
+
+def sized(frames):
+    return st.lists(frames.map(lambda frame: struct.pack("<I", len(frame)) + frame), max_size=3).map(b"".join)
+
+
+@given(st.data(), sized(st.binary(max_size=20)), st.binary())
+def test_a_data_connection_delivers_only_bounded_chunks_and_ends_in_an_error(data, chunks, tail):
+    def deliver(lease, chunk, transport, done):
+        assert 0 < len(chunk) <= 16
+        done()
+
+    hello = transports._HELLO.encode(EXAMPLES[-2][1])
+    opening = data.draw(sized(st.just(hello) | frames_like(hello)))
+    with receiving(opening + chunks + tail) as connection, pytest.raises((ProtocolError, EOFError)):
+        transports.receive_chunks(connection, TransportChoice.AUTO, 16, deliver)
+
+
+RPYC_VALUES = st.recursive(st.integers(0, 20) | st.binary(max_size=4), lambda inner: st.tuples(inner, inner))
+RPYC_FRAMES = st.binary() | st.tuples(st.integers(0, 4), st.integers(0, 3), RPYC_VALUES).map(brine.dump)
+
+
+@settings(max_examples=300)
+@given(st.lists(RPYC_FRAMES.map(lambda frame: struct.pack("!LB", len(frame), 0) + frame + b"\n")), st.binary())
+def test_a_control_connection_ends_and_calls_nothing(frames, tail):
+    calls = []
+    with receiving(b"".join(frames) + tail) as connection:
+        with suppress(Exception):  # the receiver's thread catches as much
+            rpc.serve(connection, {"reserve": calls.append})
+        assert (calls, connection.fileno()) == ([], -1)

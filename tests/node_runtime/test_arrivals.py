@@ -1,0 +1,63 @@
+"""Which of an order's choices go on from the KV that was sent for it."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from common.messages import Attempt, Choice, Continue
+from common.prefix_hash import prefix_hash
+from common.sampling import Sampling
+from kv_transfer.manifest import Manifest
+from kv_transfer.protocol import Contents, Prefix, Reserve
+from model_engine.cache.block_table import CacheSpace
+from model_engine.scheduler import Scheduler
+from model_engine.sequence import Sequence
+from node_runtime.arrivals import Arrivals
+from node_runtime.outbox import Outbox
+
+ATTEMPT, PROMPT = Attempt("m", 0, 0), (1, 2, 3, 4, 5)
+
+
+@pytest.fixture
+def scheduler():
+    return Scheduler(CacheSpace(50, 2, 8), 10)
+
+
+@pytest.fixture
+def arrivals(scheduler):
+    engine = SimpleNamespace(scheduler=scheduler, pool=SimpleNamespace(page_size=2))
+    return Arrivals(SimpleNamespace(engine=engine, outbox=Outbox(), manifest=Manifest(None, ())))
+
+
+def lease(arrivals, logs, attempt=ATTEMPT):
+    prefixes = tuple(Prefix(choice, len(log), prefix_hash(log, "")) for choice, log in logs.items())
+    arrivals.leases.reserve("x", Reserve(Contents(attempt, prefixes), arrivals.leases.manifest))
+    arrivals.leases.by_attempt[attempt].committed = True
+
+
+@pytest.mark.parametrize(
+    ("sent", "answers", "options", "computed"),
+    [
+        ({0: PROMPT}, {0: (6,)}, {}, {0: 5}),
+        ({0: PROMPT}, {1: (6,), 2: (7,)}, {}, {1: 5, 2: 5}),  # the prefix's own choice has ended
+        ({0: (*PROMPT, 6), 1: (*PROMPT, 7)}, {0: (6, 6, 6), 1: (7, 7)}, {}, {0: 6, 1: 6}),
+        ({0: (*PROMPT, 6), 1: (*PROMPT, 7)}, {1: (7, 7), 2: (8, 8)}, {}, {1: 6, 2: 0}),
+        ({0: PROMPT}, {0: (6,), 1: ()}, {}, {0: 5, 1: 0}),  # nothing would be left for the second to compute
+        ({0: PROMPT}, {0: ()}, {}, {0: 0}),
+        ({0: (9, *PROMPT[1:])}, {0: (6,)}, {}, {0: 0}),
+        ({0: PROMPT}, {0: (6,)}, {"cache_salt": "other"}, {0: 0}),
+        ({0: PROMPT[:3]}, {0: ()}, {"score_from": 2}, {0: 0}),
+    ],
+)
+def test_kv_serves_only_the_logs_that_it_begins(sent, answers, options, computed, arrivals, scheduler):
+    lease(arrivals, sent)
+    choices = tuple(Choice(*choice) for choice in answers.items())
+    assert arrivals.resume(Sequence.of(Continue(ATTEMPT, PROMPT, 20, Sampling(), choices, **options)))
+    assert {choice: sequence.computed for choice, sequence in scheduler.sequences[ATTEMPT].items()} == computed
+    scheduler.remove(ATTEMPT)
+    assert scheduler.space.pages.held == 0
+
+
+def test_a_master_is_not_offered_the_room_that_anothers_transfer_holds(arrivals):
+    lease(arrivals, {0: PROMPT})
+    assert (arrivals.room_for("m"), arrivals.room_for("other")) == ((50, 8), (47, 7))

@@ -1,0 +1,58 @@
+"""A node's websocket to a master. Each end learns of a break in its own time, or only from the silence."""
+
+from functools import partial
+
+from pd_master.registry import Member
+from tests.simulation.clock import Pipe
+
+HEARTBEAT_S, TIMEOUT_S = 0.25, 1.0
+
+
+class Link:
+    def __init__(self, world, machine, master):
+        self._world, self._clock, self.machine, self.master = world, world.clock, machine, master
+        self._up, self._down = Pipe(self._clock), Pipe(self._clock)
+        self._member = None
+        self._attached = self.ended = False
+        machine.post(lambda: self._up.send(self._register, machine.node.load_for(master.id)))
+
+    @property
+    def joining(self):
+        return not (self._attached or self.ended)
+
+    def order(self, order):
+        self._down.send(self.machine.post, partial(self.machine.node.obey, order))
+
+    def close(self):
+        """By the master."""
+        self._down.send(self._end_on_node)
+
+    def cut(self, *, silently=False):
+        if not self._up.broken:
+            self._up.broken = self._down.broken = True
+            self._clock.after(TIMEOUT_S if silently else self._clock.latency(), self._end_on_node)
+            if not silently:
+                self._clock.after(self._clock.latency(), lambda: self._member and self.master.leave(self._member))
+
+    def _register(self, load):
+        self._member = Member(self.machine.info, load, self._clock.now)
+        self._down.send(self._welcome)
+        self.master.join(self._member, self)
+
+    def _welcome(self):
+        send = partial(self._up.send, self.master.hear, self._member)
+        self.machine.post(partial(self.machine.node.outbox.attach, self.master.id, send))
+        self._attached = True
+        self._clock.every(HEARTBEAT_S, self._ask_for_heartbeat)
+
+    def _ask_for_heartbeat(self):
+        self.machine.node.outbox.heartbeat_due = True
+        self.machine.post(lambda: None)
+        return not self.ended
+
+    def _end_on_node(self):
+        if not self.ended:
+            self.ended = self._up.broken = self._down.broken = True
+            if self._attached:
+                self.machine.post(partial(self.machine.node.forget, self.master.id))
+            self._clock.after(self._clock.latency(), self._world.dial, self.machine, self.master)

@@ -1,0 +1,75 @@
+"""A real node around a toy engine. The clock runs its step loop."""
+
+from functools import partial
+
+from common.messages import Address, Fingerprint, NodeInfo
+from decode_node.role import DecodeRole
+from model_engine.cache.block_table import CacheSpace
+from model_engine.engine import Engine
+from model_engine.scheduler import Scheduler
+from node_runtime.inbox import Inbox
+from node_runtime.node import Node
+from node_runtime.outbox import Outbox
+from node_runtime.role import Role
+from node_runtime.workplace import Workplace
+from prefill_node.role import PrefillRole
+from tests.simulation.toy import VOCAB_SIZE, Toy
+from tests.simulation.transfer import Transfer
+
+FINGERPRINT = Fingerprint("config", "tokenizer", "weights", "precision")
+ROLES = {"prefill": PrefillRole, "decode": DecodeRole, "unified": Role}
+
+
+class _WakingInbox(Inbox):
+    def __init__(self, wake):
+        super().__init__()
+        self._wake = wake
+
+    def post(self, task):
+        super().post(task)
+        self._wake()
+
+
+class Machine:
+    def __init__(self, world, role, number, capacity_tokens):
+        self._world, self._clock, chance = world, world.clock, world.clock.random
+        page_size, slots = chance.randint(1, 8), chance.randint(1, 8)
+        self.space = CacheSpace(-(-capacity_tokens // page_size), page_size, slots)
+        toy, max_tokens = Toy(self.space), self.space.capacity_tokens
+        engine = Engine(Scheduler(self.space, chance.randint(2, 12)), toy, toy, FINGERPRINT, "", VOCAB_SIZE, max_tokens)
+        workplace = Workplace(engine, _WakingInbox(self._wake), Outbox(), partial(Transfer, world, self))
+        self.node = Node(ROLES[role](workplace), None)
+        self.post = self.node.inbox.post
+        address = Address("sim", number)
+        self.info = NodeInfo(
+            f"{role}-{number}", role, "", 0, FINGERPRINT, "", page_size, max_tokens, slots, (), address
+        )
+        self.alive, self.frozen_until = True, 0.0
+        self._step_s = chance.uniform(0.005, 0.04)
+        self._awake = False
+
+    def _wake(self):
+        if not self._awake:
+            self._awake = True
+            self._clock.after(0, self._turn)
+
+    def _turn(self):
+        if not self.alive:
+            return
+        if self._clock.now < self.frozen_until:
+            self._clock.at(self.frozen_until, self._turn)
+            return
+        self.node.inbox.run_pending(wait=False)
+        if self.node.step():
+            self._clock.after(self._step_s, self._turn)
+        else:
+            self._awake = False
+        if self.node.drained:
+            self.check_is_empty()
+            self._world.tally["drains"] += 1
+            self._world.kill(self)
+
+    def check_is_empty(self):
+        load = self.node.load_for("")
+        held = load.pages.held, self.space.slots.held, load.running, load.transfers
+        assert held == (0, 0, 0, 0), f"{self.info.id} leaks (pages, slots, sequences, transfers): {held}"

@@ -1,0 +1,33 @@
+import os
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+
+from kv_transfer.cargo import Cargo
+from pd_master.generation import Generation
+from tests.simulation.world import SeedFailed, simulate
+
+
+def test_a_thousand_seeds_keep_every_invariant_and_meet_every_kind_of_trouble():
+    tally = sum(map(simulate, range(1000)), Counter())
+    for kind in ("Transferred", "FailedOver", "Moved", "HandoffBroke", "preemptions", "drains", "no_node_available"):
+        assert tally[kind] > 10, tally
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "bug"),
+    [(Generation, "new_attempt", lambda self: self.attempt), (Cargo, "release", lambda self: None)],
+    ids=["attempts do not count up", "a sender keeps its pages"],
+)
+def test_a_planted_bug_is_found_and_its_seed_named(owner, method, bug, monkeypatch):
+    monkeypatch.setattr(owner, method, bug)
+    with pytest.raises(SeedFailed, match=r"make simulate SEED=\d+"):
+        list(map(simulate, range(1000)))
+
+
+def test_a_seed_replays_alike_in_another_process():
+    command = [sys.executable, "-m", "tests.simulation", "0", "30"]
+    first, second = (subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": salt}) for salt in "12")
+    assert first == second

@@ -1,0 +1,77 @@
+"""A model whose state is a running hash, in pages and in a slot. One wrong cell changes the next token."""
+
+from array import array
+
+from common.messages import Failed, PromptScores, Score, Token
+from model_engine.cache.state import StateSpec
+
+STOP, NOT_FINITE, VOCAB_SIZE = 0, 30, 31
+
+
+def absorb(state, token_id):
+    return (state * 31_337 + token_id + 1) % 4_294_967_291
+
+
+def draw(states, choice):
+    return (sum(states) + 7 * choice * (len(states) % 3)) % 29  # choices agree at some positions, and so share a stem
+
+
+def true_answer(prompt, choice, max_length):
+    log, states = list(prompt), []
+    while len(log) < max_length and (len(log) == len(prompt) or log[-1] != STOP):
+        for token_id in log[len(states) :]:
+            states.append(absorb(states[-1] if states else 0, token_id))
+        log.append(draw(states, choice))
+    return log[len(prompt) :]
+
+
+class Toy:
+    """Stands in for both the pool and the runner."""
+
+    stores = (StateSpec("kv", "pages", (1,), "uint32"), StateSpec("recurrent", "slot", (1,), "uint32"))
+
+    def __init__(self, space):
+        self.page_size = space.page_size
+        self._cells, self._slots = [0] * space.capacity_tokens, [0] * space.slots.total
+        space.copy = self.copy
+
+    def execute(self, plan, on_progress):
+        results = []
+        for span in plan:
+            sequence, state = span.sequence, self._slots[span.table.slot] if span.start else 0
+            for position in range(span.start, span.stop):
+                self._cells[self._cell(span.table, position)] = state = absorb(state, sequence.token_ids[position])
+            self._slots[span.table.slot] = state
+            if scored := span.scored:
+                assert scored.start > span.start, "a score needs the row before it"
+                results.append(PromptScores(sequence.attempt, scored.start, tuple(Score(at, ()) for at in scored)))
+        for span in plan:
+            for drawer in span.drawers:
+                token_id = draw(self._states(span.table, 0, span.stop), drawer.choice)
+                token = Token(drawer.attempt, span.stop, token_id, drawer.choice)
+                results.append(Failed(drawer.attempt, "not finite") if NOT_FINITE in drawer.token_ids else token)
+        return results
+
+    def read_positions(self, table, start, stop):
+        return memoryview(array("I", self._states(table, start, stop)).tobytes())
+
+    def write_positions(self, table, start, stop, data):
+        for position, state in zip(range(start, stop), data.cast("I"), strict=True):
+            self._cells[self._cell(table, position)] = state
+
+    def read_slot(self, table):
+        return memoryview(array("I", [self._slots[table.slot]]).tobytes())
+
+    def write_slot(self, table, data):
+        (self._slots[table.slot],) = data.cast("I")
+
+    def copy(self, source, target, positions):
+        span = positions.start, positions.stop
+        self.write_positions(target, *span, self.read_positions(source, *span))
+        self._slots[target.slot] = self._slots[source.slot]
+
+    def _states(self, table, start, stop):
+        return [self._cells[self._cell(table, position)] for position in range(start, stop)]
+
+    def _cell(self, table, position):
+        return table.pages[position // self.page_size] * self.page_size + position % self.page_size

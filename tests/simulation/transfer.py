@@ -1,0 +1,98 @@
+"""The sender's and the receiver's threads and sockets, as one coroutine on the clock."""
+
+import xxhash
+
+from kv_transfer.protocol import Commit
+
+
+class Transfer:
+    """Has the methods of `kv_transfer.sender.Sender`."""
+
+    def __init__(self, world, source, cargo, address, timeout_s, notify):
+        self._world, self._clock, self._source = world, world.clock, source
+        self._cargo, self._timeout_s, self._notify = cargo, timeout_s, notify
+        self._target = world.machines[address.port]
+        self._leases = self._target.node.role.arrivals.leases
+        self._lease_id = str(self._clock.random.random())
+        self._steps = self._transfer()
+        self._turns = 0  # so that a call's answer and its timeout cannot both count
+        self._awaits_offer = False
+
+    def start(self):
+        self._world.transfers.append(self)
+        self._resume(self._turns)
+
+    def offer(self, computed):
+        self._cargo.offer(computed)
+        self._nudge()
+
+    def release(self):
+        self._cargo.release()
+        self._nudge()
+
+    def hang_up(self):
+        """The receiver sees the connection end, at some point after all that was sent on it."""
+        self._turns += 1
+        self._clock.after(0.2 + self._clock.latency(), self._target.post, lambda: self._leases.cancel(self._lease_id))
+
+    def source_died(self):
+        if not self._source.alive:
+            self.hang_up()
+        return not self._source.alive
+
+    def _nudge(self):
+        if self._awaits_offer:
+            self._awaits_offer = False
+            self._clock.after(0, self._resume, self._turns)
+
+    def _resume(self, turn, value=None, error=None):
+        if turn != self._turns or not self._source.alive:
+            return
+        if self._clock.now < self._source.frozen_until:
+            self._clock.at(self._source.frozen_until, self._resume, turn, value, error)
+            return
+        self._turns += 1
+        try:
+            self._steps.throw(error) if error else self._steps.send(value)
+            return
+        except StopIteration as end:
+            outcome = end.value
+        except OSError:
+            outcome = "broken"
+        self.hang_up()
+        if outcome is not None:
+            self._notify("broken" if outcome == "refused" else outcome)
+
+    def _transfer(self):
+        request, checksum = self._cargo.request, xxhash.xxh3_128()
+        grant = yield self._call(self._leases.reserve, self._lease_id, request)
+        if grant.outcome != "granted":
+            return grant.outcome
+        self._notify("granted")
+        for chunk in self._cargo.chunks(grant.shared_tokens):
+            if self._cargo.released:
+                return None
+            if chunk is None:
+                self._awaits_offer = True
+                yield
+                continue
+            checksum.update(chunk)
+            arriving = memoryview(bytes(len(chunk))) if self._world.mishap() else chunk
+            yield self._call(self._leases.write, grant.lease, arriving, "tcp")
+        verdict = yield self._call(self._leases.commit, Commit(grant.lease, request.contents, checksum.hexdigest()))
+        return verdict.outcome
+
+    def _call(self, procedure, *arguments):
+        """A connection that breaks may have delivered the call or not."""
+        clock, turn = self._clock, self._turns
+        breaks = self._world.mishap() or not self._target.alive
+
+        def run():
+            answer = procedure(*arguments)
+            if not breaks:
+                clock.after(clock.latency(), self._resume, turn, answer)
+
+        if not breaks or clock.chance(0.5):
+            clock.after(clock.latency(), self._target.post, run)
+        noticed_s = clock.latency() if breaks and clock.chance(0.7) else self._timeout_s
+        clock.after(noticed_s, self._resume, turn, None, OSError())

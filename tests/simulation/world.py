@@ -1,0 +1,148 @@
+"""One seed's cluster, requests and faults. `simulate` raises if an invariant breaks.
+
+The dispatcher, the roles, the scheduler, the allocator and the leases are the real ones. Sockets, threads and
+the model are not. Faults come during a storm; after it, every request must end and nothing may be held.
+"""
+
+from collections import Counter
+
+from common.messages import Drain
+from common.sampling import Sampling
+from common.settings import HandoffMode, MasterSettings, SelectorName
+from pd_master.token_log import TokenLog
+from tests.simulation.clock import Clock
+from tests.simulation.link import TIMEOUT_S, Link
+from tests.simulation.machine import ROLES, Machine
+from tests.simulation.master import Master
+from tests.simulation.toy import NOT_FINITE, STOP
+
+_STORM_S, _PATIENCE_S = 1.5, 120.0
+_LONGEST_LOG = 40
+
+
+class SeedFailed(AssertionError):
+    pass
+
+
+def simulate(seed):
+    """Returns how often each thing happened."""
+    try:
+        return World(seed).run()
+    except Exception as error:
+        raise SeedFailed(f"{error!r}; replay it with: make simulate SEED={seed} SEEDS=1") from error
+
+
+class World:
+    def __init__(self, seed):
+        self.clock, self.tally = Clock(seed), Counter()
+        self._chance = chance = self.clock.random
+        self._gentle = self.clock.chance(0.2)  # only drains, which must cost nothing
+        self._settings = MasterSettings(
+            handoff=chance.choice(list(HandoffMode)),
+            selector=chance.choice(list(SelectorName)),
+            node_timeout=TIMEOUT_S,
+            handoff_timeout=0.8,
+            failover_timeout=chance.choice([0.3, 60]),
+        )
+        self.machines, self.transfers, self._masters, self._links = [], [], [], []
+        for _ in range(chance.choice([1, 1, 2])):
+            self._start_master()
+        for role in ["prefill", "decode", *chance.choices(list(ROLES), k=chance.randint(0, 2))]:
+            self._start_machine(role)
+
+    def run(self):
+        chance = self._chance
+        for _ in range(chance.randint(1, 10)):
+            self.clock.at(chance.uniform(0, _STORM_S), self._ask)
+        faults = [self.kill, self._freeze, self._cut, self._cut, self._drain, self._drain, self._kill_master]
+        for fault in chance.choices([self._drain] if self._gentle else faults, k=chance.randint(0, 6)):
+            self.clock.at(chance.uniform(0.1, _STORM_S), self._strike, fault)
+
+        self.clock.run_until(_STORM_S)
+        while unfinished := [each for master in self._masters if master.alive for each in master.unfinished]:
+            assert self.clock.now < _PATIENCE_S, f"deadlock in {[each.phase.name for each in unfinished]}"
+            self.clock.run_until(self.clock.now + 0.25)
+        self.clock.run_until(self.clock.now + 3 * TIMEOUT_S)
+        for process in (*self.machines, *self._masters):
+            if process.alive:
+                process.check_is_empty()
+        assert not (self._gentle and self.tally["FailedOver"]), "a drain lost a node's work"
+        self.tally["preemptions"] += sum(machine.node.role.scheduler.preemptions for machine in self.machines)
+        return self.tally
+
+    def mishap(self):
+        """Whether a transfer's connection breaks or alters a byte just now."""
+        return not self._gentle and self.clock.now < _STORM_S and self.clock.chance(0.02)
+
+    def dial(self, machine, master):
+        if machine.alive and master.alive and not machine.node.draining.is_set():
+            self._links.append(Link(self, machine, master))
+
+    def kill(self, machine):
+        machine.alive = False
+        silently = self.clock.chance(0.2)  # its host went with it
+        for link in self._links:
+            if link.machine is machine:
+                link.cut(silently=silently)
+        self.transfers = [transfer for transfer in self.transfers if not transfer.source_died()]
+        self.clock.after(self._chance.uniform(0, 1), self._start_machine, machine.info.role)
+
+    def _start_master(self):
+        self._masters.append(master := Master(self, len(self._masters), self._settings))
+        for machine in self.machines:
+            self.dial(machine, master)
+
+    def _start_machine(self, role):
+        """The first prefill node, and whatever replaces a node, holds any log. The others may be too small."""
+        may_be_small = self.clock.now == 0 and self.machines and self.clock.chance(0.3)
+        capacity = self._chance.randint(8, _LONGEST_LOG) if may_be_small else self._chance.randint(_LONGEST_LOG, 120)
+        self.machines.append(machine := Machine(self, role, len(self.machines), capacity))
+        for master in self._masters:
+            self.dial(machine, master)
+
+    def _ask(self):
+        chance, clock = self._chance, self.clock
+        prompt = (*chance.choices(range(1, 29), k=chance.randint(0, 19)), NOT_FINITE if clock.chance(0.03) else 1)
+        scored = len(prompt) > 1 and clock.chance(0.15)
+        log = TokenLog(
+            prompt,
+            len(prompt) + chance.randint(not scored, 20),
+            Sampling(),
+            frozenset({STOP}),
+            open_ended=clock.chance(0.3),
+            unscored=range(1, len(prompt)) if scored else range(0),
+            choices=chance.choice([1, 1, 2, 4]),
+        )
+        master = chance.choice([master for master in self._masters if master.alive])
+        generation, later = master.submit(log), chance.uniform(0, 0.5)
+        if clock.chance(0.1):
+            clock.after(later, master.disconnect, generation)
+        elif clock.chance(0.2):
+            clock.after(later, master.meet_stop_string, generation, chance.randrange(2))
+        elif clock.chance(0.1):  # a slow reader
+            clock.after(later, master.do, master.dispatcher.pause, [generation])
+            clock.after(2 * later, master.do, master.dispatcher.resume, [generation])
+
+    def _strike(self, fault):
+        living = [machine for machine in self.machines if machine.alive]
+        if victims := [machine for machine in living if machine.space.pages.held] or living:
+            fault(self._chance.choice(victims))
+
+    def _freeze(self, machine):
+        machine.frozen_until = self.clock.now + self._chance.uniform(0, 2 * TIMEOUT_S)
+
+    def _cut(self, machine):
+        if links := [link for link in self._links if link.machine is machine and not link.ended]:
+            self._chance.choice(links).cut(silently=self.clock.chance(0.4))
+
+    def _drain(self, machine):
+        if machine.node.outbox.masters and not any(link.machine is machine and link.joining for link in self._links):
+            machine.post(lambda: machine.node.obey(Drain()))
+
+    def _kill_master(self, _):
+        master = self._chance.choice([master for master in self._masters if master.alive])
+        master.alive = False
+        for link in self._links:
+            if link.master is master:
+                link.cut(silently=self.clock.chance(0.3))
+        self._start_master()
