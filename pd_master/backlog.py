@@ -1,7 +1,7 @@
 """The token logs that no node has begun on.
 
 Most are in the queue, or in a node's. One for which no node is left is stranded: it stands aside, so that it
-holds up nobody, until a node joins.
+holds up nobody, until it is recalled.
 """
 
 from collections import OrderedDict

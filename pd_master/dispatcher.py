@@ -138,6 +138,7 @@ class Dispatcher:
         self._lose([member for member in self.registry if now - member.heard_at > self._settings.node_timeout])
         for generation in [generation for generation, deadline in self._kv_deadlines.items() if now > deadline]:
             self._give_up_handoff(generation)
+        self._backlog.recall_stranded()
         self._dispatch()
         for generation in self._backlog.stranded_for(self._settings.failover_timeout, now):
             which = "node that is large enough" if self.registry.fitting(0) else "prefill, decode or unified node"
@@ -262,12 +263,21 @@ class Dispatcher:
             self.registry.remove(member)
             self._actions.append(Disconnect(member))
         for generation in self._work_of(members):
+            self._fail_over(generation, members)
+
+    def _fail_over(self, generation: Generation, lost: list[Member]) -> None:
+        assert generation.route is not None
+        prefill = generation.route.prefill
+        if prefill is None or prefill in lost or generation not in self._backlog:  # or else no lost node has seen it
             generation.losses_since_token += 1
-            if generation.losses_since_token >= _MAX_LOSSES_WITHOUT_TOKEN:
-                self._end(generation, RequestError(500, "nodes_lost", "Several nodes were lost while on this request."))
-            else:
-                self._actions.append(FailedOver())
-                self._set_back(generation)
+        if generation.losses_since_token == _MAX_LOSSES_WITHOUT_TOKEN:
+            self._end(generation, RequestError(500, "nodes_lost", "Several nodes were lost while on this request."))
+            return
+        self._actions.append(FailedOver())
+        self._set_back(generation)
+        if generation.losses_since_token == _MAX_LOSSES_WITHOUT_TOKEN - 1:
+            # The nodes of one host go together but are noticed one by one, so its last chance waits for the next tick.
+            self._backlog.strand(generation)
 
     def _work_of(self, members: list[Member]) -> list[Generation]:
         """Youngest first, since each that is set back goes to the head of the queue."""

@@ -190,7 +190,28 @@ def test_a_request_fails_when_it_has_seen_three_nodes_go_with_no_token_in_betwee
         if loss == token_after:
             master.hear(generation.route.writer, Token(generation.attempt, 3, 42))
         master.dispatcher.leave(generation.route.writer)
+        master.dispatcher.tick(loss)
     assert [error.code for error in delivered(master.actions())] == errors
+
+
+def test_nodes_that_die_together_do_not_use_up_a_requests_chances(master):
+    *one_host, survivor = [master.join("unified") for _ in range(5)]
+    generation = master.submit()
+    while one_host:
+        next_in_line = generation.route.writer if generation.route else one_host[0]
+        one_host.remove(next_in_line)
+        master.dispatcher.leave(next_in_line)
+    master.dispatcher.tick(1)
+    assert (generation.route.writer, delivered(master.actions())) == (survivor, [])
+
+
+def test_a_request_in_prefills_queue_is_not_blamed_for_decode_nodes_that_never_saw_it(master):
+    master.join("prefill"), master.join("decode")
+    generation = master.submit()
+    for _ in range(5):
+        master.join("decode")
+        master.dispatcher.leave(generation.route.writer)
+    assert (generation.phase, delivered(master.actions())) == (Phase.PREFILLING, [])
 
 
 def test_a_log_without_a_node_waits_a_bounded_time_and_holds_up_nobody():
@@ -227,6 +248,7 @@ def test_a_log_goes_on_where_the_arithmetic_is_the_same(master):
     master.dispatcher.leave(first)
     assert generation.route.members == [alike]
     master.dispatcher.leave(alike)
+    master.dispatcher.tick(1)
     assert [member.info.numerics for member in generation.route.members] == ["b", "b"]
 
 
