@@ -8,6 +8,7 @@ from common.messages import Address
 from common.wire import ProtocolError
 
 _GREETING_TIMEOUT_S = 10.0
+_PROBE_AFTER_S = 60  # or a host that vanished would hold a thread here for two hours
 
 
 def dial(address: Address, kind: bytes, token: ClusterToken, timeout_s: float) -> socket.socket:
@@ -46,6 +47,8 @@ def _purpose(kind: bytes, address: Address) -> bytes:
 def _tune(connection: socket.socket) -> None:
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if hasattr(socket, "TCP_KEEPIDLE"):
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _PROBE_AFTER_S)
 
 
 def send(connection: socket.socket, data: memoryview) -> None:

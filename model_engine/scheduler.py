@@ -12,6 +12,7 @@ the last to go, so it always gets on.
 
 from collections import deque
 from collections.abc import Callable
+from itertools import takewhile
 
 from common.choices import awaited_width
 from common.messages import Attempt, Failed, PromptScores, Token
@@ -51,14 +52,19 @@ class Scheduler:
         return None if self.waiting else self._allocate_spare(tokens, width)
 
     def add(self, sequence: Sequence) -> None:
-        """A sequence that brings its own table runs at once. Any other waits for one."""
+        """A sequence that brings its own table runs at once. Any other waits, and streams ahead of new prompts."""
         assert sequence.uncomputed > 0
         assert sequence.max_length - 1 <= self.space.capacity_tokens
         choices = self.sequences.setdefault(sequence.attempt, {})
         for member in (sequence, *sequence.followers):
             assert member.choice not in choices
             choices[member.choice] = member
-        (self.waiting if sequence.table is None else self.running).append(sequence)
+        if sequence.table is not None:
+            self.running.append(sequence)
+        elif sequence.under_way:
+            self.waiting.insert(sum(1 for _ in takewhile(lambda other: other.under_way, self.waiting)), sequence)
+        else:
+            self.waiting.append(sequence)
         self._branch(sequence)
 
     def remove(self, attempt: Attempt) -> None:

@@ -72,6 +72,11 @@ class Sequence:
         return 1 + len(self.followers) if self.max_length > self.stem_tokens + 1 else 1
 
     @property
+    def under_way(self) -> bool:
+        """Whether this node or another has worked on it already."""
+        return self.started or len(self.token_ids) > self.prompt_tokens
+
+    @property
     def ended(self) -> bool:
         length = len(self.token_ids)
         return length >= self.max_length or (length > self.prompt_tokens and self.token_ids[-1] in self.stop_ids)

@@ -19,6 +19,12 @@ _HANDSHAKE_TIMEOUT_S = 10.0
 _CLOSE_TIMEOUT_S = 1.0
 
 
+class _Dial(connect):
+    def process_redirect(self, exc: Exception) -> Exception:
+        """A master never redirects, and whatever else answers at its port is not obeyed."""
+        return exc
+
+
 class MasterLink:
     def __init__(self, socket: ClientConnection, master: str, node: Node) -> None:
         self._socket = socket
@@ -28,7 +34,7 @@ class MasterLink:
     @classmethod
     @asynccontextmanager
     async def open(cls, endpoint: Endpoint, token: ClusterToken, node: Node) -> AsyncIterator["MasterLink"]:
-        async with connect(
+        async with _Dial(
             str(endpoint).replace("http", "ws", 1) + messages.REGISTER_PATH,
             ssl=endpoint.tls(),
             max_size=messages.MAX_MESSAGE_BYTES,

@@ -1,7 +1,7 @@
 """The token logs that no node has begun on.
 
 Most are in the queue, or in a node's. One for which no node is left is stranded: it stands aside, so that it
-holds up nobody, until it is recalled.
+holds up nobody, until a node joins. One that rests stands aside for a whole tick of the clock.
 """
 
 from collections import OrderedDict
@@ -14,6 +14,7 @@ class Backlog:
         self._unstarted: set[Generation] = set()
         self._queue: OrderedDict[Generation, None] = OrderedDict()
         self._stranded: dict[Generation, None] = {}
+        self._resting: dict[Generation, bool] = {}  # whether it has seen a tick
 
     def __len__(self) -> int:
         return len(self._unstarted)
@@ -38,6 +39,17 @@ class Backlog:
         self._unstarted.discard(generation)
         self._queue.pop(generation, None)
         self._stranded.pop(generation, None)
+        self._resting.pop(generation, None)
+
+    def rest(self, generation: Generation) -> None:
+        del self._queue[generation]
+        self._resting[generation] = False
+
+    def wake_rested(self) -> None:
+        for generation in [generation for generation, rested in self._resting.items() if rested]:
+            del self._resting[generation]
+            self.add(generation, first=True)
+        self._resting = dict.fromkeys(self._resting, True)
 
     def strand(self, generation: Generation) -> None:
         self._stranded[generation] = self._queue.pop(generation)

@@ -138,7 +138,7 @@ class Dispatcher:
         self._lose([member for member in self.registry if now - member.heard_at > self._settings.node_timeout])
         for generation in [generation for generation, deadline in self._kv_deadlines.items() if now > deadline]:
             self._give_up_handoff(generation)
-        self._backlog.recall_stranded()
+        self._backlog.wake_rested()
         self._dispatch()
         for generation in self._backlog.stranded_for(self._settings.failover_timeout, now):
             which = "node that is large enough" if self.registry.fitting(0) else "prefill, decode or unified node"
@@ -153,6 +153,7 @@ class Dispatcher:
                 if generation.started_at is None:
                     generation.started_at = now
             case Token():
+                generation.last_author = member.info
                 self._append(generation, event, now)
             case PromptScores():
                 generation.log.record(event)
@@ -253,7 +254,7 @@ class Dispatcher:
                 self._set_back(generation)
             elif generation.phase is Phase.RUNNING and generation.id not in member.incoming:
                 self._actions += self._moves.start(generation, member, writers)
-        if not member.assigned:
+        if not (member.assigned or member.load.running):  # other masters' work too, so that its leaving means the end
             self._lose([member])
 
     def _lose(self, members: list[Member]) -> None:
@@ -273,11 +274,12 @@ class Dispatcher:
         if generation.losses_since_token == _MAX_LOSSES_WITHOUT_TOKEN:
             self._end(generation, RequestError(500, "nodes_lost", "Several nodes were lost while on this request."))
             return
+        if generation.awaits_writers_first_token:  # or prefill's token would clear its record before each death
+            generation.may_hand_off = False
         self._actions.append(FailedOver())
         self._set_back(generation)
         if generation.losses_since_token == _MAX_LOSSES_WITHOUT_TOKEN - 1:
-            # The nodes of one host go together but are noticed one by one, so its last chance waits for the next tick.
-            self._backlog.strand(generation)
+            self._backlog.rest(generation)  # the nodes of one host go together, but are noticed one by one
 
     def _work_of(self, members: list[Member]) -> list[Generation]:
         """Youngest first, since each that is set back goes to the head of the queue."""

@@ -19,6 +19,7 @@ class Generation:
     awaited: set[int] = field(default_factory=set)  # the choices for which prefill's token has yet to come
     may_hand_off: bool = True
     losses_since_token: int = 0
+    last_author: NodeInfo | None = None  # the node that made its latest token
     stranded_at: float | None = None  # since when no node has been left for it
     _attempts: int = 1
 
@@ -34,9 +35,14 @@ class Generation:
 
     @property
     def numerics(self) -> str | None:
-        """Of the nodes that made its tokens, if there are any and they agree."""
-        classes = {node.numerics for node in self.nodes.values()}
-        return classes.pop() if len(classes) == 1 and self.last_token_at is not None else None
+        return self.last_author.numerics if self.last_author else None
+
+    @property
+    def awaits_writers_first_token(self) -> bool:
+        """Whether the writer has taken over from prefill, and has made no token yet."""
+        if self.phase is not Phase.RUNNING or self.route is None or self.last_author is None:
+            return False
+        return self.last_author.role == "prefill" != self.route.writer.info.role
 
     def new_attempt(self) -> Attempt:
         self._attempts += 1

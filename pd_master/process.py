@@ -49,6 +49,8 @@ def run_master(
     announced = Endpoint(Address(*listener.getsockname()[:2]), secure)
     if settings.announce_url is not None:
         announced = Endpoint.parse(settings.announce_url, "--announce-url")
+    if settings.api_key and not token:
+        log.warning("--api-key does not keep anyone from joining as a node; give --cluster-token too")
     service = create_service(checkpoint, settings)
     server = WebServer(create_app(service, settings, token, expected_nodes), tls)
 

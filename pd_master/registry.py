@@ -59,6 +59,7 @@ class Registry:
         self._shared = self._own  # the master has no weights, so it takes those and their precision from the nodes
         self._members: list[Member] = []
         self._was_whole = False
+        self._last_writers_tokens = 0
         self.most_members = 0
 
     def __iter__(self) -> Iterator[Member]:
@@ -81,6 +82,8 @@ class Registry:
 
     def remove(self, member: Member) -> None:
         self._members.remove(member)
+        if member.info.role != "prefill":
+            self._last_writers_tokens = member.info.max_tokens
 
     def fitting(self, tokens: int) -> list[Member]:
         """The nodes that take new work of that length."""
@@ -96,8 +99,11 @@ class Registry:
 
     @property
     def max_tokens(self) -> int:
-        """The longest log that some node could finish."""
-        return max((member.info.max_tokens for member in writers_among(self.fitting(0))), default=0)
+        """The longest log that is taken. It does not shrink while the only decode node is being replaced."""
+        limits = [member.info.max_tokens for member in writers_among(self._members)]
+        if all(member.info.role == "prefill" for member in self):
+            limits.append(self._last_writers_tokens)
+        return max(limits)
 
 
 def writers_among(members: list[Member]) -> list[Member]:

@@ -17,6 +17,7 @@ _NODES = [("prefill", "--kv-transport=tcp"), ("prefill", "--page-size=8"), ("dec
 @dataclass
 class Outcome:
     requests: int
+    moves: int
     pss_bytes: list  # of the master and each node, after a fifth of the time and at the end
 
 
@@ -48,7 +49,7 @@ def run_trial(cluster, reference, seconds, distinct_requests):
     counts = {name: int(cluster.metric(f"{name}_total")) for name in counters}
     print(f"{len(clients.answered)} requests, of which none failed or differed\n{dict(monkey.strikes)}\n{counts}")
     assert min(counts["kv_transfers"], counts["failovers"]) > 0
-    return Outcome(len(clients.answered), pss_bytes)
+    return Outcome(len(clients.answered), counts["moves"], pss_bytes)
 
 
 def _descriptors(process, master_port):

@@ -1,3 +1,5 @@
+import socket
+
 from tests.support.deployment import PATIENCE_S, eventually, frozen
 from tests.support.models import random_prompt, save_random_model
 from tests.support.streams import Stream
@@ -7,6 +9,11 @@ PROMPT = random_prompt(40)
 
 def test_nodes_may_start_first_and_503_names_the_missing_role(deployment, unified):
     prefill = deployment.node("prefill")
+    with socket.create_server(("127.0.0.1", deployment.port)) as other_server:  # the node outlasts what it says
+        connection, _ = other_server.accept()
+        with connection:
+            connection.recv(1 << 16)
+            connection.sendall(b"HTTP/1.1 301 Moved\r\nLocation: /a\r\nLocation: /b\r\nContent-Length: 0\r\n\r\n")
     eventually(lambda: "waiting for the master" in prefill.log)
     deployment.master()
     deployment.wait_for_nodes(1)

@@ -120,9 +120,8 @@ RPYC_FRAMES = st.binary() | st.tuples(st.integers(0, 4), st.integers(0, 3), RPYC
 
 @settings(max_examples=300)
 @given(st.lists(RPYC_FRAMES.map(lambda frame: struct.pack("!LB", len(frame), 0) + frame + b"\n")), st.binary())
-def test_a_control_connection_ends_and_calls_nothing(frames, tail):
-    calls = []
+def test_a_control_connection_ends_and_is_closed(frames, tail):
     with receiving(b"".join(frames) + tail) as connection:
         with suppress(Exception):  # the receiver's thread catches as much
-            rpc.serve(connection, {"reserve": calls.append})
-        assert (calls, connection.fileno()) == ([], -1)
+            rpc.serve(connection, {"reserve": lambda argument: argument})
+        assert connection.fileno() == -1

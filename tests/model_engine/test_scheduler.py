@@ -164,3 +164,10 @@ def test_a_stop_id_or_a_failed_draw_ends_only_that_sequence():
     results = [Token(stops.attempt, 2, 9), Failed(fails.attempt, ""), Token(goes_on.attempt, 2, 9)]
     scheduler.commit(scheduler.plan(), results)
     assert scheduler.running == [goes_on]
+
+
+def test_streams_from_a_lost_node_go_ahead_of_prompts_that_wait():
+    model = ToyModel(scheduler := Scheduler(CacheSpace(50, 2, 1), 10))
+    for number, answer in enumerate([(), (), (7,), (), (7,)]):
+        scheduler.add(sequence(number, 3, 1 + len(answer), [answer]))
+    assert [token.attempt.log for _ in range(5) for token in model.step()[1]] == [2, 4, 0, 1, 3]

@@ -65,6 +65,10 @@ class Master:
         self.dispatcher.hear(member, Report(load, events), now)
         return self.actions()
 
+    def let_logs_rest(self):
+        self.dispatcher.tick(1)
+        self.dispatcher.tick(2)
+
     def actions(self):
         return self.dispatcher.take_actions()
 
@@ -190,8 +194,35 @@ def test_a_request_fails_when_it_has_seen_three_nodes_go_with_no_token_in_betwee
         if loss == token_after:
             master.hear(generation.route.writer, Token(generation.attempt, 3, 42))
         master.dispatcher.leave(generation.route.writer)
-        master.dispatcher.tick(loss)
+        master.let_logs_rest()
     assert [error.code for error in delivered(master.actions())] == errors
+
+
+def test_a_request_that_kills_decode_nodes_is_not_saved_by_prefills_tokens(master):
+    prefill, *_ = master.join("prefill"), *(master.join("decode") for _ in range(4))
+    generation = master.submit()
+    master.hear(prefill, Started(generation.attempt), Token(generation.attempt, 3, 42))
+    master.hear(generation.route.writer, KvStatus(generation.attempt, "ready"))
+    for _ in range(3):
+        assert generation.route.prefill is None
+        master.dispatcher.leave(generation.route.writer)
+        master.let_logs_rest()
+    assert [error.code for error in delivered(master.actions())] == ["nodes_lost"]
+
+
+def test_the_context_does_not_shrink_while_the_only_decode_node_is_replaced(master):
+    master.join("prefill", max_tokens=500)
+    master.hear(master.join("decode"), load=DRAINING)
+    assert (len(master.dispatcher.registry), master.dispatcher.registry.max_tokens) == (1, 1000)
+    generation = master.submit(700)
+    assert master.join("decode", max_tokens=800) is generation.route.writer
+    assert master.dispatcher.registry.max_tokens == 800
+
+
+def test_a_draining_node_is_listed_until_other_masters_have_taken_their_work_too(master):
+    node = master.join("decode")
+    assert master.hear(node, load=replace(DRAINING, running=1)) == []
+    assert master.hear(node, load=DRAINING) == [Disconnect(node)]
 
 
 def test_nodes_that_die_together_do_not_use_up_a_requests_chances(master):
@@ -201,7 +232,9 @@ def test_nodes_that_die_together_do_not_use_up_a_requests_chances(master):
         next_in_line = generation.route.writer if generation.route else one_host[0]
         one_host.remove(next_in_line)
         master.dispatcher.leave(next_in_line)
-    master.dispatcher.tick(1)
+        if len(one_host) == 2:
+            master.dispatcher.tick(1)
+    master.let_logs_rest()
     assert (generation.route.writer, delivered(master.actions())) == (survivor, [])
 
 
@@ -248,7 +281,7 @@ def test_a_log_goes_on_where_the_arithmetic_is_the_same(master):
     master.dispatcher.leave(first)
     assert generation.route.members == [alike]
     master.dispatcher.leave(alike)
-    master.dispatcher.tick(1)
+    master.let_logs_rest()
     assert [member.info.numerics for member in generation.route.members] == ["b", "b"]
 
 
