@@ -12,6 +12,7 @@ import typer
 from baton import __version__, lifeline
 from baton.flags import checked_secret, flag_name, variable_name, with_settings
 from baton.light_imports import import_transformers_without_torch
+from common import garbage
 from common.errors import SetupError
 from common.logs import configure_logging
 from common.settings import (
@@ -179,6 +180,7 @@ def _exit_after(ending: signal.Signals) -> None:
 
 def _prepare(process_name: str, settings: ModelSettings) -> None:
     configure_logging(process_name, settings.log_level)
+    garbage.collect_rarely()
     if not settings.trust_remote_code:  # a model's own code may well need torch
         import_transformers_without_torch()
 

@@ -1,6 +1,5 @@
 """A node process, from its settings to its step loop."""
 
-import gc
 import logging
 import os
 import secrets
@@ -11,6 +10,7 @@ import time
 from functools import partial
 from typing import NoReturn
 
+from common import garbage
 from common.checkpoint import Checkpoint
 from common.cluster_token import ClusterToken
 from common.discovery import ConfigServer
@@ -68,8 +68,7 @@ def run_node(
         kv_address=kv_address,
     )
     log.info("%s is ready, with KV for %s tokens", info.id, f"{engine.scheduler.space.capacity_tokens:,}")
-    gc.collect()  # the tokenizer, which only the grammars' vocabulary needed
-    gc.freeze()  # or each full collection would walk all that was imported, while every stream waits
+    garbage.settle()
 
     signal.signal(signal.SIGTERM, lambda *_: node.inbox.post(node.draining.set))
     threading.Thread(target=_limit_drain, args=(node, settings.drain_timeout), name="drain", daemon=True).start()

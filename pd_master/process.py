@@ -1,7 +1,6 @@
 """A master process, from its settings to its event loop."""
 
 import asyncio
-import gc
 import logging
 import random
 import secrets
@@ -11,6 +10,7 @@ import socket
 import prometheus_client
 import uvloop
 
+from common import garbage
 from common.checkpoint import Checkpoint
 from common.cluster_token import ClusterToken
 from common.discovery import ConfigServer
@@ -61,7 +61,7 @@ def run_master(
                 _until_stopped(service, settings.shutdown_timeout), service.cluster.keep_time(), *announcing
             )
 
-    gc.freeze()  # or each full collection would walk all that was imported, while every stream waits
+    garbage.settle()
     log.info("listening at %s; waiting for nodes", Endpoint(local_address(listener), secure))
     return uvloop.run(serve())
 

@@ -44,13 +44,15 @@ def test_while_it_is_queued(stream, cluster):
 
 
 def test_while_it_is_preempted(stream, deployment, unified):
-    deployment.serve("--kv-tokens=16000")
+    deployment.master()
+    deployment.node("prefill"), deployment.node("decode", "--kv-tokens=3200", unhurried=True)
+    deployment.wait_for_nodes(2)
     with ExitStack() as connections:
         # Together they outgrow the pool soon, and the older one then runs alone for a long time.
         with frozen(deployment.nodes("prefill")[0]["pid"]):
-            connections.enter_context(deployment.connect(random_prompt(10), max_tokens=15900))
+            connections.enter_context(deployment.connect(random_prompt(10), max_tokens=3100))
             eventually(lambda: deployment.metric("queued_requests") == 1)
-            younger = connections.enter_context(deployment.connect(random_prompt(8000), max_tokens=8000, stream=stream))
+            younger = connections.enter_context(deployment.connect(random_prompt(3000), max_tokens=200, stream=stream))
             eventually(lambda: deployment.metric("queued_requests") == 2)
         eventually(lambda: deployment.nodes("decode")[0]["waiting"])
         younger.close()

@@ -86,13 +86,13 @@ def test_min_tokens_holds_back_stop_strings(stream, cluster):
     assert say(cluster, "q", stop="ck", min_tokens=2, stream=stream).text == "ui"
 
 
-def test_min_tokens_holds_back_eos_on_both_nodes_and_prefill_reads_only_the_prompt(cluster, alone):
+def test_min_tokens_holds_back_eos_on_both_nodes_and_prefill_reads_only_the_prompt(pair, unified):
     options = {"prompt": [1, 2], "logit_bias": {EOS: 100}, "min_tokens": 5, "max_completion_tokens": 20}
-    cluster.wait_until_clean()
-    before = cluster.metric("tokens_computed_total", role="prefill")
-    answer = say(cluster, **options)
-    assert (answer, len(answer.token_ids), answer.token_ids[-1]) == (say(alone, **options), 6, EOS)
-    assert cluster.metric("tokens_computed_total", role="prefill") == before + 2
+    pair.wait_until_clean()
+    before = pair.metric("tokens_computed_total", role="prefill")
+    answer = say(pair, **options)
+    assert (answer, len(answer.token_ids), answer.token_ids[-1]) == (say(unified, **options), 6, EOS)
+    assert pair.metric("tokens_computed_total", role="prefill") == before + 2
 
 
 def test_special_tokens_are_shown_on_request(cluster):

@@ -24,10 +24,12 @@ PATIENCE_S = 180  # only ever reached by a test that is failing
 
 
 def eventually(condition):
-    deadline = time.monotonic() + PATIENCE_S
+    """The longer that it takes, the less often it asks, or asking would take a core from what it waits for."""
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
+        waited_s = time.monotonic() - began
+        assert waited_s < PATIENCE_S, "the condition never came true"
+        time.sleep(min(0.02 + waited_s / 10, 0.2))
     return result
 
 

@@ -1,0 +1,17 @@
+"""Keeps Python's cycle collector from walking, over and over, all that a process imports."""
+
+import gc
+
+_USUAL_THRESHOLDS = gc.get_threshold()
+
+
+def collect_rarely() -> None:
+    """For a start, a fifth of which would go to the collector."""
+    gc.set_threshold(100_000)
+
+
+def settle() -> None:
+    """For the end of a start. Without it, every stream would wait during each full collection."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(*_USUAL_THRESHOLDS)
