@@ -1,7 +1,8 @@
 """The pause that a client sees when its decode node is killed or drained: `python -m benchmarks.failover`.
 
 The cluster has a prefill node and two decode nodes, with one thread each. A struck node is replaced only after
-the measurement, so that its start takes no core.
+the measurement, so that its start takes no core. Recomputing is timed within the pause itself, as the CPU time of
+prefill's step loop, since the machine's speed drifts by more than the rest of a failover takes.
 """
 
 import os
@@ -16,11 +17,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import pairwise
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
-
-from benchmarks.speed import token_times
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 ROUNDS = 5
 LOADS = [(1, 64), (1, 512), (1, 2000), (8, 64)]  # streams, and tokens in each prompt
@@ -41,6 +42,14 @@ class Cluster(ExitStack):
         with suppress(httpx.TransportError):
             return list(self.client.get("/cluster").json()["nodes"])
         return []
+
+    def prefill_work(self) -> tuple[float, float]:
+        """The CPU seconds of its main thread, and the tokens that it has computed."""
+        (pid,) = (node["pid"] for node in self.nodes() if node["role"] == "prefill")
+        (loop,) = (thread for thread in psutil.Process(pid).threads() if thread.id == pid)
+        families = text_string_to_metric_families(self.client.get("/metrics").text)
+        samples = next(family.samples for family in families if family.name == "baton_tokens_computed")
+        return loop.user_time + loop.system_time, next(s.value for s in samples if s.labels["role"] == "prefill")
 
     def add_nodes(self, *roles: str) -> None:
         for role in roles:
@@ -78,9 +87,14 @@ def streaming(client: httpx.Client, streams: int, prompt_tokens: int) -> Iterato
         reader.result()
 
 
-def pause_s(cluster: Cluster, blow: signal.Signals, streams: int, prompt_tokens: int) -> tuple[float, float, int]:
-    """The longest gap of any stream, the usual gap before the blow, and the tokens in the struck node's logs."""
+class Pause(NamedTuple):
+    longest_s: float  # of any stream's gaps
+    usual_s: float  # before the blow
+    recompute_s: float
+    recomputed_tokens: float
 
+
+def strike(cluster: Cluster, blow: signal.Signals, streams: int, prompt_tokens: int) -> Pause:
     def wait_for_tokens(counts: list[int]) -> None:
         while any(len(times) < count + TOKENS_BEFORE for times, count in zip(all_times, counts, strict=True)):
             time.sleep(0.01)
@@ -88,16 +102,17 @@ def pause_s(cluster: Cluster, blow: signal.Signals, streams: int, prompt_tokens:
     with streaming(cluster.client, streams, prompt_tokens) as all_times:
         wait_for_tokens([0] * streams)
         victim = max((node for node in cluster.nodes() if node["role"] == "decode"), key=lambda node: node["running"])
-        counts = list(map(len, all_times))
+        before, counts = cluster.prefill_work(), list(map(len, all_times))
         os.kill(victim["pid"], blow)
         while victim["id"] in [node["id"] for node in cluster.nodes()]:
             time.sleep(0.05)
         wait_for_tokens(list(map(len, all_times)))
+        after = cluster.prefill_work()
     cluster.add_nodes("decode")
     gaps = [[later - sooner for sooner, later in pairwise(times)] for times in all_times]
     longest_s = max(max(own[count - 1 :]) for own, count in zip(gaps, counts, strict=True))
     usual_s = median(own[count - 2] for own, count in zip(gaps, counts, strict=True))
-    return longest_s, usual_s, victim["running"] * (prompt_tokens + sum(counts) // streams)
+    return Pause(longest_s, usual_s, after[0] - before[0], after[1] - before[1])
 
 
 def spread(values: list[float]) -> str:
@@ -105,15 +120,15 @@ def spread(values: list[float]) -> str:
 
 
 def main() -> None:
-    print("| streams | prompt | usual gap | recompute | SIGKILL | beyond recompute | drain |\n" + "|---" * 7 + "|")
+    print("| streams | prompt | usual gap | tokens recomputed | recompute | SIGKILL | beyond recompute | drain |")
+    print("|---" * 8 + "|")
     with Cluster() as cluster:
         for load in LOADS:
             rounds = []
             for _ in range(ROUNDS):
-                killed_s, usual_s, tokens = pause_s(cluster, signal.SIGKILL, *load)
-                recompute_s = token_times(cluster.client, tokens, 1)[0]
-                drained_s, *_ = pause_s(cluster, signal.SIGTERM, *load)
-                rounds.append((usual_s, recompute_s, killed_s, killed_s - recompute_s, drained_s))
+                killed_s, usual_s, recompute_s, tokens = strike(cluster, signal.SIGKILL, *load)
+                drained_s = strike(cluster, signal.SIGTERM, *load).longest_s
+                rounds.append((usual_s, tokens, recompute_s, killed_s, killed_s - recompute_s, drained_s))
             cells = [*map(str, load), *(spread(list(column)) for column in zip(*rounds, strict=True))]
             print(f"| {' | '.join(cells)} |", flush=True)
 

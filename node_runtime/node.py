@@ -36,6 +36,8 @@ class Node:
         self.role.before_step()
         if plan := self._engine.scheduler.plan():
             self._announce_starts(plan)
+            if self.outbox.has_events:  # such as KV that is whole, for which a stream would wait out this step
+                self._report()
             results = self._engine.runner.execute(plan, on_progress=self._beat)
             self._engine.scheduler.commit(plan, results)
             for result in results:
@@ -101,11 +103,9 @@ class Node:
         return None
 
     def _announce_starts(self, plan: list[Span]) -> None:
-        if new := [span.sequence for span in plan if not span.sequence.started]:
-            for sequence in new:
-                sequence.started = True
-                self.outbox.add(Started(sequence.attempt))
-            self._report()
+        for sequence in [span.sequence for span in plan if not span.sequence.started]:
+            sequence.started = True
+            self.outbox.add(Started(sequence.attempt))
 
     def _beat(self) -> None:
         if self.outbox.heartbeat_due:

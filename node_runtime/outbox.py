@@ -17,6 +17,10 @@ class Outbox:
     def masters(self) -> KeysView[str]:
         return self._links.keys()
 
+    @property
+    def has_events(self) -> bool:
+        return bool(self._events)
+
     def attach(self, master: str, send: Callable[[Report], None]) -> None:
         self._links[master] = send
 
