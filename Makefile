@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install serve test test-interop chaos simulate lint format bench bench-api bench-failover constraints
+.PHONY: install programs serve test test-interop test-install dashboards chaos simulate lint format bench bench-api bench-failover constraints
 
 install: $(INSTALLED)
 
@@ -12,13 +12,17 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	@touch $@
 
+programs:
+	@tests/install-programs.sh $(BIN)
+
 # make serve ARGS="--unified 1 --port 8080"
 serve: install
 	@exec $(BIN)/baton serve $(ARGS)
 
-# Two workers, since a test mostly waits for processes to start.
-test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+# Three workers, since a test often waits for a process.
+test:
+	@$(MAKE) --no-print-directory --jobs 2 lint programs
+	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 # The clients are large and disagree with constraints.txt, so they get their own environment.
 .venv-interop/installed: pyproject.toml
@@ -28,6 +32,12 @@ test: lint
 
 test-interop: .venv-interop/installed
 	.venv-interop/bin/pytest tests/interop $(ARGS)
+
+test-install: install
+	$(BIN)/pytest tests/install $(ARGS)
+
+dashboards: install
+	$(BIN)/python -m deploy.grafana.dashboards
 
 CHAOS_S ?= 600
 chaos: install

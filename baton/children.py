@@ -9,6 +9,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 from baton import lifeline
@@ -20,7 +21,7 @@ _GOODBYE_S = 5.0
 class Child:
     command: str
     arguments: Sequence[str]
-    environment: Mapping[str, str]
+    environment: Mapping[str, str | None]  # None takes a variable away
     inherited: Sequence[int] = ()  # file descriptors
 
 
@@ -47,23 +48,8 @@ class Children:
         self._running.clear()
 
     def start(self, child: Child) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "baton",
-                    child.command,
-                    *child.arguments,
-                ],  # -P: the folder shadows nothing
-                stdin=subprocess.DEVNULL,
-                env={**os.environ, **child.environment, lifeline.VARIABLE: str(theirs.fileno())},
-                pass_fds=[theirs.fileno(), *child.inherited],
-                start_new_session=True,  # Ctrl-C reaches only the launcher
-            )
-        self._running[ours] = child, process
+        line, process = spawn(child)
+        self._running[line] = child, process
 
     def stop(self, child: Child, grace_s: float) -> None:
         """Gives it that long to finish its work, and a moment more to tell its clients if it has not."""
@@ -85,5 +71,25 @@ class Children:
         with ended[0] as line, line.makefile(errors="replace") as last_words:
             reason = last_words.read()
         status = process.wait()
-        how = f"was ended by a signal ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
-        return Exit(child, status, reason or f"The {child.command} process {how}.")
+        return Exit(child, status, reason or describe_end(child.command, status))
+
+
+def spawn(child: Child) -> tuple[socket.socket, subprocess.Popen[bytes]]:
+    """Returns our end of its lifeline too."""
+    ours, theirs = socket.socketpair()
+    environment = {**os.environ, **child.environment, lifeline.VARIABLE: str(theirs.fileno())}
+    if search_path := environment.get("PYTHONPATH"):  # where an IDE puts the folder with a user's `common.py`
+        environment["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[1]), search_path])
+    with theirs:
+        return ours, subprocess.Popen(
+            [sys.executable, "-P", "-m", "baton", child.command, *child.arguments],  # -P: the folder shadows nothing
+            stdin=subprocess.DEVNULL,
+            env={name: value for name, value in environment.items() if value is not None},
+            pass_fds=[theirs.fileno(), *child.inherited],
+            start_new_session=True,  # Ctrl-C reaches only the launcher
+        )
+
+
+def describe_end(command: str, status: int) -> str:
+    how = f"was ended by a signal ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
+    return f"The {command} process {how}."

@@ -1,29 +1,16 @@
-"""The `baton` command. Each subcommand imports what it runs only when it is run, so `--help` is quick."""
+"""The `baton` command."""
 
-import importlib
-import signal
-import socket
+import logging
 import sys
-import threading
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from baton import __version__, lifeline
-from baton.flags import checked_secret, flag_name, variable_name, with_settings
-from baton.light_imports import import_transformers_without_torch
-from common import garbage
+from baton import BatonError, __version__, lifeline
+from baton.commands import bench, clients, cluster
+from baton.terminal.text import one_line
 from common.errors import SetupError
-from common.logs import configure_logging
-from common.settings import (
-    ConfigServerSettings,
-    DiscoverySettings,
-    MasterSettings,
-    ModelSettings,
-    NodeSettings,
-    SecuritySettings,
-    TlsSettings,
-)
+from common.logs import logs_json
 
 app = typer.Typer(
     help="Serve a language model from a cluster of prefill and decode nodes.",
@@ -33,23 +20,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
     pretty_exceptions_enable=False,
 )
-
-
-def _count(role: str) -> Any:
-    return typer.Option(min=0, envvar=variable_name(role), show_envvar=False, help=f"Number of {role} nodes.")
-
-
-def _option(name: str, metavar: str, description: str, *aliases: str) -> Any:
-    flags = flag_name(name), *aliases
-    return typer.Option(*flags, envvar=variable_name(name), show_envvar=False, metavar=metavar, help=description)
-
-
-_DEFAULT_MASTER = f"http://{MasterSettings.host}:{MasterSettings.port}"
-_NODES = {
-    "prefill": ("prefill_node.role", "PrefillRole", "Run a node that reads prompts."),
-    "decode": ("decode_node.role", "DecodeRole", "Run a node that writes answers."),
-    "unified": ("node_runtime.role", "Role", "Run a node that does both."),
-}
+for _group in (cluster, clients, bench):
+    app.add_typer(_group.app)
 
 
 def _show_version(wanted: bool) -> None:
@@ -65,133 +37,17 @@ def _options(
     pass
 
 
-@app.command()
-@with_settings
-def serve(
-    common: ModelSettings,
-    master: MasterSettings,
-    node: NodeSettings,
-    tls: TlsSettings,
-    discovery: DiscoverySettings,
-    security: SecuritySettings,
-    prefill: Annotated[int | None, _count("prefill")] = None,
-    decode: Annotated[int | None, _count("decode")] = None,
-    unified: Annotated[int | None, _count("unified")] = None,
-) -> None:
-    """Run a master and its nodes on this machine: one prefill and one decode node, or only the counts given."""
-    _prepare("serve", common)
-    from baton.serve import serve_locally
-
-    counts = {"prefill": prefill, "decode": decode, "unified": unified}
-    given = {role: count for role, count in counts.items() if count is not None}
-    serve_locally(given or {"prefill": 1, "decode": 1}, common, master, node, tls, discovery, security)
-
-
-@app.command()
-@with_settings
-def master(
-    common: ModelSettings,
-    settings: MasterSettings,
-    tls: TlsSettings,
-    discovery: DiscoverySettings,
-    security: SecuritySettings,
-    listen_fd: Annotated[int | None, typer.Option(hidden=True)] = None,
-    expected_nodes: Annotated[int, typer.Option(hidden=True)] = 0,
-) -> None:
-    """Run a master, which takes requests and which nodes join."""
-    _prepare("master", common)
-    from baton.peers import config_server_of
-    from baton.welcome import welcome_when_ready
-    from common.checkpoint import Checkpoint
-    from common.cluster_token import ClusterToken
-    from common.endpoint import Endpoint
-    from common.messages import Address
-    from common.network import listen, local_address
-    from pd_master.process import run_master
-
-    address, config_server = Address(settings.host, settings.port), config_server_of(discovery, security)
-    listener = listen(address, "--port", security) if listen_fd is None else socket.socket(fileno=listen_fd)
-    checkpoint, token = Checkpoint(common), ClusterToken(security.cluster_token)
-    if listen_fd is None:  # under `serve`, that says it
-        endpoint = Endpoint(local_address(listener), tls.tls_cert is not None, tls.tls_cert)
-        threading.Thread(target=welcome_when_ready, args=(endpoint, checkpoint, settings), daemon=True).start()
-    _exit_after(run_master(checkpoint, settings, tls, token, listener, config_server, expected_nodes))
-
-
-def _add_node_command(name: str, module: str, role: str, description: str) -> None:
-    @app.command(name, help=description)
-    @with_settings
-    def node(
-        common: ModelSettings,
-        settings: NodeSettings,
-        discovery: DiscoverySettings,
-        security: SecuritySettings,
-        urls: Annotated[
-            list[str] | None, _option("master", "URL", f"A master; repeat it for several. Default: {_DEFAULT_MASTER}")
-        ] = None,
-    ) -> None:
-        _prepare(name, common)
-        from baton.peers import config_server_of, masters_at, with_local_token
-        from node_runtime.process import run_node
-
-        config_server = config_server_of(discovery, security)
-        masters = masters_at(urls or ([] if config_server else [_DEFAULT_MASTER]), "--master", security)
-        role_type = getattr(importlib.import_module(module), role)
-        run_node(role_type, masters, config_server, common, settings, with_local_token(security, masters))
-
-
-for _name, _details in _NODES.items():
-    _add_node_command(_name, *_details)
-
-
-@app.command()
-@with_settings
-def config_server(settings: ConfigServerSettings, tls: TlsSettings, security: SecuritySettings) -> None:
-    """Run the place where masters announce themselves and nodes find them."""
-    configure_logging("config-server", settings.log_level)
-    from common.cluster_token import ClusterToken
-    from common.messages import Address
-    from common.network import listen
-    from pd_master.config_server import run_config_server
-
-    listener = listen(Address(settings.host, settings.port), "--port", security)
-    _exit_after(run_config_server(listener, tls, ClusterToken(security.cluster_token)))
-
-
-@app.command()
-@with_settings
-def drain(
-    node: Annotated[str, typer.Argument(metavar="NODE", help="The node's id, as in /cluster.")],
-    security: SecuritySettings,
-    url: Annotated[str, _option("url", "URL", "Any of the node's masters.", "--master")] = _DEFAULT_MASTER,
-    api_key: Annotated[str | None, _option("api_key", "SECRET", "For a master with no cluster token.")] = None,
-) -> None:
-    """Move a node's streams to other nodes and let it exit. Returns once it has left."""
-    from baton.peers import ask_master
-    from common.messages import DRAIN_PATH
-
-    ask_master(url, DRAIN_PATH, {"node": node}, security, checked_secret("api_key", api_key))
-    print(f"{node} has left the cluster.")
-
-
-def _exit_after(ending: signal.Signals) -> None:
-    raise typer.Exit(128 + ending if ending is signal.SIGINT else 0)
-
-
-def _prepare(process_name: str, settings: ModelSettings) -> None:
-    configure_logging(process_name, settings.log_level)
-    garbage.collect_rarely()
-    if not settings.trust_remote_code:  # a model's own code may well need torch
-        import_transformers_without_torch()
-
-
 def main() -> None:
-    parent = lifeline.hold()
+    launcher = lifeline.hold()
     try:
-        app(prog_name="baton")
-    except SetupError as error:
-        if parent is None:
-            print(f"baton: {error}", file=sys.stderr)
+        # A launcher is told of a wrong flag too.
+        sys.exit(app(prog_name="baton", standalone_mode=launcher is None))
+    except (SetupError, BatonError, typer.TyperException) as error:
+        reason = error.format_message() if isinstance(error, typer.TyperException) else str(error)
+        if launcher is not None:
+            launcher.sendall(reason.encode(errors="replace"))
+        elif logs_json():
+            logging.getLogger("baton").error("%s", reason)
         else:
-            parent.sendall(str(error).encode())
+            print(f"baton: {one_line(reason)}", file=sys.stderr)
         sys.exit(1)

@@ -20,6 +20,13 @@ def variable_name(field_name: str) -> str:
     return f"BATON_{field_name.upper()}"
 
 
+def option(name: str, metavar: str, description: str, *aliases: str, **more: Any) -> Any:
+    """A flag that belongs to no settings class."""
+    flags = flag_name(name), *aliases
+    variable = variable_name(name)
+    return typer.Option(*flags, envvar=variable, show_envvar=False, metavar=metavar, help=description, **more)
+
+
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     """Lets typer see a flag for each field of the command's dataclass parameters."""
     parameters = inspect.signature(command).parameters.values()
@@ -78,6 +85,8 @@ def _value(field: dataclasses.Field[Any], value: Any) -> Any:
 def _parameter(field: dataclasses.Field[Any], group: Any) -> inspect.Parameter:
     options = {**field.metadata, "envvar": variable_name(field.name), "show_envvar": False}
     options.pop("secret", None)
+    if field.type is bool:
+        options["metavar"] = ""  # it takes no value
     if options.pop("positional", False):
         flag = typer.Argument(**options, metavar=field.name.upper())
     else:

@@ -2,15 +2,19 @@
 
 The system closes it when either process dies, however that happens. So a child never outlives its
 launcher, and the launcher learns of a child's end together with the child's last words, if it had any.
+A `baton serve` also says there when it is ready.
 """
 
+import functools
 import os
 import socket
 import threading
 
 VARIABLE = "_BATON_LIFELINE_FD"
+READY = "ready at "  # then the URL and a newline
 
 
+@functools.cache
 def hold() -> socket.socket | None:
     """In a launched process, arranges to exit with the launcher, and returns the socket to it."""
     if (descriptor := os.environ.pop(VARIABLE, None)) is None:

@@ -22,6 +22,7 @@ from common.messages import Address
 from common.network import kv_addresses, listen, local_address
 from common.settings import (
     DiscoverySettings,
+    LogSettings,
     MasterSettings,
     ModelSettings,
     NodeSettings,
@@ -45,6 +46,7 @@ def serve_locally(
     tls: TlsSettings,
     discovery: DiscoverySettings,
     security: SecuritySettings,
+    logs: LogSettings,
 ) -> None:
     roles = [role for role, count in counts.items() for _ in range(count)]
     if "unified" not in roles and not {"prefill", "decode"} <= set(roles):
@@ -71,7 +73,7 @@ def serve_locally(
         model = _download(model)
 
         def child(command: str, *groups: Any, flags: list[str], inherited: tuple[int, ...] = ()) -> Child:
-            groups = (model, *groups, discovery, security)
+            groups = (model, *groups, discovery, security, logs)
             return Child(command, [*to_arguments(*groups), *flags], to_environment(*groups), inherited)
 
         log.info("starting a master and %s", ", ".join(f"{n} {role}" for role, n in counts.items() if n))

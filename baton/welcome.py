@@ -1,14 +1,19 @@
 """The end of a start: the address, and a first request to try."""
 
 import json
+import logging
 import shlex
 import ssl
 import time
 
+from baton import lifeline
 from common.checkpoint import Checkpoint
 from common.endpoint import CALL_ERRORS, Endpoint
 from common.errors import SetupError
+from common.logs import logs_json
 from common.settings import MasterSettings
+
+log = logging.getLogger(__name__)
 
 POLL_S = 0.1
 
@@ -32,11 +37,21 @@ def welcome_when_ready(master: Endpoint, checkpoint: Checkpoint, settings: Maste
 
 
 def welcome(master: Endpoint, checkpoint: Checkpoint, settings: MasterSettings) -> None:
+    greeting = f"Baton is serving {settings.served_model_name or checkpoint.name} at {master}"
+    if (launcher := lifeline.hold()) is not None:
+        launcher.sendall(f"{lifeline.READY}{master}\n".encode())
+    elif logs_json():
+        log.info("%s", greeting)
+    else:
+        example = _first_request(master, checkpoint, settings)
+        print(f"\n{greeting}\nOpen that in a browser to watch it and to chat, or try:\n\n  {example}\n", flush=True)
+
+
+def _first_request(master: Endpoint, checkpoint: Checkpoint, settings: MasterSettings) -> str:
     chat = {"messages": [{"role": "user", "content": "Hello"}], "temperature": 0, "max_tokens": 32}
     can_chat = settings.chat_template or checkpoint.has_chat_template
     route, body = ("chat/completions", chat) if can_chat else ("completions", {"prompt": "Hello"})
     curl = ["curl", f"{master}/v1/{route}", "-H", "Content-Type: application/json", "-d", json.dumps(body)]
     if master.ca_file is not None:
         curl += ["--cacert", str(master.ca_file)]
-    line = shlex.join(curl) + (' -H "Authorization: Bearer $BATON_API_KEY"' if settings.api_key else "")
-    print(f"\nBaton is serving {settings.served_model_name or checkpoint.name} at {master}\n\n  {line}\n", flush=True)
+    return shlex.join(curl) + (' -H "Authorization: Bearer $BATON_API_KEY"' if settings.api_key else "")

@@ -6,7 +6,10 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any, TypeVar
 
+from common.latency import Limits
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_URL = "http://127.0.0.1:8000"
 
 T = TypeVar("T")
 
@@ -58,6 +61,17 @@ class LogLevel(StrEnum):
     ERROR = "error"
 
 
+class LogFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+@dataclass(frozen=True)
+class LogSettings:
+    log_level: LogLevel = setting(LogLevel.INFO, "How much to log.")
+    log_format: LogFormat = setting(LogFormat.TEXT, "json writes one object on each line, for log collectors.")
+
+
 @dataclass(frozen=True)
 class ModelSettings:
     """For every process that knows the model."""
@@ -67,7 +81,6 @@ class ModelSettings:
     tokenizer: str | None = setting(None, "Name or folder of the tokenizer, if it is not the model's.")
     trust_remote_code: bool = setting(False, "Let the model's own Python code define its config and tokenizer.")
     max_model_len: int | None = setting(None, "Most tokens in a prompt and its answer. Default: the model's.", min=2)
-    log_level: LogLevel = setting(LogLevel.INFO, "How much to log.")
 
 
 @dataclass(frozen=True)
@@ -96,11 +109,20 @@ class DiscoverySettings:
 class ConfigServerSettings:
     host: str = setting("127.0.0.1", "Address to listen on.")
     port: int = setting(8500, "Port to listen on; 0 takes a free one.", min=0, max=65535)
-    log_level: LogLevel = setting(LogLevel.INFO, "How much to log.")
 
 
 @dataclass(frozen=True)
-class MasterSettings:
+class LimitSettings:
+    ttft_slo: float = setting(10.0, "Seconds within which a first token should come.", min=0.001)
+    itl_slo: float = setting(0.3, "Seconds that an answer's longest tenth of token gaps may average.", min=0.001)
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(self.ttft_slo, self.itl_slo)
+
+
+@dataclass(frozen=True)
+class MasterSettings(LimitSettings):
     host: str = setting("127.0.0.1", "Address to listen on.")
     port: int = setting(8000, "Port to listen on; 0 takes a free one.", min=0, max=65535)
     api_key: str | None = secret("What clients must send as their bearer token.")

@@ -26,6 +26,7 @@ class Deliver:
 
     generation: Generation
     item: Token | PromptScores | RequestError
+    node_id: str = ""  # of the node that made the token
 
 
 # The rest are only counted.

@@ -150,11 +150,9 @@ class Dispatcher:
             case Started():
                 member.incoming.pop(generation.id, None)
                 self._backlog.discard(generation)
-                if generation.started_at is None:
-                    generation.started_at = now
+                generation.note_start(member.info, now)
             case Token():
-                generation.last_author = member.info
-                self._append(generation, event, now)
+                self._append(generation, member, event, now)
             case PromptScores():
                 generation.log.record(event)
                 self._actions.append(Deliver(generation, event))
@@ -194,11 +192,11 @@ class Dispatcher:
             case KvStatus(state="empty" | "ready"):
                 self._set_back(generation)
 
-    def _append(self, generation: Generation, token: Token, now: float) -> None:
+    def _append(self, generation: Generation, author: Member, token: Token, now: float) -> None:
         if token.choice in generation.log.answers:  # a closed choice runs on until its node hears of it
             generation.log.append(token)
-            self._actions.append(Deliver(generation, token))
-        generation.losses_since_token, generation.last_token_at = 0, now
+            self._actions.append(Deliver(generation, token, author.info.id))
+        generation.note_token(author.info, now)
         generation.awaited.discard(token.choice)
         if generation.log.complete:
             self._end(generation)
@@ -216,9 +214,7 @@ class Dispatcher:
         """Once both prefill's token and decode's word on the KV are in, in either order."""
         route = generation.route
         if generation.phase is Phase.RUNNING and route is not None and route.prefill is not None:
-            assert generation.last_token_at is not None
-            generation.transfer_s = now - generation.last_token_at
-            generation.leave_prefill()
+            generation.leave_prefill(now)
             self._kv_deadlines.pop(generation, None)
             self._actions.append(Send(route.writer, generation.order()))
 
@@ -277,6 +273,7 @@ class Dispatcher:
         if generation.awaits_writers_first_token:  # or prefill's token would clear its record before each death
             generation.may_hand_off = False
         self._actions.append(FailedOver())
+        generation.timeline.fail_over()
         self._set_back(generation)
         if generation.losses_since_token == _MAX_LOSSES_WITHOUT_TOKEN - 1:
             self._backlog.rest(generation)  # the nodes of one host go together, but are noticed one by one

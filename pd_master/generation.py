@@ -6,6 +6,7 @@ from common.messages import Attempt, Continue, Handoff, NodeInfo
 from pd_master.phases import Phase, Trigger, next_phase
 from pd_master.registry import Member, Room
 from pd_master.routing import Route
+from pd_master.timeline import Timeline
 from pd_master.token_log import TokenLog
 
 
@@ -28,6 +29,10 @@ class Generation:
     started_at: float | None = None
     last_token_at: float | None = None
     transfer_s: float | None = None  # how long the KV was awaited after prefill's token
+    timeline: Timeline = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.timeline = Timeline(self.queued_at)
 
     @property
     def id(self) -> int:
@@ -56,6 +61,17 @@ class Generation:
         assert self.route is not None
         return self.log.order(self.attempt, self.route.writer.info.max_tokens, handoff)
 
+    def note_start(self, node: NodeInfo, now: float) -> None:
+        if self.started_at is None:
+            self.started_at = now
+        if self.last_author is None:
+            self.timeline.enter("prefill", node.id, now)
+
+    def note_token(self, author: NodeInfo, now: float) -> None:
+        assert self.route is not None
+        self.losses_since_token, self.last_token_at, self.last_author = 0, now, author
+        self.timeline.enter("transfer" if self.route.prefill else "decode", self.route.writer.info.id, now)
+
     def fire(self, trigger: Trigger) -> None:
         self.phase = next_phase(self.phase, trigger)
 
@@ -76,9 +92,12 @@ class Generation:
         self.follow(Route(writer))
         writer.incoming[self.id] = room
 
-    def leave_prefill(self) -> None:
+    def leave_prefill(self, now: float) -> None:
         assert self.route is not None
         assert self.route.prefill is not None
+        assert self.last_token_at is not None
+        self.transfer_s = now - self.last_token_at
+        self.timeline.enter("decode", self.route.writer.info.id, now)
         del self.route.prefill.assigned[self.id]
         self.route = Route(self.route.writer)
 

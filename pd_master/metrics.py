@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import get_args
 
-from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from common.latency import Limits
 from common.messages import Load, RoleName, Transport
 from pd_master.actions import Fact, FailedOver, HandoffBroke, Moved, PrefilledLocally, Transferred
 from pd_master.dispatcher import Dispatcher
@@ -20,21 +21,26 @@ _OUTCOMES = ("stop", "length", "disconnected", "rejected", "error")
 
 
 class Metrics:
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    def __init__(self, dispatcher: Dispatcher, limits: Limits) -> None:
         self.registry = CollectorRegistry()
         self.registry.register(_Gauges(dispatcher))
+        Gauge("baton_ttft_slo_seconds", "The limit on the first token.", registry=self.registry).set(limits.ttft_s)
+        Gauge("baton_itl_slo_seconds", "The limit on token gaps.", registry=self.registry).set(limits.itl_s)
 
         self._time_to_first_token = self._seconds("time_to_first_token", "From a request's arrival to its first token.")
         self._inter_token_latency = self._seconds("inter_token_latency", "Between two tokens of one answer.")
         self._per_token = self._seconds("time_per_output_token", "An answer's mean gap between tokens.")
         self._duration = self._seconds("request_duration", "From an accepted request's arrival to its end.")
         self._queue_time = self._seconds("queue_time", "From a request's acceptance to its first step on a node.")
+        self._prefill_time = self._seconds("prefill_time", "From a request's first step on a node to its first token.")
         self._transfer_time = self._seconds("kv_transfer", "From prefill's token until decode had all the KV.")
         self._prompt_tokens = self._histogram("request_prompt_tokens", "Tokens in a prompt.", _TOKENS)
         self._completion_tokens = self._histogram("request_completion_tokens", "Tokens in an answer.", _TOKENS)
 
         self.requests = self._counter("requests", "Requests for a completion.")
         self._ended = self._counter("requests_ended", "Requests by how they ended.", outcome=_OUTCOMES)
+        self._judged = self._counter("slo_requests", "Requests against their limits.", result=("met", "missed"))
+        self._generated = self._counter("tokens_generated", "Tokens of answers.")
         self._computed = self._counter("tokens_computed", "Tokens run through the model.", role=get_args(RoleName))
         self._preemptions = self._counter("preemptions", "Sequences that lost their pages to older ones.")
         self._transfers = self._counter("kv_transfers", "Committed handoffs and moves.", transport=get_args(Transport))
@@ -62,19 +68,23 @@ class Metrics:
         self._computed.labels(role).inc(max(0, after.tokens_computed - before.tokens_computed))
         self._preemptions.inc(max(0, after.preemptions - before.preemptions))
 
-    def count_token(self, trace: Trace, choice: int, at: float) -> None:
-        if trace.first_token_at is None:
-            self._time_to_first_token.observe(at - trace.arrived_at)
-        if (gap_s := trace.add_token(choice, at)) is not None:
+    def count_token(self, ttft_s: float | None, gap_s: float | None) -> None:
+        self._generated.inc()
+        if ttft_s is not None:
+            self._time_to_first_token.observe(ttft_s)
+        if gap_s is not None:
             self._inter_token_latency.observe(gap_s)
 
-    def count_end(self, trace: Trace, ended_at: float) -> None:
+    def count_end(self, trace: Trace, within_limits: bool | None) -> None:
         self._ended.labels(trace.outcome).inc()
+        if within_limits is not None:
+            self._judged.labels("met" if within_limits else "missed").inc()
         if trace.prompt_tokens is None:
             return
         for histogram, value in (
-            (self._duration, ended_at - trace.arrived_at),
+            (self._duration, trace.total_s),
             (self._queue_time, trace.queue_s),
+            (self._prefill_time, trace.prefill_s),
             (self._transfer_time, trace.transfer_s),
             (self._per_token, trace.per_token_s),
             (self._prompt_tokens, trace.prompt_tokens),

@@ -25,6 +25,7 @@ from pd_master.cluster import Cluster
 from pd_master.dispatcher import Dispatcher
 from pd_master.errors import shutting_down
 from pd_master.metrics import Metrics
+from pd_master.monitor import Monitor
 from pd_master.registry import Registry
 from pd_master.selectors import create_selector
 from pd_master.service import Service
@@ -82,8 +83,9 @@ def create_service(checkpoint: Checkpoint, settings: MasterSettings) -> Service:
     dispatcher = Dispatcher(
         secrets.token_hex(4), settings, registry, create_selector(settings.selector, random.Random())
     )
-    metrics = Metrics(dispatcher)
+    metrics = Metrics(dispatcher, settings.limits)
     cluster = Cluster(dispatcher, settings, metrics)
     pretrained = checkpoint.load_tokenizer()
     tokenizer, template = Tokenizer(checkpoint, pretrained), ChatTemplate(pretrained, settings.chat_template)
-    return Service(settings.served_model_name or checkpoint.name, tokenizer, template, cluster, metrics)
+    name = settings.served_model_name or checkpoint.name
+    return Service(name, tokenizer, template, cluster, Monitor(metrics, settings.limits))

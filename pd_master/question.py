@@ -64,6 +64,7 @@ class Delta:
     finish_reason: FinishReason | None = None
     reasoning: str = ""
     calls: list[ToolCall] = field(default_factory=list)
+    node_ids: list[str] = field(default_factory=list)  # which node made each token
 
 
 def by_choice(deltas: Iterable[Delta]) -> list[list[Delta]]:
@@ -83,4 +84,5 @@ def fold(deltas: list[Delta]) -> Delta:
         finish_reason=deltas[-1].finish_reason,
         reasoning="".join(delta.reasoning for delta in deltas),
         calls=[call for delta in deltas for call in delta.calls],
+        node_ids=[node_id for delta in deltas for node_id in delta.node_ids],
     )

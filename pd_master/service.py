@@ -10,7 +10,7 @@ from pd_master.cluster import Cluster
 from pd_master.door import Door
 from pd_master.errors import RequestError, unavailable
 from pd_master.grammar.checker import GrammarChecker
-from pd_master.metrics import Metrics
+from pd_master.monitor import Monitor
 from pd_master.question import Delta, FinishReason, Question
 from pd_master.text.tokenizer import Tokenizer
 from pd_master.token_log import TokenLog
@@ -21,13 +21,13 @@ from pd_master.transcript import Transcript
 
 class Service:
     def __init__(
-        self, model_name: str, tokenizer: Tokenizer, template: ChatTemplate, cluster: Cluster, metrics: Metrics
+        self, model_name: str, tokenizer: Tokenizer, template: ChatTemplate, cluster: Cluster, monitor: Monitor
     ) -> None:
         self.model_name = model_name
         self.tokenizer = tokenizer
         self.template = template
         self.cluster = cluster
-        self.metrics = metrics
+        self.monitor = monitor
         self.grammars = GrammarChecker(tokenizer.vocabulary)
         self.door = Door()
 
@@ -66,10 +66,10 @@ class Service:
                 yield delta
             if len(reasons) == len(logs) * question.candidates:
                 break
-            log, item, at = await stream.next()
-            deltas = transcripts[log].add(item)
+            log, item, node_id, at = await stream.next()
+            deltas = transcripts[log].add(item, node_id)
             if isinstance(item, Token) and deltas:
-                self.metrics.count_token(trace, deltas[0].index, at)
+                self.monitor.add_token(trace, deltas[0].index, at)
                 if deltas[0].finish_reason:
                     self.cluster.close(stream.generations[log], item.choice)
         trace.outcome = "length" if reasons[-1] == "length" else "stop"

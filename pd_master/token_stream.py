@@ -34,8 +34,8 @@ class TokenStream:
         self._paused = True
         return list(self.generations.values())
 
-    async def next(self) -> tuple[TokenLog, Token | PromptScores, float]:
-        """With the time at which it came."""
+    async def next(self) -> tuple[TokenLog, Token | PromptScores, str, float]:
+        """With the node that made it, and the time at which it came."""
         if self._paused and self._deliveries.empty():
             self._paused = False
             self._resume(list(self.generations.values()))
@@ -43,7 +43,7 @@ class TokenStream:
         self._unread_tokens -= _size(delivery)
         if isinstance(delivery.item, RequestError):
             raise delivery.item
-        return delivery.generation.log, delivery.item, at
+        return delivery.generation.log, delivery.item, delivery.node_id, at
 
 
 def _size(delivery: Deliver) -> int:

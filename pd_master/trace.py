@@ -1,13 +1,15 @@
 """What happened to one request. It feeds the metrics and the log line, and never holds any of the text."""
 
-import json
+from array import array
 from dataclasses import dataclass, field
 
+from common.latency import Limits
+from common.logs import Fields
 from common.messages import NodeInfo
 from pd_master.generation import Generation
 
 
-@dataclass
+@dataclass(eq=False)
 class Trace:
     request_id: str
     session_id: str | None
@@ -20,8 +22,9 @@ class Trace:
     completion_tokens: int = 0
     cached_tokens: int = 0
     first_token_at: float | None = None
+    ended_at: float | None = None
+    gaps_s: "array[float]" = field(default_factory=lambda: array("d"))
     _last_token_at: dict[int, float] = field(default_factory=dict)  # by choice
-    _gaps_s: float = 0.0
 
     def add_token(self, choice: int, at: float) -> float | None:
         """Returns the gap since the choice's token before, if it had one."""
@@ -32,7 +35,7 @@ class Trace:
             self.first_token_at = at
         if before is None:
             return None
-        self._gaps_s += at - before
+        self.gaps_s.append(at - before)
         return at - before
 
     @property
@@ -45,6 +48,11 @@ class Trace:
         return min(waits, default=None)
 
     @property
+    def prefill_s(self) -> float | None:
+        starts = [each.started_at for each in self.generations if each.started_at is not None]
+        return self.first_token_at - min(starts) if starts and self.first_token_at is not None else None
+
+    @property
     def transfer_s(self) -> float | None:
         return max((each.transfer_s for each in self.generations if each.transfer_s is not None), default=None)
 
@@ -54,29 +62,37 @@ class Trace:
 
     @property
     def per_token_s(self) -> float | None:
-        gaps = self.completion_tokens - len(self._last_token_at)
-        return self._gaps_s / gaps if gaps else None
+        return sum(self.gaps_s) / len(self.gaps_s) if self.gaps_s else None
 
-    def line(self, ended_at: float) -> str:
-        """`name=value` pairs. Values are JSON, so a client's header cannot forge a field or a line."""
-        fields = {
-            "request_id": self.request_id,
-            "session_id": self.session_id,
-            "route": self.route,
-            "outcome": self.outcome,
-            "error": self.error_code,
-            "nodes": ",".join(node.id for node in self.nodes) or None,
-            "prompt_tokens": self.prompt_tokens,
-            "completion_tokens": self.completion_tokens,
-            "cached_share": self.cached_tokens / self.prompt_tokens if self.prompt_tokens else None,
-            "queue_s": self.queue_s,
-            "ttft_s": self.ttft_s,
-            "transfer_s": self.transfer_s,
-            "per_token_s": self.per_token_s,
-            "total_s": ended_at - self.arrived_at,
-        }
-        return " ".join(
-            f"{name}={json.dumps(round(value, 4) if isinstance(value, float) else value)}"
-            for name, value in fields.items()
-            if value is not None
+    @property
+    def total_s(self) -> float | None:
+        return None if self.ended_at is None else self.ended_at - self.arrived_at
+
+    def within(self, limits: Limits) -> bool | None:
+        """None if the client was at fault, or left while all was well. To fail or to turn it away is to miss."""
+        if self.outcome == "error" or self.error_code == "queue_full":
+            return False
+        if self.prompt_tokens is None or self.outcome == "rejected" or self.total_s is None:
+            return None
+        met = limits.met_by(self.total_s if self.ttft_s is None else self.ttft_s, self.gaps_s)
+        return None if met and self.outcome == "disconnected" else met
+
+    def fields(self) -> Fields:
+        return Fields(
+            {
+                "request_id": self.request_id,
+                "session_id": self.session_id,
+                "route": self.route,
+                "outcome": self.outcome,
+                "error": self.error_code,
+                "nodes": ",".join(node.id for node in self.nodes) or None,
+                "prompt_tokens": self.prompt_tokens,
+                "completion_tokens": self.completion_tokens,
+                "cached_share": self.cached_tokens / self.prompt_tokens if self.prompt_tokens else None,
+                "queue_s": self.queue_s,
+                "ttft_s": self.ttft_s,
+                "transfer_s": self.transfer_s,
+                "per_token_s": self.per_token_s,
+                "total_s": self.total_s,
+            }
         )

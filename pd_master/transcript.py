@@ -1,6 +1,7 @@
 """Tokens into deltas. Text, stops and calls derive from the tokens alone, whichever node sampled them."""
 
 from common.messages import PromptScores, Token
+from pd_master.chat.calls import ToolCall
 from pd_master.chat.reasoning import ReasoningSplitter
 from pd_master.question import Delta, FinishReason, Question, ScoredToken
 from pd_master.text.detokenizer import Detokenizer
@@ -35,7 +36,7 @@ class Transcript:
         reason: FinishReason | None = "length" if self._log.max_length == len(self._log.prompt) else None
         return [Delta(index, self._quote.text, [], self._scored, reason) for index in self._indices]
 
-    def add(self, item: Token | PromptScores) -> list[Delta]:
+    def add(self, item: Token | PromptScores, node_id: str) -> list[Delta]:
         if isinstance(item, PromptScores):
             assert self._quote is not None
             for position, score in enumerate(item.scores, item.position):
@@ -43,7 +44,7 @@ class Transcript:
             return self.echo()
         if item.choice not in self._open:  # it was sampled before the text showed that the choice had ended
             return []
-        delta = self._open[item.choice].add(item)
+        delta = self._open[item.choice].add(item, node_id)
         if delta.finish_reason is not None:
             del self._open[item.choice]
         return [delta]
@@ -59,16 +60,16 @@ class _ChoiceText:
         self._calls = question.layout.call_parser()
         self._offset = start
 
-    def add(self, token: Token) -> Delta:
+    def add(self, token: Token, node_id: str) -> Delta:
         scored = [ScoredToken(token.token_id, token.score, self._offset)] if token.score else []
         text, reason = self._read(token)
         reasoning, text = self._reasoning.add(text, last=reason is not None)
-        if self._calls is None:
-            return Delta(self._index, text, [token.token_id], scored, reason, reasoning)
-        text, calls = self._calls.add(text, last=reason is not None)
-        if self._calls.done or (self._calls.calls and reason == "stop"):
-            reason = "tool_calls"
-        return Delta(self._index, text, [token.token_id], scored, reason, reasoning, calls)
+        calls: list[ToolCall] = []
+        if self._calls is not None:
+            text, calls = self._calls.add(text, last=reason is not None)
+            if self._calls.done or (self._calls.calls and reason == "stop"):
+                reason = "tool_calls"
+        return Delta(self._index, text, [token.token_id], scored, reason, reasoning, calls, [node_id])
 
     def _read(self, token: Token) -> tuple[str, FinishReason | None]:
         reason: FinishReason | None = None

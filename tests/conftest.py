@@ -31,6 +31,13 @@ def scripted_model(tmp_path_factory, cache_dir):
     return models.save_scripted_model(tmp_path_factory.mktemp("scripted"))
 
 
+@pytest.fixture(scope="session")
+def scripted(scripted_model, tmp_path_factory):
+    """One unified node with the scripted model."""
+    with Deployment(scripted_model, tmp_path_factory.mktemp("alone")) as deployment:
+        yield deployment.serve("--unified=1")
+
+
 @pytest.fixture
 def deployment(tiny_model, tmp_path):
     """No process yet; the test starts those that it needs."""

@@ -3,6 +3,7 @@
 from importlib.metadata import version
 
 from fastapi import FastAPI, Response
+from fastapi.routing import APIRoute
 from starlette.types import ASGIApp
 
 from common.cluster_token import ClusterToken
@@ -14,6 +15,7 @@ from pd_master.api.cluster_routes import cluster_routes
 from pd_master.api.encoding import json_response
 from pd_master.api.failures import shape_errors
 from pd_master.api.generation_routes import generation_routes
+from pd_master.api.page_routes import page_routes
 from pd_master.api.request_ids import RequestIds
 from pd_master.api.token_routes import token_routes
 from pd_master.service import Service
@@ -26,6 +28,7 @@ def create_app(service: Service, settings: MasterSettings, token: ClusterToken, 
     app.include_router(generation_routes(service))
     app.include_router(token_routes(service))
     app.include_router(cluster_routes(service, token, expected_nodes))
+    app.include_router(page := page_routes(needs_key=settings.api_key is not None))
     description = openapi.describe(app)
 
     @app.get("/openapi.json")
@@ -33,6 +36,8 @@ def create_app(service: Service, settings: MasterSettings, token: ClusterToken, 
         return json_response(description)
 
     shape_errors(app)
-    open_paths = _FOR_PROBES | ({DRAIN_PATH} if token else set())  # the cluster token is the stronger secret
+    open_paths = _FOR_PROBES | {route.path for route in page.routes if isinstance(route, APIRoute)}
+    if token:  # it is the stronger secret
+        open_paths.add(DRAIN_PATH)
     guarded = ApiKey(app, settings.api_key, open_paths) if settings.api_key else app
     return RequestIds(cors.allowing(settings.allowed_origins, guarded))

@@ -1,6 +1,7 @@
 """The routes for operators, and the one for nodes."""
 
 from dataclasses import asdict
+from time import monotonic
 
 from fastapi import APIRouter, Request, Response, WebSocket
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -23,7 +24,7 @@ class DrainRequest(Schema):
 def cluster_routes(service: Service, token: ClusterToken, expected_nodes: int) -> APIRouter:
     """`/health` waits until `expected_nodes` have been there together once."""
     routes = APIRouter()
-    registry, guard = service.cluster.registry, Guard(token)
+    registry, monitor, guard = service.cluster.registry, service.monitor, Guard(token)
 
     def require_readiness() -> None:
         service.door.require_open()
@@ -50,7 +51,14 @@ def cluster_routes(service: Service, token: ClusterToken, expected_nodes: int) -
 
     @routes.get("/cluster")
     async def cluster() -> Response:
-        return json_response({"nodes": [_describe(member) for member in registry], "queued": service.cluster.queued})
+        nodes = [_describe(member) for member in registry]
+        return json_response({"model": service.model_name, "nodes": nodes, "queued": service.cluster.queued})
+
+    @routes.get("/cluster/activity")
+    async def activity() -> Response:
+        now = monotonic()
+        requests = monitor.recent.describe(now)
+        return json_response({"limits": asdict(monitor.limits), **monitor.history.describe(now), "requests": requests})
 
     @routes.post(DRAIN_PATH, include_in_schema=False)
     async def drain(request: Request) -> Response:
@@ -63,7 +71,7 @@ def cluster_routes(service: Service, token: ClusterToken, expected_nodes: int) -
 
     @routes.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(generate_latest(monitor.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @routes.websocket(REGISTER_PATH)
     async def register(link: WebSocket) -> None:

@@ -1,7 +1,6 @@
 """One request for a completion, from its first byte to its log line."""
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator, Callable, Iterable
 from functools import partial
 from time import monotonic
@@ -21,8 +20,6 @@ from pd_master.errors import RequestError
 from pd_master.question import Delta, Question
 from pd_master.service import Service
 from pd_master.trace import Trace
-
-log = logging.getLogger("baton.requests")
 
 _BULKY_TOKENS = 64  # more than this many are rendered on another thread, so that no stream waits
 _EVENT_HEADERS = [
@@ -44,7 +41,7 @@ class Exchange(Response):
         self._trace = Trace(request.state.request_id, session_id, request.scope["path"], monotonic())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._service.metrics.requests.inc()
+        self._service.monitor.begin(self._trace)
         try:
             data = await read_body(self._request)
             with self._service.door.visit():
@@ -59,9 +56,7 @@ class Exchange(Response):
             self._trace.outcome = "error"
             raise
         finally:
-            ended_at = monotonic()
-            self._service.metrics.count_end(self._trace, ended_at)
-            log.info("%s", self._trace.line(ended_at))
+            self._service.monitor.end(self._trace, monotonic())
 
     async def _answer(self, data: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         reply, question = await asyncio.to_thread(self._understand, data)

@@ -12,7 +12,7 @@ import pytest
 
 from baton.serve import divide_machine
 from common.settings import NodeSettings
-from tests.support.deployment import BATON, PATIENCE_S, Deployment, eventually
+from tests.support.deployment import PATIENCE_S, Deployment, eventually, has_ended, run_baton
 from tests.support.hub import NAME, Hub
 from tests.support.models import random_prompt, save_random_model
 
@@ -23,18 +23,9 @@ def hub(tiny_model, tmp_path):
         yield hub
 
 
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
 def refusal(*arguments, **environment):
     """What a command that cannot start says, apart from its log of progress."""
-    result = subprocess.run(
-        [BATON, *map(str, arguments)], capture_output=True, text=True, timeout=PATIENCE_S, env=os.environ | environment
-    )
+    result = run_baton(*arguments, **environment)
     assert result.returncode == 1, result.stderr
     (line,) = (line for line in result.stderr.splitlines() if " INFO " not in line)
     assert line.startswith("baton: ")
@@ -70,7 +61,7 @@ def test_help_loads_nothing_heavy():
     assert "--kv-tokens" in result.stdout
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "typer" in imported
-    assert not imported & {"torch", "transformers", "numba", "fastapi"}
+    assert not imported & {"torch", "transformers", "numba", "fastapi", "aiohttp"}
 
 
 def test_flags_come_from_the_environment_and_a_users_own_common_py_shadows_nothing(deployment, tmp_path):

@@ -3,14 +3,16 @@ import re
 
 import pytest
 
-from tests.support.deployment import eventually
+from tests.support.deployment import PATIENCE_S, eventually, run_baton
 
 COUNTERS = ["requests", "kv_transfer_bytes", "failovers", "preemptions", "local_prefills", "tokens_computed"]
+COUNTERS += ["tokens_generated", "slo_requests"]
 HISTOGRAMS = [
     "time_to_first_token_seconds",
     "time_per_output_token_seconds",
     "request_duration_seconds",
     "queue_time_seconds",
+    "prefill_time_seconds",
     "kv_transfer_seconds",
     "request_prompt_tokens",
     "request_completion_tokens",
@@ -24,15 +26,16 @@ def log_fields(cluster, marker):
 
 
 def test_every_metric_starts_at_zero_and_then_counts_a_request(deployment):
-    before = deployment.serve().metrics()
+    before = deployment.serve("--ttft-slo=170", "--itl-slo=170").metrics()
     assert {before.sum(f"{name}_total") for name in COUNTERS} == {0}
     assert {before.sum(f"{name}_count") for name in HISTOGRAMS} == {0}
 
     deployment.complete([1] * 10, max_tokens=5)
     eventually(lambda: deployment.metric("requests_ended_total", outcome="length") == 1)
     after = deployment.metrics()
-    assert after.sum("requests_total") == 1
-    assert [after.sum(f"{name}_count") for name in HISTOGRAMS] == [1] * 7 + [4]
+    assert after.sum("requests_total") == after.sum("slo_requests_total", result="met") == 1
+    assert (after.sum("tokens_generated_total"), after.sum("itl_slo_seconds")) == (5, 170)
+    assert [after.sum(f"{name}_count") for name in HISTOGRAMS] == [1] * 8 + [4]
     assert (after.sum("request_prompt_tokens_sum"), after.sum("request_completion_tokens_sum")) == (10, 5)
     queue, first, gaps, total = (
         after.sum(f"{name}_seconds_sum")
@@ -66,3 +69,36 @@ def test_an_id_is_made_when_none_can_be_echoed_and_refusals_are_logged_too(heade
     request_id = pair.http.post("/v1/completions", content=b"secret", headers=headers).headers["x-request-id"]
     assert re.fullmatch("[0-9a-f]{32}", request_id)
     assert log_fields(pair, request_id).items() >= {("outcome", "rejected"), ("error", "invalid_json")}
+
+
+def test_each_token_names_its_node_and_the_timeline_has_every_stage(pair):
+    prefill, decode = (pair.nodes(role)[0]["id"] for role in ("prefill", "decode"))
+    reply = pair.post("Hello", max_tokens=3, return_node_ids=True)
+    assert reply.json()["choices"][0]["node_ids"] == [prefill, decode, decode]
+
+    def ended():
+        requests = pair.http.get("/cluster/activity").json()["requests"]
+        return [each for each in requests if (each["id"], each["outcome"]) == (reply.headers["x-request-id"], "length")]
+
+    (request,) = eventually(ended)
+    stages = [(span["stage"], span["node"]) for span in request["timeline"]]
+    assert stages == [("queue", None), ("prefill", prefill), ("transfer", decode), ("decode", decode)]
+    seconds = [span["seconds"] for span in request["timeline"]]
+    assert (min(seconds) >= 0, sum(seconds)) == (True, pytest.approx(request["total_s"]))
+
+
+def test_with_json_logs_every_line_of_every_process_is_an_object(deployment):
+    launcher = deployment.run(
+        "serve", deployment.model, f"--port={deployment.port}", "--unified=1", "--log-format=json"
+    )
+    eventually(lambda: "Baton is serving" in launcher.log)
+    deployment.http.post("/v1/completions", json={"prompt": "Hi", "max_tokens": 1}, headers={"X-Request-Id": 'a"\\n'})
+    launcher.terminate()
+    launcher.wait(PATIENCE_S)
+    entries = [json.loads(line) for line in launcher.log.splitlines()]
+    assert {entry["process"] for entry in entries} == {"serve", "master", "unified"}
+    (request,) = (entry for entry in entries if entry["logger"] == "baton.requests")
+    assert (request["level"], request["request_id"], request["completion_tokens"]) == ("info", 'a"\\n', 1)
+
+    refusal = json.loads(run_baton("config-server", "--host=0.0.0.0", "--log-format=json").stderr)
+    assert (refusal["level"], "--cluster-token" in refusal["message"]) == ("error", True)

@@ -79,6 +79,7 @@ def test_the_api_key_guards_everything_but_health_and_metrics(authorization, gua
         *guarded.http.get("/openapi.json").json()["paths"],
         "/openapi.json",
         "/no/such/route",
+        "/page/../cluster",
         "/health/../cluster",
     ]
     assert {"/cluster", "/v1/models", "/tokenize", "/generate"} < set(paths)

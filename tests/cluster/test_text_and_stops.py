@@ -20,12 +20,6 @@ def cluster(request, scripted_model, tmp_path_factory):
         deployment.wait_until_clean()
 
 
-@pytest.fixture(scope="module")
-def alone(scripted_model, tmp_path_factory):
-    with Deployment(scripted_model, tmp_path_factory.mktemp("alone")) as deployment:
-        yield deployment.serve("--unified=1")
-
-
 def say(cluster, prompt="Go!", **options):
     return cluster.complete(prompt, **{"ignore_eos": False, "max_tokens": 50, **options})
 
@@ -73,10 +67,10 @@ def test_the_start_of_a_stop_string_is_flushed_at_the_end(cluster, stream):
     ],
     ids=["length", "eos", "stop id", "stop string", "stop string over two tokens", "ignore_eos"],
 )
-def test_the_first_token_can_end_the_answer(options, text, token_ids, reason, stream, cluster, alone):
+def test_the_first_token_can_end_the_answer(options, text, token_ids, reason, stream, cluster, scripted):
     answer = say(cluster, **options, stream=stream)
     assert (answer.text, answer.token_ids, answer.finish_reason) == (text, token_ids, reason)
-    assert answer == say(alone, **options, stream=stream)
+    assert answer == say(scripted, **options, stream=stream)
     cluster.wait_until_clean()
 
 

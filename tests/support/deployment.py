@@ -16,6 +16,7 @@ from pathlib import Path
 
 import httpx
 import openai
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 BATON = str(Path(sys.executable).with_name("baton"))
@@ -42,6 +43,18 @@ def free_port():
             except OSError:
                 continue
             return probe.getsockname()[1]
+
+
+def run_baton(*arguments, stdin="", **environment):
+    line, options = [BATON, *map(str, arguments)], {"capture_output": True, "text": True, "timeout": PATIENCE_S}
+    return subprocess.run(line, input=stdin, env=os.environ | environment, **options)
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def assert_error(reply, status, param):
@@ -145,10 +158,9 @@ class Deployment:
         arguments = role, model or self.model, f"--master={master or self.url}", "--threads=1", *flags
         return self.run(*arguments, program=UNHURRIED if unhurried else (BATON,))
 
-    def command(self, name, *arguments, **environment):
+    def command(self, name, *arguments, **options):
         """Runs a command that talks to this cluster, to its end."""
-        line = [BATON, name, f"--url={self.url}", *arguments]
-        return subprocess.run(line, capture_output=True, text=True, timeout=PATIENCE_S, env=os.environ | environment)
+        return run_baton(name, f"--url={self.url}", *arguments, **options)
 
     def wait_for_nodes(self, count, without=None):
         """`without` is the id of a node that must have gone."""

@@ -32,6 +32,7 @@ class OpenAIRequest(GenerationRequest, ChoiceOptions):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+    return_node_ids: bool = False
 
     def limit(self, default: int | None, *, may_be_zero: bool = False) -> tuple[int | None, str]:
         """The most tokens in an answer, and the field that says so."""
@@ -100,6 +101,8 @@ class OpenAIReply(StreamedReply[Asked]):
         choice = {"index": delta.index, **content, "logprobs": logprobs, "finish_reason": delta.finish_reason}
         if self.request.return_token_ids:
             choice["token_ids"] = delta.token_ids
+        if self.request.return_node_ids:
+            choice["node_ids"] = delta.node_ids
         return choice
 
     def _usage(self) -> Json:

@@ -12,7 +12,7 @@ _ON_OTHER_ROUTES: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(["max_tokens", "max_completion_tokens", "max_new_tokens", "max_output_tokens"], ()),
     **dict.fromkeys(["add_special_tokens", "do_sample", "instructions", "seed", "temperature"], ()),
     **dict.fromkeys(["continue_final_message", "echo", "ignore_eos", "logprobs", "stream"], (False,)),
-    **dict.fromkeys(["return_details", "return_token_ids"], (False,)),
+    **dict.fromkeys(["return_details", "return_node_ids", "return_token_ids"], (False,)),
     **dict.fromkeys(["add_generation_prompt", "skip_special_tokens"], (True,)),
     **dict.fromkeys(["frequency_penalty", "presence_penalty", "min_p", "top_logprobs"], (0,)),
     **dict.fromkeys(["min_tokens", "min_new_tokens"], (0,)),

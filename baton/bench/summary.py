@@ -1,0 +1,61 @@
+"""One subject at one rate, in figures. They are the entries of `results` in the JSON file."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from statistics import median
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from baton.bench.sending import Round
+from baton.bench.subject import Subject, Timing
+from common.latency import Limits, tail_gap_s
+
+Summary: TypeAlias = dict[str, Any]
+
+
+def summarize(subject: Subject, rate: float | None, rounds: list[Round], limits: Limits) -> Summary:
+    """Percentiles are over all rounds' answered requests, and a figure per second is the median of the rounds'."""
+    timings = [timing for each in rounds for timing in each.timings]
+    answered = [timing for timing in timings if timing.error is None]
+    streams = [timing for timing in answered if timing.times_s[-1] > timing.times_s[0]]
+    speeds = [(timing.output_tokens - 1) / (timing.times_s[-1] - timing.times_s[0]) for timing in streams]
+
+    def is_good(timing: Timing) -> bool:
+        return timing.error is None and limits.met_by(timing.times_s[0], timing.gaps_s)
+
+    def per_second(amount: Callable[[Timing], float]) -> list[float]:
+        return [sum(map(amount, each.timings)) / each.duration_s for each in rounds]
+
+    output_speeds = per_second(lambda timing: timing.output_tokens)
+    return {
+        "name": subject.name,
+        "url": subject.server.url,
+        "model": subject.model,
+        "prompts": subject.form.name,
+        "extra_body": subject.extra_body,
+        "rate": rate,
+        "requests": len(timings),
+        "failed": len(timings) - len(answered),
+        "errors": dict(Counter(str(timing.error) for timing in timings if timing.error).most_common(10)),
+        "short_answers": sum(timing.output_tokens < timing.request.output_tokens for timing in answered),
+        "prompt_tokens": sum(timing.prompt_tokens for timing in answered),
+        "output_tokens": sum(timing.output_tokens for timing in answered),
+        "duration_s": sum(each.duration_s for each in rounds),
+        "max_send_lag_s": max(timing.late_s for timing in timings),
+        "ttft_s": _percentiles([timing.times_s[0] for timing in answered]),
+        "itl_s": _percentiles([gap_s for timing in streams for gap_s in timing.gaps_s]),
+        "tail_gap_s": _percentiles([tail_gap_s(timing.gaps_s) or 0 for timing in streams]),
+        "latency_s": _percentiles([timing.times_s[-1] for timing in answered]),
+        "requests_per_second": median(per_second(lambda timing: timing.error is None)),
+        "prompt_tokens_per_second": median(per_second(lambda timing: timing.prompt_tokens)),
+        "output_tokens_per_second": median(output_speeds),
+        "output_tokens_per_second_by_round": output_speeds,
+        "stream_tokens_per_second": median(speeds) if speeds else None,
+        "good_share": sum(map(is_good, timings)) / len(timings),
+        "goodput": median(per_second(is_good)),
+    }
+
+
+def _percentiles(values: Sequence[float]) -> dict[str, float] | None:
+    return {f"p{percent}": float(np.percentile(values, percent)) for percent in (50, 90, 99)} if values else None

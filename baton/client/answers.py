@@ -1,0 +1,45 @@
+"""One request's answer, as pieces of text and then its result."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from time import perf_counter
+
+from baton.client.errors import BatonError
+from baton.client.options import Request
+from baton.client.results import Result
+from baton.client.server import Server
+
+
+async def answer(server: Server, model: str | None, request: Request) -> AsyncGenerator[str | Result]:
+    texts, thoughts, token_ids = list[str](), list[str](), list[int]()
+    asked_at, ttft_s, finish_reason, usage = perf_counter(), None, None, None
+    async with aclosing(
+        server.events(request.path, {**request.body, "model": model, "return_token_ids": True})
+    ) as chunks:
+        async for chunk in chunks:
+            usage = chunk.get("usage") or usage
+            for choice in chunk.get("choices", []):
+                delta = choice.get("delta", {})
+                token_ids += choice.get("token_ids") or []
+                thoughts.append(delta.get("reasoning_content") or "")
+                finish_reason = choice.get("finish_reason")
+                text = choice.get("text") or delta.get("content")
+                if ttft_s is None and (token_ids or text or finish_reason):
+                    ttft_s = perf_counter() - asked_at
+                if text:
+                    texts.append(text)
+                    yield text
+    if not (finish_reason and usage and ttft_s):
+        raise BatonError(f"The answer from {server.url} broke off.")
+    latency_s = perf_counter() - asked_at
+    yield Result(
+        text="".join(texts),
+        reasoning="".join(thoughts),
+        token_ids=token_ids,
+        prompt_tokens=usage["prompt_tokens"],
+        completion_tokens=usage["completion_tokens"],
+        finish_reason=finish_reason,
+        ttft_s=ttft_s,
+        latency_s=latency_s,
+        tokens_per_second=usage["completion_tokens"] / latency_s,
+    )

@@ -1,0 +1,165 @@
+"""The Python API for asyncio. The blocking one is a thin cover on it."""
+
+import asyncio
+import os
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from contextlib import aclosing
+from functools import partial
+from typing import Literal, Self, Unpack, overload
+
+from baton.client.answers import answer
+from baton.client.batches import in_order
+from baton.client.errors import BatonError
+from baton.client.local import LocalCluster
+from baton.client.options import Messages, Options, Prompt, Request, completion, conversation, either
+from baton.client.results import Result, Stats, Tally
+from baton.client.server import Server
+
+
+class AsyncStream:
+    """An answer's text, piece by piece. Closing or dropping it stops the answer."""
+
+    def __init__(self, items: AsyncGenerator[str | Result]) -> None:
+        self._items = items
+        self._result: Result | None = None
+        self._reading = asyncio.Lock()  # a read that was interrupted may still be unwinding when it is closed
+
+    @property
+    def result(self) -> Result:
+        if self._result is None:
+            raise BatonError("A stream has a result only once it has been read to its end.")
+        return self._result
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> str:
+        async with self._reading:
+            async for item in self._items:
+                if isinstance(item, str):
+                    return item
+                self._result = item
+        raise StopAsyncIteration
+
+    async def aclose(self) -> None:
+        async with self._reading:
+            await self._items.aclose()
+
+
+class AsyncLLM:
+    """`LLM` for asyncio. Creating it does not wait for the cluster; `async with` or the first call does."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | None = None,
+        *,
+        prefill: int | None = None,
+        decode: int | None = None,
+        unified: int | None = None,
+        url: str | None = None,
+        api_key: str | None = None,
+        tls_ca: str | os.PathLike[str] | None = None,
+        **flags: object,
+    ) -> None:
+        flags = {"prefill": prefill, "decode": decode, "unified": unified, **flags}
+        given = [name for name, value in flags.items() if value is not None and value is not False]
+        if url is not None and given:
+            raise BatonError(f"{given[0]} is for a cluster that is started here, and not for one at a URL.")
+        self._connect = partial(Server, api_key=api_key, tls_ca=tls_ca)
+        self._server = None if url is None else self._connect(url)
+        self._model = None if url is None or model is None else os.fspath(model)
+        self._cluster = LocalCluster(model, {**flags, "api_key": api_key, "tls_ca": tls_ca}) if url is None else None
+        self._tally = Tally()
+        self._shut_down = False
+
+    @property
+    def url(self) -> str:
+        """Of the master, which also serves the live page."""
+        if self._server is None:
+            raise BatonError("The cluster has no URL until it has started.")
+        return self._server.url
+
+    async def __aenter__(self) -> Self:
+        try:
+            await (await self._reach()).get("/v1/models")
+        except BaseException:
+            self._stop()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.shutdown()
+
+    async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Result:
+        return await self._whole(completion(prompt, options))
+
+    async def chat(self, messages: str | Messages, **options: Unpack[Options]) -> Result:
+        return await self._whole(conversation(messages, options))
+
+    def stream(self, prompt: Prompt | Messages, **options: Unpack[Options]) -> AsyncStream:
+        return AsyncStream(self._items(either(prompt, options)))
+
+    @overload
+    async def generate_batch(
+        self, prompts: Iterable[Prompt | Messages], *, return_errors: Literal[False] = False, **options: Unpack[Options]
+    ) -> list[Result]: ...
+
+    @overload
+    async def generate_batch(
+        self, prompts: Iterable[Prompt | Messages], *, return_errors: Literal[True], **options: Unpack[Options]
+    ) -> list[Result | BatonError]: ...
+
+    async def generate_batch(
+        self, prompts: Iterable[Prompt | Messages], *, return_errors: bool = False, **options: Unpack[Options]
+    ) -> Sequence[Result | BatonError]:
+        if isinstance(prompts, str):
+            raise TypeError("generate_batch takes a list of prompts")
+        jobs = [partial(self._whole, either(prompt, options)) for prompt in prompts]
+        results = list[Result | BatonError]()
+        async with aclosing(in_order(jobs)) as outcomes:
+            async for outcome in outcomes:
+                if isinstance(outcome, BatonError) and not return_errors:
+                    raise BatonError(f"Prompt {len(results)}: {outcome}", outcome.status, outcome.code) from outcome
+                results.append(outcome)
+        return results
+
+    async def get_stats(self) -> Stats:
+        return await asyncio.to_thread(self._stats)
+
+    async def shutdown(self) -> None:
+        await asyncio.to_thread(self._stop)
+
+    # These two block. `LLM` calls them itself, since no thread can be started while Python exits.
+
+    def _stats(self) -> Stats:
+        return self._tally.stats(self._cluster.memory.sample() if self._cluster else None)
+
+    def _stop(self) -> None:
+        self._shut_down = True
+        if self._cluster is not None:
+            self._cluster.stop()
+
+    async def _reach(self) -> Server:
+        if self._shut_down:
+            raise BatonError("This LLM has been shut down.")
+        if self._server is None:
+            assert self._cluster is not None
+            self._server = self._connect(await asyncio.wrap_future(self._cluster.url))
+        return self._server
+
+    async def _whole(self, request: Request) -> Result:
+        stream = AsyncStream(self._items(request))
+        async for _ in stream:
+            pass
+        return stream.result
+
+    async def _items(self, request: Request) -> AsyncGenerator[str | Result]:
+        try:
+            async with aclosing(answer(await self._reach(), self._model, request)) as items:
+                async for item in items:
+                    if isinstance(item, Result):
+                        self._tally.add(item)
+                    yield item
+        except BatonError as error:
+            self._tally.failed += error.code != "queue_full"
+            raise

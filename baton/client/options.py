@@ -1,0 +1,77 @@
+"""From a call's arguments to a request."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypedDict
+
+Prompt: TypeAlias = str | Sequence[int]
+Messages: TypeAlias = Sequence[Mapping[str, Any]]
+
+_GENERATED_TOKENS = 256  # the HTTP API's 16 would surprise, and a prompt's continuation need never end
+
+
+class Options(TypedDict, total=False):
+    """How an answer is sampled. But for `json_schema`, each is the HTTP field of its name. None is the default."""
+
+    max_tokens: int | None
+    min_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    seed: int | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repetition_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool | None
+    skip_special_tokens: bool | None
+    cache_salt: str | None
+    json_schema: Mapping[str, Any] | None
+
+
+class Request(NamedTuple):
+    path: str
+    body: dict[str, Any]
+
+
+def completion(prompt: Prompt, options: Options) -> Request:
+    if not isinstance(prompt, str) and not (_is_list(prompt) and all(isinstance(each, int) for each in prompt)):
+        raise TypeError("a prompt is a text or a list of ints; generate_batch takes several")
+    return Request("/v1/completions", {"prompt": prompt, "max_tokens": _GENERATED_TOKENS, **_fields(options)})
+
+
+def conversation(messages: str | Messages, options: Options) -> Request:
+    turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+    return Request("/v1/chat/completions", {"messages": turns, **_fields(options)})
+
+
+def either(prompt: Any, options: Options) -> Request:
+    is_chat = _is_list(prompt) and all(isinstance(each, Mapping) for each in prompt)
+    return conversation(prompt, options) if is_chat else completion(prompt, options)
+
+
+def encode(body: Mapping[str, Any]) -> bytes:
+    def plain(value: object) -> object:
+        if isinstance(value, Mapping):
+            return dict(value)
+        if _is_list(value):
+            return list(value)  # type: ignore[call-overload]
+        raise TypeError(f"a {type(value).__name__} cannot be sent as JSON")
+
+    return json.dumps(body, default=plain).encode()
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
+def _fields(options: Options) -> dict[str, Any]:
+    if unknown := sorted(options.keys() - Options.__optional_keys__):
+        raise TypeError(f"there is no option {unknown[0]!r}; there are: {', '.join(Options.__annotations__)}")
+    fields = {name: value for name, value in options.items() if value is not None}
+    if "json_schema" in fields:
+        fields["structured_outputs"] = {"json": fields.pop("json_schema")}
+    return fields

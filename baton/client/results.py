@@ -1,0 +1,58 @@
+"""What comes back: one answer, and the sums over all of them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    text: str
+    reasoning: str  # what a chat model thought first
+    token_ids: list[int]
+    prompt_tokens: int
+    completion_tokens: int
+    finish_reason: str  # "stop" or "length"
+    ttft_s: float  # from the call to the first token
+    latency_s: float  # and to the last
+    tokens_per_second: float  # of the answer, over that time
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """Of one `LLM` object's calls. The means are over those that were answered, and are 0 before the first."""
+
+    requests: int  # that were answered
+    failed_requests: int
+    prompt_tokens: int
+    completion_tokens: int
+    mean_ttft_s: float
+    mean_latency_s: float
+    mean_tokens_per_second: float
+    peak_memory_bytes: int | None  # of the cluster's processes together; None for a cluster that runs elsewhere
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.failed = 0
+        self._answered = self._prompt_tokens = self._completion_tokens = 0
+        self._ttft_s = self._latency_s = self._tokens_per_second = 0.0
+
+    def add(self, result: Result) -> None:
+        self._answered += 1
+        self._prompt_tokens += result.prompt_tokens
+        self._completion_tokens += result.completion_tokens
+        self._ttft_s += result.ttft_s
+        self._latency_s += result.latency_s
+        self._tokens_per_second += result.tokens_per_second
+
+    def stats(self, peak_memory_bytes: int | None) -> Stats:
+        count = max(1, self._answered)
+        return Stats(
+            requests=self._answered,
+            failed_requests=self.failed,
+            prompt_tokens=self._prompt_tokens,
+            completion_tokens=self._completion_tokens,
+            mean_ttft_s=self._ttft_s / count,
+            mean_latency_s=self._latency_s / count,
+            mean_tokens_per_second=self._tokens_per_second / count,
+            peak_memory_bytes=peak_memory_bytes,
+        )

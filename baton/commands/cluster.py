@@ -1,0 +1,166 @@
+"""The commands that run or change a cluster."""
+
+import importlib
+import signal
+import socket
+import threading
+from typing import Annotated, Any
+
+import typer
+
+from baton.flags import checked_secret, option, variable_name, with_settings
+from baton.light_imports import import_transformers_without_torch
+from common import garbage
+from common.logs import adopt_logger, configure_logging
+from common.settings import (
+    DEFAULT_URL,
+    ConfigServerSettings,
+    DiscoverySettings,
+    LogSettings,
+    MasterSettings,
+    ModelSettings,
+    NodeSettings,
+    SecuritySettings,
+    TlsSettings,
+)
+
+app = typer.Typer()
+
+_PANEL = "Run a cluster"
+_NODES = {
+    "prefill": ("prefill_node.role", "PrefillRole", "Run a node that reads prompts."),
+    "decode": ("decode_node.role", "DecodeRole", "Run a node that writes answers."),
+    "unified": ("node_runtime.role", "Role", "Run a node that does both."),
+}
+
+
+def _count(role: str) -> Any:
+    return typer.Option(min=0, envvar=variable_name(role), show_envvar=False, help=f"Number of {role} nodes.")
+
+
+@app.command(rich_help_panel=_PANEL)
+@with_settings
+def serve(
+    common: ModelSettings,
+    master: MasterSettings,
+    node: NodeSettings,
+    tls: TlsSettings,
+    discovery: DiscoverySettings,
+    security: SecuritySettings,
+    logs: LogSettings,
+    prefill: Annotated[int | None, _count("prefill")] = None,
+    decode: Annotated[int | None, _count("decode")] = None,
+    unified: Annotated[int | None, _count("unified")] = None,
+) -> None:
+    """Run a master and its nodes on this machine: one prefill and one decode node, or only the counts given."""
+    _prepare("serve", common, logs)
+    from baton.serve import serve_locally
+
+    counts = {"prefill": prefill, "decode": decode, "unified": unified}
+    given = {role: count for role, count in counts.items() if count is not None}
+    serve_locally(given or {"prefill": 1, "decode": 1}, common, master, node, tls, discovery, security, logs)
+
+
+@app.command(rich_help_panel=_PANEL)
+@with_settings
+def master(
+    common: ModelSettings,
+    settings: MasterSettings,
+    tls: TlsSettings,
+    discovery: DiscoverySettings,
+    security: SecuritySettings,
+    logs: LogSettings,
+    listen_fd: Annotated[int | None, typer.Option(hidden=True)] = None,
+    expected_nodes: Annotated[int, typer.Option(hidden=True)] = 0,
+) -> None:
+    """Run a master, which takes requests and which nodes join."""
+    _prepare("master", common, logs)
+    from baton.peers import config_server_of
+    from baton.welcome import welcome_when_ready
+    from common.checkpoint import Checkpoint
+    from common.cluster_token import ClusterToken
+    from common.endpoint import Endpoint
+    from common.messages import Address
+    from common.network import listen, local_address
+    from pd_master.process import run_master
+
+    address, config_server = Address(settings.host, settings.port), config_server_of(discovery, security)
+    listener = listen(address, "--port", security) if listen_fd is None else socket.socket(fileno=listen_fd)
+    checkpoint, token = Checkpoint(common), ClusterToken(security.cluster_token)
+    if listen_fd is None:  # under `serve`, that says it
+        endpoint = Endpoint(local_address(listener), tls.tls_cert is not None, tls.tls_cert)
+        threading.Thread(target=welcome_when_ready, args=(endpoint, checkpoint, settings), daemon=True).start()
+    _exit_after(run_master(checkpoint, settings, tls, token, listener, config_server, expected_nodes))
+
+
+def _add_node_command(name: str, module: str, role: str, description: str) -> None:
+    @app.command(name, help=description, rich_help_panel=_PANEL)
+    @with_settings
+    def node(
+        common: ModelSettings,
+        settings: NodeSettings,
+        discovery: DiscoverySettings,
+        security: SecuritySettings,
+        logs: LogSettings,
+        urls: Annotated[
+            list[str] | None, option("master", "URL", f"A master; repeat it for several. Default: {DEFAULT_URL}")
+        ] = None,
+    ) -> None:
+        _prepare(name, common, logs)
+        from baton.peers import config_server_of, masters_at, with_local_token
+        from node_runtime.process import run_node
+
+        config_server = config_server_of(discovery, security)
+        masters = masters_at(urls or ([] if config_server else [DEFAULT_URL]), "--master", security)
+        role_type = getattr(importlib.import_module(module), role)
+        run_node(role_type, masters, config_server, common, settings, with_local_token(security, masters))
+
+
+for _name, _details in _NODES.items():
+    _add_node_command(_name, *_details)
+
+
+@app.command(rich_help_panel=_PANEL)
+@with_settings
+def config_server(
+    settings: ConfigServerSettings, tls: TlsSettings, security: SecuritySettings, logs: LogSettings
+) -> None:
+    """Run the place where masters announce themselves and nodes find them."""
+    configure_logging("config-server", logs)
+    from common.cluster_token import ClusterToken
+    from common.messages import Address
+    from common.network import listen
+    from pd_master.config_server import run_config_server
+
+    listener = listen(Address(settings.host, settings.port), "--port", security)
+    _exit_after(run_config_server(listener, tls, ClusterToken(security.cluster_token)))
+
+
+@app.command(rich_help_panel=_PANEL)
+@with_settings
+def drain(
+    node: Annotated[str, typer.Argument(metavar="NODE", help="The node's id, as in /cluster.")],
+    security: SecuritySettings,
+    url: Annotated[str, option("url", "URL", "Any of the node's masters.", "--master")] = DEFAULT_URL,
+    api_key: Annotated[str | None, option("api_key", "SECRET", "For a master with no cluster token.")] = None,
+) -> None:
+    """Move a node's streams to other nodes and let it exit. Returns once it has left."""
+    from baton.peers import ask_master
+    from common.messages import DRAIN_PATH
+
+    ask_master(url, DRAIN_PATH, {"node": node}, security, checked_secret("api_key", api_key))
+    print(f"{node} has left the cluster.")
+
+
+def _exit_after(ending: signal.Signals) -> None:
+    raise typer.Exit(128 + ending if ending is signal.SIGINT else 0)
+
+
+def _prepare(process_name: str, settings: ModelSettings, logs: LogSettings) -> None:
+    configure_logging(process_name, logs)
+    garbage.collect_rarely()
+    if not settings.trust_remote_code:  # a model's own code may well need torch
+        import_transformers_without_torch()
+    import transformers
+
+    adopt_logger(transformers.__name__)

@@ -1,0 +1,14 @@
+"""Libraries that only some features need."""
+
+import importlib
+from types import ModuleType
+
+from common.errors import SetupError
+
+
+def import_extra(module: str, extra: str, feature: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        command = f"pip install 'baton-serve[{extra}]'"
+        raise SetupError(f"{feature} needs {module.partition('.')[0]}; install it with `{command}`.") from error

@@ -1,0 +1,70 @@
+"""A file with a prompt on each line: plain text, or JSON objects that may have options of their own."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, cast
+
+from baton import Options
+from baton.client.options import Messages, Prompt, either
+from baton.terminal.files import NOT_UNICODE, is_damaged, name_of, numbered_lines, parse_object
+from common.errors import SetupError
+
+_JSON_SUFFIXES = ".jsonl", ".ndjson", ".json"
+
+
+@dataclass(frozen=True)
+class Framing:
+    as_chat: bool
+    system: str | None
+
+    def frame(self, text: str) -> str | Messages:
+        if self.system is not None:
+            return [{"role": "system", "content": self.system}, {"role": "user", "content": text}]
+        return [{"role": "user", "content": text}] if self.as_chat else text
+
+
+@dataclass
+class Line:
+    labels: dict[str, Any]  # its number, and its id if it has one
+    prompt: Prompt | Messages = ""
+    options: Options = field(default_factory=lambda: Options())
+    problem: str | None = None
+
+
+def read_prompts(path: Path, framing: Framing, options: Options) -> list[Line]:
+    """A file whose name does not say so is JSON Lines if its first line looks so, or most do."""
+    texts = list(numbered_lines(path))
+    if not texts:
+        raise SetupError(f"There is no prompt in {name_of(path)}.")
+    first = "".join(texts[0][1].split())
+    objects = [re.match(r'\s*{\s*"', text) is not None for _, text in texts]
+    is_json = path.suffix.lower() in _JSON_SUFFIXES or objects[0] or 2 * sum(objects) > len(objects)
+    if is_json and (first in ("{", "[") or first.startswith("[{")):
+        raise SetupError(f"Cannot read {name_of(path)}: JSON Lines has one whole object on each line, and no array.")
+    lines = [Line({"line": number}, options=options) for number, _ in texts]
+    for line, (_, text) in zip(lines, texts, strict=True):
+        try:
+            if is_damaged(text):
+                raise ValueError(NOT_UNICODE)
+            _fill(line, parse_object(text) if is_json else {"prompt": text}, framing)
+        except (ValueError, TypeError) as error:
+            line.problem = str(error)
+    return lines
+
+
+def _fill(line: Line, fields: dict[str, Any], framing: Framing) -> None:
+    if "id" in fields:
+        line.labels["id"] = fields.pop("id")
+    prompt, messages = fields.pop("prompt", None), fields.pop("messages", None)
+    if (prompt is None) == (messages is None):
+        raise ValueError('it needs either "prompt" or "messages"')
+    if messages is not None and not (isinstance(messages, list) and all(isinstance(each, dict) for each in messages)):
+        raise ValueError('"messages" must be a list of objects')
+    if prompt is not None and not isinstance(prompt, str | list):
+        raise ValueError('"prompt" must be a text or a list of token ids')
+    if messages and framing.system is not None and messages[0].get("role") not in ("system", "developer"):
+        messages = [{"role": "system", "content": framing.system}, *messages]
+    line.prompt = framing.frame(prompt) if isinstance(prompt, str) else prompt or messages or []
+    line.options = cast(Options, {**line.options, **fields})
+    either(line.prompt, line.options)

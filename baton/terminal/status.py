@@ -1,0 +1,62 @@
+"""`baton status`."""
+
+import json
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from baton import BatonError
+from baton.client.server import Server
+from baton.terminal.text import duration, one_line
+
+
+async def show_status(server: Server, *, as_json: bool) -> bool:
+    """Says whether the cluster can serve."""
+    try:
+        cluster, activity = await server.get("/cluster"), await server.get("/cluster/activity")
+    except BatonError as error:
+        if error.status != 404:
+            raise
+        cluster = activity = {}
+    if "nodes" not in cluster or "last_minute" not in activity:
+        raise BatonError(f"The server at {server.url} is not a Baton master.")
+    status = {"url": server.url, "problem": await _problem(server), **cluster}
+    status |= {name: activity[name] for name in ("limits", "last_minute")}
+    if as_json:
+        print(json.dumps(status, indent=2))
+    else:
+        _print(status)
+    return status["problem"] is None
+
+
+async def _problem(server: Server) -> str | None:
+    try:
+        await server.get("/health")
+    except BatonError as error:
+        return str(error)
+    return None
+
+
+def _print(status: dict[str, Any]) -> None:
+    console, minute = Console(markup=False, emoji=False, highlight=False), status["last_minute"]
+    state = f"is not ready. {status['problem']}" if status["problem"] else "is ready."
+    console.print(one_line(f"{status['model']} at {status['url']} {state}"), style="bold", soft_wrap=True)
+
+    numbers = (Column(name, justify="right") for name in ("Running", "Waiting", "Pages held"))
+    nodes = Table(Column("Node", no_wrap=True), "Role", "Host", *numbers, box=box.SIMPLE_HEAD, pad_edge=False)
+    for node in status["nodes"]:
+        role, pages = node["role"] + (", draining" if node["draining"] else ""), node["pages"]
+        cells = node["id"], role, node["host"], node["running"] - node["waiting"], node["waiting"]
+        nodes.add_row(*(one_line(str(cell)) for cell in cells), f"{pages['held']:,} of {pages['total']:,}")
+    console.print(nodes)
+
+    judged = minute["met"] + minute["missed"]
+    console.print(f"Queued now: {status['queued']}")
+    console.print(f"Last minute: {minute['met']} of {judged} requests within limits, ", end="")
+    console.print(f"{minute['tokens_per_second']:.1f} tokens a second")
+    for title, name in (("First token", "ttft_s"), ("Between tokens", "itl_s")):
+        if minute[name]:
+            percentiles = ", ".join(f"{key} {duration(seconds)}" for key, seconds in minute[name].items())
+            console.print(f"{title}: {percentiles} (limit {duration(status['limits'][name])})")

@@ -1,0 +1,1 @@
+"""The last few minutes, in bounded memory, for those who have no Prometheus at hand."""

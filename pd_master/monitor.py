@@ -1,0 +1,37 @@
+"""Hears of each request's start, tokens and end, and tells the metrics, the log and the live page."""
+
+import logging
+
+from common.latency import Limits
+from pd_master.activity.history import History
+from pd_master.activity.recent import RecentRequests
+from pd_master.metrics import Metrics
+from pd_master.trace import Trace
+
+log = logging.getLogger("baton.requests")
+
+
+class Monitor:
+    def __init__(self, metrics: Metrics, limits: Limits) -> None:
+        self.metrics = metrics
+        self.limits = limits
+        self.history = History()
+        self.recent = RecentRequests()
+
+    def begin(self, trace: Trace) -> None:
+        self.metrics.requests.inc()
+        self.recent.begin(trace)
+
+    def add_token(self, trace: Trace, choice: int, at: float) -> None:
+        ttft_s = at - trace.arrived_at if trace.first_token_at is None else None
+        gap_s = trace.add_token(choice, at)
+        self.metrics.count_token(ttft_s, gap_s)
+        self.history.add_token(ttft_s, gap_s, at)
+
+    def end(self, trace: Trace, now: float) -> None:
+        trace.ended_at = now
+        within_limits = trace.within(self.limits)
+        self.metrics.count_end(trace, within_limits)
+        self.history.add_verdict(within_limits, now)
+        self.recent.end(trace, within_limits)
+        log.info(trace.fields())

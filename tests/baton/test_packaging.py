@@ -1,0 +1,39 @@
+"""`make test-install` goes further, and installs into empty environments."""
+
+import ast
+import re
+import subprocess
+import sys
+import tomllib
+from importlib.metadata import packages_distributions
+from zipfile import ZipFile
+
+from tests.support.distributions import ROOT, build_wheel
+
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+PACKAGES = PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
+FILES = [file for name in PACKAGES for file in (ROOT / name).rglob("*") if file.is_file() and file.suffix != ".pyc"]
+
+
+def test_the_wheel_has_every_file_and_a_type_checker_sees_the_api(tmp_path):
+    with ZipFile(build_wheel(tmp_path)) as wheel:
+        packed = {name for name in wheel.namelist() if ".dist-info/" not in name}
+    assert packed == {str(file.relative_to(ROOT)) for file in FILES} > {"baton/py.typed", "pd_master/page/index.html"}
+
+    (tmp_path / "use.py").write_text('import baton\nreveal_type(baton.LLM().chat("a", top_k="many").latency_s)')
+    command = [sys.executable, "-m", "mypy", f"--cache-dir={ROOT}/.mypy_cache", "--strict", tmp_path / "use.py"]
+    said = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
+    assert re.search(r'Revealed type is "(builtins.)?float"', said), said
+    assert '"top_k" to "chat"' in said
+
+
+def test_every_library_that_the_source_imports_is_a_dependency():
+    trees = [ast.parse(file.read_text()) for file in FILES if file.suffix == ".py"]
+    nodes = [node for tree in trees for node in ast.walk(tree)]
+    modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    modules += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    outside = {name.partition(".")[0] for name in modules} - set(PACKAGES) - sys.stdlib_module_names
+    providers = packages_distributions()
+    declared = {re.match(r"[\w-]+", each)[0] for each in PROJECT["project"]["dependencies"]}
+    declared |= {"starlette", "pydantic-core"}  # which FastAPI and pydantic pin
+    assert {providers[name][0].lower().replace("_", "-") for name in outside} <= declared

@@ -1,0 +1,65 @@
+import pytest
+
+from common.latency import Limits
+from pd_master.activity.history import SLOT_S, SLOTS, History
+from pd_master.activity.recent import MAX_REQUESTS, RecentRequests
+from pd_master.timeline import Timeline
+from pd_master.trace import Trace
+
+
+def trace(*token_times, outcome="length", ended_at=None, **fields):
+    made = Trace("id", None, "/", 0, outcome, **{"prompt_tokens": 1, **fields})
+    for at in token_times:
+        made.add_token(0, at)
+    made.ended_at = ended_at or max(token_times, default=0)
+    return made
+
+
+@pytest.mark.parametrize(
+    ("request_", "verdict"),
+    [
+        (trace(1, 1.2, 1.4), True),
+        (trace(3), False),
+        (trace(1, 1.1, 1.5), False),
+        (trace(1, outcome="error"), False),
+        (trace(outcome="rejected", error_code="queue_full", prompt_tokens=None), False),
+        (trace(outcome="rejected", error_code="invalid_json", prompt_tokens=None), None),
+        (trace(1, outcome="disconnected", ended_at=9), None),
+        (trace(outcome="disconnected", ended_at=9), False),
+    ],
+)
+def test_which_requests_are_within_their_limits(request_, verdict):
+    assert request_.within(Limits(2, 0.3)) is verdict
+
+
+def test_percentiles_are_near_the_truth_and_old_slots_are_forgotten():
+    history = History()
+    history.add_token(9.0, None, at=0)
+    for milliseconds in range(1, 1001):
+        history.add_token(None, milliseconds / 1000, at=100)
+    described = history.describe(now=100)
+    assert described["last_minute"]["itl_s"] == pytest.approx({"p50": 0.5, "p90": 0.9, "p99": 0.99}, rel=0.02)
+    assert described["last_minute"]["ttft_s"] is None
+    assert described["slots"][-1 - 100 // SLOT_S]["ttft_s"]["p50"] == pytest.approx(9, rel=0.02)
+    assert sum(slot["tokens"] for slot in history.describe(now=SLOT_S * SLOTS)["slots"]) == 1000
+
+
+def test_a_long_request_stays_listed_while_many_come_and_go():
+    recent = RecentRequests()
+    recent.begin(trace())
+    for each in [trace(1) for _ in range(100)]:
+        recent.begin(each)
+        recent.end(each, within_limits=True)
+    assert sorted(each["outcome"] for each in recent.describe(5)) == ["length"] * MAX_REQUESTS + ["running"]
+
+
+def test_a_failover_begins_at_the_last_token_and_a_timeline_is_bounded():
+    timeline = Timeline(0)
+    for at in (1, 2, 3):
+        timeline.enter("decode", "a", at)
+    timeline.fail_over()
+    timeline.enter("decode", "b", 20)
+    assert timeline.marks == [("queue", None, 0), ("decode", "a", 1), ("failover", None, 3), ("decode", "b", 20)]
+    for at in range(21, 1000):
+        timeline.enter("decode", str(at), at)
+    assert (len(timeline.marks), timeline.marks[-1].node) == (64, "999")
