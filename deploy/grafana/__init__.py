@@ -1,0 +1,1 @@
+"""Grafana's dashboards, as code and as the JSON that it makes."""
