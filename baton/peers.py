@@ -5,7 +5,7 @@ from typing import Any
 
 from baton.token_file import left_token
 from common.cluster_token import ClusterToken
-from common.endpoint import CALL_ERRORS, Endpoint, trusting
+from common.endpoint import CALL_ERRORS, Endpoint, explain, trusting
 from common.errors import SetupError, first_line
 from common.settings import DiscoverySettings, SecuritySettings
 from common.wire import ProtocolError
@@ -36,7 +36,7 @@ def ask_master(url: str, path: str, content: Any, security: SecuritySettings, ap
     except ProtocolError as error:
         raise SetupError(f"The master at {master} refused: {first_line(error)}.") from error
     except CALL_ERRORS as error:
-        raise SetupError(f"Cannot reach a master at {master}: {first_line(error)}.") from error
+        raise SetupError(f"Cannot reach a master at {master}: {explain(error)}.") from error
 
 
 def _endpoint(url: str, flag: str, security: SecuritySettings) -> Endpoint:

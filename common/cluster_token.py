@@ -21,7 +21,7 @@ ANSWER_BYTES = CHALLENGE_BYTES + PROOF_BYTES
 
 class WrongToken(ProtocolError):
     def __init__(self) -> None:
-        super().__init__("the cluster token differs; give every process the same --cluster-token")
+        super().__init__("the cluster token differs or is missing; give every process the same --cluster-token")
 
 
 class ClusterToken:

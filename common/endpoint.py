@@ -101,6 +101,13 @@ class Endpoint:
                 return reply, reply.read(_MAX_REPLY_BYTES)
 
 
+def explain(error: BaseException) -> str:
+    """Why a server could not be reached."""
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return f"certificate verify failed: {error.verify_message.rstrip('.')}; see --tls-ca"
+    return first_line(error)
+
+
 def trusting(ca_file: Path | None) -> ssl.SSLContext:
     try:
         context = ssl.create_default_context(cafile=ca_file)

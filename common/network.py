@@ -11,11 +11,14 @@ from common.settings import NodeSettings, SecuritySettings
 
 # A peer that takes no byte for this long is cut off: a client that never reads again holds nothing for ever.
 _STALL_TIMEOUT_MS = 600_000
+_ALL_INTERFACES = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # with the loopback address of each
 
 
 def kv_addresses(settings: NodeSettings) -> tuple[Address, Address]:
     """The address that peers dial, and the one to listen on."""
     advertised = _parse_address(settings.advertise, "--advertise")
+    if advertised.host in _ALL_INTERFACES:
+        raise SetupError(f"Other nodes cannot dial {advertised.host}; give it to --kv-listen, and --advertise a host.")
     if settings.kv_listen is None:
         return advertised, advertised
     local = _parse_address(settings.kv_listen, "--kv-listen")
@@ -52,7 +55,8 @@ def listen(address: Address, flag: str, security: SecuritySettings) -> socket.so
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise SetupError(f"Port {address.port} on {address.host} is in use; pick another with {flag}.") from error
         reason = str(getattr(error, "strerror", "it is no host name")).partition(" (while")[0]
-        raise SetupError(f"Cannot listen on host {address.host!r}, port {address.port}: {reason}.") from error
+        where = f"host {address.host!r}" + (f", port {address.port}" if address.port else "")
+        raise SetupError(f"Cannot listen on {where}: {reason}.") from error
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALL_TIMEOUT_MS)
     return listener
@@ -61,4 +65,4 @@ def listen(address: Address, flag: str, security: SecuritySettings) -> socket.so
 def local_address(listener: socket.socket) -> Address:
     """Where this machine reaches the listener."""
     host, port, *_ = listener.getsockname()
-    return Address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
+    return Address(_ALL_INTERFACES.get(host, host), port)

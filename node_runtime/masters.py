@@ -11,8 +11,8 @@ from websockets.exceptions import ConnectionClosed, WebSocketException
 
 from common.cluster_token import ClusterToken
 from common.discovery import ConfigServer
-from common.endpoint import Endpoint
-from common.errors import SetupError, first_line
+from common.endpoint import Endpoint, explain
+from common.errors import SetupError
 from common.messages import REFUSED_CLOSE_CODE, NodeInfo
 from common.wire import ProtocolError
 from node_runtime.master_link import MasterLink
@@ -84,7 +84,7 @@ class Masters:
                     self._take_refusal(endpoint, error.rcvd.reason)
                     retry_s = _RETRY_AFTER_REFUSAL_S
                 elif type(error) is not trouble and not self._node.draining.is_set():
-                    log.info("waiting for the master at %s (%s)", endpoint, first_line(error))
+                    log.info("waiting for the master at %s (%s)", endpoint, explain(error))
                 trouble = type(error)
             await asyncio.sleep(retry_s)
             retry_s = min(2 * retry_s, _LONGEST_RETRY_S)

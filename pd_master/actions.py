@@ -29,7 +29,7 @@ class Deliver:
     node_id: str = ""  # of the node that made the token
 
 
-# The rest are only counted.
+# The rest are only counted or logged.
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +50,7 @@ class Moved:
 
 @dataclass(frozen=True, slots=True)
 class HandoffBroke:
-    pass
+    target: Member
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from common.messages import Drain, Order, Register, Report, Welcome
 from common.settings import MasterSettings
-from pd_master.actions import Deliver, Disconnect, Send
+from pd_master.actions import Deliver, Disconnect, HandoffBroke, Send
 from pd_master.dispatcher import Dispatcher
 from pd_master.errors import RequestError
 from pd_master.generation import Generation
@@ -123,6 +123,9 @@ class Cluster:
                         self._orders[member].put_nowait(order)
                     case Disconnect(member):
                         self._orders[member].put_nowait(None)
+                    case HandoffBroke(target):
+                        log.warning("KV did not reach %s at %s", target.info.id, target.info.kv_address)
+                        self._metrics.count(action)
                     case _:
                         self._metrics.count(action)
             if unread:

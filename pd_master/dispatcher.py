@@ -187,7 +187,7 @@ class Dispatcher:
                 passage.target.busy = True
                 self._actions += self._moves.cancel(generation)
             case KvStatus(state="broken"):
-                self._actions.append(HandoffBroke())
+                self._actions.append(HandoffBroke(passage.target))
                 self._set_back(generation)
             case KvStatus(state="empty" | "ready"):
                 self._set_back(generation)
@@ -284,8 +284,9 @@ class Dispatcher:
         return [self._generations[log_id] for log_id in sorted(log_ids, reverse=True)]
 
     def _give_up_handoff(self, generation: Generation) -> None:
+        assert generation.route is not None
         generation.may_hand_off = False
-        self._actions.append(HandoffBroke())
+        self._actions.append(HandoffBroke(generation.route.writer))
         self._set_back(generation)
 
     def _set_back(self, generation: Generation) -> None:

@@ -16,7 +16,6 @@ from common.cluster_token import ClusterToken
 from common.discovery import ConfigServer
 from common.endpoint import Endpoint
 from common.messages import Address
-from common.network import local_address
 from common.race import race
 from common.settings import MasterSettings, TlsSettings
 from pd_master.api.app import create_app
@@ -47,7 +46,7 @@ def run_master(
     """Returns the signal that ended it."""
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     secure = tls.tls_cert is not None
-    announced = Endpoint(Address(*listener.getsockname()[:2]), secure)
+    announced = bound = Endpoint(Address(*listener.getsockname()[:2]), secure)
     if settings.announce_url is not None:
         announced = Endpoint.parse(settings.announce_url, "--announce-url")
     if settings.api_key and not token:
@@ -63,7 +62,7 @@ def run_master(
             )
 
     garbage.settle()
-    log.info("listening at %s; waiting for nodes", Endpoint(local_address(listener), secure))
+    log.info("listening at %s; waiting for nodes", bound)
     return uvloop.run(serve())
 
 

@@ -219,6 +219,7 @@ def test_a_download_that_was_cut_short(tiny_model, tmp_path):
         ("--prefill=1", "needs both --prefill and --decode"),
         ("--max-model-len=99999", "has a context of 32768"),
         ("--advertise=host:port", "--advertise takes HOST or HOST:PORT"),
+        ("--advertise=0.0.0.0", "Other nodes cannot dial 0.0.0.0"),
         ("--cache-dir=/dev/null/cache", "try another --cache-dir"),
     ],
 )
