@@ -158,7 +158,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 llm = baton.LLM(sys.argv[1], prefill=1, decode=1, threads=1)
 try:
     print(llm.generate("Go!").text, common.MINE, "torch" in sys.modules, llm.url, sep="\\n", flush=True)
-    llm.generate("Go", max_tokens=30000)
+    llm.generate(".", max_tokens=30000)
 except KeyboardInterrupt:
     print(llm.generate("Go!").finish_reason, flush=True)
 input()
