@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install programs serve test test-interop test-install dashboards chaos simulate lint format bench bench-api bench-failover constraints
+.PHONY: install programs serve test test-slow test-interop test-install dashboards chaos simulate lint format bench bench-api bench-failover constraints
 
 install: $(INSTALLED)
 
@@ -19,10 +19,15 @@ programs:
 serve: install
 	@exec $(BIN)/baton serve $(ARGS)
 
-# Three workers, since a test often waits for a process.
+# Three workers, since a test often waits for a process. In their own order the files end on short ones.
+PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+
 test:
 	@$(MAKE) --no-print-directory --jobs 2 lint programs
-	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-slow: install
+	$(PYTEST) -m slow $(ARGS)
 
 # The clients are large and disagree with constraints.txt, so they get their own environment.
 .venv-interop/installed: pyproject.toml

@@ -49,6 +49,7 @@ def test_the_shell_examples_answer(pair):
 
 
 @pytest.mark.parametrize(("example", "nodes"), list(zip(ARRANGEMENTS, (4, 2), strict=True)), ids=["serve", "by hand"])
+@pytest.mark.slow
 def test_the_arrangements_serve(example, nodes, deployment):
     (deployment.folder / "my-llama").symlink_to(deployment.model)
     options = {"program": ["bash", "-c"], "cwd": deployment.folder, "env": environment(deployment)}

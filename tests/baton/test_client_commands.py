@@ -26,6 +26,7 @@ def test_chat_keeps_its_history_until_it_is_told_to_forget(scripted):
     assert last_prompt_tokens(scripted) == 1 + len("<user>Two!")
 
 
+@pytest.mark.slow
 def test_chat_starts_its_own_cluster_and_forgets_the_oldest_turns_when_the_context_is_full(scripted_model):
     result = run_baton("chat", scripted_model, stdin="Hello there!\n" * 4, BATON_MAX_MODEL_LEN="100", BATON_THREADS="1")
     assert (result.returncode, result.stdout) == (0, f"{SCRIPT}\n" * 4), result.stderr

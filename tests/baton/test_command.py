@@ -64,6 +64,7 @@ def test_help_loads_nothing_heavy():
     assert not imported & {"torch", "transformers", "numba", "fastapi", "aiohttp"}
 
 
+@pytest.mark.slow
 def test_flags_come_from_the_environment_and_a_users_own_common_py_shadows_nothing(deployment, tmp_path):
     (tmp_path / "common.py").write_text("raise SystemExit('the wrong common')")
     variables = {"BATON_PREFILL": "2", "BATON_DECODE": "2", "BATON_KV_TOKENS": "640", "BATON_PAGE_SIZE": "1"}
@@ -73,6 +74,7 @@ def test_flags_come_from_the_environment_and_a_users_own_common_py_shadows_nothi
     assert deployment.post("Hello", model="-mine").status_code == 200
 
 
+@pytest.mark.slow
 def test_a_model_without_a_chat_template_says_so_and_gets_a_curl_line_for_completions(tiny_model, tmp_path):
     (copytree(tiny_model, tmp_path / "a model") / "chat_template.jinja").unlink()
     with Deployment(tmp_path / "a model", tmp_path) as deployment:
@@ -114,6 +116,7 @@ def test_ctrl_c_stops_a_download(hub, deployment):
     assert launcher.wait(PATIENCE_S) == 0
 
 
+@pytest.mark.slow
 def test_a_downloaded_model_starts_while_the_hub_hangs(hub, unified, tmp_path):
     for hub.stall_on in (None, "/"):
         with Deployment(NAME, tmp_path) as deployment:
@@ -162,6 +165,7 @@ def test_a_busy_port(command, tiny_model):
         assert f"Port {port} on 127.0.0.1 is in use" in refusal(command, tiny_model, f"--port={port}")
 
 
+@pytest.mark.slow
 def test_an_unknown_model(hub, tmp_path):
     assert "no folder nobody/nothing" in refusal("serve", "nobody/nothing", "--port=0", **hub.environment)
     assert "no folder" in refusal("unified", tmp_path / "missing")
@@ -178,6 +182,7 @@ def test_an_unknown_model(hub, tmp_path):
         ({"num_hidden_layers": 4}, "no tensor model.layers.3"),
     ],
 )
+@pytest.mark.slow
 def test_a_model_that_cannot_run(changes, complaint, tiny_model, tmp_path):
     assert complaint in refusal("serve", edited(tiny_model, tmp_path, **changes), "--port=0")
 
@@ -195,10 +200,12 @@ def test_a_broken_chat_template(tiny_model, tmp_path):
         ("--allowed-origins=example.com", "such as https://example.com"),
     ],
 )
+@pytest.mark.slow
 def test_a_master_flag_that_cannot_work(flag, complaint, tiny_model):
     assert complaint in refusal("master", tiny_model, "--port=0", flag)
 
 
+@pytest.mark.slow
 def test_a_config_that_does_not_fit_its_weights_or_its_tokenizer_is_warned_of(tmp_path, cache_dir):
     model = edited(save_random_model(tmp_path / "model", vocab_size=200), tmp_path, num_hidden_layers=2)
     with Deployment(model, tmp_path) as deployment:
@@ -207,6 +214,7 @@ def test_a_config_that_does_not_fit_its_weights_or_its_tokenizer_is_warned_of(tm
     assert "the tokenizer has 258 tokens and the model only 200" in log
 
 
+@pytest.mark.slow
 def test_a_download_that_was_cut_short(tiny_model, tmp_path):
     os.truncate(edited(tiny_model, tmp_path) / "model.safetensors", 100_000)
     assert "Cannot read" in refusal("serve", tmp_path / "edited", "--port=0")
@@ -223,6 +231,7 @@ def test_a_download_that_was_cut_short(tiny_model, tmp_path):
         ("--cache-dir=/dev/null/cache", "try another --cache-dir"),
     ],
 )
+@pytest.mark.slow
 def test_settings_that_cannot_work(flag, complaint, tiny_model):
     assert complaint in refusal("serve", tiny_model, "--port=0", flag)
 

@@ -4,9 +4,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.deployment import Deployment
 
 
+@pytest.mark.slow
 def test_no_generated_request_gets_a_5xx_or_leaves_anything_behind(tiny_model, tmp_path):
     with Deployment(tiny_model, tmp_path) as cluster:
         cluster.serve("--max-model-len=600", "--served-model-name=0")  # a name that is likely to be generated

@@ -29,8 +29,13 @@ def oracle():
     ("question", "at_least_tokens", "word"),
     [
         ("What is the capital of France?", 1, "Paris"),
-        ("Write a Python function that reverses a string.", 1, "def "),
-        (f"{LICENCE[:6000]}\n\nWhich licence is this, and what does it allow?", 1001, "Apache"),
+        pytest.param("Write a Python function that reverses a string.", 1, "def ", marks=pytest.mark.slow),
+        pytest.param(
+            f"{LICENCE[:6000]}\n\nWhich licence is this, and what does it allow?",
+            1001,
+            "Apache",
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["fact", "code", "long"],
 )
@@ -78,6 +83,7 @@ def test_an_echo_has_the_logprobs_of_transformers(cluster, oracle):
     assert scores[1:] == pytest.approx(logprobs[range(len(token_ids) - 1), token_ids[1:]].tolist(), abs=0.02)
 
 
+@pytest.mark.slow
 def test_a_required_call_is_made_though_the_template_knows_no_tools_and_its_result_is_used(cluster):
     city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
     tools = [{"type": "function", "function": {"name": "get_temperature", "parameters": city}}]
@@ -94,6 +100,7 @@ def test_a_required_call_is_made_though_the_template_knows_no_tools_and_its_resu
     assert choice.message.content == "It is 23 degrees"
 
 
+@pytest.mark.slow
 def test_a_seeded_answer_is_the_same_on_one_node_among_sixteen_other_streams(cluster, tmp_path):
     alone = cluster.complete("Once upon a time", top_p=0.95)
     with Deployment(DEFAULT_MODEL, tmp_path) as unified:

@@ -109,6 +109,7 @@ def test_the_official_client_sees_the_model_and_typed_errors(pair):
     assert (caught.value.code, caught.value.param) == ("context_length_exceeded", "max_tokens")
 
 
+@pytest.mark.slow
 def test_a_prompt_of_the_whole_context_is_served_and_an_oversized_body_gets_413(pair, neighbour):
     before = pair.metric("kv_transfer_bytes_total")
     (choice,), usage = pair.choices(random_prompt(CONTEXT - 2), max_tokens=2, echo=True, logprobs=20)

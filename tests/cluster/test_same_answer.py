@@ -110,6 +110,7 @@ def test_far_more_requests_than_fit_all_wait_their_turn(deployment, unified):
     deployment.wait_until_clean()
 
 
+@pytest.mark.slow
 def test_chats_without_a_limit_use_unequal_nodes_and_are_not_cut_short_by_the_smaller(deployment, unified):
     deployment.master()
     deployment.node("prefill")
@@ -129,6 +130,7 @@ def test_without_a_seed_answers_differ(pair):
     assert pair.complete("Hello", seed=None).token_ids != pair.complete("Hello", seed=None).token_ids
 
 
+@pytest.mark.slow
 def test_reference_and_cpu_nodes_work_together(deployment, unified):
     deployment.master()
     deployment.node("prefill", "--kernels=reference")

@@ -56,6 +56,7 @@ def test_weights_that_other_code_packed_are_packed_again(tiny_model, warm_cache,
     assert file.read_bytes() != before
 
 
+@pytest.mark.slow
 def test_compiled_kernels_are_reused_and_damaged_ones_are_compiled_again(tiny_model, warm_cache, unified, tmp_path):
     def start():
         with Deployment(tiny_model, tmp_path) as deployment:
