@@ -85,6 +85,7 @@ def test_a_model_without_a_chat_template_says_so_and_gets_a_curl_line_for_comple
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda ending: ending.name)
+@pytest.mark.slow
 def test_nothing_outlives_serve_even_in_mid_transfer(ending, deployment):
     files = set(Path("/dev/shm").iterdir())
     launcher = deployment.serve("--chunk-tokens=1", "--shutdown-timeout=1").processes[0]

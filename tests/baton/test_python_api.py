@@ -135,6 +135,7 @@ async def test_the_async_twin_starts_a_cluster_and_a_batch_outwaits_a_full_queue
     assert (stats.requests, stats.failed_requests, stats.peak_memory_bytes > 100e6) == (9, 0, True)
 
 
+@pytest.mark.slow
 def test_ctrl_c_during_a_download_ends_a_script_quietly(tiny_model, tmp_path):
     code = f"import signal, baton; signal.signal(2, signal.default_int_handler); baton.LLM({NAME!r})"
     with Hub(tiny_model, tmp_path) as hub:

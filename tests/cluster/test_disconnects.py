@@ -43,6 +43,7 @@ def test_while_it_is_queued(stream, cluster):
     assert computed(cluster, "prefill") == before + 3
 
 
+@pytest.mark.slow
 def test_while_it_is_preempted(stream, deployment, unified):
     deployment.master()
     deployment.node("prefill"), deployment.node("decode", "--kv-tokens=3200", unhurried=True)

@@ -107,6 +107,7 @@ def test_decode_frees_what_a_dead_prefill_node_sent_and_its_other_stream_is_not_
     assert cluster.complete(**whole_pool) == unified.complete(**whole_pool)
 
 
+@pytest.mark.slow
 def test_prefill_lets_go_of_what_was_bound_for_a_lost_node_and_keeps_the_rest(deployment, unified):
     first_prompt, second_prompt, prompt_pages = random_prompt(320), random_prompt(320, seed=1), 11
     with WiredNode(deployment, "decode") as first, WiredNode(deployment, "decode") as second:
@@ -148,6 +149,7 @@ def test_prefill_lets_go_of_what_was_bound_for_a_lost_node_and_keeps_the_rest(de
         assert deployment.nodes("prefill")[0]["id"] == prefill["id"]
 
 
+@pytest.mark.slow
 def test_a_request_that_three_nodes_die_on_is_failed_and_the_fourth_serves_on(deployment, unified):
     deployment.master()
     nodes = {

@@ -1,5 +1,7 @@
 import socket
 
+import pytest
+
 from tests.support.deployment import PATIENCE_S, eventually, frozen
 from tests.support.models import random_prompt, save_random_model
 from tests.support.streams import Stream
@@ -71,6 +73,7 @@ def test_without_any_node_a_stream_waits_for_one_but_not_for_ever(deployment, un
     assert [(member["id"], member["running"]) for member in deployment.nodes()] == [(node_id, 0)]
 
 
+@pytest.mark.slow
 def test_a_node_with_another_model_is_refused_and_says_why(deployment, tmp_path):
     deployment.master()
     deployment.node("prefill")

@@ -4,6 +4,7 @@ import signal
 import threading
 
 import psutil
+import pytest
 
 from tests.support.deployment import PATIENCE_S, eventually, frozen
 from tests.support.models import KV_BYTES_PER_TOKEN, random_prompt
@@ -53,6 +54,7 @@ def test_the_only_node_keeps_its_streams_until_another_joins_or_its_time_is_up(d
     assert (second.wait(PATIENCE_S), stream.reader.result()["code"]) == (0, "no_node_available")
 
 
+@pytest.mark.slow
 def test_serve_replaces_drained_and_dead_children_and_no_request_fails(deployment, unified):
     launcher, done = deployment.serve().processes[0], threading.Event()
 

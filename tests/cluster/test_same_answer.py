@@ -72,6 +72,7 @@ def test_every_split_gives_the_same_answers_from_transferred_kv(
         assert deployment.processes[0].log.count(node["id"]) > 1, "every node should have served a request"
 
 
+@pytest.mark.slow
 def test_a_burst_with_one_system_prompt_is_spread_over_the_nodes(deployment):
     launcher = deployment.serve("--prefill=2", "--decode=2").processes[0]
     for max_tokens, roles in ((1, ["prefill"]), (40, ["prefill", "decode"])):
@@ -90,7 +91,7 @@ def test_prompts_around_the_page_size_can_be_repeated(length, pair, unified):
     pair.wait_until_clean()
 
 
-@pytest.mark.parametrize("handoff", ["decode-first", "prefill-first"])
+@pytest.mark.parametrize("handoff", ["decode-first", pytest.param("prefill-first", marks=pytest.mark.slow)])
 def test_preemption_on_decode_changes_no_answer(handoff, deployment, unified):
     requests = [{"prompt": random_prompt(20, seed), "seed": seed, "max_tokens": 700, **PENALTIES} for seed in range(8)]
     deployment.serve("--kv-tokens=1024", "--page-size=8", f"--handoff={handoff}")
@@ -100,6 +101,7 @@ def test_preemption_on_decode_changes_no_answer(handoff, deployment, unified):
     deployment.wait_until_clean()
 
 
+@pytest.mark.slow
 def test_far_more_requests_than_fit_all_wait_their_turn(deployment, unified):
     deployment.serve("--kv-tokens=256", "--page-size=8", "--max-num-seqs=3")
     requests = [{"prompt": random_prompt(5 * seed + 1), "max_tokens": 50} for seed in range(32)]

@@ -49,6 +49,7 @@ def test_any_master_serves_a_drain_asks_them_all_and_a_lost_one_costs_only_its_o
     second.wait_until_clean()
 
 
+@pytest.mark.slow
 def test_nodes_find_masters_through_a_config_server_and_serve_on_without_it(masters, unified, monkeypatch):
     monkeypatch.setenv("BATON_CLUSTER_TOKEN", "secret")
     (first, second), port = masters, free_port()
