@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install programs serve test test-slow test-interop test-install dashboards chaos simulate lint format bench bench-api bench-failover constraints
+.PHONY: install programs serve test test-slow test-interop test-install dashboards chaos simulate lint format bench-footprint bench-sizes bench-failover constraints
 
 install: $(INSTALLED)
 
@@ -64,12 +64,10 @@ format: install
 	$(BIN)/ruff check --fix --quiet
 	$(BIN)/ruff format
 
-bench: install
+bench-footprint: install
 	$(BIN)/python -m benchmarks.footprint
-	$(BIN)/python -m benchmarks.speed $(ARGS)
 
-bench-api: install
-	$(BIN)/python -m benchmarks.steering
+bench-sizes: install
 	$(BIN)/python -m benchmarks.sizes
 
 bench-failover: install

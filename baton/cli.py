@@ -1,5 +1,6 @@
 """The `baton` command."""
 
+import io
 import logging
 import sys
 from typing import Annotated
@@ -39,6 +40,8 @@ def _options(
 
 def main() -> None:
     launcher = lifeline.hold()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the locale cannot
     try:
         # A launcher is told of a wrong flag too.
         sys.exit(app(prog_name="baton", standalone_mode=launcher is None))

@@ -3,11 +3,10 @@
 from tempfile import TemporaryDirectory
 from time import perf_counter
 
-import httpx
 import psutil
 
+from baton import LLM
 from benchmarks.cluster import serving
-from benchmarks.speed import token_times
 from common.checkpoint import Checkpoint
 from common.settings import ModelSettings
 
@@ -23,9 +22,9 @@ def main() -> None:
     with TemporaryDirectory() as cache:
         for start in ("first start", "second start"):
             began = perf_counter()
-            with serving(f"--cache-dir={cache}") as (url, pid), httpx.Client(base_url=url, timeout=600) as client:
+            with serving(f"--cache-dir={cache}") as (url, pid):
                 ready_s, ready_gb = perf_counter() - began, pss_gb(pid)
-                token_times(client, 2000, 32)
+                LLM(url=url).generate(range(1000, 3000), max_tokens=32, ignore_eos=True)
                 print(f"| {start} | {ready_s:.1f} s | {ready_gb:.2f} GB | {pss_gb(pid):.2f} GB |")
 
 

@@ -81,12 +81,12 @@ class Picture:
                 if _has_rates(summaries):
                     axes.plot(rates, values, marker="o", clip_on=False, **style)
                 else:
-                    axes.bar([index], values or [0], **style)
-            axes.set(title=title, ylim=(0, None))
+                    axes.bar_label(axes.bar([index], values or [0], **style), fmt="{:.3g}")
+            axes.set(title=title, ylim=(0, 1.1 * axes.dataLim.ymax if axes.dataLim.ymax > 0 else 1))
             if _has_rates(summaries):
                 axes.set_xlabel(_RATE)
             else:
-                axes.set_xticks([])
+                axes.set(xticks=[], xlim=(-1, len(summaries)))
             axes.set_axisbelow(True)
             axes.grid(alpha=0.3)
         self._figure.legend(*self._figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)

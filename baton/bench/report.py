@@ -28,7 +28,7 @@ class Report:
         self._began = datetime.now(UTC)
         for file in filter(None, [plot_file, None if self._json_to_stdout else json_file]):
             if file.is_dir() or not os.access(file if file.exists() else file.parent, os.W_OK):
-                raise SetupError(f"Cannot write {file}.")
+                raise SetupError(f"Cannot write {file}: it must be a writable file in a folder that exists.")
 
     def write(self, load: LoadSettings, limits: Limits, summaries: list[Summary]) -> None:
         console = Console(stderr=self._json_to_stdout, markup=False, emoji=False, highlight=False)

@@ -52,7 +52,9 @@ class LoadSettings:
 
     def _traced(self, trace: Path) -> list[Request]:
         if self.prompt_tokens or self.output_tokens:
-            raise SetupError("A trace has its own lengths; --length-divisor shortens them.")
+            raise SetupError(
+                "A trace has its own lengths; give --length-divisor, not --prompt-tokens or --output-tokens."
+            )
         requests, needed = read_trace(trace), self.skip + (self.requests or 1)
         if len(requests) < needed:
             raise SetupError(f"{trace} has {len(requests)} requests, and {needed} are needed.")

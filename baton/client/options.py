@@ -39,7 +39,7 @@ class Request(NamedTuple):
 
 def completion(prompt: Prompt, options: Options) -> Request:
     if not isinstance(prompt, str) and not (_is_list(prompt) and all(isinstance(each, int) for each in prompt)):
-        raise TypeError("a prompt is a text or a list of ints; generate_batch takes several")
+        raise TypeError("a prompt is a text or a list of ints; chat takes messages, and generate_batch several prompts")
     return Request("/v1/completions", {"prompt": prompt, "max_tokens": _GENERATED_TOKENS, **_fields(options)})
 
 

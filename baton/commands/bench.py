@@ -27,7 +27,7 @@ def bench(
     connection: ConnectionSettings,
     launch: LaunchSettings,
     model: Annotated[
-        str | None, model_argument("The model to start a cluster with, or to ask for at --url. Default: its first.")
+        str | None, model_argument("The model to start a cluster with. At --url, the first listed by default.")
     ] = None,
     urls: Annotated[
         list[str] | None, option("url", "[NAME=]URL", "A server; repeat it to compare. Without it, one is started.")

@@ -85,6 +85,8 @@ def generate(
     lines = None if file is None else read_prompts(file, framing, options)
     if lines is None and prompt in (None, "-"):
         prompt = read_text(Path("-")).removesuffix("\n")
+        if not prompt:
+            raise SetupError("There is no prompt in standard input.")
     with master_url(url, model, launch, connection.api_key) as master:
         llm = AsyncLLM(model if url else None, url=master, **asdict(connection))
         work = generate_one(llm, framing.frame(prompt or ""), options) if lines is None else generate_all(llm, lines)
@@ -104,4 +106,5 @@ def status(
     from baton.terminal.status import show_status
 
     with master_url(url or (None if model else DEFAULT_URL), model, launch, connection.api_key) as master:
-        raise typer.Exit(0 if asyncio.run(show_status(connection.server_at(master), as_json=as_json)) else 1)
+        work = show_status(connection.server_at(master), model if url else None, as_json=as_json)
+        raise typer.Exit(0 if asyncio.run(work) else 1)

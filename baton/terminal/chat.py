@@ -8,7 +8,7 @@ from rich.console import Console
 
 from baton import LLM, BatonError, Options
 from baton.terminal.files import NOT_UNICODE, decoding, is_damaged, standard_input
-from baton.terminal.text import warn, write
+from baton.terminal.text import cut_off, warn, write
 from common.errors import SetupError
 
 _HELP = "End a line with \\ to go on. /new forgets the conversation, Ctrl-C stops an answer, /exit or Ctrl-D leaves."
@@ -48,6 +48,8 @@ def _take_turn(
         write("\n")
         cut = ", cut off" if stream.result.finish_reason == "length" else ""
         notes.print(f"{stream.result.completion_tokens} tokens, {stream.result.tokens_per_second:.1f} a second{cut}\n")
+        if cut and notes.quiet:
+            warn(cut_off(stream.result.completion_tokens))
     except KeyboardInterrupt:
         write("\n")
         if not sys.stdin.isatty():
@@ -80,7 +82,11 @@ def _typed(unfinished: list[str]) -> Iterator[str]:
         import readline  # noqa: F401  # gives `input` editing and history
     with suppress(EOFError):
         while True:
-            yield input("... " if unfinished else ">>> ")
+            try:
+                yield input("... " if unfinished else ">>> ")
+            except KeyboardInterrupt:  # it may have been meant for an answer that has just ended
+                unfinished.clear()
+                write("\nCtrl-D or /exit leaves.\n")
     write("\n")
 
 

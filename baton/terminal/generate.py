@@ -12,7 +12,7 @@ from baton import AsyncLLM, BatonError, Options, Result
 from baton.client.batches import in_order
 from baton.client.options import Messages
 from baton.terminal.prompts import Line
-from baton.terminal.text import warn, write
+from baton.terminal.text import cut_off, warn, write
 
 _FIELDS = "text", "finish_reason", "prompt_tokens", "completion_tokens"
 
@@ -23,7 +23,7 @@ async def generate_one(llm: AsyncLLM, prompt: str | Messages, options: Options) 
         write(text)
     write("\n")
     if stream.result.finish_reason == "length":
-        warn(f"The answer was cut off after {stream.result.completion_tokens} tokens; see --max-tokens.")
+        warn(cut_off(stream.result.completion_tokens))
     elif not stream.result.text and isinstance(prompt, str):
         warn("The model added nothing to the prompt; with --chat it answers it.")
     return True

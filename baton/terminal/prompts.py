@@ -61,7 +61,8 @@ def _fill(line: Line, fields: dict[str, Any], framing: Framing) -> None:
         raise ValueError('it needs either "prompt" or "messages"')
     if messages is not None and not (isinstance(messages, list) and all(isinstance(each, dict) for each in messages)):
         raise ValueError('"messages" must be a list of objects')
-    if prompt is not None and not isinstance(prompt, str | list):
+    is_ids = isinstance(prompt, list) and all(isinstance(each, int) for each in prompt)
+    if not (prompt is None or isinstance(prompt, str) or is_ids):
         raise ValueError('"prompt" must be a text or a list of token ids')
     if messages and framing.system is not None and messages[0].get("role") not in ("system", "developer"):
         messages = [{"role": "system", "content": framing.system}, *messages]

@@ -12,7 +12,7 @@ from baton.client.server import Server
 from baton.terminal.text import duration, one_line
 
 
-async def show_status(server: Server, *, as_json: bool) -> bool:
+async def show_status(server: Server, model: str | None, *, as_json: bool) -> bool:
     """Says whether the cluster can serve."""
     try:
         cluster, activity = await server.get("/cluster"), await server.get("/cluster/activity")
@@ -22,6 +22,8 @@ async def show_status(server: Server, *, as_json: bool) -> bool:
         cluster = activity = {}
     if "nodes" not in cluster or "last_minute" not in activity:
         raise BatonError(f"The server at {server.url} is not a Baton master.")
+    if model not in (None, cluster["model"]):
+        raise BatonError(f"The server at {server.url} runs {cluster['model']}, not {model!r}.")
     status = {"url": server.url, "problem": await _problem(server), **cluster}
     status |= {name: activity[name] for name in ("limits", "last_minute")}
     if as_json:

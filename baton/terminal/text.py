@@ -23,6 +23,10 @@ def warn(message: str) -> None:
     print(f"baton: {one_line(message)}", file=sys.stderr)
 
 
+def cut_off(tokens: int) -> str:
+    return f"The answer was cut off after {tokens} tokens; see --max-tokens."
+
+
 def duration(seconds: float) -> str:
     return (
         f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else f"{seconds:.3g} s" if seconds < 100 else f"{seconds:.0f} s"

@@ -28,9 +28,9 @@ def cluster_routes(service: Service, token: ClusterToken, expected_nodes: int) -
 
     def require_readiness() -> None:
         service.door.require_open()
-        service.require_nodes()
         if registry.most_members < expected_nodes:
             raise unavailable(f"Only {len(registry)} of {expected_nodes} nodes have joined.")
+        service.require_nodes()
 
     @routes.get("/health")
     @routes.head("/health", include_in_schema=False)

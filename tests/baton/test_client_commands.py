@@ -73,6 +73,7 @@ def test_a_models_text_cannot_steer_the_terminal():
 
 def test_generate_takes_a_prompt_or_standard_input_and_says_when_it_was_cut_off(scripted):
     assert scripted.command("generate", "Go!").stdout == f"{SCRIPT}\n"
+    assert scripted.command("generate", "Go!", PYTHONIOENCODING="ascii").stdout.startswith(r"\U0001f600")
     result = scripted.command("generate", "--max-tokens=4", stdin="Two\r\nlines!\r\n")
     assert (result.returncode, result.stdout, "cut off" in result.stderr) == (0, "😀\n", True)
     assert last_prompt_tokens(scripted) == 1 + len("Two\nlines!")
@@ -102,6 +103,7 @@ def test_generate_follows_a_schema_for_each_line_of_standard_input(pair):
 def test_another_model_than_the_servers_is_refused(pair):
     result = pair.command("generate", "Hi", "--model=other", "--decode=4")
     assert (result.returncode, "are ignored" in result.stderr, "not 'other'" in result.stderr) == (1, True, True)
+    assert "not 'other'" in pair.command("status", "other").stderr
 
 
 def test_status_shows_every_node_and_the_last_minute(pair):
@@ -126,6 +128,7 @@ def test_status_fails_when_the_cluster_cannot_serve(deployment):
     [
         (["status"], "Cannot reach"),
         (["chat"], "Cannot reach"),
+        (["generate"], "no prompt in standard input"),
         (["generate", "a", "--input=b"], "not both"),
         (["generate", "--input=missing.txt"], "No such file"),
         (["generate", "a", "--json-schema={oops"], "--json-schema: it is not JSON"),

@@ -85,7 +85,7 @@ def test_threads_may_share_it(llm):
 def test_mistakes_are_named(llm, pair):
     with pytest.raises(TypeError, match="no option 'temprature'"):
         llm.generate("Hello", temprature=0)
-    with pytest.raises(TypeError, match="generate_batch takes several"):
+    with pytest.raises(TypeError, match="generate_batch several"):
         llm.generate(["a", "b"])
     with pytest.raises(TypeError, match="list of prompts"):
         llm.generate_batch("abc")
