@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from baton import BatonError, __version__, lifeline
-from baton.commands import bench, clients, cluster
+from baton.commands import bench, clients, cluster, plan
 from baton.terminal.text import one_line
 from common.errors import SetupError
 from common.logs import logs_json
@@ -21,7 +21,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
     pretty_exceptions_enable=False,
 )
-for _group in (cluster, clients, bench):
+for _group in (cluster, clients, bench, plan):
     app.add_typer(_group.app)
 
 

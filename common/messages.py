@@ -11,12 +11,15 @@ from typing import Annotated, Literal, NamedTuple, TypeAlias
 
 from pydantic import Field, PositiveInt
 
+from common.latency import Limits
 from common.sampling import Sampling
 from common.settings import HandoffMode
+from common.speed import Speed
 from common.wire import Codec
 
 REGISTER_PATH = "/pd_register"
 DRAIN_PATH = "/cluster/drain"
+ROLE_PATH = "/cluster/role"
 REFUSED_CLOSE_CODE = 4000
 # A `Continue` spends at most eight bytes on a token, so this fits a context of eight million.
 MAX_MESSAGE_BYTES = 64 << 20
@@ -54,7 +57,7 @@ class Fingerprint:
 @dataclass(frozen=True, slots=True)
 class NodeInfo:
     id: Annotated[str, Field(pattern=r"^[\w-]{1,64}$")]  # new at each boot
-    role: RoleName
+    role: RoleName  # until a report names another
     host: str
     pid: int
     fingerprint: Fingerprint
@@ -64,6 +67,7 @@ class NodeInfo:
     max_sequences: PositiveInt
     pipeline: tuple[tuple[str, ...], ...]  # the devices of each stage
     kv_address: Address  # where the node accepts KV
+    chunk_tokens: PositiveInt = 96
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,8 +88,13 @@ class Load:
     # What this master's incoming transfers may take in all, the leases that they already have included.
     room_pages: int = 0
     room_sequences: int = 0
+    speed: Speed = Speed()  # noqa: RUF009
+    streams_s: float = 0.0  # the running streams' part of a step
+    backlog_s: float = 0.0  # until every prompt that it has is read
     # Totals since the node's boot.
+    reading_s: float = 0.0
     tokens_computed: int = 0
+    tokens_read: int = 0  # those of them that were in chunks
     preemptions: int = 0
 
 
@@ -93,10 +102,19 @@ class Load:
 
 
 @dataclass(frozen=True, slots=True)
+class Queued:
+    """The node has the order, and its load counts it from now on."""
+
+    attempt: Attempt
+    kind: Literal["queued"] = "queued"
+
+
+@dataclass(frozen=True, slots=True)
 class Started:
     """The attempt has left the node's queue and is being computed."""
 
     attempt: Attempt
+    position: int = 0  # the state before it was there already
     kind: Literal["started"] = "started"
 
 
@@ -151,7 +169,7 @@ class Failed:
     kind: Literal["failed"] = "failed"
 
 
-Event: TypeAlias = Annotated[Started | Token | PromptScores | KvStatus | Failed, Field(discriminator="kind")]
+Event: TypeAlias = Annotated[Queued | Started | Token | PromptScores | KvStatus | Failed, Field(discriminator="kind")]
 
 
 # From a node to its master.
@@ -168,6 +186,10 @@ class Register:
 class Report:
     load: Load
     events: tuple[Event, ...] = ()
+    # The prefix hashes of the pages that have entered and left the cache. A link's first reports list them all.
+    cached: tuple[str, ...] = ()
+    evicted: tuple[str, ...] = ()
+    role: RoleName | None = None
     kind: Literal["report"] = "report"
 
 
@@ -196,6 +218,13 @@ class Handoff:
     timeout_s: float
 
 
+@dataclass(frozen=True, slots=True)
+class Urgency:
+    limits: Limits = Limits()  # noqa: RUF009
+    priority: int = 0  # the lowest goes first
+    waited_s: float = 0.0  # before the order was sent
+
+
 class Choice(NamedTuple):
     """One of a prompt's answers, as far as it has got."""
 
@@ -216,12 +245,8 @@ class Continue:
     cache_salt: str = ""
     score_from: PositiveInt | None = None  # the first of the prompt's positions that still needs a score
     handoff: Handoff | None = None
+    urgency: Urgency = Urgency()
     kind: Literal["continue"] = "continue"
-
-    @property
-    def resumes(self) -> bool:
-        """Whether a client has seen the start of an answer, and now waits for the rest."""
-        return any(choice.token_ids for choice in self.choices)
 
     @property
     def stem(self) -> tuple[int, ...]:
@@ -265,7 +290,15 @@ class Drain:
     kind: Literal["drain"] = "drain"
 
 
-Order: TypeAlias = Annotated[Continue | Drop | Abort | Move | Drain, Field(discriminator="kind")]
+@dataclass(frozen=True, slots=True)
+class Switch:
+    """Take this role, and tell every master."""
+
+    role: RoleName
+    kind: Literal["switch"] = "switch"
+
+
+Order: TypeAlias = Annotated[Continue | Drop | Abort | Move | Drain | Switch, Field(discriminator="kind")]
 
 GREETING = Codec[Greeting](Greeting)
 REGISTER = Codec[Register](Register)

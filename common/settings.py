@@ -29,7 +29,13 @@ class HandoffMode(StrEnum):
     PREFILL_FIRST = "prefill-first"
 
 
+class LocalPrefill(StrEnum):
+    AUTO = "auto"
+    NEVER = "never"
+
+
 class SelectorName(StrEnum):
+    CACHE_AWARE = "cache-aware"
     LEAST_LOAD = "least-load"
     ROUND_ROBIN = "round-robin"
     RANDOM = "random"
@@ -113,8 +119,10 @@ class ConfigServerSettings:
 
 @dataclass(frozen=True)
 class LimitSettings:
-    ttft_slo: float = setting(10.0, "Seconds within which a first token should come.", min=0.001)
-    itl_slo: float = setting(0.3, "Seconds that an answer's longest tenth of token gaps may average.", min=0.001)
+    ttft_slo: float = setting(Limits.ttft_s, "Seconds within which a first token should come.", min=0.001)
+    itl_slo: float = setting(
+        Limits.itl_s, "Seconds that an answer's longest tenth of token gaps may average.", min=0.001
+    )
 
     @property
     def limits(self) -> Limits:
@@ -122,7 +130,15 @@ class LimitSettings:
 
 
 @dataclass(frozen=True)
-class MasterSettings(LimitSettings):
+class RoutingSettings(LimitSettings):
+    handoff: HandoffMode = setting(HandoffMode.DECODE_FIRST, "Reserve decode's pages before or after the prefill.")
+    selector: SelectorName = setting(SelectorName.CACHE_AWARE, "How a request's nodes are chosen.")
+    local_prefill: LocalPrefill = setting(LocalPrefill.AUTO, "Whether decode may compute a prompt's short remainder.")
+    auto_balance: bool = setting(False, "Switch nodes between prefill and decode as the load changes.")
+
+
+@dataclass(frozen=True)
+class MasterSettings(RoutingSettings):
     host: str = setting("127.0.0.1", "Address to listen on.")
     port: int = setting(8000, "Port to listen on; 0 takes a free one.", min=0, max=65535)
     api_key: str | None = secret("What clients must send as their bearer token.")
@@ -130,8 +146,6 @@ class MasterSettings(LimitSettings):
     served_model_name: str | None = setting(None, "The model's name in the API. Default: MODEL.")
     chat_template: str | None = setting(None, "A Jinja file, or its text, to use in place of the model's template.")
     allowed_origins: str | None = setting(None, "Web origins whose pages may call the API, with commas between; or *.")
-    handoff: HandoffMode = setting(HandoffMode.DECODE_FIRST, "Reserve decode's pages before or after the prefill.")
-    selector: SelectorName = setting(SelectorName.LEAST_LOAD, "How a request's nodes are chosen.")
     node_timeout: float = setting(10.0, "Seconds of silence after which a node counts as dead.", min=0.1)
     handoff_timeout: float = setting(30.0, "Seconds of silence after which a KV transfer is given up.", min=0.1)
     failover_timeout: float = setting(30.0, "Seconds that a stream waits when no node is left for it.", min=0)
@@ -152,6 +166,7 @@ class NodeSettings:
     )
     max_num_seqs: int = setting(64, "Most sequences that a node holds at once.", min=1, max=65536)
     chunk_tokens: int = setting(96, "Most prompt tokens in one step.", min=1)
+    no_prefix_cache: bool = setting(False, "Keep no KV for later requests that begin alike.")
     kv_transport: TransportChoice = setting(TransportChoice.AUTO, "auto is shm on one host and tcp between hosts.")
     advertise: str = setting("127.0.0.1", "Where other nodes reach this one to send KV.", metavar="HOST[:PORT]")
     kv_listen: str | None = setting(None, "Where to listen for KV. Default: --advertise.", metavar="HOST[:PORT]")

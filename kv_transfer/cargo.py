@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kv_transfer.protocol import Reserve
+from kv_transfer.protocol import Reserve, Verdict
 from model_engine.cache.block_table import BlockTable
 from model_engine.cache.pool import Pool
 
@@ -13,9 +13,9 @@ class Stretch(NamedTuple):
     positions: range | None  # None is the slot
 
 
-def stretches(request: Reserve, tables: list[BlockTable], shared_tokens: int) -> Iterator[Stretch]:
+def stretches(request: Reserve, tables: list[BlockTable], grant: Verdict) -> Iterator[Stretch]:
     for index, (prefix, table) in enumerate(zip(request.contents.prefixes, tables, strict=True)):
-        if positions := range(shared_tokens if index else 0, prefix.length):
+        if positions := range(grant.shared_tokens if index else grant.held_tokens, prefix.length):
             yield Stretch(table, positions)
         if request.manifest.slot_bytes:
             yield Stretch(table, None)
@@ -39,17 +39,23 @@ class Cargo:
             self._slots = {table: self._pool.read_slot(table) for table in self._tables}
         self._computed = computed
 
-    def chunks(self, shared_tokens: int) -> Iterator[memoryview | None]:
+    def chunks(self, grant: Verdict) -> Iterator[memoryview | None]:
         """None stands for a chunk that is not computed yet. One that is read after the release may be anyone's."""
-        for table, positions in stretches(self.request, self._tables, shared_tokens):
+        for table, positions in stretches(self.request, self._tables, grant):
             if positions is None:
+                yield from self._until_computed()
                 yield self._slots[table]
             while positions:
                 stop = min(positions[: self.request.manifest.chunk_positions].stop, self._computed)
                 yield self._pool.read_positions(table, positions.start, stop) if stop > positions.start else None
                 positions = range(max(stop, positions.start), positions.stop)
+        yield from self._until_computed()  # if the receiver has it all, a commit must still not end the sender's work
 
     def release(self) -> None:
         self.released = True
         for table in self._tables:
             table.release()
+
+    def _until_computed(self) -> Iterator[None]:
+        while self._computed < self.length:
+            yield None

@@ -5,7 +5,7 @@ ends then prove the cluster token. The control connection carries three rpyc cal
 the KV itself:
 
     reserve(Reserve) -> granted | busy | refused
-    ... chunks on the data connection ...
+    ... chunks of what the receiver lacks, on the data connection ...
     commit(Commit)   -> committed | busy | refused      or      cancel(Cancel)
 """
 
@@ -21,7 +21,7 @@ from kv_transfer.manifest import Manifest
 from model_engine.sequence import Sequence
 
 CONTROL, DATA = b"C", b"D"
-MAX_MESSAGE_BYTES = 1 << 20
+_TokenId = Annotated[int, Field(ge=0, lt=2**32)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +54,9 @@ class Contents:
 class Reserve:
     contents: Contents
     manifest: Manifest
+    # The first prefix in full, so that the receiver can look for it in its cache.
+    token_ids: tuple[_TokenId, ...]
+    cache_salt: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +75,9 @@ class Cancel:
 class Verdict:
     outcome: Literal["granted", "committed", "busy", "refused"]
     lease: str = ""
-    shared_tokens: NonNegativeInt = 0  # of a grant: the positions that only the first prefix need bring
+    # Of a grant: the positions that the first prefix need not bring, and those that the others need not.
+    held_tokens: NonNegativeInt = 0
+    shared_tokens: NonNegativeInt = 0
     reason: str = ""
 
 

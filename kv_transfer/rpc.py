@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 import rpyc
 from rpyc.core import consts
 
+from common.messages import MAX_MESSAGE_BYTES
 from common.wire import ProtocolError
 from kv_transfer import sockets
-from kv_transfer.protocol import MAX_MESSAGE_BYTES
 
 Procedure: TypeAlias = Callable[[bytes], bytes | None]
 

@@ -96,7 +96,7 @@ class Sender:
             self._dial(protocol.DATA) as data,
             transports.chunk_sender(data, grant.lease, self._transport, max_chunk_bytes) as send,
         ):
-            for chunk in self._cargo.chunks(grant.shared_tokens):
+            for chunk in self._cargo.chunks(grant):
                 if self._cargo.released:
                     raise _Cancelled
                 if chunk is None:

@@ -20,7 +20,6 @@ from common.messages import Transport
 from common.settings import TransportChoice
 from common.wire import Codec, ProtocolError
 from kv_transfer import sockets
-from kv_transfer.protocol import MAX_MESSAGE_BYTES
 from kv_transfer.staging import StagingAddress, create_staging, open_staging
 
 # Takes a lease's id, a chunk, how it came, and a function to call when the chunk is no longer needed.
@@ -28,6 +27,7 @@ Deliver: TypeAlias = Callable[[str, memoryview, Transport, Callable[[], None]], 
 
 _SIZE = struct.Struct("<I")
 _ACKNOWLEDGED = b"+"
+_MAX_HELLO_BYTES = 1 << 16
 _UNWRITTEN_CHUNKS = 4  # how far one connection may run ahead of the step loop
 
 
@@ -68,7 +68,7 @@ def _send_chunk(connection: socket.socket, staging: FileIO | None, chunk: memory
 
 def receive_chunks(connection: socket.socket, choice: TransportChoice, max_chunk_bytes: int, deliver: Deliver) -> None:
     """Delivers chunks until the connection ends."""
-    hello = _HELLO.decode(bytes(sockets.receive(connection, _receive_size(connection, MAX_MESSAGE_BYTES))))
+    hello = _HELLO.decode(bytes(sockets.receive(connection, _receive_size(connection, _MAX_HELLO_BYTES))))
     staging = open_staging(hello.staging) if hello.staging and choice is not TransportChoice.TCP else None
     transport: Transport = "tcp" if staging is None else "shm"
     unwritten = threading.Semaphore(_UNWRITTEN_CHUNKS)

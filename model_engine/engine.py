@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from time import perf_counter
 
 from common.checkpoint import Checkpoint
 from common.messages import Attempt, Continue, Fingerprint
@@ -15,10 +16,13 @@ from model_engine.runner import Runner
 from model_engine.scheduler import Scheduler
 from model_engine.sequence import Sequence
 from model_engine.sizing import pool_pages
+from model_engine.speedometer import Speedometer
 from model_engine.step import Span
 from model_engine.weights import Weights
 
 log = logging.getLogger(__name__)
+
+_TRIAL_TOKENS = 12
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class Engine:
     scheduler: Scheduler
     runner: Runner
     pool: Pool
+    speedometer: Speedometer
     fingerprint: Fingerprint
     numerics: str
     vocab_size: int
@@ -48,26 +53,39 @@ def load_engine(checkpoint: Checkpoint, settings: NodeSettings) -> Engine:
         log.warning("free memory limits a prompt and its answer to %d tokens", pages * settings.page_size)
     backend.load_weights()
 
-    space = CacheSpace(pages, settings.page_size, settings.max_num_seqs)
+    slotted = any(spec.kind == "slot" for spec in model.state)
+    space = CacheSpace(
+        pages, settings.page_size, settings.max_num_seqs, caching=not settings.no_prefix_cache, slotted=slotted
+    )
     counts = {"pages": pages, "slot": settings.max_num_seqs}
     pool = Pool({spec: backend.store(spec, counts[spec.kind]) for spec in model.state}, settings.page_size)
     space.copy = pool.copy
     runner = Runner(model, backend, pool)
-    _warm_up(runner, space)
+    max_tokens = min(max_model_len, space.capacity_tokens)
     return Engine(
         scheduler=Scheduler(space, settings.chunk_tokens),
         runner=runner,
         pool=pool,
+        speedometer=_warm_up(runner, space, min(_TRIAL_TOKENS, max_tokens)),
         fingerprint=fingerprint,
         numerics=backend.numerics,
         vocab_size=checkpoint.config.vocab_size,
-        max_tokens=min(max_model_len, space.capacity_tokens),
+        max_tokens=max_tokens,
     )
 
 
-def _warm_up(runner: Runner, space: CacheSpace) -> None:
-    """Starts the threads and maps the weights, so that the first request does not pay for it."""
-    table = space.allocate(1)
+def _warm_up(runner: Runner, space: CacheSpace, tokens: int) -> Speedometer:
+    """Starts the threads and maps the weights, so that the first request does not pay for it, and times two steps."""
+    table = space.allocate(tokens)
     assert table is not None
-    runner.execute([Span(Sequence.of(Continue(Attempt("warm-up", 0, 0), (0,), 2, Sampling())), table, 0, 1)])
+
+    def step_s(count: int) -> float:
+        sequence = Sequence.of(Continue(Attempt("warm-up", 0, 0), (0,) * count, count + 1, Sampling()))
+        began_at = perf_counter()
+        runner.execute([Span(sequence, table, 0, count)])
+        return perf_counter() - began_at
+
+    step_s(1)
+    speedometer = Speedometer.from_trials(step_s(1), tokens, step_s(tokens))
     table.release()
+    return speedometer

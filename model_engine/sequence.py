@@ -5,13 +5,27 @@ follow it, holding nothing. When the leader has computed the stem, they branch o
 """
 
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from llguidance import LLMatcher
 
+from common.latency import Limits
 from common.messages import Attempt, Continue
+from common.prefix_hash import PageHashes
 from common.sampling import Sampling
 from model_engine.cache.block_table import BlockTable
 from model_engine.steering import Rule, rules_of
+
+
+class Gate(Protocol):
+    """Something besides pages that a sequence must wait for."""
+
+    is_open: bool  # it may be computed
+
+    def admits(self) -> bool:
+        """Whether it may take its pages now."""
+
+    def enter(self, table: BlockTable) -> None: ...
 
 
 @dataclass(eq=False, slots=True)
@@ -26,6 +40,11 @@ class Sequence:
     rules: list[Rule]
     stem_tokens: int
     cache_salt: str
+    hashes: PageHashes
+    limits: Limits
+    priority: int
+    asked_at: float
+    gate: Gate | None = None
     followers: list["Sequence"] = field(default_factory=list)
     unscored: range = range(0)  # the prompt's positions that still need a score
     table: BlockTable | None = None
@@ -34,7 +53,7 @@ class Sequence:
     started: bool = False
 
     @classmethod
-    def of(cls, order: Continue, matcher: LLMatcher | None = None) -> "Sequence":
+    def of(cls, order: Continue, matcher: LLMatcher | None = None, now: float = 0.0) -> "Sequence":
         """The leader of the order's choices. One that hands off ends after one token."""
         stem_tokens = len(order.stem)
         leader, *followers = (
@@ -49,6 +68,10 @@ class Sequence:
                 rules=rules,
                 stem_tokens=stem_tokens,
                 cache_salt=order.cache_salt,
+                hashes=PageHashes(order.cache_salt),
+                limits=order.urgency.limits,
+                priority=order.urgency.priority,
+                asked_at=now - order.urgency.waited_s,
             )
             for choice, rules in zip(order.choices, rules_of(order, matcher), strict=True)
         )
@@ -59,7 +82,7 @@ class Sequence:
 
     @property
     def uncomputed(self) -> int:
-        return len(self.token_ids) - self.computed
+        return self.goal - self.computed
 
     @property
     def goal(self) -> int:
@@ -72,9 +95,17 @@ class Sequence:
         return 1 + len(self.followers) if self.max_length > self.stem_tokens + 1 else 1
 
     @property
-    def under_way(self) -> bool:
-        """Whether this node or another has worked on it already."""
-        return self.started or len(self.token_ids) > self.prompt_tokens
+    def resumes(self) -> bool:
+        """Whether a client has seen the start of its answer, and now waits for the rest."""
+        return len(self.token_ids) > self.prompt_tokens
+
+    @property
+    def due_at(self) -> float:
+        return self.asked_at + self.limits.ttft_s
+
+    @property
+    def cleared(self) -> bool:
+        return self.gate is None or self.gate.is_open
 
     @property
     def ended(self) -> bool:

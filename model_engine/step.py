@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from common.messages import Failed, PromptScores, Token
+from common.speed import Work
 from model_engine.cache.block_table import BlockTable
 from model_engine.sequence import Sequence
 
@@ -19,6 +20,11 @@ class Span:
     start: int
     stop: int
 
+    @classmethod
+    def next_of(cls, sequence: Sequence, tokens: int) -> "Span":
+        assert sequence.table is not None
+        return cls(sequence, sequence.table, sequence.computed, sequence.computed + tokens)
+
     @property
     def drawers(self) -> list[Sequence]:
         """Those whose next token is drawn from the span's last row."""
@@ -29,3 +35,13 @@ class Span:
     def scored(self) -> range:
         """The prompt's positions that this step scores. Each is scored by the row before it."""
         return range(self.sequence.unscored.start, min(self.sequence.unscored.stop, self.stop + 1))
+
+
+def work_of(plan: list[Span]) -> Work:
+    tokens = pairs = streams = positions = 0
+    for span in plan:
+        if (count := span.stop - span.start) == 1:
+            streams, positions = streams + 1, positions + span.start
+        else:
+            tokens, pairs = tokens + count, pairs + count * (span.start + span.stop) // 2
+    return Work(1, tokens, pairs, streams, positions)

@@ -34,10 +34,11 @@ class Intake:
         self.pending: dict[Attempt, _Preparation] = {}
 
     def accept(self, order: Continue) -> None:
+        now = self._role.workplace.clock()
         if (grammar := order.sampling.grammar) is None:
-            self._role.accept(order, Sequence.of(order))
+            self._role.accept(order, Sequence.of(order, now=now))
             return
-        sequence = self._threads.submit(lambda: Sequence.of(order, self._compile(grammar)))
+        sequence = self._threads.submit(lambda: Sequence.of(order, self._compile(grammar), now))
         self.pending[order.attempt] = _Preparation(order, sequence)
         sequence.add_done_callback(lambda _: self._role.workplace.inbox.post(partial(self._finish, order.attempt)))
 

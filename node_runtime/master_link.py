@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from functools import partial
 from typing import NoReturn
 
@@ -52,7 +53,7 @@ class MasterLink:
 
     async def register(self, info: NodeInfo) -> Welcome:
         load = await asyncio.to_thread(self._node.inbox.call, partial(self._node.load_for, self.master))
-        await self._socket.send(messages.REGISTER.encode(Register(info, load)))
+        await self._socket.send(messages.REGISTER.encode(Register(replace(info, role=self._node.role.name), load)))
         return messages.WELCOME.decode(await asyncio.wait_for(self._socket.recv(), _HANDSHAKE_TIMEOUT_S))
 
     async def serve(self, welcome: Welcome) -> None:

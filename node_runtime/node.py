@@ -1,12 +1,11 @@
 """The step loop, the one thread that changes the engine."""
 
 import threading
-from dataclasses import replace
 
 from llguidance import LLTokenizer
 
-from common.messages import Abort, Continue, Drain, Drop, Failed, Load, Move, Order, Started
-from model_engine.step import Span
+from common.messages import Abort, Continue, Drain, Drop, Failed, Load, Move, Order, Pages, Queued, Started, Switch
+from model_engine.step import Span, work_of
 from node_runtime.intake import Intake
 from node_runtime.role import Role
 
@@ -17,6 +16,8 @@ class Node:
         self.inbox = role.workplace.inbox
         self.outbox = role.workplace.outbox
         self._engine = role.workplace.engine
+        self._clock = role.workplace.clock
+        self._reading_s, self._tokens_read = 0.0, 0
         self._intake = Intake(role, vocabulary, self._fail)
         self.draining = threading.Event()
 
@@ -33,11 +34,13 @@ class Node:
 
     def step(self) -> bool:
         """Says whether there was anything to compute."""
-        self.role.before_step()
-        if plan := self._engine.scheduler.plan():
+        for duty in self.role.duties:
+            duty.before_step()
+        began_at = self._clock()
+        if plan := self._engine.scheduler.plan(began_at, self._engine.speedometer.speed):
             self._announce_starts(plan)
             if self.outbox.has_events:  # such as KV that is whole, for which a stream would wait out this step
-                self._report()
+                self.report()
             results = self._engine.runner.execute(plan, on_progress=self._beat)
             self._engine.scheduler.commit(plan, results)
             for result in results:
@@ -45,8 +48,10 @@ class Node:
                     self._fail(result)
                 else:
                     self.outbox.add(result)
-            self.role.after_step()
-        self._report()
+            for duty in self.role.duties:
+                duty.after_step()
+            self._note_time(plan, self._clock() - began_at)
+        self.report()
         return bool(plan)
 
     def obey(self, order: Order) -> None:
@@ -60,9 +65,13 @@ class Node:
                 self.role.departures.start(order)
             case Drain():
                 self.draining.set()
+            case Switch():
+                self.role.name, self.outbox.heartbeat_due = order.role, True
+                self.report()
             case Continue() if reason := self._objection_to(order):
                 self._fail(Failed(order.attempt, reason))
             case Continue():
+                self.outbox.add(Queued(order.attempt))
                 self._intake.accept(order)
 
     def forget(self, master: str) -> None:
@@ -73,16 +82,28 @@ class Node:
                 self._intake.abort(attempt)
 
     def load_for(self, master: str) -> Load:
-        load, pending = self.role.load(), len(self._intake.pending)
-        room_pages, room_sequences = self.role.arrivals.room_for(master)
-        return replace(
-            load,
-            running=load.running + pending,
-            waiting=load.waiting + pending,
+        scheduler, duties, pending = self._engine.scheduler, self.role.duties, len(self._intake.pending)
+        pages, (room_pages, room_sequences) = scheduler.space.pages, self.role.room_for(master)
+        sequences = sum(map(len, scheduler.sequences.values()))
+        return Load(
+            Pages(pages.total, pages.free, pages.cached, pages.held),
+            running=sequences + pending + sum(duty.lingering for duty in duties),
+            waiting=sequences + pending - sum(1 + len(each.followers) for each in scheduler.running),
+            transfers=sum(len(duty.transfers) for duty in duties),
             draining=self.draining.is_set(),
             room_pages=room_pages,
             room_sequences=room_sequences,
+            speed=self._engine.speedometer.speed,
+            streams_s=scheduler.pace.streams_s,
+            backlog_s=scheduler.waiting.backlog_s,
+            reading_s=self._reading_s,
+            tokens_computed=scheduler.tokens_computed,
+            tokens_read=self._tokens_read,
+            preemptions=scheduler.preemptions,
         )
+
+    def report(self) -> None:
+        self.outbox.flush(self.role.name, self.load_for, self._engine.scheduler.space.pages.index)
 
     def _fail(self, failure: Failed) -> None:
         self._intake.abort(failure.attempt)
@@ -105,11 +126,15 @@ class Node:
     def _announce_starts(self, plan: list[Span]) -> None:
         for sequence in [span.sequence for span in plan if not span.sequence.started]:
             sequence.started = True
-            self.outbox.add(Started(sequence.attempt))
+            self.outbox.add(Started(sequence.attempt, sequence.computed))
+
+    def _note_time(self, plan: list[Span], duration_s: float) -> None:
+        work = work_of(plan)
+        self._engine.speedometer.record(work, duration_s)
+        if work.prompt_tokens:
+            self._tokens_read += work.prompt_tokens
+            self._reading_s += max(0.0, duration_s - self._engine.scheduler.pace.streams_s)
 
     def _beat(self) -> None:
         if self.outbox.heartbeat_due:
-            self._report()
-
-    def _report(self) -> None:
-        self.outbox.flush(self.load_for)
+            self.report()

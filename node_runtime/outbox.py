@@ -1,8 +1,12 @@
 """What the node has to tell each master, gathered into one report a step."""
 
 from collections.abc import Callable, Iterator, KeysView
+from itertools import zip_longest
 
-from common.messages import Event, Load, PromptScores, Report
+from common.messages import Event, Load, PromptScores, Report, RoleName
+from model_engine.cache.prefix_index import PrefixIndex
+
+_MAX_HASHES = 20_000  # in one report
 
 
 class Outbox:
@@ -31,15 +35,23 @@ class Outbox:
     def add(self, event: Event) -> None:
         self._events.setdefault(event.attempt.master, []).append(event)
 
-    def flush(self, load_for: Callable[[str], Load]) -> None:
+    def flush(self, role: RoleName, load_for: Callable[[str], Load], index: PrefixIndex) -> None:
         due, self.heartbeat_due = self.heartbeat_due, False
+        changes = index.take_changes()
         for master, send in self._links.items():
-            load = load_for(master)
-            if due or master in self._events or load != self._last_loads.get(master):
+            load, last = load_for(master), self._last_loads.get(master)
+            news = dict.fromkeys(index, True) if last is None else changes
+            if due or news or master in self._events or load != last:
                 self._last_loads[master] = load
-                for events in _portions(self._events.get(master, [])):
-                    send(Report(load, events))
+                portions = _portions(self._events.get(master, [])), _hashes(news, True), _hashes(news, False)
+                for events, cached, evicted in zip_longest(*portions, fillvalue=()):
+                    send(Report(load, events, cached, evicted, role))
         self._events.clear()
+
+
+def _hashes(changes: dict[str, bool], present: bool) -> list[tuple[str, ...]]:
+    hashes = [page_hash for page_hash, is_present in changes.items() if is_present == present]
+    return [tuple(hashes[start : start + _MAX_HASHES]) for start in range(0, len(hashes), _MAX_HASHES)]
 
 
 def _portions(events: list[Event]) -> Iterator[tuple[Event, ...]]:

@@ -7,6 +7,7 @@ import signal
 import socket
 import threading
 import time
+from collections.abc import Iterable
 from functools import partial
 from typing import NoReturn
 
@@ -16,12 +17,13 @@ from common.cluster_token import ClusterToken
 from common.discovery import ConfigServer
 from common.endpoint import Endpoint
 from common.grammars import grammar_vocabulary
-from common.messages import Address, NodeInfo
+from common.messages import Address, NodeInfo, RoleName
 from common.network import is_loopback, kv_addresses, listen
 from common.settings import ModelSettings, NodeSettings, SecuritySettings
 from kv_transfer.receiver import Receiver
 from kv_transfer.sender import Sender
 from model_engine.engine import load_engine
+from node_runtime.duty import Duty
 from node_runtime.inbox import Inbox
 from node_runtime.masters import Masters
 from node_runtime.node import Node
@@ -33,7 +35,8 @@ log = logging.getLogger(__name__)
 
 
 def run_node(
-    role_type: type[Role],
+    role_name: RoleName,
+    duties: Iterable[type[Duty]],
     masters: list[Endpoint],
     config_server: Endpoint | None,
     model: ModelSettings,
@@ -52,7 +55,8 @@ def run_node(
     checkpoint, token = Checkpoint(model), ClusterToken(security.cluster_token)
     engine = load_engine(checkpoint, settings)
     create_sender = partial(Sender, transport=settings.kv_transport, token=token)
-    role = role_type(Workplace(engine, Inbox(), Outbox(), create_sender))
+    workplace = Workplace(engine, Inbox(), Outbox(), create_sender, time.monotonic)
+    role = Role(role_name, workplace, duties)
     node = Node(role, grammar_vocabulary(checkpoint, checkpoint.load_tokenizer()))
     info = NodeInfo(
         id=f"{role.name}-{secrets.token_hex(4)}",
@@ -66,15 +70,14 @@ def run_node(
         max_sequences=settings.max_num_seqs,
         pipeline=((settings.device,),),
         kv_address=kv_address,
+        chunk_tokens=settings.chunk_tokens,
     )
     log.info("%s is ready, with KV for %s tokens", info.id, f"{engine.scheduler.space.capacity_tokens:,}")
     garbage.settle()
 
     signal.signal(signal.SIGTERM, lambda *_: node.inbox.post(node.draining.set))
     threading.Thread(target=_limit_drain, args=(node, settings.drain_timeout), name="drain", daemon=True).start()
-    Receiver(
-        listener, kv_address, role.arrivals.leases, node.inbox, transport=settings.kv_transport, token=token
-    ).start()
+    Receiver(listener, kv_address, workplace.leases, node.inbox, transport=settings.kv_transport, token=token).start()
     Masters(masters, ConfigServer(config_server, token) if config_server else None, token, info, node).start()
     node.run()
     log.info("drained")

@@ -35,7 +35,7 @@ class Deliver:
 @dataclass(frozen=True, slots=True)
 class Transferred:
     size_bytes: int
-    transport: Transport | None
+    transport: Transport | None  # none if the receiver had it all
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,5 +58,10 @@ class PrefilledLocally:
     pass
 
 
-Fact: TypeAlias = Transferred | FailedOver | Moved | HandoffBroke | PrefilledLocally
+@dataclass(frozen=True, slots=True)
+class Switched:
+    member: Member
+
+
+Fact: TypeAlias = Transferred | FailedOver | Moved | HandoffBroke | PrefilledLocally | Switched
 Action: TypeAlias = Send | Disconnect | Deliver | Fact

@@ -14,7 +14,7 @@ _MAX_RULES_BYTES = 16 << 20
 _BYTES_PER_BIAS = 16
 
 
-def open_logs(question: Question, tokenizer: Tokenizer, context_tokens: int) -> list[TokenLog]:
+def open_logs(question: Question, tokenizer: Tokenizer, context_tokens: int, session_id: str | None) -> list[TokenLog]:
     _check_size(question)
     tokenizer.check_ids(list(question.stop_ids), "stop_token_ids")
     tokenizer.check_ids([token_id for token_id, _ in question.sampling.logit_bias], "logit_bias")
@@ -34,6 +34,8 @@ def open_logs(question: Question, tokenizer: Tokenizer, context_tokens: int) -> 
             question.cache_salt,
             open_ended=question.max_tokens is None,
             unscored=range(1, len(prompt.token_ids)) if scored else range(0),
+            priority=question.priority,
+            session_id=session_id,
             choices=question.candidates,
         )
         logs.append(log)

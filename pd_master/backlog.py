@@ -4,17 +4,27 @@ Most are in the queue, or in a node's. One for which no node is left is stranded
 holds up nobody, until a node joins. One that rests stands aside for a whole tick of the clock.
 """
 
-from collections import OrderedDict
+from bisect import bisect_left, insort
+from itertools import count
+from operator import itemgetter
+from typing import TypeAlias
 
+from common.latency import OVERDUE_TURN
 from pd_master.generation import Generation
+
+_Rank: TypeAlias = tuple[bool, int, int]
 
 
 class Backlog:
-    def __init__(self) -> None:
+    def __init__(self, overdue_s: float) -> None:
+        self._overdue_s = overdue_s
         self._unstarted: set[Generation] = set()
-        self._queue: OrderedDict[Generation, None] = OrderedDict()
+        self._ranks: dict[Generation, _Rank] = {}  # of those in the queue, as they came
+        self._queue: list[tuple[_Rank, Generation]] = []
         self._stranded: dict[Generation, None] = {}
         self._resting: dict[Generation, bool] = {}  # whether it has seen a tick
+        self._numbers = count()
+        self._turns = 0
 
     def __len__(self) -> int:
         return len(self._unstarted)
@@ -22,27 +32,35 @@ class Backlog:
     def __contains__(self, generation: Generation) -> bool:
         return generation in self._unstarted
 
-    @property
-    def head(self) -> Generation | None:
-        return next(iter(self._queue), None)
+    def head(self, now: float) -> Generation | None:
+        """Logs that were set back, and then each priority. One that is overdue gets a turn now and then."""
+        if not self._queue:
+            return None
+        oldest = next(iter(self._ranks))
+        its_turn = self._turns % OVERDUE_TURN == 0 and now - oldest.queued_at > self._overdue_s
+        is_new, *_ = self._queue[0][0]
+        return oldest if its_turn and is_new else self._queue[0][1]
 
     def add(self, generation: Generation, *, first: bool = False) -> None:
+        self._leave_queue(generation)
         self._unstarted.add(generation)
-        self._queue[generation] = None
-        self._queue.move_to_end(generation, last=not first)
+        number = next(self._numbers)
+        rank = self._ranks[generation] = not first, generation.log.priority, -number if first else number
+        insort(self._queue, (rank, generation))
 
     def pass_on(self, generation: Generation) -> None:
         """To a node's queue."""
-        del self._queue[generation]
+        self._turns += 1
+        self._leave_queue(generation)
 
     def discard(self, generation: Generation) -> None:
         self._unstarted.discard(generation)
-        self._queue.pop(generation, None)
+        self._leave_queue(generation)
         self._stranded.pop(generation, None)
         self._resting.pop(generation, None)
 
     def rest(self, generation: Generation) -> None:
-        del self._queue[generation]
+        self._leave_queue(generation)
         self._resting[generation] = False
 
     def wake_rested(self) -> None:
@@ -52,7 +70,8 @@ class Backlog:
         self._resting = dict.fromkeys(self._resting, True)
 
     def strand(self, generation: Generation) -> None:
-        self._stranded[generation] = self._queue.pop(generation)
+        self._leave_queue(generation)
+        self._stranded[generation] = None
 
     def recall_stranded(self) -> None:
         while self._stranded:
@@ -67,3 +86,7 @@ class Backlog:
             if now - generation.stranded_at >= timeout_s:
                 overdue.append(generation)
         return overdue
+
+    def _leave_queue(self, generation: Generation) -> None:
+        if (rank := self._ranks.pop(generation, None)) is not None:
+            del self._queue[bisect_left(self._queue, rank, key=itemgetter(0))]

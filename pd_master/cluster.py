@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from time import monotonic
 from typing import NoReturn
 
-from common.messages import Drain, Order, Register, Report, Welcome
+from common.messages import Drain, Order, Register, Report, RoleName, Welcome
 from common.settings import MasterSettings
-from pd_master.actions import Deliver, Disconnect, HandoffBroke, Send
+from pd_master.actions import Deliver, Disconnect, HandoffBroke, Send, Switched
 from pd_master.dispatcher import Dispatcher
 from pd_master.errors import RequestError
 from pd_master.generation import Generation
@@ -28,6 +28,7 @@ class Cluster:
         self.boot_id = dispatcher.boot_id
         self.registry = dispatcher.registry
         self.require_room = dispatcher.require_room
+        self.wanted_nodes = dispatcher.balancer.wanted
         self.welcome = Welcome(
             min(1.0, settings.node_timeout / 5), max(settings.node_timeout, _SHORTEST_MASTER_TIMEOUT_S)
         )
@@ -65,14 +66,24 @@ class Cluster:
 
     async def drain(self, node_id: str) -> None:
         """Returns once the node has left."""
-        if (member := next((member for member in self.registry if member.info.id == node_id), None)) is None:
-            known = ", ".join(member.info.id for member in self.registry) or "none"
-            raise RequestError(404, "node_not_found", f"There is no node {node_id!r:.100}; there are: {known}.", "node")
+        member = self._member(node_id)
         self._orders[member].put_nowait(Drain())
         while member in self.registry:  # noqa: ASYNC110
             await asyncio.sleep(0.02)
         if not member.load.draining:
             raise RequestError(503, "node_lost", f"{node_id} was lost before it began to drain.")
+
+    async def switch(self, node_id: str, role: RoleName) -> None:
+        """Returns once the node has the role."""
+        member = self._member(node_id)
+        with self._acting():
+            self._dispatcher.switch(member, role)
+        while member in self.registry and member.ordered_role == role:  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+        if member not in self.registry:
+            raise RequestError(503, "node_lost", f"{node_id} has left the cluster.")
+        if member.info.role != role:
+            raise RequestError(409, "role_changed", f"{node_id} was given another role meanwhile.")
 
     @contextmanager
     def membership(self, registration: Register) -> Iterator[tuple[Member, asyncio.Queue[Order | None]]]:
@@ -105,6 +116,12 @@ class Cluster:
                 with self._acting():
                     self._dispatcher.tick(monotonic())
 
+    def _member(self, node_id: str) -> Member:
+        if (member := next((member for member in self.registry if member.info.id == node_id), None)) is None:
+            known = ", ".join(member.info.id for member in self.registry) or "none"
+            raise RequestError(404, "node_not_found", f"There is no node {node_id!r:.100}; there are: {known}.", "node")
+        return member
+
     def _resume(self, generations: list[Generation]) -> None:
         with self._acting():
             self._dispatcher.resume(generations)
@@ -125,6 +142,9 @@ class Cluster:
                         self._orders[member].put_nowait(None)
                     case HandoffBroke(target):
                         log.warning("KV did not reach %s at %s", target.info.id, target.info.kv_address)
+                        self._metrics.count(action)
+                    case Switched(member):
+                        log.info("%s is a %s node now", member.info.id, member.info.role)
                         self._metrics.count(action)
                     case _:
                         self._metrics.count(action)

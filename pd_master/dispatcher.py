@@ -7,7 +7,22 @@ earlier attempt still says can reach a client.
 
 import itertools
 
-from common.messages import Abort, Attempt, Drop, Event, Failed, Handoff, KvStatus, PromptScores, Report, Started, Token
+from common.messages import (
+    Abort,
+    Attempt,
+    Drop,
+    Event,
+    Failed,
+    Handoff,
+    KvStatus,
+    PromptScores,
+    Queued,
+    Report,
+    RoleName,
+    Started,
+    Switch,
+    Token,
+)
 from common.settings import MasterSettings
 from pd_master.actions import (
     Action,
@@ -18,15 +33,17 @@ from pd_master.actions import (
     Moved,
     PrefilledLocally,
     Send,
+    Switched,
     Transferred,
 )
 from pd_master.backlog import Backlog
+from pd_master.balancer import Balancer
 from pd_master.errors import RequestError, unavailable, unenforceable
 from pd_master.generation import Generation
 from pd_master.moves import Moves, Passage
 from pd_master.phases import Phase, Trigger
 from pd_master.registry import Member, Registry
-from pd_master.routing import Candidates, Route
+from pd_master.routing import Candidates, Route, Router
 from pd_master.selectors import Selector
 from pd_master.token_log import TokenLog
 
@@ -37,12 +54,15 @@ class Dispatcher:
     def __init__(self, boot_id: str, settings: MasterSettings, registry: Registry, select: Selector) -> None:
         self.boot_id = boot_id
         self.registry = registry
+        self.balancer = Balancer(registry, settings.limits)
         self._settings = settings
-        self._select = select
+        self._limits = settings.limits
+        self._router = Router(settings, registry, select)
+        self._now = 0.0  # the latest time that it was told
         self._log_ids = itertools.count()
         self._generations: dict[int, Generation] = {}
-        self._backlog = Backlog()
-        self._moves = Moves(select, settings.handoff_timeout)
+        self._backlog = Backlog(settings.limits.overdue_s)
+        self._moves = Moves(select, settings.limits, settings.handoff_timeout)
         self._kv_deadlines: dict[Generation, float] = {}
         self._actions: list[Action] = []
 
@@ -63,6 +83,7 @@ class Dispatcher:
     def submit(self, logs: list[TokenLog], now: float) -> list[Generation]:
         """The logs of one request, which are all taken or all refused."""
         self.require_room()
+        self._now = now
         generations = [Generation(log, Attempt(self.boot_id, next(self._log_ids), 0), queued_at=now) for log in logs]
         for generation in generations:
             self._generations[generation.id] = generation
@@ -103,6 +124,12 @@ class Dispatcher:
                 self._backlog.add(generation)
         self._dispatch()
 
+    # From operators.
+
+    def switch(self, member: Member, role: RoleName) -> None:
+        member.ordered_role = role
+        self._actions.append(Send(member, Switch(role)))
+
     # From nodes.
 
     def join(self, member: Member) -> None:
@@ -120,7 +147,10 @@ class Dispatcher:
     def hear(self, member: Member, report: Report, now: float) -> None:
         if member not in self.registry:
             return
-        member.load, member.heard_at, member.busy = report.load, now, False
+        self._now, role = now, member.info.role
+        member.update(report, now)
+        if member.info.role != role:
+            self._actions.append(Switched(member))
         for event in report.events:
             generation = self._generations.get(event.attempt.log)
             passage = generation and self._moves.get(generation)
@@ -135,6 +165,10 @@ class Dispatcher:
     # From the clock.
 
     def tick(self, now: float) -> None:
+        self._now = now
+        self.balancer.observe(now)
+        if self._settings.auto_balance and (switch := self.balancer.choose_switch(now)):
+            self.switch(*switch)
         self._lose([member for member in self.registry if now - member.heard_at > self._settings.node_timeout])
         for generation in [generation for generation, deadline in self._kv_deadlines.items() if now > deadline]:
             self._give_up_handoff(generation)
@@ -147,10 +181,12 @@ class Dispatcher:
     def _handle(self, generation: Generation, member: Member, event: Event, now: float) -> None:
         assert generation.route is not None
         match event:
+            case Queued():
+                member.unacknowledged_s.pop(generation.id, None)
             case Started():
                 member.incoming.pop(generation.id, None)
                 self._backlog.discard(generation)
-                generation.note_start(member.info, now)
+                generation.note_start(member.info, event.position, now)
             case Token():
                 self._append(generation, member, event, now)
             case PromptScores():
@@ -182,7 +218,7 @@ class Dispatcher:
                 self._abort_attempt(generation)
                 generation.take_over(passage.attempt, passage.target, passage.room)
                 self._actions += [Transferred(event.size_bytes, event.transport), Moved()]
-                self._actions.append(Send(passage.target, generation.order()))
+                self._actions.append(Send(passage.target, generation.order(self._limits, self._now)))
             case KvStatus(state="busy"):
                 passage.target.busy = True
                 self._actions += self._moves.cancel(generation)
@@ -216,19 +252,19 @@ class Dispatcher:
         if generation.phase is Phase.RUNNING and route is not None and route.prefill is not None:
             generation.leave_prefill(now)
             self._kv_deadlines.pop(generation, None)
-            self._actions.append(Send(route.writer, generation.order()))
+            self._actions.append(Send(route.writer, generation.order(self._limits, now)))
 
     def _dispatch(self) -> None:
         """Strictly in order, so that a long log is not passed over for ever."""
-        for member in [member for member in self.registry if member.load.draining]:
-            self._evacuate(member)
-        while generation := self._backlog.head:
+        for member in [member for member in self.registry if member.load.draining or member.shedding]:
+            (self._evacuate if member.load.draining else self._shed)(member)
+        while generation := self._backlog.head(self._now):
             candidates = Candidates.of(generation.log, self.registry, generation.numerics)
             if not candidates.writers:
                 self._backlog.strand(generation)
                 continue
             generation.stranded_at = None
-            if (route := candidates.route(generation.log, self._select, may_hand_off=generation.may_hand_off)) is None:
+            if (route := self._router.route(generation.log, candidates, may_hand_off=generation.may_hand_off)) is None:
                 return
             self._backlog.pass_on(generation)
             self._send(generation, route)
@@ -240,7 +276,7 @@ class Dispatcher:
             handoff = Handoff(route.writer.info.kv_address, self._settings.handoff, self._settings.handoff_timeout)
         elif route.writer.info.role == "decode":
             self._actions.append(PrefilledLocally())
-        self._actions.append(Send(route.prefill or route.writer, generation.order(handoff)))
+        self._actions.append(Send(route.reader, generation.order(self._limits, self._now, handoff)))
 
     def _evacuate(self, member: Member) -> None:
         """A handoff that has begun is left to finish, and so is a log that has nowhere else to go."""
@@ -252,6 +288,15 @@ class Dispatcher:
                 self._actions += self._moves.start(generation, member, writers)
         if not (member.assigned or member.load.running):  # other masters' work too, so that its leaving means the end
             self._lose([member])
+
+    def _shed(self, member: Member) -> None:
+        """A node that has turned to prefill passes its streams on, since they would keep its chunks small."""
+        streams = [each for each in self._work_of([member]) if each.route and each.route.writer is member]
+        member.shedding = bool(streams)
+        for generation in streams:
+            if generation.phase is Phase.RUNNING and generation.last_author and generation.id not in member.incoming:
+                writers = Candidates.of(generation.log, self.registry, generation.numerics).writers
+                self._actions += self._moves.start(generation, member, [w for w in writers if w.info.role != "prefill"])
 
     def _lose(self, members: list[Member]) -> None:
         for member in members:

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from common.messages import Attempt, Continue, Handoff, NodeInfo
+from common.latency import Limits
+from common.messages import Attempt, Continue, Handoff, NodeInfo, Urgency
 from pd_master.phases import Phase, Trigger, next_phase
 from pd_master.registry import Member, Room
 from pd_master.routing import Route
@@ -27,6 +28,7 @@ class Generation:
     # For the metrics and the request's log line.
     nodes: dict[str, NodeInfo] = field(default_factory=dict)  # by id; the writer is the last of a route's
     started_at: float | None = None
+    cached_tokens: int = 0  # of the prompt, on the node that began it
     last_token_at: float | None = None
     transfer_s: float | None = None  # how long the KV was awaited after prefill's token
     timeline: Timeline = field(init=False)
@@ -57,13 +59,14 @@ class Generation:
         """Whether a choice of that length may go on, but not on the node that it is on."""
         return self.route is not None and self.route.writer.info.max_tokens <= length < self.log.max_length
 
-    def order(self, handoff: Handoff | None = None) -> Continue:
+    def order(self, limits: Limits, now: float, handoff: Handoff | None = None) -> Continue:
         assert self.route is not None
-        return self.log.order(self.attempt, self.route.writer.info.max_tokens, handoff)
+        urgency = Urgency(limits, self.log.priority, max(0.0, now - self.queued_at))
+        return self.log.order(self.attempt, self.route.writer.info.max_tokens, handoff, urgency)
 
-    def note_start(self, node: NodeInfo, now: float) -> None:
+    def note_start(self, node: NodeInfo, position: int, now: float) -> None:
         if self.started_at is None:
-            self.started_at = now
+            self.started_at, self.cached_tokens = now, min(position, len(self.log.prompt))
         if self.last_author is None:
             self.timeline.enter("prefill", node.id, now)
 
@@ -78,11 +81,13 @@ class Generation:
     def follow(self, route: Route) -> None:
         self.fire(Trigger.RUN if route.prefill is None else Trigger.HAND_OFF)
         self.route = route
+        route.reader.unacknowledged_s[self.id] = route.reading_s
         for member in route.members:
             member.assigned[self.id] = len(self.log)
             self.nodes[member.info.id] = member.info
         if route.prefill is not None:
             self.awaited = set(self.log.answers)
+        if route.writer.info.role == "decode":
             route.writer.incoming[self.id] = route.writer.room_for(len(self.log) + 1, len(self.log.answers))
 
     def take_over(self, attempt: Attempt, writer: Member, room: Room) -> None:
@@ -105,5 +110,6 @@ class Generation:
         for member in self.route.members if self.route else []:
             del member.assigned[self.id]
             member.incoming.pop(self.id, None)
+            member.unacknowledged_s.pop(self.id, None)
         self.route = None
         self.awaited.clear()

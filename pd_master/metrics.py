@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 
 from common.latency import Limits
 from common.messages import Load, RoleName, Transport
-from pd_master.actions import Fact, FailedOver, HandoffBroke, Moved, PrefilledLocally, Transferred
+from pd_master.actions import Fact, FailedOver, HandoffBroke, Moved, PrefilledLocally, Switched, Transferred
 from pd_master.dispatcher import Dispatcher
 from pd_master.trace import Trace
 
@@ -47,14 +47,17 @@ class Metrics:
         self._transfer_bytes = self._counter("kv_transfer_bytes", "KV in committed transfers.")
         self._broken = self._counter("kv_transfer_failures", "Transfers that broke or timed out.")
         self._failovers = self._counter("failovers", "Token logs taken back from a lost node.")
-        self._moves = self._counter("moves", "Token logs that left a draining node with their KV.")
+        self._moves = self._counter("moves", "Token logs that went to another node with their KV.")
         self._local_prefills = self._counter("local_prefills", "Token logs that decode computed with no handoff.")
+        self._switches = self._counter("role_switches", "Changes of a node's role.")
+        self._cached = self._counter("cached_tokens", "Tokens of prompts that came from a prefix cache.")
 
     def count(self, fact: Fact) -> None:
         match fact:
             case Transferred(size_bytes, transport):
-                self._transfers.labels(transport).inc()
-                self._transfer_bytes.inc(size_bytes)
+                if transport is not None:
+                    self._transfers.labels(transport).inc()
+                    self._transfer_bytes.inc(size_bytes)
             case HandoffBroke():
                 self._broken.inc()
             case FailedOver():
@@ -63,6 +66,8 @@ class Metrics:
                 self._moves.inc()
             case PrefilledLocally():
                 self._local_prefills.inc()
+            case Switched():
+                self._switches.inc()
 
     def count_work(self, role: RoleName, before: Load, after: Load) -> None:
         self._computed.labels(role).inc(max(0, after.tokens_computed - before.tokens_computed))
@@ -81,6 +86,7 @@ class Metrics:
             self._judged.labels("met" if within_limits else "missed").inc()
         if trace.prompt_tokens is None:
             return
+        self._cached.inc(trace.cached_tokens)
         for histogram, value in (
             (self._duration, trace.total_s),
             (self._queue_time, trace.queue_s),
@@ -121,6 +127,11 @@ class _Gauges(Collector):
         for role in get_args(RoleName):
             nodes.add_metric([role], sum(member.info.role == role for member in members))
         yield nodes
+
+        wanted = GaugeMetricFamily("baton_nodes_wanted", "Nodes that the load calls for.", labels=["role"])
+        for role, count in self._dispatcher.balancer.wanted().items():
+            wanted.add_metric([role], count)
+        yield wanted
 
         for name, description in (
             ("running", "Sequences on the node."),

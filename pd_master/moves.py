@@ -1,4 +1,4 @@
-"""Streams on their way from a draining node to another.
+"""Streams on their way from a node that drains, or has turned to prefill, to another.
 
 A stream runs on while its KV is copied under the number of its next attempt. That attempt begins only once
 the copy is whole, so a move that is turned away or loses its target costs the stream nothing.
@@ -6,8 +6,10 @@ the copy is whole, so a move that is turned away or loses its target costs the s
 
 from dataclasses import dataclass
 
+from common.latency import Limits
 from common.messages import Abort, Attempt, Move
 from pd_master.actions import Send
+from pd_master.forecast import Forecast
 from pd_master.generation import Generation
 from pd_master.registry import Member, Room
 from pd_master.selectors import Selector
@@ -26,7 +28,8 @@ class Passage:
 
 
 class Moves:
-    def __init__(self, select: Selector, timeout_s: float) -> None:
+    def __init__(self, select: Selector, limits: Limits, timeout_s: float) -> None:
+        self._limits = limits
         self._select = select
         self._timeout_s = timeout_s
         self._passages: dict[Generation, Passage] = {}
@@ -43,7 +46,7 @@ class Moves:
             return []
         if not (targets := [member for member in candidates if member.has(_room_for(generation.log, member))]):
             return []
-        target = self._select(targets)
+        target = self._select(targets, Forecast(generation.log, self._limits, targets).writing_cost)
         passage = Passage(source, target, generation.new_attempt(), _room_for(generation.log, target))
         self._passages[generation] = passage
         target.incoming[generation.id] = passage.room

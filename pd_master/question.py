@@ -38,6 +38,7 @@ class Question:
     stop_ids: frozenset[int] = frozenset()
     ignore_eos: bool = False
     cache_salt: str = ""
+    priority: int = 0
     skip_special_tokens: bool = True
     continues_prompt: bool = True  # the answer is more of the prompt's text, and not a new message
     layout: Layout = field(default_factory=Layout)

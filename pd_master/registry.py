@@ -1,11 +1,11 @@
 """The nodes that the master knows, and what it has given each."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import NamedTuple
 
 from common.choices import awaited_width
-from common.messages import Load, NodeInfo
+from common.messages import Load, NodeInfo, Report, RoleName
 
 _REMEDIES = {
     "config": "give it the master's MODEL and --revision",
@@ -36,6 +36,26 @@ class Member:
     incoming: dict[int, Room] = field(default_factory=dict)
     # It has just turned a handoff away, so its last report promises too much.
     busy: bool = False
+    cached: set[str] = field(default_factory=set)  # the prefix hashes of its pages, as far as it has told
+    unacknowledged_s: dict[int, float] = field(default_factory=dict)  # by log id: reading that its load omits
+    recent_s: float = 0.0  # the work that it was given of late
+    ordered_role: RoleName | None = None  # until it has taken it
+    shedding: bool = False  # it has turned to prefill, and may still have streams
+
+    def update(self, report: Report, now: float) -> None:
+        self.load, self.heard_at, self.busy = report.load, now, False
+        self.cached.difference_update(report.evicted)
+        self.cached.update(report.cached)
+        if len(self.cached) > 2 * self.load.pages.total:  # the node is wrong, and must not fill the master's memory
+            self.cached.clear()
+        if report.role == self.ordered_role:
+            self.ordered_role = None
+        if report.role is not None and report.role != self.info.role:
+            self.info, self.shedding = replace(self.info, role=report.role), report.role == "prefill"
+
+    @property
+    def backlog_s(self) -> float:
+        return self.load.backlog_s + sum(self.unacknowledged_s.values())
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.info.page_size)

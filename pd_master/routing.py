@@ -1,16 +1,27 @@
 """Which nodes continue a token log."""
 
+from collections import OrderedDict
 from dataclasses import dataclass
 
+from common.settings import LocalPrefill, RoutingSettings
+from pd_master.forecast import Forecast
 from pd_master.registry import Member, Registry, writers_among
 from pd_master.selectors import Selector
 from pd_master.token_log import TokenLog
+
+_MAX_SESSIONS = 65536
+_RECENT_LOGS = 16  # for each node
 
 
 @dataclass(frozen=True)
 class Route:
     writer: Member  # takes the log to its end
     prefill: Member | None = None  # computes the log so far, samples one token and hands the KV to the writer
+    reading_s: float = 0.0
+
+    @property
+    def reader(self) -> Member:
+        return self.prefill or self.writer
 
     @property
     def members(self) -> list[Member]:
@@ -33,17 +44,70 @@ class Candidates:
             prefills = [member for member in prefills if member.info.numerics == numerics]
         return cls(writers_among(alike or able), prefills)
 
-    def route(self, log: TokenLog, select: Selector, *, may_hand_off: bool) -> Route | None:
+
+class Router:
+    def __init__(self, settings: RoutingSettings, registry: Registry, select: Selector) -> None:
+        self._limits = settings.limits
+        self._may_read_locally = settings.local_prefill is LocalPrefill.AUTO
+        self._registry = registry
+        self._select = select
+        self._sessions: OrderedDict[str, list[str]] = OrderedDict()  # the ids of the nodes that each last had
+
+    def route(self, log: TokenLog, candidates: Candidates, *, may_hand_off: bool) -> Route | None:
         """None means that every decode node is full for now."""
-        writers, prefills = self.writers, self.prefills if may_hand_off and log.undivided else []
-        if prefills and log.next_length == log.max_length:  # its one token leaves nothing for decode to do
-            return Route(select(prefills + [writer for writer in writers if writer.info.role == "unified"]))
+        writers, prefills = candidates.writers, candidates.prefills if may_hand_off and log.undivided else []
+        ends_at_once = log.next_length == log.max_length  # its one token leaves nothing for decode to do
         if prefills:
-            width = len(log.answers)
-            writers = [
-                each for each in writers if each.info.role != "decode" or each.has_room_for(log.next_length, width)
-            ]
-        if not writers:
+            room = log.next_length, len(log.answers)
+            writers = [each for each in writers if each.info.role != "decode" or each.has_room_for(*room)]
+        if not writers and not ends_at_once:
             return None
-        writer = select(writers)
-        return Route(writer, select(prefills) if prefills and writer.info.role == "decode" else None)
+        forecast = Forecast(log, self._limits, self._registry, self._sessions.get(log.session_id or "", ()))
+        if prefills and ends_at_once:
+            willing = [each for each in writers if each.info.role == "unified" or self._is_short(forecast, each)]
+            writer, prefill = self._reader_among(list(dict.fromkeys(prefills + willing)), forecast), None
+        else:
+            writer, prefill = self._pair_among(writers, prefills, forecast)
+        route = Route(writer, prefill, forecast.work_s(prefill or writer))
+        self._remember(log, route, forecast)
+        return route
+
+    def _reader_among(self, members: list[Member], forecast: Forecast) -> Member:
+        return self._select(members, lambda member: forecast.weighed(member, forecast.reading_cost(member)))
+
+    def _pair_among(
+        self, writers: list[Member], prefills: list[Member], forecast: Forecast
+    ) -> tuple[Member, Member | None]:
+        """The best prefill node is the same for every writer, so the two can be chosen one after the other."""
+        has_use = prefills and any(writer.info.role == "decode" for writer in writers)
+        prefill = self._reader_among(prefills, forecast) if has_use else None
+        remote_cost = forecast.reading_cost(prefill) if prefill else 0.0
+
+        def way_to(writer: Member) -> tuple[float, Member | None]:
+            if prefill is None or writer.info.role != "decode":
+                return forecast.reading_cost(writer), None
+            handoff_cost = remote_cost + forecast.handoff_cost(writer)
+            if self._is_short(forecast, writer) and (local_cost := forecast.reading_cost(writer)) <= handoff_cost:
+                return local_cost, None
+            return handoff_cost, prefill
+
+        writer = self._select(
+            writers, lambda each: forecast.weighed(each, way_to(each)[0] + forecast.writing_cost(each))
+        )
+        return writer, way_to(writer)[1]
+
+    def _is_short(self, forecast: Forecast, writer: Member) -> bool:
+        return self._may_read_locally and forecast.is_short_on(writer)
+
+    def _remember(self, log: TokenLog, route: Route, forecast: Forecast) -> None:
+        kept = 1 - 1 / (_RECENT_LOGS * len(self._registry))
+        for member in self._registry:
+            member.recent_s *= kept
+        route.reader.recent_s += route.reading_s
+        if route.prefill is not None:
+            route.writer.recent_s += forecast.handoff_cost(route.writer)
+        if log.session_id:
+            self._sessions.pop(log.session_id, None)
+            self._sessions[log.session_id] = [member.info.id for member in route.members]
+            if len(self._sessions) > _MAX_SESSIONS:
+                self._sessions.popitem(last=False)

@@ -2,7 +2,8 @@
 
 from dataclasses import InitVar, dataclass, field
 
-from common.messages import Attempt, Choice, Continue, Handoff, PromptScores, Token
+from common.messages import Attempt, Choice, Continue, Handoff, PromptScores, Token, Urgency
+from common.prefix_hash import PageHashes
 from common.sampling import Sampling
 from common.wire import ProtocolError
 
@@ -16,10 +17,14 @@ class TokenLog:
     cache_salt: str = ""
     open_ended: bool = False  # the client set no limit, so `max_length` says nothing of how long the log will be
     unscored: range = range(0)  # the prompt's positions that still need a score
+    priority: int = 0
+    session_id: str | None = None
     choices: InitVar[int] = 1
     answers: dict[int, list[int]] = field(init=False)  # of the choices that have not ended
+    hashes: PageHashes = field(init=False)  # of the prompt
 
     def __post_init__(self, choices: int) -> None:
+        self.hashes = PageHashes(self.cache_salt)
         self.answers = {choice: [] for choice in range(choices) if self.max_length > len(self.prompt)}
 
     def __len__(self) -> int:
@@ -50,7 +55,7 @@ class TokenLog:
         _check_turn(scores.position, due=self.unscored.start)
         self.unscored = self.unscored[len(scores.scores) :]
 
-    def order(self, attempt: Attempt, node_limit: int, handoff: Handoff | None = None) -> Continue:
+    def order(self, attempt: Attempt, node_limit: int, handoff: Handoff | None, urgency: Urgency) -> Continue:
         return Continue(
             attempt,
             self.prompt,
@@ -61,6 +66,7 @@ class TokenLog:
             self.cache_salt,
             self.unscored.start if self.unscored else None,
             handoff,
+            urgency,
         )
 
 

@@ -20,7 +20,6 @@ class Trace:
     generations: list[Generation] = field(default_factory=list)
     prompt_tokens: int | None = None  # known once the request is accepted
     completion_tokens: int = 0
-    cached_tokens: int = 0
     first_token_at: float | None = None
     ended_at: float | None = None
     gaps_s: "array[float]" = field(default_factory=lambda: array("d"))
@@ -41,6 +40,10 @@ class Trace:
     @property
     def nodes(self) -> list[NodeInfo]:
         return list({node.id: node for each in self.generations for node in each.nodes.values()}.values())
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(each.cached_tokens for each in self.generations)
 
     @property
     def queue_s(self) -> float | None:

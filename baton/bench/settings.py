@@ -1,4 +1,4 @@
-"""The flags of `baton bench`, and the loads that they describe."""
+"""The flags that describe a load, and the requests that they stand for."""
 
 import math
 from dataclasses import asdict, dataclass
@@ -13,24 +13,20 @@ _DEFAULT_REQUESTS, _DEFAULT_PROMPT_TOKENS, _DEFAULT_OUTPUT_TOKENS = 16, 128, 64
 
 
 @dataclass(frozen=True)
-class LoadSettings:
+class TrafficSettings:
     requests: int | None = setting(None, "How many to send. Default: 16, or all of a trace.", min=1)
     prompt_tokens: int | None = setting(None, "Tokens in each prompt. Default: 128.", min=1)
     output_tokens: int | None = setting(None, "Tokens in each answer. Default: 64.", min=1)
     rate: list[str] | None = setting(
         None, "Requests a second; several give a curve. Default: all at once, or a trace's times.", metavar="R[,R...]"
     )
-    concurrency: int | None = setting(None, "Keep this many requests running, in place of a rate.", min=1)
     trace: Path | None = setting(None, "Replay this file: Azure's CSV or Mooncake's JSON Lines.", metavar="FILE")
     skip: int = setting(0, "Leave out this many of the trace's first requests.", min=0)
     length_divisor: int = setting(1, "Divide the trace's lengths by this.", min=1)
-    rounds: int = setting(1, "Times to send the load. The servers take turns.", min=1)
     seed: int = setting(0, "Of the Poisson arrivals. Prompts are always fresh.")
 
     def loads(self) -> dict[float | None, list[Request]]:
         rates = self._rates()
-        if self.concurrency and (rates or self.trace):
-            raise SetupError("--concurrency waits for the server, so it does not go with --rate or --trace.")
         if self.trace is not None:
             requests = self._traced(self.trace)
             if rates and len(requests) > 1 and requests[0].at_s == requests[-1].at_s:
@@ -68,3 +64,14 @@ class LoadSettings:
         except ValueError:
             pass
         raise SetupError(f"--rate takes numbers above 0, such as 0.5,1,2, not {','.join(texts)!r:.100}.")
+
+
+@dataclass(frozen=True)
+class LoadSettings(TrafficSettings):
+    concurrency: int | None = setting(None, "Keep this many requests running, in place of a rate.", min=1)
+    rounds: int = setting(1, "Times to send the load. The servers take turns.", min=1)
+
+    def loads(self) -> dict[float | None, list[Request]]:
+        if self.concurrency and (self.rate or self.trace):
+            raise SetupError("--concurrency waits for the server, so it does not go with --rate or --trace.")
+        return super().loads()

@@ -43,10 +43,10 @@ def summarize(subject: Subject, rate: float | None, rounds: list[Round], limits:
         "output_tokens": sum(timing.output_tokens for timing in answered),
         "duration_s": sum(each.duration_s for each in rounds),
         "max_send_lag_s": max(timing.late_s for timing in timings),
-        "ttft_s": _percentiles([timing.times_s[0] for timing in answered]),
-        "itl_s": _percentiles([gap_s for timing in streams for gap_s in timing.gaps_s]),
-        "tail_gap_s": _percentiles([tail_gap_s(timing.gaps_s) or 0 for timing in streams]),
-        "latency_s": _percentiles([timing.times_s[-1] for timing in answered]),
+        "ttft_s": percentiles([timing.times_s[0] for timing in answered]),
+        "itl_s": percentiles([gap_s for timing in streams for gap_s in timing.gaps_s]),
+        "tail_gap_s": percentiles([tail_gap_s(timing.gaps_s) or 0 for timing in streams]),
+        "latency_s": percentiles([timing.times_s[-1] for timing in answered]),
         "requests_per_second": median(per_second(lambda timing: timing.error is None)),
         "prompt_tokens_per_second": median(per_second(lambda timing: timing.prompt_tokens)),
         "output_tokens_per_second": median(output_speeds),
@@ -57,5 +57,7 @@ def summarize(subject: Subject, rate: float | None, rounds: list[Round], limits:
     }
 
 
-def _percentiles(values: Sequence[float]) -> dict[str, float] | None:
-    return {f"p{percent}": float(np.percentile(values, percent)) for percent in (50, 90, 99)} if values else None
+def percentiles(values: Sequence[float]) -> dict[str, float] | None:
+    if not values:
+        return None
+    return dict(zip(("p50", "p90", "p99"), np.percentile(values, (50, 90, 99)).tolist(), strict=True))

@@ -37,6 +37,7 @@ async def answer(server: Server, model: str | None, request: Request) -> AsyncGe
         reasoning="".join(thoughts),
         token_ids=token_ids,
         prompt_tokens=usage["prompt_tokens"],
+        cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0),
         completion_tokens=usage["completion_tokens"],
         finish_reason=finish_reason,
         ttft_s=ttft_s,

@@ -29,6 +29,7 @@ class Options(TypedDict, total=False):
     ignore_eos: bool | None
     skip_special_tokens: bool | None
     cache_salt: str | None
+    priority: int | None
     json_schema: Mapping[str, Any] | None
 
 

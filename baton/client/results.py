@@ -9,6 +9,7 @@ class Result:
     reasoning: str  # what a chat model thought first
     token_ids: list[int]
     prompt_tokens: int
+    cached_tokens: int = 0  # of those, the ones that came from a prefix cache
     completion_tokens: int
     finish_reason: str  # "stop" or "length"
     ttft_s: float  # from the call to the first token

@@ -18,6 +18,11 @@ from common.settings import LimitSettings
 
 app = typer.Typer()
 
+JsonFile = Annotated[
+    Path | None, option("output", "FILE", "Write the results as JSON too; - is standard output.", "-o")
+]
+PlotFile = Annotated[Path | None, option("plot", "FILE", "Draw the curves as .png, .svg or .pdf too.")]
+
 
 @app.command(rich_help_panel="Use a cluster")
 @with_settings
@@ -39,16 +44,15 @@ def bench(
     timeout: Annotated[
         float, option("timeout", "SECONDS", "Silence after which a request has failed.", min=0.001)
     ] = 600,
-    json_file: Annotated[
-        Path | None, option("output", "FILE", "Write the results as JSON too; - is standard output.", "-o")
-    ] = None,
-    plot_file: Annotated[Path | None, option("plot", "FILE", "Draw the curves as .png, .svg or .pdf too.")] = None,
+    json_file: JsonFile = None,
+    plot_file: PlotFile = None,
 ) -> None:
     """Measure the latency, throughput and goodput of any OpenAI-compatible server."""
-    from baton.bench.report import Report
+    from baton.bench.report import report
     from baton.bench.trial import Trial
+    from baton.terminal.outputs import Outputs
 
-    loads, report = load.loads(), Report(json_file, plot_file)
+    loads, outputs = load.loads(), Outputs(json_file, plot_file)
     bodies = [json_object(body, "--extra-body") for body in extra_bodies or ["{}"]]
     with ExitStack() as stack:
         servers = urls or [f"baton={stack.enter_context(master_url(None, model, launch, connection.api_key))}"]
@@ -57,7 +61,7 @@ def bench(
             asyncio.run(trial.run(model if urls else None, load.rounds, load.concurrency))
         finally:  # after Ctrl-C too
             if summaries := trial.summaries(slo.limits):
-                report.write(load, slo.limits, summaries)
+                report(outputs, load, slo.limits, summaries)
     raise typer.Exit(1 if any(summary["failed"] == summary["requests"] for summary in summaries) else 0)
 
 

@@ -1,10 +1,9 @@
 """The commands that run or change a cluster."""
 
-import importlib
 import signal
 import socket
 import threading
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -24,14 +23,20 @@ from common.settings import (
     TlsSettings,
 )
 
+if TYPE_CHECKING:
+    from common.messages import RoleName
+
 app = typer.Typer()
 
 _PANEL = "Run a cluster"
-_NODES = {
-    "prefill": ("prefill_node.role", "PrefillRole", "Run a node that reads prompts."),
-    "decode": ("decode_node.role", "DecodeRole", "Run a node that writes answers."),
-    "unified": ("node_runtime.role", "Role", "Run a node that does both."),
+_NODES: dict["RoleName", str] = {
+    "prefill": "Run a node that reads prompts.",
+    "decode": "Run a node that writes answers.",
+    "unified": "Run a node that does both.",
 }
+_NodeId = Annotated[str, typer.Argument(metavar="NODE", help="The node's id, as in /cluster.")]
+_AnyMaster = Annotated[str, option("url", "URL", "Any of the node's masters.", "--master")]
+_ApiKey = Annotated[str | None, option("api_key", "SECRET", "For a master with no cluster token.")]
 
 
 def _count(role: str) -> Any:
@@ -93,7 +98,7 @@ def master(
     _exit_after(run_master(checkpoint, settings, tls, token, listener, config_server, expected_nodes))
 
 
-def _add_node_command(name: str, module: str, role: str, description: str) -> None:
+def _add_node_command(name: "RoleName", description: str) -> None:
     @app.command(name, help=description, rich_help_panel=_PANEL)
     @with_settings
     def node(
@@ -107,17 +112,17 @@ def _add_node_command(name: str, module: str, role: str, description: str) -> No
         ] = None,
     ) -> None:
         _prepare(name, common, logs)
+        from baton.duties import DUTIES
         from baton.peers import config_server_of, masters_at, with_local_token
         from node_runtime.process import run_node
 
         config_server = config_server_of(discovery, security)
         masters = masters_at(urls or ([] if config_server else [DEFAULT_URL]), "--master", security)
-        role_type = getattr(importlib.import_module(module), role)
-        run_node(role_type, masters, config_server, common, settings, with_local_token(security, masters))
+        run_node(name, DUTIES, masters, config_server, common, settings, with_local_token(security, masters))
 
 
-for _name, _details in _NODES.items():
-    _add_node_command(_name, *_details)
+for _name, _description in _NODES.items():
+    _add_node_command(_name, _description)
 
 
 @app.command(rich_help_panel=_PANEL)
@@ -138,18 +143,30 @@ def config_server(
 
 @app.command(rich_help_panel=_PANEL)
 @with_settings
-def drain(
-    node: Annotated[str, typer.Argument(metavar="NODE", help="The node's id, as in /cluster.")],
-    security: SecuritySettings,
-    url: Annotated[str, option("url", "URL", "Any of the node's masters.", "--master")] = DEFAULT_URL,
-    api_key: Annotated[str | None, option("api_key", "SECRET", "For a master with no cluster token.")] = None,
-) -> None:
+def drain(node: _NodeId, security: SecuritySettings, url: _AnyMaster = DEFAULT_URL, api_key: _ApiKey = None) -> None:
     """Move a node's streams to other nodes and let it exit. Returns once it has left."""
     from baton.peers import ask_master
     from common.messages import DRAIN_PATH
 
     ask_master(url, DRAIN_PATH, {"node": node}, security, checked_secret("api_key", api_key))
     print(f"{node} has left the cluster.")
+
+
+@app.command(rich_help_panel=_PANEL)
+@with_settings
+def role(
+    node: _NodeId,
+    name: Annotated[Literal["prefill", "decode", "unified"], typer.Argument(metavar="ROLE", help="Its new role.")],
+    security: SecuritySettings,
+    url: _AnyMaster = DEFAULT_URL,
+    api_key: _ApiKey = None,
+) -> None:
+    """Make a live node a prefill, decode or unified one. It keeps its weights, its cache and its id."""
+    from baton.peers import ask_master
+    from common.messages import ROLE_PATH
+
+    ask_master(url, ROLE_PATH, {"node": node, "role": name}, security, checked_secret("api_key", api_key))
+    print(f"{node} is a {name} node.")
 
 
 def _exit_after(ending: signal.Signals) -> None:

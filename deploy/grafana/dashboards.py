@@ -84,6 +84,7 @@ def requests() -> dashboard.Dashboard:
     share, generated = f"sum({met}) / sum({judged})", f"sum({rate('tokens_generated_total')})"
     ttft, itl = "time_to_first_token_seconds", "inter_token_latency_seconds"
     limits = "Requests that met --ttft-slo and --itl-slo. One that failed or found the queue full has not."
+    hits = f"sum({rate('cached_tokens_total')}) / sum({rate('request_prompt_tokens_sum')})"
     stages = {"queue": "queue_time", "prefill": "prefill_time", "transfer": "kv_transfer"}
     failures = rate("requests_ended_total", 'outcome=~"error|rejected"')
     now = [
@@ -121,13 +122,14 @@ def requests() -> dashboard.Dashboard:
             {"{{outcome}}": f"sum by (outcome) ({rate('requests_ended_total')})"},
             stacked=True,
         ),
+        chart("Prefix cache", "percentunit", "The share of prompt tokens that were cached.", {"cached": hits}).max(1),
     ]
     trouble = [
         chart("Errors", "reqps", "error is 5xx, and rejected 4xx.", {"{{outcome}}": f"sum by (outcome) ({failures})"}),
         chart(
             "Failovers",
             "ops",
-            "Prompts taken back from a lost node, and moved from a draining one.",
+            "Prompts taken back from a lost node, and moved with their KV.",
             {"failovers": f"sum({rate('failovers_total')})", "moves": f"sum({rate('moves_total')})"},
         ),
         chart(
@@ -137,7 +139,7 @@ def requests() -> dashboard.Dashboard:
             {"pre-emptions": f"max({rate('preemptions_total')})"},
         ),
     ]
-    rows = {"Now": now, "Latency": latency, "Traffic": traffic, "Trouble": trouble}
+    rows = {"Now": now, "Latency": latency, "Traffic": [panel.span(6) for panel in traffic], "Trouble": trouble}
     return _dashboard("Baton: requests", "baton-requests", rows)
 
 
@@ -158,14 +160,22 @@ def nodes() -> dashboard.Dashboard:
         chart(
             "Transfers",
             "ops",
-            "Decode computes a prompt itself when its transfer breaks, or no prefill node can take it.",
+            "Decode computes a prompt itself when little of it is new, or when it cannot be handed off.",
             {
                 "{{transport}}": f"sum by (transport) ({rate('kv_transfers_total')})",
                 "broken": f"sum({rate('kv_transfer_failures_total')})",
                 "computed on decode": f"sum({rate('local_prefills_total')})",
             },
         ),
-        chart("Nodes", "short", "By role.", {"{{role}}": f"max by (role) ({series('nodes')})"}, stacked=True),
+        chart(
+            "Nodes",
+            "short",
+            "By role, and how many the load calls for.",
+            {
+                "{{role}}": f"max by (role) ({series('nodes')})",
+                "{{role}} wanted": f"max by (role) ({series('nodes_wanted')})",
+            },
+        ),
     ]
     return _dashboard("Baton: nodes", "baton-nodes", {"Load": load, "Transfers": transfers})
 

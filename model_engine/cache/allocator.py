@@ -1,11 +1,17 @@
-"""Reference counts for a fixed number of equal cells: the pages of a pool, or its slots."""
+"""Reference counts for a fixed number of equal cells: the pages of a pool, or its slots.
+
+A cell is *held* while it has a reference. After that it is *cached* if the index knows it, and otherwise *free*.
+"""
 
 from collections.abc import Iterable
+
+from model_engine.cache.prefix_index import PrefixIndex
 
 
 class Allocator:
     def __init__(self, total: int) -> None:
         self.total = total
+        self.index = PrefixIndex()
         self._references = [0] * total
         # A stack, so that used cells are used again and the untouched rest of a pool costs no memory.
         self._free = list(reversed(range(total)))
@@ -15,24 +21,44 @@ class Allocator:
         return len(self._free)
 
     @property
+    def cached(self) -> int:
+        return len(self.index.unused)
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self.index.unused)
+
+    @property
     def held(self) -> int:
-        return self.total - self.free
+        return self.total - self.available
 
     def take(self, count: int) -> list[int]:
-        assert count <= self.free, f"{count} cells are needed and {self.free} are free"
-        cells = [self._free.pop() for _ in range(count)]
+        assert count <= self.available, f"{count} cells are needed and {self.available} are available"
+        cells = [self._free.pop() if self._free else self.index.evict() for _ in range(count)]
         for cell in cells:
             self._references[cell] = 1
         return cells
 
     def retain(self, cells: Iterable[int]) -> None:
         for cell in cells:
-            assert self._references[cell] > 0, f"cell {cell} is free"
+            if self._references[cell] == 0:
+                assert cell in self.index.unused, f"cell {cell} is free"
+                del self.index.unused[cell]
             self._references[cell] += 1
 
     def release(self, cells: Iterable[int]) -> None:
         for cell in cells:
             assert self._references[cell] > 0, f"cell {cell} is free"
             self._references[cell] -= 1
-            if self._references[cell] == 0:
+            if self._references[cell] > 0:
+                continue
+            if self.index.knows(cell):
+                self.index.unused[cell] = None
+            else:
                 self._free.append(cell)
+
+    def publish(self, hashes: Iterable[str], cells: Iterable[int]) -> None:
+        """Lets others find these held cells, which will not be written again."""
+        for cell_hash, cell in zip(hashes, cells, strict=False):
+            if (twin := self.index.add(cell_hash, cell)) is not None:
+                self._free.append(twin)

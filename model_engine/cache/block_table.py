@@ -5,7 +5,7 @@ slot for its state of fixed size. Every table has a slot, whether or not the mod
 there, so the number of slots also bounds the number of sequences.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from model_engine.cache.allocator import Allocator
 
@@ -13,10 +13,12 @@ from model_engine.cache.allocator import Allocator
 class CacheSpace:
     """The pool's books. The bytes are in `model_engine.cache.pool`."""
 
-    def __init__(self, pages: int, page_size: int, slots: int) -> None:
+    def __init__(self, pages: int, page_size: int, slots: int, *, caching: bool = True, slotted: bool = False) -> None:
         self.page_size = page_size
         self.pages = Allocator(pages)
         self.slots = Allocator(slots)
+        self.caching = caching
+        self.slotted = slotted  # the model keeps state in its slot, so pages alone are not enough to go on from
         # Copies the slot and a range of positions from one table to another. Whoever has the bytes sets it.
         self.copy: Callable[[BlockTable, BlockTable, range], None] = lambda source, target, positions: None
 
@@ -27,54 +29,71 @@ class CacheSpace:
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
-    def allocate(self, tokens: int) -> "BlockTable | None":
-        needed = self.pages_for(tokens)
-        if needed > self.pages.free or not self.slots.free:
+    def pages_taken_by(self, tokens: int, shared: Sequence[int]) -> int:
+        """By how many the available pages would fall. A shared one that is held already costs nothing."""
+        unused = self.pages.index.unused
+        return self.pages_for(tokens) - sum(page not in unused for page in shared)
+
+    def allocate(self, tokens: int, shared: Sequence[int] = ()) -> "BlockTable | None":
+        """A table with room for that many tokens, which begins with these full pages."""
+        if self.pages_taken_by(tokens, shared) > self.pages.available or not self.slots.available:
             return None
+        self.pages.retain(shared)
         (slot,) = self.slots.take(1)
-        return BlockTable(self, self.pages.take(needed), slot)
+        return BlockTable(self, [*shared, *self.pages.take(self.pages_for(tokens) - len(shared))], slot, set())
 
 
 class BlockTable:
-    def __init__(self, space: CacheSpace, pages: list[int], slot: int) -> None:
+    def __init__(self, space: CacheSpace, pages: list[int], slot: int, handles: set["BlockTable"]) -> None:
         self._space = space
-        self._released = False
+        self._handles = handles  # on this memory
         self.pages = pages
         self.slot = slot
+        handles.add(self)
 
     def grow(self, tokens: int) -> bool:
         """Makes room for that many tokens in all, or changes nothing and says no."""
-        assert not self._released
+        assert self in self._handles
         missing = self._space.pages_for(tokens) - len(self.pages)
-        if missing > self._space.pages.free:
-            return False
-        self.pages += self._space.pages.take(max(missing, 0))
+        if missing > 0:
+            if missing > self._space.pages.available:
+                return False
+            self.pages += self._space.pages.take(missing)
         return True
 
     def share(self) -> "BlockTable":
         """A second handle on the same memory, which stays held until both are released."""
-        assert not self._released
-        self._space.pages.retain(self.pages)
-        self._space.slots.retain([self.slot])
-        return BlockTable(self._space, list(self.pages), self.slot)
+        assert self in self._handles
+        return BlockTable(self._space, self.pages, self.slot, self._handles)
 
     def branch(self, kept_tokens: int, tokens: int) -> "BlockTable | None":
         """A table with room for `tokens`, which starts as this one does and can then go its own way.
 
         Full pages are never written again, so they are shared. The page after them and the slot are copied.
         """
-        assert not self._released
+        assert self in self._handles
         shared = self.pages[: kept_tokens // self._space.page_size]
-        shared_tokens = len(shared) * self._space.page_size
-        if (table := self._space.allocate(tokens - shared_tokens)) is None:
-            return None
-        self._space.pages.retain(shared)
-        table.pages[:0] = shared
-        self._space.copy(self, table, range(shared_tokens, kept_tokens))
+        if table := self._space.allocate(tokens, shared):
+            self._space.copy(self, table, range(len(shared) * self._space.page_size, kept_tokens))
         return table
 
+    def adopt(self, first: int, pages: list[int]) -> None:
+        """Takes full pages in place of as many of its own, which are still blank."""
+        assert self in self._handles
+        place = slice(first, first + len(pages))
+        self._space.pages.retain(pages)
+        self._space.pages.release(self.pages[place])
+        self.pages[place] = pages
+
+    def publish(self, hashes: Sequence[str], first: int = 0) -> None:
+        """Offers finished pages to other logs."""
+        assert self in self._handles
+        if self._space.caching:
+            self._space.pages.publish(hashes, self.pages[first : first + len(hashes)])
+
     def release(self) -> None:
-        if not self._released:
-            self._released = True
-            self._space.pages.release(reversed(self.pages))
-            self._space.slots.release([self.slot])
+        if self in self._handles:
+            self._handles.remove(self)
+            if not self._handles:
+                self._space.pages.release(reversed(self.pages))
+                self._space.slots.release([self.slot])

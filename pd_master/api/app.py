@@ -7,7 +7,7 @@ from fastapi.routing import APIRoute
 from starlette.types import ASGIApp
 
 from common.cluster_token import ClusterToken
-from common.messages import DRAIN_PATH
+from common.messages import DRAIN_PATH, ROLE_PATH
 from common.settings import MasterSettings
 from pd_master.api import cors, openapi
 from pd_master.api.api_key import ApiKey
@@ -38,6 +38,6 @@ def create_app(service: Service, settings: MasterSettings, token: ClusterToken, 
     shape_errors(app)
     open_paths = _FOR_PROBES | {route.path for route in page.routes if isinstance(route, APIRoute)}
     if token:  # it is the stronger secret
-        open_paths.add(DRAIN_PATH)
+        open_paths |= {DRAIN_PATH, ROLE_PATH}
     guarded = ApiKey(app, settings.api_key, open_paths) if settings.api_key else app
     return RequestIds(cors.allowing(settings.allowed_origins, guarded))

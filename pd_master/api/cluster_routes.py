@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response, WebSocket
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from common.cluster_token import ClusterToken
-from common.messages import DRAIN_PATH, REGISTER_PATH
+from common.messages import DRAIN_PATH, REGISTER_PATH, ROLE_PATH, RoleName
 from pd_master.api.bodies import Schema, parse_body
 from pd_master.api.encoding import Json, encode, json_response
 from pd_master.api.guard import Guard
@@ -19,6 +19,11 @@ from pd_master.service import Service
 
 class DrainRequest(Schema):
     node: str
+
+
+class RoleRequest(Schema):
+    node: str
+    role: RoleName
 
 
 def cluster_routes(service: Service, token: ClusterToken, expected_nodes: int) -> APIRouter:
@@ -52,7 +57,8 @@ def cluster_routes(service: Service, token: ClusterToken, expected_nodes: int) -
     @routes.get("/cluster")
     async def cluster() -> Response:
         nodes = [_describe(member) for member in registry]
-        return json_response({"model": service.model_name, "nodes": nodes, "queued": service.cluster.queued})
+        demand = {"queued": service.cluster.queued, "wanted": service.cluster.wanted_nodes()}
+        return json_response({"model": service.model_name, "nodes": nodes, **demand})
 
     @routes.get("/cluster/activity")
     async def activity() -> Response:
@@ -66,6 +72,15 @@ def cluster_routes(service: Service, token: ClusterToken, expected_nodes: int) -
             node_id = parse_body(body, DrainRequest, 0).node
             await service.cluster.drain(node_id)
             return encode({"drained": node_id}).encode()
+
+        return await guard(request, act)
+
+    @routes.post(ROLE_PATH, include_in_schema=False)
+    async def role(request: Request) -> Response:
+        async def act(body: bytes) -> bytes:
+            wish = parse_body(body, RoleRequest, 0)
+            await service.cluster.switch(wish.node, wish.role)
+            return encode({"node": wish.node, "role": wish.role}).encode()
 
         return await guard(request, act)
 
@@ -94,6 +109,10 @@ def _describe(member: Member) -> Json:
         "pages": asdict(load.pages),
         "page_size": info.page_size,
         "max_tokens": info.max_tokens,
+        "max_num_seqs": info.max_sequences,
+        "chunk_tokens": info.chunk_tokens,
+        "speed": load.speed._asdict(),
+        "tokens_computed": load.tokens_computed,
         "numerics": info.numerics,
         "kv_address": str(info.kv_address),
     }

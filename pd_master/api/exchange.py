@@ -62,7 +62,8 @@ class Exchange(Response):
         reply, question = await asyncio.to_thread(self._understand, data)
         if (grammar := question.sampling.grammar) is not None:
             question = question.with_grammar(await self._service.grammars.checked(grammar, question.names.grammar))
-        logs = await asyncio.to_thread(open_logs, question, self._service.tokenizer, self._service.context_tokens)
+        tokenizer, context_tokens = self._service.tokenizer, self._service.context_tokens
+        logs = await asyncio.to_thread(open_logs, question, tokenizer, context_tokens, self._trace.session_id)
         with self._service.answering(question, logs, self._trace) as deltas:
             if isinstance(reply, StreamedReply) and reply.request.stream:
                 await self._stream(reply, deltas, send)

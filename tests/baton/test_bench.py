@@ -6,9 +6,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import pytest
+from baton.bench.curves import Picture
 
 from baton import BatonError
-from baton.bench.curves import Picture
 from baton.bench.prompts import FORMS
 from baton.bench.sending import Round
 from baton.bench.subject import Timing

@@ -16,14 +16,14 @@ class Monkey:
         self._cluster, self._nodes = cluster, nodes
         self.veteran = nodes[-1]  # is never made to exit, so that a leak in a node has time to show
         self._random = random.Random(0)
-        self._faults = itertools.cycle([self._kill, self._freeze, self._drain, self._cut, self._stall])
+        self._faults = itertools.cycle([self._kill, self._freeze, self._drain, self._cut, self._stall, self._switch])
         self._mending = {}
         self.strikes = Counter()
 
     def rampage(self, seconds):
         """Returns when every node is well again."""
         end = time.monotonic() + seconds
-        while time.monotonic() < end or len(self.strikes) < 5:
+        while time.monotonic() < end or len(self.strikes) < 6:
             time.sleep(self._random.uniform(1, 3))
             fault = next(self._faults)
             victim = self._random.choice(eventually(lambda fault=fault: self._victims(fault)))
@@ -58,6 +58,15 @@ class Monkey:
             assert result.returncode == 0, result.stderr
         assert node.process.wait(PATIENCE_S) == 0
         node.start()
+
+    def _switch(self, node):
+        """To another role for a while, and back. A node that is slow on a busy machine may be dropped meanwhile."""
+        entry = eventually(lambda: node.entry)
+        other = self._random.choice([role for role in ("prefill", "decode", "unified") if role != entry["role"]])
+        for role in (other, entry["role"]):
+            arguments = "role", entry["id"], role, "--cluster-token=chaos"
+            eventually(lambda arguments=arguments: self._cluster.command(*arguments).returncode == 0)
+            self._wait_around_the_timeout()
 
     def _freeze(self, node):
         node.process.send_signal(signal.SIGSTOP)

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 
 from tests.chaos.monkey import NODE_TIMEOUT_S, Monkey
-from tests.chaos.workload import Clients, request
+from tests.chaos.workload import Clients, answer
 from tests.support.deployment import eventually
 from tests.support.wired import WiredNode
 
@@ -22,9 +22,10 @@ class Outcome:
 
 
 def run_trial(cluster, reference, seconds, distinct_requests):
-    expected = list(reference.background.map(lambda seed: reference.choices(**request(seed)), range(distinct_requests)))
+    expected = list(reference.background.map(lambda seed: answer(reference, seed), range(distinct_requests)))
     with ExitStack() as stack:
-        master = cluster.master(f"--node-timeout={NODE_TIMEOUT_S}", "--handoff-timeout=3", "--cluster-token=chaos")
+        timeouts = f"--node-timeout={NODE_TIMEOUT_S}", "--handoff-timeout=3"
+        master = cluster.master(*timeouts, "--local-prefill=auto", "--cluster-token=chaos")
         flags = "--kv-tokens=2048", "--cluster-token=chaos"  # so small that streams are pre-empted
         nodes = [stack.enter_context(WiredNode(cluster, *node, *flags)) for node in _NODES]
         cluster.wait_for_nodes(len(nodes))
@@ -46,9 +47,10 @@ def run_trial(cluster, reference, seconds, distinct_requests):
             pss_bytes.append([process.memory_full_info().pss for process in processes()])
 
     counters = "kv_transfers", "kv_transfer_failures", "failovers", "moves", "preemptions", "local_prefills"
+    counters += "cached_tokens", "role_switches"
     counts = {name: int(cluster.metric(f"{name}_total")) for name in counters}
     print(f"{len(clients.answered)} requests, of which none failed or differed\n{dict(monkey.strikes)}\n{counts}")
-    assert min(counts["kv_transfers"], counts["failovers"]) > 0
+    assert min(counts["kv_transfers"], counts["failovers"], counts["cached_tokens"], counts["role_switches"]) > 0
     return Outcome(len(clients.answered), counts["moves"], pss_bytes)
 
 

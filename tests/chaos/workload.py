@@ -22,8 +22,16 @@ def request(seed):
         {"stream": True},
     ]
     chosen = {name: value for option in options if chance.random() < 0.35 for name, value in option.items()}
-    prompt = random_prompt(chance.randint(1, 400), seed)
-    return {"prompt": prompt, "seed": seed, "max_tokens": chance.randint(1, 200), **chosen}
+    shared = random_prompt(300, seed=chance.randrange(3))[: chance.choice([0, 0, 64, 150, 300])]
+    prompt = shared + random_prompt(chance.randint(1, 400 - len(shared)), seed + 3)
+    return {"prompt": prompt, "seed": seed, "max_tokens": chance.randint(1, 200), "cache_salt": "", **chosen}
+
+
+def answer(cluster, seed):
+    """But for how much was cached, which does depend on the cluster."""
+    choices, usage = cluster.choices(**request(seed))
+    assert 0 <= usage.pop("prompt_tokens_details")["cached_tokens"] < usage["prompt_tokens"]
+    return choices, usage
 
 
 class Clients:
@@ -45,7 +53,7 @@ class Clients:
         while not self._done.is_set():
             seed = next(self._turns) % len(self._expected)
             try:
-                if self._cluster.choices(**request(seed)) != self._expected[seed]:
+                if answer(self._cluster, seed) != self._expected[seed]:
                     self.problems.append(f"request {seed} differs")
             except Exception as error:
                 self.problems.append(f"request {seed} failed: {error!r}")

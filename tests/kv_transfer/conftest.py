@@ -36,7 +36,7 @@ class End:
         }
         self.pool = Pool(stores, self.page_size)
         self.space.copy = self.pool.copy
-        self.leases = Leases(MANIFEST, self.pool, self.space.allocate, self.reports.append)
+        self.leases = Leases(MANIFEST, self.pool, self.space.pages.index, self.space.allocate, self.reports.append)
 
     def filled(self, length):
         table, noise = self.space.allocate(length), np.random.default_rng(length).bytes
@@ -60,8 +60,11 @@ def target():
 
 @pytest.fixture
 def request_for():
-    def request(*lengths, log=0, stem_tokens=0):
-        prefixes = (Prefix(choice, length, prefix_hash(range(length), "")) for choice, length in enumerate(lengths))
-        return Reserve(Contents(Attempt("m", log, 0), tuple(prefixes), stem_tokens), MANIFEST)
+    def request(*lengths, log=0, stem_tokens=0, salt=None):
+        salt = str(log) if salt is None else salt
+        prefixes = (Prefix(choice, length, prefix_hash(range(length), salt)) for choice, length in enumerate(lengths))
+        return Reserve(
+            Contents(Attempt("m", log, 0), tuple(prefixes), stem_tokens), MANIFEST, tuple(range(lengths[0])), salt
+        )
 
     return request

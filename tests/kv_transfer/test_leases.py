@@ -87,10 +87,34 @@ def test_choices_that_have_parted_send_and_hold_their_stem_once(source, target, 
 
     grant = target.leases.reserve("x", request)
     assert (grant.shared_tokens, target.space.pages.held) == (32, 2 + 3)
-    assert send(target, "x", request, list(cargo.chunks(grant.shared_tokens))).outcome == "committed"
+    assert send(target, "x", request, list(cargo.chunks(grant))).outcome == "committed"
     lease = target.leases.claim(request.contents.attempt)
     assert [target.chunks(table, length) for table, length in zip(lease.tables, lengths, strict=True)] == expected
     assert lease.received_bytes == (40 + 13 + 6) * request.manifest.position_bytes + 3 * 60
+
+
+@pytest.mark.parametrize(("length", "salt", "sent"), [(32, "a", 0), (45, "a", 13), (20, "a", 4), (45, "b", 45)])
+def test_only_what_the_receiver_lacks_is_sent(length, salt, sent, source, target, request_for):
+    table = source.filled(45)
+    target.leases.reserve("first", first := request_for(40, salt="a"))
+    send(target, "first", first, source.chunks(table, 40))
+    target.leases.release(first.contents.attempt)
+
+    cargo = Cargo(request := request_for(length, log=1, salt=salt), source.pool, [table])
+    chunks = cargo.chunks(target.leases.reserve("second", request))
+    assert next(chunks) is None, "even with nothing to send, the commit waits for the sender's own work"
+    cargo.offer(length)
+    assert send(target, "second", request, list(chunks)).outcome == "committed"
+    lease = target.leases.claim(request.contents.attempt)
+    assert target.chunks(lease.tables[0], length) == source.chunks(table, length)
+    assert lease.received_bytes == sent * request.manifest.position_bytes + 60
+
+
+def test_kv_that_fails_its_commit_or_its_own_hash_never_enters_the_cache(target, request_for, chunks):
+    target.leases.reserve("x", request := request_for(20))
+    send(target, "x", request, [memoryview(bytes(len(chunk))) for chunk in chunks], chunks)
+    assert target.leases.reserve("y", replace(request, token_ids=(1,) * 20)).outcome == "refused"
+    assert target.space.pages.free == target.pages
 
 
 def test_choices_get_room_all_together_or_not_at_all(target, request_for):

@@ -1,55 +1,12 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from common.messages import Attempt, Choice, Continue, Failed, Token
-from common.sampling import Sampling
+from common.messages import Attempt, Failed, Token, Urgency
 from model_engine.cache.block_table import CacheSpace
 from model_engine.scheduler import Scheduler
-from model_engine.sequence import Sequence
+from tests.support.toy_model import ToyModel, next_token, sequence
 
 STOP = 0
-
-
-def sequence(number, prompt_tokens, new_tokens, answers=((),), **options):
-    prompt = tuple(1000 * number + position + 1 for position in range(prompt_tokens))
-    choices = tuple(Choice(choice, tuple(answer)) for choice, answer in enumerate(answers))
-    return Sequence.of(
-        Continue(Attempt("m", number, 0), prompt, prompt_tokens + new_tokens, Sampling(), choices, **options)
-    )
-
-
-def next_token(token_ids, choice):
-    return hash((choice, *token_ids)) % 29
-
-
-class ToyModel:
-    """Its KV is the token itself, and its slot the tokens so far. A wrong page or slot changes what it samples."""
-
-    def __init__(self, scheduler):
-        self.scheduler = scheduler
-        self.memory, self.slots = {}, {}
-        scheduler.space.copy = self.copy
-
-    def step(self):
-        plan, tokens = self.scheduler.plan(), []
-        for span in plan:
-            new = span.sequence.token_ids[span.start : span.stop]
-            self.memory |= {self.cell(span.table, at): token_id for at, token_id in enumerate(new, span.start)}
-            self.slots[span.table.slot] = (self.slots[span.table.slot] if span.start else []) + new
-        for span in plan:
-            stored = [self.memory[self.cell(span.table, position)] for position in range(span.stop)]
-            assert stored == self.slots[span.table.slot]
-            tokens += [Token(s.attempt, span.stop, next_token(stored, s.choice), s.choice) for s in span.drawers]
-        self.scheduler.commit(plan, tokens)
-        return plan, tokens
-
-    def copy(self, source, target, positions):
-        self.memory |= {self.cell(target, at): self.memory[self.cell(source, at)] for at in positions}
-        self.slots[target.slot] = self.slots[source.slot]
-
-    def cell(self, table, position):
-        index, offset = divmod(position, self.scheduler.space.page_size)
-        return table.pages[index], offset
 
 
 @settings(max_examples=400)
@@ -58,6 +15,8 @@ class ToyModel:
     spare_pages=st.integers(0, 12),
     slots=st.integers(1, 6),
     chunk_tokens=st.integers(1, 20),
+    slotted=st.booleans(),
+    shared_tokens=st.integers(0, 25),
     requests=st.lists(
         st.tuples(
             st.integers(1, 25),
@@ -70,9 +29,11 @@ class ToyModel:
         max_size=10,
     ),
 )
-def test_every_log_gets_its_own_tokens_once_and_nothing_leaks(page_size, spare_pages, slots, chunk_tokens, requests):
+def test_every_log_gets_its_own_tokens_once_and_nothing_leaks(
+    page_size, spare_pages, slots, chunk_tokens, slotted, shared_tokens, requests
+):
     longest = max(prompt + new for prompt, new, *_ in requests)
-    space = CacheSpace(-(-longest // page_size) + spare_pages, page_size, slots)
+    space = CacheSpace(-(-longest // page_size) + spare_pages, page_size, slots, slotted=slotted)
     model = ToyModel(scheduler := Scheduler(space, chunk_tokens))
     logs, aborted = {}, set()
 
@@ -80,7 +41,9 @@ def test_every_log_gets_its_own_tokens_once_and_nothing_leaks(page_size, spare_p
         for number, (prompt_tokens, new_tokens, answers, arrival, patience) in enumerate(requests):
             if now == arrival:
                 begun = [answer[: new_tokens - 1] for answer in answers]
-                leader = sequence(number, prompt_tokens, new_tokens, begun, stop_ids={STOP})
+                begins = range(1, 1 + min(shared_tokens, prompt_tokens))
+                urgency = Urgency(priority=number % 3)
+                leader = sequence(number, prompt_tokens, new_tokens, begun, begins, stop_ids={STOP}, urgency=urgency)
                 logs |= {(number, member.choice): list(member.token_ids) for member in (leader, *leader.followers)}
                 scheduler.add(leader)
             if patience is not None and now == arrival + patience:
@@ -135,7 +98,7 @@ def test_a_long_prompt_is_read_in_chunks_beside_a_running_stream():
 def test_a_full_pool_is_relieved_by_reclaiming_first_and_then_by_preempting_the_youngest():
     scheduler = Scheduler(CacheSpace(5, 4, 4), chunk_tokens=10)
     model, old, young = ToyModel(scheduler), sequence(0, 4, 16), sequence(1, 4, 16)
-    leases = [scheduler.allocate(8)]
+    leases = [scheduler.allocate(8, [])]
     scheduler.reclaim = lambda: bool(leases) and not leases.pop().release()
     scheduler.add(old)
     scheduler.add(young)
@@ -145,13 +108,13 @@ def test_a_full_pool_is_relieved_by_reclaiming_first_and_then_by_preempting_the_
     while not scheduler.preemptions:
         model.step()
     assert (scheduler.running, list(scheduler.waiting), young.computed) == ([old], [young], 0)
-    assert scheduler.allocate(1) is None, "a newcomer must not pass a pre-empted sequence"
+    assert scheduler.allocate(1, []) is None, "a newcomer must not pass a pre-empted sequence"
 
 
 def test_a_sequence_that_brings_its_kv_computes_only_the_rest():
     scheduler = Scheduler(CacheSpace(10, 4, 4), chunk_tokens=10)
     arrived = sequence(0, 21, 5)
-    arrived.table, arrived.computed = scheduler.allocate(21), 20
+    arrived.table, arrived.computed = scheduler.allocate(21, []), 20
     scheduler.add(arrived)
     assert [(span.start, span.stop) for span in scheduler.plan()] == [(20, 21)]
 

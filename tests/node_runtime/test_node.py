@@ -1,6 +1,7 @@
 """The step loop, run by the test, with a master that only collects reports."""
 
 import threading
+import time
 
 import pytest
 
@@ -38,7 +39,7 @@ def may_compile(monkeypatch):
 def node(tiny_model, cache_dir, may_compile):
     checkpoint = Checkpoint(ModelSettings(str(tiny_model)))
     settings = NodeSettings(kv_tokens=1024, threads=1, chunk_tokens=1000, cache_dir=cache_dir)
-    role = Role(Workplace(load_engine(checkpoint, settings), Inbox(), Outbox(), create_sender=None))
+    role = Role("unified", Workplace(load_engine(checkpoint, settings), Inbox(), Outbox(), None, time.monotonic), [])
     node = Node(role, grammars.grammar_vocabulary(checkpoint, checkpoint.load_tokenizer()))
     node.reports = []
     node.outbox.attach("m", node.reports.append)
@@ -97,5 +98,5 @@ def test_an_id_outside_the_vocabulary_reaches_no_kernel(options, node):
 def test_one_long_steps_scores_come_in_order_in_several_reports(node):
     node.obey(Continue(PLAIN, (1,) * 200, 200, Sampling(top_logprobs=1), score_from=10))
     assert [(part.position, len(part.scores)) for part in run(node, PromptScores)] == [(10, 64), (74, 64), (138, 62)]
-    assert max(len(report.events) for report in node.reports) == 1
+    assert max(sum(isinstance(each, PromptScores) for each in report.events) for report in node.reports) == 1
     assert node.load_for("m").pages.held == 0

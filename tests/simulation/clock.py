@@ -1,26 +1,14 @@
 """Virtual time, and the one source of chance."""
 
-import heapq
-import itertools
 import random
 
+from baton.plan import clock
 
-class Clock:
+
+class Clock(clock.Clock):
     def __init__(self, seed):
+        super().__init__()
         self.random = random.Random(seed)
-        self.now = 0.0
-        self._events = []
-        self._order = itertools.count()
-
-    def at(self, time, action, *arguments):
-        heapq.heappush(self._events, (time, next(self._order), action, arguments))
-
-    def after(self, delay_s, action, *arguments):
-        self.at(self.now + delay_s, action, *arguments)
-
-    def every(self, interval_s, action):
-        """Until the action returns False."""
-        self.after(interval_s, lambda: action() is False or self.every(interval_s, action))
 
     def latency(self):
         """Mostly much less than a step, and now and then many steps."""
@@ -28,12 +16,6 @@ class Clock:
 
     def chance(self, probability):
         return self.random.random() < probability
-
-    def run_until(self, time):
-        while self._events and self._events[0][0] <= time:
-            self.now, _, action, arguments = heapq.heappop(self._events)
-            action(*arguments)
-        self.now = time
 
 
 class Pipe:

@@ -34,6 +34,10 @@ class Link:
             if not silently:
                 self._clock.after(self._clock.latency(), lambda: self._member and self.master.leave(self._member))
 
+    def check_index(self):
+        if self._attached and not self._up.broken:
+            assert self._member.cached == set(self.machine.space.pages.index), "the master's index is wrong at rest"
+
     def _register(self, load):
         self._member = Member(self.machine.info, load, self._clock.now)
         self._down.send(self._welcome)

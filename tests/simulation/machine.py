@@ -1,52 +1,52 @@
 """A real node around a toy engine. The clock runs its step loop."""
 
+from dataclasses import replace
 from functools import partial
 
+from baton.duties import DUTIES
+from baton.plan.machine import WakingInbox
 from common.messages import Address, Fingerprint, NodeInfo
-from decode_node.role import DecodeRole
 from model_engine.cache.block_table import CacheSpace
 from model_engine.engine import Engine
 from model_engine.scheduler import Scheduler
-from node_runtime.inbox import Inbox
+from model_engine.speedometer import Speedometer
 from node_runtime.node import Node
 from node_runtime.outbox import Outbox
 from node_runtime.role import Role
 from node_runtime.workplace import Workplace
-from prefill_node.role import PrefillRole
 from tests.simulation.toy import VOCAB_SIZE, Toy
 from tests.simulation.transfer import Transfer
 
 FINGERPRINT = Fingerprint("config", "tokenizer", "weights", "precision")
-ROLES = {"prefill": PrefillRole, "decode": DecodeRole, "unified": Role}
-
-
-class _WakingInbox(Inbox):
-    def __init__(self, wake):
-        super().__init__()
-        self._wake = wake
-
-    def post(self, task):
-        super().post(task)
-        self._wake()
+ROLES = "prefill", "decode", "unified"
 
 
 class Machine:
     def __init__(self, world, role, number, capacity_tokens):
         self._world, self._clock, chance = world, world.clock, world.clock.random
         page_size, slots = chance.randint(1, 8), chance.randint(1, 8)
-        self.space = CacheSpace(-(-capacity_tokens // page_size), page_size, slots)
+        pages, caching, chunk_tokens = -(-capacity_tokens // page_size), self._clock.chance(0.9), chance.randint(2, 12)
+        self.space = CacheSpace(pages, page_size, slots, caching=caching, slotted=world.recurrent)
         toy, max_tokens = Toy(self.space), self.space.capacity_tokens
-        engine = Engine(Scheduler(self.space, chance.randint(2, 12)), toy, toy, FINGERPRINT, "", VOCAB_SIZE, max_tokens)
-        workplace = Workplace(engine, _WakingInbox(self._wake), Outbox(), partial(Transfer, world, self))
-        self.node = Node(ROLES[role](workplace), None)
+        speedometer = Speedometer.from_trials(0.02, 10, 0.04)
+        engine = Engine(
+            Scheduler(self.space, chunk_tokens), toy, toy, speedometer, FINGERPRINT, "", VOCAB_SIZE, max_tokens
+        )
+        create_sender = partial(Transfer, world, self)
+        self.workplace = Workplace(engine, WakingInbox(self._wake), Outbox(), create_sender, lambda: self._clock.now)
+        self.node = Node(Role(role, self.workplace, DUTIES), None)
         self.post = self.node.inbox.post
         address = Address("sim", number)
-        self.info = NodeInfo(
-            f"{role}-{number}", role, "", 0, FINGERPRINT, "", page_size, max_tokens, slots, (), address
+        self._info = NodeInfo(
+            f"{role}-{number}", role, "", 0, FINGERPRINT, "", page_size, max_tokens, slots, (), address, chunk_tokens
         )
         self.alive, self.frozen_until = True, 0.0
         self._step_s = chance.uniform(0.005, 0.04)
         self._awake = False
+
+    @property
+    def info(self):
+        return replace(self._info, role=self.node.role.name)
 
     def _wake(self):
         if not self._awake:

@@ -111,4 +111,5 @@ class Master:
         for member in self.dispatcher.registry:
             assert not member.assigned
             assert not member.incoming
+            assert not member.unacknowledged_s
             assert not member.load.draining, f"{member.info.id} never finished draining"

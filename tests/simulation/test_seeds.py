@@ -6,20 +6,26 @@ from collections import Counter
 import pytest
 
 from kv_transfer.cargo import Cargo
+from model_engine.cache.prefix_index import PrefixIndex
 from pd_master.generation import Generation
 from tests.simulation.world import SeedFailed, simulate
 
 
 def test_a_thousand_seeds_keep_every_invariant_and_meet_every_kind_of_trouble():
     tally = sum(map(simulate, range(1000)), Counter())
-    for kind in ("Transferred", "FailedOver", "Moved", "HandoffBroke", "preemptions", "drains", "no_node_available"):
+    troubles = "FailedOver", "Moved", "HandoffBroke", "preemptions", "drains", "no_node_available", "Switched"
+    for kind in ("Transferred", "PrefilledLocally", "cached tokens", "tokens not sent", *troubles):
         assert tally[kind] > 10, tally
 
 
 @pytest.mark.parametrize(
     ("owner", "method", "bug"),
-    [(Generation, "new_attempt", lambda self: self.attempt), (Cargo, "release", lambda self: None)],
-    ids=["attempts do not count up", "a sender keeps its pages"],
+    [
+        (Generation, "new_attempt", lambda self: self.attempt),
+        (Cargo, "release", lambda self: None),
+        (PrefixIndex, "evict", lambda self: self.unused.popitem(last=False)[0]),
+    ],
+    ids=["attempts do not count up", "a sender keeps its pages", "an evicted page is still found"],
 )
 def test_a_planted_bug_is_found_and_its_seed_named(owner, method, bug, monkeypatch):
     monkeypatch.setattr(owner, method, bug)

@@ -1,4 +1,4 @@
-"""A model whose state is a running hash, in pages and in a slot. One wrong cell changes the next token."""
+"""A model whose state is a running hash, in pages and perhaps in a slot. One wrong cell changes the next token."""
 
 from array import array
 
@@ -28,9 +28,9 @@ def true_answer(prompt, choice, max_length):
 class Toy:
     """Stands in for both the pool and the runner."""
 
-    stores = (StateSpec("kv", "pages", (1,), "uint32"), StateSpec("recurrent", "slot", (1,), "uint32"))
-
     def __init__(self, space):
+        self._recurrent = space.slotted
+        self.stores = [StateSpec(kind, kind, (1,), "uint32") for kind in ("pages", "slot")[: 1 + space.slotted]]
         self.page_size = space.page_size
         self._cells, self._slots = [0] * space.capacity_tokens, [0] * space.slots.total
         space.copy = self.copy
@@ -38,7 +38,7 @@ class Toy:
     def execute(self, plan, on_progress):
         results = []
         for span in plan:
-            sequence, state = span.sequence, self._slots[span.table.slot] if span.start else 0
+            sequence, state = span.sequence, self._state_before(span) if span.start else 0
             for position in range(span.start, span.stop):
                 self._cells[self._cell(span.table, position)] = state = absorb(state, sequence.token_ids[position])
             self._slots[span.table.slot] = state
@@ -69,6 +69,9 @@ class Toy:
         span = positions.start, positions.stop
         self.write_positions(target, *span, self.read_positions(source, *span))
         self._slots[target.slot] = self._slots[source.slot]
+
+    def _state_before(self, span):
+        return self._slots[span.table.slot] if self._recurrent else self._cells[self._cell(span.table, span.start - 1)]
 
     def _states(self, table, start, stop):
         return [self._cells[self._cell(table, position)] for position in range(start, stop)]

@@ -12,7 +12,7 @@ class Transfer:
         self._world, self._clock, self._source = world, world.clock, source
         self._cargo, self._timeout_s, self._notify = cargo, timeout_s, notify
         self._target = world.machines[address.port]
-        self._leases = self._target.node.role.arrivals.leases
+        self._leases = self._target.workplace.leases
         self._lease_id = str(self._clock.random.random())
         self._steps = self._transfer()
         self._turns = 0  # so that a call's answer and its timeout cannot both count
@@ -69,7 +69,8 @@ class Transfer:
         if grant.outcome != "granted":
             return grant.outcome
         self._notify("granted")
-        for chunk in self._cargo.chunks(grant.shared_tokens):
+        self._world.tally["tokens not sent"] += grant.held_tokens
+        for chunk in self._cargo.chunks(grant):
             if self._cargo.released:
                 return None
             if chunk is None:

@@ -8,13 +8,13 @@ from collections import Counter
 
 from common.messages import Drain
 from common.sampling import Sampling
-from common.settings import HandoffMode, MasterSettings, SelectorName
+from common.settings import HandoffMode, LocalPrefill, MasterSettings, SelectorName
 from pd_master.token_log import TokenLog
 from tests.simulation.clock import Clock
 from tests.simulation.link import TIMEOUT_S, Link
 from tests.simulation.machine import ROLES, Machine
 from tests.simulation.master import Master
-from tests.simulation.toy import NOT_FINITE, STOP
+from tests.simulation.toy import NOT_FINITE, STOP, true_answer
 
 _STORM_S, _PATIENCE_S = 1.5, 120.0
 _LONGEST_LOG = 40
@@ -36,10 +36,16 @@ class World:
     def __init__(self, seed):
         self.clock, self.tally = Clock(seed), Counter()
         self._chance = chance = self.clock.random
-        self._gentle = self.clock.chance(0.2)  # only drains, which must cost nothing
+        self._gentle = self.clock.chance(0.2)  # only drains and switches, which must cost nothing
+        self.recurrent = self.clock.chance(0.3)
+        self._said = [()]  # logs with which later prompts may begin
         self._settings = MasterSettings(
             handoff=chance.choice(list(HandoffMode)),
             selector=chance.choice(list(SelectorName)),
+            local_prefill=chance.choice(list(LocalPrefill)),
+            auto_balance=self.clock.chance(0.3),
+            ttft_slo=chance.choice([0.05, 0.3, 10]),
+            itl_slo=chance.choice([0.03, 0.3]),
             node_timeout=TIMEOUT_S,
             handoff_timeout=0.8,
             failover_timeout=chance.choice([0.3, 60]),
@@ -47,15 +53,15 @@ class World:
         self.machines, self.transfers, self._masters, self._links = [], [], [], []
         for _ in range(chance.choice([1, 1, 2])):
             self._start_master()
-        for role in ["prefill", "decode", *chance.choices(list(ROLES), k=chance.randint(0, 2))]:
+        for role in ["prefill", "decode", *chance.choices(ROLES, k=chance.randint(0, 2))]:
             self._start_machine(role)
 
     def run(self):
         chance = self._chance
         for _ in range(chance.randint(1, 10)):
             self.clock.at(chance.uniform(0, _STORM_S), self._ask)
-        faults = [self.kill, self._freeze, self._cut, self._cut, self._drain, self._drain, self._kill_master]
-        for fault in chance.choices([self._drain] if self._gentle else faults, k=chance.randint(0, 6)):
+        gentle, harsh = [self._drain, self._switch], [self.kill, self._freeze, self._cut, self._cut, self._kill_master]
+        for fault in chance.choices(gentle if self._gentle else 2 * gentle + harsh, k=chance.randint(0, 7)):
             self.clock.at(chance.uniform(0.1, _STORM_S), self._strike, fault)
 
         self.clock.run_until(_STORM_S)
@@ -67,6 +73,9 @@ class World:
             if process.alive:
                 process.check_is_empty()
         assert not (self._gentle and self.tally["FailedOver"]), "a drain lost a node's work"
+        for link in self._links:
+            link.check_index()
+        self.tally["cached tokens"] += sum(each.cached_tokens for master in self._masters for each in master.clients)
         self.tally["preemptions"] += sum(machine.node.role.scheduler.preemptions for machine in self.machines)
         return self.tally
 
@@ -102,13 +111,18 @@ class World:
 
     def _ask(self):
         chance, clock = self._chance, self.clock
-        prompt = (*chance.choices(range(1, 29), k=chance.randint(0, 19)), NOT_FINITE if clock.chance(0.03) else 1)
+        begun = chance.choice(self._said)[: chance.randint(0, 30)]
+        prompt = (*begun, *chance.choices(range(1, 29), k=20))[: chance.randint(1, 20)]
+        prompt = (*prompt[:-1], NOT_FINITE) if clock.chance(0.03) else prompt
+        self._said.append((*prompt, *true_answer(prompt, 0, _LONGEST_LOG)))
         scored = len(prompt) > 1 and clock.chance(0.15)
         log = TokenLog(
             prompt,
             len(prompt) + chance.randint(not scored, 20),
             Sampling(),
             frozenset({STOP}),
+            cache_salt=chance.choice(["", "", "", "other"]),
+            priority=chance.choice([0, 0, -1, 1]),
             open_ended=clock.chance(0.3),
             unscored=range(1, len(prompt)) if scored else range(0),
             choices=chance.choice([1, 1, 2, 4]),
@@ -138,6 +152,11 @@ class World:
     def _drain(self, machine):
         if machine.node.outbox.masters and not any(link.machine is machine and link.joining for link in self._links):
             machine.post(lambda: machine.node.obey(Drain()))
+
+    def _switch(self, machine):
+        master = self._chance.choice([master for master in self._masters if master.alive])
+        for member in [member for member in master.dispatcher.registry if member.info.id == machine.info.id]:
+            master.do(master.dispatcher.switch, member, self._chance.choice(ROLES))
 
     def _kill_master(self, _):
         master = self._chance.choice([master for master in self._masters if master.alive])

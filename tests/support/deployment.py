@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import secrets
 import signal
 import socket
 import ssl
@@ -22,6 +23,7 @@ from prometheus_client.parser import text_string_to_metric_families
 BATON = str(Path(sys.executable).with_name("baton"))
 UNHURRIED = sys.executable, "-P", str(Path(__file__).with_name("unhurried.py"))
 PATIENCE_S = 180  # only ever reached by a test that is failing
+_HAND_OFF = "--local-prefill=never"  # unless a test's own flags say otherwise
 
 
 def eventually(condition):
@@ -146,13 +148,13 @@ class Deployment:
 
     def serve(self, *flags, **options):
         """With one thread for each node, since threads that share a core with other tests wait for each other."""
-        process = self.run("serve", self.model, f"--port={self.port}", "--threads=1", *flags, **options)
+        process = self.run("serve", self.model, f"--port={self.port}", "--threads=1", _HAND_OFF, *flags, **options)
         eventually(lambda: "curl" in process.log or process.poll() is not None)
         assert process.poll() is None, process.log
         return self
 
     def master(self, *flags):
-        return self.run("master", self.model, f"--port={self.port}", *flags)
+        return self.run("master", self.model, f"--port={self.port}", _HAND_OFF, *flags)
 
     def node(self, role, *flags, master=None, model=None, unhurried=False):
         arguments = role, model or self.model, f"--master={master or self.url}", "--threads=1", *flags
@@ -250,7 +252,9 @@ class Deployment:
 
 
 def _body(prompt, options):
-    return {"prompt": prompt, "seed": 7, "max_tokens": 24, "ignore_eos": True, "return_token_ids": True, **options}
+    """With a fresh salt, so that the whole prompt is computed and handed off, whatever was asked before."""
+    defaults = {"seed": 7, "max_tokens": 24, "ignore_eos": True, "return_token_ids": True}
+    return {"prompt": prompt, **defaults, "cache_salt": secrets.token_hex(8), **options}
 
 
 class Metrics:

@@ -1,5 +1,8 @@
 """Engines inside the test's own process."""
 
+import secrets
+from dataclasses import replace
+
 import numpy as np
 
 from common.checkpoint import Checkpoint
@@ -27,16 +30,16 @@ class Probe:
 
         self.backend.sample = record
 
-    def generate(self, prompts, new_tokens):
+    def generate(self, prompts, new_tokens, cache_salt=None):
         """For each prompt, its token log and the logits of each new token. A prompt's index is its seed."""
         self._logits.clear()
         scheduler = self.engine.scheduler
-        sequences = [
-            Sequence.of(
-                Continue(Attempt("test", seed, 0), tuple(prompt), len(prompt) + new_tokens, Sampling(seed=seed))
-            )
+        orders = [
+            Continue(Attempt("test", seed, 0), tuple(prompt), len(prompt) + new_tokens, Sampling(seed=seed))
             for seed, prompt in enumerate(prompts)
         ]
+        salt = secrets.token_hex(8) if cache_salt is None else cache_salt
+        sequences = [Sequence.of(replace(order, cache_salt=salt)) for order in orders]
         for sequence in sequences:
             scheduler.add(sequence)
         while plan := scheduler.plan():

@@ -54,6 +54,7 @@ class SamplingOptions(Options):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     cache_salt: str = Field(default="", max_length=1024)
+    priority: int = Field(default=0, ge=-(2**31), lt=2**31)
 
     def continuing(
         self, prompts: list[Prompt], max_tokens: int | None, names: FieldNames, form: Form | None
@@ -84,6 +85,7 @@ class SamplingOptions(Options):
             stop_ids=frozenset(self.stop_token_ids),
             ignore_eos=self.ignore_eos,
             cache_salt=self.cache_salt,
+            priority=self.priority,
             skip_special_tokens=self.skip_special_tokens,
             names=names._replace(grammar=form.field) if form else names,
         )

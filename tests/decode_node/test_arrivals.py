@@ -7,13 +7,14 @@ import pytest
 from common.messages import Attempt, Choice, Continue
 from common.prefix_hash import prefix_hash
 from common.sampling import Sampling
-from kv_transfer.manifest import Manifest
+from decode_node.arrivals import Arrivals
 from kv_transfer.protocol import Contents, Prefix, Reserve
 from model_engine.cache.block_table import CacheSpace
 from model_engine.scheduler import Scheduler
 from model_engine.sequence import Sequence
-from node_runtime.arrivals import Arrivals
 from node_runtime.outbox import Outbox
+from node_runtime.role import Role
+from node_runtime.workplace import Workplace
 
 ATTEMPT, PROMPT = Attempt("m", 0, 0), (1, 2, 3, 4, 5)
 
@@ -24,15 +25,16 @@ def scheduler():
 
 
 @pytest.fixture
-def arrivals(scheduler):
-    engine = SimpleNamespace(scheduler=scheduler, pool=SimpleNamespace(page_size=2))
-    return Arrivals(SimpleNamespace(engine=engine, outbox=Outbox(), manifest=Manifest(None, ())))
+def role(scheduler):
+    engine = SimpleNamespace(scheduler=scheduler, pool=SimpleNamespace(page_size=2, stores=()), fingerprint=None)
+    return Role("decode", Workplace(engine, None, Outbox(), None, None), [Arrivals])
 
 
-def lease(arrivals, logs, attempt=ATTEMPT):
+def lease(role, logs):
+    leases = role.workplace.leases
     prefixes = tuple(Prefix(choice, len(log), prefix_hash(log, "")) for choice, log in logs.items())
-    arrivals.leases.reserve("x", Reserve(Contents(attempt, prefixes), arrivals.leases.manifest))
-    arrivals.leases.by_attempt[attempt].committed = True
+    leases.reserve("x", Reserve(Contents(ATTEMPT, prefixes), leases.manifest, logs[0], ""))
+    leases.by_attempt[ATTEMPT].committed = True
 
 
 @pytest.mark.parametrize(
@@ -49,15 +51,16 @@ def lease(arrivals, logs, attempt=ATTEMPT):
         ({0: PROMPT[:3]}, {0: ()}, {"score_from": 2}, {0: 0}),
     ],
 )
-def test_kv_serves_only_the_logs_that_it_begins(sent, answers, options, computed, arrivals, scheduler):
-    lease(arrivals, sent)
+def test_kv_serves_only_the_logs_that_it_begins(sent, answers, options, computed, role, scheduler):
+    lease(role, sent)
     choices = tuple(Choice(*choice) for choice in answers.items())
-    assert arrivals.resume(Sequence.of(Continue(ATTEMPT, PROMPT, 20, Sampling(), choices, **options)))
+    order = Continue(ATTEMPT, PROMPT, 20, Sampling(), choices, **options)
+    role.accept(order, Sequence.of(order))
     assert {choice: sequence.computed for choice, sequence in scheduler.sequences[ATTEMPT].items()} == computed
     scheduler.remove(ATTEMPT)
     assert scheduler.space.pages.held == 0
 
 
-def test_a_master_is_not_offered_the_room_that_anothers_transfer_holds(arrivals):
-    lease(arrivals, {0: PROMPT})
-    assert (arrivals.room_for("m"), arrivals.room_for("other")) == ((50, 8), (47, 7))
+def test_a_master_is_not_offered_the_room_that_anothers_transfer_holds(role):
+    lease(role, {0: PROMPT})
+    assert (role.room_for("m"), role.room_for("other")) == ((50, 8), (47, 7))

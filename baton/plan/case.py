@@ -1,0 +1,58 @@
+"""One question to the simulator, and the ways of dividing nodes that it may be about."""
+
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from baton.bench.workload import Request
+from baton.plan.profile import Profile
+from common.errors import SetupError
+from common.messages import RoleName
+from common.settings import RoutingSettings
+
+MAX_NODES = 1024
+
+
+class Split(NamedTuple):
+    prefill: int = 0
+    decode: int = 0
+    unified: int = 0
+    balanced: bool = False  # it only begins so
+
+    @classmethod
+    def parse(cls, text: str) -> "Split":
+        if match := re.fullmatch(r"([1-9][0-9]{0,3})(?:\+([1-9][0-9]{0,3}))?", text.replace(" ", "")):
+            split = cls(int(match[1]), int(match[2])) if match[2] else cls(unified=int(match[1]))
+            if split.nodes <= MAX_NODES:
+                return split
+        raise SetupError(
+            f"--split takes PREFILL+DECODE or a number of unified nodes, up to {MAX_NODES}, not {text!r:.50}."
+        )
+
+    @classmethod
+    def all_of(cls, nodes: int) -> list["Split"]:
+        return [cls(unified=nodes), *(cls(prefill, nodes - prefill) for prefill in range(1, nodes))]
+
+    @property
+    def nodes(self) -> int:
+        return self.prefill + self.decode + self.unified
+
+    @property
+    def roles(self) -> list[RoleName]:
+        counts: dict[RoleName, int] = {"prefill": self.prefill, "decode": self.decode, "unified": self.unified}
+        return [role for role, count in counts.items() for _ in range(count)]
+
+    def __str__(self) -> str:
+        if self.unified:
+            return f"{self.unified} unified"
+        return f"{self.nodes} auto-balanced" if self.balanced else f"{self.prefill}+{self.decode}"
+
+
+@dataclass(frozen=True)
+class Case:
+    split: Split
+    rate: float | None
+    requests: list[Request]
+    profile: Profile
+    routing: RoutingSettings
+    caching: bool = True

@@ -1,0 +1,92 @@
+"""A real node around a timed engine. The clock runs its step loop."""
+
+from collections.abc import Callable
+from typing import Any
+
+from baton.duties import DUTIES
+from baton.plan.clock import Clock
+from baton.plan.leap import Leap
+from baton.plan.profile import Profile
+from baton.plan.timed_engine import timed_engine
+from common.messages import Attempt, RoleName
+from node_runtime.inbox import Inbox
+from node_runtime.node import Node
+from node_runtime.outbox import Outbox
+from node_runtime.role import Role
+from node_runtime.workplace import Workplace
+
+LATENCY_S = 0.001  # of any message
+
+
+class WakingInbox(Inbox):
+    def __init__(self, wake: Callable[[], None]) -> None:
+        super().__init__()
+        self._wake = wake
+
+    def post(self, task: Callable[[], object]) -> None:
+        super().post(task)
+        self._wake()
+
+
+class Machine:
+    def __init__(
+        self,
+        clock: Clock,
+        profile: Profile,
+        role: RoleName,
+        create_sender: Callable[..., Any],
+        on_leap: Callable[[list[Attempt], Leap], None],
+        *,
+        caching: bool,
+    ) -> None:
+        self._clock = clock
+        self._speed = profile.speed
+        self._on_leap = on_leap
+        self._now = 0.0  # a step is run as it begins, so this is ahead of the clock until it has ended
+        self._leap: Leap | None = None
+        self._turns = 0  # so that only the latest wake-up counts
+        self._awake = False
+        self.workplace = Workplace(
+            timed_engine(profile, self._spend, caching=caching),
+            WakingInbox(self._wake),
+            Outbox(),
+            lambda *arguments: create_sender(self, *arguments),
+            lambda: self._now,
+        )
+        self.node = Node(Role(role, self.workplace, DUTIES), None)
+        self.post = self.workplace.inbox.post
+
+    def send(self, action: Callable[..., object], *arguments: Any) -> None:
+        self._clock.at(max(self._now, self._clock.now) + LATENCY_S, action, *arguments)
+
+    def _spend(self, duration_s: float) -> None:
+        self._now += duration_s
+
+    def _wake(self) -> None:
+        if self._leap is not None:
+            self._leap.cut_short(self._clock.now)
+            self._sleep_until(max(self._leap.ends_at, self._clock.now))
+        elif not self._awake:
+            self._sleep_until(self._clock.now)
+
+    def _sleep_until(self, time: float) -> None:
+        self._awake, self._turns = True, self._turns + 1
+        self._clock.at(time, self._turn, self._turns)
+
+    def _turn(self, number: int) -> None:
+        if number != self._turns:
+            return
+        scheduler, self._now = self.workplace.engine.scheduler, self._clock.now
+        if self._leap is not None:
+            self._leap.take(scheduler)
+            self.send(self._on_leap, [stream.attempt for stream in scheduler.running], self._leap)
+            self._leap = None
+        self.workplace.inbox.run_pending(wait=False)
+        if leap := Leap.ahead_of(scheduler, self._speed, self._now):
+            self.node.report()
+            self._leap = leap
+            self._sleep_until(leap.ends_at)
+        elif self.node.step():
+            self._sleep_until(self._now)
+        else:
+            self._awake = False

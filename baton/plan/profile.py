@@ -1,0 +1,65 @@
+"""A speed profile: what one node can hold, and how long its steps take. Users keep it as JSON."""
+
+from pathlib import Path
+from typing import Annotated, Any, Final, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from baton.terminal.files import name_of, parse_object, read_text
+from common.errors import SetupError
+from common.settings import NodeSettings
+from common.speed import Speed
+
+FORMAT_VERSION: Final = 1
+
+_Seconds = Annotated[float, Field(gt=0, le=1e4)]
+_ExtraSeconds = Annotated[float, Field(ge=0, le=1e4)]
+_MAX_PAGES = 5_000_000
+
+
+class Profile(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    version: Literal[1]
+    baton_version: str = ""
+    time: str = ""
+    description: str = ""
+
+    step_s: _Seconds
+    prompt_token_s: _Seconds
+    stream_s: _Seconds
+    prompt_pair_s: _ExtraSeconds = 0.0
+    stream_position_s: _ExtraSeconds = 0.0
+    transfer_token_s: _ExtraSeconds = 0.0
+
+    kv_tokens: int = Field(ge=2)
+    page_size: int = Field(default=NodeSettings.page_size, ge=1, le=4096)
+    max_num_seqs: int = Field(default=NodeSettings.max_num_seqs, ge=1, le=65536)
+    chunk_tokens: int = Field(default=NodeSettings.chunk_tokens, ge=1)
+
+    @property
+    def speed(self) -> Speed:
+        return Speed(*(getattr(self, name) for name in Speed._fields))
+
+    @property
+    def pages(self) -> int:
+        return -(-self.kv_tokens // self.page_size)
+
+
+def read_profile(path: Path) -> Profile:
+    try:
+        return _checked(parse_object(read_text(path)))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise SetupError(f"Cannot use {name_of(path)}: {problem['loc'][0]}: {problem['msg']}.") from error
+    except ValueError as error:
+        raise SetupError(f"Cannot use {name_of(path)}: {error}.") from error
+
+
+def _checked(fields: dict[str, Any]) -> Profile:
+    if isinstance(version := fields.get("version"), int) and version > FORMAT_VERSION:
+        raise ValueError(f"it has version {version}, which needs a newer Baton")
+    profile = Profile.model_validate(fields)
+    if profile.pages > _MAX_PAGES:
+        raise ValueError(f"kv_tokens makes more than {_MAX_PAGES:,} pages; raise page_size")
+    return profile

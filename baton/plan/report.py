@@ -1,0 +1,97 @@
+"""The outcomes, as tables, curves and advice."""
+
+from collections.abc import Callable, Iterator
+from itertools import groupby
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from baton.bench.table import GOOD_ENOUGH
+from baton.plan.simulation import Outcome
+from baton.plan.survey import best_of
+from baton.terminal.charts import Chart, Row
+from baton.terminal.text import duration
+from common.latency import Limits
+
+FORMAT_VERSION = 1
+
+_PANELS: dict[str, Callable[[Row], float | None]] = {
+    "Goodput, requests a second": lambda outcome: outcome["goodput"],
+    "Within limits, %": lambda outcome: 100 * outcome["good_share"],
+    "First token p90, s": lambda outcome: outcome["ttft_s"] and outcome["ttft_s"]["p90"],
+    "Longest gaps p90, s": lambda outcome: outcome["tail_gap_s"] and outcome["tail_gap_s"]["p90"],
+}
+_HEADS = (
+    "Within\nlimits",
+    "Goodput\na second",
+    "First\ntoken\np50",
+    "First\ntoken\np90",
+    "Longest\ngaps\np90",
+    "Cached",
+    "Busiest\nnode",
+)
+
+
+def chart_of(outcomes: list[Outcome]) -> Chart:
+    """A curve has the first outcome of each split, so it is all of one load."""
+    points: dict[tuple[str, int], Outcome] = {}
+    for outcome in [outcome for outcome in outcomes if not outcome["balanced"]]:
+        points.setdefault((_cluster(outcome), outcome["prefill"]), outcome)
+    return Chart([(*place, outcome) for place, outcome in points.items()], "Prefill nodes (0 is unified)", _PANELS)
+
+
+def print_tables(console: Console, outcomes: list[Outcome]) -> None:
+    for (cluster, stretch), group in groupby(outcomes, lambda outcome: (_cluster(outcome), outcome["stretch"])):
+        rows = list(group)
+        title = f"{cluster}, {'the busiest' if stretch else 'all'} {rows[0]['requests']:,} requests"
+        heads = (Column(head, justify="right") for head in _HEADS)
+        table = Table(Column("Split", no_wrap=True), *heads, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+        for outcome in rows:
+            table.add_row(*_cells(outcome))
+        console.print(title, style="bold")
+        console.print(table)
+
+
+def advice(outcomes: list[Outcome], limits: Limits) -> Iterator[str]:
+    whole = [outcome for outcome in outcomes if not outcome["stretch"]]
+    for rate, group in groupby(whole, lambda outcome: outcome["rate"]):
+        own, opening = list(group), f"At {rate:g} requests a second" if rate else "For this load"
+        enough = [outcome["nodes"] for outcome in own if outcome["good_share"] >= GOOD_ENOUGH]
+        nodes = min(enough, default=max(outcome["nodes"] for outcome in own))
+        rivals = [outcome for outcome in own if outcome["nodes"] == nodes]
+        best = best_of(rivals, limits)
+        if enough:
+            yield f"{opening}, use {_in_words(best)}: {best['good_share']:.1%} are within the limits."
+        else:
+            yield f"{opening}, none has {GOOD_ENOUGH:.0%} within the limits. The best is {_in_words(best)}."
+        if others := [outcome for outcome in rivals if bool(outcome["unified"]) != bool(best["unified"])]:
+            other = best_of(others, limits)
+            gain = round(100 * (best["good_share"] - other["good_share"]))
+            verdict = "makes little difference" if not gain else "does not pay" if best["unified"] else "pays"
+            yield f"Disaggregating {verdict}: with {_in_words(other)} it is {other['good_share']:.1%}."
+        if best["failed"]:
+            yield f"{best['failed']:,} requests were longer than kv_tokens, or found the master's queue full."
+
+
+def _cluster(outcome: Outcome) -> str:
+    nodes = f"{outcome['nodes']} node{'s' if outcome['nodes'] > 1 else ''}"
+    return nodes + (f" at {outcome['rate']:g}/s" if outcome["rate"] else "")
+
+
+def _in_words(outcome: Outcome) -> str:
+    if outcome["balanced"]:
+        return f"--auto-balance on {outcome['nodes']} nodes"
+    return " ".join(f"--{role} {outcome[role]}" for role in ("prefill", "decode", "unified") if outcome[role])
+
+
+def _cells(outcome: Outcome) -> list[str]:
+    latencies = ("ttft_s", "p50"), ("ttft_s", "p90"), ("tail_gap_s", "p90")
+    return [
+        outcome["name"],
+        f"{outcome['good_share']:.1%}",
+        f"{outcome['goodput']:.3g}",
+        *(duration(outcome[name][key]) if outcome[name] else "" for name, key in latencies),
+        f"{outcome['cached_share']:.1%}",
+        f"{outcome['busiest_node']:.2f}x" if outcome["busiest_node"] else "",
+    ]

@@ -1,0 +1,146 @@
+"""One cluster under one load: the real dispatcher, its machines, and the wires between them."""
+
+import math
+import random
+from collections import Counter
+from dataclasses import asdict, replace
+from functools import partial
+from statistics import fmean
+from typing import Any, TypeAlias
+
+from baton.bench.workload import Request
+from baton.plan.case import Case
+from baton.plan.clients import Client, Prompts, Tally
+from baton.plan.clock import Clock
+from baton.plan.leap import Leap
+from baton.plan.machine import LATENCY_S, Machine
+from baton.plan.timed_engine import ANSWER_TOKEN_ID, FINGERPRINT
+from baton.plan.transfer import Transfer
+from common.messages import Address, Attempt, NodeInfo, Report, RoleName, Token
+from common.settings import MasterSettings
+from kv_transfer.cargo import Cargo
+from node_runtime.workplace import Notify
+from pd_master.actions import Deliver, PrefilledLocally, Send, Switched
+from pd_master.dispatcher import Dispatcher
+from pd_master.errors import RequestError
+from pd_master.generation import Generation
+from pd_master.phases import Phase
+from pd_master.registry import Member, Registry
+from pd_master.selectors import create_selector
+
+Outcome: TypeAlias = dict[str, Any]
+
+_MASTER, _TICK_S = "master", 1.0
+
+
+class Simulation:
+    def __init__(self, case: Case) -> None:
+        self._case = case
+        self._clock, self._prompts, self._tally = Clock(), Prompts(), Tally(case.routing.limits)
+        settings = MasterSettings(**asdict(case.routing), node_timeout=math.inf, handoff_timeout=math.inf)
+        settings = replace(settings, auto_balance=case.split.balanced)
+        select = create_selector(settings.selector, random.Random(0))
+        self._dispatcher = Dispatcher(_MASTER, settings, Registry(FINGERPRINT.config, FINGERPRINT.tokenizer), select)
+        self._clients: dict[int, tuple[Generation, Client]] = {}  # by log id
+        self._facts = Counter[type]()
+        self._machines: list[Machine] = []  # by port
+        for role in case.split.roles:
+            self._start_machine(role)
+
+    def run(self) -> Outcome:
+        case = self._case
+        for request in case.requests:
+            self._clock.at(request.at_s, self._ask, request)
+        if case.split.balanced:
+            self._clock.every(_TICK_S, self._tick)
+        self._clock.run_until()
+        assert not self._clients, "the simulated cluster came to a halt"
+        return {
+            "name": str(case.split),
+            "nodes": case.split.nodes,
+            **case.split._asdict(),
+            "rate": case.rate,
+            **self._tally.figures(len(case.requests)),
+            "busiest_node": None if case.split.balanced else self._imbalance(),
+            "local_prefills": self._facts[PrefilledLocally],
+            "role_switches": self._facts[Switched],
+        }
+
+    def _start_machine(self, role: RoleName) -> None:
+        profile, port = self._case.profile, len(self._machines)
+        machine = Machine(self._clock, profile, role, self._transfer, self._hear_leap, caching=self._case.caching)
+        info = NodeInfo(
+            id=str(port),
+            role=role,
+            host="",
+            pid=0,
+            fingerprint=FINGERPRINT,
+            numerics="",
+            page_size=profile.page_size,
+            max_tokens=machine.workplace.engine.max_tokens,
+            max_sequences=profile.max_num_seqs,
+            pipeline=(),
+            kv_address=Address("", port),
+            chunk_tokens=profile.chunk_tokens,
+        )
+        self._machines.append(machine)
+        self._dispatcher.join(member := Member(info, machine.node.load_for(_MASTER), 0.0))
+        machine.node.outbox.attach(_MASTER, partial(machine.send, self._hear, member))
+
+    def _transfer(self, source: Machine, cargo: Cargo, address: Address, timeout_s: float, notify: Notify) -> Transfer:
+        ends = source, self._machines[address.port]
+        return Transfer(self._clock, ends, cargo, self._case.profile.transfer_token_s, notify)
+
+    def _ask(self, request: Request) -> None:
+        """One that is too long, or finds the queue full, is never answered."""
+        if request.prompt_tokens + request.output_tokens > self._machines[0].workplace.engine.max_tokens:
+            return
+        try:
+            (generation,) = self._dispatcher.submit([self._prompts.log_for(request)], self._clock.now)
+        except RequestError:
+            return
+        self._clients[generation.id] = generation, Client(self._clock.now)
+        self._act()
+
+    def _hear(self, member: Member, report: Report) -> None:
+        self._dispatcher.hear(member, report, self._clock.now)
+        self._act()
+
+    def _hear_leap(self, attempts: list[Attempt], leap: Leap) -> None:
+        tokens = [ANSWER_TOKEN_ID] * leap.steps
+        for attempt in attempts:
+            if attempt.log in self._clients:
+                generation, client = self._clients[attempt.log]
+                if generation.attempt == attempt:
+                    generation.log.answers[0] += tokens
+                    client.take(self._clock.now, leap.steps, leap.step_s)
+
+    def _tick(self) -> bool:
+        self._dispatcher.tick(self._clock.now)
+        self._act()
+        return bool(self._clients) or self._clock.now <= self._case.requests[-1].at_s
+
+    def _act(self) -> None:
+        for action in self._dispatcher.take_actions():
+            if isinstance(action, Send):
+                machine = self._machines[action.member.info.kv_address.port]
+                self._clock.after(LATENCY_S, machine.post, partial(machine.node.obey, action.order))
+            elif isinstance(action, Deliver):
+                assert isinstance(action.item, Token), action.item
+                self._deliver(action.generation)
+            else:
+                self._facts[type(action)] += 1
+
+    def _deliver(self, generation: Generation) -> None:
+        _, client = self._clients[generation.id]
+        client.take(self._clock.now)
+        if generation.phase is Phase.ENDED:
+            del self._clients[generation.id]
+            self._tally.add(client, len(generation.log.prompt), generation.cached_tokens)
+
+    def _imbalance(self) -> float:
+        """The most tokens that a node computed, against the mean of its role."""
+        by_role: dict[RoleName, list[int]] = {}
+        for machine in self._machines:
+            by_role.setdefault(machine.node.role.name, []).append(machine.workplace.engine.scheduler.tokens_computed)
+        return max((max(tokens) / fmean(tokens) for tokens in by_role.values() if any(tokens)), default=1.0)

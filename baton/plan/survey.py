@@ -1,0 +1,62 @@
+"""Every split under every load.
+
+All of a long trace on every split of many nodes would take too long. So the splits are then compared on the trace's
+busiest stretch, and only those that the advice rests on get all of it.
+"""
+
+from dataclasses import replace
+from itertools import groupby
+
+from rich.console import Console
+from rich.progress import Progress
+
+from baton.bench.workload import Request, at_rate
+from baton.plan.case import Case
+from baton.plan.simulation import Outcome
+from baton.plan.workers import Workers
+from common.host import usable_cores
+from common.latency import Limits
+
+_STRETCH_REQUESTS = 800
+_FINALISTS = 3  # at most: unified, the best split, and auto-balanced
+
+
+def survey(cases: list[Case], *, exhaustive: bool) -> list[Outcome]:
+    """Cases of one rate and one number of nodes must be neighbours."""
+    groups = [list(group) for _, group in groupby(cases, lambda case: (case.rate, case.split.nodes))]
+    console, outcomes = Console(stderr=True), list[Outcome]()
+    with Workers(usable_cores()) as workers, Progress(console=console, transient=True) as progress:
+
+        def simulate(label: str, batch: list[Case]) -> list[Outcome]:
+            return list(progress.track(workers.simulate(batch), len(batch), description=label))
+
+        for group in groups:
+            requests, label = group[0].requests, f"{group[0].split.nodes} nodes"
+            if exhaustive or len(group) <= _FINALISTS or len(requests) <= 2 * _STRETCH_REQUESTS:
+                outcomes += simulate(label, group)
+                continue
+            stretch = _busiest(requests, _STRETCH_REQUESTS)
+            trials = simulate(f"{label}, busiest stretch", [replace(case, requests=stretch) for case in group])
+            fixed = [each for each in trials if each["prefill"] and not each["balanced"]]
+            best = best_of(fixed, group[0].routing.limits)
+            places = [place for place, each in enumerate(trials) if each is best or each not in fixed]
+            finals = dict(
+                zip(places, simulate(f"{label}, whole load", [group[place] for place in places]), strict=True)
+            )
+            outcomes += [trial | {"stretch": True} for trial in trials] + list(finals.values())
+    return [{"stretch": False} | outcome for outcome in outcomes]
+
+
+def best_of(outcomes: list[Outcome], limits: Limits) -> Outcome:
+    """Of those that are within the limits as often, the one that is furthest from them."""
+
+    def strain(outcome: Outcome) -> float:
+        pairs = (outcome["ttft_s"], limits.ttft_s), (outcome["tail_gap_s"], limits.itl_s)
+        return max((figures["p90"] / limit_s for figures, limit_s in pairs if figures), default=0.0)
+
+    return max(outcomes, key=lambda outcome: (round(outcome["good_share"], 3), -strain(outcome)))
+
+
+def _busiest(requests: list[Request], count: int) -> list[Request]:
+    first = min(range(len(requests) - count + 1), key=lambda i: requests[i + count - 1].at_s - requests[i].at_s)
+    return at_rate(requests[first : first + count], None)

@@ -1,0 +1,18 @@
+"""A trace that swings between long prompts and long answers: `python -m benchmarks.swing > swing.jsonl`."""
+
+import json
+import random
+
+PHASE_S, PHASES, RATE = 300, 4, 20
+SHAPES = (6000, 40), (300, 2500)  # the mean tokens in and out
+
+
+def main() -> None:
+    chance, now = random.Random(0), 0.0
+    while (now := now + chance.expovariate(RATE)) < PHASES * PHASE_S:
+        prompt, answer = (round(mean * chance.uniform(0.5, 1.5)) for mean in SHAPES[int(now // PHASE_S) % 2])
+        print(json.dumps({"timestamp": round(1000 * now), "input_length": prompt, "output_length": answer}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""How long a step takes: a cost for each kind of work in it. Nodes, the master and the planner reckon alike."""
+
+from typing import NamedTuple
+
+_LEAST_CHUNK_SHARE = 8  # so that prompts get on even beside streams that are too slow already
+
+
+class Work(NamedTuple):
+    steps: int = 0
+    prompt_tokens: int = 0
+    prompt_pairs: int = 0  # of a prompt token and an earlier position, to which it attends
+    streams: int = 0
+    stream_positions: int = 0  # the lengths of the streams' logs
+
+
+class Speed(NamedTuple):
+    """Seconds for each unit of `Work`, in its order."""
+
+    step_s: float = 0.01
+    prompt_token_s: float = 0.001
+    prompt_pair_s: float = 0.0
+    stream_s: float = 0.001
+    stream_position_s: float = 0.0
+
+    def seconds(self, work: Work) -> float:
+        return sum(cost * amount for cost, amount in zip(self, work, strict=True))
+
+    def streams_s(self, streams: int, positions: int) -> float:
+        return streams * self.stream_s + positions * self.stream_position_s
+
+    def tokens_s(self, start: int, stop: int) -> float:
+        return (stop - start) * (self.prompt_token_s + self.prompt_pair_s * (start + stop) / 2)
+
+
+class Pace(NamedTuple):
+    """How a node reads prompts beside the streams that it has now."""
+
+    speed: Speed
+    max_chunk_tokens: int
+    streams_s: float = 0.0  # their part of each step
+    step_limit_s: float = 0.0  # the longest step that they can bear
+
+    def fitting_tokens(self, position: int) -> float:
+        """How many prompt tokens, from that position on, a step has time for."""
+        if not self.streams_s:
+            return self.max_chunk_tokens
+        return (self.step_limit_s - self.speed.step_s - self.streams_s) / self.speed.tokens_s(position, position + 1)
+
+    def chunk_tokens(self, position: int) -> int:
+        least = max(1, self.max_chunk_tokens // _LEAST_CHUNK_SHARE)
+        return max(least, int(min(self.max_chunk_tokens, self.fitting_tokens(position))))
+
+    def reading_s(self, start: int, stop: int) -> float:
+        """Until those positions are computed, if no other prompt is in the way."""
+        steps = -((start - stop) // self.chunk_tokens((start + stop) // 2))
+        return steps * (self.speed.step_s + self.streams_s) + self.speed.tokens_s(start, stop)

@@ -1,0 +1,143 @@
+"""Where a log goes, by caches, queues and speeds."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from common.messages import Continue, KvStatus, Move, Queued, Started, Switch, Token
+from common.prefix_hash import PageHashes
+from common.settings import LocalPrefill, SelectorName
+from common.speed import Speed
+from tests.support.master import IDLE, Master, orders
+
+SYSTEM = tuple(range(2, 302))
+
+
+@pytest.fixture
+def master():
+    return Master(local_prefill=LocalPrefill.AUTO)
+
+
+def hashes(token_ids=SYSTEM, salt=""):
+    return tuple(PageHashes(salt).of(token_ids, 10))
+
+
+def test_a_prompt_goes_where_its_prefix_is_until_that_is_evicted_or_the_queue_is_too_long(master):
+    cold, warm, _ = master.join("prefill"), master.join("prefill"), master.join("decode")
+
+    def reader(**options):
+        generation = master.submit(600, begins=SYSTEM, **options)
+        prefill = generation.route.prefill
+        master.dispatcher.cancel([generation])
+        return prefill
+
+    master.hear(warm, cached=hashes())
+    assert [reader(), reader(), reader(cache_salt="other")] == [warm, warm, cold]
+    master.hear(warm, load=replace(IDLE, backlog_s=60))
+    assert reader() is cold
+    master.hear(warm, evicted=hashes())
+    assert cold in (reader(), reader())
+
+
+def test_a_burst_is_spread_before_any_node_has_reported_it_and_is_not_counted_twice_after(master):
+    nodes = [master.join("prefill"), master.join("prefill"), master.join("unified")]
+    generations = [master.submit(200, new_tokens=1) for _ in range(30)]
+    assert Counter(each.route.writer for each in generations) == dict.fromkeys(nodes, 10)
+    acknowledged = [Queued(each.attempt) for each in generations if each.route.writer is nodes[0]]
+    master.hear(nodes[0], *acknowledged, load=replace(IDLE, backlog_s=2))
+    assert nodes[0].backlog_s == 2
+
+
+@pytest.mark.parametrize(("tokens_read", "ratio"), [(1000, 3), (10, 1)])
+def test_shares_follow_speeds_once_those_are_more_than_a_guess(master, tokens_read, ratio):
+    slow = master.join("prefill", replace(IDLE, speed=Speed(0.03, 0.003), tokens_read=tokens_read))
+    fast = master.join("prefill", replace(IDLE, tokens_read=9000))
+    master.join("decode")
+    shares = Counter(master.submit(200, new_tokens=1).route.writer for _ in range(200))
+    assert shares[fast] / shares[slow] == pytest.approx(ratio, rel=0.2)
+
+
+def test_a_session_stays_with_its_nodes_among_equals(master):
+    for role in ("prefill", "prefill", "decode", "decode"):
+        master.join(role)
+
+    def nodes_of(session_id):
+        generation = master.submit(100, session_id=session_id)
+        members = tuple(generation.route.members)
+        master.dispatcher.cancel([generation])
+        return members
+
+    assert len({nodes_of("a") for _ in range(3)}) == 1
+    assert len({nodes_of(None) for _ in range(8)}) > 1
+
+
+@pytest.mark.parametrize("selector", list(SelectorName))
+@pytest.mark.parametrize(
+    ("prompt_tokens", "begins", "streams_s", "local"),
+    [
+        (325, SYSTEM, 0, True),
+        (325, SYSTEM, 0.1, True),
+        (325, SYSTEM, 0.3, False),  # the streams have no time to spare
+        (600, SYSTEM, 0, False),
+        (8, (), 0, True),
+        (30, (), 0.22, False),
+        (100, (), 0, False),
+    ],
+)
+def test_decode_reads_only_a_short_remainder_itself(selector, prompt_tokens, begins, streams_s, local):
+    for mode in LocalPrefill:
+        master = Master(local_prefill=mode, selector=selector)
+        prefill, decode = master.join("prefill"), master.join("decode")
+        master.hear(decode, load=replace(IDLE, streams_s=streams_s), cached=hashes())
+        route = master.submit(prompt_tokens, begins=begins).route
+        assert (route.writer, route.prefill) == (decode, None if local and mode is LocalPrefill.AUTO else prefill)
+
+
+@pytest.mark.parametrize("new_tokens", [1, 5])
+def test_a_follow_up_goes_to_the_decode_node_that_has_it_unless_the_handoff_is_quicker(master, new_tokens):
+    prefill, _, holder = master.join("prefill"), master.join("decode"), master.join("decode")
+    master.hear(prefill, cached=hashes()[:20])
+    master.hear(holder, cached=hashes())
+    assert master.submit(325, new_tokens, SYSTEM).route.members == [holder]
+    master.hear(holder, load=replace(IDLE, backlog_s=60))
+    assert master.submit(325, new_tokens, SYSTEM).route.reader is prefill
+
+
+def test_cached_tokens_are_those_of_the_first_attempt_to_start(master):
+    first, second = master.join("unified"), master.join("unified")
+    generation = master.submit(100)
+    master.hear(first, Started(generation.attempt, 20))
+    master.dispatcher.leave(first)
+    master.hear(second, Started(generation.attempt, 90))
+    assert generation.cached_tokens == 20
+
+
+def test_the_masters_queue_goes_by_priority_but_gives_an_overdue_log_its_turn(master):
+    master.join("prefill")
+    full = replace(IDLE, room_sequences=0)
+    decode = master.join("decode", full)
+
+    def order_of_dispatch(now):
+        generations = [master.submit(50, priority=priority) for priority in (1, 0, 0, -1, 0, 0, 0)]
+        sent = [order.attempt.log for _, order in orders(master.hear(decode, now=now), Continue)]
+        master.dispatcher.cancel(generations)
+        master.hear(decode, load=full, now=now)
+        return [log_id - generations[0].id for log_id in sent]
+
+    assert order_of_dispatch(now=1) == [3, 1, 2, 4, 5, 6, 0]
+    assert order_of_dispatch(now=100).index(0) < 4
+
+
+def test_a_node_that_turns_to_prefill_moves_its_streams_and_gets_prompts(master):
+    first = master.join("unified")
+    generation = master.submit(50)
+    master.hear(first, Token(generation.attempt, 50, 7))
+    second = master.join("decode")
+    master.dispatcher.switch(first, "prefill")
+    assert orders(master.actions(), Switch) == [(first, Switch("prefill"))]
+
+    ((source, move),) = orders(master.hear(first, role="prefill"), Move)
+    master.hear(second, KvStatus(move.successor, "ready"))
+    assert (source, generation.route.members, first.shedding) == (first, [second], False)
+    assert master.submit(50).route.members == [first, second]
