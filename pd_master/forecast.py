@@ -32,7 +32,9 @@ _TRUSTED_CHUNKS = 4
 
 
 class Forecast:
-    def __init__(self, log: TokenLog, limits: Limits, members: Iterable[Member], session_nodes: Container[str] = ()) -> None:
+    def __init__(
+        self, log: TokenLog, limits: Limits, members: Iterable[Member], session_nodes: Container[str] = ()
+    ) -> None:
         self._log = log
         self._members = members
         self._length = len(log)
@@ -89,7 +91,9 @@ class Forecast:
         return Pace(speed, member.info.chunk_tokens, member.load.streams_s, self._step_limit_s)
 
     def _writing_speed(self, member: Member) -> Speed:
-        has_written = member.load.tokens_computed - member.load.tokens_read >= _TRUSTED_CHUNKS * member.info.chunk_tokens
+        has_written = (
+            member.load.tokens_computed - member.load.tokens_read >= _TRUSTED_CHUNKS * member.info.chunk_tokens
+        )
         return member.load.speed if has_written else self._best_known_writing
 
     @cached_property

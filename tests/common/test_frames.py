@@ -36,7 +36,7 @@ EXAMPLES = [
     (messages.REPORT, messages.Report(LOAD, EVENTS)),
     (messages.ORDER, messages.Continue(ATTEMPT, (1,), 2, Sampling(logit_bias=((1, 1),)), stop_ids=frozenset({3}))),
     (messages.ORDER, messages.Move(ATTEMPT, ATTEMPT, ADDRESS, 1)),
-    (protocol.RESERVE, protocol.Reserve(CONTENTS, Manifest(FINGERPRINT, (StateSpec.attention("a", 1, 1),)))),
+    (protocol.RESERVE, protocol.Reserve(CONTENTS, Manifest(FINGERPRINT, (StateSpec.attention("a", 1, 1),)), (1,), "")),
     (protocol.COMMIT, protocol.Commit("lease", CONTENTS, "sum")),
     (protocol.CANCEL, protocol.Cancel("lease")),
     (protocol.VERDICT, protocol.Verdict("granted", "lease")),

@@ -14,7 +14,7 @@ from pd_master.api.dialects.responses_request import ResponsesRequest
 BODIES = [ChatRequest, CompletionRequest, ResponsesRequest, GenerateRequest, Parameters, LlmGenerateRequest]
 FIELDS = {name for body in BODIES for name in body.model_fields} - {"stop_id_sequences"}
 PROMPTS = {"prompt", "messages", "input", "inputs"}  # a route refuses a body that lacks its own
-HARMLESS = {"model", "metadata", "include", "stream_options", "parallel_tool_calls", "reasoning"}
+HARMLESS = {"model", "metadata", "include", "stream_options", "parallel_tool_calls", "reasoning", "priority"}
 
 
 def test_each_field_that_changes_an_answer_is_refused_where_it_is_not_implemented():
