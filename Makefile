@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install programs serve test test-slow test-interop test-install dashboards chaos simulate lint format bench-footprint bench-sizes bench-failover constraints
+.PHONY: install programs serve test test-slow test-interop test-install dashboards chaos simulate lint format bench-footprint bench-sizes bench-failover bench-conversation constraints
 
 install: $(INSTALLED)
 
@@ -72,6 +72,9 @@ bench-sizes: install
 
 bench-failover: install
 	$(BIN)/python -m benchmarks.failover
+
+bench-conversation: install
+	$(BIN)/python -m benchmarks.conversation
 
 # Pins what is in .venv. Which CUDA libraries torch needs, if any, is left to torch.
 constraints:

@@ -33,5 +33,6 @@ class Monitor:
         within_limits = trace.within(self.limits)
         self.metrics.count_end(trace, within_limits)
         self.history.add_verdict(within_limits, now)
+        self.history.add_prompt(trace.prompt_tokens or 0, trace.cached_tokens, now)
         self.recent.end(trace, within_limits)
         log.info(trace.fields())

@@ -23,6 +23,7 @@ class Timing:
     late_s: float = 0.0  # how long after its time it was sent
     times_s: "array[float]" = field(default_factory=lambda: array("d"))  # of each chunk with text, since it was sent
     prompt_tokens: int = 0
+    cached_tokens: int = 0
     output_tokens: int = 0
     error: BatonError | None = None
 
@@ -68,6 +69,7 @@ class Subject:
             if not finished:
                 raise BatonError("The answer broke off, or was not a stream.")
             timing.prompt_tokens = int(usage["prompt_tokens"]) if usage else request.prompt_tokens
+            timing.cached_tokens = int(((usage or {}).get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
             timing.output_tokens = int(usage["completion_tokens"]) if usage else len(timing.times_s)
         except BatonError as error:
             timing.error = error.with_traceback(None)

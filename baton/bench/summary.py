@@ -28,6 +28,7 @@ def summarize(subject: Subject, rate: float | None, rounds: list[Round], limits:
         return [sum(map(amount, each.timings)) / each.duration_s for each in rounds]
 
     output_speeds = per_second(lambda timing: timing.output_tokens)
+    prompt_tokens = sum(timing.prompt_tokens for timing in answered)
     return {
         "name": subject.name,
         "url": subject.server.url,
@@ -39,7 +40,8 @@ def summarize(subject: Subject, rate: float | None, rounds: list[Round], limits:
         "failed": len(timings) - len(answered),
         "errors": dict(Counter(str(timing.error) for timing in timings if timing.error).most_common(10)),
         "short_answers": sum(timing.output_tokens < timing.request.output_tokens for timing in answered),
-        "prompt_tokens": sum(timing.prompt_tokens for timing in answered),
+        "prompt_tokens": prompt_tokens,
+        "cached_share": sum(timing.cached_tokens for timing in answered) / max(1, prompt_tokens),
         "output_tokens": sum(timing.output_tokens for timing in answered),
         "duration_s": sum(each.duration_s for each in rounds),
         "max_send_lag_s": max(timing.late_s for timing in timings),

@@ -54,6 +54,7 @@ def _cells(summary: Summary, first: Summary) -> dict[str, str]:
     ratios = [own / other for own, other in rounds if other]
     cells["  against the first"] = f"{median(ratios):.2f}x" if ratios and summary is not first else ""
     return cells | {
+        "Prompt tokens cached": f"{summary['cached_share']:.1%}" if summary["cached_share"] else "",
         "Within limits": f"{summary['good_share']:.1%}",
         "Goodput, requests a second": _number(summary["goodput"]),
     }

@@ -58,6 +58,8 @@ def _print(status: dict[str, Any]) -> None:
     console.print(f"Queued now: {status['queued']}")
     console.print(f"Last minute: {minute['met']} of {judged} requests within limits, ", end="")
     console.print(f"{minute['tokens_per_second']:.1f} tokens a second")
+    if minute["prompt_tokens"]:
+        console.print(f"Cached: {minute['cached_tokens'] / minute['prompt_tokens']:.0%} of prompt tokens")
     for title, name in (("First token", "ttft_s"), ("Between tokens", "itl_s")):
         if minute[name]:
             percentiles = ", ".join(f"{key} {duration(seconds)}" for key, seconds in minute[name].items())

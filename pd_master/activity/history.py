@@ -42,7 +42,7 @@ class _Slot:
         self.counts.update(other.counts)
 
     def describe(self) -> dict[str, Any]:
-        counts = {name: self.counts[name] for name in ("tokens", "met", "missed")}
+        counts = {name: self.counts[name] for name in ("tokens", "met", "missed", "prompt_tokens", "cached_tokens")}
         return {"ttft_s": self.first_tokens.percentiles(), "itl_s": self.gaps.percentiles(), **counts}
 
 
@@ -57,6 +57,9 @@ class History:
             slot.first_tokens.add(ttft_s)
         if gap_s is not None:
             slot.gaps.add(gap_s)
+
+    def add_prompt(self, tokens: int, cached_tokens: int, at: float) -> None:
+        self._slot_at(at).counts.update(prompt_tokens=tokens, cached_tokens=cached_tokens)
 
     def add_verdict(self, within_limits: bool | None, at: float) -> None:
         if within_limits is not None:

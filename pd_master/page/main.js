@@ -45,6 +45,8 @@ function showFigures({ last_minute: minute, limits }) {
   say("within", judged ? `${Math.floor((100 * minute.met) / judged)}%` : "–");
   say("within-note", `${count(minute.met)} of ${count(judged)} in the last minute`);
   say("rate", count(Number(minute.tokens_per_second.toPrecision(3))));
+  const cached = Math.floor((100 * minute.cached_tokens) / minute.prompt_tokens);
+  say("rate-note", minute.prompt_tokens ? `${cached}% of prompt tokens were cached` : "over the last minute");
   for (const name of ["ttft", "itl"]) {
     const percentiles = minute[`${name}_s`];
     const limit = `limit ${duration(limits[`${name}_s`])}`;

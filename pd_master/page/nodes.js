@@ -21,6 +21,6 @@ function card(node) {
     element("small", {}, `${node.draining ? "draining " : ""}${node.role} on ${node.host}`),
     element("span", {}, load),
     element("div", { className: "bar", ariaHidden: "true" }, part("held", held), part("cached", cached)),
-    element("small", {}, `${count(held)} of ${count(total)} pages held`),
+    element("small", {}, `${count(held)} of ${count(total)} pages held, ${count(cached)} cached`),
   );
 }

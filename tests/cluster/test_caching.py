@@ -64,6 +64,8 @@ def test_usage_and_the_metric_tell_what_was_cached_and_a_salt_keeps_tenants_apar
     answers.append(pair.complete(prompt, cache_salt=salt + "2"))
     assert list(map(cached, answers)) == [0, 96, 96, 0]
     eventually(lambda: pair.metric("cached_tokens_total") == before + 2 * 96)
+    minute = pair.http.get("/cluster/activity").json()["last_minute"]
+    assert 2 * 96 <= minute["cached_tokens"] <= minute["prompt_tokens"] - 2 * 100
 
 
 @pytest.mark.parametrize("options", [{"logprobs": 3}, {"logprobs": 3, "echo": True}, {"n": 3, "logprobs": 1}], ids=str)
