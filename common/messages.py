@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Annotated, Literal, NamedTuple, TypeAlias
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from common.latency import Limits
 from common.sampling import Sampling
 from common.settings import HandoffMode
-from common.speed import Speed
+from common.speed import Seconds, Speed
 from common.wire import Codec
 
 REGISTER_PATH = "/pd_register"
@@ -68,6 +68,7 @@ class NodeInfo:
     pipeline: tuple[tuple[str, ...], ...]  # the devices of each stage
     kv_address: Address  # where the node accepts KV
     chunk_tokens: PositiveInt = 96
+    caching: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,10 +90,10 @@ class Load:
     room_pages: int = 0
     room_sequences: int = 0
     speed: Speed = Speed()  # noqa: RUF009
-    streams_s: float = 0.0  # the running streams' part of a step
-    backlog_s: float = 0.0  # until every prompt that it has is read
+    streams_s: Seconds = 0.0  # the running streams' part of a step
+    backlog_s: Seconds = 0.0  # until every prompt that it has is read
     # Totals since the node's boot.
-    reading_s: float = 0.0
+    reading_s: Seconds = 0.0
     tokens_computed: int = 0
     tokens_read: int = 0  # those of them that were in chunks
     preemptions: int = 0
@@ -209,6 +210,13 @@ class Welcome:
     kind: Literal["welcome"] = "welcome"
 
 
+class Holding(NamedTuple):
+    """How much of a log is in a node's cache, as far as the master knows."""
+
+    page_size: PositiveInt
+    pages: NonNegativeInt
+
+
 @dataclass(frozen=True, slots=True)
 class Handoff:
     """Stop after one token, and send the KV to this address."""
@@ -216,6 +224,7 @@ class Handoff:
     address: Address
     mode: HandoffMode
     timeout_s: float
+    holding: Holding | None = None  # of the receiver, if that has a cache
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,10 @@
 """How long a step takes: a cost for each kind of work in it. Nodes, the master and the planner reckon alike."""
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple, TypeAlias
+
+from pydantic import Field
+
+Seconds: TypeAlias = Annotated[float, Field(ge=0, le=1e12)]  # so that no report can spoil a master's sums
 
 _LEAST_CHUNK_SHARE = 8  # so that prompts get on even beside streams that are too slow already
 
@@ -16,11 +20,11 @@ class Work(NamedTuple):
 class Speed(NamedTuple):
     """Seconds for each unit of `Work`, in its order."""
 
-    step_s: float = 0.01
-    prompt_token_s: float = 0.001
-    prompt_pair_s: float = 0.0
-    stream_s: float = 0.001
-    stream_position_s: float = 0.0
+    step_s: Seconds = 0.01
+    prompt_token_s: Annotated[Seconds, Field(gt=0)] = 0.001
+    prompt_pair_s: Seconds = 0.0
+    stream_s: Seconds = 0.001
+    stream_position_s: Seconds = 0.0
 
     def seconds(self, work: Work) -> float:
         return sum(cost * amount for cost, amount in zip(self, work, strict=True))

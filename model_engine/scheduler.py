@@ -10,7 +10,7 @@ pre-empts the youngest sequence of the lowest priority, which lets go of its pag
 of the highest is the last to go, so it always gets on.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from itertools import chain
 from operator import attrgetter
 
@@ -166,14 +166,14 @@ class Scheduler:
         self.crowded, self._steps, streams = False, self._steps + 1, len(self.running) - len(readers)
         if overdue is not None:
             if overdue.table is None:
-                self._admit(overdue)
+                for sequence in (*self.waiting.resuming, overdue):  # nobody else gets pages until it has its own
+                    self._admit(sequence, ahead=())
             ranked = chain([overdue] if self._steps % OVERDUE_TURN == 0 else [], ranked)
         turns, tokens_ahead = dict[Sequence, None](), 0
         for sequence in ranked:
             if tokens_ahead >= self.window_tokens or (self.crowded and len(turns) == len(self.running) - streams):
                 break
-            if sequence.table is None and not self.crowded:
-                self._admit(sequence)
+            self._admit(sequence, ahead=turns)
             if sequence.table is not None and sequence not in turns:
                 turns[sequence] = None
                 tokens_ahead += sequence.uncomputed if sequence.cleared else 0
@@ -181,8 +181,8 @@ class Scheduler:
             self.waiting.discard(sequence)
         return [sequence for sequence in turns if sequence.cleared]
 
-    def _admit(self, sequence: Sequence) -> None:
-        if sequence.gate is not None and not sequence.gate.admits():
+    def _admit(self, sequence: Sequence, ahead: Container[Sequence]) -> None:
+        if sequence.table is not None or self.crowded or (sequence.gate and not sequence.gate.admits(ahead)):
             return
         shared = self.reuse.find(sequence)
         sequence.table = self._allocate_spare(len(sequence.token_ids), shared, sequence.width)

@@ -4,6 +4,7 @@ The choices of a prompt begin alike, and that stem is computed once. One sequenc
 follow it, holding nothing. When the leader has computed the stem, they branch off with its state.
 """
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -22,8 +23,8 @@ class Gate(Protocol):
 
     is_open: bool  # it may be computed
 
-    def admits(self) -> bool:
-        """Whether it may take its pages now."""
+    def admits(self, ahead: Container["Sequence"]) -> bool:
+        """Whether it may take its pages now, given those that are read before it."""
 
     def enter(self, table: BlockTable) -> None: ...
 

@@ -8,11 +8,13 @@ and Hodgson's rule). So that none is put last for ever, the oldest gets a share 
 import heapq
 from bisect import bisect_left, insort
 from collections.abc import Callable, Iterator
-from itertools import count, groupby, islice
+from itertools import count, groupby, islice, takewhile
 from operator import attrgetter, itemgetter
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from model_engine.sequence import Sequence
+
+_WEIGHED = 128
 
 
 class _Rank(NamedTuple):
@@ -23,19 +25,33 @@ class _Rank(NamedTuple):
     number: int
 
 
-_Ranked: TypeAlias = tuple[_Rank, Sequence]
+class _Line:
+    """Sequences by rank, and the time that each was expected to take when it joined."""
+
+    def __init__(self) -> None:
+        self.places: list[tuple[_Rank, Sequence]] = []
+        self.entries: dict[Sequence, tuple[_Rank, float]] = {}
+        self.total_s = 0.0
+
+    def add(self, sequence: Sequence, rank: _Rank, time_s: float) -> None:
+        insort(self.places, (rank, sequence))
+        self.entries[sequence] = rank, time_s
+        self.total_s += time_s
+
+    def discard(self, sequence: Sequence) -> None:
+        if entry := self.entries.pop(sequence, None):
+            del self.places[bisect_left(self.places, entry[0], key=itemgetter(0))]
+            self.total_s = self.total_s - entry[1] if self.places else 0.0
 
 
 class Triage:
-    """It keeps the sequences that wait for pages. Those whose place can no longer change cost a step nothing."""
+    """It keeps the sequences that wait for pages. A step weighs only the first few whose place can still change."""
 
     def __init__(self, reading_s: Callable[[Sequence], float]) -> None:
         self._reading_s = reading_s
         self._numbers = count()
-        self._waiting: dict[Sequence, tuple[_Rank, float] | None] = {}  # with its place and its time, once settled
-        self._unsettled: dict[Sequence, None] = {}
-        self._settled: list[_Ranked] = []
-        self._settled_s = 0.0
+        self._waiting: dict[Sequence, None] = {}  # as they came
+        self._hopeful, self._settled = _Line(), _Line()
         self.backlog_s = 0.0  # as of the last ranking
 
     def __len__(self) -> int:
@@ -44,14 +60,18 @@ class Triage:
     def __iter__(self) -> Iterator[Sequence]:
         return iter(self._waiting)
 
+    @property
+    def resuming(self) -> Iterator[Sequence]:
+        return takewhile(attrgetter("resumes"), map(itemgetter(1), self._settled.places))
+
     def add(self, sequence: Sequence) -> None:
-        self._waiting[sequence] = self._unsettled[sequence] = None
+        self._waiting[sequence] = None
+        self._join(self._settled if sequence.resumes else self._hopeful, sequence)
 
     def discard(self, sequence: Sequence) -> None:
-        self._unsettled.pop(sequence, None)
-        if settled := self._waiting.pop(sequence, None):
-            del self._settled[bisect_left(self._settled, settled[0], key=itemgetter(0))]
-            self._settled_s = self._settled_s - settled[1] if self._settled else 0.0
+        self._waiting.pop(sequence, None)
+        self._hopeful.discard(sequence)
+        self._settled.discard(sequence)
 
     def overdue(self, readers: list[Sequence], now: float) -> Sequence | None:
         oldest = min([*readers, *islice(self._waiting, 1)], key=attrgetter("asked_at"), default=None)
@@ -59,23 +79,28 @@ class Triage:
 
     def rank(self, readers: list[Sequence], now: float) -> Iterator[Sequence]:
         """Those that wait, together with the `readers` that have their pages. Nothing may be discarded meanwhile."""
-        for sequence in [each for each in self._unsettled if each.resumes or each.due_at < now]:
-            self._settle(sequence)
-        times_s = {sequence: self._reading_s(sequence) for sequence in (*readers, *self._unsettled)}
-        self.backlog_s = self._settled_s + sum(times_s.values())
+        hopeful, settled = self._hopeful, self._settled
+        while expired := [sequence for _, sequence in hopeful.places[:_WEIGHED] if sequence.due_at < now]:
+            for sequence in expired:
+                hopeful.discard(sequence)
+                self._join(settled, sequence)
+        near = [sequence for _, sequence in hopeful.places[:_WEIGHED]]
+        times_s = {sequence: self._reading_s(sequence) for sequence in (*readers, *near)}
+        far_s = max(0.0, hopeful.total_s - sum(hopeful.entries[sequence][1] for sequence in near))
+        self.backlog_s = sum(times_s.values()) + far_s + settled.total_s
         late = _hopeless(times_s, now)
-        ranked = sorted((self._rank(sequence, sequence in late), sequence) for sequence in times_s)
-        return map(itemgetter(1), heapq.merge(ranked, self._settled) if self._settled else ranked)
+        ranked = sorted((_rank(each, each in late, number), each) for number, each in enumerate(times_s, -len(times_s)))
+        if len(near) == len(self):
+            return map(itemgetter(1), ranked)
+        return map(itemgetter(1), heapq.merge(ranked, islice(hopeful.places, _WEIGHED, None), settled.places))
 
-    def _settle(self, sequence: Sequence) -> None:
-        del self._unsettled[sequence]
-        self._waiting[sequence] = rank, time_s = self._rank(sequence, True), self._reading_s(sequence)
-        insort(self._settled, (rank, sequence))
-        self._settled_s += time_s
+    def _join(self, line: _Line, sequence: Sequence) -> None:
+        line.add(sequence, _rank(sequence, line is self._settled, next(self._numbers)), self._reading_s(sequence))
 
-    def _rank(self, sequence: Sequence, is_late: bool) -> _Rank:
-        is_new = not sequence.resumes
-        return _Rank(is_new, sequence.priority, is_new and is_late, sequence.due_at, next(self._numbers))
+
+def _rank(sequence: Sequence, is_late: bool, number: int) -> _Rank:
+    is_new = not sequence.resumes
+    return _Rank(is_new, sequence.priority, is_new and is_late, sequence.due_at, number)
 
 
 def _hopeless(times_s: dict[Sequence, float], now: float) -> set[Sequence]:

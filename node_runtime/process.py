@@ -71,6 +71,7 @@ def run_node(
         pipeline=((settings.device,),),
         kv_address=kv_address,
         chunk_tokens=settings.chunk_tokens,
+        caching=engine.scheduler.space.caching,
     )
     log.info("%s is ready, with KV for %s tokens", info.id, f"{engine.scheduler.space.capacity_tokens:,}")
     garbage.settle()

@@ -150,6 +150,7 @@ class Dispatcher:
         self._now, role = now, member.info.role
         member.update(report, now)
         if member.info.role != role:
+            self.registry.note_roles()
             self._actions.append(Switched(member))
         for event in report.events:
             generation = self._generations.get(event.attempt.log)
@@ -217,6 +218,7 @@ class Dispatcher:
                 self._moves.finish(generation)
                 self._abort_attempt(generation)
                 generation.take_over(passage.attempt, passage.target, passage.room)
+                passage.target.shedding |= passage.target.info.role == "prefill"  # it may have turned meanwhile
                 self._actions += [Transferred(event.size_bytes, event.transport), Moved()]
                 self._actions.append(Send(passage.target, generation.order(self._limits, self._now)))
             case KvStatus(state="busy"):
@@ -271,9 +273,9 @@ class Dispatcher:
 
     def _send(self, generation: Generation, route: Route) -> None:
         generation.follow(route)
-        handoff = None
+        handoff, settings = None, self._settings
         if route.prefill is not None:
-            handoff = Handoff(route.writer.info.kv_address, self._settings.handoff, self._settings.handoff_timeout)
+            handoff = Handoff(route.writer.info.kv_address, settings.handoff, settings.handoff_timeout, route.holding)
         elif route.writer.info.role == "decode":
             self._actions.append(PrefilledLocally())
         self._actions.append(Send(route.reader, generation.order(self._limits, self._now, handoff)))

@@ -15,6 +15,7 @@ from collections.abc import Container, Iterable
 from functools import cached_property
 
 from common.latency import Limits
+from common.messages import Holding
 from common.speed import Pace, Speed
 from pd_master.registry import Member
 from pd_master.token_log import TokenLog
@@ -52,6 +53,10 @@ class Forecast:
             self._cached_tokens[member] = missing * page_size
         return self._cached_tokens[member]
 
+    def holding(self, member: Member) -> Holding | None:
+        page_size = member.info.page_size
+        return Holding(page_size, self.cached_tokens(member) // page_size) if member.info.caching else None
+
     def work_s(self, reader: Member) -> float:
         return self._pace(reader).reading_s(self.cached_tokens(reader), self._length)
 
@@ -78,12 +83,14 @@ class Forecast:
     def is_short_on(self, writer: Member) -> bool:
         """Whether a decode node could read the rest itself: a few tokens in one step, or a follow-up in a few."""
         cached = self.cached_tokens(writer)
-        rest, fitting = self._length - cached, self._pace(writer).fitting_tokens(cached)
+        rest, pace = self._length - cached, self._pace(writer)
+        fitting, longest = (
+            pace.fitting_tokens(cached),
+            writer.info.page_size + _WARM_LOCAL_CHUNKS * pace.max_chunk_tokens,
+        )
         if rest <= min(fitting, _COLD_LOCAL_TOKENS):
             return True
-        return fitting >= 1 and rest <= min(
-            cached, writer.info.page_size + _WARM_LOCAL_CHUNKS * writer.info.chunk_tokens
-        )
+        return min(rest, pace.chunk_tokens(cached)) <= fitting and rest <= min(cached, longest)
 
     def _pace(self, member: Member) -> Pace:
         has_read = member.load.tokens_read >= _TRUSTED_CHUNKS * member.info.chunk_tokens

@@ -97,8 +97,11 @@ class Registry:
                 raise Refusal(f"mismatch in {name}; {_REMEDIES[name]}")
         self._shared = fingerprint
         self._members.append(member)
-        self._was_whole = self._was_whole or not self.missing_roles
+        self.note_roles()
         self.most_members = max(self.most_members, len({known.info.id for known in self}))
+
+    def note_roles(self) -> None:
+        self._was_whole = self._was_whole or not self.missing_roles
 
     def remove(self, member: Member) -> None:
         self._members.remove(member)

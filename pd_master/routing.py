@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from dataclasses import dataclass
 
+from common.messages import Holding
 from common.settings import LocalPrefill, RoutingSettings
 from pd_master.forecast import Forecast
 from pd_master.registry import Member, Registry, writers_among
@@ -18,6 +19,7 @@ class Route:
     writer: Member  # takes the log to its end
     prefill: Member | None = None  # computes the log so far, samples one token and hands the KV to the writer
     reading_s: float = 0.0
+    holding: Holding | None = None  # the writer's
 
     @property
     def reader(self) -> Member:
@@ -68,7 +70,7 @@ class Router:
             writer, prefill = self._reader_among(list(dict.fromkeys(prefills + willing)), forecast), None
         else:
             writer, prefill = self._pair_among(writers, prefills, forecast)
-        route = Route(writer, prefill, forecast.work_s(prefill or writer))
+        route = Route(writer, prefill, forecast.work_s(prefill or writer), forecast.holding(writer))
         self._remember(log, route, forecast)
         return route
 

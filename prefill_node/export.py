@@ -1,5 +1,8 @@
 """One prompt on its way through a prefill node."""
 
+from bisect import bisect_left
+from collections.abc import Container
+
 from common.messages import Attempt, Handoff
 from common.settings import HandoffMode
 from kv_transfer.protocol import Contents, Prefix
@@ -28,20 +31,26 @@ class Export:
         self._begun = begun  # the node's exports that have their pages
         self._sender: Sender | None = None
         self._sending = False
-        self._new_page: tuple[int, str | None] = 0, None  # the first that was not cached here, and its hash
+        # The receiver's pages: their hashes, and how many of them it will have by the time that this one reserves.
+        self._hashes, self._held_pages = list[str](), 0
+        if handoff.holding is not None:
+            page_size, self._held_pages = handoff.holding
+            self._hashes = sequence.hashes.of(sequence.token_ids, page_size)[: (sequence.stem_tokens - 1) // page_size]
 
-    def admits(self) -> bool:
-        """A slow decode node holds up only what is bound for it, and a prefix on its way there does not go twice."""
+    def admits(self, ahead: Container[Sequence]) -> bool:
+        """A slow decode node holds up only what is bound for it, and a prefix on its way there does not go twice.
+
+        That is not worth waiting for a prompt which is read after this one.
+        """
         beside = [each for each in self._begun.values() if each._handoff.address == self._handoff.address]
-        if sum(each._sequence.uncomputed for each in beside if not each.is_open) >= self._scheduler.window_tokens:
-            return False
-        hashes = self._scheduler.reuse.hashes(self._sequence)
-        return not any(hashes[page : page + 1] == [name] for page, name in (each._new_page for each in beside))
+        brought_pages = [each._brings(self._hashes) for each in beside if each._computed or each._sequence in ahead]
+        self._held_pages = max([self._held_pages, *brought_pages])
+        ungranted_tokens = sum(each._sequence.uncomputed for each in beside if not each.is_open)
+        return not any(brought_pages) and ungranted_tokens < self._scheduler.window_tokens
 
     def enter(self, table: BlockTable) -> None:
         sequence = self._sequence
         self._begun[sequence.attempt] = self
-        self._new_page = sequence.computed // self._scheduler.space.page_size, self._scheduler.reuse.next_page(sequence)
         contents = Contents(sequence.attempt, (Prefix.of(sequence, sequence.stem_tokens),))
         self._sender = self._workplace.sender(contents, {sequence: table.share()}, self._handoff, self._notify)
         self.send_what_is_computed()
@@ -61,6 +70,12 @@ class Export:
     def release(self) -> None:
         assert self._sender is not None
         self._sender.release()
+
+    def _brings(self, hashes: list[str]) -> int:
+        """How many of those pages the receiver will have after this transfer, or 0 if that adds none of them."""
+        pages = range(min(len(hashes), len(self._hashes)))
+        common = bisect_left(pages, True, key=lambda page: hashes[page] != self._hashes[page])
+        return common if common > self._held_pages else 0
 
     @property
     def _computed(self) -> bool:

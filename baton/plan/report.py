@@ -65,7 +65,8 @@ def advice(outcomes: list[Outcome], limits: Limits) -> Iterator[str]:
             yield f"{opening}, use {_in_words(best)}: {best['good_share']:.1%} are within the limits."
         else:
             yield f"{opening}, none has {GOOD_ENOUGH:.0%} within the limits. The best is {_in_words(best)}."
-        if others := [outcome for outcome in rivals if bool(outcome["unified"]) != bool(best["unified"])]:
+        others = [outcome for outcome in rivals if bool(outcome["unified"]) != bool(best["unified"])]
+        if others and best["good_share"]:
             other = best_of(others, limits)
             gain = round(100 * (best["good_share"] - other["good_share"]))
             verdict = "makes little difference" if not gain else "does not pay" if best["unified"] else "pays"

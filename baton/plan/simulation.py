@@ -42,6 +42,7 @@ class Simulation:
         select = create_selector(settings.selector, random.Random(0))
         self._dispatcher = Dispatcher(_MASTER, settings, Registry(FINGERPRINT.config, FINGERPRINT.tokenizer), select)
         self._clients: dict[int, tuple[Generation, Client]] = {}  # by log id
+        self._ticking = False
         self._facts = Counter[type]()
         self._machines: list[Machine] = []  # by port
         for role in case.split.roles:
@@ -51,8 +52,6 @@ class Simulation:
         case = self._case
         for request in case.requests:
             self._clock.at(request.at_s, self._ask, request)
-        if case.split.balanced:
-            self._clock.every(_TICK_S, self._tick)
         self._clock.run_until()
         assert not self._clients, "the simulated cluster came to a halt"
         return {
@@ -82,6 +81,7 @@ class Simulation:
             pipeline=(),
             kv_address=Address("", port),
             chunk_tokens=profile.chunk_tokens,
+            caching=self._case.caching,
         )
         self._machines.append(machine)
         self._dispatcher.join(member := Member(info, machine.node.load_for(_MASTER), 0.0))
@@ -100,6 +100,9 @@ class Simulation:
         except RequestError:
             return
         self._clients[generation.id] = generation, Client(self._clock.now)
+        if self._case.split.balanced and not self._ticking:
+            self._ticking = True
+            self._clock.every(_TICK_S, self._tick)
         self._act()
 
     def _hear(self, member: Member, report: Report) -> None:
@@ -118,7 +121,8 @@ class Simulation:
     def _tick(self) -> bool:
         self._dispatcher.tick(self._clock.now)
         self._act()
-        return bool(self._clients) or self._clock.now <= self._case.requests[-1].at_s
+        self._ticking = bool(self._clients)  # a trace may be idle for years
+        return self._ticking
 
     def _act(self) -> None:
         for action in self._dispatcher.take_actions():

@@ -6,7 +6,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import pytest
-from baton.bench.curves import Picture
 
 from baton import BatonError
 from baton.bench.prompts import FORMS
@@ -14,6 +13,7 @@ from baton.bench.sending import Round
 from baton.bench.subject import Timing
 from baton.bench.summary import summarize
 from baton.bench.workload import Request
+from baton.terminal.charts import Picture
 from common.errors import SetupError
 from common.latency import Limits
 from tests.support.deployment import PATIENCE_S, run_baton

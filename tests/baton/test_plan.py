@@ -66,6 +66,10 @@ def test_auto_balance_beats_every_fixed_split_on_a_load_that_swings():
     assert (balanced["good_share"] >= max(fixed), balanced["role_switches"] >= 3) == (True, True)
 
 
+def test_idle_years_take_no_time_to_balance():
+    assert simulate(Split(1, 2, balanced=True), [Request(0, 100, 5), Request(1e9, 100, 5)])["good_share"] == 1
+
+
 def test_a_request_that_no_node_can_hold_fails_alone():
     outcome = simulate(Split(1, 1), [Request(0, 30000, 5), Request(1, 100, 5)])
     assert (outcome["failed"], outcome["good_share"]) == (1, 0.5)

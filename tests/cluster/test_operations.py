@@ -31,7 +31,7 @@ def test_sigterm_moves_every_choice_with_its_kv_and_nothing_is_computed_twice(de
     assert (after.sum("moves_total"), after.sum("failovers_total")) == (2, 0)
     moved = (after.sum("kv_transfer_bytes_total") - before.sum("kv_transfer_bytes_total")) / KV_BYTES_PER_TOKEN
     computed = after.sum("tokens_computed_total", role="prefill") - 2 * len(PROMPT)
-    assert moved + computed == 2 * len(PROMPT) + 4 * 799
+    assert moved + computed == 4 * 799, "the prompts are in prefill's cache, and do not travel back"
 
 
 def test_the_only_node_keeps_its_streams_until_another_joins_or_its_time_is_up(deployment, unified):

@@ -175,6 +175,8 @@ def respond(cluster, **request):
     streamed, whole = events[-1].response, cluster.openai.responses.create(model=cluster.model, **request)
     assert [event.sequence_number for event in events] == list(range(len(events)))
     assert "".join(event.delta for event in events if event.type == "response.output_text.delta") == whole.output_text
+    assert streamed.usage.input_tokens_details.cached_tokens <= whole.usage.input_tokens_details.cached_tokens
+    streamed.usage.input_tokens_details = whole.usage.input_tokens_details
     assert (streamed.status, streamed.usage) == (whole.status, whole.usage)
     assert [item.type for item in streamed.output] == [item.type for item in whole.output]
     openai.types.responses.Response.model_validate(whole.to_dict())

@@ -16,10 +16,10 @@ def test_the_portable_form_is_the_same_for_every_back_end_and_page_size(tiny_mod
     for settings in ({"page_size": 5}, {"page_size": 32}, {"page_size": 3, "kernels": Kernels.REFERENCE}):
         probe = Probe(tiny_model, cache_dir, **settings)
         probe.generate([random_prompt(50)], 1)
-        table = probe.engine.scheduler.allocate(50)  # the pages that were just given back
+        table = probe.engine.scheduler.allocate(50, [])  # the pages that were just given back
         exported.append(np.frombuffer(probe.engine.pool.read_positions(table, 7, 50), np.float16))
 
-        elsewhere = probe.engine.scheduler.allocate(60)
+        elsewhere = probe.engine.scheduler.allocate(60, [])
         probe.engine.pool.write_positions(elsewhere, 11, 54, memoryview(exported[0].tobytes()))
         assert probe.engine.pool.read_positions(elsewhere, 11, 54) == exported[0].tobytes()
 

@@ -95,3 +95,24 @@ def test_a_speedometer_learns_each_cost_from_noisy_steps_and_shrugs_off_a_pause(
         speedometer.record(work, truth.seconds(work) * chance.uniform(0.9, 1.1) + 100 * (step == 300))
     for work in (Work(1, 96, 9600), Work(1, 96, 192_000), Work(1, 0, 0, 1, 50), Work(1, 0, 0, 12, 20_000)):
         assert speedometer.speed.seconds(work) == pytest.approx(truth.seconds(work), rel=0.1)
+
+
+def test_a_step_weighs_few_of_a_long_queue_which_keeps_its_order_and_its_backlog(model, monkeypatch):
+    for number in range(600):
+        ask(model, number, 20, ttft_s=1000)
+    lookups, find = [], model.scheduler.reuse.find
+    monkeypatch.setattr(model.scheduler.reuse, "find", lambda each: lookups.append(each) or find(each))
+    model.step()
+    assert (len(lookups) < 200, model.scheduler.waiting.backlog_s > 128 * 0.25 + 400 * 0.03) == (True, True)
+    assert list(first_tokens(model)) == list(range(2, 600))
+
+
+def test_a_stream_that_lost_its_kv_goes_before_an_overdue_prompt_that_waits_for_room():
+    model = ToyModel(scheduler := Scheduler(CacheSpace(100, 4, 4), chunk_tokens=40), SPEED)
+    ask(model, 0, 80, new_tokens=300)
+    model.step()
+    ask(model, 1, 360)
+    while model.now < 10:
+        model.step()
+    scheduler.add(sequence(2, 10, 5, answers=[(1, 2)], now=model.now))
+    assert [token.attempt.log for token in model.step()[1]] == [0, 2]

@@ -141,3 +141,29 @@ def test_a_node_that_turns_to_prefill_moves_its_streams_and_gets_prompts(master)
     master.hear(second, KvStatus(move.successor, "ready"))
     assert (source, generation.route.members, first.shedding) == (first, [second], False)
     assert master.submit(50).route.members == [first, second]
+
+
+def test_a_stream_moves_on_from_a_node_that_turned_to_prefill_while_it_came(master):
+    first = master.join("unified")
+    generation = master.submit(50)
+    master.hear(first, Token(generation.attempt, 50, 7))
+    second = master.join("decode")
+    ((_, move),) = orders(master.hear(first, role="prefill"), Move)
+    master.hear(second, role="prefill")
+    master.join("decode")
+    ((source, _),) = orders(master.hear(second, KvStatus(move.successor, "ready")), Move)
+    assert source is second
+
+
+def test_a_cluster_that_a_switch_made_whole_serves_on_with_one_role(master):
+    first, _ = master.join("decode"), master.join("decode")
+    master.hear(first, role="prefill")
+    master.dispatcher.leave(first)
+    assert master.dispatcher.registry.missing_roles == []
+
+
+@pytest.mark.parametrize(("streams_s", "local"), [(0.2, True), (0.225, False)])
+def test_decode_reads_no_follow_up_whose_least_chunk_would_break_its_streams_limit(master, streams_s, local):
+    master.join("prefill", replace(IDLE, backlog_s=600))
+    master.hear(master.join("decode"), load=replace(IDLE, streams_s=streams_s), cached=hashes())
+    assert (master.submit(400, begins=SYSTEM).route.prefill is None) == local

@@ -60,8 +60,9 @@ class World:
         chance = self._chance
         for _ in range(chance.randint(1, 10)):
             self.clock.at(chance.uniform(0, _STORM_S), self._ask)
-        gentle, harsh = [self._drain, self._switch], [self.kill, self._freeze, self._cut, self._cut, self._kill_master]
-        for fault in chance.choices(gentle if self._gentle else 2 * gentle + harsh, k=chance.randint(0, 7)):
+        gentle = [self._drain, self._drain, self._switch]
+        harsh = [self.kill, self.kill, self._freeze, self._cut, self._cut, self._kill_master]
+        for fault in chance.choices(gentle if self._gentle else gentle + harsh, k=chance.randint(0, 7)):
             self.clock.at(chance.uniform(0.1, _STORM_S), self._strike, fault)
 
         self.clock.run_until(_STORM_S)
