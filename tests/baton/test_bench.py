@@ -84,7 +84,7 @@ def test_two_servers_at_two_rates_get_a_table_curves_json_and_a_picture(pair, un
 
 def test_the_figures_are_what_the_manual_says():
     def timing(*times_s):
-        return Timing(Request(0, 10, 21), 0, array("d", times_s), 10, len(times_s))
+        return Timing(Request(0, 10, 21), 0, array("d", times_s), 10, output_tokens=len(times_s), cached_tokens=4)
 
     even, slow_start = timing(*(1 + at / 10 for at in range(21))), timing(3, 3.1)
     stalled = timing(*(1 + at / 10 for at in range(20)), 3.5)  # its longest tenth averages 0.35 s
@@ -94,7 +94,7 @@ def test_the_figures_are_what_the_manual_says():
     assert summary["ttft_s"] == pytest.approx({"p50": 1, "p90": 2.6, "p99": 2.96})
     names = "good_share", "goodput", "requests_per_second", "output_tokens_per_second", "stream_tokens_per_second"
     assert [summary[name] for name in names] == pytest.approx([0.25, 0.25, 0.75, 11, 10])
-    assert (summary["errors"], summary["short_answers"]) == ({"no": 1}, 1)
+    assert (summary["errors"], summary["short_answers"], summary["cached_share"]) == ({"no": 1}, 1, 0.4)
 
 
 def test_a_missing_extra_names_its_install_command(monkeypatch, tmp_path):

@@ -123,9 +123,10 @@ def test_prefill_lets_go_of_what_was_bound_for_a_lost_node_and_keeps_the_rest(de
             answers = [deployment.submit(prompt) for prompt in (first_prompt, second_prompt)]
             eventually(lambda: deployment.metric("time_to_first_token_seconds_count") == 2)
             assert held() == 2 * (prompt_pages - 1)
-            first.process.kill()
-            # Its log is read again, one token longer, for the other node.
-            eventually(lambda: second.entry["transfers"] == 2 and held() == 2 * prompt_pages - 1)
+            with frozen(first.process.pid):  # a kill could break the transfer before the master hears of the loss
+                # Its log is read again, one token longer, for the other node.
+                eventually(lambda: second.entry["transfers"] == 2 and held() == 2 * prompt_pages - 1)
+                first.process.kill()
         assert [answer.result() for answer in answers] == list(map(unified.complete, (first_prompt, second_prompt)))
 
         # A node sleeps past its lease, while prefill's pages go to other prompts.

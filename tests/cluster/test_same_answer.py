@@ -114,15 +114,15 @@ def test_far_more_requests_than_fit_all_wait_their_turn(deployment, unified):
 
 @pytest.mark.slow
 def test_chats_without_a_limit_use_unequal_nodes_and_are_not_cut_short_by_the_smaller(deployment, unified):
-    deployment.master()
+    deployment.master("--selector=round-robin")
     deployment.node("prefill")
     deployment.node("decode", "--kv-tokens=64")
     deployment.node("decode", "--kv-tokens=128")
     deployment.wait_for_nodes(3)
     body = {"messages": [{"role": "user", "content": "Hello"}], "seed": 1, "ignore_eos": True}
     expected = unified.http.post("/v1/chat/completions", json=body | {"max_tokens": 128 - 12}).json()
-    for _ in range(2):
-        reply = deployment.http.post("/v1/chat/completions", json=body).json()
+    for salt in "ab":
+        reply = deployment.http.post("/v1/chat/completions", json=body | {"cache_salt": salt}).json()
         assert (reply["choices"], reply["usage"]) == (expected["choices"], expected["usage"])
     assert deployment.metric("kv_transfers_total") > 2, "one of them should have begun on the smaller node"
     deployment.wait_until_clean()

@@ -14,7 +14,7 @@ STATE = [StateSpec.attention("layer", kv_heads=2, head_dim=125)]  # 1,000 bytes 
 def test_the_portable_form_is_the_same_for_every_back_end_and_page_size(tiny_model, cache_dir):
     exported = []
     for settings in ({"page_size": 5}, {"page_size": 32}, {"page_size": 3, "kernels": Kernels.REFERENCE}):
-        probe = Probe(tiny_model, cache_dir, **settings)
+        probe = Probe(tiny_model, cache_dir, no_prefix_cache=True, **settings)
         probe.generate([random_prompt(50)], 1)
         table = probe.engine.scheduler.allocate(50, [])  # the pages that were just given back
         exported.append(np.frombuffer(probe.engine.pool.read_positions(table, 7, 50), np.float16))

@@ -151,7 +151,8 @@ def test_a_stream_moves_on_from_a_node_that_turned_to_prefill_while_it_came(mast
     ((_, move),) = orders(master.hear(first, role="prefill"), Move)
     master.hear(second, role="prefill")
     master.join("decode")
-    ((source, _),) = orders(master.hear(second, KvStatus(move.successor, "ready")), Move)
+    master.hear(second, KvStatus(move.successor, "ready"))
+    ((source, _),) = orders(master.hear(second, Started(move.successor)), Move)
     assert source is second
 
 

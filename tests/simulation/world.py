@@ -48,7 +48,7 @@ class World:
             itl_slo=chance.choice([0.03, 0.3]),
             node_timeout=TIMEOUT_S,
             handoff_timeout=0.8,
-            failover_timeout=chance.choice([0.3, 60]),
+            failover_timeout=chance.choice([0.1, 60]),
         )
         self.machines, self.transfers, self._masters, self._links = [], [], [], []
         for _ in range(chance.choice([1, 1, 2])):
