@@ -5,6 +5,7 @@ import threading
 from llguidance import LLTokenizer
 
 from common.messages import Abort, Continue, Drain, Drop, Failed, Load, Move, Order, Pages, Queued, Started, Switch
+from common.speed import Work
 from model_engine.step import Span, work_of
 from node_runtime.intake import Intake
 from node_runtime.role import Role
@@ -27,13 +28,13 @@ class Node:
         return self.draining.is_set() and not self.outbox.masters
 
     def run(self) -> None:
-        worked = False
+        plan: list[Span] = []
         while not self.drained:
-            self.inbox.run_pending(wait=not worked)
-            worked = self.step()
+            self.inbox.run_pending(wait=not plan)
+            plan = self.step()
 
-    def step(self) -> bool:
-        """Says whether there was anything to compute."""
+    def step(self) -> list[Span]:
+        """Returns what it has computed."""
         for duty in self.role.duties:
             duty.before_step()
         began_at = self._clock()
@@ -50,9 +51,9 @@ class Node:
                     self.outbox.add(result)
             for duty in self.role.duties:
                 duty.after_step()
-            self._note_time(plan, self._clock() - began_at)
+            self.note_time(work_of(plan), self._clock() - began_at)
         self.report()
-        return bool(plan)
+        return plan
 
     def obey(self, order: Order) -> None:
         match order:
@@ -105,6 +106,12 @@ class Node:
     def report(self) -> None:
         self.outbox.flush(self.role.name, self.load_for, self._engine.scheduler.space.pages.index)
 
+    def note_time(self, work: Work, duration_s: float, steps: int = 1) -> None:
+        self._engine.speedometer.record(work, duration_s)
+        if work.prompt_tokens:
+            self._tokens_read += steps * work.prompt_tokens
+            self._reading_s += steps * max(0.0, duration_s - self._engine.scheduler.pace.streams_s)
+
     def _fail(self, failure: Failed) -> None:
         self._intake.abort(failure.attempt)
         self.outbox.add(failure)
@@ -127,13 +134,6 @@ class Node:
         for sequence in [span.sequence for span in plan if not span.sequence.started]:
             sequence.started = True
             self.outbox.add(Started(sequence.attempt, sequence.computed))
-
-    def _note_time(self, plan: list[Span], duration_s: float) -> None:
-        work = work_of(plan)
-        self._engine.speedometer.record(work, duration_s)
-        if work.prompt_tokens:
-            self._tokens_read += work.prompt_tokens
-            self._reading_s += max(0.0, duration_s - self._engine.scheduler.pace.streams_s)
 
     def _beat(self) -> None:
         if self.outbox.heartbeat_due:

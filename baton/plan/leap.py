@@ -1,44 +1,61 @@
 """Steps that need not be simulated one by one.
 
-While a node has only streams, with pages to spare and none about to end, each step adds a token to each and decides
-nothing. Most steps are like that. They are taken at once, up to the first at which something else happens.
+Most steps decide nothing. They add a token to each stream, and perhaps read one more chunk of the prompt that the
+step before was reading. They are taken at once, up to the first at which something else happens: a stream or the
+prompt ends, pages run short, or a message comes.
 """
 
 import math
 from dataclasses import dataclass
 
 from baton.plan.timed_engine import ANSWER_TOKEN_ID
-from common.speed import Speed
+from common.speed import Speed, Work
 from model_engine.scheduler import Scheduler
+from model_engine.sequence import Sequence
+from model_engine.step import Span
 
-_MAX_STEPS = 128  # the master's view of the node is that much out of date
+# The master's view of the node is out of date for so many steps, and for this share of its backlog or of the limit.
+_MAX_STEPS, _STALE_SHARE = 128, 0.2
 
 
 @dataclass
 class Leap:
     began_at: float
-    steps: int
-    step_s: float
+    streams: list[Sequence]
+    reader: Sequence | None = None
+    chunk_tokens: int = 0
+    steps: int = 0
+    step_s: float = 0.0
 
     @classmethod
-    def ahead_of(cls, scheduler: Scheduler, speed: Speed, now: float) -> "Leap | None":
-        streams = scheduler.running
-        if not streams or scheduler.waiting:
-            return None
-        steps = min(_MAX_STEPS, (scheduler.space.pages.available // len(streams) - 1) * scheduler.space.page_size)
-        positions = 0
-        for stream in streams:
-            length = len(stream.token_ids)
-            if stream.computed + 1 < length or not stream.started:
+    def ahead_of(cls, scheduler: Scheduler, last_plan: list[Span], speed: Speed, now: float) -> "Leap | None":
+        """`last_plan` is empty if a message has come since."""
+        if not scheduler.waiting and all(each.uncomputed == 1 and each.started for each in scheduler.running):
+            leap = cls(now, list(scheduler.running))
+        elif last_plan and all(span.sequence.table for span in last_plan):
+            streams = [span.sequence for span in last_plan if span.stop - span.start == 1]
+            chunks = [span for span in last_plan if span.stop - span.start > 1]
+            if len(chunks) > 1 or any(each.uncomputed > 1 for each in streams):
                 return None
-            steps, positions = min(steps, stream.max_length - length - 1), positions + length
-        if steps < 1:
+            leap = (
+                cls(now, streams, chunks[0].sequence, chunks[0].stop - chunks[0].start) if chunks else cls(now, streams)
+            )
+        else:
             return None
-        return cls(now, steps, speed.step_s + speed.streams_s(len(streams), positions + len(streams) * steps // 2))
+        leap.steps = leap._dull_steps(scheduler, speed)
+        leap.step_s = speed.seconds(leap.work)
+        return leap if leap.steps > 0 else None
 
     @property
     def ends_at(self) -> float:
         return self.began_at + self.steps * self.step_s
+
+    @property
+    def work(self) -> Work:
+        """Of the step in the middle."""
+        position = self.reader.computed + self.steps * self.chunk_tokens // 2 if self.reader else 0
+        positions = sum(stream.computed for stream in self.streams) + len(self.streams) * self.steps // 2
+        return Work(1, self.chunk_tokens, self.chunk_tokens * position, len(self.streams), positions)
 
     def cut_short(self, now: float) -> None:
         """To the end of the step that runs now."""
@@ -46,10 +63,26 @@ class Leap:
 
     def take(self, scheduler: Scheduler) -> None:
         tokens = [ANSWER_TOKEN_ID] * self.steps
-        for stream in scheduler.running:
-            assert stream.table is not None
+        for stream in self.streams:
             stream.token_ids += tokens
-            stream.computed += self.steps
-            stream.table.grow(stream.computed)
-            scheduler.reuse.publish(stream, since=stream.computed - self.steps)
-        scheduler.tokens_computed += self.steps * len(scheduler.running)
+            _advance(scheduler, stream, self.steps)
+        if self.reader is not None:
+            _advance(scheduler, self.reader, self.steps * self.chunk_tokens)
+
+    def _dull_steps(self, scheduler: Scheduler, speed: Speed) -> int:
+        bounds = [stream.max_length - len(stream.token_ids) - 1 for stream in self.streams]
+        if self.streams:
+            bounds.append((scheduler.space.pages.available // len(self.streams) - 1) * scheduler.space.page_size)
+        if (reader := self.reader) is not None:
+            kept_tokens = scheduler.window_tokens - self.chunk_tokens if reader.gate else 1  # the next one must reserve
+            stale_s = _STALE_SHARE * max(reader.limits.ttft_s, scheduler.waiting.backlog_s)
+            bounds += [(reader.uncomputed - kept_tokens) // self.chunk_tokens, int(stale_s / speed.seconds(self.work))]
+        return min(_MAX_STEPS, *bounds) if bounds else 0
+
+
+def _advance(scheduler: Scheduler, sequence: Sequence, tokens: int) -> None:
+    assert sequence.table is not None
+    sequence.computed += tokens
+    sequence.table.grow(sequence.computed)
+    scheduler.reuse.publish(sequence, since=sequence.computed - tokens)
+    scheduler.tokens_computed += tokens

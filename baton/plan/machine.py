@@ -8,7 +8,8 @@ from baton.plan.clock import Clock
 from baton.plan.leap import Leap
 from baton.plan.profile import Profile
 from baton.plan.timed_engine import timed_engine
-from common.messages import Attempt, RoleName
+from common.messages import RoleName
+from model_engine.step import Span
 from node_runtime.inbox import Inbox
 from node_runtime.node import Node
 from node_runtime.outbox import Outbox
@@ -35,7 +36,7 @@ class Machine:
         profile: Profile,
         role: RoleName,
         create_sender: Callable[..., Any],
-        on_leap: Callable[[list[Attempt], Leap], None],
+        on_leap: Callable[[Leap], None],
         *,
         caching: bool,
     ) -> None:
@@ -44,6 +45,7 @@ class Machine:
         self._on_leap = on_leap
         self._now = 0.0  # a step is run as it begins, so this is ahead of the clock until it has ended
         self._leap: Leap | None = None
+        self._last_plan: list[Span] = []  # unless a message has come since
         self._turns = 0  # so that only the latest wake-up counts
         self._awake = False
         self.workplace = Workplace(
@@ -63,6 +65,7 @@ class Machine:
         self._now += duration_s
 
     def _wake(self) -> None:
+        self._last_plan = []
         if self._leap is not None:
             self._leap.cut_short(self._clock.now)
             self._sleep_until(max(self._leap.ends_at, self._clock.now))
@@ -77,16 +80,19 @@ class Machine:
         if number != self._turns:
             return
         scheduler, self._now = self.workplace.engine.scheduler, self._clock.now
-        if self._leap is not None:
-            self._leap.take(scheduler)
-            self.send(self._on_leap, [stream.attempt for stream in scheduler.running], self._leap)
-            self._leap = None
+        if (leap := self._leap) is not None:
+            self.node.note_time(leap.work, leap.step_s, leap.steps)
+            leap.take(scheduler)
+            self.send(self._on_leap, leap)
+            self._leap, self._last_plan = None, []
         self.workplace.inbox.run_pending(wait=False)
-        if leap := Leap.ahead_of(scheduler, self._speed, self._now):
-            self.node.report()
+        if leap := Leap.ahead_of(scheduler, self._last_plan, self._speed, self._now):
+            if not self._last_plan:
+                self.node.report()
             self._leap = leap
             self._sleep_until(leap.ends_at)
-        elif self.node.step():
+        elif plan := self.node.step():
+            self._last_plan = plan
             self._sleep_until(self._now)
         else:
             self._awake = False

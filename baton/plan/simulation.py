@@ -16,7 +16,7 @@ from baton.plan.leap import Leap
 from baton.plan.machine import LATENCY_S, Machine
 from baton.plan.timed_engine import ANSWER_TOKEN_ID, FINGERPRINT
 from baton.plan.transfer import Transfer
-from common.messages import Address, Attempt, NodeInfo, Report, RoleName, Token
+from common.messages import Address, NodeInfo, Report, RoleName, Token
 from common.settings import MasterSettings
 from kv_transfer.cargo import Cargo
 from node_runtime.workplace import Notify
@@ -89,7 +89,7 @@ class Simulation:
 
     def _transfer(self, source: Machine, cargo: Cargo, address: Address, timeout_s: float, notify: Notify) -> Transfer:
         ends = source, self._machines[address.port]
-        return Transfer(self._clock, ends, cargo, self._case.profile.transfer_token_s, notify)
+        return Transfer(self._clock, ends, cargo, self._case.profile, notify)
 
     def _ask(self, request: Request) -> None:
         """One that is too long, or finds the queue full, is never answered."""
@@ -109,9 +109,9 @@ class Simulation:
         self._dispatcher.hear(member, report, self._clock.now)
         self._act()
 
-    def _hear_leap(self, attempts: list[Attempt], leap: Leap) -> None:
+    def _hear_leap(self, leap: Leap) -> None:
         tokens = [ANSWER_TOKEN_ID] * leap.steps
-        for attempt in attempts:
+        for attempt in [stream.attempt for stream in leap.streams]:
             if attempt.log in self._clients:
                 generation, client = self._clients[attempt.log]
                 if generation.attempt == attempt:

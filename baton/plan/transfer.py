@@ -6,6 +6,7 @@ import xxhash
 
 from baton.plan.clock import Clock
 from baton.plan.machine import Machine
+from baton.plan.profile import Profile
 from kv_transfer.cargo import Cargo
 from kv_transfer.protocol import Commit, Verdict
 from kv_transfer.sender import Milestone
@@ -19,7 +20,7 @@ class Transfer:
         clock: Clock,
         ends: tuple[Machine, Machine],
         cargo: Cargo,
-        token_s: float,
+        profile: Profile,
         notify: Callable[[Milestone], None],
     ) -> None:
         self._clock = clock
@@ -27,7 +28,7 @@ class Transfer:
         self._leases = self._target.workplace.leases
         self._lease_id = str(cargo.request.contents.attempt)
         self._cargo = cargo
-        self._token_s = token_s
+        self._profile = profile
         self._notify = notify
         self._grant: Verdict | None = None
         self._offered = self._sent = 0
@@ -52,14 +53,16 @@ class Transfer:
         assert verdict.outcome != "refused", verdict.reason
         self._notify(verdict.outcome)
         if verdict.outcome == "granted":
-            self._grant, self._sent = verdict, verdict.held_tokens
+            self._grant, self._sent, self._free_at = verdict, verdict.held_tokens, self._clock.now
             self._send_up_to(self._offered)
 
     def _send_up_to(self, computed: int) -> None:
         self._offered = computed
         if self._grant is None:
             return
-        self._free_at = max(self._free_at, self._clock.now) + max(0, computed - self._sent) * self._token_s
+        tokens, token_s = max(0, computed - self._sent), self._profile.transfer_token_s
+        latest_tokens = min(tokens, self._profile.chunk_tokens)  # any others were ready earlier, during a leap
+        self._free_at = max(self._free_at + tokens * token_s, self._clock.now + latest_tokens * token_s)
         self._sent = max(self._sent, computed)
         if computed >= self._cargo.length:
             grant, self._grant = self._grant, None

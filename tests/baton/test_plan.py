@@ -33,12 +33,17 @@ def test_a_lone_request_takes_what_the_profile_says(split):
     assert outcome["latency_s"]["p50"] == pytest.approx(0.552 + 100 * 0.022, abs=0.02)
 
 
-@pytest.mark.parametrize("kv_tokens", [20000, 1500])
-def test_leaping_over_steps_changes_no_figure(kv_tokens, monkeypatch):
-    requests, profile = poisson([Request(0, 300, 200)] * 60, 2, 0), PROFILE.model_copy(update={"kv_tokens": kv_tokens})
-    leaping = simulate(Split(1, 2), requests, profile)
+@pytest.mark.parametrize(
+    ("split", "kv_tokens", "prompt_tokens"),
+    [(Split(1, 2), 20000, 300), (Split(1, 2), 1500, 300), (Split(3, 2), 20000, 1200), (Split(unified=4), 20000, 1200)],
+    ids=str,
+)
+def test_leaping_over_steps_changes_no_figure(split, kv_tokens, prompt_tokens, monkeypatch):
+    requests = poisson([Request(0, prompt_tokens, 200)] * 100, 2, 0)
+    profile = Profile(**FIELDS | {"kv_tokens": kv_tokens}, transfer_token_s=0.0003)
+    leaping = simulate(split, requests, profile)
     monkeypatch.setattr(Leap, "ahead_of", lambda *_: None)
-    stepping = simulate(Split(1, 2), requests, profile)
+    stepping = simulate(split, requests, profile)
     for name in ("ttft_s", "itl_s", "latency_s"):
         assert leaping[name]["p50"] == pytest.approx(stepping[name]["p50"], rel=0.05)
 
