@@ -3,8 +3,8 @@
 import json
 import random
 
-PHASE_S, PHASES, RATE = 300, 4, 20
-SHAPES = (6000, 40), (300, 2500)  # the mean tokens in and out
+PHASE_S, PHASES, RATE = 600, 4, 2
+SHAPES = (1100, 30), (100, 700)  # the mean tokens in and out
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """A profile from a live cluster. Its nodes time their own steps, so they need only some of each kind."""
 
+import asyncio
 import random
 from typing import Any
 
@@ -12,14 +13,24 @@ _ANSWER_TOKENS = 24
 
 
 async def exercise(server: Server, llm: AsyncLLM) -> None:
-    """Short and long prompts, and few and many streams of each. Those of one length share a prompt, to save time."""
+    """Short and long prompts, and few and many streams of each. Those of one length share a prompt, to save time.
+
+    Another prompt is read meanwhile, since nodes that share a host slow each other.
+    """
     nodes = (await _cluster(server))["nodes"]
     room = min(node["max_tokens"] for node in nodes) // 2
     chunk_tokens, sequences = nodes[0]["chunk_tokens"], nodes[0]["max_num_seqs"]
-    for length in (chunk_tokens // 2, 2 * chunk_tokens, 8 * chunk_tokens):
-        prompt = random.choices(_TOKEN_IDS, k=max(1, min(length, room)))
+
+    def fresh(length: int) -> list[int]:
+        return random.choices(_TOKEN_IDS, k=max(1, min(length, room)))
+
+    for prompt in map(fresh, (chunk_tokens // 2, 2 * chunk_tokens + 1, 8 * chunk_tokens + 1)):
+        await llm.generate(prompt, max_tokens=min(2, room))
         for streams in (1, sequences // 16 + 1, sequences // 6 + 1):
-            await llm.generate_batch([prompt] * streams, max_tokens=min(_ANSWER_TOKENS, room), ignore_eos=True)
+            await asyncio.gather(
+                llm.generate_batch([prompt] * streams, max_tokens=min(_ANSWER_TOKENS, room), ignore_eos=True),
+                llm.generate(fresh(3 * chunk_tokens), max_tokens=min(2, room), priority=1),
+            )
 
 
 async def measure(server: Server) -> Profile:

@@ -1,8 +1,11 @@
 """Simulations on every core. A worker is `python -m baton.plan.workers`, with a line of JSON in and one out."""
 
 import json
+import os
 import subprocess
 import sys
+import threading
+import traceback
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
@@ -58,7 +61,21 @@ class Workers:
             self._idle.put(process)
 
 
-if __name__ == "__main__":
+def _serve() -> None:
+    """The work is on another thread, so that this one notices at once if the planner is killed."""
+
+    def answer(line: bytes) -> None:
+        try:
+            print(json.dumps(Simulation(_CASE.decode(line)).run()), flush=True)
+        except Exception:
+            traceback.print_exc()
+            os._exit(1)
+
     garbage.collect_rarely()
     for line in sys.stdin.buffer:
-        print(json.dumps(Simulation(_CASE.decode(line)).run()), flush=True)
+        threading.Thread(target=answer, args=(line,), daemon=True).start()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _serve()

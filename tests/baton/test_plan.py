@@ -1,9 +1,12 @@
 import json
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
 
 from baton.bench.workload import Request, poisson
+from baton.plan import workers
 from baton.plan.case import Case, Split
 from baton.plan.leap import Leap
 from baton.plan.profile import Profile, read_profile
@@ -126,3 +129,10 @@ def test_a_wrong_profile_is_refused_with_the_field(change, complaint, profile_fi
 def test_a_mistake_gets_one_sentence(arguments, complaint, profile_file):
     result = run_baton("plan", f"--profile={profile_file}", *arguments)
     assert (result.returncode, len(result.stderr.splitlines()), complaint in result.stderr) == (1, 1, True)
+
+
+def test_a_worker_ends_in_the_middle_of_a_simulation_when_its_planner_has_gone():
+    endless = Case(Split(1, 1), None, [Request(0, 10, 19000)] * 4000, PROFILE, RoutingSettings())
+    command = sys.executable, "-m", workers.__name__
+    result = subprocess.run(command, input=workers._CASE.encode(endless) + b"\n", capture_output=True, check=True)
+    assert (result.stdout, result.stderr) == (b"", b"")
