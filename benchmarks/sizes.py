@@ -17,10 +17,9 @@ from typing import Any
 
 import httpx
 import psutil
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.cluster import serving
-from common.settings import DEFAULT_MODEL
+from benchmarks.small_model import save_small_model
 
 REPEATS = 3
 _SENTENCE = "The quick brown fox jumps over the lazy dog. "  # ten tokens
@@ -52,13 +51,6 @@ CASES: dict[str, tuple[str, int, Callable[[int], dict[str, Any]]]] = {
     "schema properties": (_COMPLETE, 300, lambda n: {"prompt": "a", "structured_outputs": {"json": _schema(n)}}),
     "required tools": (_CHAT, 12, _tools),
 }
-
-
-def save_small_model(folder: str) -> None:
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1, "num_key_value_heads": 1}
-    config = AutoConfig.from_pretrained(DEFAULT_MODEL, num_hidden_layers=1, max_position_embeddings=32768, **sizes)
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)  # type: ignore[no-untyped-call]
-    AutoTokenizer.from_pretrained(DEFAULT_MODEL).save_pretrained(folder)
 
 
 def peak_mb(process: psutil.Process, *, reset: bool = False) -> float:
