@@ -17,7 +17,6 @@ from baton.welcome import POLL_S, is_ready, welcome
 from common.checkpoint import Checkpoint
 from common.endpoint import Endpoint
 from common.errors import SetupError
-from common.host import usable_cores
 from common.messages import Address
 from common.network import kv_addresses, listen, local_address
 from common.settings import (
@@ -81,8 +80,9 @@ def serve_locally(
         head = child("master", master, tls, flags=handover, inherited=(listener.fileno(),))
         children = stack.enter_context(Children())
         children.start(head)
-        for role, settings in zip(roles, divide_machine(node, len(roles), usable_cores()), strict=True):
-            children.start(child(role, settings, flags=[f"--master={endpoint}"]))
+        node = replace(node, kv_memory_fraction=node.kv_memory_fraction / len(roles))
+        for role in roles:
+            children.start(child(role, node, flags=[f"--master={endpoint}"]))
 
         try:
             while not is_ready(endpoint):
@@ -95,20 +95,17 @@ def serve_locally(
             children.stop(head, master.shutdown_timeout if isinstance(stop, _Terminated) else 0)
 
 
-def divide_machine(settings: NodeSettings, nodes: int, cores: int) -> list[NodeSettings]:
-    shares = [max(1, cores // nodes + (index < cores % nodes)) for index in range(nodes)]
-    fraction = settings.kv_memory_fraction / nodes
-    return [replace(settings, threads=settings.threads or share, kv_memory_fraction=fraction) for share in shares]
-
-
 def _download(model: ModelSettings) -> ModelSettings:
     """Fetches the model once, and returns settings that name its folders, so all children see one revision."""
     log.info("looking for %s", model.model)
     checkpoint = Checkpoint(model)
     model_family(checkpoint)
     log.info("the weights are %.0f MB", sum(file.stat().st_size for file in checkpoint.weight_files) / 1e6)
-    folder, tokenizer_folder = checkpoint.folder.absolute(), checkpoint.tokenizer_folder.absolute()
-    return replace(model, model=str(folder), tokenizer=str(tokenizer_folder), max_model_len=checkpoint.max_model_len)
+    path, tokenizer_folder = (
+        (checkpoint.gguf_file or checkpoint.folder).absolute(),
+        checkpoint.tokenizer_folder.absolute(),
+    )
+    return replace(model, model=str(path), tokenizer=str(tokenizer_folder), max_model_len=checkpoint.max_model_len)
 
 
 def _supervise(children: Children) -> NoReturn:

@@ -1,4 +1,4 @@
-"""A model's files, from a folder or the Hugging Face hub, and what can be known without its weights."""
+"""A model's files, from a folder, a GGUF file or the Hugging Face hub, and what can be known without its weights."""
 
 import hashlib
 import json
@@ -8,6 +8,7 @@ from typing import Any
 
 from common import hub
 from common.errors import SetupError, first_line
+from common.gguf_file import folder_for
 from common.settings import ModelSettings
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
@@ -23,7 +24,18 @@ class Checkpoint:
         self._small_files = _SMALL_FILES + (["*.py"] if settings.trust_remote_code else [])
 
     @cached_property
+    def gguf_file(self) -> Path | None:
+        path = Path(self.name).expanduser()
+        return path if path.is_file() or (path.suffix.lower() == ".gguf" and not path.is_dir()) else None
+
+    @property
+    def gguf_index(self) -> dict[str, Any]:
+        return self._read_json(self.folder / "tensors.json")
+
+    @cached_property
     def folder(self) -> Path:
+        if self.gguf_file:
+            return folder_for(self.gguf_file, self.settings.cache_folder)
         return _find(self.name, self.settings.revision, self._small_files)
 
     @cached_property
@@ -34,6 +46,8 @@ class Checkpoint:
 
     @cached_property
     def weight_files(self) -> list[Path]:
+        if self.gguf_file:
+            return [self.gguf_file]
         files = self._listed_weight_files()
         for file in files:
             if not file.is_file() and not Path(self.name).expanduser().is_dir():

@@ -97,6 +97,7 @@ class Load:
     tokens_computed: int = 0
     tokens_read: int = 0  # those of them that were in chunks
     preemptions: int = 0
+    tokens_drafted: int = 0
 
 
 # Events: what happened to one attempt on one node.
@@ -133,6 +134,7 @@ class Token:
     token_id: int
     choice: int = 0
     score: Score | None = None
+    early: bool = False  # the token before it was guessed right, so this one took no step of its own
     kind: Literal["token"] = "token"
 
 

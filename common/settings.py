@@ -60,6 +60,17 @@ class Dtype(StrEnum):
     FLOAT32 = "float32"
 
 
+class Quantization(StrEnum):
+    NONE = "none"
+    INT8 = "int8"
+    INT4 = "int4"
+
+
+class Speculation(StrEnum):
+    NONE = "none"
+    NGRAM = "ngram"
+
+
 class LogLevel(StrEnum):
     DEBUG = "debug"
     INFO = "info"
@@ -82,11 +93,16 @@ class LogSettings:
 class ModelSettings:
     """For every process that knows the model."""
 
-    model: str = setting(DEFAULT_MODEL, "A Hugging Face model name or a folder.", positional=True)
+    model: str = setting(DEFAULT_MODEL, "A Hugging Face model name, a folder or a GGUF file.", positional=True)
     revision: str | None = setting(None, "Branch, tag or commit of the model.")
     tokenizer: str | None = setting(None, "Name or folder of the tokenizer, if it is not the model's.")
     trust_remote_code: bool = setting(False, "Let the model's own Python code define its config and tokenizer.")
     max_model_len: int | None = setting(None, "Most tokens in a prompt and its answer. Default: the model's.", min=2)
+    cache_dir: Path | None = setting(None, "For compiled kernels and converted models. Default: ~/.cache/baton.")
+
+    @property
+    def cache_folder(self) -> Path:
+        return self.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "baton"
 
 
 @dataclass(frozen=True)
@@ -155,10 +171,14 @@ class MasterSettings(RoutingSettings):
 
 @dataclass(frozen=True)
 class NodeSettings:
-    threads: int | None = setting(None, "Compute threads of each node. Default: its share of the cores.", min=1)
+    threads: int | None = setting(None, "Compute threads of each node. Default: the busy nodes share the cores.", min=1)
     device: str = setting("cpu", "A torch device. Any but cpu runs on the reference kernels.")
     kernels: Kernels = setting(Kernels.AUTO, "Tuned CPU kernels, or plain torch.")
     dtype: Dtype = setting(Dtype.AUTO, "Precision of the weights. auto keeps the checkpoint's.")
+    quantization: Quantization = setting(Quantization.NONE, "Round the weights to integers, for speed and memory.")
+    speculative: Speculation = setting(
+        Speculation.NONE, "ngram guesses tokens ahead from the prompt. No answer changes."
+    )
     page_size: int = setting(32, "Tokens in a KV page.", min=1, max=4096)
     kv_tokens: int | None = setting(None, "Tokens in each node's KV pool. Default: from free memory.", min=2)
     kv_memory_fraction: float = setting(
@@ -171,8 +191,3 @@ class NodeSettings:
     advertise: str = setting("127.0.0.1", "Where other nodes reach this one to send KV.", metavar="HOST[:PORT]")
     kv_listen: str | None = setting(None, "Where to listen for KV. Default: --advertise.", metavar="HOST[:PORT]")
     drain_timeout: float = setting(30.0, "Seconds after which a draining node exits, whatever it still has.", min=0)
-    cache_dir: Path | None = setting(None, "For compiled kernels and packed weights. Default: ~/.cache/baton.")
-
-    @property
-    def cache_folder(self) -> Path:
-        return self.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "baton"

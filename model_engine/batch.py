@@ -15,6 +15,7 @@ class Batch:
     token_ids: Indices  # [rows]
     positions: Indices  # [rows]
     cells: Indices  # [rows], where each row's paged state goes
+    spans: Indices  # [rows], which span each row is of
     row_bounds: Indices  # [spans + 1], span i has the rows from row_bounds[i] up to row_bounds[i + 1]
     block_tables: Indices  # [spans, pages], padded with zeros
     slots: Indices  # [spans]
@@ -25,11 +26,13 @@ class Batch:
         block_tables = np.zeros((len(plan), max(len(span.table.pages) for span in plan)), np.int64)
         for row, span in zip(block_tables, plan, strict=True):
             row[: len(span.table.pages)] = span.table.pages
+        counts = [span.end - span.start for span in plan]
         return cls(
-            token_ids=np.concatenate([span.sequence.token_ids[span.start : span.stop] for span in plan]),
-            positions=np.concatenate([np.arange(span.start, span.stop) for span in plan]),
-            cells=np.concatenate([pool.cells(span.table, span.start, span.stop) for span in plan]),
-            row_bounds=np.cumsum([0, *(span.stop - span.start for span in plan)]),
+            token_ids=np.concatenate([span.token_ids for span in plan]),
+            positions=np.concatenate([np.arange(span.start, span.end) for span in plan]),
+            cells=np.concatenate([pool.cells(span.table, span.start, span.end) for span in plan]),
+            spans=np.repeat(np.arange(len(plan)), counts),
+            row_bounds=np.cumsum([0, *counts]),
             block_tables=block_tables,
             slots=np.array([span.table.slot for span in plan]),
             stores=pool.stores,

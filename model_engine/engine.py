@@ -7,7 +7,7 @@ from time import perf_counter
 from common.checkpoint import Checkpoint
 from common.messages import Attempt, Continue, Fingerprint
 from common.sampling import Sampling
-from common.settings import NodeSettings
+from common.settings import NodeSettings, Speculation
 from model_engine.backends import create_backend
 from model_engine.cache.block_table import CacheSpace
 from model_engine.cache.pool import Pool
@@ -16,6 +16,8 @@ from model_engine.runner import Runner
 from model_engine.scheduler import Scheduler
 from model_engine.sequence import Sequence
 from model_engine.sizing import pool_pages
+from model_engine.speculation.prompt_lookup import PromptLookup
+from model_engine.speculation.speculator import Speculator
 from model_engine.speedometer import Speedometer
 from model_engine.step import Span
 from model_engine.weights import Weights
@@ -27,7 +29,7 @@ _TRIAL_TOKENS = 12
 
 @dataclass(frozen=True)
 class Engine:
-    """A step is `scheduler.plan`, `runner.execute`, `scheduler.commit`."""
+    """A step is `plan`, `runner.execute`, `scheduler.commit`."""
 
     scheduler: Scheduler
     runner: Runner
@@ -37,14 +39,19 @@ class Engine:
     numerics: str
     vocab_size: int
     max_tokens: int  # the longest token log that fits both the model and the pool
+    speculator: Speculator | None = None
+
+    def plan(self, now: float) -> list[Span]:
+        plan = self.scheduler.plan(now, self.speedometer.speed)
+        return self.speculator.extend(plan, self.speedometer.speed) if plan and self.speculator else plan
 
 
 def load_engine(checkpoint: Checkpoint, settings: NodeSettings) -> Engine:
     family = model_family(checkpoint)
     max_model_len = checkpoint.max_model_len
-    weights = Weights(checkpoint.weight_files, settings.dtype, settings.cache_folder)
-    fingerprint = Fingerprint(checkpoint.config_digest, checkpoint.tokenizer_digest, weights.digest, weights.dtype)
-    backend = create_backend(settings, weights)
+    weights = Weights(checkpoint, settings.dtype, settings.quantization)
+    fingerprint = Fingerprint(checkpoint.config_digest, checkpoint.tokenizer_digest, weights.digest, weights.precision)
+    backend = create_backend(settings, weights, checkpoint.settings.cache_folder)
     model = family(checkpoint.config, backend, max_model_len)
     pages = pool_pages(settings, model.state, max_model_len, backend.weight_bytes, backend.free_bytes())
     if unused := weights.unused:
@@ -62,8 +69,9 @@ def load_engine(checkpoint: Checkpoint, settings: NodeSettings) -> Engine:
     space.copy = pool.copy
     runner = Runner(model, backend, pool)
     max_tokens = min(max_model_len, space.capacity_tokens)
+    scheduler = Scheduler(space, settings.chunk_tokens)
     return Engine(
-        scheduler=Scheduler(space, settings.chunk_tokens),
+        scheduler=scheduler,
         runner=runner,
         pool=pool,
         speedometer=_warm_up(runner, space, min(_TRIAL_TOKENS, max_tokens)),
@@ -71,6 +79,7 @@ def load_engine(checkpoint: Checkpoint, settings: NodeSettings) -> Engine:
         numerics=backend.numerics,
         vocab_size=checkpoint.config.vocab_size,
         max_tokens=max_tokens,
+        speculator=Speculator(PromptLookup(), scheduler) if settings.speculative is Speculation.NGRAM else None,
     )
 
 

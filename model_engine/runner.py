@@ -1,8 +1,7 @@
 """Runs a planned step through the model, and turns the logits into tokens and scores."""
 
 from collections.abc import Callable, Iterator
-
-import numpy as np
+from dataclasses import dataclass
 
 from common.grammars import GrammarError
 from common.messages import Failed, PromptScores, Token
@@ -20,64 +19,96 @@ _SCORED_ROWS = 64  # at a time, since each has the size of the vocabulary
 _NOT_FINITE = "the model produced logits that are not finite"
 
 
+@dataclass(slots=True)
+class _Turn:
+    """A sequence that draws in this step: once, and once more for each guess that proves right."""
+
+    sequence: Sequence
+    draft: tuple[int, ...]
+    first_row: int  # among the logits
+    right: int = 0
+
+    @property
+    def position(self) -> int:
+        return len(self.sequence.token_ids) + self.right
+
+    @property
+    def answer(self) -> list[int]:
+        return [*self.sequence.token_ids[self.sequence.prompt_tokens :], *self.draft[: self.right]]
+
+    def goes_on_after(self, result: Token | Failed) -> bool:
+        if isinstance(result, Failed) or result.token_id in self.sequence.stop_ids:
+            return False
+        return self.right < len(self.draft) and self.draft[self.right] == result.token_id
+
+
 class Runner:
     def __init__(self, model: Model, backend: Backend, pool: Pool) -> None:
         self._model = model
         self._backend = backend
         self._pool = pool
+        self.body = backend.chain(model.layers)
+        self.head = backend.chain([lambda x, _: model.logits(x)])
 
     def execute(self, plan: list[Span], on_progress: Callable[[], None] = lambda: None) -> list[Result]:
         """Changes the pool and no sequence. `on_progress` tells a slow step from a stuck one."""
+
+        def logits_of(rows: Tensor) -> Logits:
+            return self._backend.to_numpy(self.head(rows, batch, on_progress))
+
         batch = Batch.of(plan, self._pool)
-        x = self._model.embed(batch.token_ids)
-        for layer in self._model.layers:
-            x = layer(x, batch)
-            on_progress()
-        results: list[Result] = []
-        drawers: dict[Sequence, int] = {}
+        x = self.body(self._model.embed(batch.token_ids), batch, on_progress)
+        results, turns, drawn_rows = list[Result](), list[_Turn](), list[int]()
         for span, first_row, end_row in zip(plan, batch.row_bounds, batch.row_bounds[1:], strict=False):
-            for scores in self._score_prompt(span, x[first_row:end_row]):
-                results.append(scores)
-                on_progress()
-            drawers |= dict.fromkeys(span.drawers, end_row - 1)
-        if drawers:
-            rows, places = np.unique(list(drawers.values()), return_inverse=True)
-            logits = self._logits(x[rows])
-            results += self._draw(list(drawers), logits if len(rows) == len(places) else logits[places], on_progress)
+            if span.scored:
+                results += _score_prompt(span, x[first_row:end_row], logits_of)
+            if drawers := span.drawers:
+                turns += [_Turn(sequence, span.draft, len(drawn_rows)) for sequence in drawers]
+                drawn_rows += range(end_row - 1 - len(span.draft), end_row)
+        if turns:
+            results += self._take_turns(turns, logits_of(x[drawn_rows]), on_progress)
         return results
 
-    def _logits(self, x: Tensor) -> Logits:
-        return self._backend.to_numpy(self._model.logits(x))
+    def _take_turns(self, turns: list[_Turn], logits: Logits, on_progress: Callable[[], None]) -> Iterator[Result]:
+        while turns:
+            rows = [turn.first_row + turn.right for turn in turns]
+            results = self._draw(turns, logits if rows == [*range(len(logits))] else logits[rows], on_progress)
+            yield from results
+            turns = [turn for turn, result in zip(turns, results, strict=True) if turn.goes_on_after(result)]
+            for turn in turns:
+                turn.right += 1
 
-    def _score_prompt(self, span: Span, x: Tensor) -> Iterator[PromptScores | Failed]:
-        sequence = span.sequence
-        for start in span.scored[::_SCORED_ROWS]:
-            token_ids = sequence.token_ids[start : min(start + _SCORED_ROWS, span.scored.stop)]
-            logits = self._logits(x[start - 1 - span.start :][: len(token_ids)])
-            top_count = sequence.sampling.top_logprobs or 0
-            scores = [score(row, token_id, top_count) for row, token_id in zip(logits, token_ids, strict=True)]
-            if None in scores:
-                yield Failed(sequence.attempt, _NOT_FINITE)
-                return
-            yield PromptScores(sequence.attempt, start, tuple(filter(None, scores)))
-
-    def _draw(self, drawers: list[Sequence], logits: Logits, on_progress: Callable[[], None]) -> Iterator[Result]:
-        steered = logits.copy() if any(sequence.rules for sequence in drawers) else logits
+    def _draw(self, turns: list[_Turn], logits: Logits, on_progress: Callable[[], None]) -> list[Token | Failed]:
+        steered = logits.copy() if any(turn.sequence.rules for turn in turns) else logits
         failures = {}
-        for sequence, row in zip(drawers, steered, strict=True):
+        for turn, row in zip(turns, steered, strict=True):
             try:
-                for rule in sequence.rules:
-                    rule(row, sequence.token_ids[sequence.prompt_tokens :])
+                for rule in turn.sequence.rules:
+                    rule(row, turn.answer)
                     on_progress()
             except GrammarError as error:
-                failures[sequence] = Failed(sequence.attempt, str(error), culprit="grammar")
-        draws = [Draw(sequence.sampling, len(sequence.token_ids), sequence.choice) for sequence in drawers]
-        for sequence, row, token_id in zip(drawers, logits, self._backend.sample(steered, draws), strict=True):
-            yield failures.get(sequence) or _token(sequence, row, token_id)
+                failures[turn.sequence] = Failed(turn.sequence.attempt, str(error), culprit="grammar")
+        draws = [Draw(turn.sequence.sampling, turn.position, turn.sequence.choice) for turn in turns]
+        drawn = zip(turns, logits, self._backend.sample(steered, draws), strict=True)
+        return [failures.get(turn.sequence) or _token(turn, row, token_id) for turn, row, token_id in drawn]
 
 
-def _token(sequence: Sequence, logits: Logits, token_id: int | None) -> Token | Failed:
-    top_count, token_score = sequence.sampling.top_logprobs, None
+def _score_prompt(span: Span, x: Tensor, logits_of: Callable[[Tensor], Logits]) -> Iterator[PromptScores | Failed]:
+    sequence = span.sequence
+    for start in span.scored[::_SCORED_ROWS]:
+        token_ids = sequence.token_ids[start : min(start + _SCORED_ROWS, span.scored.stop)]
+        logits = logits_of(x[start - 1 - span.start :][: len(token_ids)])
+        top_count = sequence.sampling.top_logprobs or 0
+        scores = [score(row, token_id, top_count) for row, token_id in zip(logits, token_ids, strict=True)]
+        if None in scores:
+            yield Failed(sequence.attempt, _NOT_FINITE)
+            return
+        yield PromptScores(sequence.attempt, start, tuple(filter(None, scores)))
+
+
+def _token(turn: _Turn, logits: Logits, token_id: int | None) -> Token | Failed:
+    sequence, token_score = turn.sequence, None
+    top_count = sequence.sampling.top_logprobs
     if token_id is None or (top_count is not None and (token_score := score(logits, token_id, top_count)) is None):
         return Failed(sequence.attempt, _NOT_FINITE)
-    return Token(sequence.attempt, len(sequence.token_ids), token_id, sequence.choice, token_score)
+    return Token(sequence.attempt, turn.position, token_id, sequence.choice, token_score, early=turn.right > 0)

@@ -97,8 +97,8 @@ class Scheduler:
                 case Failed():
                     failed.add(result.attempt)
         for span in plan:
-            span.sequence.computed = span.stop
-            self.tokens_computed += span.stop - span.start
+            span.sequence.computed = span.reached
+            self.tokens_computed += span.reached - span.start
             self.reuse.publish(span.sequence, since=span.start)
         for attempt in failed:
             self.remove(attempt)

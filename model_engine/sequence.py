@@ -29,7 +29,7 @@ class Gate(Protocol):
     def enter(self, table: BlockTable) -> None: ...
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     attempt: Attempt
     choice: int

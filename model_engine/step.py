@@ -19,6 +19,7 @@ class Span:
     table: BlockTable
     start: int
     stop: int
+    draft: tuple[int, ...] = ()  # guesses at the tokens from `stop` on, which the step computes too
 
     @classmethod
     def next_of(cls, sequence: Sequence, tokens: int) -> "Span":
@@ -26,8 +27,21 @@ class Span:
         return cls(sequence, sequence.table, sequence.computed, sequence.computed + tokens)
 
     @property
+    def token_ids(self) -> list[int]:
+        return [*self.sequence.token_ids[self.start : self.stop], *self.draft]
+
+    @property
+    def end(self) -> int:
+        return self.stop + len(self.draft)
+
+    @property
+    def reached(self) -> int:
+        """How far the state is right, once the step's tokens are in the log."""
+        return min(self.end, max(self.stop, len(self.sequence.token_ids) - 1))
+
+    @property
     def drawers(self) -> list[Sequence]:
-        """Those whose next token is drawn from the span's last row."""
+        """Those whose next token is drawn from the row before `stop`."""
         group = (self.sequence, *self.sequence.followers)
         return [member for member in group if len(member.token_ids) == self.stop < member.max_length]
 
@@ -41,7 +55,8 @@ def work_of(plan: list[Span]) -> Work:
     tokens = pairs = streams = positions = 0
     for span in plan:
         if (count := span.stop - span.start) == 1:
-            streams, positions = streams + 1, positions + span.start
+            rows = span.end - span.start  # a guess costs as much as another stream
+            streams, positions = streams + rows, positions + rows * span.start
         else:
             tokens, pairs = tokens + count, pairs + count * (span.start + span.stop) // 2
     return Work(1, tokens, pairs, streams, positions)

@@ -18,7 +18,7 @@ class Node:
         self.outbox = role.workplace.outbox
         self._engine = role.workplace.engine
         self._clock = role.workplace.clock
-        self._reading_s, self._tokens_read = 0.0, 0
+        self._reading_s, self._tokens_read, self._tokens_drafted = 0.0, 0, 0
         self._intake = Intake(role, vocabulary, self._fail)
         self.draining = threading.Event()
 
@@ -38,7 +38,7 @@ class Node:
         for duty in self.role.duties:
             duty.before_step()
         began_at = self._clock()
-        if plan := self._engine.scheduler.plan(began_at, self._engine.speedometer.speed):
+        if plan := self._engine.plan(began_at):
             self._announce_starts(plan)
             if self.outbox.has_events:  # such as KV that is whole, for which a stream would wait out this step
                 self.report()
@@ -51,6 +51,7 @@ class Node:
                     self.outbox.add(result)
             for duty in self.role.duties:
                 duty.after_step()
+            self._tokens_drafted += sum(len(span.draft) for span in plan)
             self.note_time(work_of(plan), self._clock() - began_at)
         self.report()
         return plan
@@ -100,6 +101,7 @@ class Node:
             reading_s=self._reading_s,
             tokens_computed=scheduler.tokens_computed,
             tokens_read=self._tokens_read,
+            tokens_drafted=self._tokens_drafted,
             preemptions=scheduler.preemptions,
         )
 

@@ -17,6 +17,7 @@ from pd_master.trace import Trace
 # From a GPU's step to a CPU's long answer, each bound at most half as large again as the one before.
 _SECONDS = [round(step * 10.0**power, 6) for power in range(-3, 3) for step in (1, 1.5, 2, 3, 4, 5, 7.5)] + [1000.0]
 _TOKENS = [2**power for power in range(21)]
+_PER_STEP = [1, 1.25, 1.5, 2, 3, 4, 6, 8, 12, 16]
 _OUTCOMES = ("stop", "length", "disconnected", "rejected", "error")
 
 
@@ -36,6 +37,7 @@ class Metrics:
         self._transfer_time = self._seconds("kv_transfer", "From prefill's token until decode had all the KV.")
         self._prompt_tokens = self._histogram("request_prompt_tokens", "Tokens in a prompt.", _TOKENS)
         self._completion_tokens = self._histogram("request_completion_tokens", "Tokens in an answer.", _TOKENS)
+        self._per_step = self._histogram("request_tokens_per_step", "An answer's tokens for each step.", _PER_STEP)
 
         self.requests = self._counter("requests", "Requests for a completion.")
         self._ended = self._counter("requests_ended", "Requests by how they ended.", outcome=_OUTCOMES)
@@ -51,6 +53,8 @@ class Metrics:
         self._local_prefills = self._counter("local_prefills", "Token logs that decode computed with no handoff.")
         self._switches = self._counter("role_switches", "Changes of a node's role.")
         self._cached = self._counter("cached_tokens", "Tokens of prompts that came from a prefix cache.")
+        self._drafted = self._counter("tokens_drafted", "Guesses that speculation tried.")
+        self.accepted = self._counter("tokens_accepted", "Guesses that were right, each of which saved a step.")
 
     def count(self, fact: Fact) -> None:
         match fact:
@@ -72,6 +76,7 @@ class Metrics:
     def count_work(self, role: RoleName, before: Load, after: Load) -> None:
         self._computed.labels(role).inc(max(0, after.tokens_computed - before.tokens_computed))
         self._preemptions.inc(max(0, after.preemptions - before.preemptions))
+        self._drafted.inc(max(0, after.tokens_drafted - before.tokens_drafted))
 
     def count_token(self, ttft_s: float | None, gap_s: float | None) -> None:
         self._generated.inc()
@@ -95,6 +100,7 @@ class Metrics:
             (self._per_token, trace.per_token_s),
             (self._prompt_tokens, trace.prompt_tokens),
             (self._completion_tokens, trace.completion_tokens),
+            (self._per_step, trace.tokens_per_step),
         ):
             if value is not None:
                 histogram.observe(value)

@@ -22,11 +22,15 @@ class Monitor:
         self.metrics.requests.inc()
         self.recent.begin(trace)
 
-    def add_token(self, trace: Trace, choice: int, at: float) -> None:
+    def add_token(self, trace: Trace, choice: int, at: float, *, early: bool = False) -> None:
         ttft_s = at - trace.arrived_at if trace.first_token_at is None else None
         gap_s = trace.add_token(choice, at)
         self.metrics.count_token(ttft_s, gap_s)
         self.history.add_token(ttft_s, gap_s, at)
+        if early:
+            trace.early_tokens += 1
+            self.metrics.accepted.inc()
+            self.history.add_early_token(at)
 
     def end(self, trace: Trace, now: float) -> None:
         trace.ended_at = now

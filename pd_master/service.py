@@ -69,7 +69,7 @@ class Service:
             log, item, node_id, at = await stream.next()
             deltas = transcripts[log].add(item, node_id)
             if isinstance(item, Token) and deltas:
-                self.monitor.add_token(trace, deltas[0].index, at)
+                self.monitor.add_token(trace, deltas[0].index, at, early=item.early)
                 if deltas[0].finish_reason:
                     self.cluster.close(stream.generations[log], item.choice)
         trace.outcome = "length" if reasons[-1] == "length" else "stop"

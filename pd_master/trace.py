@@ -20,6 +20,7 @@ class Trace:
     generations: list[Generation] = field(default_factory=list)
     prompt_tokens: int | None = None  # known once the request is accepted
     completion_tokens: int = 0
+    early_tokens: int = 0  # those of them that speculation brought without a step of their own
     first_token_at: float | None = None
     ended_at: float | None = None
     gaps_s: "array[float]" = field(default_factory=lambda: array("d"))
@@ -68,6 +69,10 @@ class Trace:
         return sum(self.gaps_s) / len(self.gaps_s) if self.gaps_s else None
 
     @property
+    def tokens_per_step(self) -> float | None:
+        return self.completion_tokens / steps if (steps := self.completion_tokens - self.early_tokens) else None
+
+    @property
     def total_s(self) -> float | None:
         return None if self.ended_at is None else self.ended_at - self.arrived_at
 
@@ -96,6 +101,7 @@ class Trace:
                 "ttft_s": self.ttft_s,
                 "transfer_s": self.transfer_s,
                 "per_token_s": self.per_token_s,
+                "tokens_per_step": self.tokens_per_step,
                 "total_s": self.total_s,
             }
         )

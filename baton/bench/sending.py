@@ -22,7 +22,7 @@ async def send(
     subject: Subject, requests: list[Request], concurrency: int | None, on_end: Callable[[Timing], None]
 ) -> Round:
     """With `concurrency`, a request waits for one of that many places instead."""
-    _allow_many_connections()
+    allow_many_connections()
     places, salt, began_at = asyncio.Semaphore(concurrency or len(requests)), secrets.token_hex(8), perf_counter()
 
     async def one(request: Request) -> Timing:
@@ -42,7 +42,7 @@ async def send(
     return Round([task.result() for task in tasks], perf_counter() - began_at)
 
 
-def _allow_many_connections() -> None:
+def allow_many_connections() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 10240) if hard == resource.RLIM_INFINITY else hard, hard))

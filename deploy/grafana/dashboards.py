@@ -85,6 +85,7 @@ def requests() -> dashboard.Dashboard:
     ttft, itl = "time_to_first_token_seconds", "inter_token_latency_seconds"
     limits = "Requests that met --ttft-slo and --itl-slo. One that failed or found the queue full has not."
     hits = f"sum({rate('cached_tokens_total')}) / sum({rate('request_prompt_tokens_sum')})"
+    drafted, accepted = f"max({rate('tokens_drafted_total')})", f"sum({rate('tokens_accepted_total')})"
     stages = {"queue": "queue_time", "prefill": "prefill_time", "transfer": "kv_transfer"}
     failures = rate("requests_ended_total", 'outcome=~"error|rejected"')
     now = [
@@ -123,6 +124,13 @@ def requests() -> dashboard.Dashboard:
             stacked=True,
         ),
         chart("Prefix cache", "percentunit", "The share of prompt tokens that were cached.", {"cached": hits}).max(1),
+        chart(
+            "Tokens a step",
+            "none",
+            "Of an answer. Speculation raises it above 1.",
+            {"tokens a step": f"{generated} / ({generated} - {accepted})"},
+        ),
+        chart("Guesses", "ops", "Those that speculation tried.", {"tried": drafted, "right": accepted}),
     ]
     trouble = [
         chart("Errors", "reqps", "error is 5xx, and rejected 4xx.", {"{{outcome}}": f"sum by (outcome) ({failures})"}),
@@ -139,7 +147,7 @@ def requests() -> dashboard.Dashboard:
             {"pre-emptions": f"max({rate('preemptions_total')})"},
         ),
     ]
-    rows = {"Now": now, "Latency": latency, "Traffic": [panel.span(6) for panel in traffic], "Trouble": trouble}
+    rows = {"Now": now, "Latency": latency, "Traffic": traffic, "Trouble": trouble}
     return _dashboard("Baton: requests", "baton-requests", rows)
 
 

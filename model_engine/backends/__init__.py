@@ -1,26 +1,28 @@
 """The implementations of the kernel interface. Each is imported only when chosen, since each is slow to import."""
 
 import logging
+from pathlib import Path
 
 from common.errors import SetupError
 from common.host import usable_cores
 from common.settings import Kernels, NodeSettings
 from model_engine.backends.interface import Backend
+from model_engine.cores import Cores
 from model_engine.weights import Weights
 
 log = logging.getLogger(__name__)
 
 
-def create_backend(settings: NodeSettings, weights: Weights) -> Backend:
-    threads = settings.threads or usable_cores()
+def create_backend(settings: NodeSettings, weights: Weights, cache_folder: Path) -> Backend:
+    cores = Cores(usable_cores(), settings.threads, cache_folder)
     if _use_cpu_kernels(settings):
         from model_engine.backends.cpu import create_cpu_backend
 
-        return create_cpu_backend(weights, settings.page_size, threads, settings.cache_folder)
+        return create_cpu_backend(weights, settings.page_size, cores, cache_folder)
 
     from model_engine.backends.reference import ReferenceBackend
 
-    return ReferenceBackend(weights, settings.page_size, threads, settings.device)
+    return ReferenceBackend(weights, settings.page_size, cores, settings.device)
 
 
 def _use_cpu_kernels(settings: NodeSettings) -> bool:

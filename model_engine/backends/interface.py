@@ -2,6 +2,9 @@
 
 A model asks the back end for its layers, naming the weights of each. Nothing is read until
 `load_weights`, so the memory that a model needs is known before it is spent.
+
+Layers run only inside a `chain`. A back end may call them just once, to record what they do, so they must do the same
+for every batch, and look at no tensor's values.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,7 +20,12 @@ from model_engine.weights import Weight
 
 # `[rows, features]` in the back end's own array type. Others only pass it on, or pick rows from it.
 Tensor: TypeAlias = Any
-Rope: TypeAlias = Callable[[Tensor, Batch], Tensor]
+Layer: TypeAlias = Callable[[Tensor, Batch], Tensor]
+
+
+class Chain(Protocol):
+    def __call__(self, x: Tensor, batch: Batch, on_progress: Callable[[], None]) -> Tensor:
+        """The result is valid until the next call. `on_progress` tells a slow step from a stuck one."""
 
 
 class Linear(Protocol):
@@ -41,6 +49,9 @@ class Backend(Protocol):
     def store(self, spec: StateSpec, count: int) -> Store:
         """Memory for that many pages or slots of one state."""
 
+    def chain(self, layers: Sequence[Layer]) -> Chain:
+        """The layers, one after another."""
+
     def embedding(self, table: Weight) -> Callable[[Indices], Tensor]: ...
 
     def linear(self, *stacked: Weight) -> Linear:
@@ -51,10 +62,10 @@ class Backend(Protocol):
 
     def rms_norm(self, scale: Weight, eps: float) -> Callable[[Tensor], Tensor]: ...
 
-    def rope(self, table: NDArray[np.float32], heads: int) -> Rope:
+    def rope(self, table: NDArray[np.float32], heads: int) -> Layer:
         """Rotates the first `heads` heads of each row in place, pairing each head's two halves."""
 
-    def attention(self, state: StateSpec, heads: int) -> Callable[[Tensor, Batch], Tensor]:
+    def attention(self, state: StateSpec, heads: int) -> Layer:
         """From rows of queries, keys and values: stores the last two, then attends causally to what is stored."""
 
     def to_numpy(self, x: Tensor) -> NDArray[np.float32]: ...

@@ -16,10 +16,11 @@ from torch.nn import functional
 from common.errors import SetupError, first_line
 from common.host import free_memory_bytes
 from model_engine import sampler
-from model_engine.backends.interface import Linear, Rope
+from model_engine.backends.interface import Chain, Layer, Linear
 from model_engine.batch import Batch
 from model_engine.cache.state import Indices, StateSpec
-from model_engine.weights import Weight, Weights
+from model_engine.cores import Cores
+from model_engine.weights import Precision, Weight, Weights
 
 
 class TensorStore:
@@ -34,16 +35,16 @@ class TensorStore:
 
 
 class ReferenceBackend:
-    def __init__(self, weights: Weights, page_size: int, threads: int, device: str) -> None:
+    def __init__(self, weights: Weights, page_size: int, cores: Cores, device: str) -> None:
         try:
             self._device = torch.empty(0, device=device).device
         except (RuntimeError, AssertionError, ImportError) as error:
             raise SetupError(f"Cannot use --device {device}: {first_line(error)}.") from error
-        torch.set_num_threads(threads)
-        self.numerics = f"reference/{self._device.type}/{weights.dtype}/torch-{torch.__version__}"
+        self._cores = cores
+        self.numerics = f"reference/{self._device.type}/{weights.precision}/torch-{torch.__version__}"
         self._weights = weights
         self._page_size = page_size
-        self._declared: set[Weight] = set()
+        self._declared: dict[Weight, Precision] = {}
         self._tensors: dict[Weight, Tensor] = {}
 
     @property
@@ -54,11 +55,26 @@ class ReferenceBackend:
         return torch.cuda.mem_get_info(self._device)[0] if self._device.type == "cuda" else free_memory_bytes()
 
     def load_weights(self) -> None:
-        for weight in self._declared:
-            self._tensors[weight] = torch.from_numpy(self._weights.read(weight).astype(np.float32)).to(self._device)
+        for weight, precision in self._declared.items():
+            if precision.is_integer:
+                values = self._weights.read_groups(weight, precision).values(weight.shape[1])
+            else:
+                values = self._weights.read(weight).astype(np.float32)
+            self._tensors[weight] = torch.from_numpy(values).to(self._device)
 
     def store(self, spec: StateSpec, count: int) -> TensorStore:
         return TensorStore(spec, count * self._page_size if spec.kind == "pages" else count, self._device)
+
+    def chain(self, layers: Sequence[Layer]) -> Chain:
+        def run(x: Tensor, batch: Batch, on_progress: Callable[[], None]) -> Tensor:
+            with self._cores.in_use():
+                for layer in layers:
+                    torch.set_num_threads(self._cores.claim())
+                    x = layer(x, batch)
+                    on_progress()
+            return x
+
+        return run
 
     def embedding(self, table: Weight) -> Callable[[Indices], Tensor]:
         self._declare(table)
@@ -78,10 +94,11 @@ class ReferenceBackend:
         return lambda x: functional.silu(x @ self._tensors[gate].T) * (x @ self._tensors[up].T)
 
     def rms_norm(self, scale: Weight, eps: float) -> Callable[[Tensor], Tensor]:
-        self._declare(scale)
+        self._weights.check(scale)
+        self._declared[scale] = Precision.FLOAT32
         return lambda x: functional.rms_norm(x, scale.shape, self._tensors[scale], eps)
 
-    def rope(self, table: NDArray[np.float32], heads: int) -> Rope:
+    def rope(self, table: NDArray[np.float32], heads: int) -> Layer:
         angles = torch.from_numpy(table).to(self._device)
         half = table.shape[2]
 
@@ -93,7 +110,7 @@ class ReferenceBackend:
 
         return rotate
 
-    def attention(self, state: StateSpec, heads: int) -> Callable[[Tensor, Batch], Tensor]:
+    def attention(self, state: StateSpec, heads: int) -> Layer:
         head_dim = state.shape[2]
 
         def attend(qkv: Tensor, batch: Batch) -> Tensor:
@@ -115,10 +132,8 @@ class ReferenceBackend:
     def sample(self, logits: NDArray[np.float32], draws: Sequence[sampler.Draw]) -> list[int | None]:
         return [sampler.sample(row, draw) for row, draw in zip(logits, draws, strict=True)]
 
-    def _declare(self, *weights: Weight) -> None:
-        for weight in weights:
-            self._weights.check(weight)
-        self._declared.update(weights)
+    def _declare(self, *matrices: Weight) -> None:
+        self._declared |= dict.fromkeys(matrices, self._weights.precision_of(*matrices))
 
 
 def _attend(queries: Tensor, positions: Indices, pages: Tensor) -> Tensor:

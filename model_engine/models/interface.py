@@ -1,10 +1,9 @@
 """What the engine needs from a model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
-from model_engine.backends.interface import Backend, Tensor
-from model_engine.batch import Batch
+from model_engine.backends.interface import Backend, Layer, Tensor
 from model_engine.cache.state import Indices, StateSpec
 
 
@@ -14,7 +13,7 @@ class Model(Protocol):
         """What the layers keep for each sequence."""
 
     @property
-    def layers(self) -> Sequence[Callable[[Tensor, Batch], Tensor]]:
+    def layers(self) -> Sequence[Layer]:
         """Each maps `[rows, hidden]` to `[rows, hidden]`."""
 
     def embed(self, token_ids: Indices) -> Tensor: ...

@@ -1,8 +1,9 @@
 """The Llama architecture: pre-norm blocks of grouped-query attention with RoPE, and a SwiGLU MLP."""
 
+from dataclasses import replace
 from typing import Any
 
-from model_engine.backends.interface import Backend, Rope, Tensor
+from model_engine.backends.interface import Backend, Layer, Tensor
 from model_engine.batch import Batch
 from model_engine.cache.state import Indices, StateSpec
 from model_engine.models.rotary import rotary_table
@@ -11,7 +12,7 @@ from model_engine.weights import Weight
 
 class Llama:
     def __init__(self, config: Any, backend: Backend, max_positions: int) -> None:
-        table = Weight("model.embed_tokens.weight", (config.vocab_size, config.hidden_size))
+        table = Weight("model.embed_tokens.weight", (config.vocab_size, config.hidden_size), delicate=True)
         angles = rotary_table(config.head_dim, config.rope_parameters["rope_theta"], max_positions)
         rope = backend.rope(angles, heads=config.num_attention_heads + config.num_key_value_heads)
 
@@ -19,7 +20,7 @@ class Llama:
         self.layers = [Block(f"model.layers.{i}", config, backend, rope) for i in range(config.num_hidden_layers)]
         self.state = [layer.state for layer in self.layers]
         self._norm = backend.rms_norm(Weight("model.norm.weight", (config.hidden_size,)), config.rms_norm_eps)
-        self._head = backend.linear(table if config.tie_word_embeddings else Weight("lm_head.weight", table.shape))
+        self._head = backend.linear(table if config.tie_word_embeddings else replace(table, name="lm_head.weight"))
 
     @staticmethod
     def unsupported_options(config: Any) -> list[str]:
@@ -39,7 +40,7 @@ class Llama:
 
 
 class Block:
-    def __init__(self, prefix: str, config: Any, backend: Backend, rope: Rope) -> None:
+    def __init__(self, prefix: str, config: Any, backend: Backend, rope: Layer) -> None:
         def weight(name: str, *shape: int) -> Weight:
             return Weight(f"{prefix}.{name}.weight", shape)
 

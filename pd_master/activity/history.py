@@ -10,6 +10,7 @@ SLOTS = 60
 _RECENT_SLOTS = 12
 _BUCKET_RATIO = 1.04  # so a percentile is within 2% of the truth
 _SHORTEST_S = 1e-5
+_COUNTS = ("tokens", "accepted_tokens", "met", "missed", "prompt_tokens", "cached_tokens")
 
 
 class Durations(Counter[int]):
@@ -42,7 +43,7 @@ class _Slot:
         self.counts.update(other.counts)
 
     def describe(self) -> dict[str, Any]:
-        counts = {name: self.counts[name] for name in ("tokens", "met", "missed", "prompt_tokens", "cached_tokens")}
+        counts = {name: self.counts[name] for name in _COUNTS}
         return {"ttft_s": self.first_tokens.percentiles(), "itl_s": self.gaps.percentiles(), **counts}
 
 
@@ -57,6 +58,9 @@ class History:
             slot.first_tokens.add(ttft_s)
         if gap_s is not None:
             slot.gaps.add(gap_s)
+
+    def add_early_token(self, at: float) -> None:
+        self._slot_at(at).counts["accepted_tokens"] += 1
 
     def add_prompt(self, tokens: int, cached_tokens: int, at: float) -> None:
         self._slot_at(at).counts.update(prompt_tokens=tokens, cached_tokens=cached_tokens)

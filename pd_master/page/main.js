@@ -46,7 +46,12 @@ function showFigures({ last_minute: minute, limits }) {
   say("within-note", `${count(minute.met)} of ${count(judged)} in the last minute`);
   say("rate", count(Number(minute.tokens_per_second.toPrecision(3))));
   const cached = Math.floor((100 * minute.cached_tokens) / minute.prompt_tokens);
-  say("rate-note", minute.prompt_tokens ? `${cached}% of prompt tokens were cached` : "over the last minute");
+  const perStep = (minute.tokens / (minute.tokens - minute.accepted_tokens || 1)).toFixed(1);
+  const savings = [
+    minute.prompt_tokens && `${cached}% of prompt tokens were cached`,
+    minute.accepted_tokens && `${perStep} tokens a step`,
+  ];
+  say("rate-note", savings.filter(Boolean).join("; ") || "over the last minute");
   for (const name of ["ttft", "itl"]) {
     const percentiles = minute[`${name}_s`];
     const limit = `limit ${duration(limits[`${name}_s`])}`;

@@ -10,8 +10,6 @@ from shutil import copytree
 import psutil
 import pytest
 
-from baton.serve import divide_machine
-from common.settings import NodeSettings
 from tests.support.deployment import PATIENCE_S, Deployment, eventually, has_ended, run_baton
 from tests.support.hub import NAME, Hub
 from tests.support.models import random_prompt, save_random_model
@@ -235,9 +233,3 @@ def test_a_download_that_was_cut_short(tiny_model, tmp_path):
 @pytest.mark.slow
 def test_settings_that_cannot_work(flag, complaint, tiny_model):
     assert complaint in refusal("serve", tiny_model, "--port=0", flag)
-
-
-@pytest.mark.parametrize(("cores", "threads", "shares"), [(8, None, [3, 3, 2]), (2, None, [1, 1, 1]), (8, 5, [5] * 3)])
-def test_cores_and_memory_are_divided_among_the_nodes(cores, threads, shares):
-    nodes = divide_machine(NodeSettings(threads=threads, kv_memory_fraction=0.75), 3, cores)
-    assert [(node.threads, node.kv_memory_fraction) for node in nodes] == [(share, 0.25) for share in shares]

@@ -51,7 +51,7 @@ def test_weights_that_other_code_packed_are_packed_again(tiny_model, warm_cache,
     Probe(tiny_model, warm_cache)
     (file,) = (path for path in (warm_cache / "weights").iterdir() if not path.suffix)
     before = file.read_bytes()
-    monkeypatch.setattr("model_engine.backends.cpu.packing.code_digest", lambda: "another release")
+    monkeypatch.setattr("model_engine.backends.cpu.packed_file.code_digest", lambda: "another release")
     Probe(tiny_model, warm_cache)
     assert file.read_bytes() != before
 

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
+from common.checkpoint import Checkpoint
 from common.sampling import Sampling
-from common.settings import Kernels, NodeSettings
+from common.settings import Kernels, ModelSettings, NodeSettings
 from model_engine import sampler
 from model_engine.backends import create_backend
 from model_engine.sampler import Draw
@@ -14,8 +15,9 @@ LOGITS = np.log(CHANCES).astype(np.float32)
 
 @pytest.fixture(scope="module")
 def cpu_sample(tiny_model, cache_dir):
-    settings = NodeSettings(kernels=Kernels.CPU, cache_dir=cache_dir)
-    backend = create_backend(settings, Weights([tiny_model / "model.safetensors"], settings.dtype, cache_dir))
+    settings = NodeSettings(kernels=Kernels.CPU)
+    checkpoint = Checkpoint(ModelSettings(str(tiny_model), cache_dir=cache_dir))
+    backend = create_backend(settings, Weights(checkpoint, settings.dtype, settings.quantization), cache_dir)
     return lambda logits, draw: backend.sample(logits[None], [draw])[0]
 
 

@@ -37,8 +37,8 @@ def may_compile(monkeypatch):
 
 @pytest.fixture
 def node(tiny_model, cache_dir, may_compile):
-    checkpoint = Checkpoint(ModelSettings(str(tiny_model)))
-    settings = NodeSettings(kv_tokens=1024, threads=1, chunk_tokens=1000, cache_dir=cache_dir)
+    checkpoint = Checkpoint(ModelSettings(str(tiny_model), cache_dir=cache_dir))
+    settings = NodeSettings(kv_tokens=1024, threads=1, chunk_tokens=1000)
     role = Role("unified", Workplace(load_engine(checkpoint, settings), Inbox(), Outbox(), None, time.monotonic), [])
     node = Node(role, grammars.grammar_vocabulary(checkpoint, checkpoint.load_tokenizer()))
     node.reports = []

@@ -17,8 +17,8 @@ class Probe:
     """An engine that keeps the logits that it samples from."""
 
     def __init__(self, model, cache_dir, **settings):
-        settings = NodeSettings(**{"kv_tokens": 4096, "threads": 1, "cache_dir": cache_dir, **settings})
-        self.engine = load_engine(Checkpoint(ModelSettings(str(model))), settings)
+        settings = NodeSettings(**{"kv_tokens": 4096, "threads": 1, **settings})
+        self.engine = load_engine(Checkpoint(ModelSettings(str(model), cache_dir=cache_dir)), settings)
         self.backend = self.engine.runner._backend
         self._logits = {}
         sample = self.backend.sample
@@ -42,6 +42,6 @@ class Probe:
         sequences = [Sequence.of(replace(order, cache_salt=salt)) for order in orders]
         for sequence in sequences:
             scheduler.add(sequence)
-        while plan := scheduler.plan():
+        while plan := self.engine.plan(0.0):
             scheduler.commit(plan, self.engine.runner.execute(plan))
         return [(sequence.token_ids, np.array(self._logits[seed])) for seed, sequence in enumerate(sequences)]

@@ -1,38 +1,43 @@
-"""Binds the kernels to the kernel interface."""
+"""Binds the kernels to the kernel interface. An operation computes nothing: it adds its instructions to a trace."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import numba
 import numpy as np
 
 from common.host import free_memory_bytes
-from common.settings import Dtype
 from model_engine.backends.cpu.code_cache import code_digest
 from model_engine.backends.cpu.kernels import attention, matmul, rowwise, sampling, tile
-from model_engine.backends.cpu.kernels.jit import Floats
-from model_engine.backends.cpu.packing import PackedFile, Panels, Scales, unpack_rows
+from model_engine.backends.cpu.kernels.jit import Floats, Step
+from model_engine.backends.cpu.packed_file import PackedFile
+from model_engine.backends.cpu.packing import Panels, Scales
+from model_engine.backends.cpu.program import Instruction, Program, Symbol, table_of
 from model_engine.backends.cpu.stores import KvStore, SlotStore
 from model_engine.backends.cpu.target import INSTRUCTION_SET
-from model_engine.backends.interface import Linear, Rope
+from model_engine.backends.cpu.team import Team
+from model_engine.backends.interface import Layer, Linear
 from model_engine.batch import Batch
 from model_engine.cache.state import Indices, StateSpec, Store
+from model_engine.cores import Cores
 from model_engine.sampler import Draw
-from model_engine.weights import Weight, Weights
+from model_engine.weights import Precision, Weight, Weights
 
-_ENCODINGS = {Dtype.BFLOAT16: tile.BFLOAT16, Dtype.FLOAT16: tile.FLOAT16, Dtype.FLOAT32: tile.FLOAT32}
+_ENCODINGS = {
+    Precision.BFLOAT16: tile.BFLOAT16,
+    Precision.FLOAT16: tile.FLOAT16,
+    Precision.FLOAT32: tile.FLOAT32,
+    Precision.INT8: tile.INT8,
+    Precision.INT4: tile.INT4,
+}
 
 
 class CpuBackend:
-    """Use it on the thread that made it: Numba keeps its thread count for each caller."""
-
-    def __init__(self, weights: Weights, page_size: int, threads: int, cache_folder: Path) -> None:
-        self.numerics = f"cpu/{INSTRUCTION_SET}/{weights.dtype}/{code_digest()}"
-        self._dtype = weights.dtype
+    def __init__(self, weights: Weights, page_size: int, cores: Cores, cache_folder: Path) -> None:
+        self.numerics = f"cpu/{INSTRUCTION_SET}/{weights.precision}/{code_digest()}"
+        self._weights = weights
         self._file = PackedFile(weights, cache_folder)
         self._page_size = page_size
-        self._threads = threads
-        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+        self._team = Team(cores)
 
     @property
     def weight_bytes(self) -> int:
@@ -47,44 +52,49 @@ class CpuBackend:
     def store(self, spec: StateSpec, count: int) -> Store:
         return KvStore(spec, count, self._page_size) if spec.kind == "pages" else SlotStore(spec, count)
 
+    def chain(self, layers: Sequence[Layer]) -> Program:
+        return Program(layers, self._team)
+
     def embedding(self, table: Weight) -> Callable[[Indices], Floats]:
-        packed = self._file.declare(Panels(((table,),)))
-        return lambda token_ids: unpack_rows(packed.array, self._dtype, token_ids)
+        panels = self._panels((table,))
+        packed = self._file.declare(panels)
+        return lambda token_ids: panels.unpack_rows(packed.array, token_ids)
 
     def linear(self, *stacked: Weight) -> Linear:
-        return self._product(Panels((stacked,)))
+        return self._product(self._panels(stacked))
 
-    def swiglu(self, gate: Weight, up: Weight) -> Callable[[Floats], Floats]:
-        return self._product(Panels(((gate,), (up,))))
+    def swiglu(self, gate: Weight, up: Weight) -> Callable[[Symbol], Symbol]:
+        return self._product(self._panels((gate,), (up,)))
 
-    def rms_norm(self, scale: Weight, eps: float) -> Callable[[Floats], Floats]:
+    def rms_norm(self, scale: Weight, eps: float) -> Callable[[Symbol], Symbol]:
+        self._weights.check(scale)
         packed = self._file.declare(Scales(scale))
 
-        def normalize(x: Floats) -> Floats:
-            out = np.empty_like(x)
-            rowwise.rms_norm(x, packed.array, eps, out)
+        def normalize(x: Symbol) -> Symbol:
+            out = x.trace.symbol(x.width)
+            operands = rowwise.Norm(x.place, x.width, packed.array, float(eps), out.place)
+            x.trace.add(rowwise.rms_norm, operands, units_per_row=1)
             return out
 
         return normalize
 
-    def rope(self, table: Floats, heads: int) -> Rope:
-        def rotate(x: Floats, batch: Batch) -> Floats:
-            rowwise.rope(x, batch.positions, table, heads)
+    def rope(self, table: Floats, heads: int) -> Layer:
+        def rotate(x: Symbol, batch: Batch) -> Symbol:
+            x.trace.add(rowwise.rope, rowwise.Rotation(x.place, x.width, heads, table.shape[2], table), units_per_row=1)
             return x
 
         return rotate
 
-    def attention(self, state: StateSpec, heads: int) -> Callable[[Floats, Batch], Floats]:
-        width = heads * state.shape[2]
+    def attention(self, state: StateSpec, heads: int) -> Layer:
+        _, kv_heads, head_dim = state.shape
+        shape = kv_heads, head_dim, self._page_size, heads // kv_heads
 
-        def attend(qkv: Floats, batch: Batch) -> Floats:
-            store = batch.stores[state]
+        def attend(qkv: Symbol, batch: Batch) -> Symbol:
+            store, out = batch.stores[state], qkv.trace.symbol(heads * head_dim)
             assert isinstance(store, KvStore)
-            out = np.empty((len(qkv), width), np.float32)
-            attention.store_kv(qkv, batch.cells, store.keys, store.values)
-            attention.attend(
-                qkv, batch.positions, batch.row_bounds, batch.block_tables, store.keys, store.values, out, self._threads
-            )
+            operands = attention.Attention(qkv.place, qkv.width, store.keys, store.values, *shape, out.place)
+            qkv.trace.add(attention.store_kv, operands, units=kv_heads)
+            qkv.trace.add(attention.attend, operands, units_per_row=kv_heads)
             return out
 
         return attend
@@ -93,25 +103,44 @@ class CpuBackend:
         return x
 
     def sample(self, logits: Floats, draws: Sequence[Draw]) -> list[int | None]:
+        assert logits.strides[1] == logits.itemsize
         options = [draw.sampling for draw in draws]
-        token_ids = np.empty(len(draws), np.int64)
-        sampling.sample(
+        operands = sampling.Draws(
             logits,
+            logits.shape[1],
+            logits.strides[0] // logits.itemsize,
             np.array([0 if option.greedy else option.temperature for option in options], np.float32),
             np.array([option.top_k for option in options], np.int64),
             np.array([option.top_p for option in options], np.float32),
             np.array([option.min_p for option in options], np.float32),
             np.array([draw.key for draw in draws], np.uint64),
-            token_ids,
+            np.empty(len(draws), np.int64),
         )
-        return [None if token_id == sampling.NO_TOKEN else token_id for token_id in token_ids.tolist()]
+        instruction = Instruction(sampling.sample, operands, units_per_row=1)
+        self._team.run(table_of([instruction]), Step(len(draws)), on_progress=lambda: None)
+        return [None if token_id == sampling.NO_TOKEN else token_id for token_id in operands.out.tolist()]
+
+    def _panels(self, *parts: tuple[Weight, ...]) -> Panels:
+        return Panels(parts, self._weights.precision_of(*(weight for part in parts for weight in part)))
 
     def _product(self, panels: Panels) -> Linear:
-        packed, width, encoding = self._file.declare(panels), panels.width, _ENCODINGS[self._dtype]
+        packed = self._file.declare(panels)
 
-        def multiply(x: Floats, residual: Floats | None = None) -> Floats:
-            out = np.empty((len(x), width), np.float32) if residual is None else residual
-            matmul.matmul(x, packed.array, encoding, out, residual is not None, self._threads)
+        def multiply(x: Symbol, residual: Symbol | None = None) -> Symbol:
+            assert x.width == panels.depth
+            if panels.precision.is_integer:
+                x = _quantized(x, panels.padded_depth)
+            out = residual or x.trace.symbol(panels.width)
+            count, parts, panel_bytes = packed.array.shape
+            weights = packed.array, _ENCODINGS[panels.precision], parts, panel_bytes
+            operands = matmul.Product(x.place, x.width, *weights, out.place, out.width, residual is not None)
+            x.trace.add(matmul.multiply, operands, units=count)
             return out
 
         return multiply
+
+
+def _quantized(x: Symbol, codes: int) -> Symbol:
+    out = x.trace.symbol(codes // 2 + 1)
+    x.trace.add(rowwise.quantize, rowwise.Rounding(x.place, x.width, out.place, out.width), units_per_row=1)
+    return out

@@ -1,6 +1,5 @@
 """The pool's memory, in the layouts that the CPU kernels read. The system commits it as it is first used."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -18,8 +17,9 @@ class KvStore:
     def __init__(self, spec: StateSpec, pages: int, page_size: int) -> None:
         _, heads, head_dim = spec.shape
         self._page_size = page_size
-        self.keys = _halves((pages, heads, head_dim, page_size))
-        self.values = _halves((pages, heads, page_size, head_dim))
+        size = pages * heads * head_dim * page_size
+        self.keys = aligned_zeros(size, np.uint16).reshape(pages, heads, head_dim, page_size)
+        self.values = aligned_zeros(size, np.uint16).reshape(pages, heads, page_size, head_dim)
 
     def read(self, cells: Indices) -> NDArray[Any]:
         pages, offsets = np.divmod(cells, self._page_size)
@@ -43,9 +43,8 @@ class SlotStore:
         self.array[cells] = values
 
 
-def _halves(shape: tuple[int, ...]) -> NDArray[np.uint16]:
-    """Aligned to a cache line, with a panel to spare at the end: a tile always reads a whole panel's width."""
-    size = math.prod(shape)
-    memory = np.zeros(size + PANEL + _CACHE_LINE_BYTES, np.uint16)
+def aligned_zeros(size: int, dtype: type[np.generic]) -> NDArray[Any]:
+    """They begin at a cache line, and have a panel to spare at the end: a tile always reads a whole panel's width."""
+    memory = np.zeros(size + PANEL + _CACHE_LINE_BYTES, dtype)
     start = -memory.ctypes.data % _CACHE_LINE_BYTES // memory.itemsize
-    return memory[start : start + size].reshape(shape)
+    return memory[start : start + size]

@@ -9,7 +9,7 @@ from numba.core.codegen import get_host_cpu_features
 def _instruction_set() -> str | None:
     features = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
     present = set(features.split(","))
-    if "+avx512f" in present:
+    if {"+avx512f", "+avx512bw"} <= present:
         return "avx512"
     if {"+avx2", "+fma", "+f16c"} <= present:
         return "avx2"

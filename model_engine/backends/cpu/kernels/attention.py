@@ -10,16 +10,17 @@ end lands in sums that are overwritten or never used.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
-from numba import prange, types
 
-from model_engine.backends.cpu.kernels.jit import Floats, Halves, Pointer, array, kernel, routine
+from model_engine.backends.cpu.kernels.jit import Floats, HalvesAt, Pointer, Step, kernel, routine
 from model_engine.backends.cpu.kernels.tile import FLOAT16, multiply_tile
 from model_engine.backends.cpu.kernels.vectors import (
     LANES,
     address,
     advance,
+    copy_scaled,
     exp,
     lane_sum,
     largest,
@@ -28,30 +29,41 @@ from model_engine.backends.cpu.kernels.vectors import (
     store,
     store_half,
 )
+from model_engine.backends.cpu.kernels.workspace import pitch, row_of
 from model_engine.backends.cpu.target import PANEL, TILE_ROWS
-from model_engine.cache.state import Indices
 
 
-@kernel(array("f4", 2), array("i8", 1), array("u2", 4), array("u2", 4))
-def store_kv(qkv: Floats, cells: Indices, keys: Halves, values: Halves) -> None:
-    _, kv_heads, head_dim, page_size = keys.shape
-    first_key = qkv.shape[1] - 2 * kv_heads * head_dim
-    for head in prange(kv_heads):
-        key = first_key + np.int64(head) * head_dim
-        value = key + kv_heads * head_dim
-        for row in range(len(cells)):
-            page, offset = divmod(cells[row], page_size)
-            block = (page * kv_heads + np.int64(head)) * page_size * head_dim
-            for feature in range(head_dim):
-                store_half(address(keys, block + feature * page_size + offset), qkv[row, key + feature])
-            for feature in range(head_dim):
-                store_half(address(values, block + offset * head_dim + feature), qkv[row, value + feature])
+class Attention(NamedTuple):
+    qkv: int
+    width: int
+    keys: HalvesAt
+    values: HalvesAt
+    kv_heads: int
+    head_dim: int
+    page_size: int
+    group: int  # query heads for each KV head
+    out: int
 
 
 @routine
-def _copy_scaled(source: Pointer, factor: float, target: Pointer, count: int) -> None:
-    for at in range(0, count, LANES):
-        store(advance(target, at), count - at, load(advance(source, at), count - at, 0) * splat(factor))
+def _block(op: Attention, page: int, head: int) -> int:
+    return (page * op.kv_heads + head) * op.page_size * op.head_dim
+
+
+@kernel(Attention)
+def store_kv(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
+    """A unit is a KV head."""
+    op, step = operands[0], steps[0]
+    for head in range(first, end):
+        for row in range(step.rows):
+            key = advance(row_of(step, op.qkv, op.width, row), (op.kv_heads * op.group + head) * op.head_dim)
+            value = advance(key, op.kv_heads * op.head_dim)
+            page, offset = divmod(step.cells[row], op.page_size)
+            block = _block(op, page, head)
+            for feature in range(op.head_dim):
+                store_half(advance(op.keys, block + feature * op.page_size + offset), key[feature])
+            for feature in range(op.head_dim):
+                store_half(advance(op.values, block + offset * op.head_dim + feature), value[feature])
 
 
 @routine
@@ -66,109 +78,78 @@ def _exponentiate(scores: Pointer, visible: int, length: int) -> np.float32:
 
 
 @routine
-def _score(queries: Floats, rows: int, keys: Halves, pages: Indices, head: int, length: int, scores: Floats) -> None:
-    _, kv_heads, head_dim, page_size = keys.shape
-    last = (length - 1) // page_size
+def _score(op: Attention, queries: Floats, rows: int, pages: Pointer, head: int, length: int, scores: Floats) -> None:
+    last = (length - 1) // op.page_size
     for index in range(last + 1):
-        block = address(keys, (pages[index] * kv_heads + head) * page_size * head_dim)
-        upcoming = address(keys, (pages[min(index + 1, last)] * kv_heads + head) * page_size * head_dim)
-        for offset in range(0, min(page_size, length - index * page_size), PANEL):
+        block = advance(op.keys, _block(op, pages[index], head))
+        if index < last:
+            upcoming = advance(op.keys, _block(op, pages[index + 1], head))
+        else:
+            upcoming = advance(op.values, _block(op, pages[0], head))
+        for offset in range(0, min(op.page_size, length - index * op.page_size), PANEL):
             multiply_tile(
                 FLOAT16,
-                (rows, head_dim),
-                (address(queries, 0), head_dim),
-                (advance(block, offset), page_size),
-                (address(scores, index * page_size + offset), scores.shape[1]),
+                (rows, op.head_dim),
+                (address(queries, 0), op.head_dim),
+                (advance(block, offset), op.page_size),
+                (address(scores, index * op.page_size + offset), scores.shape[1]),
                 False,
-                (advance(upcoming, offset), page_size),
+                (advance(upcoming, offset * op.head_dim), PANEL),
             )
 
 
 @routine
-def _weigh(scores: Floats, rows: int, values: Halves, pages: Indices, head: int, length: int, sums: Floats) -> None:
-    _, kv_heads, page_size, head_dim = values.shape
-    last = (length - 1) // page_size
+def _weigh(op: Attention, scores: Floats, rows: int, pages: Pointer, head: int, length: int, sums: Floats) -> None:
+    last = (length - 1) // op.page_size
     for index in range(last + 1):
-        block = address(values, (pages[index] * kv_heads + head) * page_size * head_dim)
-        upcoming = address(values, (pages[min(index + 1, last)] * kv_heads + head) * page_size * head_dim)
-        for feature in range(0, head_dim, PANEL):
+        block = advance(op.values, _block(op, pages[index], head))
+        upcoming = advance(op.values, _block(op, pages[min(index + 1, last)], head))
+        for feature in range(0, op.head_dim, PANEL):
             multiply_tile(
                 FLOAT16,
-                (rows, min(page_size, length - index * page_size)),
-                (address(scores, index * page_size), scores.shape[1]),
-                (advance(block, feature), head_dim),
+                (rows, min(op.page_size, length - index * op.page_size)),
+                (address(scores, index * op.page_size), scores.shape[1]),
+                (advance(block, feature), op.head_dim),
                 (address(sums, feature), sums.shape[1]),
                 index > 0,
-                (advance(upcoming, feature), head_dim),
+                (advance(upcoming, feature * op.page_size), PANEL),
             )
 
 
 @routine
-def _list_tiles(row_bounds: Indices, kv_heads: int, group: int) -> list[tuple[int, int, int, int]]:
-    """Each tile's span, KV head, and first and last query. Query `i` is of row `i // group`."""
-    tiles = []
-    for span in range(len(row_bounds) - 1):
-        stop = row_bounds[span + 1] * group
-        for head in range(kv_heads):
-            for start in range(row_bounds[span] * group, stop, TILE_ROWS):
-                tiles.append((span, head, start, min(start + TILE_ROWS, stop) - 1))
-    return tiles
-
-
-@routine
-def _attend_share(
-    qkv: Floats,
-    positions: Indices,
-    row_bounds: Indices,
-    block_tables: Indices,
-    keys: Halves,
-    values: Halves,
-    out: Floats,
-    thread: int,
-    threads: int,
-) -> None:
-    _, kv_heads, head_dim, _ = keys.shape
-    group = out.shape[1] // (kv_heads * head_dim)
-    queries = np.empty((TILE_ROWS, head_dim), np.float32)
-    # An odd number of cache lines to a row, or the rows would compete for one set of the cache.
-    scores = np.empty((TILE_ROWS, ((positions.max() + PANEL) // LANES + 1 | 1) * LANES), np.float32)
-    sums = np.empty((TILE_ROWS, -(-head_dim // PANEL) * PANEL), np.float32)
+def _attend_rows(op: Attention, step: Step, head: int, first_row: int, end_row: int) -> None:
+    """The rows are of one span. Query `i` is of row `i // group`."""
+    queries = np.empty((TILE_ROWS, op.head_dim), np.float32)
+    scores = np.empty((TILE_ROWS, pitch(step.positions[end_row - 1] + PANEL + 1)), np.float32)
+    sums = np.empty((TILE_ROWS, -(-op.head_dim // PANEL) * PANEL), np.float32)
     totals = np.empty(TILE_ROWS, np.float32)
-    for span, head, first, last in _list_tiles(row_bounds, kv_heads, group)[thread::threads]:
-        rows, length = last - first + 1, positions[last // group] + 1
+    pages, out_width = advance(step.pages, step.tables[first_row]), op.kv_heads * op.group * op.head_dim
+    for first in range(first_row * op.group, end_row * op.group, TILE_ROWS):
+        rows = min(TILE_ROWS, end_row * op.group - first)
+        length = step.positions[(first + rows - 1) // op.group] + 1
         for i in range(rows):
-            row, member = divmod(first + i, group)
-            query = address(qkv, row * qkv.shape[1] + (head * group + member) * head_dim)
-            _copy_scaled(query, 1 / math.sqrt(head_dim), address(queries, i * head_dim), head_dim)
-        _score(queries, rows, keys, block_tables[span], head, length, scores)
+            row, member = divmod(first + i, op.group)
+            query = advance(row_of(step, op.qkv, op.width, row), (head * op.group + member) * op.head_dim)
+            copy_scaled(query, 1 / math.sqrt(op.head_dim), address(queries, i * op.head_dim), op.head_dim)
+        _score(op, queries, rows, pages, head, length, scores)
         for i in range(rows):
-            totals[i] = _exponentiate(address(scores, i * scores.shape[1]), positions[(first + i) // group] + 1, length)
-        _weigh(scores, rows, values, block_tables[span], head, length, sums)
+            visible = step.positions[(first + i) // op.group] + 1
+            totals[i] = _exponentiate(address(scores, i * scores.shape[1]), visible, length)
+        _weigh(op, scores, rows, pages, head, length, sums)
         for i in range(rows):
-            row, member = divmod(first + i, group)
-            target = address(out, row * out.shape[1] + (head * group + member) * head_dim)
-            _copy_scaled(address(sums, i * sums.shape[1]), 1 / totals[i], target, head_dim)
+            row, member = divmod(first + i, op.group)
+            target = advance(row_of(step, op.out, out_width, row), (head * op.group + member) * op.head_dim)
+            copy_scaled(address(sums, i * sums.shape[1]), 1 / totals[i], target, op.head_dim)
 
 
-@kernel(
-    array("f4", 2),
-    array("i8", 1),
-    array("i8", 1),
-    array("i8", 2),
-    array("u2", 4),
-    array("u2", 4),
-    array("f4", 2),
-    types.int64,
-)
-def attend(
-    qkv: Floats,
-    positions: Indices,
-    row_bounds: Indices,
-    block_tables: Indices,
-    keys: Halves,
-    values: Halves,
-    out: Floats,
-    threads: int,
-) -> None:
-    for thread in prange(threads):
-        _attend_share(qkv, positions, row_bounds, block_tables, keys, values, out, types.int64(thread), threads)
+@kernel(Attention)
+def attend(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
+    """A unit is one row's queries of one KV head. Those of a head are numbered in a run."""
+    op, step = operands[0], steps[0]
+    while first < end:
+        head, row = divmod(first, step.rows)
+        count = 1
+        while count < min(end - first, step.rows - row) and step.tables[row + count] == step.tables[row]:
+            count += 1
+        _attend_rows(op, step, head, row, row + count)
+        first += count

@@ -1,7 +1,8 @@
-"""The three kinds of compiled function, and the types that they take. None uses fastmath, which reorders sums."""
+"""The kinds of compiled function, and the types that they take. None uses fastmath, which reorders sums."""
 
+import struct
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar, cast, get_type_hints
 
 import numba
 import numpy as np
@@ -11,21 +12,49 @@ from numpy.typing import NDArray
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 Floats: TypeAlias = NDArray[np.float32]
-Halves: TypeAlias = NDArray[np.uint16]  # float16, which Numba has no type for
 # These exist only inside compiled code.
 Pointer: TypeAlias = Any
 Vector: TypeAlias = Any
 Emitter: TypeAlias = tuple[Any, Callable[[Any, Any, Any, list[Any]], Any]]
+# A field of a record that is an array to Python, and a pointer to a kernel.
+FloatsAt: TypeAlias = Annotated[Any, types.float32]
+HalvesAt: TypeAlias = Annotated[Any, types.uint16]  # float16, which Numba has no type for
+BytesAt: TypeAlias = Annotated[Any, types.uint8]
+IndicesAt: TypeAlias = Annotated[Any, types.int64]
+KeysAt: TypeAlias = Annotated[Any, types.uint64]
 
 
-def array(dtype: str, dimensions: int, *, readonly: bool = False) -> Any:
-    return types.Array(getattr(types, dtype), dimensions, "C", readonly=readonly)
+class Step(NamedTuple):
+    """What changes from one run of a program to the next."""
+
+    rows: int
+    workspace: FloatsAt = 0
+    positions: IndicesAt = 0
+    cells: IndicesAt = 0
+    tables: IndicesAt = 0  # for each row, where its block table begins in `pages`
+    pages: IndicesAt = 0
 
 
-def kernel(*arguments: Any) -> Callable[[Function], Function]:
-    """An entry point. It is compiled or loaded at import, runs `prange` on threads, and releases the GIL."""
-    compile_now = numba.njit(types.void(*arguments), nogil=True, cache=True, parallel=True, error_model="numpy")
-    return cast(Callable[[Function], Function], compile_now)
+class Record:
+    """A named tuple as a kernel reads it. It keeps the tuple's arrays alive."""
+
+    def __init__(self, values: tuple[Any, ...]) -> None:
+        self.values = values
+        words = [value.ctypes.data if isinstance(value, np.ndarray) else value for value in values]
+        layout = "".join("d" if isinstance(word, float) else "q" for word in words)
+        self._memory = np.frombuffer(struct.pack(layout, *words), np.int64)
+        self.address: int = self._memory.ctypes.data
+
+
+def kernel(operands: type) -> Callable[[Callable[..., None]], Any]:
+    """`(operands, step, first, end)` does a range of some work's units. It is compiled or loaded at import."""
+    signature = types.void(_pointer_to(operands), _pointer_to(Step), types.int64, types.int64)
+    return cast(Callable[..., Any], numba.cfunc(signature, cache=True, error_model="numpy"))
+
+
+def entry(signature: str) -> Callable[[Function], Function]:
+    """A function for Python to call. It is compiled or loaded at import, and releases the GIL."""
+    return cast(Callable[[Function], Function], numba.njit(signature, nogil=True, cache=True, error_model="numpy"))
 
 
 def routine(function: Function) -> Function:
@@ -35,4 +64,11 @@ def routine(function: Function) -> Function:
 
 def intrinsic(function: Callable[..., Emitter]) -> Callable[..., Any]:
     """An operation in LLVM IR. The function gets the arguments' types, and returns a signature and an emitter."""
-    return cast(Callable[..., Any], extending.intrinsic(function))
+    return cast(Callable[..., Any], extending.intrinsic(prefer_literal=True)(function))
+
+
+def _pointer_to(record: type) -> Any:
+    numbers = {int: types.int64, float: types.float64}
+    hints = get_type_hints(record, include_extras=True).values()
+    fields = [numbers.get(hint) or types.CPointer(hint.__metadata__[0]) for hint in hints]
+    return types.CPointer(types.BaseTuple.from_types(fields, record))

@@ -1,30 +1,56 @@
-"""Kernels that look at one row at a time."""
+"""Kernels whose unit of work is a row."""
+
+from typing import NamedTuple
 
 import numpy as np
-from numba import prange, types
 
-from model_engine.backends.cpu.kernels.jit import Floats, Pointer, array, kernel, routine
-from model_engine.backends.cpu.kernels.vectors import LANES, address, advance, fma, lane_sum, load, splat, store
-from model_engine.cache.state import Indices
+from model_engine.backends.cpu.kernels.jit import FloatsAt, Pointer, kernel, routine
+from model_engine.backends.cpu.kernels.vectors import (
+    LANES,
+    advance,
+    fma,
+    if_above,
+    lane_max,
+    lane_sum,
+    load,
+    splat,
+    store,
+    store_rounded,
+)
+from model_engine.backends.cpu.kernels.workspace import row_of
+
+_LARGEST_CODE = 32767
+_LEAST_RANGE = 1e-30  # of a row, so that its scale has an inverse
 
 
-@routine
-def _normalize_row(x: Pointer, scale: Pointer, width: int, eps: float, out: Pointer) -> None:
-    squares = splat(0)
-    for at in range(0, width, LANES):
-        values = load(advance(x, at), width - at, 0)
-        squares = fma(values, values, squares)
-    factor = splat(1 / np.sqrt(lane_sum(squares) / width + eps))
-    for at in range(0, width, LANES):
-        left = width - at
-        store(advance(out, at), left, load(advance(x, at), left, 0) * factor * load(advance(scale, at), left, 0))
+class Norm(NamedTuple):
+    x: int
+    width: int
+    scale: FloatsAt
+    eps: float
+    out: int
 
 
-@kernel(array("f4", 2), array("f4", 1, readonly=True), types.float64, array("f4", 2))
-def rms_norm(x: Floats, scale: Floats, eps: float, out: Floats) -> None:
-    rows, width = x.shape
-    for row in prange(rows):
-        _normalize_row(address(x, row * width), address(scale, 0), width, eps, address(out, row * width))
+@kernel(Norm)
+def rms_norm(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
+    op, step = operands[0], steps[0]
+    for row in range(first, end):
+        x, out, squares = row_of(step, op.x, op.width, row), row_of(step, op.out, op.width, row), splat(0)
+        for at in range(0, op.width, LANES):
+            values = load(advance(x, at), op.width - at, 0)
+            squares = fma(values, values, squares)
+        factor = splat(1 / np.sqrt(lane_sum(squares) / op.width + op.eps))
+        for at in range(0, op.width, LANES):
+            left = op.width - at
+            store(advance(out, at), left, load(advance(x, at), left, 0) * factor * load(advance(op.scale, at), left, 0))
+
+
+class Rotation(NamedTuple):
+    x: int
+    width: int
+    heads: int
+    half: int
+    angles: FloatsAt
 
 
 @routine
@@ -37,9 +63,35 @@ def _rotate_head(head: Pointer, angles: Pointer, half: int) -> None:
         store(advance(head, half + at), left, second * cos + first * sin)
 
 
-@kernel(array("f4", 2), array("i8", 1), array("f4", 3), types.int64)
-def rope(x: Floats, positions: Indices, table: Floats, heads: int) -> None:
-    (rows, width), half = x.shape, table.shape[2]
-    for row in prange(rows):
-        for head in range(heads):
-            _rotate_head(address(x, row * width + head * 2 * half), address(table, positions[row] * 2 * half), half)
+@kernel(Rotation)
+def rope(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
+    op, step = operands[0], steps[0]
+    for row in range(first, end):
+        x, angles = row_of(step, op.x, op.width, row), advance(op.angles, step.positions[row] * 2 * op.half)
+        for head in range(op.heads):
+            _rotate_head(advance(x, head * 2 * op.half), angles, op.half)
+
+
+class Rounding(NamedTuple):
+    """A row of `out` is 16-bit codes, two to a float and padded with zeros, and last the scale of all of them."""
+
+    x: int
+    width: int
+    out: int
+    out_width: int
+
+
+@kernel(Rounding)
+def quantize(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
+    op, step = operands[0], steps[0]
+    for row in range(first, end):
+        x, out = row_of(step, op.x, op.width, row), row_of(step, op.out, op.out_width, row)
+        top, poison = splat(_LEAST_RANGE), splat(0)  # NaN if any value is not finite, which no code could show
+        for at in range(0, op.width, LANES):
+            values = load(advance(x, at), op.width - at, 0)
+            sizes = if_above(values, splat(0), values, splat(0) - values)
+            top, poison = if_above(sizes, top, sizes, top), poison + values * splat(0)
+        factor = splat(_LARGEST_CODE / lane_max(top))
+        for at in range(0, 2 * (op.out_width - 1), LANES):
+            store_rounded(advance(out, at // 2), load(advance(x, at), op.width - at, 0) * factor)
+        out[op.out_width - 1] = lane_max(top) / _LARGEST_CODE + lane_sum(poison)

@@ -5,14 +5,25 @@ gap, which is found by bisection on the bits of a float32, and so exactly.
 """
 
 import math
+from typing import NamedTuple
 
+import numba
 import numpy as np
-from numba import prange
-from numpy.typing import NDArray
 
-from model_engine.backends.cpu.kernels.jit import Floats, array, kernel, routine
-from model_engine.backends.cpu.kernels.vectors import LANES, address, exp, if_above, lane_sum, load, splat, store
-from model_engine.cache.state import Indices
+from model_engine.backends.cpu.kernels.jit import Floats, FloatsAt, IndicesAt, KeysAt, Pointer, kernel, routine
+from model_engine.backends.cpu.kernels.vectors import (
+    LANES,
+    address,
+    advance,
+    exp,
+    if_above,
+    lane_max,
+    lane_sum,
+    largest,
+    load,
+    splat,
+    store,
+)
 from model_engine.sampler import FIRST_MIX, SECOND_MIX, STRIDE
 
 NO_TOKEN = -1
@@ -21,12 +32,17 @@ _INFINITY_BITS = 0x7F800000
 
 @routine
 def _best(logits: Floats) -> int:
-    best, top = NO_TOKEN, -math.inf
-    for token in range(len(logits)):
-        if not logits[token] <= top:
-            if not math.isfinite(logits[token]):
-                return NO_TOKEN
-            best, top = token, logits[token]
+    size, top = len(logits), largest(address(logits, 0), len(logits))
+    numbers = splat(0)  # of those below infinity, which NaN is not
+    for at in range(0, size, LANES):
+        numbers += if_above(splat(math.inf), load(address(logits, at), size - at, math.inf), splat(1), splat(0))
+    if lane_sum(numbers) < size or top == -math.inf:
+        return NO_TOKEN
+    best = 0
+    while lane_max(load(address(logits, best), size - best, -math.inf)) < top:
+        best += LANES
+    while logits[best] < top:
+        best += 1
     return best
 
 
@@ -94,16 +110,21 @@ def _draw(logits: Floats, temperature: float, top_k: int, top_p: float, min_p: f
     return winner
 
 
-@kernel(array("f4", 2), array("f4", 1), array("i8", 1), array("f4", 1), array("f4", 1), array("u8", 1), array("i8", 1))
-def sample(
-    logits: Floats,
-    temperatures: Floats,
-    top_ks: Indices,
-    top_ps: Floats,
-    min_ps: Floats,
-    keys: NDArray[np.uint64],
-    out: Indices,
-) -> None:
-    """A temperature of zero is greedy. A row that describes no distribution gets `NO_TOKEN`."""
-    for row in prange(len(logits)):
-        out[row] = _draw(logits[row], temperatures[row], top_ks[row], top_ps[row], min_ps[row], keys[row])
+class Draws(NamedTuple):
+    logits: FloatsAt
+    width: int
+    pitch: int
+    temperatures: FloatsAt  # zero is greedy
+    top_ks: IndicesAt
+    top_ps: FloatsAt
+    min_ps: FloatsAt
+    keys: KeysAt
+    out: IndicesAt  # `NO_TOKEN` for a row that describes no distribution
+
+
+@kernel(Draws)
+def sample(operands: Pointer, _: Pointer, first: int, end: int) -> None:
+    op = operands[0]
+    for row in range(first, end):
+        logits = numba.carray(advance(op.logits, row * op.pitch), op.width)
+        op.out[row] = _draw(logits, op.temperatures[row], op.top_ks[row], op.top_ps[row], op.min_ps[row], op.keys[row])

@@ -21,6 +21,7 @@ LANES = 16
 INT32, INT64 = ir.IntType(32), ir.IntType(64)
 _FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(INT32, LANES)
 _LARGEST_HALF = 65504.0
+_ROUNDER = 1.5 * 2.0**23  # adding it rounds a float32 to a whole number, which lands in the lowest bits
 
 
 class _VectorType(types.Type):  # type: ignore[misc]
@@ -57,6 +58,17 @@ def address(_: Any, array: Any, offset: Any) -> Emitter:
 @intrinsic
 def advance(_: Any, pointer: Any, offset: Any) -> Emitter:
     return pointer(pointer, types.int64), lambda _, builder, __, args: builder.gep(args[0], [args[1]])
+
+
+@intrinsic
+def scratch(_: Any, count: Any) -> Emitter:
+    """A constant number of floats, on the stack of the routine that asks."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> Any:
+        memory = cgutils.alloca_once(builder, _FLOATS, -(-count.literal_value // LANES))
+        return builder.bitcast(memory, ir.FloatType().as_pointer())
+
+    return types.CPointer(types.float32)(count), emit
 
 
 @intrinsic
@@ -115,6 +127,18 @@ def store(_: Any, pointer: Any, remaining: Any, vector: Any) -> Emitter:
                 call(builder, "llvm.masked.store.v16f32.p0", ir.VoidType(), args[2], target, INT32(4), mask)
 
     return types.void(pointer, types.int64, _vector), emit
+
+
+@intrinsic
+def store_rounded(_: Any, pointer: Any, vector: Any) -> Emitter:
+    """As the nearest 16-bit integers, which take the room of half as many floats."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> None:
+        whole = builder.bitcast(builder.fadd(args[1], _FLOATS([_ROUNDER] * LANES)), _INTS)
+        shorts = builder.trunc(whole, ir.VectorType(ir.IntType(16), LANES))
+        builder.store(shorts, builder.bitcast(args[0], shorts.type.as_pointer()), align=4)
+
+    return types.void(pointer, _vector), emit
 
 
 # Arithmetic.
@@ -183,9 +207,14 @@ def largest(values: Pointer, count: int) -> np.float32:
     return np.float32(lane_max(best))
 
 
+@routine
+def copy_scaled(source: Pointer, factor: float, target: Pointer, count: int) -> None:
+    for at in range(0, count, LANES):
+        store(advance(target, at), count - at, load(advance(source, at), count - at, 0) * splat(factor))
+
+
 # exp(x) = 2^n * exp(r), where n is the whole number nearest to x / ln 2 and so |r| <= ln 2 / 2.
 
-_ROUNDER = 1.5 * 2.0**23  # adding it rounds a float32 to a whole number, which lands in the lowest bits
 _LN2_HIGH = float(np.float32(math.log(2)))
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _TAYLOR = tuple(1 / math.factorial(n) for n in range(6, -1, -1))

@@ -1,0 +1,48 @@
+"""A GGUF file's tokenizer, chat template and stop tokens."""
+
+import json
+from typing import Any
+
+from tokenizers import Tokenizer, processors
+from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_TOKENIZER_MAPPING, convert_gguf_tokenizer
+
+_PREFIX = "tokenizer.ggml"
+_NAMED_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_LLAMA_3 = ("llama-bpe", "llama3", "llama-v3")  # a word of their vocabulary is a token even if no merges lead to it
+
+
+def describe_vocabulary(metadata: dict[str, Any]) -> dict[str, Any]:
+    def ids(*roles: str) -> list[int]:
+        return [metadata[key] for role in roles if (key := f"{_PREFIX}.{role}_token_id") in metadata]
+
+    tokens, is_llama_3 = metadata[f"{_PREFIX}.tokens"], metadata.get(f"{_PREFIX}.pre") in _LLAMA_3
+    adds_bos = metadata.get(f"{_PREFIX}.add_bos_token", is_llama_3 or metadata[f"{_PREFIX}.model"] == "llama")
+    before = ids("bos") if adds_bos else []
+    after = ids("eos") if metadata.get(f"{_PREFIX}.add_eos_token") else []
+
+    tokenizer = _tokenizer(metadata)
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single=[*("bos" for _ in before), "$A", *("eos" for _ in after)],
+        special_tokens=[
+            {"id": name, "ids": added, "tokens": [tokens[i] for i in added]}
+            for name, added in (("bos", before), ("eos", after))
+        ],
+    )
+    description = json.loads(tokenizer.to_str())
+    description["model"] |= {"ignore_merges": True} if is_llama_3 else {}
+    named = {name: tokens[token_id] for name, role in _NAMED_TOKENS.items() for token_id in ids(role)}
+    template = metadata.get("tokenizer.chat_template")
+    return {
+        "tokenizer": description,
+        "tokenizer_config": {"tokenizer_class": "TokenizersBackend", "chat_template": template, **named},
+        "generation_config": {"eos_token_id": ids("eos", "eot", "eom")},
+    }
+
+
+def _tokenizer(metadata: dict[str, Any]) -> Tokenizer:
+    """Without the special tokens that `transformers` adds of its own accord, for which the model has no rows."""
+    names = {f"tokenizer.{key}": name for key, name in GGUF_TOKENIZER_MAPPING["tokenizer"].items()}
+    fields = {name: metadata[key] for key, name in names.items() if key in metadata}
+    description = json.loads(convert_gguf_tokenizer(metadata["general.architecture"], fields)[0].to_str())
+    description["added_tokens"] = [each for each in description["added_tokens"] if each["id"] < len(fields["tokens"])]
+    return Tokenizer.from_str(json.dumps(description))

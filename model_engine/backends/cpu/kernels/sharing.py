@@ -1,0 +1,106 @@
+"""How threads share a program's work.
+
+The leader runs the instructions in order. It cuts each one's units into a lot for each thread, and posts them on a
+board. A thread takes from the front of its own lot, which keeps its reads in sequence, and then from the others'. So
+the leader waits only for units that somebody has begun, never for a helper to turn up, and a slow or busy core just
+does less. Who computes a unit changes none of its bits.
+"""
+
+from model_engine.backends.cpu.kernels.jit import Pointer, entry, routine
+from model_engine.backends.cpu.kernels.system import (
+    acquire,
+    call_kernel,
+    clock_ns,
+    exchange,
+    give_way,
+    increase,
+    pause,
+    release,
+    sleep_us,
+)
+from model_engine.backends.cpu.kernels.vectors import address, advance
+from model_engine.cache.state import Indices
+
+# The columns of a program's table.
+FUNCTION, OPERANDS, UNITS, UNITS_PER_ROW, SPENT_NS = range(5)
+
+# The board's words. Those that threads write apart lie a pair of cache lines apart.
+_APART = 16
+_FUNCTION, _OPERANDS, _STEP, _UNITS, _THREADS = range(5)
+_DONE, _FIRST_LOT = _APART, 2 * _APART
+
+_SPIN_NS = 20_000  # after that, the thread that is waited for may be waiting for this very core
+_PATIENCE_NS = 300_000
+
+
+def board_words(threads: int) -> int:
+    return _FIRST_LOT + threads * _APART
+
+
+@routine
+def _work(board: Pointer, thread: int, threads: int) -> bool:
+    """Says whether it found any."""
+    found = False
+    for turn in range(threads):
+        lot = (thread + turn) % threads
+        left_in_lot = advance(board, _FIRST_LOT + lot * _APART)
+        left = acquire(left_in_lot)
+        while left > 0:
+            taken = max(1, left // 3)
+            if exchange(left_in_lot, left, left - taken):  # now the posted work cannot change until these are done
+                first = board[_UNITS] * (lot + 1) // board[_THREADS] - left
+                call_kernel(board[_FUNCTION], board[_OPERANDS], board[_STEP], first, first + taken)
+                increase(advance(board, _DONE), taken)
+                found = True
+            left = acquire(left_in_lot)
+    return found
+
+
+@routine
+def _share(board: Pointer, function: int, operands: int, step: int, units: int, threads: int) -> None:
+    board[_FUNCTION], board[_OPERANDS], board[_STEP], board[_UNITS], board[_DONE] = function, operands, step, units, 0
+    for lot in range(threads):
+        release(advance(board, _FIRST_LOT + lot * _APART), units * (lot + 1) // threads - units * lot // threads)
+    _work(board, 0, threads)
+    since_ns = clock_ns()
+    while acquire(advance(board, _DONE)) < units:
+        waited_ns = clock_ns() - since_ns
+        if waited_ns < _SPIN_NS:
+            pause()
+        elif waited_ns < _PATIENCE_NS:
+            give_way()
+        else:
+            sleep_us(20)
+
+
+@entry("i8(i8[::1], i8[:, ::1], i8, i8, i8, i8, i8)")
+def lead(board: Indices, table: Indices, start: int, step: int, rows: int, threads: int, slice_ns: int) -> int:
+    """Runs instructions from `start` on until the time is up, and returns the next one."""
+    release(address(board, _THREADS), threads)
+    began_ns = now_ns = clock_ns()
+    for index in range(start, len(table)):
+        units = table[index, UNITS] + rows * table[index, UNITS_PER_ROW]
+        if min(units, threads) == 1:
+            call_kernel(table[index, FUNCTION], table[index, OPERANDS], step, 0, units)
+        else:
+            _share(address(board, 0), table[index, FUNCTION], table[index, OPERANDS], step, units, threads)
+        before_ns, now_ns = now_ns, clock_ns()
+        table[index, SPENT_NS] += now_ns - before_ns
+        if now_ns - began_ns >= slice_ns:
+            return index + 1
+    return len(table)
+
+
+@entry("void(i8[::1], i8)")
+def assist(board: Indices, thread: int) -> None:
+    """Returns once there has been nothing for this thread to do for a while."""
+    worked_ns, idle_ns = clock_ns(), 0
+    while idle_ns < _PATIENCE_NS:
+        threads = acquire(address(board, _THREADS))
+        if thread < threads and _work(address(board, 0), thread, threads):
+            worked_ns = clock_ns()
+        elif idle_ns < _SPIN_NS:
+            pause()
+        else:
+            give_way()
+        idle_ns = clock_ns() - worked_ns

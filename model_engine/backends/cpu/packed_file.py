@@ -1,0 +1,84 @@
+"""The packed weights, in one file that a host's nodes all map.
+
+The file is the arrays and then a checksum of both its content and its layout. A file that is
+damaged, or was written by other code, fails that one check and is written again.
+"""
+
+import logging
+import mmap
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from common import disk_cache
+from model_engine.backends.cpu.code_cache import code_digest
+from model_engine.backends.cpu.packing import Panels, Scales
+from model_engine.backends.cpu.target import PANEL
+from model_engine.weights import Weights
+
+log = logging.getLogger(__name__)
+
+_ALIGNMENT_BYTES = 64
+_CHECKSUM_BYTES = 16
+
+
+class Packed:
+    """The place of one array in the file. It has its `array` once the file is loaded."""
+
+    array: NDArray[Any]
+
+    def __init__(self, offset: int) -> None:
+        self.offset = offset
+
+
+class PackedFile:
+    def __init__(self, source: Weights, cache_folder: Path) -> None:
+        self._source = source
+        self._path = cache_folder / "weights" / f"{source.digest}-{source.precision}-panel{PANEL}"
+        self._entries: dict[Scales | Panels, Packed] = {}
+        self.size_bytes = 0
+
+    def declare(self, recipe: Scales | Panels) -> Packed:
+        if recipe not in self._entries:
+            self._entries[recipe] = Packed(self.size_bytes)
+            self.size_bytes += recipe.layout.itemsize
+            self.size_bytes += -self.size_bytes % _ALIGNMENT_BYTES
+        return self._entries[recipe]
+
+    def load(self) -> None:
+        with disk_cache.locked(self._path):
+            if (mapping := self._map_if_sound()) is None:
+                log.info("packing %.0f MB of weights; later starts reuse them", self.size_bytes / 1e6)
+                self._write()
+                mapping = self._map_if_sound()
+        assert mapping is not None, f"{self._path} changed as it was written"
+        for recipe, packed in self._entries.items():
+            packed.array = np.frombuffer(mapping, recipe.layout, 1, packed.offset)[0]
+
+    def _hasher(self) -> xxhash.xxh3_128:
+        return xxhash.xxh3_128(f"{self._path.name} {code_digest()} {list(self._entries)}".encode())
+
+    def _map_if_sound(self) -> mmap.mmap | None:
+        if not self._path.is_file() or self._path.stat().st_size != self.size_bytes + _CHECKSUM_BYTES:
+            return None
+        with self._path.open("rb") as file:
+            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        with suppress(AttributeError, OSError):  # a hint, which not every system takes
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        hasher = self._hasher()
+        hasher.update(memoryview(mapping)[: self.size_bytes])
+        return mapping if hasher.digest() == mapping[self.size_bytes :] else None
+
+    def _write(self) -> None:
+        hasher = self._hasher()
+        with disk_cache.replacing(self._path) as file:
+            for recipe in self._entries:
+                array = recipe.pack(self._source)
+                for block in (array.data, bytes(-array.nbytes % _ALIGNMENT_BYTES)):
+                    hasher.update(block)
+                    file.write(block)
+            file.write(hasher.digest())

@@ -1,0 +1,98 @@
+"""Layers as a list of kernel calls, which runs with no Python between them.
+
+A layer's Python runs once, on symbols, and each operation that it makes adds an instruction. A symbol's memory is
+given to the next of its width as soon as Python lets go of it, so all layers work in the same few buffers.
+"""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from model_engine.backends.cpu.kernels.jit import Floats, Record, Step
+from model_engine.backends.cpu.kernels.sharing import SPENT_NS
+from model_engine.backends.cpu.kernels.workspace import pitch
+from model_engine.backends.cpu.stores import aligned_zeros
+from model_engine.backends.cpu.team import Team
+from model_engine.backends.interface import Layer
+from model_engine.batch import Batch
+from model_engine.cache.state import Indices
+
+
+class Instruction:
+    def __init__(self, kernel: Any, operands: tuple[Any, ...], *, units: int = 0, units_per_row: int = 0) -> None:
+        self.name: str = kernel.__name__
+        self.operands = Record(operands)
+        self.row = kernel.address, self.operands.address, units, units_per_row, 0
+
+
+def table_of(instructions: Sequence[Instruction]) -> Indices:
+    """It holds addresses, and is valid for as long as the instructions live."""
+    return np.array([instruction.row for instruction in instructions], np.int64)
+
+
+@dataclass(frozen=True)
+class Symbol:
+    """Stands for a tensor of any number of rows."""
+
+    trace: "Trace"
+    place: int
+    width: int
+
+
+class Trace:
+    def __init__(self) -> None:
+        self.instructions: list[Instruction] = []
+        self.floats_per_row = 0
+        self._vacant: defaultdict[int, list[int]] = defaultdict(list)
+
+    def symbol(self, width: int) -> Symbol:
+        if not (vacant := self._vacant[width]):
+            vacant.append(self.floats_per_row)
+            self.floats_per_row += pitch(width)
+        symbol = Symbol(self, vacant.pop(), width)
+        weakref.finalize(symbol, vacant.append, symbol.place)
+        return symbol
+
+    def add(self, kernel: Any, operands: tuple[Any, ...], *, units: int = 0, units_per_row: int = 0) -> None:
+        self.instructions.append(Instruction(kernel, operands, units=units, units_per_row=units_per_row))
+
+
+class Program:
+    """It is traced at its first run, when the weights and the pool have their addresses, and serves that pool only."""
+
+    def __init__(self, layers: Sequence[Layer], team: Team) -> None:
+        self._layers = layers
+        self._team = team
+        self._workspace = aligned_zeros(0, np.float32)
+        self._trace: Trace | None = None
+
+    def __call__(self, x: Floats, batch: Batch, on_progress: Callable[[], None]) -> Floats:
+        trace, rows = self._trace or self._record(x.shape[1], batch), len(x)
+        if len(self._workspace) < rows * trace.floats_per_row:
+            self._workspace = aligned_zeros(rows * trace.floats_per_row, np.float32)
+        self._rows_of(self._input, rows)[:] = x
+        tables = batch.spans * batch.block_tables.shape[1]
+        step = Step(rows, self._workspace, batch.positions, batch.cells, tables, batch.block_tables)
+        self._team.run(self._table, step, on_progress)
+        return self._rows_of(self._output, rows)
+
+    def take_times(self) -> list[tuple[Instruction, float]]:
+        """The seconds spent on each instruction since the last time that this was asked."""
+        assert self._trace is not None
+        times_s, self._table[:, SPENT_NS] = self._table[:, SPENT_NS] / 1e9, 0
+        return list(zip(self._trace.instructions, times_s.tolist(), strict=True))
+
+    def _record(self, width: int, batch: Batch) -> Trace:
+        self._trace = trace = Trace()
+        self._input = self._output = trace.symbol(width)
+        for layer in self._layers:
+            self._output = layer(self._output, batch)
+        self._table = table_of(trace.instructions)
+        return trace
+
+    def _rows_of(self, symbol: Symbol, rows: int) -> Floats:
+        return self._workspace[symbol.place * rows :][: rows * pitch(symbol.width)].reshape(rows, -1)[:, : symbol.width]

@@ -1,0 +1,70 @@
+"""Guesses that a log goes on as it did when it last ended the same way.
+
+The longer that match, the better the guess. How much better depends on the text, so each log keeps count of how often
+a match of each length has been right. It counts the guesses that no step tried too, which is how a log that has begun
+to copy is noticed.
+"""
+
+from collections.abc import Iterable, Iterator
+from itertools import count, cycle
+from weakref import WeakKeyDictionary
+
+from model_engine.sequence import Sequence
+from model_engine.speculation.drafter import Guess
+
+# For a match of one token, of two, and so on; the last is for all longer ones.
+_FIRST_CHANCES = (0.15, 0.35, 0.5, 0.6, 0.7, 0.75, 0.8, 0.9)
+_LEARNING_RATE = 0.125
+_LONGEST_MATCH = 32  # a longer one would hardly ever be a different one
+
+
+class PromptLookup:
+    def __init__(self) -> None:
+        self._lookups = WeakKeyDictionary[Sequence, _Lookup]()
+
+    def draft(self, sequences: list[Sequence]) -> list[Iterable[Guess]]:
+        return [self._lookup_of(sequence).guesses(sequence.token_ids) for sequence in sequences]
+
+    def _lookup_of(self, sequence: Sequence) -> "_Lookup":
+        if sequence not in self._lookups:
+            self._lookups[sequence] = _Lookup()
+        return self._lookups[sequence]
+
+
+class _Lookup:
+    def __init__(self) -> None:
+        self._log = ""  # a character for each token, since a string is quick to search
+        self._match = 0  # how many of the last tokens have been seen before
+        self._sequel = ""  # what came after them then
+        self._chances = list(_FIRST_CHANCES)
+
+    def guesses(self, token_ids: list[int]) -> Iterator[Guess]:
+        news = "".join(map(chr, token_ids[len(self._log) :]))
+        self._learn(news)
+        self._log += news
+        self._search()
+        return self._follow()
+
+    def _learn(self, news: str) -> None:
+        for kind, guess, token in zip(self._kinds(), cycle(self._sequel), news, strict=False):
+            self._chances[kind] += _LEARNING_RATE * ((guess == token) - self._chances[kind])
+            if guess != token:
+                return
+
+    def _search(self) -> None:
+        log, self._match, end = self._log, 0, len(self._log) - 1
+        while self._match < _LONGEST_MATCH and (start := log.rfind(log[-self._match - 1 :], 0, end)) >= 0:
+            self._match += 1
+            end = start + self._match
+        self._sequel = log[end : end + _LONGEST_MATCH] if self._match else ""
+
+    def _follow(self) -> Iterator[Guess]:
+        """A sequel that runs into the end of the log is a loop."""
+        chance = 1.0
+        for kind, token in zip(self._kinds(), cycle(self._sequel), strict=False):
+            chance *= self._chances[kind]
+            yield Guess(ord(token), chance)
+
+    def _kinds(self) -> Iterator[int]:
+        """Of the matches behind each guess in turn: a right guess makes the match one longer."""
+        return (min(match, len(self._chances)) - 1 for match in count(self._match))

@@ -1,0 +1,109 @@
+"""A checkpoint's tensors, in the precision that a node has chosen for each."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import xxhash
+from numpy.typing import NDArray
+
+from common.checkpoint import Checkpoint
+from common.disk_cache import file_digest
+from common.errors import SetupError
+from common.settings import Dtype, Quantization
+from model_engine.weights.quantization import Groups, quantize
+from model_engine.weights.safetensors_source import SafetensorsSource
+from model_engine.weights.source import Precision, Source
+
+__all__ = ["Precision", "Weight", "Weights"]
+
+_OFTEN_REDUNDANT = ("lm_head.weight", "inv_freq")
+
+
+@dataclass(frozen=True, slots=True)
+class Weight:
+    """A tensor that a model expects to find in its checkpoint."""
+
+    name: str
+    shape: tuple[int, ...]
+    delicate: bool = False  # rounding it costs much, so it keeps eight bits where others get four
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class Weights:
+    def __init__(self, checkpoint: Checkpoint, dtype: Dtype, quantization: Quantization) -> None:
+        self._source = _open(checkpoint)
+        self._wanted: set[str] = set()
+        if quantization is not Quantization.NONE:
+            self._asked: Precision | None = Precision(quantization.value)
+        else:
+            self._asked = None if dtype is Dtype.AUTO else Precision(dtype.value)
+        self.precision = self._asked or self._own_precision()
+        digests = (file_digest(file, checkpoint.settings.cache_folder) for file in checkpoint.weight_files)
+        self.digest = xxhash.xxh3_128_hexdigest("".join(digests).encode())
+
+    @property
+    def unused(self) -> list[str]:
+        """The tensors that nothing has asked for, apart from copies that checkpoints often carry."""
+        names = self._source.tensors
+        return [name for name in names if name not in self._wanted and not name.endswith(_OFTEN_REDUNDANT)]
+
+    def check(self, weight: Weight) -> None:
+        self._wanted.add(weight.name)
+        stored = self._source.tensors.get(weight.name)
+        if stored is None:
+            raise SetupError(f"The checkpoint has no tensor {weight.name}.")
+        if stored.shape != weight.shape:
+            raise SetupError(f"{weight.name} has the shape {stored.shape}, but the config implies {weight.shape}.")
+        if stored.precision is None:
+            raise SetupError(f"{weight.name} is stored as {stored.format}; Baton reads BF16, F16 and F32.")
+
+    def precision_of(self, *matrices: Weight) -> Precision:
+        """The one precision in which to multiply by all of these."""
+        for weight in matrices:
+            self.check(weight)
+        if self._asked is Precision.INT4 and any(weight.delicate for weight in matrices):
+            return Precision.INT8
+        stored = (self._source.tensors[weight.name].precision for weight in matrices)
+        return self._asked or _common(set(filter(None, stored)))
+
+    def read(self, weight: Weight) -> NDArray[Any]:
+        """As floats, which `--dtype` has rounded."""
+        import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16, and is too slow to import at every start)
+
+        values = self._source.read(weight.name)
+        return values if self._asked is None or self._asked.is_integer else values.astype(self._asked.value, copy=False)
+
+    def read_groups(self, weight: Weight, precision: Precision) -> Groups:
+        stored = self._source.tensors[weight.name].precision
+        if stored and stored.bits <= precision.bits:
+            return self._source.read_groups(weight.name)
+        return quantize(self.read(weight), precision.bits)
+
+    def _own_precision(self) -> Precision:
+        """That of most of the weights."""
+        sizes = Counter[Precision | None]()
+        for stored in self._source.tensors.values():
+            sizes[stored.precision] += math.prod(stored.shape)
+        if not (precision := max(sizes, key=sizes.__getitem__, default=None)):
+            raise SetupError("The checkpoint's weights are not in BF16, F16 or F32, the precisions that Baton reads.")
+        return precision
+
+
+def _open(checkpoint: Checkpoint) -> Source:
+    if checkpoint.gguf_file is None:
+        return SafetensorsSource(checkpoint.weight_files)
+    from model_engine.weights.gguf_source import GgufSource
+
+    return GgufSource(checkpoint.gguf_file, checkpoint.gguf_index)
+
+
+def _common(precisions: set[Precision]) -> Precision:
+    """The widest, unless that would lose the range of bfloat16 or the digits of another."""
+    if len(precisions) > 1 and Precision.BFLOAT16 in precisions:
+        return Precision.FLOAT32
+    return max(precisions, key=lambda precision: precision.bits)

@@ -1,0 +1,52 @@
+"""Weights as small integers. Each group of 32 along a row has one scale, as in GGUF's Q8_0 and Q4_0."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+GROUP = 32
+
+_BLOCK_GROUPS = 2048  # at a time, so that the passes over them stay in the cache
+# The codes to try for a group's largest weight. In four bits it often pays to clip that one for the others' sake.
+_PEAK_CODES = {8: (-127.0,), 4: (-7.0, -7.5, -8.0, -8.5, -9.0, 7.0)}
+
+
+class Groups(NamedTuple):
+    codes: NDArray[np.int8]  # [rows, groups, GROUP]
+    scales: NDArray[np.float16]  # [rows, groups]
+
+    def values(self, width: int) -> NDArray[np.float32]:
+        products = self.codes * self.scales[..., None].astype(np.float32)
+        return np.ascontiguousarray(products.reshape(len(products), -1)[:, :width], np.float32)
+
+
+def quantize(matrix: NDArray[Any], bits: int) -> Groups:
+    """Of a few ways to round each group, the one with the least squared error. A short last group gets zeros."""
+    groups = np.pad(matrix, ((0, 0), (0, -matrix.shape[1] % GROUP))).reshape(-1, GROUP)
+    codes, scales = np.empty(groups.shape, np.int8), np.empty(len(groups), np.float16)
+    with np.errstate(all="ignore"):  # a weight that is not finite gives a scale that is not, and is noticed in use
+        for start in range(0, len(groups), _BLOCK_GROUPS):
+            block = slice(start, start + _BLOCK_GROUPS)
+            codes[block].T[:], scales[block] = _round(groups[block].astype(np.float32).T.copy(), bits)
+    return Groups(codes.reshape(len(matrix), -1, GROUP), scales.reshape(len(matrix), -1))
+
+
+def _round(values: NDArray[np.float32], bits: int) -> tuple[NDArray[np.float32], NDArray[np.float16]]:
+    """A group is a column here, so that its sums run in one order on every host."""
+
+    def codes_at(scales: NDArray[Any]) -> NDArray[np.float32]:
+        codes: NDArray[np.float32] = np.rint(values / np.where(scales == 0, 1, scales))
+        return codes.clip(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1, out=codes)
+
+    low, high = values.min(axis=0), values.max(axis=0)
+    peaks = np.where(high > -low, high, low)
+    best, best_fits = peaks * 0, np.zeros_like(peaks)
+    for peak_code in _PEAK_CODES[bits]:
+        codes = codes_at(peaks / np.float32(peak_code))
+        overlaps = (codes * values).sum(axis=0)
+        scales = overlaps / np.maximum((codes * codes).sum(axis=0), 1)
+        fits = scales * overlaps  # by how much the squared error falls below that of no weights at all
+        best, best_fits = np.where(fits > best_fits, scales, best), np.maximum(fits, best_fits)
+    stored = best.astype(np.float16)
+    return codes_at(stored.astype(np.float32)), stored

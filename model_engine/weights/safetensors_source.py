@@ -1,0 +1,42 @@
+"""Tensors from safetensors files."""
+
+from pathlib import Path
+from typing import Any, NoReturn
+
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from common.errors import SetupError, first_line
+from model_engine.weights.source import Precision, Stored
+
+_PRECISIONS = {"BF16": Precision.BFLOAT16, "F16": Precision.FLOAT16, "F32": Precision.FLOAT32}
+
+
+class SafetensorsSource:
+    def __init__(self, files: list[Path]) -> None:
+        self.tensors: dict[str, Stored] = {}
+        self._files: dict[str, Path] = {}
+        for path in files:
+            tensors = _list_tensors(path)
+            self.tensors |= tensors
+            self._files |= dict.fromkeys(tensors, path)
+
+    def read(self, name: str) -> NDArray[Any]:
+        with safe_open(self._files[name], "numpy") as file:
+            tensor: NDArray[Any] = file.get_tensor(name)
+        return tensor
+
+    def read_groups(self, name: str) -> NoReturn:
+        raise AssertionError(f"{name} is stored as floats")
+
+
+def _list_tensors(path: Path) -> dict[str, Stored]:
+    try:
+        with safe_open(path, "numpy") as file:
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+            return {
+                name: Stored(tuple(part.get_shape()), part.get_dtype(), _PRECISIONS.get(part.get_dtype()))
+                for name, part in slices.items()
+            }
+    except (SafetensorError, OSError) as error:
+        raise SetupError(f"Cannot read {path} ({first_line(error)}); fetch it again, or run git lfs pull.") from error

@@ -1,0 +1,48 @@
+"""What a format of weight files has to offer."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+from model_engine.weights.quantization import Groups
+
+
+class Precision(StrEnum):
+    """What the kernels can multiply by."""
+
+    BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
+    FLOAT32 = "float32"
+    INT8 = "int8"
+    INT4 = "int4"
+
+    @property
+    def is_integer(self) -> bool:
+        return self.startswith("int")
+
+    @property
+    def bits(self) -> int:
+        return int("".join(filter(str.isdigit, self)))
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    shape: tuple[int, ...]
+    format: str  # the file's own name for it
+    precision: Precision | None  # that holds it as it is or nearly so; None if it cannot be read
+
+
+class Source(Protocol):
+    """Tensors go by their names in `transformers`."""
+
+    @property
+    def tensors(self) -> Mapping[str, Stored]: ...
+
+    def read(self, name: str) -> NDArray[Any]:
+        """As floats."""
+
+    def read_groups(self, name: str) -> Groups:
+        """Of a tensor that is stored in an integer precision."""
