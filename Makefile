@@ -2,7 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install programs serve test test-slow test-interop test-install dashboards chaos simulate lint format bench-footprint bench-sizes bench-failover bench-conversation constraints
+BENCHMARKS := speed stall lookup relay perplexity load conversation footprint sizes failover
+
+.PHONY: install programs serve test test-slow test-interop test-install dashboards chaos simulate lint format
+.PHONY: profile bench $(BENCHMARKS:%=bench-%) constraints
 
 install: $(INSTALLED)
 
@@ -64,17 +67,16 @@ format: install
 	$(BIN)/ruff check --fix --quiet
 	$(BIN)/ruff format
 
-bench-footprint: install
-	$(BIN)/python -m benchmarks.footprint
+# make profile ARGS="--quantization int8"
+profile: install
+	@$(BIN)/python -m benchmarks.profile $(ARGS)
 
-bench-sizes: install
-	$(BIN)/python -m benchmarks.sizes
+# make bench PEER=llama.cpp=127.0.0.1:8101 TEXT=opticks.txt TRACE=azure.csv
+bench: install
+	@for name in $(BENCHMARKS); do $(MAKE) --no-print-directory bench-$$name || exit; done
 
-bench-failover: install
-	$(BIN)/python -m benchmarks.failover
-
-bench-conversation: install
-	$(BIN)/python -m benchmarks.conversation
+$(BENCHMARKS:%=bench-%): bench-%: install
+	$(BIN)/python -m benchmarks.$*
 
 # Pins what is in .venv. Which CUDA libraries torch needs, if any, is left to torch.
 constraints:

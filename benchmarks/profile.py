@@ -1,0 +1,105 @@
+"""Where a step's time goes, against what the cores can do: `python -m benchmarks.profile [MODEL] [FLAGS]`."""
+
+import random
+from collections import defaultdict
+from dataclasses import replace
+from time import perf_counter
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import typer
+
+from baton.flags import with_settings
+from baton.light_imports import import_transformers_without_torch
+from common.checkpoint import Checkpoint
+from common.host import usable_cores
+from common.messages import Attempt, Continue
+from common.sampling import Sampling
+from common.settings import ModelSettings, NodeSettings
+from model_engine.engine import Engine, load_engine
+from model_engine.sequence import Sequence
+from model_engine.step import Span
+
+STEPS = 15
+SHORT, LONG = 128, 4000  # tokens of context
+
+
+class Load(NamedTuple):
+    name: str
+    sequences: int
+    tokens: int  # of each
+    position: int
+
+
+def plan_for(engine: Engine, load: Load) -> list[Span]:
+    plan, length = [], load.position + load.tokens
+    for number in range(load.sequences):
+        prompt = tuple(random.choices(range(engine.vocab_size), k=length))
+        sequence = Sequence.of(Continue(Attempt("profile", number, 0), prompt, length + 1, Sampling(temperature=0)))
+        table = engine.scheduler.space.allocate(length)
+        assert table is not None
+        for spec, store in engine.pool.stores.items():  # a page that was never written would be read from the cache
+            store.write(engine.pool.cells(table, 0, length), np.ones((length, *spec.shape), spec.dtype))
+        plan.append(Span(sequence, table, load.position, length))
+    return plan
+
+
+def work_of(kernel: str, op: Any, load: Load, rows: int) -> tuple[float, float]:
+    """The arithmetic that an instruction needs, and the bytes that must come from memory."""
+    if kernel == "multiply":
+        from model_engine.backends.cpu.kernels.tile import INT8
+
+        depth = 2 * (op.depth - 1) if op.encoding >= INT8 else op.depth
+        return 2 * rows * depth * op.width * op.parts, op.panels.nbytes
+    if kernel == "attend":
+        features = 2 * op.kv_heads * op.head_dim
+        flops = 2 * rows * (load.position + load.tokens / 2) * features * op.group
+        return flops, 2 * load.sequences * (load.position + load.tokens) * features
+    return 0, 0
+
+
+def profile(engine: Engine, load: Load) -> dict[str, list[float]]:
+    """Seconds, arithmetic and bytes for each kernel, in the fastest of some steps."""
+    plan, steps = plan_for(engine, load), []
+    programs = cast(Any, {engine.runner.body: load.sequences * load.tokens, engine.runner.head: load.sequences})
+    for _ in range(STEPS):
+        began_at = perf_counter()
+        engine.runner.execute(plan)
+        steps.append((perf_counter() - began_at, [program.take_times() for program in programs]))
+    for span in plan:
+        span.table.release()
+    step_s, times = min(steps, key=lambda step: step[0])
+    kernels = defaultdict[str, Any](lambda: np.zeros(3))
+    for rows, instructions in zip(programs.values(), times, strict=True):
+        for instruction, time_s in instructions:
+            kernels[instruction.name] += time_s, *work_of(instruction.name, instruction.operands.values, load, rows)
+    total = sum(kernels.values(), np.zeros(3))
+    return {**kernels, "Python and sampling": [step_s - total[0], 0, 0], "the step": [step_s, *total[1:]]}
+
+
+@with_settings
+def main(model: ModelSettings, node: NodeSettings) -> None:
+    import_transformers_without_torch()
+    engine = load_engine(Checkpoint(model), replace(node, kv_tokens=2 * LONG))
+    from benchmarks.peaks import measure_peaks  # only now do the kernels come from Baton's cache
+
+    peaks = measure_peaks(node.threads or usable_cores())
+    print(f"Peaks: {peaks.flops / 1e9:.0f} GFLOP/s in float32, and {peaks.bytes_per_second / 1e9:.1f} GB/s")
+    for position in (SHORT, LONG):
+        loads = [Load("A chunk", 1, node.chunk_tokens, position), Load("One stream", 1, 1, position)]
+        for load in [*loads, Load("16 streams", 16, 1, position)][: 3 if position == SHORT else 2]:
+            if load.position + load.tokens >= engine.max_tokens:
+                continue
+            print(
+                f"\n{f'{load.name} at {position:,}':24}{'ms':>8}{'GFLOP/s':>10}{'of peak':>9}{'GB/s':>8}{'of peak':>9}"
+            )
+            for name, (time_s, flops, size_bytes) in profile(engine, load).items():
+                rate, flow = flops / time_s, size_bytes / time_s
+                speeds = (
+                    f"{rate / 1e9:10.0f}{rate / peaks.flops:9.0%}{flow / 1e9:8.1f}{flow / peaks.bytes_per_second:9.0%}"
+                )
+                print(f"  {name:22}{time_s * 1e3:8.2f}{speeds if flops else ''}")
+
+
+if __name__ == "__main__":
+    typer.run(main)

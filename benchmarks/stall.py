@@ -1,0 +1,56 @@
+"""The gaps of four streams while a long prompt is read: `python -m benchmarks.stall`.
+
+The baseline is a 1+1 cluster with no prompt whose nodes keep to their own halves of the cores.
+"""
+
+import asyncio
+from contextlib import ExitStack
+from itertools import pairwise
+from time import perf_counter
+
+import numpy as np
+
+from baton.bench.subject import Subject
+from baton.bench.workload import Request
+from benchmarks.subjects import own, peers
+from common.host import usable_cores
+
+ROUNDS, STREAMS = 7, 4
+STREAM, PROMPT = Request(0, 32, 300), Request(0, 2000, 1)
+_SETTLING_S, _QUIET_S = 1.5, 6.0
+
+
+async def gaps_s(subject: Subject, with_prompt: bool) -> list[float]:
+    """Those that overlap the reading of the prompt, or a quiet time."""
+    began_at = perf_counter()
+    streams = [asyncio.create_task(subject.time(STREAM, subject.form.prompt_for(STREAM, ""))) for _ in range(STREAMS)]
+    await asyncio.sleep(_SETTLING_S)
+    from_s = perf_counter() - began_at
+    await (subject.time(PROMPT, subject.form.prompt_for(PROMPT, "")) if with_prompt else asyncio.sleep(_QUIET_S))
+    until_s = perf_counter() - began_at
+    pairs = [pair for timing in await asyncio.gather(*streams) for pair in pairwise(timing.times_s)]
+    return [later - sooner for sooner, later in pairs if later > from_s and sooner < until_s]
+
+
+async def measure(baseline: Subject, others: list[Subject]) -> None:
+    gaps = {subject: list[float]() for subject in (baseline, *others)}
+    for subject in gaps:
+        await subject.warm_up(None)
+    for subject in [*gaps] * ROUNDS:
+        gaps[subject] += await gaps_s(subject, with_prompt=subject is not baseline)
+    print("| Gap between tokens | p50 | p99 | Against the first row |\n|---|---|---|---|")
+    for subject, its_gaps in gaps.items():
+        p50, p99 = np.percentile(its_gaps, (50, 99))
+        ratio = p99 / np.percentile(gaps[baseline], 99)
+        print(f"| {subject.name} | {p50 * 1e3:.0f} ms | {p99 * 1e3:.0f} ms | {ratio:.2f}x |")
+
+
+def main() -> None:
+    with ExitStack() as stack:
+        baseline = stack.enter_context(own("1+1 on its own cores, no prompt", f"--threads={usable_cores() // 2 or 1}"))
+        clusters = [stack.enter_context(own("1+1")), stack.enter_context(own("unified", "--unified=1"))]
+        asyncio.run(measure(baseline, clusters + peers()))
+
+
+if __name__ == "__main__":
+    main()
