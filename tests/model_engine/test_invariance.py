@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from common.settings import Quantization
 from tests.support.engines import Probe
 from tests.support.models import random_prompt
 
@@ -51,18 +52,22 @@ def test_what_earlier_sequences_left_in_the_pool_changes_no_bit(alone, tiny_mode
     assert probe.generate([PROMPT], NEW_TOKENS)[0][1].tobytes() == alone.tobytes()
 
 
-def test_kernels_for_avx2_agree_with_those_for_avx512(alone, tiny_model, cache_dir, tmp_path):
+def test_kernels_for_avx2_agree_with_those_for_avx512(tiny_model, cache_dir, tmp_path):
     from model_engine.backends.cpu.target import INSTRUCTION_SET
 
     if INSTRUCTION_SET != "avx512":
         pytest.skip(f"this {platform.machine()} host runs only its {INSTRUCTION_SET} kernels")
     script = f"""
 from pathlib import Path
+from common.settings import Quantization
 from tests.support.engines import Probe
-probe = Probe({str(tiny_model)!r}, Path({str(cache_dir)!r}))
-assert "avx2" in probe.engine.numerics
-probe.generate([{PROMPT}], {NEW_TOKENS})[0][1].tofile({str(tmp_path / "logits")!r})
+for quantization in Quantization:
+    probe = Probe({str(tiny_model)!r}, Path({str(cache_dir)!r}), quantization=quantization)
+    assert "avx2" in probe.engine.numerics
+    probe.generate([{PROMPT}], {NEW_TOKENS})[0][1].tofile(Path({str(tmp_path)!r}, quantization))
 """
     narrow = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
     subprocess.run([sys.executable, "-c", script], env=os.environ | narrow, cwd=Path(__file__).parents[2], check=True)
-    assert (tmp_path / "logits").read_bytes() == alone.tobytes()
+    for quantization in Quantization:
+        (_, logits), *_ = Probe(tiny_model, cache_dir, quantization=quantization).generate([PROMPT], NEW_TOKENS)
+        assert (tmp_path / quantization).read_bytes() == logits.tobytes()

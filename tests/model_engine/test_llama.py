@@ -1,11 +1,10 @@
-import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from common.settings import Dtype, Kernels
-from tests.support.engines import Probe
-from tests.support.models import random_prompt, save_random_model
+from tests.support.engines import Probe, assert_follows
+from tests.support.models import save_random_model
 
 SHAPES = {
     "uneven": {},
@@ -13,15 +12,6 @@ SHAPES = {
     "float32 with a head for each key": {"num_key_value_heads": 6, "head_dim": 10, "dtype": torch.float32},
     "one key for many wide heads": {"num_attention_heads": 18, "num_key_value_heads": 1, "head_dim": 80},
 }
-
-
-def assert_follows(oracle, probe):
-    prompts = [random_prompt(length) for length in (1, 33, 300)]
-    for prompt, (token_ids, logits) in zip(prompts, probe.generate(prompts, 8), strict=True):
-        with torch.no_grad():
-            expected = oracle(torch.tensor([token_ids[:-1]])).logits[0, len(prompt) - 1 :]
-        assert expected.std() > 0.5, "flat logits would hide a mistake"
-        np.testing.assert_allclose(logits, expected, atol=0.02)
 
 
 @pytest.mark.parametrize("kernels", [Kernels.CPU, Kernels.REFERENCE])

@@ -4,6 +4,7 @@ import secrets
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from common.checkpoint import Checkpoint
 from common.messages import Attempt, Continue
@@ -11,6 +12,7 @@ from common.sampling import Sampling
 from common.settings import ModelSettings, NodeSettings
 from model_engine.engine import load_engine
 from model_engine.sequence import Sequence
+from tests.support.models import random_prompt
 
 
 class Probe:
@@ -45,3 +47,12 @@ class Probe:
         while plan := self.engine.plan(0.0):
             scheduler.commit(plan, self.engine.runner.execute(plan))
         return [(sequence.token_ids, np.array(self._logits[seed])) for seed, sequence in enumerate(sequences)]
+
+
+def assert_follows(oracle, probe, tolerance=0.02):
+    prompts = [random_prompt(length) for length in (1, 33, 300)]
+    for prompt, (token_ids, logits) in zip(prompts, probe.generate(prompts, 8), strict=True):
+        with torch.no_grad():
+            expected = oracle(torch.tensor([token_ids[:-1]])).logits[0, len(prompt) - 1 :]
+        assert expected.std() > 0.5, "flat logits would hide a mistake"
+        np.testing.assert_allclose(logits, expected, atol=tolerance)

@@ -1,0 +1,32 @@
+import re
+
+from tests.support.deployment import eventually
+from tests.support.streams import Stream
+
+# Sampled, with a schema, and mostly a copy of what came before.
+REPETITIVE = {"structured_outputs": {"regex": "(the same old line [ab], )+"}, "temperature": 1.5, "presence_penalty": 1}
+
+
+def test_a_speculating_stream_survives_its_node_and_says_what_it_gained(deployment, unified):
+    master = deployment.master()
+    nodes = [deployment.node(role, "--speculative=ngram", unhurried=True) for role in ("prefill", "decode")]
+    deployment.wait_for_nodes(2)
+
+    answer = deployment.complete("Say:", stream=True, max_tokens=200, **REPETITIVE)
+    assert answer == unified.complete("Say:", max_tokens=200, **REPETITIVE)
+    logged = float(eventually(lambda: re.search(r"tokens_per_step=(\S+)", master.log))[1])
+    accepted = deployment.metric("tokens_accepted_total")
+    assert 0 < accepted < deployment.metric("tokens_drafted_total")
+    assert abs(logged - 200 / (200 - accepted)) < 0.01
+    assert deployment.metric("request_tokens_per_step_sum") == 200 / (200 - accepted)
+    assert deployment.http.get("/cluster/activity").json()["last_minute"]["accepted_tokens"] == accepted
+
+    with Stream(deployment, "Again:", **REPETITIVE) as stream:
+        eventually(lambda: deployment.metric("tokens_accepted_total") > accepted)
+        nodes[1].kill()
+        deployment.wait_for_nodes(1)
+        accepted = deployment.metric("tokens_accepted_total")
+        eventually(lambda: deployment.metric("tokens_accepted_total") > accepted)
+        stream.goes_on()
+        stream.assert_same_as_on(unified)
+    deployment.wait_until_clean()
