@@ -12,7 +12,7 @@ from model_engine.backends.cpu.kernels.jit import Floats
 from model_engine.backends.cpu.kernels.vectors import LANES, address, fma, lane_sum, load, splat
 from model_engine.backends.cpu.target import INSTRUCTION_SET
 
-_ROUNDS = 7
+_ROUNDS = 40
 _TURNS = 20_000_000
 _BYTES = 1 << 30
 _WIDE = INSTRUCTION_SET == "avx512"  # a vector takes one register, and so twice as many chains hide the latency

@@ -26,6 +26,7 @@ from model_engine.backends.cpu.kernels.tile import (
     Matrix,
     each_case,
     halves,
+    settle,
     widen,
 )
 from model_engine.backends.cpu.kernels.vectors import INT32, INT64, broadcast, call
@@ -94,6 +95,7 @@ def _emit_loop(builder: Any, encoding: int, rows: int, groups: Any, *matrices: M
                     for register, weight in zip(registers[2 * row : 2 * row + 2], weights, strict=True):
                         products = _multiply_pairs(builder, value, weight)
                         builder.store(builder.add(builder.load(register), products), register)
+                    settle(builder, registers[2 * row : 2 * row + 2])
         for home, register, scale in zip(homes, registers, widen(builder, FLOAT16, scales) * rows, strict=True):
             exact = builder.sitofp(builder.load(register), FLOATS)
             total = call(builder, f"llvm.fma.v{HALF}f32", FLOATS, exact, scale, builder.load(home, align=4))

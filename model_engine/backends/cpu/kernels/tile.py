@@ -14,7 +14,7 @@ from numba.core import cgutils
 
 from model_engine.backends.cpu.kernels.jit import Emitter, intrinsic
 from model_engine.backends.cpu.kernels.vectors import INT32, INT64, broadcast, call
-from model_engine.backends.cpu.target import PANEL, TILE_ROWS
+from model_engine.backends.cpu.target import INSTRUCTION_SET, PANEL, TILE_ROWS
 
 # How the right-hand side is stored.
 BFLOAT16, FLOAT16, FLOAT32, INT8, INT4 = _ENCODINGS = range(5)
@@ -88,6 +88,14 @@ def widen(builder: Any, encoding: int, row: Any) -> list[Any]:
     return [builder.load(half, align=1) for half in halves(builder, row, FLOATS)]
 
 
+def settle(builder: Any, registers: list[Any]) -> None:
+    """Emits no instruction, but keeps later loads behind these sums. LLVM would load all rows first, and spill."""
+    for register in registers if INSTRUCTION_SET != "neon" else []:
+        value = builder.load(register)
+        signature = ir.FunctionType(value.type, [value.type])
+        builder.store(builder.asm(signature, "", "=v,0,~{memory}", [value], side_effect=True), register)
+
+
 def _emit_loop(builder: Any, encoding: int, rows: int, depth: Any, resume: Any, *matrices: Matrix) -> None:
     left, right, sums, ahead = matrices
     homes = [home for row in range(rows) for home in halves(builder, sums.row(INT64(row)), FLOATS)]
@@ -105,6 +113,7 @@ def _emit_loop(builder: Any, encoding: int, rows: int, depth: Any, resume: Any, 
             for register, weight in zip(registers[2 * row : 2 * row + 2], weights, strict=True):
                 total = call(builder, f"llvm.fma.v{HALF}f32", FLOATS, value, weight, builder.load(register))
                 builder.store(total, register)
+            settle(builder, registers[2 * row : 2 * row + 2])
 
     for home, register in zip(homes, registers, strict=True):
         builder.store(builder.load(register), home, align=4)
