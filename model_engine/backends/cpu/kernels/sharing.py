@@ -30,7 +30,7 @@ _FUNCTION, _OPERANDS, _STEP, _UNITS, _THREADS = range(5)
 _DONE, _FIRST_LOT = _APART, 2 * _APART
 
 _SPIN_NS = 20_000  # after that, the thread that is waited for may be waiting for this very core
-_PATIENCE_NS = 300_000
+_PATIENCE_NS = 3_000_000  # then it sleeps; this bridges the Python between two steps
 
 
 def board_words(threads: int) -> int:
@@ -57,6 +57,16 @@ def _work(board: Pointer, thread: int, threads: int) -> bool:
 
 
 @routine
+def _wait(waited_ns: int) -> None:
+    if waited_ns < _SPIN_NS:
+        pause()
+    elif waited_ns < _PATIENCE_NS:
+        give_way()
+    else:
+        sleep_us(20)
+
+
+@routine
 def _share(board: Pointer, function: int, operands: int, step: int, units: int, threads: int) -> None:
     board[_FUNCTION], board[_OPERANDS], board[_STEP], board[_UNITS], board[_DONE] = function, operands, step, units, 0
     for lot in range(threads):
@@ -64,13 +74,7 @@ def _share(board: Pointer, function: int, operands: int, step: int, units: int, 
     _work(board, 0, threads)
     since_ns = clock_ns()
     while acquire(advance(board, _DONE)) < units:
-        waited_ns = clock_ns() - since_ns
-        if waited_ns < _SPIN_NS:
-            pause()
-        elif waited_ns < _PATIENCE_NS:
-            give_way()
-        else:
-            sleep_us(20)
+        _wait(clock_ns() - since_ns)
 
 
 @entry("i8(i8[::1], i8[:, ::1], i8, i8, i8, i8, i8)")
@@ -78,7 +82,8 @@ def lead(board: Indices, table: Indices, start: int, step: int, rows: int, threa
     """Runs instructions from `start` on until the time is up, and returns the next one."""
     release(address(board, _THREADS), threads)
     began_ns = now_ns = clock_ns()
-    for index in range(start, len(table)):
+    index = start
+    while index < len(table) and (index == start or now_ns - began_ns < slice_ns):
         units = table[index, UNITS] + rows * table[index, UNITS_PER_ROW]
         if min(units, threads) == 1:
             call_kernel(table[index, FUNCTION], table[index, OPERANDS], step, 0, units)
@@ -86,21 +91,20 @@ def lead(board: Indices, table: Indices, start: int, step: int, rows: int, threa
             _share(address(board, 0), table[index, FUNCTION], table[index, OPERANDS], step, units, threads)
         before_ns, now_ns = now_ns, clock_ns()
         table[index, SPENT_NS] += now_ns - before_ns
-        if now_ns - began_ns >= slice_ns:
-            return index + 1
-    return len(table)
+        index += 1
+    release(address(board, _THREADS), 0)
+    return index
 
 
 @entry("void(i8[::1], i8)")
 def assist(board: Indices, thread: int) -> None:
-    """Returns once there has been nothing for this thread to do for a while."""
-    worked_ns, idle_ns = clock_ns(), 0
-    while idle_ns < _PATIENCE_NS:
+    """Returns once the leader has had no use for this thread for a while."""
+    worked_ns = wanted_ns = clock_ns()
+    while clock_ns() - wanted_ns < _PATIENCE_NS:
         threads = acquire(address(board, _THREADS))
         if thread < threads and _work(address(board, 0), thread, threads):
             worked_ns = clock_ns()
-        elif idle_ns < _SPIN_NS:
-            pause()
         else:
-            give_way()
-        idle_ns = clock_ns() - worked_ns
+            _wait(clock_ns() - worked_ns)
+        if thread < acquire(address(board, _THREADS)):
+            wanted_ns = clock_ns()
