@@ -42,7 +42,7 @@ class Weights:
             self._asked: Precision | None = Precision(quantization.value)
         else:
             self._asked = None if dtype is Dtype.AUTO else Precision(dtype.value)
-        self.precision = self._asked or self._own_precision()
+        self.precision: str = self._asked or self._own_precision()
         digests = (file_digest(file, checkpoint.settings.cache_folder) for file in checkpoint.weight_files)
         self.digest = xxhash.xxh3_128_hexdigest("".join(digests).encode())
 
@@ -84,14 +84,15 @@ class Weights:
             return self._source.read_groups(weight.name)
         return quantize(self.read(weight), precision.bits)
 
-    def _own_precision(self) -> Precision:
-        """That of most of the weights."""
+    def _own_precision(self) -> str:
+        """A mixture is named apart, since asking for its main precision would round the rest."""
         sizes = Counter[Precision | None]()
-        for stored in self._source.tensors.values():
-            sizes[stored.precision] += math.prod(stored.shape)
+        for name, stored in self._source.tensors.items():
+            if not name.endswith("inv_freq"):
+                sizes[stored.precision] += math.prod(stored.shape)
         if not (precision := max(sizes, key=sizes.__getitem__, default=None)):
             raise SetupError("The checkpoint's weights are not in BF16, F16 or F32, the precisions that Baton reads.")
-        return precision
+        return precision if len(sizes) == 1 else f"mostly-{precision}"
 
 
 def _open(checkpoint: Checkpoint) -> Source:

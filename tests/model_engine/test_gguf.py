@@ -27,7 +27,7 @@ def file(tmp_path):
 )
 def test_each_type_gives_the_logits_of_its_weights(kind, precision, model, file, cache_dir):
     probe = Probe(save_gguf(model, file, lambda name: kind), cache_dir)
-    assert probe.engine.fingerprint.precision == precision
+    assert probe.engine.fingerprint.precision == (precision if kind is Type.F32 else f"mostly-{precision}")
     assert_follows(model, probe, tolerance=0.04 if kind is Type.Q5_1 else 0.02)
 
 
