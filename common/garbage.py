@@ -2,7 +2,8 @@
 
 import gc
 
-_USUAL_THRESHOLDS = gc.get_threshold()
+# A step of a thousand streams has several thousand objects alive at once, which are no garbage and soon go unaided.
+_THRESHOLDS = 30_000, 2, 2
 
 
 def collect_rarely() -> None:
@@ -14,4 +15,4 @@ def settle() -> None:
     """For the end of a start. Without it, every stream would wait during each full collection."""
     gc.collect()
     gc.freeze()
-    gc.set_threshold(*_USUAL_THRESHOLDS)
+    gc.set_threshold(*_THRESHOLDS)

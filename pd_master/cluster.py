@@ -134,8 +134,8 @@ class Cluster:
             unread: list[Generation] = []
             for action in self._dispatcher.take_actions():
                 match action:
-                    case Deliver(generation):
-                        unread += self._streams[generation].put(action)
+                    case Deliver():
+                        unread += self._streams[action.generation].put(action)
                     case Send(member, order):
                         self._orders[member].put_nowait(order)
                     case Disconnect(member):

@@ -154,10 +154,9 @@ class Dispatcher:
             self._actions.append(Switched(member))
         for event in report.events:
             generation = self._generations.get(event.attempt.log)
-            passage = generation and self._moves.get(generation)
-            if generation and generation.attempt == event.attempt and generation.id in member.assigned:
+            if generation and generation.attempt == event.attempt and event.attempt.log in member.assigned:
                 self._handle(generation, member, event, now)
-            elif generation and passage and passage.attempt == event.attempt:
+            elif generation and (passage := self._moves.get(generation)) and passage.attempt == event.attempt:
                 self._handle_move(generation, passage, event)
             else:  # an abort can overtake a reservation, so the node may hold something still
                 self._actions.append(Send(member, Abort(event.attempt)))
@@ -182,14 +181,14 @@ class Dispatcher:
     def _handle(self, generation: Generation, member: Member, event: Event, now: float) -> None:
         assert generation.route is not None
         match event:
+            case Token():
+                self._append(generation, member, event, now)
             case Queued():
                 member.unacknowledged_s.pop(generation.id, None)
             case Started():
                 member.incoming.pop(generation.id, None)
                 self._backlog.discard(generation)
                 generation.note_start(member.info, event.position, now)
-            case Token():
-                self._append(generation, member, event, now)
             case PromptScores():
                 generation.log.record(event)
                 self._actions.append(Deliver(generation, event))
@@ -242,7 +241,7 @@ class Dispatcher:
             return
         elif generation.outgrows_writer(token.position + 1):
             self._set_back(generation)
-        else:
+        elif generation.phase is not Phase.RUNNING:
             generation.fire(Trigger.TOKEN)
             if generation.phase is Phase.AWAITING_KV:
                 self._kv_deadlines[generation] = now + self._settings.handoff_timeout

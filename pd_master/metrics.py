@@ -12,6 +12,7 @@ from common.latency import Limits
 from common.messages import Load, RoleName, Transport
 from pd_master.actions import Fact, FailedOver, HandoffBroke, Moved, PrefilledLocally, Switched, Transferred
 from pd_master.dispatcher import Dispatcher
+from pd_master.token_metrics import TokenMetrics
 from pd_master.trace import Trace
 
 # From a GPU's step to a CPU's long answer, each bound at most half as large again as the one before.
@@ -28,8 +29,9 @@ class Metrics:
         Gauge("baton_ttft_slo_seconds", "The limit on the first token.", registry=self.registry).set(limits.ttft_s)
         Gauge("baton_itl_slo_seconds", "The limit on token gaps.", registry=self.registry).set(limits.itl_s)
 
-        self._time_to_first_token = self._seconds("time_to_first_token", "From a request's arrival to its first token.")
-        self._inter_token_latency = self._seconds("inter_token_latency", "Between two tokens of one answer.")
+        self.tokens = TokenMetrics(_SECONDS)
+        self.registry.register(self.tokens)
+        self.time_to_first_token = self._seconds("time_to_first_token", "From a request's arrival to its first token.")
         self._per_token = self._seconds("time_per_output_token", "An answer's mean gap between tokens.")
         self._duration = self._seconds("request_duration", "From an accepted request's arrival to its end.")
         self._queue_time = self._seconds("queue_time", "From a request's acceptance to its first step on a node.")
@@ -42,7 +44,6 @@ class Metrics:
         self.requests = self._counter("requests", "Requests for a completion.")
         self._ended = self._counter("requests_ended", "Requests by how they ended.", outcome=_OUTCOMES)
         self._judged = self._counter("slo_requests", "Requests against their limits.", result=("met", "missed"))
-        self._generated = self._counter("tokens_generated", "Tokens of answers.")
         self._computed = self._counter("tokens_computed", "Tokens run through the model.", role=get_args(RoleName))
         self._preemptions = self._counter("preemptions", "Sequences that lost their pages to older ones.")
         self._transfers = self._counter("kv_transfers", "Committed handoffs and moves.", transport=get_args(Transport))
@@ -54,7 +55,6 @@ class Metrics:
         self._switches = self._counter("role_switches", "Changes of a node's role.")
         self._cached = self._counter("cached_tokens", "Tokens of prompts that came from a prefix cache.")
         self._drafted = self._counter("tokens_drafted", "Guesses that speculation tried.")
-        self.accepted = self._counter("tokens_accepted", "Guesses that were right, each of which saved a step.")
 
     def count(self, fact: Fact) -> None:
         match fact:
@@ -77,13 +77,6 @@ class Metrics:
         self._computed.labels(role).inc(max(0, after.tokens_computed - before.tokens_computed))
         self._preemptions.inc(max(0, after.preemptions - before.preemptions))
         self._drafted.inc(max(0, after.tokens_drafted - before.tokens_drafted))
-
-    def count_token(self, ttft_s: float | None, gap_s: float | None) -> None:
-        self._generated.inc()
-        if ttft_s is not None:
-            self._time_to_first_token.observe(ttft_s)
-        if gap_s is not None:
-            self._inter_token_latency.observe(gap_s)
 
     def count_end(self, trace: Trace, within_limits: bool | None) -> None:
         self._ended.labels(trace.outcome).inc()

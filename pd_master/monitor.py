@@ -25,11 +25,15 @@ class Monitor:
     def add_token(self, trace: Trace, choice: int, at: float, *, early: bool = False) -> None:
         ttft_s = at - trace.arrived_at if trace.first_token_at is None else None
         gap_s = trace.add_token(choice, at)
-        self.metrics.count_token(ttft_s, gap_s)
         self.history.add_token(ttft_s, gap_s, at)
+        self.metrics.tokens.generated += 1
+        if gap_s is not None:
+            self.metrics.tokens.add_gap(gap_s)
+        if ttft_s is not None:
+            self.metrics.time_to_first_token.observe(ttft_s)
         if early:
             trace.early_tokens += 1
-            self.metrics.accepted.inc()
+            self.metrics.tokens.accepted += 1
             self.history.add_early_token(at)
 
     def end(self, trace: Trace, now: float) -> None:

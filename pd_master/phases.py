@@ -1,11 +1,11 @@
 """A token log's way through the cluster, as one table. Both handoff modes follow it."""
 
-from enum import Enum, auto
+from enum import StrEnum, auto
 
 from common.wire import ProtocolError
 
 
-class Phase(Enum):
+class Phase(StrEnum):
     QUEUED = auto()
     PREFILLING = auto()
     AWAITING_KV = auto()  # prefill's token is in, for every choice
@@ -15,7 +15,7 @@ class Phase(Enum):
     ENDED = auto()
 
 
-class Trigger(Enum):
+class Trigger(StrEnum):
     HAND_OFF = auto()
     RUN = auto()
     TOKEN = auto()

@@ -1,6 +1,6 @@
 """The one request type, and the one kind of event that answers it. Every HTTP dialect translates to these."""
 
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -54,7 +54,7 @@ class ScoredToken(NamedTuple):
     offset: int  # where it starts in the choice's text
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Delta:
     """More of one choice. Its text may lag its tokens, while a character, a stop string or a call is unfinished."""
 
@@ -66,6 +66,9 @@ class Delta:
     reasoning: str = ""
     calls: list[ToolCall] = field(default_factory=list)
     node_ids: list[str] = field(default_factory=list)  # which node made each token
+
+
+Bursts: TypeAlias = AsyncIterator[list[Delta]]  # the deltas that are ready at one time come together
 
 
 def by_choice(deltas: Iterable[Delta]) -> list[list[Delta]]:

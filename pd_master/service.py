@@ -1,6 +1,6 @@
 """Answers a question with one stream of deltas."""
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from common.messages import Token
@@ -11,7 +11,7 @@ from pd_master.door import Door
 from pd_master.errors import RequestError, unavailable
 from pd_master.grammar.checker import GrammarChecker
 from pd_master.monitor import Monitor
-from pd_master.question import Delta, FinishReason, Question
+from pd_master.question import Bursts, Question
 from pd_master.text.tokenizer import Tokenizer
 from pd_master.token_log import TokenLog
 from pd_master.token_stream import TokenStream
@@ -45,31 +45,30 @@ class Service:
             raise unavailable(f"The cluster has no {' node and no '.join(missing)} node.")
 
     @contextmanager
-    def answering(self, question: Question, logs: list[TokenLog], trace: Trace) -> Iterator[AsyncIterator[Delta]]:
+    def answering(self, question: Question, logs: list[TokenLog], trace: Trace) -> Iterator[Bursts]:
         """Entering accepts the question or raises. Leaving stops whatever work remains."""
         self.require_nodes()
         with self.cluster.generating([log for log in logs if not log.complete]) as stream:
             trace.generations = list(stream.generations.values())
             trace.prompt_tokens = sum(len(log.prompt) for log in logs)
-            deltas = self._deltas(question, logs, stream, trace)
-            yield best_of(deltas, question) if question.candidates > question.choices else deltas
+            bursts = self._bursts(question, logs, stream, trace)
+            yield best_of(bursts, question) if question.candidates > question.choices else bursts
 
-    async def _deltas(
-        self, question: Question, logs: list[TokenLog], stream: TokenStream, trace: Trace
-    ) -> AsyncIterator[Delta]:
+    async def _bursts(self, question: Question, logs: list[TokenLog], stream: TokenStream, trace: Trace) -> Bursts:
         transcripts = {log: Transcript(question, number, log, self.tokenizer) for number, log in enumerate(logs)}
         deltas = [delta for transcript in transcripts.values() for delta in transcript.echo()]
-        reasons: list[FinishReason] = []
+        unfinished = len(logs) * question.candidates
         while True:
+            if deltas:
+                yield deltas
             for delta in deltas:
-                reasons += [delta.finish_reason] if delta.finish_reason else []
-                yield delta
-            if len(reasons) == len(logs) * question.candidates:
-                break
-            log, item, node_id, at = await stream.next()
-            deltas = transcripts[log].add(item, node_id)
-            if isinstance(item, Token) and deltas:
-                self.monitor.add_token(trace, deltas[0].index, at, early=item.early)
-                if deltas[0].finish_reason:
-                    self.cluster.close(stream.generations[log], item.choice)
-        trace.outcome = "length" if reasons[-1] == "length" else "stop"
+                if delta.finish_reason and not (unfinished := unfinished - 1):
+                    trace.outcome = "length" if delta.finish_reason == "length" else "stop"
+                    return
+            deltas = []
+            for log, item, node_id, at in await stream.take():
+                deltas += (added := transcripts[log].add(item, node_id))
+                if isinstance(item, Token) and added:
+                    self.monitor.add_token(trace, added[0].index, at, early=item.early)
+                    if added[0].finish_reason:
+                        self.cluster.close(stream.generations[log], item.choice)

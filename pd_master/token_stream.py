@@ -5,8 +5,10 @@ memory that it holds here, frees its pages for others, and loses nothing: a log 
 """
 
 import asyncio
+from collections import deque
 from collections.abc import Callable
 from time import monotonic
+from typing import TypeAlias
 
 from common.messages import PromptScores, Token
 from pd_master.actions import Deliver
@@ -15,35 +17,52 @@ from pd_master.generation import Generation
 from pd_master.token_log import TokenLog
 
 MAX_UNREAD_TOKENS = 8192
+_BURST_TOKENS = 32
+
+Arrival: TypeAlias = tuple[TokenLog, Token | PromptScores, str, float]  # with the node that made it, and when it came
 
 
 class TokenStream:
     def __init__(self, generations: list[Generation], resume: Callable[[list[Generation]], None]) -> None:
         self.generations = {generation.log: generation for generation in generations}
         self._resume = resume
-        self._deliveries: asyncio.Queue[tuple[Deliver, float]] = asyncio.Queue()
+        self._deliveries: deque[tuple[Deliver, float]] = deque()
+        self._news: asyncio.Future[None] | None = None
         self._unread_tokens = 0
         self._paused = False
 
     def put(self, delivery: Deliver) -> list[Generation]:
         """Returns the logs that must now be paused."""
-        self._deliveries.put_nowait((delivery, monotonic()))
+        self._deliveries.append((delivery, monotonic()))
+        if self._news is not None and not self._news.done():
+            self._news.set_result(None)
         self._unread_tokens += _size(delivery)
         if self._paused or self._unread_tokens <= MAX_UNREAD_TOKENS:
             return []
         self._paused = True
         return list(self.generations.values())
 
-    async def next(self) -> tuple[TokenLog, Token | PromptScores, str, float]:
-        """With the node that made it, and the time at which it came."""
-        if self._paused and self._deliveries.empty():
+    async def take(self) -> list[Arrival]:
+        """What has come meanwhile, so a master that falls behind writes less often. An error waits for its turn."""
+        if self._paused and not self._deliveries:
             self._paused = False
             self._resume(list(self.generations.values()))
-        delivery, at = await self._deliveries.get()
-        self._unread_tokens -= _size(delivery)
-        if isinstance(delivery.item, RequestError):
-            raise delivery.item
-        return delivery.generation.log, delivery.item, delivery.node_id, at
+        if not self._deliveries:
+            self._news = asyncio.get_running_loop().create_future()
+            await self._news
+        arrivals: list[Arrival] = []
+        tokens = 0
+        while self._deliveries and tokens < _BURST_TOKENS:
+            delivery, at = self._deliveries[0]
+            if isinstance(delivery.item, RequestError):
+                if not arrivals:
+                    raise delivery.item
+                break
+            self._deliveries.popleft()
+            arrivals.append((delivery.generation.log, delivery.item, delivery.node_id, at))
+            tokens += _size(delivery)
+        self._unread_tokens -= tokens
+        return arrivals
 
 
 def _size(delivery: Deliver) -> int:

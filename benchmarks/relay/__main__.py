@@ -1,14 +1,15 @@
-"""The node makes one token for every stream in a step, and stays two steps ahead of what the clients have heard."""
+"""The node makes a token for every stream in each step, and is never more than a few steps ahead of the clients."""
 
 import asyncio
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import median
 from time import perf_counter, sleep
+from typing import NamedTuple
 
 import httpx
 import psutil
@@ -21,21 +22,30 @@ from common.checkpoint import Checkpoint
 from common.messages import Address
 from common.settings import ModelSettings
 
-ROUNDS = 3
-LOADS = [(100, 100), (1000, 100), (1000, 1000), (100, 1000), (100, 8000)]  # streams, and tokens in each
-_STEPS_AHEAD = 2
+ROUNDS = 5
+LOADS = [(100, 100), (1000, 100), (100, 8000)]  # streams, and tokens in each
+STEPS_AHEAD = 2, 8  # at 2 the master writes each token by itself
+
+
+class Server(NamedTuple):
+    address: Address
+    process: psutil.Process
+
+    @property
+    def cpu_s(self) -> float:
+        return sum(self.process.cpu_times()[:2])
 
 
 @contextmanager
-def master() -> Iterator[tuple[Address, psutil.Process]]:
+def started(*arguments: str) -> Iterator[Server]:
+    """The port is its last argument."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = Address(*probe.getsockname())
-    command = [sys.executable, "-m", "baton", "master", f"--port={address.port}", "--log-level=warning"]
-    with subprocess.Popen(command) as process:
+    with subprocess.Popen([sys.executable, "-m", *arguments, str(address.port)], stdout=subprocess.DEVNULL) as process:
         try:
             while process.poll() is None and not is_alive(address):
                 sleep(0.2)
-            yield address, psutil.Process(process.pid)
+            yield Server(address, psutil.Process(process.pid))
         finally:
             process.terminate()
 
@@ -46,32 +56,51 @@ def is_alive(address: Address) -> bool:
     return False
 
 
-async def relay(address: Address, process: psutil.Process, node: ScriptedNode, load: tuple[int, int]) -> list[float]:
-    """Tokens a second and the master's CPU time for each, from the first token to the last."""
-    (streams, tokens), audience = load, Audience()
-    await asyncio.gather(node.start(streams), *(audience.ask(address, tokens) for _ in range(streams)))
-    began_at, spent_s = perf_counter(), sum(process.cpu_times()[:2])
-    for number in range(tokens):
-        await audience.has_heard((number - _STEPS_AHEAD + 1) * streams)
-        await node.step(number)
-    await audience.has_heard(streams * tokens)
-    duration_s, cpu_s = perf_counter() - began_at, sum(process.cpu_times()[:2]) - spent_s
+async def timed(server: Server, audience: Audience, tokens: int, work: Awaitable[object]) -> tuple[float, float]:
+    """Tokens a second, and the server's CPU time for each."""
+    began_at, spent_s = perf_counter(), server.cpu_s
+    await work
+    await audience.has_heard(tokens)
+    result = tokens / (perf_counter() - began_at), (server.cpu_s - spent_s) / tokens
     audience.leave()
-    return [streams * tokens / duration_s, cpu_s / (streams * tokens)]
+    return result
 
 
-async def measure(address: Address, process: psutil.Process) -> None:
+async def relay(master: Server, node: ScriptedNode, streams: int, tokens: int, ahead: int) -> tuple[float, float]:
+    async def emit() -> None:
+        for number in range(tokens):
+            await audience.has_heard((number - ahead + 1) * streams)
+            await node.step(number)
+
+    audience = Audience()
+    await asyncio.gather(node.start(streams), audience.ask(master.address, streams, tokens))
+    return await timed(master, audience, streams * tokens, emit())
+
+
+async def stream(bare: Server, streams: int, tokens: int) -> tuple[float, float]:
+    audience = Audience()
+    return await timed(bare, audience, streams * tokens, audience.ask(bare.address, streams, tokens))
+
+
+async def measure(master: Server, bare: Server) -> None:
     checkpoint = Checkpoint(ModelSettings())
     text = checkpoint.load_tokenizer().encode((Path(__file__).parents[2] / "LICENSE").read_text())
-    async with ScriptedNode.joined(address, checkpoint, text) as node:
-        rounds = [[await relay(address, process, node, load) for load in LOADS] for _ in range(ROUNDS)]
-    print("| Streams | Tokens in each | Tokens a second | The master's CPU time for a token |\n|---|---|---|---|")
-    for (streams, tokens), *results in zip(LOADS, *rounds, strict=True):
-        rate, cpu_s = map(median, zip(*results, strict=True))
-        print(f"| {streams:,} | {tokens:,} | {rate:,.0f} | {cpu_s * 1e6:.0f} µs |")
+    rounds: dict[tuple[int, int], list[list[tuple[float, float]]]] = {load: [] for load in LOADS}
+    async with ScriptedNode.joined(master.address, checkpoint, text) as node:
+        for load in LOADS * ROUNDS:
+            results = [await relay(master, node, *load, ahead) for ahead in STEPS_AHEAD]
+            rounds[load].append([*results, await stream(bare, *load)])
+    print("| Streams | Tokens in each |", *(f"{ahead} steps ahead |" for ahead in STEPS_AHEAD), "Bare FastAPI |")
+    print("|---" * (3 + len(STEPS_AHEAD)) + "|")
+    for (streams, tokens), its_rounds in rounds.items():
+        medians = (map(median, zip(*column, strict=True)) for column in zip(*its_rounds, strict=True))
+        print(f"| {streams:,} | {tokens:,} |", *(f"{rate:,.0f}/s, {cpu_s * 1e6:.0f} µs |" for rate, cpu_s in medians))
 
 
 if __name__ == "__main__":
     allow_many_connections()
-    with master() as (address, process):
-        uvloop.run(measure(address, process))
+    with (
+        started("baton", "master", "--log-level=warning", "--node-timeout=600", "--port") as master,
+        started("benchmarks.relay.bare") as bare,
+    ):
+        uvloop.run(measure(master, bare))

@@ -14,12 +14,14 @@ class Audience:
         self._news = asyncio.Event()
         self._transports: list[asyncio.Transport] = []
 
-    async def ask(self, address: Address, tokens: int) -> None:
+    async def ask(self, address: Address, streams: int, tokens: int) -> None:
         body = json.dumps({"prompt": "Once upon a time", "max_tokens": tokens, "ignore_eos": True, "stream": True})
         headers = f"Host: {address}\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
-        transport, _ = await asyncio.get_running_loop().create_connection(lambda: _Listener(self), *address)
-        self._transports.append(transport)
-        transport.write(f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n{body}".encode())
+        for _stream in range(streams):
+            transport, _ = await asyncio.get_running_loop().create_connection(lambda: _Listener(self), *address)
+            self._transports.append(transport)
+        for transport in self._transports:
+            transport.write(f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n{body}".encode())
 
     def count(self, events: int) -> None:
         self.events += events

@@ -27,7 +27,9 @@ class ScriptedNode:
     async def joined(cls, address: Address, checkpoint: Checkpoint, text: list[int]) -> AsyncIterator["ScriptedNode"]:
         fingerprint = Fingerprint(checkpoint.config_digest, checkpoint.tokenizer_digest, "", "")
         info = NodeInfo("scripted", "unified", "", os.getpid(), fingerprint, "", 32, _AMPLE, _AMPLE, (), address)
-        async with connect(f"ws://{address}{messages.REGISTER_PATH}", compression=None, proxy=None) as socket:
+        async with connect(
+            f"ws://{address}{messages.REGISTER_PATH}", compression=None, proxy=None, ping_interval=None
+        ) as socket:
             respondent = Respondent(ClusterToken(), messages.REGISTER_PATH.encode(), await socket.recv())
             await socket.send(respondent.answer)
             respondent.check(await socket.recv())

@@ -17,6 +17,7 @@ from pd_master.api.failures import shape_errors
 from pd_master.api.generation_routes import generation_routes
 from pd_master.api.page_routes import page_routes
 from pd_master.api.request_ids import RequestIds
+from pd_master.api.shortcut import Shortcut
 from pd_master.api.token_routes import token_routes
 from pd_master.service import Service
 
@@ -40,4 +41,4 @@ def create_app(service: Service, settings: MasterSettings, token: ClusterToken, 
     if token:  # it is the stronger secret
         open_paths |= {DRAIN_PATH, ROLE_PATH}
     guarded = ApiKey(app, settings.api_key, open_paths) if settings.api_key else app
-    return RequestIds(cors.allowing(settings.allowed_origins, guarded))
+    return Shortcut(RequestIds(cors.allowing(settings.allowed_origins, guarded)))

@@ -1,8 +1,8 @@
 """One request for a completion, from its first byte to its log line."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable
-from functools import partial
+from collections.abc import Awaitable, Callable, Iterable
+from itertools import chain
 from time import monotonic
 from typing import Any
 
@@ -16,8 +16,9 @@ from pd_master.api.bodies import parse_body, read_body
 from pd_master.api.dialects.base import Reply, StreamedReply
 from pd_master.api.encoding import Json, encode, encode_gently, error_response
 from pd_master.api.request_ids import MAX_ID_CHARACTERS
+from pd_master.api.shortcut import servers_own_send
 from pd_master.errors import RequestError
-from pd_master.question import Delta, Question
+from pd_master.question import Bursts, Delta, Question
 from pd_master.service import Service
 from pd_master.trace import Trace
 
@@ -64,12 +65,15 @@ class Exchange(Response):
             question = question.with_grammar(await self._service.grammars.checked(grammar, question.names.grammar))
         tokenizer, context_tokens = self._service.tokenizer, self._service.context_tokens
         logs = await asyncio.to_thread(open_logs, question, tokenizer, context_tokens, self._trace.session_id)
-        with self._service.answering(question, logs, self._trace) as deltas:
+        with self._service.answering(question, logs, self._trace) as bursts:
             if isinstance(reply, StreamedReply) and reply.request.stream:
-                await self._stream(reply, deltas, send)
+                await self._stream(reply, bursts, send)
             else:
-                whole = [delta async for delta in deltas]
-                content = await _render(whole, lambda encoder: encoder(reply.whole(whole)))
+                whole = [delta async for burst in bursts for delta in burst]
+                if _is_bulky(whole):
+                    content = await asyncio.to_thread(lambda: encode_gently(reply.whole(whole)))
+                else:
+                    content = encode(reply.whole(whole))
                 await Response(content, media_type="application/json")(scope, receive, send)
 
     def _understand(self, data: bytes) -> tuple[Reply[Any], Question]:
@@ -78,20 +82,25 @@ class Exchange(Response):
         service.require_model(body.model)
         return self._dialect(body, service, self._trace), body.question(service)
 
-    async def _stream(self, reply: StreamedReply[Any], deltas: AsyncIterator[Delta], send: Send) -> None:
+    async def _stream(self, reply: StreamedReply[Any], bursts: Bursts, send: Send) -> None:
         """An error after the headers becomes the last event."""
 
         def framed(events: Iterable[Json], encoder: Callable[[Any], str] = encode) -> str:
-            return "".join(reply.frame(event, encoder(event)) for event in events)
+            return "".join([reply.frame(event, encoder(event)) for event in events])
 
-        async def write(text: str, *, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+        def write(text: str, *, more: bool = True) -> Awaitable[None]:
+            return send_body({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
+        send_body = servers_own_send(self._request.scope)
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
         await write(framed(reply.opening()))
         try:
-            async for delta in deltas:
-                await write(await _render([delta], partial(framed, reply.events(delta))))
+            async for burst in bursts:
+                if _is_bulky(burst):  # one at a time, since each choice may echo a whole prompt
+                    for delta in burst:
+                        await write(await asyncio.to_thread(framed, reply.events(delta), encode_gently))
+                else:
+                    await write(framed(chain.from_iterable(map(reply.events, burst))))
             ending = framed(reply.closing())
         except RequestError as error:
             self._record(error)
@@ -103,10 +112,8 @@ class Exchange(Response):
         self._trace.error_code = error.code
 
 
-async def _render(deltas: list[Delta], render: Callable[[Callable[[Any], str]], str]) -> str:
-    if len(deltas) > _BULKY_TOKENS or sum(len(delta.scored) for delta in deltas) > _BULKY_TOKENS:
-        return await asyncio.to_thread(render, encode_gently)
-    return render(encode)
+def _is_bulky(deltas: list[Delta]) -> bool:
+    return len(deltas) > _BULKY_TOKENS or sum([len(delta.scored) for delta in deltas]) > _BULKY_TOKENS
 
 
 async def _disconnect(receive: Receive) -> None:

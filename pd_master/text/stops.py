@@ -11,6 +11,8 @@ class StopFilter:
 
     def add(self, text: str, *, last: bool = False) -> str:
         """The text that is now safe to show."""
+        if not self._stops:
+            return text
         text = self._held + text
         if matches := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.found = True
