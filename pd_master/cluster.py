@@ -10,6 +10,7 @@ from typing import NoReturn
 from common.messages import Drain, Order, Register, Report, RoleName, Welcome
 from common.settings import MasterSettings
 from pd_master.actions import Deliver, Disconnect, HandoffBroke, Send, Switched
+from pd_master.courier import Courier
 from pd_master.dispatcher import Dispatcher
 from pd_master.errors import RequestError
 from pd_master.generation import Generation
@@ -35,6 +36,7 @@ class Cluster:
         self._dispatcher = dispatcher
         self._metrics = metrics
         self._streams: dict[Generation, TokenStream] = {}
+        self._courier = Courier()
         self._orders: dict[Member, asyncio.Queue[Order | None]] = {}
 
     @property
@@ -135,7 +137,8 @@ class Cluster:
             for action in self._dispatcher.take_actions():
                 match action:
                     case Deliver():
-                        unread += self._streams[action.generation].put(action)
+                        unread += (stream := self._streams[action.generation]).put(action)
+                        self._courier.note(stream)
                     case Send(member, order):
                         self._orders[member].put_nowait(order)
                     case Disconnect(member):

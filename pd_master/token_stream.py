@@ -34,16 +34,18 @@ class TokenStream:
     def put(self, delivery: Deliver) -> list[Generation]:
         """Returns the logs that must now be paused."""
         self._deliveries.append((delivery, monotonic()))
-        if self._news is not None and not self._news.done():
-            self._news.set_result(None)
         self._unread_tokens += _size(delivery)
         if self._paused or self._unread_tokens <= MAX_UNREAD_TOKENS:
             return []
         self._paused = True
         return list(self.generations.values())
 
+    def wake(self) -> None:
+        if self._deliveries and self._news is not None and not self._news.done():
+            self._news.set_result(None)
+
     async def take(self) -> list[Arrival]:
-        """What has come meanwhile, so a master that falls behind writes less often. An error waits for its turn."""
+        """What has come meanwhile, or else what has at the next `wake`. An error waits for its turn."""
         if self._paused and not self._deliveries:
             self._paused = False
             self._resume(list(self.generations.values()))

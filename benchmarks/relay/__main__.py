@@ -22,9 +22,9 @@ from common.checkpoint import Checkpoint
 from common.messages import Address
 from common.settings import ModelSettings
 
-ROUNDS = 5
-LOADS = [(100, 100), (1000, 100), (100, 8000)]  # streams, and tokens in each
-STEPS_AHEAD = 2, 8  # at 2 the master writes each token by itself
+ROUNDS = 3
+LOADS = [*[(100, 100), (1000, 100)] * 3, (100, 8000)]  # streams, and tokens in each; the short ones vary most
+STEPS_AHEAD = 8, 1  # at 1 the master writes each token by itself, and rests while the node works
 
 
 class Server(NamedTuple):
@@ -90,7 +90,7 @@ async def measure(master: Server, bare: Server) -> None:
         for load in LOADS * ROUNDS:
             results = [await relay(master, node, *load, ahead) for ahead in STEPS_AHEAD]
             rounds[load].append([*results, await stream(bare, *load)])
-    print("| Streams | Tokens in each |", *(f"{ahead} steps ahead |" for ahead in STEPS_AHEAD), "Bare FastAPI |")
+    print("| Streams | Tokens in each |", *(f"Steps ahead: {ahead} |" for ahead in STEPS_AHEAD), "Bare FastAPI |")
     print("|---" * (3 + len(STEPS_AHEAD)) + "|")
     for (streams, tokens), its_rounds in rounds.items():
         medians = (map(median, zip(*column, strict=True)) for column in zip(*its_rounds, strict=True))
