@@ -21,6 +21,9 @@ class Span:
     stop: int
     draft: tuple[int, ...] = ()  # guesses at the tokens from `stop` on, which the step computes too
 
+    def __post_init__(self) -> None:
+        assert not self.draft or self.stop == len(self.sequence.token_ids), "a guess would take a known token's place"
+
     @classmethod
     def next_of(cls, sequence: Sequence, tokens: int) -> "Span":
         assert sequence.table is not None

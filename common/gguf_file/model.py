@@ -45,8 +45,15 @@ def _config(metadata: dict[str, Any]) -> dict[str, Any]:
     config = {name: metadata[f"llama.{key}"] for key, name in _SIZES.items()}
     heads = config["num_attention_heads"]
     head_dim = metadata.get("llama.attention.key_length", config["hidden_size"] // heads)
-    for key, supported in {"rope.dimension_count": head_dim, "rope.scaling.type": "none", "expert_count": 0}.items():
-        if (value := metadata.get(f"llama.{key}", supported)) != supported:
+    supported: dict[str, list[Any]] = {
+        "rope.dimension_count": [head_dim],
+        "rope.scaling.type": ["none"],
+        "rope.scaling.factor": [0, 1],
+        "rope.scale_linear": [0, 1],
+        "expert_count": [0],
+    }
+    for key, values in supported.items():
+        if (value := metadata.get(f"llama.{key}", values[0])) not in values:
             raise SetupError(f"Baton does not implement {key}={value}")
     return config | {
         "model_type": "llama",

@@ -78,11 +78,12 @@ def test_a_changed_file_and_a_damaged_cache_are_read_anew(model, file, tmp_path)
     [
         ({"architecture": "mamba"}, "its architecture is mamba"),
         ({"amend": lambda writer: writer.add_expert_count(8)}, "does not implement expert_count=8"),
+        ({"amend": lambda writer: writer.add_rope_scaling_factor(4)}, "rope.scaling.factor=4"),
         ({"amend": lambda writer: writer.add_uint16("split.count", 2)}, "one part of several"),
         ({"amend": lambda writer: writer.add_tensor("blk.0.attn_q.bias", np.ones(96))}, "blk.0.attn_q.bias"),
         ({"amend": lambda writer: writer.kv_data[0].pop("llama.block_count")}, "it has no llama.block_count"),
     ],
-    ids=["architecture", "experts", "split", "bias", "a missing size"],
+    ids=["architecture", "experts", "scaling", "split", "bias", "a missing size"],
 )
 def test_what_baton_cannot_run_is_refused_by_name(options, complaint, model, file, cache_dir):
     with pytest.raises(SetupError, match=complaint):

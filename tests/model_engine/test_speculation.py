@@ -96,6 +96,11 @@ def test_guesses_in_a_crowded_pool_leave_no_wrong_state_in_the_cache(run):
     assert any(span.stop - span.start > 1 and span.stop > len(PROMPT) for plan in steps for span in plan), "pre-empted"
 
 
+def test_a_prompt_that_is_read_a_token_at_a_time_gets_no_guesses(run):
+    expected, _ = run([order()])
+    assert_only_sooner(run([order()], Seer(expected), chunk_tokens=1)[0], expected)
+
+
 def guessed(plans):
     return [sum(len(span.draft) for span in plan) for plan in plans]
 
