@@ -18,7 +18,7 @@ from benchmarks.subjects import own, peers
 from common.latency import Limits
 
 LIMITS = Limits(ttft_s=10, itl_s=0.3)
-RATES = [float(rate) for rate in os.environ.get("RATES", "0.4 0.6 0.9 1.35 2").split()]
+RATES = [float(rate) for rate in os.environ.get("RATES", "0.45 0.7 1.1 1.7 2.6").split()]
 PLOT = Path(__file__).parents[1] / "docs" / "load.svg"
 _BISECTIONS, _GOOD_SHARE = 2, 0.9
 _PANELS = {

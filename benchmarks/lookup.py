@@ -6,7 +6,7 @@ from typing import Any
 from baton import LLM
 from benchmarks.cluster import serving
 
-ROUNDS, TOKENS = 9, 200
+ROUNDS, TOKENS = 7, 200
 
 _CODE = '''def summarize_orders(orders, tax_rate):
     """Return the number of paid orders, their total and the best customer."""

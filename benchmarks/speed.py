@@ -26,7 +26,7 @@ class Load(NamedTuple):
     rounds: int
 
 
-LOADS = Load(1, 512, 1, 7), Load(1, 32, 64, 7), Load(16, 16, 64, 7), Load(1, 4096, 64, 3)
+LOADS = Load(1, 512, 1, 7), Load(1, 32, 64, 7), Load(16, 16, 64, 5), Load(1, 4096, 64, 3)
 
 
 def measure(subjects: list[Subject], load: Load) -> list[Summary]:

@@ -15,7 +15,7 @@ from baton.bench.workload import Request
 from benchmarks.subjects import own, peers
 from common.host import usable_cores
 
-ROUNDS, STREAMS = 7, 4
+ROUNDS, STREAMS = 5, 4
 STREAM, PROMPT = Request(0, 32, 300), Request(0, 2000, 1)
 _SETTLING_S, _QUIET_S = 1.5, 6.0
 

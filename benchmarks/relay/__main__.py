@@ -22,7 +22,7 @@ from common.checkpoint import Checkpoint
 from common.messages import Address
 from common.settings import ModelSettings
 
-ROUNDS = 3
+ROUNDS = 2
 LOADS = [*[(100, 100), (1000, 100)] * 3, (100, 8000)]  # streams, and tokens in each; the short ones vary most
 STEPS_AHEAD = 8, 1  # at 1 the master writes each token by itself, and rests while the node works
 

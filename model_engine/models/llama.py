@@ -17,7 +17,7 @@ class Llama:
         rope = backend.rope(angles, heads=config.num_attention_heads + config.num_key_value_heads)
 
         self._embedding = backend.embedding(table)
-        self.layers = [Block(f"model.layers.{i}", config, backend, rope) for i in range(config.num_hidden_layers)]
+        self.layers = [Block(index, config, backend, rope) for index in range(config.num_hidden_layers)]
         self.state = [layer.state for layer in self.layers]
         self._norm = backend.rms_norm(Weight("model.norm.weight", (config.hidden_size,)), config.rms_norm_eps)
         self._head = backend.linear(table if config.tie_word_embeddings else replace(table, name="lm_head.weight"))
@@ -40,10 +40,11 @@ class Llama:
 
 
 class Block:
-    def __init__(self, prefix: str, config: Any, backend: Backend, rope: Layer) -> None:
+    def __init__(self, index: int, config: Any, backend: Backend, rope: Layer) -> None:
         def weight(name: str, *shape: int) -> Weight:
-            return Weight(f"{prefix}.{name}.weight", shape)
+            return Weight(f"{prefix}.{name}.weight", shape, delicate=index == config.num_hidden_layers - 1)
 
+        prefix = f"model.layers.{index}"
         hidden, inner = config.hidden_size, config.intermediate_size
         queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
 

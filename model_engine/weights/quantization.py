@@ -22,7 +22,10 @@ class Groups(NamedTuple):
 
 
 def quantize(matrix: NDArray[Any], bits: int) -> Groups:
-    """Of a few ways to round each group, the one with the least squared error. A short last group gets zeros."""
+    """Of a few ways to round each group, the one with the least squared error. A short last group gets zeros.
+
+    An error counts by the square of its weight. Plain least squares clips the large ones, on which a model relies most.
+    """
     groups = np.pad(matrix, ((0, 0), (0, -matrix.shape[1] % GROUP))).reshape(-1, GROUP)
     codes, scales = np.empty(groups.shape, np.int8), np.empty(len(groups), np.float16)
     with np.errstate(all="ignore"):  # a weight that is not finite gives a scale that is not, and is noticed in use
@@ -42,10 +45,11 @@ def _round(values: NDArray[np.float32], bits: int) -> tuple[NDArray[np.float32],
     low, high = values.min(axis=0), values.max(axis=0)
     peaks = np.where(high > -low, high, low)
     best, best_fits = peaks * 0, np.zeros_like(peaks)
+    importance = (values / peaks) ** 2
     for peak_code in _PEAK_CODES[bits]:
         codes = codes_at(peaks / np.float32(peak_code))
-        overlaps = (codes * values).sum(axis=0)
-        scales = overlaps / np.maximum((codes * codes).sum(axis=0), 1)
+        overlaps = (importance * codes * values).sum(axis=0)
+        scales = overlaps / (importance * codes * codes).sum(axis=0)
         fits = scales * overlaps  # by how much the squared error falls below that of no weights at all
         best, best_fits = np.where(fits > best_fits, scales, best), np.maximum(fits, best_fits)
     stored = best.astype(np.float16)

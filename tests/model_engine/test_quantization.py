@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -11,7 +13,7 @@ from tests.support.models import random_prompt, save_random_model
 INTEGERS = [Quantization.INT8, Quantization.INT4]
 
 
-@pytest.mark.parametrize(("bits", "error"), [(8, 0.006), (4, 0.085)])
+@pytest.mark.parametrize(("bits", "error"), [(8, 0.006), (4, 0.09)])
 def test_rounding_is_close_and_a_large_weight_spoils_only_its_own_group(bits, error):
     matrix = np.random.default_rng(0).normal(size=(300, 8 * GROUP + 5)).astype(np.float32)
     matrix[:, 0], matrix[7] = 1000, 0
@@ -31,7 +33,7 @@ def test_logits_follow_transformers_with_the_same_rounded_weights(quantization, 
     oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     for name, parameter in oracle.named_parameters():
         if parameter.ndim == 2:
-            bits = 4 if quantization is Quantization.INT4 and "layers" in name else 8
+            bits = 4 if quantization is Quantization.INT4 and re.search(r"layers\.[01]\.", name) else 8
             parameter.data = torch.tensor(quantize(parameter.data.numpy(), bits).values(parameter.shape[1]))
     probe = Probe(folder, cache_dir, quantization=quantization, kernels=kernels, chunk_tokens=200, threads=2)
     assert probe.engine.fingerprint.precision == quantization
