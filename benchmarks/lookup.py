@@ -5,6 +5,8 @@ from typing import Any
 
 from baton import LLM
 from benchmarks.cluster import serving
+from common.checkpoint import Checkpoint
+from common.settings import ModelSettings
 
 ROUNDS, TOKENS = 7, 200
 
@@ -31,9 +33,23 @@ _LETTER = (
     "it. Questions can be left in the box by the front door, and will be answered before Tuesday."
 )
 _STORY = "Write a story about a lighthouse keeper who finds something unexpected on the shore."
+
+
+def _without(word: str) -> dict[str, Any]:
+    """Left to itself, the small model copies the text and forgets the edit."""
+    (token_id,) = Checkpoint(ModelSettings()).load_tokenizer().encode(f" {word}")
+    return {"logit_bias": {token_id: -100}}
+
+
 TASKS: dict[str, tuple[str, dict[str, Any]]] = {
-    "Rename a variable": (f"Rename the variable price to cost in this code:\n\n```python\n{_CODE}```", {}),
-    "Change a word in a letter": (f"Repeat this letter word for word, but change Tuesday to Friday:\n\n{_LETTER}", {}),
+    "Rename a variable": (
+        f"Rename the variable price to cost in this code:\n\n```python\n{_CODE}```",
+        _without("price"),
+    ),
+    "Change a word in a letter": (
+        f"Repeat this letter word for word, but change Tuesday to Friday:\n\n{_LETTER}",
+        _without("Tuesday"),
+    ),
     "A story, greedy": (_STORY, {}),
     "A story, sampled": (_STORY, {"temperature": 0.8, "seed": 1}),
 }
