@@ -20,7 +20,7 @@ class Disconnect:
     member: Member
 
 
-@dataclass(slots=True)  # a frozen one takes three times as long to make, and there is one for each token
+@dataclass(slots=True)  # a frozen one is slower to make, and there is one for each token
 class Deliver:
     """The generation's next token or scores, or the error that ends it."""
 

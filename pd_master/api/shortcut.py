@@ -1,4 +1,4 @@
-"""A way past the middleware for a stream's events. It has only headers to add, and would cost each token a tenth."""
+"""A way past the middleware for a stream's events. It has only headers to add, and every token would pay for it."""
 
 from typing import cast
 
