@@ -2,9 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-BENCHMARKS := speed stall lookup relay perplexity load conversation footprint sizes failover
+BENCHMARKS := speed hybrid pictures stall lookup relay perplexity load conversation footprint sizes failover
 
-.PHONY: install programs serve test test-slow test-interop test-install dashboards chaos simulate lint format
+.PHONY: install programs serve test test-slow test-interop test-install test-gpu dashboards chaos simulate lint format
 .PHONY: profile bench $(BENCHMARKS:%=bench-%) constraints
 
 install: $(INSTALLED)
@@ -43,6 +43,12 @@ test-interop: .venv-interop/installed
 
 test-install: install
 	$(BIN)/pytest tests/install $(ARGS)
+
+TEST_DEVICE ?= cuda
+test-gpu: install
+	@$(BIN)/python -c "import torch; torch.empty(0, device='$(TEST_DEVICE)')" 2>/dev/null || { echo "torch finds no $(TEST_DEVICE) device."; exit 1; }
+	TEST_DEVICE=$(TEST_DEVICE) $(BIN)/pytest tests/model_engine/test_cuda.py tests/gpu $(ARGS)
+	$(if $(filter cpu,$(TEST_DEVICE)),,@$(MAKE) --no-print-directory bench-hybrid bench-speed)
 
 dashboards: install
 	$(BIN)/python -m deploy.grafana.dashboards

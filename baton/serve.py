@@ -20,6 +20,7 @@ from common.errors import SetupError
 from common.messages import Address
 from common.network import kv_addresses, listen, local_address
 from common.settings import (
+    GPU_UTILIZATION,
     DiscoverySettings,
     LogSettings,
     MasterSettings,
@@ -80,9 +81,8 @@ def serve_locally(
         head = child("master", master, tls, flags=handover, inherited=(listener.fileno(),))
         children = stack.enter_context(Children())
         children.start(head)
-        node = replace(node, kv_memory_fraction=node.kv_memory_fraction / len(roles))
         for role in roles:
-            children.start(child(role, node, flags=[f"--master={endpoint}"]))
+            children.start(child(role, _share_of(node, len(roles)), flags=[f"--master={endpoint}"]))
 
         try:
             while not is_ready(endpoint):
@@ -93,6 +93,11 @@ def serve_locally(
         except (_Terminated, KeyboardInterrupt) as stop:  # the nodes go last, since the master needs them to finish
             listener.close()
             children.stop(head, master.shutdown_timeout if isinstance(stop, _Terminated) else 0)
+
+
+def _share_of(node: NodeSettings, count: int) -> NodeSettings:
+    utilization = GPU_UTILIZATION if node.gpu_memory_utilization is None else node.gpu_memory_utilization
+    return replace(node, kv_memory_fraction=node.kv_memory_fraction / count, gpu_memory_utilization=utilization / count)
 
 
 def _download(model: ModelSettings) -> ModelSettings:

@@ -15,7 +15,7 @@ from common.checkpoint import Checkpoint
 from common.host import usable_cores
 from common.messages import Attempt, Continue
 from common.sampling import Sampling
-from common.settings import ModelSettings, NodeSettings
+from common.settings import Kernels, ModelSettings, NodeSettings
 from model_engine.engine import Engine, load_engine
 from model_engine.sequence import Sequence
 from model_engine.step import Span
@@ -39,7 +39,8 @@ def plan_for(engine: Engine, load: Load) -> list[Span]:
         table = engine.scheduler.space.allocate(length)
         assert table is not None
         for spec, store in engine.pool.stores.items():  # a page that was never written would be read from the cache
-            store.write(engine.pool.cells(table, 0, length), np.ones((length, *spec.shape), spec.dtype))
+            cells = engine.pool.cells(table, 0, length) if spec.kind == "pages" else np.array([table.slot])
+            store.write(cells, np.ones((len(cells), *spec.shape), spec.dtype))
         plan.append(Span(sequence, table, load.position, length))
     return plan
 
@@ -80,13 +81,16 @@ def profile(engine: Engine, load: Load) -> dict[str, list[float]]:
 @with_settings
 def main(model: ModelSettings, node: NodeSettings) -> None:
     import_transformers_without_torch()
-    engine = load_engine(Checkpoint(model), replace(node, kv_tokens=2 * LONG))
+    engine = load_engine(Checkpoint(model), replace(node, kernels=Kernels.CPU, kv_tokens=2 * LONG))
     from benchmarks.peaks import measure_peaks  # only now do the kernels come from Baton's cache
 
     peaks = measure_peaks(node.threads or usable_cores())
     print(f"Peaks: {peaks.flops / 1e9:.0f} GFLOP/s in float32, and {peaks.bytes_per_second / 1e9:.1f} GB/s")
     for position in (SHORT, LONG):
-        loads = [Load("A chunk", 1, node.chunk_tokens, position), Load("One stream", 1, 1, position)]
+        loads = [
+            Load("A chunk", 1, engine.scheduler.pace.max_chunk_tokens, position),
+            Load("One stream", 1, 1, position),
+        ]
         for load in [*loads, Load("16 streams", 16, 1, position)][: 3 if position == SHORT else 2]:
             if load.position + load.tokens >= engine.max_tokens:
                 continue

@@ -72,8 +72,12 @@ class Checkpoint:
             raise SetupError(f"Cannot use the {model_type} config of {self.name}: {first_line(error)}.") from error
 
     @property
+    def vocab_size(self) -> int:
+        return int(self.config.get_text_config().vocab_size)
+
+    @property
     def max_model_len(self) -> int:
-        trained: int = self.config.max_position_embeddings
+        trained: int = self.config.get_text_config().max_position_embeddings
         wanted = self.settings.max_model_len or trained
         if wanted > trained:
             raise SetupError(f"--max-model-len is {wanted}, but {self.name} has a context of {trained} tokens.")
@@ -90,20 +94,25 @@ class Checkpoint:
             tokenizer.backend_tokenizer.no_padding()
         except Exception as error:  # `tokenizers` raises plain Exception
             raise SetupError(f"Cannot load the tokenizer of {self.name}: {first_line(error)}.") from error
+        tokenizer.chat_template = self._processors_template or tokenizer.chat_template
         return tokenizer
 
+    def processor_config(self, part: str) -> dict[str, Any]:
+        """How files are prepared. Newer checkpoints keep that with the rest of their processor."""
+        options: dict[str, Any] = self._optional_json("processor_config").get(part, {})
+        return options or self._optional_json("preprocessor_config")
+
     def eos_ids(self, tokenizer: Any) -> frozenset[int]:
-        file = self.folder / "generation_config.json"
-        generation = self._read_json(file) if file.is_file() else {}
-        ids = generation.get("eos_token_id", self.raw_config.get("eos_token_id"))
+        configs = self._optional_json("generation_config"), self.raw_config, self.raw_config.get("text_config") or {}
+        ids = next((config["eos_token_id"] for config in configs if "eos_token_id" in config), None)
         named = [*(ids if isinstance(ids, list) else [ids]), tokenizer.eos_token_id]
-        return frozenset(i for i in named if isinstance(i, int) and 0 <= i < self.config.vocab_size)
+        return frozenset(i for i in named if isinstance(i, int) and 0 <= i < self.vocab_size)
 
     @property
     def has_chat_template(self) -> bool:
         config = self.tokenizer_folder / "tokenizer_config.json"
         in_config = config.is_file() and bool(self._read_json(config).get("chat_template"))
-        return in_config or (self.tokenizer_folder / "chat_template.jinja").is_file()
+        return in_config or bool(self._processors_template) or (self.tokenizer_folder / "chat_template.jinja").is_file()
 
     @property
     def config_digest(self) -> str:
@@ -117,11 +126,22 @@ class Checkpoint:
                 return _digest(file.read_bytes())
         raise SetupError(f"{self.settings.tokenizer or self.name} has no tokenizer; name one with --tokenizer.")
 
+    @property
+    def _processors_template(self) -> str | None:
+        """A model that takes media may keep its template apart from its tokenizer."""
+        file = self.tokenizer_folder / "chat_template.json"
+        is_outdated = (self.tokenizer_folder / "chat_template.jinja").is_file()
+        return self._read_json(file).get("chat_template") if file.is_file() and not is_outdated else None
+
     def _listed_weight_files(self) -> list[Path]:
         index = self.folder / "model.safetensors.index.json"
         if not index.is_file():
             return [self.folder / "model.safetensors"]
         return sorted({self.folder / name for name in self._read_json(index).get("weight_map", {}).values()})
+
+    def _optional_json(self, name: str) -> dict[str, Any]:
+        file = self.folder / f"{name}.json"
+        return self._read_json(file) if file.is_file() else {}
 
     def _read_json(self, file: Path) -> dict[str, Any]:
         try:

@@ -28,7 +28,7 @@ def grammar_vocabulary(checkpoint: Checkpoint, tokenizer: Any) -> LLTokenizer | 
     try:
         if not eos_ids:
             raise ValueError("the model has no EOS token")
-        size = max(checkpoint.config.vocab_size, backend.get_vocab_size())
+        size = max(checkpoint.vocab_size, backend.get_vocab_size())
         return LLTokenizer(backend.to_str(), n_vocab=size, eos_token=eos_ids)
     except ValueError as error:
         log.warning("structured output will be refused: %s", first_line(error))

@@ -69,6 +69,7 @@ class NodeInfo:
     kv_address: Address  # where the node accepts KV
     chunk_tokens: PositiveInt = 96
     caching: bool = True
+    slotted: bool = False  # a prefix hit must end at a snapshot
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +99,7 @@ class Load:
     tokens_read: int = 0  # those of them that were in chunks
     preemptions: int = 0
     tokens_drafted: int = 0
+    pieces_encoded: int = 0
 
 
 # Events: what happened to one attempt on one node.
@@ -168,11 +170,23 @@ class Failed:
 
     attempt: Attempt
     reason: str
-    culprit: Literal["server", "grammar"] = "server"
+    culprit: Literal["server", "grammar", "media"] = "server"
     kind: Literal["failed"] = "failed"
 
 
-Event: TypeAlias = Annotated[Queued | Started | Token | PromptScores | KvStatus | Failed, Field(discriminator="kind")]
+@dataclass(frozen=True, slots=True)
+class Wanted:
+    """The node is about to encode this piece of one of the attempt's clips."""
+
+    attempt: Attempt
+    digest: str
+    number: NonNegativeInt
+    kind: Literal["wanted"] = "wanted"
+
+
+Event: TypeAlias = Annotated[
+    Queued | Started | Token | PromptScores | KvStatus | Failed | Wanted, Field(discriminator="kind")
+]
 
 
 # From a node to its master.
@@ -189,7 +203,7 @@ class Register:
 class Report:
     load: Load
     events: tuple[Event, ...] = ()
-    # The prefix hashes of the pages that have entered and left the cache. A link's first reports list them all.
+    # The names of the pages and snapshots that have entered and left the cache. A link's first reports list them all.
     cached: tuple[str, ...] = ()
     evicted: tuple[str, ...] = ()
     role: RoleName | None = None
@@ -244,6 +258,19 @@ class Choice(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
+class Clip:
+    """A picture, a video or a sound in a prompt. It is encoded in pieces, each for one run of placeholders."""
+
+    digest: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+    starts: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)]
+    piece_tokens: PositiveInt
+
+    @property
+    def end(self) -> int:
+        return self.starts[-1] + self.piece_tokens
+
+
+@dataclass(frozen=True, slots=True)
 class Continue:
     """A node's one operation: add tokens to each choice until its log is `max_length` long or ends in a stop id."""
 
@@ -257,6 +284,7 @@ class Continue:
     score_from: PositiveInt | None = None  # the first of the prompt's positions that still needs a score
     handoff: Handoff | None = None
     urgency: Urgency = Urgency()
+    clips: tuple[Clip, ...] = ()  # in the prompt's order
     kind: Literal["continue"] = "continue"
 
     @property
@@ -264,6 +292,17 @@ class Continue:
         """What the logs of all choices begin with."""
         columns = map(set, zip(*(choice.token_ids for choice in self.choices), strict=False))
         return self.prompt + tuple(token_id for (token_id,) in takewhile(lambda ids: len(ids) == 1, columns))
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """The answer to `Wanted`: one of `common.pieces`, in base 64."""
+
+    attempt: Attempt
+    digest: str
+    number: int
+    data: str
+    kind: Literal["piece"] = "piece"
 
 
 @dataclass(frozen=True, slots=True)
@@ -309,7 +348,7 @@ class Switch:
     kind: Literal["switch"] = "switch"
 
 
-Order: TypeAlias = Annotated[Continue | Drop | Abort | Move | Drain | Switch, Field(discriminator="kind")]
+Order: TypeAlias = Annotated[Continue | Piece | Drop | Abort | Move | Drain | Switch, Field(discriminator="kind")]
 
 GREETING = Codec[Greeting](Greeting)
 REGISTER = Codec[Register](Register)

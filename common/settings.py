@@ -10,6 +10,8 @@ from common.latency import Limits
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_URL = "http://127.0.0.1:8000"
+GPU_UTILIZATION = 0.9
+CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS = 96, 1024
 
 T = TypeVar("T")
 
@@ -50,6 +52,7 @@ class TransportChoice(StrEnum):
 class Kernels(StrEnum):
     AUTO = "auto"
     CPU = "cpu"
+    CUDA = "cuda"
     REFERENCE = "reference"
 
 
@@ -162,6 +165,8 @@ class MasterSettings(RoutingSettings):
     served_model_name: str | None = setting(None, "The model's name in the API. Default: MODEL.")
     chat_template: str | None = setting(None, "A Jinja file, or its text, to use in place of the model's template.")
     allowed_origins: str | None = setting(None, "Web origins whose pages may call the API, with commas between; or *.")
+    allowed_media_domains: str | None = setting(None, "Hosts from which media may be fetched, with commas between.")
+    video_frames: int = setting(16, "Most frames that are taken from a video, at one a second.", min=1, max=256)
     node_timeout: float = setting(10.0, "Seconds of silence after which a node counts as dead.", min=0.1)
     handoff_timeout: float = setting(30.0, "Seconds of silence after which a KV transfer is given up.", min=0.1)
     failover_timeout: float = setting(30.0, "Seconds that a stream waits when no node is left for it.", min=0)
@@ -172,8 +177,8 @@ class MasterSettings(RoutingSettings):
 @dataclass(frozen=True)
 class NodeSettings:
     threads: int | None = setting(None, "Compute threads of each node. Default: the busy nodes share the cores.", min=1)
-    device: str = setting("cpu", "A torch device. Any but cpu runs on the reference kernels.")
-    kernels: Kernels = setting(Kernels.AUTO, "Tuned CPU kernels, or plain torch.")
+    device: str = setting("auto", "A torch device. auto is cuda if there is such a GPU, and otherwise cpu.")
+    kernels: Kernels = setting(Kernels.AUTO, "Those tuned for the device, or plain torch, which runs on any.")
     dtype: Dtype = setting(Dtype.AUTO, "Precision of the weights. auto keeps the checkpoint's.")
     quantization: Quantization = setting(Quantization.NONE, "Round the weights to integers, for speed and memory.")
     speculative: Speculation = setting(
@@ -184,8 +189,20 @@ class NodeSettings:
     kv_memory_fraction: float = setting(
         0.5, "Share of free memory for KV when --kv-tokens is not given; serve divides it among nodes.", min=0, max=1
     )
+    gpu_memory_utilization: float | None = setting(
+        None,
+        f"Share of a GPU's memory to use; serve divides it among nodes. Default: {GPU_UTILIZATION}, of which a node "
+        "that is started alone takes half if that is ample.",
+        min=0,
+        max=1,
+    )
+    latent_tokens: int | None = setting(
+        None, "Tokens of pictures and sounds that each node keeps encoded. Default: two contexts.", min=1
+    )
     max_num_seqs: int = setting(64, "Most sequences that a node holds at once.", min=1, max=65536)
-    chunk_tokens: int = setting(96, "Most prompt tokens in one step.", min=1)
+    chunk_tokens: int | None = setting(
+        None, f"Most prompt tokens in one step. Default: {CPU_CHUNK_TOKENS}, or {GPU_CHUNK_TOKENS} on a GPU.", min=1
+    )
     no_prefix_cache: bool = setting(False, "Keep no KV for later requests that begin alike.")
     kv_transport: TransportChoice = setting(TransportChoice.AUTO, "auto is shm on one host and tcp between hosts.")
     advertise: str = setting("127.0.0.1", "Where other nodes reach this one to send KV.", metavar="HOST[:PORT]")

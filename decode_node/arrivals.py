@@ -40,7 +40,8 @@ def _furnish(leader: Sequence, lease: Lease) -> list[Sequence]:
     for prefix, table in zip(lease.contents.prefixes, lease.tables, strict=True):
         # The prefix's own choice may have ended, and a stem serves any other as well.
         sequence = bare.get(prefix.choice) or next(iter(bare.values()), None)
-        if sequence is not None and prefix.begins(sequence) and not leader.unscored:  # scores need the rows computed
+        # Scores need their rows computed, and only a sequence that waits for pages gets its clips encoded.
+        if sequence and prefix.begins(sequence) and not leader.unscored and prefix.length >= leader.clips_end:
             sequence.table, sequence.computed = table, prefix.length
             leaders.append(bare.pop(sequence.choice))
         else:

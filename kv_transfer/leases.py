@@ -59,9 +59,10 @@ class Leases:
         if contents.attempt in self.by_attempt:
             return Verdict("refused", reason="the attempt has a lease already")
         first, page_size = contents.prefixes[0], self._pool.page_size
-        if (first.length, first.hash) != (len(request.token_ids), prefix_hash(request.token_ids, request.cache_salt)):
+        token_ids, salt, clips = request.token_ids, request.cache_salt, request.clips
+        if (first.length, first.hash) != (len(token_ids), prefix_hash(token_ids, salt, clips)):
             return Verdict("refused", reason="the token ids are not those of the prefix")
-        hashes = PageHashes(request.cache_salt).of(request.token_ids, page_size)
+        hashes = PageHashes(salt, clips).of(token_ids, page_size)
         held, lengths = self._index.find(hashes), [prefix.length for prefix in contents.prefixes]
         shared_tokens = min(contents.stem_tokens, *lengths) // page_size * page_size
         if not (tables := self._tables_for(lengths, held, shared_tokens)):

@@ -14,7 +14,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from common.messages import Attempt
+from common.messages import Attempt, Clip
 from common.prefix_hash import prefix_hash
 from common.wire import Codec
 from kv_transfer.manifest import Manifest
@@ -34,7 +34,9 @@ class Prefix:
 
     @classmethod
     def of(cls, sequence: Sequence, length: int) -> "Prefix":
-        return cls(sequence.choice, length, prefix_hash(sequence.token_ids[:length], sequence.cache_salt))
+        return cls(
+            sequence.choice, length, prefix_hash(sequence.token_ids[:length], sequence.cache_salt, sequence.clips)
+        )
 
     def begins(self, sequence: Sequence) -> bool:
         """Whether the log starts with this prefix, and has a token after it to compute."""
@@ -57,6 +59,7 @@ class Reserve:
     # The first prefix in full, so that the receiver can look for it in its cache.
     token_ids: tuple[_TokenId, ...]
     cache_salt: str
+    clips: tuple[Clip, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

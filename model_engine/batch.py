@@ -37,3 +37,18 @@ class Batch:
             slots=np.array([span.table.slot for span in plan]),
             stores=pool.stores,
         )
+
+    @classmethod
+    def whole(cls, rows: int, page_size: int, stores: Mapping[StateSpec, Store]) -> "Batch":
+        """An encoder's rows, in stores of its own. Each stands at the last position, and so attends to all."""
+        zeros = np.zeros(rows, np.int64)
+        return cls(
+            token_ids=zeros,
+            positions=zeros + (rows - 1),
+            cells=np.arange(rows),
+            spans=zeros,
+            row_bounds=np.array([0, rows]),
+            block_tables=np.arange(-(-rows // page_size))[None],
+            slots=zeros[:1],
+            stores=stores,
+        )

@@ -31,11 +31,16 @@ class Cores:
         self.most = threads or total
         self._total = total
         self._threads = threads or 0
+        self._cache_folder = cache_folder
         path = cache_folder / "cores" / _name_of_these_cores()
         with disk_cache.locked(path), path.open("a+b") as file:
             file.truncate(_SEATS * _SEAT.size)
             self._seats = mmap.mmap(file.fileno(), 0)
             self._seat, self._lock = _take_seat(path)
+
+    def another_seat(self) -> "Cores":
+        """For work beside the steps, which then shares the cores with them as a neighbour would."""
+        return Cores(self._total, self._threads or None, self._cache_folder)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

@@ -1,21 +1,24 @@
 """Puts an engine together from a checkpoint and a node's settings."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import perf_counter
 
 from common.checkpoint import Checkpoint
 from common.messages import Attempt, Continue, Fingerprint
 from common.sampling import Sampling
-from common.settings import NodeSettings, Speculation
+from common.settings import CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS, NodeSettings, Speculation
 from model_engine.backends import create_backend
 from model_engine.cache.block_table import CacheSpace
 from model_engine.cache.pool import Pool
+from model_engine.latents import Latents
 from model_engine.models import model_family
+from model_engine.models.interface import Encoder
+from model_engine.models.scope import Scope
 from model_engine.runner import Runner
 from model_engine.scheduler import Scheduler
 from model_engine.sequence import Sequence
-from model_engine.sizing import pool_pages
+from model_engine.sizing import pool_size
 from model_engine.speculation.prompt_lookup import PromptLookup
 from model_engine.speculation.speculator import Speculator
 from model_engine.speedometer import Speedometer
@@ -40,6 +43,9 @@ class Engine:
     vocab_size: int
     max_tokens: int  # the longest token log that fits both the model and the pool
     speculator: Speculator | None = None
+    device: str = "cpu"
+    encoder: Encoder | None = None
+    latents: Latents = field(default_factory=Latents)
 
     def plan(self, now: float) -> list[Span]:
         plan = self.scheduler.plan(now, self.speedometer.speed)
@@ -52,24 +58,27 @@ def load_engine(checkpoint: Checkpoint, settings: NodeSettings) -> Engine:
     weights = Weights(checkpoint, settings.dtype, settings.quantization)
     fingerprint = Fingerprint(checkpoint.config_digest, checkpoint.tokenizer_digest, weights.digest, weights.precision)
     backend = create_backend(settings, weights, checkpoint.settings.cache_folder)
-    model = family(checkpoint.config, backend, max_model_len)
-    pages = pool_pages(settings, model.state, max_model_len, backend.weight_bytes, backend.free_bytes())
-    if unused := weights.unused:
+    model = family.build(checkpoint.config, Scope(backend, weights.names), max_model_len)
+    pages, slots = pool_size(settings, model.state, max_model_len, backend.weight_bytes, backend.memory())
+    if unused := [name for name in weights.unused if not name.startswith(model.skipped)]:
         log.warning("the config leaves %d tensors unused, such as %s; answers may be wrong", len(unused), unused[0])
     if pages * settings.page_size < max_model_len and settings.kv_tokens is None:
         log.warning("free memory limits a prompt and its answer to %d tokens", pages * settings.page_size)
+    if slots < settings.max_num_seqs:
+        log.warning("free memory limits this node to %d sequences at once", slots)
     backend.load_weights()
 
     slotted = any(spec.kind == "slot" for spec in model.state)
-    space = CacheSpace(
-        pages, settings.page_size, settings.max_num_seqs, caching=not settings.no_prefix_cache, slotted=slotted
-    )
-    counts = {"pages": pages, "slot": settings.max_num_seqs}
+    space = CacheSpace(pages, settings.page_size, slots, caching=not settings.no_prefix_cache, slotted=slotted)
+    counts = {"pages": pages, "slot": slots}
     pool = Pool({spec: backend.store(spec, counts[spec.kind]) for spec in model.state}, settings.page_size)
     space.copy = pool.copy
-    runner = Runner(model, backend, pool)
     max_tokens = min(max_model_len, space.capacity_tokens)
-    scheduler = Scheduler(space, settings.chunk_tokens)
+    latents = Latents(model.encoder.frame_shape, settings.latent_tokens, max_tokens) if model.encoder else Latents()
+    runner = Runner(model, backend, pool, latents)
+    scheduler = Scheduler(
+        space, settings.chunk_tokens or (CPU_CHUNK_TOKENS if backend.device == "cpu" else GPU_CHUNK_TOKENS)
+    )
     return Engine(
         scheduler=scheduler,
         runner=runner,
@@ -77,9 +86,12 @@ def load_engine(checkpoint: Checkpoint, settings: NodeSettings) -> Engine:
         speedometer=_warm_up(runner, space, min(_TRIAL_TOKENS, max_tokens)),
         fingerprint=fingerprint,
         numerics=backend.numerics,
-        vocab_size=checkpoint.config.vocab_size,
+        vocab_size=checkpoint.vocab_size,
         max_tokens=max_tokens,
         speculator=Speculator(PromptLookup(), scheduler) if settings.speculative is Speculation.NGRAM else None,
+        device=backend.device,
+        encoder=model.encoder,
+        latents=latents,
     )
 
 

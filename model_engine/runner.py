@@ -8,6 +8,7 @@ from common.messages import Failed, PromptScores, Token
 from model_engine.backends.interface import Backend, Tensor
 from model_engine.batch import Batch
 from model_engine.cache.pool import Pool
+from model_engine.latents import Latents
 from model_engine.models.interface import Model
 from model_engine.sampler import Draw
 from model_engine.scores import score
@@ -43,10 +44,11 @@ class _Turn:
 
 
 class Runner:
-    def __init__(self, model: Model, backend: Backend, pool: Pool) -> None:
+    def __init__(self, model: Model, backend: Backend, pool: Pool, latents: Latents) -> None:
         self._model = model
         self._backend = backend
         self._pool = pool
+        self._latents = latents
         self.body = backend.chain(model.layers)
         self.head = backend.chain([lambda x, _: model.logits(x)])
 
@@ -57,7 +59,7 @@ class Runner:
             return self._backend.to_numpy(self.head(rows, batch, on_progress))
 
         batch = Batch.of(plan, self._pool)
-        x = self.body(self._model.embed(batch.token_ids), batch, on_progress)
+        x = self.body(self._embed(plan, batch), batch, on_progress)
         results, turns, drawn_rows = list[Result](), list[_Turn](), list[int]()
         for span, first_row, end_row in zip(plan, batch.row_bounds, batch.row_bounds[1:], strict=False):
             if span.scored:
@@ -66,10 +68,18 @@ class Runner:
                 turns += [_Turn(sequence, span.draft, len(drawn_rows)) for sequence in drawers]
                 drawn_rows += range(end_row - 1 - len(span.draft), end_row)
         if turns:
-            results += self._take_turns(turns, logits_of(x[drawn_rows]), on_progress)
+            results += self._take_turns(turns, self.head(x[drawn_rows], batch, on_progress), on_progress)
         return results
 
-    def _take_turns(self, turns: list[_Turn], logits: Logits, on_progress: Callable[[], None]) -> Iterator[Result]:
+    def _embed(self, plan: list[Span], batch: Batch) -> Tensor:
+        x = self._model.embed(batch)
+        for span, first_row in zip(plan, batch.row_bounds, strict=False):
+            if span.start < span.sequence.clips_end:
+                for position, rows in self._latents.rows_in(span.sequence, span.start, span.stop):
+                    x[first_row + position - span.start :][: len(rows)] = self._backend.from_numpy(rows)
+        return x
+
+    def _take_turns(self, turns: list[_Turn], logits: Tensor, on_progress: Callable[[], None]) -> Iterator[Result]:
         while turns:
             rows = [turn.first_row + turn.right for turn in turns]
             results = self._draw(turns, logits if rows == [*range(len(logits))] else logits[rows], on_progress)
@@ -78,19 +88,32 @@ class Runner:
             for turn in turns:
                 turn.right += 1
 
-    def _draw(self, turns: list[_Turn], logits: Logits, on_progress: Callable[[], None]) -> list[Token | Failed]:
-        steered = logits.copy() if any(turn.sequence.rules for turn in turns) else logits
-        failures = {}
-        for turn, row in zip(turns, steered, strict=True):
-            try:
-                for rule in turn.sequence.rules:
-                    rule(row, turn.answer)
-                    on_progress()
-            except GrammarError as error:
-                failures[turn.sequence] = Failed(turn.sequence.attempt, str(error), culprit="grammar")
+    def _draw(self, turns: list[_Turn], logits: Tensor, on_progress: Callable[[], None]) -> list[Token | Failed]:
+        """Only the rows that are steered or scored leave the device."""
+        steered, failures = logits, {}
+        if ruled := [index for index, turn in enumerate(turns) if turn.sequence.rules]:
+            steered, rows = logits + 0, self._backend.to_numpy(logits[ruled])
+            for turn, row in zip((turns[index] for index in ruled), rows, strict=True):
+                try:
+                    for rule in turn.sequence.rules:
+                        rule(row, turn.answer)
+                        on_progress()
+                except GrammarError as error:
+                    failures[turn.sequence] = Failed(turn.sequence.attempt, str(error), culprit="grammar")
+            steered[ruled] = self._backend.from_numpy(rows)
         draws = [Draw(turn.sequence.sampling, turn.position, turn.sequence.choice) for turn in turns]
         drawn = zip(turns, logits, self._backend.sample(steered, draws), strict=True)
-        return [failures.get(turn.sequence) or _token(turn, row, token_id) for turn, row, token_id in drawn]
+        return [failures.get(turn.sequence) or self._token(turn, row, token_id) for turn, row, token_id in drawn]
+
+    def _token(self, turn: _Turn, logits: Tensor, token_id: int | None) -> Token | Failed:
+        sequence, token_score = turn.sequence, None
+        if token_id is None:
+            return Failed(sequence.attempt, _NOT_FINITE)
+        if (top_count := sequence.sampling.top_logprobs) is not None:
+            token_score = score(self._backend.to_numpy(logits), token_id, top_count)
+            if token_score is None:
+                return Failed(sequence.attempt, _NOT_FINITE)
+        return Token(sequence.attempt, turn.position, token_id, sequence.choice, token_score, early=turn.right > 0)
 
 
 def _score_prompt(span: Span, x: Tensor, logits_of: Callable[[Tensor], Logits]) -> Iterator[PromptScores | Failed]:
@@ -104,11 +127,3 @@ def _score_prompt(span: Span, x: Tensor, logits_of: Callable[[Tensor], Logits]) 
             yield Failed(sequence.attempt, _NOT_FINITE)
             return
         yield PromptScores(sequence.attempt, start, tuple(filter(None, scores)))
-
-
-def _token(turn: _Turn, logits: Logits, token_id: int | None) -> Token | Failed:
-    sequence, token_score = turn.sequence, None
-    top_count = sequence.sampling.top_logprobs
-    if token_id is None or (top_count is not None and (token_score := score(logits, token_id, top_count)) is None):
-        return Failed(sequence.attempt, _NOT_FINITE)
-    return Token(sequence.attempt, turn.position, token_id, sequence.choice, token_score, early=turn.right > 0)

@@ -24,7 +24,7 @@ from model_engine.sequence import Sequence
 from model_engine.step import Result, Span
 from model_engine.triage import Triage
 
-_STEPS_AHEAD = 2  # a sequence gets its pages a step early, so that its gate can open meanwhile
+_STEPS_AHEAD = 2  # a sequence gets its pages a step early, so that its gates can open meanwhile
 
 
 class Scheduler:
@@ -157,8 +157,7 @@ class Scheduler:
         return Pace(speed, self.pace.max_chunk_tokens, streams_s, step_limit_s)
 
     def _reading_s(self, sequence: Sequence) -> float:
-        cached_tokens = len(self.reuse.find(sequence)) * self.space.page_size
-        return self.pace.reading_s(sequence.computed + cached_tokens, sequence.goal)
+        return self.pace.reading_s(self.reuse.cached_tokens(sequence), sequence.goal)
 
     def _admit_among(self, readers: list[Sequence], now: float) -> list[Sequence]:
         """Those that may be read, in order. A sequence gets pages for its whole log when its turn is near."""
@@ -182,17 +181,17 @@ class Scheduler:
         return [sequence for sequence in turns if sequence.cleared]
 
     def _admit(self, sequence: Sequence, ahead: Container[Sequence]) -> None:
-        if sequence.table is not None or self.crowded or (sequence.gate and not sequence.gate.admits(ahead)):
+        if sequence.table is not None or self.crowded or not all(gate.admits(ahead) for gate in sequence.gates):
             return
-        shared = self.reuse.find(sequence)
-        sequence.table = self._allocate_spare(len(sequence.token_ids), shared, sequence.width)
+        hit = self.reuse.find(sequence)
+        sequence.table = self._allocate_spare(len(sequence.token_ids), hit.pages, sequence.width)
         if sequence.table is None:
             self.crowded = True
             return
-        sequence.computed = len(shared) * self.space.page_size
+        self.reuse.skip(sequence, hit)
         self.running.append(sequence)
-        if sequence.gate is not None:
-            sequence.gate.enter(sequence.table)
+        for gate in sequence.gates:
+            gate.enter(sequence.table)
 
     def _chunks(self, readers: list[Sequence]) -> Iterator[Span]:
         """A page that several need is computed by the first, and the others find it in the cache."""
@@ -202,7 +201,7 @@ class Scheduler:
             page = self.reuse.next_page(sequence)
             if budget and not (page in begun and self.reuse.could_skip_next_page(sequence)):
                 begun.add(page)
-                yield (span := Span.next_of(sequence, min(sequence.uncomputed, budget)))
+                yield (span := Span.next_of(sequence, min(self.reuse.tokens_at_once(sequence), budget)))
                 budget -= span.stop - span.start
 
     def _allocate_spare(self, tokens: int, shared: list[int], width: int) -> BlockTable | None:

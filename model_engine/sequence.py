@@ -11,7 +11,7 @@ from typing import Protocol
 from llguidance import LLMatcher
 
 from common.latency import Limits
-from common.messages import Attempt, Continue
+from common.messages import Attempt, Clip, Continue
 from common.prefix_hash import PageHashes
 from common.sampling import Sampling
 from model_engine.cache.block_table import BlockTable
@@ -21,7 +21,9 @@ from model_engine.steering import Rule, rules_of
 class Gate(Protocol):
     """Something besides pages that a sequence must wait for."""
 
-    is_open: bool  # it may be computed
+    @property
+    def is_open(self) -> bool:
+        """Whether it may be computed."""
 
     def admits(self, ahead: Container["Sequence"]) -> bool:
         """Whether it may take its pages now, given those that are read before it."""
@@ -45,7 +47,8 @@ class Sequence:
     limits: Limits
     priority: int
     asked_at: float
-    gate: Gate | None = None
+    clips: tuple[Clip, ...]
+    gates: list[Gate] = field(default_factory=list)
     followers: list["Sequence"] = field(default_factory=list)
     unscored: range = range(0)  # the prompt's positions that still need a score
     table: BlockTable | None = None
@@ -69,10 +72,11 @@ class Sequence:
                 rules=rules,
                 stem_tokens=stem_tokens,
                 cache_salt=order.cache_salt,
-                hashes=PageHashes(order.cache_salt),
+                hashes=PageHashes(order.cache_salt, order.clips),
                 limits=order.urgency.limits,
                 priority=order.urgency.priority,
                 asked_at=now - order.urgency.waited_s,
+                clips=order.clips,
             )
             for choice, rules in zip(order.choices, rules_of(order, matcher), strict=True)
         )
@@ -106,7 +110,11 @@ class Sequence:
 
     @property
     def cleared(self) -> bool:
-        return self.gate is None or self.gate.is_open
+        return not self.gates or all(gate.is_open for gate in self.gates)
+
+    @property
+    def clips_end(self) -> int:
+        return self.clips[-1].end if self.clips else 0
 
     @property
     def ended(self) -> bool:

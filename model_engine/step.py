@@ -38,6 +38,11 @@ class Span:
         return self.stop + len(self.draft)
 
     @property
+    def is_stream(self) -> bool:
+        """Until the step is committed. A chunk of a prompt may be one token long too."""
+        return self.start + 1 == self.stop == len(self.sequence.token_ids)
+
+    @property
     def reached(self) -> int:
         """How far the state is right, once the step's tokens are in the log."""
         return min(self.end, max(self.stop, len(self.sequence.token_ids) - 1))
@@ -57,7 +62,7 @@ class Span:
 def work_of(plan: list[Span]) -> Work:
     tokens = pairs = streams = positions = 0
     for span in plan:
-        if (count := span.stop - span.start) == 1:
+        if (count := span.stop - span.start) == 1:  # even a prompt's token costs what a stream's does, when alone
             rows = span.end - span.start  # a guess costs as much as another stream
             streams, positions = streams + rows, positions + rows * span.start
         else:

@@ -4,7 +4,21 @@ import threading
 
 from llguidance import LLTokenizer
 
-from common.messages import Abort, Continue, Drain, Drop, Failed, Load, Move, Order, Pages, Queued, Started, Switch
+from common.messages import (
+    Abort,
+    Continue,
+    Drain,
+    Drop,
+    Failed,
+    Load,
+    Move,
+    Order,
+    Pages,
+    Piece,
+    Queued,
+    Started,
+    Switch,
+)
 from common.speed import Work
 from model_engine.step import Span, work_of
 from node_runtime.intake import Intake
@@ -63,6 +77,8 @@ class Node:
                 self.outbox.heartbeat_due = True  # after a busy answer, the master waits for a fresh report
             case Drop():
                 self._intake.drop(order)
+            case Piece():
+                self.role.encodings.receive(order)
             case Move():
                 self.role.departures.start(order)
             case Drain():
@@ -97,16 +113,18 @@ class Node:
             room_sequences=room_sequences,
             speed=self._engine.speedometer.speed,
             streams_s=scheduler.pace.streams_s,
-            backlog_s=scheduler.waiting.backlog_s,
+            backlog_s=scheduler.waiting.backlog_s + self.role.encodings.backlog_s,
             reading_s=self._reading_s,
             tokens_computed=scheduler.tokens_computed,
             tokens_read=self._tokens_read,
             tokens_drafted=self._tokens_drafted,
+            pieces_encoded=self.role.encodings.pieces_encoded,
             preemptions=scheduler.preemptions,
         )
 
     def report(self) -> None:
-        self.outbox.flush(self.role.name, self.load_for, self._engine.scheduler.space.pages.index)
+        space = self._engine.scheduler.space
+        self.outbox.flush(self.role.name, self.load_for, space.pages.index, space.slots.index)
 
     def note_time(self, work: Work, duration_s: float, steps: int = 1) -> None:
         self._engine.speedometer.record(work, duration_s)
@@ -126,6 +144,11 @@ class Node:
         only_scored = length == needed == len(order.prompt) and order.score_from is not None
         if not (order.prompt and (length < needed or only_scored) and needed <= self._engine.max_tokens):
             return f"a log of {length} tokens cannot grow to {needed} on this node"
+        starts = [start for clip in order.clips for start in clip.starts]
+        if starts and (
+            self._engine.encoder is None or starts != sorted(starts) or order.clips[-1].end > len(order.prompt)
+        ):
+            return "its clips do not fit the model or the prompt"
         biased = [token_id for token_id, _ in order.sampling.logit_bias]
         for token_ids in (order.prompt, *answers, order.stop_ids, biased):
             if token_ids and not 0 <= min(token_ids) <= max(token_ids) < self._engine.vocab_size:

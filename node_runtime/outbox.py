@@ -1,7 +1,7 @@
 """What the node has to tell each master, gathered into one report a step."""
 
 from collections.abc import Callable, Iterator, KeysView
-from itertools import zip_longest
+from itertools import chain, zip_longest
 
 from common.messages import Event, Load, PromptScores, Report, RoleName
 from model_engine.cache.prefix_index import PrefixIndex
@@ -35,12 +35,12 @@ class Outbox:
     def add(self, event: Event) -> None:
         self._events.setdefault(event.attempt.master, []).append(event)
 
-    def flush(self, role: RoleName, load_for: Callable[[str], Load], index: PrefixIndex) -> None:
+    def flush(self, role: RoleName, load_for: Callable[[str], Load], *indexes: PrefixIndex) -> None:
         due, self.heartbeat_due = self.heartbeat_due, False
-        changes = index.take_changes()
+        changes = {name: present for index in indexes for name, present in index.take_changes().items()}
         for master, send in self._links.items():
             load, last = load_for(master), self._last_loads.get(master)
-            news = dict.fromkeys(index, True) if last is None else changes
+            news = dict.fromkeys(chain(*indexes), True) if last is None else changes
             if due or news or master in self._events or load != last:
                 self._last_loads[master] = load
                 portions = _portions(self._events.get(master, [])), _hashes(news, True), _hashes(news, False)

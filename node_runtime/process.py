@@ -67,13 +67,15 @@ def run_node(
         numerics=engine.numerics,
         page_size=settings.page_size,
         max_tokens=engine.max_tokens,
-        max_sequences=settings.max_num_seqs,
-        pipeline=((settings.device,),),
+        max_sequences=engine.scheduler.space.slots.total,
+        pipeline=((engine.device,),),
         kv_address=kv_address,
-        chunk_tokens=settings.chunk_tokens,
+        chunk_tokens=engine.scheduler.pace.max_chunk_tokens,
         caching=engine.scheduler.space.caching,
+        slotted=engine.scheduler.space.slotted,
     )
-    log.info("%s is ready, with KV for %s tokens", info.id, f"{engine.scheduler.space.capacity_tokens:,}")
+    capacity = f"{engine.scheduler.space.capacity_tokens:,}"
+    log.info("%s is ready on %s, with KV for %s tokens", info.id, engine.device, capacity)
     garbage.settle()
 
     signal.signal(signal.SIGTERM, lambda *_: node.inbox.post(node.draining.set))

@@ -10,6 +10,7 @@ from common.messages import Attempt, Continue, Drop, RoleName
 from model_engine.sequence import Sequence
 from node_runtime.departures import Departures
 from node_runtime.duty import Duty
+from node_runtime.encodings import Encodings
 from node_runtime.workplace import Workplace
 
 
@@ -20,7 +21,8 @@ class Role:
         self.name = name
         self.workplace = workplace
         self.departures = Departures(workplace)
-        self.duties = [*(duty(workplace) for duty in duties), self.departures]
+        self.encodings = Encodings(workplace)
+        self.duties = [self.encodings, *(duty(workplace) for duty in duties), self.departures]
         self.scheduler = workplace.engine.scheduler
         self.scheduler.reclaim = lambda: any(duty.reclaim() for duty in self.duties)
 

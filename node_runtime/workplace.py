@@ -43,7 +43,7 @@ class Workplace:
         """It owns the tables. `notify` is called on the step loop's thread."""
         first = next(iter(tables))
         token_ids = tuple(first.token_ids[: contents.prefixes[0].length])
-        request = Reserve(contents, self.manifest, token_ids, first.cache_salt)
+        request = Reserve(contents, self.manifest, token_ids, first.cache_salt, first.clips)
         cargo = Cargo(request, self.engine.pool, list(tables.values()))
         return self.create_sender(
             cargo, way.address, way.timeout_s, lambda milestone: self.inbox.post(partial(notify, milestone))

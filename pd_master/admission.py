@@ -4,7 +4,8 @@ import secrets
 from dataclasses import replace
 
 from pd_master.errors import invalid
-from pd_master.question import Prompt, Question
+from pd_master.prompt import Prompt
+from pd_master.question import Question
 from pd_master.text.tokenizer import Tokenizer
 from pd_master.token_log import TokenLog
 
@@ -36,6 +37,8 @@ def open_logs(question: Question, tokenizer: Tokenizer, context_tokens: int, ses
             unscored=range(1, len(prompt.token_ids)) if scored else range(0),
             priority=question.priority,
             session_id=session_id,
+            clips=prompt.clips,
+            media=prompt.media,
             choices=question.candidates,
         )
         logs.append(log)

@@ -22,6 +22,7 @@ from common.messages import (
     Started,
     Switch,
     Token,
+    Wanted,
 )
 from common.settings import MasterSettings
 from pd_master.actions import (
@@ -38,7 +39,7 @@ from pd_master.actions import (
 )
 from pd_master.backlog import Backlog
 from pd_master.balancer import Balancer
-from pd_master.errors import RequestError, unavailable, unenforceable
+from pd_master.errors import RequestError, error_of, unavailable
 from pd_master.generation import Generation
 from pd_master.moves import Moves, Passage
 from pd_master.phases import Phase, Trigger
@@ -189,6 +190,8 @@ class Dispatcher:
                 member.incoming.pop(generation.id, None)
                 self._backlog.discard(generation)
                 generation.note_start(member.info, event.position, now)
+            case Wanted():
+                self._actions.append(Send(member, generation.log.piece(event)))
             case PromptScores():
                 generation.log.record(event)
                 self._actions.append(Deliver(generation, event))
@@ -206,10 +209,8 @@ class Dispatcher:
                 self._set_back(generation)
             case KvStatus(state="broken"):
                 self._give_up_handoff(generation)
-            case Failed(culprit="grammar"):
-                self._end(generation, unenforceable(None, event.reason))
             case Failed():
-                self._end(generation, RequestError(500, "generation_failed", f"Generation failed: {event.reason}."))
+                self._end(generation, error_of(event))
 
     def _handle_move(self, generation: Generation, passage: Passage, event: Event) -> None:
         match event:

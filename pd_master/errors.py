@@ -1,5 +1,7 @@
 """Why a request got no answer. The status says whose fault it was."""
 
+from common.messages import Failed
+
 
 class RequestError(Exception):
     def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
@@ -17,6 +19,15 @@ def invalid(param: str | None, problem: str, code: str = "invalid_value") -> Req
 def unenforceable(param: str | None, reason: str) -> RequestError:
     """`reason` is llguidance's, which names the keyword and may span lines."""
     return invalid(param, f"Baton cannot enforce this: {' '.join(reason.split())}", "unsupported_grammar")
+
+
+def error_of(failure: Failed) -> RequestError:
+    match failure.culprit:
+        case "grammar":
+            return unenforceable(None, failure.reason)
+        case "media":
+            return invalid(None, f"The files do not fit: {failure.reason}.", "invalid_media")
+    return RequestError(500, "generation_failed", f"Generation failed: {failure.reason}.")
 
 
 def unavailable(message: str) -> RequestError:

@@ -16,6 +16,7 @@ from functools import cached_property
 
 from common.latency import Limits
 from common.messages import Holding
+from common.prefix_hash import snapshot_name
 from common.speed import Pace, Speed
 from pd_master.registry import Member
 from pd_master.token_log import TokenLog
@@ -42,20 +43,18 @@ class Forecast:
         self._answer_tokens = min(log.max_length - log.next_length, _ANSWER_TOKENS)
         self._step_limit_s = limits.step_s
         self._session_nodes = session_nodes
-        self._cached_tokens: dict[Member, int] = {}
+        self._held: dict[Member, list[str]] = {}
 
     def cached_tokens(self, member: Member) -> int:
-        if member not in self._cached_tokens:
-            page_size, log = member.info.page_size, self._log
-            hashes = log.hashes.of(log.prompt, page_size) if member.cached else []
-            usable = min(len(hashes), ((log.unscored.start if log.unscored else self._length) - 1) // page_size)
-            missing = bisect_left(hashes, True, hi=usable, key=lambda each: each not in member.cached)
-            self._cached_tokens[member] = missing * page_size
-        return self._cached_tokens[member]
+        """Those that it need not compute."""
+        hashes = self._held_hashes(member)
+        count = len(hashes)
+        while member.info.slotted and count and snapshot_name(hashes[count - 1]) not in member.cached:
+            count -= 1
+        return count * member.info.page_size
 
     def holding(self, member: Member) -> Holding | None:
-        page_size = member.info.page_size
-        return Holding(page_size, self.cached_tokens(member) // page_size) if member.info.caching else None
+        return Holding(member.info.page_size, len(self._held_hashes(member))) if member.info.caching else None
 
     def work_s(self, reader: Member) -> float:
         return self._pace(reader).reading_s(self.cached_tokens(reader), self._length)
@@ -66,7 +65,8 @@ class Forecast:
 
     def handoff_cost(self, writer: Member) -> float:
         """The writer answers the reservation and the commit, each at the end of a step."""
-        speed, missing_tokens = self._writing_speed(writer), self._length - self.cached_tokens(writer)
+        speed = self._writing_speed(writer)
+        missing_tokens = self._length - len(self._held_hashes(writer)) * writer.info.page_size
         return 2 * (speed.step_s + writer.load.streams_s) + _TRANSFER_SHARE * missing_tokens * speed.prompt_token_s
 
     def writing_cost(self, writer: Member) -> float:
@@ -83,6 +83,8 @@ class Forecast:
     def is_short_on(self, writer: Member) -> bool:
         """Whether a decode node could read the rest itself: a few tokens in one step, or a follow-up in a few."""
         cached = self.cached_tokens(writer)
+        if self._log.clips and cached < self._log.clips[-1].end:  # an encoder would take cores from its streams
+            return False
         rest, pace = self._length - cached, self._pace(writer)
         fitting, longest = (
             pace.fitting_tokens(cached),
@@ -91,6 +93,15 @@ class Forecast:
         if rest <= min(fitting, _COLD_LOCAL_TOKENS):
             return True
         return min(rest, pace.chunk_tokens(cached)) <= fitting and rest <= min(cached, longest)
+
+    def _held_hashes(self, member: Member) -> list[str]:
+        """Of the pages at the log's start that it has."""
+        if member not in self._held:
+            page_size, log = member.info.page_size, self._log
+            hashes = log.hashes.of(log.prompt, page_size) if member.cached else []
+            usable = min(len(hashes), ((log.unscored.start if log.unscored else self._length) - 1) // page_size)
+            self._held[member] = hashes[: bisect_left(hashes, True, hi=usable, key=lambda h: h not in member.cached)]
+        return self._held[member]
 
     def _pace(self, member: Member) -> Pace:
         has_read = member.load.tokens_read >= _TRUSTED_CHUNKS * member.info.chunk_tokens

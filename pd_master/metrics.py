@@ -55,6 +55,7 @@ class Metrics:
         self._switches = self._counter("role_switches", "Changes of a node's role.")
         self._cached = self._counter("cached_tokens", "Tokens of prompts that came from a prefix cache.")
         self._drafted = self._counter("tokens_drafted", "Guesses that speculation tried.")
+        self._encoded = self._counter("media_encoded", "Tiles, frames and sounds encoded.", role=get_args(RoleName))
 
     def count(self, fact: Fact) -> None:
         match fact:
@@ -77,6 +78,8 @@ class Metrics:
         self._computed.labels(role).inc(max(0, after.tokens_computed - before.tokens_computed))
         self._preemptions.inc(max(0, after.preemptions - before.preemptions))
         self._drafted.inc(max(0, after.tokens_drafted - before.tokens_drafted))
+        if after.pieces_encoded > before.pieces_encoded:
+            self._encoded.labels(role).inc(after.pieces_encoded - before.pieces_encoded)
 
     def count_end(self, trace: Trace, within_limits: bool | None) -> None:
         self._ended.labels(trace.outcome).inc()

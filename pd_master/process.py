@@ -23,6 +23,7 @@ from pd_master.chat.template import ChatTemplate
 from pd_master.cluster import Cluster
 from pd_master.dispatcher import Dispatcher
 from pd_master.errors import shutting_down
+from pd_master.media.loader import Loader
 from pd_master.metrics import Metrics
 from pd_master.monitor import Monitor
 from pd_master.registry import Registry
@@ -87,4 +88,4 @@ def create_service(checkpoint: Checkpoint, settings: MasterSettings) -> Service:
     pretrained = checkpoint.load_tokenizer()
     tokenizer, template = Tokenizer(checkpoint, pretrained), ChatTemplate(pretrained, settings.chat_template)
     name = settings.served_model_name or checkpoint.name
-    return Service(name, tokenizer, template, cluster, Monitor(metrics, settings.limits))
+    return Service(name, tokenizer, template, Loader(checkpoint, settings), cluster, Monitor(metrics, settings.limits))

@@ -8,14 +8,9 @@ from common.messages import Score
 from common.sampling import Sampling
 from pd_master.chat.calls import ToolCall
 from pd_master.chat.layout import Layout
-from pd_master.text.tokenizer import Quote
+from pd_master.prompt import Prompt
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
-
-
-class Prompt(NamedTuple):
-    token_ids: tuple[int, ...]
-    echo: Quote | None = None  # what each of its answers starts with
 
 
 class FieldNames(NamedTuple):

@@ -36,7 +36,7 @@ class Member:
     incoming: dict[int, Room] = field(default_factory=dict)
     # It has just turned a handoff away, so its last report promises too much.
     busy: bool = False
-    cached: set[str] = field(default_factory=set)  # the prefix hashes of its pages, as far as it has told
+    cached: set[str] = field(default_factory=set)  # the names of its pages and snapshots, as far as it has told
     unacknowledged_s: dict[int, float] = field(default_factory=dict)  # by log id: reading that its load omits
     recent_s: float = 0.0  # the work that it was given of late
     ordered_role: RoleName | None = None  # until it has taken it
@@ -46,8 +46,8 @@ class Member:
         self.load, self.heard_at, self.busy = report.load, now, False
         self.cached.difference_update(report.evicted)
         self.cached.update(report.cached)
-        if len(self.cached) > 2 * self.load.pages.total:  # the node is wrong, and must not fill the master's memory
-            self.cached.clear()
+        if len(self.cached) > 2 * (self.load.pages.total + self.info.max_sequences):
+            self.cached.clear()  # the node is wrong, and must not fill the master's memory
         if report.role == self.ordered_role:
             self.ordered_role = None
         if report.role is not None and report.role != self.info.role:

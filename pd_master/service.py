@@ -1,6 +1,6 @@
 """Answers a question with one stream of deltas."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from common.messages import Token
@@ -10,6 +10,9 @@ from pd_master.cluster import Cluster
 from pd_master.door import Door
 from pd_master.errors import RequestError, unavailable
 from pd_master.grammar.checker import GrammarChecker
+from pd_master.media.attachment import Attachment
+from pd_master.media.loader import Loader
+from pd_master.media.placing import Placer
 from pd_master.monitor import Monitor
 from pd_master.question import Bursts, Question
 from pd_master.text.tokenizer import Tokenizer
@@ -21,11 +24,18 @@ from pd_master.transcript import Transcript
 
 class Service:
     def __init__(
-        self, model_name: str, tokenizer: Tokenizer, template: ChatTemplate, cluster: Cluster, monitor: Monitor
+        self,
+        model_name: str,
+        tokenizer: Tokenizer,
+        template: ChatTemplate,
+        media: Loader,
+        cluster: Cluster,
+        monitor: Monitor,
     ) -> None:
         self.model_name = model_name
         self.tokenizer = tokenizer
         self.template = template
+        self.media = media
         self.cluster = cluster
         self.monitor = monitor
         self.grammars = GrammarChecker(tokenizer.vocabulary)
@@ -34,6 +44,11 @@ class Service:
     @property
     def context_tokens(self) -> int:
         return min(self.tokenizer.max_model_len, self.cluster.registry.max_tokens or self.tokenizer.max_model_len)
+
+    def placer(self, attachments: Sequence[Attachment]) -> Placer | None:
+        """For files that are loaded, if there are any."""
+        processor = self.media.processor
+        return Placer(processor, self.tokenizer, attachments) if attachments and processor else None
 
     def require_model(self, name: str | None) -> None:
         if name not in (None, self.model_name):

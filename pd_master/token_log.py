@@ -2,10 +2,11 @@
 
 from dataclasses import InitVar, dataclass, field
 
-from common.messages import Attempt, Choice, Continue, Handoff, PromptScores, Token, Urgency
+from common.messages import Attempt, Choice, Clip, Continue, Handoff, Piece, PromptScores, Token, Urgency, Wanted
 from common.prefix_hash import PageHashes
 from common.sampling import Sampling
 from common.wire import ProtocolError
+from pd_master.media.attachment import Medium
 
 
 @dataclass(eq=False)
@@ -19,12 +20,14 @@ class TokenLog:
     unscored: range = range(0)  # the prompt's positions that still need a score
     priority: int = 0
     session_id: str | None = None
+    clips: tuple[Clip, ...] = ()
+    media: tuple[Medium, ...] = ()
     choices: InitVar[int] = 1
     answers: dict[int, list[int]] = field(init=False)  # of the choices that have not ended
     hashes: PageHashes = field(init=False)  # of the prompt
 
     def __post_init__(self, choices: int) -> None:
-        self.hashes = PageHashes(self.cache_salt)
+        self.hashes = PageHashes(self.cache_salt, self.clips)
         self.answers = {choice: [] for choice in range(choices) if self.max_length > len(self.prompt)}
 
     def __len__(self) -> int:
@@ -67,7 +70,14 @@ class TokenLog:
             self.unscored.start if self.unscored else None,
             handoff,
             urgency,
+            self.clips,
         )
+
+    def piece(self, wanted: Wanted) -> Piece:
+        for medium in self.media:
+            if medium.digest == wanted.digest and wanted.number < len(medium.pieces):
+                return Piece(wanted.attempt, wanted.digest, wanted.number, medium.pieces[wanted.number])
+        raise ProtocolError("a piece was wanted that the prompt does not have")
 
 
 def _check_turn(position: int, due: int) -> None:

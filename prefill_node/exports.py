@@ -32,7 +32,7 @@ class Exports(Duty):
         if order.handoff is None:
             return False
         notify = partial(self._reach, order.attempt)
-        sequence.gate = Export(order.handoff, sequence, self.workplace, notify, self._begun)
+        sequence.gates.append(Export(order.handoff, sequence, self.workplace, notify, self._begun))
         self.scheduler.add(sequence)
         return True
 

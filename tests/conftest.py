@@ -1,7 +1,9 @@
+from functools import cache
+
 import pytest
 from hypothesis import settings
 
-from tests.support import models
+from tests.support import families, models
 from tests.support.deployment import Deployment
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -24,6 +26,12 @@ def cache_dir(tmp_path_factory, worker_id):
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory, cache_dir):
     return models.save_random_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory, cache_dir):
+    """The folder of a small model, by its family's name."""
+    return cache(lambda name: families.save_family(name, tmp_path_factory.mktemp(name)))
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from baton.terminal.files import name_of, parse_object, read_text
 from common.errors import SetupError
-from common.settings import NodeSettings
+from common.settings import CPU_CHUNK_TOKENS, NodeSettings
 from common.speed import Speed
 
 FORMAT_VERSION: Final = 1
@@ -35,7 +35,7 @@ class Profile(BaseModel):
     kv_tokens: int = Field(ge=2)
     page_size: int = Field(default=NodeSettings.page_size, ge=1, le=4096)
     max_num_seqs: int = Field(default=NodeSettings.max_num_seqs, ge=1, le=65536)
-    chunk_tokens: int = Field(default=NodeSettings.chunk_tokens, ge=1)
+    chunk_tokens: int = Field(default=CPU_CHUNK_TOKENS, ge=1)
 
     @property
     def speed(self) -> Speed:

@@ -26,6 +26,7 @@ _BLOCK_TENSORS = {
     "ffn_up": "mlp.up_proj",
     "ffn_down": "mlp.down_proj",
 }
+_ROPE_DIVISORS = "rope_freqs.weight"  # of Llama 3.1 and later
 _ROTATED_HEADS = {"attn_q": "num_attention_heads", "attn_k": "num_key_value_heads"}
 
 
@@ -35,7 +36,9 @@ def describe_model(metadata: dict[str, Any], tensors: list[ReaderTensor]) -> dic
     if metadata.get("split.count", 1) > 1:
         raise SetupError("it is one part of several; join them with llama-gguf-split --merge")
     config = _config(metadata)
-    index = dict(_entry(tensor, config) for tensor in tensors)
+    if divisors := next((tensor for tensor in tensors if tensor.name == _ROPE_DIVISORS), None):
+        config["rope_divisors"] = divisors.data.tolist()
+    index = dict(_entry(tensor, config) for tensor in tensors if tensor.name != _ROPE_DIVISORS)
     config["vocab_size"] = index["model.embed_tokens.weight"]["shape"][0]
     config["tie_word_embeddings"] = "lm_head.weight" not in index
     return {"config": config, "tensors": index}

@@ -1,6 +1,9 @@
 """The implementations of the kernel interface. Each is imported only when chosen, since each is slow to import."""
 
+import ctypes
 import logging
+import os
+from importlib.util import find_spec
 from pathlib import Path
 
 from common.errors import SetupError
@@ -14,26 +17,61 @@ log = logging.getLogger(__name__)
 
 
 def create_backend(settings: NodeSettings, weights: Weights, cache_folder: Path) -> Backend:
-    cores = Cores(usable_cores(), settings.threads, cache_folder)
-    if _use_cpu_kernels(settings):
-        from model_engine.backends.cpu import create_cpu_backend
+    cores, device = Cores(usable_cores(), settings.threads, cache_folder), _device(settings)
+    match _kernels(settings.kernels, device):
+        case Kernels.CPU:
+            from model_engine.backends.cpu import create_cpu_backend
 
-        return create_cpu_backend(weights, settings.page_size, cores, cache_folder)
+            return create_cpu_backend(weights, settings.page_size, cores, cache_folder)
+        case Kernels.CUDA:
+            from model_engine.backends.cuda.backend import CudaBackend
 
+            return CudaBackend(weights, settings.page_size, cores, device, settings.max_num_seqs)
     from model_engine.backends.reference import ReferenceBackend
 
-    return ReferenceBackend(weights, settings.page_size, cores, settings.device)
+    return ReferenceBackend(weights, settings.page_size, cores, device)
 
 
-def _use_cpu_kernels(settings: NodeSettings) -> bool:
-    if settings.kernels is Kernels.REFERENCE:
+def _device(settings: NodeSettings) -> str:
+    if settings.device != "auto":
+        return settings.device
+    return "cuda" if settings.kernels is not Kernels.CPU and _has_gpu() else "cpu"
+
+
+def _has_gpu() -> bool:
+    """The driver is looked for first, so that a host without one never imports torch."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
         return False
+    import torch
+
+    if torch.version.cuda is None:
+        log.warning("this host has an NVIDIA driver, but its torch was built without CUDA")
+    return torch.cuda.is_available()
+
+
+def _kernels(asked: Kernels, device: str) -> Kernels:
+    if asked is Kernels.REFERENCE:
+        return asked
+    tuned = asked if asked is not Kernels.AUTO else Kernels.CUDA if device.startswith("cuda") else Kernels.CPU
+    if (obstacle := _cuda_obstacle(device) if tuned is Kernels.CUDA else _cpu_obstacle(device)) is None:
+        return tuned
+    if asked is tuned:
+        raise SetupError(f"The {tuned} kernels {obstacle}; use --kernels reference.")
+    log.warning("the %s kernels %s, so this node uses the slow reference kernels", tuned, obstacle)
+    return Kernels.REFERENCE
+
+
+def _cpu_obstacle(device: str) -> str | None:
+    if device != "cpu":
+        return f"do not run on {device}"
     from model_engine.backends.cpu.target import INSTRUCTION_SET
 
-    if settings.device == "cpu" and INSTRUCTION_SET is not None:
-        return True
-    reason = "need AVX2 or NEON" if settings.device == "cpu" else f"do not run on {settings.device}"
-    if settings.kernels is Kernels.CPU:
-        raise SetupError(f"The cpu kernels {reason}; use --kernels reference.")
-    log.warning("the cpu kernels %s, so this node uses the slow reference kernels", reason)
-    return False
+    return None if INSTRUCTION_SET else "need AVX2 or NEON"
+
+
+def _cuda_obstacle(device: str) -> str | None:
+    if not device.startswith("cuda") and os.environ.get("TRITON_INTERPRET") != "1":
+        return f"do not run on {device}"
+    return None if find_spec("triton") else "need Triton"

@@ -8,7 +8,8 @@ for every batch, and look at no tensor's values.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeAlias
+from enum import Enum
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,9 +19,19 @@ from model_engine.cache.state import Indices, StateSpec, Store
 from model_engine.sampler import Draw
 from model_engine.weights import Weight
 
-# `[rows, features]` in the back end's own array type. Others only pass it on, or pick rows from it.
+# `[rows, features]` in the back end's own array type. Outside a chain, its rows may be picked, set and added.
 Tensor: TypeAlias = Any
 Layer: TypeAlias = Callable[[Tensor, Batch], Tensor]
+Map: TypeAlias = Callable[[Tensor], Tensor]
+
+
+class Curve(Enum):
+    SIGMOID, SILU, GELU, GELU_TANH = range(4)
+
+
+class Memory(NamedTuple):
+    free_bytes: int
+    card_bytes: int | None = None  # all that the device has, unless it uses the host's
 
 
 class Chain(Protocol):
@@ -30,10 +41,25 @@ class Chain(Protocol):
 
 class Linear(Protocol):
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        """`residual + x @ weight.T`. The residual's memory may be reused for the result."""
+        """`residual + x @ weight.T + bias`. The residual's memory may be reused for the result."""
+
+
+class Activation(Protocol):
+    def __call__(self, x: Tensor, times: Tensor | None = None) -> Tensor:
+        """`curve(x) * times`. The memory of `x` may be reused for the result."""
+
+
+class Recurrence(Protocol):
+    def __call__(self, qkv: Tensor, gates: Tensor, batch: Batch) -> Tensor: ...
 
 
 class Backend(Protocol):
+    @property
+    def device(self) -> str: ...
+
+    @property
+    def page_size(self) -> int: ...
+
     @property
     def numerics(self) -> str:
         """Names everything about this back end that can change a result's bits."""
@@ -42,7 +68,7 @@ class Backend(Protocol):
     def weight_bytes(self) -> int:
         """The memory that the layers made so far will need."""
 
-    def free_bytes(self) -> int: ...
+    def memory(self) -> Memory: ...
 
     def load_weights(self) -> None: ...
 
@@ -52,23 +78,56 @@ class Backend(Protocol):
     def chain(self, layers: Sequence[Layer]) -> Chain:
         """The layers, one after another."""
 
+    def side_chain(self, layers: Sequence[Layer]) -> Chain:
+        """One that runs beside the steps. All of these run on one thread."""
+
     def embedding(self, table: Weight) -> Callable[[Indices], Tensor]: ...
 
     def linear(self, *stacked: Weight) -> Linear:
         """One product with several matrices, whose outputs lie side by side."""
 
-    def swiglu(self, gate: Weight, up: Weight) -> Callable[[Tensor], Tensor]:
+    def swiglu(self, gate: Weight, up: Weight) -> Map:
         """`silu(x @ gate.T) * (x @ up.T)`."""
 
-    def rms_norm(self, scale: Weight, eps: float) -> Callable[[Tensor], Tensor]: ...
+    def activation(self, curve: Curve) -> Activation: ...
 
-    def rope(self, table: NDArray[np.float32], heads: int) -> Layer:
-        """Rotates the first `heads` heads of each row in place, pairing each head's two halves."""
+    def rms_norm(self, scale: Weight, eps: float) -> Map: ...
 
-    def attention(self, state: StateSpec, heads: int) -> Layer:
-        """From rows of queries, keys and values: stores the last two, then attends causally to what is stored."""
+    def head_norm(self, scale: Weight, eps: float, heads: range) -> Map:
+        """The RMS norm of each of those heads, in place. A head is as wide as the scale."""
+
+    def layer_norm(self, scale: Weight, eps: float) -> Map:
+        """The scale has a bias."""
+
+    def rope(self, table: NDArray[np.float32], heads: int, head_dim: int) -> Layer:
+        """Rotates the first heads of each row in place: as much of each as the table covers, pairing its halves."""
+
+    def attention(self, state: StateSpec, heads: int, window: int | None = None) -> Layer:
+        """From rows of queries, keys and values: stores the last two, then attends to what is stored.
+
+        A row sees up to its own position, and with a window no more than so many positions.
+        """
+
+    def convolution(self, state: StateSpec, taps: Weight) -> Layer:
+        """SiLU of a causal convolution of each feature by itself. The slot has the rows before, oldest first.
+
+        `taps` is `[width, features]`, and the slot `[width - 1, features]`. A slot counts as zeros at position 0.
+        """
+
+    def delta_rule(self, state: StateSpec, log_rates: Weight, offsets: Weight) -> Recurrence:
+        """The gated delta rule (Yang, Kautz and Hatamizadeh, 2024). The slot is `[heads, key_dim, value_dim]`.
+
+        A row of `gates` is `b` for each head, then `a`. Several heads may share a query and a key, which are scaled
+        to unit length. For each head, with its slot `S`:
+
+            S *= exp(-exp(log_rate) * softplus(a + offset))
+            S += outer(k, sigmoid(b) * (v - k @ S))
+            out = q @ S / sqrt(key_dim)
+        """
+
+    def from_numpy(self, x: NDArray[np.float32]) -> Tensor: ...
 
     def to_numpy(self, x: Tensor) -> NDArray[np.float32]: ...
 
-    def sample(self, logits: NDArray[np.float32], draws: Sequence[Draw]) -> list[int | None]:
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int | None]:
         """One token for each row, as `model_engine.sampler` defines it."""

@@ -57,6 +57,13 @@ class Allocator:
             else:
                 self._free.append(cell)
 
+    def forget(self, cell_hash: str | None) -> None:
+        """Frees the cell that is cached under it, if one is."""
+        for cell in self.index.find([cell_hash or ""]):
+            if cell in self.index.unused:
+                self.index.unused.move_to_end(cell, last=False)
+                self._free.append(self.index.evict())
+
     def publish(self, hashes: Iterable[str], cells: Iterable[int]) -> None:
         """Lets others find these held cells, which will not be written again."""
         for cell_hash, cell in zip(hashes, cells, strict=False):

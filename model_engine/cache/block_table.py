@@ -91,6 +91,25 @@ class BlockTable:
         if self._space.caching:
             self._space.pages.publish(hashes, self.pages[first : first + len(hashes)])
 
+    def snapshot(self, name: str) -> bool:
+        """Caches a copy of the slot, and says whether it did: not if there is one of that name, or no room."""
+        assert self in self._handles
+        if self._space.slots.index.find([name]) or (copy := self._space.allocate(0)) is None:
+            return False
+        self._space.copy(self, copy, range(0))
+        self._space.slots.publish([name], [copy.slot])
+        copy.release()
+        return True
+
+    def restore(self, snapshot: int) -> None:
+        """If this table was given the snapshot's own slot, the state is there already."""
+        assert self in self._handles
+        if snapshot != self.slot:
+            self._space.slots.retain([snapshot])
+            source = BlockTable(self._space, [], snapshot, set())
+            self._space.copy(source, self, range(0))
+            source.release()
+
     def release(self) -> None:
         if self in self._handles:
             self._handles.remove(self)

@@ -43,10 +43,10 @@ class Pool:
     def copy(self, source: BlockTable, target: BlockTable, positions: range) -> None:
         from_cells, to_cells = (self.cells(table, positions.start, positions.stop) for table in (source, target))
         for spec, store in self.stores.items():
-            if spec.kind == "pages":
-                store.write(to_cells, store.read(from_cells))
-            else:
-                store.write(np.array([target.slot]), store.read(np.array([source.slot])))
+            if spec.kind == "slot":
+                store.copy(np.array([source.slot]), np.array([target.slot]))
+            elif positions:
+                store.copy(from_cells, to_cells)
 
 
 class _Records:

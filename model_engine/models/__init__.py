@@ -2,10 +2,22 @@
 
 from common.checkpoint import Checkpoint
 from common.errors import SetupError
+from model_engine.models import gpt2, llama, mistral, qwen2, qwen2_audio, qwen3, qwen3_5, smolvlm
 from model_engine.models.interface import Family
-from model_engine.models.llama import Llama
 
-_FAMILIES: dict[str, Family] = {"llama": Llama}
+# By the config's `model_type`.
+_FAMILIES: dict[str, Family] = {
+    "llama": llama,
+    "mistral": mistral,
+    "qwen2": qwen2,
+    "qwen3": qwen3,
+    "qwen3_5": qwen3_5,
+    "qwen3_5_text": qwen3_5,
+    "gpt2": gpt2,
+    "idefics3": smolvlm,
+    "smolvlm": smolvlm,
+    "qwen2_audio": qwen2_audio,
+}
 
 
 def model_family(checkpoint: Checkpoint) -> Family:
@@ -15,9 +27,10 @@ def model_family(checkpoint: Checkpoint) -> Family:
         supported = ", ".join(_FAMILIES)
         raise SetupError(f"{checkpoint.name} has the unsupported architecture {model_type!r}; Baton runs {supported}.")
     family = _FAMILIES[model_type]
-    options = family.unsupported_options(checkpoint.config)
+    options = family.options(checkpoint.config).items()
+    refused = [f"{name}={value}" for name, (value, implemented) in options if value not in implemented]
     if "quantization_config" in checkpoint.raw_config:
-        options.append("quantization_config")
-    if options:
-        raise SetupError(f"{checkpoint.name} uses {' and '.join(options)}, which Baton does not implement.")
+        refused.append("quantization_config")
+    if refused:
+        raise SetupError(f"{checkpoint.name} uses {' and '.join(refused)}, which Baton does not implement.")
     return family

@@ -1,29 +1,53 @@
 """What the engine needs from a model."""
 
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
 
-from model_engine.backends.interface import Backend, Layer, Tensor
-from model_engine.cache.state import Indices, StateSpec
+import numpy as np
+from numpy.typing import NDArray
+
+from model_engine.backends.interface import Map, Tensor
+from model_engine.batch import Batch
+from model_engine.cache.state import StateSpec
+from model_engine.models.scope import Scope
+
+Options: TypeAlias = dict[str, tuple[Any, Collection[Any]]]  # by name: the config's value, and those that work
 
 
-class Model(Protocol):
+class StatefulLayer(Protocol):
     @property
     def state(self) -> Sequence[StateSpec]:
-        """What the layers keep for each sequence."""
+        """What it keeps for each sequence."""
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor: ...
+
+
+class Encoder(Protocol):
+    @property
+    def frame_shape(self) -> tuple[int, int]:
+        """The tokens in one frame of latents, and the model's hidden size."""
+
+    def __call__(self, piece: bytes) -> NDArray[np.float32]:
+        """From one of `common.pieces` to the `[tokens, hidden]` that take its placeholders' place."""
+
+
+@dataclass(frozen=True)
+class Model:
+    embed: Callable[[Batch], Tensor]  # to [rows, hidden]
+    layers: Sequence[StatefulLayer]  # each from [rows, hidden] to the same
+    logits: Map  # to [rows, vocabulary]
+    encoder: Encoder | None = None
+    skipped: tuple[str, ...] = ()  # how the names of tensors begin that it has no use for
 
     @property
-    def layers(self) -> Sequence[Layer]:
-        """Each maps `[rows, hidden]` to `[rows, hidden]`."""
-
-    def embed(self, token_ids: Indices) -> Tensor: ...
-
-    def logits(self, x: Tensor) -> Tensor: ...
+    def state(self) -> list[StateSpec]:
+        return [spec for layer in self.layers for spec in layer.state]
 
 
 class Family(Protocol):
-    """A model's class. `config` is the checkpoint's, as `transformers` reads it."""
+    """A module. `config` is the checkpoint's, as `transformers` reads it."""
 
-    def __call__(self, config: Any, backend: Backend, max_positions: int) -> Model: ...
+    def options(self, config: Any) -> Options: ...
 
-    def unsupported_options(self, config: Any) -> list[str]: ...
+    def build(self, config: Any, root: Scope, max_positions: int) -> Model: ...

@@ -1,68 +1,66 @@
-"""The Llama architecture: pre-norm blocks of grouped-query attention with RoPE, and a SwiGLU MLP."""
+"""Llama 2 and 3: pre-norm blocks of grouped-query attention with RoPE, and a SwiGLU MLP."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from model_engine.backends.interface import Backend, Layer, Tensor
-from model_engine.batch import Batch
-from model_engine.cache.state import Indices, StateSpec
-from model_engine.models.rotary import rotary_table
-from model_engine.weights import Weight
+from model_engine.backends.interface import Layer
+from model_engine.cache.state import StateSpec
+from model_engine.models.interface import Model, Options
+from model_engine.models.layers import Attention, Block, decoder, gated_mlp
+from model_engine.models.rotary import rope_options, rotary_table
+from model_engine.models.scope import Scope
 
 
-class Llama:
-    def __init__(self, config: Any, backend: Backend, max_positions: int) -> None:
-        table = Weight("model.embed_tokens.weight", (config.vocab_size, config.hidden_size), delicate=True)
-        angles = rotary_table(config.head_dim, config.rope_parameters["rope_theta"], max_positions)
-        rope = backend.rope(angles, heads=config.num_attention_heads + config.num_key_value_heads)
+@dataclass(frozen=True)
+class Variant:
+    """How Llama's descendants differ from it."""
 
-        self._embedding = backend.embedding(table)
-        self.layers = [Block(index, config, backend, rope) for index in range(config.num_hidden_layers)]
-        self.state = [layer.state for layer in self.layers]
-        self._norm = backend.rms_norm(Weight("model.norm.weight", (config.hidden_size,)), config.rms_norm_eps)
-        self._head = backend.linear(table if config.tie_word_embeddings else replace(table, name="lm_head.weight"))
-
-    @staticmethod
-    def unsupported_options(config: Any) -> list[str]:
-        options = {
-            "hidden_act": (config.hidden_act, "silu"),
-            "attention_bias": (config.attention_bias, False),
-            "mlp_bias": (config.mlp_bias, False),
-            "rope_type": (config.rope_parameters["rope_type"], "default"),
-        }
-        return [f"{name}={value}" for name, (value, supported) in options.items() if value != supported]
-
-    def embed(self, token_ids: Indices) -> Tensor:
-        return self._embedding(token_ids)  # [rows, hidden]
-
-    def logits(self, x: Tensor) -> Tensor:
-        return self._head(self._norm(x))  # [rows, vocabulary]
+    qkv_bias: bool = False
+    out_bias: bool = False
+    head_norms: bool = False
+    windows: Sequence[int | None] = ()  # for each layer
 
 
-class Block:
-    def __init__(self, index: int, config: Any, backend: Backend, rope: Layer) -> None:
-        def weight(name: str, *shape: int) -> Weight:
-            return Weight(f"{prefix}.{name}.weight", shape, delicate=index == config.num_hidden_layers - 1)
+def options(config: Any) -> Options:
+    mlp_bias = getattr(config, "mlp_bias", False)
+    return {"hidden_act": (config.hidden_act, ["silu"]), "mlp_bias": (mlp_bias, [False]), **rope_options(config)}
 
-        prefix = f"model.layers.{index}"
-        hidden, inner = config.hidden_size, config.intermediate_size
-        queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
 
-        self.state = StateSpec.attention(prefix, config.num_key_value_heads, config.head_dim)
-        self._attention_norm = backend.rms_norm(weight("input_layernorm", hidden), config.rms_norm_eps)
-        self._qkv = backend.linear(
-            weight("self_attn.q_proj", queries, hidden),
-            weight("self_attn.k_proj", keys, hidden),
-            weight("self_attn.v_proj", keys, hidden),
+def build(config: Any, root: Scope, max_positions: int) -> Model:
+    return descendant(config, root, max_positions, Variant(config.attention_bias, config.attention_bias))
+
+
+def descendant(config: Any, root: Scope, max_positions: int, variant: Variant) -> Model:
+    model, hidden, eps = root.holding("embed_tokens"), config.hidden_size, config.rms_norm_eps
+    head_dim = getattr(config, "head_dim", None) or hidden // config.num_attention_heads
+    rotated_heads = config.num_attention_heads + config.num_key_value_heads
+    rope = root.backend.rope(rotary_table(config, head_dim, max_positions), rotated_heads, head_dim)
+    layers = model.stack("layers", config.num_hidden_layers)
+    blocks = [
+        Block(
+            layer.rms_norm("input_layernorm", hidden, eps),
+            _attention(config, layer / "self_attn", head_dim, rope, variant, window),
+            layer.rms_norm("post_attention_layernorm", hidden, eps),
+            gated_mlp(config, layer / "mlp"),
         )
-        self._rope = rope
-        self._attend = backend.attention(self.state, config.num_attention_heads)
-        self._out = backend.linear(weight("self_attn.o_proj", hidden, queries))
-        self._mlp_norm = backend.rms_norm(weight("post_attention_layernorm", hidden), config.rms_norm_eps)
-        self._swiglu = backend.swiglu(weight("mlp.gate_proj", inner, hidden), weight("mlp.up_proj", inner, hidden))
-        self._down = backend.linear(weight("mlp.down_proj", hidden, inner))
+        for layer, window in zip(layers, variant.windows or [None] * len(layers), strict=True)
+    ]
+    return decoder(config, model, blocks, model.rms_norm("norm", hidden, eps), tied=config.tie_word_embeddings)
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        qkv = self._rope(self._qkv(self._attention_norm(x)), batch)  # [rows, (heads + 2 * kv_heads) * head_dim]
-        x = self._out(self._attend(qkv, batch), residual=x)  # [rows, hidden]
-        return self._down(self._swiglu(self._mlp_norm(x)), residual=x)
+
+def _attention(
+    config: Any, scope: Scope, head_dim: int, rope: Layer, variant: Variant, window: int | None
+) -> Attention:
+    heads, kv_heads, hidden = config.num_attention_heads, config.num_key_value_heads, config.hidden_size
+    queries, keys = heads * head_dim, kv_heads * head_dim
+    state = StateSpec.attention(scope.prefix, kv_heads, head_dim)
+    normed = {"q_norm": range(heads), "k_norm": range(heads, heads + kv_heads)} if variant.head_norms else {}
+    return Attention(
+        [state],
+        scope.linear(hidden, q_proj=queries, k_proj=keys, v_proj=keys, biased=variant.qkv_bias),
+        scope.backend.attention(state, heads, window),
+        scope.linear(queries, o_proj=hidden, biased=variant.out_bias),
+        [scope.backend.head_norm(scope.weight(name, head_dim), config.rms_norm_eps, of) for name, of in normed.items()],
+        rope,
+    )

@@ -19,7 +19,7 @@ class Speculator:
 
     def extend(self, plan: list[Span], speed: Speed) -> list[Span]:
         """Guesses get only time and pages that nothing else wants. A slot's state could not forget a wrong one."""
-        if not all(map(_is_stream, plan)) or self._scheduler.crowded or self._scheduler.space.slotted:
+        if not all(span.is_stream for span in plan) or self._scheduler.crowded or self._scheduler.space.slotted:
             return plan
         drafts = defaultdict[int, list[int]](list)
         tokens, step_s = float(len(plan)), speed.seconds(work_of(plan))
@@ -43,11 +43,6 @@ class Speculator:
     def _make_room(self, span: Span, tokens: int) -> bool:
         fits = self._scheduler.space.pages_for(tokens) <= len(span.table.pages)
         return fits or (self._scheduler.spare_pages > 0 and span.table.grow(tokens))
-
-
-def _is_stream(span: Span) -> bool:
-    """A chunk of a prompt may be one token long too."""
-    return span.start + 1 == span.stop == len(span.sequence.token_ids)
 
 
 def _room_for_guesses(span: Span) -> int:

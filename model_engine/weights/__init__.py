@@ -2,9 +2,10 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Collection
 from typing import Any
 
+import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
@@ -15,23 +16,11 @@ from common.settings import Dtype, Quantization
 from model_engine.weights.quantization import Groups, quantize
 from model_engine.weights.safetensors_source import SafetensorsSource
 from model_engine.weights.source import Precision, Source
+from model_engine.weights.weight import Weight
 
 __all__ = ["Precision", "Weight", "Weights"]
 
-_OFTEN_REDUNDANT = ("lm_head.weight", "inv_freq")
-
-
-@dataclass(frozen=True, slots=True)
-class Weight:
-    """A tensor that a model expects to find in its checkpoint."""
-
-    name: str
-    shape: tuple[int, ...]
-    delicate: bool = False  # rounding it costs much, so it keeps eight bits where others get four
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+_OFTEN_REDUNDANT = ("lm_head.weight", "inv_freq", ".attn.bias", ".attn.masked_bias")
 
 
 class Weights:
@@ -47,20 +36,25 @@ class Weights:
         self.digest = xxhash.xxh3_128_hexdigest("".join(digests).encode())
 
     @property
+    def names(self) -> Collection[str]:
+        return self._source.tensors
+
+    @property
     def unused(self) -> list[str]:
-        """The tensors that nothing has asked for, apart from copies that checkpoints often carry."""
-        names = self._source.tensors
-        return [name for name in names if name not in self._wanted and not name.endswith(_OFTEN_REDUNDANT)]
+        """The tensors that nothing has asked for, apart from copies and constants that checkpoints often carry."""
+        return [name for name in self.names if name not in self._wanted and not name.endswith(_OFTEN_REDUNDANT)]
 
     def check(self, weight: Weight) -> None:
         self._wanted.add(weight.name)
         stored = self._source.tensors.get(weight.name)
         if stored is None:
             raise SetupError(f"The checkpoint has no tensor {weight.name}.")
-        if stored.shape != weight.shape:
-            raise SetupError(f"{weight.name} has the shape {stored.shape}, but the config implies {weight.shape}.")
+        if stored.shape != (implied := weight.stored_shape):
+            raise SetupError(f"{weight.name} has the shape {stored.shape}, but the config implies {implied}.")
         if stored.precision is None:
             raise SetupError(f"{weight.name} is stored as {stored.format}; Baton reads BF16, F16 and F32.")
+        if weight.bias is not None:
+            self.check(weight.bias)
 
     def precision_of(self, *matrices: Weight) -> Precision:
         """The one precision in which to multiply by all of these."""
@@ -76,11 +70,21 @@ class Weights:
         import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16, and is too slow to import at every start)
 
         values = self._source.read(weight.name)
-        return values if self._asked is None or self._asked.is_integer else values.astype(self._asked.value, copy=False)
+        if self._asked is not None and not self._asked.is_integer:
+            values = values.astype(self._asked.value, copy=False)
+        for view in weight.views:
+            values = view(values)
+        return values
+
+    def read_biases(self, stacked: tuple[Weight, ...]) -> NDArray[np.float32]:
+        """Side by side, with zeros for the weights that have none."""
+        biases = [self.read(each.bias) if each.bias else np.zeros(each.shape[0]) for each in stacked]
+        return np.concatenate([bias.astype(np.float32) for bias in biases])
 
     def read_groups(self, weight: Weight, precision: Precision) -> Groups:
         stored = self._source.tensors[weight.name].precision
         if stored and stored.bits <= precision.bits:
+            assert not weight.views
             return self._source.read_groups(weight.name)
         return quantize(self.read(weight), precision.bits)
 

@@ -9,8 +9,10 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import from_json
 
 from pd_master.errors import RequestError, invalid
+from pd_master.service import Service
 
 MAX_BODY_BYTES = 16 << 20
+_MAX_MEDIA_BODY_BYTES = 64 << 20
 _SILENCE_TIMEOUT_S = 60.0
 
 
@@ -32,6 +34,10 @@ class Schema(BaseModel):
 
 
 Body = TypeVar("Body", bound=Schema)
+
+
+def body_limit_bytes(service: Service) -> int:
+    return _MAX_MEDIA_BODY_BYTES if service.media.processor else MAX_BODY_BYTES
 
 
 async def read_body(request: Request, limit_bytes: int = MAX_BODY_BYTES) -> bytes:

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from common.race import race
 from pd_master.admission import open_logs
-from pd_master.api.bodies import parse_body, read_body
+from pd_master.api.bodies import body_limit_bytes, parse_body, read_body
 from pd_master.api.dialects.base import Reply, StreamedReply
 from pd_master.api.encoding import Json, encode, encode_gently, error_response
 from pd_master.api.request_ids import MAX_ID_CHARACTERS
@@ -44,7 +44,7 @@ class Exchange(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._service.monitor.begin(self._trace)
         try:
-            data = await read_body(self._request)
+            data = await read_body(self._request, body_limit_bytes(self._service))
             with self._service.door.visit():
                 self._service.cluster.require_room()  # before any work is spent on it
                 await race(self._answer(data, scope, receive, send), _disconnect(receive))
@@ -60,7 +60,14 @@ class Exchange(Response):
             self._service.monitor.end(self._trace, monotonic())
 
     async def _answer(self, data: bytes, scope: Scope, receive: Receive, send: Send) -> None:
-        reply, question = await asyncio.to_thread(self._understand, data)
+        service = self._service
+        body = await asyncio.to_thread(parse_body, data, self._dialect.request_type, service.tokenizer.max_model_len)
+        service.require_model(body.model)
+        async with service.media.loaded(body.attachments()):
+            reply = self._dialect(body, service, self._trace)
+            await self._reply(reply, await asyncio.to_thread(body.question, service), scope, receive, send)
+
+    async def _reply(self, reply: Reply[Any], question: Question, scope: Scope, receive: Receive, send: Send) -> None:
         if (grammar := question.sampling.grammar) is not None:
             question = question.with_grammar(await self._service.grammars.checked(grammar, question.names.grammar))
         tokenizer, context_tokens = self._service.tokenizer, self._service.context_tokens
@@ -75,12 +82,6 @@ class Exchange(Response):
                 else:
                     content = encode(reply.whole(whole))
                 await Response(content, media_type="application/json")(scope, receive, send)
-
-    def _understand(self, data: bytes) -> tuple[Reply[Any], Question]:
-        service = self._service
-        body = parse_body(data, self._dialect.request_type, service.tokenizer.max_model_len)
-        service.require_model(body.model)
-        return self._dialect(body, service, self._trace), body.question(service)
 
     async def _stream(self, reply: StreamedReply[Any], bursts: Bursts, send: Send) -> None:
         """An error after the headers becomes the last event."""

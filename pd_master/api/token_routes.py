@@ -7,17 +7,22 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 from starlette.requests import ClientDisconnect
 
-from pd_master.api.bodies import Schema, parse_body, read_body
-from pd_master.api.dialects.messages import ChatOptions, Messages
+from pd_master.api.bodies import Schema, body_limit_bytes, parse_body, read_body
+from pd_master.api.dialects.messages import ChatOptions, Messages, attachments_in
+from pd_master.api.dialects.multimodal import WithFiles
 from pd_master.api.dialects.unsupported import unsupported
 from pd_master.api.encoding import Json, encode_gently
 from pd_master.api.openapi import takes
 from pd_master.errors import invalid
+from pd_master.media.attachment import Attachment
 from pd_master.service import Service
 
 
 class TokenRequest(Schema):
     model: str | None = None
+
+    def attachments(self) -> list[tuple[str, Attachment]]:
+        return []
 
     @abstractmethod
     def answer(self, service: Service) -> Json: ...
@@ -28,6 +33,9 @@ class TokenizeRequest(TokenRequest, ChatOptions):
     messages: Messages | None = None
     return_token_strs: bool = False
 
+    def attachments(self) -> list[tuple[str, Attachment]]:
+        return attachments_in(self.messages or [])
+
     def answer(self, service: Service) -> Json:
         """A whole chat request may be sent, so only what would change its prompt is refused."""
         for name in ("chat_template", "documents", "functions"):
@@ -35,8 +43,8 @@ class TokenizeRequest(TokenRequest, ChatOptions):
                 raise unsupported(name)
         tokenizer = service.tokenizer
         if self.messages is not None and self.prompt is None:
-            conversation = self.conversation(self.messages)
-            token_ids = conversation.encode(conversation.render(service.template), tokenizer)
+            conversation = self.conversation(self.messages, service)
+            token_ids = conversation.encode(conversation.render(service.template), tokenizer).token_ids
         elif self.prompt is not None and self.messages is None:
             if self.tools:
                 raise invalid("tools", "they need messages")
@@ -63,22 +71,32 @@ class CountParameters(Schema):
     add_special_tokens: bool = True
 
 
-class CountRequest(TokenRequest):
-    text: str
+class CountRequest(WithFiles, TokenizeRequest):
+    """LightLLM's, which also takes a conversation."""
+
+    text: str | None = None
     parameters: CountParameters = CountParameters()
 
+    def attachments(self) -> list[tuple[str, Attachment]]:
+        return attachments_in(self.messages or []) if self.text is None else super().attachments()
+
     def answer(self, service: Service) -> Json:
-        token_ids = service.tokenizer.encode(self.text, "text", add_special_tokens=self.parameters.add_special_tokens)
-        return {"ntokens": len(token_ids)}
+        if self.text is None and self.messages is None:
+            raise invalid("text", "Field required")
+        if self.text is None:
+            return {"ntokens": super().answer(service)["count"]}
+        prompt = self.prompt_of(self.text, "text", service, add_special_tokens=self.parameters.add_special_tokens)
+        return {"ntokens": len(prompt.token_ids)}
 
 
 def token_routes(service: Service) -> APIRouter:
     routes = APIRouter()
 
-    def answer(data: bytes, schema: type[TokenRequest]) -> str:
-        body = parse_body(data, schema, service.tokenizer.max_model_len)
+    async def answer(data: bytes, schema: type[TokenRequest]) -> str:
+        body = await asyncio.to_thread(parse_body, data, schema, service.tokenizer.max_model_len)
         service.require_model(body.model)
-        return encode_gently(body.answer(service), depth=1)
+        async with service.media.loaded(body.attachments()):
+            return await asyncio.to_thread(lambda: encode_gently(body.answer(service), depth=1))
 
     def add(method: str, path: str, schema: type[TokenRequest], summary: str) -> None:
         documented = method == "POST"  # OpenAPI has no place for the body of a GET
@@ -88,10 +106,10 @@ def token_routes(service: Service) -> APIRouter:
         )
         async def tokens(request: Request) -> Response:
             try:
-                data = await read_body(request)
+                data = await read_body(request, body_limit_bytes(service))
             except ClientDisconnect:
                 return Response(status_code=400)
-            return Response(await asyncio.to_thread(answer, data, schema), media_type="application/json")
+            return Response(await answer(data, schema), media_type="application/json")
 
     add("POST", "/tokenize", TokenizeRequest, "A text or a conversation as token ids")
     add("POST", "/detokenize", DetokenizeRequest, "Token ids as text")

@@ -5,6 +5,8 @@ from typing import Any
 
 from pd_master.chat.template import ChatTemplate, Turn
 from pd_master.chat.tools import HERMES, CallFormat, Toolbox
+from pd_master.media.placing import Placer
+from pd_master.prompt import Prompt
 from pd_master.text.tokenizer import Tokenizer
 
 
@@ -17,6 +19,7 @@ class Conversation:
     continue_final_message: bool = False
     add_special_tokens: bool = False  # the template has placed them
     field_name: str = "messages"
+    placer: Placer | None = None  # of the files that the turns have marks for
 
     def call_format(self, template: ChatTemplate) -> CallFormat:
         return (template.shows_tools and template.call_format) or HERMES
@@ -26,6 +29,8 @@ class Conversation:
         turns = self.turns if template.call_format == self.call_format(template) else _calls_as_text(self.turns)
         if self.toolbox.tools and not template.shows_tools:
             turns = _with_instructions(turns, self.toolbox.describe(), "system" if template.shows_system else "user")
+        if self.placer is not None:
+            turns = [{**turn, "content": self.placer.parts_of(turn["content"])} for turn in turns]
         return template.render(
             turns,
             self.field_name,
@@ -35,8 +40,10 @@ class Conversation:
             **self.variables,
         )
 
-    def encode(self, rendered: str, tokenizer: Tokenizer) -> tuple[int, ...]:
-        return tokenizer.encode(rendered, self.field_name, add_special_tokens=self.add_special_tokens)
+    def encode(self, rendered: str, tokenizer: Tokenizer) -> Prompt:
+        if self.placer is not None:
+            return self.placer.prompt(rendered, self.field_name, add_special_tokens=self.add_special_tokens)
+        return Prompt(tokenizer.encode(rendered, self.field_name, add_special_tokens=self.add_special_tokens))
 
 
 def _calls_as_text(turns: list[Turn]) -> list[Turn]:

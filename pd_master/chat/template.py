@@ -32,6 +32,9 @@ class ChatTemplate:
             pretrained.chat_template = _read_template(override)
         self._reserved = {*inspect.signature(pretrained.apply_chat_template).parameters, "messages", "self"}
 
+        self._needs_parts = False  # some that take pictures would drop a plain string
+        asked = {"role": "user", "content": _PROBE}
+        self._needs_parts = _PROBE not in self._try([asked]) and _PROBE in self._try([_in_parts(asked)])
         self.invites_reasoning = reasoning.OPENER in str(pretrained.chat_template)
         self.shows_system = _PROBE in self._try([{"role": "system", "content": _PROBE}, _USER])
         calling = self._try(_CALLING)
@@ -49,6 +52,8 @@ class ChatTemplate:
     def render(self, turns: list[Turn], field: str, /, **arguments: Any) -> str:
         if not self._pretrained.chat_template:
             raise invalid(field, "this model has no chat template; use /v1/completions, or start with --chat-template")
+        if self._needs_parts:
+            turns = list(map(_in_parts, turns))
         try:
             return str(self._pretrained.apply_chat_template(turns, tokenize=False, **arguments))
         except Exception as error:  # a template is a program, and may fail in any way
@@ -61,6 +66,11 @@ class ChatTemplate:
             if isinstance(error.__cause__, TemplateSyntaxError):
                 raise SetupError(f"The chat template is broken: {first_line(error.__cause__)}.") from error
             return ""
+
+
+def _in_parts(turn: Turn) -> Turn:
+    content = turn["content"]
+    return {**turn, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else turn
 
 
 def _format_in(text: str) -> CallFormat | None:

@@ -28,7 +28,7 @@ class Quote(NamedTuple):
 
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint, pretrained: Any) -> None:
-        self.vocab_size: int = checkpoint.config.vocab_size
+        self.vocab_size = checkpoint.vocab_size
         self.max_model_len = checkpoint.max_model_len
         self.eos_ids = checkpoint.eos_ids(pretrained)
         self.vocabulary = grammar_vocabulary(checkpoint, pretrained)

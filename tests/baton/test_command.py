@@ -47,6 +47,12 @@ def test_serve_runs_three_processes_and_prints_a_curl_line_that_works(pair):
     assert json.loads(subprocess.check_output(curl, shell=True))["choices"][0]["message"]["role"] == "assistant"
 
 
+def test_serve_divides_the_memory_among_its_nodes(pair):
+    for node in pair.nodes():
+        flags = set(psutil.Process(node["pid"]).cmdline())
+        assert {"--kv-memory-fraction=0.25", "--gpu-memory-utilization=0.45"} <= flags
+
+
 def test_no_process_of_a_cpu_cluster_loads_torch(pair):
     launcher = psutil.Process(pair.processes[0].pid)
     for process in (launcher, *launcher.children()):
@@ -175,8 +181,8 @@ def test_an_unknown_model(hub, tmp_path):
     ("changes", "complaint"),
     [
         ({"model_type": "mamba"}, "unsupported architecture 'mamba'"),
-        ({"attention_bias": True}, "attention_bias=True"),
-        ({"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}, "rope_type=linear"),
+        ({"mlp_bias": True}, "mlp_bias=True"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "rope_type=dynamic"),
         ({"intermediate_size": 101}, "the config implies (101, 72)"),
         ({"num_hidden_layers": 4}, "no tensor model.layers.3"),
     ],

@@ -36,4 +36,5 @@ def test_every_library_that_the_source_imports_is_a_dependency():
     providers = packages_distributions()
     declared = {re.match(r"[\w-]+", each)[0] for each in PROJECT["project"]["dependencies"]}
     declared |= {"starlette", "pydantic-core"}  # which FastAPI and pydantic pin
+    declared |= {"av", "triton"}  # an extra, and a part of every torch that has CUDA
     assert {providers[name][0].lower().replace("_", "-") for name in outside} <= declared

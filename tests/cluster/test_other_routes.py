@@ -107,7 +107,11 @@ def test_readiness_needs_nodes_and_tokenizing_does_not(pair, deployment):
         ("/generate", {"inputs": "a", "parameters": {"input_penalty": True}}, "input_penalty"),
         ("/generate", {"inputs": "a", "max_new_tokens": 5}, "max_new_tokens"),
         ("/generate", {"inputs": "a", "parameters": {"stop_sequences": [[-1, 5]]}}, "parameters.stop_sequences"),
-        ("/generate", {"inputs": "a", "multimodal_params": {"images": [{}]}}, "multimodal_params"),
+        (
+            "/generate",
+            {"inputs": "a", "multimodal_params": {"images": [{"type": "base64", "data": ""}]}},
+            "multimodal_params",
+        ),
         ("/generate_stream", {"inputs": "a", "parameters": {"n": 2}}, "parameters.n"),
         ("/llm_generate", {"prompt": "a", "max_new_tokens": 0}, "max_new_tokens"),
         ("/llm_generate", {"prompt": "a", "n": 2}, "n"),

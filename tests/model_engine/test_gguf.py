@@ -39,6 +39,15 @@ def test_types_may_be_mixed_even_within_one_product(kernels, tmp_path, file, cac
     assert_follows(model, Probe(file, cache_dir, kernels=kernels))
 
 
+def test_the_rope_scaling_of_llama_3_is_a_tensor_of_divisors(model, tmp_path, file, cache_dir):
+    rope = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 64}
+    scaled = load_random_model(tmp_path / "3", rope_parameters=rope | {"low_freq_factor": 1.0, "high_freq_factor": 4.0})
+    divisors = (model.model.rotary_emb.inv_freq / scaled.model.rotary_emb.inv_freq).numpy()
+    assert (divisors.min(), divisors.max()) == (1, 8)
+    save_gguf(scaled, file, amend=lambda writer: writer.add_tensor("rope_freqs.weight", divisors))
+    assert_follows(scaled, Probe(file, cache_dir))
+
+
 def test_a_file_of_floats_can_be_quantized(model, file, tmp_path, cache_dir):
     save_gguf(model, file, lambda name: Type.F32)
     (_, logits), (_, expected) = (

@@ -3,8 +3,9 @@ import pytest
 
 from common.errors import SetupError
 from common.settings import Kernels, NodeSettings
+from model_engine.backends.interface import Memory
 from model_engine.cache.state import StateSpec
-from model_engine.sizing import pool_pages
+from model_engine.sizing import pool_size
 from tests.support.engines import Probe
 from tests.support.models import KV_BYTES_PER_TOKEN, random_prompt
 
@@ -35,7 +36,7 @@ def test_the_portable_form_is_the_same_for_every_back_end_and_page_size(tiny_mod
 )
 def test_the_pool_takes_a_share_of_what_the_weights_leave_but_no_more_than_could_be_used(settings, pages):
     settings = NodeSettings(page_size=10, **settings)
-    assert pool_pages(settings, STATE, 500, weight_bytes=2_000_000, free_bytes=10_000_000) == pages
+    assert pool_size(settings, STATE, 500, 2_000_000, Memory(10_000_000)).pages == pages
 
 
 @pytest.mark.parametrize(
@@ -43,4 +44,26 @@ def test_the_pool_takes_a_share_of_what_the_weights_leave_but_no_more_than_could
 )
 def test_too_little_memory_is_refused_with_the_numbers(kv_tokens, weight_bytes, advice):
     with pytest.raises(SetupError, match=rf"10\.0 MB is free.*{advice}"):
-        pool_pages(NodeSettings(kv_tokens=kv_tokens), STATE, 500, weight_bytes, free_bytes=10_000_000)
+        pool_size(NodeSettings(kv_tokens=kv_tokens), STATE, 500, weight_bytes, Memory(10_000_000))
+
+
+GB = 1 << 30
+QWEN3_5 = [StateSpec.attention("six layers", 12, 256), StateSpec("eighteen layers", "slot", (5_050_368,), "float32")]
+
+
+@pytest.mark.parametrize("utilization", [None, 0.45], ids=["by hand", "by serve"])
+def test_two_nodes_share_a_card_of_8_gb(utilization):
+    settings, free_bytes, weight_bytes = NodeSettings(gpu_memory_utilization=utilization), 7.6 * GB, 1_510_000_000
+    for _ in range(2):
+        free_bytes -= GB // 2  # the driver's
+        pages, slots = pool_size(settings, QWEN3_5, 262_144, weight_bytes, Memory(int(free_bytes), 8 * GB))
+        assert (32 * pages > 50_000, slots > 30) == (True, True)
+        free_bytes -= weight_bytes + 32 * pages * QWEN3_5[0].size_bytes + slots * QWEN3_5[1].size_bytes + GB // 2
+    assert free_bytes > 0
+
+
+def test_a_node_that_is_started_alone_takes_the_whole_card_if_half_is_too_little():
+    card = Memory(23 * GB, 24 * GB)
+    assert pool_size(NodeSettings(), QWEN3_5, 8192, 15 * GB, card).pages * 32 > 300_000
+    with pytest.raises(SetupError, match="raise --gpu-memory-utilization"):
+        pool_size(NodeSettings(gpu_memory_utilization=0.45), QWEN3_5, 8192, 15 * GB, card)

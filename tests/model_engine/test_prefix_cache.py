@@ -30,13 +30,32 @@ def test_prompts_that_arrive_together_compute_and_hold_their_prefix_once():
     assert model.scheduler.preemptions == 0
 
 
-@pytest.mark.parametrize(
-    ("options", "salt"), [({}, "other"), ({"caching": False}, ""), ({"slotted": True}, "")], ids=str
-)
-def test_nothing_is_reused_across_salts_or_without_a_cache_or_a_slots_state(options, salt):
+@pytest.mark.parametrize(("options", "salt"), [({}, "other"), ({"caching": False}, "")], ids=str)
+def test_nothing_is_reused_across_salts_or_without_a_cache(options, salt):
     model = node(**options)
     model.run(sequence(0, 20, 1))
     assert model.run(sequence(0, 20, 1, cache_salt=salt)) == 20
+
+
+def test_with_a_slot_a_hit_ends_at_a_snapshot_and_a_fork_leaves_one():
+    model = node(slotted=True)
+    model.run(sequence(0, 43, 1, begins=SYSTEM))  # which leaves them after 24, 36 and 40 tokens
+    computed = [model.run(sequence(number, 43, 1, begins=SYSTEM[:kept])) for number, kept in enumerate((40, 13, 13), 1)]
+    assert computed == [3, 43, 43 - 12]
+
+
+def test_an_answer_leaves_one_snapshot_at_its_last_full_page():
+    model = node(slotted=True)
+    model.run(first := sequence(0, 3, 40))
+    assert model.scheduler.space.slots.cached == 1
+    assert model.run(sequence(0, 50, 1, begins=first.token_ids)) == 50 - 40
+
+
+def test_the_only_slot_may_be_the_snapshot_itself():
+    model = ToyModel(Scheduler(CacheSpace(50, 4, 2, slotted=True), chunk_tokens=10))
+    model.run(sequence(0, 7, 1))
+    assert model.scheduler.space.allocate(1)
+    assert model.run(sequence(0, 7, 1)) == 3
 
 
 def test_a_prompt_that_needs_scores_is_computed_from_the_row_before_the_first():
@@ -51,7 +70,7 @@ def test_the_longest_unused_goes_first_and_from_its_end():
     for number in (0, 1, 0):
         model.run(sequence(number, 17, 1))
     model.run(sequence(2, 24, 1))  # four pages are free, so it takes two that are cached
-    found = [len(model.scheduler.reuse.find(sequence(number, 17, 1))) for number in (0, 1)]
+    found = [len(model.scheduler.reuse.find(sequence(number, 17, 1)).pages) for number in (0, 1)]
     assert found == [4, 2]
 
 

@@ -36,7 +36,10 @@ class Link:
 
     def check_index(self):
         if self._attached and not self._up.broken:
-            assert self._member.cached == set(self.machine.space.pages.index), "the master's index is wrong at rest"
+            space = self.machine.space
+            assert self._member.cached == {*space.pages.index, *space.slots.index}, (
+                "the master's index is wrong at rest"
+            )
 
     def _register(self, load):
         self._member = Member(self.machine.info, load, self._clock.now)

@@ -37,9 +37,8 @@ class Machine:
         self.node = Node(Role(role, self.workplace, DUTIES), None)
         self.post = self.node.inbox.post
         address = Address("sim", number)
-        self._info = NodeInfo(
-            f"{role}-{number}", role, "", 0, FINGERPRINT, "", page_size, max_tokens, slots, (), address, chunk_tokens
-        )
+        sizes = page_size, max_tokens, slots, (), address, chunk_tokens
+        self._info = NodeInfo(f"{role}-{number}", role, "", 0, FINGERPRINT, "", *sizes, slotted=world.recurrent)
         self.alive, self.frozen_until = True, 0.0
         self._step_s = chance.uniform(0.005, 0.04)
         self._awake = False

@@ -200,7 +200,7 @@ class Deployment:
     # Asking it.
 
     def post(self, prompt, **options):
-        return self.http.post("/v1/completions", json=_body(prompt, options))
+        return self.http.post(_route(prompt), json=_body(prompt, options))
 
     def complete(self, prompt, stream=False, **options):
         if stream:
@@ -212,7 +212,7 @@ class Deployment:
 
     def chunks(self, prompt, **options):
         body = _body(prompt, {"stream": True, "stream_options": {"include_usage": True}, **options})
-        with self.http.stream("POST", "/v1/completions", json=body) as reply:
+        with self.http.stream("POST", _route(prompt), json=body) as reply:
             assert reply.status_code == 200, reply.read()
             for line in reply.iter_lines():
                 if line.startswith("data: {"):
@@ -247,14 +247,27 @@ class Deployment:
             connection = self._tls.wrap_socket(connection, server_hostname="127.0.0.1")
         headers = {"Host": "x", "Content-Length": len(body), **self._headers}
         head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-        connection.sendall(f"POST /v1/completions HTTP/1.1\r\n{head}\r\n".encode() + body)
+        connection.sendall(f"POST {_route(prompt)} HTTP/1.1\r\n{head}\r\n".encode() + body)
         return connection
+
+
+def _is_chat(prompt):
+    return isinstance(prompt, list) and any(isinstance(item, dict) and "role" in item for item in prompt)
+
+
+def _route(prompt):
+    return "/v1/chat/completions" if _is_chat(prompt) else "/v1/completions"
 
 
 def _body(prompt, options):
     """With a fresh salt, so that the whole prompt is computed and handed off, whatever was asked before."""
     defaults = {"seed": 7, "max_tokens": 24, "ignore_eos": True, "return_token_ids": True}
-    return {"prompt": prompt, **defaults, "cache_salt": secrets.token_hex(8), **options}
+    return {
+        "messages" if _is_chat(prompt) else "prompt": prompt,
+        **defaults,
+        "cache_salt": secrets.token_hex(8),
+        **options,
+    }
 
 
 class Metrics:

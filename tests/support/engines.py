@@ -19,14 +19,14 @@ class Probe:
     """An engine that keeps the logits that it samples from."""
 
     def __init__(self, model, cache_dir, **settings):
-        settings = NodeSettings(**{"kv_tokens": 4096, "threads": 1, **settings})
+        settings = NodeSettings(**{"kv_tokens": 4096, "threads": 1, "device": "cpu", **settings})
         self.engine = load_engine(Checkpoint(ModelSettings(str(model), cache_dir=cache_dir)), settings)
         self.backend = self.engine.runner._backend
         self._logits = {}
         sample = self.backend.sample
 
         def record(logits, draws):
-            for row, draw in zip(np.asarray(logits), draws, strict=True):
+            for row, draw in zip(self.backend.to_numpy(logits), draws, strict=True):
                 self._logits.setdefault(draw.sampling.seed, []).append(row.copy())
             return sample(logits, draws)
 

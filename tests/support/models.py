@@ -31,13 +31,13 @@ def save_random_model(folder, seed=0, dtype=torch.bfloat16, **options):
     for name, parameter in model.named_parameters():
         if "norm" in name:
             parameter.data.uniform_(0.5, 1.5)
-    return _save(model.to(dtype), folder)
+    return save(model.to(dtype), folder)
 
 
 def save_scripted_model(folder):
     said = [ord("!"), *SCRIPT.encode(), EOS]
     assert len(set(said)) == len(said)
-    return _save(_bigram_model(VOCAB_SIZE, dict(pairwise(said)) | {ord("?"): EOS}), folder)
+    return save(_bigram_model(VOCAB_SIZE, dict(pairwise(said)) | {ord("?"): EOS}), folder)
 
 
 def save_reciting_model(folder, recitals, special_pieces):
@@ -51,7 +51,7 @@ def save_reciting_model(folder, recitals, special_pieces):
         following |= pairwise([ord(cue), *map(ids.get, recital), EOS])
     tokenizer = byte_tokenizer(ids)
     tokenizer.add_special_tokens(special_pieces)
-    return _save(_bigram_model(VOCAB_SIZE + len(pieces), following), folder, tokenizer)
+    return save(_bigram_model(VOCAB_SIZE + len(pieces), following), folder, tokenizer)
 
 
 def _bigram_model(vocab_size, following):
@@ -83,9 +83,9 @@ def _config(**options):
     return LlamaConfig(**{**ids, "max_position_embeddings": CONTEXT, **options})
 
 
-def _save(model, folder, backend=None):
-    model.save_pretrained(folder)
+def save(model, folder, backend=None, template=CHAT_TEMPLATE, **options):
+    model.save_pretrained(folder, **options)
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend or byte_tokenizer(), bos_token="<s>", eos_token="</s>")
-    tokenizer.chat_template = CHAT_TEMPLATE
+    tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
     return folder

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from common import disk_cache
 from model_engine.backends.cpu.code_cache import code_digest
-from model_engine.backends.cpu.packing import Panels, Scales
+from model_engine.backends.cpu.packing import Biases, Panels, Scales
 from model_engine.backends.cpu.target import PANEL
 from model_engine.weights import Weights
 
@@ -39,10 +39,10 @@ class PackedFile:
     def __init__(self, source: Weights, cache_folder: Path) -> None:
         self._source = source
         self._path = cache_folder / "weights" / f"{source.digest}-{source.precision}-panel{PANEL}"
-        self._entries: dict[Scales | Panels, Packed] = {}
+        self._entries: dict[Scales | Biases | Panels, Packed] = {}
         self.size_bytes = 0
 
-    def declare(self, recipe: Scales | Panels) -> Packed:
+    def declare(self, recipe: Scales | Biases | Panels) -> Packed:
         if recipe not in self._entries:
             self._entries[recipe] = Packed(self.size_bytes)
             self.size_bytes += recipe.layout.itemsize

@@ -21,7 +21,7 @@ _NIBBLE_SHIFTS = np.arange(0, 16, 4, dtype=np.int16)[:, None]
 
 @dataclass(frozen=True)
 class Scales:
-    """A vector, widened to float32."""
+    """A small tensor, widened to float32."""
 
     weight: Weight
 
@@ -31,6 +31,18 @@ class Scales:
 
     def pack(self, source: Weights) -> NDArray[Any]:
         return source.read(self.weight).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Biases:
+    stacked: tuple[Weight, ...]
+
+    @property
+    def layout(self) -> np.dtype[Any]:
+        return np.dtype((np.float32, (sum(weight.shape[0] for weight in self.stacked),)))
+
+    def pack(self, source: Weights) -> NDArray[Any]:
+        return source.read_biases(self.stacked)
 
 
 @dataclass(frozen=True)

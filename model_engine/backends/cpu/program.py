@@ -75,8 +75,8 @@ class Program:
         if len(self._workspace) < rows * trace.floats_per_row:
             self._workspace = aligned_zeros(rows * trace.floats_per_row, np.float32)
         self._rows_of(self._input, rows)[:] = x
-        tables = batch.spans * batch.block_tables.shape[1]
-        step = Step(rows, self._workspace, batch.positions, batch.cells, tables, batch.block_tables)
+        tables, slots = batch.spans * batch.block_tables.shape[1], batch.slots[batch.spans]
+        step = Step(rows, self._workspace, batch.positions, batch.cells, tables, batch.block_tables, slots)
         self._team.run(self._table, step, on_progress)
         return self._rows_of(self._output, rows)
 

@@ -1,5 +1,6 @@
 """The pool's memory, in the layouts that the CPU kernels read. The system commits it as it is first used."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -31,16 +32,24 @@ class KvStore:
         self.keys[pages, :, :, offsets] = bits[:, 0]
         self.values[pages, :, offsets] = bits[:, 1]
 
+    def copy(self, sources: Indices, targets: Indices) -> None:
+        self.write(targets, self.read(sources))
+
 
 class SlotStore:
     def __init__(self, spec: StateSpec, slots: int) -> None:
-        self.array = np.zeros((slots, *spec.shape), spec.dtype)
+        assert spec.dtype == "float32"
+        self.array = aligned_zeros(slots * math.prod(spec.shape), np.float32).reshape(slots, *spec.shape)
 
     def read(self, cells: Indices) -> NDArray[Any]:
         return self.array[cells]
 
     def write(self, cells: Indices, values: NDArray[Any]) -> None:
         self.array[cells] = values
+
+    def copy(self, sources: Indices, targets: Indices) -> None:
+        for source, target in zip(sources, targets, strict=True):
+            self.array[target] = self.array[source]
 
 
 def aligned_zeros(size: int, dtype: type[np.generic]) -> NDArray[Any]:

@@ -7,6 +7,7 @@ from typing import ClassVar, Generic, TypeVar
 from pd_master.api.dialects.unsupported import Options
 from pd_master.api.encoding import Json, error_body
 from pd_master.errors import RequestError
+from pd_master.media.attachment import Attachment
 from pd_master.question import Delta, Question
 from pd_master.service import Service
 from pd_master.trace import Trace
@@ -14,6 +15,10 @@ from pd_master.trace import Trace
 
 class GenerationRequest(Options):
     model: str | None = None
+
+    def attachments(self) -> list[tuple[str, Attachment]]:
+        """Each with the name of its field. They are loaded before the question is asked for."""
+        return []
 
     @abstractmethod
     def question(self, service: Service) -> Question: ...

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from functools import cached_property
 
-from pd_master.api.dialects.messages import ChatOptions, Messages
+from pd_master.api.dialects.messages import ChatOptions, Messages, attachments_in
 from pd_master.api.dialects.openai import OpenAIReply, OpenAIRequest
 from pd_master.api.dialects.sampling import TopCount
 from pd_master.api.encoding import Json
 from pd_master.chat.calls import ToolCall
 from pd_master.errors import invalid
+from pd_master.media.attachment import Attachment
 from pd_master.question import Delta, FieldNames, Question, ScoredToken
 from pd_master.service import Service
 from pd_master.text.tokenizer import Tokenizer
@@ -19,12 +20,15 @@ class ChatRequest(OpenAIRequest, ChatOptions):
     logprobs: bool = False
     top_logprobs: TopCount = 0
 
+    def attachments(self) -> list[tuple[str, Attachment]]:
+        return attachments_in(self.messages)
+
     def question(self, service: Service) -> Question:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "it needs logprobs to be true")
         max_tokens, field = self.limit(None)
         names = FieldNames("messages", field)
-        return self.answering(self.conversation(self.messages), max_tokens, names, self.form(), service)
+        return self.answering(self.conversation(self.messages, service), max_tokens, names, self.form(), service)
 
     def top_count(self) -> int | None:
         return self.top_logprobs if self.logprobs else None

@@ -8,7 +8,8 @@ from pd_master.admission import MAX_ANSWERS, check_length
 from pd_master.api.dialects.openai import OpenAIReply, OpenAIRequest
 from pd_master.api.dialects.sampling import TopCount
 from pd_master.api.encoding import Json
-from pd_master.question import Delta, FieldNames, Prompt, Question, ScoredToken
+from pd_master.prompt import Prompt
+from pd_master.question import Delta, FieldNames, Question, ScoredToken
 from pd_master.service import Service
 from pd_master.text.tokenizer import Tokenizer
 

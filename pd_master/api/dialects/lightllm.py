@@ -10,11 +10,12 @@ from pydantic import Field, PositiveInt, model_validator
 
 from pd_master.api.dialects.base import GenerationRequest, Reply, StreamedReply
 from pd_master.api.dialects.formats import JsonSchema, only_form
+from pd_master.api.dialects.multimodal import WithFiles
 from pd_master.api.dialects.sampling import ChoiceOptions
 from pd_master.api.encoding import Json, error_body
 from pd_master.errors import RequestError, invalid
 from pd_master.grammar.forms import Form
-from pd_master.question import Delta, FieldNames, Prompt, Question, by_choice, fold
+from pd_master.question import Delta, FieldNames, Question, by_choice, fold
 from pd_master.service import Service
 
 
@@ -50,13 +51,13 @@ class Parameters(ChoiceOptions):
         )
 
 
-class GenerateRequest(GenerationRequest):
+class GenerateRequest(WithFiles, GenerationRequest):
     inputs: str
     parameters: Parameters = Parameters()
 
     def question(self, service: Service) -> Question:
         options = self.parameters
-        prompt = Prompt(service.tokenizer.encode(self.inputs, "inputs", add_special_tokens=options.add_special_tokens))
+        prompt = self.prompt_of(self.inputs, "inputs", service, add_special_tokens=options.add_special_tokens)
         names = FieldNames("inputs", "parameters.max_new_tokens")
         question = options.continuing([prompt], options.max_new_tokens, names, options.form())
         sequences = options.stop_id_sequences

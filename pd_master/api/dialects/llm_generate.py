@@ -7,7 +7,8 @@ from pydantic import AfterValidator, Field, PositiveInt
 from pd_master.api.dialects.base import GenerationRequest, Reply
 from pd_master.api.dialects.sampling import SamplingOptions
 from pd_master.api.encoding import Json
-from pd_master.question import Delta, FieldNames, Prompt, Question, fold
+from pd_master.prompt import Prompt
+from pd_master.question import Delta, FieldNames, Question, fold
 from pd_master.service import Service
 
 

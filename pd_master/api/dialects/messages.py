@@ -7,35 +7,18 @@ from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core import from_json
 
 from pd_master.api.bodies import Schema
+from pd_master.api.dialects.content import Content
 from pd_master.api.dialects.formats import JsonSchema
 from pd_master.chat.conversation import Conversation
 from pd_master.chat.template import Turn
 from pd_master.chat.tools import Toolbox
 from pd_master.errors import invalid
+from pd_master.media.attachment import Attachment
+from pd_master.service import Service
 
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 1024
-# Where a part has its text, by its type.
-_TEXT_KEYS = dict.fromkeys(["text", "input_text", "output_text", "reasoning_text"], "text") | {"refusal": "refusal"}
 
-
-def _part_text(part: Any) -> str:
-    key = _TEXT_KEYS.get(str(part.get("type"))) if isinstance(part, dict) else None
-    if key is None or not isinstance(part.get(key), str):
-        raise ValueError('this model takes only text parts, such as {"type": "text", "text": "..."}')
-    return str(part[key])
-
-
-def _joined_parts(content: Any) -> Any:
-    return "\n".join(map(_part_text, content)) if isinstance(content, list) else content
-
-
-class TextPart(Schema):
-    type: Literal["text"]
-    text: str
-
-
-Content = Annotated[str, BeforeValidator(_joined_parts, json_schema_input_type=str | list[TextPart])]
 FunctionName = Annotated[str, Field(min_length=1, max_length=256)]
 
 
@@ -79,7 +62,7 @@ class Message(Schema):
         return data
 
     def turn(self) -> Turn:
-        turn: Turn = {"role": self.role.replace("developer", "system"), "content": self.content}
+        turn: Turn = {"role": self.role.replace("developer", "system"), "content": self.content.text}
         for name in ("name", "reasoning_content", "tool_call_id"):
             if getattr(self, name) is not None:
                 turn[name] = getattr(self, name)
@@ -146,7 +129,7 @@ class ChatOptions(ToolOptions):
     continue_final_message: bool = False
     add_special_tokens: bool | None = None
 
-    def conversation(self, messages: list[Message]) -> Conversation:
+    def conversation(self, messages: list[Message], service: Service) -> Conversation:
         if self.add_generation_prompt and self.continue_final_message:
             raise invalid("continue_final_message", "it cannot go with add_generation_prompt")
         return Conversation(
@@ -156,4 +139,10 @@ class ChatOptions(ToolOptions):
             add_generation_prompt=self.add_generation_prompt is not False and not self.continue_final_message,
             continue_final_message=self.continue_final_message,
             add_special_tokens=bool(self.add_special_tokens),
+            placer=service.placer([attachment for _, attachment in attachments_in(messages)]),
         )
+
+
+def attachments_in(messages: list[Message]) -> list[tuple[str, Attachment]]:
+    numbered = enumerate(message.content.attachments for message in messages)
+    return [(f"messages[{number}].content", each) for number, attachments in numbered for each in attachments]

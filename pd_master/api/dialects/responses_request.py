@@ -6,11 +6,11 @@ from pydantic import BeforeValidator, Field, PositiveInt
 
 from pd_master.api.bodies import Schema
 from pd_master.api.dialects.base import GenerationRequest
+from pd_master.api.dialects.content import Content, Parts
 from pd_master.api.dialects.formats import ResponseFormat, StructuredOutputs, only_form
 from pd_master.api.dialects.messages import (
     MAX_MESSAGES,
     MAX_TOOLS,
-    Content,
     Function,
     FunctionCall,
     Message,
@@ -21,6 +21,7 @@ from pd_master.api.dialects.sampling import SamplingOptions, TopCount
 from pd_master.api.dialects.unsupported import Options, unsupported
 from pd_master.chat.conversation import Conversation
 from pd_master.errors import invalid
+from pd_master.media.attachment import Attachment
 from pd_master.question import FieldNames, Question
 from pd_master.service import Service
 
@@ -35,6 +36,10 @@ class Item(Schema):
     name: str | None = Field(default=None, min_length=1, max_length=256)
     arguments: str = ""
     output: Content | None = None
+
+    @property
+    def parts(self) -> Parts:
+        return (self.output if self.type == "function_call_output" else self.content) or Parts("")
 
 
 def _items(value: Any) -> Any:
@@ -74,13 +79,18 @@ class ResponsesRequest(GenerationRequest, SamplingOptions, ToolOptions):
     metadata: dict[str, str] = Field(default={}, max_length=64)
     stream: bool = False
 
+    def attachments(self) -> list[tuple[str, Attachment]]:
+        shown = [(number, item) for number, item in enumerate(self.input) if item.type != "function_call"]
+        return [(f"input[{number}]", each) for number, item in shown for each in item.parts.attachments]
+
     def question(self, service: Service) -> Question:
         if self.reasoning.effort is not None:
             raise unsupported("reasoning.effort")
         if "prompt" in (self.model_extra or {}):
             raise unsupported("prompt")
         turns = [message.turn() for message in self._messages()]
-        conversation = Conversation(turns, self.toolbox([*self.tools]), self.chat_template_kwargs, field_name="input")
+        toolbox, placer = self.toolbox([*self.tools]), service.placer([each for _, each in self.attachments()])
+        conversation = Conversation(turns, toolbox, self.chat_template_kwargs, field_name="input", placer=placer)
         form = only_form(self.text.format.form("text.format"), *self.structured_outputs.forms())
         names = FieldNames("input", "max_output_tokens")
         return self.answering(conversation, self.max_output_tokens, names, form, service)
@@ -90,27 +100,29 @@ class ResponsesRequest(GenerationRequest, SamplingOptions, ToolOptions):
 
     def _messages(self) -> list[Message]:
         """An assistant's reasoning, text and calls are separate items here, and one message to a template."""
-        messages = [Message(role="system", content=self.instructions)] if self.instructions else []
+        messages = [Message(role="system", content=Parts(self.instructions))] if self.instructions else []
         for number, item in enumerate(self.input):
             for name in _NEEDED.get(item.type, ()):
                 if getattr(item, name) is None:
                     raise invalid(f"input[{number}].{name}", "Field required")
             if item.type == "function_call_output":
-                messages.append(Message(role="tool", content=item.output or "", tool_call_id=item.call_id))
+                messages.append(Message(role="tool", content=item.parts, tool_call_id=item.call_id))
             elif item.type == "message" and item.role and item.role != "assistant":
-                messages.append(Message(role=item.role, content=item.content or ""))
+                messages.append(Message(role=item.role, content=item.parts))
             else:
                 _add_to_assistant(messages, item)
         return messages
 
 
 def _add_to_assistant(messages: list[Message], item: Item) -> None:
-    if not messages or messages[-1].role != "assistant" or (messages[-1].content and item.type != "function_call"):
-        messages.append(Message(role="assistant", content=""))
+    if not messages or messages[-1].role != "assistant" or (messages[-1].content.text and item.type != "function_call"):
+        messages.append(Message(role="assistant", content=Parts("")))
     if item.type == "function_call":
         function = FunctionCall(name=item.name or "", arguments=item.arguments)
         messages[-1].tool_calls.append(PastCall(id=item.call_id, function=function))
     elif item.type == "reasoning":
-        messages[-1].reasoning_content = item.content
+        if item.parts.attachments:
+            raise invalid("input", "reasoning can hold only text")
+        messages[-1].reasoning_content = item.content.text if item.content else None
     else:
-        messages[-1].content = item.content or ""
+        messages[-1].content = item.parts

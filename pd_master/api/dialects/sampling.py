@@ -11,7 +11,8 @@ from pd_master.chat.conversation import Conversation
 from pd_master.chat.layout import Layout
 from pd_master.errors import invalid
 from pd_master.grammar.forms import Form
-from pd_master.question import FieldNames, Prompt, Question
+from pd_master.prompt import Prompt
+from pd_master.question import FieldNames, Question
 from pd_master.service import Service
 
 
@@ -96,7 +97,7 @@ class SamplingOptions(Options):
         text = conversation.render(service.template)
         layout = Layout.after(text, conversation, service.template)
         grammar, field = layout.grammar(form, service.tokenizer)
-        prompt = Prompt(conversation.encode(text, service.tokenizer))
+        prompt = conversation.encode(text, service.tokenizer)
         question = self.continuing([prompt], max_tokens, names._replace(grammar=field), None)
         return replace(
             question.with_grammar(grammar), layout=layout, continues_prompt=conversation.continue_final_message

@@ -10,7 +10,7 @@ end lands in sums that are overwritten or never used.
 """
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -32,6 +32,8 @@ from model_engine.backends.cpu.kernels.vectors import (
 from model_engine.backends.cpu.kernels.workspace import pitch, row_of
 from model_engine.backends.cpu.target import PANEL, TILE_ROWS
 
+Range: TypeAlias = tuple[int, int]  # of positions
+
 
 class Attention(NamedTuple):
     qkv: int
@@ -42,6 +44,7 @@ class Attention(NamedTuple):
     head_dim: int
     page_size: int
     group: int  # query heads for each KV head
+    window: int
     out: int
 
 
@@ -67,25 +70,28 @@ def store_kv(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
 
 
 @routine
-def _exponentiate(scores: Pointer, visible: int, length: int) -> np.float32:
-    """Turns scores into softmax's numerators, with zeros from `visible` up to `length`, and returns their sum."""
-    top, total = splat(largest(scores, visible)), splat(0)
-    for at in range(0, length, LANES):
-        weights = exp(load(advance(scores, at), visible - at, -math.inf) - top)
+def _exponentiate(scores: Pointer, visible: Range, seen: Range) -> np.float32:
+    """Turns scores into softmax's numerators, with zeros for those that only others see, and returns their sum."""
+    start = seen[0] // LANES * LANES
+    for hidden in range(start, visible[0]):
+        scores[hidden] = -math.inf
+    top, total = splat(largest(advance(scores, start), visible[1] - start)), splat(0)
+    for at in range(start, seen[1], LANES):
+        weights = exp(load(advance(scores, at), visible[1] - at, -math.inf) - top)
         store(advance(scores, at), LANES, weights)
         total += weights
     return np.float32(lane_sum(total))
 
 
 @routine
-def _score(op: Attention, queries: Floats, rows: int, pages: Pointer, head: int, length: int, scores: Floats) -> None:
-    last = (length - 1) // op.page_size
-    for index in range(last + 1):
+def _score(op: Attention, queries: Floats, rows: int, pages: Pointer, head: int, seen: Range, scores: Floats) -> None:
+    first, last, length = seen[0] // op.page_size, (seen[1] - 1) // op.page_size, seen[1]
+    for index in range(first, last + 1):
         block = advance(op.keys, _block(op, pages[index], head))
         if index < last:
             upcoming = advance(op.keys, _block(op, pages[index + 1], head))
         else:
-            upcoming = advance(op.values, _block(op, pages[0], head))
+            upcoming = advance(op.values, _block(op, pages[first], head))
         for offset in range(0, min(op.page_size, length - index * op.page_size), PANEL):
             multiply_tile(
                 FLOAT16,
@@ -99,9 +105,9 @@ def _score(op: Attention, queries: Floats, rows: int, pages: Pointer, head: int,
 
 
 @routine
-def _weigh(op: Attention, scores: Floats, rows: int, pages: Pointer, head: int, length: int, sums: Floats) -> None:
-    last = (length - 1) // op.page_size
-    for index in range(last + 1):
+def _weigh(op: Attention, scores: Floats, rows: int, pages: Pointer, head: int, seen: Range, sums: Floats) -> None:
+    first, last, length = seen[0] // op.page_size, (seen[1] - 1) // op.page_size, seen[1]
+    for index in range(first, last + 1):
         block = advance(op.values, _block(op, pages[index], head))
         upcoming = advance(op.values, _block(op, pages[min(index + 1, last)], head))
         for feature in range(0, op.head_dim, PANEL):
@@ -111,9 +117,15 @@ def _weigh(op: Attention, scores: Floats, rows: int, pages: Pointer, head: int, 
                 (address(scores, index * op.page_size), scores.shape[1]),
                 (advance(block, feature), op.head_dim),
                 (address(sums, feature), sums.shape[1]),
-                index > 0,
+                index > first,
                 (advance(upcoming, feature * op.page_size), PANEL),
             )
+
+
+@routine
+def _visible(op: Attention, step: Step, query: int) -> Range:
+    end = step.positions[query // op.group] + 1
+    return max(0, end - op.window), end
 
 
 @routine
@@ -126,16 +138,16 @@ def _attend_rows(op: Attention, step: Step, head: int, first_row: int, end_row: 
     pages, out_width = advance(step.pages, step.tables[first_row]), op.kv_heads * op.group * op.head_dim
     for first in range(first_row * op.group, end_row * op.group, TILE_ROWS):
         rows = min(TILE_ROWS, end_row * op.group - first)
-        length = step.positions[(first + rows - 1) // op.group] + 1
+        first_page = _visible(op, step, first)[0] // op.page_size
+        seen = first_page * op.page_size, _visible(op, step, first + rows - 1)[1]
         for i in range(rows):
             row, member = divmod(first + i, op.group)
             query = advance(row_of(step, op.qkv, op.width, row), (head * op.group + member) * op.head_dim)
             copy_scaled(query, 1 / math.sqrt(op.head_dim), address(queries, i * op.head_dim), op.head_dim)
-        _score(op, queries, rows, pages, head, length, scores)
+        _score(op, queries, rows, pages, head, seen, scores)
         for i in range(rows):
-            visible = step.positions[(first + i) // op.group] + 1
-            totals[i] = _exponentiate(address(scores, i * scores.shape[1]), visible, length)
-        _weigh(op, scores, rows, pages, head, length, sums)
+            totals[i] = _exponentiate(address(scores, i * scores.shape[1]), _visible(op, step, first + i), seen)
+        _weigh(op, scores, rows, pages, head, seen, sums)
         for i in range(rows):
             row, member = divmod(first + i, op.group)
             target = advance(row_of(step, op.out, out_width, row), (head * op.group + member) * op.head_dim)

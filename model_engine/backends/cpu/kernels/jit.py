@@ -33,6 +33,7 @@ class Step(NamedTuple):
     cells: IndicesAt = 0
     tables: IndicesAt = 0  # for each row, where its block table begins in `pages`
     pages: IndicesAt = 0
+    slots: IndicesAt = 0  # for each row
 
 
 class Record:

@@ -6,10 +6,11 @@ tiles prefetch the next one, each its own share.
 
 from typing import NamedTuple
 
+from model_engine.backends.cpu.kernels.curves import silu
 from model_engine.backends.cpu.kernels.integer_tile import PAIRS, multiply_integers
-from model_engine.backends.cpu.kernels.jit import BytesAt, Pointer, Step, kernel, routine
+from model_engine.backends.cpu.kernels.jit import BytesAt, FloatsAt, Pointer, Step, kernel, routine
 from model_engine.backends.cpu.kernels.tile import INT8, multiply_tile
-from model_engine.backends.cpu.kernels.vectors import LANES, advance, exp, load, scratch, splat, store
+from model_engine.backends.cpu.kernels.vectors import LANES, advance, load, scratch, splat, store
 from model_engine.backends.cpu.kernels.workspace import pitch, row_of
 from model_engine.backends.cpu.target import PANEL, TILE_ROWS
 
@@ -31,6 +32,8 @@ class Product(NamedTuple):
     out: int
     width: int
     adds_to_out: int
+    biases: FloatsAt
+    is_biased: int
 
 
 @routine
@@ -59,7 +62,9 @@ def _finish_rows(op: Product, step: Step, first_row: int, rows: int, sums: Point
             value = load(advance(sums, row * _SUMS_WIDTH + at), LANES, 0) * scale
             if op.parts == 2:
                 up = load(advance(sums, row * _SUMS_WIDTH + PANEL + at), LANES, 0) * scale
-                value = value / (splat(1) + exp(splat(0) - value)) * up
+                value = silu(value) * up
+            if op.is_biased:
+                value += load(advance(op.biases, column + at), op.width - column - at, 0)
             if op.adds_to_out:
                 value += load(advance(out, at), LANES, 0)
             store(advance(out, at), LANES, value)

@@ -16,6 +16,7 @@ from model_engine.backends.cpu.kernels.vectors import (
     splat,
     store,
     store_rounded,
+    sum_of_squares,
 )
 from model_engine.backends.cpu.kernels.workspace import row_of
 
@@ -24,8 +25,13 @@ _LEAST_RANGE = 1e-30  # of a row, so that its scale has an inverse
 
 
 class Norm(NamedTuple):
+    """Of the heads from `first_head` up to `end_head`, which may be just one that is the whole row."""
+
     x: int
     width: int
+    first_head: int
+    end_head: int
+    size: int
     scale: FloatsAt
     eps: float
     out: int
@@ -35,20 +41,46 @@ class Norm(NamedTuple):
 def rms_norm(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
     op, step = operands[0], steps[0]
     for row in range(first, end):
-        x, out, squares = row_of(step, op.x, op.width, row), row_of(step, op.out, op.width, row), splat(0)
+        for head in range(op.first_head, op.end_head):
+            x = advance(row_of(step, op.x, op.width, row), head * op.size)
+            out = advance(row_of(step, op.out, op.width, row), head * op.size)
+            factor = splat(1 / np.sqrt(sum_of_squares(x, op.size) / op.size + op.eps))
+            for at in range(0, op.size, LANES):
+                left = op.size - at
+                scale = load(advance(op.scale, at), left, 0)
+                store(advance(out, at), left, load(advance(x, at), left, 0) * factor * scale)
+
+
+class CentredNorm(NamedTuple):
+    x: int
+    width: int
+    scale: FloatsAt
+    bias: FloatsAt
+    eps: float
+    out: int
+
+
+@kernel(CentredNorm)
+def layer_norm(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
+    op, step = operands[0], steps[0]
+    for row in range(first, end):
+        x, out, total = row_of(step, op.x, op.width, row), row_of(step, op.out, op.width, row), splat(0)
         for at in range(0, op.width, LANES):
-            values = load(advance(x, at), op.width - at, 0)
-            squares = fma(values, values, squares)
-        factor = splat(1 / np.sqrt(lane_sum(squares) / op.width + op.eps))
+            total += load(advance(x, at), op.width - at, 0)
+        mean = splat(lane_sum(total) / op.width)
+        for at in range(0, op.width, LANES):  # a row has room for a whole last vector
+            store(advance(out, at), LANES, load(advance(x, at), op.width - at, 0) - mean)
+        factor = splat(1 / np.sqrt(sum_of_squares(out, op.width) / op.width + op.eps))
         for at in range(0, op.width, LANES):
-            left = op.width - at
-            store(advance(out, at), left, load(advance(x, at), left, 0) * factor * load(advance(op.scale, at), left, 0))
+            scale, bias = load(advance(op.scale, at), op.width - at, 0), load(advance(op.bias, at), op.width - at, 0)
+            store(advance(out, at), LANES, fma(load(advance(out, at), LANES, 0) * factor, scale, bias))
 
 
 class Rotation(NamedTuple):
     x: int
     width: int
     heads: int
+    head_dim: int
     half: int
     angles: FloatsAt
 
@@ -69,7 +101,7 @@ def rope(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
     for row in range(first, end):
         x, angles = row_of(step, op.x, op.width, row), advance(op.angles, step.positions[row] * 2 * op.half)
         for head in range(op.heads):
-            _rotate_head(advance(x, head * 2 * op.half), angles, op.half)
+            _rotate_head(advance(x, head * op.head_dim), angles, op.half)
 
 
 class Rounding(NamedTuple):

@@ -208,6 +208,15 @@ def largest(values: Pointer, count: int) -> np.float32:
 
 
 @routine
+def sum_of_squares(values: Pointer, count: int) -> np.float32:
+    squares = splat(0)
+    for at in range(0, count, LANES):
+        vector = load(advance(values, at), count - at, 0)
+        squares = fma(vector, vector, squares)
+    return np.float32(lane_sum(squares))
+
+
+@routine
 def copy_scaled(source: Pointer, factor: float, target: Pointer, count: int) -> None:
     for at in range(0, count, LANES):
         store(advance(target, at), count - at, load(advance(source, at), count - at, 0) * splat(factor))

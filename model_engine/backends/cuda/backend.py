@@ -1,0 +1,133 @@
+"""The reference back end, with matrices in sixteen bits, Triton's kernels and CUDA graphs. Activations stay float32."""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from common.errors import first_line
+from model_engine.backends.cuda import kernels
+from model_engine.backends.cuda.check import Trial, sampler_passes
+from model_engine.backends.cuda.device_batch import DeviceBatch
+from model_engine.backends.cuda.graphs import Graphs
+from model_engine.backends.interface import Chain, Layer, Recurrence
+from model_engine.backends.reference import ReferenceBackend
+from model_engine.batch import Batch
+from model_engine.cache.state import StateSpec
+from model_engine.cores import Cores
+from model_engine.sampler import Draw
+from model_engine.weights import Precision, Weight, Weights
+
+log = logging.getLogger(__name__)
+
+_TRIAL_VOCABULARY = 5000
+
+
+class CudaBackend(ReferenceBackend):
+    def __init__(self, weights: Weights, page_size: int, cores: Cores, device: str, max_sequences: int) -> None:
+        super().__init__(weights, page_size, cores, device)
+        self._max_sequences = max_sequences
+        self._trials: set[Trial] = set()
+        self._features = 0  # of the last convolution, which the delta rule reads
+        self._is_gpu = self._device.type == "cuda"
+        if self._is_gpu:
+            torch.cuda.set_device(self._device)
+        self._has_bfloat16 = not self._is_gpu or torch.cuda.is_bf16_supported(including_emulation=False)
+
+    def load_weights(self) -> None:
+        if fault := self._fault():
+            log.warning("%s, so this node uses the slow reference kernels", fault)
+            self.numerics += "/16-bit"
+        else:
+            card = torch.cuda.get_device_name(self._device) if self._is_gpu else "interpreter"
+            versions = f"torch-{torch.__version__}/triton-{triton.__version__}"
+            self._mixers, self.numerics = kernels, f"cuda/{card}/{self._weights.precision}/{versions}"
+        super().load_weights()
+
+    def chain(self, layers: Sequence[Layer]) -> Chain:
+        if self._mixers is not kernels:
+            return super().chain(layers)
+        return _Steps(layers, self._max_sequences)
+
+    def side_chain(self, layers: Sequence[Layer]) -> Chain:
+        """On a stream of its own. It is made before the kernels are checked."""
+        plain, stream = super().side_chain(layers), torch.Stream(self._device) if self._is_gpu else None
+
+        def run(x: Tensor, batch: Batch, on_progress: Callable[[], None]) -> Tensor:
+            if self._mixers is not kernels:
+                out: Tensor = plain(x, batch, on_progress)
+                return out
+            if stream is None:
+                return _forward(layers, x, DeviceBatch.of(batch, x.device))
+            stream.wait_stream(torch.accelerator.current_stream(x.device))
+            with stream:
+                out = _forward(layers, x, DeviceBatch.of(batch, x.device))
+            stream.synchronize()
+            return out
+
+        return run
+
+    def attention(self, state: StateSpec, heads: int, window: int | None = None) -> Layer:
+        _, kv_heads, head_dim = state.shape
+        self._trials.add(Trial("attend", ((heads + 2 * kv_heads) * head_dim,), state.shape, (), (heads, window and 48)))
+        return super().attention(state, heads, window)
+
+    def convolution(self, state: StateSpec, taps: Weight) -> Layer:
+        self._features = state.shape[1]
+        self._trials.add(Trial("convolve", (self._features,), state.shape, (taps.shape,)))
+        return super().convolution(state, taps)
+
+    def delta_rule(self, state: StateSpec, log_rates: Weight, offsets: Weight) -> Recurrence:
+        widths = self._features, 2 * state.shape[0]
+        self._trials.add(Trial("delta_rule", widths, state.shape, (log_rates.shape, offsets.shape)))
+        return super().delta_rule(state, log_rates, offsets)
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int | None]:
+        return kernels.sample(logits, draws) if self._mixers is kernels else super().sample(logits, draws)
+
+    def _dtype(self, precision: Precision) -> torch.dtype:
+        if precision is Precision.FLOAT32:
+            return torch.float32
+        return torch.bfloat16 if precision is not Precision.FLOAT16 and self._has_bfloat16 else torch.float16
+
+    def _fault(self) -> str | None:
+        checks = [(trial.name, partial(trial.passes, self._device, self.page_size)) for trial in self._trials]
+        for name, passes in [*checks, ("sample", partial(sampler_passes, self._device, _TRIAL_VOCABULARY))]:
+            try:
+                if not passes():
+                    return f"the cuda kernel {name} differs from the reference"
+            except Exception as error:  # Triton's compiler and its launcher raise many unrelated types
+                return f"the cuda kernel {name} cannot run here ({first_line(error)})"
+        return None
+
+
+class _Steps:
+    def __init__(self, layers: Sequence[Layer], max_sequences: int) -> None:
+        self._forward = partial(_forward, layers)
+        self._max_sequences = max_sequences
+        self._records = len(layers) > 1  # a head is too few launches to be worth it
+        self._graphs: Graphs | None = None
+
+    def __call__(self, x: Tensor, batch: Batch, on_progress: Callable[[], None]) -> Tensor:
+        if self._records:
+            self._records = False
+            try:
+                self._graphs = Graphs(self._forward, x, batch, self._max_sequences)
+            except RuntimeError as error:
+                log.warning("steps run without CUDA graphs, which could not be recorded (%s)", first_line(error))
+        if self._graphs is None or (out := self._graphs.run(x, batch)) is None:
+            out = self._forward(x, DeviceBatch.of(batch, x.device))
+        if x.is_cuda:  # or a chunk that draws no token would seem to take no time
+            torch.cuda.current_stream().synchronize()
+        on_progress()
+        return out
+
+
+def _forward(layers: Sequence[Layer], x: Tensor, batch: Any) -> Tensor:
+    for layer in layers:
+        x = layer(x, batch)
+    return x

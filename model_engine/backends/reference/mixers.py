@@ -1,0 +1,60 @@
+"""The operations that read and write the pool, one span at a time. `backends.interface` says what they mean."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from model_engine.batch import Batch
+
+
+def attend(qkv: Tensor, batch: Batch, pool: Tensor, heads: int, window: int | None) -> Tensor:
+    """The pool is `[pages, page_size, 2, kv_heads, head_dim]`."""
+    head_dim, largest = pool.shape[-1], torch.finfo(pool.dtype).max
+    queries = qkv[:, : heads * head_dim].reshape(-1, heads, head_dim).transpose(0, 1)
+    new = qkv[:, heads * head_dim :].reshape(-1, *pool.shape[2:])
+    pool.flatten(0, 1)[batch.cells] = new.clamp(-largest, largest).to(pool.dtype)
+    outputs = []
+    for (first, end), pages in zip(pairwise(batch.row_bounds), batch.block_tables, strict=True):
+        length = batch.positions[end - 1] + 1
+        keys, values = pool[pages].flatten(0, 1)[:length].float().permute(1, 2, 0, 3)  # [kv_heads, length, head_dim]
+        distances = batch.positions[first:end, None] - np.arange(length)
+        visible = torch.from_numpy((distances >= 0) & (distances < (window or length))).to(qkv.device)
+        outputs += [
+            functional.scaled_dot_product_attention(queries[:, first:end], keys, values, visible, enable_gqa=True)
+        ]
+    return torch.cat(outputs, dim=1).transpose(0, 1).flatten(1)
+
+
+def convolve(x: Tensor, batch: Batch, slots: Tensor, taps: Tensor) -> Tensor:
+    outputs = []
+    for rows, recent in _spans(batch, slots):
+        history = torch.cat([recent, x[rows]])
+        outputs.append((history.unfold(0, len(taps), 1) * taps.T).sum(dim=2))
+        recent[:] = history[-len(recent) :]
+    return functional.silu(torch.cat(outputs))
+
+
+def delta_rule(qkv: Tensor, gates: Tensor, batch: Batch, slots: Tensor, log_rates: Tensor, offsets: Tensor) -> Tensor:
+    _, heads, key_dim, value_dim = slots.shape
+    directions = qkv[:, : -heads * value_dim].reshape(len(qkv), 2, -1, key_dim)
+    directions = directions * torch.rsqrt(directions.square().sum(dim=3, keepdim=True) + 1e-6)
+    queries, keys = directions.repeat_interleave(heads // directions.shape[2], dim=2)[..., None, :].unbind(1)
+    values = qkv[:, -heads * value_dim :].reshape(-1, heads, 1, value_dim)
+    strengths = gates[:, :heads].sigmoid()[..., None, None]
+    decays = torch.exp(-log_rates.exp() * functional.softplus(gates[:, heads:] + offsets))[..., None, None]
+    outputs = []
+    for rows, state in _spans(batch, slots):
+        for row in range(rows.start, rows.stop):
+            state *= decays[row]
+            state += keys[row].mT * (strengths[row] * (values[row] - keys[row] @ state))
+            outputs.append((queries[row] @ state).flatten() / key_dim**0.5)
+    return torch.stack(outputs)
+
+
+def _spans(batch: Batch, slots: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    for (first, end), slot in zip(pairwise(batch.row_bounds), batch.slots, strict=True):
+        yield slice(first, end), slots[slot] if batch.positions[first] else slots[slot].zero_()

@@ -1,0 +1,16 @@
+"""Mistral: Llama, in which a token may see only a window of those before it."""
+
+from typing import Any
+
+from model_engine.models import llama
+from model_engine.models.interface import Model, Options
+from model_engine.models.scope import Scope
+
+
+def options(config: Any) -> Options:
+    return llama.options(config) | {"layer_types": (getattr(config, "layer_types", None), [None])}
+
+
+def build(config: Any, root: Scope, max_positions: int) -> Model:
+    variant = llama.Variant(windows=[config.sliding_window] * config.num_hidden_layers)
+    return llama.descendant(config, root, max_positions, variant)

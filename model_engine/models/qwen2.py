@@ -1,0 +1,20 @@
+"""Qwen2 and Qwen2.5: Llama with biases on queries, keys and values, and perhaps a window in the later layers."""
+
+from typing import Any
+
+from model_engine.models import llama
+from model_engine.models.interface import Model, Options
+from model_engine.models.layers import layer_options
+from model_engine.models.scope import Scope
+
+
+def options(config: Any) -> Options:
+    return llama.options(config) | layer_options(config, "full_attention", "sliding_attention")
+
+
+def build(config: Any, root: Scope, max_positions: int) -> Model:
+    return llama.descendant(config, root, max_positions, llama.Variant(qkv_bias=True, windows=windows(config)))
+
+
+def windows(config: Any) -> list[int | None]:
+    return [config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types]

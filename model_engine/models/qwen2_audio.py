@@ -1,0 +1,76 @@
+"""Qwen2-Audio: a Qwen2 that hears through a Whisper encoder.
+
+The encoder was trained on sounds that were padded to one length, with the padding masked. Here it is not computed.
+"""
+
+from copy import copy
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from common import pieces
+from model_engine.backends.interface import Curve
+from model_engine.models import qwen2, towers
+from model_engine.models.interface import Model, Options
+from model_engine.models.layers import CURVES, Block
+from model_engine.models.scope import Scope
+from model_engine.weights.weight import Flattened
+
+_EPS = 1e-5
+_TOKENS_A_SECOND = 25
+
+
+def options(config: Any) -> Options:
+    text = config.text_config
+    return {
+        "text_config.model_type": (text.model_type, ["qwen2"]),
+        "audio_config.activation_function": (config.audio_config.activation_function, CURVES),
+        **(qwen2.options(text) if text.model_type == "qwen2" else {}),
+    }
+
+
+def build(config: Any, root: Scope, max_positions: int) -> Model:
+    text = copy(config.text_config)
+    text.tie_word_embeddings &= not any(name.endswith("lm_head.weight") for name in root.names)
+    return replace(qwen2.build(text, root, max_positions), encoder=SoundEncoder(config, root))
+
+
+class SoundEncoder:
+    def __init__(self, config: Any, root: Scope) -> None:
+        def convolution(module: str, depth: int) -> towers.Stage:
+            filters = tower.weight(module, hidden, depth, 3, biases=hidden).viewed(Flattened())
+            return towers.rowwise(backend, backend.linear(filters), backend.activation(Curve.GELU))
+
+        model = root.holding("audio_tower.conv1").with_care()
+        audio, tower, backend = config.audio_config, model / "audio_tower", model.backend
+        hidden, self._bands = audio.d_model, audio.num_mel_bins
+        self.frame_shape = _TOKENS_A_SECOND, config.text_config.hidden_size
+
+        self._first, self._second = convolution("conv1", self._bands), convolution("conv2", hidden)
+        self._places = towers.learned_positions(tower, "embed_positions", audio.max_source_positions, hidden)
+        blocks = [
+            Block(
+                layer.layer_norm("self_attn_layer_norm", hidden, _EPS),
+                towers.attention(audio, layer / "self_attn", key_bias=False),
+                layer.layer_norm("final_layer_norm", hidden, _EPS),
+                towers.mlp(audio, layer, audio.activation_function),
+            )
+            for layer in tower.stack("layers", audio.encoder_layers)
+        ]
+        self._tower = towers.stage(backend, blocks, towers.scratch_for(audio), audio.max_source_positions)
+        project = (model / "multi_modal_projector").linear(hidden, linear=self.frame_shape[1], biased=True)
+        self._project = towers.rowwise(backend, tower.layer_norm("layer_norm", hidden, _EPS), project)
+
+    def __call__(self, piece: bytes) -> towers.Rows:
+        spectra, heard = pieces.read_spectrogram(piece, self._bands)  # [time, bands]
+        rows = (heard + 1) // 2
+        x = self._second(_with_neighbours(self._first(_with_neighbours(spectra)))[::2][:rows])  # [rows, hidden]
+        x = self._tower(x + self._places()[:rows])
+        return self._project((x[:-1:2] + x[1::2]) / 2)  # [rows // 2, text hidden]
+
+
+def _with_neighbours(rows: towers.Rows) -> towers.Rows:
+    """Each feature of the row before, the row itself and the row after, so that a product is a convolution."""
+    return sliding_window_view(np.pad(rows, ((1, 1), (0, 0))), 3, axis=0).reshape(len(rows), -1)

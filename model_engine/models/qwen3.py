@@ -1,0 +1,15 @@
+"""Qwen3: Qwen2 with a norm on each head's query and key, in place of the biases."""
+
+from typing import Any
+
+from model_engine.models import llama, qwen2
+from model_engine.models.interface import Model
+from model_engine.models.scope import Scope
+
+options = qwen2.options
+
+
+def build(config: Any, root: Scope, max_positions: int) -> Model:
+    biased = config.attention_bias
+    variant = llama.Variant(qkv_bias=biased, out_bias=biased, head_norms=True, windows=qwen2.windows(config))
+    return llama.descendant(config, root, max_positions, variant)

@@ -1,0 +1,62 @@
+"""SmolVLM and Idefics3: a Llama that reads square tiles of a picture through a SigLIP encoder."""
+
+from copy import copy
+from dataclasses import replace
+from typing import Any
+
+from common import pieces
+from model_engine.models import llama, towers
+from model_engine.models.interface import Model, Options
+from model_engine.models.layers import CURVES, Block
+from model_engine.models.scope import Scope
+from model_engine.weights.weight import Flattened
+
+
+def options(config: Any) -> Options:
+    text, vision = config.text_config, config.vision_config
+    return {
+        "text_config.model_type": (text.model_type, ["llama"]),
+        "vision_config.hidden_act": (vision.hidden_act, CURVES),
+        "vision_config.num_channels": (vision.num_channels, [3]),
+        **(llama.options(text) if text.model_type == "llama" else {}),
+    }
+
+
+def build(config: Any, root: Scope, max_positions: int) -> Model:
+    text = copy(config.text_config)
+    text.tie_word_embeddings = config.tie_word_embeddings
+    return replace(llama.build(text, root, max_positions), encoder=TileEncoder(config, root.with_care() / "model"))
+
+
+class TileEncoder:
+    def __init__(self, config: Any, model: Scope) -> None:
+        vision, tower, backend = config.vision_config, model / "vision_model", model.backend
+        hidden, eps = vision.hidden_size, vision.layer_norm_eps
+        self._patch, self._merged = vision.patch_size, config.scale_factor
+        self._side = vision.image_size // vision.patch_size  # in patches
+        self.frame_shape = (self._side // self._merged) ** 2, config.text_config.hidden_size
+
+        filters = tower.weight("embeddings.patch_embedding", hidden, 3, self._patch, self._patch, biases=hidden)
+        self._embed = towers.rowwise(backend, backend.linear(filters.viewed(Flattened())))
+        self._places = towers.learned_positions(tower, "embeddings.position_embedding", self._side**2, hidden)
+        blocks = [
+            Block(
+                layer.layer_norm("layer_norm1", hidden, eps),
+                towers.attention(vision, layer / "self_attn", key_bias=True),
+                layer.layer_norm("layer_norm2", hidden, eps),
+                towers.mlp(vision, layer / "mlp", vision.hidden_act),
+            )
+            for layer in tower.stack("encoder.layers", vision.num_hidden_layers)
+        ]
+        norm = towers.as_layer(tower.layer_norm("post_layernorm", hidden, eps))
+        self._tower = towers.stage(backend, [*blocks, norm], towers.scratch_for(vision), self._side**2)
+        projection = model / "connector.modality_projection"
+        self._project = towers.rowwise(backend, projection.linear(hidden * self._merged**2, proj=self.frame_shape[1]))
+
+    def __call__(self, piece: bytes) -> towers.Rows:
+        side, patch, merged = self._side, self._patch, self._merged
+        pixels = pieces.read_tile(piece).reshape(side, patch, side, patch, 3)
+        patches = pixels.transpose(0, 2, 4, 1, 3).reshape(side**2, -1)  # [patches, colours * patch * patch]
+        x = self._tower(self._embed(patches) + self._places())  # [patches, hidden]
+        squares = x.reshape(side // merged, merged, side // merged, -1).swapaxes(1, 2)
+        return self._project(squares.reshape(self.frame_shape[0], -1))  # a token for each square of patches

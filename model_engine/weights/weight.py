@@ -1,0 +1,84 @@
+"""A tensor that a model expects in its checkpoint, and the ways of rearranging it as it is loaded."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Shape: TypeAlias = tuple[int, ...]
+
+
+class View(Protocol):
+    def shape(self, before: Shape) -> Shape: ...
+
+    def __call__(self, values: NDArray[Any]) -> NDArray[Any]: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Weight:
+    name: str
+    stored_shape: Shape
+    delicate: bool = False  # rounding it costs much, so it keeps eight bits where others get four
+    bias: "Weight | None" = None  # that goes with this matrix or scale
+    views: tuple[View, ...] = ()
+
+    @property
+    def shape(self) -> Shape:
+        shape = self.stored_shape
+        for view in self.views:
+            shape = view.shape(shape)
+        return shape
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def viewed(self, *views: View) -> "Weight":
+        return replace(self, views=self.views + views)
+
+
+@dataclass(frozen=True)
+class Transposed:
+    def shape(self, before: Shape) -> Shape:
+        return before[::-1]
+
+    def __call__(self, values: NDArray[Any]) -> NDArray[Any]:
+        return np.ascontiguousarray(values.T)
+
+
+@dataclass(frozen=True)
+class Flattened:
+    """A convolution's filters as the rows of a matrix."""
+
+    def shape(self, before: Shape) -> Shape:
+        return before[0], math.prod(before[1:])
+
+    def __call__(self, values: NDArray[Any]) -> NDArray[Any]:
+        return values.reshape(len(values), -1)
+
+
+@dataclass(frozen=True)
+class Alternate:
+    """One of two matrices that take turns, `run` rows at a time."""
+
+    which: int
+    run: int
+
+    def shape(self, before: Shape) -> Shape:
+        return before[0] // 2, before[1]
+
+    def __call__(self, values: NDArray[Any]) -> NDArray[Any]:
+        return values.reshape(-1, 2, self.run, values.shape[1])[:, self.which].reshape(-1, values.shape[1])
+
+
+@dataclass(frozen=True)
+class PlusOne:
+    """A scale that is stored as its distance from one."""
+
+    def shape(self, before: Shape) -> Shape:
+        return before
+
+    def __call__(self, values: NDArray[Any]) -> NDArray[Any]:
+        return values.astype(np.float32) + 1

@@ -1,0 +1,83 @@
+"""Loads a request's files, within limits, and keeps them for as long as a node may ask for their pieces."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+
+from common.checkpoint import Checkpoint
+from common.settings import MasterSettings
+from pd_master.errors import RequestError, invalid
+from pd_master.media.attachment import Attachment, MediaError, Medium, Processor
+from pd_master.media.qwen2_audio import SoundProcessor
+from pd_master.media.smolvlm import TileProcessor
+from pd_master.media.sources import Sources
+
+MAX_FILES = 32
+_MAX_HELD_BYTES = 2 << 30  # by all requests together
+_THREADS = 2  # a large picture takes most of a gigabyte while it is opened
+
+# By the config's `model_type`.
+_PROCESSORS: dict[str, Callable[[Checkpoint, MasterSettings], Processor]] = {
+    "idefics3": TileProcessor,
+    "smolvlm": TileProcessor,
+    "qwen2_audio": SoundProcessor,
+}
+
+
+class Loader:
+    def __init__(self, checkpoint: Checkpoint, settings: MasterSettings) -> None:
+        create = _PROCESSORS.get(str(checkpoint.raw_config.get("model_type")))
+        self.processor = create(checkpoint, settings) if create else None
+        self._sources = Sources(settings.allowed_media_domains)
+        self._max_tokens = checkpoint.max_model_len
+        self._threads = ThreadPoolExecutor(_THREADS, "media")
+        self._held_bytes = 0
+
+    @asynccontextmanager
+    async def loaded(self, attachments: list[tuple[str, Attachment]]) -> AsyncIterator[None]:
+        """Each comes with the name of its field. Inside the block it has its `medium`."""
+        self._check(attachments)
+        media, held_bytes = list[Medium](), 0
+        try:
+            for field, attachment in attachments:
+                media.append(medium := await self._load(field, attachment))
+                attachment.url, attachment.medium = "", medium
+                held_bytes += (size_bytes := sum(map(len, medium.pieces)))
+                self._held_bytes += size_bytes
+                if sum(each.tokens for each in media) > self._max_tokens:
+                    problem = f"the files alone pass the maximum context length of {self._max_tokens} tokens"
+                    raise invalid(field, problem, "context_length_exceeded")
+            yield
+        finally:
+            self._held_bytes -= held_bytes
+            for medium in media:
+                medium.pieces.clear()
+
+    def _check(self, attachments: list[tuple[str, Attachment]]) -> None:
+        kinds = self.processor.kinds if self.processor else ()
+        for number, (field, attachment) in enumerate(attachments):
+            if attachment.kind not in kinds:
+                taken = " and ".join([*kinds, "text"])
+                raise invalid(
+                    field, f"this model takes only {taken} parts, and no {attachment.kind}", "unsupported_media"
+                )
+            if number == MAX_FILES:
+                raise invalid(field, f"a request may have at most {MAX_FILES} files", "invalid_media")
+
+    async def _load(self, field: str, attachment: Attachment) -> Medium:
+        try:
+            self._require_room()
+            data = await self._sources.read(attachment.url)
+            return await asyncio.get_running_loop().run_in_executor(self._threads, self._process, attachment, data)
+        except MediaError as error:
+            raise invalid(field, f"cannot use this {attachment.kind}: {error}", "invalid_media") from error
+
+    def _process(self, attachment: Attachment, data: bytes) -> Medium:
+        assert self.processor is not None
+        self._require_room()  # again, since a burst waits here
+        return self.processor(attachment, data)
+
+    def _require_room(self) -> None:
+        if self._held_bytes > _MAX_HELD_BYTES:
+            raise RequestError(429, "queue_full", "Too many pictures and sounds are waiting; try again shortly.")

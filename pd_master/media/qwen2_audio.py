@@ -1,0 +1,41 @@
+"""Qwen2-Audio reads a sound as Whisper's log-mel spectrogram, with a token for every four spectra."""
+
+from typing import Any
+
+from common import pieces
+from common.checkpoint import Checkpoint
+from common.errors import SetupError
+from common.settings import MasterSettings
+from pd_master.media.attachment import Attachment, Kind, MediaError, Medium
+from pd_master.media.sounds import open_sound
+
+_OVERHANG = 2  # how far the convolutions look beyond the last spectrum
+
+
+class SoundProcessor:
+    kinds: tuple[Kind, ...] = ("audio",)
+    part_type = "audio"
+
+    def __init__(self, checkpoint: Checkpoint, settings: MasterSettings) -> None:
+        from transformers.models.whisper.feature_extraction_whisper import WhisperFeatureExtractor
+
+        audio, given = checkpoint.config.audio_config, checkpoint.processor_config("feature_extractor")
+        options = {
+            name: given[name] for name in ("sampling_rate", "hop_length", "chunk_length", "n_fft") if name in given
+        }
+        extractor: Any = WhisperFeatureExtractor
+        self._extractor = extractor(feature_size=audio.num_mel_bins, **options)
+        self.placeholder_id: int = checkpoint.config.audio_token_index
+        if self._extractor.nb_max_frames != 2 * audio.max_source_positions:
+            raise SetupError(f"The chunk_length of {checkpoint.name} does not fit its max_source_positions.")
+
+    def __call__(self, attachment: Attachment, data: bytes) -> Medium:
+        extractor = self._extractor
+        samples = open_sound(data, extractor.sampling_rate, extractor.chunk_length)
+        heard = min(-(-len(samples) // extractor.hop_length), extractor.nb_max_frames)
+        if not (tokens := (heard + 1) // 4):
+            raise MediaError("it is too short to be heard")
+        (spectra,) = extractor(samples, sampling_rate=extractor.sampling_rate, return_tensors="np")["input_features"]
+        return Medium.of(
+            "<|AUDIO|>" * tokens, [pieces.write_spectrogram(spectra.T[: heard + _OVERHANG], heard)], tokens
+        )

@@ -1,0 +1,44 @@
+"""Compiles each kernel in place of launching it, and prints the sizes: `python -m tests.interop.ahead_of_time 80`."""
+
+import json
+import sys
+from collections import defaultdict
+from itertools import product
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+from common.sampling import Sampling
+from model_engine.backends.cuda import kernels
+from model_engine.backends.cuda.check import STEPS, Trial
+from model_engine.sampler import Draw
+
+TARGET = GPUTarget("cuda", int(sys.argv[1]), 32)
+report = defaultdict(list)
+
+
+def compile_instead(kernel, *values, grid, warmup, **options):
+    """The arguments are bound as a launch would bind them."""
+    backend = make_backend(TARGET)
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    _, types, constants, attributes = kernel._pack_args(backend, options, *bind(*values, **options))
+    compiled = triton.compile(ASTSource(kernel, types, constants, attributes), TARGET, options)
+    report[kernel.__name__].append(
+        {"cubin_bytes": len(compiled.asm["cubin"]), "shared_bytes": compiled.metadata.shared}
+    )
+
+
+JITFunction.run = compile_instead
+shapes = (15, 5, 64), (32, 8, 128), (8, 2, 256), (12, 12, 72)
+trials = [Trial("attend", ((heads + 2 * kv) * size,), (2, kv, size), (), (heads, None)) for heads, kv, size in shapes]
+trials += [
+    Trial("convolve", (6144,), (3, 6144), ((4, 6144),)),
+    Trial("delta_rule", (6144, 32), (16, 128, 128), ((16,), (16,))),
+]
+for trial, spans in product(trials, STEPS):
+    trial.passes_step(spans, torch.device("cpu"), 32)
+kernels.sample(torch.zeros(1, 248_320), [Draw(Sampling(), 0)])
+print(json.dumps(report))
