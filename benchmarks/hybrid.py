@@ -19,7 +19,7 @@ from common.host import usable_cores
 
 Generate: TypeAlias = Callable[[list[int], int], object]
 
-ROUNDS, LONG_PROMPT, SHORT_PROMPT, ANSWER = 5, 512, 32, 33
+ROUNDS, LONG_PROMPT, SHORT_PROMPT, ANSWER = 7, 512, 32, 33
 SHAPE = {"hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 24, "vocab_size": 248_320}
 SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_value_heads": 16, "eos_token_id": 0}
 

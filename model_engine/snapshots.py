@@ -12,7 +12,7 @@ from common.prefix_hash import snapshot_name
 from model_engine.cache.block_table import CacheSpace
 from model_engine.sequence import Sequence
 
-_PAGES_BEFORE_THE_END = (0, *(4**power for power in range(8)))
+_PAGES_BEFORE_THE_END = 0, 2, 16, 128, 1024
 
 
 @dataclass

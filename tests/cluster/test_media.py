@@ -77,7 +77,7 @@ def test_the_cache_tells_pictures_apart_and_knows_one_again(cluster):
         answer(cluster, words, image_part(p), cache_salt="a") for p in (PICTURE, noise(300, 170, 1), PICTURE)
     )
     assert first[0] == again[0] != other[0]
-    assert (cached(first[1]), cached(other[1])) == (0, len(words) + 7 >> 4 << 4)
+    assert (cached(first[1]), cached(other[1])) == (0, 64)  # up to the first placeholder
     assert cached(again[1]) > TILES * TILE_TOKENS
     assert other[0] == answer(cluster, words, image_part(noise(300, 170, 1)))[0]
 

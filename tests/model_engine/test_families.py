@@ -24,7 +24,7 @@ def test_logits_follow_transformers_and_every_tensor_is_accounted_for(name, kern
     assert_follows(load_oracle(family(name)), probe)
 
 
-@pytest.mark.parametrize("name", ["mistral", "qwen2", "qwen3.5", "gpt2"])
+@pytest.mark.parametrize("name", ["mistral", "qwen2", "qwen3.5", "qwen3.5-text", "gpt2"])
 def test_pages_chunks_threads_neighbours_and_preemption_change_no_bit(name, family, cache_dir):
     def logits(**settings):
         probe = Probe(family(name), cache_dir, **settings)
@@ -58,7 +58,7 @@ def test_a_recurrent_model_starts_clean_in_a_slot_that_held_anything(family, cac
 def test_a_recurrent_model_goes_on_from_a_snapshot_with_the_same_bits(family, cache_dir):
     probe, start = Probe(family("qwen3.5"), cache_dir, page_size=8), random_prompt(100)
     (whole, _), *_ = probe.generate([start], 30, cache_salt="")
-    for prompt, cached in ((start, 96), ([*start[:93], 1, 2], 88), ([*whole, 1, 2], 128)):
+    for prompt, cached in ((start, 96), ([*start[:93], 1, 2], 80), ([*whole, 1, 2], 128)):
         before = probe.engine.scheduler.tokens_computed
         (_, warm), *_ = probe.generate([prompt], 1, cache_salt="")
         assert probe.engine.scheduler.tokens_computed - before == len(prompt) - cached

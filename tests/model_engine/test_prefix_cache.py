@@ -39,7 +39,7 @@ def test_nothing_is_reused_across_salts_or_without_a_cache(options, salt):
 
 def test_with_a_slot_a_hit_ends_at_a_snapshot_and_a_fork_leaves_one():
     model = node(slotted=True)
-    model.run(sequence(0, 43, 1, begins=SYSTEM))  # which leaves them after 24, 36 and 40 tokens
+    model.run(sequence(0, 43, 1, begins=SYSTEM))  # which leaves them after 32 and 40 tokens
     computed = [model.run(sequence(number, 43, 1, begins=SYSTEM[:kept])) for number, kept in enumerate((40, 13, 13), 1)]
     assert computed == [3, 43, 43 - 12]
 

@@ -1,4 +1,4 @@
-"""A small checkpoint of each family, saved by `transformers`. No size is a multiple of a vector's."""
+"""A small checkpoint of each family, saved by `transformers`. Hardly any size is a multiple of a vector's."""
 
 import torch
 import transformers as hf
@@ -73,7 +73,9 @@ _MODELS = {
     "qwen2": _qwen2,
     "qwen3": lambda: hf.Qwen3ForCausalLM(hf.Qwen3Config(**_TEXT, head_dim=20)),
     "qwen3.5": _qwen3_5,
-    "qwen3.5-text": lambda: hf.Qwen3_5ForCausalLM(hf.Qwen3_5TextConfig(**_TEXT, **_DELTA)),
+    "qwen3.5-text": lambda: hf.Qwen3_5ForCausalLM(
+        hf.Qwen3_5TextConfig(**_TEXT | _DELTA | {"linear_value_head_dim": 64})
+    ),
     "gpt2": lambda: hf.GPT2LMHeadModel(hf.GPT2Config(n_embd=70, n_head=5, n_layer=3, n_positions=4096, **_IDS)),
     "smolvlm": _smolvlm,
     "smolvlm2": lambda: _smolvlm(hf.SmolVLMConfig, hf.SmolVLMForConditionalGeneration),

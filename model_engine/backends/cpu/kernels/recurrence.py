@@ -1,25 +1,26 @@
 """Layers whose state is a slot. A prompt goes through them token by token, just as an answer does."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from model_engine.backends.cpu.kernels.curves import silu
-from model_engine.backends.cpu.kernels.jit import FloatsAt, Pointer, Step, kernel, routine
+from model_engine.backends.cpu.kernels.jit import Floats, FloatsAt, Pointer, Step, kernel, routine
 from model_engine.backends.cpu.kernels.vectors import (
     LANES,
+    address,
     advance,
     fma,
     load,
-    scratch,
     splat,
     store,
     sum_of_squares,
 )
 from model_engine.backends.cpu.kernels.workspace import row_of
 
-STRIP = 256  # features that are worked on together
+STRIP = 256  # features of a convolution
+_BAND = 2 * LANES
 _LEAST_LENGTH_SQUARED = 1e-6
 
 
@@ -64,59 +65,97 @@ class DeltaRule(NamedTuple):
 
 
 @routine
-def _gates(op: DeltaRule, step: Step, head: int, row: int) -> tuple[float, float]:
-    """How much of the state is kept, and how strongly the new value is written."""
-    gates = row_of(step, op.gates, 2 * op.heads, row)
-    a, b = np.float64(gates[op.heads + head] + op.offsets[head]), np.float64(gates[head])
-    softplus = max(a, 0.0) + math.log1p(math.exp(-abs(a)))
-    return math.exp(-math.exp(np.float64(op.log_rates[head])) * softplus), 1 / (1 + math.exp(-b))
+def _query(op: DeltaRule, step: Step, head: int, row: int) -> Pointer:
+    return advance(row_of(step, op.qkv, op.width, row), head * op.key_heads // op.heads * op.key_dim)
 
 
 @routine
-def _absorb(op: DeltaRule, step: Step, head: int, row: int, state: Pointer) -> None:
-    qkv, changes, sums = row_of(step, op.qkv, op.width, row), scratch(STRIP), scratch(STRIP)
-    query = advance(qkv, head * op.key_heads // op.heads * op.key_dim)
-    key = advance(query, op.key_heads * op.key_dim)
-    value = advance(qkv, 2 * op.key_heads * op.key_dim + head * op.value_dim)
-    out = advance(row_of(step, op.out, op.heads * op.value_dim, row), head * op.value_dim)
-    key_scale = 1 / np.sqrt(sum_of_squares(key, op.key_dim) + _LEAST_LENGTH_SQUARED)
-    query_scale = 1 / np.sqrt((sum_of_squares(query, op.key_dim) + _LEAST_LENGTH_SQUARED) * op.key_dim)
-    decay, strength = _gates(op, step, head, row)
+def _key(op: DeltaRule, step: Step, head: int, row: int) -> Pointer:
+    return advance(_query(op, step, head, row), op.key_heads * op.key_dim)
 
-    for start in range(0, op.value_dim, STRIP):
-        count = min(STRIP, op.value_dim - start)
-        for at in range(0, count, LANES):
-            recalled = splat(0)
-            for feature in range(op.key_dim):
-                cells = advance(state, feature * op.value_dim + start + at)
-                recalled = fma(load(cells, count - at, 0), splat(key[feature]), recalled)
-            error = load(advance(value, start + at), count - at, 0) - recalled * splat(decay * key_scale)
-            store(advance(changes, at), LANES, error * splat(strength * key_scale))
-            store(advance(sums, at), LANES, splat(0))
+
+@routine
+def _factors(op: DeltaRule, step: Step, head: int, row: int) -> tuple[float, float, float, float]:
+    """For the state, for what the key recalls, for the change to the state, and for what the query recalls."""
+    gates = row_of(step, op.gates, 2 * op.heads, row)
+    a, b = np.float64(gates[op.heads + head] + op.offsets[head]), np.float64(gates[head])
+    softplus = max(a, 0.0) + math.log1p(math.exp(-abs(a)))
+    decay = math.exp(-math.exp(np.float64(op.log_rates[head])) * softplus)
+    key_length = math.sqrt(sum_of_squares(_key(op, step, head, row), op.key_dim) + _LEAST_LENGTH_SQUARED)
+    query_length = math.sqrt(sum_of_squares(_query(op, step, head, row), op.key_dim) + _LEAST_LENGTH_SQUARED)
+    return decay, decay / key_length, 1 / (1 + math.exp(-b)) / key_length, 1 / query_length / math.sqrt(op.key_dim)
+
+
+@routine
+def _absorb(op: DeltaRule, step: Step, head: int, first: int, factors: Floats, band: Any, column: int) -> None:
+    """Takes a band through a span. The pass that writes one token also recalls the next one's key."""
+    (start, stride), left, key = band, op.value_dim - column, _key(op, step, head, first)
+    low, high = splat(0), splat(0)  # the two halves of what the key recalls
+    for feature in range(op.key_dim):
+        cells, k = advance(start, feature * stride), splat(key[feature])
+        low, high = fma(load(cells, LANES, 0), k, low), fma(load(advance(cells, LANES), LANES, 0), k, high)
+
+    for index in range(len(factors)):
+        row, decay = first + index, splat(factors[index, 0])
+        recall, strength, scale = splat(factors[index, 1]), splat(factors[index, 2]), splat(factors[index, 3])
+        query, next_key = _query(op, step, head, row), _key(op, step, head, first + min(index + 1, len(factors) - 1))
+        value = advance(row_of(step, op.qkv, op.width, row), op.width - (op.heads - head) * op.value_dim + column)
+        low_change = (load(value, left, 0) - low * recall) * strength
+        high_change = (load(advance(value, LANES), left - LANES, 0) - high * recall) * strength
+        low, high, low_out, high_out = splat(0), splat(0), splat(0), splat(0)
         for feature in range(op.key_dim):
-            k, q = splat(key[feature]), splat(query[feature])
-            for at in range(0, count, LANES):
-                cells = advance(state, feature * op.value_dim + start + at)
-                new = fma(k, load(advance(changes, at), LANES, 0), load(cells, count - at, 0) * splat(decay))
-                store(cells, count - at, new)
-                store(advance(sums, at), LANES, fma(new, q, load(advance(sums, at), LANES, 0)))
-        for at in range(0, count, LANES):
-            store(advance(out, start + at), count - at, load(advance(sums, at), LANES, 0) * splat(query_scale))
+            cells, k = advance(start, feature * stride), splat(key[feature])
+            new_low = fma(k, low_change, load(cells, LANES, 0) * decay)
+            new_high = fma(k, high_change, load(advance(cells, LANES), LANES, 0) * decay)
+            store(cells, LANES, new_low)
+            store(advance(cells, LANES), LANES, new_high)
+            q, k = splat(query[feature]), splat(next_key[feature])
+            low_out, high_out = fma(new_low, q, low_out), fma(new_high, q, high_out)
+            low, high = fma(new_low, k, low), fma(new_high, k, high)
+        out = advance(row_of(step, op.out, op.heads * op.value_dim, row), head * op.value_dim + column)
+        store(out, left, low_out * scale)
+        store(advance(out, LANES), left - LANES, high_out * scale)
+        key = next_key
+
+
+@routine
+def _place(op: DeltaRule, bands: Pointer, feature: int, column: int) -> Pointer:
+    return advance(bands, (column // _BAND * op.key_dim + feature) * _BAND + column % _BAND)
+
+
+@routine
+def _recur(op: DeltaRule, step: Step, head: int, first: int, end: int, bands: Pointer) -> None:
+    """The state's columns go their own ways, so it is cut into bands that each stay in the nearest cache."""
+    state = advance(op.slots, (step.slots[first] * op.heads + head) * op.key_dim * op.value_dim)
+    kept_columns, factors = op.value_dim if step.positions[first] else 0, np.empty((end - first, 4), np.float32)
+    for row in range(first, end):
+        factors[row - first] = _factors(op, step, head, row)
+    if end - first == 1 and kept_columns and kept_columns % _BAND == 0:  # one token would not repay the copies
+        for column in range(0, op.value_dim, _BAND):
+            _absorb(op, step, head, first, factors, (advance(state, column), op.value_dim), column)
+        return
+    for feature in range(op.key_dim):
+        for at in range(0, -(-op.value_dim // _BAND) * _BAND, LANES):
+            cells = advance(state, feature * op.value_dim + at)
+            store(_place(op, bands, feature, at), LANES, load(cells, kept_columns - at, 0))
+    for column in range(0, op.value_dim, _BAND):
+        _absorb(op, step, head, first, factors, (_place(op, bands, 0, column), _BAND), column)
+    for feature in range(op.key_dim):
+        for at in range(0, op.value_dim, LANES):
+            cells = advance(state, feature * op.value_dim + at)
+            store(cells, op.value_dim - at, load(_place(op, bands, feature, at), LANES, 0))
 
 
 @kernel(DeltaRule)
 def delta_rule(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
     """A unit is a row of one head, and the first of a span does the whole span."""
     op, step = operands[0], steps[0]
-    size = op.key_dim * op.value_dim
+    memory = np.empty(op.key_dim * (op.value_dim + _BAND) + LANES, np.float32)
     for unit in range(first, end):
         head, row = divmod(unit, step.rows)
-        slot = step.slots[row]
-        if row and step.slots[row - 1] == slot:
-            continue
-        state = advance(op.slots, (slot * op.heads + head) * size)
-        for at in range(0 if step.positions[row] else size):
-            state[at] = 0
-        while row < step.rows and step.slots[row] == slot:
-            _absorb(op, step, head, row, state)
-            row += 1
+        if row == 0 or step.slots[row - 1] != step.slots[row]:
+            end_row = row + 1
+            while end_row < step.rows and step.slots[end_row] == step.slots[row]:
+                end_row += 1
+            _recur(op, step, head, row, end_row, address(memory, -np.int64(memory.ctypes.data) // 4 % LANES))
+    memory[0] = 0  # a pointer alone would not keep it alive
