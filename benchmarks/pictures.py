@@ -2,7 +2,9 @@
 
 import base64
 import os
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from io import BytesIO
 from itertools import pairwise
 from statistics import median
@@ -29,16 +31,14 @@ def first_token_s(llm: baton.LLM, picture: dict[str, Any], question: str) -> flo
     return perf_counter() - began_at
 
 
-def gaps_s(llm: baton.LLM, *, beside_picture: bool) -> list[float]:
-    """Of one stream, for as long as the picture takes."""
+def gaps_s(llm: baton.LLM, meanwhile: Callable[[], object]) -> list[float]:
+    """Of one stream, for as long as the other work takes."""
     times: list[float] = []
     with ThreadPoolExecutor(1) as thread:
-        other = None
+        other: Future[Any] | None = None
         for _ in llm.stream("Count.", max_tokens=4000, ignore_eos=True):
             times.append(perf_counter())
-            if other is None and beside_picture:
-                other = thread.submit(first_token_s, llm, fresh_picture("high"), "What is this?")
-            elif (other := other or thread.submit(sleep, QUIET_S)).done():  # type: ignore[arg-type]
+            if (other := other or thread.submit(meanwhile)).done():
                 break
     return [later - sooner for sooner, later in pairwise(times)]
 
@@ -48,8 +48,8 @@ def main() -> None:
         "| | Low detail | 13 tiles | A second question | Gap alone, p50 and p99 | Gap beside the tiles, and longest |"
     )
     print("|---|---|---|---|---|---|")
-    for name, counts in {"1+1": {"prefill": 1, "decode": 1}, "unified": {"unified": 1}}.items():
-        with baton.LLM(MODEL, **counts) as llm:
+    for name, split in {"1+1": 1, "unified": 0}.items():
+        with baton.LLM(MODEL, prefill=split, decode=split, unified=1 - split) as llm:
             rounds, alone, beside = [], list[float](), list[float]()
             for _ in range(ROUNDS):
                 questions = [
@@ -58,8 +58,8 @@ def main() -> None:
                     (tiled, "Why?"),
                 ]
                 rounds.append([first_token_s(llm, *question) for question in questions])
-                alone += gaps_s(llm, beside_picture=False)
-                beside += gaps_s(llm, beside_picture=True)
+                alone += gaps_s(llm, partial(sleep, QUIET_S))
+                beside += gaps_s(llm, partial(first_token_s, llm, fresh_picture("high"), "What?"))
         waits = [f"{median(column):.2f} s" for column in zip(*rounds, strict=True)]
         gaps = [np.percentile(alone, (50, 99)), np.percentile(beside, (50, 99, 100))]
         print(

@@ -77,7 +77,10 @@ class Checkpoint:
 
     @property
     def max_model_len(self) -> int:
-        trained: int = self.config.get_text_config().max_position_embeddings
+        text = self.config.get_text_config()
+        trained: int = text.max_position_embeddings
+        if (rope := getattr(text, "rope_parameters", None) or {}).get("rope_type") == "yarn":  # often added by hand
+            trained = max(trained, int((rope["factor"] or 1) * rope["original_max_position_embeddings"]))
         wanted = self.settings.max_model_len or trained
         if wanted > trained:
             raise SetupError(f"--max-model-len is {wanted}, but {self.name} has a context of {trained} tokens.")

@@ -23,17 +23,15 @@ class Latents:
         self.pool = LatentPool(pages, _FRAMES_PER_PAGE, frame_shape, np.float32)
         self.holders: dict[Sequence, dict[str, Clip]] = {}  # their clips, by key
 
-    def check(self, sequence: Sequence) -> None:
-        """Raises if even an empty pool would be too small."""
-        needed = sum(self.pool.pages_for(self._frames_of(clip)) for clip in _by_key(sequence, 0).values())
-        if needed > self.pool.pages.total:
-            raise OutOfPages(needed, self.pool.pages.total)
-
     def hold(self, sequence: Sequence, position: int) -> bool:
-        """Takes room for the clips that reach beyond the position, for all or for none."""
+        """Takes room for the clips that reach beyond the position, for all or none. Raises if they never fit."""
         clips = _by_key(sequence, position)
         if clips.keys() <= self.holders.get(sequence, {}).keys():
             return True
+        if (
+            needed := sum(self.pool.pages_for(self._frames_of(clip)) for clip in clips.values())
+        ) > self.pool.pages.total:
+            raise OutOfPages(needed, self.pool.pages.total)
         held = self.holders.setdefault(sequence, {})
         try:
             for key, clip in clips.items():

@@ -54,7 +54,10 @@ class Runner:
 
     def execute(self, plan: list[Span], on_progress: Callable[[], None] = lambda: None) -> list[Result]:
         """Changes the pool and no sequence. `on_progress` tells a slow step from a stuck one."""
+        with self._backend.turn:
+            return self._execute(plan, on_progress)
 
+    def _execute(self, plan: list[Span], on_progress: Callable[[], None]) -> list[Result]:
         def logits_of(rows: Tensor) -> Logits:
             return self._backend.to_numpy(self.head(rows, batch, on_progress))
 

@@ -48,11 +48,6 @@ class Encodings(Duty):
 
     def accept(self, order: Continue, sequence: Sequence) -> bool:
         """Any of the choices may come to compute the prompt alone, so each gets a gate."""
-        try:
-            self._latents.check(sequence)
-        except OutOfPages as error:
-            self._fail(Failed(order.attempt, f"{error}; send less, or raise --latent-tokens", culprit="media"))
-            return True
         for choice in (sequence, *sequence.followers) if order.clips else ():
             choice.gates.append(_Gate(partial(self._prepare, choice)))
         return False
@@ -76,7 +71,7 @@ class Encodings(Duty):
         cached_tokens = self.scheduler.reuse.cached_tokens(sequence)
         if cached_tokens >= sequence.clips_end:
             return True
-        if (self._crowded and sequence not in self._latents.holders) or not self._latents.hold(sequence, cached_tokens):
+        if not self._find_room(sequence, cached_tokens):
             self._crowded = True
             return False
         missing = list(self._latents.missing(sequence))
@@ -85,6 +80,14 @@ class Encodings(Duty):
                 self._jobs[key, number] = job = _Job(Wanted(sequence.attempt, clip.digest, number), clip)
                 self.workplace.outbox.add(job.wanted)
         return not missing
+
+    def _find_room(self, sequence: Sequence, position: int) -> bool:
+        try:
+            return (not self._crowded or sequence in self._latents.holders) and self._latents.hold(sequence, position)
+        except OutOfPages as error:
+            failure = Failed(sequence.attempt, f"{error}; send less, or raise --latent-tokens", culprit="media")
+            self.workplace.inbox.post(partial(self._fail, failure))  # the scheduler is in the middle of a plan
+            return False
 
     def _start(self, place: tuple[str, int], job: _Job, data: str) -> None:
         job.rows = self._thread.submit(self._encode, data, job.clip.piece_tokens)

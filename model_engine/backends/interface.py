@@ -8,6 +8,7 @@ for every batch, and look at no tensor's values.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from enum import Enum
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -59,6 +60,10 @@ class Backend(Protocol):
 
     @property
     def page_size(self) -> int: ...
+
+    @property
+    def turn(self) -> AbstractContextManager[Any]:
+        """To hold while working on tensors, since some devices serve one thread at a time. Stores do so."""
 
     @property
     def numerics(self) -> str:

@@ -32,7 +32,7 @@ class TileEncoder:
     def __init__(self, config: Any, model: Scope) -> None:
         vision, tower, backend = config.vision_config, model / "vision_model", model.backend
         hidden, eps = vision.hidden_size, vision.layer_norm_eps
-        self._patch, self._merged = vision.patch_size, config.scale_factor
+        self._tile, self._patch, self._merged = vision.image_size, vision.patch_size, config.scale_factor
         self._side = vision.image_size // vision.patch_size  # in patches
         self.frame_shape = (self._side // self._merged) ** 2, config.text_config.hidden_size
 
@@ -55,7 +55,8 @@ class TileEncoder:
 
     def __call__(self, piece: bytes) -> towers.Rows:
         side, patch, merged = self._side, self._patch, self._merged
-        pixels = pieces.read_tile(piece).reshape(side, patch, side, patch, 3)
+        tile = pieces.read_tile(piece).reshape(self._tile, self._tile, 3)
+        pixels = tile[: side * patch, : side * patch].reshape(side, patch, side, patch, 3)  # a ragged edge is unseen
         patches = pixels.transpose(0, 2, 4, 1, 3).reshape(side**2, -1)  # [patches, colours * patch * patch]
         x = self._tower(self._embed(patches) + self._places())  # [patches, hidden]
         squares = x.reshape(side // merged, merged, side // merged, -1).swapaxes(1, 2)

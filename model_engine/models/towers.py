@@ -25,7 +25,8 @@ def stage(backend: Backend, layers: Sequence[Layer], scratch: StateSpec | None =
     def run(rows: Rows) -> Rows:
         assert len(rows) <= max_rows or not scratch
         batch = Batch.whole(len(rows), backend.page_size, stores)
-        return backend.to_numpy(chain(backend.from_numpy(rows), batch, lambda: None)).copy()
+        with backend.turn:
+            return backend.to_numpy(chain(backend.from_numpy(rows), batch, lambda: None)).copy()
 
     return run
 
@@ -40,7 +41,13 @@ def as_layer(function: Map) -> Layer:
 
 def learned_positions(scope: Scope, module: str, count: int, hidden: int) -> Callable[[], Rows]:
     embedding = scope.backend.embedding(scope.weight(module, count, hidden))
-    return cache(lambda: scope.backend.to_numpy(embedding(np.arange(count))))
+
+    @cache
+    def table() -> Rows:
+        with scope.backend.turn:
+            return scope.backend.to_numpy(embedding(np.arange(count)))
+
+    return table
 
 
 def scratch_for(config: Any) -> StateSpec:

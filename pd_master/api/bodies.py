@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from fastapi import Request
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import from_json
+from starlette.types import Receive
 
 from pd_master.errors import RequestError, invalid
 from pd_master.service import Service
@@ -50,6 +51,12 @@ async def read_body(request: Request, limit_bytes: int = MAX_BODY_BYTES) -> byte
     except TimeoutError:
         raise RequestError(408, "body_timeout", "The rest of the body did not arrive.") from None
     return bytes(body)
+
+
+async def disconnect(receive: Receive) -> None:
+    """Returns once the client has gone. Its body must have been read."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 def _check_value_count(data: bytes, context_tokens: int) -> None:

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from common.race import race
 from pd_master.admission import open_logs
-from pd_master.api.bodies import body_limit_bytes, parse_body, read_body
+from pd_master.api.bodies import body_limit_bytes, disconnect, parse_body, read_body
 from pd_master.api.dialects.base import Reply, StreamedReply
 from pd_master.api.encoding import Json, encode, encode_gently, error_response
 from pd_master.api.request_ids import MAX_ID_CHARACTERS
@@ -47,7 +47,7 @@ class Exchange(Response):
             data = await read_body(self._request, body_limit_bytes(self._service))
             with self._service.door.visit():
                 self._service.cluster.require_room()  # before any work is spent on it
-                await race(self._answer(data, scope, receive, send), _disconnect(receive))
+                await race(self._answer(data, scope, receive, send), disconnect(receive))
         except (ClientDisconnect, asyncio.CancelledError):  # the client has gone, or the server is going
             pass
         except RequestError as error:
@@ -115,8 +115,3 @@ class Exchange(Response):
 
 def _is_bulky(deltas: list[Delta]) -> bool:
     return len(deltas) > _BULKY_TOKENS or sum([len(delta.scored) for delta in deltas]) > _BULKY_TOKENS
-
-
-async def _disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

@@ -7,7 +7,8 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 from starlette.requests import ClientDisconnect
 
-from pd_master.api.bodies import Schema, body_limit_bytes, parse_body, read_body
+from common.race import race
+from pd_master.api.bodies import Schema, body_limit_bytes, disconnect, parse_body, read_body
 from pd_master.api.dialects.messages import ChatOptions, Messages, attachments_in
 from pd_master.api.dialects.multimodal import WithFiles
 from pd_master.api.dialects.unsupported import unsupported
@@ -41,6 +42,10 @@ class TokenizeRequest(TokenRequest, ChatOptions):
         for name in ("chat_template", "documents", "functions"):
             if (self.model_extra or {}).get(name):
                 raise unsupported(name)
+        if (files := (self.model_extra or {}).get("multimodal_params")) and (
+            not isinstance(files, dict) or any(files.values())
+        ):
+            raise unsupported("multimodal_params", " in this place")
         tokenizer = service.tokenizer
         if self.messages is not None and self.prompt is None:
             conversation = self.conversation(self.messages, service)
@@ -84,6 +89,8 @@ class CountRequest(WithFiles, TokenizeRequest):
         if self.text is None and self.messages is None:
             raise invalid("text", "Field required")
         if self.text is None:
+            if super().attachments():
+                raise unsupported("multimodal_params", " beside messages")
             return {"ntokens": super().answer(service)["count"]}
         prompt = self.prompt_of(self.text, "text", service, add_special_tokens=self.parameters.add_special_tokens)
         return {"ntokens": len(prompt.token_ids)}
@@ -109,7 +116,8 @@ def token_routes(service: Service) -> APIRouter:
                 data = await read_body(request, body_limit_bytes(service))
             except ClientDisconnect:
                 return Response(status_code=400)
-            return Response(await answer(data, schema), media_type="application/json")
+            content = await race(answer(data, schema), disconnect(request.receive))
+            return Response(content, 200 if content else 400, media_type="application/json")
 
     add("POST", "/tokenize", TokenizeRequest, "A text or a conversation as token ids")
     add("POST", "/detokenize", DetokenizeRequest, "Token ids as text")

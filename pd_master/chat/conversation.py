@@ -5,7 +5,8 @@ from typing import Any
 
 from pd_master.chat.template import ChatTemplate, Turn
 from pd_master.chat.tools import HERMES, CallFormat, Toolbox
-from pd_master.media.placing import Placer
+from pd_master.errors import invalid
+from pd_master.media.placing import MARK, Placer
 from pd_master.prompt import Prompt
 from pd_master.text.tokenizer import Tokenizer
 
@@ -30,6 +31,8 @@ class Conversation:
         if self.toolbox.tools and not template.shows_tools:
             turns = _with_instructions(turns, self.toolbox.describe(), "system" if template.shows_system else "user")
         if self.placer is not None:
+            if self.continue_final_message and turns[-1]["content"].endswith(MARK):
+                raise invalid("continue_final_message", "the last message must end in text")
             turns = [{**turn, "content": self.placer.parts_of(turn["content"])} for turn in turns]
         return template.render(
             turns,

@@ -39,4 +39,4 @@ def first_stream(data: bytes, kind: Kind) -> Iterator[Any]:
         except MediaError:
             raise
         except Exception as error:
-            raise MediaError(f"it is damaged ({first_line(error):.200})") from error
+            raise MediaError(f"it is damaged ({getattr(error, 'strerror', None) or first_line(error):.200})") from error

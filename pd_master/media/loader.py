@@ -58,10 +58,8 @@ class Loader:
         kinds = self.processor.kinds if self.processor else ()
         for number, (field, attachment) in enumerate(attachments):
             if attachment.kind not in kinds:
-                taken = " and ".join([*kinds, "text"])
-                raise invalid(
-                    field, f"this model takes only {taken} parts, and no {attachment.kind}", "unsupported_media"
-                )
+                taken = ", ".join(["text", *kinds])
+                raise invalid(field, f"this model takes no {attachment.kind}, only {taken}", "unsupported_media")
             if number == MAX_FILES:
                 raise invalid(field, f"a request may have at most {MAX_FILES} files", "invalid_media")
 

@@ -3,7 +3,7 @@
 import asyncio
 import base64
 import re
-from urllib.parse import unquote_to_bytes
+from urllib.parse import unquote_to_bytes, urljoin
 
 import aiohttp
 from yarl import URL
@@ -15,6 +15,7 @@ MAX_FILE_BYTES = 32 << 20
 _TOO_LARGE = f"it is larger than {MAX_FILE_BYTES:,} bytes"
 _MAX_REDIRECTS = 5
 _MAX_URL_CHARACTERS = 8192
+_MAX_ESCAPES = 2_000_000  # more would take seconds
 _TIMEOUT_S = 30.0
 _BLOCK_CHARACTERS = 1 << 20  # decoding holds the GIL
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
@@ -34,7 +35,7 @@ class Sources:
                 asyncio.timeout(_TIMEOUT_S),
                 aiohttp.ClientSession(cookie_jar=aiohttp.DummyCookieJar(), auto_decompress=False) as session,
             ):
-                return await self._fetch(session, URL(url))
+                return await self._fetch(session, _parse(url))
         except TimeoutError:
             raise MediaError(f"it did not arrive within {_TIMEOUT_S:.0f} seconds") from None
         except (aiohttp.ClientError, ValueError) as error:
@@ -45,7 +46,7 @@ class Sources:
             self._check(url)
             async with session.get(url, allow_redirects=False, headers={"Accept-Encoding": "identity"}) as reply:
                 if reply.status in (301, 302, 303, 307, 308) and "Location" in reply.headers:
-                    url = url.join(URL(reply.headers["Location"]))
+                    url = _parse(urljoin(str(url), reply.headers["Location"]))
                 elif reply.status != 200:
                     raise MediaError(f"its host answered {reply.status}")
                 else:
@@ -56,7 +57,19 @@ class Sources:
         if url.scheme not in ("http", "https"):
             raise MediaError("its URL must begin with data:, http: or https:")
         if not {(url.raw_host, None), (url.raw_host, url.port)} & self._allowed:
-            raise MediaError(f"{url.raw_host!r:.260} is not among --allowed-media-domains; send a data: URL")
+            raise MediaError(
+                f"{url.host_port_subcomponent!r:.260} is not among --allowed-media-domains; send a data: URL"
+            )
+
+
+def _parse(text: str) -> URL:
+    """A path and a query that are valid stay just as they are, since they may be signed."""
+    url = URL(text)
+    if not re.fullmatch("[!-~]+", text):
+        return url
+    raw = URL(text, encoded=True)
+    path, query = raw.raw_path, raw.raw_query_string
+    return URL.build(scheme=url.scheme, authority=url.raw_authority, path=path, query_string=query, encoded=True)
 
 
 def _host_and_port(entry: str) -> tuple[str | None, int | None]:
@@ -81,12 +94,14 @@ async def _body(reply: aiohttp.ClientResponse) -> bytes:
 def _inline(url: str) -> bytes:
     """Line breaks, the URL-safe alphabet and missing padding are all common, and all unambiguous."""
     header, _, text = url.partition(",")
-    if not header.lower().endswith(";base64"):
-        raise MediaError("a data: URL must be data:<type>;base64,<data>")
-    escapes = text.count("%") < len(text) // 8 + 8  # or unquoting would take seconds
-    digits = (unquote_to_bytes(text) if escapes else text.encode()).translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
-    if len(digits) * 3 // 4 > MAX_FILE_BYTES:
+    if text.count("%") > _MAX_ESCAPES:
+        raise MediaError(f"its URL has more than {_MAX_ESCAPES:,} percent escapes; use plain base 64")
+    data, is_base64 = unquote_to_bytes(text), header.lower().endswith(";base64")
+    digits = data.translate(_URL_SAFE, b" \t\r\n").rstrip(b"=") if is_base64 else b""
+    if (len(digits) * 3 // 4 if is_base64 else len(data)) > MAX_FILE_BYTES:
         raise MediaError(_TOO_LARGE)
+    if not is_base64:
+        return data
     blocks = (digits[start : start + _BLOCK_CHARACTERS] for start in range(0, len(digits), _BLOCK_CHARACTERS))
     try:
         return b"".join(base64.b64decode(block + b"=" * (-len(block) % 4), validate=True) for block in blocks)

@@ -1,10 +1,12 @@
-"""Takes frames from a video, evenly. It decodes only from the key frame before each."""
+"""Takes frames from a video, evenly in time. It decodes only from the key frame before each."""
 
+import struct
+from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
-from PIL import Image
+from PIL import Image, ImageOps
 
 from pd_master.media.attachment import MediaError
 from pd_master.media.containers import MAX_FRAME_PIXELS, first_stream
@@ -29,9 +31,11 @@ def open_video(data: bytes, max_frames: int, side: int) -> Video:
         if not 0 < len(index) <= _MAX_FRAMES:
             raise MediaError(f"it must have from 1 to {_MAX_FRAMES:,} frames")
         start, tick_s = index[0][0], float(stream.time_base)
-        duration_s = (index[-1][0] - start) * tick_s * len(index) / max(1, len(index) - 1)
-        count = min(max_frames, len(index), max(_LEAST_FRAMES, round(duration_s)))
-        chosen = [(2 * part + 1) * len(index) // (2 * count) for part in range(count)]
+        duration = 2 * index[-1][0] - index[max(0, len(index) - 2)][0] - start  # the last lasts as the one before
+        duration_s = duration * tick_s
+        count = min(max_frames, max(_LEAST_FRAMES, round(duration_s)))
+        times = (start + (2 * part + 1) * duration // (2 * count) for part in range(count))
+        chosen = sorted({bisect_right(index, (time, True)) - 1 for time in times})
         frames = zip(chosen, _frames_at(stream, index, chosen), strict=True)
         return Video([((index[at][0] - start) * tick_s, _square(frame, side)) for at, frame in frames], duration_s)
 
@@ -61,4 +65,7 @@ def _frames_at(stream: Any, index: list[tuple[int, bool]], chosen: list[int]) ->
 
 def _square(frame: Any, side: int) -> Image.Image:
     picture: Image.Image = frame.to_image().resize((side, side), Image.Resampling.LANCZOS)
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is not None:
+        a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
+        picture = ImageOps.flip(picture) if a * d < b * c else picture  # a mirror image
     return picture.rotate(frame.rotation)

@@ -56,7 +56,7 @@ def cluster(family, hosts, tmp_path_factory):
     with Deployment(family("smolvlm"), tmp_path_factory.mktemp("media")) as cluster:
         cluster.master(f"--allowed-media-domains={hosts[0].address}", "--video-frames=6")
         cluster.node("prefill", "--page-size=16", f"--latent-tokens={LATENT_PAGES * 4 * TILE_TOKENS}")
-        cluster.node("decode", "--page-size=16", "--kv-tokens=3000", unhurried=True)
+        cluster.node("decode", "--page-size=16", "--kv-tokens=3000", "--latent-tokens=1", unhurried=True)
         cluster.wait_for_nodes(2)
         yield cluster
         cluster.wait_until_clean()
@@ -111,6 +111,9 @@ def test_every_route_counts_the_pictures_tokens(cluster):
         assert cluster.http.post("/generate", json={"inputs": text, **files}).json()["prompt_tokens"] == len(tokens)
     assert_error(cluster.http.post("/tokens", json={"text": "<image><image>", **files}), 400, "text")
 
+    for path, body in (("/tokens", {"messages": messages}), ("/tokenize", {"prompt": "Hi"})):
+        assert_error(cluster.http.post(path, json=body | files), 400, "multimodal_params")
+
     coarse = cluster.http.post("/tokenize", json={"messages": asking(image_part(PICTURE, detail="low"))})
     assert coarse.json()["tokens"].count(IMAGE) == TILE_TOKENS
     reply = cluster.post(asking(image_part(PICTURE), "x" * 2900))
@@ -160,13 +163,14 @@ def test_bad_files_are_refused_and_a_stream_beside_them_goes_on(cluster):
         ([image_part(enormous_png())], "30000 x 30000 pixels"),
         ([image_part(bytes(33 << 20))], "larger than 33,554,432 bytes"),
         ([image_part("data:image/png;base64,é!")], "not valid base 64"),
-        ([image_part("data:image/png,plain")], "must be data:<type>;base64"),
+        ([image_part("data:image/png,plain")], "not a PNG"),
+        ([image_part(media.saved(PICTURE, "JPEG")[:20] + b"\xff" * 1_000_000)], "mostly filler"),
         ([image_part(base64.b64encode(media.saved(PICTURE)).decode())], "must come as data:"),
         ([image_part("file:///picture.png")], "must begin with data:"),
         ([{"type": "image_url", "image_url": 5}], "a part must be like"),
         ([video_part(film[: len(film) // 2])], "damaged"),
         ([video_part(b"ffconcat version 1.0\nfile clip.mp4\n")], "not an MP4"),
-        ([media.audio_part(media.wav(media.chirp(1)))], "only image and video and text parts"),
+        ([media.audio_part(media.wav(media.chirp(1)))], "takes no audio"),
         ([small] * 33, "at most 32 files"),
         ([image_part(noise(8, 8))] * 32, "maximum context length"),
     ]
@@ -183,6 +187,8 @@ def test_only_listed_hosts_are_asked_even_after_a_redirect(cluster, hosts):
     expected = answer(cluster, image_part(PICTURE))
     for path in ("/picture", "/to?/picture", f"/to?http://{allowed.address}/picture"):
         assert answer(cluster, image_part(f"http://{allowed.address}{path}")) == expected
+    answer(cluster, image_part(f"http://{allowed.address}/picture?signature=a%2Fb%3A%7E"))
+    assert allowed.paths[-1] == "/picture?signature=a%2Fb%3A%7E"
     for url, complaint in {
         f"http://{other.address}/picture": "not among --allowed-media-domains",
         f"http://{allowed.address}@{other.address}/picture": "not among --allowed-media-domains",

@@ -100,6 +100,13 @@ def test_an_option_that_is_not_implemented_is_refused_by_name(name, changes, com
         model_family(Checkpoint(ModelSettings(str(tmp_path))))
 
 
+def test_yarn_that_is_added_to_a_config_lengthens_its_context(family, tmp_path):
+    config = json.loads((family("qwen3") / "config.json").read_text())
+    config["rope_parameters"] |= {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert Checkpoint(ModelSettings(str(tmp_path))).max_model_len == 16384
+
+
 @pytest.mark.parametrize(("generation", "expected"), [({"eos_token_id": [5, 7]}, {5, 7, 257}), ({}, {9, 257})])
 def test_stop_ids_come_from_the_generation_config_or_else_the_text_model(generation, expected, family, tmp_path):
     folder = copytree(family("qwen3.5"), tmp_path / "model")

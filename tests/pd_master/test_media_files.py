@@ -116,8 +116,17 @@ def test_short_and_long_videos(length, most, taken):
     assert len(open_video(media.film(fading(length)), most, 8).frames) == taken
 
 
-def test_a_video_that_was_filmed_sideways_stands_upright():
-    data = media.film([PICTURE.transpose(Image.Transpose.ROTATE_90)], rotation=-90, crf="1")
+def test_a_video_whose_rate_varies_is_sampled_by_its_times():
+    data = media.film(fading(70), times=[*range(60), *range(60, 660, 60)])
+    assert [time_s for time_s, _ in open_video(data, 4, 8).frames] == pytest.approx([6, 24, 36, 54])
+
+
+@pytest.mark.parametrize(
+    ("stored", "rotation", "mirrored"),
+    [("ROTATE_90", -90, False), ("FLIP_LEFT_RIGHT", 0, True), ("TRANSPOSE", -90, True)],
+)
+def test_a_video_that_was_filmed_sideways_or_mirrored_is_put_right(stored, rotation, mirrored):
+    data = media.film([PICTURE.transpose(Image.Transpose[stored])], rotation=rotation, mirrored=mirrored, crf="1")
     assert distance(open_video(data, 1, 32).frames[0][1], PICTURE.resize((32, 32))) < 15
 
 
@@ -157,6 +166,16 @@ def test_a_sound_is_never_cut_short_in_silence(seconds, complaint, family):
         processor(Attachment("audio", ""), media.wav(media.chirp(seconds)))
 
 
+def test_mp3_files_that_were_joined_and_padded_are_heard_whole():
+    part = encoded(media.chirp(1, 48000), "mp3", "libmp3lame")
+    assert len(open_sound(part + part + bytes(2000), 16000, 30)) == pytest.approx(32000, abs=2000)
+
+
+def test_webp_has_a_lower_limit():
+    with pytest.raises(MediaError, match="5001 x 5000 pixels"):
+        open_picture(media.saved(Image.new("RGB", (5001, 5000)), "WEBP", lossless=True, method=0))
+
+
 def test_without_pyav_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
     with pytest.raises(MediaError, match=r"baton-serve\[video\]"):
@@ -190,6 +209,10 @@ def test_a_damaged_file_opens_or_is_refused_and_raises_nothing_else():
 async def test_base_64_as_clients_write_it(encode):
     data = random.Random(0).randbytes(1_000_001)
     assert await Sources(None).read(f"DATA:image/png;charset=utf-8;BASE64,{encode(data).decode()}") == data
+
+
+async def test_a_data_url_without_base_64():
+    assert await Sources(None).read("data:image/png,%89PNG") == b"\x89PNG"
 
 
 @pytest.mark.parametrize("entry", ["https://example.com", "*.example.com", "example.com:port"])

@@ -6,7 +6,7 @@ import transformers as hf
 from tests.support.models import BOS, EOS, VOCAB_SIZE, byte_tokenizer, save
 
 CONV_WIDTH = 4
-TILE_SIDE, TILE_TOKENS = 64, 16
+TILE_SIDE, TILE_TOKENS = 68, 16
 _GRID = [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
 _MEDIA_TOKENS = ["<image>", "<|AUDIO|>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", *_GRID]
 IMAGE, AUDIO = VOCAB_SIZE, VOCAB_SIZE + 1

@@ -26,13 +26,16 @@ def saved(picture, kind="PNG", **options):
     return file.getvalue()
 
 
-def film(pictures, container="mp4", codec="libx264", rate=10, rotation=0, **options):
+def film(pictures, container="mp4", codec="libx264", rate=10, rotation=0, mirrored=False, times=(), **options):
     with av.open(file := BytesIO(), "w", container) as output:
         stream = output.add_stream(codec, rate, options)
         (stream.width, stream.height), stream.pix_fmt = pictures[0].size, "yuv420p"
-        if rotation:
-            stream.set_display_rotation(rotation)
-        for frame in [*map(av.VideoFrame.from_image, pictures), None]:
+        if rotation or mirrored:
+            stream.set_display_rotation(rotation, hflip=mirrored)
+        frames = list(map(av.VideoFrame.from_image, pictures))
+        for frame, time in zip(frames, times, strict=False):
+            frame.pts = time
+        for frame in [*frames, None]:
             output.mux(stream.encode(frame))
     return file.getvalue()
 

@@ -1,6 +1,7 @@
 """Binds the kernels to the kernel interface. An operation computes nothing: it adds its instructions to a trace."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
 
@@ -35,6 +36,7 @@ _NO_WINDOW = 1 << 62
 
 class CpuBackend:
     device = "cpu"
+    turn = nullcontext()
 
     def __init__(self, weights: Weights, page_size: int, cores: Cores, cache_folder: Path) -> None:
         self.numerics = f"cpu/{INSTRUCTION_SET}/{weights.precision}/{code_digest()}"

@@ -101,7 +101,7 @@ class CudaBackend(ReferenceBackend):
                 if not passes():
                     return f"the cuda kernel {name} differs from the reference"
             except Exception as error:  # Triton's compiler and its launcher raise many unrelated types
-                return f"the cuda kernel {name} cannot run here ({first_line(error)})"
+                return f"the cuda kernel {name} cannot run here ({first_line(error)}; Triton needs gcc and Python.h)"
         return None
 
 

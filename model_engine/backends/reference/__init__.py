@@ -3,8 +3,9 @@
 torch picks its order of summation by shape, so results here depend on the batch in their last bits.
 """
 
+import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -41,6 +42,7 @@ class ReferenceBackend:
             raise SetupError(f"Cannot use --device {device}: {first_line(error)}.") from error
         self.device = str(self._device)
         self.page_size = page_size
+        self.turn = threading.RLock() if self._device.type == "mps" else nullcontext()
         self.numerics = f"reference/{self._device.type}/{weights.precision}/torch-{torch.__version__}"
         self._cores = cores
         self._weights = weights
@@ -74,7 +76,7 @@ class ReferenceBackend:
                 self._biases[stack] = self.from_numpy(self._weights.read_biases(stack))
 
     def store(self, spec: StateSpec, count: int) -> TensorStore:
-        return TensorStore(spec, count * self.page_size if spec.kind == "pages" else count, self._device)
+        return TensorStore(spec, count * self.page_size if spec.kind == "pages" else count, self._device, self.turn)
 
     def chain(self, layers: Sequence[Layer]) -> Chain:
         return partial(_run, layers, self._cores)

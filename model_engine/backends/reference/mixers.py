@@ -10,23 +10,27 @@ from torch.nn import functional
 
 from model_engine.batch import Batch
 
+_SCORES_AT_ONCE = 1 << 23  # a GPU has little room beside its pool
+
 
 def attend(qkv: Tensor, batch: Batch, pool: Tensor, heads: int, window: int | None) -> Tensor:
     """The pool is `[pages, page_size, 2, kv_heads, head_dim]`."""
     head_dim, largest = pool.shape[-1], torch.finfo(pool.dtype).max
-    queries = qkv[:, : heads * head_dim].reshape(-1, heads, head_dim).transpose(0, 1)
+    queries = qkv[:, : heads * head_dim].reshape(len(qkv), pool.shape[3], -1, head_dim)
     new = qkv[:, heads * head_dim :].reshape(-1, *pool.shape[2:])
     pool.flatten(0, 1)[batch.cells] = new.clamp(-largest, largest).to(pool.dtype)
     outputs = []
     for (first, end), pages in zip(pairwise(batch.row_bounds), batch.block_tables, strict=True):
         length = batch.positions[end - 1] + 1
         keys, values = pool[pages].flatten(0, 1)[:length].float().permute(1, 2, 0, 3)  # [kv_heads, length, head_dim]
-        distances = batch.positions[first:end, None] - np.arange(length)
-        visible = torch.from_numpy((distances >= 0) & (distances < (window or length))).to(qkv.device)
-        outputs += [
-            functional.scaled_dot_product_attention(queries[:, first:end], keys, values, visible, enable_gqa=True)
-        ]
-    return torch.cat(outputs, dim=1).transpose(0, 1).flatten(1)
+        for start in range(first, end, count := max(1, _SCORES_AT_ONCE // (heads * length))):
+            rows = slice(start, min(start + count, end))
+            distances = batch.positions[rows, None] - np.arange(length)
+            hidden = torch.from_numpy((distances < 0) | (distances >= (window or length))).to(qkv.device)
+            scores = torch.einsum("rhgd,hld->hgrl", queries[rows], keys) / head_dim**0.5
+            weights = scores.masked_fill(hidden, -torch.inf).softmax(dim=3)
+            outputs.append(torch.einsum("hgrl,hld->rhgd", weights, values).flatten(1))
+    return torch.cat(outputs)
 
 
 def convolve(x: Tensor, batch: Batch, slots: Tensor, taps: Tensor) -> Tensor:
