@@ -16,7 +16,7 @@ _SPARE_PAGES = 64  # since each clip's last page may be nearly empty
 
 class Latents:
     def __init__(self, frame_shape: tuple[int, int] = (1, 1), tokens: int | None = 1, max_tokens: int = 0) -> None:
-        """By default there is room for two of the longest prompts."""
+        """With None for `tokens`, it holds two of the longest prompts. The defaults are for want of an encoder."""
         self._frame_tokens = frame_shape[0]
         page_tokens = _FRAMES_PER_PAGE * self._frame_tokens
         pages = math.ceil(tokens / page_tokens) if tokens else 2 * max_tokens // page_tokens + _SPARE_PAGES
