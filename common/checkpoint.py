@@ -102,19 +102,19 @@ class Checkpoint:
 
     def processor_config(self, part: str) -> dict[str, Any]:
         """How files are prepared. Newer checkpoints keep that with the rest of their processor."""
-        options: dict[str, Any] = self._optional_json("processor_config").get(part, {})
-        return options or self._optional_json("preprocessor_config")
+        options: dict[str, Any] = self._optional_json(self.folder / "processor_config.json").get(part, {})
+        return options or self._optional_json(self.folder / "preprocessor_config.json")
 
     def eos_ids(self, tokenizer: Any) -> frozenset[int]:
-        configs = self._optional_json("generation_config"), self.raw_config, self.raw_config.get("text_config") or {}
+        generation = self._optional_json(self.folder / "generation_config.json")
+        configs = generation, self.raw_config, self.raw_config.get("text_config") or {}
         ids = next((config["eos_token_id"] for config in configs if "eos_token_id" in config), None)
         named = [*(ids if isinstance(ids, list) else [ids]), tokenizer.eos_token_id]
         return frozenset(i for i in named if isinstance(i, int) and 0 <= i < self.vocab_size)
 
     @property
     def has_chat_template(self) -> bool:
-        config = self.tokenizer_folder / "tokenizer_config.json"
-        in_config = config.is_file() and bool(self._read_json(config).get("chat_template"))
+        in_config = bool(self._optional_json(self.tokenizer_folder / "tokenizer_config.json").get("chat_template"))
         return in_config or bool(self._processors_template) or (self.tokenizer_folder / "chat_template.jinja").is_file()
 
     @property
@@ -132,9 +132,9 @@ class Checkpoint:
     @property
     def _processors_template(self) -> str | None:
         """A model that takes media may keep its template apart from its tokenizer."""
-        file = self.tokenizer_folder / "chat_template.json"
-        is_outdated = (self.tokenizer_folder / "chat_template.jinja").is_file()
-        return self._read_json(file).get("chat_template") if file.is_file() and not is_outdated else None
+        if (self.tokenizer_folder / "chat_template.jinja").is_file():  # which is the newer place
+            return None
+        return self._optional_json(self.tokenizer_folder / "chat_template.json").get("chat_template")
 
     def _listed_weight_files(self) -> list[Path]:
         index = self.folder / "model.safetensors.index.json"
@@ -142,8 +142,7 @@ class Checkpoint:
             return [self.folder / "model.safetensors"]
         return sorted({self.folder / name for name in self._read_json(index).get("weight_map", {}).values()})
 
-    def _optional_json(self, name: str) -> dict[str, Any]:
-        file = self.folder / f"{name}.json"
+    def _optional_json(self, file: Path) -> dict[str, Any]:
         return self._read_json(file) if file.is_file() else {}
 
     def _read_json(self, file: Path) -> dict[str, Any]:

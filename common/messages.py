@@ -13,7 +13,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from common.latency import Limits
 from common.sampling import Sampling
-from common.settings import HandoffMode
+from common.settings import CPU_CHUNK_TOKENS, HandoffMode
 from common.speed import Seconds, Speed
 from common.wire import Codec
 
@@ -67,7 +67,7 @@ class NodeInfo:
     max_sequences: PositiveInt
     pipeline: tuple[tuple[str, ...], ...]  # the devices of each stage
     kv_address: Address  # where the node accepts KV
-    chunk_tokens: PositiveInt = 96
+    chunk_tokens: PositiveInt = CPU_CHUNK_TOKENS
     caching: bool = True
     slotted: bool = False  # a prefix hit must end at a snapshot
 

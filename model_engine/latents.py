@@ -28,9 +28,8 @@ class Latents:
         clips = _by_key(sequence, position)
         if clips.keys() <= self.holders.get(sequence, {}).keys():
             return True
-        if (
-            needed := sum(self.pool.pages_for(self._frames_of(clip)) for clip in clips.values())
-        ) > self.pool.pages.total:
+        needed = sum(self.pool.pages_for(self._frames_of(clip)) for clip in clips.values())
+        if needed > self.pool.pages.total:
             raise OutOfPages(needed, self.pool.pages.total)
         held = self.holders.setdefault(sequence, {})
         try:

@@ -25,7 +25,7 @@ class Duty:
         return 0
 
     def accept(self, order: Continue, sequence: Sequence) -> bool:
-        """Says whether it has dealt with the sequence, which otherwise goes to the scheduler."""
+        """Says whether it has given the sequence to the scheduler, in a way of its own."""
         return False
 
     def abort(self, attempt: Attempt) -> None:

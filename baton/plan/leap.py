@@ -74,9 +74,8 @@ class Leap:
         if self.streams:
             bounds.append((scheduler.space.pages.available // len(self.streams) - 1) * scheduler.space.page_size)
         if (reader := self.reader) is not None:
-            kept_tokens = (
-                scheduler.window_tokens - self.chunk_tokens if reader.gates else 1
-            )  # the next one must reserve
+            # Behind a gate, the next one must reserve.
+            kept_tokens = scheduler.window_tokens - self.chunk_tokens if reader.gates else 1
             stale_s = _STALE_SHARE * max(reader.limits.ttft_s, scheduler.waiting.backlog_s)
             bounds += [(reader.uncomputed - kept_tokens) // self.chunk_tokens, int(stale_s / speed.seconds(self.work))]
         return min(_MAX_STEPS, *bounds) if bounds else 0

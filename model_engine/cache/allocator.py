@@ -32,6 +32,10 @@ class Allocator:
     def held(self) -> int:
         return self.total - self.available
 
+    def taken_by(self, count: int, shared: Iterable[int]) -> int:
+        """By how many the available cells would fall. A shared one that is held already costs nothing."""
+        return count - sum(cell not in self.index.unused for cell in shared)
+
     def take(self, count: int) -> list[int]:
         assert count <= self.available, f"{count} cells are needed and {self.available} are available"
         cells = [self._free.pop() if self._free else self.index.evict() for _ in range(count)]

@@ -30,9 +30,7 @@ class CacheSpace:
         return -(-tokens // self.page_size)
 
     def pages_taken_by(self, tokens: int, shared: Sequence[int]) -> int:
-        """By how many the available pages would fall. A shared one that is held already costs nothing."""
-        unused = self.pages.index.unused
-        return self.pages_for(tokens) - sum(page not in unused for page in shared)
+        return self.pages.taken_by(self.pages_for(tokens), shared)
 
     def allocate(self, tokens: int, shared: Sequence[int] = ()) -> "BlockTable | None":
         """A table with room for that many tokens, which begins with these full pages."""

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from model_engine.cache.allocator import Allocator
+from model_engine.cache.state import cells_of
 
 
 class OutOfPages(MemoryError):
@@ -56,7 +57,7 @@ class LatentPool:
         count = self.pages_for(num_frames)
         hashes = [] if digest is None else [f"{digest}/{num_frames}/{page}" for page in range(count)]
         found = self.pages.index.find(hashes)
-        if (needed := count - sum(page not in self.pages.index.unused for page in found)) > self.pages.available:
+        if (needed := self.pages.taken_by(count, found)) > self.pages.available:
             raise OutOfPages(needed, self.pages.available)
         self.pages.retain(found)
         pages = [*found, *self.pages.take(count - len(found))]
@@ -74,7 +75,7 @@ class LatentPool:
         room = table.num_frames - table.written
         if frames.shape[1:] != self.frame_shape or len(frames) > room:
             raise ValueError(f"there is room for {room} frames of {self.frame_shape}, and these are {frames.shape}")
-        self._frames[self._cells(table, table.written, table.written + len(frames))] = frames
+        self._frames[cells_of(table.pages, self.frames_per_page, table.written, table.written + len(frames))] = frames
         table.written += len(frames)
         finished = len(table.pages) if len(frames) == room else table.written // self.frames_per_page
         self.pages.publish(table.hashes[:finished], table.pages)
@@ -85,14 +86,9 @@ class LatentPool:
         stop = table.written if stop is None else stop
         if not 0 <= start <= stop <= table.written:
             raise IndexError(f"frames {start} to {stop} are asked for, and {table.written} are written")
-        return self._frames[self._cells(table, start, stop)]
+        return self._frames[cells_of(table.pages, self.frames_per_page, start, stop)]
 
     def free_sequence(self, sequence_id: Hashable) -> None:
         """Harmless if it has no pages."""
         if table := self._tables.pop(sequence_id, None):
             self.pages.release(reversed(table.pages))
-
-    def _cells(self, table: _Table, start: int, stop: int) -> NDArray[np.int64]:
-        page, offset = np.divmod(np.arange(start, stop), self.frames_per_page)
-        cells: NDArray[np.int64] = np.array(table.pages)[page] * self.frames_per_page + offset
-        return cells

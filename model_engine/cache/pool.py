@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from model_engine.cache.block_table import BlockTable
-from model_engine.cache.state import Indices, StateSpec, Store
+from model_engine.cache.state import Indices, StateSpec, Store, cells_of
 
 
 class Pool:
@@ -21,12 +21,7 @@ class Pool:
         self._slotted = _Records({spec: store for spec, store in stores.items() if spec.kind == "slot"})
 
     def cells(self, table: BlockTable, start: int, stop: int) -> Indices:
-        """Where the positions from `start` up to `stop` lie."""
-        first_page, first_offset = divmod(start, self.page_size)
-        pages = np.array(table.pages[first_page : -(-stop // self.page_size)], np.int64)
-        index, offset = np.divmod(np.arange(first_offset, first_offset + stop - start), self.page_size)
-        cells: Indices = pages[index] * self.page_size + offset
-        return cells
+        return cells_of(table.pages, self.page_size, start, stop)
 
     def read_positions(self, table: BlockTable, start: int, stop: int) -> memoryview:
         return self._paged.read(self.cells(table, start, stop))

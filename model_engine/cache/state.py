@@ -29,6 +29,15 @@ class StateSpec:
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
 
+def cells_of(pages: list[int], page_size: int, start: int, stop: int) -> Indices:
+    """Where a block table has the positions from `start` up to `stop`."""
+    first_page, first_offset = divmod(start, page_size)
+    used = np.array(pages[first_page : -(-stop // page_size)], np.int64)
+    index, offset = np.divmod(np.arange(first_offset, first_offset + stop - start), page_size)
+    cells: Indices = used[index] * page_size + offset
+    return cells
+
+
 class Store(Protocol):
     """One state's memory, in whatever layout suits the back end.
 

@@ -9,6 +9,7 @@ from model_engine.batch import Batch
 from model_engine.cache.state import StateSpec
 from model_engine.models.interface import Model, Options
 from model_engine.models.scope import Scope
+from model_engine.weights.weight import View
 
 # By the names that configs have for them.
 CURVES = {"gelu": Curve.GELU, "silu": Curve.SILU} | dict.fromkeys(["gelu_new", "gelu_pytorch_tanh"], Curve.GELU_TANH)
@@ -57,6 +58,15 @@ class Attention:
             qkv = norm(qkv)
         attended = self.attend(self.rope(qkv, batch) if self.rope else qkv, batch)  # [rows, heads * head_dim]
         return self.out(self.gate(x, attended) if self.gate else attended, residual)
+
+
+def head_norms(config: Any, scope: Scope, head_dim: int, *views: View) -> list[Map]:
+    """Of each query and each key."""
+    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    return [
+        scope.backend.head_norm(scope.weight(module, head_dim).viewed(*views), config.rms_norm_eps, normed)
+        for module, normed in (("q_norm", range(heads)), ("k_norm", range(heads, heads + kv_heads)))
+    ]
 
 
 def plain_mlp(up: Linear, activate: Activation, down: Linear) -> Mlp:

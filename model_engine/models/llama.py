@@ -7,7 +7,7 @@ from typing import Any
 from model_engine.backends.interface import Layer
 from model_engine.cache.state import StateSpec
 from model_engine.models.interface import Model, Options
-from model_engine.models.layers import Attention, Block, decoder, gated_mlp
+from model_engine.models.layers import Attention, Block, decoder, gated_mlp, head_norms
 from model_engine.models.rotary import rope_options, rotary_table
 from model_engine.models.scope import Scope
 
@@ -55,12 +55,11 @@ def _attention(
     heads, kv_heads, hidden = config.num_attention_heads, config.num_key_value_heads, config.hidden_size
     queries, keys = heads * head_dim, kv_heads * head_dim
     state = StateSpec.attention(scope.prefix, kv_heads, head_dim)
-    normed = {"q_norm": range(heads), "k_norm": range(heads, heads + kv_heads)} if variant.head_norms else {}
     return Attention(
         [state],
         scope.linear(hidden, q_proj=queries, k_proj=keys, v_proj=keys, biased=variant.qkv_bias),
         scope.backend.attention(state, heads, window),
         scope.linear(queries, o_proj=hidden, biased=variant.out_bias),
-        [scope.backend.head_norm(scope.weight(name, head_dim), config.rms_norm_eps, of) for name, of in normed.items()],
+        head_norms(config, scope, head_dim) if variant.head_norms else [],
         rope,
     )

@@ -10,7 +10,7 @@ from model_engine.backends.interface import Curve, Layer, Map, Tensor
 from model_engine.batch import Batch
 from model_engine.cache.state import StateSpec
 from model_engine.models.interface import Model, Options
-from model_engine.models.layers import Attention, Block, decoder, gated_mlp, layer_options
+from model_engine.models.layers import Attention, Block, decoder, gated_mlp, head_norms, layer_options
 from model_engine.models.rotary import rope_options, rotary_table
 from model_engine.models.scope import Scope
 from model_engine.weights.weight import Alternate, Flattened, PlusOne, Transposed
@@ -63,10 +63,7 @@ def _attention(config: Any, scope: Scope, rope: Layer) -> Attention:
         backend.linear(both.viewed(Alternate(0, head_dim)), keys, values),
         backend.attention(state, heads),
         scope.linear(heads * head_dim, o_proj=hidden),
-        [
-            backend.head_norm(scope.weight(module, head_dim).viewed(PlusOne()), config.rms_norm_eps, normed)
-            for module, normed in (("q_norm", range(heads)), ("k_norm", range(heads, heads + kv_heads)))
-        ],
+        head_norms(config, scope, head_dim, PlusOne()),
         rope,
         lambda x, attended: sigmoid(gates(x), times=attended),
     )

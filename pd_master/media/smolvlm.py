@@ -2,7 +2,6 @@
 
 import math
 from datetime import timedelta
-from itertools import product
 
 from PIL import Image
 
@@ -58,11 +57,11 @@ class TileProcessor:
             return self._whole, [picture.resize((side, side), self._filter)]
         picture = picture.resize((columns * side, rows * side), self._filter)
         text, tiles = "", []
-        for row, column in product(range(rows), range(columns)):
-            text += f"{_EDGE}<row_{row + 1}_col_{column + 1}>{'<image>' * self._tokens}" + "\n" * (
-                column == columns - 1
-            )
-            tiles.append(picture.crop((column * side, row * side, (column + 1) * side, (row + 1) * side)))
+        for row in range(rows):
+            for column in range(columns):
+                text += f"{_EDGE}<row_{row + 1}_col_{column + 1}>{'<image>' * self._tokens}"
+                tiles.append(picture.crop((column * side, row * side, (column + 1) * side, (row + 1) * side)))
+            text += "\n"
         return f"{text}\n{self._whole}", [*tiles, picture.resize((side, side), self._filter)]
 
     def _video(self, data: bytes) -> tuple[str, list[Image.Image]]:

@@ -92,16 +92,22 @@ async def _body(reply: aiohttp.ClientResponse) -> bytes:
 
 
 def _inline(url: str) -> bytes:
-    """Line breaks, the URL-safe alphabet and missing padding are all common, and all unambiguous."""
     header, _, text = url.partition(",")
     if text.count("%") > _MAX_ESCAPES:
         raise MediaError(f"its URL has more than {_MAX_ESCAPES:,} percent escapes; use plain base 64")
-    data, is_base64 = unquote_to_bytes(text), header.lower().endswith(";base64")
-    digits = data.translate(_URL_SAFE, b" \t\r\n").rstrip(b"=") if is_base64 else b""
-    if (len(digits) * 3 // 4 if is_base64 else len(data)) > MAX_FILE_BYTES:
+    data = unquote_to_bytes(text)
+    if header.lower().endswith(";base64"):
+        return _from_base64(data)
+    if len(data) > MAX_FILE_BYTES:
         raise MediaError(_TOO_LARGE)
-    if not is_base64:
-        return data
+    return data
+
+
+def _from_base64(text: bytes) -> bytes:
+    """Line breaks, the URL-safe alphabet and missing padding are all common, and all unambiguous."""
+    digits = text.translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
+    if len(digits) * 3 // 4 > MAX_FILE_BYTES:
+        raise MediaError(_TOO_LARGE)
     blocks = (digits[start : start + _BLOCK_CHARACTERS] for start in range(0, len(digits), _BLOCK_CHARACTERS))
     try:
         return b"".join(base64.b64decode(block + b"=" * (-len(block) % 4), validate=True) for block in blocks)

@@ -6,7 +6,7 @@ torch picks its order of summation by shape, so results here depend on the batch
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -82,7 +82,7 @@ class ReferenceBackend:
         return partial(_run, layers, self._cores)
 
     def side_chain(self, layers: Sequence[Layer]) -> Chain:
-        return partial(_run, layers, self._cores.another_seat())
+        return partial(_run, layers, self._side_cores)
 
     def embedding(self, table: Weight) -> Callable[[Indices], Tensor]:
         self._stacks[table,] = self._weights.precision_of(table)
@@ -160,6 +160,10 @@ class ReferenceBackend:
 
     def sample(self, logits: Tensor, draws: Sequence[sampler.Draw]) -> list[int | None]:
         return [sampler.sample(row, draw) for row, draw in zip(self.to_numpy(logits), draws, strict=True)]
+
+    @cached_property
+    def _side_cores(self) -> Cores:
+        return self._cores.another_seat()
 
     def _dtype(self, precision: Precision) -> torch.dtype:
         """In which such a matrix is kept and multiplied by."""
