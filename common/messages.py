@@ -20,6 +20,7 @@ from common.wire import Codec
 REGISTER_PATH = "/pd_register"
 DRAIN_PATH = "/cluster/drain"
 ROLE_PATH = "/cluster/role"
+SCALE_PATH = "/cluster/scale"
 REFUSED_CLOSE_CODE = 4000
 # A `Continue` spends at most eight bytes on a token, so this fits a context of eight million.
 MAX_MESSAGE_BYTES = 64 << 20

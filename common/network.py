@@ -16,16 +16,16 @@ _ALL_INTERFACES = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # with the loopback add
 
 def kv_addresses(settings: NodeSettings) -> tuple[Address, Address]:
     """The address that peers dial, and the one to listen on."""
-    advertised = _parse_address(settings.advertise, "--advertise")
+    advertised = parse_address(settings.advertise, "--advertise")
     if advertised.host in _ALL_INTERFACES:
         raise SetupError(f"Other nodes cannot dial {advertised.host}; give it to --kv-listen, and --advertise a host.")
     if settings.kv_listen is None:
         return advertised, advertised
-    local = _parse_address(settings.kv_listen, "--kv-listen")
+    local = parse_address(settings.kv_listen, "--kv-listen")
     return advertised, Address(local.host, local.port or advertised.port)
 
 
-def _parse_address(text: str, flag: str) -> Address:
+def parse_address(text: str, flag: str) -> Address:
     """Reads `HOST[:PORT]`. A missing port is 0."""
     try:
         parts = urlsplit(f"//{text}")

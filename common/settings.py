@@ -47,6 +47,7 @@ class TransportChoice(StrEnum):
     AUTO = "auto"
     SHM = "shm"
     TCP = "tcp"
+    NIXL = "nixl"
 
 
 class Kernels(StrEnum):
@@ -177,7 +178,14 @@ class MasterSettings(RoutingSettings):
 @dataclass(frozen=True)
 class NodeSettings:
     threads: int | None = setting(None, "Compute threads of each node. Default: the busy nodes share the cores.", min=1)
+    cores: int | None = setting(None, "Cores that the nodes of a host share. Default: all that it may use.", min=1)
     device: str = setting("auto", "A torch device. auto is cuda if there is such a GPU, and otherwise cpu.")
+    tp: int = setting(1, "Ranks that share each layer of a node: tensor parallelism.", min=1, max=256)
+    pp: int = setting(1, "Stages among which a node's layers are divided: pipeline parallelism.", min=1, max=256)
+    devices: str | None = setting(None, "A device for each rank in turn, with commas between. Default: --device.")
+    tp_master_addr: str | None = setting(
+        None, "Where a node's ranks meet, on the host of rank 0. Default: a free port there.", metavar="HOST[:PORT]"
+    )
     kernels: Kernels = setting(Kernels.AUTO, "Those tuned for the device, or plain torch, which runs on any.")
     dtype: Dtype = setting(Dtype.AUTO, "Precision of the weights. auto keeps the checkpoint's.")
     quantization: Quantization = setting(Quantization.NONE, "Round the weights to integers, for speed and memory.")
@@ -208,3 +216,7 @@ class NodeSettings:
     advertise: str = setting("127.0.0.1", "Where other nodes reach this one to send KV.", metavar="HOST[:PORT]")
     kv_listen: str | None = setting(None, "Where to listen for KV. Default: --advertise.", metavar="HOST[:PORT]")
     drain_timeout: float = setting(30.0, "Seconds after which a draining node exits, whatever it still has.", min=0)
+
+    @property
+    def ranks(self) -> int:
+        return self.tp * self.pp

@@ -8,10 +8,11 @@ import threading
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
+from common import sockets
 from common.cluster_token import ClusterToken
 from common.messages import Address, Transport
 from common.settings import TransportChoice
-from kv_transfer import protocol, rpc, sockets, transports
+from kv_transfer import protocol, rpc, transports
 from kv_transfer.leases import Leases
 
 log = logging.getLogger(__name__)

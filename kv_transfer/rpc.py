@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 import rpyc
 from rpyc.core import consts
 
+from common import sockets
 from common.messages import MAX_MESSAGE_BYTES
 from common.wire import ProtocolError
-from kv_transfer import sockets
 
 Procedure: TypeAlias = Callable[[bytes], bytes | None]
 

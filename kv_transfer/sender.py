@@ -13,12 +13,13 @@ from typing import Literal, TypeAlias
 
 import xxhash
 
+from common import sockets
 from common.cluster_token import ClusterToken
 from common.errors import first_line
 from common.messages import Address
 from common.settings import TransportChoice
 from common.wire import ProtocolError
-from kv_transfer import protocol, rpc, sockets, transports
+from kv_transfer import protocol, rpc, transports
 from kv_transfer.cargo import Cargo
 from kv_transfer.protocol import Cancel, Commit, Verdict
 

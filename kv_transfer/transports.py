@@ -16,10 +16,10 @@ from functools import partial
 from io import FileIO
 from typing import TypeAlias
 
+from common import sockets
 from common.messages import Transport
 from common.settings import TransportChoice
 from common.wire import Codec, ProtocolError
-from kv_transfer import sockets
 from kv_transfer.staging import StagingAddress, create_staging, open_staging
 
 # Takes a lease's id, a chunk, how it came, and a function to call when the chunk is no longer needed.

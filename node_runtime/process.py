@@ -28,6 +28,7 @@ from node_runtime.inbox import Inbox
 from node_runtime.masters import Masters
 from node_runtime.node import Node
 from node_runtime.outbox import Outbox
+from node_runtime.probes import Probes
 from node_runtime.role import Role
 from node_runtime.workplace import Workplace
 
@@ -42,6 +43,7 @@ def run_node(
     model: ModelSettings,
     settings: NodeSettings,
     security: SecuritySettings,
+    probes: Probes,
 ) -> NoReturn:
     threading.excepthook = _end_process
     advertised, local = kv_addresses(settings)
@@ -77,6 +79,7 @@ def run_node(
     capacity = f"{engine.scheduler.space.capacity_tokens:,}"
     log.info("%s is ready on %s, with KV for %s tokens", info.id, engine.device, capacity)
     garbage.settle()
+    probes.is_ready = lambda: bool(node.outbox.masters) and not node.draining.is_set()
 
     signal.signal(signal.SIGTERM, lambda *_: node.inbox.post(node.draining.set))
     threading.Thread(target=_limit_drain, args=(node, settings.drain_timeout), name="drain", daemon=True).start()

@@ -3,14 +3,14 @@
 import signal
 import socket
 import threading
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
+from baton.commands.node import NODES, add_node_command
+from baton.commands.preparing import prepare
 from baton.flags import checked_secret, option, variable_name, with_settings
-from baton.light_imports import import_transformers_without_torch
-from common import garbage
-from common.logs import adopt_logger, configure_logging
+from common.logs import configure_logging
 from common.settings import (
     DEFAULT_URL,
     ConfigServerSettings,
@@ -23,17 +23,9 @@ from common.settings import (
     TlsSettings,
 )
 
-if TYPE_CHECKING:
-    from common.messages import RoleName
-
 app = typer.Typer()
 
 _PANEL = "Run a cluster"
-_NODES: dict["RoleName", str] = {
-    "prefill": "Run a node that reads prompts.",
-    "decode": "Run a node that writes answers.",
-    "unified": "Run a node that does both.",
-}
 _NodeId = Annotated[str, typer.Argument(metavar="NODE", help="The node's id, as in /cluster.")]
 _AnyMaster = Annotated[str, option("url", "URL", "Any of the node's masters.", "--master")]
 _ApiKey = Annotated[str | None, option("api_key", "SECRET", "For a master with no cluster token.")]
@@ -58,7 +50,7 @@ def serve(
     unified: Annotated[int | None, _count("unified")] = None,
 ) -> None:
     """Run a master and its nodes on this machine: one prefill and one decode node, or only the counts given."""
-    _prepare("serve", common, logs)
+    prepare("serve", common, logs)
     from baton.serve import serve_locally
 
     counts = {"prefill": prefill, "decode": decode, "unified": unified}
@@ -79,7 +71,7 @@ def master(
     expected_nodes: Annotated[int, typer.Option(hidden=True)] = 0,
 ) -> None:
     """Run a master, which takes requests and which nodes join."""
-    _prepare("master", common, logs)
+    prepare("master", common, logs)
     from baton.peers import config_server_of
     from baton.welcome import welcome_when_ready
     from common.checkpoint import Checkpoint
@@ -98,31 +90,8 @@ def master(
     _exit_after(run_master(checkpoint, settings, tls, token, listener, config_server, expected_nodes))
 
 
-def _add_node_command(name: "RoleName", description: str) -> None:
-    @app.command(name, help=description, rich_help_panel=_PANEL)
-    @with_settings
-    def node(
-        common: ModelSettings,
-        settings: NodeSettings,
-        discovery: DiscoverySettings,
-        security: SecuritySettings,
-        logs: LogSettings,
-        urls: Annotated[
-            list[str] | None, option("master", "URL", f"A master; repeat it for several. Default: {DEFAULT_URL}")
-        ] = None,
-    ) -> None:
-        _prepare(name, common, logs)
-        from baton.duties import DUTIES
-        from baton.peers import config_server_of, masters_at, with_local_token
-        from node_runtime.process import run_node
-
-        config_server = config_server_of(discovery, security)
-        masters = masters_at(urls or ([] if config_server else [DEFAULT_URL]), "--master", security)
-        run_node(name, DUTIES, masters, config_server, common, settings, with_local_token(security, masters))
-
-
-for _name, _description in _NODES.items():
-    _add_node_command(_name, _description)
+for _name in NODES:
+    add_node_command(app, _name, _PANEL)
 
 
 @app.command(rich_help_panel=_PANEL)
@@ -171,13 +140,3 @@ def role(
 
 def _exit_after(ending: signal.Signals) -> None:
     raise typer.Exit(128 + ending if ending is signal.SIGINT else 0)
-
-
-def _prepare(process_name: str, settings: ModelSettings, logs: LogSettings) -> None:
-    configure_logging(process_name, logs)
-    garbage.collect_rarely()
-    if not settings.trust_remote_code:  # a model's own code may well need torch
-        import_transformers_without_torch()
-    import transformers
-
-    adopt_logger(transformers.__name__)

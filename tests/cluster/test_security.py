@@ -11,10 +11,10 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from baton.token_file import leaving_token, left_token, token_path
-from common import messages
+from common import messages, sockets
 from common.cluster_token import ClusterToken, Respondent
 from common.messages import Address
-from kv_transfer import protocol, sockets
+from kv_transfer import protocol
 from tests.support.deployment import PATIENCE_S, Deployment, assert_error, eventually
 from tests.support.wired import WiredNode
 

@@ -10,13 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rpyc.core import brine
 
-from common import discovery, messages
+from common import discovery, messages, sockets
 from common.cluster_token import Challenger, ClusterToken, Respondent
 from common.messages import Address, Attempt, Fingerprint, Load, NodeInfo, Pages
 from common.sampling import Sampling
 from common.settings import TransportChoice
 from common.wire import ProtocolError
-from kv_transfer import protocol, rpc, sockets, transports
+from kv_transfer import protocol, rpc, transports
 from kv_transfer.manifest import Manifest
 from kv_transfer.staging import StagingAddress
 from model_engine.cache.state import StateSpec

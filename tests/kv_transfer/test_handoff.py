@@ -10,10 +10,11 @@ from queue import SimpleQueue
 
 import pytest
 
+from common import sockets
 from common.cluster_token import ClusterToken
 from common.messages import Address, KvStatus
 from common.settings import TransportChoice
-from kv_transfer import protocol, rpc, sockets
+from kv_transfer import protocol, rpc
 from kv_transfer.cargo import Cargo
 from kv_transfer.receiver import Receiver
 from kv_transfer.sender import Sender

@@ -1,14 +1,40 @@
-"""Blocking sockets between two nodes that have proved the cluster token, read in exact amounts."""
+"""Blocking sockets between two processes that have proved the cluster token, read in exact amounts."""
 
 import socket
-from collections.abc import Container
+import struct
+import threading
+import time
+from collections.abc import Callable, Container
 
 from common.cluster_token import ANSWER_BYTES, CHALLENGE_BYTES, PROOF_BYTES, Challenger, ClusterToken, Respondent
 from common.messages import Address
 from common.wire import ProtocolError
 
 _GREETING_TIMEOUT_S = 10.0
+_MAX_CONNECTIONS = 2048
+_SIZE = struct.Struct("<I")
 _PROBE_AFTER_S = 60  # or a host that vanished would hold a thread here for two hours
+
+
+def serve(listener: socket.socket, answer: Callable[[socket.socket], None]) -> None:
+    """Gives each connection a thread, until the listener is shut down."""
+    room = threading.Semaphore(_MAX_CONNECTIONS)
+
+    def run(connection: socket.socket) -> None:
+        with connection:
+            answer(connection)
+        room.release()
+
+    while listener.fileno() >= 0:
+        try:
+            connection, _ = listener.accept()
+        except OSError:  # such as a lack of descriptors, which passes
+            time.sleep(0.1)
+            continue
+        if room.acquire(blocking=False):
+            threading.Thread(target=run, args=(connection,), daemon=True).start()
+        else:
+            connection.close()
 
 
 def dial(address: Address, kind: bytes, token: ClusterToken, timeout_s: float) -> socket.socket:
@@ -58,11 +84,24 @@ def send(connection: socket.socket, data: memoryview) -> None:
 
 
 def receive(connection: socket.socket, size_bytes: int) -> bytearray:
-    data = bytearray(size_bytes)
-    rest = memoryview(data)
+    receive_into(connection, memoryview(data := bytearray(size_bytes)))
+    return data
+
+
+def receive_into(connection: socket.socket, rest: memoryview) -> None:
     while rest:
         count = connection.recv_into(rest)
         if count == 0:
             raise EOFError("the peer closed the connection")
         rest = rest[count:]
-    return data
+
+
+def send_frame(connection: socket.socket, data: bytes) -> None:
+    send(connection, memoryview(_SIZE.pack(len(data)) + data))
+
+
+def receive_frame(connection: socket.socket, limit_bytes: int) -> bytes:
+    (size_bytes,) = _SIZE.unpack(receive(connection, _SIZE.size))
+    if size_bytes > limit_bytes:
+        raise ProtocolError(f"a frame of {size_bytes} bytes is out of bounds")
+    return bytes(receive(connection, size_bytes))
