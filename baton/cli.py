@@ -1,7 +1,6 @@
 """The `baton` command."""
 
 import io
-import logging
 import sys
 from typing import Annotated
 
@@ -9,9 +8,8 @@ import typer
 
 from baton import BatonError, __version__, lifeline
 from baton.commands import bench, clients, cluster, plan
-from baton.terminal.text import one_line
+from baton.last_words import say_last_words
 from common.errors import SetupError
-from common.logs import logs_json
 
 app = typer.Typer(
     help="Serve a language model from a cluster of prefill and decode nodes.",
@@ -46,11 +44,5 @@ def main() -> None:
         # A launcher is told of a wrong flag too.
         sys.exit(app(prog_name="baton", standalone_mode=launcher is None))
     except (SetupError, BatonError, typer.TyperException) as error:
-        reason = error.format_message() if isinstance(error, typer.TyperException) else str(error)
-        if launcher is not None:
-            launcher.sendall(reason.encode(errors="replace"))
-        elif logs_json():
-            logging.getLogger("baton").error("%s", reason)
-        else:
-            print(f"baton: {one_line(reason)}", file=sys.stderr)
+        say_last_words(error.format_message() if isinstance(error, typer.TyperException) else str(error))
         sys.exit(1)

@@ -61,8 +61,8 @@ def work_of(kernel: str, op: Any, load: Load, rows: int) -> tuple[float, float]:
 
 def profile(engine: Engine, load: Load) -> dict[str, list[float]]:
     """Seconds, arithmetic and bytes for each kernel, in the fastest of some steps."""
-    plan, steps = plan_for(engine, load), []
-    programs = cast(Any, {engine.runner.body: load.sequences * load.tokens, engine.runner.head: load.sequences})
+    plan, steps, stage = plan_for(engine, load), [], engine.runner.stage
+    programs = cast(Any, {stage.body: load.sequences * load.tokens, stage.head: load.sequences})
     for _ in range(STEPS):
         began_at = perf_counter()
         engine.runner.execute(plan)

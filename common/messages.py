@@ -26,7 +26,7 @@ REFUSED_CLOSE_CODE = 4000
 MAX_MESSAGE_BYTES = 64 << 20
 
 RoleName: TypeAlias = Literal["prefill", "decode", "unified"]
-Transport: TypeAlias = Literal["shm", "tcp"]
+Transport: TypeAlias = Literal["shm", "tcp", "nixl"]
 
 
 class Attempt(NamedTuple):
@@ -56,6 +56,23 @@ class Fingerprint:
 
 
 @dataclass(frozen=True, slots=True)
+class RankInfo:
+    host: str
+    pid: int
+    device: str
+    layers: tuple[int, int]  # from, and up to
+    weight_bytes: int
+    kv_address: Address
+
+
+class RankTime(NamedTuple):
+    """Of all its steps. To wait for another rank counts as communication."""
+
+    compute_s: Seconds
+    communication_s: Seconds
+
+
+@dataclass(frozen=True, slots=True)
 class NodeInfo:
     id: Annotated[str, Field(pattern=r"^[\w-]{1,64}$")]  # new at each boot
     role: RoleName  # until a report names another
@@ -66,7 +83,7 @@ class NodeInfo:
     page_size: PositiveInt
     max_tokens: PositiveInt  # the longest token log that the node can hold
     max_sequences: PositiveInt
-    pipeline: tuple[tuple[str, ...], ...]  # the devices of each stage
+    pipeline: tuple[tuple[RankInfo, ...], ...]  # the ranks of each stage
     kv_address: Address  # where the node accepts KV
     chunk_tokens: PositiveInt = CPU_CHUNK_TOKENS
     caching: bool = True
@@ -101,6 +118,7 @@ class Load:
     preemptions: int = 0
     tokens_drafted: int = 0
     pieces_encoded: int = 0
+    rank_times: tuple[RankTime, ...] = ()
 
 
 # Events: what happened to one attempt on one node.

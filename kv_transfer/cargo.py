@@ -1,61 +1,78 @@
-"""The KV of one transfer, and the order in which it travels. Both ends follow `stretches`."""
+"""One rank's KV in one transfer, and the order in which it travels. Both ends of a lane follow `stretches`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from kv_transfer.protocol import Reserve, Verdict
-from model_engine.cache.block_table import BlockTable
-from model_engine.cache.pool import Pool
+from kv_transfer.manifest import Form, Lane, form_of
+from kv_transfer.protocol import Contents, Verdict
+from model_engine.cache.pool import Pool, SlotCopy
+from model_engine.cache.state import Table
 
 
 class Stretch(NamedTuple):
-    table: BlockTable
+    table: int  # that of the prefix with this index
     positions: range | None  # None is the slot
 
 
-def stretches(request: Reserve, tables: list[BlockTable], grant: Verdict) -> Iterator[Stretch]:
-    for index, (prefix, table) in enumerate(zip(request.contents.prefixes, tables, strict=True)):
-        if positions := range(grant.shared_tokens if index else grant.held_tokens, prefix.length):
-            yield Stretch(table, positions)
-        if request.manifest.slot_bytes:
-            yield Stretch(table, None)
+def stretches(contents: Contents, grant: Verdict, form: Form) -> Iterator[Stretch]:
+    for index, prefix in enumerate(contents.prefixes):
+        positions = range(grant.shared_tokens if index else grant.held_tokens, prefix.length)
+        if positions and form.position_bytes:
+            yield Stretch(index, positions)
+        if form.slot_bytes:
+            yield Stretch(index, None)
+
+
+def _new_memory(size_bytes: int) -> memoryview:
+    return memoryview(bytearray(size_bytes))
 
 
 class Cargo:
-    """The sender's hold on that KV. The step loop offers and releases it, while another thread reads its chunks."""
+    """The step loop offers and releases it, while other threads read its chunks."""
 
-    def __init__(self, request: Reserve, pool: Pool, tables: list[BlockTable]) -> None:
-        self.request = request
-        self.length = max(prefix.length for prefix in request.contents.prefixes)
+    def __init__(self, contents: Contents, pool: Pool, tables: Sequence[Table], let_go: Callable[[], None]) -> None:
+        self.contents = contents
+        self.tables = tables
+        self.length = max(prefix.length for prefix in contents.prefixes)
+        self.computed = 0
         self.released = False
         self._pool = pool
-        self._tables = tables
-        self._slots: dict[BlockTable, memoryview] = {}
-        self._computed = 0
+        self._let_go = let_go  # of the tables
+        self._slots: list[SlotCopy] = []
 
     def offer(self, computed: int) -> None:
         """That many positions are finished. With the last, the slots are copied, since the next step changes them."""
-        if self._computed < self.length <= computed and self.request.manifest.slot_bytes:
-            self._slots = {table: self._pool.read_slot(table) for table in self._tables}
-        self._computed = computed
+        if self.computed < self.length <= computed:
+            self._slots = [self._pool.read_slot(table) for table in self.tables]
+        self.computed = computed
 
-    def chunks(self, grant: Verdict) -> Iterator[memoryview | None]:
+    def form(self, lane: Lane) -> Form:
+        return form_of(lane.parts, tuple(self._pool.stores))
+
+    def chunks(
+        self, grant: Verdict, lane: Lane, room: Callable[[int], memoryview] = _new_memory
+    ) -> Iterator[memoryview | None]:
         """None stands for a chunk that is not computed yet. One that is read after the release may be anyone's."""
-        for table, positions in stretches(self.request, self._tables, grant):
+        form = self.form(lane)
+        for index, positions in stretches(self.contents, grant, form):
             if positions is None:
-                yield from self._until_computed()
-                yield self._slots[table]
+                yield from self._until_computed(self.length)
+                self._slots[index].read(form.slotted, chunk := room(form.slot_bytes))
+                yield chunk
             while positions:
-                stop = min(positions[: self.request.manifest.chunk_positions].stop, self._computed)
-                yield self._pool.read_positions(table, positions.start, stop) if stop > positions.start else None
-                positions = range(max(stop, positions.start), positions.stop)
-        yield from self._until_computed()  # if the receiver has it all, a commit must still not end the sender's work
+                yield from self._until_computed(positions.start + 1)
+                run = form.next_chunk(positions[: self.computed - positions.start])
+                chunk = room(len(run) * form.position_bytes)
+                self._pool.read_positions(form.paged, self.tables[index], run, chunk)
+                yield chunk
+                positions = positions[len(run) :]
+        # If the receiver has it all, a commit must still not end the sender's work.
+        yield from self._until_computed(self.length)
 
     def release(self) -> None:
         self.released = True
-        for table in self._tables:
-            table.release()
+        self._let_go()
 
-    def _until_computed(self) -> Iterator[None]:
-        while self._computed < self.length:
+    def _until_computed(self, length: int) -> Iterator[None]:
+        while self.computed < length:
             yield None

@@ -2,25 +2,37 @@
 
 A lease is its sender's until commit. Till then the sender's disconnect, the master's abort or a running
 stream's need for a page ends it. After commit it is the master's, and ends when the log that it was for
-claims it or is aborted. Chunks name their lease, and one that has ended takes no more, so a late chunk
-never lands in pages that have gone to someone else. A lease begins with the pages of its prefix that are in the
+claims it or is aborted. A lease begins with the pages of its prefix that are in the
 cache, which need not travel, and those that it brings join the cache at its commit.
 """
 
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-import xxhash
-
-from common.messages import Attempt, KvStatus, Transport
+from common.messages import Address, Attempt, KvStatus
 from common.prefix_hash import PageHashes, prefix_hash
-from kv_transfer.cargo import Stretch, stretches
-from kv_transfer.manifest import Manifest
+from kv_transfer.inflows import Inflows, Receipt
+from kv_transfer.manifest import Manifest, lanes_between
 from kv_transfer.protocol import Commit, Contents, Reserve, Verdict
 from model_engine.cache.block_table import BlockTable
 from model_engine.cache.pool import Pool
 from model_engine.cache.prefix_index import PrefixIndex
+from model_engine.cache.state import Table
+
+
+class OtherRanks:
+    """Their inflows, whose receipts are given to `Leases.note`. This node has none."""
+
+    addresses: tuple[Address | None, ...] = (None,)  # by rank, and None for the leader
+
+    def expect(self, contents: Contents, grant: Verdict, tables: Sequence[Table]) -> None:
+        pass
+
+    def forget(self, lease_id: str) -> None:
+        pass
+
+    def catch_up(self) -> None:
+        """Waits until they know of every lease, and the step loop has their receipts. It is not for that thread."""
 
 
 @dataclass(eq=False)
@@ -29,11 +41,13 @@ class Lease:
     contents: Contents
     tables: list[BlockTable]  # one for each prefix
     hashes: list[str]  # of the first one's pages
-    awaited: deque[Stretch]
-    received_bytes: int = 0
-    checksum: xxhash.xxh3_128 = field(default_factory=xxhash.xxh3_128)
-    transport: Transport | None = None
+    lanes: int
+    receipts: dict[int, Receipt] = field(default_factory=dict)
     committed: bool = False
+
+    @property
+    def received_bytes(self) -> int:
+        return sum(receipt.size_bytes for receipt in self.receipts.values())
 
 
 class Leases:
@@ -44,9 +58,12 @@ class Leases:
         index: PrefixIndex,
         allocate: Callable[[int, list[int]], BlockTable | None],
         report: Callable[[KvStatus], None],
+        others: OtherRanks,
     ) -> None:
         self.manifest = manifest
-        self._pool = pool
+        self.inflows = Inflows(pool, others.addresses.index(None), self.note)
+        self.others = others
+        self._page_size = pool.page_size
         self._index = index
         self._allocate = allocate
         self._report = report
@@ -54,11 +71,11 @@ class Leases:
 
     def reserve(self, lease_id: str, request: Reserve) -> Verdict:
         contents = request.contents
-        if request.manifest != self.manifest:
+        if not (lanes := lanes_between(request.manifest, self.manifest, self.others.addresses)):
             return Verdict("refused", reason="the two nodes hold different models")
         if contents.attempt in self.by_attempt:
             return Verdict("refused", reason="the attempt has a lease already")
-        first, page_size = contents.prefixes[0], self._pool.page_size
+        first, page_size = contents.prefixes[0], self._page_size
         token_ids, salt, clips = request.token_ids, request.cache_salt, request.clips
         if (first.length, first.hash) != (len(token_ids), prefix_hash(token_ids, salt, clips)):
             return Verdict("refused", reason="the token ids are not those of the prefix")
@@ -67,47 +84,37 @@ class Leases:
         shared_tokens = min(contents.stem_tokens, *lengths) // page_size * page_size
         if not (tables := self._tables_for(lengths, held, shared_tokens)):
             return Verdict("busy")
-        grant = Verdict("granted", lease_id, len(held) * page_size, shared_tokens)
-        awaited = deque(stretches(request, tables, grant))
-        self.by_attempt[contents.attempt] = Lease(lease_id, contents, tables, hashes, awaited)
+        grant = Verdict("granted", lease_id, len(held) * page_size, shared_tokens, lanes)
+        self.by_attempt[contents.attempt] = Lease(lease_id, contents, tables, hashes, len(lanes))
+        for inflows in (self.inflows, self.others):
+            inflows.expect(contents, grant, tables)
         self._report(KvStatus(contents.attempt, "receiving"))
         return grant
 
-    def write(self, lease_id: str, chunk: memoryview, transport: Transport) -> None:
-        """Takes the stream's next chunk. One that does not fit is dropped, and the commit then fails."""
-        if (lease := self._uncommitted(lease_id)) is None or not lease.awaited:
-            return
-        table, positions = lease.awaited[0]
-        count, rest = divmod(len(chunk), self.manifest.position_bytes)
-        if positions is None and len(chunk) == self.manifest.slot_bytes:
-            self._pool.write_slot(table, chunk)
-        elif positions is not None and 0 < count <= len(positions) and not rest:
-            self._pool.write_positions(table, positions.start, positions.start + count, chunk)
-        else:
-            return
-        lease.awaited.popleft()
-        if positions and positions[count:]:
-            lease.awaited.appendleft(Stretch(table, positions[count:]))
-        lease.received_bytes += len(chunk)
-        lease.checksum.update(chunk)
-        lease.transport = transport
-        self._report(KvStatus(lease.contents.attempt, "receiving"))
+    def note(self, receipt: Receipt) -> None:
+        if lease := self._uncommitted(receipt.lease):
+            lease.receipts[receipt.lane] = receipt
+            if receipt.size_bytes:
+                self._report(KvStatus(lease.contents.attempt, "receiving"))
 
     def commit(self, request: Commit) -> Verdict:
         if (lease := self._uncommitted(request.lease)) is None:
             return Verdict("busy", reason="the lease has ended")
+        receipts = [receipt for _, receipt in sorted(lease.receipts.items()) if receipt.checksum]
         checks = {
             "prefix": request.contents == lease.contents,
-            "length": not lease.awaited,
-            "checksum": request.checksum == lease.checksum.hexdigest(),
+            "length": len(receipts) == lease.lanes,
+            "checksum": request.checksums == tuple(receipt.checksum for receipt in receipts),
         }
         for name, passed in checks.items():
             if not passed:
                 self.release(lease.contents.attempt)
                 return Verdict("refused", reason=f"the {name} of what arrived is wrong")
         lease.committed = True
+        self._close(lease)
         lease.tables[0].publish(lease.hashes)
-        self._report(KvStatus(lease.contents.attempt, "ready", lease.received_bytes, lease.transport))
+        transport = max(receipts, key=lambda receipt: receipt.size_bytes).transport
+        self._report(KvStatus(lease.contents.attempt, "ready", lease.received_bytes, transport))
         return Verdict("committed")
 
     def cancel(self, lease_id: str) -> None:
@@ -136,8 +143,14 @@ class Leases:
 
     def release(self, attempt: Attempt) -> None:
         if lease := self.by_attempt.pop(attempt, None):
+            if not lease.committed:
+                self._close(lease)
             for table in lease.tables:
                 table.release()
+
+    def _close(self, lease: Lease) -> None:
+        self.inflows.forget(lease.id)
+        self.others.forget(lease.id)
 
     def _tables_for(self, lengths: list[int], held: list[int], shared_tokens: int) -> list[BlockTable]:
         """All or none. Each has room for one more token, for the first step."""

@@ -1,11 +1,11 @@
 """What a sender and a receiver of KV say to each other.
 
-A transfer has two connections to the receiver's one port, told apart by their first byte. On each, both
-ends then prove the cluster token. The control connection carries three rpyc calls, and the data connection
-the KV itself:
+A transfer has a control connection between the two leaders, and a data connection for each lane: each pair
+of ranks that have heads of a layer in common. A rank has one port for both kinds, told apart by their first
+byte. On each, both ends then prove the cluster token. The control connection carries three rpyc calls:
 
     reserve(Reserve) -> granted | busy | refused
-    ... chunks of what the receiver lacks, on the data connection ...
+    ... chunks of what the receiver lacks, on the data connections ...
     commit(Commit)   -> committed | busy | refused      or      cancel(Cancel)
 """
 
@@ -17,7 +17,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from common.messages import Attempt, Clip
 from common.prefix_hash import prefix_hash
 from common.wire import Codec
-from kv_transfer.manifest import Manifest
+from kv_transfer.manifest import Lane, Manifest
 from model_engine.sequence import Sequence
 
 CONTROL, DATA = b"C", b"D"
@@ -66,7 +66,7 @@ class Reserve:
 class Commit:
     lease: str
     contents: Contents
-    checksum: str
+    checksums: tuple[str, ...]  # of each lane
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +81,7 @@ class Verdict:
     # Of a grant: the positions that the first prefix need not bring, and those that the others need not.
     held_tokens: NonNegativeInt = 0
     shared_tokens: NonNegativeInt = 0
+    lanes: tuple[Lane, ...] = ()
     reason: str = ""
 
 

@@ -1,16 +1,28 @@
-"""Shared memory for one chunk at a time.
+"""Rings: the memory in which chunks wait between two pools.
 
-The memory is a file that has no name in any folder, so no crash can leave it behind, and the size of
+On Linux a ring is a file that has no name in any folder, so no crash can leave it behind, and the size of
 `/dev/shm` does not limit it. The receiver opens it through the sender's entry in `/proc`, and knows it
-by a random label. That works just when both run on one Linux host, as one user, and can see each
+by a random label. That works just when both run on one host, as one user, and can see each
 other's processes; trying it is how the transport is chosen.
 """
 
+import fcntl
+import mmap
 import os
 import secrets
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from io import FileIO
 from pathlib import Path
+from weakref import finalize
+
+from kv_transfer.manifest import CHUNK_BYTES
+from kv_transfer.nixl_agent import Agent
+
+_IDLE_RINGS = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,22 +32,53 @@ class StagingAddress:
     label: str
 
 
-def create_staging(size_bytes: int) -> tuple[FileIO, StagingAddress] | None:
-    if not hasattr(os, "memfd_create"):
-        return None
-    label = secrets.token_hex(16)
-    try:
-        file = FileIO(os.memfd_create(f"baton-{label}"), "r+")
-    except OSError:
-        return None
-    os.fchmod(file.fileno(), 0o600)
-    file.truncate(size_bytes)
-    return file, StagingAddress(os.getpid(), file.fileno(), label)
+def ring_bytes(max_chunk_bytes: int) -> int:
+    """It bounds how far a sender may run ahead of the receiver's step loop."""
+    return max(4 * CHUNK_BYTES, max_chunk_bytes)
 
 
-def open_staging(address: StagingAddress) -> FileIO | None:
+class Ring:
+    def __init__(self, size_bytes: int) -> None:
+        self.address: StagingAddress | None = None
+        with suppress(AttributeError, OSError):
+            label = secrets.token_hex(16)
+            descriptor = os.memfd_create(f"baton-{label}", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            finalize(self, os.close, descriptor)
+            os.fchmod(descriptor, 0o600)
+            os.ftruncate(descriptor, size_bytes)
+            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+            self.address = StagingAddress(os.getpid(), descriptor, label)
+        self.memory = memoryview(mmap.mmap(self.address.descriptor if self.address else -1, size_bytes))
+
+    @cached_property
+    def agent(self) -> Agent:
+        return Agent(self.memory)
+
+
+class Rings:
+    """A few are kept, since new memory costs more to touch than a chunk costs to copy."""
+
+    def __init__(self) -> None:
+        self._idle: list[Ring] = []
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def borrow(self, size_bytes: int) -> Iterator[Ring]:
+        """After an error it is not used again, since the peer may still be at it."""
+        with self._lock:
+            if ring := next((ring for ring in reversed(self._idle) if len(ring.memory) == size_bytes), None):
+                self._idle.remove(ring)
+        yield (ring := ring or Ring(size_bytes))
+        with self._lock:
+            self._idle = [*self._idle, ring][-_IDLE_RINGS:]
+
+
+def open_staging(address: StagingAddress, size_bytes: int) -> memoryview | None:
+    """To read from a file that has shrunk would end this process, so it must be sealed against that."""
     link = Path(f"/proc/{address.pid}/fd/{address.descriptor}")
-    try:
-        return FileIO(link) if str(link.readlink()) == f"/memfd:baton-{address.label} (deleted)" else None
-    except OSError:
-        return None
+    with suppress(OSError, ValueError):
+        if str(link.readlink()) == f"/memfd:baton-{address.label} (deleted)":
+            with FileIO(link) as file:
+                if fcntl.fcntl(file, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+                    return memoryview(mmap.mmap(file.fileno(), size_bytes, access=mmap.ACCESS_READ))
+    return None

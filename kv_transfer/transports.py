@@ -1,89 +1,165 @@
-"""The data connection: chunks of KV, through shared memory or through the socket itself.
+"""A lane's data connection.
 
-The sender opens with its lease and an offer of shared memory, and the receiver answers with the
-transport's name. For each chunk the sender then writes the size, and over TCP the bytes. The receiver
-copies them to memory of its own and acknowledges, which frees the shared memory for the next chunk.
+The sender opens with its lease, its lane and what it offers, and the receiver answers with the transport's name. The
+sender puts each chunk in its ring and says where. The receiver maps that ring (shm), or has one of its own and fills
+the same place from the socket (tcp) or through NIXL. It acknowledges a chunk once that is in its pool, which frees
+the place for another.
 """
 
-import os
+import select
 import socket
 import struct
 import threading
+import time
+from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
-from io import FileIO
 from typing import TypeAlias
+
+from pydantic import PositiveInt
 
 from common import sockets
 from common.messages import Transport
 from common.settings import TransportChoice
 from common.wire import Codec, ProtocolError
-from kv_transfer.staging import StagingAddress, create_staging, open_staging
+from kv_transfer.nixl_agent import POLL_S, Offer
+from kv_transfer.staging import Ring, Rings, StagingAddress, open_staging, ring_bytes
 
-# Takes a lease's id, a chunk, how it came, and a function to call when the chunk is no longer needed.
-Deliver: TypeAlias = Callable[[str, memoryview, Transport, Callable[[], None]], None]
+# Takes a lease's id, a lane's number, a chunk, how it came, and a function to call when it is no longer needed.
+Deliver: TypeAlias = Callable[[str, int, memoryview, Transport, Callable[[], None]], None]
 
-_SIZE = struct.Struct("<I")
-_ACKNOWLEDGED = b"+"
-_MAX_HELLO_BYTES = 1 << 16
-_UNWRITTEN_CHUNKS = 4  # how far one connection may run ahead of the step loop
+_PLACE = struct.Struct("<QQ")  # a chunk's offset and size
+_WRITTEN, _FETCHED = b"+", b"="  # the latter only after a read through NIXL
+_MAX_HELLO_BYTES = 1 << 20
+_UNWRITTEN_CHUNKS = 64
 
 
 @dataclass(frozen=True, slots=True)
 class _Hello:
     lease: str
-    staging: StagingAddress | None
+    lane: int
+    ring_bytes: PositiveInt
+    staging: StagingAddress | None = None
+    nixl: Offer | None = None
 
 
 _HELLO = Codec[_Hello](_Hello)
 
 
-@contextmanager
-def chunk_sender(
-    connection: socket.socket, lease: str, choice: TransportChoice, max_chunk_bytes: int
-) -> Iterator[Callable[[memoryview], None]]:
-    """A function that sends a chunk, and returns once the receiver has it."""
-    offer = None if choice is TransportChoice.TCP else create_staging(max_chunk_bytes)
-    with ExitStack() as stack:
-        staging = stack.enter_context(offer[0]) if offer else None
-        hello = _HELLO.encode(_Hello(lease, offer[1] if offer else None))
-        connection.sendall(_SIZE.pack(len(hello)) + hello)
-        if sockets.receive(connection, 3) != b"shm":
-            staging = None
-        if staging is None and choice is TransportChoice.SHM:
-            raise ProtocolError("--kv-transport is shm, but the two nodes cannot share memory")
-        yield partial(_send_chunk, connection, staging)
+class Transports:
+    def __init__(self, choice: TransportChoice) -> None:
+        self._choice = choice
+        self._rings = Rings()
+        if choice is TransportChoice.NIXL:  # so that a node which cannot use it does not start
+            with self._rings.borrow(ring_bytes(0)) as ring:
+                ring.agent.progress()
+
+    @contextmanager
+    def sending(self, connection: socket.socket, lease: str, lane: int, max_chunk_bytes: int) -> Iterator["Outflow"]:
+        """Ends once the receiver has written all that was sent."""
+        with self._rings.borrow(ring_bytes(max_chunk_bytes)) as ring:
+            staging = ring.address if self._choice in (TransportChoice.AUTO, TransportChoice.SHM) else None
+            offer = ring.agent.offer if self._choice is TransportChoice.NIXL else None
+            sockets.send_frame(connection, _HELLO.encode(_Hello(lease, lane, len(ring.memory), staging, offer)))
+            transport = sockets.receive_frame(connection, 8).decode()
+            if self._choice not in (TransportChoice.AUTO, transport):
+                raise ProtocolError(f"--kv-transport is {self._choice}, but the receiver can take only {transport}")
+            yield (outflow := Outflow(connection, ring, transport))
+            outflow.flush()
+
+    def receive(self, connection: socket.socket, max_chunk_bytes: int, deliver: Deliver) -> None:
+        """Delivers chunks until the connection ends."""
+        hello = _HELLO.decode(sockets.receive_frame(connection, _MAX_HELLO_BYTES))
+        if hello.ring_bytes > ring_bytes(max_chunk_bytes):
+            raise ProtocolError(f"a ring of {hello.ring_bytes} bytes is out of bounds")
+        unwritten = threading.Semaphore(_UNWRITTEN_CHUNKS)
+
+        def done() -> None:
+            with suppress(OSError):
+                connection.send(_WRITTEN, socket.MSG_DONTWAIT)  # the step loop waits for no peer
+            unwritten.release()
+
+        with ExitStack() as stack:
+            transport, memory, fetch = self._way_in(connection, hello, stack)
+            stack.callback(lambda: [unwritten.acquire() for _ in range(_UNWRITTEN_CHUNKS)])
+            sockets.send_frame(connection, transport.encode())
+            while connection.recv(1, socket.MSG_PEEK):
+                offset, size_bytes = _PLACE.unpack(sockets.receive(connection, _PLACE.size))
+                if not (0 < size_bytes <= max_chunk_bytes and offset + size_bytes <= len(memory)):
+                    raise ProtocolError(f"a chunk of {size_bytes} bytes at {offset} is out of bounds")
+                fetch(offset, size_bytes)
+                unwritten.acquire()
+                deliver(hello.lease, hello.lane, memory[offset : offset + size_bytes], transport, done)
+
+    def _way_in(
+        self, connection: socket.socket, hello: _Hello, stack: ExitStack
+    ) -> tuple[Transport, memoryview, Callable[[int, int], None]]:
+        """With the memory in which the chunks will be, and how to get one there."""
+        staging = None if self._choice is TransportChoice.TCP else hello.staging
+        if staging and (memory := open_staging(staging, hello.ring_bytes)):
+            return "shm", memory, lambda offset, size_bytes: None
+        ring = stack.enter_context(self._rings.borrow(hello.ring_bytes))
+        if hello.nixl is None or self._choice is not TransportChoice.NIXL:
+            return "tcp", ring.memory, lambda at, size: sockets.receive_into(connection, ring.memory[at : at + size])
+        read = stack.enter_context(ring.agent.reading(hello.nixl))
+
+        def fetch(offset: int, size_bytes: int) -> None:
+            read(offset, size_bytes)
+            connection.sendall(_FETCHED)
+
+        return "nixl", ring.memory, fetch
 
 
-def _send_chunk(connection: socket.socket, staging: FileIO | None, chunk: memoryview) -> None:
-    if staging is not None:
-        os.pwrite(staging.fileno(), chunk, 0)
-    connection.sendall(_SIZE.pack(len(chunk)))
-    if staging is None:
-        sockets.send(connection, chunk)
-    sockets.receive(connection, len(_ACKNOWLEDGED))
+class Outflow:
+    """Take `room` for a chunk, fill it, and `send` it."""
 
+    def __init__(self, connection: socket.socket, ring: Ring, transport: str) -> None:
+        self._connection = connection
+        self._ring = ring
+        self._transport = transport
+        self._place = range(0)
+        self._unwritten = deque[range]()
+        self._poll = select.poll()
+        self._poll.register(connection, select.POLLIN)
 
-def receive_chunks(connection: socket.socket, choice: TransportChoice, max_chunk_bytes: int, deliver: Deliver) -> None:
-    """Delivers chunks until the connection ends."""
-    hello = _HELLO.decode(bytes(sockets.receive(connection, _receive_size(connection, _MAX_HELLO_BYTES))))
-    staging = open_staging(hello.staging) if hello.staging and choice is not TransportChoice.TCP else None
-    transport: Transport = "tcp" if staging is None else "shm"
-    unwritten = threading.Semaphore(_UNWRITTEN_CHUNKS)
-    with staging or ExitStack():
-        connection.sendall(transport.encode())
-        while True:
-            size_bytes = _receive_size(connection, max_chunk_bytes)
-            unwritten.acquire()
-            chunk = os.pread(staging.fileno(), size_bytes, 0) if staging else sockets.receive(connection, size_bytes)
-            deliver(hello.lease, memoryview(chunk), transport, unwritten.release)
-            connection.sendall(_ACKNOWLEDGED)
+    def room(self, size_bytes: int) -> memoryview:
+        """At the ring's start whenever that is free, so that as little of it as possible is ever touched."""
+        while self._unwritten and self._poll.poll(0):
+            self._hear()
+        while (place := self._free_place(size_bytes)) is None:
+            self._hear()
+        self._place = place
+        return self._ring.memory[place.start : place.stop]
 
+    def send(self, chunk: memoryview) -> None:
+        self._unwritten.append(self._place)
+        self._connection.sendall(_PLACE.pack(self._place.start, len(chunk)))
+        if self._transport == "tcp":
+            sockets.send(self._connection, chunk)
+        elif self._transport == "nixl":
+            self._serve_read()
 
-def _receive_size(connection: socket.socket, limit_bytes: int) -> int:
-    size_bytes: int = _SIZE.unpack(sockets.receive(connection, _SIZE.size))[0]
-    if not 0 < size_bytes <= limit_bytes:
-        raise ProtocolError(f"a frame of {size_bytes} bytes is out of bounds")
-    return size_bytes
+    def flush(self) -> None:
+        while self._unwritten:
+            self._hear()
+
+    def _free_place(self, size_bytes: int) -> range | None:
+        for start in (0, self._place.stop):
+            stop = start + size_bytes
+            if stop <= len(self._ring.memory) and all(stop <= at.start or at.stop <= start for at in self._unwritten):
+                return range(start, stop)
+        return None
+
+    def _serve_read(self) -> None:
+        deadline = time.monotonic() + (self._connection.gettimeout() or 0)
+        while not (self._poll.poll(0) and self._hear() == _FETCHED):
+            if time.monotonic() > deadline:
+                raise TimeoutError("the receiver does not read through NIXL")
+            self._ring.agent.progress()
+            time.sleep(POLL_S)
+
+    def _hear(self) -> bytes:
+        if (word := bytes(sockets.receive(self._connection, 1))) == _WRITTEN:
+            self._unwritten.popleft()
+        return word

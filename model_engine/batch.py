@@ -1,13 +1,26 @@
 """One step's tokens, laid out for the kernels: the spans' rows, one after another."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
 from model_engine.cache.pool import Pool
-from model_engine.cache.state import Indices, StateSpec, Store
-from model_engine.step import Span
+from model_engine.cache.state import Indices, StateSpec, Store, Table
+
+
+class Rows(Protocol):
+    """As much of a span as every rank knows."""
+
+    @property
+    def table(self) -> Table: ...
+
+    @property
+    def start(self) -> int: ...
+
+    @property
+    def token_ids(self) -> list[int]: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,15 +35,17 @@ class Batch:
     stores: Mapping[StateSpec, Store]
 
     @classmethod
-    def of(cls, plan: list[Span], pool: Pool) -> "Batch":
+    def of(cls, plan: Sequence[Rows], pool: Pool) -> "Batch":
         block_tables = np.zeros((len(plan), max(len(span.table.pages) for span in plan)), np.int64)
         for row, span in zip(block_tables, plan, strict=True):
             row[: len(span.table.pages)] = span.table.pages
-        counts = [span.end - span.start for span in plan]
+        token_ids = [span.token_ids for span in plan]
+        counts = [len(ids) for ids in token_ids]
+        bounds = [(span.table, span.start, span.start + count) for span, count in zip(plan, counts, strict=True)]
         return cls(
-            token_ids=np.concatenate([span.token_ids for span in plan]),
-            positions=np.concatenate([np.arange(span.start, span.end) for span in plan]),
-            cells=np.concatenate([pool.cells(span.table, span.start, span.end) for span in plan]),
+            token_ids=np.concatenate(token_ids),
+            positions=np.concatenate([np.arange(start, end) for _, start, end in bounds]),
+            cells=np.concatenate([pool.cells(*each) for each in bounds]),
             spans=np.repeat(np.arange(len(plan)), counts),
             row_bounds=np.cumsum([0, *counts]),
             block_tables=block_tables,

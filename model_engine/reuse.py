@@ -48,14 +48,14 @@ class Reuse:
 
     def catch_up(self, sequence: Sequence) -> None:
         """Skips what others have computed since it got its pages."""
-        if sequence.table is not None and (hit := self.find(sequence)).pages:
+        if sequence.table is not None and not sequence.in_flight and (hit := self.find(sequence)).pages:
             sequence.table.adopt(sequence.computed // self._page_size, hit.pages)
             self.skip(sequence, hit)
 
     def tokens_at_once(self, sequence: Sequence) -> int:
-        """A chunk ends where a snapshot is due."""
+        """A chunk ends where a snapshot is due, and the next waits until that is taken."""
         stop = self._snapshots.next_stop(sequence) if self._snapshots else sequence.goal
-        return min(stop, sequence.goal) - sequence.computed
+        return min(stop, sequence.goal) - sequence.planned
 
     def next_page(self, sequence: Sequence) -> str | None:
         """The hash of the page that it computes next, if that will be full."""
@@ -72,7 +72,7 @@ class Reuse:
         if first < end and sequence.table is not None:
             hashes = self.hashes(sequence)
             sequence.table.publish(hashes[first:end], first)
-            if self._snapshots and not begun:
+            if self._snapshots and not begun and not sequence.in_flight:
                 self._snapshots.take(sequence, hashes[end - 1])
 
     def _usable_pages(self, sequence: Sequence) -> int:

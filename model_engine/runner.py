@@ -1,18 +1,21 @@
 """Runs a planned step through the model, and turns the logits into tokens and scores."""
 
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from common.grammars import GrammarError
 from common.messages import Failed, PromptScores, Token
-from model_engine.backends.interface import Backend, Tensor
+from model_engine.backends.interface import Tensor
 from model_engine.batch import Batch
-from model_engine.cache.pool import Pool
+from model_engine.cache.state import Table
 from model_engine.latents import Latents
-from model_engine.models.interface import Model
+from model_engine.parallel.followers import Followers
 from model_engine.sampler import Draw
 from model_engine.scores import score
 from model_engine.sequence import Sequence
+from model_engine.stage import Stage
 from model_engine.steering import Logits
 from model_engine.step import Result, Span
 
@@ -44,43 +47,64 @@ class _Turn:
 
 
 class Runner:
-    def __init__(self, model: Model, backend: Backend, pool: Pool, latents: Latents) -> None:
-        self._model = model
-        self._backend = backend
-        self._pool = pool
+    """The leader's part of a step. It changes the pool and no sequence."""
+
+    def __init__(self, stage: Stage, followers: Followers, latents: Latents) -> None:
+        self.stage = stage
+        self._backend = stage.backend
+        self._followers = followers
         self._latents = latents
-        self.body = backend.chain(model.layers)
-        self.head = backend.chain([lambda x, _: model.logits(x)])
+        self._begun = deque[Batch]()
 
-    def execute(self, plan: list[Span], on_progress: Callable[[], None] = lambda: None) -> list[Result]:
-        """Changes the pool and no sequence. `on_progress` tells a slow step from a stuck one."""
-        with self._backend.turn:
-            return self._execute(plan, on_progress)
+    def execute(self, plan: list[Span]) -> list[Result]:
+        self.begin(plan)
+        return self.finish(plan, (), lambda: None)
 
-    def _execute(self, plan: list[Span], on_progress: Callable[[], None]) -> list[Result]:
-        def logits_of(rows: Tensor) -> Logits:
-            return self._backend.to_numpy(self.head(rows, batch, on_progress))
+    def begin(self, plan: list[Span]) -> None:
+        """Sends it on its way through the stages."""
+        with self._backend.turn, self.stage.busy.running():
+            self._followers.begin(plan)
+            self._begun.append(batch := Batch.of(plan, self.stage.pool))
+            self.stage.feed(self._embed(plan, batch))
 
-        batch = Batch.of(plan, self._pool)
-        x = self.body(self._embed(plan, batch), batch, on_progress)
-        results, turns, drawn_rows = list[Result](), list[_Turn](), list[int]()
-        for span, first_row, end_row in zip(plan, batch.row_bounds, batch.row_bounds[1:], strict=False):
-            if span.scored:
-                results += _score_prompt(span, x[first_row:end_row], logits_of)
-            if drawers := span.drawers:
-                turns += [_Turn(sequence, span.draft, len(drawn_rows)) for sequence in drawers]
-                drawn_rows += range(end_row - 1 - len(span.draft), end_row)
-        if turns:
-            results += self._take_turns(turns, self.head(x[drawn_rows], batch, on_progress), on_progress)
-        return results
+    def finish(self, plan: list[Span], gone: Container[Sequence], on_progress: Callable[[], None]) -> list[Result]:
+        """The oldest that has begun. Those that are `gone` get no result. `on_progress` tells slow from stuck."""
+        with self._backend.turn, self.stage.busy.running():
+            with self.stage.crew.communication.running() if self.stage.crew.place.stage else nullcontext():
+                self._followers.finish(on_progress)
+            self.stage.compute(batch := self._begun.popleft(), on_progress)
+            firsts = zip(plan, batch.row_bounds.tolist(), strict=False)
+            return self._results([(span, row) for span, row in firsts if span.sequence not in gone], on_progress)
+
+    def copy(self, source: Table, target: Table, positions: range) -> None:
+        self._followers.copy(source, target, positions)
+        self.stage.pool.copy(source, target, positions)
 
     def _embed(self, plan: list[Span], batch: Batch) -> Tensor:
-        x = self._model.embed(batch)
+        x = self.stage.embed(batch)
         for span, first_row in zip(plan, batch.row_bounds, strict=False):
             if span.start < span.sequence.clips_end:
                 for position, rows in self._latents.rows_in(span.sequence, span.start, span.stop):
                     x[first_row + position - span.start :][: len(rows)] = self._backend.from_numpy(rows)
         return x
+
+    def _results(self, spans: list[tuple[Span, int]], on_progress: Callable[[], None]) -> list[Result]:
+        """Each span comes with its first row."""
+
+        def logits_of(rows: Iterable[int]) -> Tensor:
+            self._followers.logits(rows := list(rows))
+            return self.stage.logits(rows, on_progress)
+
+        results, turns, drawn_rows = list[Result](), list[_Turn](), list[int]()
+        for span, first_row in spans:
+            if span.scored:
+                results += _score_prompt(span, first_row, lambda rows: self._backend.to_numpy(logits_of(rows)))
+            if drawers := span.drawers:
+                turns += [_Turn(sequence, span.draft, len(drawn_rows)) for sequence in drawers]
+                drawn_rows += range(first_row + span.stop - 1 - span.start, first_row + span.end - span.start)
+        if turns:
+            results += self._take_turns(turns, logits_of(drawn_rows), on_progress)
+        return results
 
     def _take_turns(self, turns: list[_Turn], logits: Tensor, on_progress: Callable[[], None]) -> Iterator[Result]:
         while turns:
@@ -119,13 +143,14 @@ class Runner:
         return Token(sequence.attempt, turn.position, token_id, sequence.choice, token_score, early=turn.right > 0)
 
 
-def _score_prompt(span: Span, x: Tensor, logits_of: Callable[[Tensor], Logits]) -> Iterator[PromptScores | Failed]:
+def _score_prompt(span: Span, first_row: int, logits_of: Callable[[range], Logits]) -> Iterator[PromptScores | Failed]:
     sequence = span.sequence
     for start in span.scored[::_SCORED_ROWS]:
         token_ids = sequence.token_ids[start : min(start + _SCORED_ROWS, span.scored.stop)]
-        logits = logits_of(x[start - 1 - span.start :][: len(token_ids)])
+        row = first_row + start - 1 - span.start
+        logits = logits_of(range(row, row + len(token_ids)))
         top_count = sequence.sampling.top_logprobs or 0
-        scores = [score(row, token_id, top_count) for row, token_id in zip(logits, token_ids, strict=True)]
+        scores = [score(each, token_id, top_count) for each, token_id in zip(logits, token_ids, strict=True)]
         if None in scores:
             yield Failed(sequence.attempt, _NOT_FINITE)
             return

@@ -83,7 +83,8 @@ class Scheduler:
                 self.reuse.catch_up(sequence)
             (streams if sequence.uncomputed == 1 and sequence.cleared else readers).append(sequence)
         self.pace = self._pace_beside([each for each in streams if each.resumes], speed or self.pace.speed)
-        return [*(Span.next_of(each, 1) for each in streams), *self._chunks(self._admit_among(readers, now))]
+        singles = [Span.next_of(each, 1) for each in streams if not each.in_flight]
+        return [*singles, *self._chunks(self._admit_among(readers, now))]
 
     def commit(self, plan: list[Span], results: list[Result]) -> None:
         failed = set()
@@ -146,6 +147,7 @@ class Scheduler:
                     self._preempt(max(reversed(self.running), key=attrgetter("priority")))
 
     def _preempt(self, sequence: Sequence) -> None:
+        assert not sequence.in_flight
         self._take_pages_from(sequence)
         sequence.computed = 0
         self.waiting.add(sequence)
@@ -201,8 +203,9 @@ class Scheduler:
             page = self.reuse.next_page(sequence)
             if budget and not (page in begun and self.reuse.could_skip_next_page(sequence)):
                 begun.add(page)
-                yield (span := Span.next_of(sequence, min(self.reuse.tokens_at_once(sequence), budget)))
-                budget -= span.stop - span.start
+                if tokens := min(self.reuse.tokens_at_once(sequence), budget):
+                    yield Span.next_of(sequence, tokens)
+                    budget -= tokens
 
     def _allocate_spare(self, tokens: int, shared: list[int], width: int) -> BlockTable | None:
         """An empty pool takes any newcomer, even one that leaves no pages for its followers."""

@@ -54,6 +54,7 @@ class Sequence:
     table: BlockTable | None = None
     # The one progress counter: how many positions have their state in the table, whoever computed them.
     computed: int = 0
+    in_flight: int = 0  # the positions after those, in steps that have begun
     started: bool = False
 
     @classmethod
@@ -88,6 +89,10 @@ class Sequence:
     @property
     def uncomputed(self) -> int:
         return self.goal - self.computed
+
+    @property
+    def planned(self) -> int:
+        return self.computed + self.in_flight
 
     @property
     def goal(self) -> int:

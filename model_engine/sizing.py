@@ -38,7 +38,7 @@ def pool_size(
         pages = -(-settings.kv_tokens // settings.page_size)
     else:
         ever_used = slots * -(-max_model_len // settings.page_size)
-        pages = max(1, min(ever_used, (int(left_bytes * share) - slots * slot_bytes) // page_bytes))
+        pages = max(1, min(ever_used, (int(left_bytes * share) - slots * slot_bytes) // (page_bytes or 1)))
     if (pool_bytes := pages * page_bytes + slots * slot_bytes) > left_bytes:
         advice = "lower --kv-tokens" if page_bytes + slot_bytes <= left_bytes else "use a smaller model"
         raise SetupError(

@@ -27,7 +27,7 @@ class Span:
     @classmethod
     def next_of(cls, sequence: Sequence, tokens: int) -> "Span":
         assert sequence.table is not None
-        return cls(sequence, sequence.table, sequence.computed, sequence.computed + tokens)
+        return cls(sequence, sequence.table, sequence.planned, sequence.planned + tokens)
 
     @property
     def token_ids(self) -> list[int]:

@@ -20,6 +20,7 @@ from common.messages import (
     Switch,
 )
 from common.speed import Work
+from model_engine.flights import Flights
 from model_engine.step import Span, work_of
 from node_runtime.intake import Intake
 from node_runtime.role import Role
@@ -33,13 +34,14 @@ class Node:
         self._engine = role.workplace.engine
         self._clock = role.workplace.clock
         self._reading_s, self._tokens_read, self._tokens_drafted = 0.0, 0, 0
+        self._flights, self._landed_at = Flights(self._engine), 0.0
         self._intake = Intake(role, vocabulary, self._fail)
         self.draining = threading.Event()
 
     @property
     def drained(self) -> bool:
         """A master hangs up on a draining node once it has taken its work away."""
-        return self.draining.is_set() and not self.outbox.masters
+        return self.draining.is_set() and not self.outbox.masters and not self._flights
 
     def run(self) -> None:
         plan: list[Span] = []
@@ -51,22 +53,13 @@ class Node:
         """Returns what it has computed."""
         for duty in self.role.duties:
             duty.before_step()
-        began_at = self._clock()
-        if plan := self._engine.plan(began_at):
+        while self._flights.has_room and (plan := self._engine.plan(now := self._clock())):
+            plan = self._flights.share_of(plan)
             self._announce_starts(plan)
             if self.outbox.has_events:  # such as KV that is whole, for which a stream would wait out this step
                 self.report()
-            results = self._engine.runner.execute(plan, on_progress=self._beat)
-            self._engine.scheduler.commit(plan, results)
-            for result in results:
-                if isinstance(result, Failed):
-                    self._fail(result)
-                else:
-                    self.outbox.add(result)
-            for duty in self.role.duties:
-                duty.after_step()
-            self._tokens_drafted += sum(len(span.draft) for span in plan)
-            self.note_time(work_of(plan), self._clock() - began_at)
+            self._flights.launch(plan, now)
+        plan = self._land() if self._flights else []
         self.report()
         return plan
 
@@ -80,6 +73,8 @@ class Node:
             case Piece():
                 self.role.encodings.receive(order)
             case Move():
+                while self._flights:  # a slot is of one position on all stages only when nothing is in flight
+                    self._land()
                 self.role.departures.start(order)
             case Drain():
                 self.draining.set()
@@ -120,17 +115,33 @@ class Node:
             tokens_drafted=self._tokens_drafted,
             pieces_encoded=self.role.encodings.pieces_encoded,
             preemptions=scheduler.preemptions,
+            rank_times=self._engine.rank_times(),
         )
 
     def report(self) -> None:
         space = self._engine.scheduler.space
         self.outbox.flush(self.role.name, self.load_for, space.pages.index, space.slots.index)
 
-    def note_time(self, work: Work, duration_s: float, steps: int = 1) -> None:
+    def note_time(self, work: Work, duration_s: float, steps: int = 1, overlap_s: float = 0.0) -> None:
+        """In a pipeline, a step overlaps the one before it."""
         self._engine.speedometer.record(work, duration_s)
         if work.prompt_tokens:
             self._tokens_read += steps * work.prompt_tokens
-            self._reading_s += steps * max(0.0, duration_s - self._engine.scheduler.pace.streams_s)
+            self._reading_s += steps * max(0.0, duration_s - overlap_s - self._engine.scheduler.pace.streams_s)
+
+    def _land(self) -> list[Span]:
+        plan, results, began_at = self._flights.land(on_progress=self._beat)
+        for result in results:
+            if isinstance(result, Failed):
+                self._fail(result)
+            else:
+                self.outbox.add(result)
+        for duty in self.role.duties:
+            duty.after_step()
+        self._tokens_drafted += sum(len(span.draft) for span in plan)
+        overlap_s, self._landed_at = max(0.0, self._landed_at - began_at), self._clock()
+        self.note_time(work_of(plan), self._landed_at - began_at, overlap_s=overlap_s)
+        return plan
 
     def _fail(self, failure: Failed) -> None:
         self._intake.abort(failure.attempt)

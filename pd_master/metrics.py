@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from common.latency import Limits
@@ -121,7 +121,7 @@ class _Gauges(Collector):
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
+    def collect(self) -> Iterator[Metric]:
         members = list(self._dispatcher.registry)
         yield GaugeMetricFamily("baton_queued_requests", "Requests that wait for a node.", self._dispatcher.queued)
 
@@ -151,3 +151,11 @@ class _Gauges(Collector):
                 if state != "total":
                     pages.add_metric([member.info.id, member.info.role, state], count)
         yield pages
+
+        labels = ["node", "role", "rank", "part"]
+        times = CounterMetricFamily("baton_rank_step_seconds", "Each rank's time in steps, by part.", labels=labels)
+        for member in members:
+            for rank, time in enumerate(member.load.rank_times):
+                times.add_metric([member.info.id, member.info.role, str(rank), "compute"], time.compute_s)
+                times.add_metric([member.info.id, member.info.role, str(rank), "communication"], time.communication_s)
+        yield times

@@ -37,13 +37,22 @@ def add_node_command(app: typer.Typer, name: "RoleName", panel: str) -> None:
         probe_listen: _Probes = None,
         rendezvous_fd: Annotated[int | None, typer.Option(hidden=True)] = None,
     ) -> None:
-        prepare(name, common, logs)
+        prepare(name if rank is None else f"{name} rank {rank}", common, logs)
         from baton.duties import DUTIES
         from baton.peers import config_server_of, masters_at, with_local_token
+        from baton.ranks import all_ranks, one_rank
         from node_runtime.probes import Probes
-        from node_runtime.process import run_node
+        from node_runtime.process import Rank
 
         config_server = config_server_of(discovery, security)
         masters = masters_at(urls or ([] if config_server else [DEFAULT_URL]), "--master", security)
         security = with_local_token(security, masters)
-        run_node(name, DUTIES, masters, config_server, common, settings, security, Probes(probe_listen, security))
+        probes = Probes(probe_listen, security)
+        if rank is None:
+            seat, settings = all_ranks(name, settings, security, common, logs)
+        else:
+            seat = one_rank(rank, settings, security, rendezvous_fd)
+        process = Rank(seat, common, settings, security, probes)
+        if seat.place.leads:
+            process.lead(name, DUTIES, masters, config_server)
+        process.follow()

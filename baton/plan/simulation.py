@@ -19,6 +19,8 @@ from baton.plan.transfer import Transfer
 from common.messages import Address, NodeInfo, Report, RoleName, Token
 from common.settings import MasterSettings
 from kv_transfer.cargo import Cargo
+from kv_transfer.protocol import Reserve
+from kv_transfer.shipment import Destination
 from node_runtime.workplace import Notify
 from pd_master.actions import Deliver, PrefilledLocally, Send, Switched
 from pd_master.dispatcher import Dispatcher
@@ -87,9 +89,9 @@ class Simulation:
         self._dispatcher.join(member := Member(info, machine.node.load_for(_MASTER), 0.0))
         machine.node.outbox.attach(_MASTER, partial(machine.send, self._hear, member))
 
-    def _transfer(self, source: Machine, cargo: Cargo, address: Address, timeout_s: float, notify: Notify) -> Transfer:
-        ends = source, self._machines[address.port]
-        return Transfer(self._clock, ends, cargo, self._case.profile, notify)
+    def _transfer(self, source: Machine, request: Reserve, cargo: Cargo, to: Destination, notify: Notify) -> Transfer:
+        ends = source, self._machines[to.address.port]
+        return Transfer(self._clock, ends, request, cargo, self._case.profile, notify)
 
     def _ask(self, request: Request) -> None:
         """One that is too long, or finds the queue full, is never answered."""

@@ -6,7 +6,7 @@ from typing import Any, cast
 from baton.plan.profile import Profile
 from common.messages import Fingerprint, Token
 from common.speed import Work
-from model_engine.cache.block_table import BlockTable, CacheSpace
+from model_engine.cache.block_table import CacheSpace
 from model_engine.cache.state import StateSpec
 from model_engine.engine import Engine
 from model_engine.scheduler import Scheduler
@@ -27,7 +27,10 @@ class _Runner:
         self._speed = profile.speed
         self._spend = spend
 
-    def execute(self, plan: list[Span], on_progress: Callable[[], None]) -> list[Result]:
+    def begin(self, plan: list[Span]) -> None:
+        pass
+
+    def finish(self, plan: list[Span], gone: object, on_progress: Callable[[], None]) -> list[Result]:
         self._spend(self._speed.seconds(work_of(plan)))
         return [Token(each.attempt, span.stop, ANSWER_TOKEN_ID) for span in plan for each in span.drawers]
 
@@ -40,11 +43,10 @@ class _Pool:
     def __init__(self, page_size: int) -> None:
         self.page_size = page_size
 
-    def read_positions(self, table: BlockTable, start: int, stop: int) -> memoryview:
-        return memoryview(bytes(stop - start))
-
-    def write_positions(self, table: BlockTable, start: int, stop: int, data: memoryview) -> None:
+    def _nothing(self, *_: object) -> None:
         pass
+
+    read_positions = write_positions = read_slot = _nothing
 
 
 def timed_engine(profile: Profile, spend: Callable[[float], None], *, caching: bool) -> Engine:

@@ -8,7 +8,7 @@ from baton.plan.clock import Clock
 from baton.plan.machine import Machine
 from baton.plan.profile import Profile
 from kv_transfer.cargo import Cargo
-from kv_transfer.protocol import Commit, Verdict
+from kv_transfer.protocol import Commit, Reserve, Verdict
 from kv_transfer.sender import Milestone
 
 
@@ -19,6 +19,7 @@ class Transfer:
         self,
         clock: Clock,
         ends: tuple[Machine, Machine],
+        request: Reserve,
         cargo: Cargo,
         profile: Profile,
         notify: Callable[[Milestone], None],
@@ -26,7 +27,8 @@ class Transfer:
         self._clock = clock
         self._source, self._target = ends
         self._leases = self._target.workplace.leases
-        self._lease_id = str(cargo.request.contents.attempt)
+        self._lease_id = str(request.contents.attempt)
+        self._request = request
         self._cargo = cargo
         self._profile = profile
         self._notify = notify
@@ -47,7 +49,7 @@ class Transfer:
 
     def _reserve(self) -> None:
         if not self._cargo.released:
-            self._target.send(self._hear, self._leases.reserve(self._lease_id, self._cargo.request))
+            self._target.send(self._hear, self._leases.reserve(self._lease_id, self._request))
 
     def _hear(self, verdict: Verdict) -> None:
         assert verdict.outcome != "refused", verdict.reason
@@ -70,9 +72,9 @@ class Transfer:
 
     def _commit(self, grant: Verdict) -> None:
         checksum = xxhash.xxh3_128()
-        for chunk in self._cargo.chunks(grant):
+        for chunk in self._cargo.chunks(grant, grant.lanes[0]):
             assert chunk is not None
             checksum.update(chunk)
-            self._leases.write(self._lease_id, chunk, "tcp")
-        commit = Commit(self._lease_id, self._cargo.request.contents, checksum.hexdigest())
+            self._leases.inflows.write(self._lease_id, 0, chunk, "tcp")
+        commit = Commit(self._lease_id, self._request.contents, (checksum.hexdigest(),))
         self._target.send(self._hear, self._leases.commit(commit))

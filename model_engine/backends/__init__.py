@@ -16,8 +16,8 @@ from model_engine.weights import Weights
 log = logging.getLogger(__name__)
 
 
-def create_backend(settings: NodeSettings, weights: Weights, cache_folder: Path) -> Backend:
-    cores, device = Cores(usable_cores(), settings.threads, cache_folder), _device(settings)
+def create_backend(settings: NodeSettings, weights: Weights, cache_folder: Path, rank: int = 0) -> Backend:
+    cores, device = Cores(settings.cores or usable_cores(), settings.threads, cache_folder), device_of(settings, rank)
     match _kernels(settings.kernels, device):
         case Kernels.CPU:
             from model_engine.backends.cpu import create_cpu_backend
@@ -32,10 +32,18 @@ def create_backend(settings: NodeSettings, weights: Weights, cache_folder: Path)
     return ReferenceBackend(weights, settings.page_size, cores, device)
 
 
-def _device(settings: NodeSettings) -> str:
-    if settings.device != "auto":
-        return settings.device
-    return "cuda" if settings.kernels is not Kernels.CPU and _has_gpu() else "cpu"
+def device_of(settings: NodeSettings, rank: int) -> str:
+    """Ranks that are given no particular GPU take the host's in turn."""
+    names = [name.strip() for name in (settings.device if settings.devices is None else settings.devices).split(",")]
+    if not all(names):
+        raise SetupError(f"--devices takes names with commas between, such as cpu,cuda:0, not {settings.devices!r}.")
+    if (device := names[rank % len(names)]) == "auto":
+        device = "cuda" if settings.kernels is not Kernels.CPU and _has_gpu() else "cpu"
+    if device == "cuda" and settings.ranks > 1 and _has_gpu():
+        import torch
+
+        return f"cuda:{rank % torch.cuda.device_count()}"
+    return device
 
 
 def _has_gpu() -> bool:

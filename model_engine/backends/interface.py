@@ -86,6 +86,9 @@ class Backend(Protocol):
     def side_chain(self, layers: Sequence[Layer]) -> Chain:
         """One that runs beside the steps. All of these run on one thread."""
 
+    def interlude(self, function: Map) -> Map:
+        """Unlike a layer, the function is called at every run, with real values. It changes them in place."""
+
     def embedding(self, table: Weight) -> Callable[[Indices], Tensor]: ...
 
     def linear(self, *stacked: Weight) -> Linear:

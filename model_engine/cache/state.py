@@ -1,8 +1,8 @@
 """What a layer keeps for each sequence."""
 
 import math
-from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,11 +18,37 @@ class StateSpec:
     kind: Literal["pages", "slot"]
     shape: tuple[int, ...]
     dtype: str
+    # Ranks divide it by heads. Along the axis it has one section for each width, and each section has every head.
+    axis: int = 0
+    head_widths: tuple[int, ...] = ()  # none if it is not divided
+    first_head: int = 0
 
     @classmethod
-    def attention(cls, name: str, kv_heads: int, head_dim: int) -> "StateSpec":
+    def attention(cls, name: str, kv_heads: int, head_dim: int, first_head: int = 0) -> "StateSpec":
         """Keys, then values."""
-        return cls(name, "pages", (2, kv_heads, head_dim), "float16")
+        return cls(name, "pages", (2, kv_heads, head_dim), "float16", 1, (1,), first_head)
+
+    @property
+    def heads(self) -> range:
+        count = self.shape[self.axis] // sum(self.head_widths) if self.head_widths else 1
+        return range(self.first_head, self.first_head + count)
+
+    def narrowed(self, heads: range) -> "StateSpec":
+        if heads == self.heads:
+            return self
+        shape = *self.shape[: self.axis], len(heads) * sum(self.head_widths), *self.shape[self.axis + 1 :]
+        return replace(self, shape=shape, first_head=heads.start)
+
+    def index_of(self, part: "StateSpec") -> tuple[slice | Indices, ...]:
+        """Where one of its values has that narrower one."""
+        if part == self:
+            return ()
+        starts = np.cumsum([0, *self.head_widths[:-1]]) * len(self.heads)
+        first, end = part.heads.start - self.first_head, part.heads.stop - self.first_head
+        sections = [
+            start + np.arange(first * width, end * width) for start, width in zip(starts, self.head_widths, strict=True)
+        ]
+        return *[slice(None)] * self.axis, np.concatenate(sections)
 
     @property
     def size_bytes(self) -> int:
@@ -38,6 +64,23 @@ def cells_of(pages: list[int], page_size: int, start: int, stop: int) -> Indices
     return cells
 
 
+class Table(Protocol):
+    """Where a sequence's state is."""
+
+    @property
+    def pages(self) -> list[int]: ...
+
+    @property
+    def slot(self) -> int: ...
+
+
+class Tiles(NamedTuple):
+    """Positions that follow each other, in rows of equal length."""
+
+    cells: Indices  # [tiles, positions]
+    pages: Indices | None  # if each tile is a page
+
+
 class Store(Protocol):
     """One state's memory, in whatever layout suits the back end.
 
@@ -49,3 +92,11 @@ class Store(Protocol):
     def write(self, cells: Indices, values: NDArray[Any]) -> None: ...
 
     def copy(self, sources: Indices, targets: Indices) -> None: ...
+
+
+class PagedStore(Store, Protocol):
+    """Keys are `[tiles, heads, head_dim, positions]` and values `[tiles, heads, positions, head_dim]`, as uint16."""
+
+    def read_tiles(self, tiles: Tiles, heads: slice, keys: NDArray[Any], values: NDArray[Any]) -> None: ...
+
+    def write_tiles(self, tiles: Tiles, heads: slice, keys: NDArray[Any], values: NDArray[Any]) -> None: ...

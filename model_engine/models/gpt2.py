@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from model_engine.backends.interface import Linear
-from model_engine.cache.state import StateSpec
-from model_engine.models.interface import Model, Options
-from model_engine.models.layers import CURVES, Attention, Block, plain_mlp
+from model_engine.models.interface import Ends, Model, Options
+from model_engine.models.layers import CURVES, Attention, Block, attention_state, plain_mlp
 from model_engine.models.scope import Scope
-from model_engine.weights.weight import Transposed
+from model_engine.parallel.place import scaled
+from model_engine.weights.weight import Transposed, Weight
 
 
 def options(config: Any) -> Options:
@@ -21,25 +20,38 @@ def options(config: Any) -> Options:
 
 def build(config: Any, root: Scope, max_positions: int) -> Model:
     model, backend, shape = root.holding("wte"), root.backend, (config.vocab_size, config.n_embd)
+    blocks = [_block(config, layer) for layer in model.own_layers("h", config.n_layer).values()]
+    if not root.place.is_last:
+        return Model(blocks, None)
     table = model.with_care().weight("wte", *shape)
-    words = backend.embedding(table)
-    places = backend.embedding(model.with_care().weight("wpe", config.n_positions, config.n_embd))
-    blocks = [_block(config, layer) for layer in model.stack("h", config.n_layer)]
+    words = model.embedding(table)
+    places = model.embedding(model.with_care().weight("wpe", config.n_positions, config.n_embd))
     norm = model.layer_norm("ln_f", config.n_embd, config.layer_norm_epsilon)
-    head = backend.linear(table if config.tie_word_embeddings else root.with_care().weight("lm_head", *shape))
-    return Model(lambda batch: words(batch.token_ids) + places(batch.positions), blocks, lambda x: head(norm(x)))
+    outputs = table if config.tie_word_embeddings else root.with_care().weight("lm_head", *shape)
+    head = backend.linear(model.vocabulary(outputs))
+    return Model(blocks, Ends(lambda batch: words(batch.token_ids) + places(batch.positions), lambda x: head(norm(x))))
 
 
 def _block(config: Any, layer: Scope) -> Block:
-    def linear(module: str, depth: int, width: int) -> Linear:
-        return backend.linear(layer.weight(module, depth, width, biases=width).viewed(Transposed()))
+    def matrix(module: str, depth: int, width: int) -> Weight:
+        return layer.weight(module, depth, width, biases=width).viewed(Transposed())
 
     backend, hidden, inner = layer.backend, config.n_embd, config.n_inner or 4 * config.n_embd
-    state = StateSpec.attention(layer.prefix, config.n_head, hidden // config.n_head)
-    attend, activate = backend.attention(state, config.n_head), backend.activation(CURVES[config.activation_function])
+    heads, head_dim = layer.place.heads(config.n_head, config.n_head), hidden // config.n_head
+    queries, keys, values = (scaled(heads.queries, head_dim, offset) for offset in (0, hidden, 2 * hidden))
+    state, own = attention_state(layer, heads, head_dim), layer.place.features(inner)
     return Block(
         layer.layer_norm("ln_1", hidden, config.layer_norm_epsilon),
-        Attention([state], linear("attn.c_attn", hidden, 3 * hidden), attend, linear("attn.c_proj", hidden, hidden)),
+        Attention(
+            [state],
+            backend.linear(matrix("attn.c_attn", hidden, 3 * hidden).rows(queries, keys, values)),
+            backend.attention(state, len(heads.queries)),
+            layer.joining(matrix("attn.c_proj", hidden, hidden), queries),
+        ),
         layer.layer_norm("ln_2", hidden, config.layer_norm_epsilon),
-        plain_mlp(linear("mlp.c_fc", hidden, inner), activate, linear("mlp.c_proj", inner, hidden)),
+        plain_mlp(
+            backend.linear(matrix("mlp.c_fc", hidden, inner).rows(own)),
+            backend.activation(CURVES[config.activation_function]),
+            layer.joining(matrix("mlp.c_proj", inner, hidden), own),
+        ),
     )

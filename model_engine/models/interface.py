@@ -33,11 +33,18 @@ class Encoder(Protocol):
 
 
 @dataclass(frozen=True)
-class Model:
+class Ends:
     embed: Callable[[Batch], Tensor]  # to [rows, hidden]
+    logits: Map  # to [rows, this rank's part of the vocabulary]
+
+
+@dataclass(frozen=True)
+class Model:
+    """As much as one rank has."""
+
     layers: Sequence[StatefulLayer]  # each from [rows, hidden] to the same
-    logits: Map  # to [rows, vocabulary]
-    encoder: Encoder | None = None
+    ends: Ends | None  # on the last stage
+    encoder: Encoder | None = None  # on the leader
     skipped: tuple[str, ...] = ()  # how the names of tensors begin that it has no use for
 
     @property

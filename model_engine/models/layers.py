@@ -7,8 +7,9 @@ from typing import Any, Protocol, TypeAlias
 from model_engine.backends.interface import Activation, Curve, Layer, Linear, Map, Tensor
 from model_engine.batch import Batch
 from model_engine.cache.state import StateSpec
-from model_engine.models.interface import Model, Options
+from model_engine.models.interface import Ends, Model, Options
 from model_engine.models.scope import Scope
+from model_engine.parallel.place import Heads
 from model_engine.weights.weight import View
 
 # By the names that configs have for them.
@@ -60,12 +61,16 @@ class Attention:
         return self.out(self.gate(x, attended) if self.gate else attended, residual)
 
 
-def head_norms(config: Any, scope: Scope, head_dim: int, *views: View) -> list[Map]:
+def attention_state(scope: Scope, heads: Heads, head_dim: int) -> StateSpec:
+    return StateSpec.attention(scope.prefix, len(heads.keys), head_dim, heads.keys.start)
+
+
+def head_norms(config: Any, scope: Scope, heads: Heads, head_dim: int, *views: View) -> list[Map]:
     """Of each query and each key."""
-    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    queries = len(heads.queries)
     return [
         scope.backend.head_norm(scope.weight(module, head_dim).viewed(*views), config.rms_norm_eps, normed)
-        for module, normed in (("q_norm", range(heads)), ("k_norm", range(heads, heads + kv_heads)))
+        for module, normed in (("q_norm", range(queries)), ("k_norm", range(queries, heads.rotated)))
     ]
 
 
@@ -75,18 +80,22 @@ def plain_mlp(up: Linear, activate: Activation, down: Linear) -> Mlp:
 
 def gated_mlp(config: Any, scope: Scope) -> Mlp:
     hidden, inner = config.hidden_size, config.intermediate_size
-    swiglu = scope.backend.swiglu(scope.weight("gate_proj", inner, hidden), scope.weight("up_proj", inner, hidden))
-    down = scope.linear(inner, down_proj=hidden)
+    own = scope.place.features(inner)
+    gate, up = (scope.weight(module, inner, hidden).rows(own) for module in ("gate_proj", "up_proj"))
+    swiglu, down = scope.backend.swiglu(gate, up), scope.joining(scope.weight("down_proj", hidden, inner), own)
     return lambda x, residual: down(swiglu(x), residual)
 
 
 def decoder(config: Any, scope: Scope, blocks: list[Block], norm: Map, *, tied: bool) -> Model:
     """Blocks between an embedding and a head."""
+    if not scope.place.is_last:
+        return Model(blocks, None)
     shape = config.vocab_size, config.hidden_size
     table = scope.with_care().weight("embed_tokens", *shape)
-    embedding = scope.backend.embedding(table)
-    head = scope.backend.linear(table if tied else scope.holding("lm_head").with_care().weight("lm_head", *shape))
-    return Model(lambda batch: embedding(batch.token_ids), blocks, lambda x: head(norm(x)))
+    embedding = scope.embedding(table)
+    outputs = table if tied else scope.holding("lm_head").with_care().weight("lm_head", *shape)
+    head = scope.backend.linear(scope.vocabulary(outputs))
+    return Model(blocks, Ends(lambda batch: embedding(batch.token_ids), lambda x: head(norm(x))))
 
 
 def layer_options(config: Any, *kinds: str) -> Options:

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from model_engine.backends.interface import Layer
-from model_engine.cache.state import StateSpec
 from model_engine.models.interface import Model, Options
-from model_engine.models.layers import Attention, Block, decoder, gated_mlp, head_norms
+from model_engine.models.layers import Attention, Block, attention_state, decoder, gated_mlp, head_norms
 from model_engine.models.rotary import rope_options, rotary_table
 from model_engine.models.scope import Scope
+from model_engine.parallel.place import Heads, scaled
+from model_engine.weights import Weight
 
 
 @dataclass(frozen=True)
@@ -34,32 +35,39 @@ def build(config: Any, root: Scope, max_positions: int) -> Model:
 def descendant(config: Any, root: Scope, max_positions: int, variant: Variant) -> Model:
     model, hidden, eps = root.holding("embed_tokens"), config.hidden_size, config.rms_norm_eps
     head_dim = getattr(config, "head_dim", None) or hidden // config.num_attention_heads
-    rotated_heads = config.num_attention_heads + config.num_key_value_heads
-    rope = root.backend.rope(rotary_table(config, head_dim, max_positions), rotated_heads, head_dim)
-    layers = model.stack("layers", config.num_hidden_layers)
+    heads = root.place.heads(config.num_attention_heads, config.num_key_value_heads)
+    rope = root.backend.rope(rotary_table(config, head_dim, max_positions), heads.rotated, head_dim)
+    windows = variant.windows or [None] * config.num_hidden_layers
     blocks = [
         Block(
             layer.rms_norm("input_layernorm", hidden, eps),
-            _attention(config, layer / "self_attn", head_dim, rope, variant, window),
+            _attention(config, layer / "self_attn", heads, head_dim, rope, variant, windows[number]),
             layer.rms_norm("post_attention_layernorm", hidden, eps),
             gated_mlp(config, layer / "mlp"),
         )
-        for layer, window in zip(layers, variant.windows or [None] * len(layers), strict=True)
+        for number, layer in model.own_layers("layers", config.num_hidden_layers).items()
     ]
     return decoder(config, model, blocks, model.rms_norm("norm", hidden, eps), tied=config.tie_word_embeddings)
 
 
 def _attention(
-    config: Any, scope: Scope, head_dim: int, rope: Layer, variant: Variant, window: int | None
+    config: Any, scope: Scope, heads: Heads, head_dim: int, rope: Layer, variant: Variant, window: int | None
 ) -> Attention:
-    heads, kv_heads, hidden = config.num_attention_heads, config.num_key_value_heads, config.hidden_size
-    queries, keys = heads * head_dim, kv_heads * head_dim
-    state = StateSpec.attention(scope.prefix, kv_heads, head_dim)
+    def projection(module: str, width: int, own: range) -> Weight:
+        return scope.weight(module, width, hidden, biases=width * variant.qkv_bias).rows(scaled(own, head_dim))
+
+    hidden, state = config.hidden_size, attention_state(scope, heads, head_dim)
+    queries, keys = config.num_attention_heads * head_dim, config.num_key_value_heads * head_dim
+    out = scope.weight("o_proj", hidden, queries, biases=hidden * variant.out_bias)
     return Attention(
         [state],
-        scope.linear(hidden, q_proj=queries, k_proj=keys, v_proj=keys, biased=variant.qkv_bias),
-        scope.backend.attention(state, heads, window),
-        scope.linear(queries, o_proj=hidden, biased=variant.out_bias),
-        head_norms(config, scope, head_dim) if variant.head_norms else [],
+        scope.backend.linear(
+            projection("q_proj", queries, heads.queries),
+            projection("k_proj", keys, heads.keys),
+            projection("v_proj", keys, heads.keys),
+        ),
+        scope.backend.attention(state, len(heads.queries), window),
+        scope.joining(out, scaled(heads.queries, head_dim)),
+        head_norms(config, scope, heads, head_dim) if variant.head_norms else [],
         rope,
     )

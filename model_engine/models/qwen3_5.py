@@ -10,9 +10,10 @@ from model_engine.backends.interface import Curve, Layer, Map, Tensor
 from model_engine.batch import Batch
 from model_engine.cache.state import StateSpec
 from model_engine.models.interface import Model, Options
-from model_engine.models.layers import Attention, Block, decoder, gated_mlp, head_norms, layer_options
+from model_engine.models.layers import Attention, Block, attention_state, decoder, gated_mlp, head_norms, layer_options
 from model_engine.models.rotary import rope_options, rotary_table
 from model_engine.models.scope import Scope
+from model_engine.parallel.place import Heads, scaled
 from model_engine.weights.weight import Alternate, Flattened, PlusOne, Transposed
 
 
@@ -34,36 +35,37 @@ def build(config: Any, root: Scope, max_positions: int) -> Model:
         return root.backend.rms_norm(scope.weight(module, text.hidden_size).viewed(PlusOne()), text.rms_norm_eps)
 
     text, model = config.get_text_config(), root.holding("embed_tokens")
-    rotated_heads = text.num_attention_heads + text.num_key_value_heads
-    rope = root.backend.rope(rotary_table(text, text.head_dim, max_positions), rotated_heads, text.head_dim)
+    heads = root.place.heads(text.num_attention_heads, text.num_key_value_heads)
+    rope = root.backend.rope(rotary_table(text, text.head_dim, max_positions), heads.rotated, text.head_dim)
     blocks = [
         Block(
             norm(layer, "input_layernorm"),
-            _attention(text, layer / "self_attn", rope)
-            if kind == "full_attention"
+            _attention(text, layer / "self_attn", heads, rope)
+            if text.layer_types[number] == "full_attention"
             else DeltaNet(text, layer / "linear_attn"),
             norm(layer, "post_attention_layernorm"),
             gated_mlp(text, layer / "mlp"),
         )
-        for layer, kind in zip(model.stack("layers", text.num_hidden_layers), text.layer_types, strict=True)
+        for number, layer in model.own_layers("layers", text.num_hidden_layers).items()
     ]
     whole = decoder(text, model, blocks, norm(model, "norm"), tied=config.tie_word_embeddings)
     return replace(whole, skipped=("model.visual.", "mtp."))
 
 
-def _attention(config: Any, scope: Scope, rope: Layer) -> Attention:
+def _attention(config: Any, scope: Scope, heads: Heads, rope: Layer) -> Attention:
     backend, hidden, head_dim = scope.backend, config.hidden_size, config.head_dim
-    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-    state = StateSpec.attention(scope.prefix, kv_heads, head_dim)
-    both = scope.weight("q_proj", 2 * heads * head_dim, hidden)  # each head's query, and then its gate
-    keys, values = (scope.weight(module, kv_heads * head_dim, hidden) for module in ("k_proj", "v_proj"))
+    width, kv_width = config.num_attention_heads * head_dim, config.num_key_value_heads * head_dim
+    state = attention_state(scope, heads, head_dim)
+    # Each head's query, and then its gate.
+    both = scope.weight("q_proj", 2 * width, hidden).rows(scaled(heads.queries, 2 * head_dim))
+    keys, values = (scope.weight(f"{part}_proj", kv_width, hidden).rows(scaled(heads.keys, head_dim)) for part in "kv")
     gates, sigmoid = backend.linear(both.viewed(Alternate(1, head_dim))), backend.activation(Curve.SIGMOID)
     return Attention(
         [state],
         backend.linear(both.viewed(Alternate(0, head_dim)), keys, values),
-        backend.attention(state, heads),
-        scope.linear(heads * head_dim, o_proj=hidden),
-        head_norms(config, scope, head_dim, PlusOne()),
+        backend.attention(state, len(heads.queries)),
+        scope.joining(scope.weight("o_proj", hidden, width), scaled(heads.queries, head_dim)),
+        head_norms(config, scope, heads, head_dim, PlusOne()),
         rope,
         lambda x, attended: sigmoid(gates(x), times=attended),
     )
@@ -72,21 +74,28 @@ def _attention(config: Any, scope: Scope, rope: Layer) -> Attention:
 class DeltaNet:
     def __init__(self, config: Any, scope: Scope) -> None:
         backend, hidden, taps = scope.backend, config.hidden_size, config.linear_conv_kernel_dim
-        heads, key_dim = config.linear_num_value_heads, config.linear_key_head_dim
-        value_dim = config.linear_value_head_dim
-        features = 2 * config.linear_num_key_heads * key_dim + heads * value_dim
-        recent = StateSpec(f"{scope.prefix}recent", "slot", (taps - 1, features), "float32")
-        memory = StateSpec(f"{scope.prefix}memory", "slot", (heads, key_dim, value_dim), "float32")
-        filters = scope.weight("conv1d", features, 1, taps).viewed(Flattened(), Transposed())
+        heads, key_heads = config.linear_num_value_heads, config.linear_num_key_heads
+        key_dim, value_dim, group = config.linear_key_head_dim, config.linear_value_head_dim, heads // key_heads
+        own_keys = scope.place.whole_heads(key_heads, "delta-net key heads")
+        own, keys_width = scaled(own_keys, group), key_heads * key_dim
+        features, widths = 2 * keys_width + heads * value_dim, (key_dim, key_dim, group * value_dim)
+        qkv = [scaled(own_keys, width, index * keys_width) for index, width in enumerate(widths)]
+        recent_shape, memory_shape = (taps - 1, sum(map(len, qkv))), (len(own), key_dim, value_dim)
+        recent = StateSpec(f"{scope.prefix}recent", "slot", recent_shape, "float32", 1, widths, own_keys.start)
+        memory = StateSpec(f"{scope.prefix}memory", "slot", memory_shape, "float32", 0, (group,), own_keys.start)
+        filters = scope.weight("conv1d", features, 1, taps).rows(*qkv).viewed(Flattened(), Transposed())
 
         self.state = [recent, memory]
-        self._qkv = scope.linear(hidden, in_proj_qkv=features)
+        self._qkv = backend.linear(scope.weight("in_proj_qkv", features, hidden).rows(*qkv))
         self._convolve = backend.convolution(recent, filters)
-        self._gates = scope.with_care().linear(hidden, in_proj_b=heads, in_proj_a=heads)
-        self._recur = backend.delta_rule(memory, scope.tensor("A_log", heads), scope.tensor("dt_bias", heads))
-        self._norm = backend.head_norm(scope.weight("norm", value_dim), config.rms_norm_eps, range(heads))
-        self._z, self._silu = scope.linear(hidden, in_proj_z=heads * value_dim), backend.activation(Curve.SILU)
-        self._out = scope.linear(heads * value_dim, out_proj=hidden)
+        self._gates = backend.linear(*(scope.with_care().weight(f"in_proj_{g}", heads, hidden).rows(own) for g in "ba"))
+        self._recur = backend.delta_rule(
+            memory, *(scope.tensor(name, heads).rows(own) for name in ("A_log", "dt_bias"))
+        )
+        self._norm = backend.head_norm(scope.weight("norm", value_dim), config.rms_norm_eps, range(len(own)))
+        self._z = backend.linear(scope.weight("in_proj_z", heads * value_dim, hidden).rows(scaled(own, value_dim)))
+        self._silu = backend.activation(Curve.SILU)
+        self._out = scope.joining(scope.weight("out_proj", hidden, heads * value_dim), scaled(own, value_dim))
 
     def __call__(self, x: Tensor, batch: Batch, residual: Tensor) -> Tensor:
         qkv = self._convolve(self._qkv(x), batch)  # [rows, 2 * key_heads * key_dim + heads * value_dim]

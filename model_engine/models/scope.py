@@ -1,10 +1,15 @@
 """A place in a checkpoint's tree of names, and the layers whose weights lie there."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from common.errors import SetupError
-from model_engine.backends.interface import Backend, Linear, Map
+from model_engine.backends.interface import Backend, Linear, Map, Tensor
+from model_engine.cache.state import Indices
+from model_engine.parallel.crew import Crew
+from model_engine.parallel.place import Place
 from model_engine.weights import Weight
 
 
@@ -12,8 +17,13 @@ from model_engine.weights import Weight
 class Scope:
     backend: Backend
     names: Collection[str]  # of all the checkpoint's tensors
+    crew: Crew
     prefix: str = ""
     delicate: bool = False
+
+    @property
+    def place(self) -> Place:
+        return self.crew.place
 
     def __truediv__(self, name: str) -> "Scope":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -29,6 +39,11 @@ class Scope:
         """Numbered layers. An error in the last goes straight into the logits."""
         return [replace(self / name / str(i), delicate=self.delicate or i == count - 1) for i in range(count)]
 
+    def own_layers(self, name: str, count: int) -> dict[int, "Scope"]:
+        """Those of this rank's stage, by number."""
+        layers = self.stack(name, count)
+        return {number: layers[number] for number in self.place.layers(count)}
+
     def with_care(self) -> "Scope":
         return replace(self, delicate=True)
 
@@ -43,6 +58,29 @@ class Scope:
         """The named modules, with their outputs side by side."""
         weights = [self.weight(module, width, depth, biases=width * biased) for module, width in widths.items()]
         return self.backend.linear(*weights)
+
+    def joining(self, weight: Weight, features: range) -> Linear:
+        """A product for which each rank has only some of the features. Residual and bias are added once."""
+        if self.place.tp == 1:
+            return self.backend.linear(weight)
+        is_first, total = self.place.tp_rank == 0, self.backend.interlude(self.crew.sum)
+        term = self.backend.linear(replace(weight.columns(features), bias=weight.bias if is_first else None))
+        return lambda x, residual=None: total(term(x, residual if is_first else None))
+
+    def vocabulary(self, table: Weight) -> Weight:
+        return table.rows(self.place.features(table.shape[0]))
+
+    def embedding(self, table: Weight) -> Callable[[Indices], Tensor]:
+        """Each rank looks up the tokens that it has."""
+        own, look_up = self.place.features(table.shape[0]), self.backend.embedding(self.vocabulary(table))
+
+        def embed(token_ids: Indices) -> Tensor:
+            is_own = (own.start <= token_ids) & (token_ids < own.stop)
+            x = look_up(np.where(is_own, token_ids - own.start, 0))
+            x[np.flatnonzero(~is_own)] = 0
+            return self.crew.sum(x)
+
+        return embed if self.place.tp > 1 else look_up
 
     def rms_norm(self, module: str, size: int, eps: float) -> Map:
         return self.backend.rms_norm(self.weight(module, size), eps)

@@ -25,7 +25,8 @@ def options(config: Any) -> Options:
 def build(config: Any, root: Scope, max_positions: int) -> Model:
     text = copy(config.text_config)
     text.tie_word_embeddings = config.tie_word_embeddings
-    return replace(llama.build(text, root, max_positions), encoder=TileEncoder(config, root.with_care() / "model"))
+    model = llama.build(text, root, max_positions)
+    return replace(model, encoder=TileEncoder(config, root.with_care() / "model")) if root.place.leads else model
 
 
 class TileEncoder:

@@ -13,10 +13,10 @@ from common.checkpoint import Checkpoint
 from common.disk_cache import file_digest
 from common.errors import SetupError
 from common.settings import Dtype, Quantization
-from model_engine.weights.quantization import Groups, quantize
+from model_engine.weights.quantization import GROUP, Groups, quantize
 from model_engine.weights.safetensors_source import SafetensorsSource
 from model_engine.weights.source import Precision, Source
-from model_engine.weights.weight import Weight
+from model_engine.weights.weight import Cut, Weight
 
 __all__ = ["Precision", "Weight", "Weights"]
 
@@ -24,7 +24,8 @@ _OFTEN_REDUNDANT = ("lm_head.weight", "inv_freq", ".attn.bias", ".attn.masked_bi
 
 
 class Weights:
-    def __init__(self, checkpoint: Checkpoint, dtype: Dtype, quantization: Quantization) -> None:
+    def __init__(self, checkpoint: Checkpoint, dtype: Dtype, quantization: Quantization, shard: str = "") -> None:
+        self.shard = shard  # tells apart what is cached for different parts of them
         self._source = _open(checkpoint)
         self._wanted: set[str] = set()
         if quantization is not Quantization.NONE:
@@ -69,10 +70,11 @@ class Weights:
         """As floats, which `--dtype` has rounded."""
         import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16, and is too slow to import at every start)
 
-        values = self._source.read(weight.name)
+        cut = weight.views[0] if weight.views and isinstance(weight.views[0], Cut) else None
+        values = self._source.read(weight.name, cut)
         if self._asked is not None and not self._asked.is_integer:
             values = values.astype(self._asked.value, copy=False)
-        for view in weight.views:
+        for view in weight.views[cut is not None :]:
             values = view(values)
         return values
 
@@ -84,8 +86,14 @@ class Weights:
     def read_groups(self, weight: Weight, precision: Precision) -> Groups:
         stored = self._source.tensors[weight.name].precision
         if stored and stored.bits <= precision.bits:
-            assert not weight.views
-            return self._source.read_groups(weight.name)
+            match weight.views:
+                case ():
+                    return self._source.read_groups(weight.name)
+                case (Cut(0) as cut,):
+                    return Groups(*map(cut, self._source.read_groups(weight.name)))
+                case (Cut(1, (run,)),) if run.start % GROUP == run.stop % GROUP == 0:
+                    cut = Cut(1, (range(run.start // GROUP, run.stop // GROUP),))
+                    return Groups(*map(cut, self._source.read_groups(weight.name)))
         return quantize(self.read(weight), precision.bits)
 
     def _own_precision(self) -> str:

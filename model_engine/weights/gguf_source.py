@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from common.errors import SetupError
 from model_engine.weights.quantization import GROUP, Groups
 from model_engine.weights.source import Precision, Stored
+from model_engine.weights.weight import Cut
 
 _PRECISIONS = {"BF16": Precision.BFLOAT16, "F32": Precision.FLOAT32, "Q8_0": Precision.INT8, "Q4_0": Precision.INT4}
 
@@ -25,13 +26,13 @@ class GgufSource:
             for name, entry in index.items()
         }
 
-    def read(self, name: str) -> NDArray[Any]:
+    def read(self, name: str, cut: Cut | None = None) -> NDArray[Any]:
         stored = self.tensors[name]
         try:
             values: NDArray[Any] = gguf.dequantize(self._rows(name), gguf.GGMLQuantizationType[stored.format])
         except NotImplementedError as error:
             raise SetupError(f"{name} is stored as {stored.format}, which Baton cannot read.") from error
-        return values.reshape(stored.shape)
+        return cut(values.reshape(stored.shape)) if cut else values.reshape(stored.shape)
 
     def read_groups(self, name: str) -> Groups:
         rows = self._rows(name)

@@ -8,6 +8,7 @@ from safetensors import SafetensorError, safe_open
 
 from common.errors import SetupError, first_line
 from model_engine.weights.source import Precision, Stored
+from model_engine.weights.weight import Cut
 
 _PRECISIONS = {"BF16": Precision.BFLOAT16, "F16": Precision.FLOAT16, "F32": Precision.FLOAT32}
 
@@ -21,9 +22,9 @@ class SafetensorsSource:
             self.tensors |= tensors
             self._files |= dict.fromkeys(tensors, path)
 
-    def read(self, name: str) -> NDArray[Any]:
+    def read(self, name: str, cut: Cut | None = None) -> NDArray[Any]:
         with safe_open(self._files[name], "numpy") as file:
-            tensor: NDArray[Any] = file.get_tensor(name)
+            tensor: NDArray[Any] = cut(file.get_slice(name)) if cut else file.get_tensor(name)
         return tensor
 
     def read_groups(self, name: str) -> NoReturn:

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from numpy.typing import NDArray
 
 from model_engine.weights.quantization import Groups
+from model_engine.weights.weight import Cut
 
 
 class Precision(StrEnum):
@@ -41,7 +42,7 @@ class Source(Protocol):
     @property
     def tensors(self) -> Mapping[str, Stored]: ...
 
-    def read(self, name: str) -> NDArray[Any]:
+    def read(self, name: str, cut: Cut | None = None) -> NDArray[Any]:
         """As floats."""
 
     def read_groups(self, name: str) -> Groups:

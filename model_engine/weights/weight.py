@@ -38,6 +38,32 @@ class Weight:
     def viewed(self, *views: View) -> "Weight":
         return replace(self, views=self.views + views)
 
+    def rows(self, *runs: range) -> "Weight":
+        """Only those, one run after another."""
+        return replace(self._cut(Cut(0, runs)), bias=self.bias and self.bias.rows(*runs))
+
+    def columns(self, run: range) -> "Weight":
+        return self._cut(Cut(1, (run,)))
+
+    def _cut(self, cut: "Cut") -> "Weight":
+        return self if cut.shape(self.shape) == self.shape else self.viewed(cut)
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A rank's part."""
+
+    axis: int
+    runs: tuple[range, ...]
+
+    def shape(self, before: Shape) -> Shape:
+        return *before[: self.axis], sum(map(len, self.runs)), *before[self.axis + 1 :]
+
+    def __call__(self, values: Any) -> NDArray[Any]:
+        """It only slices, so the values may still be in their file."""
+        parts = [values[*[slice(None)] * self.axis, run.start : run.stop] for run in self.runs]
+        return np.concatenate(parts, self.axis)
+
 
 @dataclass(frozen=True)
 class Transposed:

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response, WebSocket
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from common.cluster_token import ClusterToken
-from common.messages import DRAIN_PATH, REGISTER_PATH, ROLE_PATH, RoleName
+from common.messages import DRAIN_PATH, REGISTER_PATH, ROLE_PATH, NodeInfo, RoleName
 from pd_master.api.bodies import Schema, parse_body
 from pd_master.api.encoding import Json, encode, json_response
 from pd_master.api.guard import Guard
@@ -60,6 +60,10 @@ def cluster_routes(service: Service, token: ClusterToken, expected_nodes: int) -
         demand = {"queued": service.cluster.queued, "wanted": service.cluster.wanted_nodes()}
         return json_response({"model": service.model_name, "nodes": nodes, **demand})
 
+    @routes.get("/model")
+    async def model() -> Response:
+        return json_response({"model": service.model_name, "nodes": [_layout(member.info) for member in registry]})
+
     @routes.get("/cluster/activity")
     async def activity() -> Response:
         now = monotonic()
@@ -93,6 +97,16 @@ def cluster_routes(service: Service, token: ClusterToken, expected_nodes: int) -
         await serve_node(link, service.cluster, token)
 
     return routes
+
+
+def _layout(info: NodeInfo) -> Json:
+    places = [(stage, *each) for stage, ranks in enumerate(info.pipeline) for each in enumerate(ranks)]
+    ranks = [
+        {"rank": number, "stage": stage, "tp_rank": tp_rank, **asdict(rank), "kv_address": str(rank.kv_address)}
+        for number, (stage, tp_rank, rank) in enumerate(places)
+    ]
+    tp, pp = max(map(len, info.pipeline), default=0), len(info.pipeline)
+    return {"id": info.id, "role": info.role, "tp": tp, "pp": pp, "ranks": ranks}
 
 
 def _describe(member: Member) -> Json:

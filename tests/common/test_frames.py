@@ -17,7 +17,7 @@ from common.sampling import Sampling
 from common.settings import TransportChoice
 from common.wire import ProtocolError
 from kv_transfer import protocol, rpc, transports
-from kv_transfer.manifest import Manifest
+from kv_transfer.manifest import Lane, Manifest, Part
 from kv_transfer.staging import StagingAddress
 from model_engine.cache.state import StateSpec
 from pd_master.api.guard import Guard
@@ -36,11 +36,14 @@ EXAMPLES = [
     (messages.REPORT, messages.Report(LOAD, EVENTS)),
     (messages.ORDER, messages.Continue(ATTEMPT, (1,), 2, Sampling(logit_bias=((1, 1),)), stop_ids=frozenset({3}))),
     (messages.ORDER, messages.Move(ATTEMPT, ATTEMPT, ADDRESS, 1)),
-    (protocol.RESERVE, protocol.Reserve(CONTENTS, Manifest(FINGERPRINT, (StateSpec.attention("a", 1, 1),)), (1,), "")),
-    (protocol.COMMIT, protocol.Commit("lease", CONTENTS, "sum")),
+    (
+        protocol.RESERVE,
+        protocol.Reserve(CONTENTS, Manifest.of(FINGERPRINT, [[StateSpec.attention("a", 1, 1)]]), (1,), ""),
+    ),
+    (protocol.COMMIT, protocol.Commit("lease", CONTENTS, ("sum",))),
     (protocol.CANCEL, protocol.Cancel("lease")),
-    (protocol.VERDICT, protocol.Verdict("granted", "lease")),
-    (transports._HELLO, transports._Hello("lease", StagingAddress(1, 2, "label"))),
+    (protocol.VERDICT, protocol.Verdict("granted", "lease", lanes=(Lane(0, 1, (Part("a", 0, 1),), ADDRESS),))),
+    (transports._HELLO, transports._Hello("lease", 0, 64, StagingAddress(1, 2, "label"))),
     (discovery.LISTING, discovery.Listing(("http://h:1",))),
 ]
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8)
@@ -98,20 +101,25 @@ def test_no_bytes_open_a_kv_port(kind, data):
         sockets.greet(connection, ADDRESS, (protocol.CONTROL, protocol.DATA), TOKEN)
 
 
+PLACED_CHUNKS = st.builds(
+    lambda offset, chunk: struct.pack("<QQ", offset, len(chunk)) + chunk, st.integers(0, 70), st.binary(max_size=20)
+)
+
+
 def sized(frames):
     return st.lists(frames.map(lambda frame: struct.pack("<I", len(frame)) + frame), max_size=3).map(b"".join)
 
 
-@given(st.data(), sized(st.binary(max_size=20)), st.binary())
-def test_a_data_connection_delivers_only_bounded_chunks_and_ends_in_an_error(data, chunks, tail):
-    def deliver(lease, chunk, transport, done):
+@given(st.data(), st.lists(PLACED_CHUNKS, max_size=3).map(b"".join), st.binary())
+def test_a_data_connection_delivers_only_bounded_chunks(data, chunks, tail):
+    def deliver(lease, lane, chunk, transport, done):
         assert 0 < len(chunk) <= 16
         done()
 
     hello = transports._HELLO.encode(EXAMPLES[-2][1])
     opening = data.draw(sized(st.just(hello) | frames_like(hello)))
-    with receiving(opening + chunks + tail) as connection, pytest.raises((ProtocolError, EOFError)):
-        transports.receive_chunks(connection, TransportChoice.AUTO, 16, deliver)
+    with receiving(opening + chunks + tail) as connection, suppress(ProtocolError, EOFError):
+        transports.Transports(TransportChoice.AUTO).receive(connection, 16, deliver)
 
 
 RPYC_VALUES = st.recursive(st.integers(0, 20) | st.binary(max_size=4), lambda inner: st.tuples(inner, inner))

@@ -3,7 +3,6 @@
 import os
 import socket
 import stat
-import threading
 from contextlib import suppress
 from dataclasses import replace
 from queue import SimpleQueue
@@ -11,45 +10,31 @@ from queue import SimpleQueue
 import pytest
 
 from common import sockets
-from common.cluster_token import ClusterToken
 from common.messages import Address, KvStatus
 from common.settings import TransportChoice
 from kv_transfer import protocol, rpc
-from kv_transfer.cargo import Cargo
-from kv_transfer.receiver import Receiver
 from kv_transfer.sender import Sender
-from kv_transfer.staging import create_staging, open_staging
-from node_runtime.inbox import Inbox
+from kv_transfer.shipment import Destination
+from kv_transfer.staging import Ring, open_staging
 from tests.support.deployment import PATIENCE_S, eventually
 from tests.support.relay import Relay
+from tests.support.transfers import FORM, TOKEN, dock
 
-LENGTH = 2500  # several chunks
-TOKEN = ClusterToken("secret")
+LENGTH = 2500  # more than a ring holds
 
 
 @pytest.fixture
 def address(target):
-    inbox, listener, done = Inbox(), socket.create_server(("127.0.0.1", 0)), threading.Event()
-
-    def step_loop():
-        while not done.is_set():
-            inbox.run_pending(wait=True)
-
-    threading.Thread(target=step_loop, daemon=True).start()
-    address = Address(*listener.getsockname())
-    with Receiver(listener, address, target.leases, inbox, transport=TransportChoice.AUTO, token=TOKEN) as receiver:
-        receiver.start()
+    with target.receiving() as address:
         yield address
-        receiver.shutdown()
-    inbox.post(done.set)
 
 
 @pytest.fixture
 def start_sender(source, address, request_for):
     def start(transport=TransportChoice.AUTO, length=LENGTH, address=address, timeout_s=PATIENCE_S):
         table, milestones = source.filled(length), SimpleQueue()
-        cargo = Cargo(request_for(length), source.pool, [table])
-        sender = Sender(cargo, address, timeout_s, milestones.put, transport=transport, token=TOKEN)
+        cargo = source.cargo(request := request_for(length), [table])
+        sender = Sender(request, cargo, Destination(address, timeout_s), milestones.put, dock(transport))
         sender.start()
         return sender, table, lambda: milestones.get(timeout=PATIENCE_S)
 
@@ -63,20 +48,19 @@ def test_pages_and_slot_arrive_whole_and_begin_to_before_all_is_computed(
     sender, table, next_milestone = start_sender(TransportChoice(choice))
     assert next_milestone() == "granted"
     (lease,) = target.leases.by_attempt.values()
-    manifest = target.leases.manifest
     sender.offer(100)
-    eventually(lambda: lease.received_bytes == 100 * manifest.position_bytes)
+    eventually(lambda: lease.received_bytes == 100 * FORM.position_bytes)
 
     sender.offer(LENGTH)
     assert next_milestone() == "committed"
     assert target.chunks(lease.tables[0], LENGTH) == source.chunks(table, LENGTH)
-    size_bytes = LENGTH * manifest.position_bytes + manifest.slot_bytes
+    size_bytes = LENGTH * FORM.position_bytes + FORM.slot_bytes
     assert target.reports[-1] == KvStatus(lease.contents.attempt, "ready", size_bytes, transport)
 
 
 @pytest.mark.parametrize(("choice", "outcome"), [("auto", "committed"), ("shm", "broken")])
 def test_between_hosts_auto_takes_tcp_and_shm_fails(choice, outcome, target, start_sender, monkeypatch):
-    monkeypatch.setattr("kv_transfer.transports.open_staging", lambda _: None)
+    monkeypatch.setattr("kv_transfer.transports.open_staging", lambda *_: None)
     sender, _, next_milestone = start_sender(TransportChoice(choice))
     sender.offer(LENGTH)
     assert [next_milestone(), next_milestone()] == ["granted", outcome]
@@ -144,11 +128,14 @@ def test_junk_costs_only_its_own_connection(kind, junk, address, start_sender):
     assert [next_milestone(), next_milestone()] == ["granted", "committed"]
 
 
-def test_staging_memory_is_private_nameless_and_opened_only_by_its_label(tmp_path):
-    file, address = create_staging(100)
-    with file, open_staging(address) as opened, (tmp_path / "other").open("w") as other:
-        assert os.path.sameopenfile(file.fileno(), opened.fileno())
-        assert stat.S_IMODE(os.fstat(file.fileno()).st_mode) == 0o600
-        assert os.fstat(file.fileno()).st_nlink == 0
-        assert open_staging(replace(address, label="0" * 32)) is None
-        assert open_staging(replace(address, descriptor=other.fileno())) is None
+def test_a_ring_is_private_nameless_cannot_shrink_and_is_opened_only_by_its_label(tmp_path):
+    ring = Ring(100)
+    ring.memory[:2], address = b"hi", ring.address
+    assert open_staging(address, 100)[:2] == b"hi"
+    assert (stat.S_IMODE(os.fstat(address.descriptor).st_mode), os.fstat(address.descriptor).st_nlink) == (0o600, 0)
+    with pytest.raises(PermissionError):
+        os.ftruncate(address.descriptor, 0)
+    with (tmp_path / "other").open("w") as other:
+        assert open_staging(replace(address, descriptor=other.fileno()), 100) is None
+    assert open_staging(replace(address, label="0" * 32), 100) is None
+    assert open_staging(address, 1 << 20) is None

@@ -4,8 +4,8 @@ import pytest
 import xxhash
 
 from common.messages import KvStatus
-from kv_transfer.cargo import Cargo
 from kv_transfer.protocol import Commit
+from tests.support.transfers import FORM
 
 
 @pytest.fixture
@@ -15,9 +15,9 @@ def chunks(source):
 
 def send(target, lease, request, chunks, claimed_chunks=None):
     for chunk in chunks:
-        target.leases.write(lease, chunk, "tcp")
+        target.leases.inflows.write(lease, 0, chunk, "tcp")
     checksum = xxhash.xxh3_128_hexdigest(b"".join(claimed_chunks or chunks))
-    return target.leases.commit(Commit(lease, request.contents, checksum))
+    return target.leases.commit(Commit(lease, request.contents, (checksum,)))
 
 
 def test_a_grant_includes_room_for_the_first_step(target, request_for):
@@ -79,18 +79,18 @@ def test_an_uncommitted_lease_cannot_be_claimed(target, request_for):
 def test_choices_that_have_parted_send_and_hold_their_stem_once(source, target, request_for):
     trunk, lengths = source.filled(40), (40, 45, 38)
     tables = [trunk, *(trunk.branch(37, length) for length in lengths[1:])]
-    source.pool.write_slot(tables[1], memoryview(bytes(60)))
-    cargo = Cargo(request := request_for(*lengths, stem_tokens=37), source.pool, tables)
+    source.pool.write_slot(FORM.slotted, tables[1], memoryview(bytes(60)))
+    cargo = source.cargo(request := request_for(*lengths, stem_tokens=37), tables)
     cargo.offer(45)
     expected = [source.chunks(table, length) for table, length in zip(tables, lengths, strict=True)]
-    source.pool.write_slot(trunk, memoryview(bytes(60)))  # the stream runs on
+    source.pool.write_slot(FORM.slotted, trunk, memoryview(bytes(60)))  # the stream runs on
 
     grant = target.leases.reserve("x", request)
     assert (grant.shared_tokens, target.space.pages.held) == (32, 2 + 3)
-    assert send(target, "x", request, list(cargo.chunks(grant))).outcome == "committed"
+    assert send(target, "x", request, list(cargo.chunks(grant, grant.lanes[0]))).outcome == "committed"
     lease = target.leases.claim(request.contents.attempt)
     assert [target.chunks(table, length) for table, length in zip(lease.tables, lengths, strict=True)] == expected
-    assert lease.received_bytes == (40 + 13 + 6) * request.manifest.position_bytes + 3 * 60
+    assert lease.received_bytes == (40 + 13 + 6) * FORM.position_bytes + 3 * 60
 
 
 @pytest.mark.parametrize(("length", "salt", "sent"), [(32, "a", 0), (45, "a", 13), (20, "a", 4), (45, "b", 45)])
@@ -100,14 +100,15 @@ def test_only_what_the_receiver_lacks_is_sent(length, salt, sent, source, target
     send(target, "first", first, source.chunks(table, 40))
     target.leases.release(first.contents.attempt)
 
-    cargo = Cargo(request := request_for(length, log=1, salt=salt), source.pool, [table])
-    chunks = cargo.chunks(target.leases.reserve("second", request))
+    cargo = source.cargo(request := request_for(length, log=1, salt=salt), [table])
+    grant = target.leases.reserve("second", request)
+    chunks = cargo.chunks(grant, grant.lanes[0])
     assert next(chunks) is None, "even with nothing to send, the commit waits for the sender's own work"
     cargo.offer(length)
     assert send(target, "second", request, list(chunks)).outcome == "committed"
     lease = target.leases.claim(request.contents.attempt)
     assert target.chunks(lease.tables[0], length) == source.chunks(table, length)
-    assert lease.received_bytes == sent * request.manifest.position_bytes + 60
+    assert lease.received_bytes == sent * FORM.position_bytes + 60
 
 
 def test_kv_that_fails_its_commit_or_its_own_hash_never_enters_the_cache(target, request_for, chunks):

@@ -12,19 +12,27 @@ from tests.support.models import KV_BYTES_PER_TOKEN, random_prompt
 STATE = [StateSpec.attention("layer", kv_heads=2, head_dim=125)]  # 1,000 bytes a token
 
 
-def test_the_portable_form_is_the_same_for_every_back_end_and_page_size(tiny_model, cache_dir):
-    exported = []
+@pytest.mark.parametrize("positions", [range(7, 50), range(32, 96)], ids=["one odd tile", "whole tiles"])
+def test_the_portable_form_is_the_same_for_every_back_end_and_page_size(positions, tiny_model, cache_dir):
+    def read(table, positions, state):
+        size_bytes = len(positions) * sum(spec.size_bytes for spec in state)
+        pool.read_positions(state, table, positions, memoryview(data := bytearray(size_bytes)))
+        return data
+
+    exported, elsewhere = [], range(positions.start + 4, positions.stop + 4)
     for settings in ({"page_size": 5}, {"page_size": 32}, {"page_size": 3, "kernels": Kernels.REFERENCE}):
         probe = Probe(tiny_model, cache_dir, no_prefix_cache=True, **settings)
-        probe.generate([random_prompt(50)], 1)
-        table = probe.engine.scheduler.allocate(50, [])  # the pages that were just given back
-        exported.append(np.frombuffer(probe.engine.pool.read_positions(table, 7, 50), np.float16))
+        probe.generate([random_prompt(100)], 1)
+        pool, table = probe.engine.pool, probe.engine.scheduler.allocate(100, [])  # the pages just given back
+        exported.append(np.frombuffer(read(table, positions, pool.stores), np.float16))
 
-        elsewhere = probe.engine.scheduler.allocate(60, [])
-        probe.engine.pool.write_positions(elsewhere, 11, 54, memoryview(exported[0].tobytes()))
-        assert probe.engine.pool.read_positions(elsewhere, 11, 54) == exported[0].tobytes()
+        other = probe.engine.scheduler.allocate(110, [])
+        for head in (range(1), range(1, 2)):  # as from two ranks
+            state = [spec.narrowed(head) for spec in pool.stores]
+            pool.write_positions(state, other, elsewhere, memoryview(read(table, positions, state)))
+        assert read(other, elsewhere, pool.stores) == exported[-1].tobytes()
 
-    assert exported[0].nbytes == 43 * KV_BYTES_PER_TOKEN
+    assert exported[0].nbytes == len(positions) * KV_BYTES_PER_TOKEN
     assert exported[0].std() > 0.5
     assert exported[0].tobytes() == exported[1].tobytes()
     np.testing.assert_allclose(exported[0], exported[2], atol=0.02)

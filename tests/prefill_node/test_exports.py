@@ -11,7 +11,7 @@ from baton.plan.profile import Profile
 from baton.plan.simulation import Simulation
 from common.sampling import Sampling
 from common.settings import HandoffMode, LocalPrefill, RoutingSettings
-from kv_transfer.leases import Leases
+from kv_transfer.inflows import Inflows
 from pd_master.token_log import TokenLog
 
 PROFILE = Profile(version=1, step_s=0.04, prompt_token_s=0.004, stream_s=0.004, kv_tokens=65536)
@@ -31,8 +31,8 @@ def play(request, monkeypatch):
         logs = (TokenLog(prompt, len(prompt) + new, Sampling(), priority=priority) for _, prompt, new, priority in asks)
         monkeypatch.setattr(Prompts, "log_for", lambda *_: next(logs))
         monkeypatch.setattr(Tally, "add", lambda _, client, *__: waits_s.append(client.first_at - client.asked_at))
-        write = Leases.write
-        monkeypatch.setattr(Leases, "write", lambda *given: (sent.append(len(given[2])), write(*given)))
+        write = Inflows.write
+        monkeypatch.setattr(Inflows, "write", lambda *given: (sent.append(len(given[3])), write(*given)))
         routing = RoutingSettings(handoff=request.param, local_prefill=LocalPrefill.NEVER)
         requests = [Request(at_s, len(prompt), new) for at_s, prompt, new, _ in asks]
         Simulation(Case(Split(1, 1), None, requests, PROFILE, routing, caching)).run()

@@ -32,6 +32,7 @@ class Machine:
         engine = Engine(
             Scheduler(self.space, chunk_tokens), toy, toy, speedometer, FINGERPRINT, "", VOCAB_SIZE, max_tokens
         )
+        engine = replace(engine, stages=chance.choice([1, 1, 2, 3]))
         create_sender = partial(Transfer, world, self)
         self.workplace = Workplace(engine, WakingInbox(self._wake), Outbox(), create_sender, lambda: self._clock.now)
         self.node = Node(Role(role, self.workplace, DUTIES), None)

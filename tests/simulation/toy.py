@@ -2,7 +2,10 @@
 
 from array import array
 
+import numpy as np
+
 from common.messages import Failed, PromptScores, Score, Token
+from model_engine.cache.pool import SlotCopy
 from model_engine.cache.state import StateSpec
 
 STOP, NOT_FINITE, VOCAB_SIZE = 0, 30, 31
@@ -35,16 +38,20 @@ class Toy:
         self._cells, self._slots = [0] * space.capacity_tokens, [0] * space.slots.total
         space.copy = self.copy
 
-    def execute(self, plan, on_progress):
-        results = []
+    def begin(self, plan):
+        """As a first stage would, which is ahead of the step that is being finished."""
         for span in plan:
-            sequence, state = span.sequence, self._state_before(span) if span.start else 0
-            for position in range(span.start, span.stop):
-                self._cells[self._cell(span.table, position)] = state = absorb(state, sequence.token_ids[position])
+            state = self._state_before(span) if span.start else 0
+            for position, token_id in enumerate(span.token_ids, span.start):
+                self._cells[self._cell(span.table, position)] = state = absorb(state, token_id)
             self._slots[span.table.slot] = state
+
+    def finish(self, plan, gone, on_progress):
+        results, plan = [], [span for span in plan if span.sequence not in gone]
+        for span in plan:
             if scored := span.scored:
                 assert scored.start > span.start, "a score needs the row before it"
-                results.append(PromptScores(sequence.attempt, scored.start, tuple(Score(at, ()) for at in scored)))
+                results.append(PromptScores(span.sequence.attempt, scored.start, tuple(Score(at, ()) for at in scored)))
         for span in plan:
             for drawer in span.drawers:
                 token_id = draw(self._states(span.table, 0, span.stop), drawer.choice)
@@ -52,22 +59,22 @@ class Toy:
                 results.append(Failed(drawer.attempt, "not finite") if NOT_FINITE in drawer.token_ids else token)
         return results
 
-    def read_positions(self, table, start, stop):
-        return memoryview(array("I", self._states(table, start, stop)).tobytes())
+    def read_positions(self, state, table, positions, into):
+        into.cast("I")[:] = array("I", self._states(table, positions.start, positions.stop))
 
-    def write_positions(self, table, start, stop, data):
-        for position, state in zip(range(start, stop), data.cast("I"), strict=True):
-            self._cells[self._cell(table, position)] = state
+    def write_positions(self, state, table, positions, data):
+        for position, value in zip(positions, data.cast("I"), strict=True):
+            self._cells[self._cell(table, position)] = value
 
     def read_slot(self, table):
-        return memoryview(array("I", [self._slots[table.slot]]).tobytes())
+        return SlotCopy({self.stores[-1]: np.array([self._slots[table.slot]])})
 
-    def write_slot(self, table, data):
+    def write_slot(self, state, table, data):
         (self._slots[table.slot],) = data.cast("I")
 
     def copy(self, source, target, positions):
-        span = positions.start, positions.stop
-        self.write_positions(target, *span, self.read_positions(source, *span))
+        for position in positions:
+            self._cells[self._cell(target, position)] = self._cells[self._cell(source, position)]
         self._slots[target.slot] = self._slots[source.slot]
 
     def _state_before(self, span):

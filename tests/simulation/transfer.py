@@ -8,10 +8,10 @@ from kv_transfer.protocol import Commit
 class Transfer:
     """Has the methods of `kv_transfer.sender.Sender`."""
 
-    def __init__(self, world, source, cargo, address, timeout_s, notify):
+    def __init__(self, world, source, request, cargo, destination, notify):
         self._world, self._clock, self._source = world, world.clock, source
-        self._cargo, self._timeout_s, self._notify = cargo, timeout_s, notify
-        self._target = world.machines[address.port]
+        self._request, self._cargo, self._timeout_s, self._notify = request, cargo, destination.timeout_s, notify
+        self._target = world.machines[destination.address.port]
         self._leases = self._target.workplace.leases
         self._lease_id = str(self._clock.random.random())
         self._steps = self._transfer()
@@ -64,13 +64,13 @@ class Transfer:
             self._notify("broken" if outcome == "refused" else outcome)
 
     def _transfer(self):
-        request, checksum = self._cargo.request, xxhash.xxh3_128()
+        request, checksum = self._request, xxhash.xxh3_128()
         grant = yield self._call(self._leases.reserve, self._lease_id, request)
         if grant.outcome != "granted":
             return grant.outcome
         self._notify("granted")
         self._world.tally["tokens not sent"] += grant.held_tokens
-        for chunk in self._cargo.chunks(grant):
+        for chunk in self._cargo.chunks(grant, grant.lanes[0]):
             if self._cargo.released:
                 return None
             if chunk is None:
@@ -79,8 +79,9 @@ class Transfer:
                 continue
             checksum.update(chunk)
             arriving = memoryview(bytes(len(chunk))) if self._world.mishap() else chunk
-            yield self._call(self._leases.write, grant.lease, arriving, "tcp")
-        verdict = yield self._call(self._leases.commit, Commit(grant.lease, request.contents, checksum.hexdigest()))
+            yield self._call(self._leases.inflows.write, grant.lease, 0, arriving, "tcp")
+        commit = Commit(grant.lease, request.contents, (checksum.hexdigest(),))
+        verdict = yield self._call(self._leases.commit, commit)
         return verdict.outcome
 
     def _call(self, procedure, *arguments):

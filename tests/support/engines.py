@@ -11,8 +11,10 @@ from common.messages import Attempt, Continue
 from common.sampling import Sampling
 from common.settings import ModelSettings, NodeSettings
 from model_engine.engine import load_engine
+from model_engine.flights import Flights
 from model_engine.sequence import Sequence
 from tests.support.models import random_prompt
+from tests.support.ranks import threaded_ranks
 
 
 class Probe:
@@ -20,8 +22,10 @@ class Probe:
 
     def __init__(self, model, cache_dir, **settings):
         settings = NodeSettings(**{"kv_tokens": 4096, "threads": 1, "device": "cpu", **settings})
-        self.engine = load_engine(Checkpoint(ModelSettings(str(model), cache_dir=cache_dir)), settings)
-        self.backend = self.engine.runner._backend
+        checkpoint = Checkpoint(ModelSettings(str(model), cache_dir=cache_dir))
+        ranks = threaded_ranks(self, checkpoint, settings) if settings.ranks > 1 else ()
+        self.engine = load_engine(checkpoint, settings, *ranks)
+        self.backend = self.engine.runner.stage.backend
         self._logits = {}
         sample = self.backend.sample
 
@@ -44,8 +48,12 @@ class Probe:
         sequences = [Sequence.of(replace(order, cache_salt=salt)) for order in orders]
         for sequence in sequences:
             scheduler.add(sequence)
-        while plan := self.engine.plan(0.0):
-            scheduler.commit(plan, self.engine.runner.execute(plan))
+        flights, self.most_in_flight = Flights(self.engine), 0
+        while scheduler.sequences or flights:
+            while flights.has_room and (plan := self.engine.plan(0.0)):
+                flights.launch(flights.share_of(plan), 0.0)
+            self.most_in_flight = max(self.most_in_flight, len(flights))
+            flights.land(lambda: None)
         return [(sequence.token_ids, np.array(self._logits[seed])) for seed, sequence in enumerate(sequences)]
 
 

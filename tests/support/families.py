@@ -82,6 +82,10 @@ _MODELS = {
     "qwen2-audio": _qwen2_audio,
 }
 FAMILIES = list(_MODELS)
+# With an even number of layers and heads, as the published ones have.
+_EVEN = {"num_hidden_layers": 4, "layer_types": ["linear_attention", "full_attention"] * 2, "tie_word_embeddings": True}
+_EVEN |= {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
+_MODELS["qwen3.5-even"] = lambda: hf.Qwen3_5ForCausalLM(hf.Qwen3_5TextConfig(**_TEXT | _DELTA | _EVEN))
 _DTYPES = {"gpt2": torch.float32, "llama2": torch.float16}
 
 

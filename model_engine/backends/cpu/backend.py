@@ -65,6 +65,9 @@ class CpuBackend:
     def side_chain(self, layers: Sequence[Layer]) -> Program:
         return Program(layers, self._side_team)
 
+    def interlude(self, function: Map) -> Map:
+        return lambda x: x.trace.pause(function, x)
+
     def embedding(self, table: Weight) -> Callable[[Indices], Floats]:
         panels = self._panels((table,))
         packed = self._file.declare(panels)

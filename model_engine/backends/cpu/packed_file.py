@@ -38,7 +38,7 @@ class Packed:
 class PackedFile:
     def __init__(self, source: Weights, cache_folder: Path) -> None:
         self._source = source
-        self._path = cache_folder / "weights" / f"{source.digest}-{source.precision}-panel{PANEL}"
+        self._path = cache_folder / "weights" / f"{source.digest}-{source.precision}-panel{PANEL}{source.shard}"
         self._entries: dict[Scales | Biases | Panels, Packed] = {}
         self.size_bytes = 0
 

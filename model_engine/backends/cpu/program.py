@@ -8,7 +8,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from model_engine.backends.cpu.kernels.sharing import SPENT_NS
 from model_engine.backends.cpu.kernels.workspace import pitch
 from model_engine.backends.cpu.stores import aligned_zeros
 from model_engine.backends.cpu.team import Team
-from model_engine.backends.interface import Layer
+from model_engine.backends.interface import Layer, Map
 from model_engine.batch import Batch
 from model_engine.cache.state import Indices
 
@@ -43,9 +43,17 @@ class Symbol:
     width: int
 
 
+class _Spot(NamedTuple):
+    """Where a symbol was, without keeping its memory from others."""
+
+    place: int
+    width: int
+
+
 class Trace:
     def __init__(self) -> None:
         self.instructions: list[Instruction] = []
+        self.pauses: list[tuple[int, Map, _Spot]] = []  # each before the instruction of that number
         self.floats_per_row = 0
         self._vacant: defaultdict[int, list[int]] = defaultdict(list)
 
@@ -59,6 +67,10 @@ class Trace:
 
     def add(self, kernel: Any, operands: tuple[Any, ...], *, units: int = 0, units_per_row: int = 0) -> None:
         self.instructions.append(Instruction(kernel, operands, units=units, units_per_row=units_per_row))
+
+    def pause(self, function: Map, x: Symbol) -> Symbol:
+        self.pauses.append((len(self.instructions), function, _Spot(x.place, x.width)))
+        return x
 
 
 class Program:
@@ -77,7 +89,12 @@ class Program:
         self._rows_of(self._input, rows)[:] = x
         tables, slots = batch.spans * batch.block_tables.shape[1], batch.slots[batch.spans]
         step = Step(rows, self._workspace, batch.positions, batch.cells, tables, batch.block_tables, slots)
-        self._team.run(self._table, step, on_progress)
+        done = 0
+        for stop, function, spot in trace.pauses:
+            self._team.run(self._table[done:stop], step, on_progress)
+            function(self._rows_of(spot, rows))
+            done = stop
+        self._team.run(self._table[done:], step, on_progress)
         return self._rows_of(self._output, rows)
 
     def take_times(self) -> list[tuple[Instruction, float]]:
@@ -94,5 +111,5 @@ class Program:
         self._table = table_of(trace.instructions)
         return trace
 
-    def _rows_of(self, symbol: Symbol, rows: int) -> Floats:
+    def _rows_of(self, symbol: Symbol | _Spot, rows: int) -> Floats:
         return self._workspace[symbol.place * rows :][: rows * pitch(symbol.width)].reshape(rows, -1)[:, : symbol.width]

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from model_engine.backends.cpu.target import PANEL
-from model_engine.cache.state import Indices, StateSpec
+from model_engine.cache.state import Indices, StateSpec, Tiles
 
 _CACHE_LINE_BYTES = 64
 
@@ -34,6 +34,25 @@ class KvStore:
 
     def copy(self, sources: Indices, targets: Indices) -> None:
         self.write(targets, self.read(sources))
+
+    def read_tiles(self, tiles: Tiles, heads: slice, keys: NDArray[Any], values: NDArray[Any]) -> None:
+        if tiles.pages is None:
+            pages, offsets = np.divmod(tiles.cells, self._page_size)
+            keys[:] = self.keys[pages, heads, :, offsets].transpose(0, 2, 3, 1)
+            values[:] = self.values[pages, heads, offsets].transpose(0, 2, 1, 3)
+        elif keys.shape[1:] == self.keys.shape[1:]:  # with nothing in between
+            self.keys.take(tiles.pages, 0, keys, "clip")
+            self.values.take(tiles.pages, 0, values, "clip")
+        else:
+            keys[:], values[:] = self.keys[tiles.pages, heads], self.values[tiles.pages, heads]
+
+    def write_tiles(self, tiles: Tiles, heads: slice, keys: NDArray[Any], values: NDArray[Any]) -> None:
+        if tiles.pages is None:
+            pages, offsets = np.divmod(tiles.cells, self._page_size)
+            self.keys[pages, heads, :, offsets] = keys.transpose(0, 3, 1, 2)
+            self.values[pages, heads, offsets] = values.transpose(0, 2, 1, 3)
+        else:
+            self.keys[tiles.pages, heads], self.values[tiles.pages, heads] = keys, values
 
 
 class SlotStore:

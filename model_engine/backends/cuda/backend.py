@@ -14,7 +14,7 @@ from model_engine.backends.cuda import kernels
 from model_engine.backends.cuda.check import Trial, sampler_passes
 from model_engine.backends.cuda.device_batch import DeviceBatch
 from model_engine.backends.cuda.graphs import Graphs
-from model_engine.backends.interface import Chain, Layer, Recurrence
+from model_engine.backends.interface import Chain, Layer, Map, Recurrence
 from model_engine.backends.reference import ReferenceBackend
 from model_engine.batch import Batch
 from model_engine.cache.state import StateSpec
@@ -33,6 +33,7 @@ class CudaBackend(ReferenceBackend):
         self._max_sequences = max_sequences
         self._trials: set[Trial] = set()
         self._features = 0  # of the last convolution, which the delta rule reads
+        self._records = True
         self._is_gpu = self._device.type == "cuda"
         if self._is_gpu:
             torch.cuda.set_device(self._device)
@@ -51,7 +52,7 @@ class CudaBackend(ReferenceBackend):
     def chain(self, layers: Sequence[Layer]) -> Chain:
         if self._mixers is not kernels:
             return super().chain(layers)
-        return _Steps(layers, self._max_sequences)
+        return _Steps(layers, self._max_sequences, records=self._records)
 
     def side_chain(self, layers: Sequence[Layer]) -> Chain:
         """On a stream of its own. It is made before the kernels are checked."""
@@ -70,6 +71,10 @@ class CudaBackend(ReferenceBackend):
             return out
 
         return run
+
+    def interlude(self, function: Map) -> Map:
+        self._records = False  # a graph would leave it out
+        return function
 
     def attention(self, state: StateSpec, heads: int, window: int | None = None) -> Layer:
         _, kv_heads, head_dim = state.shape
@@ -106,10 +111,10 @@ class CudaBackend(ReferenceBackend):
 
 
 class _Steps:
-    def __init__(self, layers: Sequence[Layer], max_sequences: int) -> None:
+    def __init__(self, layers: Sequence[Layer], max_sequences: int, *, records: bool) -> None:
         self._forward = partial(_forward, layers)
         self._max_sequences = max_sequences
-        self._records = len(layers) > 1  # a head is too few launches to be worth it
+        self._records = records and len(layers) > 1  # a head is too few launches to be worth it
         self._graphs: Graphs | None = None
 
     def __call__(self, x: Tensor, batch: Batch, on_progress: Callable[[], None]) -> Tensor:

@@ -84,6 +84,9 @@ class ReferenceBackend:
     def side_chain(self, layers: Sequence[Layer]) -> Chain:
         return partial(_run, layers, self._side_cores)
 
+    def interlude(self, function: Map) -> Map:
+        return function
+
     def embedding(self, table: Weight) -> Callable[[Indices], Tensor]:
         self._stacks[table,] = self._weights.precision_of(table)
         return lambda token_ids: self._tensors[table,][token_ids].float()

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from model_engine.cache.state import Indices, StateSpec
+from model_engine.cache.state import Indices, StateSpec, Tiles
 
 
 class TensorStore:
@@ -30,6 +30,19 @@ class TensorStore:
     def copy(self, sources: Indices, targets: Indices) -> None:
         with self._turn:
             self.tensor[targets] = self.tensor[sources]
+
+    def read_tiles(self, tiles: Tiles, heads: slice, keys: NDArray[Any], values: NDArray[Any]) -> None:
+        with self._turn:
+            both = self.tensor[:, :, heads][torch.from_numpy(tiles.cells)]  # [tiles, positions, 2, heads, head_dim]
+            torch.from_numpy(keys.view(np.float16)).copy_(both[:, :, 0].permute(0, 2, 3, 1))
+            torch.from_numpy(values.view(np.float16)).copy_(both[:, :, 1].permute(0, 2, 1, 3))
+
+    def write_tiles(self, tiles: Tiles, heads: slice, keys: NDArray[Any], values: NDArray[Any]) -> None:
+        cells = torch.from_numpy(tiles.cells)
+        with self._turn:
+            for index, (bits, order) in enumerate([(keys, (0, 3, 1, 2)), (values, (0, 2, 1, 3))]):
+                moved = torch.tensor(bits.view(np.float16), device=self.tensor.device)
+                self.tensor[:, index, heads][cells] = moved.permute(order)
 
     def _staging(self, cells: int) -> torch.Tensor:
         return torch.empty((cells, *self.tensor.shape[1:]), dtype=self.tensor.dtype, pin_memory=self.tensor.is_cuda)

@@ -33,5 +33,5 @@ class LlmGenerateReply(Reply[LlmGenerateRequest]):
             "generated_token_ids": answer.token_ids,
             "text": answer.text,
             "decode_tokens": len(answer.token_ids),
-            "pipeline": self.trace.nodes[-1].pipeline,
+            "pipeline": [[rank.device for rank in stage] for stage in self.trace.nodes[-1].pipeline],
         }

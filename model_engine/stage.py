@@ -1,0 +1,62 @@
+"""What one rank computes of a step. Its caller holds the back end's turn."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from common.messages import RankTime
+from model_engine.backends.interface import Backend, Tensor
+from model_engine.batch import Batch
+from model_engine.cache.pool import Pool
+from model_engine.models.interface import Ends, Model
+from model_engine.parallel.crew import Crew, Stopwatch
+
+
+class Stage:
+    def __init__(self, model: Model, backend: Backend, pool: Pool, crew: Crew, hidden: int, vocab_size: int) -> None:
+        self.backend = backend
+        self.pool = pool
+        self.crew = crew
+        self.busy = Stopwatch()
+        self.body = backend.chain(model.layers)
+        self.head = backend.chain([lambda x, _: self._ends.logits(x)])
+        self._model = model
+        self._place = crew.place
+        self._hidden = hidden
+        self._vocabularies = [len(part) for part in crew.place.all_features(vocab_size)]
+        self._own_inputs = deque[Tensor]()
+
+    @property
+    def time(self) -> RankTime:
+        communication_s = self.crew.communication.total_s
+        return RankTime(max(0.0, self.busy.total_s - communication_s), communication_s)
+
+    def embed(self, batch: Batch) -> Tensor:
+        return self._ends.embed(batch)
+
+    def feed(self, x: Tensor) -> None:
+        """The leader gives the first stage its input."""
+        for rank in range(self._place.tp):
+            if rank == self._place.rank:
+                self._own_inputs.append(x)
+            else:
+                self.crew.send(self.backend.to_numpy(x), rank)
+
+    def compute(self, batch: Batch, on_progress: Callable[[], None]) -> None:
+        place = self._place
+        source = place.rank - place.tp if place.stage else place.leader
+        if source == place.rank:
+            x = self._own_inputs.popleft()
+        else:
+            x = self.backend.from_numpy(self.crew.receive((len(batch.positions), self._hidden), source))
+        self._batch, self._x = batch, self.body(x, batch, on_progress)
+        if not place.is_last:
+            self.crew.send(self.backend.to_numpy(self._x), place.rank + place.tp)
+
+    def logits(self, rows: Sequence[int], on_progress: Callable[[], None]) -> Tensor:
+        """Of what it computed last. Only the leader gets them whole."""
+        return self.crew.gather(self.head(self._x[list(rows)], self._batch, on_progress), self._vocabularies)
+
+    @property
+    def _ends(self) -> Ends:
+        assert self._model.ends is not None, "only the last stage has the embedding and the head"
+        return self._model.ends
