@@ -153,12 +153,12 @@ class Deployment:
         assert process.poll() is None, process.log
         return self
 
-    def master(self, *flags):
-        return self.run("master", self.model, f"--port={self.port}", _HAND_OFF, *flags)
+    def master(self, *flags, **options):
+        return self.run("master", self.model, f"--port={self.port}", _HAND_OFF, *flags, **options)
 
-    def node(self, role, *flags, master=None, model=None, unhurried=False):
+    def node(self, role, *flags, master=None, model=None, unhurried=False, **options):
         arguments = role, model or self.model, f"--master={master or self.url}", "--threads=1", *flags
-        return self.run(*arguments, program=UNHURRIED if unhurried else (BATON,))
+        return self.run(*arguments, program=UNHURRIED if unhurried else (BATON,), **options)
 
     def command(self, name, *arguments, **options):
         """Runs a command that talks to this cluster, to its end."""

@@ -6,9 +6,11 @@ from contextlib import contextmanager, suppress
 
 
 class Relay:
-    def __init__(self, target_port):
-        self._target = ("127.0.0.1", target_port)
-        self._listener = socket.create_server(("127.0.0.1", 0))
+    def __init__(self, target_port, *, port=0, host=None):
+        """The target is on loopback too, or on a `Host` of benchmarks/namespaces.py."""
+        self._target = (host.address if host else "127.0.0.1", target_port)
+        self._create_socket = host.socket if host else socket.socket
+        self._listener = socket.create_server(("127.0.0.1", port))
         self.port = self._listener.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"
         self._sockets = []
@@ -47,10 +49,9 @@ class Relay:
         with suppress(OSError):
             while True:
                 near, _ = self._listener.accept()
-                try:
-                    far = socket.create_connection(self._target)
-                except OSError:
-                    near.close()
+                far = self._create_socket()
+                if far.connect_ex(self._target):
+                    _close(near, far)
                     continue
                 self._sockets = [each for each in self._sockets if each.fileno() >= 0] + [near, far]
                 threading.Thread(target=self._pump, args=(near, far, self._meddle), daemon=True).start()
