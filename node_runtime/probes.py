@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler
 from typing import Any
 
 from common import sockets
+from common.errors import SetupError
 from common.network import listen, parse_address
 from common.settings import SecuritySettings
 
@@ -17,7 +18,9 @@ class Probes:
     def __init__(self, address: str | None, security: SecuritySettings) -> None:
         self.is_ready: Callable[[], bool] = lambda: False
         if address is not None:
-            listener = listen(parse_address(address, "--probe-listen"), "--probe-listen", security)
+            if not (local := parse_address(address, "--probe-listen")).port:
+                raise SetupError(f"--probe-listen takes HOST:PORT, not {address!r}.")
+            listener = listen(local, "--probe-listen", security)
             threading.Thread(target=sockets.serve, args=(listener, self._answer), name="probes", daemon=True).start()
 
     def _answer(self, connection: socket.socket) -> None:

@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# Installs Prometheus and Chromium, which a few tests run, unless they are on the PATH.
+# Installs Helm, Prometheus, Chromium and iproute2, which a few tests run, unless they are on the PATH.
 set -euo pipefail
 mkdir -p "$1"
 bin=$(cd "$1" && pwd)
-PATH=$bin:$PATH
+PATH=$bin:$PATH:/usr/sbin:/sbin
 
 has() { command -v "$1" > /dev/null; }
 
@@ -11,7 +11,24 @@ as_root() {
     if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
 }
 
+apt_install() {
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "$@" > /dev/null
+}
+
+if ! has helm; then # Debian has none
+    if ! has micromamba; then
+        echo "The tests need helm on the PATH, or micromamba to fetch it from conda-forge." >&2
+        exit 1
+    fi
+    echo "Installing helm with micromamba"
+    folder=$(mktemp -d)
+    micromamba create --quiet --yes --prefix "$folder/helm" --override-channels -c conda-forge kubernetes-helm
+    cp "$folder/helm/bin/helm" "$bin"
+    rm -r "$folder"
+fi
+
 missing=()
+[ "$(uname)" != Linux ] || { has ip && has tc; } || missing+=(iproute2)
 has prometheus && has promtool || missing+=(prometheus)
 has chromium || has chromium-browser || has google-chrome || missing+=(chromium)
 [ ${#missing[@]} = 0 ] && exit
@@ -24,7 +41,9 @@ echo "Installing ${missing[*]} with apt"
 as_root apt-get update -qq
 for package in "${missing[@]}"; do
     if [ "$package" = chromium ]; then
-        as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium fonts-liberation > /dev/null
+        apt_install chromium fonts-liberation
+    elif [ "$package" = iproute2 ]; then
+        apt_install iproute2
     else # only unpacked, since installing it would start a service
         folder=$(mktemp -d)
         (cd "$folder" && apt-get download -qq $(apt-cache search --names-only '^(prometheus|promtool)$' | cut -d' ' -f1) 2> /dev/null)

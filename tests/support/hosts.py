@@ -2,13 +2,18 @@
 
 import os
 import secrets
-from contextlib import ExitStack
 
 import pytest
 
 from benchmarks.namespaces import Network, obstacle
 from tests.support.deployment import BATON, Deployment
 from tests.support.relay import Relay
+
+
+def network_or_skip():
+    if reason := obstacle():
+        pytest.skip(reason)
+    return Network()
 
 
 class SpreadDeployment(Deployment):
@@ -19,18 +24,15 @@ class SpreadDeployment(Deployment):
     """
 
     def __init__(self, model, folder):
-        if reason := obstacle():
-            pytest.skip(reason)
+        self.network = network_or_skip()
         super().__init__(model, folder)
         self.token = secrets.token_hex(16)
-        self._wiring = ExitStack()
-        self.network = self._wiring.enter_context(Network())
         self.head = self.network.add_host()
         self.inner_url = f"http://{self.head.address}:{self.port}"
-        self._wiring.enter_context(Relay(self.port, port=self.port, host=self.head))
+        self.network.enter_context(Relay(self.port, port=self.port, host=self.head))
 
     def __exit__(self, *_):
-        with self._wiring:
+        with self.network:
             super().__exit__()
 
     def run(self, *arguments, host=None, program=(BATON,), env=None, **options):
