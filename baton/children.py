@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -32,46 +32,67 @@ class Exit:
     reason: str  # one sentence
 
 
+class Started:
+    """One run of a child. To `select`, it is readable once it has ended."""
+
+    def __init__(self, child: Child) -> None:
+        self.child = child
+        self._line, self._process = spawn(child)
+        self.pid = self._process.pid
+        self.fileno = self._line.fileno
+        self.terminate, self.kill = self._process.terminate, self._process.kill
+
+    def stop(self, grace_s: float) -> None:
+        """Gives it that long to finish its work, and a moment more to tell its clients if it has not."""
+        self.terminate()  # first, since a child that is still starting ends quietly on this one
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(grace_s)
+        finally:
+            self._process.send_signal(signal.SIGINT)
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(_GOODBYE_S)
+
+    def wait(self) -> Exit:
+        with self._line.makefile(errors="replace") as last_words:
+            reason = last_words.read()
+        status = self._process.wait()
+        return Exit(self.child, status, reason or describe_end(self.child.command, status))
+
+    def close(self) -> None:
+        self.kill()
+        self._process.wait()
+        self._line.close()
+
+
 class Children:
     def __init__(self) -> None:
-        self._running: dict[socket.socket, tuple[Child, subprocess.Popen[bytes]]] = {}
+        self._running: list[Started] = []
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for _child, process in self._running.values():
-            process.kill()
-        for line, (_child, process) in self._running.items():
-            process.wait()
-            line.close()
-        self._running.clear()
+        for started in self._running:
+            started.kill()
+        while self._running:
+            self._running.pop().close()
 
     def start(self, child: Child) -> None:
-        line, process = spawn(child)
-        self._running[line] = child, process
+        self._running.append(Started(child))
 
     def stop(self, child: Child, grace_s: float) -> None:
-        """Gives it that long to finish its work, and a moment more to tell its clients if it has not."""
-        for process in [process for each, process in self._running.values() if each is child]:
-            process.terminate()  # first, since a child that is still starting ends quietly on this one
-            try:
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(grace_s)
-            finally:
-                process.send_signal(signal.SIGINT)
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(_GOODBYE_S)
+        for started in self._running:
+            if started.child is child:
+                started.stop(grace_s)
 
     def next_exit(self, timeout_s: float | None) -> Exit | None:
         ended, _, _ = select.select(self._running, [], [], timeout_s)
         if not ended:
             return None
-        child, process = self._running.pop(ended[0])
-        with ended[0] as line, line.makefile(errors="replace") as last_words:
-            reason = last_words.read()
-        status = process.wait()
-        return Exit(child, status, reason or describe_end(child.command, status))
+        self._running.remove(ended[0])
+        with closing(ended[0]) as started:
+            return started.wait()
 
 
 def spawn(child: Child) -> tuple[socket.socket, subprocess.Popen[bytes]]:

@@ -1,12 +1,14 @@
 """When to start a child again. One that keeps dying waits twice as long each time."""
 
-from baton.children import Child
+from typing import Generic, TypeVar
+
+Child = TypeVar("Child")
 
 _FIRST_DELAY_S, _LONGEST_DELAY_S = 0.5, 30.0
 _SETTLED_S = 60.0  # a child that lived this long was not failing to start
 
 
-class Restarts:
+class Restarts(Generic[Child]):
     def __init__(self) -> None:
         self._due_at: dict[Child, float] = {}
         self._last: dict[Child, tuple[float, float]] = {}  # the time of its last restart, and the delay before it
@@ -20,6 +22,10 @@ class Restarts:
         self._due_at[child] = now + delay_s
         self._last[child] = now + delay_s, delay_s
         return delay_s
+
+    def forget(self, child: Child) -> None:
+        self._due_at.pop(child, None)
+        self._last.pop(child, None)
 
     def wait_s(self, now: float) -> float | None:
         return max(0.0, min(self._due_at.values()) - now) if self._due_at else None

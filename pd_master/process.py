@@ -23,6 +23,7 @@ from pd_master.chat.template import ChatTemplate
 from pd_master.cluster import Cluster
 from pd_master.dispatcher import Dispatcher
 from pd_master.errors import shutting_down
+from pd_master.launcher import Launcher
 from pd_master.media.loader import Loader
 from pd_master.metrics import Metrics
 from pd_master.monitor import Monitor
@@ -43,6 +44,7 @@ def run_master(
     listener: socket.socket,
     config_server: Endpoint | None,
     expected_nodes: int,
+    launcher_line: socket.socket | None = None,
 ) -> signal.Signals:
     """Returns the signal that ended it."""
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -53,14 +55,14 @@ def run_master(
     if settings.api_key and not token:
         log.warning("--api-key does not keep anyone from joining as a node; give --cluster-token too")
     service = create_service(checkpoint, settings)
-    server = WebServer(create_app(service, settings, token, expected_nodes), tls)
+    launcher = Launcher(launcher_line, service.cluster.registry) if launcher_line else None
+    server = WebServer(create_app(service, settings, token, expected_nodes, launcher), tls)
 
     async def serve() -> signal.Signals:
-        announcing = [ConfigServer(config_server, token).announce(announced)] if config_server else []
+        duties = [ConfigServer(config_server, token).announce(announced)] if config_server else []
+        duties += [launcher.converse()] if launcher else []
         async with server.running(listener):
-            return await race(
-                _until_stopped(service, settings.shutdown_timeout), service.cluster.keep_time(), *announcing
-            )
+            return await race(_until_stopped(service, settings.shutdown_timeout), service.cluster.keep_time(), *duties)
 
     garbage.settle()
     log.info("listening at %s; waiting for nodes", bound)

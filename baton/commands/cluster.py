@@ -1,15 +1,18 @@
 """The commands that run or change a cluster."""
 
+import json
 import signal
 import socket
 import threading
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from baton.commands.node import NODES, add_node_command
 from baton.commands.preparing import prepare
 from baton.flags import checked_secret, option, variable_name, with_settings
+from baton.fleet.settings import LayoutSettings, RaySettings
+from common.errors import SetupError
 from common.logs import configure_logging
 from common.settings import (
     DEFAULT_URL,
@@ -22,6 +25,9 @@ from common.settings import (
     SecuritySettings,
     TlsSettings,
 )
+
+if TYPE_CHECKING:
+    from common.messages import RoleName
 
 app = typer.Typer()
 
@@ -41,6 +47,8 @@ def serve(
     common: ModelSettings,
     master: MasterSettings,
     node: NodeSettings,
+    layout: LayoutSettings,
+    ray: RaySettings,
     tls: TlsSettings,
     discovery: DiscoverySettings,
     security: SecuritySettings,
@@ -49,13 +57,12 @@ def serve(
     decode: Annotated[int | None, _count("decode")] = None,
     unified: Annotated[int | None, _count("unified")] = None,
 ) -> None:
-    """Run a master and its nodes on this machine: one prefill and one decode node, or only the counts given."""
+    """Run a master and its nodes, here or on Ray: one prefill and one decode node, or only the counts given."""
     prepare("serve", common, logs)
-    from baton.serve import serve_locally
+    from baton.serve import run_cluster
 
-    counts = {"prefill": prefill, "decode": decode, "unified": unified}
-    given = {role: count for role, count in counts.items() if count is not None}
-    serve_locally(given or {"prefill": 1, "decode": 1}, common, master, node, tls, discovery, security, logs)
+    counts = _given(prefill, decode, unified) or {"prefill": 1, "decode": 1}
+    run_cluster(counts, common, master, node, layout, ray, tls, discovery, security, logs)
 
 
 @app.command(rich_help_panel=_PANEL)
@@ -69,6 +76,7 @@ def master(
     logs: LogSettings,
     listen_fd: Annotated[int | None, typer.Option(hidden=True)] = None,
     expected_nodes: Annotated[int, typer.Option(hidden=True)] = 0,
+    launcher_fd: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Run a master, which takes requests and which nodes join."""
     prepare("master", common, logs)
@@ -87,7 +95,8 @@ def master(
     if listen_fd is None:  # under `serve`, that says it
         endpoint = Endpoint(local_address(listener), tls.tls_cert is not None, tls.tls_cert)
         threading.Thread(target=welcome_when_ready, args=(endpoint, checkpoint, settings), daemon=True).start()
-    _exit_after(run_master(checkpoint, settings, tls, token, listener, config_server, expected_nodes))
+    launcher = None if launcher_fd is None else socket.socket(fileno=launcher_fd)
+    _exit_after(run_master(checkpoint, settings, tls, token, listener, config_server, expected_nodes, launcher))
 
 
 for _name in NODES:
@@ -136,6 +145,31 @@ def role(
 
     ask_master(url, ROLE_PATH, {"node": node, "role": name}, security, checked_secret("api_key", api_key))
     print(f"{node} is a {name} node.")
+
+
+@app.command(rich_help_panel=_PANEL)
+@with_settings
+def scale(
+    security: SecuritySettings,
+    prefill: Annotated[int | None, _count("prefill")] = None,
+    decode: Annotated[int | None, _count("decode")] = None,
+    unified: Annotated[int | None, _count("unified")] = None,
+    url: Annotated[str, option("url", "URL", "The master of a `baton serve`.", "--master")] = DEFAULT_URL,
+    api_key: _ApiKey = None,
+) -> None:
+    """Resize a running `baton serve`. A role that is not named keeps its count. Returns once it has that size."""
+    from baton.peers import ask_master
+    from common.messages import SCALE_PATH
+    from common.scaling import describe_counts
+
+    if not (counts := _given(prefill, decode, unified)):
+        raise SetupError("Give the new size with --prefill, --decode or --unified.")
+    reply = ask_master(url, SCALE_PATH, counts, security, checked_secret("api_key", api_key))
+    print(f"The cluster has {describe_counts(json.loads(reply))}.")
+
+
+def _given(*counts: int | None) -> dict["RoleName", int]:
+    return {role: count for role, count in zip(NODES, counts, strict=True) if count is not None}
 
 
 def _exit_after(ending: signal.Signals) -> None:

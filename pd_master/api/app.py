@@ -7,7 +7,7 @@ from fastapi.routing import APIRoute
 from starlette.types import ASGIApp
 
 from common.cluster_token import ClusterToken
-from common.messages import DRAIN_PATH, ROLE_PATH
+from common.messages import DRAIN_PATH, ROLE_PATH, SCALE_PATH
 from common.settings import MasterSettings
 from pd_master.api import cors, openapi
 from pd_master.api.api_key import ApiKey
@@ -17,18 +17,23 @@ from pd_master.api.failures import shape_errors
 from pd_master.api.generation_routes import generation_routes
 from pd_master.api.page_routes import page_routes
 from pd_master.api.request_ids import RequestIds
+from pd_master.api.scale_routes import scale_routes
 from pd_master.api.shortcut import Shortcut
 from pd_master.api.token_routes import token_routes
+from pd_master.launcher import Launcher
 from pd_master.service import Service
 
 _FOR_PROBES = {"/health", "/readiness", "/liveness", "/metrics"}
 
 
-def create_app(service: Service, settings: MasterSettings, token: ClusterToken, expected_nodes: int) -> ASGIApp:
+def create_app(
+    service: Service, settings: MasterSettings, token: ClusterToken, expected_nodes: int, launcher: Launcher | None
+) -> ASGIApp:
     app = FastAPI(title="Baton", version=version("baton-serve"), openapi_url=None)
     app.include_router(generation_routes(service))
     app.include_router(token_routes(service))
     app.include_router(cluster_routes(service, token, expected_nodes))
+    app.include_router(scale_routes(service, token, launcher))
     app.include_router(page := page_routes(needs_key=settings.api_key is not None))
     description = openapi.describe(app)
 
@@ -39,6 +44,6 @@ def create_app(service: Service, settings: MasterSettings, token: ClusterToken, 
     shape_errors(app)
     open_paths = _FOR_PROBES | {route.path for route in page.routes if isinstance(route, APIRoute)}
     if token:  # it is the stronger secret
-        open_paths |= {DRAIN_PATH, ROLE_PATH}
+        open_paths |= {DRAIN_PATH, ROLE_PATH, SCALE_PATH}
     guarded = ApiKey(app, settings.api_key, open_paths) if settings.api_key else app
     return Shortcut(RequestIds(cors.allowing(settings.allowed_origins, guarded)))

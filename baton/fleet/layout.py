@@ -1,0 +1,57 @@
+"""Which clusters are possible, and the shape and the devices of each of their nodes."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+
+from baton.fleet.replicas import Replica
+from baton.fleet.settings import LayoutSettings
+from common.errors import SetupError
+from common.messages import RoleName
+from common.network import kv_addresses, parse_address
+from common.scaling import Counts
+from common.settings import NodeSettings
+
+
+def can_serve(roles: Iterable[RoleName]) -> bool:
+    present = set(roles)
+    return "unified" in present or {"prefill", "decode"} <= present
+
+
+class Layout:
+    def __init__(self, node: NodeSettings, sides: LayoutSettings) -> None:
+        self._node = node
+        self._of_role: dict[RoleName, NodeSettings] = {
+            "prefill": replace(node, tp=sides.prefill_tp or node.tp, pp=sides.prefill_pp or node.pp),
+            "decode": replace(node, tp=sides.decode_tp or node.tp, pp=sides.decode_pp or node.pp),
+            "unified": node,
+        }
+        self._devices = [] if node.devices is None else [name.strip() for name in node.devices.split(",")]
+        if not all(self._devices):
+            raise SetupError(f"--devices takes names with commas between, such as cpu,cuda:0, not {node.devices!r}.")
+
+    def check(self, counts: Counts) -> None:
+        if not can_serve(role for role, count in counts.items() if count):
+            raise SetupError("A cluster needs both --prefill and --decode nodes, or --unified ones.")
+        if kv_addresses(self._node)[1].port and sum(counts.values()) > 1:
+            raise SetupError("Several nodes cannot share a port; give --advertise only a host.")
+        groups = sum(count for role, count in counts.items() if self._of_role[role].ranks > 1)
+        meeting = self._node.tp_master_addr
+        if meeting is not None and parse_address(meeting, "--tp-master-addr").port and groups > 1:
+            raise SetupError("Several nodes cannot share a port; give --tp-master-addr only a host.")
+
+    def add_replicas(self, replicas: list[Replica], counts: Counts) -> list[Replica]:
+        """Those that are missing. Each rank gets the first of the least used devices, which deals them in turn."""
+        use = Counter(turn for replica in replicas for turn in replica.device_turns)
+
+        def deal() -> int:
+            use[turn := min(range(len(self._devices)), key=use.__getitem__)] += 1
+            return turn
+
+        added = []
+        for role in (Counter(counts) - Counter(replica.role for replica in replicas)).elements():
+            settings = self._of_role[role]
+            turns = tuple(deal() for _ in range(settings.ranks if self._devices else 0))
+            devices = ",".join(self._devices[turn] for turn in turns)
+            added.append(Replica(role, replace(settings, devices=devices or None), turns))
+        return added

@@ -1,0 +1,71 @@
+"""The steps from one size of a cluster to another. Each `yield` waits for the supervisor's next turn."""
+
+from collections.abc import Iterator
+from time import monotonic
+
+from baton.fleet.layout import Layout, can_serve
+from baton.fleet.nodes import Fleet
+from baton.fleet.replicas import NoRoom, Replica
+from common.errors import SetupError
+from common.scaling import Counts
+
+_PATIENCE_S = 3.0  # Ray takes a moment to show what was given back as free
+
+
+def resize(fleet: Fleet, layout: Layout, counts: Counts) -> Iterator[None]:
+    """Nodes leave first and so make room, unless the cluster needs them until the new ones are there."""
+    surplus = _surplus(fleet, counts)
+    kept = [replica for replica in fleet.replicas if replica not in surplus]
+    wanted = kept + layout.add_replicas(kept, counts)
+    if surplus and can_serve(node.role for replica in kept if (node := fleet.member(replica))):
+        fleet.hosts.require_room(
+            [replica for replica in wanted if replica not in fleet.runs], [*surplus, *fleet.leaving]
+        )
+    else:
+        yield from _fill(fleet, wanted)
+    yield from _retire(fleet, surplus)
+    yield from _fill(fleet, wanted)
+
+
+def _surplus(fleet: Fleet, counts: Counts) -> list[Replica]:
+    """First go the replicas that serve nobody, then those whose nodes have changed their role, then the newest."""
+
+    def claim(replica: Replica) -> tuple[bool, bool, bool]:
+        node = fleet.member(replica)
+        return replica in fleet.runs, node is not None, node is not None and node.role == replica.role
+
+    ranked = sorted(fleet.replicas, key=claim, reverse=True)
+    return [
+        replica for role, count in counts.items() for replica in [each for each in ranked if each.role == role][count:]
+    ]
+
+
+def _retire(fleet: Fleet, replicas: list[Replica]) -> Iterator[None]:
+    ids = {node.id for replica in replicas if (node := fleet.member(replica))}
+    for replica in replicas:
+        fleet.retire(replica)
+    while fleet.leaving or any(node.id in ids for node in fleet.roster):
+        yield
+
+
+def _fill(fleet: Fleet, replicas: list[Replica]) -> Iterator[None]:
+    """Until each has a node that has joined. Raises when one ends before that, or finds no room."""
+    fleet.failures.clear()
+    yield from _start(fleet, replicas)
+    while not all(map(fleet.member, replicas)):
+        yield
+        if reason := next(filter(None, map(fleet.failures.get, replicas)), None):
+            raise SetupError(reason)
+        if not fleet.homeless.isdisjoint(replicas):
+            yield from _start(fleet, replicas)
+
+
+def _start(fleet: Fleet, replicas: list[Replica]) -> Iterator[None]:
+    deadline = monotonic() + _PATIENCE_S
+    while True:
+        try:
+            return fleet.start([replica for replica in replicas if replica not in fleet.runs])
+        except NoRoom:
+            if monotonic() > deadline:
+                raise
+        yield
