@@ -76,7 +76,7 @@ def load_engine(
     space.copy = runner.copy
     on_cpu = any(shard.device == "cpu" for shard in shards)
     scheduler = Scheduler(space, settings.chunk_tokens or (CPU_CHUNK_TOKENS if on_cpu else GPU_CHUNK_TOKENS))
-    numerics = "+".join(dict.fromkeys(shard.numerics for shard in shards))
+    numerics = ",".join(dict.fromkeys(shard.numerics for shard in shards))
     return Engine(
         scheduler=scheduler,
         runner=runner,

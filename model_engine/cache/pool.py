@@ -7,13 +7,14 @@ layout, so all may differ between a reader and a writer. A tile has the shape of
 CPU, so there it is merely copied.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from model_engine.cache.state import Indices, PagedStore, StateSpec, Store, Table, Tiles, cells_of
+from model_engine.cache.state import Indices, PageCopier, PagedStore, StateSpec, Store, Table, cells_of
 
 TILE = 32
 
@@ -23,19 +24,24 @@ class Pool:
         self.stores = stores
         self.page_size = page_size
         self._by_name = {spec.name: (spec, store) for spec, store in stores.items()}
+        self._copier = lru_cache(64)(self._new_copier)
 
     def cells(self, table: Table, start: int, stop: int) -> Indices:
         return cells_of(table.pages, self.page_size, start, stop)
 
-    def read_positions(self, state: Sequence[StateSpec], table: Table, positions: range, into: memoryview) -> None:
-        tiles = self._tiles(table, positions)
-        for store, heads, keys, values in self._laid_out(state, tiles, into):
-            store.read_tiles(tiles, heads, keys, values)
+    def read_positions(self, state: Collection[StateSpec], table: Table, positions: range, into: memoryview) -> None:
+        if (pages := self._whole_pages(table, positions)) is not None and (copier := self._copier(tuple(state))):
+            copier.read(pages, into)
+        else:
+            for store, tiles in self._laid_out(state, table, positions, into):
+                store.read_tiles(*tiles)
 
-    def write_positions(self, state: Sequence[StateSpec], table: Table, positions: range, data: memoryview) -> None:
-        tiles = self._tiles(table, positions)
-        for store, heads, keys, values in self._laid_out(state, tiles, data):
-            store.write_tiles(tiles, heads, keys, values)
+    def write_positions(self, state: Collection[StateSpec], table: Table, positions: range, data: memoryview) -> None:
+        if (pages := self._whole_pages(table, positions)) is not None and (copier := self._copier(tuple(state))):
+            copier.write(pages, data)
+        else:
+            for store, tiles in self._laid_out(state, table, positions, data):
+                store.write_tiles(*tiles)
 
     def read_slot(self, table: Table) -> "SlotCopy":
         cells = np.array([table.slot])
@@ -60,22 +66,31 @@ class Pool:
             elif positions:
                 store.copy(from_cells, to_cells)
 
-    def _tiles(self, table: Table, positions: range) -> Tiles:
-        width = len(positions) if len(positions) % TILE else TILE
-        cells = self.cells(table, positions.start, positions.stop).reshape(-1, width)
-        are_pages = width == self.page_size and positions.start % width == 0
-        return Tiles(cells, cells[:, 0] // width if are_pages else None)
+    def _whole_pages(self, table: Table, positions: range) -> Indices | None:
+        """If the tiles are just those."""
+        if self.page_size != TILE or positions.start % TILE or positions.stop % TILE:
+            return None
+        return np.array(table.pages[positions.start // TILE : positions.stop // TILE], np.int64)
+
+    def _new_copier(self, state: tuple[StateSpec, ...]) -> PageCopier | None:
+        parts = list(map(self._place_of, state))
+        return parts[0][0].page_copier(parts)
+
+    def _place_of(self, part: StateSpec) -> tuple[PagedStore, slice]:
+        spec, store = self._by_name[part.name]
+        return cast(PagedStore, store), slice(part.heads.start - spec.first_head, part.heads.stop - spec.first_head)
 
     def _laid_out(
-        self, state: Sequence[StateSpec], tiles: Tiles, data: memoryview
-    ) -> Iterator[tuple[PagedStore, slice, NDArray[Any], NDArray[Any]]]:
-        rest, (count, width) = np.frombuffer(data, "<u2"), tiles.cells.shape
+        self, state: Collection[StateSpec], table: Table, positions: range, data: memoryview
+    ) -> Iterator[tuple[PagedStore, tuple[Indices, slice, NDArray[Any], NDArray[Any]]]]:
+        width = len(positions) if len(positions) % TILE else TILE
+        cells, rest = self.cells(table, positions.start, positions.stop).reshape(-1, width), np.frombuffer(data, "<u2")
         for part in state:
-            (spec, store), (_, heads, head_dim) = self._by_name[part.name], part.shape
-            first, size = part.first_head - spec.first_head, count * heads * head_dim * width
-            keys = rest[:size].reshape(count, heads, head_dim, width)
-            values = rest[size : 2 * size].reshape(count, heads, width, head_dim)
-            yield cast(PagedStore, store), slice(first, first + heads), keys, values
+            (store, own_heads), (_, heads, head_dim) = self._place_of(part), part.shape
+            size = len(positions) * heads * head_dim
+            keys = rest[:size].reshape(-1, heads, head_dim, width)
+            values = rest[size : 2 * size].reshape(-1, heads, width, head_dim)
+            yield store, (cells, own_heads, keys, values)
             rest = rest[2 * size :]
 
 

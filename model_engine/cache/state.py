@@ -1,8 +1,9 @@
 """What a layer keeps for each sequence."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -74,13 +75,6 @@ class Table(Protocol):
     def slot(self) -> int: ...
 
 
-class Tiles(NamedTuple):
-    """Positions that follow each other, in rows of equal length."""
-
-    cells: Indices  # [tiles, positions]
-    pages: Indices | None  # if each tile is a page
-
-
 class Store(Protocol):
     """One state's memory, in whatever layout suits the back end.
 
@@ -94,9 +88,22 @@ class Store(Protocol):
     def copy(self, sources: Indices, targets: Indices) -> None: ...
 
 
+class PageCopier(Protocol):
+    """Between pages that each have the shape of a tile, and the portable form."""
+
+    def read(self, pages: Indices, into: memoryview) -> None: ...
+
+    def write(self, pages: Indices, data: memoryview) -> None: ...
+
+
 class PagedStore(Store, Protocol):
-    """Keys are `[tiles, heads, head_dim, positions]` and values `[tiles, heads, positions, head_dim]`, as uint16."""
+    """Cells are `[tiles, positions]`, keys `[tiles, heads, head_dim, positions]`, and values
+    `[tiles, heads, positions, head_dim]`. The last two are float16's bits, as uint16."""
 
-    def read_tiles(self, tiles: Tiles, heads: slice, keys: NDArray[Any], values: NDArray[Any]) -> None: ...
+    def read_tiles(self, cells: Indices, heads: slice, keys: NDArray[Any], values: NDArray[Any]) -> None: ...
 
-    def write_tiles(self, tiles: Tiles, heads: slice, keys: NDArray[Any], values: NDArray[Any]) -> None: ...
+    def write_tiles(self, cells: Indices, heads: slice, keys: NDArray[Any], values: NDArray[Any]) -> None: ...
+
+    @classmethod
+    def page_copier(cls, parts: Sequence[tuple[Self, slice]]) -> PageCopier | None:
+        """For those heads of those stores at once, if their layout allows it."""

@@ -183,7 +183,7 @@ def test_stages_may_differ_in_kind(deployment, unified):
     deployment.node("unified", *flags, "--rank=1", "--devices=meta,cpu")
     deployment.wait_for_nodes(1)
     assert_follows(deployment, unified, PROMPT)
-    assert [kind.partition("/")[0] for kind in deployment.nodes()[0]["numerics"].split("+")] == ["reference", "cpu"]
+    assert [kind.partition("/")[0] for kind in deployment.nodes()[0]["numerics"].split(",")] == ["reference", "cpu"]
 
 
 @slow

@@ -12,14 +12,18 @@ from tests.support.models import KV_BYTES_PER_TOKEN, random_prompt
 STATE = [StateSpec.attention("layer", kv_heads=2, head_dim=125)]  # 1,000 bytes a token
 
 
-@pytest.mark.parametrize("positions", [range(7, 50), range(32, 96)], ids=["one odd tile", "whole tiles"])
-def test_the_portable_form_is_the_same_for_every_back_end_and_page_size(positions, tiny_model, cache_dir):
+@pytest.mark.parametrize(
+    ("positions", "elsewhere"),
+    [(range(7, 50), range(11, 54)), (range(32, 96), range(36, 100)), (range(32, 96), range(64))],
+    ids=["one odd tile", "tiles across pages", "whole pages"],
+)
+def test_the_portable_form_is_the_same_for_every_back_end_and_page_size(positions, elsewhere, tiny_model, cache_dir):
     def read(table, positions, state):
         size_bytes = len(positions) * sum(spec.size_bytes for spec in state)
         pool.read_positions(state, table, positions, memoryview(data := bytearray(size_bytes)))
         return data
 
-    exported, elsewhere = [], range(positions.start + 4, positions.stop + 4)
+    exported = []
     for settings in ({"page_size": 5}, {"page_size": 32}, {"page_size": 3, "kernels": Kernels.REFERENCE}):
         probe = Probe(tiny_model, cache_dir, no_prefix_cache=True, **settings)
         probe.generate([random_prompt(100)], 1)

@@ -1,15 +1,15 @@
 """The pool's memory, in the layouts that the CPU kernels read. The system commits it as it is first used."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from model_engine.backends.cpu.kernels.pages import LINE_BYTES, read_pages, write_pages
 from model_engine.backends.cpu.target import PANEL
-from model_engine.cache.state import Indices, StateSpec, Tiles
-
-_CACHE_LINE_BYTES = 64
+from model_engine.cache.state import Indices, PageCopier, StateSpec
 
 
 class KvStore:
@@ -35,24 +35,37 @@ class KvStore:
     def copy(self, sources: Indices, targets: Indices) -> None:
         self.write(targets, self.read(sources))
 
-    def read_tiles(self, tiles: Tiles, heads: slice, keys: NDArray[Any], values: NDArray[Any]) -> None:
-        if tiles.pages is None:
-            pages, offsets = np.divmod(tiles.cells, self._page_size)
-            keys[:] = self.keys[pages, heads, :, offsets].transpose(0, 2, 3, 1)
-            values[:] = self.values[pages, heads, offsets].transpose(0, 2, 1, 3)
-        elif keys.shape[1:] == self.keys.shape[1:]:  # with nothing in between
-            self.keys.take(tiles.pages, 0, keys, "clip")
-            self.values.take(tiles.pages, 0, values, "clip")
-        else:
-            keys[:], values[:] = self.keys[tiles.pages, heads], self.values[tiles.pages, heads]
+    def read_tiles(self, cells: Indices, heads: slice, keys: NDArray[Any], values: NDArray[Any]) -> None:
+        pages, offsets = np.divmod(cells, self._page_size)
+        keys[:] = self.keys[pages, heads, :, offsets].transpose(0, 2, 3, 1)
+        values[:] = self.values[pages, heads, offsets].transpose(0, 2, 1, 3)
 
-    def write_tiles(self, tiles: Tiles, heads: slice, keys: NDArray[Any], values: NDArray[Any]) -> None:
-        if tiles.pages is None:
-            pages, offsets = np.divmod(tiles.cells, self._page_size)
-            self.keys[pages, heads, :, offsets] = keys.transpose(0, 3, 1, 2)
-            self.values[pages, heads, offsets] = values.transpose(0, 2, 1, 3)
-        else:
-            self.keys[tiles.pages, heads], self.values[tiles.pages, heads] = keys, values
+    def write_tiles(self, cells: Indices, heads: slice, keys: NDArray[Any], values: NDArray[Any]) -> None:
+        pages, offsets = np.divmod(cells, self._page_size)
+        self.keys[pages, heads, :, offsets] = keys.transpose(0, 3, 1, 2)
+        self.values[pages, heads, offsets] = values.transpose(0, 2, 1, 3)
+
+    @classmethod
+    def page_copier(cls, parts: Sequence[tuple[Self, slice]]) -> PageCopier | None:
+        return _Strips([array[:, heads] for store, heads in parts for array in (store.keys, store.values)])
+
+
+class _Strips:
+    def __init__(self, views: Sequence[NDArray[Any]]) -> None:
+        self._strips = np.array([(view.ctypes.data, view.strides[0], view[0].nbytes) for view in views], np.int64)
+        self._pages, self._page_bytes = len(views[0]), sum(view[0].nbytes for view in views)
+        assert not (self._strips % LINE_BYTES).any()
+
+    def read(self, pages: Indices, into: memoryview) -> None:
+        read_pages(self._strips, pages, self._address_of(into, pages))
+
+    def write(self, pages: Indices, data: memoryview) -> None:
+        write_pages(self._strips, pages, self._address_of(data, pages))
+
+    def _address_of(self, chunk: memoryview, pages: Indices) -> int:
+        assert len(chunk) == len(pages) * self._page_bytes  # the kernels check no bounds
+        assert pages.max() < self._pages
+        return np.frombuffer(chunk, np.uint8).ctypes.data
 
 
 class SlotStore:
@@ -73,6 +86,6 @@ class SlotStore:
 
 def aligned_zeros(size: int, dtype: type[np.generic]) -> NDArray[Any]:
     """They begin at a cache line, and have a panel to spare at the end: a tile always reads a whole panel's width."""
-    memory = np.zeros(size + PANEL + _CACHE_LINE_BYTES, dtype)
-    start = -memory.ctypes.data % _CACHE_LINE_BYTES // memory.itemsize
+    memory = np.zeros(size + PANEL + LINE_BYTES, dtype)
+    start = -memory.ctypes.data % LINE_BYTES // memory.itemsize
     return memory[start : start + size]

@@ -1,13 +1,14 @@
 """The pool's memory on a torch device."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from model_engine.cache.state import Indices, StateSpec, Tiles
+from model_engine.cache.state import Indices, PageCopier, StateSpec
 
 
 class TensorStore:
@@ -31,18 +32,21 @@ class TensorStore:
         with self._turn:
             self.tensor[targets] = self.tensor[sources]
 
-    def read_tiles(self, tiles: Tiles, heads: slice, keys: NDArray[Any], values: NDArray[Any]) -> None:
+    def read_tiles(self, cells: Indices, heads: slice, keys: NDArray[Any], values: NDArray[Any]) -> None:
         with self._turn:
-            both = self.tensor[:, :, heads][torch.from_numpy(tiles.cells)]  # [tiles, positions, 2, heads, head_dim]
+            both = self.tensor[:, :, heads][torch.from_numpy(cells)]  # [tiles, positions, 2, heads, head_dim]
             torch.from_numpy(keys.view(np.float16)).copy_(both[:, :, 0].permute(0, 2, 3, 1))
             torch.from_numpy(values.view(np.float16)).copy_(both[:, :, 1].permute(0, 2, 1, 3))
 
-    def write_tiles(self, tiles: Tiles, heads: slice, keys: NDArray[Any], values: NDArray[Any]) -> None:
-        cells = torch.from_numpy(tiles.cells)
+    def write_tiles(self, cells: Indices, heads: slice, keys: NDArray[Any], values: NDArray[Any]) -> None:
         with self._turn:
             for index, (bits, order) in enumerate([(keys, (0, 3, 1, 2)), (values, (0, 2, 1, 3))]):
                 moved = torch.tensor(bits.view(np.float16), device=self.tensor.device)
-                self.tensor[:, index, heads][cells] = moved.permute(order)
+                self.tensor[:, index, heads][torch.from_numpy(cells)] = moved.permute(order)
+
+    @classmethod
+    def page_copier(cls, parts: Sequence[tuple[Self, slice]]) -> PageCopier | None:
+        return None
 
     def _staging(self, cells: int) -> torch.Tensor:
         return torch.empty((cells, *self.tensor.shape[1:]), dtype=self.tensor.dtype, pin_memory=self.tensor.is_cuda)
