@@ -1,16 +1,14 @@
 """Child processes that run `baton` commands, and that end with their launcher."""
 
 import os
-import select
 import signal
 import socket
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 from baton import lifeline
 
@@ -63,36 +61,6 @@ class Started:
         self.kill()
         self._process.wait()
         self._line.close()
-
-
-class Children:
-    def __init__(self) -> None:
-        self._running: list[Started] = []
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for started in self._running:
-            started.kill()
-        while self._running:
-            self._running.pop().close()
-
-    def start(self, child: Child) -> None:
-        self._running.append(Started(child))
-
-    def stop(self, child: Child, grace_s: float) -> None:
-        for started in self._running:
-            if started.child is child:
-                started.stop(grace_s)
-
-    def next_exit(self, timeout_s: float | None) -> Exit | None:
-        ended, _, _ = select.select(self._running, [], [], timeout_s)
-        if not ended:
-            return None
-        self._running.remove(ended[0])
-        with closing(ended[0]) as started:
-            return started.wait()
 
 
 def spawn(child: Child) -> tuple[socket.socket, subprocess.Popen[bytes]]:

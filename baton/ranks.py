@@ -1,12 +1,13 @@
 """A node command's place among the ranks of its node, and the others if it starts them itself."""
 
 import os
+import select
 import socket
 import threading
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from baton.children import Child, Children
+from baton.children import Child, Started
 from baton.flags import to_arguments, to_environment, variable_name
 from baton.last_words import say_last_words
 from common.errors import SetupError
@@ -42,15 +43,14 @@ def all_ranks(
     if place.ranks == 1:
         return Seat(place, Address("", 0), None, _end), settings
     listener = listen(_rendezvous(settings), _FLAG, security)
-    address, children = local_address(listener), Children()
+    address, children = local_address(listener), list[Started]()
     settings = replace(settings, tp_master_addr=str(address))
     for offset, rank in enumerate((rank for rank in range(place.ranks) if rank != place.rank), 1):
         own = *groups, _share_of(settings, rank, offset), security
         inherited = [] if rank else [listener.fileno()]
         arguments = [*to_arguments(*own), f"--rank={rank}", *(f"--rendezvous-fd={each}" for each in inherited)]
-        children.start(
-            Child(command, arguments, {**to_environment(*own), variable_name("probe_listen"): None}, inherited)
-        )
+        environment = {**to_environment(*own), variable_name("probe_listen"): None}
+        children.append(Started(Child(command, arguments, environment, inherited)))
     threading.Thread(target=_end_with, args=(children,), name="ranks", daemon=True).start()
     if place.rank:
         listener.close()
@@ -74,10 +74,12 @@ def _share_of(node: NodeSettings, rank: int, offset: int) -> NodeSettings:
     )
 
 
-def _end_with(children: Children) -> None:
+def _end_with(children: list[Started]) -> None:
     """A rank that ends before it has met the leader would otherwise be waited for."""
-    while ended := children.next_exit(None):
-        if ended.status:
+    while children:
+        child = select.select(children, [], [])[0][0]
+        children.remove(child)
+        if (ended := child.wait()).status:
             _end(ended.reason)
 
 

@@ -27,9 +27,6 @@ class Restarts(Generic[Child]):
         self._due_at.pop(child, None)
         self._last.pop(child, None)
 
-    def wait_s(self, now: float) -> float | None:
-        return max(0.0, min(self._due_at.values()) - now) if self._due_at else None
-
     def take_due(self, now: float) -> list[Child]:
         due = [child for child, at in self._due_at.items() if at <= now]
         for child in due:

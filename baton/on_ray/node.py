@@ -55,7 +55,7 @@ class RayRun:
     ) -> None:
         self.berths = berths
         self.closed = False
-        self._seat, self._rendezvous, self._security, self._command = replica, rendezvous, security, command
+        self._replica, self._rendezvous, self._security, self._command = replica, rendezvous, security, command
         self._group = reserve([(berth.raylet, berth.resources) for berth in berths])
         self._actors: list[Any] = []
         self._processes: list[tuple[str, int]] = []
@@ -77,7 +77,7 @@ class RayRun:
 
     def wait(self) -> Exit:
         self._thread.join()
-        return Exit(Child(self._seat.role, [], {}), *self._ending)
+        return Exit(Child(self._replica.role, [], {}), *self._ending)
 
     def close(self) -> None:
         self.kill()
@@ -99,9 +99,9 @@ class RayRun:
 
     def _start(self) -> None:
         hosts = ", ".join(berth.raylet.address for berth in self.berths)
-        log.info("starting a %s node on %s", self._seat.role, hosts)
+        log.info("starting a %s node on %s", self._replica.role, hosts)
         self._results(
-            [self._group.ready()], RESERVE_TIMEOUT_S, f"reserve the {self._seat.role} node's share of {hosts}"
+            [self._group.ready()], RESERVE_TIMEOUT_S, f"reserve the {self._replica.role} node's share of {hosts}"
         )
         for index, berth in enumerate(self.berths):
             options = _RemoteRank.options(
@@ -123,7 +123,7 @@ class RayRun:
             (rendezvous,) = results([self._actors[0].open_rendezvous.remote(self._rendezvous, self._security)])
             if isinstance(rendezvous, SetupError):
                 raise rendezvous
-        children = rank_commands(self._seat, self.berths, sites, rendezvous, self._command)
+        children = rank_commands(self._replica, self.berths, sites, rendezvous, self._command)
         pids = results([actor.start.remote(child) for actor, child in zip(self._actors, children, strict=True)])
         self._processes = [(site.hostname, pid) for site, pid in zip(sites, pids, strict=True)]
 
@@ -138,7 +138,7 @@ class RayRun:
         try:
             status, reason = ray.get(ended[0])
         except RayError:
-            return 1, f"Ray lost a rank of a {self._seat.role} node on {address}."
+            return 1, f"Ray lost a rank of a {self._replica.role} node on {address}."
         if status == 0:  # the others may still be handing KV over
             ray.wait(ends, num_returns=len(ends), timeout=_GOODBYE_S)
         return status, f"On {address}: {reason}"

@@ -9,9 +9,9 @@ def delays(lifetimes_s, failed=True):
     for lifetime_s in lifetimes_s:
         now += lifetime_s
         yield (delay_s := restarts.schedule(CHILD, now, failed=failed))
-        assert (restarts.take_due(now), restarts.wait_s(now)) == ([], delay_s)
+        assert restarts.take_due(now + delay_s - 0.01) == []
         now += delay_s
-        assert (restarts.take_due(now), restarts.wait_s(now)) == ([CHILD], None)
+        assert (restarts.take_due(now), restarts.take_due(now)) == ([CHILD], [])
 
 
 def test_a_child_that_keeps_dying_waits_longer_up_to_a_limit_until_it_has_lived_a_while():
