@@ -185,7 +185,19 @@ def nodes() -> dashboard.Dashboard:
             },
         ),
     ]
-    return _dashboard("Baton: nodes", "baton-nodes", {"Load": load, "Transfers": transfers})
+    ranks = [
+        chart(
+            title,
+            "percentunit",
+            description,
+            {"{{node}} rank {{rank}}": f"max by (node, rank) ({rate('rank_step_seconds_total', part)})"},
+        ).max(1)
+        for title, part, description in [
+            ("Computing", 'part="compute"', "The share of each rank's time that it computes."),
+            ("Communicating", 'part="communication"', "The share that it spends on, or waiting for, the other ranks."),
+        ]
+    ]
+    return _dashboard("Baton: nodes", "baton-nodes", {"Load": load, "Transfers": transfers, "Ranks": ranks})
 
 
 def files() -> dict[Path, str]:
