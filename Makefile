@@ -3,6 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 
 BENCHMARKS := speed hybrid pictures stall lookup relay perplexity load conversation footprint sizes failover
+BENCHMARKS += parallel transfer link
 
 .PHONY: install programs serve test test-slow test-interop test-install test-gpu dashboards chaos simulate lint format
 .PHONY: profile bench $(BENCHMARKS:%=bench-%) constraints

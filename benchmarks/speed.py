@@ -37,9 +37,9 @@ def measure(subjects: list[Subject], load: Load) -> list[Summary]:
     return summaries
 
 
-def main() -> None:
+def compare(clusters: dict[str, list[str]]) -> None:
     with ExitStack() as stack:
-        subjects = peers() + [stack.enter_context(own(name, *flags)) for name, flags in CLUSTERS.items()]
+        subjects = peers() + [stack.enter_context(own(name, *flags)) for name, flags in clusters.items()]
         results = [measure(subjects, load) for load in LOADS]
     print("| Tokens a second | Prefill | One stream | 16 streams | Prefill of 4,096 | One stream after it |")
     print("|---|---|---|---|---|---|")
@@ -55,4 +55,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    compare(CLUSTERS)

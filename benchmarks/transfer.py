@@ -1,0 +1,145 @@
+"""KV from one process's pool into another's, beside a plain copy and a plain socket: `python -m benchmarks.transfer`.
+
+A transfer is timed whole, from its first connection to its commit, with a checksum at each end. The KV has the default
+model's shape, and is many times the size of the CPU's caches.
+"""
+
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from importlib.util import find_spec
+from queue import SimpleQueue
+from statistics import median
+from typing import NoReturn
+
+import numpy as np
+
+from common import sockets
+from common.cluster_token import ClusterToken
+from common.messages import Address, Attempt, Fingerprint, KvStatus
+from common.prefix_hash import prefix_hash
+from common.settings import NodeSettings, TransportChoice
+from kv_transfer.cargo import Cargo
+from kv_transfer.leases import Leases, OtherRanks
+from kv_transfer.manifest import Form, Manifest
+from kv_transfer.protocol import Contents, Prefix, Reserve
+from kv_transfer.receiver import Receiver
+from kv_transfer.sender import Milestone, Sender
+from kv_transfer.shipment import Destination, Dock
+from kv_transfer.transports import Transports
+from model_engine.backends.cpu.stores import KvStore
+from model_engine.cache.block_table import CacheSpace
+from model_engine.cache.pool import Pool
+from model_engine.cache.state import StateSpec
+from node_runtime.inbox import Inbox
+
+ROUNDS, TOKENS = 15, 8192
+STATE = [StateSpec.attention(f"layer {number}", 5, 64) for number in range(32)]
+SIZE_BYTES = TOKENS * Form(STATE).position_bytes
+MANIFEST = Manifest.of(Fingerprint("", "", "", ""), [STATE])
+_PLAIN = "plain"
+
+
+class End:
+    def __init__(self, transport: str) -> None:
+        page_size = NodeSettings.page_size
+        pages = TOKENS // page_size + 1
+        self.space = CacheSpace(pages, page_size, slots=2)
+        self.pool = Pool({spec: KvStore(spec, pages, page_size) for spec in STATE}, page_size)
+        self.dock = Dock(0, ClusterToken(os.environ["BATON_CLUSTER_TOKEN"]), Transports(TransportChoice(transport)))
+
+    def sending(self, address: Address, data: memoryview) -> Callable[[], None]:
+        table, token_ids = self.space.allocate(TOKENS), tuple(range(TOKENS))
+        assert table is not None
+        self.pool.write_positions(STATE, table, range(TOKENS), data)
+
+        def send() -> None:
+            salt, milestones = secrets.token_hex(8), SimpleQueue[Milestone]()
+            contents = Contents(Attempt(salt, 0, 0), (Prefix(0, TOKENS, prefix_hash(token_ids, salt)),))
+            request, cargo = (
+                Reserve(contents, MANIFEST, token_ids, salt),
+                Cargo(contents, self.pool, [table], lambda: None),
+            )
+            sender = Sender(request, cargo, Destination(address, 60), milestones.put, self.dock)
+            sender.offer(TOKENS)
+            sender.start()
+            assert (milestones.get(), milestones.get()) == ("granted", "committed")
+
+        return send
+
+    def receive(self, listener: socket.socket, transport: str) -> NoReturn:
+        def report(status: KvStatus) -> None:
+            if status.state == "ready":
+                assert (status.size_bytes, status.transport) == (SIZE_BYTES, transport)
+                leases.release(status.attempt)
+
+        space, inbox = self.space, Inbox()
+        leases = Leases(MANIFEST, self.pool, space.pages.index, space.allocate, report, OtherRanks())
+        Receiver(Address(*listener.getsockname()), self.dock, inbox, leases.inflows, leases).start(listener)
+        while True:
+            inbox.run_pending(wait=True)
+
+
+def send_plainly(address: Address, data: memoryview) -> None:
+    with socket.create_connection(address) as connection:
+        connection.sendall(data)
+        sockets.receive(connection, 1)
+
+
+def receive_plainly(listener: socket.socket) -> NoReturn:
+    memory = memoryview(bytearray(SIZE_BYTES))
+    while True:
+        with listener.accept()[0] as connection:
+            sockets.receive_into(connection, memory)
+            connection.sendall(b"+")
+
+
+def start_receiver(way: str, stack: ExitStack) -> Address:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        command = [sys.executable, "-m", "benchmarks.transfer", way, str(listener.fileno())]
+        stack.callback(stack.enter_context(subprocess.Popen(command, pass_fds=[listener.fileno()])).kill)
+        return Address(*listener.getsockname())
+
+
+def gigabytes_per_s(move: Callable[[], None]) -> float:
+    began_at = time.perf_counter()
+    move()
+    return SIZE_BYTES / (time.perf_counter() - began_at) / 1e9
+
+
+def main() -> None:
+    os.environ["BATON_CLUSTER_TOKEN"] = secrets.token_hex(16)
+    source = np.random.default_rng(0).integers(0, 256, SIZE_BYTES, np.uint8)
+    baselines = {"shm": "A plain memory copy", "tcp": "A plain socket"}
+    if find_spec("nixl"):
+        baselines["nixl"] = "A plain socket"
+    with ExitStack() as stack:
+        ways: dict[str, Callable[[], None]] = {
+            "A plain memory copy": partial(np.copyto, np.empty_like(source), source),
+            "A plain socket": partial(send_plainly, start_receiver(_PLAIN, stack), source.data),
+            **{name: End(name).sending(start_receiver(name, stack), source.data) for name in baselines},
+        }
+        # The first rounds commit the memory.
+        _, _, *rounds = ({name: gigabytes_per_s(move) for name, move in ways.items()} for _ in range(2 + ROUNDS))
+    print("| | Gigabytes a second | Against | Ratio |\n|---|---|---|---|")
+    for name in ways:
+        ratios = [rates[name] / rates[baselines[name]] for rates in rounds] if name in baselines else []
+        ratio = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})" if ratios else ""
+        print(f"| {name} | {median(rates[name] for rates in rounds):.1f} | {baselines.get(name, '')} | {ratio} |")
+
+
+def serve(way: str, descriptor: str) -> NoReturn:
+    listener = socket.socket(fileno=int(descriptor))
+    if way == _PLAIN:
+        receive_plainly(listener)
+    End(way).receive(listener, way)
+
+
+if __name__ == "__main__":
+    serve(*sys.argv[1:]) if sys.argv[1:] else main()
