@@ -39,7 +39,7 @@ from model_engine.cache.pool import Pool
 from model_engine.cache.state import StateSpec
 from node_runtime.inbox import Inbox
 
-ROUNDS, TOKENS = 15, 8192
+ROUNDS, TOKENS = 41, 8192
 STATE = [StateSpec.attention(f"layer {number}", 5, 64) for number in range(32)]
 SIZE_BYTES = TOKENS * Form(STATE).position_bytes
 MANIFEST = Manifest.of(Fingerprint("", "", "", ""), [STATE])

@@ -1,4 +1,4 @@
-"""KV through the real NIXL, on host memory. Its agents listen on every interface, so each node has a host of its own."""
+"""KV through the real NIXL, on host memory. Its agents listen on every interface, so nodes run in namespaces."""
 
 import pytest
 

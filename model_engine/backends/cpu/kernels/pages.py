@@ -20,14 +20,13 @@ _SIGNATURE = "void(int64[:, ::1], int64[::1], int64)"
 
 
 @intrinsic
-def _copy_line(_: Any, source: Any, target: Any, past_cache: Any) -> Emitter:
+def _stream_line(_: Any, target: Any, source: Any) -> Emitter:
     def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> None:
-        line = builder.load(builder.inttoptr(args[0], _LINE), align=1)
-        store = builder.store(line, builder.inttoptr(args[1], _LINE), LINE_BYTES if past_cache.literal_value else 1)
-        if past_cache.literal_value:
-            store.set_metadata("nontemporal", builder.module.add_metadata([INT32(1)]))
+        to, from_ = (builder.inttoptr(address, _LINE) for address in args)
+        store = builder.store(builder.load(from_, align=1), to, LINE_BYTES)
+        store.set_metadata("nontemporal", builder.module.add_metadata([INT32(1)]))
 
-    return types.void(types.int64, types.int64, past_cache), emit
+    return types.void(types.int64, types.int64), emit
 
 
 @intrinsic
@@ -57,6 +56,6 @@ def write_pages(strips: Indices, pages: Indices, chunk: int) -> None:
     for start, stride, size in strips:
         for page in pages:
             for at in range(0, size, LINE_BYTES):
-                _copy_line(chunk + at, start + page * stride + at, True)
+                _stream_line(start + page * stride + at, chunk + at)
             chunk += size
     _fence()  # or other cores need not see such stores
