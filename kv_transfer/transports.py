@@ -6,6 +6,7 @@ the same place from the socket (tcp) or through NIXL. It acknowledges a chunk on
 the place for another.
 """
 
+import mmap
 import select
 import socket
 import struct
@@ -145,7 +146,7 @@ class Outflow:
             self._hear()
 
     def _free_place(self, size_bytes: int) -> range | None:
-        for start in (0, self._place.stop):
+        for start in (0, self._place.stop + -self._place.stop % mmap.PAGESIZE):
             stop = start + size_bytes
             if stop <= len(self._ring.memory) and all(stop <= at.start or at.stop <= start for at in self._unwritten):
                 return range(start, stop)

@@ -1,3 +1,5 @@
+import mmap
+
 import numpy as np
 import pytest
 
@@ -20,8 +22,11 @@ STATE = [StateSpec.attention("layer", kv_heads=2, head_dim=125)]  # 1,000 bytes 
 def test_the_portable_form_is_the_same_for_every_back_end_and_page_size(positions, elsewhere, tiny_model, cache_dir):
     def read(table, positions, state):
         size_bytes = len(positions) * sum(spec.size_bytes for spec in state)
-        pool.read_positions(state, table, positions, memoryview(data := bytearray(size_bytes)))
-        return data
+        aligned, askew = (memoryview(mmap.mmap(-1, size_bytes + offset))[offset:] for offset in (0, 2))
+        for into in (aligned, askew):
+            pool.read_positions(state, table, positions, into)
+        assert aligned == askew
+        return bytearray(aligned)
 
     exported = []
     for settings in ({"page_size": 5}, {"page_size": 32}, {"page_size": 3, "kernels": Kernels.REFERENCE}):

@@ -57,7 +57,11 @@ class _Strips:
         assert not (self._strips % LINE_BYTES).any()
 
     def read(self, pages: Indices, into: memoryview) -> None:
-        read_pages(self._strips, pages, self._address_of(into, pages))
+        if self._address_of(into, pages) % LINE_BYTES:
+            self.read(pages, aligned := aligned_zeros(len(into), np.uint8).data)
+            into[:] = aligned
+        else:
+            read_pages(self._strips, pages, self._address_of(into, pages))
 
     def write(self, pages: Indices, data: memoryview) -> None:
         write_pages(self._strips, pages, self._address_of(data, pages))

@@ -3,6 +3,9 @@
 A strip is the same part of every page of one array: its address in page 0, the distance between pages, and its size.
 All three are in bytes, and multiples of a cache line. A chunk has the first strip of each page, then the second, and
 so on.
+
+Stores go past the cache. An ordinary one first fetches the line that it overwrites, and if another process has just
+read that line on a core with a cache of its own, this is slower than a socket.
 """
 
 from typing import Any
@@ -11,7 +14,7 @@ from llvmlite import ir
 from numba import types
 
 from model_engine.backends.cpu.kernels.jit import Emitter, entry, intrinsic
-from model_engine.backends.cpu.kernels.vectors import INT32, INT64, call
+from model_engine.backends.cpu.kernels.vectors import INT32, INT64
 from model_engine.cache.state import Indices
 
 LINE_BYTES = 64
@@ -20,9 +23,9 @@ _SIGNATURE = "void(int64[:, ::1], int64[::1], int64)"
 
 
 @intrinsic
-def _stream_line(_: Any, target: Any, source: Any) -> Emitter:
+def _copy_line(_: Any, source: Any, target: Any) -> Emitter:
     def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> None:
-        to, from_ = (builder.inttoptr(address, _LINE) for address in args)
+        from_, to = (builder.inttoptr(address, _LINE) for address in args)
         store = builder.store(builder.load(from_, align=1), to, LINE_BYTES)
         store.set_metadata("nontemporal", builder.module.add_metadata([INT32(1)]))
 
@@ -30,12 +33,9 @@ def _stream_line(_: Any, target: Any, source: Any) -> Emitter:
 
 
 @intrinsic
-def _copy(_: Any, target: Any, source: Any, size: Any) -> Emitter:
-    return types.int64(*[types.int64] * 3), lambda _, builder, __, args: call(builder, "memcpy", INT64, *args)
-
-
-@intrinsic
 def _fence(_: Any) -> Emitter:
+    """Without it, other cores need not see those stores."""
+
     def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> None:
         builder.fence("seq_cst")
 
@@ -44,18 +44,20 @@ def _fence(_: Any) -> Emitter:
 
 @entry(_SIGNATURE)
 def read_pages(strips: Indices, pages: Indices, chunk: int) -> None:
+    """The chunk must begin at a cache line."""
     for start, stride, size in strips:
         for page in pages:
-            _copy(chunk, start + page * stride, size)
+            for at in range(0, size, LINE_BYTES):
+                _copy_line(start + page * stride + at, chunk + at)
             chunk += size
+    _fence()
 
 
 @entry(_SIGNATURE)
 def write_pages(strips: Indices, pages: Indices, chunk: int) -> None:
-    """Past the cache, since an ordinary store first fetches the line that it overwrites."""
     for start, stride, size in strips:
         for page in pages:
             for at in range(0, size, LINE_BYTES):
-                _stream_line(start + page * stride + at, chunk + at)
+                _copy_line(chunk + at, start + page * stride + at)
             chunk += size
-    _fence()  # or other cores need not see such stores
+    _fence()
