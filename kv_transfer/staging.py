@@ -22,7 +22,7 @@ from weakref import finalize
 from kv_transfer.manifest import CHUNK_BYTES
 from kv_transfer.nixl_agent import Agent
 
-_IDLE_RINGS = 4
+IDLE_RINGS = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +70,7 @@ class Rings:
                 self._idle.remove(ring)
         yield (ring := ring or Ring(size_bytes))
         with self._lock:
-            self._idle = [*self._idle, ring][-_IDLE_RINGS:]
+            self._idle = [*self._idle, ring][-IDLE_RINGS:]
 
 
 def open_staging(address: StagingAddress, size_bytes: int) -> memoryview | None:

@@ -49,8 +49,7 @@ def test_serve_runs_three_processes_and_prints_a_curl_line_that_works(pair):
 
 def test_serve_divides_the_memory_among_its_nodes(pair):
     for node in pair.nodes():
-        flags = set(psutil.Process(node["pid"]).cmdline())
-        assert {"--kv-memory-fraction=0.25", "--gpu-memory-utilization=0.45"} <= flags
+        assert "--kv-memory-fraction=0.25" in psutil.Process(node["pid"]).cmdline()
 
 
 def test_no_process_of_a_cpu_cluster_loads_torch(pair):

@@ -12,7 +12,8 @@ from tests.support.distributions import ROOT, build_wheel
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 PACKAGES = PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
-FILES = [file for name in PACKAGES for file in (ROOT / name).rglob("*") if file.is_file() and file.suffix != ".pyc"]
+FILES = [file for name in PACKAGES for file in (ROOT / name).rglob("*") if file.is_file()]
+FILES = [file for file in FILES if file.parent.name != "__pycache__"]
 
 
 def test_the_wheel_has_every_file_and_a_type_checker_sees_the_api(tmp_path):

@@ -10,6 +10,7 @@ from common.sampling import Sampling
 from decode_node.arrivals import Arrivals
 from kv_transfer.protocol import Contents, Prefix, Reserve
 from model_engine.cache.block_table import CacheSpace
+from model_engine.cache.state import StateSpec
 from model_engine.latents import Latents
 from model_engine.scheduler import Scheduler
 from model_engine.sequence import Sequence
@@ -27,8 +28,8 @@ def scheduler():
 
 @pytest.fixture
 def role(scheduler):
-    pool = SimpleNamespace(page_size=2, stores=())
-    engine = SimpleNamespace(scheduler=scheduler, pool=pool, fingerprint=None, latents=Latents())
+    pool = SimpleNamespace(page_size=2, stores=[StateSpec.attention("layer", 1, 8)])
+    engine = SimpleNamespace(scheduler=scheduler, pool=pool, fingerprint=None, shards=(), latents=Latents())
     return Role("decode", Workplace(engine, None, Outbox(), None, None), [Arrivals])
 
 
