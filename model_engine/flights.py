@@ -67,4 +67,8 @@ class Flights:
     @property
     def _pages_are_short(self) -> bool:
         """So a plan might pre-empt, which must not befall a sequence in flight."""
-        return self._scheduler.space.pages.available < len(self._scheduler.running)
+        space, needed = self._scheduler.space, 0
+        for sequence in self._scheduler.running:  # one that has moved here may lack pages for much of its log
+            assert sequence.table is not None
+            needed += max(1, space.pages_for(len(sequence.token_ids)) - len(sequence.table.pages))
+        return space.pages.available < needed

@@ -177,7 +177,7 @@ class Scheduler:
             self._admit(sequence, ahead=turns)
             if sequence.table is not None and sequence not in turns:
                 turns[sequence] = None
-                tokens_ahead += sequence.uncomputed if sequence.cleared else 0
+                tokens_ahead += sequence.goal - sequence.planned if sequence.cleared else 0
         for sequence in self.running[streams + len(readers) :]:
             self.waiting.discard(sequence)
         return [sequence for sequence in turns if sequence.cleared]

@@ -37,6 +37,7 @@ class Masters:
         self._refusing: set[Endpoint] = set()
         self._joined: set[str] = set()  # by boot id, since two URLs can lead to one master
         self._has_served = False
+        self.serving: set[Endpoint] = set()  # kept up to date even if the step loop is stuck
 
     def start(self) -> None:
         threading.Thread(target=lambda: asyncio.run(self._run()), name="masters", daemon=True).start()
@@ -76,8 +77,10 @@ class Masters:
                         log.info("joined the master at %s", endpoint)
                         retry_s, trouble, self._has_served = _FIRST_RETRY_S, None, True
                         self._refusing.discard(endpoint)
+                        self.serving.add(endpoint)
                         await link.serve(welcome)
                     finally:
+                        self.serving.discard(endpoint)
                         self._joined.remove(link.master)
             except (OSError, WebSocketException, ProtocolError) as error:
                 if isinstance(error, ConnectionClosed) and error.rcvd and error.rcvd.code == REFUSED_CLOSE_CODE:

@@ -89,11 +89,12 @@ class Rank:
             garbage.settle()
 
             group.on_receipt, group.on_leaving = leases.note, node.draining.set
-            self._probes.is_ready = lambda: bool(node.outbox.masters) and not node.draining.is_set()
+            links = Masters(masters, ConfigServer(config_server, token) if config_server else None, token, info, node)
+            self._probes.is_ready = lambda: bool(links.serving) and not node.draining.is_set()
             signal.signal(signal.SIGTERM, lambda *_: inbox.post(node.draining.set))
             threading.Thread(target=self._limit_drain, args=(node, group), name="drain", daemon=True).start()
             Receiver(kv_address, self._dock, inbox, leases.inflows, leases).start(self._listener)
-            Masters(masters, ConfigServer(config_server, token) if config_server else None, token, info, node).start()
+            links.start()
             node.run()
         log.info("drained")
         group.dismiss()

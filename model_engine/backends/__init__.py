@@ -42,7 +42,8 @@ def device_of(settings: NodeSettings, rank: int) -> str:
     if device == "cuda" and settings.ranks > 1 and _has_gpu():
         import torch
 
-        return f"cuda:{rank % torch.cuda.device_count()}"
+        earlier = sum(names[each % len(names)] in ("auto", "cuda") for each in range(rank))
+        return f"cuda:{earlier % torch.cuda.device_count()}"
     return device
 
 

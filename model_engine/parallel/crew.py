@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from model_engine.backends.interface import Tensor
 from model_engine.parallel.place import Place
 
+LONGEST_STEP_S = 300.0  # a rank that keeps another waiting for longer is lost
+
 
 class RankLost(Exception):
     """The node cannot go on. The message is one sentence."""

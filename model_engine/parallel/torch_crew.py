@@ -7,7 +7,7 @@ its order by where a number lies in the buffer, so a token's bits would depend o
 
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import reduce
 from typing import Any
@@ -18,22 +18,29 @@ from numpy.typing import NDArray
 
 from common.errors import first_line
 from model_engine.backends.interface import Tensor
-from model_engine.parallel.crew import Crew, RankLost
+from model_engine.parallel.crew import LONGEST_STEP_S, Crew, RankLost
 from model_engine.parallel.place import Place
 
 distributed: Any = torch.distributed  # whose classes are not typed
 
-_LONGEST_STEP = timedelta(minutes=5)
+_LONGEST_STEP = timedelta(seconds=LONGEST_STEP_S)
 _WITHIN_STAGE, _BETWEEN_STAGES = range(2)  # tags
 
 
 def create_crew(place: Place, store: Any, host: str, device: str) -> Crew:
     """Returns once every rank has called it. gloo listens on `host`."""
     with _losing():
-        is_gpu = device.startswith("cuda") and torch.cuda.is_available() and distributed.is_nccl_available()
-        store.set(f"card {place.rank}", str(torch.cuda.get_device_properties(device).uuid) if is_gpu else "none")
-        cards = {store.get(f"card {rank}") for rank in place.teammates} - {b"none"}
+        store.set(f"card {place.rank}", _card(device))
+        all_cards = [store.get(f"card {rank}") for rank in range(place.ranks)]  # the store waits longer than gloo
+        cards = {all_cards[rank] for rank in place.teammates} - {b"none"}
         return _NcclCrew(place, store, host, device) if len(cards) == place.tp > 1 else _GlooCrew(place, store, host)
+
+
+def _card(device: str) -> str:
+    if device.startswith("cuda") and distributed.is_nccl_available():
+        with suppress(AssertionError, RuntimeError, ValueError):  # the back end will say what is wrong with it
+            return str(torch.cuda.get_device_properties(device).uuid)
+    return "none"
 
 
 class _GlooCrew(Crew):

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from common.messages import RankTime
 from kv_transfer.cargo import Cargo
@@ -15,6 +15,7 @@ from kv_transfer.leases import OtherRanks
 from kv_transfer.protocol import Contents, Verdict
 from kv_transfer.shipment import Checksums, Destination, Shipping
 from model_engine.cache.state import Table
+from model_engine.parallel.crew import LONGEST_STEP_S, RankLost
 from model_engine.parallel.followers import Followers
 from model_engine.shard import Summary
 from model_engine.sizing import PoolSize
@@ -73,8 +74,11 @@ class Group(Followers, OtherRanks):
             self.tell(said.Begin([SpanCopy(TableCopy.of(span.table), span.start, span.token_ids) for span in plan]))
 
     def finish(self, on_progress: Callable[[], None]) -> None:
-        while self._place.stage and not self._news.get():
-            on_progress()
+        try:
+            while self._place.stage and not self._news.get(timeout=LONGEST_STEP_S):
+                on_progress()
+        except Empty:
+            raise RankLost(f"An earlier stage of this node has been silent for {LONGEST_STEP_S:g} s.") from None
         self.tell(said.Finish(), self._teammates)
 
     def logits(self, rows: Sequence[int]) -> None:

@@ -4,8 +4,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common.errors import SetupError
-from common.settings import Kernels, Quantization, Speculation
+from common.messages import Attempt, Continue
+from common.sampling import Sampling
+from common.settings import Kernels, NodeSettings, Quantization, Speculation
+from model_engine.backends import device_of
+from model_engine.flights import Flights
 from model_engine.parallel.place import Place
+from model_engine.sequence import Sequence
 from tests.support.engines import Probe, assert_follows
 from tests.support.families import FAMILIES, load_oracle
 from tests.support.gguf_files import Type, load_random_model, save_gguf
@@ -52,7 +57,8 @@ def test_heads_need_not_divide_evenly(name, settings, family, cache_dir):
 @pytest.mark.parametrize(("name", "pp"), [("qwen2", 2), ("qwen3.5", 3), ("gpt2", 2)])
 def test_a_pipeline_changes_no_bit_and_keeps_every_stage_busy(name, pp, family, cache_dir):
     alone, piped = (Probe(family(name), cache_dir, pp=count, chunk_tokens=13, page_size=8) for count in (1, pp))
-    for prompts in (PROMPTS, [random_prompt(100)], [[1], [2], [3]]):  # all kinds, only chunks, only streams
+    one_chunk_each = [[token_id] * 13 for token_id in range(pp)]
+    for prompts in (PROMPTS, [random_prompt(100)], [[1], [2], [3]], one_chunk_each):
         assert bits(piped, prompts) == bits(alone, prompts)
         assert piped.most_in_flight == pp
     assert bits(piped, cache_salt="") == bits(piped, cache_salt="") == bits(alone)  # cold, then from the cache
@@ -65,6 +71,38 @@ def test_a_pipeline_that_is_short_of_pages_or_speculates_gives_the_same_tokens(t
     assert tight.engine.scheduler.preemptions > 0
     guessing, prompts = Probe(tiny_model, cache_dir, pp=2, speculative=Speculation.NGRAM), [[*range(256)] * 2] * 3
     assert bits(guessing, prompts) == bits(alone, prompts)
+
+
+def test_an_urgent_stream_that_moves_in_with_few_pages_pre_empts_none_in_flight(tiny_model, cache_dir):
+    engine = Probe(tiny_model, cache_dir, pp=2, kv_tokens=256).engine
+    scheduler, flights = engine.scheduler, Flights(engine)
+    *others, mover = (
+        Sequence.of(Continue(Attempt("test", log, 0), (log,) * length, length + 20, Sampling()))
+        for log, length in enumerate([40, 40, 140])
+    )
+
+    def step():
+        while flights.has_room and (plan := engine.plan(0.0)):
+            flights.launch(flights.share_of(plan), 0.0)
+        flights.land(lambda: None)
+
+    for sequence in others:
+        scheduler.add(sequence)
+    for _ in range(6):
+        step()
+    assert flights
+    mover.priority, mover.table, mover.computed = -1, scheduler.allocate(31, []), 30
+    scheduler.add(mover)
+    while scheduler.sequences:
+        step()
+    assert (scheduler.preemptions > 0, scheduler.space.pages.held) == (True, 0)
+
+
+def test_ranks_without_a_numbered_gpu_take_the_cards_from_the_first(monkeypatch):
+    monkeypatch.setattr("model_engine.backends._has_gpu", lambda: True)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    settings = NodeSettings(pp=6, devices="cpu,cuda")
+    assert [device_of(settings, rank) for rank in range(6)] == ["cpu", "cuda:0", "cpu", "cuda:1", "cpu", "cuda:0"]
 
 
 def test_within_one_tp_size_neighbours_chunks_and_stages_change_no_bit(family, cache_dir):

@@ -1,14 +1,16 @@
 import signal
 import socket
+import sys
 from contextlib import suppress
 
 import httpx
+import psutil
 import pytest
 
 from common.errors import SetupError
 from common.settings import SecuritySettings
 from node_runtime.probes import Probes
-from tests.support.deployment import eventually, free_port
+from tests.support.deployment import eventually, free_port, frozen
 from tests.support.streams import Stream
 
 
@@ -37,6 +39,19 @@ def test_a_node_lives_from_its_start_and_is_healthy_only_while_it_takes_a_master
         assert status(port, "/liveness") == 200
         stream.goes_on()
     assert node.wait() == 0
+
+
+@pytest.mark.slow
+def test_a_node_with_a_frozen_stage_is_unhealthy_and_in_the_end_exits(deployment):
+    impatient = "import model_engine.parallel.crew as c, baton.cli; c.LONGEST_STEP_S = 20; baton.cli.main()"
+    deployment.master("--node-timeout=2")
+    flags = "--pp=2", f"--master={deployment.url}", f"--probe-listen=127.0.0.1:{(port := free_port())}"
+    node = deployment.run("unified", deployment.model, *flags, program=(sys.executable, "-c", impatient))
+    eventually(lambda: status(port, "/health") == 200)
+    (first_stage,) = psutil.Process(node.pid).children()
+    with frozen(first_stage.pid), deployment.connect("Hello"):
+        eventually(lambda: status(port, "/health") == 503)
+        assert (node.wait(), "has been silent for 20 s" in node.log) == (1, True)
 
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")  # which would end a node
