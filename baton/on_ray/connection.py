@@ -42,6 +42,8 @@ def connected(
     try:
         with chdir("/"):  # actors import from the driver's folder first, where a user may have a `common.py`
             ray.init(settings.ray_address, configure_logging=False)
+    except ray.exceptions.AuthenticationError as error:
+        raise SetupError("Ray wants its own token; give it in RAY_AUTH_TOKEN or ~/.ray/auth_token.") from error
     except (ConnectionError, RuntimeError, ValueError) as error:
         if "No node info found" in str(error.__cause__):
             raise SetupError("This host is no part of the Ray cluster; run `ray start --address` on it.") from error

@@ -116,6 +116,8 @@ def test_what_cannot_work_is_said_in_a_sentence(cluster):
     assert "Could not find any running Ray instance" in cluster.refusal("--ray-address=auto")
 
     head, other = cluster.add_raylet(cpus=2), cluster.add_raylet(cpus=1)
+    for token in ("", "wrong"):
+        assert "Ray wants its own token" in cluster.refusal(on_ray, env={"RAY_AUTH_TOKEN": token})
     assert cluster.refusal(on_ray).endswith(f"cannot reach a master on 127.0.0.1; give --host {head.address}.")
     assert cluster.refusal(on_ray, host, "--decode-tp=2") == (
         "baton: Too few resources on Ray: 3 more ranks need 3 CPUs, but beside --master-cpus it has "

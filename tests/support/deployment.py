@@ -149,7 +149,8 @@ class Deployment:
     def serve(self, *flags, **options):
         """With one thread for each node, since threads that share a core with other tests wait for each other."""
         process = self.run("serve", self.model, f"--port={self.port}", "--threads=1", _HAND_OFF, *flags, **options)
-        eventually(lambda: "curl" in process.log or process.poll() is not None)
+        last_words = "Baton is serving" if "--log-format=json" in flags else "curl"
+        eventually(lambda: last_words in process.log or process.poll() is not None)
         assert process.poll() is None, process.log
         return self
 

@@ -1,5 +1,6 @@
 """A real Ray cluster, with each raylet on a host of its own. Those have no route out, which Ray would use."""
 
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -24,6 +25,7 @@ class RayDeployment(SpreadDeployment):
         self.ray_address = f"{self.head.address}:6379"
         self._ray_folder = tempfile.TemporaryDirectory(prefix="ray")  # short, since it holds sockets
         variables = {"RAY_TMPDIR": self._ray_folder.name, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ADDRESS": ""}
+        variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         self.environment = self.launched.environment | variables
         self._raylets = {}
 
