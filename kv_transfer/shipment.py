@@ -14,6 +14,7 @@ import xxhash
 
 from common import sockets
 from common.cluster_token import ClusterToken
+from common.errors import first_line
 from common.messages import Address
 from kv_transfer import protocol
 from kv_transfer.cargo import Cargo
@@ -69,7 +70,8 @@ class Shipment:
             try:
                 checksums[number].set_result(self._send_lane(grant, number, destination))
             except Exception as error:  # NIXL's have no common base
-                checksums[number].set_exception(error)
+                # Only its words: through its frames, the error itself would keep the lane's ring in a cycle.
+                checksums[number].set_exception(ConnectionError(first_line(error)))
 
         checksums = {number: Future[str]() for number, lane in enumerate(grant.lanes) if lane.source == self._dock.rank}
         for number in checksums:

@@ -1,6 +1,6 @@
 """2+2 nodes under load and under a monkey. No request may fail or differ, and nothing may leak."""
 
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from kv_transfer.staging import IDLE_RINGS
 from tests.chaos.monkey import NODE_TIMEOUT_S, Monkey
 from tests.chaos.workload import Clients, answer
 from tests.support.deployment import eventually
+from tests.support.transfers import ring_descriptors
 from tests.support.wired import WiredNode
 
 _NODES = [("prefill", "--kv-transport=tcp"), ("prefill", "--page-size=8"), ("decode", "--page-size=16"), ("decode",)]
@@ -57,9 +58,5 @@ def run_trial(cluster, reference, seconds, distinct_requests):
 
 def _descriptors(process, master_port):
     """But for the clients' connections, which they keep alive, and the few rings that a node keeps."""
-    of_rings = 0
-    for link in Path(f"/proc/{process.pid}/fd").iterdir():
-        with suppress(FileNotFoundError):
-            of_rings += str(link.readlink()).startswith("/memfd:baton-")
     of_clients = sum(each.laddr.port == master_port for each in process.net_connections())
-    return process.num_fds() - of_clients - min(of_rings, 2 * IDLE_RINGS)  # a mapping has a descriptor of its own
+    return process.num_fds() - of_clients - min(ring_descriptors(process.pid), 2 * IDLE_RINGS)

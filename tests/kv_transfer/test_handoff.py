@@ -1,9 +1,10 @@
 """A real sender and a real receiver, on real sockets."""
 
+import gc
 import os
 import socket
 import stat
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from queue import SimpleQueue
 
@@ -18,7 +19,7 @@ from kv_transfer.shipment import Destination
 from kv_transfer.staging import Ring, open_staging
 from tests.support.deployment import PATIENCE_S, eventually
 from tests.support.relay import Relay
-from tests.support.transfers import FORM, TOKEN, dock
+from tests.support.transfers import FORM, TOKEN, dock, ring_descriptors
 
 LENGTH = 2500  # more than a ring holds
 
@@ -82,6 +83,35 @@ def test_cancelling_frees_the_lease(target, start_sender):
     assert target.space.pages.held > 0
     sender.release()
     eventually(lambda: target.space.pages.held == 0)
+
+
+@pytest.mark.parametrize("transport", [TransportChoice.SHM, TransportChoice.TCP])
+@pytest.mark.parametrize("ending", ["cancelled", "cut"])
+def test_the_rings_of_a_broken_transfer_go_without_the_collector_which_an_idle_node_never_runs(
+    ending, transport, target, address, start_sender, monkeypatch, request
+):
+    monkeypatch.setattr("kv_transfer.transports.Rings.borrow", lambda _, size_bytes: nullcontext(Ring(size_bytes)))
+    dialled, dial = [], sockets.dial
+    monkeypatch.setattr(sockets, "dial", lambda *arguments: dialled.append(dial(*arguments)) or dialled[-1])
+    gc.collect()
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    at_first = ring_descriptors(os.getpid())
+    sender, _, next_milestone = start_sender(transport)
+    assert next_milestone() == "granted"
+    (lease,) = target.leases.by_attempt.values()
+    sender.offer(100)
+    eventually(lambda: lease.received_bytes)
+    assert ring_descriptors(os.getpid()) > at_first
+
+    if ending == "cancelled":
+        sender.release()
+    else:
+        for connection in dialled:
+            connection.shutdown(socket.SHUT_RDWR)
+        sender.offer(LENGTH)
+        assert next_milestone() == "broken"
+    eventually(lambda: ring_descriptors(os.getpid()) == at_first)
 
 
 def test_a_lease_ends_with_its_senders_connection(target, address, request_for):

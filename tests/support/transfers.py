@@ -2,8 +2,9 @@
 
 import socket
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
@@ -30,6 +31,15 @@ TOKEN = ClusterToken("secret")
 
 def dock(transport="auto"):
     return Dock(0, TOKEN, Transports(TransportChoice(transport)))
+
+
+def ring_descriptors(pid):
+    """A mapping has a descriptor of its own."""
+    count = 0
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            count += str(link.readlink()).startswith("/memfd:baton-")
+    return count
 
 
 @dataclass
