@@ -1,5 +1,6 @@
 """2+2 nodes under load and under a monkey. No request may fail or differ, and nothing may leak."""
 
+from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,15 +38,17 @@ def run_trial(cluster, reference, seconds, distinct_requests):
             return [psutil.Process(process.pid) for process in (master, *(node.process for node in nodes))]
 
         def holdings():
+            """What is open for only a moment, here or in another program, may be among them."""
             cluster.wait_until_clean()
-            return [_descriptors(process, cluster.port) for process in processes()], set(Path("/dev/shm").iterdir())
+            held = Counter(dict(enumerate(_descriptors(process, cluster.port) for process in processes())))
+            return held + Counter(Path("/dev/shm").iterdir())
 
         at_first = holdings()
         for share in (0.2, 0.8):
             with clients:
                 monkey.rampage(share * seconds)
             assert not clients.problems, clients.problems[:10]
-            eventually(lambda: holdings() == at_first)
+            eventually(lambda: holdings() <= at_first)
             pss_bytes.append([process.memory_full_info().pss for process in processes()])
 
     counters = "kv_transfers", "kv_transfer_failures", "failovers", "moves", "preemptions", "local_prefills"
@@ -58,5 +61,6 @@ def run_trial(cluster, reference, seconds, distinct_requests):
 
 def _descriptors(process, master_port):
     """But for the clients' connections, which they keep alive, and the few rings that a node keeps."""
-    of_clients = sum(each.laddr.port == master_port for each in process.net_connections())
-    return process.num_fds() - of_clients - min(ring_descriptors(process.pid), 2 * IDLE_RINGS)
+    descriptors = {int(link.name) for link in Path(f"/proc/{process.pid}/fd").iterdir()}
+    descriptors -= {each.fd for each in process.net_connections() if each.laddr.port == master_port}
+    return len(descriptors) - min(ring_descriptors(process.pid), 2 * IDLE_RINGS)
