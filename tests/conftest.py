@@ -1,9 +1,11 @@
+import warnings
 from functools import cache
 
 import pytest
 from hypothesis import settings
 
-from tests.support import families, models
+from common.settings import DEFAULT_MODEL
+from tests.support import families, models, real_models
 from tests.support.deployment import Deployment
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -32,6 +34,22 @@ def tiny_model(tmp_path_factory, cache_dir):
 def family(tmp_path_factory, cache_dir):
     """The folder of a small model, by its family's name."""
     return cache(lambda name: families.save_family(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def real_model(cache_dir):
+    """For tests to which any real weights will do."""
+    if real_models.is_on_offer(DEFAULT_MODEL):
+        return DEFAULT_MODEL
+    warnings.warn(f"The hub refuses {DEFAULT_MODEL}, so {real_models.GPT2} stands in.", stacklevel=1)
+    return real_models.GPT2
+
+
+@pytest.fixture(scope="session")
+def default_model(real_model):
+    if real_model != DEFAULT_MODEL:
+        pytest.skip(f"the hub refuses {DEFAULT_MODEL}")
+    return real_model
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,6 @@ import numpy as np
 import psutil
 import pytest
 
-from common.settings import DEFAULT_MODEL
 from tests.support.deployment import Deployment, eventually, free_port, frozen, has_ended, run_baton
 from tests.support.equivalence import assert_cluster_follows_transformers, scored_answer
 from tests.support.models import random_prompt
@@ -215,10 +214,10 @@ def test_an_impossible_layout_is_refused_in_one_sentence(flags, complaint, tiny_
 
 
 @slow
-@pytest.mark.parametrize("real", [False, True], ids=["hybrid", "real"])
-def test_every_layout_follows_one_process_and_a_pipeline_exactly(real, hybrid, tmp_path_factory):
+@pytest.mark.parametrize("model", ["hybrid", "default_model"])
+def test_every_layout_follows_one_process_and_a_pipeline_exactly(model, request, tmp_path_factory):
     def serving(*flags):
-        return Deployment(DEFAULT_MODEL if real else hybrid, tmp_path_factory.mktemp("layout")).serve(*flags)
+        return Deployment(request.getfixturevalue(model), tmp_path_factory.mktemp("layout")).serve(*flags)
 
     with serving("--unified=1", "--kv-tokens=1024") as alone:
         prompt = alone.http.post("/tokenize", json={"prompt": TEXT}).json()["tokens"]

@@ -9,8 +9,8 @@ from tests.support import media
 from tests.support.deployment import Deployment
 from tests.support.equivalence import expected_logprobs, scored_answer
 from tests.support.families import load_oracle
+from tests.support.real_models import GPT2, SMOLVLM
 
-GPT2, SMOLVLM = "openai-community/gpt2", "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTION = "What is the colour and the shape in this picture?"
 GREEDY = {"temperature": 0, "ignore_eos": False, "max_tokens": 16}
 

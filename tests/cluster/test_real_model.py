@@ -7,7 +7,6 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from common.settings import DEFAULT_MODEL
 from tests.support.deployment import Deployment
 
 LICENCE = (Path(__file__).parents[2] / "LICENSE").read_text()
@@ -15,14 +14,14 @@ KV_BYTES_PER_TOKEN = 32 * 2 * 5 * 64 * 2
 
 
 @pytest.fixture(scope="module")
-def cluster(cache_dir, tmp_path_factory):
-    with Deployment(DEFAULT_MODEL, tmp_path_factory.mktemp("real")) as deployment:
+def cluster(real_model, tmp_path_factory):
+    with Deployment(real_model, tmp_path_factory.mktemp("real")) as deployment:
         yield deployment.serve()
 
 
 @pytest.fixture(scope="module")
-def oracle():
-    return AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
+def oracle(real_model):
+    return AutoModelForCausalLM.from_pretrained(real_model, dtype=torch.float32)
 
 
 @pytest.mark.parametrize(
@@ -40,11 +39,11 @@ def oracle():
     ids=["fact", "code", "long"],
 )
 def test_a_greedy_chat_follows_transformers_and_decode_computes_only_the_answer(
-    question, at_least_tokens, word, cluster, oracle
+    question, at_least_tokens, word, default_model, cluster, oracle
 ):
     messages, before = [{"role": "user", "content": question}], cluster.metrics()
     *chunks, last = cluster.openai.chat.completions.create(
-        model=DEFAULT_MODEL,
+        model=default_model,
         messages=messages,
         temperature=0,
         max_tokens=48,
@@ -55,7 +54,7 @@ def test_a_greedy_chat_follows_transformers_and_decode_computes_only_the_answer(
     answer_ids = [token_id for chunk in chunks for token_id in chunk.choices[0].token_ids]
     text = "".join(chunk.choices[0].delta.content for chunk in chunks)
 
-    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    tokenizer = AutoTokenizer.from_pretrained(default_model)
     prompt_ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     assert last.usage.prompt_tokens == len(prompt_ids) >= at_least_tokens
     assert text == tokenizer.decode(answer_ids, skip_special_tokens=True)
@@ -75,8 +74,8 @@ def test_a_greedy_chat_follows_transformers_and_decode_computes_only_the_answer(
 
 
 def test_an_echo_has_the_logprobs_of_transformers(cluster, oracle):
-    token_ids = AutoTokenizer.from_pretrained(DEFAULT_MODEL)(LICENCE[:900] + " Grüße 😀")["input_ids"]
-    request = {"model": DEFAULT_MODEL, "prompt": token_ids, "echo": True, "logprobs": 1, "max_tokens": 0}
+    token_ids = AutoTokenizer.from_pretrained(cluster.model)(LICENCE[:900] + " Grüße 😀")["input_ids"]
+    request = {"model": cluster.model, "prompt": token_ids, "echo": True, "logprobs": 1, "max_tokens": 0}
     scores = cluster.openai.completions.create(**request).choices[0].logprobs.token_logprobs
     with torch.no_grad():
         logprobs = oracle(torch.tensor([token_ids])).logits[0].log_softmax(-1)
@@ -84,11 +83,11 @@ def test_an_echo_has_the_logprobs_of_transformers(cluster, oracle):
 
 
 @pytest.mark.slow
-def test_a_required_call_is_made_though_the_template_knows_no_tools_and_its_result_is_used(cluster):
+def test_a_required_call_is_made_though_the_template_knows_no_tools_and_its_result_is_used(default_model, cluster):
     city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
     tools = [{"type": "function", "function": {"name": "get_temperature", "parameters": city}}]
     messages = [{"role": "user", "content": "How warm is it in Lisbon?"}]
-    request = {"model": DEFAULT_MODEL, "messages": messages, "tools": tools, "temperature": 0, "max_tokens": 60}
+    request = {"model": default_model, "messages": messages, "tools": tools, "temperature": 0, "max_tokens": 60}
     (choice,) = cluster.openai.chat.completions.create(**request, tool_choice="required").choices
     (call,) = choice.message.tool_calls
     assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
@@ -103,7 +102,7 @@ def test_a_required_call_is_made_though_the_template_knows_no_tools_and_its_resu
 @pytest.mark.slow
 def test_a_seeded_answer_is_the_same_on_one_node_among_sixteen_other_streams(cluster, tmp_path):
     alone = cluster.complete("Once upon a time", top_p=0.95)
-    with Deployment(DEFAULT_MODEL, tmp_path) as unified:
+    with Deployment(cluster.model, tmp_path) as unified:
         unified.serve("--unified=1", "--page-size=16", "--threads=2")
         answers = [unified.submit("Once upon a time", top_p=0.95, seed=seed) for seed in range(17)]
         assert answers[7].result() == alone

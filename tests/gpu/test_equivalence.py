@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from common.settings import DEFAULT_MODEL, Kernels
+from common.settings import Kernels
 from tests.support.deployment import Deployment, eventually
 from tests.support.devices import CUDA_DEVICE
 from tests.support.engines import Probe
@@ -47,8 +47,8 @@ def test_a_cluster_of_both_kinds_follows_transformers_and_outlives_its_decode_no
 
 
 @pytest.mark.skipif(CUDA_DEVICE == "cpu", reason="it needs a GPU")
-def test_two_nodes_find_the_gpu_by_themselves_and_share_it(cache_dir, tmp_path):
-    with Deployment(DEFAULT_MODEL, tmp_path) as cluster:
+def test_two_nodes_find_the_gpu_by_themselves_and_share_it(default_model, tmp_path):
+    with Deployment(default_model, tmp_path) as cluster:
         cluster.serve("--device=auto")
         assert [node["numerics"][:5] for node in cluster.nodes()] == ["cuda/"] * 2
         assert "without CUDA graphs" not in cluster.processes[0].log

@@ -1,13 +1,12 @@
 import pytest
 
-from common.settings import DEFAULT_MODEL
 from tests.support.deployment import Deployment
 
 
 @pytest.fixture(scope="session")
-def cluster(cache_dir, tmp_path_factory):
+def cluster(default_model, tmp_path_factory):
     """The default model on one prefill and one decode node."""
-    with Deployment(DEFAULT_MODEL, tmp_path_factory.mktemp("interop")) as deployment:
+    with Deployment(default_model, tmp_path_factory.mktemp("interop")) as deployment:
         yield deployment.serve()
         deployment.wait_until_clean()
         assert deployment.metric("requests_ended_total", outcome="rejected") == 0

@@ -3,7 +3,7 @@
 import pytest
 
 from common.checkpoint import Checkpoint
-from common.settings import DEFAULT_MODEL, ModelSettings
+from common.settings import ModelSettings
 from tests.support.deployment import eventually
 from tests.support.hosts import SpreadDeployment
 from tests.support.models import KV_BYTES_PER_TOKEN, random_prompt
@@ -28,13 +28,13 @@ def transfers(cluster):
     return {name: cluster.metric("kv_transfers_total", transport=name) for name in ("nixl", "tcp", "shm")}
 
 
-def test_the_real_models_answer_is_that_of_one_node(cache_dir, tmp_path_factory):
-    checkpoint, results = Checkpoint(ModelSettings(DEFAULT_MODEL)), []
+def test_the_real_models_answer_is_that_of_one_node(real_model, tmp_path_factory):
+    checkpoint, results = Checkpoint(ModelSettings(real_model)), []
     assert checkpoint.weight_files  # which downloads them here, since no host has a route out
-    question = [{"role": "user", "content": "Count the steps. " * 60 + "Why is the sky blue?"}]
+    question = "Count the steps. " * 60 + "Why is the sky blue?"
     for flag in ("--unified=1", NIXL):
         with SpreadDeployment(checkpoint.folder, tmp_path_factory.mktemp("real")) as cluster:
-            results.append(cluster.serve(flag, "--kv-tokens=1024").choices(question, logprobs=True))
+            results.append(cluster.serve(flag, "--kv-tokens=1024").choices(question, logprobs=1))
             assert transfers(cluster) == {"nixl": flag == NIXL, "tcp": 0, "shm": 0}
     assert results[0] == results[1]
 

@@ -1,0 +1,21 @@
+"""Models from the hub, of which a mirror may carry only some."""
+
+from huggingface_hub.errors import HfHubHTTPError
+
+from common.checkpoint import Checkpoint
+from common.errors import SetupError
+from common.settings import ModelSettings
+
+GPT2, SMOLVLM = "openai-community/gpt2", "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+def is_on_offer(name):
+    """Downloads it. Any failure but the hub's refusal is raised."""
+    try:
+        return bool(Checkpoint(ModelSettings(name)).weight_files)
+    except SetupError as error:
+        cause = error
+        while cause := cause.__cause__:
+            if isinstance(cause, HfHubHTTPError) and cause.response.status_code in (403, 404):
+                return False
+        raise
