@@ -1,20 +1,25 @@
 """The `baton` command, with a pause in each step, as a real model would have.
 
-A stream on the tiny model would otherwise grow by a thousand tokens for each second that a test waits.
+A stream on the tiny model would otherwise grow by a thousand tokens for each second that a test waits. Guesses are
+weighed against that pause too, and not against measured steps, by which a busy machine would decide how many are tried.
 """
 
 import time
 
 from baton.cli import main
+from common.speed import Speed
 from model_engine.scheduler import Scheduler
+from model_engine.speculation.speculator import Speculator
 
-commit = Scheduler.commit
+SPEED = Speed(step_s=0.02, stream_s=0.0005)
+commit, extend = Scheduler.commit, Speculator.extend
 
 
 def commit_late(*arguments):
-    time.sleep(0.02)
+    time.sleep(SPEED.step_s)
     commit(*arguments)
 
 
 Scheduler.commit = commit_late
+Speculator.extend = lambda speculator, plan, _: extend(speculator, plan, SPEED)
 main()
