@@ -3,6 +3,7 @@
 import socket
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeAlias
 
 import rpyc
@@ -13,9 +14,6 @@ from common.messages import MAX_MESSAGE_BYTES
 from common.wire import ProtocolError
 
 Procedure: TypeAlias = Callable[[bytes], bytes | None]
-
-_CONFIG = {"allow_safe_attrs": False, "allow_exposed_attrs": False, "include_local_traceback": False}
-_CALLING = {consts.HANDLE_GETROOT, consts.HANDLE_INSPECT, consts.HANDLE_CALLATTR, consts.HANDLE_DEL}
 
 
 class _Channel(rpyc.Channel):  # type: ignore[misc]
@@ -33,38 +31,37 @@ class _Channel(rpyc.Channel):  # type: ignore[misc]
 
 
 class _Connection(rpyc.Connection):  # type: ignore[misc]
+    """A call names its procedure, and no object. That spares the two round trips in which rpyc would fetch one."""
+
+    def __init__(self, connection: socket.socket, procedures: Mapping[str, Procedure]) -> None:
+        config = {"include_local_traceback": False, "sync_request_timeout": connection.gettimeout()}
+        super().__init__(rpyc.VoidService(), _Channel(connection), config)
+        self._procedures = procedures
+
     @classmethod
     def _request_handlers(cls) -> dict[int, Any]:
-        return {code: handler for code, handler in super()._request_handlers().items() if code in _CALLING}
+        return {consts.HANDLE_CALL: cls._call}
+
+    def _call(self, name: str, argument: bytes) -> bytes | None:
+        if name not in self._procedures:
+            raise AttributeError(f"no procedure {name!r}")
+        return self._procedures[name](argument)
+
+    def _netref_factory(self, id_pack: Any) -> Any:
+        raise ProtocolError("arguments must be bytes, not remote references")
 
     def close(self) -> None:
         self._channel.close()  # first, or rpyc would wait for a goodbye from a peer that may be frozen
         super().close()
 
 
-class _ServingConnection(_Connection):
-    def _netref_factory(self, id_pack: Any) -> Any:
-        raise ProtocolError("arguments must be bytes, not remote references")
-
-
-class _Service(rpyc.Service):  # type: ignore[misc]
-    def __init__(self, procedures: Mapping[str, Procedure]) -> None:
-        self._procedures = procedures
-
-    def _rpyc_getattr(self, name: str) -> Procedure:
-        if name not in self._procedures:
-            raise AttributeError(f"no procedure {name!r}")
-        return self._procedures[name]
-
-
 def serve(connection: socket.socket, procedures: Mapping[str, Procedure]) -> None:
     """Answers calls until the connection ends."""
-    _ServingConnection(_Service(procedures), _Channel(connection), _CONFIG).serve_all()
+    _Connection(connection, procedures).serve_all()
 
 
 @contextmanager
 def client(connection: socket.socket) -> Iterator[Callable[[str, bytes], object]]:
     """A function that calls a procedure by name, and waits for as long as the socket's timeout."""
-    config = _CONFIG | {"sync_request_timeout": connection.gettimeout()}
-    with _Connection(rpyc.VoidService(), _Channel(connection), config) as link:
-        yield lambda name, argument: link.sync_request(consts.HANDLE_CALLATTR, link.root, name, (argument,))
+    with _Connection(connection, {}) as link:
+        yield partial(link.sync_request, consts.HANDLE_CALL)

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Literal, Protocol, Self, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,8 +10,7 @@ from numpy.typing import NDArray
 Indices: TypeAlias = NDArray[np.int64]
 
 
-@dataclass(frozen=True, slots=True)
-class StateSpec:
+class StateSpec(NamedTuple):
     """`pages` hold one value of this shape for each position, and a `slot` holds one for the whole sequence."""
 
     name: str
@@ -38,7 +36,7 @@ class StateSpec:
         if heads == self.heads:
             return self
         shape = *self.shape[: self.axis], len(heads) * sum(self.head_widths), *self.shape[self.axis + 1 :]
-        return replace(self, shape=shape, first_head=heads.start)
+        return self._replace(shape=shape, first_head=heads.start)
 
     def index_of(self, part: "StateSpec") -> tuple[slice | Indices, ...]:
         """Where one of its values has that narrower one."""

@@ -57,18 +57,18 @@ class _Strips:
         assert not (self._strips % LINE_BYTES).any()
 
     def read(self, pages: Indices, into: memoryview) -> None:
-        if self._address_of(into, pages) % LINE_BYTES:
+        if (address := self._address_of(into, pages)) % LINE_BYTES:
             self.read(pages, aligned := aligned_zeros(len(into), np.uint8).data)
             into[:] = aligned
         else:
-            read_pages(self._strips, pages, self._address_of(into, pages))
+            read_pages(self._strips, pages, address)
 
     def write(self, pages: Indices, data: memoryview) -> None:
         write_pages(self._strips, pages, self._address_of(data, pages))
 
     def _address_of(self, chunk: memoryview, pages: Indices) -> int:
         assert len(chunk) == len(pages) * self._page_bytes  # the kernels check no bounds
-        assert pages.max() < self._pages
+        assert max(pages.tolist()) < self._pages
         return np.frombuffer(chunk, np.uint8).ctypes.data
 
 
