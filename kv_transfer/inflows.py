@@ -59,7 +59,6 @@ class Inflows:
         """Takes the lane's next chunk. One that does not fit is dropped, and the commit then fails."""
         if (inflow := self._by_lease.get(lease_id, {}).get(lane)) is None or not inflow.awaited:
             return
-        inflow.checksum.update(chunk)  # first, which leaves it in the CPU's cache for the copy
         form, (index, positions) = inflow.form, inflow.awaited[0]
         count, rest = divmod(len(chunk), form.position_bytes or 1)
         if positions is None and len(chunk) == form.slot_bytes:
@@ -72,6 +71,7 @@ class Inflows:
         if positions and positions[count:]:
             inflow.awaited.appendleft(Stretch(index, positions[count:]))
         inflow.size_bytes += len(chunk)
+        inflow.checksum.update(chunk)  # after the copy, so that a change before or during it shows
         self._tell(lease_id, lane, transport)
 
     def _tell(self, lease_id: str, lane: int, transport: Transport | None) -> None:

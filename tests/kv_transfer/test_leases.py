@@ -47,6 +47,20 @@ def test_commit_checks_what_arrived(fault, target, request_for, chunks):
     assert "ready" not in [report.state for report in target.reports]
 
 
+def test_a_chunk_that_changes_as_it_is_copied_is_refused(target, request_for, chunks, monkeypatch):
+    write = target.pool.write_positions
+
+    def write_changed(state, table, positions, chunk):
+        chunk[0] ^= 1
+        write(state, table, positions, chunk)
+
+    monkeypatch.setattr(target.pool, "write_positions", write_changed)
+    target.leases.reserve("x", request := request_for(20))
+    verdict = send(target, "x", request, [memoryview(bytearray(chunk)) for chunk in chunks], chunks)
+    assert verdict.outcome == "refused"
+    assert "checksum" in verdict.reason
+
+
 def test_a_late_chunk_never_reaches_pages_that_have_gone_to_someone_else(target, request_for, chunks):
     target.leases.reserve("x", aborted := request_for(20))
     pages = list(target.leases.by_attempt[aborted.contents.attempt].tables[0].pages)
