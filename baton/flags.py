@@ -59,6 +59,8 @@ def to_arguments(*groups: Any) -> list[str]:
                 arguments.append(str(value))
             elif value is True:
                 arguments.append(flag_name(field.name))
+            elif isinstance(value, list):
+                arguments += [f"{flag_name(field.name)}={item}" for item in value]
             elif value is not None and value is not False:
                 arguments.append(f"{flag_name(field.name)}={value}")
     return arguments

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
 
+from baton.backend_choice import choose_backend
 from baton.children import Child
 from baton.flags import to_arguments, to_environment
 from baton.fleet.layout import Layout
@@ -24,10 +25,13 @@ from baton.token_file import leaving_token
 from baton.welcome import is_ready, welcome
 from common.checkpoint import Checkpoint
 from common.endpoint import Endpoint
+from common.host import usable_cores
 from common.messages import Address, RoleName
 from common.network import listen, local_address
 from common.scaling import Counts, describe_counts
 from common.settings import (
+    Backend,
+    BackendSettings,
     DiscoverySettings,
     LogSettings,
     MasterSettings,
@@ -50,6 +54,7 @@ def run_cluster(
     model: ModelSettings,
     master: MasterSettings,
     node: NodeSettings,
+    backend: BackendSettings,
     sides: LayoutSettings,
     ray: RaySettings,
     tls: TlsSettings,
@@ -57,8 +62,9 @@ def run_cluster(
     security: SecuritySettings,
     logs: LogSettings,
 ) -> None:
-    layout = Layout(node, sides)
-    layout.check(counts)
+    """Without counts, the cluster has the back end's usual nodes."""
+    if counts:
+        Layout(node, sides).check(counts)  # before any download
     master = replace(master, served_model_name=master.served_model_name or model.model)
     # A config server and its other clients could not know a token that is made here.
     makes_token = not (security.cluster_token or security.insecure or discovery.config_server)
@@ -81,14 +87,24 @@ def run_cluster(
             return Child(command, [*to_arguments(*groups), *flags], to_environment(*groups), inherited)
 
         def node_command(role: RoleName, settings: NodeSettings, flags: Sequence[str]) -> Child:
-            return child(role, nodes_model, settings, flags=[f"--master={for_nodes}", *flags])
+            groups = (settings, backend) if role == "unified" else (settings,)
+            return child(role, nodes_model, *groups, flags=[f"--master={for_nodes}", *flags])
 
         hosts: Hosts = LocalHosts(node_command)
         if ray.ray_address is not None:
             bound = Address(*listener.getsockname()[:2])
             hosts, address = stack.enter_context(connected(ray, node, bound, security, node_command))
             for_nodes = replace(endpoint, address=address)
-        own_model, nodes_model = _find(model, nodes_are_here=ray.ray_address is None)
+
+        log.info("looking for %s", model.model)
+        checkpoint, nodes_are_here = Checkpoint(model), ray.ray_address is None
+        backend = choose_backend(checkpoint, node, backend, security.tls_ca, is_here=nodes_are_here)
+        if backend.backend != Backend.BATON and nodes_are_here:  # such engines cannot share cores as they go
+            threads = (node.cores or usable_cores()) // (counts.get("unified") or 1)
+            node = replace(node, threads=node.threads or max(1, threads))
+        layout = Layout(node, sides, backend)
+        layout.check(counts := counts or layout.default_counts)
+        own_model, nodes_model = _find(checkpoint, backend, nodes_are_here=nodes_are_here)
 
         log.info("starting a master and %s", describe_counts(counts))
         fleet = stack.enter_context(closing(Fleet(hosts)))
@@ -105,11 +121,13 @@ def run_cluster(
             head.stop(master.shutdown_timeout if isinstance(stop, _Terminated) else 0)
 
 
-def _find(model: ModelSettings, *, nodes_are_here: bool) -> tuple[ModelSettings, ModelSettings]:
+def _find(
+    checkpoint: Checkpoint, backend: BackendSettings, *, nodes_are_here: bool
+) -> tuple[ModelSettings, ModelSettings]:
     """Fetches the model once, and returns settings for the master and for the nodes, which all name one revision."""
-    log.info("looking for %s", model.model)
-    checkpoint = Checkpoint(model)
-    model_family(checkpoint)
+    model, is_own = checkpoint.settings, backend.backend == Backend.BATON
+    if is_own:
+        model_family(checkpoint)
     here = replace(
         model,
         model=str((checkpoint.gguf_file or checkpoint.folder).absolute()),
@@ -117,11 +135,13 @@ def _find(model: ModelSettings, *, nodes_are_here: bool) -> tuple[ModelSettings,
         max_model_len=checkpoint.max_model_len,
         cache_dir=model.cache_dir and model.cache_dir.absolute(),
     )
-    if nodes_are_here:
+    if nodes_are_here and is_own:
         log.info("the weights are %.0f MB", sum(file.stat().st_size for file in checkpoint.weight_files) / 1e6)
         return here, here
-    # Other hosts fetch for themselves what came from the hub, whose folders are named for their commits.
-    there = here if _is_path(model.model) else replace(here, model=model.model, revision=checkpoint.folder.name)
+    # Other hosts and other engines fetch for themselves what came from the hub.
+    there = replace(here, max_model_len=model.max_model_len)
+    if not _is_path(model.model):
+        there = replace(there, model=model.model, revision=checkpoint.commit or model.revision)
     return here, there if model.tokenizer and _is_path(model.tokenizer) else replace(there, tokenizer=model.tokenizer)
 
 

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import re
 from functools import cached_property
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from common import hub
@@ -13,6 +15,8 @@ from common.settings import ModelSettings
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
 _VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
+_CONTEXT_NAMES = "max_position_embeddings", "n_positions", "seq_length", "max_seq_len"
+_HUB_FILE = re.compile(r"\w[\w.-]*/\w[\w.-]*/.+\.gguf")
 
 
 class Checkpoint:
@@ -26,7 +30,18 @@ class Checkpoint:
     @cached_property
     def gguf_file(self) -> Path | None:
         path = Path(self.name).expanduser()
+        if _HUB_FILE.fullmatch(self.name) and not Path(path.parts[0]).exists():
+            return hub.fetch_gguf(self.name, self.settings.revision)
         return path if path.is_file() or (path.suffix.lower() == ".gguf" and not path.is_dir()) else None
+
+    @property
+    def commit(self) -> str | None:
+        """Of a model's folder on the hub, whose copies are named for it."""
+        return None if self.gguf_file or Path(self.name).expanduser().is_dir() else self.folder.name
+
+    @property
+    def gguf_footprint(self) -> dict[str, Any]:
+        return self._read_json(self.folder / "footprint.json")
 
     @property
     def gguf_index(self) -> dict[str, Any]:
@@ -73,13 +88,14 @@ class Checkpoint:
 
     @property
     def vocab_size(self) -> int:
-        return int(self.config.get_text_config().vocab_size)
+        return self._size("vocab_size")
 
     @property
     def max_model_len(self) -> int:
-        text = self.config.get_text_config()
-        trained: int = text.max_position_embeddings
-        if (rope := getattr(text, "rope_parameters", None) or {}).get("rope_type") == "yarn":  # often added by hand
+        trained = self._size(*_CONTEXT_NAMES, default=self.settings.max_model_len)
+        if (rope := getattr(self._text_config, "rope_parameters", None) or {}).get(
+            "rope_type"
+        ) == "yarn":  # often added by hand
             trained = max(trained, int((rope["factor"] or 1) * rope["original_max_position_embeddings"]))
         wanted = self.settings.max_model_len or trained
         if wanted > trained:
@@ -128,6 +144,23 @@ class Checkpoint:
             if (file := self.tokenizer_folder / name).is_file():
                 return _digest(file.read_bytes())
         raise SetupError(f"{self.settings.tokenizer or self.name} has no tokenizer; name one with --tokenizer.")
+
+    @cached_property
+    def _text_config(self) -> Any:
+        """Another engine may know a model that this `transformers` does not."""
+        from transformers import CONFIG_MAPPING
+
+        has_code = self.settings.trust_remote_code and "auto_map" in self.raw_config
+        if has_code or str(self.raw_config.get("model_type")) in CONFIG_MAPPING:
+            return self.config.get_text_config()
+        return SimpleNamespace(**self.raw_config | (self.raw_config.get("text_config") or {}))
+
+    def _size(self, *names: str, default: int | None = None) -> int:
+        size = next(filter(None, (getattr(self._text_config, name, None) for name in names)), default)
+        if not isinstance(size, int):
+            advice = "; give --max-model-len" if names == _CONTEXT_NAMES else ""
+            raise SetupError(f"The config of {self.name} has no {names[0]}{advice}.")
+        return size
 
     @property
     def _processors_template(self) -> str | None:

@@ -5,6 +5,10 @@ class SetupError(Exception):
     """A process cannot run as configured. The message is one sentence, shown without a traceback."""
 
 
+class Unsupported(SetupError):
+    """Baton's own engine does not run the model. Another may."""
+
+
 def first_line(error: BaseException) -> str:
     """What a library's error says, short enough to quote inside a sentence."""
     lines = str(error).strip().splitlines()

@@ -8,6 +8,7 @@ from huggingface_hub import errors, hf_hub_download, model_info, snapshot_downlo
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from common.errors import SetupError, first_line
+from common.gguf_file import parts_of
 
 _ANSWER_TIMEOUT_S = 10.0
 
@@ -29,6 +30,14 @@ def fetch_large_file(name: str, snapshot: Path, file: Path) -> None:
     commit = snapshot.name
     with _explaining(name, commit), suppress(errors.RemoteEntryNotFoundError):
         hf_hub_download(name, file.relative_to(snapshot).as_posix(), revision=commit)
+
+
+def fetch_gguf(name: str, revision: str | None) -> Path:
+    """`OWNER/REPOSITORY/FILE`, with the other parts of a model that is split."""
+    owner, repository, file = name.split("/", 2)
+    with _explaining(name, revision):
+        paths = [hf_hub_download(f"{owner}/{repository}", part, revision=revision) for part in parts_of(file)]
+    return Path(paths[0])
 
 
 @contextmanager

@@ -7,7 +7,7 @@ node sends a `Report` after each step and, as its heartbeat, while nothing happe
 
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Annotated, Literal, NamedTuple, TypeAlias
+from typing import Annotated, Literal, NamedTuple, TypeAlias, get_args
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
@@ -27,6 +27,10 @@ MAX_MESSAGE_BYTES = 64 << 20
 
 RoleName: TypeAlias = Literal["prefill", "decode", "unified"]
 Transport: TypeAlias = Literal["shm", "tcp", "nixl"]
+Ability: TypeAlias = Literal[
+    "logprobs", "prompt_logprobs", "grammars", "penalties", "seeds", "media", "backend_options"
+]
+ABILITIES: frozenset[Ability] = frozenset(get_args(Ability))
 
 
 class Attempt(NamedTuple):
@@ -45,6 +49,9 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
+NOWHERE = Address("", 0)
+
+
 @dataclass(frozen=True, slots=True)
 class Fingerprint:
     """What must be equal on two nodes for one to continue the other's work."""
@@ -53,6 +60,7 @@ class Fingerprint:
     tokenizer: str
     weights: str
     precision: str
+    backend: Annotated[str, Field(pattern=r"^[\w-]{1,64}$")] = "baton"
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +80,13 @@ class RankTime(NamedTuple):
     communication_s: Seconds
 
 
+class PeakMemory(NamedTuple):
+    """Of the processes of a node's engine, where that is known."""
+
+    host_bytes: NonNegativeInt | None = None
+    gpu_bytes: NonNegativeInt | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class NodeInfo:
     id: Annotated[str, Field(pattern=r"^[\w-]{1,64}$")]  # new at each boot
@@ -84,10 +99,16 @@ class NodeInfo:
     max_tokens: PositiveInt  # the longest token log that the node can hold
     max_sequences: PositiveInt
     pipeline: tuple[tuple[RankInfo, ...], ...]  # the ranks of each stage
-    kv_address: Address  # where the node accepts KV
+    kv_address: Address  # where the node accepts KV, which may be `NOWHERE`
     chunk_tokens: PositiveInt = CPU_CHUNK_TOKENS
     caching: bool = True
     slotted: bool = False  # a prefix hit must end at a snapshot
+    abilities: frozenset[Ability] = ABILITIES - {"backend_options"}
+    backend_version: str | None = None
+
+    @property
+    def moves_kv(self) -> bool:
+        return self.kv_address != NOWHERE
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,6 +140,7 @@ class Load:
     tokens_drafted: int = 0
     pieces_encoded: int = 0
     rank_times: tuple[RankTime, ...] = ()
+    peak_memory: PeakMemory = PeakMemory()  # noqa: RUF009
 
 
 # Events: what happened to one attempt on one node.
@@ -189,7 +211,7 @@ class Failed:
 
     attempt: Attempt
     reason: str
-    culprit: Literal["server", "grammar", "media"] = "server"
+    culprit: Literal["server", "grammar", "media", "request"] = "server"
     kind: Literal["failed"] = "failed"
 
 

@@ -23,6 +23,7 @@ class Sampling:
     min_tokens: int = 0
 
     top_logprobs: int | None = None  # how many of the likeliest tokens a score lists; None asks for no scores
+    backend_options: str | None = None  # a JSON object, of fields that only the node's engine knows
 
     @property
     def greedy(self) -> bool:

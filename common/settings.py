@@ -13,6 +13,11 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 GPU_UTILIZATION = 0.9
 CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS = 96, 1024
 
+EXTERNAL_CONTEXT_TOKENS = 8192  # leaves an 8 GB card room for the weights
+MAX_MODEL_LEN_HELP = (
+    f"Most tokens in a prompt and its answer. Default: the model's, or {EXTERNAL_CONTEXT_TOKENS} with another engine."
+)
+
 T = TypeVar("T")
 
 
@@ -48,6 +53,14 @@ class TransportChoice(StrEnum):
     SHM = "shm"
     TCP = "tcp"
     NIXL = "nixl"
+
+
+class Backend(StrEnum):
+    AUTO = "auto"
+    BATON = "baton"
+    LLAMA_CPP = "llama-cpp"
+    VLLM = "vllm"
+    SGLANG = "sglang"
 
 
 class Kernels(StrEnum):
@@ -101,7 +114,7 @@ class ModelSettings:
     revision: str | None = setting(None, "Branch, tag or commit of the model.")
     tokenizer: str | None = setting(None, "Name or folder of the tokenizer, if it is not the model's.")
     trust_remote_code: bool = setting(False, "Let the model's own Python code define its config and tokenizer.")
-    max_model_len: int | None = setting(None, "Most tokens in a prompt and its answer. Default: the model's.", min=2)
+    max_model_len: int | None = setting(None, MAX_MODEL_LEN_HELP, min=2)
     cache_dir: Path | None = setting(None, "For compiled kernels and converted models. Default: ~/.cache/baton.")
 
     @property
@@ -167,12 +180,31 @@ class MasterSettings(RoutingSettings):
     chat_template: str | None = setting(None, "A Jinja file, or its text, to use in place of the model's template.")
     allowed_origins: str | None = setting(None, "Web origins whose pages may call the API, with commas between; or *.")
     allowed_media_domains: str | None = setting(None, "Hosts from which media may be fetched, with commas between.")
+    allowed_backend_options: str | None = setting(
+        None, "The engine's own fields that a request's backend_options may set, with commas between."
+    )
     video_frames: int = setting(16, "Most frames that are taken from a video, at one a second.", min=1, max=256)
     node_timeout: float = setting(10.0, "Seconds of silence after which a node counts as dead.", min=0.1)
     handoff_timeout: float = setting(30.0, "Seconds of silence after which a KV transfer is given up.", min=0.1)
     failover_timeout: float = setting(30.0, "Seconds that a stream waits when no node is left for it.", min=0)
     shutdown_timeout: float = setting(30.0, "Seconds that running requests have to finish after SIGTERM.", min=0)
     max_queued_requests: int = setting(4096, "Requests that may wait to start; more get 429.", min=1)
+
+
+@dataclass(frozen=True)
+class BackendSettings:
+    """Which engine a unified node has."""
+
+    backend: str = setting(
+        Backend.AUTO.value, "The engine. auto is Baton's own, if that runs the model.", metavar="|".join(Backend)
+    )
+    backend_program: str | None = setting(None, "The engine's program, if it is not on the PATH.", metavar="FILE")
+    backend_url: str | None = setting(None, "An engine that runs already, in place of starting one.", metavar="URL")
+    backend_api_key: str | None = secret("The API key of the engine at --backend-url.")
+    backend_args: list[str] | None = setting(None, "What follows -- on the command line.", hidden=True)
+    n_gpu_layers: str | None = setting(
+        None, "Layers that llama.cpp keeps on the GPU. Default: auto, as many as fit.", metavar="N|auto|all"
+    )
 
 
 @dataclass(frozen=True)

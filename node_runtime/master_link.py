@@ -14,7 +14,7 @@ from common.cluster_token import ClusterToken, Respondent
 from common.endpoint import Endpoint
 from common.messages import NodeInfo, Register, Report, Welcome
 from common.race import race
-from node_runtime.node import Node
+from node_runtime.worker import Worker
 
 _HANDSHAKE_TIMEOUT_S = 10.0
 _CLOSE_TIMEOUT_S = 1.0
@@ -27,14 +27,14 @@ class _Dial(connect):
 
 
 class MasterLink:
-    def __init__(self, socket: ClientConnection, master: str, node: Node) -> None:
+    def __init__(self, socket: ClientConnection, master: str, node: Worker) -> None:
         self._socket = socket
         self._node = node
         self.master = master  # its boot id
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, endpoint: Endpoint, token: ClusterToken, node: Node) -> AsyncIterator["MasterLink"]:
+    async def open(cls, endpoint: Endpoint, token: ClusterToken, node: Worker) -> AsyncIterator["MasterLink"]:
         async with _Dial(
             str(endpoint).replace("http", "ws", 1) + messages.REGISTER_PATH,
             ssl=endpoint.tls(),
@@ -53,7 +53,7 @@ class MasterLink:
 
     async def register(self, info: NodeInfo) -> Welcome:
         load = await asyncio.to_thread(self._node.inbox.call, partial(self._node.load_for, self.master))
-        await self._socket.send(messages.REGISTER.encode(Register(replace(info, role=self._node.role.name), load)))
+        await self._socket.send(messages.REGISTER.encode(Register(replace(info, role=self._node.role_name), load)))
         return messages.WELCOME.decode(await asyncio.wait_for(self._socket.recv(), _HANDSHAKE_TIMEOUT_S))
 
     async def serve(self, welcome: Welcome) -> None:

@@ -16,7 +16,7 @@ from common.errors import SetupError
 from common.messages import REFUSED_CLOSE_CODE, NodeInfo
 from common.wire import ProtocolError
 from node_runtime.master_link import MasterLink
-from node_runtime.node import Node
+from node_runtime.worker import Worker
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,12 @@ _FIRST_RETRY_S, _LONGEST_RETRY_S, _RETRY_AFTER_REFUSAL_S = 0.05, 1.0, 30.0
 
 class Masters:
     def __init__(
-        self, given: list[Endpoint], config_server: ConfigServer | None, token: ClusterToken, info: NodeInfo, node: Node
+        self,
+        given: list[Endpoint],
+        config_server: ConfigServer | None,
+        token: ClusterToken,
+        info: NodeInfo,
+        node: Worker,
     ) -> None:
         self._given = set(given)
         self._config_server = config_server
@@ -40,16 +45,24 @@ class Masters:
         self.serving: set[Endpoint] = set()  # kept up to date even if the step loop is stuck
 
     def start(self) -> None:
-        threading.Thread(target=lambda: asyncio.run(self._run()), name="masters", daemon=True).start()
+        """On a thread of its own. A refusal is raised in the step loop."""
 
-    async def _run(self) -> None:
+        def run() -> None:
+            try:
+                asyncio.run(self.run())
+            except SetupError as error:
+                self._node.inbox.post(partial(_raise, error))
+
+        threading.Thread(target=run, name="masters", daemon=True).start()
+
+    async def run(self) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
                 self._dial_new(tasks)
                 if self._config_server is not None:
                     await self._discover(self._config_server, tasks)
         except* SetupError as errors:
-            self._node.inbox.post(partial(_raise, errors.exceptions[0]))
+            raise errors.exceptions[0] from None
 
     async def _discover(self, config_server: ConfigServer, tasks: asyncio.TaskGroup) -> None:
         async for listing in config_server.listings():

@@ -1,6 +1,7 @@
 """The step loop, the one thread that changes the engine."""
 
 import threading
+from collections.abc import Callable
 
 from llguidance import LLTokenizer
 
@@ -14,8 +15,10 @@ from common.messages import (
     Move,
     Order,
     Pages,
+    PeakMemory,
     Piece,
     Queued,
+    RoleName,
     Started,
     Switch,
 )
@@ -27,8 +30,11 @@ from node_runtime.role import Role
 
 
 class Node:
-    def __init__(self, role: Role, vocabulary: LLTokenizer | None) -> None:
+    def __init__(
+        self, role: Role, vocabulary: LLTokenizer | None, peak_memory: Callable[[], PeakMemory] = PeakMemory
+    ) -> None:
         self.role = role
+        self._peak_memory = peak_memory
         self.inbox = role.workplace.inbox
         self.outbox = role.workplace.outbox
         self._engine = role.workplace.engine
@@ -37,6 +43,10 @@ class Node:
         self._flights, self._landed_at = Flights(self._engine), 0.0
         self._intake = Intake(role, vocabulary, self._fail)
         self.draining = threading.Event()
+
+    @property
+    def role_name(self) -> RoleName:
+        return self.role.name
 
     @property
     def drained(self) -> bool:
@@ -116,6 +126,7 @@ class Node:
             pieces_encoded=self.role.encodings.pieces_encoded,
             preemptions=scheduler.preemptions,
             rank_times=self._engine.rank_times(),
+            peak_memory=self._peak_memory(),
         )
 
     def report(self) -> None:

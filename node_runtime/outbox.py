@@ -2,11 +2,19 @@
 
 from collections.abc import Callable, Iterator, KeysView
 from itertools import chain, zip_longest
+from typing import Protocol
 
 from common.messages import Event, Load, PromptScores, Report, RoleName
-from model_engine.cache.prefix_index import PrefixIndex
 
 _MAX_HASHES = 20_000  # in one report
+
+
+class Index(Protocol):
+    """The names of what a cache holds."""
+
+    def __iter__(self) -> Iterator[str]: ...
+
+    def take_changes(self) -> dict[str, bool]: ...
 
 
 class Outbox:
@@ -35,7 +43,7 @@ class Outbox:
     def add(self, event: Event) -> None:
         self._events.setdefault(event.attempt.master, []).append(event)
 
-    def flush(self, role: RoleName, load_for: Callable[[str], Load], *indexes: PrefixIndex) -> None:
+    def flush(self, role: RoleName, load_for: Callable[[str], Load], *indexes: Index) -> None:
         due, self.heartbeat_due = self.heartbeat_due, False
         changes = {name: present for index in indexes for name, present in index.take_changes().items()}
         for master, send in self._links.items():

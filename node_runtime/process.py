@@ -20,7 +20,7 @@ from common.errors import SetupError
 from common.grammars import grammar_vocabulary
 from common.messages import Address, NodeInfo, RankInfo, RoleName
 from common.network import is_loopback, kv_addresses, listen
-from common.settings import ModelSettings, NodeSettings, SecuritySettings
+from common.settings import NodeSettings, SecuritySettings
 from kv_transfer.receiver import Receiver
 from kv_transfer.sender import Sender
 from kv_transfer.shipment import Dock
@@ -36,6 +36,7 @@ from node_runtime.group.meeting import Meeting, Seat
 from node_runtime.group.protocol import End, Hello, Leaving
 from node_runtime.inbox import Inbox
 from node_runtime.masters import Masters
+from node_runtime.memory import MemoryWatch
 from node_runtime.node import Node
 from node_runtime.outbox import Outbox
 from node_runtime.probes import Probes
@@ -51,18 +52,18 @@ class Rank:
     """It goes on to `lead` or to `follow`."""
 
     def __init__(
-        self, seat: Seat, model: ModelSettings, settings: NodeSettings, security: SecuritySettings, probes: Probes
+        self, seat: Seat, checkpoint: Checkpoint, settings: NodeSettings, security: SecuritySettings, probes: Probes
     ) -> None:
         threading.excepthook = _end_process
         self._seat, self._settings, self._security, self._probes = seat, settings, security, probes
-        self._checkpoint = Checkpoint(model)
+        self._checkpoint = checkpoint
         self._dock = Dock(seat.place.rank, ClusterToken(security.cluster_token), Transports(settings.kv_transport))
         self._device = device_of(settings, seat.place.rank)
         advertised, local = kv_addresses(settings)
         self._listener = listen(local, "--advertise or --kv-listen", security)
         kv_address = Address(advertised.host, advertised.port or self._listener.getsockname()[1])
         flags = {"--tp": settings.tp, "--pp": settings.pp, "--page-size": settings.page_size}
-        context = {"--max-model-len": model.max_model_len}
+        context = {"--max-model-len": checkpoint.settings.max_model_len}
         self._hello = Hello(seat.place.rank, socket.gethostname(), os.getpid(), kv_address, {**flags, **context})
 
     def lead(
@@ -132,7 +133,7 @@ class Rank:
             group,
         )
         vocabulary = grammar_vocabulary(self._checkpoint, self._checkpoint.load_tokenizer())
-        return Node(Role(role, workplace, duties), vocabulary)
+        return Node(Role(role, workplace, duties), vocabulary, MemoryWatch(os.getpid()).peak)
 
     def _info(self, role: RoleName, engine: Engine, group: Group) -> NodeInfo:
         own, space, tp = self._hello, engine.scheduler.space, self._settings.tp

@@ -59,8 +59,10 @@ def _check_size(question: Question) -> None:
     echoed = sum(len(prompt.token_ids) for prompt in prompts if prompt.echo) * question.candidates
     if echoed * (1 + (sampling.top_logprobs or 0)) > _MAX_ECHOED_ENTRIES:
         raise invalid("echo", f"a reply may repeat at most {_MAX_ECHOED_ENTRIES} tokens and alternatives")
-    if len(prompts) * (len(sampling.grammar or "") + _BYTES_PER_BIAS * len(sampling.logit_bias)) > _MAX_RULES_BYTES:
-        raise invalid(question.names.prompt, "too many prompts for a grammar or a logit_bias of this size")
+    texts = sampling.grammar or "", sampling.backend_options or ""
+    if len(prompts) * (sum(map(len, texts)) + _BYTES_PER_BIAS * len(sampling.logit_bias)) > _MAX_RULES_BYTES:
+        problem = "too many prompts for a grammar, a logit_bias or backend_options of this size"
+        raise invalid(question.names.prompt, problem)
 
 
 def _max_length(question: Question, prompt: Prompt, context: int) -> int:

@@ -12,7 +12,7 @@ from common.settings import MasterSettings
 from pd_master.actions import Deliver, Disconnect, HandoffBroke, Send, Switched
 from pd_master.courier import Courier
 from pd_master.dispatcher import Dispatcher
-from pd_master.errors import RequestError
+from pd_master.errors import RequestError, invalid
 from pd_master.generation import Generation
 from pd_master.metrics import Metrics
 from pd_master.registry import Member
@@ -78,6 +78,8 @@ class Cluster:
     async def switch(self, node_id: str, role: RoleName) -> None:
         """Returns once the node has the role."""
         member = self._member(node_id)
+        if role != "unified" and not member.info.moves_kv:
+            raise invalid("role", f"{node_id} moves no KV, so it can only be unified")
         with self._acting():
             self._dispatcher.switch(member, role)
         while member in self.registry and member.ordered_role == role:  # noqa: ASYNC110

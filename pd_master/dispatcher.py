@@ -284,7 +284,7 @@ class Dispatcher:
         """A handoff that has begun is left to finish, and so is a log that has nowhere else to go."""
         for generation in self._work_of([member]):
             writers = Candidates.of(generation.log, self.registry, generation.numerics).writers
-            if writers and generation in self._backlog:
+            if writers and (generation in self._backlog or not member.info.moves_kv):
                 self._set_back(generation)
             elif generation.phase is Phase.RUNNING and generation.id not in member.incoming:
                 self._actions += self._moves.start(generation, member, writers)

@@ -27,6 +27,8 @@ def error_of(failure: Failed) -> RequestError:
             return unenforceable(None, failure.reason)
         case "media":
             return invalid(None, f"The files do not fit: {failure.reason}.", "invalid_media")
+        case "request":
+            return invalid(None, f"The back end refused this request: {failure.reason}.", "backend_refused")
     return RequestError(500, "generation_failed", f"Generation failed: {failure.reason}.")
 
 

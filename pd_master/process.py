@@ -18,6 +18,7 @@ from common.endpoint import Endpoint
 from common.messages import Address
 from common.race import race
 from common.settings import MasterSettings, TlsSettings
+from pd_master.abilities import BackendOptions
 from pd_master.api.app import create_app
 from pd_master.chat.template import ChatTemplate
 from pd_master.cluster import Cluster
@@ -90,4 +91,5 @@ def create_service(checkpoint: Checkpoint, settings: MasterSettings) -> Service:
     pretrained = checkpoint.load_tokenizer()
     tokenizer, template = Tokenizer(checkpoint, pretrained), ChatTemplate(pretrained, settings.chat_template)
     name = settings.served_model_name or checkpoint.name
-    return Service(name, tokenizer, template, Loader(checkpoint, settings), cluster, Monitor(metrics, settings.limits))
+    monitor, options = Monitor(metrics, settings.limits), BackendOptions(settings.allowed_backend_options)
+    return Service(name, tokenizer, template, Loader(checkpoint, settings), cluster, monitor, options)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from common.choices import awaited_width
 from common.messages import Load, NodeInfo, Report, RoleName
 
-_REMEDIES = {
+_REMEDIES = {  # in the order in which they are compared
+    "backend": "give it the other nodes' --backend",
     "config": "give it the master's MODEL and --revision",
     "tokenizer": "give it the master's MODEL and --tokenizer",
     "weights": "give it the other nodes' MODEL and --revision",
@@ -92,13 +93,18 @@ class Registry:
         """The weights may change only when there is neither a node nor a stream of the old ones."""
         fingerprint = asdict(member.info.fingerprint)
         expected = self._shared if self._members or streams_wait else self._own
-        for name, value in fingerprint.items():
-            if value != expected.get(name, value):
-                raise Refusal(f"mismatch in {name}; {_REMEDIES[name]}")
+        for name, remedy in _REMEDIES.items():
+            if fingerprint[name] != expected.get(name, fingerprint[name]):
+                raise Refusal(f"mismatch in {name}; {remedy}")
         self._shared = fingerprint
         self._members.append(member)
         self.note_roles()
         self.most_members = max(self.most_members, len({known.info.id for known in self}))
+
+    @property
+    def backend(self) -> str | None:
+        """That of the nodes, or of the last that there were."""
+        return self._shared.get("backend")
 
     def note_roles(self) -> None:
         self._was_whole = self._was_whole or not self.missing_roles

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from common.messages import Token
+from pd_master.abilities import BackendOptions, require_abilities
 from pd_master.best_of import best_of
 from pd_master.chat.template import ChatTemplate
 from pd_master.cluster import Cluster
@@ -31,6 +32,7 @@ class Service:
         media: Loader,
         cluster: Cluster,
         monitor: Monitor,
+        backend_options: BackendOptions,
     ) -> None:
         self.model_name = model_name
         self.tokenizer = tokenizer
@@ -38,6 +40,7 @@ class Service:
         self.media = media
         self.cluster = cluster
         self.monitor = monitor
+        self.backend_options = backend_options
         self.grammars = GrammarChecker(tokenizer.vocabulary)
         self.door = Door()
 
@@ -63,6 +66,7 @@ class Service:
     def answering(self, question: Question, logs: list[TokenLog], trace: Trace) -> Iterator[Bursts]:
         """Entering accepts the question or raises. Leaving stops whatever work remains."""
         self.require_nodes()
+        require_abilities(question, [member.info for member in self.cluster.registry])
         with self.cluster.generating([log for log in logs if not log.complete]) as stream:
             trace.generations = list(stream.generations.values())
             trace.prompt_tokens = sum(len(log.prompt) for log in logs)

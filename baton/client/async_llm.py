@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import AsyncGenerator, Iterable, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import partial
 from typing import Literal, Self, Unpack, overload
 
@@ -70,6 +70,7 @@ class AsyncLLM:
         self._model = None if url is None or model is None else os.fspath(model)
         self._cluster = LocalCluster(model, {**flags, "api_key": api_key, "tls_ca": tls_ca}) if url is None else None
         self._tally = Tally()
+        self._backend: str | None = None
         self._shut_down = False
 
     @property
@@ -82,6 +83,7 @@ class AsyncLLM:
     async def __aenter__(self) -> Self:
         try:
             await (await self._reach()).get("/v1/models")
+            await self._ask_for_backend()
         except BaseException:
             self._stop()
             raise
@@ -124,6 +126,7 @@ class AsyncLLM:
         return results
 
     async def get_stats(self) -> Stats:
+        await self._ask_for_backend()
         return await asyncio.to_thread(self._stats)
 
     async def shutdown(self) -> None:
@@ -132,7 +135,7 @@ class AsyncLLM:
     # These two block. `LLM` calls them itself, since no thread can be started while Python exits.
 
     def _stats(self) -> Stats:
-        return self._tally.stats(self._cluster.memory.sample() if self._cluster else None)
+        return self._tally.stats(self._cluster.memory.sample() if self._cluster else None, self._backend)
 
     def _stop(self) -> None:
         self._shut_down = True
@@ -146,6 +149,11 @@ class AsyncLLM:
             assert self._cluster is not None
             self._server = self._connect(await asyncio.wrap_future(self._cluster.url))
         return self._server
+
+    async def _ask_for_backend(self) -> None:
+        if self._server is not None and self._backend is None and not self._shut_down:
+            with suppress(BatonError):  # the server need not be Baton's
+                self._backend = (await self._server.get("/cluster")).get("backend")
 
     async def _whole(self, request: Request) -> Result:
         stream = AsyncStream(self._items(request))

@@ -16,7 +16,7 @@ from baton.client.errors import BatonError
 from baton.client.memory import PeakMemory
 
 _DEFAULTS = {"host": "127.0.0.1", "port": 0, "log_level": "warning"}
-_SECRETS = "api_key", "cluster_token"
+_SECRETS = "api_key", "cluster_token", "backend_api_key"
 # These describe the user's public cluster, if there is one.
 _NOT_INHERITED = "host", "port", "api_key", "tls_cert", "tls_key", "config_server", "announce_url"
 _GOODBYE_S = 10.0
@@ -36,7 +36,8 @@ class LocalCluster:
         }
         arguments = [
             f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
-            for name, value in (defaults | given).items()
+            for name, values in (defaults | given).items()
+            for value in (values if isinstance(values, list | tuple) else [values])
         ]
         arguments += [] if model is None else ["--", os.fspath(model)]
         self._line, self._process = spawn(Child("serve", arguments, environment))

@@ -30,6 +30,7 @@ class Options(TypedDict, total=False):
     skip_special_tokens: bool | None
     cache_salt: str | None
     priority: int | None
+    backend_options: Mapping[str, Any] | None
     json_schema: Mapping[str, Any] | None
 
 

@@ -29,6 +29,7 @@ class Stats:
     mean_latency_s: float
     mean_tokens_per_second: float
     peak_memory_bytes: int | None  # of the cluster's processes together; None for a cluster that runs elsewhere
+    backend: str | None = None  # the nodes' engine, once the master has named it
 
 
 class Tally:
@@ -45,7 +46,7 @@ class Tally:
         self._latency_s += result.latency_s
         self._tokens_per_second += result.tokens_per_second
 
-    def stats(self, peak_memory_bytes: int | None) -> Stats:
+    def stats(self, peak_memory_bytes: int | None, backend: str | None) -> Stats:
         count = max(1, self._answered)
         return Stats(
             requests=self._answered,
@@ -56,4 +57,5 @@ class Tally:
             mean_latency_s=self._latency_s / count,
             mean_tokens_per_second=self._tokens_per_second / count,
             peak_memory_bytes=peak_memory_bytes,
+            backend=backend,
         )

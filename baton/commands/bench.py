@@ -11,6 +11,7 @@ import typer
 
 from baton.bench.settings import LoadSettings
 from baton.bench.subject import Subject
+from baton.commands.passthrough import PassthroughCommand
 from baton.commands.target import ConnectionSettings, LaunchSettings, master_url, model_argument
 from baton.flags import option, with_settings
 from baton.terminal.files import json_object
@@ -24,7 +25,7 @@ JsonFile = Annotated[
 PlotFile = Annotated[Path | None, option("plot", "FILE", "Draw the curves as .png, .svg or .pdf too.")]
 
 
-@app.command(rich_help_panel="Use a cluster")
+@app.command(rich_help_panel="Use a cluster", cls=PassthroughCommand)
 @with_settings
 def bench(
     load: LoadSettings,

@@ -9,6 +9,7 @@ from typing import Annotated, cast
 import typer
 
 from baton import LLM, AsyncLLM, Options
+from baton.commands.passthrough import PassthroughCommand
 from baton.commands.target import MODEL_HELP, ConnectionSettings, LaunchSettings, master_url, model_argument
 from baton.flags import option, with_settings
 from baton.terminal.files import json_object, read_text
@@ -39,7 +40,7 @@ class SamplingSettings:
         return cast(Options, {**asdict(self), "json_schema": schema})
 
 
-@app.command(rich_help_panel=_PANEL)
+@app.command(rich_help_panel=_PANEL, cls=PassthroughCommand)
 @with_settings
 def chat(
     sampling: SamplingSettings,
@@ -57,7 +58,7 @@ def chat(
         converse(LLM(model if url else None, url=master, **asdict(connection)), system, options)
 
 
-@app.command(rich_help_panel=_PANEL)
+@app.command(rich_help_panel=_PANEL, cls=PassthroughCommand)
 @with_settings
 def generate(
     sampling: SamplingSettings,
@@ -93,7 +94,7 @@ def generate(
         raise typer.Exit(0 if asyncio.run(work) else 1)
 
 
-@app.command(rich_help_panel=_PANEL)
+@app.command(rich_help_panel=_PANEL, cls=PassthroughCommand)
 @with_settings
 def status(
     connection: ConnectionSettings,

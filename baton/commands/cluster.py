@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from baton.commands.node import NODES, add_node_command
+from baton.commands.node import NODES, add_node_commands
+from baton.commands.passthrough import PassthroughCommand
 from baton.commands.preparing import prepare
 from baton.flags import checked_secret, option, variable_name, with_settings
 from baton.fleet.settings import LayoutSettings, RaySettings
@@ -16,6 +17,7 @@ from common.errors import SetupError
 from common.logs import configure_logging
 from common.settings import (
     DEFAULT_URL,
+    BackendSettings,
     ConfigServerSettings,
     DiscoverySettings,
     LogSettings,
@@ -41,12 +43,13 @@ def _count(role: str) -> Any:
     return typer.Option(min=0, envvar=variable_name(role), show_envvar=False, help=f"Number of {role} nodes.")
 
 
-@app.command(rich_help_panel=_PANEL)
+@app.command(rich_help_panel=_PANEL, cls=PassthroughCommand)
 @with_settings
 def serve(
     common: ModelSettings,
     master: MasterSettings,
     node: NodeSettings,
+    backend: BackendSettings,
     layout: LayoutSettings,
     ray: RaySettings,
     tls: TlsSettings,
@@ -61,8 +64,9 @@ def serve(
     prepare("serve", common, logs)
     from baton.serve import run_cluster
 
-    counts = _given(prefill, decode, unified) or {"prefill": 1, "decode": 1}
-    run_cluster(counts, common, master, node, layout, ray, tls, discovery, security, logs)
+    run_cluster(
+        _given(prefill, decode, unified), common, master, node, backend, layout, ray, tls, discovery, security, logs
+    )
 
 
 @app.command(rich_help_panel=_PANEL)
@@ -99,8 +103,7 @@ def master(
     _exit_after(run_master(checkpoint, settings, tls, token, listener, config_server, expected_nodes, launcher))
 
 
-for _name in NODES:
-    add_node_command(app, _name, _PANEL)
+add_node_commands(app, _PANEL)
 
 
 @app.command(rich_help_panel=_PANEL)

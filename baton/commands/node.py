@@ -1,12 +1,24 @@
 """The commands that run one node, or one rank of it."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from baton.commands.passthrough import PassthroughCommand
 from baton.commands.preparing import prepare
 from baton.flags import option, with_settings
-from common.settings import DEFAULT_URL, DiscoverySettings, LogSettings, ModelSettings, NodeSettings, SecuritySettings
+from common.errors import SetupError
+from common.settings import (
+    DEFAULT_URL,
+    Backend,
+    BackendSettings,
+    DiscoverySettings,
+    LogSettings,
+    ModelSettings,
+    NodeSettings,
+    SecuritySettings,
+)
 
 if TYPE_CHECKING:
     from common.messages import RoleName
@@ -21,9 +33,31 @@ _Masters = Annotated[
 ]
 _Rank = Annotated[int | None, option("rank", "N", "Run only this rank of the node. Default: all, on this host.", min=0)]
 _Probes = Annotated[str | None, option("probe_listen", "HOST:PORT", "Answer /liveness and /health there.")]
+_Descriptor = Annotated[int | None, typer.Option(hidden=True)]
 
 
-def add_node_command(app: typer.Typer, name: "RoleName", panel: str) -> None:
+def add_node_commands(app: typer.Typer, panel: str) -> None:
+    for name in ("prefill", "decode"):
+        _add_split_command(app, name, panel)
+
+    @app.command(help=NODES["unified"], rich_help_panel=panel, cls=PassthroughCommand)
+    @with_settings
+    def unified(
+        common: ModelSettings,
+        settings: NodeSettings,
+        backend: BackendSettings,
+        discovery: DiscoverySettings,
+        security: SecuritySettings,
+        logs: LogSettings,
+        urls: _Masters = None,
+        rank: _Rank = None,
+        probe_listen: _Probes = None,
+        rendezvous_fd: _Descriptor = None,
+    ) -> None:
+        _run("unified", common, settings, backend, discovery, security, logs, urls, rank, probe_listen, rendezvous_fd)
+
+
+def _add_split_command(app: typer.Typer, name: "RoleName", panel: str) -> None:
     @app.command(name, help=NODES[name], rich_help_panel=panel)
     @with_settings
     def node(
@@ -35,24 +69,55 @@ def add_node_command(app: typer.Typer, name: "RoleName", panel: str) -> None:
         urls: _Masters = None,
         rank: _Rank = None,
         probe_listen: _Probes = None,
-        rendezvous_fd: Annotated[int | None, typer.Option(hidden=True)] = None,
+        rendezvous_fd: _Descriptor = None,
     ) -> None:
-        prepare(name if rank is None else f"{name} rank {rank}", common, logs)
-        from baton.duties import DUTIES
-        from baton.peers import config_server_of, masters_at, with_local_token
-        from baton.ranks import all_ranks, one_rank
-        from node_runtime.probes import Probes
-        from node_runtime.process import Rank
+        own = BackendSettings(Backend.BATON)
+        _run(name, common, settings, own, discovery, security, logs, urls, rank, probe_listen, rendezvous_fd)
 
-        config_server = config_server_of(discovery, security)
-        masters = masters_at(urls or ([] if config_server else [DEFAULT_URL]), "--master", security)
-        security = with_local_token(security, masters)
-        probes = Probes(probe_listen, security)
-        if rank is None:
-            seat, settings = all_ranks(name, settings, security, common, logs)
-        else:
-            seat = one_rank(rank, settings, security, rendezvous_fd)
-        process = Rank(seat, common, settings, security, probes)
-        if seat.place.leads:
-            process.lead(name, DUTIES, masters, config_server)
-        process.follow()
+
+def _run(
+    name: "RoleName",
+    common: ModelSettings,
+    settings: NodeSettings,
+    backend: BackendSettings,
+    discovery: DiscoverySettings,
+    security: SecuritySettings,
+    logs: LogSettings,
+    urls: list[str] | None,
+    rank: int | None,
+    probe_listen: str | None,
+    rendezvous_fd: int | None,
+) -> None:
+    prepare(name if rank is None else f"{name} rank {rank}", common, logs)
+    from baton.backend_choice import choose_backend
+    from baton.peers import config_server_of, masters_at, with_local_token
+    from common.checkpoint import Checkpoint
+    from node_runtime.probes import Probes
+
+    config_server = config_server_of(discovery, security)
+    masters = masters_at(urls or ([] if config_server else [DEFAULT_URL]), "--master", security)
+    security = with_local_token(security, masters)
+    probes, checkpoint = Probes(probe_listen, security), Checkpoint(common)
+    if rank is not None and backend.backend == Backend.AUTO:
+        backend = replace(backend, backend=Backend.BATON)
+    backend = choose_backend(checkpoint, settings, backend, security.tls_ca)
+    if backend.backend != Backend.BATON:
+        from external_node.process import ExternalProcess
+
+        if rank is not None:
+            raise SetupError(f"{backend.backend} starts its own ranks, on one host; --rank and Ray cannot place them.")
+        ExternalProcess(checkpoint, settings, backend, security, masters, config_server, probes).run()
+        return
+
+    from baton.duties import DUTIES
+    from baton.ranks import all_ranks, one_rank
+    from node_runtime.process import Rank
+
+    if rank is None:
+        seat, settings = all_ranks(name, settings, security, common, logs)
+    else:
+        seat = one_rank(rank, settings, security, rendezvous_fd)
+    process = Rank(seat, checkpoint, settings, security, probes)
+    if seat.place.leads:
+        process.lead(name, DUTIES, masters, config_server)
+    process.follow()

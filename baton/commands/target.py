@@ -13,9 +13,9 @@ from baton.client.local import LocalCluster
 from baton.client.server import Server
 from baton.flags import variable_name
 from baton.terminal.text import one_line, warn
-from common.settings import DEFAULT_MODEL, LogLevel, secret, setting
+from common.settings import DEFAULT_MODEL, MAX_MODEL_LEN_HELP, BackendSettings, LogLevel, secret, setting
 
-MODEL_HELP = f"A Hugging Face name or a folder to start a cluster with. Default: {DEFAULT_MODEL}"
+MODEL_HELP = f"A Hugging Face name, a folder or a GGUF file to start a cluster with. Default: {DEFAULT_MODEL}"
 
 
 def model_argument(description: str = MODEL_HELP) -> Any:
@@ -32,7 +32,7 @@ class ConnectionSettings:
 
 
 @dataclass(frozen=True)
-class LaunchSettings:
+class LaunchSettings(BackendSettings):
     """Any other flag of `baton serve` reaches the cluster as its variable."""
 
     prefill: int | None = setting(None, "Number of prefill nodes, without --url.", min=0)
@@ -41,6 +41,8 @@ class LaunchSettings:
     revision: str | None = setting(None, "Branch, tag or commit of the model.")
     tokenizer: str | None = setting(None, "Name or folder of the tokenizer, if it is not the model's.")
     trust_remote_code: bool = setting(False, "Let the model's own Python code define its config and tokenizer.")
+    max_model_len: int | None = setting(None, MAX_MODEL_LEN_HELP, min=2)
+    gpu_memory_utilization: float | None = setting(None, "Share of a GPU's memory to use.", min=0, max=1)
     log_level: LogLevel = setting(LogLevel.WARNING, "How much the cluster logs.")
 
 

@@ -10,7 +10,7 @@ from common.errors import SetupError
 from common.messages import RoleName
 from common.network import kv_addresses, parse_address
 from common.scaling import Counts
-from common.settings import NodeSettings
+from common.settings import Backend, BackendSettings, NodeSettings
 
 
 def can_serve(roles: Iterable[RoleName]) -> bool:
@@ -19,8 +19,9 @@ def can_serve(roles: Iterable[RoleName]) -> bool:
 
 
 class Layout:
-    def __init__(self, node: NodeSettings, sides: LayoutSettings) -> None:
+    def __init__(self, node: NodeSettings, sides: LayoutSettings, backend: BackendSettings | None = None) -> None:
         self._node = node
+        self._backend = backend or BackendSettings(Backend.BATON)
         self._of_role: dict[RoleName, NodeSettings] = {
             "prefill": replace(node, tp=sides.prefill_tp or node.tp, pp=sides.prefill_pp or node.pp),
             "decode": replace(node, tp=sides.decode_tp or node.tp, pp=sides.decode_pp or node.pp),
@@ -30,7 +31,15 @@ class Layout:
         if not all(self._devices):
             raise SetupError(f"--devices takes names with commas between, such as cpu,cuda:0, not {node.devices!r}.")
 
+    @property
+    def default_counts(self) -> Counts:
+        return {"prefill": 1, "decode": 1} if self._backend.backend == Backend.BATON else {"unified": 1}
+
     def check(self, counts: Counts) -> None:
+        if self._backend.backend != Backend.BATON and (counts.get("prefill") or counts.get("decode")):
+            raise SetupError(f"With {self._backend.backend} no KV moves, so all nodes are --unified ones.")
+        if self._backend.backend_url is not None and sum(counts.values()) > 1:
+            raise SetupError("The engine at --backend-url makes one node; join others with `baton unified`.")
         if not can_serve(role for role, count in counts.items() if count):
             raise SetupError("A cluster needs both --prefill and --decode nodes, or --unified ones.")
         if kv_addresses(self._node)[1].port and sum(counts.values()) > 1:

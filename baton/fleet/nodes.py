@@ -44,7 +44,7 @@ class Fleet:
 
     def hear(self, roster: Sequence[Joined]) -> None:
         self.roster = roster
-        for replica in self.runs.keys() - self._ids.keys():
+        for replica in self.runs:  # a process whose engine has died comes back under a new id
             for node in roster:
                 if self.runs[replica].has_process(node.host, node.pid):
                     self._ids[replica] = node.id

@@ -44,7 +44,8 @@ async def _problem(server: Server) -> str | None:
 def _print(status: dict[str, Any]) -> None:
     console, minute = Console(markup=False, emoji=False, highlight=False), status["last_minute"]
     state = f"is not ready. {status['problem']}" if status["problem"] else "is ready."
-    console.print(one_line(f"{status['model']} at {status['url']} {state}"), style="bold", soft_wrap=True)
+    engine = "" if status.get("backend") in (None, "baton") else f" on {status['backend']}"
+    console.print(one_line(f"{status['model']}{engine} at {status['url']} {state}"), style="bold", soft_wrap=True)
 
     numbers = (Column(name, justify="right") for name in ("Running", "Waiting", "Pages held"))
     nodes = Table(Column("Node", no_wrap=True), "Role", "Host", *numbers, box=box.SIMPLE_HEAD, pad_edge=False)

@@ -4,6 +4,7 @@ Reading the file's metadata takes seconds, so the folder is kept in the cache.
 """
 
 import json
+import re
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -33,9 +34,17 @@ def folder_for(file: Path, cache_folder: Path) -> Path:
     return folder
 
 
+def parts_of(name: str) -> list[str]:
+    """The names of all the files of a model that is split, from that of its first."""
+    if not (found := re.fullmatch(r"(.*)-00001-of-(\d{5})\.gguf", name)):
+        return [name]
+    return [f"{found[1]}-{number:05}-of-{found[2]}.gguf" for number in range(1, int(found[2]) + 1)]
+
+
 def _describe(file: Path) -> dict[str, Any]:
     import gguf
 
+    from common.gguf_file.footprint import describe_footprint
     from common.gguf_file.model import describe_model
     from common.gguf_file.vocabulary import describe_vocabulary
 
@@ -44,7 +53,10 @@ def _describe(file: Path) -> dict[str, Any]:
         if reader.byte_order != "I":
             raise SetupError("its byte order is not this machine's")
         metadata = {key: field.contents() for key, field in reader.fields.items()}
-        return describe_model(metadata, reader.tensors) | describe_vocabulary(metadata)
+        if metadata.get("split.no"):
+            raise SetupError("it is a later part of several; name the first")
+        footprint = describe_footprint(file, metadata, reader.tensors)
+        return describe_model(metadata, reader.tensors) | describe_vocabulary(metadata) | {"footprint": footprint}
     except SetupError as error:
         raise SetupError(f"Cannot use {file}: {error}.") from error
     except KeyError as error:

@@ -4,7 +4,7 @@ from typing import Any
 
 from gguf import ReaderTensor
 
-from common.errors import SetupError
+from common.errors import Unsupported
 
 _SIZES = {
     "block_count": "num_hidden_layers",
@@ -31,10 +31,25 @@ _ROTATED_HEADS = {"attn_q": "num_attention_heads", "attn_k": "num_key_value_head
 
 
 def describe_model(metadata: dict[str, Any], tensors: list[ReaderTensor]) -> dict[str, Any]:
+    """Of a model that Baton's engine does not run, it gives the reason and what a master must know."""
+    try:
+        return _llama(metadata, tensors)
+    except Unsupported as obstacle:
+        architecture = metadata["general.architecture"]
+        config = {
+            "model_type": f"gguf-{architecture}",
+            "obstacle": str(obstacle),
+            "vocab_size": len(metadata["tokenizer.ggml.tokens"]),
+            "max_position_embeddings": metadata[f"{architecture}.context_length"],
+        }
+        return {"config": config}
+
+
+def _llama(metadata: dict[str, Any], tensors: list[ReaderTensor]) -> dict[str, Any]:
     if (architecture := metadata["general.architecture"]) != "llama":
-        raise SetupError(f"its architecture is {architecture}, and Baton reads GGUF files of llama")
+        raise Unsupported(f"its architecture is {architecture}, and Baton reads GGUF files of llama")
     if metadata.get("split.count", 1) > 1:
-        raise SetupError("it is one part of several; join them with llama-gguf-split --merge")
+        raise Unsupported("it is one part of several; join them with llama-gguf-split --merge")
     config = _config(metadata)
     if divisors := next((tensor for tensor in tensors if tensor.name == _ROPE_DIVISORS), None):
         config["rope_divisors"] = divisors.data.tolist()
@@ -57,7 +72,7 @@ def _config(metadata: dict[str, Any]) -> dict[str, Any]:
     }
     for key, values in supported.items():
         if (value := metadata.get(f"llama.{key}", values[0])) not in values:
-            raise SetupError(f"Baton does not implement {key}={value}")
+            raise Unsupported(f"Baton does not implement {key}={value}")
     return config | {
         "model_type": "llama",
         "architectures": ["LlamaForCausalLM"],
@@ -77,7 +92,7 @@ def _entry(tensor: ReaderTensor, config: dict[str, Any]) -> tuple[str, dict[str,
         case ["blk", layer, part, "weight"] if part in _BLOCK_TENSORS:
             name = f"model.layers.{layer}.{_BLOCK_TENSORS[part]}"
         case _:
-            raise SetupError(f"Baton does not implement its tensor {tensor.name}")
+            raise Unsupported(f"Baton does not implement its tensor {tensor.name}")
     return f"{name}.weight", {
         "shape": tensor.shape[::-1].tolist(),
         "type": tensor.tensor_type.name,

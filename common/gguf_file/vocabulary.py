@@ -4,11 +4,16 @@ import json
 from typing import Any
 
 from tokenizers import Tokenizer, processors
-from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_TOKENIZER_MAPPING, convert_gguf_tokenizer
+from transformers.integrations.gguf.gguf_tokenizer_mapping import (
+    GGUF_TOKENIZER_MAPPING,
+    GGUF_TOKENIZER_TYPES,
+    convert_gguf_tokenizer,
+)
 
 _PREFIX = "tokenizer.ggml"
 _NAMED_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _LLAMA_3 = ("llama-bpe", "llama3", "llama-v3")  # a word of their vocabulary is a token even if no merges lead to it
+_TURN_ENDS = "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<end_of_turn>", "<turn|>", "<|end|>", "<|return|>", "<|call|>"
 
 
 def describe_vocabulary(metadata: dict[str, Any]) -> dict[str, Any]:
@@ -19,6 +24,12 @@ def describe_vocabulary(metadata: dict[str, Any]) -> dict[str, Any]:
     adds_bos = metadata.get(f"{_PREFIX}.add_bos_token", is_llama_3 or metadata[f"{_PREFIX}.model"] == "llama")
     before = ids("bos") if adds_bos else []
     after = ids("eos") if metadata.get(f"{_PREFIX}.add_eos_token") else []
+
+    template = metadata.get("tokenizer.chat_template")
+    endings = [tokens.index(name) for name in _turn_ends(template or "") if name in tokens]
+    stops = {"generation_config": {"eos_token_id": ids("eos", "eot", "eom") + endings}}
+    if metadata[f"{_PREFIX}.model"] not in GGUF_TOKENIZER_TYPES:
+        return stops  # and --tokenizer is asked for
 
     tokenizer = _tokenizer(metadata)
     tokenizer.post_processor = processors.TemplateProcessing(
@@ -31,12 +42,15 @@ def describe_vocabulary(metadata: dict[str, Any]) -> dict[str, Any]:
     description = json.loads(tokenizer.to_str())
     description["model"] |= {"ignore_merges": True} if is_llama_3 else {}
     named = {name: tokens[token_id] for name, role in _NAMED_TOKENS.items() for token_id in ids(role)}
-    template = metadata.get("tokenizer.chat_template")
-    return {
+    return stops | {
         "tokenizer": description,
         "tokenizer_config": {"tokenizer_class": "TokenizersBackend", "chat_template": template, **named},
-        "generation_config": {"eos_token_id": ids("eos", "eot", "eom")},
     }
+
+
+def _turn_ends(template: str) -> list[str]:
+    """Many files do not mark them, since llama.cpp knows them by name. Beside <|return|>, <|end|> ends only a part."""
+    return [name for name in _TURN_ENDS if name in template and not (name == "<|end|>" and "<|return|>" in template)]
 
 
 def _tokenizer(metadata: dict[str, Any]) -> Tokenizer:

@@ -1,7 +1,7 @@
 """Model families. Each file holds one family's mathematics, written against the back-end interface."""
 
 from common.checkpoint import Checkpoint
-from common.errors import SetupError
+from common.errors import Unsupported
 from model_engine.models import gpt2, llama, mistral, qwen2, qwen2_audio, qwen3, qwen3_5, smolvlm
 from model_engine.models.interface import Family
 
@@ -22,15 +22,17 @@ _FAMILIES: dict[str, Family] = {
 
 def model_family(checkpoint: Checkpoint) -> Family:
     """The code that runs this checkpoint. Only the config is read, so a refusal costs no download."""
+    if checkpoint.gguf_file and (obstacle := checkpoint.raw_config.get("obstacle")):
+        raise Unsupported(f"Cannot use {checkpoint.name}: {obstacle}.")
     model_type = str(checkpoint.raw_config.get("model_type"))
     if model_type not in _FAMILIES:
         supported = ", ".join(_FAMILIES)
-        raise SetupError(f"{checkpoint.name} has the unsupported architecture {model_type!r}; Baton runs {supported}.")
+        raise Unsupported(f"{checkpoint.name} has the unsupported architecture {model_type!r}; Baton runs {supported}.")
     family = _FAMILIES[model_type]
     options = family.options(checkpoint.config).items()
     refused = [f"{name}={value}" for name, (value, implemented) in options if value not in implemented]
     if "quantization_config" in checkpoint.raw_config:
         refused.append("quantization_config")
     if refused:
-        raise SetupError(f"{checkpoint.name} uses {' and '.join(refused)}, which Baton does not implement.")
+        raise Unsupported(f"{checkpoint.name} uses {' and '.join(refused)}, which Baton does not implement.")
     return family

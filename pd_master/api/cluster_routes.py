@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response, WebSocket
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from common.cluster_token import ClusterToken
-from common.messages import DRAIN_PATH, REGISTER_PATH, ROLE_PATH, NodeInfo, RoleName
+from common.messages import DRAIN_PATH, NOWHERE, REGISTER_PATH, ROLE_PATH, Address, NodeInfo, RoleName
 from pd_master.api.bodies import Schema, parse_body
 from pd_master.api.encoding import Json, encode, json_response
 from pd_master.api.guard import Guard
@@ -58,7 +58,7 @@ def cluster_routes(service: Service, token: ClusterToken, expected_nodes: int) -
     async def cluster() -> Response:
         nodes = [_describe(member) for member in registry]
         demand = {"queued": service.cluster.queued, "wanted": service.cluster.wanted_nodes()}
-        return json_response({"model": service.model_name, "nodes": nodes, **demand})
+        return json_response({"model": service.model_name, "backend": registry.backend, "nodes": nodes, **demand})
 
     @routes.get("/model")
     async def model() -> Response:
@@ -102,11 +102,15 @@ def cluster_routes(service: Service, token: ClusterToken, expected_nodes: int) -
 def _layout(info: NodeInfo) -> Json:
     places = [(stage, *each) for stage, ranks in enumerate(info.pipeline) for each in enumerate(ranks)]
     ranks = [
-        {"rank": number, "stage": stage, "tp_rank": tp_rank, **asdict(rank), "kv_address": str(rank.kv_address)}
+        {"rank": number, "stage": stage, "tp_rank": tp_rank, **asdict(rank), "kv_address": _kv_address(rank.kv_address)}
         for number, (stage, tp_rank, rank) in enumerate(places)
     ]
     tp, pp = max(map(len, info.pipeline), default=0), len(info.pipeline)
     return {"id": info.id, "role": info.role, "tp": tp, "pp": pp, "ranks": ranks}
+
+
+def _kv_address(address: Address) -> str | None:
+    return None if address == NOWHERE else str(address)
 
 
 def _describe(member: Member) -> Json:
@@ -128,5 +132,10 @@ def _describe(member: Member) -> Json:
         "speed": load.speed._asdict(),
         "tokens_computed": load.tokens_computed,
         "numerics": info.numerics,
-        "kv_address": str(info.kv_address),
+        "kv_address": _kv_address(info.kv_address),
+        "backend": info.fingerprint.backend,
+        "backend_version": info.backend_version,
+        "abilities": sorted(info.abilities),
+        "peak_memory_bytes": load.peak_memory.host_bytes,
+        "peak_gpu_memory_bytes": load.peak_memory.gpu_bytes,
     }

@@ -68,6 +68,7 @@ class Exchange(Response):
             await self._reply(reply, await asyncio.to_thread(body.question, service), scope, receive, send)
 
     async def _reply(self, reply: Reply[Any], question: Question, scope: Scope, receive: Receive, send: Send) -> None:
+        self._service.backend_options.check(question.sampling.backend_options)
         if (grammar := question.sampling.grammar) is not None:
             question = question.with_grammar(await self._service.grammars.checked(grammar, question.names.grammar))
         tokenizer, context_tokens = self._service.tokenizer, self._service.context_tokens

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from pydantic import AliasChoices, BeforeValidator, Field, NonNegativeInt
 
 from common.sampling import Sampling
+from pd_master.abilities import BackendOptions
 from pd_master.api.dialects.unsupported import Options
 from pd_master.chat.conversation import Conversation
 from pd_master.chat.layout import Layout
@@ -56,6 +57,7 @@ class SamplingOptions(Options):
     skip_special_tokens: bool = True
     cache_salt: str = Field(default="", max_length=1024)
     priority: int = Field(default=0, ge=-(2**31), lt=2**31)
+    backend_options: dict[str, Any] = Field(default={})
 
     def continuing(
         self, prompts: list[Prompt], max_tokens: int | None, names: FieldNames, form: Form | None
@@ -73,6 +75,7 @@ class SamplingOptions(Options):
             grammar=form.grammar if form else None,
             min_tokens=self.min_tokens,
             top_logprobs=self.top_count(),
+            backend_options=BackendOptions.encode(self.backend_options),
         )
         choices, candidates = self.counts()
         return Question(

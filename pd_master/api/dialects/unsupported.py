@@ -20,6 +20,7 @@ _ON_OTHER_ROUTES: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(["cache_salt", "guided_grammar", "guided_json", "regular_constraint"], ("",)),
     **dict.fromkeys(["stop", "stop_sequences", "stop_token_ids", "tools"], ([],)),
     **dict.fromkeys(["chat_template_kwargs", "logit_bias", "parameters", "structured_outputs", "text"], ({},)),
+    "backend_options": ({},),
     "multimodal_params": ({}, {"images": []}, {"images": [], "audios": []}),
     "response_format": ({"type": "text"},),
     "tool_choice": ("none", "auto"),

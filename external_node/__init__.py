@@ -1,0 +1,1 @@
+"""A unified node whose engine is another project's server: llama.cpp, vLLM or SGLang."""

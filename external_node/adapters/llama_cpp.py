@@ -1,0 +1,174 @@
+"""llama.cpp's `llama-server`, through `/completion`.
+
+Its stream leaves out each token that ends in the middle of a character, and only the count shows that there was one.
+Such a token is drawn again by itself, from among those that could have been left out, which keeps the distribution.
+"""
+
+import re
+from collections import Counter
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+from llguidance import LLTokenizer
+
+from common.messages import ABILITIES, Score
+from common.settings import EXTERNAL_CONTEXT_TOKENS, Backend
+from external_node.adapters.interface import Adapter, Traits
+from external_node.connection import Connection, Crowded, EngineError
+from external_node.launch import Command, Launch, flags
+from external_node.leg import Begun, Draw, Leg, score_of, summed
+from external_node.offload import Footprint, gpu_layers
+
+# Baton's order, with the engine's other samplers for `backend_options`.
+_SAMPLERS = ["penalties", "dry", "top_n_sigma", "temperature", "top_k", "typ_p", "top_p", "min_p", "xtc"]
+_RESPONSE_FIELDS = ["tokens", "tokens_predicted", "completion_probabilities", "timings/cache_n"]
+# Some builds parse each answer as a chat message, and fail on one that begins in the middle of a character.
+_NO_PARSER = '{"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0}'
+_CUT_SHORT = re.compile(rb"([\xc0-\xdf]|[\xe0-\xef].?|[\xf0-\xf7].?.?)\Z", re.DOTALL)
+_KV_IS_FULL = "Context size has been exceeded"
+_WARY_TOKENS = 4  # for so long after a split character, another is likely
+
+
+class LlamaCpp(Adapter):
+    backend, program, owner, reads_gguf = Backend.LLAMA_CPP, "llama-server", "llamacpp", True
+    advice = "`brew install llama.cpp` or `conda install -c conda-forge llama.cpp`"
+    settings = frozenset({"kv_tokens", "n_gpu_layers"})
+
+    def __init__(self, connection: Connection, vocabulary: LLTokenizer | None) -> None:
+        super().__init__(connection, vocabulary)
+        self._salts: dict[int, str] = {}  # whose tokens each slot holds. The engine knows no salts.
+        self._splitting = _splitting_tokens(vocabulary)
+
+    @staticmethod
+    def command(launch: Launch) -> Command:
+        node, footprint = launch.node, Footprint(**launch.checkpoint.gguf_footprint)
+        kv_tokens = node.kv_tokens or max(launch.context_tokens, EXTERNAL_CONTEXT_TOKENS)
+        slots = footprint.affordable_slots(node.max_num_seqs)
+        options = {
+            "--model": launch.model,
+            "--host": "127.0.0.1",
+            "--port": launch.port,
+            "--ctx-size": kv_tokens,
+            "--parallel": slots,
+            "--kv-unified": True,
+            "--cache-ram": 0,
+            "--no-context-shift": True,
+            "--no-webui": True,
+            "--chat-template": "chatml",  # unused, but it does not start with one that it cannot parse
+            "--threads": node.threads,
+            "--batch-size": node.chunk_tokens,
+            "--device": "none" if "cpu" in launch.devices else None,
+            "--n-gpu-layers": gpu_layers(launch, footprint, kv_tokens, slots),
+        }
+        return Command(flags(options), {"LLAMA_API_KEY": launch.api_key, **launch.visible_cards})
+
+    async def traits(self) -> Traits:
+        props = await self.connection.json("/props")
+        tokens = props["default_generation_settings"]["n_ctx"]
+        abilities = ABILITIES - {"prompt_logprobs", "media"}
+        return Traits(props["build_info"], abilities, tokens, tokens, props["total_slots"])
+
+    async def tokenize(self, text: str) -> list[int]:
+        return list((await self.connection.json("/tokenize", {"content": text}))["tokens"])
+
+    async def draws(self, leg: Leg) -> AsyncGenerator[Begun | Draw]:
+        streams = leg.count > 1 and self._splitting.isdisjoint(leg.answer[-_WARY_TOKENS:])
+        try:
+            async with aclosing(self._stream(leg) if streams else self._step(leg)) as items:
+                async for item in items:
+                    self._salts[leg.seat] = leg.cache_salt
+                    yield item
+        except EngineError as error:
+            if _KV_IS_FULL in str(error):
+                raise Crowded(str(error)) from None
+            raise
+
+    async def _stream(self, leg: Leg) -> AsyncGenerator[Begun | Draw]:
+        seen: list[int] = []
+        async with aclosing(self.connection.events("/completion", self._body(leg, stream=True))) as events:
+            async for event in events:
+                if progress := event.get("prompt_progress"):
+                    yield Begun(progress["cache"])
+                elif event["tokens_predicted"] > len(seen) + len(event["tokens"]):
+                    break
+                elif event["tokens"]:
+                    seen += event["tokens"]
+                    yield Draw(seen[-1], _score(event, leg.sampling.top_logprobs))
+            else:
+                return
+        sampling = replace(leg.sampling, seed=leg.sampling.seed ^ 1)
+        async for item in self._step(
+            replace(leg, answer=(*leg.answer, *seen), sampling=sampling, only=[*self._splitting])
+        ):
+            yield item
+
+    async def _step(self, leg: Leg) -> AsyncGenerator[Begun | Draw]:
+        reply = await self.connection.json("/completion", self._body(leg, stream=False))
+        yield Begun(reply["timings/cache_n"])
+        (token_id,), top_count = reply["tokens"], leg.sampling.top_logprobs
+        is_scored = top_count is None or "completion_probabilities" in reply
+        yield Draw(token_id, _score(reply, top_count) if is_scored else await self._score_apart(leg, token_id))
+
+    async def _score_apart(self, leg: Leg, token_id: int) -> Score:
+        """It scores no token that splits a character, but lists it among the alternatives to another."""
+        whole = next(other for other in count() if other not in self._splitting)
+        for listed in (64, 4096, 1 << 30):
+            other = replace(leg, sampling=replace(leg.sampling, top_logprobs=listed), only=[whole], banned=())
+            score = _score(await self.connection.json("/completion", self._body(other, stream=False)), listed)
+            if score and token_id in (top := dict(score.top)):
+                return Score(top[token_id], score.top[: leg.sampling.top_logprobs])
+        raise EngineError("the engine does not score its token")
+
+    def _body(self, leg: Leg, *, stream: bool) -> dict[str, Any]:
+        sampling, token_ids = leg.sampling, leg.token_ids
+        is_penalized = sampling.repetition_penalty != 1 or any(leg.count_penalties().values())
+        body = {
+            "prompt": token_ids,
+            "n_predict": leg.count if stream else 1,
+            "stream": stream,
+            "return_tokens": True,
+            "return_progress": True,
+            "response_fields": _RESPONSE_FIELDS,
+            "chat_parser": _NO_PARSER,
+            "id_slot": leg.seat,
+            "cache_prompt": self._salts.get(leg.seat) == leg.cache_salt,
+            "seed": sampling.seed,
+            "samplers": _SAMPLERS,
+            **leg.filters(),
+            **leg.count_penalties(),
+            "repeat_penalty": _repeat_penalty(leg),
+            "repeat_last_n": len(token_ids) + leg.count if is_penalized else 0,
+            "logit_bias": [*_biases(leg).items(), *((token_id, False) for token_id in leg.banned)],
+            "n_probs": 0 if sampling.top_logprobs is None else max(1, sampling.top_logprobs),
+        }
+        if not body["cache_prompt"]:  # until the engine answers, the slot may hold either's
+            self._salts.pop(leg.seat, None)
+        return leg.with_options(body)
+
+
+def _biases(leg: Leg) -> dict[int, float]:
+    """Its frequency penalty counts the prompt too, which a bias takes back. Its repeat penalty then divides biases."""
+    frequency, seen, penalty = leg.sampling.frequency_penalty, set(leg.token_ids), _repeat_penalty(leg)
+    refunds = ((token_id, frequency * times) for token_id, times in Counter(leg.prompt if frequency else ()).items())
+    ours = summed(refunds, ((token_id, leg.lift) for token_id in leg.only)).items()
+    return summed(leg.sampling.logit_bias, ((each, amount * (penalty if each in seen else 1)) for each, amount in ours))
+
+
+def _repeat_penalty(leg: Leg) -> float:
+    """Within what float32 bears, and far beyond what changes an answer."""
+    return min(max(leg.sampling.repetition_penalty, 1e-6), 1e6)
+
+
+def _score(reply: dict[str, Any], top_count: int | None) -> Score | None:
+    if top_count is None:
+        return None
+    (entry,) = reply["completion_probabilities"]
+    return score_of(entry["logprob"], ((each["id"], each["logprob"]) for each in entry["top_logprobs"]), top_count)
+
+
+def _splitting_tokens(vocabulary: LLTokenizer | None) -> frozenset[int]:
+    size = vocabulary.vocab_size if vocabulary else 0
+    return frozenset(each for each in range(size) if vocabulary and _CUT_SHORT.search(vocabulary.decode_bytes([each])))

@@ -1,0 +1,117 @@
+"""vLLM, through `/v1/completions` with token ids in and out."""
+
+import os
+import re
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from itertools import islice
+from typing import Any
+
+from common.host import free_memory_bytes
+from common.messages import ABILITIES, Score
+from common.prefix_hash import prefix_hash
+from common.settings import Backend
+from external_node.adapters.interface import Adapter, Traits
+from external_node.connection import Refused
+from external_node.launch import Command, Launch, flags
+from external_node.leg import Begun, Draw, Leg, score_of, summed
+
+_MOST_LISTED = 1024  # biases, or allowed tokens. With more, its worker raises.
+_MOST_STOP_IDS = 64
+_BAN = -100.0  # the most that it takes
+_CPU_KV_GIB = 4  # or its CPU build takes nine tenths of all memory
+
+
+class Vllm(Adapter):
+    backend, program, owner = Backend.VLLM, "vllm", "vllm"
+    advice = "`pip install vllm`, best in an environment of its own"
+    settings = frozenset({"tp", "pp", "dtype"})
+    most_listed = _MOST_LISTED
+    _model = ""  # the name that it serves
+
+    @staticmethod
+    def command(launch: Launch) -> Command:
+        node, checkpoint = launch.node, launch.checkpoint
+        options = {
+            "--revision": checkpoint.commit,
+            "--tokenizer": checkpoint.settings.tokenizer,
+            "--trust-remote-code": checkpoint.settings.trust_remote_code,
+            "--host": "127.0.0.1",
+            "--port": launch.port,
+            "--dtype": node.dtype,
+            "--max-model-len": launch.context_tokens,
+            "--gpu-memory-utilization": launch.utilization,
+            "--max-num-seqs": node.max_num_seqs,
+            "--max-num-batched-tokens": node.chunk_tokens,
+            "--tensor-parallel-size": node.tp,
+            "--pipeline-parallel-size": node.pp,
+            "--generation-config": "vllm",
+        }
+        kv_gib = max(1, min(_CPU_KV_GIB, int(free_memory_bytes() * node.kv_memory_fraction) >> 30))
+        defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_CPU_KVCACHE_SPACE": str(kv_gib)}
+        environment = {**defaults, **os.environ, "VLLM_API_KEY": launch.api_key, **launch.visible_cards}
+        return Command(["serve", launch.model, *flags(options)], environment)
+
+    async def traits(self) -> Traits:
+        model = (await self.connection.json("/v1/models"))["data"][0]
+        self._model, tokens = model["id"], model["max_model_len"]
+        cache = "".join(re.findall(r"^vllm:cache_config_info.*", await self.connection.text("/metrics"), re.MULTILINE))
+        labels = dict(re.findall(r'(\w+)="(\d+)"', cache))
+        kv_tokens = int(labels.get("num_gpu_blocks", 0)) * int(labels.get("block_size", 0))
+        version = (await self.connection.json("/version"))["version"]
+        return Traits(version, ABILITIES - {"media"}, tokens, max(tokens, kv_tokens))
+
+    async def tokenize(self, text: str) -> list[int]:
+        body = {"model": self._model, "prompt": text, "add_special_tokens": False}
+        return list((await self.connection.json("/tokenize", body))["tokens"])
+
+    async def draws(self, leg: Leg) -> AsyncGenerator[Begun | Draw]:
+        sampling = leg.sampling
+        body = {
+            **self._request(leg.token_ids, sampling.top_logprobs, leg.cache_salt),
+            "max_tokens": leg.count,
+            "stream": True,
+            "ignore_eos": True,
+            "stop_token_ids": sorted(leg.stop_ids)[:_MOST_STOP_IDS],
+            "seed": sampling.seed,
+            **leg.filters(),
+            **leg.count_penalties(),
+            "repetition_penalty": sampling.repetition_penalty,
+            "logit_bias": _biases(leg) or None,
+            "allowed_token_ids": leg.only or None,
+        }
+        async with aclosing(self.connection.events("/v1/completions", leg.with_options(body))) as events:
+            async for event in events:
+                for choice in event["choices"]:
+                    for index, token_id in enumerate(choice["token_ids"]):
+                        top_count = sampling.top_logprobs
+                        yield Draw(token_id, None if top_count is None else _score(choice, index, top_count))
+
+    async def prompt_scores(self, prompt: Sequence[int], top_count: int, cache_salt: str) -> list[Score]:
+        body = {**self._request(prompt, top_count, cache_salt), "echo": True, "max_tokens": 0}
+        (choice,) = (await self.connection.json("/v1/completions", body))["choices"]
+        return [_score(choice, index, top_count) for index in range(1, len(prompt))]
+
+    def _request(self, token_ids: Sequence[int], top_count: int | None, cache_salt: str) -> dict[str, Any]:
+        return {
+            "model": self._model,
+            "prompt": token_ids,
+            "n": 1,
+            "logprobs": top_count,
+            "return_token_ids": True,
+            "return_tokens_as_token_ids": True,
+            "cache_salt": prefix_hash((), cache_salt) if cache_salt else None,  # it takes only some characters
+        }
+
+
+def _biases(leg: Leg) -> dict[int, float]:
+    own = leg.sampling.logit_bias
+    if (room := _MOST_LISTED - len(own) - len(leg.banned)) < 0:
+        raise Refused(f"it takes a logit_bias for at most {_MOST_LISTED} tokens")
+    return summed(own, islice(leg.earned_penalties().items(), room)) | dict.fromkeys(leg.banned, _BAN)
+
+
+def _score(choice: dict[str, Any], index: int, top_count: int) -> Score:
+    top = choice["logprobs"]["top_logprobs"][index].items()
+    others = ((int(name.removeprefix("token_id:")), logprob) for name, logprob in top)
+    return score_of(choice["logprobs"]["token_logprobs"][index], others, top_count)

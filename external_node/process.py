@@ -1,0 +1,137 @@
+"""The node's process. When its engine dies it leaves the cluster, gets another, and joins as a new node."""
+
+import asyncio
+import logging
+import os
+import secrets
+import signal
+import socket
+import threading
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+import uvloop
+import xxhash
+
+from common import garbage
+from common.checkpoint import Checkpoint
+from common.cluster_token import ClusterToken
+from common.discovery import ConfigServer
+from common.disk_cache import file_digest
+from common.endpoint import Endpoint
+from common.messages import NOWHERE, Fingerprint, NodeInfo
+from common.race import race
+from common.settings import BackendSettings, NodeSettings, SecuritySettings
+from external_node.connection import Lost
+from external_node.engine import Engine, EngineSource
+from external_node.node import ExternalNode
+from node_runtime.masters import Masters
+from node_runtime.probes import Probes
+
+log = logging.getLogger(__name__)
+
+_RESTART_S = 0.5
+_DRAIN_POLL_S = 0.1
+_WEIGHT_SUFFIXES = ".safetensors", ".bin", ".pt"
+
+
+@dataclass
+class ExternalProcess:
+    checkpoint: Checkpoint
+    settings: NodeSettings
+    backend: BackendSettings
+    security: SecuritySettings
+    masters: list[Endpoint]
+    config_server: Endpoint | None
+    probes: Probes
+    _draining: threading.Event = field(default_factory=threading.Event)
+    _links: Masters | None = None
+
+    def run(self) -> None:
+        source, fingerprint = (
+            EngineSource(self.checkpoint, self.settings, self.backend, self.security.tls_ca),
+            self._fingerprint(),
+        )
+        self.probes.is_ready = lambda: self._is_serving and not self._draining.is_set()
+        garbage.settle()
+
+        async def main() -> None:
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._draining.set)
+            await race(self._keep_serving(source, fingerprint), self._drain())
+
+        uvloop.run(main())
+
+    @property
+    def _is_serving(self) -> bool:
+        return bool(self._links and self._links.serving)
+
+    async def _keep_serving(self, source: EngineSource, fingerprint: Fingerprint) -> NoReturn:
+        """An engine that cannot start ends the node."""
+        while True:
+            async with source.engine() as engine:
+                try:
+                    await self._serve(engine, fingerprint)
+                except Lost as error:
+                    then = "it starts again" if engine.program else "the node waits for it"
+                    log.error("%s is lost (%s); %s", self.backend.backend, error, then)
+            await asyncio.sleep(_RESTART_S)
+
+    async def _serve(self, engine: Engine, fingerprint: Fingerprint) -> None:
+        node = ExternalNode(engine, self.settings, self.checkpoint.vocab_size, self._draining)
+        info, token = self._info(node, engine, fingerprint), ClusterToken(self.security.cluster_token)
+        traits = engine.traits
+        log.info(
+            "%s is ready on %s %s, with KV for %s tokens",
+            info.id,
+            fingerprint.backend,
+            traits.version,
+            f"{traits.kv_tokens:,}",
+        )
+        config_server = ConfigServer(self.config_server, token) if self.config_server else None
+        self._links = links = Masters(self.masters, config_server, token, info, node)
+
+        async def keep_linked() -> None:
+            await links.run()
+            await asyncio.Future()  # it has drained
+
+        await race(node.run(), engine.watch(), keep_linked())
+
+    async def _drain(self) -> None:
+        while not self._draining.is_set():  # noqa: ASYNC110
+            await asyncio.sleep(_DRAIN_POLL_S)
+        log.info("draining")
+        try:
+            async with asyncio.timeout(self.settings.drain_timeout):
+                while self._is_serving:  # noqa: ASYNC110
+                    await asyncio.sleep(_DRAIN_POLL_S)
+            log.info("drained")
+        except TimeoutError:
+            log.warning("leaving after --drain-timeout; the masters continue what is left on other nodes")
+
+    def _info(self, node: ExternalNode, engine: Engine, fingerprint: Fingerprint) -> NodeInfo:
+        node_id = f"unified-{secrets.token_hex(4)}"
+        return NodeInfo(
+            id=node_id,
+            role="unified",
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            fingerprint=fingerprint,
+            numerics=f"{fingerprint.backend}/{node_id}",  # no two promise the same bits
+            page_size=self.settings.page_size,
+            max_tokens=engine.traits.max_tokens,
+            max_sequences=node.max_sequences,
+            pipeline=(),
+            kv_address=NOWHERE,
+            caching=not self.settings.no_prefix_cache,
+            abilities=engine.traits.abilities,
+            backend_version=engine.traits.version,
+        )
+
+    def _fingerprint(self) -> Fingerprint:
+        checkpoint, cache_folder = self.checkpoint, self.checkpoint.settings.cache_folder
+        if not (weights := checkpoint.commit):  # whose files the engine fetches itself
+            own = (file for file in sorted(checkpoint.folder.iterdir()) if file.suffix in _WEIGHT_SUFFIXES)
+            files = [checkpoint.gguf_file] if checkpoint.gguf_file else own
+            weights = xxhash.xxh3_128_hexdigest("".join(file_digest(file, cache_folder) for file in files).encode())
+        digests = checkpoint.config_digest, checkpoint.tokenizer_digest
+        return Fingerprint(*digests, weights, self.settings.dtype, self.backend.backend)
