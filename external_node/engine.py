@@ -114,9 +114,10 @@ class EngineSource:
 
     def _start(self, launch: Launch) -> Program:
         command = self.kind.command(launch)
-        words = [str(launch.program), *command.arguments]
-        log.info("starting %s%s", shlex.join(words), " and your arguments" if self._backend.backend_args else "")
-        return Program([*words, *(self._backend.backend_args or ())], command.environment, launch.api_key)
+        log.info(
+            "starting %s%s", shlex.join(command.words), " and your arguments" if self._backend.backend_args else ""
+        )
+        return Program([*command.words, *(self._backend.backend_args or ())], command.environment, launch.api_key)
 
     async def _failure_of(self, program: Program) -> NoReturn:
         how = await program.ended()

@@ -16,7 +16,7 @@ _SPARE_BYTES = 512 << 20  # of what is free on a card: the driver takes it befor
 
 @dataclass(frozen=True)
 class Command:
-    arguments: Sequence[str]
+    words: Sequence[str]
     environment: Mapping[str, str] = field(default_factory=dict)
 
 

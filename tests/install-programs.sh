@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs Helm, Prometheus, Chromium and iproute2, which a few tests run, unless they are on the PATH.
+# Installs Helm, llama.cpp, Prometheus, Chromium and iproute2, which a few tests run, unless they are on the PATH.
 set -euo pipefail
 mkdir -p "$1"
 bin=$(cd "$1" && pwd)
@@ -15,17 +15,20 @@ apt_install() {
     as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "$@" > /dev/null
 }
 
-if ! has helm; then # Debian has none
+# Debian has neither of these. Each gets a folder of its own beside the programs, for its libraries.
+conda_install() {
+    has "$1" && return
     if ! has micromamba; then
-        echo "The tests need helm on the PATH, or micromamba to fetch it from conda-forge." >&2
+        echo "The tests need $1 on the PATH, or micromamba to fetch it from conda-forge." >&2
         exit 1
     fi
-    echo "Installing helm with micromamba"
-    folder=$(mktemp -d)
-    micromamba create --quiet --yes --prefix "$folder/helm" --override-channels -c conda-forge kubernetes-helm
-    cp "$folder/helm/bin/helm" "$bin"
-    rm -r "$folder"
-fi
+    echo "Installing $2 with micromamba"
+    micromamba create --quiet --yes --prefix "$bin/../opt/$2" --override-channels -c conda-forge "$2"
+    ln -sf "../opt/$2/bin/$1" "$bin"
+}
+
+conda_install helm kubernetes-helm
+conda_install llama-server llama.cpp
 
 missing=()
 [ "$(uname)" != Linux ] || { has ip && has tc; } || missing+=(iproute2)

@@ -43,8 +43,7 @@ class Adapter(ABC):
 
     @staticmethod
     @abstractmethod
-    def command(launch: Launch) -> Command:
-        """Without the program."""
+    def command(launch: Launch) -> Command: ...
 
     @abstractmethod
     async def traits(self) -> Traits: ...

@@ -63,7 +63,9 @@ class LlamaCpp(Adapter):
             "--device": "none" if "cpu" in launch.devices else None,
             "--n-gpu-layers": gpu_layers(launch, footprint, kv_tokens, slots),
         }
-        return Command(flags(options), {"LLAMA_API_KEY": launch.api_key, **launch.visible_cards})
+        return Command(
+            [str(launch.program), *flags(options)], {"LLAMA_API_KEY": launch.api_key, **launch.visible_cards}
+        )
 
     async def traits(self) -> Traits:
         props = await self.connection.json("/props")

@@ -47,7 +47,7 @@ class SGLang(Adapter):
             "--pp-size": node.pp,
             "--incremental-streaming-output": True,
         }
-        return Command(["serve", *flags(options)], launch.visible_cards)
+        return Command([str(launch.program), "serve", *flags(options)], launch.visible_cards)
 
     async def traits(self) -> Traits:
         info = await self.connection.json("/server_info")

@@ -5,6 +5,7 @@ import re
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from common.host import free_memory_bytes
@@ -50,7 +51,7 @@ class Vllm(Adapter):
         kv_gib = max(1, min(_CPU_KV_GIB, int(free_memory_bytes() * node.kv_memory_fraction) >> 30))
         defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_CPU_KVCACHE_SPACE": str(kv_gib)}
         environment = {**defaults, **os.environ, "VLLM_API_KEY": launch.api_key, **launch.visible_cards}
-        return Command(["serve", launch.model, *flags(options)], environment)
+        return Command([*_server(launch.program), launch.model, *flags(options)], environment)
 
     async def traits(self) -> Traits:
         model = (await self.connection.json("/v1/models"))["data"][0]
@@ -102,6 +103,14 @@ class Vllm(Adapter):
             "return_tokens_as_token_ids": True,
             "cache_salt": prefix_hash((), cache_salt) if cache_salt else None,  # it takes only some characters
         }
+
+
+def _server(program: Path) -> list[str]:
+    """In the vllm-cpu package the command fails, as it looks for its version under the name vllm."""
+    folder = program.resolve().parent
+    if any(folder.parent.glob("lib/python*/site-packages/vllm_cpu-*.dist-info")):
+        return [str(folder / "python"), "-m", "vllm.entrypoints.openai.api_server", "--model"]
+    return [str(program), "serve"]
 
 
 def _biases(leg: Leg) -> dict[int, float]:

@@ -15,7 +15,7 @@ Type = gguf.GGMLQuantizationType
 def load_random_model(folder, **options):
     """Its rows are whole blocks of the quantized types."""
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "rope_theta": 500.0}
-    return AutoModelForCausalLM.from_pretrained(save_random_model(folder, **sizes, **options), dtype=torch.float32)
+    return AutoModelForCausalLM.from_pretrained(save_random_model(folder, **sizes | options), dtype=torch.float32)
 
 
 def save_gguf(model, file, type_of=lambda name: Type.F16, architecture="llama", amend=lambda writer: None):
@@ -47,6 +47,7 @@ def _add_sizes(writer, config):
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
 

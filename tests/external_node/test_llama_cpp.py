@@ -1,0 +1,155 @@
+import signal
+import subprocess
+from contextlib import contextmanager
+from typing import ClassVar
+
+import httpx
+import numpy as np
+import pytest
+
+import baton
+from tests.support.backend_suite import GREEDY, LETTERS, PROMPT, Suite, address_of, endless, engine_of
+from tests.support.deployment import Deployment, assert_error, eventually, free_port, frozen, has_ended, run_baton
+from tests.support.gguf_files import load_random_model, save_gguf
+from tests.support.models import CONTEXT, random_prompt
+from tests.support.programs import program
+
+LONG = f"--max-model-len={CONTEXT}"
+
+
+class TestLlamaCpp(Suite):
+    backend = "llama-cpp"
+    scores_prompts = False
+    option: ClassVar = {"dry_multiplier": 100}
+    wrong_option: ClassVar = {"lora": "none"}
+
+    @staticmethod
+    def launch(model, folder):
+        return save_gguf(model, folder / "tiny.gguf"), ["--kv-tokens=65536"]
+
+    def work(self, engine):
+        key = {"Authorization": f"Bearer {engine.environ()['LLAMA_API_KEY']}"}
+        slots = httpx.get(f"{address_of(engine)}/slots", headers=key, trust_env=False).json()
+        written = sum(each["n_decoded"] for slot in slots for each in slot.get("next_token", []))
+        return sum(slot["is_processing"] for slot in slots), written
+
+    def test_a_follow_up_is_cached_for_its_own_salt_alone(self, cluster):
+        def cached(salt):
+            return cluster.complete(random_prompt(200), cache_salt=salt).usage["prompt_tokens_details"]["cached_tokens"]
+
+        assert [cached("one"), cached("one"), cached("other")] == [0, 199, 0]
+
+    def test_tokens_that_split_a_character_keep_their_chance(self, cluster):
+        """Two tokens with no other near, one of which the engine's stream leaves out."""
+        biases = {str(0xE4): 60, str(ord("a")): 60}
+        shares = []
+        for max_tokens in (1, 2):  # one token is not streamed
+            choices, _ = cluster.choices(PROMPT, n=128, max_tokens=max_tokens, temperature=5, logit_bias=biases)
+            shares.append(np.mean([choice["token_ids"][0] == 0xE4 for choice in choices]))
+        assert 0.3 < shares[0] < 0.7
+        assert shares[1] == pytest.approx(shares[0], abs=0.15)
+
+
+@pytest.fixture(scope="module")
+def file(tmp_path_factory, cache_dir):
+    folder = tmp_path_factory.mktemp("gguf")
+    return save_gguf(load_random_model(folder), folder / "tiny.gguf")
+
+
+@pytest.fixture
+def deployment(file, tmp_path):
+    with Deployment(file, tmp_path) as deployment:
+        yield deployment
+
+
+@contextmanager
+def llama_server(file, port):
+    command = [program("llama-server"), "-m", file, "--port", port, "-t", 1, "-c", CONTEXT, "--api-key", "sesame"]
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+
+        def is_ready():
+            try:
+                return httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success
+            except httpx.TransportError:
+                assert server.poll() is None
+
+        try:
+            eventually(is_ready)
+            yield server
+        finally:
+            server.kill()
+
+
+def test_streams_leave_an_engine_that_freezes_or_drains(deployment):
+    deployment.serve("--backend=llama.cpp", "--unified=2", "--node-timeout=2", LONG)
+
+    def writer_of(stream):
+        return next(node for node in deployment.nodes() if node["id"] == stream.node_ids[-1])
+
+    with endless(deployment) as stream:
+        node = writer_of(stream)
+        with frozen((engine := engine_of(node)).pid):
+            stream.read_beyond(node["id"])
+            eventually(lambda: has_ended(engine))
+        deployment.wait_for_nodes(2, without=node["id"])
+    with endless(deployment) as stream:
+        engine = engine_of(node := writer_of(stream))
+        assert deployment.command("drain", node["id"]).returncode == 0
+        stream.read_beyond(node["id"])
+        eventually(lambda: has_ended(engine))
+    assert "no KV moves" in deployment.command("scale", "--prefill=1").stderr
+    assert deployment.command("scale", "--unified=2").returncode == 0
+
+
+def test_answers_that_outgrow_the_pool_together_all_end(deployment):
+    deployment.serve("--backend=llama_cpp", "--kv-tokens=1024", "--max-num-seqs=4")
+    answers = [deployment.submit(PROMPT, max_tokens=900, logit_bias=LETTERS, seed=seed) for seed in range(6)]
+    assert [len(answer.result().text) for answer in answers] == [900] * 6
+    assert deployment.metric("preemptions_total") > 0
+    full = deployment.complete(random_prompt(1022), max_tokens=2, logit_bias=LETTERS)
+    assert (len(full.text), full.finish_reason) == (2, "length")
+    assert_error(deployment.post(random_prompt(1023), max_tokens=2), 400, "max_tokens")
+    deployment.wait_until_clean()
+
+
+def test_an_engine_that_runs_already_is_attached_and_waited_for(deployment, file):
+    url = f"--backend-url=http://127.0.0.1:{(port := free_port())}"
+    deployment.master("--failover-timeout=600")
+    with llama_server(file, port) as server:
+        node = deployment.node("unified", url, "--backend-api-key=sesame")
+        own = deployment.node("unified", "--backend=llama-cpp", url)
+        deployment.wait_for_nodes(1)
+        assert "the back end is llama-cpp, since" in node.log
+        assert own.wait() == 1
+        assert "give its key with --backend-api-key" in own.log
+        with endless(deployment) as stream:
+            server.kill()
+            deployment.wait_for_nodes(0)
+            with llama_server(file, port) as second:
+                stream.read_beyond(stream.node_ids[0])
+                node.send_signal(signal.SIGINT)
+                node.wait()
+                assert second.poll() is None
+
+
+def test_python_gets_the_engine_that_a_model_needs(tmp_path, cache_dir, capfd):
+    model = load_random_model(tmp_path, head_dim=16)
+    file = save_gguf(model, tmp_path / "qwen.gguf", architecture="qwen2")
+    with baton.LLM(file, threads=1, max_model_len=64, backend_args=["--alias", "a b"]) as llm:
+        assert llm.chat("Hello", max_tokens=5, ignore_eos=True, **GREEDY).completion_tokens == 5
+        (node,) = httpx.get(f"{llm.url}/cluster", trust_env=False).json()["nodes"]
+        engine = engine_of(node)
+        assert engine.cmdline()[-2:] == ["--alias", "a b"]
+        assert not [name for name in engine.environ() if "BATON" in name]
+        assert node["max_tokens"] == 64
+    assert llm.get_stats().backend == "llama-cpp"
+    assert llm.get_stats().peak_memory_bytes > 1e6
+    assert "the back end is llama-cpp, since it is installed and reads GGUF files" in capfd.readouterr().err
+    eventually(lambda: has_ended(engine))
+
+
+def test_an_engine_that_cannot_start_says_why(file):
+    outcome = run_baton("generate", "Hi", f"--model={file}", "--backend=llama-cpp", "--", "--no-such-flag")
+    assert outcome.returncode == 1
+    assert "llama-server exited with status 1: error: invalid argument: --no-such-flag" in outcome.stderr
+    assert "Traceback" not in outcome.stderr
