@@ -105,6 +105,7 @@ class NodeInfo:
     slotted: bool = False  # a prefix hit must end at a snapshot
     abilities: frozenset[Ability] = ABILITIES - {"backend_options"}
     backend_version: str | None = None
+    start_s: Seconds = 0.0  # how long another project's engine took to start
 
     @property
     def moves_kv(self) -> bool:

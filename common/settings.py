@@ -186,7 +186,11 @@ class MasterSettings(RoutingSettings):
     video_frames: int = setting(16, "Most frames that are taken from a video, at one a second.", min=1, max=256)
     node_timeout: float = setting(10.0, "Seconds of silence after which a node counts as dead.", min=0.1)
     handoff_timeout: float = setting(30.0, "Seconds of silence after which a KV transfer is given up.", min=0.1)
-    failover_timeout: float = setting(30.0, "Seconds that a stream waits when no node is left for it.", min=0)
+    failover_timeout: float | None = setting(
+        None,
+        "Seconds that a stream waits when no node is left. Default: 30, and more for a slow engine's start.",
+        min=0,
+    )
     shutdown_timeout: float = setting(30.0, "Seconds that running requests have to finish after SIGTERM.", min=0)
     max_queued_requests: int = setting(4096, "Requests that may wait to start; more get 429.", min=1)
 

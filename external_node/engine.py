@@ -45,6 +45,7 @@ class Engine:
     adapter: Adapter
     traits: Traits
     program: Program | None
+    start_s: float
     peak_memory: Callable[[], PeakMemory]
 
     @property
@@ -89,6 +90,7 @@ class EngineSource:
 
     @asynccontextmanager
     async def engine(self) -> AsyncIterator[Engine]:
+        began_at = monotonic()
         async with AsyncExitStack() as stack:
             program, endpoint, api_key = None, self._endpoint, self._backend.backend_api_key
             context_tokens, start = self._checkpoint.max_model_len, stack.enter_context(ExitStack())
@@ -103,7 +105,11 @@ class EngineSource:
             self._is_first = False
             abilities = traits.abilities if self._vocabulary else traits.abilities - {"grammars"}
             traits = replace(traits, abilities=abilities, max_tokens=min(traits.max_tokens, context_tokens))
-            yield Engine(adapter, traits, program, MemoryWatch(program.pid).peak if program else PeakMemory)
+            if program is None:
+                yield Engine(adapter, traits, None, 0.0, PeakMemory)
+            else:
+                program.forget_output()  # whatever it complained of did not stop it
+                yield Engine(adapter, traits, program, monotonic() - began_at, MemoryWatch(program.pid).peak)
 
     def _launch(self, folder: Path) -> Launch:
         program = program_of(self._backend)
@@ -121,7 +127,8 @@ class EngineSource:
 
     async def _failure_of(self, program: Program) -> NoReturn:
         how = await program.ended()
-        raise SetupError(f"{self.kind.program} {how}: {program.complaint()}. --log-level debug shows all its output.")
+        reason = (program.complaint() or program.last_line).rstrip(".")
+        raise SetupError(f"{self.kind.program} {how}: {reason}. --log-level debug shows all its output.")
 
     async def _meet(self, adapter: Adapter) -> Traits:
         where = f"{self.kind.backend} at {adapter.connection.endpoint}"

@@ -74,6 +74,8 @@ class ExternalProcess:
                 except Lost as error:
                     then = "it starts again" if engine.program else "the node waits for it"
                     log.error("%s is lost (%s); %s", self.backend.backend, error, then)
+            if engine.program and (complaint := engine.program.complaint()):
+                log.error("%s had said: %s", self.backend.backend, complaint)
             await asyncio.sleep(_RESTART_S)
 
     async def _serve(self, engine: Engine, fingerprint: Fingerprint) -> None:
@@ -125,6 +127,7 @@ class ExternalProcess:
             caching=not self.settings.no_prefix_cache,
             abilities=engine.traits.abilities,
             backend_version=engine.traits.version,
+            start_s=engine.start_s,
         )
 
     def _fingerprint(self) -> Fingerprint:

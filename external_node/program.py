@@ -27,7 +27,8 @@ _KEEPER = "/bin/sh", "-c", "read _; kill -s KILL 0"
 _POLL_S = 0.1
 _GOODBYE_S = 3.0
 _KEPT_LINES, _LINE_CHARACTERS = 400, 2000
-_COMPLAINT = re.compile(r"\w(Error|Exception): |\berror\b.*:|failed to|out of memory|ASSERT")
+# The surest sign of a fault comes first, since engines also mention errors that they go on from.
+_COMPLAINTS = r"\w(Error|Exception): ", r"\berror: |\berror (loading|while)|ASSERT", r"out of memory|failed to"
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
@@ -82,11 +83,18 @@ class Program:
             await asyncio.sleep(_POLL_S)
         return f"was ended by a signal ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
 
-    def complaint(self) -> str:
+    def complaint(self) -> str | None:
         """Once it has ended. The first error is the cause, and later ones only pass it on."""
         self._reader.join(_GOODBYE_S)
         lines = list(self._lines)
-        return next(filter(_COMPLAINT.search, lines), lines[-1] if lines else "it said nothing").rstrip(".")
+        return next((line for sign in _COMPLAINTS for line in lines if re.search(sign, line)), None)
+
+    def forget_output(self) -> None:
+        self._lines.clear()
+
+    @property
+    def last_line(self) -> str:
+        return self._lines[-1] if self._lines else "it said nothing"
 
     def _read(self, output: IO[str]) -> None:
         with output:

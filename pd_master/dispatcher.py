@@ -175,7 +175,8 @@ class Dispatcher:
             self._give_up_handoff(generation)
         self._backlog.wake_rested()
         self._dispatch()
-        for generation in self._backlog.stranded_for(self._settings.failover_timeout, now):
+        wait_s = self._settings.failover_timeout
+        for generation in self._backlog.stranded_for(self.registry.replacement_s if wait_s is None else wait_s, now):
             which = "node that is large enough" if self.registry.fitting(0) else "prefill, decode or unified node"
             self._end(generation, unavailable(f"No {which} is left to continue this request."))
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from common.choices import awaited_width
 from common.messages import Load, NodeInfo, Report, RoleName
 
+_REPLACEMENT_S = 30.0
 _REMEDIES = {  # in the order in which they are compared
     "backend": "give it the other nodes' --backend",
     "config": "give it the master's MODEL and --revision",
@@ -80,8 +81,10 @@ class Registry:
         self._shared = self._own  # the master has no weights, so it takes those and their precision from the nodes
         self._members: list[Member] = []
         self._was_whole = False
+        self._moves_kv = True  # or no other roles can come
         self._last_writers_tokens = 0
         self.most_members = 0
+        self.replacement_s = _REPLACEMENT_S  # within which a lost node should be back
 
     def __iter__(self) -> Iterator[Member]:
         return iter(self._members)
@@ -96,9 +99,10 @@ class Registry:
         for name, remedy in _REMEDIES.items():
             if fingerprint[name] != expected.get(name, fingerprint[name]):
                 raise Refusal(f"mismatch in {name}; {remedy}")
-        self._shared = fingerprint
+        self._shared, self._moves_kv = fingerprint, member.info.moves_kv
         self._members.append(member)
         self.note_roles()
+        self.replacement_s = max(self.replacement_s, _REPLACEMENT_S + 2 * member.info.start_s)
         self.most_members = max(self.most_members, len({known.info.id for known in self}))
 
     @property
@@ -124,6 +128,8 @@ class Registry:
         present = {member.info.role for member in self.fitting(0)}
         if "unified" in present or (present and self._was_whole):
             return []
+        if not self._moves_kv:
+            return ["unified"]
         return [role for role in ("prefill", "decode") if role not in present]
 
     @property

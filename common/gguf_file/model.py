@@ -37,7 +37,7 @@ def describe_model(metadata: dict[str, Any], tensors: list[ReaderTensor]) -> dic
     except Unsupported as obstacle:
         architecture = metadata["general.architecture"]
         config = {
-            "model_type": f"gguf-{architecture}",
+            "architecture": architecture,
             "obstacle": str(obstacle),
             "vocab_size": len(metadata["tokenizer.ggml.tokens"]),
             "max_position_embeddings": metadata[f"{architecture}.context_length"],

@@ -47,7 +47,8 @@ class SGLang(Adapter):
             "--pp-size": node.pp,
             "--incremental-streaming-output": True,
         }
-        return Command([str(launch.program), "serve", *flags(options)], launch.visible_cards)
+        environment = {"SGLANG_RETURN_ORIGINAL_LOGPROB": "1", **launch.visible_cards}  # not scaled by the temperature
+        return Command([str(launch.program), "serve", *flags(options)], environment)
 
     async def traits(self) -> Traits:
         info = await self.connection.json("/server_info")

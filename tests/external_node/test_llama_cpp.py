@@ -11,6 +11,7 @@ import baton
 from tests.support.backend_suite import GREEDY, LETTERS, PROMPT, Suite, address_of, endless, engine_of
 from tests.support.deployment import Deployment, assert_error, eventually, free_port, frozen, has_ended, run_baton
 from tests.support.gguf_files import load_random_model, save_gguf
+from tests.support.hub import NAME, Hub
 from tests.support.models import CONTEXT, random_prompt
 from tests.support.programs import program
 
@@ -50,12 +51,6 @@ class TestLlamaCpp(Suite):
         assert shares[1] == pytest.approx(shares[0], abs=0.15)
 
 
-@pytest.fixture(scope="module")
-def file(tmp_path_factory, cache_dir):
-    folder = tmp_path_factory.mktemp("gguf")
-    return save_gguf(load_random_model(folder), folder / "tiny.gguf")
-
-
 @pytest.fixture
 def deployment(file, tmp_path):
     with Deployment(file, tmp_path) as deployment:
@@ -80,6 +75,7 @@ def llama_server(file, port):
             server.kill()
 
 
+@pytest.mark.slow
 def test_streams_leave_an_engine_that_freezes_or_drains(deployment):
     deployment.serve("--backend=llama.cpp", "--unified=2", "--node-timeout=2", LONG)
 
@@ -132,6 +128,24 @@ def test_an_engine_that_runs_already_is_attached_and_waited_for(deployment, file
                 assert second.poll() is None
 
 
+def test_an_engine_with_another_vocabulary_is_refused(file, tmp_path, cache_dir):
+    def shift(writer):
+        tokens = writer.kv_data[0]["tokenizer.ggml.tokens"].value
+        tokens[:200] = tokens[1:200] + tokens[:1]
+
+    other = save_gguf(load_random_model(tmp_path), tmp_path / "other.gguf", amend=shift)
+    with llama_server(other, port := free_port()):
+        outcome = run_baton(
+            "unified",
+            file,
+            f"--backend-url=127.0.0.1:{port}",
+            "--backend-api-key=sesame",
+            f"--master=127.0.0.1:{free_port()}",
+        )
+    assert outcome.returncode == 1
+    assert "The engine's vocabulary is not that of" in outcome.stderr
+
+
 def test_python_gets_the_engine_that_a_model_needs(tmp_path, cache_dir, capfd):
     model = load_random_model(tmp_path, head_dim=16)
     file = save_gguf(model, tmp_path / "qwen.gguf", architecture="qwen2")
@@ -148,8 +162,10 @@ def test_python_gets_the_engine_that_a_model_needs(tmp_path, cache_dir, capfd):
     eventually(lambda: has_ended(engine))
 
 
-def test_an_engine_that_cannot_start_says_why(file):
-    outcome = run_baton("generate", "Hi", f"--model={file}", "--backend=llama-cpp", "--", "--no-such-flag")
+def test_an_engine_that_cannot_start_on_a_file_from_the_hub_says_why(file, tmp_path):
+    with Hub(file.parent, tmp_path) as hub:
+        flags = f"--model={NAME}/{file.name}", "--backend=llama-cpp", "--", "--no-such-flag"
+        outcome = run_baton("generate", "Hi", *flags, **hub.environment)
     assert outcome.returncode == 1
     assert "llama-server exited with status 1: error: invalid argument: --no-such-flag" in outcome.stderr
     assert "Traceback" not in outcome.stderr

@@ -107,3 +107,12 @@ def test_a_missing_or_short_file_is_refused(kept, complaint, model, file, cache_
         file.write_bytes(save_gguf(model, file).read_bytes()[:kept])
     with pytest.raises(SetupError, match=complaint):
         Probe(file, cache_dir)
+
+
+def test_a_token_with_which_the_template_ends_a_turn_is_a_stop(model, file, cache_dir):
+    def amend(writer):
+        writer.kv_data[0]["tokenizer.ggml.tokens"].value[250:252] = "<end_of_turn>", "<|im_end|>"
+        writer.kv_data[0]["tokenizer.chat_template"].value += "<end_of_turn>"
+
+    checkpoint = Checkpoint(ModelSettings(str(save_gguf(model, file, amend=amend)), cache_dir=cache_dir))
+    assert checkpoint.eos_ids(checkpoint.load_tokenizer()) == {250, 255, 257}

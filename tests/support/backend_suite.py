@@ -88,7 +88,7 @@ class Suite:
         names = ",".join([*cls.option, *cls.wrong_option, "seed", "sampling_seed"])
         own = f"--backend={cls.backend}", f"--max-model-len={CONTEXT}", f"--allowed-backend-options={names}"
         with Deployment(model, tmp_path_factory.mktemp("backend")) as deployment:
-            yield deployment.serve(*own, "--failover-timeout=600", *flags)
+            yield deployment.serve(*own, *flags)
 
     @pytest.fixture(scope="class")
     @classmethod
