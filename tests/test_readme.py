@@ -11,6 +11,7 @@ import pytest
 
 from common.settings import DEFAULT_MODEL
 from tests.support.deployment import PATIENCE_S, eventually
+from tests.support.gguf_files import load_random_model, save_gguf
 from tests.support.models import SCRIPT
 
 README = (Path(__file__).parents[1] / "README.md").read_text()
@@ -48,10 +49,11 @@ def test_the_shell_examples_answer(pair):
     assert re.search(r"Goodput.*is ready", "".join(rest))
 
 
-@pytest.mark.parametrize(("example", "nodes"), list(zip(ARRANGEMENTS, (4, 2), strict=True)), ids=["serve", "by hand"])
+@pytest.mark.parametrize(("example", "nodes"), list(zip(ARRANGEMENTS, (4, 2, 1), strict=True)), ids=["serve", "by hand", "llama.cpp"])
 @pytest.mark.slow
 def test_the_arrangements_serve(example, nodes, deployment):
     (deployment.folder / "my-llama").symlink_to(deployment.model)
+    save_gguf(load_random_model(deployment.folder / "weights"), deployment.folder / "my-model.gguf")
     options = {"program": ["bash", "-c"], "cwd": deployment.folder, "env": environment(deployment)}
     shell = deployment.run(adapted(example, deployment) + "wait", **options)
     try:
