@@ -33,7 +33,7 @@ from node_runtime.memory import MemoryWatch
 log = logging.getLogger(__name__)
 
 _READY_POLL_S = 0.1
-_PROBE_S, _SILENCE_S = 0.5, 2.0
+_PROBE_S, _SILENCE_S = 1.0, 3.0
 _PLAIN_TEXT = "The quick brown fox jumps over the lazy dog"
 _TRICKY_TEXT = "It's 12345 +  x_y(3.14);\n\n\tCafé, camelCase 你好 I'LL"
 # What reading an answer raises when it has another form than the adapter knows.

@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-import threading
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -21,6 +20,7 @@ from node_runtime.inbox import Inbox
 from node_runtime.outbox import Outbox
 
 _CACHED_GRAMMARS = 32
+_GATHER_S = 0.01
 
 
 class _LoopInbox(Inbox):
@@ -34,7 +34,7 @@ class _LoopInbox(Inbox):
 class ExternalNode:
     role_name: RoleName = "unified"
 
-    def __init__(self, engine: Engine, settings: NodeSettings, vocab_size: int, draining: threading.Event) -> None:
+    def __init__(self, engine: Engine, settings: NodeSettings, vocab_size: int, draining: asyncio.Event) -> None:
         self.inbox: Inbox = _LoopInbox(self._run_task)
         self.outbox, self.draining = Outbox(), draining
         traits, self._settings = engine.traits, settings
@@ -50,7 +50,8 @@ class ExternalNode:
         )
         self._jobs: dict[Attempt, tuple[Job, asyncio.Task[None]]] = {}
         self._job_numbers = count()
-        self._is_report_due = False
+        self._next_report: asyncio.TimerHandle | None = None
+        self._untold = 0
         self._trouble: asyncio.Future[BaseException] = asyncio.Future()
 
     async def run(self) -> None:
@@ -129,18 +130,20 @@ class ExternalNode:
             self._trouble.set_result(error)
 
     def _tell(self, event: Event) -> None:
+        """The tokens of one step come singly. A report for each would take a twentieth of two cores from the engine."""
         self.outbox.add(event)
-        self._report_soon()
+        self._untold += 1
+        self._report_soon(0 if self._untold >= len(self._shop.seats.seated) else _GATHER_S)
 
-    def _report_soon(self) -> None:
-        """Whatever one turn of the loop brings goes into one report."""
-        if not self._is_report_due:
-            self._is_report_due = True
-            asyncio.get_running_loop().call_soon(self._report)
+    def _report_soon(self, delay_s: float = 0) -> None:
+        if self._next_report and not delay_s:
+            self._next_report.cancel()
+        if not (self._next_report and delay_s):
+            self._next_report = asyncio.get_running_loop().call_later(delay_s, self._report)
 
     def _report(self) -> None:
         """The node is as silent as its engine, so that a master gives up a frozen one."""
-        self._is_report_due = False
+        self._next_report, self._untold = None, 0
         if not self._shop.engine.is_silent:
             self.outbox.flush(self.role_name, self.load_for, self._shop.recall)
 

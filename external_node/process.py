@@ -6,7 +6,6 @@ import os
 import secrets
 import signal
 import socket
-import threading
 from dataclasses import dataclass, field
 from typing import NoReturn
 
@@ -44,7 +43,7 @@ class ExternalProcess:
     masters: list[Endpoint]
     config_server: Endpoint | None
     probes: Probes
-    _draining: threading.Event = field(default_factory=threading.Event)
+    _draining: asyncio.Event = field(default_factory=asyncio.Event)
     _links: Masters | None = None
 
     def run(self) -> None:
@@ -99,8 +98,7 @@ class ExternalProcess:
         await race(node.run(), engine.watch(), keep_linked())
 
     async def _drain(self) -> None:
-        while not self._draining.is_set():  # noqa: ASYNC110
-            await asyncio.sleep(_DRAIN_POLL_S)
+        await self._draining.wait()
         log.info("draining")
         try:
             async with asyncio.timeout(self.settings.drain_timeout):

@@ -24,7 +24,6 @@ from common.errors import SetupError
 log = logging.getLogger(__name__)
 
 _KEEPER = "/bin/sh", "-c", "read _; kill -s KILL 0"
-_POLL_S = 0.1
 _GOODBYE_S = 3.0
 _KEPT_LINES, _LINE_CHARACTERS = 400, 2000
 # The surest sign of a fault comes first, since engines also mention errors that they go on from.
@@ -62,6 +61,7 @@ class Program:
             self._keeper.communicate()
             raise SetupError(f"Cannot run {command[0]}: {error.strerror}.") from error
         self.pid = self._process.pid
+        self._status = asyncio.get_running_loop().run_in_executor(None, self._process.wait)
         self._reader = threading.Thread(target=self._read, args=(self._process.stdout,), name="engine", daemon=True)
         self._reader.start()
 
@@ -79,8 +79,7 @@ class Program:
 
     async def ended(self) -> str:
         """Returns how."""
-        while (status := self._process.poll()) is None:  # noqa: ASYNC110
-            await asyncio.sleep(_POLL_S)
+        status = await asyncio.shield(self._status)
         return f"was ended by a signal ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
 
     def complaint(self) -> str | None:

@@ -1,5 +1,6 @@
 """What the links to the masters ask of a node, whichever engine it has."""
 
+import asyncio
 import threading
 from typing import Protocol
 
@@ -13,7 +14,9 @@ class Worker(Protocol):
 
     inbox: Inbox
     outbox: Outbox
-    draining: threading.Event
+
+    @property
+    def draining(self) -> threading.Event | asyncio.Event: ...
 
     @property
     def role_name(self) -> RoleName: ...

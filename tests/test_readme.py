@@ -49,7 +49,9 @@ def test_the_shell_examples_answer(pair):
     assert re.search(r"Goodput.*is ready", "".join(rest))
 
 
-@pytest.mark.parametrize(("example", "nodes"), list(zip(ARRANGEMENTS, (4, 2, 1), strict=True)), ids=["serve", "by hand", "llama.cpp"])
+@pytest.mark.parametrize(
+    ("example", "nodes"), list(zip(ARRANGEMENTS, (4, 2, 1), strict=True)), ids=["serve", "by hand", "llama.cpp"]
+)
 @pytest.mark.slow
 def test_the_arrangements_serve(example, nodes, deployment):
     (deployment.folder / "my-llama").symlink_to(deployment.model)

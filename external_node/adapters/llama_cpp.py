@@ -2,6 +2,7 @@
 
 Its stream leaves out each token that ends in the middle of a character, and only the count shows that there was one.
 Such a token is drawn again by itself, from among those that could have been left out, which keeps the distribution.
+More tend to follow, so the next few are asked for whole, and not as a stream.
 """
 
 import re
@@ -29,7 +30,7 @@ _RESPONSE_FIELDS = ["tokens", "tokens_predicted", "completion_probabilities", "t
 _NO_PARSER = '{"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0}'
 _CUT_SHORT = re.compile(rb"([\xc0-\xdf]|[\xe0-\xef].?|[\xf0-\xf7].?.?)\Z", re.DOTALL)
 _KV_IS_FULL = "Context size has been exceeded"
-_WARY_TOKENS = 4  # for so long after a split character, another is likely
+_WARY_TOKENS = 8
 
 
 class LlamaCpp(Adapter):
@@ -79,7 +80,7 @@ class LlamaCpp(Adapter):
     async def draws(self, leg: Leg) -> AsyncGenerator[Begun | Draw]:
         streams = leg.count > 1 and self._splitting.isdisjoint(leg.answer[-_WARY_TOKENS:])
         try:
-            async with aclosing(self._stream(leg) if streams else self._step(leg)) as items:
+            async with aclosing(self._stream(leg) if streams else self._whole(leg)) as items:
                 async for item in items:
                     self._salts[leg.seat] = leg.cache_salt
                     yield item
@@ -102,17 +103,18 @@ class LlamaCpp(Adapter):
             else:
                 return
         sampling = replace(leg.sampling, seed=leg.sampling.seed ^ 1)
-        async for item in self._step(
-            replace(leg, answer=(*leg.answer, *seen), sampling=sampling, only=[*self._splitting])
-        ):
+        again = replace(leg, answer=(*leg.answer, *seen), count=1, sampling=sampling, only=[*self._splitting])
+        async for item in self._whole(again):
             yield item
 
-    async def _step(self, leg: Leg) -> AsyncGenerator[Begun | Draw]:
+    async def _whole(self, leg: Leg) -> AsyncGenerator[Begun | Draw]:
+        top_count = leg.sampling.top_logprobs
+        leg = replace(leg, count=min(leg.count, _WARY_TOKENS if top_count is None else 1))
         reply = await self.connection.json("/completion", self._body(leg, stream=False))
         yield Begun(reply["timings/cache_n"])
-        (token_id,), top_count = reply["tokens"], leg.sampling.top_logprobs
         is_scored = top_count is None or "completion_probabilities" in reply
-        yield Draw(token_id, _score(reply, top_count) if is_scored else await self._score_apart(leg, token_id))
+        for token_id in reply["tokens"]:
+            yield Draw(token_id, _score(reply, top_count) if is_scored else await self._score_apart(leg, token_id))
 
     async def _score_apart(self, leg: Leg, token_id: int) -> Score:
         """It scores no token that splits a character, but lists it among the alternatives to another."""
@@ -129,7 +131,7 @@ class LlamaCpp(Adapter):
         is_penalized = sampling.repetition_penalty != 1 or any(leg.count_penalties().values())
         body = {
             "prompt": token_ids,
-            "n_predict": leg.count if stream else 1,
+            "n_predict": leg.count,
             "stream": stream,
             "return_tokens": True,
             "return_progress": True,
