@@ -32,7 +32,7 @@ from node_runtime.memory import MemoryWatch
 
 log = logging.getLogger(__name__)
 
-_READY_POLL_S = 0.1
+_READY_POLL_S, _REMINDER_S = 0.1, 60.0
 _PROBE_S, _SILENCE_S = 1.0, 3.0
 _PLAIN_TEXT = "The quick brown fox jumps over the lazy dog"
 _TRICKY_TEXT = "It's 12345 +  x_y(3.14);\n\n\tCafé, camelCase 你好 I'LL"
@@ -92,7 +92,7 @@ class EngineSource:
     async def engine(self) -> AsyncIterator[Engine]:
         began_at = monotonic()
         async with AsyncExitStack() as stack:
-            program, endpoint, api_key = None, self._endpoint, self._backend.backend_api_key
+            launch, program, endpoint, api_key = None, None, self._endpoint, self._backend.backend_api_key
             context_tokens, start = self._checkpoint.max_model_len, stack.enter_context(ExitStack())
             if endpoint is None:
                 launch = self._launch(Path(start.enter_context(tempfile.TemporaryDirectory(prefix="baton-"))))
@@ -100,7 +100,8 @@ class EngineSource:
                 endpoint, api_key = Endpoint(Address("127.0.0.1", launch.port)), launch.api_key
                 context_tokens = launch.context_tokens
             adapter = self.kind(await stack.enter_async_context(Connection(endpoint, api_key)), self._vocabulary)
-            traits = await (race(self._meet(adapter), self._failure_of(program)) if program else self._meet(adapter))
+            failure = [self._failure_of(program)] if program else []
+            traits = await race(self._meet(adapter, launch), self._tell_of_the_wait(), *failure)
             start.close()
             self._is_first = False
             abilities = traits.abilities if self._vocabulary else traits.abilities - {"grammars"}
@@ -130,12 +131,18 @@ class EngineSource:
         reason = (program.complaint() or program.last_line).rstrip(".")
         raise SetupError(f"{self.kind.program} {how}: {reason}. --log-level debug shows all its output.")
 
-    async def _meet(self, adapter: Adapter) -> Traits:
+    async def _tell_of_the_wait(self) -> NoReturn:
+        """There is no limit, since a large model may take any time to arrive and to load."""
+        while True:
+            await asyncio.sleep(_REMINDER_S)
+            log.warning("still waiting for %s to be ready", self.kind.backend)
+
+    async def _meet(self, adapter: Adapter, launch: Launch | None) -> Traits:
         where = f"{self.kind.backend} at {adapter.connection.endpoint}"
         while True:
             try:
                 await adapter.connection.text("/health")
-                traits = await adapter.traits()
+                traits = await adapter.traits(launch)
                 await self._compare_tokenizers(adapter)
                 return traits
             except Lost as error:

@@ -12,7 +12,7 @@ from external_node.program import find_program
 
 # Each would mislead if it were ignored, so it is refused unless the adapter maps it.
 _OPTIONAL = "tp", "pp", "dtype", "kv_tokens", "kernels", "quantization", "speculative", "n_gpu_layers"
-_OWN_ARGUMENTS = "--host", "--port", "--api-key"
+_OWN_ARGUMENTS = {"--host", "--port", "--api-key"}
 
 
 def check_fitness(checkpoint: Checkpoint, node: NodeSettings, backend: BackendSettings, *, is_here: bool) -> None:
@@ -32,8 +32,8 @@ def check_fitness(checkpoint: Checkpoint, node: NodeSettings, backend: BackendSe
     refuse(others, f"does not apply to {kind.backend}; give the engine's own flags after --")
     if not re.fullmatch(r"auto|all|-1|[0-9]{1,6}", backend.n_gpu_layers or "auto"):
         raise SetupError(f"--n-gpu-layers is a number, auto or all, not {backend.n_gpu_layers!r}.")
-    if own := next((each for each in backend.backend_args or () if each.partition("=")[0] in _OWN_ARGUMENTS), None):
-        raise SetupError(f"Baton sets the engine's {own.partition('=')[0]} itself; its own goes before --.")
+    if own := _OWN_ARGUMENTS & {each.partition("=")[0].replace("_", "-") for each in backend.backend_args or ()}:
+        raise SetupError(f"Baton sets the engine's {min(own)} itself; its own goes before --.")
     if kind.reads_gguf and checkpoint.gguf_file is None:
         raise SetupError(f"{kind.backend} needs a GGUF file, by its path or as OWNER/REPOSITORY/FILE.gguf on the hub.")
     if checkpoint.gguf_file is not None and not kind.reads_gguf:

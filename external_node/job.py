@@ -99,6 +99,8 @@ class Job:
                     await self._write(writer, seat)
                 break
             self._shop.preemptions += 1
+            if kv_tokens := self._shop.engine.traits.least_kv_tokens:
+                self._shop.seats.limit_to(kv_tokens)
             if (crowdings := crowdings + 1 if len(writer) == length else 0) == _MOST_CROWDINGS:
                 raise EngineError("the engine's KV has no room for it")
         self.open.discard(writer.number)

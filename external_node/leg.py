@@ -33,6 +33,10 @@ class Leg:
         return self.prompt + self.answer
 
     @property
+    def is_greedy(self) -> bool:
+        return self.sampling.greedy or self.sampling.top_p == 0
+
+    @property
     def lift(self) -> float:
         """A bias that leaves the tokens without it no chance."""
         return _LIFT * max(1.0, self.sampling.temperature)
@@ -40,7 +44,7 @@ class Leg:
     def filters(self) -> dict[str, Any]:
         """Under the names that all engines use. Each is given, or the model's own default would apply."""
         sampling = self.sampling
-        if sampling.greedy or sampling.top_p == 0:
+        if self.is_greedy:
             return {"temperature": 0, "top_k": 1, "top_p": 1, "min_p": 0}
         top_k = sampling.top_k or -1
         return {"temperature": sampling.temperature, "top_k": top_k, "top_p": sampling.top_p, "min_p": sampling.min_p}

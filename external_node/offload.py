@@ -67,4 +67,4 @@ def _devices(launch: Launch) -> list[tuple[int, int]]:
         )
     except (OSError, subprocess.SubprocessError) as error:
         raise SetupError(f"Cannot run {launch.program}: {first_line(error)}.") from error
-    return [(int(total) << 20, int(free) << 20) for total, free in _DEVICE.findall(listing.stdout)]
+    return [(int(total) << 20, int(free) << 20) for total, free in _DEVICE.findall(listing.stdout) if int(total)]

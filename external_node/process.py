@@ -47,10 +47,8 @@ class ExternalProcess:
     _links: Masters | None = None
 
     def run(self) -> None:
-        source, fingerprint = (
-            EngineSource(self.checkpoint, self.settings, self.backend, self.security.tls_ca),
-            self._fingerprint(),
-        )
+        source = EngineSource(self.checkpoint, self.settings, self.backend, self.security.tls_ca)
+        fingerprint = self._fingerprint()
         self.probes.is_ready = lambda: self._is_serving and not self._draining.is_set()
         garbage.settle()
 
@@ -80,14 +78,8 @@ class ExternalProcess:
     async def _serve(self, engine: Engine, fingerprint: Fingerprint) -> None:
         node = ExternalNode(engine, self.settings, self.checkpoint.vocab_size, self._draining)
         info, token = self._info(node, engine, fingerprint), ClusterToken(self.security.cluster_token)
-        traits = engine.traits
-        log.info(
-            "%s is ready on %s %s, with KV for %s tokens",
-            info.id,
-            fingerprint.backend,
-            traits.version,
-            f"{traits.kv_tokens:,}",
-        )
+        version, capacity = f"{fingerprint.backend} {engine.traits.version}", f"{engine.traits.kv_tokens:,}"
+        log.info("%s is ready on %s, with KV for %s tokens", info.id, version, capacity)
         config_server = ConfigServer(self.config_server, token) if self.config_server else None
         self._links = links = Masters(self.masters, config_server, token, info, node)
 

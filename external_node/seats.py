@@ -41,6 +41,9 @@ class Seats:
     def seated(self) -> Collection[Writer]:
         return self._taken
 
+    def limit_to(self, kv_tokens: int) -> None:
+        self._kv_tokens = kv_tokens
+
     @asynccontextmanager
     async def taken(self, writer: Writer, turn: Turn) -> AsyncIterator[int]:
         insort(self._queue, waiter := _Waiter(writer, turn), key=attrgetter("turn"))

@@ -1,26 +1,31 @@
 """Gives what follows `--` to the engine."""
 
+import os
+from dataclasses import fields
 from typing import Any
 
 from typer.core import TyperArgument, TyperCommand
 
-from baton.flags import flag_name
+from baton.flags import flag_name, variable_name
+from common.settings import BackendSettings
 
 
 class PassthroughCommand(TyperCommand):
-    """`--` also shields a MODEL or a PROMPT that begins with a dash, as in any command."""
+    """`--` also shields a MODEL or a PROMPT, as in any command, so the first word after it may be that."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        values, passed, _ = self.make_parser(ctx).parse_args(list(args))
-        (name,) = (parameter.name or "" for parameter in self.params if isinstance(parameter, TyperArgument))
-        own, start = values.get(name), len(args) - len(passed)
-        is_flag = isinstance(own, str) and own.startswith("-") and bool(passed or "backend" in values)
-        if args[max(0, start - 2) : start] == ["--", own] and not is_flag:
-            head, tail = args[: start - 2], args[start - 2 : start]
-        elif args[max(0, start - 2) : start] == ["--", own]:
-            head, tail, passed = args[: start - 2], [], args[start - 1 :]
-        elif passed and args[start - 1 :] == ["--", *passed]:
-            head, tail = args[: start - 1], []
+        values, surplus, _ = self.make_parser(ctx).parse_args(list(args))
+        (own,) = (values.get(each.name or "") for each in self.params if isinstance(each, TyperArgument))
+        head, shielded = args[: len(args) - len(surplus)], []
+        if isinstance(own, str) and head[-2:] == ["--", own]:
+            is_flag = own.startswith("-") and (surplus or _names_an_engine(values))
+            head, shielded, surplus = (head[:-2], [], [own, *surplus]) if is_flag else (head[:-2], head[-2:], surplus)
+        elif surplus and head[-1:] == ["--"]:
+            head = head[:-1]
         else:
             return super().parse_args(ctx, args)
-        return super().parse_args(ctx, [*head, *(f"{flag_name('backend_args')}={each}" for each in passed), *tail])
+        return super().parse_args(ctx, [*head, *(f"{flag_name('backend_args')}={each}" for each in surplus), *shielded])
+
+
+def _names_an_engine(values: dict[str, Any]) -> bool:
+    return any(field.name in values or variable_name(field.name) in os.environ for field in fields(BackendSettings))

@@ -13,6 +13,7 @@ from baton.client.local import LocalCluster
 from baton.client.server import Server
 from baton.flags import variable_name
 from baton.terminal.text import one_line, warn
+from common.errors import SetupError
 from common.settings import DEFAULT_MODEL, MAX_MODEL_LEN_HELP, BackendSettings, LogLevel, secret, setting
 
 MODEL_HELP = f"A Hugging Face name, a folder or a GGUF file to start a cluster with. Default: {DEFAULT_MODEL}"
@@ -49,6 +50,8 @@ class LaunchSettings(BackendSettings):
 @contextmanager
 def master_url(url: str | None, model: str | None, launch: LaunchSettings, api_key: str | None) -> Iterator[str]:
     if url is not None:
+        if launch.backend_args:
+            raise SetupError(f"What follows -- is for an engine that is started here, and not for {url}.")
         if launch != LaunchSettings(log_level=launch.log_level):
             warn(f"No cluster is started, so the flags for one are ignored; {url} is used as it is.")
         yield url

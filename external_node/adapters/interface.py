@@ -24,6 +24,7 @@ class Traits:
     max_tokens: int  # the longest token log
     kv_tokens: int
     seats: int | None = None  # the requests that it takes at once, if Baton has to count them and their tokens
+    least_kv_tokens: int | None = None  # if `kv_tokens` is a guess: what the pool has, should it ever run out
 
 
 class Adapter(ABC):
@@ -46,7 +47,8 @@ class Adapter(ABC):
     def command(launch: Launch) -> Command: ...
 
     @abstractmethod
-    async def traits(self) -> Traits: ...
+    async def traits(self, launch: Launch | None) -> Traits:
+        """Without a launch, the engine ran already."""
 
     @abstractmethod
     async def tokenize(self, text: str) -> list[int]:

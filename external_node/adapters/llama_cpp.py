@@ -31,6 +31,7 @@ _NO_PARSER = '{"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0}'
 _CUT_SHORT = re.compile(rb"([\xc0-\xdf]|[\xe0-\xef].?|[\xf0-\xf7].?.?)\Z", re.DOTALL)
 _KV_IS_FULL = "Context size has been exceeded"
 _WARY_TOKENS = 8
+_MOST_SUSPECTS = 1024
 
 
 class LlamaCpp(Adapter):
@@ -46,8 +47,7 @@ class LlamaCpp(Adapter):
     @staticmethod
     def command(launch: Launch) -> Command:
         node, footprint = launch.node, Footprint(**launch.checkpoint.gguf_footprint)
-        kv_tokens = node.kv_tokens or max(launch.context_tokens, EXTERNAL_CONTEXT_TOKENS)
-        slots = footprint.affordable_slots(node.max_num_seqs)
+        kv_tokens, slots = _pool_tokens(launch), footprint.affordable_slots(node.max_num_seqs)
         options = {
             "--model": launch.model,
             "--host": "127.0.0.1",
@@ -68,11 +68,14 @@ class LlamaCpp(Adapter):
             [str(launch.program), *flags(options)], {"LLAMA_API_KEY": launch.api_key, **launch.visible_cards}
         )
 
-    async def traits(self) -> Traits:
+    async def traits(self, launch: Launch | None) -> Traits:
         props = await self.connection.json("/props")
-        tokens = props["default_generation_settings"]["n_ctx"]
-        abilities = ABILITIES - {"prompt_logprobs", "media"}
-        return Traits(props["build_info"], abilities, tokens, tokens, props["total_slots"])
+        tokens, slots = props["default_generation_settings"]["n_ctx"], props["total_slots"]
+        traits = Traits(props["build_info"], ABILITIES - {"prompt_logprobs", "media"}, tokens, tokens, slots)
+        if launch is None:  # it does not say whether each slot has that many, or all share them
+            return replace(traits, kv_tokens=slots * tokens, least_kv_tokens=tokens)
+        is_capped = tokens >= launch.checkpoint.raw_config["max_position_embeddings"]
+        return replace(traits, kv_tokens=max(tokens, _pool_tokens(launch))) if is_capped else traits
 
     async def tokenize(self, text: str) -> list[int]:
         return list((await self.connection.json("/tokenize", {"content": text}))["tokens"])
@@ -102,10 +105,27 @@ class LlamaCpp(Adapter):
                     yield Draw(seen[-1], _score(event, leg.sampling.top_logprobs))
             else:
                 return
-        sampling = replace(leg.sampling, seed=leg.sampling.seed ^ 1)
-        again = replace(leg, answer=(*leg.answer, *seen), count=1, sampling=sampling, only=[*self._splitting])
-        async for item in self._whole(again):
+        again = replace(leg, answer=(*leg.answer, *seen), count=1)
+        unfiltered = replace(leg.sampling, seed=leg.sampling.seed ^ 1, top_k=0, top_p=1, min_p=0)
+        only = await self._suspects(again)
+        async for item in self._whole(
+            replace(again, sampling=leg.sampling if leg.is_greedy else unfiltered, only=only)
+        ):
             yield item
+
+    async def _suspects(self, leg: Leg) -> list[int]:
+        """What the stream may have left out: the tokens that split a character, and pass the request's filters."""
+        sampling = leg.sampling
+        if leg.is_greedy or (sampling.top_k, sampling.top_p, sampling.min_p) == (0, 1, 0):
+            return [*self._splitting]
+        body = self._body(replace(leg, sampling=replace(sampling, seed=sampling.seed ^ 2)), stream=False)
+        reply = await self.connection.json(
+            "/completion", body | {"post_sampling_probs": True, "n_probs": _MOST_SUSPECTS}
+        )
+        if "completion_probabilities" not in reply:  # it has drawn such a token again
+            return list(reply["tokens"])
+        passing = (each["id"] for each in reply["completion_probabilities"][0]["top_probs"] if each["prob"])
+        return [*(self._splitting.intersection(passing) or self._splitting)]
 
     async def _whole(self, leg: Leg) -> AsyncGenerator[Begun | Draw]:
         top_count = leg.sampling.top_logprobs
@@ -153,11 +173,15 @@ class LlamaCpp(Adapter):
         return leg.with_options(body)
 
 
+def _pool_tokens(launch: Launch) -> int:
+    return launch.node.kv_tokens or max(launch.context_tokens, EXTERNAL_CONTEXT_TOKENS)
+
+
 def _biases(leg: Leg) -> dict[int, float]:
     """Its frequency penalty counts the prompt too, which a bias takes back. Its repeat penalty then divides biases."""
     frequency, seen, penalty = leg.sampling.frequency_penalty, set(leg.token_ids), _repeat_penalty(leg)
     refunds = ((token_id, frequency * times) for token_id, times in Counter(leg.prompt if frequency else ()).items())
-    ours = summed(refunds, ((token_id, leg.lift) for token_id in leg.only)).items()
+    ours = summed(refunds, ((token_id, leg.lift / min(1, penalty)) for token_id in leg.only)).items()
     return summed(leg.sampling.logit_bias, ((each, amount * (penalty if each in seen else 1)) for each, amount in ours))
 
 

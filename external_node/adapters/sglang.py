@@ -50,7 +50,7 @@ class SGLang(Adapter):
         environment = {"SGLANG_RETURN_ORIGINAL_LOGPROB": "1", **launch.visible_cards}  # not scaled by the temperature
         return Command([str(launch.program), "serve", *flags(options)], environment)
 
-    async def traits(self) -> Traits:
+    async def traits(self, launch: Launch | None) -> Traits:
         info = await self.connection.json("/server_info")
         is_seeded = info["enable_deterministic_inference"] or not (
             info["version"].startswith("0.") or info["speculative_algorithm"]

@@ -47,13 +47,16 @@ class Vllm(Adapter):
             "--tensor-parallel-size": node.tp,
             "--pipeline-parallel-size": node.pp,
             "--generation-config": "vllm",
+            "--middleware": "baton_vllm_guard.RequireKey",
         }
         kv_gib = max(1, min(_CPU_KV_GIB, int(free_memory_bytes() * node.kv_memory_fraction) >> 30))
         defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_CPU_KVCACHE_SPACE": str(kv_gib)}
-        environment = {**defaults, **os.environ, "VLLM_API_KEY": launch.api_key, **launch.visible_cards}
+        search_path = filter(None, [str(Path(__file__).with_name("vllm_path")), os.environ.get("PYTHONPATH")])
+        own = {"VLLM_API_KEY": launch.api_key, "PYTHONPATH": os.pathsep.join(search_path), **launch.visible_cards}
+        environment = {**defaults, **os.environ, **own}
         return Command([*_server(launch.program), launch.model, *flags(options)], environment)
 
-    async def traits(self) -> Traits:
+    async def traits(self, launch: Launch | None) -> Traits:
         model = (await self.connection.json("/v1/models"))["data"][0]
         self._model, tokens = model["id"], model["max_model_len"]
         cache = "".join(re.findall(r"^vllm:cache_config_info.*", await self.connection.text("/metrics"), re.MULTILINE))

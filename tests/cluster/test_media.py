@@ -139,6 +139,7 @@ def test_more_pictures_at_once_than_the_pool_holds_take_turns_and_too_many_for_i
     assert f"15 pages of the latent pool are needed, and {LATENT_PAGES} are free" in reply.text
 
 
+@pytest.mark.slow
 def test_choices_that_are_preempted_encode_their_picture_again(family, cluster, tmp_path):
     request = {"n": 3, "max_tokens": 90, "logprobs": True}
     expected = cluster.choices(asking(image_part(PICTURE)), **request)

@@ -87,6 +87,7 @@ def test_each_token_names_its_node_and_the_timeline_has_every_stage(pair):
     assert (min(seconds) >= 0, sum(seconds)) == (True, pytest.approx(request["total_s"]))
 
 
+@pytest.mark.slow
 def test_with_json_logs_every_line_of_every_process_is_an_object(deployment):
     launcher = deployment.run(
         "serve", deployment.model, f"--port={deployment.port}", "--unified=1", "--log-format=json"

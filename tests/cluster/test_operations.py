@@ -34,6 +34,7 @@ def test_sigterm_moves_every_choice_with_its_kv_and_nothing_is_computed_twice(de
     assert moved + computed == 4 * 799, "the prompts are in prefill's cache, and do not travel back"
 
 
+@pytest.mark.slow
 def test_the_only_node_keeps_its_streams_until_another_joins_or_its_time_is_up(deployment, unified):
     deployment.master("--failover-timeout=0")
     first = deployment.node("unified", "--drain-timeout=170", unhurried=True)

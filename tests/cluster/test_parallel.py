@@ -110,6 +110,7 @@ def test_metrics_split_each_ranks_step(mixed, alone):
     assert alone.metric("rank_step_seconds_total", part="communication") == 0
 
 
+@pytest.mark.slow
 def test_a_frozen_rank_silences_its_node_and_a_dead_one_ends_it_and_the_stream_goes_on(mixed):
     first, leader = processes_of(layouts(mixed)["decode"])
     for loss in ("frozen", "killed"):

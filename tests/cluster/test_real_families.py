@@ -45,6 +45,7 @@ def says(cluster, *parts):
     return reply.choices[0].message.content.lower()
 
 
+@pytest.mark.slow
 def test_smolvlm_tells_two_pictures_apart_with_the_same_words(cluster):
     pictures = [
         media.drawing(shape, colour, (256, 256)) for shape, colour in (("ellipse", "red"), ("rectangle", "blue"))

@@ -73,6 +73,7 @@ def test_a_greedy_chat_follows_transformers_and_decode_computes_only_the_answer(
     cluster.wait_until_clean()
 
 
+@pytest.mark.slow
 def test_an_echo_has_the_logprobs_of_transformers(cluster, oracle):
     token_ids = AutoTokenizer.from_pretrained(cluster.model)(LICENCE[:900] + " Grüße 😀")["input_ids"]
     request = {"model": cluster.model, "prompt": token_ids, "echo": True, "logprobs": 1, "max_tokens": 0}

@@ -124,6 +124,7 @@ def test_a_master_can_read_a_model_that_only_another_engine_knows(models, cache_
         ("chat m --stop -- -- -x", "m", ["-x"]),
         ("bench m --", "m", []),
         ("serve -- -model", "-model", []),
+        ("generate --n-gpu-layers 0 -- --mlock", None, ["--mlock"]),
         ("generate -- -5", "-5", []),
         ("generate --stop -- hello", "hello", []),
     ],

@@ -51,7 +51,7 @@ def test_the_defaults_fit_a_small_card_that_has_a_desktop_on_it(command, install
         command("vllm", device="cuda:2")
 
 
-def test_auto_offloads_the_layers_that_fit_what_is_free(command):
+def test_auto_offloads_the_layers_that_fit_what_is_free(command, caplog):
     """Each of the three layers has 192 MiB of KV, and the runtime takes 384."""
 
     def layers(free_mib, **options):
@@ -61,7 +61,9 @@ def test_auto_offloads_the_layers_that_fit_what_is_free(command):
     assert [layers(free_mib) for free_mib in (300, 400, 600, 800, 1000)] == [0, 1, 2, 3, 4]
     assert layers(8000, gpu_memory_utilization=0.1) == 3
     assert (layers(8000, device="cpu"), layers(0, n_gpu_layers="2"), layers(0, n_gpu_layers="all")) == (0, 2, 4)
-    assert command("llama-cpp", "Available devices:")["--n-gpu-layers"] == "0"
+    caplog.clear()
+    assert command("llama-cpp", "Available devices:\n  BLAS: MKL (0 MiB, 0 MiB free)")["--n-gpu-layers"] == "0"
+    assert not caplog.text
 
 
 def test_layers_count_with_their_own_sizes_from_the_last(tmp_path, cache_dir):

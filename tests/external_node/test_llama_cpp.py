@@ -1,6 +1,5 @@
-import signal
 import subprocess
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import ClassVar
 
 import httpx
@@ -50,6 +49,24 @@ class TestLlamaCpp(Suite):
         assert 0.3 < shares[0] < 0.7
         assert shares[1] == pytest.approx(shares[0], abs=0.15)
 
+    @pytest.mark.parametrize("limit", [{"top_k": 2}, {"top_p": 0.6}, {"min_p": 0.75}])
+    def test_a_token_that_is_drawn_again_passes_the_filters(self, cluster, oracle, limit):
+        logprobs = oracle(PROMPT)[-1]
+        wanted = {0xE4: 30.0, ord("a"): 29.9, 0xE5: 29.5, 0xE6: 29.0}
+        biases = {str(token_id): level - logprobs[token_id].item() for token_id, level in wanted.items()}
+        choices, _ = cluster.choices(PROMPT, n=48, max_tokens=2, logit_bias=biases, **limit)
+        assert {choice["token_ids"][0] for choice in choices} == {0xE4, ord("a")}
+
+    @pytest.mark.parametrize("penalty", [1e-9, 1e9])
+    def test_a_grammar_holds_under_any_repetition_penalty(self, cluster, penalty):
+        answer = cluster.complete(
+            PROMPT, max_tokens=12, repetition_penalty=penalty, structured_outputs={"regex": "[AB]{99}"}
+        )
+        assert set(answer.text) <= {"A", "B"}
+
+    def test_the_pool_may_be_larger_than_the_models_context(self, cluster):
+        assert cluster.nodes()[0]["pages"]["total"] == 65536 // 32
+
 
 @pytest.fixture
 def deployment(file, tmp_path):
@@ -58,9 +75,11 @@ def deployment(file, tmp_path):
 
 
 @contextmanager
-def llama_server(file, port):
+def llama_server(file, port, *flags):
     command = [program("llama-server"), "-m", file, "--port", port, "-t", 1, "-c", CONTEXT, "--api-key", "sesame"]
-    with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+    with subprocess.Popen(
+        list(map(str, [*command, *flags])), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ) as server:
 
         def is_ready():
             try:
@@ -111,7 +130,8 @@ def test_answers_that_outgrow_the_pool_together_all_end(deployment):
 def test_an_engine_that_runs_already_is_attached_and_waited_for(deployment, file):
     url = f"--backend-url=http://127.0.0.1:{(port := free_port())}"
     deployment.master("--failover-timeout=600")
-    with llama_server(file, port) as server:
+    with ExitStack() as stack:
+        server = stack.enter_context(llama_server(file, port))
         node = deployment.node("unified", url, "--backend-api-key=sesame")
         own = deployment.node("unified", "--backend=llama-cpp", url)
         deployment.wait_for_nodes(1)
@@ -121,11 +141,21 @@ def test_an_engine_that_runs_already_is_attached_and_waited_for(deployment, file
         with endless(deployment) as stream:
             server.kill()
             deployment.wait_for_nodes(0)
-            with llama_server(file, port) as second:
-                stream.read_beyond(stream.node_ids[0])
-                node.send_signal(signal.SIGINT)
-                node.wait()
-                assert second.poll() is None
+            second = stack.enter_context(llama_server(file, port))
+            stream.read_beyond(stream.node_ids[0])
+        node.terminate()
+        assert (node.wait(), second.poll()) == (0, None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [["-c", 2048, "-np", 4], ["-c", 512, "-np", 4, "-kvu"]], ids=["apart", "shared"])
+def test_all_slots_of_an_attached_engine_are_used_unless_they_share_too_small_a_pool(deployment, file, flags):
+    with llama_server(file, port := free_port(), *flags):
+        deployment.serve(f"--backend-url=127.0.0.1:{port}", "--backend-api-key=sesame")
+        choices, _ = deployment.choices(PROMPT, n=4, max_tokens=400, logit_bias=LETTERS)
+        assert [len(choice["text"]) for choice in choices] == [400] * 4
+        assert deployment.nodes()[0]["pages"]["total"] == 2048 // 32
+        assert (deployment.metric("preemptions_total") > 0) == ("-kvu" in flags)
 
 
 def test_an_engine_with_another_vocabulary_is_refused(file, tmp_path, cache_dir):

@@ -43,5 +43,9 @@ class TestVllm(Suite):
             core.kill()
             stream.read_beyond(node["id"])
 
+    def test_no_route_generates_without_the_key(self, cluster):
+        url = f"{address_of(engine_of(cluster.nodes()[0]))}/invocations"
+        assert httpx.post(url, json={"model": cluster.model, "prompt": "a"}, trust_env=False).status_code == 401
+
     def test_a_value_beyond_its_range_is_the_requests_fault(self, cluster):
         assert_error(cluster.post(PROMPT, backend_options={"min_tokens": 10**6}), 400, None)
