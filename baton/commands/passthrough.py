@@ -16,7 +16,7 @@ class PassthroughCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         values, surplus, _ = self.make_parser(ctx).parse_args(list(args))
         (own,) = (values.get(each.name or "") for each in self.params if isinstance(each, TyperArgument))
-        head, shielded = args[: len(args) - len(surplus)], []
+        head, shielded = args[: len(args) - len(surplus)], list[str]()
         if isinstance(own, str) and head[-2:] == ["--", own]:
             is_flag = own.startswith("-") and (surplus or _names_an_engine(values))
             head, shielded, surplus = (head[:-2], [], [own, *surplus]) if is_flag else (head[:-2], head[-2:], surplus)
