@@ -7,23 +7,17 @@ from dataclasses import replace
 from functools import partial
 from typing import NoReturn
 
-from websockets.asyncio.client import ClientConnection, connect
+from websockets.asyncio.client import ClientConnection
 
 from common import messages
 from common.cluster_token import ClusterToken, Respondent
 from common.endpoint import Endpoint
 from common.messages import NodeInfo, Register, Report, Welcome
 from common.race import race
+from node_runtime.dial import dial
 from node_runtime.worker import Worker
 
 _HANDSHAKE_TIMEOUT_S = 10.0
-_CLOSE_TIMEOUT_S = 1.0
-
-
-class _Dial(connect):
-    def process_redirect(self, exc: Exception) -> Exception:
-        """A master never redirects, and whatever else answers at its port is not obeyed."""
-        return exc
 
 
 class MasterLink:
@@ -35,15 +29,7 @@ class MasterLink:
     @classmethod
     @asynccontextmanager
     async def open(cls, endpoint: Endpoint, token: ClusterToken, node: Worker) -> AsyncIterator["MasterLink"]:
-        async with _Dial(
-            str(endpoint).replace("http", "ws", 1) + messages.REGISTER_PATH,
-            ssl=endpoint.tls(),
-            max_size=messages.MAX_MESSAGE_BYTES,
-            compression=None,
-            proxy=None,
-            ping_interval=None,
-            close_timeout=_CLOSE_TIMEOUT_S,
-        ) as socket:
+        async with dial(endpoint) as socket:
             async with asyncio.timeout(_HANDSHAKE_TIMEOUT_S):
                 respondent = Respondent(token, messages.REGISTER_PATH.encode(), await socket.recv())
                 await socket.send(respondent.answer)
