@@ -56,7 +56,7 @@ def turn(file: str) -> list[tuple[float, float, float]]:
 
 def compare(file: str) -> None:
     turns = [turn(file) for _ in range(TURNS)]
-    print("| Tokens a second | Prefill | One stream | 16 streams |\n|---|---|---|---|")
+    print(f"{file}\n| Tokens a second | Prefill | One stream | 16 streams |\n|---|---|---|---|")
     for name, rates in zip(("llama.cpp", "Behind Baton"), zip(*turns, strict=True), strict=True):
         print(f"| {name} |", *(f"{statistics.median(column):.1f} |" for column in zip(*rates, strict=True)))
     ratios = zip(*([ours / theirs for theirs, ours in zip(*each, strict=True)] for each in turns), strict=True)
@@ -64,5 +64,5 @@ def compare(file: str) -> None:
 
 
 if __name__ == "__main__":
-    if "GGUF" in os.environ:
-        compare(os.environ["GGUF"])
+    for listed in os.environ.get("GGUF", "").split():
+        compare(listed)
