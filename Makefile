@@ -48,6 +48,7 @@ test-slow: install programs
 
 # VLLM and SGLANG may name the programs of your own installations.
 test-interop: .venv-interop/installed $(if $(VLLM),,.venv-vllm/installed)
+	@tests/install-programs.sh .venv-interop/bin
 	.venv-interop/bin/pytest tests/interop $(ARGS)
 
 test-install: install

@@ -7,8 +7,11 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
+from tests.support.backend_suite import endless, engine_of
 from tests.support.deployment import PATIENCE_S, Deployment, eventually, has_ended
-from tests.support.models import random_prompt
+from tests.support.gguf_files import load_random_model, save_gguf
+from tests.support.models import CONTEXT, random_prompt
+from tests.support.programs import program
 from tests.support.ray_cluster import RayDeployment
 from tests.support.streams import Stream
 
@@ -110,6 +113,29 @@ def test_a_group_is_spread_on_request_and_nothing_outlives_serve(ending, cluster
     eventually(lambda: cluster.free_cpus() == 5)
 
 
+def test_another_engine_runs_on_each_host_and_its_stream_survives_the_loss_of_one(tmp_path):
+    file = save_gguf(load_random_model(tmp_path), tmp_path / "tiny.gguf")
+    with RayDeployment(file, tmp_path) as cluster:
+        cluster.add_raylet(cpus=1)
+        hosts = [cluster.add_raylet(cpus=1) for _ in range(2)]
+        flags = "--backend=llama-cpp", f"--backend-program={program('llama-server')}", f"--max-model-len={CONTEXT}"
+        launcher = cluster.serve("--unified=2", *flags).processes[0]
+        with endless(cluster) as stream:
+            (node,) = (node for node in cluster.nodes() if node["id"] == stream.node_ids[0])
+            engine = engine_of(node)
+            (host,) = (host for host in hosts if f"--advertise={host.address}:0" in engine.parent().cmdline())
+            host.link_down()
+            cluster.remove_raylet(host)
+            stream.read_beyond(node["id"])
+
+        cluster.add_raylet(cpus=1)
+        cluster.wait_for_nodes(2, without=node["id"])
+        engines = list(map(engine_of, cluster.nodes()))
+        launcher.terminate()
+        assert launcher.wait(PATIENCE_S) == 0
+        eventually(lambda: all(map(has_ended, engines)) and cluster.free_cpus() == 3)
+
+
 def test_what_cannot_work_is_said_in_a_sentence(cluster):
     on_ray, host = f"--ray-address={cluster.ray_address}", f"--host={cluster.head.address}"
     assert f"Cannot reach Ray's head at {cluster.ray_address}" in cluster.refusal(on_ray)
@@ -127,3 +153,5 @@ def test_what_cannot_work_is_said_in_a_sentence(cluster):
     assert f"--master-cpus is 3, but {head.address} has 2 CPUs" in cluster.refusal(on_ray, host, "--master-cpus=3")
     complaint = cluster.refusal(on_ray, host, "--unified=1", "--tp=2", "--tp-master-addr=10.0.0.99")
     assert "Cannot listen on host '10.0.0.99'" in complaint
+    complaint = cluster.refusal(on_ray, host, "--tp=2", "--backend=vllm", f"--backend-program={program('false')}")
+    assert "vllm starts its own ranks" in complaint
