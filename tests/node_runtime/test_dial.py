@@ -10,6 +10,7 @@ from websockets.exceptions import ConnectionClosed
 
 from common.endpoint import Endpoint
 from node_runtime.dial import dial
+from tests.support.deployment import eventually
 
 
 @pytest.mark.parametrize("scheme", ["http", "https"])
@@ -32,8 +33,7 @@ async def test_a_master_that_hangs_up_before_it_has_read_everything_is_only_a_lo
             while not socket.transport.get_write_buffer_size():
                 await socket.send(bytes(1000))
             far_end.get_extra_info("socket").shutdown(SHUT_WR)
-            while not socket.transport.is_closing():  # noqa: ASYNC110
-                await asyncio.sleep(0.01)
+            await asyncio.to_thread(eventually, socket.transport.is_closing)
             far_end.resume_reading()
             await socket.wait_closed()
             with pytest.raises(ConnectionClosed):
