@@ -69,7 +69,11 @@ def to_arguments(*groups: Any) -> list[str]:
 def to_environment(*groups: Any) -> dict[str, str]:
     """The variables that give the secrets among these settings."""
     fields = [(field, getattr(group, field.name)) for group in groups for field in dataclasses.fields(group)]
-    return {variable_name(field.name): value for field, value in fields if field.metadata.get("secret") and value}
+    return {
+        variable_name(field.name): "\n".join(value) if isinstance(value, list) else value
+        for field, value in fields
+        if field.metadata.get("secret") and value
+    }
 
 
 def checked_secret(name: str, value: str | None) -> str | None:
@@ -81,12 +85,28 @@ def checked_secret(name: str, value: str | None) -> str | None:
 
 
 def _value(field: dataclasses.Field[Any], value: Any) -> Any:
-    return checked_secret(field.name, value) if field.metadata.get("secret") else value
+    if not field.metadata.get("secret"):
+        return value
+    return (
+        [checked_secret(field.name, each) for each in value]
+        if isinstance(value, list)
+        else checked_secret(field.name, value)
+    )
+
+
+def _one_value_a_line(context: typer.Context, parameter: typer.CallbackParam, values: list[str] | None) -> Any:
+    """The parser would split a variable at every space, which a key or a model's name may contain."""
+    source = context.get_parameter_source(parameter.name or "")
+    if source is not None and source.name == "ENVIRONMENT":
+        return os.environ[str(parameter.envvar)].strip().splitlines() or None
+    return values or None
 
 
 def _parameter(field: dataclasses.Field[Any], group: Any) -> inspect.Parameter:
     options = {**field.metadata, "envvar": variable_name(field.name), "show_envvar": False}
     options.pop("secret", None)
+    if options.pop("several", False):
+        options["callback"] = _one_value_a_line
     if field.type is bool:
         options["metavar"] = ""  # it takes no value
     if options.pop("positional", False):

@@ -65,7 +65,7 @@ def run_cluster(
     """Without counts, the cluster has the back end's usual nodes."""
     if counts:
         Layout(node, sides).check(counts)  # before any download
-    master = replace(master, served_model_name=master.served_model_name or model.model)
+    master = replace(master, served_model_name=master.served_model_name or [model.model])
     # A config server and its other clients could not know a token that is made here.
     makes_token = not (security.cluster_token or security.insecure or discovery.config_server)
     own_token = secrets.token_hex(32) if makes_token else None

@@ -37,7 +37,7 @@ def welcome_when_ready(master: Endpoint, checkpoint: Checkpoint, settings: Maste
 
 
 def welcome(master: Endpoint, checkpoint: Checkpoint, settings: MasterSettings) -> None:
-    greeting = f"Baton is serving {settings.served_model_name or checkpoint.name} at {master}"
+    greeting = f"Baton is serving {', '.join(settings.served_model_name or [checkpoint.name])} at {master}"
     if (launcher := lifeline.hold()) is not None:
         launcher.sendall(f"{lifeline.READY}{master}\n".encode())
     elif logs_json():

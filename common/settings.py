@@ -22,13 +22,13 @@ T = TypeVar("T")
 
 
 def setting(default: T, description: str, **flag: Any) -> T:
-    """A field with its help text, and whatever else its flag needs (`min`, `max`, `metavar`, `hidden`)."""
+    """A field with its help text, and whatever else its flag needs (`min`, `max`, `metavar`, `hidden`, `several`)."""
     return field(default=default, metadata={"help": description, **flag})
 
 
-def secret(description: str) -> str | None:
+def secret(description: str, **flag: Any) -> Any:
     """A field that is never printed, and reaches a child process through its environment."""
-    return field(default=None, repr=False, metadata={"help": description, "secret": True, "metavar": "SECRET"})
+    return field(default=None, repr=False, metadata={"help": description, "secret": True, "metavar": "SECRET", **flag})
 
 
 class HandoffMode(StrEnum):
@@ -174,9 +174,13 @@ class RoutingSettings(LimitSettings):
 class MasterSettings(RoutingSettings):
     host: str = setting("127.0.0.1", "Address to listen on.")
     port: int = setting(8000, "Port to listen on; 0 takes a free one.", min=0, max=65535)
-    api_key: str | None = secret("What clients must send as their bearer token.")
+    api_key: list[str] | None = secret(
+        "What clients must send as their bearer token. Repeat for several.", several=True
+    )
     announce_url: str | None = setting(None, "This master's URL on the config server. Default: where it listens.")
-    served_model_name: str | None = setting(None, "The model's name in the API. Default: MODEL.")
+    served_model_name: list[str] | None = setting(
+        None, "The model's name in the API. Repeat for several. Default: MODEL.", metavar="NAME", several=True
+    )
     chat_template: str | None = setting(None, "A Jinja file, or its text, to use in place of the model's template.")
     allowed_origins: str | None = setting(None, "Web origins whose pages may call the API, with commas between; or *.")
     allowed_media_domains: str | None = setting(None, "Hosts from which media may be fetched, with commas between.")

@@ -90,6 +90,6 @@ def create_service(checkpoint: Checkpoint, settings: MasterSettings) -> Service:
     cluster = Cluster(dispatcher, settings, metrics)
     pretrained = checkpoint.load_tokenizer()
     tokenizer, template = Tokenizer(checkpoint, pretrained), ChatTemplate(pretrained, settings.chat_template)
-    name = settings.served_model_name or checkpoint.name
+    names = settings.served_model_name or [checkpoint.name]
     monitor, options = Monitor(metrics, settings.limits), BackendOptions(settings.allowed_backend_options)
-    return Service(name, tokenizer, template, Loader(checkpoint, settings), cluster, monitor, options)
+    return Service(names, tokenizer, template, Loader(checkpoint, settings), cluster, monitor, options)

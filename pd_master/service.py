@@ -26,7 +26,7 @@ from pd_master.transcript import Transcript
 class Service:
     def __init__(
         self,
-        model_name: str,
+        model_names: Sequence[str],
         tokenizer: Tokenizer,
         template: ChatTemplate,
         media: Loader,
@@ -34,7 +34,8 @@ class Service:
         monitor: Monitor,
         backend_options: BackendOptions,
     ) -> None:
-        self.model_name = model_name
+        self.model_names = list(dict.fromkeys(model_names))
+        self.model_name = model_names[0]
         self.tokenizer = tokenizer
         self.template = template
         self.media = media
@@ -54,8 +55,8 @@ class Service:
         return Placer(processor, self.tokenizer, attachments) if attachments and processor else None
 
     def require_model(self, name: str | None) -> None:
-        if name not in (None, self.model_name):
-            message = f"model: this server runs {self.model_name}, not {name!r:.200}"
+        if name not in (None, *self.model_names):
+            message = f"model: this server runs {' or '.join(self.model_names)}, not {name!r:.200}"
             raise RequestError(404, "model_not_found", message, "model")
 
     def require_nodes(self) -> None:

@@ -2,7 +2,7 @@
 
 import hashlib
 import hmac
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -12,9 +12,10 @@ from pd_master.errors import RequestError
 
 
 class ApiKey:
-    def __init__(self, app: ASGIApp, key: str, open_paths: Container[str]) -> None:
+    def __init__(self, app: ASGIApp, keys: Sequence[str], open_paths: Container[str]) -> None:
         self._app = app
-        self._digest = hashlib.sha256(key.encode()).digest()  # so that not even its length shows in the timing
+        # Digests are compared, so that not even a key's length shows in the timing.
+        self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
         self._open_paths = open_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -29,4 +30,4 @@ class ApiKey:
     def _is_in(self, headers: Headers) -> bool:
         scheme, _, key = headers.get("authorization", "").partition(" ")
         digest = hashlib.sha256(key.strip().encode("latin-1")).digest()
-        return hmac.compare_digest(digest, self._digest) and scheme.lower() == "bearer"
+        return any(hmac.compare_digest(digest, each) for each in self._digests) and scheme.lower() == "bearer"

@@ -38,9 +38,9 @@ def generation_routes(service: Service) -> APIRouter:
     for path, (dialect, summary) in _DIALECTS.items():
         add(path, dialect, summary)
 
-    def describe_model() -> Json:
+    def describe_model(name: str) -> Json:
         return {
-            "id": service.model_name,
+            "id": name,
             "object": "model",
             "created": created,
             "owned_by": "baton",
@@ -49,11 +49,11 @@ def generation_routes(service: Service) -> APIRouter:
 
     @routes.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [describe_model()]})
+        return json_response({"object": "list", "data": list(map(describe_model, service.model_names))})
 
     @routes.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         service.require_model(name)
-        return json_response(describe_model())
+        return json_response(describe_model(name))
 
     return routes

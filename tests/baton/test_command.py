@@ -133,7 +133,7 @@ def test_ctrl_c_ends_a_master_and_a_node_quietly(deployment):
     processes = deployment.master(), deployment.node("unified")
     eventually(lambda: "curl" in processes[0].log and "joined the master" in processes[1].log)
     with socket.create_connection(("127.0.0.1", deployment.port)) as unfinished:
-        unfinished.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{")
+        unfinished.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
         eventually(lambda: deployment.metric("requests_total"))
         for process in processes:
             process.send_signal(signal.SIGINT)

@@ -18,7 +18,7 @@ from kv_transfer import protocol
 from tests.support.deployment import PATIENCE_S, Deployment, assert_error, eventually
 from tests.support.wired import WiredNode
 
-KEY, TOKEN = "the-api-key", "the-cluster-token"
+KEY, SECOND_KEY, TOKEN = "the-api-key", "a key, with spaces", "the-cluster-token"
 WRONG_TOKENS = [ClusterToken("wrong"), ClusterToken()]
 
 
@@ -32,6 +32,7 @@ def guarded(tiny_model, tmp_path_factory):
     certificate.private_key_pem.write_to_path(folder / "key.pem")
     with Deployment(tiny_model, folder, ca_file=folder / "ca.pem", api_key=KEY) as deployment:
         flags = f"--tls-cert={folder}/cert.pem", f"--tls-key={folder}/key.pem", f"--api-key={KEY}"
+        flags += f"--api-key={SECOND_KEY}", "--served-model-name=one", "--served-model-name=two, or 2"
         yield deployment.serve(*flags, "--log-level=debug", "--allowed-origins=https://a.example")
 
 
@@ -57,6 +58,15 @@ def test_serve_makes_a_token_and_no_log_or_child_argument_holds_a_secret(guarded
     visible = launcher.log + str([child.cmdline() for child in psutil.Process(launcher.pid).children()])
     assert len(token) == 64
     assert [secret for secret in (token, KEY) if secret in visible] == []
+
+
+@pytest.mark.parametrize(("key", "name"), [(KEY, "two, or 2"), (SECOND_KEY, "one")])
+def test_each_of_several_keys_and_names_works(key, name, guarded):
+    body = {"model": name, "prompt": "Hi", "max_tokens": 1}
+    reply = guarded.http.post("/v1/completions", json=body, headers={"Authorization": f"Bearer {key}"})
+    assert reply.json()["model"] == name
+    assert [model["id"] for model in guarded.http.get("/v1/models").json()["data"]] == ["one", "two, or 2"]
+    assert guarded.http.get("/v1/models", headers={"Authorization": "Bearer spaces"}).status_code == 401
 
 
 def test_a_token_that_a_dead_launcher_left_is_not_used(cache_dir):

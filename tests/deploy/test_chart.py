@@ -143,8 +143,8 @@ def test_a_role_adds_to_what_all_nodes_have(flags):
 def test_secrets_are_made_given_or_named(flags):
     made, given, named = ([flags(case, "master")[name] for name in ("cluster_token", "api_key")] for case in VALUES)
     assert (len(made[0]), made[1]) == (48, None)
-    assert given == ["token", "key"]
-    assert named == ["ours/cluster-token", "theirs/api-key"]
+    assert given == ["token", ["key"]]
+    assert named == ["ours/cluster-token", ["theirs/api-key"]]
     assert not release("own secrets").all("Secret")
 
 

@@ -45,7 +45,7 @@ def test_the_builder_is_given_all_that_the_wheel_is_made_of():
 @pytest.mark.parametrize("name", [name for name, service in COMPOSE.items() if "build" in service])
 def test_every_service_parses_is_probed_where_it_listens_and_has_time_to_stop(name, monkeypatch):
     given, master = (composed(each, **SHELL).parse(monkeypatch) for each in (name, "master"))
-    assert (given["model"], given["cluster_token"], master["api_key"]) == ("mine", "token", "key")
+    assert (given["model"], given["cluster_token"], master["api_key"]) == ("mine", "token", ["key"])
     probed = given.get("probe_listen", f"127.0.0.1:{master['port']}")
     assert f"'http://{probed}/health'" in COMPOSE[name]["healthcheck"]["test"][-1]
     stop_s = given.get("drain_timeout") or given["shutdown_timeout"]

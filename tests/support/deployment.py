@@ -247,7 +247,7 @@ class Deployment:
         connection = socket.create_connection(("127.0.0.1", self.port))
         if self._tls:
             connection = self._tls.wrap_socket(connection, server_hostname="127.0.0.1")
-        headers = {"Host": "x", "Content-Length": len(body), **self._headers}
+        headers = {"Host": "localhost", "Content-Length": len(body), **self._headers}
         head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
         connection.sendall(f"POST {_route(prompt)} HTTP/1.1\r\n{head}\r\n".encode() + body)
         return connection

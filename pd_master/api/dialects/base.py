@@ -32,7 +32,7 @@ class Reply(ABC, Generic[Asked]):
 
     def __init__(self, request: Asked, service: Service, trace: Trace) -> None:
         self.request = request
-        self.model_name = service.model_name
+        self.model_name = request.model or service.model_name
         self.tokenizer = service.tokenizer
         self.trace = trace
 
