@@ -244,6 +244,9 @@ class NodeSettings:
         min=0,
         max=1,
     )
+    max_cache_gb: float = setting(
+        20.0, "Gigabytes of packed weights to keep in --cache-dir. Those in use stay even beyond it.", min=0, max=1e9
+    )
     latent_tokens: int | None = setting(
         None, "Tokens of pictures and sounds that each node keeps encoded. Default: two contexts.", min=1
     )

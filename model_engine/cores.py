@@ -33,7 +33,10 @@ class Cores:
         self._threads = threads or 0
         self._cache_folder = cache_folder
         path = cache_folder / "cores" / _name_of_these_cores()
+        self._hold = disk_cache.Hold(path)
         with disk_cache.locked(path), path.open("a+b") as file:
+            if not file.tell():  # every new container has a host name of its own, and so adds a file
+                disk_cache.evict(path.parent, disk_cache.SMALL_FILES_BYTES)
             file.truncate(_SEATS * _SEAT.size)
             self._seats = mmap.mmap(file.fileno(), 0)
             self._seat, self._lock = _take_seat(path)

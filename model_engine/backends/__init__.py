@@ -22,7 +22,7 @@ def create_backend(settings: NodeSettings, weights: Weights, cache_folder: Path,
         case Kernels.CPU:
             from model_engine.backends.cpu import create_cpu_backend
 
-            return create_cpu_backend(weights, settings.page_size, cores, cache_folder)
+            return create_cpu_backend(weights, settings, cores, cache_folder)
         case Kernels.CUDA:
             from model_engine.backends.cuda.backend import CudaBackend
 

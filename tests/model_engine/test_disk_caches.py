@@ -1,7 +1,14 @@
+import gc
+import os
 import shutil
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from common import disk_cache
+from common.settings import Dtype, Quantization
+from model_engine.cores import Cores
 from tests.support.deployment import Deployment
 from tests.support.engines import Probe
 from tests.support.models import random_prompt, save_random_model
@@ -17,6 +24,19 @@ def flip_the_middle(file):
 
 def logits(model, cache):
     return Probe(model, cache).generate([PROMPT], 2)[0][1].tobytes()
+
+
+def entries(folder):
+    return {path for path in folder.iterdir() if not path.suffix}
+
+
+def left_behind(entry, size_bytes, used_at=0):
+    """What an earlier run wrote. It is sparse, and so takes no room."""
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    with entry.open("wb") as file:
+        file.truncate(size_bytes)
+    os.utime(entry, (used_at, used_at))
+    return entry
 
 
 @pytest.fixture
@@ -54,6 +74,69 @@ def test_weights_that_other_code_packed_are_packed_again(tiny_model, warm_cache,
     monkeypatch.setattr("model_engine.backends.cpu.packed_file.code_digest", lambda: "another release")
     Probe(tiny_model, warm_cache)
     assert file.read_bytes() != before
+
+
+def test_by_default_old_packed_weights_go_and_a_users_own_files_stay(tiny_model, warm_cache):
+    folder, gigabytes = warm_cache / "weights", 10**9
+    oldest = left_behind(folder / f"{'a' * 32}-int8-panel16", 12 * gigabytes, used_at=1)
+    cut_short = left_behind(folder / f"{'b' * 32}-mostly-float16-panel32-tp2-pp1-rank0.partial", 12 * gigabytes, 2)
+    newest = left_behind(folder / f"{'c' * 32}-int4-panel16", 12 * gigabytes, used_at=3)
+    own = left_behind(folder / "model.safetensors", 30 * gigabytes)
+    Probe(tiny_model, warm_cache)
+    assert [file.exists() for file in (oldest, cut_short, newest, own)] == [False, False, True, True]
+    assert not list(folder.glob("[ab]" * 32 + "*")), "nor do their locks stay"
+
+
+def test_the_weights_that_go_are_those_that_were_started_longest_ago(tiny_model, warm_cache):
+    def start(**settings):
+        Probe(tiny_model, warm_cache, **settings)
+        gc.collect()
+        return {entry.name.split("-")[1] for entry in entries(warm_cache / "weights")}
+
+    start(dtype=Dtype.BFLOAT16)
+    (first,) = entries(warm_cache / "weights")
+    start(dtype=Dtype.FLOAT16)
+    start(dtype=Dtype.BFLOAT16)
+    assert start(quantization=Quantization.INT8, max_cache_gb=2.5 * first.stat().st_size / 1e9) == {"bfloat16", "int8"}
+
+
+def test_a_full_disk_evicts_weights_that_are_within_the_limit(tiny_model, warm_cache, monkeypatch):
+    old = left_behind(warm_cache / "weights" / f"{'a' * 32}-int8-panel16", 1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    Probe(tiny_model, warm_cache)
+    assert not old.exists()
+
+
+def test_what_another_process_uses_stays_until_that_process_is_killed(deployment, warm_cache):
+    deployment.master()
+    node = deployment.node("unified", f"--cache-dir={warm_cache}")
+    deployment.wait_for_nodes(1)
+
+    def survivors():
+        for kind in ("weights", "kernels", "cores"):
+            disk_cache.evict(warm_cache / kind, limit_bytes=0)
+        return [len(entries(warm_cache / kind)) for kind in ("weights", "kernels", "cores")]
+
+    assert survivors() == [1, 1, 1]
+    node.kill()
+    node.wait()
+    assert survivors() == [0, 0, 0]
+    assert not [path for path in warm_cache.glob("*/*") if path.parent.name != "digests"]
+
+
+@pytest.mark.parametrize("kind", ["kernels", "gguf", "digests", "cores"])
+def test_the_small_kinds_of_entry_are_bounded_too(kind, tmp_path):
+    old = tmp_path / kind / ("a" * 16)
+    if kind in ("kernels", "gguf"):
+        left_behind(old / "part", 10**9)
+        with disk_cache.sealed(tmp_path / kind / ("b" * 16)):
+            pass
+    else:
+        left_behind(old, 10**9)
+        disk_cache.file_digest(Path(__file__), tmp_path)
+        Cores(1, None, tmp_path)
+    assert not old.exists()
+    assert len(entries(tmp_path / kind)) == 1
 
 
 @pytest.mark.slow

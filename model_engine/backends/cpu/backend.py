@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 
@@ -38,10 +37,10 @@ class CpuBackend:
     device = "cpu"
     turn = nullcontext()
 
-    def __init__(self, weights: Weights, page_size: int, cores: Cores, cache_folder: Path) -> None:
+    def __init__(self, weights: Weights, page_size: int, cores: Cores, file: PackedFile) -> None:
         self.numerics = f"cpu/{INSTRUCTION_SET}/{weights.precision}/{code_digest()}"
         self._weights = weights
-        self._file = PackedFile(weights, cache_folder)
+        self._file = file
         self.page_size = page_size
         self._cores = cores
         self._team = Team(cores)

@@ -36,8 +36,9 @@ class Packed:
 
 
 class PackedFile:
-    def __init__(self, source: Weights, cache_folder: Path) -> None:
+    def __init__(self, source: Weights, cache_folder: Path, max_cache_bytes: int) -> None:
         self._source = source
+        self._max_cache_bytes = max_cache_bytes
         self._path = cache_folder / "weights" / f"{source.digest}-{source.precision}-panel{PANEL}{source.shard}"
         self._entries: dict[Scales | Biases | Panels, Packed] = {}
         self.size_bytes = 0
@@ -50,6 +51,7 @@ class PackedFile:
         return self._entries[recipe]
 
     def load(self) -> None:
+        self._hold = disk_cache.Hold(self._path)
         with disk_cache.locked(self._path):
             if (mapping := self._map_if_sound()) is None:
                 log.info("packing %.0f MB of weights; later starts reuse them", self.size_bytes / 1e6)
@@ -74,6 +76,8 @@ class PackedFile:
         return mapping if hasher.digest() == mapping[self.size_bytes :] else None
 
     def _write(self) -> None:
+        self._path.unlink(missing_ok=True)  # a stale copy would take the room of the new one
+        disk_cache.evict(self._path.parent, self._max_cache_bytes, self.size_bytes)
         hasher = self._hasher()
         with disk_cache.replacing(self._path) as file:
             for recipe in self._entries:
