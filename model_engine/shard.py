@@ -7,6 +7,7 @@ from common.checkpoint import Checkpoint
 from common.messages import Fingerprint
 from common.settings import NodeSettings
 from model_engine.backends import create_backend
+from model_engine.build import build_digest
 from model_engine.cache.pool import Pool
 from model_engine.cache.state import StateSpec
 from model_engine.models import model_family
@@ -47,7 +48,7 @@ class Shard:
         layers = place.layers(checkpoint.config.get_text_config().num_hidden_layers)
         self.summary = Summary(
             Fingerprint(checkpoint.config_digest, checkpoint.tokenizer_digest, weights.digest, weights.precision),
-            backend.numerics,
+            f"{backend.numerics}/{build_digest()}",
             backend.device,
             (layers.start, layers.stop),
             backend.weight_bytes,

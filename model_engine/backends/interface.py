@@ -67,7 +67,7 @@ class Backend(Protocol):
 
     @property
     def numerics(self) -> str:
-        """Names everything about this back end that can change a result's bits."""
+        """Names everything about this back end that can change a result's bits, beyond `build_digest`."""
 
     @property
     def weight_bytes(self) -> int:

@@ -1,13 +1,14 @@
 import gc
 import os
 import shutil
+from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from common import disk_cache
-from common.settings import Dtype, Quantization
+from common.settings import Dtype, Kernels, Quantization
 from model_engine.cores import Cores
 from tests.support.deployment import Deployment
 from tests.support.engines import Probe
@@ -71,7 +72,7 @@ def test_weights_that_other_code_packed_are_packed_again(tiny_model, warm_cache,
     Probe(tiny_model, warm_cache)
     (file,) = (path for path in (warm_cache / "weights").iterdir() if not path.suffix)
     before = file.read_bytes()
-    monkeypatch.setattr("model_engine.backends.cpu.packed_file.code_digest", lambda: "another release")
+    monkeypatch.setattr("model_engine.backends.cpu.packed_file.build_digest", lambda: "another release")
     Probe(tiny_model, warm_cache)
     assert file.read_bytes() != before
 
@@ -137,6 +138,31 @@ def test_the_small_kinds_of_entry_are_bounded_too(kind, tmp_path):
         Cores(1, None, tmp_path)
     assert not old.exists()
     assert len(entries(tmp_path / kind)) == 1
+
+
+@pytest.mark.parametrize("kernels", [Kernels.CPU, Kernels.REFERENCE])
+def test_a_build_that_could_give_other_bits_has_other_numerics(kernels, tiny_model, warm_cache, monkeypatch):
+    def numerics():
+        return Probe(tiny_model, warm_cache, kernels=kernels).engine.numerics
+
+    read, version, usual = Path.read_bytes, metadata.version, numerics()
+    assert numerics() == usual
+    for edited in (
+        "model_engine/models/llama.py",
+        "model_engine/steering.py",
+        "model_engine/sampler.py",
+        "model_engine/weights/quantization.py",
+        "model_engine/backends/reference/mixers.py",
+        "common/grammars.py",
+        "node_runtime/encodings.py",
+    ):
+        with monkeypatch.context() as patch:
+            patch.setattr(Path, "read_bytes", lambda path, end=edited: read(path) + b"#" * path.match(end))
+            assert numerics() != usual, edited
+    for library in ("numpy", "llguidance", "transformers"):
+        with monkeypatch.context() as patch:
+            patch.setattr(metadata, "version", lambda name, other=library: version(name) + "1" * (name == other))
+            assert numerics() != usual, library
 
 
 @pytest.mark.slow

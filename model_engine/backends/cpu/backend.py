@@ -7,7 +7,6 @@ from functools import cached_property
 import numpy as np
 
 from common.host import free_memory_bytes
-from model_engine.backends.cpu.code_cache import code_digest
 from model_engine.backends.cpu.kernels import attention, curves, matmul, recurrence, rowwise, sampling, tile
 from model_engine.backends.cpu.kernels.jit import Floats, Step
 from model_engine.backends.cpu.packed_file import Packed, PackedFile
@@ -38,7 +37,7 @@ class CpuBackend:
     turn = nullcontext()
 
     def __init__(self, weights: Weights, page_size: int, cores: Cores, file: PackedFile) -> None:
-        self.numerics = f"cpu/{INSTRUCTION_SET}/{weights.precision}/{code_digest()}"
+        self.numerics = f"cpu/{INSTRUCTION_SET}/{weights.precision}"
         self._weights = weights
         self._file = file
         self.page_size = page_size

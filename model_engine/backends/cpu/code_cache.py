@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numba
 
-from common import disk_cache, gguf_file
+from common import disk_cache
 from model_engine import sampler, weights
 from model_engine.backends import interface
 from model_engine.backends.cpu.target import INSTRUCTION_SET
@@ -23,8 +23,8 @@ log = logging.getLogger(__name__)
 
 @cache
 def code_digest() -> str:
-    """Changes with anything that changes the compiled code or the weights that it reads."""
-    packages = (Path(file).parent for file in (__file__, weights.__file__, gguf_file.__file__))
+    """Changes with anything that changes the compiled code, such as the constants that kernels import."""
+    packages = (Path(file).parent for file in (__file__, weights.__file__))
     sources = [source for package in packages for source in package.rglob("*.py")]
     sources += [Path(sampler.__file__), Path(interface.__file__)]
     return disk_cache.checksum(sources, f"{numba.__version__} {INSTRUCTION_SET}")

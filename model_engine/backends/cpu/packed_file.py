@@ -15,9 +15,9 @@ import xxhash
 from numpy.typing import NDArray
 
 from common import disk_cache
-from model_engine.backends.cpu.code_cache import code_digest
 from model_engine.backends.cpu.packing import Biases, Panels, Scales
 from model_engine.backends.cpu.target import PANEL
+from model_engine.build import build_digest
 from model_engine.weights import Weights
 
 log = logging.getLogger(__name__)
@@ -39,6 +39,7 @@ class PackedFile:
     def __init__(self, source: Weights, cache_folder: Path, max_cache_bytes: int) -> None:
         self._source = source
         self._max_cache_bytes = max_cache_bytes
+        self._build = build_digest()
         self._path = cache_folder / "weights" / f"{source.digest}-{source.precision}-panel{PANEL}{source.shard}"
         self._entries: dict[Scales | Biases | Panels, Packed] = {}
         self.size_bytes = 0
@@ -62,7 +63,7 @@ class PackedFile:
             packed.array = np.frombuffer(mapping, recipe.layout, 1, packed.offset)[0]
 
     def _hasher(self) -> xxhash.xxh3_128:
-        return xxhash.xxh3_128(f"{self._path.name} {code_digest()} {list(self._entries)}".encode())
+        return xxhash.xxh3_128(f"{self._path.name} {self._build} {list(self._entries)}".encode())
 
     def _map_if_sound(self) -> mmap.mmap | None:
         if not self._path.is_file() or self._path.stat().st_size != self.size_bytes + _CHECKSUM_BYTES:
