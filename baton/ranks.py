@@ -14,11 +14,12 @@ from common.errors import SetupError
 from common.messages import Address
 from common.network import kv_addresses, listen, local_address, parse_address
 from common.settings import GPU_UTILIZATION, NodeSettings, SecuritySettings
-from model_engine.backends import device_of
+from model_engine.backends import device_of, require_torch
 from model_engine.parallel.place import Place
 from node_runtime.group.meeting import Seat
 
 _FLAG = "--tp-master-addr"
+_SEVERAL_RANKS = "A node with --tp or --pp"
 _ending = threading.Lock()
 
 
@@ -27,8 +28,10 @@ def one_rank(rank: int, settings: NodeSettings, security: SecuritySettings, desc
     if rank >= settings.ranks:
         raise SetupError(f"--rank is {rank}, but --tp and --pp make only ranks 0 to {settings.ranks - 1}.")
     place, address = Place(settings.tp, settings.pp, rank), _rendezvous(settings)
-    if settings.ranks > 1 and not address.port:
-        raise SetupError(f"--rank needs {_FLAG} HOST:PORT, the same for all ranks, on the host of rank 0.")
+    if settings.ranks > 1:
+        if not address.port:
+            raise SetupError(f"--rank needs {_FLAG} HOST:PORT, the same for all ranks, on the host of rank 0.")
+        require_torch(_SEVERAL_RANKS)
     if rank or settings.ranks == 1:
         return Seat(place, address, None, _end)
     listener = listen(address, _FLAG, security) if descriptor is None else socket.socket(fileno=descriptor)
@@ -42,6 +45,9 @@ def all_ranks(
     place = Place(settings.tp, settings.pp, settings.ranks - settings.tp)
     if place.ranks == 1:
         return Seat(place, Address("", 0), None, _end), settings
+    require_torch(_SEVERAL_RANKS)
+    # The devices are chosen once, so that the ranks agree and do not each try every GPU.
+    settings = replace(settings, devices=",".join(device_of(settings, rank) for rank in range(place.ranks)))
     listener = listen(_rendezvous(settings), _FLAG, security)
     address, children = local_address(listener), list[Started]()
     settings = replace(settings, tp_master_addr=str(address))

@@ -219,7 +219,7 @@ class BackendSettings:
 class NodeSettings:
     threads: int | None = setting(None, "Compute threads of each node. Default: the busy nodes share the cores.", min=1)
     cores: int | None = setting(None, "Cores that the nodes of a host share. Default: all that it may use.", min=1)
-    device: str = setting("auto", "A torch device. auto is cuda if there is such a GPU, and otherwise cpu.")
+    device: str = setting("auto", "A torch device. auto is cuda if torch can use such a GPU, and otherwise cpu.")
     tp: int = setting(1, "Ranks that share each layer of a node: tensor parallelism.", min=1, max=256)
     pp: int = setting(1, "Stages among which a node's layers are divided: pipeline parallelism.", min=1, max=256)
     devices: str | None = setting(None, "A device for each rank in turn, with commas between. Default: --device.")

@@ -1,6 +1,5 @@
 """The implementations of the kernel interface. Each is imported only when chosen, since each is slow to import."""
 
-import ctypes
 import logging
 import os
 from importlib.util import find_spec
@@ -9,6 +8,7 @@ from pathlib import Path
 from common.errors import SetupError
 from common.host import usable_cores
 from common.settings import Kernels, NodeSettings
+from model_engine.backends.gpus import INSTALL_TORCH, Gpu, automatic_gpus, survey_gpus
 from model_engine.backends.interface import Backend
 from model_engine.cores import Cores
 from model_engine.weights import Weights
@@ -32,35 +32,41 @@ def create_backend(settings: NodeSettings, weights: Weights, cache_folder: Path,
     return ReferenceBackend(weights, settings.page_size, cores, device)
 
 
-def device_of(settings: NodeSettings, rank: int) -> str:
-    """Ranks that are given no particular GPU take the host's in turn."""
+def device_names(settings: NodeSettings) -> list[str]:
     names = [name.strip() for name in (settings.device if settings.devices is None else settings.devices).split(",")]
     if not all(names):
         raise SetupError(f"--devices takes names with commas between, such as cpu,cuda:0, not {settings.devices!r}.")
-    if (device := names[rank % len(names)]) == "auto":
-        device = "cuda" if settings.kernels is not Kernels.CPU and _has_gpu() else "cpu"
-    if device == "cuda" and settings.ranks > 1 and _has_gpu():
-        import torch
-
-        earlier = sum(names[each % len(names)] in ("auto", "cuda") for each in range(rank))
-        return f"cuda:{earlier % torch.cuda.device_count()}"
-    return device
+    return names
 
 
-def _has_gpu() -> bool:
-    """The driver is looked for first, so that a host without one never imports torch."""
-    try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return False
-    import torch
+def device_of(settings: NodeSettings, rank: int) -> str:
+    """Ranks that are given no particular GPU take the host's usable ones in turn."""
+    names, gpus = device_names(settings), tuple[Gpu, ...]()
+    device = names[rank % len(names)]
+    if device == "auto" and settings.kernels is not Kernels.CPU:
+        gpus = automatic_gpus()
+    elif device == "cuda" and settings.ranks > 1:
+        gpus = survey_gpus().usable
+    if not gpus:
+        return "cpu" if device == "auto" else device
+    earlier = sum(names[each % len(names)] in ("auto", "cuda") for each in range(rank))
+    return gpus[earlier % len(gpus)].device
 
-    if torch.version.cuda is None:
-        log.warning("this host has an NVIDIA driver, but its torch was built without CUDA")
-    return torch.cuda.is_available()
+
+def require_torch(feature: str) -> None:
+    if find_spec("torch") is None:
+        raise SetupError(f"{feature} needs torch; {INSTALL_TORCH}.")
+
+
+def has_triton() -> bool:
+    return find_spec("triton") is not None
 
 
 def _kernels(asked: Kernels, device: str) -> Kernels:
+    if device != "cpu":
+        require_torch(f"--device {device}")
+    elif asked in (Kernels.CUDA, Kernels.REFERENCE):
+        require_torch(f"--kernels {asked}")
     if asked is Kernels.REFERENCE:
         return asked
     tuned = asked if asked is not Kernels.AUTO else Kernels.CUDA if device.startswith("cuda") else Kernels.CPU
@@ -68,6 +74,7 @@ def _kernels(asked: Kernels, device: str) -> Kernels:
         return tuned
     if asked is tuned:
         raise SetupError(f"The {tuned} kernels {obstacle}; use --kernels reference.")
+    require_torch(f"The {tuned} kernels {obstacle}, and --kernels reference")
     log.warning("the %s kernels %s, so this node uses the slow reference kernels", tuned, obstacle)
     return Kernels.REFERENCE
 
@@ -83,4 +90,4 @@ def _cpu_obstacle(device: str) -> str | None:
 def _cuda_obstacle(device: str) -> str | None:
     if not device.startswith("cuda") and os.environ.get("TRITON_INTERPRET") != "1":
         return f"do not run on {device}"
-    return None if find_spec("triton") else "need Triton"
+    return None if has_triton() else "need Triton"

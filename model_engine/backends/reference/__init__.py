@@ -37,7 +37,7 @@ _CURVES: dict[Curve, Map] = {
 class ReferenceBackend:
     def __init__(self, weights: Weights, page_size: int, cores: Cores, device: str) -> None:
         try:
-            self._device = torch.empty(0, device=device).device
+            self._device = torch.ones(1, device=device).device  # a kernel, which a card may lack the code for
         except (RuntimeError, AssertionError, ImportError) as error:
             raise SetupError(f"Cannot use --device {device}: {first_line(error)}.") from error
         self.device = str(self._device)
