@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 from baton.backend_choice import choose_backend
 from baton.children import Child
 from baton.flags import to_arguments, to_environment
+from baton.fleet.gpu_layout import fit_to_gpus
 from baton.fleet.layout import Layout
 from baton.fleet.local import LocalHosts
 from baton.fleet.master import Master
@@ -62,7 +63,7 @@ def run_cluster(
     security: SecuritySettings,
     logs: LogSettings,
 ) -> None:
-    """Without counts, the cluster has the back end's usual nodes."""
+    """Without counts, the cluster has the back end's usual nodes, or those that fit this host's GPUs."""
     if counts:
         Layout(node, sides).check(counts)  # before any download
     master = replace(master, served_model_name=master.served_model_name or [model.model])
@@ -103,8 +104,12 @@ def run_cluster(
             threads = (node.cores or usable_cores()) // (counts.get("unified") or 1)
             node = replace(node, threads=node.threads or max(1, threads))
         layout = Layout(node, sides, backend)
-        layout.check(counts := counts or layout.default_counts)
+        layout.check(counts or layout.default_counts)
         own_model, nodes_model = _find(checkpoint, backend, nodes_are_here=nodes_are_here)
+        if backend.backend == Backend.BATON and nodes_are_here:
+            node, counts = fit_to_gpus(checkpoint, node, sides, counts)
+            layout = Layout(node, sides, backend)
+        counts = counts or layout.default_counts
 
         log.info("starting a master and %s", describe_counts(counts))
         fleet = stack.enter_context(closing(Fleet(hosts)))

@@ -60,7 +60,7 @@ def serve(
     decode: Annotated[int | None, _count("decode")] = None,
     unified: Annotated[int | None, _count("unified")] = None,
 ) -> None:
-    """Run a master and its nodes, here or on Ray: one prefill and one decode node, or only the counts given."""
+    """Run a master and its nodes, here or on Ray: the counts given, or a prefill and a decode node if both fit."""
     prepare("serve", common, logs)
     from baton.serve import run_cluster
 

@@ -12,6 +12,9 @@ from common.network import kv_addresses, parse_address
 from common.scaling import Counts
 from common.settings import Backend, BackendSettings, NodeSettings
 
+PAIR: Counts = {"prefill": 1, "decode": 1}
+UNIFIED: Counts = {"unified": 1}
+
 
 def can_serve(roles: Iterable[RoleName]) -> bool:
     present = set(roles)
@@ -33,7 +36,7 @@ class Layout:
 
     @property
     def default_counts(self) -> Counts:
-        return {"prefill": 1, "decode": 1} if self._backend.backend == Backend.BATON else {"unified": 1}
+        return PAIR if self._backend.backend == Backend.BATON else UNIFIED
 
     def check(self, counts: Counts) -> None:
         if self._backend.backend != Backend.BATON and (counts.get("prefill") or counts.get("decode")):
