@@ -1,10 +1,12 @@
 import pytest
 
 from common.latency import Limits
+from common.messages import KvStatus, Started, Token
 from pd_master.activity.history import SLOT_S, SLOTS, History
 from pd_master.activity.recent import MAX_REQUESTS, RecentRequests
 from pd_master.timeline import Timeline
 from pd_master.trace import Trace
+from tests.support.master import Master
 
 
 def trace(*token_times, outcome="length", ended_at=None, **fields):
@@ -51,6 +53,34 @@ def test_a_long_request_stays_listed_while_many_come_and_go():
         recent.begin(each)
         recent.end(each, within_limits=True)
     assert sorted(each["outcome"] for each in recent.describe(5)) == ["length"] * MAX_REQUESTS + ["running"]
+
+
+def test_a_request_is_running_only_while_a_node_works_on_one_of_its_prompts():
+    def state():
+        return recent.describe(0)[0]["state"]
+
+    master, recent = Master(), RecentRequests()
+    recent.begin(request := trace(prompt_tokens=None))
+    assert state() == "queued"
+
+    prefill, decode = master.join("prefill"), master.join("decode")
+    _, second = request.generations = [master.submit(), master.submit()]
+    request.prompt_tokens = 6
+    assert state() == "queued"
+    master.hear(prefill, Started(second.attempt, 0), Token(second.attempt, 3, 42))
+    assert state() == "running"
+
+    master.dispatcher.cancel(request.generations[:1])
+    master.hear(decode, KvStatus(second.attempt, "busy"))
+    assert state() == "queued"
+    master.dispatcher.pause([second])
+    assert state() == "paused"
+    master.hear(decode)
+    master.dispatcher.resume([second])
+    master.dispatcher.leave(decode)
+    assert state() == "failover"
+    recent.end(request, within_limits=None)
+    assert state() is None
 
 
 def test_a_failover_begins_at_the_last_token_and_a_timeline_is_bounded():
