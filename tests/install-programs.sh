@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Installs Helm, llama.cpp, Prometheus, Chromium and iproute2, which a few tests run, unless they are on the PATH.
+# Installs the programs that a few tests run, unless they are on the PATH: Helm, llama.cpp, Prometheus, Chromium,
+# Firefox with geckodriver, and iproute2.
 set -euo pipefail
 mkdir -p "$1"
 bin=$(cd "$1" && pwd)
@@ -15,7 +16,7 @@ apt_install() {
     as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "$@" > /dev/null
 }
 
-# Debian has neither of these. Each gets a folder of its own beside the programs, for its libraries.
+# Debian has none of these. Each gets a folder of its own beside the programs, for its libraries.
 conda_install() {
     has "$1" && return
     if ! has micromamba; then
@@ -29,11 +30,13 @@ conda_install() {
 
 conda_install helm kubernetes-helm
 conda_install llama-server llama.cpp
+conda_install geckodriver geckodriver
 
 missing=()
 [ "$(uname)" != Linux ] || { has ip && has tc; } || missing+=(iproute2)
 has prometheus && has promtool || missing+=(prometheus)
 has chromium || has chromium-browser || has google-chrome || missing+=(chromium)
+has firefox-esr || has firefox || missing+=(firefox-esr)
 [ ${#missing[@]} = 0 ] && exit
 
 if ! has apt-get; then
@@ -43,8 +46,8 @@ fi
 echo "Installing ${missing[*]} with apt"
 as_root apt-get update -qq
 for package in "${missing[@]}"; do
-    if [ "$package" = chromium ]; then
-        apt_install chromium fonts-liberation
+    if [ "$package" = chromium ] || [ "$package" = firefox-esr ]; then
+        apt_install "$package" fonts-liberation
     elif [ "$package" = iproute2 ]; then
         apt_install iproute2
     else # only unpacked, since installing it would start a service

@@ -1,42 +1,61 @@
 // The master's routes. Paths are relative, so the page also works under a proxy's prefix.
+// Each browser has its own words for a network fault, so every failure leaves here as a `Failure` in ours.
 
-export class Refusal extends Error {
-  constructor(status, message) {
+const TIMEOUT_MS = 10000;
+const KEY_ITEM = `baton-key ${location.pathname}`; // one proxy may serve several clusters
+const UNREACHABLE = "The master cannot be reached. Check that Baton is running and that you are connected.";
+const CUT = "The connection to the master was lost, so this answer is incomplete.";
+
+// It has a code only if the master itself refused.
+export class Failure extends Error {
+  constructor({ message, code }) {
     super(message);
-    this.status = status;
+    this.code = code;
   }
 }
 
-export const hasKey = () => sessionStorage.getItem("baton-key") !== null;
-export const setKey = (key) => sessionStorage.setItem("baton-key", key);
-export const forgetKey = () => sessionStorage.removeItem("baton-key");
+export const hasKey = () => sessionStorage.getItem(KEY_ITEM) !== null;
+export const setKey = (key) => sessionStorage.setItem(KEY_ITEM, key);
+export const forgetKey = () => sessionStorage.removeItem(KEY_ITEM);
 
-async function call(path, options) {
-  const headers = hasKey() ? { Authorization: `Bearer ${sessionStorage.getItem("baton-key")}` } : {};
-  const reply = await fetch(path, { ...options, headers: { ...headers, "Content-Type": "application/json" } });
-  if (reply.ok) return reply;
+const failWith = (message) => () => Promise.reject(new Failure({ message }));
+
+async function call(path, replyType, options) {
+  const headers = { "Content-Type": "application/json" };
+  if (hasKey()) headers.Authorization = `Bearer ${sessionStorage.getItem(KEY_ITEM)}`;
+  const reply = await fetch(path, { ...options, headers }).catch(failWith(UNREACHABLE));
+  if (reply.ok && reply.headers.get("Content-Type")?.startsWith(replyType)) return reply;
   const body = await reply.json().catch(() => null);
-  throw new Refusal(reply.status, body?.error?.message ?? `The master answered with status ${reply.status}.`);
+  if (body?.error?.message) throw new Failure(body.error);
+  throw new Failure({ message: `A reply with status ${reply.status} came from a proxy, and not from the master.` });
 }
 
-export const get = async (path) => (await call(path, { signal: AbortSignal.timeout(10000) })).json();
+export async function get(path) {
+  const reply = await call(path, "application/json", { signal: AbortSignal.timeout(TIMEOUT_MS) });
+  return reply.json().catch(failWith(UNREACHABLE));
+}
 
 // Yields each chunk's choice.
 export async function* chat(messages, signal) {
   const body = JSON.stringify({ messages, temperature: 0.7, stream: true, return_node_ids: true });
-  const reply = await call("v1/chat/completions", { method: "POST", body, signal });
-  const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
-  let unread = "";
-  let ended = false;
-  for (let part = await reader.read(); !part.done; part = await reader.read()) {
-    const events = (unread + part.value).split("\n\n");
-    unread = events.pop();
-    for (const data of events.map((event) => event.slice("data: ".length))) {
-      if ((ended = data === "[DONE]")) continue;
-      const chunk = JSON.parse(data);
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk.choices[0];
-    }
+  const reply = await call("v1/chat/completions", "text/event-stream", { method: "POST", body, signal });
+  for await (const data of events(reply)) {
+    if (data === "[DONE]") return;
+    const chunk = JSON.parse(data);
+    if (chunk.error) throw new Failure(chunk.error);
+    yield* chunk.choices;
   }
-  if (!ended) throw new Error("The connection to the master was lost.");
+  throw new Failure({ message: CUT });
+}
+
+async function* events(reply) {
+  const [reader, decoder] = [reply.body.getReader(), new TextDecoder()];
+  let unread = "";
+  for (;;) {
+    const { done, value } = await reader.read().catch(failWith(CUT));
+    if (done) return;
+    const lines = (unread + decoder.decode(value, { stream: true })).split("\n");
+    unread = lines.pop();
+    yield* lines.filter((line) => line.startsWith("data: ")).map((line) => line.slice("data: ".length));
+  }
 }

@@ -9,7 +9,7 @@ for (const legend of document.querySelectorAll(".percentiles")) {
 }
 
 // `slots` has percentiles or null for each few seconds, oldest first. The limit is drawn when it is near.
-export function drawChart(svg, slots, slotSeconds, limit) {
+export function drawChart(svg, slots, slotSeconds, limit, endLabel) {
   const { width, height } = svg.getBoundingClientRect();
   const highest = Math.max(...slots.map((slot) => slot?.p99 ?? 0)) || limit;
   const ceiling = Math.max(highest, limit < 3 * highest ? limit : 0);
@@ -26,7 +26,7 @@ export function drawChart(svg, slots, slotSeconds, limit) {
     parts.push(level(seconds, "grid"), label(x(0) - 8, y(seconds) + 4, "end", number ? duration(seconds) : "0"));
   }
   for (let index = slots.length - 1, minutes = 0; index >= 0; index -= 60 / slotSeconds, minutes++) {
-    parts.push(label(x(index), height - 4, minutes ? "middle" : "end", minutes ? `−${minutes} min` : "now"));
+    parts.push(label(x(index), height - 4, minutes ? "middle" : "end", minutes ? `−${minutes} min` : endLabel));
   }
   if (limit <= levels * step) {
     parts.push(level(limit, "limit"), label(x(0) + 4, y(limit) + (y(limit) < 20 ? 13 : -5), "start", "limit"));

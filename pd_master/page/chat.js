@@ -1,28 +1,38 @@
+// The turns on screen are exactly those that the model gets. A message that got no answer goes back into the box.
+
 import { chat } from "./api.js";
 import { colourOf } from "./colours.js";
-import { byId, count, element, legendEntry } from "./dom.js";
+import { byId, count, element, legendEntry, update } from "./dom.js";
 
-const [log, question, send] = ["messages", "question", "send"].map(byId);
+const CONTEXT_FULL = "This answer was cut off, because the model's context is full. Choose New chat to go on.";
+const CHAT_TOO_LONG = "This conversation no longer fits the model's context. Choose New chat to go on.";
+const MESSAGE_TOO_LONG = "This message does not fit the model's context. Shorten it.";
+const TOO_LONG_CODES = ["context_length_exceeded", "body_too_large"];
+
+const [log, question, send, unsent] = ["messages", "question", "send", "unsent"].map(byId);
 let history = [];
 let answering = null; // aborts the answer that is being written
 
 export function startChat() {
-  byId("ask").addEventListener("submit", (event) => {
-    event.preventDefault();
+  send.addEventListener("click", (event) => {
+    if (event.detail > 1) return; // the second half of a double click would undo the first
     if (answering) answering.abort();
     else ask();
   });
   question.addEventListener("keydown", (event) => {
-    if (event.key === "Escape") answering?.abort();
     if (event.key === "Enter" && !event.shiftKey && !event.isComposing) {
       event.preventDefault();
       if (!answering) ask();
     }
   });
+  document.addEventListener("keydown", (event) => {
+    if (event.key === "Escape" && !event.isComposing) answering?.abort();
+  });
   byId("clear").addEventListener("click", () => {
     answering?.abort();
     history = [];
     log.replaceChildren();
+    unsent.replaceChildren();
     question.focus();
   });
 }
@@ -30,21 +40,36 @@ export function startChat() {
 async function ask() {
   const message = { role: "user", content: question.value };
   if (!message.content.trim()) return;
-  const [conversation, answer] = [history, new Answer()];
+  const [conversation, answer, controller] = [history, new Answer(), new AbortController()];
+  const turn = element("div", { className: "turn" }, element("p", { className: "user" }, message.content), answer.view);
   question.value = "";
-  log.append(element("p", { className: "user" }, message.content), answer.view);
+  unsent.replaceChildren();
+  log.append(turn);
   log.scrollTop = log.scrollHeight;
-  setAnswering(new AbortController());
+
+  let problem = null;
+  setAnswering(controller);
   try {
-    for await (const choice of chat([...conversation, message], answering.signal)) following(() => answer.add(choice));
+    for await (const choice of chat([...conversation, message], controller.signal)) following(() => answer.add(choice));
   } catch (error) {
-    if (error.name !== "AbortError") {
-      following(() => answer.view.append(element("p", { className: "problem" }, error.message)));
-      if (!answer.text) question.value ||= message.content;
-    }
+    if (!controller.signal.aborted) problem = explain(error);
   }
-  if (answer.text) conversation.push(message, { role: "assistant", content: answer.text });
   setAnswering(null);
+
+  if (conversation !== history) return; // a new chat has begun
+  if (answer.text || answer.finishReason) {
+    history.push(message, { role: "assistant", content: answer.text });
+    following(() => answer.end(problem));
+  } else {
+    turn.remove();
+    question.value = [message.content, question.value].filter(Boolean).join("\n");
+    if (problem) following(() => unsent.append(element("p", { className: "problem", role: "alert" }, problem)));
+  }
+}
+
+function explain({ code, message }) {
+  if (!TOO_LONG_CODES.includes(code)) return message;
+  return history.length ? CHAT_TOO_LONG : MESSAGE_TOO_LONG;
 }
 
 function setAnswering(controller) {
@@ -62,19 +87,29 @@ function following(change) {
 
 class Answer {
   text = "";
-  #words = element("p", { className: "words" });
+  finishReason = null;
+  #words = element("p", { className: "words awaited" });
   #authors = element("ul", { className: "legend" });
   #tokens = new Map(); // by node
   view = element("div", { className: "answer" }, this.#words, this.#authors);
 
-  add({ delta, node_ids: [node] }) {
+  add({ delta, node_ids: [node], finish_reason: finishReason }) {
+    this.finishReason ??= finishReason;
     if (node === undefined) return;
     this.#write(delta.reasoning_content, "reasoning", node);
     this.#write(delta.content, "", node);
     this.text += delta.content ?? "";
     this.#tokens.set(node, (this.#tokens.get(node) ?? 0) + 1);
-    const entries = [...this.#tokens].map(([id, tokens]) => legendEntry(`${id} × ${count(tokens)}`, colourOf(id)));
-    this.#authors.replaceChildren(...entries);
+    update(this.#authors, [...this.#tokens].map(([id, tokens]) => legendEntry(`${id} × ${count(tokens)}`, colourOf(id))));
+  }
+
+  // Says why, unless the model came to its own end and said something.
+  end(problem) {
+    const note = (className, text) => this.view.append(element("p", { className: `note ${className}` }, text));
+    this.#words.classList.remove("awaited");
+    if (this.finishReason === "length") note("late", CONTEXT_FULL);
+    else if (!this.finishReason) note(problem ? "problem" : "", problem ?? "Stopped.");
+    else if (!this.text.trim()) note("", "The model gave an empty answer.");
   }
 
   #write(text, className, node) {

@@ -17,15 +17,28 @@ export function shape(tag, attributes, ...children) {
   return made;
 }
 
-// Leaves what has not changed, so that a selection or a tooltip outlasts a refresh.
+// Makes the parent's children like these by changing them in place, so that the focus, a selection, a tooltip or a
+// click that is under way outlasts a refresh. Children are matched by their id, or else by their position.
 export function update(parent, children) {
-  const old = [...parent.children];
-  const kept = children.map((child) => {
-    const index = old.findIndex((other) => other.isEqualNode(child));
-    return index < 0 ? child : old.splice(index, 1)[0];
+  const keyOf = (child, index) => child.id || `${index} ${child.nodeName}`;
+  const old = new Map([...parent.childNodes].map((child, index) => [keyOf(child, index), child]));
+  const kept = children.map((child, index) => imitate(old.get(keyOf(child, index)) ?? child, child));
+  for (const child of old.values()) if (!kept.includes(child)) child.remove();
+  kept.forEach((child, index) => {
+    if (parent.childNodes[index] !== child) parent.insertBefore(child, parent.childNodes[index] ?? null);
   });
-  for (const child of old) child.remove();
-  kept.forEach((child, index) => parent.children[index] === child || parent.insertBefore(child, parent.children[index]));
+}
+
+function imitate(node, model) {
+  if (node.isEqualNode(model)) return node;
+  if (node instanceof Text) return Object.assign(node, { data: model.data });
+  for (const name of node.getAttributeNames()) if (!model.hasAttribute(name)) node.removeAttribute(name);
+  for (const { name, value } of model.attributes) {
+    if (name === "style") node.style.cssText = value; // the page's security policy forbids the attribute
+    else if (node.getAttribute(name) !== value) node.setAttribute(name, value);
+  }
+  update(node, [...model.childNodes]);
+  return node;
 }
 
 export function say(id, text) {

@@ -2,41 +2,61 @@ import { forgetKey, get, hasKey, setKey } from "./api.js";
 import { drawChart } from "./charts.js";
 import { startChat } from "./chat.js";
 import { byId, count, duration, say } from "./dom.js";
+import { showHealth, showState } from "./header.js";
+import { noteLosses } from "./lost.js";
 import { showNodes } from "./nodes.js";
 import { showRequests } from "./requests.js";
 
 const REFRESH_MS = 1000;
+const STALE_AFTER_MS = 3000; // a master that hangs is not waited out
 const main = document.querySelector("main");
+let latest = null; // what the master said last, and when
 
 async function watch() {
   for (;;) {
+    const overdue = setTimeout(() => showStale("Its reply is overdue."), STALE_AFTER_MS);
     try {
-      if (!document.hidden || main.hidden) show(...(await Promise.all([get("cluster"), get("cluster/activity")])));
+      if (!document.hidden || main.hidden) await refresh();
     } catch (error) {
-      if (error.status === 401) return askForKey(hasKey() ? "That key was refused." : "");
-      showState("bad", "No answer from the master");
+      if (error.code === "invalid_api_key") return askForKey(hasKey() ? "That key was refused." : "");
+      showStale(error.message);
+    } finally {
+      clearTimeout(overdue);
     }
     await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));
   }
 }
 
-function show(cluster, activity) {
+async function refresh() {
+  const health = get("health").then(() => "", (error) => error.message);
+  const [cluster, activity, refusal] = await Promise.all([get("cluster"), get("cluster/activity"), health]);
+  cluster.lost = noteLosses(cluster.nodes);
+  latest = { cluster, activity, time: new Date().toLocaleTimeString() };
   main.hidden = false;
-  const serving = cluster.nodes.filter((node) => !node.draining).length;
-  showState(serving ? "good" : "bad", `${serving || "No"} ${serving > 1 ? "nodes" : "node"}`);
+  showHealth(cluster, refusal);
+  showPanels(latest, false);
+}
+
+function showStale(reason) {
+  showState("bad", "No answer from the master", main.hidden ? reason : `${reason} The panels are from ${latest.time}.`);
+  if (!main.hidden) showPanels(latest, true);
+}
+
+function showPanels({ cluster, activity, time }, stale) {
+  main.classList.toggle("stale", stale);
   say("model", cluster.model);
   showFigures(activity);
-  showNodes(cluster);
-  showRequests(activity.requests);
-  showCharts(activity);
+  showNodes(cluster, stale);
+  showRequests(activity.requests, stale);
+  showCharts(activity, stale ? time : "now");
 }
 
 // They reach back to the oldest token, in whole minutes.
-function showCharts({ slots, slot_s: slotSeconds, limits }) {
+function showCharts({ slots, slot_s: slotSeconds, limits }, endLabel) {
   const age = slots.toReversed().findLastIndex((slot) => slot.tokens) * slotSeconds;
   const shown = slots.slice(-1 - (60 * Math.max(1, Math.ceil(age / 60))) / slotSeconds);
   for (const name of ["ttft", "itl"]) {
-    drawChart(byId(`${name}-chart`), shown.map((slot) => slot[`${name}_s`]), slotSeconds, limits[`${name}_s`]);
+    drawChart(byId(`${name}-chart`), shown.map((slot) => slot[`${name}_s`]), slotSeconds, limits[`${name}_s`], endLabel);
   }
 }
 
@@ -58,11 +78,6 @@ function showFigures({ last_minute: minute, limits }) {
     say(name, percentiles ? duration(percentiles.p50) : "–");
     say(`${name}-note`, percentiles ? `p99 ${duration(percentiles.p99)}, ${limit}` : limit);
   }
-}
-
-function showState(kind, text) {
-  byId("state").className = kind;
-  say("state", text);
 }
 
 function askForKey(problem) {
