@@ -2,7 +2,7 @@
 
 import sys
 
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from common.settings import DEFAULT_MODEL
 
@@ -11,7 +11,7 @@ def save_small_model(folder: str) -> None:
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1, "num_key_value_heads": 1}
     config = AutoConfig.from_pretrained(DEFAULT_MODEL, num_hidden_layers=1, max_position_embeddings=32768, **sizes)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)  # type: ignore[no-untyped-call]
-    AutoTokenizer.from_pretrained(DEFAULT_MODEL).save_pretrained(folder)
+    PreTrainedTokenizerFast.from_pretrained(DEFAULT_MODEL).save_pretrained(folder)
 
 
 if __name__ == "__main__":

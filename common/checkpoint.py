@@ -16,6 +16,8 @@ from common.settings import ModelSettings
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
 _VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
 _CONTEXT_NAMES = "max_position_embeddings", "n_positions", "seq_length", "max_seq_len"
+_QUANTIZATION_KEYS = "quantization_config", "compression_config", "quantization"
+_QUANTIZATION_FILES = "hf_quant_config.json", "quantize_config.json", "quant_config.json"
 _HUB_FILE = re.compile(r"\w[\w.-]*/\w[\w.-]*/.+\.gguf")
 
 
@@ -51,7 +53,11 @@ class Checkpoint:
     def folder(self) -> Path:
         if self.gguf_file:
             return folder_for(self.gguf_file, self.settings.cache_folder)
-        return _find(self.name, self.settings.revision, self._small_files)
+        folder = _find(self.name, self.settings.revision, self._small_files)
+        if (folder / "adapter_config.json").is_file():
+            advice = "merge it into the weights, or move adapter_config.json away to serve the base model"
+            raise SetupError(f"{self.name} has an adapter, which Baton does not apply; {advice}.")
+        return folder
 
     @cached_property
     def tokenizer_folder(self) -> Path:
@@ -63,13 +69,28 @@ class Checkpoint:
     def weight_files(self) -> list[Path]:
         if self.gguf_file:
             return [self.gguf_file]
-        files = self._listed_weight_files()
+        files = sorted(set(self.weight_map.values())) or [self.folder / "model.safetensors"]
         for file in files:
-            if not file.is_file() and not Path(self.name).expanduser().is_dir():
+            if not file.is_file() and self.commit:
                 hub.fetch_large_file(self.name, self.folder, file)
             if not file.is_file():
                 raise SetupError(f"{self.name} has no {file.name}; Baton reads weights from safetensors files.")
         return files
+
+    @cached_property
+    def weight_map(self) -> dict[str, Path]:
+        """The shard of each tensor. A model that was saved again in one file leaves its old index behind."""
+        if not self.commit and (self.folder / "model.safetensors").is_file():
+            return {}
+        index = self._optional_json(self.folder / "model.safetensors.index.json")
+        return {tensor: self.folder / shard for tensor, shard in index.get("weight_map", {}).items()}
+
+    @property
+    def quantization_marks(self) -> list[str]:
+        """What shows that another tool has quantized the weights."""
+        configs = self.raw_config, self.raw_config.get("text_config") or {}
+        files = [name for name in _QUANTIZATION_FILES if (self.folder / name).is_file()]
+        return [key for key in _QUANTIZATION_KEYS if any(config.get(key) for config in configs)] + files
 
     @cached_property
     def raw_config(self) -> dict[str, Any]:
@@ -103,16 +124,27 @@ class Checkpoint:
         return wanted
 
     def load_tokenizer(self) -> Any:
-        """As `transformers` reads it. It is large, so it is not kept here."""
-        from transformers import AutoTokenizer
+        """`tokenizer.json` as it is saved, with the tokens and the template that the other files add.
 
-        trust = self.settings.trust_remote_code
+        `AutoTokenizer` would keep only its vocabulary, and take the rest from a class that may split text otherwise
+        than the model was trained with. That is used only where there is no such file, or the model's own code is
+        trusted to read it. The result is large, so it is not kept here.
+        """
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+        folder, trust = self.tokenizer_folder, self.settings.trust_remote_code
+        config = self._optional_json(folder / "tokenizer_config.json")
+        as_saved = self._vocabulary_file.name == "tokenizer.json" and not (trust and "auto_map" in config)
         try:
-            tokenizer: Any = AutoTokenizer.from_pretrained(self.tokenizer_folder, trust_remote_code=trust)
+            loader: Any = PreTrainedTokenizerFast if as_saved else AutoTokenizer
+            tokenizer = loader.from_pretrained(folder, trust_remote_code=trust, split_special_tokens=False)
             tokenizer.backend_tokenizer.no_truncation()
             tokenizer.backend_tokenizer.no_padding()
         except Exception as error:  # `tokenizers` raises plain Exception
             raise SetupError(f"Cannot load the tokenizer of {self.name}: {first_line(error)}.") from error
+        for name in {"bos_token", "eos_token"} - config.keys():  # a template may use them, and GPT-2 names neither
+            if getattr(tokenizer, name) is None and isinstance(token_id := self.raw_config.get(f"{name}_id"), int):
+                setattr(tokenizer, name, tokenizer.added_tokens_decoder.get(token_id))
         tokenizer.chat_template = self._processors_template or tokenizer.chat_template
         return tokenizer
 
@@ -122,11 +154,14 @@ class Checkpoint:
         return options or self._optional_json(self.folder / "preprocessor_config.json")
 
     def eos_ids(self, tokenizer: Any) -> frozenset[int]:
-        generation = self._optional_json(self.folder / "generation_config.json")
-        configs = generation, self.raw_config, self.raw_config.get("text_config") or {}
+        configs = self.generation_config, self.raw_config, self.raw_config.get("text_config") or {}
         ids = next((config["eos_token_id"] for config in configs if "eos_token_id" in config), None)
         named = [*(ids if isinstance(ids, list) else [ids]), tokenizer.eos_token_id]
         return frozenset(i for i in named if isinstance(i, int) and 0 <= i < self.vocab_size)
+
+    @property
+    def generation_config(self) -> dict[str, Any]:
+        return self._optional_json(self.folder / "generation_config.json")
 
     @property
     def has_chat_template(self) -> bool:
@@ -140,10 +175,15 @@ class Checkpoint:
 
     @property
     def tokenizer_digest(self) -> str:
+        return _digest(self._vocabulary_file.read_bytes())
+
+    @property
+    def _vocabulary_file(self) -> Path:
         for name in _VOCABULARY_FILES:
             if (file := self.tokenizer_folder / name).is_file():
-                return _digest(file.read_bytes())
-        raise SetupError(f"{self.settings.tokenizer or self.name} has no tokenizer; name one with --tokenizer.")
+                return file
+        problem = "has a vocabulary of a kind that Baton does not know" if self.gguf_file else "has no tokenizer"
+        raise SetupError(f"{self.settings.tokenizer or self.name} {problem}; name its tokenizer with --tokenizer.")
 
     @cached_property
     def _text_config(self) -> Any:
@@ -168,12 +208,6 @@ class Checkpoint:
         if (self.tokenizer_folder / "chat_template.jinja").is_file():  # which is the newer place
             return None
         return self._optional_json(self.tokenizer_folder / "chat_template.json").get("chat_template")
-
-    def _listed_weight_files(self) -> list[Path]:
-        index = self.folder / "model.safetensors.index.json"
-        if not index.is_file():
-            return [self.folder / "model.safetensors"]
-        return sorted({self.folder / name for name in self._read_json(index).get("weight_map", {}).values()})
 
     def _optional_json(self, file: Path) -> dict[str, Any]:
         return self._read_json(file) if file.is_file() else {}

@@ -1,4 +1,3 @@
-import warnings
 from functools import cache
 
 import pytest
@@ -37,19 +36,10 @@ def family(tmp_path_factory, cache_dir):
 
 
 @pytest.fixture(scope="session")
-def real_model(cache_dir):
-    """For tests to which any real weights will do."""
-    if real_models.is_on_offer(DEFAULT_MODEL):
-        return DEFAULT_MODEL
-    warnings.warn(f"The hub refuses {DEFAULT_MODEL}, so {real_models.GPT2} stands in.", stacklevel=1)
-    return real_models.GPT2
-
-
-@pytest.fixture(scope="session")
-def default_model(real_model):
-    if real_model != DEFAULT_MODEL:
+def default_model(cache_dir):
+    if not real_models.is_on_offer(DEFAULT_MODEL):
         pytest.skip(f"the hub refuses {DEFAULT_MODEL}")
-    return real_model
+    return DEFAULT_MODEL
 
 
 @pytest.fixture(scope="session")

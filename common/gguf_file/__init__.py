@@ -24,7 +24,7 @@ def folder_for(file: Path, cache_folder: Path) -> Path:
                 raise SetupError(f"{file} is not a GGUF file; a model in another format is named by its folder.")
     except OSError as error:
         raise SetupError(f"Cannot read {file}: {error.strerror}.") from error
-    code = disk_cache.checksum(Path(__file__).parent.glob("*.py"), f"{version('transformers')} {version('tokenizers')}")
+    code = disk_cache.checksum(Path(__file__).parent.glob("*.py"), version("tokenizers"))
     name = xxhash.xxh3_128_hexdigest(f"{disk_cache.file_digest(file, cache_folder)} {code}".encode())
     folder = cache_folder / "gguf" / name
     with disk_cache.sealed(folder) as sound:

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 import torch
-from transformers import AutoTokenizer, Idefics3ImageProcessorPil, Idefics3Processor
+from transformers import Idefics3ImageProcessorPil, Idefics3Processor, PreTrainedTokenizerFast
 
 from tests.support import media
 from tests.support.deployment import Deployment
 from tests.support.equivalence import expected_logprobs, scored_answer
 from tests.support.families import load_oracle
-from tests.support.real_models import GPT2, SMOLVLM
+from tests.support.real_models import GPT2, SMOLVLM, saved_tokenizer
 
 QUESTION = "What is the colour and the shape in this picture?"
 GREEDY = {"temperature": 0, "ignore_eos": False, "max_tokens": 16}
@@ -23,9 +23,7 @@ def assert_greedy_as(oracle, inputs, token_ids, logprobs):
 
 @pytest.mark.slow
 def test_gpt2_follows_transformers(cache_dir, tmp_path):
-    prompt = AutoTokenizer.from_pretrained(GPT2)("The quick brown fox jumps over the lazy dog. " * 20 + "Then")[
-        "input_ids"
-    ]
+    prompt = saved_tokenizer(GPT2).encode("The quick brown fox jumps over the lazy dog. " * 20 + "Then").ids
     with Deployment(GPT2, tmp_path) as cluster:
         token_ids, logprobs, _ = scored_answer(cluster.serve(), prompt, **GREEDY)
         assert "unused" not in cluster.processes[0].log
@@ -57,7 +55,7 @@ def test_smolvlm_tells_two_pictures_apart_with_the_same_words(cluster):
 
 @pytest.mark.slow
 def test_smolvlm_follows_transformers_on_a_picture_in_tiles(cluster):
-    tokenizer, picture = AutoTokenizer.from_pretrained(SMOLVLM), media.drawing("ellipse", "green", (700, 300))
+    tokenizer, picture = PreTrainedTokenizerFast.from_pretrained(SMOLVLM), media.drawing("ellipse", "green", (700, 300))
     processor = Idefics3Processor(
         Idefics3ImageProcessorPil.from_pretrained(SMOLVLM), tokenizer, 64, tokenizer.chat_template
     )

@@ -8,26 +8,27 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.deployment import Deployment
+from tests.support.real_models import saved_tokenizer
 
 LICENCE = (Path(__file__).parents[2] / "LICENSE").read_text()
 KV_BYTES_PER_TOKEN = 32 * 2 * 5 * 64 * 2
 
 
 @pytest.fixture(scope="module")
-def cluster(real_model, tmp_path_factory):
-    with Deployment(real_model, tmp_path_factory.mktemp("real")) as deployment:
+def cluster(default_model, tmp_path_factory):
+    with Deployment(default_model, tmp_path_factory.mktemp("real")) as deployment:
         yield deployment.serve()
 
 
 @pytest.fixture(scope="module")
-def oracle(real_model):
-    return AutoModelForCausalLM.from_pretrained(real_model, dtype=torch.float32)
+def oracle(default_model):
+    return AutoModelForCausalLM.from_pretrained(default_model, dtype=torch.float32)
 
 
 @pytest.mark.parametrize(
     ("question", "at_least_tokens", "word"),
     [
-        ("What is the capital of France?", 1, "Paris"),
+        ("Answer briefly.\n\n1. What is the capital of France?\n\n2. What is 12 + 30?", 1, "Paris"),
         pytest.param("Write a Python function that reverses a string.", 1, "def ", marks=pytest.mark.slow),
         pytest.param(
             f"{LICENCE[:6000]}\n\nWhich licence is this, and what does it allow?",
@@ -36,7 +37,7 @@ def oracle(real_model):
             marks=pytest.mark.slow,
         ),
     ],
-    ids=["fact", "code", "long"],
+    ids=["numbered list", "code", "long"],
 )
 def test_a_greedy_chat_follows_transformers_and_decode_computes_only_the_answer(
     question, at_least_tokens, word, default_model, cluster, oracle
@@ -54,8 +55,11 @@ def test_a_greedy_chat_follows_transformers_and_decode_computes_only_the_answer(
     answer_ids = [token_id for chunk in chunks for token_id in chunk.choices[0].token_ids]
     text = "".join(chunk.choices[0].delta.content for chunk in chunks)
 
-    tokenizer = AutoTokenizer.from_pretrained(default_model)
-    prompt_ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    tokenizer, template = saved_tokenizer(default_model), AutoTokenizer.from_pretrained(default_model)
+    prompt_ids = tokenizer.encode(
+        template.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    ).ids
+    assert cluster.http.post("/tokenize", json={"messages": messages}).json()["tokens"] == prompt_ids
     assert last.usage.prompt_tokens == len(prompt_ids) >= at_least_tokens
     assert text == tokenizer.decode(answer_ids, skip_special_tokens=True)
     assert word in text
@@ -75,7 +79,7 @@ def test_a_greedy_chat_follows_transformers_and_decode_computes_only_the_answer(
 
 @pytest.mark.slow
 def test_an_echo_has_the_logprobs_of_transformers(cluster, oracle):
-    token_ids = AutoTokenizer.from_pretrained(cluster.model)(LICENCE[:900] + " Grüße 😀")["input_ids"]
+    token_ids = saved_tokenizer(cluster.model).encode(LICENCE[:900] + " Grüße 😀").ids
     request = {"model": cluster.model, "prompt": token_ids, "echo": True, "logprobs": 1, "max_tokens": 0}
     scores = cluster.openai.completions.create(**request).choices[0].logprobs.token_logprobs
     with torch.no_grad():

@@ -3,7 +3,8 @@ import json
 import lm_eval
 import pytest
 from lm_eval.tasks import TaskManager
-from transformers import AutoTokenizer
+
+from tests.support.real_models import saved_tokenizer
 
 QUESTIONS = [
     ("The capital of France is", ["Paris", "Rome", "a small town in Peru"]),
@@ -51,7 +52,7 @@ def samples(cluster, tmp_path_factory):
 
 
 def test_log_likelihoods_are_those_of_the_hf_back_end(samples, cluster):
-    count, gaps = AutoTokenizer.from_pretrained(cluster.model).tokenize, []
+    count, gaps = saved_tokenizer(cluster.model).encode, []
     for (_, choices), (ours, theirs) in zip(QUESTIONS, samples["choices"], strict=True):
         for choice, (logprob, greedy), (expected, expected_greedy) in zip(choices, ours, theirs, strict=True):
             assert greedy == expected_greedy

@@ -28,8 +28,8 @@ def transfers(cluster):
     return {name: cluster.metric("kv_transfers_total", transport=name) for name in ("nixl", "tcp", "shm")}
 
 
-def test_the_real_models_answer_is_that_of_one_node(real_model, tmp_path_factory):
-    checkpoint, results = Checkpoint(ModelSettings(real_model)), []
+def test_the_real_models_answer_is_that_of_one_node(default_model, tmp_path_factory):
+    checkpoint, results = Checkpoint(ModelSettings(default_model)), []
     assert checkpoint.weight_files  # which downloads them here, since no host has a route out
     question = "Count the steps. " * 60 + "Why is the sky blue?"
     for flag in ("--unified=1", NIXL):

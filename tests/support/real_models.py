@@ -1,12 +1,19 @@
 """Models from the hub, of which a mirror may carry only some."""
 
+from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import HfHubHTTPError
+from tokenizers import Tokenizer
 
 from common.checkpoint import Checkpoint
 from common.errors import SetupError
 from common.settings import ModelSettings
 
 GPT2, SMOLVLM = "openai-community/gpt2", "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+def saved_tokenizer(name):
+    """The `tokenizers` library on the model's own file, with nothing between."""
+    return Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
 
 
 def is_on_offer(name):
