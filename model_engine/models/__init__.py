@@ -31,8 +31,6 @@ def model_family(checkpoint: Checkpoint) -> Family:
     family = _FAMILIES[model_type]
     options = family.options(checkpoint.config).items()
     refused = [f"{name}={value}" for name, (value, implemented) in options if value not in implemented]
-    if "quantization_config" in checkpoint.raw_config:
-        refused.append("quantization_config")
-    if refused:
+    if refused := refused + checkpoint.quantization_marks:
         raise Unsupported(f"{checkpoint.name} uses {' and '.join(refused)}, which Baton does not implement.")
     return family

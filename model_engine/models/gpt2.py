@@ -3,7 +3,7 @@
 from typing import Any
 
 from model_engine.models.interface import Ends, Model, Options
-from model_engine.models.layers import CURVES, Attention, Block, attention_state, plain_mlp
+from model_engine.models.layers import CURVES, Attention, Block, attention_state, plain_mlp, token_tables
 from model_engine.models.scope import Scope
 from model_engine.parallel.place import scaled
 from model_engine.weights.weight import Transposed, Weight
@@ -19,15 +19,14 @@ def options(config: Any) -> Options:
 
 
 def build(config: Any, root: Scope, max_positions: int) -> Model:
-    model, backend, shape = root.holding("wte"), root.backend, (config.vocab_size, config.n_embd)
+    model, backend, shape = root.holding("wpe"), root.backend, (config.vocab_size, config.n_embd)
     blocks = [_block(config, layer) for layer in model.own_layers("h", config.n_layer).values()]
     if not root.place.is_last:
         return Model(blocks, None)
-    table = model.with_care().weight("wte", *shape)
+    table, outputs = token_tables(model, "wte", shape, tied=config.tie_word_embeddings)
     words = model.embedding(table)
     places = model.embedding(model.with_care().weight("wpe", config.n_positions, config.n_embd))
     norm = model.layer_norm("ln_f", config.n_embd, config.layer_norm_epsilon)
-    outputs = table if config.tie_word_embeddings else root.with_care().weight("lm_head", *shape)
     head = backend.linear(model.vocabulary(outputs))
     return Model(blocks, Ends(lambda batch: words(batch.token_ids) + places(batch.positions), lambda x: head(norm(x))))
 

@@ -10,7 +10,7 @@ from model_engine.cache.state import StateSpec
 from model_engine.models.interface import Ends, Model, Options
 from model_engine.models.scope import Scope
 from model_engine.parallel.place import Heads
-from model_engine.weights.weight import View
+from model_engine.weights.weight import Shape, View, Weight
 
 # By the names that configs have for them.
 CURVES = {"gelu": Curve.GELU, "silu": Curve.SILU} | dict.fromkeys(["gelu_new", "gelu_pytorch_tanh"], Curve.GELU_TANH)
@@ -86,15 +86,26 @@ def gated_mlp(config: Any, scope: Scope) -> Mlp:
     return lambda x, residual: down(swiglu(x), residual)
 
 
+def token_tables(scope: Scope, module: str, shape: Shape, *, tied: bool) -> tuple[Weight, Weight]:
+    """The embedding and the head. Where they are tied, either stands in for the other if that is not stored."""
+    table = scope.with_care().weight(module, *shape)
+    if tied and not any(name.endswith("lm_head.weight") for name in scope.names):
+        return table, table
+    head = scope.holding("lm_head").with_care().weight("lm_head", *shape)
+    return head if tied and table.name not in scope.names else table, head
+
+
+def decoder_scope(config: Any, root: Scope) -> Scope:
+    """Found by its last layer, since the embedding may not be stored, and a model of drafts has a first layer too."""
+    return root.holding(f"layers.{config.num_hidden_layers - 1}.input_layernorm")
+
+
 def decoder(config: Any, scope: Scope, blocks: list[Block], norm: Map, *, tied: bool) -> Model:
     """Blocks between an embedding and a head."""
     if not scope.place.is_last:
         return Model(blocks, None)
-    shape = config.vocab_size, config.hidden_size
-    table = scope.with_care().weight("embed_tokens", *shape)
-    embedding = scope.embedding(table)
-    outputs = table if tied else scope.holding("lm_head").with_care().weight("lm_head", *shape)
-    head = scope.backend.linear(scope.vocabulary(outputs))
+    table, outputs = token_tables(scope, "embed_tokens", (config.vocab_size, config.hidden_size), tied=tied)
+    embedding, head = scope.embedding(table), scope.backend.linear(scope.vocabulary(outputs))
     return Model(blocks, Ends(lambda batch: embedding(batch.token_ids), lambda x: head(norm(x))))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from model_engine.backends.interface import Layer
 from model_engine.models.interface import Model, Options
-from model_engine.models.layers import Attention, Block, attention_state, decoder, gated_mlp, head_norms
+from model_engine.models.layers import Attention, Block, attention_state, decoder, decoder_scope, gated_mlp, head_norms
 from model_engine.models.rotary import rope_options, rotary_table
 from model_engine.models.scope import Scope
 from model_engine.parallel.place import Heads, scaled
@@ -33,7 +33,7 @@ def build(config: Any, root: Scope, max_positions: int) -> Model:
 
 
 def descendant(config: Any, root: Scope, max_positions: int, variant: Variant) -> Model:
-    model, hidden, eps = root.holding("embed_tokens"), config.hidden_size, config.rms_norm_eps
+    model, hidden, eps = decoder_scope(config, root), config.hidden_size, config.rms_norm_eps
     head_dim = getattr(config, "head_dim", None) or hidden // config.num_attention_heads
     heads = root.place.heads(config.num_attention_heads, config.num_key_value_heads)
     rope = root.backend.rope(rotary_table(config, head_dim, max_positions), heads.rotated, head_dim)

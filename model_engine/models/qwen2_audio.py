@@ -33,7 +33,7 @@ def options(config: Any) -> Options:
 
 def build(config: Any, root: Scope, max_positions: int) -> Model:
     text = copy(config.text_config)
-    text.tie_word_embeddings &= not any(name.endswith("lm_head.weight") for name in root.names)
+    text.tie_word_embeddings |= getattr(config, "tie_word_embeddings", False)
     model = qwen2.build(text, root, max_positions)
     return replace(model, encoder=SoundEncoder(config, root)) if root.place.leads else model
 

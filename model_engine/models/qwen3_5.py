@@ -10,7 +10,16 @@ from model_engine.backends.interface import Curve, Layer, Map, Tensor
 from model_engine.batch import Batch
 from model_engine.cache.state import StateSpec
 from model_engine.models.interface import Model, Options
-from model_engine.models.layers import Attention, Block, attention_state, decoder, gated_mlp, head_norms, layer_options
+from model_engine.models.layers import (
+    Attention,
+    Block,
+    attention_state,
+    decoder,
+    decoder_scope,
+    gated_mlp,
+    head_norms,
+    layer_options,
+)
 from model_engine.models.rotary import rope_options, rotary_table
 from model_engine.models.scope import Scope
 from model_engine.parallel.place import Heads, scaled
@@ -34,7 +43,8 @@ def build(config: Any, root: Scope, max_positions: int) -> Model:
     def norm(scope: Scope, module: str) -> Map:
         return root.backend.rms_norm(scope.weight(module, text.hidden_size).viewed(PlusOne()), text.rms_norm_eps)
 
-    text, model = config.get_text_config(), root.holding("embed_tokens")
+    text = config.get_text_config()
+    model = decoder_scope(text, root)
     heads = root.place.heads(text.num_attention_heads, text.num_key_value_heads)
     rope = root.backend.rope(rotary_table(text, text.head_dim, max_positions), heads.rotated, text.head_dim)
     blocks = [

@@ -20,7 +20,8 @@ from model_engine.weights.weight import Cut, Weight
 
 __all__ = ["Precision", "Weight", "Weights"]
 
-_OFTEN_REDUNDANT = ("lm_head.weight", "inv_freq", ".attn.bias", ".attn.masked_bias")
+_OFTEN_REDUNDANT = ("inv_freq", ".attn.bias", ".attn.masked_bias")
+_COMPARED_ROWS = 4096
 
 
 class Weights:
@@ -33,16 +34,15 @@ class Weights:
         else:
             self._asked = None if dtype is Dtype.AUTO else Precision(dtype.value)
         self.precision: str = self._asked or self._own_precision()
-        digests = (file_digest(file, checkpoint.settings.cache_folder) for file in checkpoint.weight_files)
-        self.digest = xxhash.xxh3_128_hexdigest("".join(digests).encode())
-
-    @property
-    def names(self) -> Collection[str]:
-        return self._source.tensors
+        digests = [file_digest(file, checkpoint.settings.cache_folder) for file in checkpoint.weight_files]
+        shards = [f"{name} {file.name}" for name, file in sorted(checkpoint.weight_map.items())]
+        self.digest = xxhash.xxh3_128_hexdigest("".join(digests + shards).encode())
+        copy = self._copy_of_embedding() if getattr(checkpoint.config, "tie_word_embeddings", False) else None
+        self.names: Collection[str] = [name for name in self._source.tensors if name != copy]
 
     @property
     def unused(self) -> list[str]:
-        """The tensors that nothing has asked for, apart from copies and constants that checkpoints often carry."""
+        """The tensors that nothing has asked for, apart from constants that checkpoints often carry."""
         return [name for name in self.names if name not in self._wanted and not name.endswith(_OFTEN_REDUNDANT)]
 
     def check(self, weight: Weight) -> None:
@@ -96,6 +96,20 @@ class Weights:
                     return Groups(*map(cut, self._source.read_groups(weight.name)))
         return quantize(self.read(weight), precision.bits)
 
+    def _copy_of_embedding(self) -> str | None:
+        """Many tied checkpoints store the table again as their head. One of the two is enough to keep in memory."""
+        tensors = self._source.tensors
+        head = next((name for name in tensors if name.endswith("lm_head.weight")), None)
+        table = next((name for name in tensors if name.endswith(("embed_tokens.weight", "wte.weight"))), None)
+        if not (head and table and tensors[head] == tensors[table] and tensors[head].precision):
+            return None
+        rows = range(tensors[head].shape[0])
+        for start in rows[::_COMPARED_ROWS]:
+            parts = (Weight(name, tensors[name].shape).rows(rows[start:][:_COMPARED_ROWS]) for name in (head, table))
+            if len({self.read(part).tobytes() for part in parts}) > 1:
+                return None
+        return head
+
     def _own_precision(self) -> str:
         """A mixture is named apart, since asking for its main precision would round the rest."""
         sizes = Counter[Precision | None]()
@@ -109,7 +123,7 @@ class Weights:
 
 def _open(checkpoint: Checkpoint) -> Source:
     if checkpoint.gguf_file is None:
-        return SafetensorsSource(checkpoint.weight_files)
+        return SafetensorsSource(checkpoint.weight_files, checkpoint.weight_map)
     from model_engine.weights.gguf_source import GgufSource
 
     return GgufSource(checkpoint.gguf_file, checkpoint.gguf_index)

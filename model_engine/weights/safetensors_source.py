@@ -1,5 +1,6 @@
 """Tensors from safetensors files."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,11 +15,12 @@ _PRECISIONS = {"BF16": Precision.BFLOAT16, "F16": Precision.FLOAT16, "F32": Prec
 
 
 class SafetensorsSource:
-    def __init__(self, files: list[Path]) -> None:
+    def __init__(self, files: list[Path], weight_map: Mapping[str, Path]) -> None:
+        """A shard may still hold an old copy of a tensor that `weight_map` has in another."""
         self.tensors: dict[str, Stored] = {}
         self._files: dict[str, Path] = {}
         for path in files:
-            tensors = _list_tensors(path)
+            tensors = {name: each for name, each in _list_tensors(path).items() if weight_map.get(name, path) == path}
             self.tensors |= tensors
             self._files |= dict.fromkeys(tensors, path)
 

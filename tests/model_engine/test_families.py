@@ -92,6 +92,8 @@ def test_the_published_qwen3_5_has_float32_gates_and_a_head_for_guessing(family,
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx=True"),
         ("smolvlm", {"text_config": {"model_type": "gemma"}}, "text_config.model_type=gemma"),
         ("qwen2", {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ("qwen2", {"quantization": {"group_size": 64, "bits": 4}}, "uses quantization,"),
+        ("qwen3.5", {"text_config": {"quantization_config": {"quant_method": "fp8"}}}, "quantization_config"),
     ],
 )
 def test_an_option_that_is_not_implemented_is_refused_by_name(name, changes, complaint, family, tmp_path):
