@@ -5,8 +5,8 @@ INSTALLED := .venv/installed
 BENCHMARKS := speed hybrid pictures stall lookup relay perplexity load conversation footprint sizes failover
 BENCHMARKS += parallel transfer link backend
 
-.PHONY: install programs serve test test-slow test-interop test-install test-gpu dashboards chaos simulate lint format
-.PHONY: profile bench $(BENCHMARKS:%=bench-%) constraints
+.PHONY: install programs serve test test-slow test-interop test-install test-floors test-gpu dashboards chaos
+.PHONY: simulate lint format profile bench $(BENCHMARKS:%=bench-%) constraints
 
 install: $(INSTALLED)
 
@@ -24,7 +24,8 @@ serve: install
 	@exec $(BIN)/baton serve $(ARGS)
 
 # Three workers, since a test often waits for a process. In their own order the files end on short ones.
-PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+WORKERS := --numprocesses 3 --dist loadfile --no-loadscope-reorder
+PYTEST := $(BIN)/pytest $(WORKERS)
 
 test:
 	@$(MAKE) --no-print-directory --jobs 2 lint programs
@@ -53,6 +54,19 @@ test-interop: .venv-interop/installed $(if $(VLLM),,.venv-vllm/installed)
 
 test-install: install
 	$(BIN)/pytest tests/install $(ARGS)
+
+# The lowest version of each library that pyproject.toml admits, on the Python that GPU hosts commonly have.
+FLOORS_PYTHON ?= python3.12
+FLOORS_ENV ?= .venv-floors
+$(FLOORS_ENV)/installed: pyproject.toml tests/install/floors.py
+	$(FLOORS_PYTHON) -m venv $(FLOORS_ENV)
+	$(FLOORS_ENV)/bin/python tests/install/floors.py > $(FLOORS_ENV)/floors.txt
+	$(FLOORS_ENV)/bin/pip install --quiet --constraint $(FLOORS_ENV)/floors.txt --editable '.[dev]'
+	@touch $@
+
+test-floors: $(FLOORS_ENV)/installed
+	@tests/install-programs.sh $(FLOORS_ENV)/bin
+	$(FLOORS_ENV)/bin/pytest $(WORKERS) -m 'not slow' $(ARGS)
 
 TEST_DEVICE ?= cuda
 test-gpu: install

@@ -6,8 +6,10 @@ FROM ${BASE} AS build
 # Where torch comes from, if not from pip's own index, whose build for Linux brings gigabytes of CUDA libraries.
 ARG EXTRA_INDEX_URL=
 ARG EXTRAS=video
+ARG DEVICE
 COPY . /source
-RUN python -m venv /opt/baton \
+RUN if [ "$DEVICE" = cuda ]; then EXTRAS="torch${EXTRAS:+,$EXTRAS}"; fi \
+    && python -m venv /opt/baton \
     && /opt/baton/bin/pip install --no-cache-dir --constraint /source/constraints.txt \
         ${EXTRA_INDEX_URL:+--extra-index-url "$EXTRA_INDEX_URL"} "/source${EXTRAS:+[$EXTRAS]}"
 

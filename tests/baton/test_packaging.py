@@ -8,7 +8,10 @@ import tomllib
 from importlib.metadata import packages_distributions
 from zipfile import ZipFile
 
-from tests.support.distributions import ROOT, build_wheel
+import pytest
+
+from tests.support.deployment import PATIENCE_S
+from tests.support.distributions import ROOT, assert_serves, build_wheel, install_offline
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 PACKAGES = PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
@@ -16,9 +19,41 @@ FILES = [file for name in PACKAGES for file in (ROOT / name).rglob("*") if file.
 FILES = [file for file in FILES if file.parent.name != "__pycache__"]
 
 
-def test_the_wheel_has_every_file_and_a_type_checker_sees_the_api(tmp_path):
-    with ZipFile(build_wheel(tmp_path)) as wheel:
-        packed = {name for name in wheel.namelist() if ".dist-info/" not in name}
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    return build_wheel(tmp_path_factory.mktemp("dist"))
+
+
+@pytest.fixture(scope="module")
+def installed(wheel, tmp_path_factory):
+    return install_offline(wheel, tmp_path_factory.mktemp("environment"))
+
+
+@pytest.fixture
+def outside(tmp_path, monkeypatch):
+    """No process finds the checkout."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+
+
+def test_the_installed_wheel_serves_and_brings_no_torch(installed, scripted_model, outside, tmp_path):
+    assert not list(installed.parents[1].glob("lib/*/site-packages/torch"))
+    assert_serves([installed], scripted_model, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "flag",
+    ["--device=cuda", *(pytest.param(flag, marks=pytest.mark.slow) for flag in ("--tp=2", "--kernels=reference"))],
+)
+def test_what_needs_torch_says_how_to_get_it(flag, installed, tiny_model, outside):
+    command = [installed, "unified", tiny_model, flag]
+    said = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S).stderr
+    assert said.endswith("needs torch; install it with `pip install 'baton-serve[torch]'`.\n"), said
+
+
+def test_the_wheel_has_every_file_and_a_type_checker_sees_the_api(wheel, tmp_path):
+    with ZipFile(wheel) as archive:
+        packed = {name for name in archive.namelist() if ".dist-info/" not in name}
     assert packed == {str(file.relative_to(ROOT)) for file in FILES} > {"baton/py.typed", "pd_master/page/index.html"}
 
     (tmp_path / "use.py").write_text('import baton\nreveal_type(baton.LLM().chat("a", top_k="many").latency_s)')
@@ -38,5 +73,5 @@ def test_every_library_that_the_source_imports_is_a_dependency():
     providers = packages_distributions()
     declared = {re.match(r"[\w-]+", each)[0] for each in PROJECT["project"]["dependencies"]}
     declared |= {"starlette", "pydantic-core"}  # which FastAPI and pydantic pin
-    declared |= {"av", "triton"}  # an extra, and a part of every torch that has CUDA
+    declared |= {"av", "torch", "triton"}  # two extras, and a part of every torch that has CUDA
     assert {providers[name][0].lower().replace("_", "-") for name in outside} <= declared

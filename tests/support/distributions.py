@@ -2,7 +2,11 @@
 
 import subprocess
 import sys
+import sysconfig
+from importlib import metadata
 from pathlib import Path
+
+from packaging.requirements import Requirement
 
 from tests.support.deployment import Deployment
 from tests.support.models import SCRIPT
@@ -15,6 +19,28 @@ def build_wheel(folder):
     subprocess.run([sys.executable, "-m", "build", "--no-isolation", f"--outdir={folder}", ROOT], check=True)
     (wheel,) = folder.glob("*.whl")
     return wheel
+
+
+def install_offline(wheel, folder):
+    """Into a new environment, which gets links to our copies of what the wheel requires, and to nothing else."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    pip = [sys.executable, "-m", "pip", f"--python={folder}/bin/python"]
+    subprocess.run([*pip, "install", "--quiet", "--no-index", "--no-deps", wheel], check=True)
+    libraries = Path(sysconfig.get_path("purelib", vars={"base": folder}))
+    (baton,) = metadata.distributions(path=[str(libraries)])
+    for library in _required_by(baton):
+        for name in {file.parts[0] for file in library.files} - {"..", "__pycache__"}:
+            if not (libraries / name).exists():
+                (libraries / name).symlink_to(library.locate_file(name))
+    return folder / "bin" / "baton"
+
+
+def _required_by(distribution, extras=()):
+    for requirement in map(Requirement, distribution.requires or ()):
+        if not requirement.marker or any(requirement.marker.evaluate({"extra": each}) for each in ("", *extras)):
+            library = metadata.distribution(requirement.name)
+            yield library
+            yield from _required_by(library, requirement.extras)
 
 
 def assert_serves(command, scripted_model, folder, **options):

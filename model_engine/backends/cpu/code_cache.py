@@ -27,7 +27,8 @@ def code_digest() -> str:
     packages = (Path(file).parent for file in (__file__, weights.__file__))
     sources = [source for package in packages for source in package.rglob("*.py")]
     sources += [Path(sampler.__file__), Path(interface.__file__)]
-    return disk_cache.checksum(sources, f"{numba.__version__} {INSTRUCTION_SET}")
+    # Numba keeps a copy for each place where Baton is installed, and only a folder of its own lets that be evicted.
+    return disk_cache.checksum(sources, f"{numba.__version__} {INSTRUCTION_SET} {Path(__file__).resolve()}")
 
 
 @contextmanager
