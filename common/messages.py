@@ -252,6 +252,15 @@ class Report:
     kind: Literal["report"] = "report"
 
 
+@dataclass(frozen=True, slots=True)
+class ProbeResult:
+    """It does not come from the step loop, so it is no heartbeat."""
+
+    node: str
+    error: str | None = None
+    kind: Literal["probe_result"] = "probe_result"
+
+
 # From a master to a node.
 
 
@@ -390,10 +399,22 @@ class Switch:
     kind: Literal["switch"] = "switch"
 
 
-Order: TypeAlias = Annotated[Continue | Piece | Drop | Abort | Move | Drain | Switch, Field(discriminator="kind")]
+@dataclass(frozen=True, slots=True)
+class Probe:
+    """Try the KV port of each of that node's ranks, and answer with a `ProbeResult`."""
+
+    node: str
+    addresses: tuple[Address, ...]
+    timeout_s: float
+    kind: Literal["probe"] = "probe"
+
+
+Order: TypeAlias = Annotated[
+    Continue | Piece | Drop | Abort | Move | Drain | Switch | Probe, Field(discriminator="kind")
+]
 
 GREETING = Codec[Greeting](Greeting)
 REGISTER = Codec[Register](Register)
-REPORT = Codec[Report](Report)
+REPORT = Codec[Report | ProbeResult](Annotated[Report | ProbeResult, Field(discriminator="kind")])
 WELCOME = Codec[Welcome](Welcome)
 ORDER = Codec[Order](Order)

@@ -1,8 +1,8 @@
 """What a sender and a receiver of KV say to each other.
 
 A transfer has a control connection between the two leaders, and a data connection for each lane: each pair
-of ranks that have heads of a layer in common. A rank has one port for both kinds, told apart by their first
-byte. On each, both ends then prove the cluster token. The control connection carries three rpyc calls:
+of ranks that have heads of a layer in common. A rank has one port for both kinds and for probes, told apart by their
+first byte. On each, both ends then prove the cluster token. The control connection carries three rpyc calls:
 
     reserve(Reserve) -> granted | busy | refused
     ... chunks of what the receiver lacks, on the data connections ...
@@ -20,7 +20,7 @@ from common.wire import Codec
 from kv_transfer.manifest import Lane, Manifest
 from model_engine.sequence import Sequence
 
-CONTROL, DATA = b"C", b"D"
+CONTROL, DATA, PROBE = b"C", b"D", b"P"
 _TokenId = Annotated[int, Field(ge=0, lt=2**32)]
 
 

@@ -12,6 +12,7 @@ from common.messages import Address, Transport
 from kv_transfer import protocol, rpc
 from kv_transfer.inflows import Inflows
 from kv_transfer.leases import Leases
+from kv_transfer.probe import answer_probe
 from kv_transfer.shipment import Dock
 
 log = logging.getLogger(__name__)
@@ -41,10 +42,13 @@ class Receiver:
         threading.Thread(target=sockets.serve, args=(listener, self._serve), name="kv-receiver", daemon=True).start()
 
     def _serve(self, connection: socket.socket) -> None:
-        kinds, peer = (protocol.CONTROL, protocol.DATA) if self._leases else (protocol.DATA,), None
+        kinds, peer = [protocol.DATA, protocol.PROBE, *([protocol.CONTROL] if self._leases else [])], None
         try:
             peer = connection.getpeername()[0]
-            if sockets.greet(connection, self._advertised, kinds, self._dock.token) == protocol.DATA:
+            kind = sockets.greet(connection, self._advertised, kinds, self._dock.token)
+            if kind == protocol.PROBE:
+                answer_probe(connection)
+            elif kind == protocol.DATA:
                 self._dock.transports.receive(connection, self._inflows.max_chunk_bytes, self._deliver)
             elif self._leases:
                 self._serve_control(connection, self._leases)

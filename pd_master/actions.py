@@ -63,5 +63,20 @@ class Switched:
     member: Member
 
 
-Fact: TypeAlias = Transferred | FailedOver | Moved | HandoffBroke | PrefilledLocally | Switched
+@dataclass(frozen=True, slots=True)
+class KvUnreachable:
+    source: Member
+    target: Member
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class KvReachable:
+    source: Member
+    target: Member
+
+
+Fact: TypeAlias = (
+    Transferred | FailedOver | Moved | HandoffBroke | PrefilledLocally | Switched | KvUnreachable | KvReachable
+)
 Action: TypeAlias = Send | Disconnect | Deliver | Fact

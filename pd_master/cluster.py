@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from time import monotonic
 from typing import NoReturn
 
-from common.messages import Drain, Order, Register, Report, RoleName, Welcome
+from common.messages import Drain, Order, ProbeResult, Register, Report, RoleName, Welcome
 from common.settings import MasterSettings
-from pd_master.actions import Deliver, Disconnect, HandoffBroke, Send, Switched
+from pd_master.actions import Deliver, Disconnect, HandoffBroke, KvReachable, KvUnreachable, Send, Switched
 from pd_master.courier import Courier
 from pd_master.dispatcher import Dispatcher
 from pd_master.errors import RequestError, invalid
@@ -105,8 +105,11 @@ class Cluster:
             del self._orders[member]
             log.info("%s left", member.info.id)
 
-    def hear(self, member: Member, report: Report) -> None:
-        if member in self.registry:
+    def hear(self, member: Member, report: Report | ProbeResult) -> None:
+        if isinstance(report, ProbeResult):
+            with self._acting():
+                self._dispatcher.hear_probe(member, report, monotonic())
+        elif member in self.registry:
             self._metrics.count_work(member.info.role, member.load, report.load)
             with self._acting():
                 self._dispatcher.hear(member, report, monotonic())
@@ -148,6 +151,16 @@ class Cluster:
                     case HandoffBroke(target):
                         log.warning("KV did not reach %s at %s", target.info.id, target.info.kv_address)
                         self._metrics.count(action)
+                    case KvUnreachable(source, target, reason):
+                        log.warning(
+                            "%s cannot send KV to %s (%r), so requests avoid that path until it answers; "
+                            "check the latter's --advertise, and the network between them",
+                            source.info.id,
+                            target.info.id,
+                            reason[:200],
+                        )
+                    case KvReachable(source, target):
+                        log.info("%s can send KV to %s again", source.info.id, target.info.id)
                     case Switched(member):
                         log.info("%s is a %s node now", member.info.id, member.info.role)
                         self._metrics.count(action)

@@ -15,6 +15,7 @@ from common.messages import (
     Failed,
     Handoff,
     KvStatus,
+    ProbeResult,
     PromptScores,
     Queued,
     Report,
@@ -31,6 +32,7 @@ from pd_master.actions import (
     Disconnect,
     FailedOver,
     HandoffBroke,
+    KvUnreachable,
     Moved,
     PrefilledLocally,
     Send,
@@ -41,6 +43,7 @@ from pd_master.backlog import Backlog
 from pd_master.balancer import Balancer
 from pd_master.errors import RequestError, error_of, unavailable
 from pd_master.generation import Generation
+from pd_master.kv_paths import KvPaths
 from pd_master.moves import Moves, Passage
 from pd_master.phases import Phase, Trigger
 from pd_master.registry import Member, Registry
@@ -64,6 +67,7 @@ class Dispatcher:
         self._generations: dict[int, Generation] = {}
         self._backlog = Backlog(settings.limits.overdue_s)
         self._moves = Moves(select, settings.limits, settings.handoff_timeout)
+        self._kv_paths = KvPaths(registry, settings.handoff_timeout)
         self._kv_deadlines: dict[Generation, float] = {}
         self._actions: list[Action] = []
 
@@ -161,7 +165,12 @@ class Dispatcher:
                 self._handle_move(generation, passage, event)
             else:  # an abort can overtake a reservation, so the node may hold something still
                 self._actions.append(Send(member, Abort(event.attempt)))
+        self._follow_kv_paths()
         self._dispatch()
+
+    def hear_probe(self, member: Member, result: ProbeResult, now: float) -> None:
+        self._kv_paths.hear(member, result, now)
+        self._follow_kv_paths()
 
     # From the clock.
 
@@ -173,6 +182,8 @@ class Dispatcher:
         self._lose([member for member in self.registry if now - member.heard_at > self._settings.node_timeout])
         for generation in [generation for generation, deadline in self._kv_deadlines.items() if now > deadline]:
             self._give_up_handoff(generation)
+        self._kv_paths.tick(self._awaited_transfers().values(), now)
+        self._follow_kv_paths()
         self._backlog.wake_rested()
         self._dispatch()
         wait_s = self._settings.failover_timeout
@@ -203,6 +214,7 @@ class Dispatcher:
                     self._kv_deadlines[generation] = now + self._settings.handoff_timeout
             case KvStatus(state="ready"):
                 generation.fire(Trigger.KV_READY)
+                self._kv_paths.note_commit(generation.route.reader, generation.route.writer, now)
                 self._actions.append(Transferred(event.size_bytes, event.transport))
                 self._pass_to_writer_if_ready(generation, now)
             case KvStatus(state="busy"):
@@ -217,6 +229,7 @@ class Dispatcher:
         match event:
             case KvStatus(state="ready") if generation.log.next_length <= passage.target.info.max_tokens:
                 self._moves.finish(generation)
+                self._kv_paths.note_commit(passage.source, passage.target, self._now)
                 self._abort_attempt(generation)
                 generation.take_over(passage.attempt, passage.target, passage.room)
                 passage.target.shedding |= passage.target.info.role == "prefill"  # it may have turned meanwhile
@@ -227,6 +240,7 @@ class Dispatcher:
                 self._actions += self._moves.cancel(generation)
             case KvStatus(state="broken"):
                 self._actions.append(HandoffBroke(passage.target))
+                self._kv_paths.note_break(passage.source, passage.target, self._now)
                 self._set_back(generation)
             case KvStatus(state="empty" | "ready"):
                 self._set_back(generation)
@@ -288,7 +302,12 @@ class Dispatcher:
             if writers and (generation in self._backlog or not member.info.moves_kv):
                 self._set_back(generation)
             elif generation.phase is Phase.RUNNING and generation.id not in member.incoming:
-                self._actions += self._moves.start(generation, member, writers)
+                if target := self._moves.target_without_kv(generation, member, writers):
+                    self._set_back(generation)
+                    self._backlog.pass_on(generation)
+                    self._send(generation, Route(target))
+                else:
+                    self._actions += self._moves.start(generation, member, writers)
         if not (member.assigned or member.load.running):  # other masters' work too, so that its leaving means the end
             self._lose([member])
 
@@ -306,6 +325,7 @@ class Dispatcher:
             for generation in self._moves.towards(member):
                 self._moves.finish(generation)
             self.registry.remove(member)
+            self._kv_paths.forget(member)
             self._actions.append(Disconnect(member))
         for generation in self._work_of(members):
             self._fail_over(generation, members)
@@ -335,7 +355,31 @@ class Dispatcher:
         assert generation.route is not None
         generation.may_hand_off = False
         self._actions.append(HandoffBroke(generation.route.writer))
+        if generation.route.prefill is not None:
+            self._kv_paths.note_break(generation.route.prefill, generation.route.writer, self._now)
         self._set_back(generation)
+
+    def _awaited_transfers(self) -> dict[Generation, tuple[Member, Member]]:
+        """The source and the target of each, whether it has begun or still waits in prefill's queue."""
+        return self._moves.paths | {
+            generation: (generation.route.reader, generation.route.writer)
+            for generation in self._generations.values()
+            if generation.route and generation.phase in (Phase.PREFILLING, Phase.AWAITING_KV)
+        }
+
+    def _follow_kv_paths(self) -> None:
+        """All that are bound for a path which has failed go another way now, and not each after its own timeout."""
+        actions = self._kv_paths.take_actions()
+        self._actions += actions
+        if not any(isinstance(action, KvUnreachable) for action in actions):
+            return
+        for generation, (source, target) in reversed(self._awaited_transfers().items()):
+            if source.reaches(target):
+                continue
+            if self._moves.get(generation):
+                self._actions += self._moves.cancel(generation)
+            else:
+                self._set_back(generation)
 
     def _set_back(self, generation: Generation) -> None:
         generation.fire(Trigger.SETBACK)

@@ -145,6 +145,12 @@ class _Gauges(Collector):
                 gauge.add_metric([member.info.id, member.info.role], getattr(member.load, name))
             yield gauge
 
+        description = "Nodes that cannot send KV to the node."
+        senders = GaugeMetricFamily("baton_node_kv_unreachable_from", description, labels=["node", "role"])
+        for member in members:
+            senders.add_metric([member.info.id, member.info.role], len(member.unreachable_from))
+        yield senders
+
         pages = GaugeMetricFamily("baton_node_pages", "KV pages by state.", labels=["node", "role", "state"])
         for member in members:
             for state, count in asdict(member.load.pages).items():

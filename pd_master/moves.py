@@ -4,6 +4,7 @@ A stream runs on while its KV is copied under the number of its next attempt. Th
 the copy is whole, so a move that is turned away or loses its target costs the stream nothing.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from common.latency import Limits
@@ -40,13 +41,24 @@ class Moves:
     def towards(self, target: Member) -> list[Generation]:
         return [generation for generation, passage in self._passages.items() if passage.target is target]
 
+    @property
+    def paths(self) -> dict[Generation, tuple[Member, Member]]:
+        return {generation: (passage.source, passage.target) for generation, passage in self._passages.items()}
+
+    def target_without_kv(self, generation: Generation, source: Member, candidates: list[Member]) -> Member | None:
+        """Where the stream can compute its KV again, if the source reaches none of the nodes that have room for it."""
+        if generation in self._passages or all(map(source.reaches, candidates)):
+            return None
+        targets = _with_room(generation.log, candidates)
+        return None if not targets or any(map(source.reaches, targets)) else self._best(generation.log, targets)
+
     def start(self, generation: Generation, source: Member, candidates: list[Member]) -> list[Send]:
         """Does nothing if the stream must wait for its turn, or for room."""
         if generation in self._passages or sum(each.source is source for each in self._passages.values()) >= _AT_ONCE:
             return []
-        if not (targets := [member for member in candidates if member.has(_room_for(generation.log, member))]):
+        if not (targets := _with_room(generation.log, filter(source.reaches, candidates))):
             return []
-        target = self._select(targets, Forecast(generation.log, self._limits, targets).writing_cost)
+        target = self._best(generation.log, targets)
         passage = Passage(source, target, generation.new_attempt(), _room_for(generation.log, target))
         self._passages[generation] = passage
         target.incoming[generation.id] = passage.room
@@ -62,6 +74,13 @@ class Moves:
             return []
         passage = self.finish(generation)
         return [Send(passage.target, Abort(passage.attempt))]
+
+    def _best(self, log: TokenLog, targets: list[Member]) -> Member:
+        return self._select(targets, Forecast(log, self._limits, targets).writing_cost)
+
+
+def _with_room(log: TokenLog, members: Iterable[Member]) -> list[Member]:
+    return [member for member in members if member.has(_room_for(log, member))]
 
 
 def _room_for(log: TokenLog, target: Member) -> Room:

@@ -43,6 +43,9 @@ class Member:
     recent_s: float = 0.0  # the work that it was given of late
     ordered_role: RoleName | None = None  # until it has taken it
     shedding: bool = False  # it has turned to prefill, and may still have streams
+    # The nodes that cannot send it KV, and those that have been seen to reach it since the last of these was found.
+    unreachable_from: set["Member"] = field(default_factory=set, repr=False)
+    reached_from: set["Member"] = field(default_factory=set, repr=False)
 
     def update(self, report: Report, now: float) -> None:
         self.load, self.heard_at, self.busy = report.load, now, False
@@ -58,6 +61,14 @@ class Member:
     @property
     def backlog_s(self) -> float:
         return self.load.backlog_s + sum(self.unacknowledged_s.values())
+
+    @property
+    def kv_reachable(self) -> bool:
+        """While another sender reaches it, the fault is not at its own port."""
+        return not self.unreachable_from or bool(self.reached_from)
+
+    def reaches(self, target: "Member") -> bool:
+        return self not in target.unreachable_from
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.info.page_size)

@@ -80,13 +80,19 @@ class Router:
     def _pair_among(
         self, writers: list[Member], prefills: list[Member], forecast: Forecast
     ) -> tuple[Member, Member | None]:
-        """The best prefill node is the same for every writer, so the two can be chosen one after the other."""
-        has_use = prefills and any(writer.info.role == "decode" for writer in writers)
-        prefill = self._reader_among(prefills, forecast) if has_use else None
+        """The best prefill node is the same for every writer that it reaches, so it is chosen first.
+
+        A decode node that none reaches would stall its streams with a long prompt, so it gets one as a last resort.
+        """
+        decodes = [writer for writer in writers if writer.info.role == "decode"]
+        cut_off = {writer for writer in decodes if prefills and not any(each.reaches(writer) for each in prefills)}
+        writers = [each for each in writers if each not in cut_off or self._is_short(forecast, each)] or writers
+        prefills = [each for each in prefills if any(map(each.reaches, decodes))]
+        prefill = self._reader_among(prefills, forecast) if prefills else None
         remote_cost = forecast.reading_cost(prefill) if prefill else 0.0
 
         def way_to(writer: Member) -> tuple[float, Member | None]:
-            if prefill is None or writer.info.role != "decode":
+            if prefill is None or writer.info.role != "decode" or writer in cut_off:
                 return forecast.reading_cost(writer), None
             handoff_cost = remote_cost + forecast.handoff_cost(writer)
             if self._is_short(forecast, writer) and (local_cost := forecast.reading_cost(writer)) <= handoff_cost:
@@ -96,7 +102,10 @@ class Router:
         writer = self._select(
             writers, lambda each: forecast.weighed(each, way_to(each)[0] + forecast.writing_cost(each))
         )
-        return writer, way_to(writer)[1]
+        _, sender = way_to(writer)
+        if sender is not None and not sender.reaches(writer):
+            sender = self._reader_among([each for each in prefills if each.reaches(writer)], forecast)
+        return writer, sender
 
     def _is_short(self, forecast: Forecast, writer: Member) -> bool:
         return self._may_read_locally and forecast.is_short_on(writer)

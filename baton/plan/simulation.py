@@ -16,7 +16,7 @@ from baton.plan.leap import Leap
 from baton.plan.machine import LATENCY_S, Machine
 from baton.plan.timed_engine import ANSWER_TOKEN_ID, FINGERPRINT
 from baton.plan.transfer import Transfer
-from common.messages import Address, NodeInfo, Report, RoleName, Token
+from common.messages import Address, NodeInfo, Probe, ProbeResult, Report, RoleName, Token
 from common.settings import MasterSettings
 from kv_transfer.cargo import Cargo
 from kv_transfer.protocol import Reserve
@@ -128,7 +128,9 @@ class Simulation:
 
     def _act(self) -> None:
         for action in self._dispatcher.take_actions():
-            if isinstance(action, Send):
+            if isinstance(action, Send) and isinstance(action.order, Probe):  # no path fails here
+                self._dispatcher.hear_probe(action.member, ProbeResult(action.order.node), self._clock.now)
+            elif isinstance(action, Send):
                 machine = self._machines[action.member.info.kv_address.port]
                 self._clock.after(LATENCY_S, machine.post, partial(machine.node.obey, action.order))
             elif isinstance(action, Deliver):

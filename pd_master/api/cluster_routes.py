@@ -133,6 +133,8 @@ def _describe(member: Member) -> Json:
         "tokens_computed": load.tokens_computed,
         "numerics": info.numerics,
         "kv_address": _kv_address(info.kv_address),
+        "kv_reachable": member.kv_reachable,
+        "kv_unreachable_from": sorted(sender.info.id for sender in member.unreachable_from),
         "backend": info.fingerprint.backend,
         "backend_version": info.backend_version,
         "abilities": sorted(info.abilities),

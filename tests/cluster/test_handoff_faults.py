@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.deployment import Answer, Deployment, eventually
 from tests.support.models import KV_BYTES_PER_TOKEN, random_prompt
+from tests.support.streams import Stream
 from tests.support.wired import WiredNode
 
 PROMPT = random_prompt(300)
@@ -29,6 +30,7 @@ def cluster(relayed):
     yield relayed.cluster
     relayed.kv.flip_at = relayed.kv.cut_at = None
     relayed.cluster.wait_until_clean()
+    eventually(lambda: relayed.cluster.nodes("decode")[0]["kv_reachable"])
 
 
 def test_the_kv_may_be_ready_before_the_first_token_is_in(relayed, cluster, unified):
@@ -84,8 +86,38 @@ def test_a_client_that_leaves_in_mid_transfer_frees_both_nodes_for_the_next(rela
 def test_the_mode_decides_whether_decode_is_asked_before_or_after_the_prompt_is_read(relayed, cluster, request):
     computed = cluster.metric("tokens_computed_total", role="prefill")
     with relayed.kv.holding(), cluster.connect(PROMPT):
-        eventually(relayed.kv.is_holding.is_set)  # the reservation
+        eventually(relayed.kv.is_holding.is_set)
         eventually(lambda: cluster.nodes("prefill")[0]["transfers"])
         read = len(PROMPT) if "prefill-first" in request.node.name else 0
         eventually(lambda: cluster.metric("tokens_computed_total", role="prefill") == computed + read)
         assert cluster.nodes("decode")[0]["pages"]["held"] == 0
+
+
+def test_a_node_whose_kv_port_is_silent_is_avoided_until_it_answers(deployment, unified):
+    master = deployment.master("--handoff-timeout=60", "--node-timeout=60", "--selector=round-robin")
+    deployment.node("prefill")
+    deployment.node("decode", unhurried=True)
+    with WiredNode(deployment, "decode", unhurried=True) as silent:
+        deployment.wait_for_nodes(3)
+        (prefill,), expected = deployment.nodes("prefill"), unified.complete(PROMPT)
+        with silent.kv.holding():  # it accepts connections, and then says nothing
+            answers = [deployment.submit(PROMPT) for _ in range(6)]
+            assert [answer.result() for answer in answers] == [expected] * 6
+            assert deployment.metric("kv_transfer_failures_total") == 0, "a transfer was left to time out"
+            assert (silent.entry["kv_reachable"], silent.entry["kv_unreachable_from"]) == (False, [prefill["id"]])
+            assert deployment.metric("node_kv_unreachable_from", node=silent.entry["id"]) == 1
+            assert f"{prefill['id']} cannot send KV to {silent.entry['id']}" in master.log
+            assert silent.entry["tokens_computed"] == 0
+
+            with Stream(deployment, PROMPT) as stream:
+                stream.goes_on()
+                (sound,) = (node for node in deployment.nodes("decode") if node["kv_reachable"])
+                assert deployment.command("drain", sound["id"]).returncode == 0
+                stream.goes_on()
+                stream.assert_same_as_on(unified)
+            assert deployment.metric("failovers_total") == deployment.metric("kv_transfer_failures_total") == 0
+
+        eventually(lambda: not silent.entry["kv_unreachable_from"])
+        transfers = deployment.metric("kv_transfers_total")
+        assert deployment.complete(PROMPT) == expected
+        assert (silent.entry["kv_reachable"], deployment.metric("kv_transfers_total")) == (True, transfers + 1)

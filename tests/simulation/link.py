@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from common.messages import Probe, ProbeResult
 from pd_master.registry import Member
 from tests.simulation.clock import Pipe
 
@@ -21,7 +22,10 @@ class Link:
         return not (self._attached or self.ended)
 
     def order(self, order):
-        self._down.send(self.machine.post, partial(self.machine.node.obey, order))
+        if isinstance(order, Probe):
+            self._down.send(self._probe, order)
+        else:
+            self._down.send(self.machine.post, partial(self.machine.node.obey, order))
 
     def close(self):
         """By the master."""
@@ -40,6 +44,16 @@ class Link:
             assert self._member.cached == {*space.pages.index, *space.slots.index}, (
                 "the master's index is wrong at rest"
             )
+
+    def _probe(self, probe):
+        """A frozen host answers when it thaws, if the prober waits so long."""
+        clock, (address,) = self._clock, probe.addresses
+        target = self._world.machines[address.port]
+        wait_s = max(0.0, target.frozen_until - clock.now) + clock.latency()
+        fails = wait_s > probe.timeout_s or not target.alive or self._world.is_silent(self.machine, target)
+        done_at = max(clock.now + (probe.timeout_s if fails else wait_s), self.machine.frozen_until)
+        result = ProbeResult(probe.node, "timed out" if fails else None)
+        clock.at(done_at, self._up.send, self.master.hear_probe, self._member, result)
 
     def _register(self, load):
         self._member = Member(self.machine.info, load, self._clock.now)

@@ -1,7 +1,7 @@
 """A real dispatcher, and the clients who check what it delivers."""
 
 from common.messages import PromptScores, Token
-from pd_master.actions import Deliver, Disconnect, Send
+from pd_master.actions import Deliver, Disconnect, KvUnreachable, Send
 from pd_master.dispatcher import Dispatcher
 from pd_master.phases import Phase
 from pd_master.registry import Registry
@@ -46,7 +46,7 @@ class Client:
 
 class Master:
     def __init__(self, world, number, settings):
-        self._clock, self._tally = world.clock, world.tally
+        self._world, self._clock, self._tally = world, world.clock, world.tally
         self.id, self.alive = f"master-{number}", True
         select = create_selector(settings.selector, self._clock.random)
         self.dispatcher = Dispatcher(self.id, settings, Registry("config", "tokenizer"), select)
@@ -69,6 +69,10 @@ class Master:
                     self._links.pop(member).close()
                     for client in self.clients.values():
                         client.losses += 1
+                case KvUnreachable(source, target, reason):
+                    self._tally["KvUnreachable"] += 1
+                    ends = (self._world.machines[member.info.kv_address.port] for member in (source, target))
+                    assert "breaking" in reason or self._world.was_faulty(*ends), "a sound path was taken for silent"
                 case _:
                     self._tally[type(action).__name__] += 1
         return True
@@ -79,6 +83,9 @@ class Master:
 
     def hear(self, member, report):
         self.do(self.dispatcher.hear, member, report, self._clock.now)
+
+    def hear_probe(self, member, result):
+        self.do(self.dispatcher.hear_probe, member, result, self._clock.now)
 
     def leave(self, member):
         self.do(self.dispatcher.leave, member)
@@ -112,4 +119,5 @@ class Master:
             assert not member.assigned
             assert not member.incoming
             assert not member.unacknowledged_s
+            assert not member.unreachable_from, f"{member.info.id} was never taken back"
             assert not member.load.draining, f"{member.info.id} never finished draining"

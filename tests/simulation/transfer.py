@@ -87,6 +87,9 @@ class Transfer:
     def _call(self, procedure, *arguments):
         """A connection that breaks may have delivered the call or not."""
         clock, turn = self._clock, self._turns
+        if self._world.is_silent(self._source, self._target):
+            clock.after(self._timeout_s, self._resume, turn, None, OSError())
+            return
         breaks = self._world.mishap() or not self._target.alive
 
         def run():

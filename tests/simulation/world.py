@@ -38,6 +38,7 @@ class World:
         self._chance = chance = self.clock.random
         self._gentle = self.clock.chance(0.2)  # only drains and switches, which must cost nothing
         self.recurrent = self.clock.chance(0.3)
+        self._silences = []  # of KV ports: the one sender that is affected or None for all, the target, and the end
         self._said = [()]  # logs with which later prompts may begin
         self._settings = MasterSettings(
             handoff=chance.choice(list(HandoffMode)),
@@ -61,7 +62,7 @@ class World:
         for _ in range(chance.randint(1, 10)):
             self.clock.at(chance.uniform(0, _STORM_S), self._ask)
         gentle = [self._drain, self._drain, self._switch]
-        harsh = [self.kill, self.kill, self._freeze, self._cut, self._cut, self._kill_master]
+        harsh = [self.kill, self.kill, self._freeze, self._cut, self._cut, self._kill_master, self._silence]
         for fault in chance.choices(gentle if self._gentle else gentle + harsh, k=chance.randint(0, 7)):
             self.clock.at(chance.uniform(0.1, _STORM_S), self._strike, fault)
 
@@ -69,7 +70,7 @@ class World:
         while unfinished := [each for master in self._masters if master.alive for each in master.unfinished]:
             assert self.clock.now < _PATIENCE_S, f"deadlock in {[each.phase.name for each in unfinished]}"
             self.clock.run_until(self.clock.now + 0.25)
-        self.clock.run_until(self.clock.now + 3 * TIMEOUT_S)
+        self.clock.run_until(max([self.clock.now, *(end for *_, end in self._silences)]) + 3 * TIMEOUT_S)
         for process in (*self.machines, *self._masters):
             if process.alive:
                 process.check_is_empty()
@@ -83,6 +84,12 @@ class World:
     def mishap(self):
         """Whether a transfer's connection breaks or alters a byte just now."""
         return not self._gentle and self.clock.now < _STORM_S and self.clock.chance(0.02)
+
+    def is_silent(self, source, target):
+        return any(end > self.clock.now for end in self._silence_ends(source, target))
+
+    def was_faulty(self, source, target):
+        return not target.alive or any(self._silence_ends(source, target))
 
     def dial(self, machine, master):
         if machine.alive and master.alive and not machine.node.draining.is_set():
@@ -145,6 +152,13 @@ class World:
 
     def _freeze(self, machine):
         machine.frozen_until = self.clock.now + self._chance.uniform(0, 2 * TIMEOUT_S)
+
+    def _silence(self, machine):
+        sender = self._chance.choice([None, None, self._chance.choice(self.machines)])
+        self._silences.append((sender, machine, self.clock.now + self._chance.uniform(0, 4 * TIMEOUT_S)))
+
+    def _silence_ends(self, source, target):
+        return [end for sender, machine, end in self._silences if machine is target and sender in (None, source)]
 
     def _cut(self, machine):
         if links := [link for link in self._links if link.machine is machine and not link.ended]:
