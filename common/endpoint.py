@@ -1,7 +1,8 @@
 """A master or a config server, as another process of the cluster reaches it.
 
 A route that needs the cluster token answers 401 with a challenge. The same request is then sent again with
-the answer, which covers its path and body, and the reply carries the server's proof.
+the answer, which covers its path and body, and the reply carries the server's proof. That path is the route's
+own, without the URL's prefix, since the server sees only what is left once a proxy has stripped the prefix.
 """
 
 import hashlib
@@ -13,7 +14,7 @@ from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from pathlib import Path
 from typing import Any, Self
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from common.cluster_token import ClusterToken, Respondent, WrongToken
 from common.errors import SetupError, first_line
@@ -24,6 +25,8 @@ from common.wire import ProtocolError
 SCHEME = "Baton"  # of `WWW-Authenticate` and `Authorization`
 PROOF_HEADER = "Authentication-Info"
 _MAX_REPLY_BYTES = 1 << 20
+_API_ROOT = "/v1"  # OpenAI's clients are given URLs that end in it, so people give those to Baton too
+_PATH_MARKS = "/%:@!$&'()*+,;="  # which a path may hold unescaped
 
 # All that a call raises.
 CALL_ERRORS = (OSError, HTTPException, ProtocolError)
@@ -45,21 +48,33 @@ class Endpoint:
     address: Address
     secure: bool = False
     ca_file: Path | None = None
+    prefix: str = ""  # the path under which a proxy serves it, without a final slash
 
     @classmethod
     def parse(cls, url: str, flag: str, ca_file: Path | None = None) -> Self:
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
-            if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable():
+            # These two may hold a secret, so the URL is not repeated.
+            if parts.username is not None:
+                raise SetupError(f"{flag} cannot hold credentials; a cluster token or an API key has its own flag.")
+            if parts.query or parts.fragment:
+                raise SetupError(f"{flag} cannot hold a query or a fragment; leave out all from its ? or #.")
+            plain = url.isprintable() and " " not in url
+            if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and plain:
                 secure = parts.scheme == "https"
                 parts.hostname.encode("idna")
-                return cls(Address(parts.hostname, parts.port or (443 if secure else 80)), secure, ca_file)
+                prefix = quote(parts.path, _PATH_MARKS).rstrip("/").removesuffix(_API_ROOT)
+                return cls(Address(parts.hostname, parts.port or (443 if secure else 80)), secure, ca_file, prefix)
         except ValueError:
             pass
         raise SetupError(f"{flag} takes a URL such as http://127.0.0.1:8000, not {url!r:.200}.")
 
     def __str__(self) -> str:
-        return f"{'https' if self.secure else 'http'}://{self.address}"
+        """`parse` reads it back as the same endpoint, which is how one travels through the config server."""
+        return self.url_of(_API_ROOT if self.prefix.endswith(_API_ROOT) else "")
+
+    def url_of(self, path: str) -> str:
+        return f"{'https' if self.secure else 'http'}://{self.address}{self.prefix}{path}"
 
     def tls(self) -> ssl.SSLContext | None:
         if not self.secure:
@@ -96,7 +111,7 @@ class Endpoint:
         if self.secure:
             connection = HTTPSConnection(*self.address, timeout=timeout_s, context=self.tls())
         with closing(connection):
-            connection.request(method, path, body, headers)
+            connection.request(method, self.prefix + path, body, headers)
             with connection.getresponse() as reply:
                 return reply, reply.read(_MAX_REPLY_BYTES)
 

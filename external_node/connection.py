@@ -42,7 +42,6 @@ class Connection:
         connector = aiohttp.TCPConnector(limit=0, force_close=True, ssl=endpoint.tls() or True)
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._session = aiohttp.ClientSession(
-            str(endpoint),
             connector=connector,
             headers=headers,
             json_serialize=ujson.dumps,
@@ -79,7 +78,7 @@ class Connection:
     async def _call(self, path: str, body: Any) -> AsyncIterator[aiohttp.ClientResponse]:
         try:
             async with self._session.request(
-                "GET" if body is None else "POST", path, json=body, allow_redirects=False
+                "GET" if body is None else "POST", self.endpoint.url_of(path), json=body, allow_redirects=False
             ) as reply:
                 self.heard_at = monotonic()
                 if reply.status != 200:
@@ -94,7 +93,7 @@ def _checked(data: bytes) -> Any:
         content = ujson.loads(data)
     except ValueError:
         raise EngineError("the engine's answer is not JSON") from None
-    if isinstance(content, dict) and "error" in content:
+    if isinstance(content, dict) and content.get("error"):
         raise _error(data, 500)
     return content
 

@@ -24,7 +24,7 @@ class _Connection(ClientConnection):
 
 def dial(master: Endpoint) -> connect:
     return _Connect(
-        str(master).replace("http", "ws", 1) + REGISTER_PATH,
+        master.url_of(REGISTER_PATH).replace("http", "ws", 1),
         ssl=master.tls(),
         max_size=MAX_MESSAGE_BYTES,
         compression=None,

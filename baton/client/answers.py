@@ -18,11 +18,11 @@ async def answer(server: Server, model: str | None, request: Request) -> AsyncGe
     ) as chunks:
         async for chunk in chunks:
             usage = chunk.get("usage") or usage
-            for choice in chunk.get("choices", []):
-                delta = choice.get("delta", {})
+            for choice in chunk.get("choices") or []:
+                delta = choice.get("delta") or {}
                 token_ids += choice.get("token_ids") or []
                 thoughts.append(delta.get("reasoning_content") or "")
-                finish_reason = choice.get("finish_reason")
+                finish_reason = choice.get("finish_reason") or finish_reason
                 text = choice.get("text") or delta.get("content")
                 if ttft_s is None and (token_ids or text or finish_reason):
                     ttft_s = perf_counter() - asked_at
@@ -37,7 +37,7 @@ async def answer(server: Server, model: str | None, request: Request) -> AsyncGe
         reasoning="".join(thoughts),
         token_ids=token_ids,
         prompt_tokens=usage["prompt_tokens"],
-        cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0),
+        cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0,
         completion_tokens=usage["completion_tokens"],
         finish_reason=finish_reason,
         ttft_s=ttft_s,

@@ -41,7 +41,7 @@ class Server:
             async for line in reply.content:
                 name, _, data = line.partition(b":")
                 if name == b"data" and data.strip() not in (b"", b"[DONE]"):
-                    if "error" in (chunk := self._parse(data)):
+                    if (chunk := self._parse(data)).get("error"):
                         raise _refusal(data, None)
                     yield chunk
 
@@ -84,7 +84,9 @@ def _root_of(url: str) -> str:
         parts = urlsplit(url if "://" in url else f"http://{url}")
         if parts.username is not None:
             raise BatonError("A URL cannot hold credentials; give an API key.")
-        plain = url.isprintable() and " " not in url and not parts.query
+        if parts.query or parts.fragment:
+            raise BatonError("A URL cannot hold a query or a fragment; leave out all from its ? or #.")
+        plain = url.isprintable() and " " not in url
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and plain:
             parts.hostname.encode("idna")
             return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"

@@ -72,7 +72,7 @@ def _subjects(
     """Each server with each body, under a name that tells it from the others."""
     subjects, uses = [], Counter[str]()
     for given in urls:
-        named = re.fullmatch(r"([^=/]+)=(.+)", given)
+        named = re.fullmatch(r"([^=/?]+)=(.+)", given)
         server = connection.server_at(named[2] if named else given)
         for body in bodies:
             name = named[1] if named else server.url.partition("://")[2]
