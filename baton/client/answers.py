@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from time import perf_counter
 
-from baton.client.errors import BatonError
+from baton.client.errors import TransientError
 from baton.client.options import Request
 from baton.client.results import Result
 from baton.client.server import Server
@@ -30,7 +30,7 @@ async def answer(server: Server, model: str | None, request: Request) -> AsyncGe
                     texts.append(text)
                     yield text
     if not (finish_reason and usage and ttft_s):
-        raise BatonError(f"The answer from {server.url} broke off.")
+        raise TransientError(f"The answer from {server.url} broke off.")
     latency_s = perf_counter() - asked_at
     yield Result(
         text="".join(texts),
@@ -44,3 +44,8 @@ async def answer(server: Server, model: str | None, request: Request) -> AsyncGe
         latency_s=latency_s,
         tokens_per_second=usage["completion_tokens"] / latency_s,
     )
+
+
+async def result_of(items: AsyncGenerator[str | Result]) -> Result:
+    (result,) = [item async for item in items if isinstance(item, Result)]
+    return result

@@ -7,8 +7,8 @@ from contextlib import aclosing, suppress
 from functools import partial
 from typing import Literal, Self, Unpack, overload
 
-from baton.client.answers import answer
-from baton.client.batches import in_order
+from baton.client.answers import answer, result_of
+from baton.client.batches import Retrier, run_all
 from baton.client.errors import BatonError
 from baton.client.local import LocalCluster
 from baton.client.options import Messages, Options, Prompt, Request, completion, conversation, either
@@ -93,10 +93,10 @@ class AsyncLLM:
         await self.shutdown()
 
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Result:
-        return await self._whole(completion(prompt, options))
+        return await result_of(self._items(completion(prompt, options)))
 
     async def chat(self, messages: str | Messages, **options: Unpack[Options]) -> Result:
-        return await self._whole(conversation(messages, options))
+        return await result_of(self._items(conversation(messages, options)))
 
     def stream(self, prompt: Prompt | Messages, **options: Unpack[Options]) -> AsyncStream:
         return AsyncStream(self._items(either(prompt, options)))
@@ -116,14 +116,23 @@ class AsyncLLM:
     ) -> Sequence[Result | BatonError]:
         if isinstance(prompts, str):
             raise TypeError("generate_batch takes a list of prompts")
-        jobs = [partial(self._whole, either(prompt, options)) for prompt in prompts]
-        results = list[Result | BatonError]()
-        async with aclosing(in_order(jobs)) as outcomes:
-            async for outcome in outcomes:
-                if isinstance(outcome, BatonError) and not return_errors:
-                    raise BatonError(f"Prompt {len(results)}: {outcome}", outcome.status, outcome.code) from outcome
-                results.append(outcome)
-        return results
+        requests = [either(prompt, options) for prompt in prompts]
+        outcomes: dict[int, Result | BatonError] = {}
+
+        async def attempt(request: Request) -> Result:
+            result = await result_of(answer(await self._reach(), self._model, request))
+            self._tally.add(result)
+            return result
+
+        def on_end(index: int, outcome: Result | BatonError) -> None:
+            outcomes[index] = outcome
+            if isinstance(outcome, BatonError):
+                self._tally.failed += 1
+                if not return_errors:
+                    raise BatonError(f"Prompt {index}: {outcome}", outcome.status, outcome.code) from outcome
+
+        await run_all((partial(attempt, request) for request in requests), Retrier(), on_end)
+        return [outcomes[index] for index in range(len(requests))]
 
     async def get_stats(self) -> Stats:
         await self._ask_for_backend()
@@ -154,12 +163,6 @@ class AsyncLLM:
         if self._server is not None and self._backend is None and not self._shut_down:
             with suppress(BatonError):  # the server need not be Baton's
                 self._backend = (await self._server.get("/cluster")).get("backend")
-
-    async def _whole(self, request: Request) -> Result:
-        stream = AsyncStream(self._items(request))
-        async for _ in stream:
-            pass
-        return stream.result
 
     async def _items(self, request: Request) -> AsyncGenerator[str | Result]:
         try:

@@ -1,43 +1,78 @@
-"""Many requests at once, with their results in order."""
+"""Many requests at once, which outlast a full queue and a server's restart."""
 
 import asyncio
-from collections import deque
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
-from baton.client.errors import BatonError
+from baton.client.errors import BatonError, TransientError
 
 T = TypeVar("T")
 
+RETRY_TIMEOUT_S = 120.0
+
 _IN_FLIGHT = 128  # each takes a file descriptor, of which macOS allows 256
-_AHEAD = 4096  # results that may wait for a slow one before them
-_FIRST_RETRY_S, _LONGEST_RETRY_S = 1.0, 8.0
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 8.0
+_BUSY = "queue_full", "too_many_connections"  # the master is at work, and our turn will come
 
 
-async def in_order(jobs: Iterable[Callable[[], Awaitable[T]]]) -> AsyncGenerator[T | BatonError]:
-    """A job that finds the master's queue full is tried again, and any other error takes its result's place."""
-    places, pending = asyncio.Semaphore(_IN_FLIGHT), deque[asyncio.Task[T | BatonError]]()
+class Retrier:
+    """Gives a job up once it has paused for `timeout_s` in all, and no other job has been answered meanwhile.
 
-    async def run(job: Callable[[], Awaitable[T]]) -> T | BatonError:
-        async with places:
-            retry_s = _FIRST_RETRY_S
-            while True:
-                try:
-                    return await job()
-                except BatonError as error:
-                    if error.code != "queue_full":
-                        return error
-                await asyncio.sleep(retry_s)
-                retry_s = min(2 * retry_s, _LONGEST_RETRY_S)
+    The time that an attempt takes does not count, so a long answer may be cut by one restart and then by another.
+    """
 
+    def __init__(
+        self, timeout_s: float = RETRY_TIMEOUT_S, on_outage: Callable[[BatonError], None] = lambda _: None
+    ) -> None:
+        self._timeout_s = timeout_s
+        self._on_outage = on_outage
+        self._answers = 0
+        self._in_outage = self._has_given_up = False  # since the last answer
+
+    async def run(self, job: Callable[[], Awaitable[T]]) -> T:
+        backoff_s, left_s, answers_seen = _FIRST_PAUSE_S, self._timeout_s, self._answers
+        while True:
+            try:
+                result = await job()
+                break
+            except TransientError as error:
+                if answers_seen != self._answers:
+                    left_s, answers_seen = self._timeout_s, self._answers
+                pause_s = min(max(backoff_s, error.retry_after_s), self._timeout_s)
+                if error.code not in _BUSY:
+                    if left_s <= 0 or self._has_given_up:  # or each job that follows would wait as long again
+                        self._has_given_up = True
+                        raise
+                    if not self._in_outage:
+                        self._in_outage = True
+                        self._on_outage(error)
+                    pause_s = min(pause_s, left_s)
+                    left_s -= pause_s
+            await asyncio.sleep(pause_s)
+            backoff_s = min(2 * backoff_s, _LONGEST_PAUSE_S)
+        self._answers += 1
+        self._in_outage = self._has_given_up = False
+        return result
+
+
+async def run_all(
+    jobs: Iterable[Callable[[], Awaitable[T]]], retrier: Retrier, on_end: Callable[[int, T | BatonError], None]
+) -> None:
+    """`on_end` gets a job's index and outcome the moment that it ends. If it raises, the other jobs are cancelled."""
+    remaining = enumerate(jobs)
+
+    async def work() -> None:
+        for index, job in remaining:
+            try:
+                outcome: T | BatonError = await retrier.run(job)
+            except BatonError as error:
+                outcome = error
+            on_end(index, outcome)
+
+    workers = [asyncio.create_task(work()) for _ in range(_IN_FLIGHT)]
     try:
-        for job in jobs:
-            pending.append(asyncio.create_task(run(job)))
-            if len(pending) == _AHEAD:
-                yield await pending.popleft()
-        while pending:
-            yield await pending.popleft()
+        await asyncio.gather(*workers)
     finally:
-        for task in pending:
-            task.cancel()
-        await asyncio.gather(*pending, return_exceptions=True)
+        for worker in workers:
+            worker.cancel()
+        await asyncio.gather(*workers, return_exceptions=True)

@@ -1,4 +1,4 @@
-"""The one error of the Python API."""
+"""The one error of the Python API, and the kind of it that is worth another try."""
 
 
 class BatonError(Exception):
@@ -11,3 +11,13 @@ class BatonError(Exception):
         super().__init__(message)
         self.status = status
         self.code = code
+
+
+class TransientError(BatonError):
+    """The fault is not the request's, which may succeed later. `retry_after_s` is how long the server asks to wait."""
+
+    def __init__(
+        self, message: str, status: int | None = None, code: str | None = None, retry_after_s: float = 0.0
+    ) -> None:
+        super().__init__(message, status, code)
+        self.retry_after_s = retry_after_s

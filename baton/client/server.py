@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from baton.client.errors import BatonError
+from baton.client.errors import BatonError, TransientError
 from baton.client.options import encode
 
 if TYPE_CHECKING:
@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 _CONNECT_TIMEOUT_S = 30.0
 _BUFFER_BYTES = 1 << 20  # which bounds a line
 _QUOTED_CHARACTERS = 500
+_TRANSIENT_STATUSES = 408, 429, 502, 503, 504
+# An error in mid-stream has no status. Other servers give one as its code.
+_TRANSIENT_CODES = "queue_full", "shutting_down", "no_node_available", *_TRANSIENT_STATUSES
 
 
 class Server:
@@ -67,15 +70,16 @@ class Server:
                 session.request(method, self.url + path, data=body, ssl=self._tls, allow_redirects=False) as reply,
             ):
                 if reply.status != 200:
-                    raise _refusal(await reply.read(), reply.status)
+                    raise _refusal(await reply.read(), reply.status, reply.headers.get("Retry-After", ""))
                 yield reply
         except aiohttp.ClientConnectorError as error:
             reason = os.strerror(error.errno or 0) if isinstance(error.os_error, ConnectionError) else error.os_error
-            raise BatonError(f"Cannot reach {self.url}: {reason}.") from error
+            kind = BatonError if isinstance(error, aiohttp.ClientConnectorCertificateError) else TransientError
+            raise kind(f"Cannot reach {self.url}: {reason}.") from error
         except TimeoutError as error:
-            raise BatonError(f"The server at {self.url} was silent for too long.") from error
+            raise TransientError(f"The server at {self.url} was silent for too long.") from error
         except (aiohttp.ClientError, HttpProcessingError) as error:
-            raise BatonError(f"The connection to {self.url} broke ({type(error).__name__}).") from error
+            raise TransientError(f"The connection to {self.url} broke ({type(error).__name__}).") from error
 
 
 def _root_of(url: str) -> str:
@@ -104,10 +108,13 @@ def _trusting(ca_file: str | os.PathLike[str]) -> ssl.SSLContext:
     return context
 
 
-def _refusal(data: bytes, status: int | None) -> BatonError:
+def _refusal(data: bytes, status: int | None, retry_after: str = "") -> BatonError:
     try:
         error = json.loads(data)["error"]
-        return BatonError(str(error["message"]), status, error.get("code"))
+        message, code = str(error["message"]), error.get("code")
     except (ValueError, TypeError, KeyError, RecursionError):
         said = " ".join(data[:_QUOTED_CHARACTERS].decode(errors="replace").split())
-        return BatonError(f"The server answered {status or 'with an error'}: {said}", status)
+        message, code = f"The server answered {status or 'with an error'}: {said}", None
+    if status in _TRANSIENT_STATUSES or code in _TRANSIENT_CODES:
+        return TransientError(message, status, code, float(retry_after) if retry_after.isdecimal() else 0.0)
+    return BatonError(message, status, code)

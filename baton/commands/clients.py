@@ -9,6 +9,7 @@ from typing import Annotated, cast
 import typer
 
 from baton import LLM, AsyncLLM, Options
+from baton.client.batches import RETRY_TIMEOUT_S
 from baton.commands.passthrough import PassthroughCommand
 from baton.commands.target import MODEL_HELP, ConnectionSettings, LaunchSettings, master_url, model_argument
 from baton.flags import option, with_settings
@@ -69,29 +70,43 @@ def generate(
         Path | None,
         option("input", "FILE", "Text or JSON Lines, with a prompt on each line; - is standard input.", "-i"),
     ] = None,
+    output: Annotated[
+        Path | None,
+        option("output", "FILE", "Keep each answer to --input here once it is done. The same command resumes.", "-o"),
+    ] = None,
+    retry_timeout: Annotated[
+        float, option("retry_timeout", "SECONDS", "How long --input waits for a server that has gone away.", min=1)
+    ] = RETRY_TIMEOUT_S,
     as_chat: Annotated[bool, option("chat", "", "Send each prompt as a user's message, to be answered.")] = False,
     system: _System = None,
     model: Annotated[str | None, option("model", "MODEL", MODEL_HELP)] = None,
     url: _Url = None,
 ) -> None:
     """Continue one prompt and print the text, or a file of them and print JSON Lines."""
-    from baton.terminal.generate import generate_all, generate_one
+    from baton.terminal.answer_file import AnswerFile
+    from baton.terminal.batch import PrintedAnswers, answer_all
+    from baton.terminal.generate import generate_one
     from baton.terminal.prompts import Framing, read_prompts
 
     if prompt is not None and file is not None:
         raise SetupError("Give a PROMPT or --input, not both.")
     if prompt is None and file is None and sys.stdin.isatty():
         raise SetupError("Give a PROMPT, --input FILE, or a prompt on standard input.")
+    if output is not None and file is None:
+        raise SetupError("--output keeps the answers to --input; for one prompt, redirect standard output.")
     framing, options = Framing(as_chat, system), sampling.options()
-    lines = None if file is None else read_prompts(file, framing, options)
-    if lines is None and prompt in (None, "-"):
+    if file is not None:
+        lines = read_prompts(file, framing, options)
+        answers = PrintedAnswers(lines) if output is None or str(output) == "-" else AnswerFile(output, lines)
+        with master_url(url, model, launch, connection.api_key) as master:
+            raise typer.Exit(answer_all(connection.server_at(master), model if url else None, answers, retry_timeout))
+    if prompt is None or prompt == "-":
         prompt = read_text(Path("-")).removesuffix("\n")
         if not prompt:
             raise SetupError("There is no prompt in standard input.")
     with master_url(url, model, launch, connection.api_key) as master:
         llm = AsyncLLM(model if url else None, url=master, **asdict(connection))
-        work = generate_one(llm, framing.frame(prompt or ""), options) if lines is None else generate_all(llm, lines)
-        raise typer.Exit(0 if asyncio.run(work) else 1)
+        asyncio.run(generate_one(llm, framing.frame(prompt), options))
 
 
 @app.command(rich_help_panel=_PANEL, cls=PassthroughCommand)

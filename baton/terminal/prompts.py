@@ -11,6 +11,7 @@ from baton.terminal.files import NOT_UNICODE, is_damaged, name_of, numbered_line
 from common.errors import SetupError
 
 _JSON_SUFFIXES = ".jsonl", ".ndjson", ".json"
+_TABLE_SUFFIXES = ".csv", ".tsv", ".xlsx", ".xls", ".ods", ".parquet"
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,17 @@ class Line:
     options: Options = field(default_factory=lambda: Options())
     problem: str | None = None
 
+    @property
+    def number(self) -> int:
+        return cast(int, self.labels["line"])
+
 
 def read_prompts(path: Path, framing: Framing, options: Options) -> list[Line]:
     """A file whose name does not say so is JSON Lines if its first line looks so, or most do."""
+    if path.suffix.lower() in _TABLE_SUFFIXES:  # its header, quotes and other columns would pass for prompts
+        raise SetupError(
+            f"Cannot read {path}: it is a table. Save it as JSON Lines, or as a .txt with a prompt on each line."
+        )
     texts = list(numbered_lines(path))
     if not texts:
         raise SetupError(f"There is no prompt in {name_of(path)}.")
@@ -54,6 +63,7 @@ def read_prompts(path: Path, framing: Framing, options: Options) -> list[Line]:
 
 
 def _fill(line: Line, fields: dict[str, Any], framing: Framing) -> None:
+    fields = {name: value for name, value in fields.items() if value is not None}
     if "id" in fields:
         line.labels["id"] = fields.pop("id")
     prompt, messages = fields.pop("prompt", None), fields.pop("messages", None)

@@ -90,7 +90,8 @@ def test_generate_answers_a_file_in_order_and_goes_on_past_bad_lines(pair, tmp_p
     records = [json.loads(line) for line in result.stdout.splitlines()]
     assert [(each["line"], "error" in each) for each in records] == [(1, 0), (2, 1), (3, 0), (5, 1), (6, 0)]
     assert (result.returncode, records[0]["id"], records[0]["completion_tokens"]) == (1, "a", 300)
-    assert [line.split(": ")[1] for line in result.stderr.splitlines()] == ["line 2", "line 5", "2 of 5 lines failed."]
+    *bad, summary = [line.split(": ")[1] for line in result.stderr.splitlines()]
+    assert (sorted(bad), summary) == (["line 2", "line 5"], "2 of 5 lines failed.")  # each as soon as it fails
     assert records[-1]["text"] == baton.LLM(url=pair.url).generate("last", seed=3, max_tokens=5, temperature=0.7).text
 
 
@@ -130,6 +131,7 @@ def test_status_fails_when_the_cluster_cannot_serve(deployment):
         (["chat"], "Cannot reach"),
         (["generate"], "no prompt in standard input"),
         (["generate", "a", "--input=b"], "not both"),
+        (["generate", "a", "--output=b"], "answers to --input"),
         (["generate", "--input=missing.txt"], "No such file"),
         (["generate", "a", "--json-schema={oops"], "--json-schema: it is not JSON"),
         (["status", "--url=ftp://host"], "is not a URL"),

@@ -51,6 +51,16 @@ def test_a_file_that_is_no_list_of_prompts(data, cause, tmp_path):
         read(tmp_path / "a.json", data)
 
 
+def test_a_null_is_as_if_absent(tmp_path):
+    (line,) = read(tmp_path / "a.jsonl", b'{"id": null, "prompt": "a", "messages": null, "seed": null, "note": null}')
+    assert (line.labels, line.prompt, line.options, line.problem) == ({"line": 1}, "a", {"seed": 1}, None)
+
+
+def test_a_tables_rows_are_not_taken_for_prompts(tmp_path):
+    with pytest.raises(SetupError, match="it is a table"):
+        read(tmp_path / "a.CSV", b'id,prompt\n1,"One, two"\n')
+
+
 def test_no_file_is_taken_for_what_it_is_not(tmp_path):
     with pytest.raises(SetupError, match="save the file as UTF-8"):
         read(tmp_path / "a.txt", "你好\nHello\n".encode("utf-16-le"))

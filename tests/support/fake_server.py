@@ -42,6 +42,7 @@ class FakeServer(ThreadingHTTPServer):
         self.answer, self.asked = answer, []
         self.models = {"data": [{"id": "m", "owned_by": "vllm"}]}
         self.ending = threading.Event()  # for an answer that never comes
+        self.is_frozen = False  # and then no GET is answered
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
@@ -55,7 +56,10 @@ class FakeServer(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self._send(Reply(200, json.dumps(self.server.models)) if self.path == "/v1/models" else Reply(404, ""))
+        if self.server.is_frozen:
+            self.server.ending.wait()
+        with suppress(ConnectionError):
+            self._send(Reply(200, json.dumps(self.server.models)) if self.path == "/v1/models" else Reply(404, ""))
 
     def do_POST(self):
         with suppress(ConnectionError, json.JSONDecodeError):  # the client may have been killed

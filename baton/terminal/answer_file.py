@@ -1,0 +1,183 @@
+"""The file of `baton generate --output`: JSON Lines that a later run takes up where this one stopped.
+
+A record is appended and synced as soon as its answer is whole, so a crash can tear only the last line. Each record
+has a hash of what was asked, by which it finds its prompt again wherever that has moved to in the input. When a run
+begins and when it ends, the file is replaced in one step by a copy in the input's order.
+"""
+
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any, TypeAlias
+
+from baton.terminal.prompts import Line
+from common.errors import SetupError
+
+Record: TypeAlias = dict[str, Any]
+
+_VERSION = 1
+_OPENING = b'{"version": %d, "line": ' % _VERSION  # of every record
+
+
+class AnswerFile:
+    how_to_resume = "The same command resumes."
+
+    def __init__(self, path: Path, lines: list[Line]) -> None:
+        """It is made before the work begins. A file that it refuses is left as it was."""
+        self.path, self.total = path, len(lines)
+        self._lines = {line.number: line for line in lines}
+        self._model: str | None = None
+        self._has_begun = False
+        with self._naming_errors():
+            self._target = Path(os.path.realpath(path.expanduser()))
+            if self._target.exists() and not self._target.is_file():
+                raise SetupError(f"--output takes a regular file, which {path} is not.")
+            self._file: IO[bytes] = self._target.open("a+b")
+            try:
+                self._lock()
+                self._records = self._match(self._read())  # by the number of the input's line
+            except BaseException:
+                self._file.close()
+                raise
+
+    def begin(self, model: str | None) -> list[Line]:
+        """Returns the lines that are still to be answered, among them those that failed before."""
+        for record in self._records.values():
+            if record.get("model") != model:
+                raise SetupError(
+                    f"{self.path} has answers of {record.get('model')}, and this is {model}; give another --output."
+                )
+        self._model = model
+        self._rewrite()
+        self._has_begun = True
+        return [line for number, line in self._lines.items() if number not in self._records]
+
+    def add(self, line: Line, outcome: Record) -> None:
+        record = {"version": _VERSION, **line.labels, **outcome, "model": self._model, "request_hash": _hash_of(line)}
+        with self._naming_errors():
+            _write(self._file, [record])
+        self._records[line.number] = record
+
+    @property
+    def count(self) -> int:
+        return len(self._records)
+
+    def close(self) -> None:
+        with self._naming_errors():
+            try:
+                if self._has_begun:
+                    self._rewrite()
+            finally:
+                self._file.close()
+
+    def _lock(self) -> None:
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if os.path.samestat(os.fstat(self._file.fileno()), self._target.stat()):  # or it has just been replaced
+                return
+        except BlockingIOError:
+            pass
+        raise SetupError(f"Another run is writing {self.path}; wait for it, or give another --output.")
+
+    def _read(self) -> Iterator[tuple[int, Record]]:
+        self._file.seek(0)
+        for number, data in enumerate(self._file, 1):
+            try:
+                record = json.loads(data)
+            except (ValueError, RecursionError):
+                if not data.strip() or _is_torn(data):
+                    continue
+                record = None
+            if not (isinstance(record, dict) and "version" in record and isinstance(record.get("request_hash"), str)):
+                raise SetupError(
+                    f"Line {number} of {self.path} is not a record that --output wrote, so the file is left alone; "
+                    "give another --output."
+                )
+            if record["version"] != _VERSION:
+                raise SetupError(
+                    f"{self.path} has format version {record['version']!r:.20}, and this Baton reads {_VERSION}; "
+                    "upgrade it, or give another --output."
+                )
+            yield number, record
+
+    def _match(self, saved: Iterable[tuple[int, Record]]) -> dict[int, Record]:
+        """A prompt may be asked several times. An answer stays on its own line, if that still asks the same."""
+        hashes = {number: _hash_of(line) for number, line in self._lines.items() if line.problem is None}
+        records, moved = dict[int, Record](), list[tuple[int, Record]]()
+        for place, record in saved:
+            if "error" in record:
+                continue
+            if isinstance(number := record.get("line"), int) and hashes.get(number) == record["request_hash"]:
+                del hashes[number]
+                records[number] = record
+            else:
+                moved.append((place, record))
+        unanswered = defaultdict[str, deque[int]](deque)
+        for number, request_hash in hashes.items():
+            unanswered[request_hash].append(number)
+        for place, record in moved:
+            if not (numbers := unanswered[record["request_hash"]]):
+                raise SetupError(
+                    f"Line {place} of {self.path} answers what is no longer asked: the input or the flags have "
+                    "changed. Give another --output, or delete the answers that you do not want."
+                )
+            number = numbers.popleft()
+            records[number] = record | {"line": number}
+        return records
+
+    def _rewrite(self) -> None:
+        """The copy is locked before it takes the name, so that no other run can slip in."""
+        with self._naming_errors():
+            descriptor, name = tempfile.mkstemp(prefix=".baton-", dir=self._target.parent)
+            copy: IO[bytes] = os.fdopen(descriptor, "wb")
+            try:
+                fcntl.flock(copy, fcntl.LOCK_EX)
+                shutil.copymode(self._target, name)
+                _write(copy, (self._records[number] for number in sorted(self._records)))
+                Path(name).replace(self._target)
+                self._file, copy = copy, self._file
+            finally:
+                Path(name).unlink(missing_ok=True)
+                copy.close()
+        with suppress(OSError):  # not every file system can
+            _sync_folder(self._target.parent)
+
+    @contextmanager
+    def _naming_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise SetupError(f"Cannot write {self.path}: {error.strerror}.") from error
+
+
+def _hash_of(line: Line) -> str:
+    """It is a part of the format: a change here needs a new version."""
+    options = {name: value for name, value in line.options.items() if value is not None}
+    asked = json.dumps([line.labels.get("id"), line.prompt, options], sort_keys=True)
+    return hashlib.sha256(asked.encode()).hexdigest()[:16]
+
+
+def _is_torn(data: bytes) -> bool:
+    """Whether it is the start of a record, where the file ends. After a power cut the rest may read as zeros."""
+    return not data.endswith(b"\n") and _OPENING.startswith(data.rstrip(b"\0")[: len(_OPENING)])
+
+
+def _write(file: IO[bytes], records: Iterable[Record]) -> None:
+    file.writelines(f"{json.dumps(record)}\n".encode() for record in records)
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

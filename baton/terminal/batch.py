@@ -1,0 +1,187 @@
+"""`baton generate --input`. However the run ends, every answer that was whole by then is written out."""
+
+import asyncio
+import json
+import signal
+import sys
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import NoReturn
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from baton import BatonError, Result
+from baton.client.answers import answer, result_of
+from baton.client.batches import Retrier, run_all
+from baton.client.errors import TransientError
+from baton.client.options import either
+from baton.client.server import Server
+from baton.terminal.answer_file import AnswerFile, Record
+from baton.terminal.prompts import Line
+from baton.terminal.text import warn
+from common.race import race
+
+_FIELDS = "text", "finish_reason", "prompt_tokens", "completion_tokens"
+_MODELS_PATH = "/v1/models"
+_SAME_FOR_EVERY_LINE = 401, 404  # the server has come back with another key or model
+_PROBES_IN_TIMEOUT, _LONGEST_PROBE_S = 4, 30.0
+_STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+
+
+class PrintedAnswers:
+    """Standard output, in the input's order, so that the two can be laid side by side."""
+
+    how_to_resume = "With --output FILE, a run can be resumed."
+
+    def __init__(self, lines: list[Line]) -> None:
+        self._unprinted = deque(lines)
+        self._held: dict[int, Record] = {}  # behind a line that has not ended
+        self.count, self.total = 0, len(lines)
+
+    def begin(self, model: str | None) -> list[Line]:
+        return list(self._unprinted)
+
+    def add(self, line: Line, outcome: Record) -> None:
+        self._held[line.number] = line.labels | outcome
+        self.count += 1
+        while self._unprinted and self._unprinted[0].number in self._held:
+            self._print(self._unprinted.popleft().number)
+
+    def close(self) -> None:
+        for number in sorted(self._held):
+            self._print(number)
+
+    def _print(self, number: int) -> None:
+        print(json.dumps(self._held.pop(number)), flush=True)
+
+
+def answer_all(server: Server, model: str | None, answers: AnswerFile | PrintedAnswers, retry_timeout_s: float) -> int:
+    """Closes the answers, and returns the exit status."""
+
+    async def run() -> int:
+        batch = _Batch(server, answers, retry_timeout_s)
+        with _stop_signals() as signals:
+            try:
+                return await race(batch.run(model), _watch(server, retry_timeout_s), _until_stopped(signals))
+            finally:
+                answers.close()
+                if 0 < answers.count < answers.total:
+                    warn(f"Stopped with {answers.count} of {answers.total} lines done. {answers.how_to_resume}")
+
+    return asyncio.run(run())
+
+
+class _Batch:
+    def __init__(self, server: Server, answers: AnswerFile | PrintedAnswers, retry_timeout_s: float) -> None:
+        self._server = server
+        self._answers = answers
+        self._retry_timeout_s = retry_timeout_s
+        self._retrier = Retrier(retry_timeout_s, lambda error: warn(f"{error} Trying again."))
+        self._failed = 0
+
+    async def run(self, model: str | None) -> int:
+        served, answers = await self._served_model(), self._answers
+        model = model or served  # each request names it, or a restart could bring another model's answers
+        lines = answers.begin(model)
+        if answers.count:
+            warn(f"{answers.count} of {answers.total} lines have their answers already.")
+        with _progress(hidden=isinstance(answers, PrintedAnswers) and sys.stdout.isatty()) as progress:
+            bar = progress.add_task("Generating", total=answers.total, completed=answers.count)
+
+            def on_end(index: int, outcome: Result | BatonError) -> None:
+                answers.add(lines[index], self._record_of(lines[index], outcome))
+                progress.advance(bar)
+
+            await run_all((partial(self._answer, model, line) for line in lines), self._retrier, on_end)
+        if self._failed:
+            warn(f"{self._failed} of {answers.total} lines failed.")
+        return 1 if self._failed else 0
+
+    async def _served_model(self) -> str | None:
+        try:
+            listing = await self._server.get(_MODELS_PATH)
+        except TransientError as error:
+            if error.status is None:  # nothing has ever answered there, so the URL may be wrong
+                raise
+            listing = await self._retrier.run(partial(self._server.get, _MODELS_PATH))
+        match listing:
+            case {"data": [{"id": str(name)}, *_]}:
+                return name
+        return None
+
+    async def _answer(self, model: str | None, line: Line) -> Result:
+        if line.problem is not None:
+            raise BatonError(line.problem)
+        return await result_of(answer(self._server, model, either(line.prompt, line.options)))
+
+    def _record_of(self, line: Line, outcome: Result | BatonError) -> Record:
+        """Raises an error that is the server's, which must not pass for the line's result."""
+        if isinstance(outcome, Result):
+            return {name: getattr(outcome, name) for name in _FIELDS}
+        if isinstance(outcome, TransientError):
+            _give_up(str(outcome), self._retry_timeout_s)
+        if outcome.status in _SAME_FOR_EVERY_LINE:
+            raise outcome
+        self._failed += 1
+        warn(f"line {line.number}: {outcome}")
+        return {"error": str(outcome)}
+
+
+async def _watch(server: Server, timeout_s: float) -> NoReturn:
+    """A request may rightly wait for any time, so only a probe tells a frozen server from a busy one.
+
+    It counts probes and not seconds, since this process too may be held up, as by a pager or by Ctrl-Z.
+    """
+    missed, interval_s = 0, min(max(1.0, timeout_s / _PROBES_IN_TIMEOUT), _LONGEST_PROBE_S)
+    while missed * interval_s <= timeout_s:
+        has_replied, _ = await asyncio.gather(_replies_within(server, interval_s), asyncio.sleep(interval_s))
+        missed = 0 if has_replied else missed + 1
+    _give_up(f"The server at {server.url} does not answer.", timeout_s)
+
+
+async def _replies_within(server: Server, timeout_s: float) -> bool:
+    try:
+        await asyncio.wait_for(server.get(_MODELS_PATH), timeout_s)
+    except TimeoutError:
+        return False
+    except BatonError as error:
+        return error.status is not None
+    return True
+
+
+def _give_up(reason: str, timeout_s: float) -> NoReturn:
+    raise BatonError(f"{reason} Gave up after {timeout_s:g} s; see --retry-timeout.")
+
+
+@contextmanager
+def _stop_signals() -> Iterator[asyncio.Queue[int]]:
+    """Only the first is caught, so a second ends a run whose output nobody reads. One that `nohup` ignores stays so."""
+    loop, signals = asyncio.get_running_loop(), asyncio.Queue[int]()
+    handlers = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
+    caught = [number for number, handler in handlers.items() if handler != signal.SIG_IGN]
+
+    def catch(number: int, _: object) -> None:
+        for each in caught:
+            signal.signal(each, signal.SIG_DFL)
+        loop.call_soon_threadsafe(signals.put_nowait, number)
+
+    for number in caught:
+        signal.signal(number, catch)
+    try:
+        yield signals
+    finally:
+        for number in caught:
+            signal.signal(number, handlers[number])
+
+
+async def _until_stopped(signals: asyncio.Queue[int]) -> int:
+    return 128 + await signals.get()  # as a shell reports it
+
+
+def _progress(*, hidden: bool) -> Progress:
+    console, columns = Console(stderr=True), (*Progress.get_default_columns(), MofNCompleteColumn())
+    disable = hidden or not console.is_terminal
+    return Progress(*columns, console=console, redirect_stdout=False, transient=True, disable=disable)
