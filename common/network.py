@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 from common.errors import SetupError
 from common.messages import Address
+from common.open_files import raise_open_files_limit
 from common.settings import NodeSettings, SecuritySettings
 
 # A peer that takes no byte for this long is cut off: a client that never reads again holds nothing for ever.
@@ -45,6 +46,7 @@ def is_loopback(host: str) -> bool:
 
 def listen(address: Address, flag: str, security: SecuritySettings) -> socket.socket:
     """Every port of Baton's is opened here, so none is opened to strangers by mistake."""
+    raise_open_files_limit()  # for the peers that will come, here or in the child that inherits the port
     try:
         family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         hosts = {str(found[4][0]) for found in socket.getaddrinfo(address.host or "0.0.0.0", None, family)}

@@ -19,6 +19,7 @@ from common.discovery import ConfigServer
 from common.disk_cache import file_digest
 from common.endpoint import Endpoint
 from common.messages import NOWHERE, Fingerprint, NodeInfo
+from common.open_files import raise_open_files_limit
 from common.race import race
 from common.settings import BackendSettings, NodeSettings, SecuritySettings
 from external_node.connection import Lost
@@ -47,6 +48,7 @@ class ExternalProcess:
     _links: Masters | None = None
 
     def run(self) -> None:
+        raise_open_files_limit()  # each request has a connection to the engine
         source = EngineSource(self.checkpoint, self.settings, self.backend, self.security.tls_ca)
         fingerprint = self._fingerprint()
         self.probes.is_ready = lambda: self._is_serving and not self._draining.is_set()

@@ -6,14 +6,18 @@ import socket
 import ssl
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 
 import uvicorn
 from starlette.types import ASGIApp, Scope
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from common.errors import SetupError
 from common.messages import MAX_MESSAGE_BYTES
+from common.open_files import raise_open_files_limit
 from common.settings import TlsSettings
+from pd_master.connections import STATE_KEY, Connection, Connections, connection_of
 
 _CLOSING_S = 2
 _KEEP_ALIVE_S = 75  # longer than clients and proxies keep an idle connection, so they never reuse a closing one
@@ -22,15 +26,15 @@ _STRANGER_BYTES = 64 << 10
 
 class WebServer(uvicorn.Server):
     def __init__(self, app: ASGIApp, tls: TlsSettings) -> None:
-        context = _tls_context(tls)
+        self._tls = _tls_context(tls)
+        self._connections = Connections(raise_open_files_limit())
         config = uvicorn.Config(
-            app,
+            self._connections.admitting(app),
             lifespan="off",
             log_config=None,
             access_log=False,
             timeout_keep_alive=_KEEP_ALIVE_S,
             timeout_graceful_shutdown=_CLOSING_S,
-            ssl_context_factory=(lambda *_: context) if context else None,
             ws=_WaryWebSocket,
             ws_max_size=MAX_MESSAGE_BYTES,
             ws_per_message_deflate=False,
@@ -40,12 +44,23 @@ class WebServer(uvicorn.Server):
 
     @asynccontextmanager
     async def running(self, listener: socket.socket) -> AsyncIterator[None]:
-        serving = asyncio.create_task(self.serve([listener]))
+        serving = asyncio.create_task(self.serve(sockets=[]))
+        accepting = asyncio.create_task(self._connections.accept(listener, self._start))
         try:
             yield
         finally:
+            accepting.cancel()
+            await asyncio.wait([accepting])
+            listener.close()
             self.should_exit = True
             await serving
+
+    async def _start(self, connection: Connection) -> None:
+        protocol = partial(_Http, self.config, self.server_state, {STATE_KEY: connection})
+        try:
+            await asyncio.get_running_loop().connect_accepted_socket(protocol, connection.socket, ssl=self._tls)
+        except OSError:  # the handshake failed
+            connection.forget()
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -61,8 +76,23 @@ def stop_signals() -> asyncio.Queue[signal.Signals]:
 
 
 def trust(scope: Scope) -> None:
-    """Lets a websocket's peer send messages of full size."""
+    """Lets a websocket's peer send messages of full size, and keeps its connection however many others come."""
     scope["state"]["trusted"] = True
+    connection_of(scope).hold()
+
+
+class _Http(HttpToolsProtocol):
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        self.app_state[STATE_KEY].transport = transport
+        super().connection_made(transport)
+
+    def handle_websocket_upgrade(self) -> None:
+        self.app_state[STATE_KEY].speaks_http = False
+        super().handle_websocket_upgrade()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.app_state[STATE_KEY].forget()
+        super().connection_lost(exc)
 
 
 class _WaryWebSocket(WebSocketsSansIOProtocol):
@@ -77,6 +107,10 @@ class _WaryWebSocket(WebSocketsSansIOProtocol):
             self.transport.abort()
         else:
             super().data_received(data)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.app_state[STATE_KEY].forget()
+        super().connection_lost(exc)
 
 
 def _tls_context(tls: TlsSettings) -> ssl.SSLContext | None:

@@ -1,15 +1,14 @@
 """Sends a load. Each request goes at its time, whatever has become of the earlier ones."""
 
 import asyncio
-import resource
 import secrets
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from time import perf_counter
 
 from baton.bench.subject import Subject, Timing
 from baton.bench.workload import Request
+from common.open_files import raise_open_files_limit
 
 
 @dataclass(frozen=True)
@@ -22,7 +21,7 @@ async def send(
     subject: Subject, requests: list[Request], concurrency: int | None, on_end: Callable[[Timing], None]
 ) -> Round:
     """With `concurrency`, a request waits for one of that many places instead."""
-    allow_many_connections()
+    raise_open_files_limit()
     places, salt, began_at = asyncio.Semaphore(concurrency or len(requests)), secrets.token_hex(8), perf_counter()
 
     async def one(request: Request) -> Timing:
@@ -40,9 +39,3 @@ async def send(
             await asyncio.sleep(began_at + request.at_s - perf_counter())
             tasks.append(group.create_task(one(request)))
     return Round([task.result() for task in tasks], perf_counter() - began_at)
-
-
-def allow_many_connections() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 10240) if hard == resource.RLIM_INFINITY else hard, hard))

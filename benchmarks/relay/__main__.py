@@ -15,11 +15,11 @@ import httpx
 import psutil
 import uvloop
 
-from baton.bench.sending import allow_many_connections
 from benchmarks.relay.audience import Audience
 from benchmarks.relay.node import ScriptedNode
 from common.checkpoint import Checkpoint
 from common.messages import Address
+from common.open_files import raise_open_files_limit
 from common.settings import ModelSettings
 
 ROUNDS = 2
@@ -98,7 +98,7 @@ async def measure(master: Server, bare: Server) -> None:
 
 
 if __name__ == "__main__":
-    allow_many_connections()
+    raise_open_files_limit()
     with (
         started("baton", "master", "--log-level=warning", "--node-timeout=600", "--port") as master,
         started("benchmarks.relay.bare") as bare,

@@ -17,6 +17,7 @@ from common.endpoint import PROOF_HEADER, SCHEME, from_hex, purpose_of
 from common.wire import ProtocolError
 from pd_master.api.bodies import read_body
 from pd_master.api.encoding import error_response
+from pd_master.connections import connection_of
 from pd_master.errors import RequestError
 
 _MAX_BODY_BYTES = 4096
@@ -39,14 +40,14 @@ class Guard:
         except ClientDisconnect:
             return Response(status_code=400)
         if not self._token:
-            return Response(await act(body), media_type="application/json")
+            return Response(await _undisturbed(request, act(body)), media_type="application/json")
         try:
             challenger = self.check(request.headers.get("authorization", ""), purpose_of(request.scope["path"], body))
         except ProtocolError:
             refusal = error_response(RequestError(401, "invalid_cluster_token", "This route needs the cluster token."))
             refusal.headers["WWW-Authenticate"] = f"{SCHEME} {self.challenge().hex()}"
             return refusal
-        reply = await act(body)
+        reply = await _undisturbed(request, act(body))
         return Response(reply, headers={PROOF_HEADER: challenger.proof(reply).hex()}, media_type="application/json")
 
     def challenge(self) -> bytes:
@@ -71,3 +72,9 @@ class Guard:
 
     def _sealed(self, stamp: bytes) -> bytes:
         return stamp + self._own_secret.sign(stamp)[: _STAMP.size]
+
+
+async def _undisturbed(request: Request, action: Awaitable[bytes]) -> bytes:
+    """A drain takes a while, and its connection must not be closed as idle meanwhile."""
+    with connection_of(request.scope).held():
+        return await action
