@@ -2,13 +2,16 @@
 
 import io
 import sys
-from typing import Annotated
+from typing import Annotated, cast
 
 import typer
+from typer.core import TyperGroup
 
 from baton import BatonError, __version__, lifeline
 from baton.commands import bench, clients, cluster, plan
 from baton.last_words import say_last_words
+from baton.terminal.text import warn
+from baton.unused_flags import unknown_variables
 from common.errors import SetupError
 
 app = typer.Typer(
@@ -31,9 +34,14 @@ def _show_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
-    pass
+    if lifeline.hold() is None:  # or its launcher has said it
+        commands = cast(TyperGroup, context.command).commands.values()
+        known = {str(each.envvar) for command in commands for each in command.params if each.envvar}
+        for complaint in unknown_variables(known):
+            warn(complaint)
 
 
 def main() -> None:

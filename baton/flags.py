@@ -85,6 +85,10 @@ def checked_secret(name: str, value: str | None) -> str | None:
 
 
 def _value(field: dataclasses.Field[Any], value: Any) -> Any:
+    if field.metadata.get("once") and len(set(value or ())) > 1:
+        raise SetupError(f"{flag_name(field.name)} can be given only once.")
+    if field.metadata.get("once") or field.metadata.get("joined"):
+        return value and (value[0] if field.metadata.get("once") else ",".join(value))
     if not field.metadata.get("secret"):
         return value
     return (
@@ -105,7 +109,7 @@ def _one_value_a_line(context: typer.Context, parameter: typer.CallbackParam, va
 def _parameter(field: dataclasses.Field[Any], group: Any) -> inspect.Parameter:
     options = {**field.metadata, "envvar": variable_name(field.name), "show_envvar": False}
     options.pop("secret", None)
-    if options.pop("several", False):
+    if is_repeated := options.pop("several", False) or options.pop("joined", False) or options.pop("once", False):
         options["callback"] = _one_value_a_line
     if field.type is bool:
         options["metavar"] = ""  # it takes no value
@@ -113,5 +117,5 @@ def _parameter(field: dataclasses.Field[Any], group: Any) -> inspect.Parameter:
         flag = typer.Argument(**options, metavar=field.name.upper())
     else:
         flag = typer.Option(flag_name(field.name), **options, rich_help_panel=group.__name__.removesuffix("Settings"))
-    annotation = Annotated[field.type, flag]  # type: ignore[name-defined]
+    annotation = Annotated[list[str] | None if is_repeated else field.type, flag]  # type: ignore[valid-type]
     return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
 
+from baton import unused_flags
 from baton.backend_choice import choose_backend
 from baton.children import Child
 from baton.flags import to_arguments, to_environment
@@ -19,6 +20,7 @@ from baton.fleet.local import LocalHosts
 from baton.fleet.master import Master
 from baton.fleet.nodes import Fleet
 from baton.fleet.replicas import Hosts
+from baton.fleet.resizing import pair_or_unified
 from baton.fleet.settings import LayoutSettings, RaySettings
 from baton.fleet.supervisor import Supervisor
 from baton.on_ray.connection import connected
@@ -41,6 +43,7 @@ from common.settings import (
     SecuritySettings,
     TlsSettings,
 )
+from model_engine.backends import device_names
 from model_engine.models import model_family
 
 log = logging.getLogger(__name__)
@@ -63,9 +66,13 @@ def run_cluster(
     security: SecuritySettings,
     logs: LogSettings,
 ) -> None:
-    """Without counts, the cluster has the back end's usual nodes, or those that fit this host's GPUs."""
-    if counts:
-        Layout(node, sides).check(counts)  # before any download
+    """Without counts, the cluster has the back end's usual nodes, or those that fit this host's GPUs or Ray."""
+    unused_flags.check_model(model)
+    unused_flags.check_master(master, discovery)
+    unused_flags.check_ray(ray)
+    if counts:  # before any download
+        Layout(node, sides).check(counts)
+        unused_flags.check_sides(sides, counts)
     master = replace(master, served_model_name=master.served_model_name or [model.model])
     # A config server and its other clients could not know a token that is made here.
     makes_token = not (security.cluster_token or security.insecure or discovery.config_server)
@@ -100,16 +107,22 @@ def run_cluster(
         log.info("looking for %s", model.model)
         checkpoint, nodes_are_here = Checkpoint(model), ray.ray_address is None
         backend = choose_backend(checkpoint, node, backend, security.tls_ca, is_here=nodes_are_here)
-        if backend.backend != Backend.BATON and nodes_are_here:  # such engines cannot share cores as they go
-            threads = (node.cores or usable_cores()) // (counts.get("unified") or 1)
-            node = replace(node, threads=node.threads or max(1, threads))
         layout = Layout(node, sides, backend)
-        layout.check(counts or layout.default_counts)
+        layout.check(expected := counts or layout.default_counts)
+        unused_flags.check_sides(sides, expected)
+        unused_flags.check_routing(master, backend)
+        unused_flags.check_node(node, backend, layout.most_ranks(expected), on_ray=not nodes_are_here)
         own_model, nodes_model = _find(checkpoint, backend, nodes_are_here=nodes_are_here)
-        if backend.backend == Backend.BATON and nodes_are_here:
-            node, counts = fit_to_gpus(checkpoint, node, sides, counts)
-            layout = Layout(node, sides, backend)
-        counts = counts or layout.default_counts
+        if nodes_are_here and backend.backend == Backend.BATON:
+            asked, (node, counts) = node, fit_to_gpus(checkpoint, node, sides, counts)
+            unused_flags.note_memory_flag(asked, device_names(node))
+        elif nodes_are_here:  # other engines cannot share cores as they go
+            threads = (node.cores or usable_cores()) // expected["unified"]
+            node = replace(node, threads=node.threads or max(1, threads))
+        elif backend.backend == Backend.BATON and not counts and sides == LayoutSettings():
+            if (counts := pair_or_unified(hosts, layout)) != expected:
+                log.info("the layout is one unified node, since Ray has no room for a prefill and a decode node")
+        layout, counts = Layout(node, sides, backend), counts or expected
 
         log.info("starting a master and %s", describe_counts(counts))
         fleet = stack.enter_context(closing(Fleet(hosts)))

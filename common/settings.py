@@ -22,7 +22,10 @@ T = TypeVar("T")
 
 
 def setting(default: T, description: str, **flag: Any) -> T:
-    """A field with its help text, and whatever else its flag needs (`min`, `max`, `metavar`, `hidden`, `several`)."""
+    """A field with its help text, and whatever else its flag needs (`min`, `max`, `metavar`, `hidden`).
+
+    A flag that is repeated overrides itself, unless it is `several` (a list), `joined` (with commas) or taken `once`.
+    """
     return field(default=default, metadata={"help": description, **flag})
 
 
@@ -141,7 +144,9 @@ class TlsSettings:
 
 @dataclass(frozen=True)
 class DiscoverySettings:
-    config_server: str | None = setting(None, "Where masters announce themselves and nodes find them.", metavar="URL")
+    config_server: str | None = setting(
+        None, "Where masters announce themselves and nodes find them.", metavar="URL", once=True
+    )
 
 
 @dataclass(frozen=True)
@@ -182,10 +187,14 @@ class MasterSettings(RoutingSettings):
         None, "The model's name in the API. Repeat for several. Default: MODEL.", metavar="NAME", several=True
     )
     chat_template: str | None = setting(None, "A Jinja file, or its text, to use in place of the model's template.")
-    allowed_origins: str | None = setting(None, "Web origins whose pages may call the API, with commas between; or *.")
-    allowed_media_domains: str | None = setting(None, "Hosts from which media may be fetched, with commas between.")
+    allowed_origins: str | None = setting(
+        None, "Web origins whose pages may call the API, with commas between; or *.", joined=True
+    )
+    allowed_media_domains: str | None = setting(
+        None, "Hosts from which media may be fetched, with commas between.", joined=True
+    )
     allowed_backend_options: str | None = setting(
-        None, "The engine's own fields that a request's backend_options may set, with commas between."
+        None, "The engine's own fields that a request's backend_options may set, with commas between.", joined=True
     )
     video_frames: int = setting(16, "Most frames that are taken from a video, at one a second.", min=1, max=256)
     node_timeout: float = setting(10.0, "Seconds of silence after which a node counts as dead.", min=0.1)
@@ -207,7 +216,9 @@ class BackendSettings:
         Backend.AUTO.value, "The engine. auto is Baton's own, if that runs the model.", metavar="|".join(Backend)
     )
     backend_program: str | None = setting(None, "The engine's program, if it is not on the PATH.", metavar="FILE")
-    backend_url: str | None = setting(None, "An engine that runs already, in place of starting one.", metavar="URL")
+    backend_url: str | None = setting(
+        None, "An engine that runs already, in place of starting one.", metavar="URL", once=True
+    )
     backend_api_key: str | None = secret("The API key of the engine at --backend-url.")
     backend_args: list[str] | None = setting(None, "What follows -- on the command line.", hidden=True)
     n_gpu_layers: str | None = setting(
@@ -222,7 +233,9 @@ class NodeSettings:
     device: str = setting("auto", "A torch device. auto is cuda if torch can use such a GPU, and otherwise cpu.")
     tp: int = setting(1, "Ranks that share each layer of a node: tensor parallelism.", min=1, max=256)
     pp: int = setting(1, "Stages among which a node's layers are divided: pipeline parallelism.", min=1, max=256)
-    devices: str | None = setting(None, "A device for each rank in turn, with commas between. Default: --device.")
+    devices: str | None = setting(
+        None, "A device for each rank in turn, with commas between. Default: --device.", joined=True
+    )
     tp_master_addr: str | None = setting(
         None, "Where a node's ranks meet, on the host of rank 0. Default: a free port there.", metavar="HOST[:PORT]"
     )

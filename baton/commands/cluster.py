@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from baton import lifeline
 from baton.commands.node import NODES, add_node_commands
 from baton.commands.passthrough import PassthroughCommand
 from baton.commands.preparing import prepare
@@ -84,6 +85,7 @@ def master(
 ) -> None:
     """Run a master, which takes requests and which nodes join."""
     prepare("master", common, logs)
+    from baton import unused_flags
     from baton.peers import config_server_of
     from baton.welcome import welcome_when_ready
     from common.checkpoint import Checkpoint
@@ -93,6 +95,9 @@ def master(
     from common.network import listen, local_address
     from pd_master.process import run_master
 
+    if lifeline.hold() is None:
+        unused_flags.check_model(common)
+        unused_flags.check_master(settings, discovery)
     address, config_server = Address(settings.host, settings.port), config_server_of(discovery, security)
     listener = listen(address, "--port", security) if listen_fd is None else socket.socket(fileno=listen_fd)
     checkpoint, token = Checkpoint(common), ClusterToken(security.cluster_token)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from baton import lifeline
 from baton.commands.passthrough import PassthroughCommand
 from baton.commands.preparing import prepare
 from baton.flags import option, with_settings
@@ -89,11 +90,16 @@ def _run(
     rendezvous_fd: int | None,
 ) -> None:
     prepare(name if rank is None else f"{name} rank {rank}", common, logs)
+    from baton import unused_flags
     from baton.backend_choice import choose_backend
     from baton.peers import config_server_of, masters_at, with_local_token
     from common.checkpoint import Checkpoint
     from node_runtime.probes import Probes
 
+    if is_by_hand := lifeline.hold() is None:
+        unused_flags.check_model(common)
+        if name != "unified":
+            unused_flags.check_split_variables(name, settings)
     config_server = config_server_of(discovery, security)
     masters = masters_at(urls or ([] if config_server else [DEFAULT_URL]), "--master", security)
     security = with_local_token(security, masters)
@@ -101,18 +107,26 @@ def _run(
     if rank is not None and backend.backend == Backend.AUTO:
         backend = replace(backend, backend=Backend.BATON)
     backend = choose_backend(checkpoint, settings, backend, security.tls_ca)
+    if is_by_hand:
+        unused_flags.check_node(settings, backend, settings.ranks)
+        unused_flags.check_devices_are_used(settings, backend)
     if backend.backend != Backend.BATON:
         from external_node.process import ExternalProcess
 
         if rank is not None:
             raise SetupError(f"{backend.backend} starts its own ranks, on one host; --rank and Ray cannot place them.")
+        settings = replace(settings, threads=settings.threads or settings.cores)
         ExternalProcess(checkpoint, settings, backend, security, masters, config_server, probes).run()
         return
 
     from baton.duties import DUTIES
     from baton.ranks import all_ranks, one_rank
+    from model_engine.backends import device_of
     from node_runtime.process import Rank
 
+    if is_by_hand:
+        own_ranks = range(settings.ranks) if rank is None else [rank]
+        unused_flags.note_memory_flag(settings, [device_of(settings, each) for each in own_ranks])
     if rank is None:
         seat, settings = all_ranks(name, settings, security, common, logs)
     else:

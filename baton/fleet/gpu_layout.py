@@ -10,9 +10,10 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 
+from baton.flags import flag_name
 from baton.fleet.layout import PAIR, UNIFIED, Layout
 from baton.fleet.local import divide_memory
 from baton.fleet.settings import LayoutSettings
@@ -163,7 +164,9 @@ def _remedies(planner: _Planner, wish: _Wish) -> Iterator[str]:
 
     node, alone = wish.node, replace(wish, sides=LayoutSettings(), counts=UNIFIED)
     anywhere = replace(node, device="auto", devices=None)
-    unless_named = " without --device or --devices" if node.devices or node.device not in ("auto", "cuda") else ""
+    in_the_way = ["--device", "--devices"] if node.devices or node.device not in ("auto", "cuda") else []
+    in_the_way += [flag_name(name) for name, value in asdict(wish.sides).items() if value]
+    unless_named = f" without {' or '.join(in_the_way)}" if in_the_way else ""
     for tp in range(1, len(wish.gpus) + 1):
         if fits(replace(alone, node=replace(anywhere, tp=tp, pp=1))):
             yield f"give --unified 1{f' --tp {tp}' * (tp > 1 or node.ranks > 1)}{unless_named}"
@@ -180,4 +183,4 @@ def _remedies(planner: _Planner, wish: _Wish) -> Iterator[str]:
     }
     yield from (remedy for remedy, changed in changes.items() if fits(replace(wish, node=changed)))
     yield "serve a quantized GGUF file of it with --backend llama-cpp, which keeps on the GPU what fits"
-    yield "give --device cpu"
+    yield f"give --device cpu{' without --devices' * bool(node.devices)}"

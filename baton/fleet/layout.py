@@ -21,6 +21,11 @@ def can_serve(roles: Iterable[RoleName]) -> bool:
     return "unified" in present or {"prefill", "decode"} <= present
 
 
+def spans_cards(backend: BackendSettings, devices: Iterable[str]) -> bool:
+    """llama.cpp has no ranks, and itself divides a model among the cards that it is given."""
+    return backend.backend == Backend.LLAMA_CPP and all(name.startswith("cuda:") for name in devices)
+
+
 class Layout:
     def __init__(self, node: NodeSettings, sides: LayoutSettings, backend: BackendSettings | None = None) -> None:
         self._node = node
@@ -37,6 +42,9 @@ class Layout:
     @property
     def default_counts(self) -> Counts:
         return PAIR if self._backend.backend == Backend.BATON else UNIFIED
+
+    def most_ranks(self, counts: Counts) -> int:
+        return max(self._of_role[role].ranks for role, count in counts.items() if count)
 
     def check(self, counts: Counts) -> None:
         if self._backend.backend != Backend.BATON and (counts.get("prefill") or counts.get("decode")):
@@ -63,7 +71,9 @@ class Layout:
         added = []
         for role in (Counter(counts) - Counter(replica.role for replica in replicas)).elements():
             settings = self._of_role[role]
-            turns = tuple(deal() for _ in range(settings.ranks if self._devices else 0))
+            share = max(1, len(self._devices) // sum(counts.values()))
+            wanted = share if spans_cards(self._backend, self._devices) else settings.ranks
+            turns = tuple(deal() for _ in range(wanted if self._devices else 0))
             devices = ",".join(self._devices[turn] for turn in turns)
             added.append(Replica(role, replace(settings, devices=devices or None), turns))
         return added

@@ -1,15 +1,34 @@
 """The steps from one size of a cluster to another. Each `yield` waits for the supervisor's next turn."""
 
 from collections.abc import Iterator
-from time import monotonic
+from time import monotonic, sleep
 
-from baton.fleet.layout import Layout, can_serve
+from baton.fleet.layout import PAIR, UNIFIED, Layout, can_serve
 from baton.fleet.nodes import Fleet
-from baton.fleet.replicas import NoRoom, Replica
+from baton.fleet.replicas import Hosts, NoRoom, Replica
 from common.errors import SetupError
 from common.scaling import Counts
 
 _PATIENCE_S = 3.0  # Ray takes a moment to show what was given back as free
+_POLL_S = 0.1
+
+
+def pair_or_unified(hosts: Hosts, layout: Layout) -> Counts:
+    """One unified node if only that finds room. If nothing does, the start of the pair will say what is short."""
+
+    def fits(counts: Counts) -> bool:
+        try:
+            hosts.require_room(layout.add_replicas([], counts), [])
+        except NoRoom:
+            return False
+        return True
+
+    deadline = monotonic() + _PATIENCE_S
+    while not fits(PAIR):
+        if monotonic() > deadline:
+            return UNIFIED if fits(UNIFIED) else PAIR
+        sleep(_POLL_S)
+    return PAIR
 
 
 def resize(fleet: Fleet, layout: Layout, counts: Counts) -> Iterator[None]:

@@ -118,7 +118,7 @@ def test_serve_starts_the_layout_that_fits(size, cards, given, expected, started
         ("32B", [card(24)] * 4, {}, ["give --unified 1 --tp 4"]),
         ("32B", [card(24)], {}, []),
         ("7B", [card(24)], {"counts": {"prefill": 1, "decode": 1}}, ["give --unified 1"]),
-        ("7B", [card(24)], {"sides": LayoutSettings(prefill_pp=2)}, ["give --unified 1"]),
+        ("7B", [card(24)], {"sides": LayoutSettings(prefill_pp=2)}, ["give --unified 1 without --prefill-pp"]),
         ("7B", [card(8), card(24)], {"device": "cuda:0"}, ["give --unified 1 without --device or --devices"]),
         ("7B", [card(24, 12)], {}, ["stop the other programs on the GPU"]),
         ("7B", [card(24)], {"kv_tokens": 10**6}, ["lower --kv-tokens"]),

@@ -111,7 +111,7 @@ def test_every_container_parses_and_listens_where_it_is_sought(case, flags):
             assert Endpoint.parse(given["announce_url"], "").address == (pod_ip(case), port)
         if role != "config-server":
             address = discovery["metadata"]["name"], discovery["spec"]["ports"][0]["port"]
-            assert Endpoint.parse(given["config_server"], "").address == address
+            assert Endpoint.parse(*given["config_server"], "").address == address
 
 
 @each_case

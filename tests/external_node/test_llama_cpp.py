@@ -171,6 +171,7 @@ def test_an_engine_with_another_vocabulary_is_refused(file, tmp_path, cache_dir)
             f"--backend-url=127.0.0.1:{port}",
             "--backend-api-key=sesame",
             f"--master=127.0.0.1:{free_port()}",
+            "--device=auto",
         )
     assert outcome.returncode == 1
     assert "The engine's vocabulary is not that of" in outcome.stderr

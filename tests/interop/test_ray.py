@@ -62,6 +62,12 @@ def test_a_group_spans_two_raylets_and_losing_one_fails_no_stream_and_its_node_i
     assert packed in cluster.ranks()
 
 
+def test_without_counts_one_unified_node_starts_where_two_nodes_have_no_room(cluster):
+    cluster.add_raylet(cpus=2)  # of which one is the master's
+    assert "the layout is one unified node, since Ray" in cluster.serve().processes[0].log
+    assert [node["role"] for node in cluster.nodes()] == ["unified"]
+
+
 def test_scale_takes_what_ray_has_and_gives_it_back(cluster, unified, tmp_path):
     head, other = cluster.add_raylet(cpus=2), cluster.add_raylet(cpus=2)
     (tmp_path / "common.py").write_text("raise SystemExit('the wrong common')")

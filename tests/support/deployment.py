@@ -148,8 +148,7 @@ class Deployment:
         return self.processes[-1]
 
     def serve(self, *flags, **options):
-        """With one thread for each node, since threads that share a core with other tests wait for each other."""
-        process = self.run("serve", self.model, f"--port={self.port}", "--threads=1", _HAND_OFF, *flags, **options)
+        process = self.run("serve", self.model, f"--port={self.port}", *_modest(flags), _HAND_OFF, *flags, **options)
         last_words = "Baton is serving" if "--log-format=json" in flags else "curl"
         eventually(lambda: last_words in process.log or process.poll() is not None)
         assert process.poll() is None, process.log
@@ -159,7 +158,7 @@ class Deployment:
         return self.run("master", self.model, f"--port={self.port}", _HAND_OFF, *flags, **options)
 
     def node(self, role, *flags, master=None, model=None, unhurried=False, **options):
-        arguments = role, model or self.model, f"--master={master or self.url}", "--threads=1", *flags
+        arguments = role, model or self.model, f"--master={master or self.url}", *_modest(flags), *flags
         return self.run(*arguments, program=UNHURRIED if unhurried else (BATON,), **options)
 
     def command(self, name, *arguments, **options):
@@ -251,6 +250,13 @@ class Deployment:
         head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
         connection.sendall(f"POST {_route(prompt)} HTTP/1.1\r\n{head}\r\n".encode() + body)
         return connection
+
+
+def _modest(flags):
+    """One thread for each node, since threads that share a core with other tests wait for each other."""
+    if any(str(flag).startswith("--backend-url") for flag in flags):
+        return ["--device=auto"]  # and not the tests' own, which could not change that engine
+    return [] if {"--backend=vllm", "--backend=sglang"} & set(flags) else ["--threads=1"]
 
 
 def _is_chat(prompt):
