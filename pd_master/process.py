@@ -16,10 +16,12 @@ from common.cluster_token import ClusterToken
 from common.discovery import ConfigServer
 from common.endpoint import Endpoint
 from common.messages import Address
+from common.network import is_loopback
 from common.race import race
 from common.settings import MasterSettings, TlsSettings
 from pd_master.abilities import BackendOptions
 from pd_master.api.app import create_app
+from pd_master.api.dialects.sampling import sampling_defaults
 from pd_master.chat.template import ChatTemplate
 from pd_master.cluster import Cluster
 from pd_master.dispatcher import Dispatcher
@@ -57,7 +59,8 @@ def run_master(
         log.warning("--api-key does not keep anyone from joining as a node; give --cluster-token too")
     service = create_service(checkpoint, settings)
     launcher = Launcher(launcher_line, service.cluster.registry) if launcher_line else None
-    server = WebServer(create_app(service, settings, token, expected_nodes, launcher), tls)
+    app = create_app(service, settings, token, expected_nodes, launcher, on_loopback=is_loopback(bound.address.host))
+    server = WebServer(app, tls)
 
     async def serve() -> signal.Signals:
         duties = [ConfigServer(config_server, token).announce(announced)] if config_server else []
@@ -92,4 +95,5 @@ def create_service(checkpoint: Checkpoint, settings: MasterSettings) -> Service:
     tokenizer, template = Tokenizer(checkpoint, pretrained), ChatTemplate(pretrained, settings.chat_template)
     names = settings.served_model_name or [checkpoint.name]
     monitor, options = Monitor(metrics, settings.limits), BackendOptions(settings.allowed_backend_options)
-    return Service(names, tokenizer, template, Loader(checkpoint, settings), cluster, monitor, options)
+    defaults = sampling_defaults(checkpoint.generation_config)
+    return Service(names, tokenizer, template, Loader(checkpoint, settings), cluster, monitor, options, defaults)

@@ -1,6 +1,7 @@
 """Answers a question with one stream of deltas."""
 
-from collections.abc import Iterator, Sequence
+import asyncio
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from common.messages import Token
@@ -20,7 +21,7 @@ from pd_master.text.tokenizer import Tokenizer
 from pd_master.token_log import TokenLog
 from pd_master.token_stream import TokenStream
 from pd_master.trace import Trace
-from pd_master.transcript import Transcript
+from pd_master.transcript import open_transcripts
 
 
 class Service:
@@ -33,6 +34,7 @@ class Service:
         cluster: Cluster,
         monitor: Monitor,
         backend_options: BackendOptions,
+        sampling_defaults: Mapping[str, float],
     ) -> None:
         self.model_names = list(dict.fromkeys(model_names))
         self.model_name = model_names[0]
@@ -42,6 +44,7 @@ class Service:
         self.cluster = cluster
         self.monitor = monitor
         self.backend_options = backend_options
+        self.sampling_defaults = sampling_defaults
         self.grammars = GrammarChecker(tokenizer.vocabulary)
         self.door = Door()
 
@@ -75,7 +78,7 @@ class Service:
             yield best_of(bursts, question) if question.candidates > question.choices else bursts
 
     async def _bursts(self, question: Question, logs: list[TokenLog], stream: TokenStream, trace: Trace) -> Bursts:
-        transcripts = {log: Transcript(question, number, log, self.tokenizer) for number, log in enumerate(logs)}
+        transcripts = await asyncio.to_thread(open_transcripts, question, logs, self.tokenizer)
         deltas = [delta for transcript in transcripts.values() for delta in transcript.echo()]
         unfinished = len(logs) * question.candidates
         while True:

@@ -1,31 +1,42 @@
 """Tokens into deltas. Text, stops and calls derive from the tokens alone, whichever node sampled them."""
 
+from collections.abc import Sequence, Set
+
 from common.messages import PromptScores, Token
 from pd_master.chat.calls import ToolCall
 from pd_master.chat.reasoning import ReasoningSplitter
 from pd_master.question import Delta, FinishReason, Question, ScoredToken
 from pd_master.text.detokenizer import Detokenizer
-from pd_master.text.stops import StopFilter
+from pd_master.text.stops import StopFilter, Stops
 from pd_master.text.tokenizer import Tokenizer
 from pd_master.token_log import TokenLog
+
+
+def open_transcripts(
+    question: Question, logs: Sequence[TokenLog], tokenizer: Tokenizer
+) -> dict[TokenLog, "Transcript"]:
+    """This may be slow, and is safe on any thread."""
+    hidden_ids = tokenizer.special_ids if question.skip_special_tokens else frozenset()
+    hidden_ids -= set(map(tokenizer.backend.token_to_id, question.layout.markers))
+    spellings = {i: tokenizer.added_tokens[i] for i in hidden_ids} if question.stop_strings else {}
+    stops = Stops(question.stop_strings, spellings)
+    return {log: Transcript(question, number, log, tokenizer, hidden_ids, stops) for number, log in enumerate(logs)}
 
 
 class Transcript:
     """Of one prompt's choices. The log may be ahead of it, so it reads only what never changes there."""
 
-    def __init__(self, question: Question, number: int, log: TokenLog, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, question: Question, number: int, log: TokenLog, tokenizer: Tokenizer, hidden_ids: Set[int], stops: Stops
+    ) -> None:
         self._log = log
         self._quote = question.prompts[number].echo
         self._indices = range(number * question.candidates, (number + 1) * question.candidates)
         self._scored = [ScoredToken(log.prompt[0], None, 0)] if question.sampling.top_logprobs is not None else []
-        markers = set(map(tokenizer.backend.token_to_id, question.layout.markers))
-        hidden_ids = tokenizer.special_ids if question.skip_special_tokens else frozenset()
-        if markers & hidden_ids:  # otherwise all prompts share the one set
-            hidden_ids -= markers
         before = log.prompt if question.continues_prompt else ()
         start = len(self._quote.text) if self._quote else 0
         self._open = {
-            choice: _ChoiceText(question, index, log, Detokenizer(tokenizer.backend, before, hidden_ids), start)
+            choice: _ChoiceText(question, index, log, Detokenizer(tokenizer.backend, before, hidden_ids), stops, start)
             for choice, index in enumerate(self._indices)
         }
 
@@ -51,11 +62,13 @@ class Transcript:
 
 
 class _ChoiceText:
-    def __init__(self, question: Question, index: int, log: TokenLog, detokenizer: Detokenizer, start: int) -> None:
+    def __init__(
+        self, question: Question, index: int, log: TokenLog, detokenizer: Detokenizer, stops: Stops, start: int
+    ) -> None:
         self._index = index
         self._log = log
         self._detokenizer = detokenizer
-        self._stops = StopFilter(question.stop_strings)
+        self._stops = StopFilter(stops)
         self._reasoning = ReasoningSplitter(question.layout.stage)
         self._calls = question.layout.call_parser()
         self._offset = start
@@ -81,5 +94,5 @@ class _ChoiceText:
             text = self._detokenizer.add(token.token_id)
         self._offset += len(text)
         if token.position - len(self._log.prompt) >= self._log.sampling.min_tokens:
-            text = self._stops.add(text, last=reason is not None)
+            text = self._stops.add(text, token.token_id, last=reason is not None)
         return text, "stop" if self._stops.found else reason

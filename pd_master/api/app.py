@@ -9,12 +9,13 @@ from starlette.types import ASGIApp
 from common.cluster_token import ClusterToken
 from common.messages import DRAIN_PATH, ROLE_PATH, SCALE_PATH
 from common.settings import MasterSettings
-from pd_master.api import cors, openapi
+from pd_master.api import openapi
 from pd_master.api.api_key import ApiKey
 from pd_master.api.cluster_routes import cluster_routes
 from pd_master.api.encoding import json_response
 from pd_master.api.failures import shape_errors
 from pd_master.api.generation_routes import generation_routes
+from pd_master.api.origins import OriginCheck
 from pd_master.api.page_routes import page_routes
 from pd_master.api.request_ids import RequestIds
 from pd_master.api.scale_routes import scale_routes
@@ -27,7 +28,13 @@ _FOR_PROBES = {"/health", "/readiness", "/liveness", "/metrics"}
 
 
 def create_app(
-    service: Service, settings: MasterSettings, token: ClusterToken, expected_nodes: int, launcher: Launcher | None
+    service: Service,
+    settings: MasterSettings,
+    token: ClusterToken,
+    expected_nodes: int,
+    launcher: Launcher | None,
+    *,
+    on_loopback: bool,
 ) -> ASGIApp:
     app = FastAPI(title="Baton", version=version("baton-serve"), openapi_url=None)
     app.include_router(generation_routes(service))
@@ -46,4 +53,4 @@ def create_app(
     if token:  # it is the stronger secret
         open_paths |= {DRAIN_PATH, ROLE_PATH, SCALE_PATH}
     guarded = ApiKey(app, settings.api_key, open_paths) if settings.api_key else app
-    return Shortcut(RequestIds(cors.allowing(settings.allowed_origins, guarded)))
+    return Shortcut(RequestIds(OriginCheck(guarded, settings, on_loopback=on_loopback)))

@@ -7,27 +7,30 @@ from time import monotonic
 from typing import Any
 
 from fastapi import Request, Response
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from common.race import race
 from pd_master.admission import open_logs
 from pd_master.api.bodies import body_limit_bytes, disconnect, parse_body, read_body
-from pd_master.api.dialects.base import Reply, StreamedReply
+from pd_master.api.dialects.base import GenerationRequest, Reply, StreamedReply
+from pd_master.api.dialects.unsupported import ignored_fields
 from pd_master.api.encoding import Json, encode, encode_gently, error_response
 from pd_master.api.request_ids import MAX_ID_CHARACTERS
 from pd_master.api.shortcut import servers_own_send
+from pd_master.api.threads import in_thread
 from pd_master.errors import RequestError
 from pd_master.question import Bursts, Delta, Question
 from pd_master.service import Service
 from pd_master.trace import Trace
 
 _BULKY_TOKENS = 64  # more than this many are rendered on another thread, so that no stream waits
-_EVENT_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx would hold tokens back
-]
+_EVENT_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",  # or nginx would hold tokens back
+}
 
 
 class Exchange(Response):
@@ -38,6 +41,7 @@ class Exchange(Response):
         self._service = service
         self._request = request
         self._dialect = dialect
+        self._ignored: dict[str, str] = {}  # a header, for any reply
         session_id = request.headers.get("x-session-id", "")[:MAX_ID_CHARACTERS] or None
         self._trace = Trace(request.state.request_id, session_id, request.scope["path"], monotonic())
 
@@ -52,7 +56,9 @@ class Exchange(Response):
             pass
         except RequestError as error:
             self._record(error)
-            await error_response(error, self._dialect.error_body(error))(scope, receive, send)
+            refusal = error_response(error, self._dialect.error_body(error))
+            refusal.headers.update(self._ignored)
+            await refusal(scope, receive, send)
         except Exception:
             self._trace.outcome = "error"
             raise
@@ -60,12 +66,17 @@ class Exchange(Response):
             self._service.monitor.end(self._trace, monotonic())
 
     async def _answer(self, data: bytes, scope: Scope, receive: Receive, send: Send) -> None:
-        service = self._service
-        body = await asyncio.to_thread(parse_body, data, self._dialect.request_type, service.tokenizer.max_model_len)
+        service, size = self._service, len(data)
+        body = await in_thread(size, self._parse, data)
         service.require_model(body.model)
         async with service.media.loaded(body.attachments()):
             reply = self._dialect(body, service, self._trace)
-            await self._reply(reply, await asyncio.to_thread(body.question, service), scope, receive, send)
+            await self._reply(reply, await in_thread(size, body.question, service), scope, receive, send)
+
+    def _parse(self, data: bytes) -> GenerationRequest:
+        body = parse_body(data, self._dialect.request_type, self._service.tokenizer.max_model_len)
+        self._ignored = ignored_fields(body)
+        return body
 
     async def _reply(self, reply: Reply[Any], question: Question, scope: Scope, receive: Receive, send: Send) -> None:
         self._service.backend_options.check(question.sampling.backend_options)
@@ -82,7 +93,7 @@ class Exchange(Response):
                     content = await asyncio.to_thread(lambda: encode_gently(reply.whole(whole)))
                 else:
                     content = encode(reply.whole(whole))
-                await Response(content, media_type="application/json")(scope, receive, send)
+                await Response(content, headers=self._ignored, media_type="application/json")(scope, receive, send)
 
     async def _stream(self, reply: StreamedReply[Any], bursts: Bursts, send: Send) -> None:
         """An error after the headers becomes the last event."""
@@ -94,7 +105,9 @@ class Exchange(Response):
             return send_body({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
         send_body = servers_own_send(self._request.scope)
-        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+        await send(
+            {"type": "http.response.start", "status": 200, "headers": Headers(_EVENT_HEADERS | self._ignored).raw}
+        )
         await write(framed(reply.opening()))
         try:
             async for burst in bursts:

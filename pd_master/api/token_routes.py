@@ -1,6 +1,5 @@
 """The routes that only tokenize. They need no node."""
 
-import asyncio
 from abc import abstractmethod
 
 from fastapi import APIRouter, Request, Response
@@ -11,15 +10,18 @@ from common.race import race
 from pd_master.api.bodies import Schema, body_limit_bytes, disconnect, parse_body, read_body
 from pd_master.api.dialects.messages import ChatOptions, Messages, attachments_in
 from pd_master.api.dialects.multimodal import WithFiles
-from pd_master.api.dialects.unsupported import unsupported
+from pd_master.api.dialects.unsupported import OF_THE_PROMPT, Options, ignored_fields, unsupported
 from pd_master.api.encoding import Json, encode_gently
 from pd_master.api.openapi import takes
+from pd_master.api.threads import in_thread
 from pd_master.errors import invalid
 from pd_master.media.attachment import Attachment
 from pd_master.service import Service
 
 
-class TokenRequest(Schema):
+class TokenRequest(Options):
+    refused = OF_THE_PROMPT  # a whole chat request may be sent
+
     model: str | None = None
 
     def attachments(self) -> list[tuple[str, Attachment]]:
@@ -38,14 +40,10 @@ class TokenizeRequest(TokenRequest, ChatOptions):
         return attachments_in(self.messages or [])
 
     def answer(self, service: Service) -> Json:
-        """A whole chat request may be sent, so only what would change its prompt is refused."""
-        for name in ("chat_template", "documents", "functions"):
-            if (self.model_extra or {}).get(name):
-                raise unsupported(name)
         if (files := (self.model_extra or {}).get("multimodal_params")) and (
             not isinstance(files, dict) or any(files.values())
         ):
-            raise unsupported("multimodal_params", " in this place")
+            raise unsupported("multimodal_params", elsewhere=True)
         tokenizer = service.tokenizer
         if self.messages is not None and self.prompt is None:
             conversation = self.conversation(self.messages, service)
@@ -90,7 +88,7 @@ class CountRequest(WithFiles, TokenizeRequest):
             raise invalid("text", "Field required")
         if self.text is None:
             if super().attachments():
-                raise unsupported("multimodal_params", " beside messages")
+                raise unsupported("multimodal_params", elsewhere=True, instead="a message's parts")
             return {"ntokens": super().answer(service)["count"]}
         prompt = self.prompt_of(self.text, "text", service, add_special_tokens=self.parameters.add_special_tokens)
         return {"ntokens": len(prompt.token_ids)}
@@ -99,11 +97,14 @@ class CountRequest(WithFiles, TokenizeRequest):
 def token_routes(service: Service) -> APIRouter:
     routes = APIRouter()
 
-    async def answer(data: bytes, schema: type[TokenRequest]) -> str:
-        body = await asyncio.to_thread(parse_body, data, schema, service.tokenizer.max_model_len)
+    async def answer(data: bytes, schema: type[TokenRequest]) -> Response:
+        body = await in_thread(len(data), parse_body, data, schema, service.tokenizer.max_model_len)
         service.require_model(body.model)
         async with service.media.loaded(body.attachments()):
-            return await asyncio.to_thread(lambda: encode_gently(body.answer(service), depth=1))
+            return await in_thread(len(data), reply_to, body)
+
+    def reply_to(body: TokenRequest) -> Response:
+        return Response(encode_gently(body.answer(service), depth=1), 200, ignored_fields(body), "application/json")
 
     def add(method: str, path: str, schema: type[TokenRequest], summary: str) -> None:
         documented = method == "POST"  # OpenAPI has no place for the body of a GET
@@ -116,8 +117,7 @@ def token_routes(service: Service) -> APIRouter:
                 data = await read_body(request, body_limit_bytes(service))
             except ClientDisconnect:
                 return Response(status_code=400)
-            content = await race(answer(data, schema), disconnect(request.receive))
-            return Response(content, 200 if content else 400, media_type="application/json")
+            return await race(answer(data, schema), disconnect(request.receive)) or Response(status_code=400)
 
     add("POST", "/tokenize", TokenizeRequest, "A text or a conversation as token ids")
     add("POST", "/detokenize", DetokenizeRequest, "Token ids as text")

@@ -1,8 +1,9 @@
 """A conversation as the model's prompt. What the template would drop is written into turns that it keeps."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from pd_master.chat.control_tokens import Escaper
 from pd_master.chat.template import ChatTemplate, Turn
 from pd_master.chat.tools import HERMES, CallFormat, Toolbox
 from pd_master.errors import invalid
@@ -27,26 +28,41 @@ class Conversation:
 
     def render(self, template: ChatTemplate) -> str:
         template.check_arguments(self.variables)
-        turns = self.turns if template.call_format == self.call_format(template) else _calls_as_text(self.turns)
-        if self.toolbox.tools and not template.shows_tools:
-            turns = _with_instructions(turns, self.toolbox.describe(), "system" if template.shows_system else "user")
+        escaper = Escaper(template.control_tokens, self.field_name)
+        turns, toolbox = self._escaped_turns(escaper), replace(self.toolbox, tools=escaper.escape(self.toolbox.tools))
+        if template.call_format != self.call_format(template):
+            turns = _calls_as_text(turns)
+        if toolbox.tools and not template.shows_tools:
+            turns = _with_instructions(turns, toolbox.describe(), "system" if template.shows_system else "user")
         if self.placer is not None:
             if self.continue_final_message and turns[-1]["content"].endswith(MARK):
                 raise invalid("continue_final_message", "the last message must end in text")
             turns = [{**turn, "content": self.placer.parts_of(turn["content"])} for turn in turns]
-        return template.render(
+        rendered = template.render(
             turns,
             self.field_name,
-            tools=self.toolbox.tools if self.toolbox.tools and template.shows_tools else None,
+            tools=toolbox.tools if toolbox.tools and template.shows_tools else None,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
             **self.variables,
         )
+        return escaper.finish(rendered)
 
     def encode(self, rendered: str, tokenizer: Tokenizer) -> Prompt:
         if self.placer is not None:
             return self.placer.prompt(rendered, self.field_name, add_special_tokens=self.add_special_tokens)
         return Prompt(tokenizer.encode(rendered, self.field_name, add_special_tokens=self.add_special_tokens))
+
+    def _escaped_turns(self, escaper: Escaper) -> list[Turn]:
+        """Only the client's own words keep all their control tokens: its instructions, and an answer that it begins."""
+
+        def escaped(turn: Turn, name: str) -> Any:
+            if name in ("content", "reasoning", "reasoning_content") and turn["role"] in ("system", "assistant"):
+                own = turn["role"] == "system" or (self.continue_final_message and turn is self.turns[-1])
+                return turn[name] if own else escaper.escape_delimiters(turn[name])
+            return escaper.escape(turn[name])
+
+        return [{name: escaped(turn, name) for name in turn} for turn in self.turns]
 
 
 def _calls_as_text(turns: list[Turn]) -> list[Turn]:

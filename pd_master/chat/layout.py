@@ -26,9 +26,12 @@ class Layout:
 
     @classmethod
     def after(cls, prompt: str, conversation: Conversation, template: ChatTemplate) -> "Layout":
-        ending = prompt.rstrip()
-        stage = Stage.REASONING if ending.endswith(reasoning.OPENER) else Stage.UNDECIDED
-        invited = template.invites_reasoning and not ending.endswith(reasoning.CLOSER)
+        last = conversation.turns[-1]
+        continued = conversation.continue_final_message and last["role"] == "assistant"
+        begun = [last.get("reasoning_content", ""), last["content"]] if continued else []
+        stage = reasoning.stage_after(prompt, "".join(begun))
+        undecided = stage is Stage.UNDECIDED and not prompt.rstrip().endswith(reasoning.CLOSER)
+        invited = template.invites_reasoning and undecided
         return cls(stage, invited, conversation.toolbox, conversation.call_format(template))
 
     @property
@@ -52,10 +55,11 @@ class Layout:
         return builder.finish(f"{self._reasoning(builder)} ({self._answer(builder, form)})", field), field
 
     def _reasoning(self, builder: GrammarBuilder) -> str:
-        if self.stage is not Stage.REASONING and not self.invites_reasoning:
+        is_open = self.stage in (Stage.OPENED, Stage.REASONING)
+        if not (is_open or self.invites_reasoning):
             return ""
         rest = f'{builder.text_through(reasoning.CLOSER)} "\\n"? "\\n"?'
-        return rest if self.stage is Stage.REASONING else f"({builder.marker(reasoning.OPENER)} {rest})?"
+        return rest if is_open else f"({builder.marker(reasoning.OPENER)} {rest})?"
 
     def _answer(self, builder: GrammarBuilder, form: Form | None) -> str:
         if form is not None and not self.toolbox.functions:

@@ -10,17 +10,30 @@ _MAX_SPACE_BEFORE_OPENER = 16
 
 class Stage(Enum):
     UNDECIDED = auto()  # the answer may yet begin with the opener
+    OPENED = auto()  # the prompt ends with the opener
     REASONING = auto()
     ANSWERING = auto()
+
+
+def stage_after(prompt: str, begun: str) -> Stage:
+    """Where a prompt leaves off. `begun` is what the client has written of the answer, its reasoning first."""
+    if prompt.rstrip().endswith(OPENER):
+        return Stage.OPENED
+    if not begun.strip():
+        return Stage.UNDECIDED
+    # The opener may be the template's or the client's. One in an earlier message, or in mid-answer, opens nothing.
+    _, opener, thought = prompt.rpartition(OPENER)
+    is_all = "".join(thought.split()) == "".join(begun.split()).removeprefix(OPENER)
+    return Stage.REASONING if opener and is_all and CLOSER not in thought else Stage.ANSWERING
 
 
 class ReasoningSplitter:
     """It drops the two markers, and the line breaks that follow each."""
 
     def __init__(self, stage: Stage) -> None:
-        self._stage = stage
+        self._stage = Stage.REASONING if stage is Stage.OPENED else stage
         self._held = ""
-        self._after_marker = stage is Stage.REASONING
+        self._after_marker = stage is Stage.OPENED
 
     def add(self, text: str, *, last: bool) -> tuple[str, str]:
         """The reasoning and the other text that are now certain."""

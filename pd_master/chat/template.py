@@ -9,6 +9,7 @@ from jinja2 import TemplateSyntaxError
 
 from common.errors import SetupError, first_line
 from pd_master.chat import reasoning
+from pd_master.chat.control_tokens import ControlTokens, is_markup
 from pd_master.chat.tools import HERMES, LLAMA_3, CallFormat
 from pd_master.errors import RequestError, invalid
 
@@ -16,6 +17,8 @@ Turn = dict[str, Any]
 
 _PROBE = "baton_probe"
 _USER: Turn = {"role": "user", "content": "Hi"}
+_SYSTEM: Turn = {"role": "system", "content": _PROBE}
+_TALKING = [_USER, {"role": "assistant", "content": "Hi"}, _USER]
 _TOOL = {"type": "function", "function": {"name": _PROBE, "description": "", "parameters": {"properties": {}}}}
 _CALL = {"id": "call00000", "type": "function", "function": {"name": _PROBE, "arguments": {"a": 1}}}
 _CALLING = [
@@ -23,6 +26,7 @@ _CALLING = [
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
     {"role": "tool", "tool_call_id": "call00000", "content": "probe_result"},
 ]
+_MARKERS = {reasoning.OPENER, reasoning.CLOSER, HERMES.opener, HERMES.closer, "<tool_response>", "</tool_response>"}
 
 
 class ChatTemplate:
@@ -36,7 +40,7 @@ class ChatTemplate:
         asked = {"role": "user", "content": _PROBE}
         self._needs_parts = _PROBE not in self._try([asked]) and _PROBE in self._try([_in_parts(asked)])
         self.invites_reasoning = reasoning.OPENER in str(pretrained.chat_template)
-        self.shows_system = _PROBE in self._try([{"role": "system", "content": _PROBE}, _USER])
+        self.shows_system = _PROBE in self._try([_SYSTEM, _USER])
         calling = self._try(_CALLING)
         written = _format_in(calling)
         # How the template writes earlier calls and their results, if it does so in a way that Baton can read.
@@ -44,6 +48,7 @@ class ChatTemplate:
         # A template with a format of its own would ask the model for calls that Baton cannot read.
         unreadable = _PROBE in calling and written is None
         self.shows_tools = _PROBE in self._try([_USER], tools=[_TOOL]) and not unreadable
+        self.control_tokens = self._find_control_tokens(calling)
 
     def check_arguments(self, arguments: dict[str, Any]) -> None:
         if reserved := sorted(self._reserved & arguments.keys()):
@@ -59,9 +64,21 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and may fail in any way
             raise invalid(field, f"the model's chat template refused them: {first_line(error):.500}") from error
 
+    def _find_control_tokens(self, calling: str) -> ControlTokens:
+        """The special tokens, and the added ones that the template or Baton writes: not all of those are special."""
+        talking = "".join(self._try(turns, add_generation_prompt=False) for turns in (_TALKING, [_SYSTEM, *_TALKING]))
+        written = "".join([str(self._pretrained.chat_template), talking, calling, *_MARKERS])
+        tokens = {
+            token.content
+            for token in self._pretrained.added_tokens_decoder.values()
+            if token.special or (is_markup(token.content) and token.content in written)
+        }
+        delimiters = {token for token in tokens - _MARKERS if token in talking} | {self._pretrained.eos_token}
+        return ControlTokens(tokens, delimiters)
+
     def _try(self, turns: list[Turn], **arguments: Any) -> str:
         try:
-            return self.render(turns, "messages", add_generation_prompt=True, **arguments)
+            return self.render(turns, "messages", **{"add_generation_prompt": True, **arguments})
         except RequestError as error:
             if isinstance(error.__cause__, TemplateSyntaxError):
                 raise SetupError(f"The chat template is broken: {first_line(error.__cause__)}.") from error

@@ -1,14 +1,19 @@
 """The tools of one request, and the ways in which models write a call to one."""
 
 import json
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
+from urllib.parse import unquote
 
-from pd_master.errors import invalid
+from pd_master.errors import invalid, unenforceable
 from pd_master.grammar.builder import GrammarBuilder
 from pd_master.grammar.forms import Form
 
-_PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$schema", "$defs", "definitions"}
+# With one of these, a schema has said for itself which other arguments there may be.
+_NAMING_KEYWORDS = "additionalProperties", "unevaluatedProperties", "const", "enum"
 
 
 class CallFormat(NamedTuple):
@@ -70,10 +75,52 @@ class Toolbox:
 
 
 def _arguments_schema(parameters: dict[str, Any]) -> dict[str, Any]:
-    """A function takes only the arguments that it lists, though a schema allows others unless it says no."""
+    """A function takes only the arguments that it lists, though a schema allows others unless it says no.
+
+    `additionalProperties` sees only the names beside it, so those of the schema's other parts are repeated there.
+    """
     if parameters.get("type", "object") != "object":
         raise invalid("tools", "the type of a function's parameters must be object")
-    listed, required = parameters.get("properties", {}), parameters.get("required", [])
-    plain = parameters.keys() <= _PLAIN_KEYWORDS and isinstance(listed, dict) and isinstance(required, list)
-    closed = plain and all(isinstance(name, str) and name in listed for name in required)
-    return {"type": "object", **parameters, **({"additionalProperties": False} if closed else {})}
+    parts = list(_parts_of(parameters))
+    if any(part.get(keyword, False) is not False for part in parts for keyword in _NAMING_KEYWORDS):
+        return {"type": "object", **parameters}
+    closed = {"type": "object", **parameters, "additionalProperties": False}
+    if "additionalProperties" not in parameters:
+        names = [name for part in parts for name in (*_member(part, "properties", dict), *_required_by(part))]
+        patterns = [pattern for part in parts for pattern in _member(part, "patternProperties", dict)]
+        for keyword, keys in (("properties", names), ("patternProperties", patterns)):
+            if keys and isinstance(own := parameters.get(keyword, {}), dict):
+                closed[keyword] = dict.fromkeys(keys, True) | own
+    return closed
+
+
+def _parts_of(schema: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The schema, and each that it applies to the same object. What is malformed is left for llguidance to refuse."""
+    waiting, seen = deque([schema]), set()
+    while waiting:
+        if isinstance(part := waiting.popleft(), dict) and id(part) not in seen:
+            seen.add(id(part))
+            yield part
+            if isinstance(reference := part.get("$ref"), str):
+                waiting.append(_resolve(reference, schema))
+            for keyword in ("allOf", "anyOf", "oneOf"):
+                waiting += _member(part, keyword, list)
+
+
+def _resolve(reference: str, schema: dict[str, Any]) -> Any:
+    start, *steps = unquote(reference).split("/")
+    if start == "#":
+        with suppress(LookupError, TypeError, ValueError):
+            target: Any = schema
+            for step in steps:
+                target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
+            return target
+    raise unenforceable("tools", f"the $ref {reference!r:.200} is no pointer into the parameters, such as #/$defs/Name")
+
+
+def _member(schema: dict[str, Any], keyword: str, kind: type) -> Any:
+    return value if isinstance(value := schema.get(keyword), kind) else ()
+
+
+def _required_by(schema: dict[str, Any]) -> list[str]:
+    return [name for name in _member(schema, "required", list) if isinstance(name, str)]

@@ -1,24 +1,45 @@
-"""Ends a text just before its first stop string, without ever letting the start of one through."""
+"""Ends a text just before its first stop string, without ever letting the start of one through.
 
-from collections.abc import Sequence
+A stop string may name a special token that the text leaves out, such as `<|im_start|>`. Such a token passes through the
+filter as a stand-in: a lone surrogate, which no decoded text can hold.
+"""
+
+from collections.abc import Mapping, Sequence
+
+_FIRST_SURROGATE = 0xD800
+
+
+class Stops:
+    """One request's stop strings. `hidden` has the spelling of each token that its text leaves out."""
+
+    def __init__(self, strings: Sequence[str], hidden: Mapping[int, str]) -> None:
+        named = [token_id for token_id, spelling in hidden.items() if any(spelling in string for string in strings)]
+        named.sort(key=lambda token_id: -len(hidden[token_id]))  # one spelling may hold another
+        self.stand_ins = {token_id: chr(code) for code, token_id in enumerate(named, _FIRST_SURROGATE)}
+        self.erasure = dict.fromkeys(map(ord, self.stand_ins.values()))
+        with_stand_ins = list(strings)
+        for token_id, stand_in in self.stand_ins.items():
+            with_stand_ins = [string.replace(hidden[token_id], stand_in) for string in with_stand_ins]
+        self.strings = list({*strings, *with_stand_ins})  # a model can also spell a token out
 
 
 class StopFilter:
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Stops) -> None:
         self._stops = stops
         self._held = ""
         self.found = False
 
-    def add(self, text: str, *, last: bool = False) -> str:
-        """The text that is now safe to show."""
-        if not self._stops:
+    def add(self, text: str, token_id: int, *, last: bool = False) -> str:
+        """The text that is now safe to show, after this token has added its own."""
+        stops = self._stops
+        if not stops.strings:
             return text
-        text = self._held + text
-        if matches := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.found = True
-            return text[: min(matches)]
-        safe, self._held = (text, "") if last else split_before_partial(text, self._stops)
-        return safe
+        text = self._held + text + stops.stand_ins.get(token_id, "")
+        if matches := [at for stop in stops.strings if (at := text.find(stop)) >= 0]:
+            self.found, text = True, text[: min(matches)]
+        elif not last:
+            text, self._held = split_before_partial(text, stops.strings)
+        return text.translate(stops.erasure)
 
 
 def split_before_partial(text: str, markers: Sequence[str]) -> tuple[str, str]:

@@ -1,11 +1,13 @@
 """Text to token ids, and what each id stands for. The methods may be slow, and are safe on any thread."""
 
 import logging
+import secrets
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import tokenizers
+from tokenizers import normalizers, pre_tokenizers
 
 from common.checkpoint import Checkpoint
 from common.grammars import grammar_vocabulary
@@ -17,6 +19,16 @@ log = logging.getLogger(__name__)
 _ALWAYS_ENCODED_CHARACTERS = 1 << 20  # `/tokenize` is also asked about texts that do not fit the context
 _AMPLE_CHARACTERS_PER_TOKEN = 6
 _CUT_WORD_TOKENS = 256  # a word that is cut short can take more tokens than the whole of it
+
+
+def random_mark() -> str:
+    """Nobody can guess it, and nothing that escapes or normalizes text changes digits."""
+    return str(10**23 + secrets.randbelow(9 * 10**23))
+
+
+# Either of these, inside the spelling of an added token, keeps that from being read as the token. The first is gone
+# before the text is split into words, so the spelling gets the ids of ordinary text. The second ends a word.
+AS_TEXT, _CUT = random_mark(), random_mark()
 
 
 class Quote(NamedTuple):
@@ -34,19 +46,27 @@ class Tokenizer:
         self.vocabulary = grammar_vocabulary(checkpoint, pretrained)
         # The wrapper changes this object's options at each call, which threads could not share.
         self.backend: tokenizers.Tokenizer = pretrained.backend_tokenizer
-        self.special_ids = frozenset(i for i, token in self.backend.get_added_tokens_decoder().items() if token.special)
+        _remove_marks(self.backend)
+        added = self.backend.get_added_tokens_decoder()
+        self.added_tokens: dict[int, str] = {token_id: token.content for token_id, token in added.items()}
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         if (size := self.backend.get_vocab_size()) > self.vocab_size:
             log.warning("the tokenizer has %d tokens and the model only %d; do they match?", size, self.vocab_size)
 
     def encode(self, text: str, field: str, *, add_special_tokens: bool) -> tuple[int, ...]:
-        """A text that is far too long is refused from its beginning, since encoding it all could take gigabytes."""
-        characters = max(_ALWAYS_ENCODED_CHARACTERS, _AMPLE_CHARACTERS_PER_TOKEN * self.max_model_len)
-        while True:
-            # Unlike `encode`, the batch forms release the GIL.
-            (encoding,) = self.backend.encode_batch_fast([text[:characters]], add_special_tokens=add_special_tokens)
-            if characters >= len(text):
-                return tuple(encoding.ids)
-            if len(encoding) > self.max_model_len + _CUT_WORD_TOKENS:
+        self.check_fits(text, field, _ALWAYS_ENCODED_CHARACTERS)
+        token_ids = self._encode(text, add_special_tokens)
+        if AS_TEXT in text:  # some vocabularies find their added tokens in ordinary text too
+            cut = self._encode(text.replace(AS_TEXT, _CUT), add_special_tokens)
+            if self._added_among(cut) != self._added_among(token_ids):
+                return tuple(cut)
+        return tuple(token_ids)
+
+    def check_fits(self, text: str, field: str, allowed_characters: int = 0) -> None:
+        """Refuses a text that is far too long from its beginning, since encoding it all takes seconds and gigabytes."""
+        characters = max(allowed_characters, _AMPLE_CHARACTERS_PER_TOKEN * self.max_model_len)
+        while characters < len(text):
+            if len(self._encode(text[:characters], False)) > self.max_model_len + _CUT_WORD_TOKENS:
                 problem = f"{len(text)} characters cannot fit the maximum context length of {self.max_model_len} tokens"
                 raise invalid(field, problem, "context_length_exceeded")
             characters *= 2
@@ -89,3 +109,17 @@ class Tokenizer:
             if token_id is not None and self.vocabulary and self.vocabulary.is_special_token(token_id)
             else None
         )
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Unlike `encode`, the batch forms release the GIL."""
+        token_ids: list[int] = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return token_ids
+
+    def _added_among(self, token_ids: list[int]) -> list[int]:
+        return [token_id for token_id in token_ids if token_id in self.added_tokens]
+
+
+def _remove_marks(backend: tokenizers.Tokenizer) -> None:
+    backend.normalizer = normalizers.Sequence([normalizers.Replace(AS_TEXT, ""), *filter(None, [backend.normalizer])])
+    cutting = pre_tokenizers.Split(_CUT, "removed")
+    backend.pre_tokenizer = pre_tokenizers.Sequence([cutting, *filter(None, [backend.pre_tokenizer])])

@@ -120,10 +120,14 @@ def test_every_route_counts_the_pictures_tokens(cluster):
     assert (reply.status_code, reply.json()["error"]["code"]) == (400, "context_length_exceeded")
 
 
-def test_a_placeholder_that_is_spelled_out_is_one_token_and_no_picture(cluster):
-    plain = answer(cluster, "<image>", image_part(PICTURE), "<image>")
-    assert plain[1]["prompt_tokens"] == answer(cluster, image_part(PICTURE))[1]["prompt_tokens"] + 2
-    assert cluster.choices([{"role": "user", "content": "<image>"}])[1]["prompt_tokens"] == len("^<user>") + 1
+def test_a_placeholder_that_is_spelled_out_is_no_picture(cluster):
+    def count(*messages):
+        return cluster.choices(list(messages), max_tokens=1)[1]["prompt_tokens"]
+
+    (shown,) = asking(image_part(PICTURE))
+    assert count(*asking("<image>", image_part(PICTURE), "<image>")) == count(shown) + 2 * len("<image>")
+    assert count({"role": "user", "content": "<image>"}) == len("^<user><image>")
+    assert count({"role": "system", "content": "<image>"}, shown) == count(shown) + len("<system>") + 1
 
 
 def test_more_pictures_at_once_than_the_pool_holds_take_turns_and_too_many_for_it_are_refused(cluster):

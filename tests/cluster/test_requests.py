@@ -56,7 +56,8 @@ BAD_FIELDS = [
     ({"suffix": "!"}, "suffix"),
     ({"top_logprobs": 2}, "top_logprobs"),
     ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
-    ({"guided_json": {}}, "guided_json"),
+    ({"guided_json": {}, "regex": "a"}, "regex"),
+    ({"n_predict": -2}, "n_predict"),
     ({"use_beam_search": True}, "use_beam_search"),
 ]
 
@@ -209,21 +210,6 @@ def test_a_body_as_an_editor_saves_it_and_curl_sends_it(encoding, content_type, 
 )
 def test_extreme_but_legal_numbers_get_an_answer(extreme, pair):
     assert chat_ids(pair, HELLO, logprobs=True, top_logprobs=20, **extreme)
-
-
-def test_pages_of_other_origins_may_read_replies_only_if_the_operator_allows_it(pair, deployment):
-    def allowed(cluster, origin):
-        asking = {"origin": origin, "access-control-request-method": "POST", "access-control-request-headers": "x-a"}
-        replies = (
-            cluster.http.options("/v1/completions", headers=asking),
-            cluster.http.post("/v1/completions", headers={"origin": origin}),
-        )
-        return [reply.headers.get("access-control-allow-origin") for reply in replies]
-
-    deployment.master("--allowed-origins=https://A.example:443/, http://localhost:3000")
-    deployment.wait_for_nodes(0)
-    assert allowed(deployment, "https://a.example") == ["https://a.example"] * 2
-    assert allowed(deployment, "https://b.example") == allowed(pair, "https://a.example") == [None, None]
 
 
 def test_the_names_that_transformers_uses_work_too(pair):

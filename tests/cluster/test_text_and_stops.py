@@ -93,6 +93,20 @@ def test_special_tokens_are_shown_on_request(cluster):
     assert say(cluster, "Well?", ignore_eos=True, max_tokens=2, skip_special_tokens=False).text == "</s>."
 
 
+@both_modes
+@pytest.mark.parametrize("skip", [True, False])
+def test_a_stop_string_may_hold_a_special_token_whether_or_not_those_are_shown(skip, stream, cluster):
+    def until(*stop):
+        options = {"ignore_eos": True, "max_tokens": 6, "skip_special_tokens": skip, "stream": stream}
+        answer = say(cluster, "f", stop=list(stop), **options)
+        return answer.text, answer.finish_reason, len(answer.token_ids)
+
+    assert until("</s>") == ("ox", "stop", 3)
+    assert until("<s>", "x</s>.") == ("o", "stop", 4)
+    assert until("</s>!") == ("ox..." if skip else "ox</s>...", "length", 6)
+    assert until("s") == (("ox...", "length", 6) if skip else ("ox</", "stop", 3))
+
+
 def test_an_answer_of_one_token_costs_decode_nothing(cluster):
     cluster.wait_until_clean()
     before = cluster.metrics()

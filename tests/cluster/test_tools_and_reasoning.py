@@ -19,6 +19,7 @@ RECITALS = {
     "2": ["<think>", "\nIs it", " so?\n", "</th", "ink>\n", "\nYes", ", it is."],
     "3": ["Hm.", "</think>", "\n\n<tool_call>\n", '{"name": "clock"}'],
     "4": ['<tool_call>{"name": "nobody"}</tool_call>', " <tool_call>{oops}"],
+    "5": ["\n\nIs", " it so?\n</", "think>Yes, it is."],
 }
 TWO_CALLS = [("weather", '{"city": "Zürich </tool_call>"}'), ("clock", '{"offset": 1.50}')]
 CITY = {"type": "object", "properties": {"city": {"type": "string", "maxLength": 30}}, "required": ["city"]}
@@ -97,6 +98,17 @@ def test_reasoning_is_set_apart_whether_the_answer_or_the_prompt_opens_it(cluste
 def test_a_grammar_leaves_room_for_reasoning_unless_the_prompt_has_closed_it(ending, reasoning, cluster):
     options = {"chat_template_kwargs": {"ending": ending}, "structured_outputs": {"choice": ["no"]}}
     assert ask(cluster, "x", extra_body=options) == ("no", reasoning, [], "stop")
+
+
+@pytest.mark.parametrize("form", [None, {"choice": ["Yes, it is."]}])
+def test_a_final_message_that_leaves_its_reasoning_open_goes_on_with_it(form, cluster):
+    def continued(begun, question="Why?"):
+        messages = [{"role": "user", "content": question}, {"role": "assistant", "content": begun}]
+        options = {"continue_final_message": True, "structured_outputs": form}
+        return ask(cluster, "", messages=messages, extra_body=options)[:2]
+
+    assert continued("<think>\nSee 5") == ("Yes, it is.", "\n\nIs it so?\n")
+    assert continued("<think>\nSo.</think>See 5")[1] == continued("See 5", question="<think>")[1] == ""
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -11,7 +11,7 @@ from common.settings import ModelSettings
 from pd_master.chat.calls import CallParser
 from pd_master.chat.conversation import Conversation
 from pd_master.chat.layout import Layout
-from pd_master.chat.reasoning import ReasoningSplitter, Stage
+from pd_master.chat.reasoning import ReasoningSplitter, Stage, stage_after
 from pd_master.chat.template import ChatTemplate
 from pd_master.chat.tools import HERMES, LLAMA_3, Toolbox
 from pd_master.grammar.forms import Form
@@ -100,6 +100,55 @@ def test_the_grammar_allows_what_the_request_does_and_no_more(call_format, choic
     for text in allowed + refused:
         matcher = compile_grammar(grammar, tokenizer.vocabulary)
         assert (matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()) == (text in allowed), text
+
+
+N, M = {"properties": {"n": {"type": "integer"}}}, {"properties": {"m": {"type": "integer"}}}
+ARGUMENTS = [{"n": 1}, {"n": 1, "m": 2}, {"n": 1, "other": 2}, {"n": "text"}]
+
+
+@pytest.mark.parametrize(
+    ("parameters", "allowed"),
+    [
+        ({"$ref": "#/$defs/a~1b%20c", "$defs": {"a/b c": N}}, [0]),
+        ({"$ref": "#/$defs/A/allOf/1", "$defs": {"A": {"allOf": [M, N]}}}, [0]),
+        ({"allOf": [{"$ref": "#/definitions/A"}, M], "definitions": {"A": N}}, [0, 1]),
+        ({**N, "anyOf": [{"required": ["n"]}, {**M, "required": ["m"]}]}, [0, 1]),
+        ({**N, "required": ["n", "m"]}, [1]),
+        ({**N, "minProperties": 0, "examples": [], "x-order": 1}, [0]),
+        ({"allOf": [N, {"patternProperties": {"^m$": {"type": "integer"}}}]}, [0, 1]),
+        ({"$ref": "#/$defs/A", "$defs": {"A": {**N, "additionalProperties": True}}}, [0, 1, 2]),
+        ({**N, "additionalProperties": {"type": "integer"}}, [0, 1, 2]),
+        ({"enum": ARGUMENTS[1:3]}, [1, 2]),
+    ],
+    ids=lambda value: repr(value)[:40],
+)
+def test_an_enforced_call_has_only_the_arguments_that_some_part_of_its_schema_lists(parameters, allowed, tiny_model):
+    checkpoint = Checkpoint(ModelSettings(str(tiny_model)))
+    tokenizer = Tokenizer(checkpoint, checkpoint.load_tokenizer())
+    toolbox = Toolbox([{"type": "function", "function": {"name": "f", "parameters": parameters}}], "required")
+    grammar, _ = Layout(toolbox=toolbox).grammar(None, tokenizer)
+
+    def accepts(arguments):
+        matcher = compile_grammar(grammar, tokenizer.vocabulary)
+        return matcher.consume_tokens(list(HERMES.write("f", arguments).encode())) and matcher.is_accepting()
+
+    assert [number for number, arguments in enumerate(ARGUMENTS) if accepts(arguments)] == allowed
+
+
+@pytest.mark.parametrize(
+    ("prompt", "begun", "stage"),
+    [
+        ("[user]Q[assistant]<think>\n", "", Stage.OPENED),
+        ("[user]Q[assistant]", "", Stage.UNDECIDED),
+        ("[user]Q[assistant]<think>\nSo", "So", Stage.REASONING),
+        ("[user]Q[assistant]<think>\n\n</think>\n\n<think>\nSo", " <think>\nSo ", Stage.REASONING),
+        ("[user]Q[assistant]<think>\n\n</think>\n\nSo", "So", Stage.ANSWERING),
+        ("[user]<think>[assistant]So", "So", Stage.ANSWERING),
+        ("[user]Q[assistant]Write <think> so", "Write <think> so", Stage.ANSWERING),
+    ],
+)
+def test_only_an_opener_at_the_start_of_the_answer_leaves_reasoning_open(prompt, begun, stage):
+    assert stage_after(prompt, begun) is stage
 
 
 def parse(pieces, call_format=HERMES):

@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 from pd_master.text.detokenizer import Detokenizer
-from pd_master.text.stops import StopFilter
+from pd_master.text.stops import StopFilter, Stops
 from tests.support.models import BOS, EOS, byte_tokenizer
 
 BYTES = byte_tokenizer()
@@ -52,9 +52,9 @@ def test_text_that_shares_a_token_with_a_cut_character_is_kept():
 
 @given(st.lists(st.text("abc", max_size=4), min_size=1), st.text("abc", min_size=1, max_size=5))
 def test_text_ends_just_before_the_stop_string_however_it_is_split(pieces, stop):
-    stops, shown = StopFilter([stop]), ""
+    stops, shown = StopFilter(Stops([stop], {})), ""
     for index, piece in enumerate(pieces):
-        shown += stops.add(piece, last=index == len(pieces) - 1)
+        shown += stops.add(piece, 0, last=index == len(pieces) - 1)
         if stops.found:
             break
     assert shown == "".join(pieces).partition(stop)[0]
@@ -62,5 +62,5 @@ def test_text_ends_just_before_the_stop_string_however_it_is_split(pieces, stop)
 
 
 def test_only_what_could_begin_a_stop_string_is_held_back():
-    stops = StopFilter(["END", "\n\n"])
-    assert [stops.add(piece) for piece in ("The E", "Nt", "\n", "x\n\nEND")] == ["The ", "ENt", "", "\nx"]
+    stops = StopFilter(Stops(["END", "\n\n"], {}))
+    assert [stops.add(piece, 0) for piece in ("The E", "Nt", "\n", "x\n\nEND")] == ["The ", "ENt", "", "\nx"]

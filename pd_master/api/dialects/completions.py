@@ -43,13 +43,15 @@ class CompletionRequest(OpenAIRequest):
     def question(self, service: Service) -> Question:
         max_tokens, field = self.limit(16, may_be_zero=self.echo)
         prompts = [self._encode(prompt, service.tokenizer) for prompt in self.prompt]
-        return self.continuing(prompts, max_tokens, FieldNames(max_tokens=field), self.form())
+        return self.continuing(prompts, max_tokens, FieldNames(max_tokens=field), self.form(), service)
 
     def top_count(self) -> int | None:
         return self.logprobs
 
     def _encode(self, prompt: str | list[int], tokenizer: Tokenizer) -> Prompt:
         special = self.add_special_tokens
+        if isinstance(prompt, str):
+            tokenizer.check_fits(prompt, "prompt")
         ids = tokenizer.encode(prompt, "prompt", add_special_tokens=special) if isinstance(prompt, str) else prompt
         check_length(len(ids), tokenizer.max_model_len, "prompt")  # before the next prompt costs anything
         tokenizer.check_ids(ids, "prompt")

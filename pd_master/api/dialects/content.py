@@ -11,6 +11,7 @@ from pd_master.media.placing import MARK
 
 # Where a part has its text, by its type.
 _TEXT_KEYS = dict.fromkeys(["text", "input_text", "output_text", "reasoning_text"], "text") | {"refusal": "refusal"}
+_KEYS = {"type", "text", "refusal", "image_url", "detail", "video_url", "audio_url", "input_audio"}
 _EXAMPLES = {
     "image": '{"type": "image_url", "image_url": {"url": "data:..."}}',
     "video": '{"type": "video_url", "video_url": {"url": "data:..."}}',
@@ -23,6 +24,7 @@ _EXAMPLES = {
 class Parts:
     text: str  # with a mark for each attachment
     attachments: tuple[Attachment, ...] = ()
+    unknown_keys: frozenset[str] = frozenset()
 
 
 def _part(part: Any) -> str | Attachment:
@@ -53,7 +55,8 @@ def _parts(content: Any) -> Parts:
     parts, texts = list(map(_part, content)), []
     for before, part in zip([None, *parts], parts, strict=False):
         texts.append(MARK if isinstance(part, Attachment) else "\n" * isinstance(before, str) + part)
-    return Parts("".join(texts), tuple(part for part in parts if isinstance(part, Attachment)))
+    keys = frozenset(key for part in content for key, value in part.items() if value is not None)
+    return Parts("".join(texts), tuple(part for part in parts if isinstance(part, Attachment)), keys - _KEYS)
 
 
 # These only describe the parts, for the OpenAPI document.

@@ -1,6 +1,7 @@
 """The fields that give an answer its form."""
 
 import json
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -30,9 +31,12 @@ def _finite(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 JsonSchema = Annotated[dict[str, Any], BeforeValidator(_parsed), AfterValidator(_finite)]  # an object, or its text
+OptionalSchema = Annotated[JsonSchema | None, BeforeValidator(lambda schema: None if schema == "" else schema)]
 
 
 class NamedSchema(Schema):
+    name: str | None = None
+    strict: bool | None = None  # it is enforced either way
     definition: JsonSchema = Field(alias="schema")
 
 
@@ -75,8 +79,31 @@ class StructuredOutputs(Options):
         ]
 
 
+class LooseForms(Schema):
+    """The same forms, as fields of the request itself: SGLang's, llama.cpp's and older vLLM's."""
+
+    json_schema: OptionalSchema = None
+    guided_json: OptionalSchema = None
+    regex: str = ""
+    guided_regex: str = ""
+    ebnf: str = ""
+    grammar: str = ""
+    guided_grammar: str = ""
+    guided_choice: list[str] | None = Field(default=None, min_length=1, fail_fast=True)
+
+    def loose_forms(self) -> list[Form]:
+        makers: dict[str, Callable[[Any, str], Form]] = {
+            **dict.fromkeys(["json_schema", "guided_json"], Form.of_schema),
+            **dict.fromkeys(["regex", "guided_regex"], Form.of_regex),
+            **dict.fromkeys(["ebnf", "grammar", "guided_grammar"], Form.of_grammar),
+            "guided_choice": Form.of_choices,
+        }
+        return [make(value, name) for name, make in makers.items() if (value := getattr(self, name)) not in (None, "")]
+
+
 def only_form(*forms: Form | None) -> Form | None:
+    """A client that serves several servers may give one form under several names."""
     given = [form for form in forms if form is not None]
-    if len(given) > 1:
-        raise invalid(given[1].field, f"an answer can have only one form, and {given[0].field} gives another")
+    if other := next((form for form in given if form.definition != given[0].definition), None):
+        raise invalid(other.field, f"an answer can have only one form, and {given[0].field} gives another")
     return given[0] if given else None

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field, PositiveInt, model_validator
 
 from pd_master.api.dialects.base import GenerationRequest, Reply, StreamedReply
-from pd_master.api.dialects.formats import JsonSchema, only_form
+from pd_master.api.dialects.formats import OptionalSchema, only_form
 from pd_master.api.dialects.multimodal import WithFiles
 from pd_master.api.dialects.sampling import ChoiceOptions
 from pd_master.api.encoding import Json, error_body
@@ -28,16 +28,16 @@ class Parameters(ChoiceOptions):
     add_special_tokens: bool = True
     return_details: bool = False
     regular_constraint: str | None = None
-    guided_json: JsonSchema | None = None
+    guided_json: OptionalSchema = None
     guided_grammar: str | None = None
 
     @model_validator(mode="before")
     @classmethod
     def _as_lightllm_means_them(cls, data: Any) -> Any:
-        """Stop sequences may be lists of token ids, and an empty schema is none."""
+        """Stop sequences may be lists of token ids."""
         if not isinstance(data, dict):
             return data
-        data = {name: value for name, value in data.items() if (name, value) != ("guided_json", "")}
+        data = dict(data)
         if isinstance(stops := data.get("stop_sequences"), list) and stops and isinstance(stops[0], list):
             data["stop_id_sequences"] = data.pop("stop_sequences")
         return data
@@ -57,9 +57,10 @@ class GenerateRequest(WithFiles, GenerationRequest):
 
     def question(self, service: Service) -> Question:
         options = self.parameters
+        service.tokenizer.check_fits(self.inputs, "inputs")
         prompt = self.prompt_of(self.inputs, "inputs", service, add_special_tokens=options.add_special_tokens)
         names = FieldNames("inputs", "parameters.max_new_tokens")
-        question = options.continuing([prompt], options.max_new_tokens, names, options.form())
+        question = options.continuing([prompt], options.max_new_tokens, names, options.form(), service)
         sequences = options.stop_id_sequences
         service.tokenizer.check_ids([token_id for ids in sequences for token_id in ids], "parameters.stop_sequences")
         texts = [service.tokenizer.decode(ids) for ids in sequences if len(ids) > 1]

@@ -13,13 +13,16 @@ from pd_master.service import Service
 
 
 class LlmGenerateRequest(GenerationRequest, SamplingOptions):
+    set_by_checkpoint = ("top_p", "top_k", "min_p", "repetition_penalty")  # it is greedy unless told otherwise
+
     prompt: str
     max_new_tokens: PositiveInt = 20
     temperature: Annotated[float, Field(le=1e6), AfterValidator(lambda value: max(value, 0.0))] = 0.0
 
     def question(self, service: Service) -> Question:
+        service.tokenizer.check_fits(self.prompt, "prompt")
         prompt = Prompt(service.tokenizer.encode(self.prompt, "prompt", add_special_tokens=True))
-        return self.continuing([prompt], self.max_new_tokens, FieldNames(max_tokens="max_new_tokens"), None)
+        return self.continuing([prompt], self.max_new_tokens, FieldNames(max_tokens="max_new_tokens"), None, service)
 
 
 class LlmGenerateReply(Reply[LlmGenerateRequest]):

@@ -9,6 +9,7 @@ from pydantic_core import from_json
 from pd_master.api.bodies import Schema
 from pd_master.api.dialects.content import Content
 from pd_master.api.dialects.formats import JsonSchema
+from pd_master.api.dialects.unsupported import OF_A_MESSAGE, OF_A_TOOL, Options
 from pd_master.chat.conversation import Conversation
 from pd_master.chat.template import Turn
 from pd_master.chat.tools import Toolbox
@@ -44,11 +45,15 @@ class PastCall(Schema):
         return {"id": self.id, "type": self.type, "function": function}
 
 
-class Message(Schema):
+class Message(Options):
+    refused = OF_A_MESSAGE
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None  # vLLM's name for it
+    refusal: str | None = None
     tool_calls: list[PastCall] = Field(default=[], fail_fast=True)
     tool_call_id: str | None = None
 
@@ -56,22 +61,26 @@ class Message(Schema):
     @classmethod
     def _assistant_may_say_nothing(cls, data: Any) -> Any:
         if isinstance(data, dict) and data.get("role") == "assistant" and data.get("content") is None:
-            if data.get("function_call") is not None:
-                raise ValueError("function_call is not implemented; use tool_calls")
             return {**data, "content": data.get("refusal") or ""}
         return data
 
     def turn(self) -> Turn:
         turn: Turn = {"role": self.role.replace("developer", "system"), "content": self.content.text}
-        for name in ("name", "reasoning_content", "tool_call_id"):
+        for name in ("name", "tool_call_id"):
             if getattr(self, name) is not None:
                 turn[name] = getattr(self, name)
+        if self.reasoning and self.reasoning_content and self.reasoning != self.reasoning_content:
+            raise invalid("messages", "a message's reasoning and reasoning_content differ; give one of them")
+        if (thought := self.reasoning or self.reasoning_content) is not None:
+            turn["reasoning_content"] = turn["reasoning"] = thought  # templates read one or the other
         if self.tool_calls:
             turn["tool_calls"] = [call.for_template() for call in self.tool_calls]
         return turn
 
 
-class Function(Schema):
+class Function(Options):
+    refused = OF_A_TOOL
+
     name: FunctionName
     description: str | None = None
     parameters: JsonSchema | None = None
@@ -81,7 +90,9 @@ class Function(Schema):
         return self.model_dump(include=set(Function.model_fields), exclude_unset=True)
 
 
-class Tool(Schema):
+class Tool(Options):
+    refused = OF_A_TOOL
+
     type: Literal["function"] = "function"
     function: Function
 

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import ClassVar, TypeVar
 
-from pydantic import NonNegativeInt
+from pydantic import Field, NonNegativeInt
 
 from pd_master.api.bodies import Schema
 from pd_master.api.dialects.base import GenerationRequest, StreamedReply
-from pd_master.api.dialects.formats import ResponseFormat, StructuredOutputs, only_form
+from pd_master.api.dialects.formats import LooseForms, ResponseFormat, StructuredOutputs, only_form
 from pd_master.api.dialects.sampling import ChoiceOptions
 from pd_master.api.encoding import Json
 from pd_master.errors import invalid
@@ -23,10 +23,11 @@ class StreamOptions(Schema):
     include_usage: bool = False
 
 
-class OpenAIRequest(GenerationRequest, ChoiceOptions):
+class OpenAIRequest(GenerationRequest, ChoiceOptions, LooseForms):
     max_tokens: NonNegativeInt | None = None
     max_completion_tokens: NonNegativeInt | None = None
     max_new_tokens: NonNegativeInt | None = None  # lm-evaluation-harness passes on what its tasks say
+    n_predict: int | None = Field(default=None, ge=-1)  # llama.cpp's, to which -1 is no limit
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs = StructuredOutputs()
     stream: bool = False
@@ -36,15 +37,16 @@ class OpenAIRequest(GenerationRequest, ChoiceOptions):
 
     def limit(self, default: int | None, *, may_be_zero: bool = False) -> tuple[int | None, str]:
         """The most tokens in an answer, and the field that says so."""
-        fields = ("max_completion_tokens", "max_tokens", "max_new_tokens")
+        fields = ("max_completion_tokens", "max_tokens", "max_new_tokens", "n_predict")
         field = next((name for name in fields if getattr(self, name) is not None), "max_tokens")
         max_tokens = getattr(self, field)
         if max_tokens == 0 and not may_be_zero:
             raise invalid(field, "it must be at least 1, except with echo")
-        return default if max_tokens is None else max_tokens, field
+        return default if max_tokens is None else None if max_tokens < 0 else max_tokens, field
 
     def form(self) -> Form | None:
-        return only_form(self.response_format.form("response_format"), *self.structured_outputs.forms())
+        forms = self.response_format.form("response_format"), *self.structured_outputs.forms(), *self.loose_forms()
+        return only_form(*forms)
 
     def counts(self) -> tuple[int, int]:
         choices, candidates = super().counts()

@@ -48,7 +48,7 @@ class ResponsesReply(StreamedReply[ResponsesRequest]):
     request_type = ResponsesRequest
 
     def __init__(self, request: ResponsesRequest, service: Service, trace: Trace) -> None:
-        super().__init__(request, service, trace)
+        super().__init__(request.with_defaults(service.sampling_defaults), service, trace)
         self._id, self._created_at = _new_id("resp"), int(time.time())
         self._sequence_numbers = itertools.count()
         self._output: list[Json] = []  # the items that are closed

@@ -1,9 +1,11 @@
 """The sampling fields, which every route has."""
 
+import logging
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import AliasChoices, BeforeValidator, Field, NonNegativeInt
+from pydantic import AliasChoices, BeforeValidator, Field, NonNegativeInt, ValidationError
 
 from common.sampling import Sampling
 from pd_master.abilities import BackendOptions
@@ -15,6 +17,8 @@ from pd_master.grammar.forms import Form
 from pd_master.prompt import Prompt
 from pd_master.question import FieldNames, Question
 from pd_master.service import Service
+
+log = logging.getLogger(__name__)
 
 
 def _listed(value: Any) -> Any:
@@ -40,6 +44,8 @@ def _biases(value: Any) -> Any:
 
 
 class SamplingOptions(Options):
+    set_by_checkpoint: ClassVar[tuple[str, ...]] = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
     do_sample: bool = True
     temperature: float = Field(default=1.0, ge=0, le=1e6)
     top_p: float = Field(default=1.0, ge=0, le=1)
@@ -59,16 +65,22 @@ class SamplingOptions(Options):
     priority: int = Field(default=0, ge=-(2**31), lt=2**31)
     backend_options: dict[str, Any] = Field(default={})
 
+    def with_defaults(self, defaults: Mapping[str, float]) -> Self:
+        """The checkpoint's values, in the fields that the request has left out."""
+        left_out = (defaults.keys() & self.set_by_checkpoint) - self.model_fields_set
+        return self.model_copy(update={name: defaults[name] for name in left_out})
+
     def continuing(
-        self, prompts: list[Prompt], max_tokens: int | None, names: FieldNames, form: Form | None
+        self, prompts: list[Prompt], max_tokens: int | None, names: FieldNames, form: Form | None, service: Service
     ) -> Question:
+        filled = self.with_defaults(service.sampling_defaults)
         sampling = Sampling(
-            temperature=self.temperature if self.do_sample else 0.0,
-            top_k=self.top_k if 0 < self.top_k < 2**31 else 0,
-            top_p=self.top_p,
+            temperature=filled.temperature if self.do_sample else 0.0,
+            top_k=filled.top_k if 0 < filled.top_k < 2**31 else 0,
+            top_p=filled.top_p,
             seed=(self.seed or 0) % 2**64,
-            min_p=self.min_p,
-            repetition_penalty=self.repetition_penalty,
+            min_p=filled.min_p,
+            repetition_penalty=filled.repetition_penalty,
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             logit_bias=tuple(self.logit_bias.items()),
@@ -98,10 +110,11 @@ class SamplingOptions(Options):
         self, conversation: Conversation, max_tokens: int | None, names: FieldNames, form: Form | None, service: Service
     ) -> Question:
         text = conversation.render(service.template)
+        service.tokenizer.check_fits(text, names.prompt)
         layout = Layout.after(text, conversation, service.template)
         grammar, field = layout.grammar(form, service.tokenizer)
         prompt = conversation.encode(text, service.tokenizer)
-        question = self.continuing([prompt], max_tokens, names._replace(grammar=field), None)
+        question = self.continuing([prompt], max_tokens, names._replace(grammar=field), None, service)
         return replace(
             question.with_grammar(grammar), layout=layout, continues_prompt=conversation.continue_final_message
         )
@@ -123,3 +136,18 @@ class ChoiceOptions(SamplingOptions):
         if self.best_of is not None and self.best_of < self.n:
             raise invalid("best_of", "it must be at least n")
         return self.n, self.best_of or self.n
+
+
+def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, float]:
+    """What the model's makers recommend. As in vLLM, its `do_sample` and its lengths do not count."""
+    defaults = {}
+    for name in SamplingOptions.set_by_checkpoint:
+        if (value := generation_config.get(name)) is not None:
+            try:
+                defaults[name] = getattr(SamplingOptions.model_validate({name: value}), name)
+            except ValidationError as error:
+                log.warning("ignoring the checkpoint's %s of %.50r: %s", name, value, error.errors()[0]["msg"])
+    if defaults:
+        listing = ", ".join(f"{name} {value:g}" for name, value in defaults.items())
+        log.info("the checkpoint's defaults apply where a request gives none: %s", listing)
+    return defaults
