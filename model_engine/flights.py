@@ -36,11 +36,11 @@ class Flights:
 
     @property
     def has_room(self) -> bool:
-        return not self._flights or (len(self._flights) < self._engine.stages and not self._pages_are_short)
+        return not self._flights or (len(self._flights) < self._engine.stages and not self._may_preempt)
 
     def share_of(self, plan: list[Span]) -> list[Span]:
         """Without the streams that the other flights should take."""
-        if self._engine.stages == 1 or self._pages_are_short:
+        if self._engine.stages == 1 or self._may_preempt:
             return plan
         share = -(-sum(sequence.uncomputed == 1 for sequence in self._scheduler.running) // self._engine.stages)
         left_out = set([span.sequence for span in plan if span.sequence.uncomputed == 1][share:])
@@ -65,10 +65,10 @@ class Flights:
         return Landing(plan, results, began_at)
 
     @property
-    def _pages_are_short(self) -> bool:
-        """So a plan might pre-empt, which must not befall a sequence in flight."""
+    def _may_preempt(self) -> bool:
+        """Whether a plan might, which must not befall a sequence in flight."""
         space, needed = self._scheduler.space, 0
         for sequence in self._scheduler.running:  # one that has moved here may lack pages for much of its log
             assert sequence.table is not None
             needed += max(1, space.pages_for(len(sequence.token_ids)) - len(sequence.table.pages))
-        return space.pages.available < needed
+        return space.pages.available < needed or self._scheduler.recall_is_due

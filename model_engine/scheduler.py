@@ -8,6 +8,8 @@ catches up with its log samples a token.
 When a running sequence needs a page and none is available, the scheduler first asks `reclaim` for one, and then
 pre-empts the youngest sequence of the lowest priority, which lets go of its pages and waits for new ones. The oldest
 of the highest is the last to go, so it always gets on.
+
+A sequence that finds no room does not hold up those that fit; `common.backfill` has the rule.
 """
 
 from collections.abc import Callable, Container, Iterator
@@ -18,6 +20,7 @@ from common.choices import awaited_width
 from common.latency import OVERDUE_TURN
 from common.messages import Attempt, Failed, PromptScores, Token
 from common.speed import Pace, Speed
+from model_engine.backfill import Backfill
 from model_engine.cache.block_table import BlockTable, CacheSpace
 from model_engine.reuse import Reuse
 from model_engine.sequence import Sequence
@@ -25,6 +28,7 @@ from model_engine.step import Result, Span
 from model_engine.triage import Triage
 
 _STEPS_AHEAD = 2  # a sequence gets its pages a step early, so that its gates can open meanwhile
+_MAX_REFUSALS = 128  # in one plan, which so need not look at all of a long queue
 
 
 class Scheduler:
@@ -38,22 +42,35 @@ class Scheduler:
         self.sequences: dict[Attempt, dict[int, Sequence]] = {}  # by choice; followers are only here
         self.running: list[Sequence] = []
         self.waiting = Triage(self._reading_s)
-        self.crowded = False  # a sequence waits for room, so no newcomer may take any
+        self._backfill = Backfill(space)
+        self._refusals = 0
         self.tokens_computed = 0
         self.preemptions = 0
         self._steps = 0
 
     @property
+    def crowded(self) -> bool:
+        """A sequence that waits has claimed the room, so no newcomer may take any."""
+        return self._backfill.claimed
+
+    @property
+    def recall_is_due(self) -> bool:
+        """The next plan may pre-empt those that have passed it, if none is in flight."""
+        return self._backfill.grace_is_over
+
+    @property
     def spare_pages(self) -> int:
         """What newcomers may take: each running sequence, and each follower of one, keeps a page to grow into."""
-        return max(0, self.space.pages.available - sum(sequence.width for sequence in self.running))
+        pages, growing = self.space.pages, sum(sequence.width for sequence in self.running)
+        return max(0, pages.available - growing - self._backfill.kept(pages.total))
 
     @property
     def spare_slots(self) -> int:
-        return max(0, self.space.slots.available - sum(sequence.width - 1 for sequence in self.running))
+        slots, following = self.space.slots, sum(sequence.width - 1 for sequence in self.running)
+        return max(0, slots.available - following - self._backfill.kept(slots.total))
 
     def allocate(self, tokens: int, shared: list[int]) -> BlockTable | None:
-        """Room for a newcomer, if there is some and nobody is waiting for it."""
+        """Room for a newcomer, if there is some and nobody has claimed it."""
         return None if self.crowded else self._allocate_spare(tokens, shared, 1)
 
     def add(self, sequence: Sequence) -> None:
@@ -65,7 +82,7 @@ class Scheduler:
             assert member.choice not in choices
             choices[member.choice] = member
         if sequence.table is None:
-            self.waiting.add(sequence)
+            self._queue(sequence)
         else:
             self.running.append(sequence)
             self._branch(sequence)
@@ -76,6 +93,8 @@ class Scheduler:
             self._retire(sequence)
 
     def plan(self, now: float = 0.0, speed: Speed | None = None) -> list[Span]:
+        if self.recall_is_due:
+            self._recall_passers(now)
         self._grow_running()
         streams, readers = list[Sequence](), list[Sequence]()
         for sequence in self.running:
@@ -119,12 +138,17 @@ class Scheduler:
             elif table := leader.table.branch(leader.computed, len(follower.token_ids)):
                 follower.table, follower.computed, follower.started = table, leader.computed, leader.started
                 self.running.append(follower)
+                self._backfill.note_branch(leader.table, table)
             else:
                 left_over.append(follower)
         leader.followers = []
         if left_over:
             left_over[0].followers = left_over[1:]
-            self.waiting.add(left_over[0])
+            self._queue(left_over[0], lost=leader.table)
+
+    def _queue(self, sequence: Sequence, lost: BlockTable | None = None) -> None:
+        self.waiting.add(sequence)
+        self._backfill.note_wait(sequence, lost)
 
     def _retire(self, sequence: Sequence) -> None:
         del self.sequences[sequence.attempt][sequence.choice]
@@ -146,12 +170,31 @@ class Scheduler:
                 if not self.reclaim():
                     self._preempt(max(reversed(self.running), key=attrgetter("priority")))
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def _preempt(self, sequence: Sequence, *, recalled: bool = False) -> None:
+        """One that is recalled is no passer any more, so that a line of long prompts pauses it only once."""
         assert not sequence.in_flight
+        lost = None if recalled else sequence.table
         self._take_pages_from(sequence)
         sequence.computed = 0
-        self.waiting.add(sequence)
+        self._queue(sequence, lost)
         self.preemptions += 1
+
+    def _recall_passers(self, now: float) -> None:
+        """The youngest first. None goes unless the waiter then gets its pages, or they would only take them back."""
+        waiter, backfill = self._backfill.waiter, self._backfill
+        assert waiter is not None
+        if waiter not in self.waiting or any(each.in_flight for each in self.running):
+            return
+        passers = [each for each in self.running if backfill.has_passed(each, waiter) and _can_be_recalled(each)]
+        shared = self.reuse.find(waiter).pages
+        if not (backfill.fits_without(passers, waiter, shared, self.running) and _gates_admit(waiter, ahead=())):
+            return
+        backfill.begin_plan()
+        while passers and not self._has_room_for(len(waiter.token_ids), shared, waiter.width):
+            self._preempt(passers.pop(), recalled=True)
+        self._admit(waiter, (), now)
+        if waiter.table is not None:
+            self.waiting.discard(waiter)
 
     def _pace_beside(self, streams: list[Sequence], speed: Speed) -> Pace:
         streams_s = speed.streams_s(len(streams), sum(each.computed for each in streams))
@@ -164,17 +207,19 @@ class Scheduler:
     def _admit_among(self, readers: list[Sequence], now: float) -> list[Sequence]:
         """Those that may be read, in order. A sequence gets pages for its whole log when its turn is near."""
         ranked, overdue = self.waiting.rank(readers, now), self.waiting.overdue(readers, now)
-        self.crowded, self._steps, streams = False, self._steps + 1, len(self.running) - len(readers)
+        self._refusals, self._steps, streams = 0, self._steps + 1, len(self.running) - len(readers)
+        self._backfill.begin_plan()
         if overdue is not None:
             if overdue.table is None:
-                for sequence in (*self.waiting.resuming, overdue):  # nobody else gets pages until it has its own
-                    self._admit(sequence, ahead=())
+                resuming = [each for each in self.waiting.resuming if not self._backfill.has_passed(each, overdue)]
+                for sequence in (*resuming, overdue):  # so that all others can only pass it
+                    self._admit(sequence, (), now)
             ranked = chain([overdue] if self._steps % OVERDUE_TURN == 0 else [], ranked)
         turns, tokens_ahead = dict[Sequence, None](), 0
         for sequence in ranked:
-            if tokens_ahead >= self.window_tokens or (self.crowded and len(turns) == len(self.running) - streams):
+            if tokens_ahead >= self.window_tokens or (self._is_shut and len(turns) == len(self.running) - streams):
                 break
-            self._admit(sequence, ahead=turns)
+            self._admit(sequence, turns, now)
             if sequence.table is not None and sequence not in turns:
                 turns[sequence] = None
                 tokens_ahead += sequence.goal - sequence.planned if sequence.cleared else 0
@@ -182,13 +227,32 @@ class Scheduler:
             self.waiting.discard(sequence)
         return [sequence for sequence in turns if sequence.cleared]
 
-    def _admit(self, sequence: Sequence, ahead: Container[Sequence]) -> None:
-        if sequence.table is not None or self.crowded or not all(gate.admits(ahead) for gate in sequence.gates):
+    @property
+    def _is_shut(self) -> bool:
+        """Whether nothing more gets pages in this plan."""
+        if self._backfill.waiter is None:
+            return False
+        return self.crowded or self._refusals >= _MAX_REFUSALS or not (self.spare_slots and self.spare_pages)
+
+    def _may_pass(self, sequence: Sequence) -> bool:
+        """Asked before its gates, which may start work for it."""
+        shared, tokens = self.reuse.find(sequence).pages, len(sequence.token_ids)
+        is_brief = tokens - len(shared) * self.space.page_size <= self.window_tokens
+        return (is_brief or _can_be_recalled(sequence)) and self._has_room_for(tokens, shared, sequence.width)
+
+    def _admit(self, sequence: Sequence, ahead: Container[Sequence], now: float) -> None:
+        if sequence.table is not None or sequence is self._backfill.waiter or self._is_shut:
+            return
+        if self._backfill.waiter is not None and not self._may_pass(sequence):
+            self._refusals += 1
+            return
+        if not _gates_admit(sequence, ahead):
             return
         hit = self.reuse.find(sequence)
         sequence.table = self._allocate_spare(len(sequence.token_ids), hit.pages, sequence.width)
         if sequence.table is None:
-            self.crowded = True
+            if self._backfill.waiter is None:
+                self._backfill.block(sequence, hit.pages, self.running, now)
             return
         self.reuse.skip(sequence, hit)
         self.running.append(sequence)
@@ -207,8 +271,22 @@ class Scheduler:
                     yield Span.next_of(sequence, tokens)
                     budget -= tokens
 
-    def _allocate_spare(self, tokens: int, shared: list[int], width: int) -> BlockTable | None:
+    def _has_room_for(self, tokens: int, shared: list[int], width: int) -> bool:
         """An empty pool takes any newcomer, even one that leaves no pages for its followers."""
         width = awaited_width(width, self.space.slots.total)
         fits = self.space.pages_taken_by(tokens, shared) + width - 1 <= self.spare_pages and width <= self.spare_slots
-        return self.space.allocate(tokens, shared) if fits or not self.space.slots.held else None
+        return fits or not self.space.slots.held
+
+    def _allocate_spare(self, tokens: int, shared: list[int], width: int) -> BlockTable | None:
+        if table := self.space.allocate(tokens, shared) if self._has_room_for(tokens, shared, width) else None:
+            self._backfill.note_table(table)
+        return table
+
+
+def _can_be_recalled(sequence: Sequence) -> bool:
+    """One that ends with its next token may be a handoff, whose sender holds its pages too."""
+    return sequence.max_length > len(sequence.token_ids) + 1
+
+
+def _gates_admit(sequence: Sequence, ahead: Container[Sequence]) -> bool:
+    return all(gate.admits(ahead) for gate in sequence.gates)

@@ -60,6 +60,9 @@ class Triage:
     def __iter__(self) -> Iterator[Sequence]:
         return iter(self._waiting)
 
+    def __contains__(self, sequence: Sequence) -> bool:
+        return sequence in self._waiting
+
     @property
     def resuming(self) -> Iterator[Sequence]:
         return takewhile(attrgetter("resumes"), map(itemgetter(1), self._settled.places))

@@ -4,7 +4,8 @@ Most are in the queue, or in a node's. One for which no node is left is stranded
 holds up nobody, until a node joins. One that rests stands aside for a whole tick of the clock.
 """
 
-from bisect import bisect_left, insort
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Callable
 from itertools import count
 from operator import itemgetter
 from typing import TypeAlias
@@ -21,6 +22,9 @@ class Backlog:
         self._unstarted: set[Generation] = set()
         self._ranks: dict[Generation, _Rank] = {}  # of those in the queue, as they came
         self._queue: list[tuple[_Rank, Generation]] = []
+        # The queue again, by the number of choices and then by length, so that finding what fits takes no search.
+        self._sizes: dict[Generation, tuple[int, int]] = {}
+        self._by_size: dict[int, list[tuple[int, _Rank, Generation]]] = {}
         self._stranded: dict[Generation, None] = {}
         self._resting: dict[Generation, bool] = {}  # whether it has seen a tick
         self._numbers = count()
@@ -41,16 +45,25 @@ class Backlog:
         is_new, *_ = self._queue[0][0]
         return oldest if its_turn and is_new else self._queue[0][1]
 
+    def fitting(self, longest: Callable[[int], int]) -> list[Generation]:
+        """In the queue's order. `longest` gives the longest log that fits, for a number of choices."""
+        found = []
+        for choices, line in self._by_size.items():
+            found += line[: bisect_right(line, longest(choices), key=itemgetter(0))]
+        return [generation for *_, generation in sorted(found, key=itemgetter(1))]
+
     def add(self, generation: Generation, *, first: bool = False) -> None:
         self._leave_queue(generation)
         self._unstarted.add(generation)
         number = next(self._numbers)
         rank = self._ranks[generation] = not first, generation.log.priority, -number if first else number
         insort(self._queue, (rank, generation))
+        choices, length = self._sizes[generation] = len(generation.log.answers), generation.log.next_length
+        insort(self._by_size.setdefault(choices, []), (length, rank, generation))
 
-    def pass_on(self, generation: Generation) -> None:
-        """To a node's queue."""
-        self._turns += 1
+    def pass_on(self, generation: Generation, *, in_turn: bool = True) -> None:
+        """To a node's queue. One that goes out of turn leaves the head its own."""
+        self._turns += in_turn
         self._leave_queue(generation)
 
     def discard(self, generation: Generation) -> None:
@@ -90,3 +103,8 @@ class Backlog:
     def _leave_queue(self, generation: Generation) -> None:
         if (rank := self._ranks.pop(generation, None)) is not None:
             del self._queue[bisect_left(self._queue, rank, key=itemgetter(0))]
+            choices, length = self._sizes.pop(generation)
+            line = self._by_size[choices]
+            del line[bisect_left(line, (length, rank), key=itemgetter(0, 1))]
+            if not line:
+                del self._by_size[choices]

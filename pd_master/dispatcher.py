@@ -6,6 +6,7 @@ earlier attempt still says can reach a client.
 """
 
 import itertools
+from dataclasses import replace
 
 from common.messages import (
     Abort,
@@ -39,6 +40,7 @@ from pd_master.actions import (
     Switched,
     Transferred,
 )
+from pd_master.backfill import Backfill
 from pd_master.backlog import Backlog
 from pd_master.balancer import Balancer
 from pd_master.errors import RequestError, error_of, unavailable
@@ -46,12 +48,13 @@ from pd_master.generation import Generation
 from pd_master.kv_paths import KvPaths
 from pd_master.moves import Moves, Passage
 from pd_master.phases import Phase, Trigger
-from pd_master.registry import Member, Registry
+from pd_master.registry import Member, Registry, writers_among
 from pd_master.routing import Candidates, Route, Router
 from pd_master.selectors import Selector
 from pd_master.token_log import TokenLog
 
 _MAX_LOSSES_WITHOUT_TOKEN = 3  # more suggests that the request itself kills nodes
+_MAX_FAILED_PASSES = 64  # in one go; others took the room first, or it is on a node that they cannot use
 
 
 class Dispatcher:
@@ -66,6 +69,7 @@ class Dispatcher:
         self._log_ids = itertools.count()
         self._generations: dict[int, Generation] = {}
         self._backlog = Backlog(settings.limits.overdue_s)
+        self._backfill = Backfill(settings.limits, self._generations)
         self._moves = Moves(select, settings.limits, settings.handoff_timeout)
         self._kv_paths = KvPaths(registry, settings.handoff_timeout)
         self._kv_deadlines: dict[Generation, float] = {}
@@ -272,7 +276,7 @@ class Dispatcher:
             self._actions.append(Send(route.writer, generation.order(self._limits, now)))
 
     def _dispatch(self) -> None:
-        """Strictly in order, so that a long log is not passed over for ever."""
+        """In order, up to the first log that finds no room. The rest may then pass it."""
         for member in [member for member in self.registry if member.load.draining or member.shedding]:
             (self._evacuate if member.load.draining else self._shed)(member)
         while generation := self._backlog.head(self._now):
@@ -281,10 +285,39 @@ class Dispatcher:
                 self._backlog.strand(generation)
                 continue
             generation.stranded_at = None
-            if (route := self._router.route(generation.log, candidates, may_hand_off=generation.may_hand_off)) is None:
+            route = self._router.route(generation.log, candidates, may_hand_off=generation.may_hand_off)
+            if (route := route or self._recall_passers(generation, candidates)) is None:
+                self._let_pass()
                 return
             self._backlog.pass_on(generation)
             self._send(generation, route)
+
+    def _recall_passers(self, waiter: Generation, candidates: Candidates) -> Route | None:
+        """The waiter is sent before the node has reported the room, or those that made it would take it back."""
+        if (recall := self._backfill.review(waiter, candidates.writers, self._now)) is None:
+            return None
+        for passer in recall.passers:
+            self._set_back(passer)
+        vacated = replace(candidates, writers=[recall.member])
+        return self._router.route(waiter.log, vacated, may_hand_off=waiter.may_hand_off, vacated=True)
+
+    def _let_pass(self) -> None:
+        members = [each for each in writers_among(self.registry.fitting(0)) if each is not self._backfill.claimed]
+        fitting = self._backlog.fitting(lambda width: max((each.longest_passer(width) for each in members), default=0))
+        failures = 0
+        for generation in fitting:
+            log, candidates = generation.log, Candidates.of(generation.log, self.registry, generation.numerics)
+            roomy = [each for each in members if log.next_length <= each.longest_passer(len(log.answers))]
+            candidates = replace(candidates, writers=[each for each in candidates.writers if each in roomy])
+            if candidates.writers:
+                route = self._router.route(log, candidates, may_hand_off=generation.may_hand_off)
+                assert route is not None
+                generation.stranded_at = None
+                self._backlog.pass_on(generation, in_turn=False)
+                self._backfill.note_pass(generation, self._now)
+                self._send(generation, route)
+            elif (failures := failures + 1) == _MAX_FAILED_PASSES:
+                return
 
     def _send(self, generation: Generation, route: Route) -> None:
         generation.follow(route)
@@ -391,6 +424,7 @@ class Dispatcher:
         generation.fire(Trigger.END)
         self._abort_attempt(generation)
         del self._generations[generation.id]
+        self._backfill.discard(generation)
         self._backlog.discard(generation)
         if error is not None:
             self._actions.append(Deliver(generation, error))

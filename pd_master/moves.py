@@ -59,7 +59,7 @@ class Moves:
         if not (targets := _with_room(generation.log, filter(source.reaches, candidates))):
             return []
         target = self._best(generation.log, targets)
-        passage = Passage(source, target, generation.new_attempt(), _room_for(generation.log, target))
+        passage = Passage(source, target, generation.new_attempt(), room_of(generation.log, target))
         self._passages[generation] = passage
         target.incoming[generation.id] = passage.room
         return [Send(source, Move(generation.attempt, passage.attempt, target.info.kv_address, self._timeout_s))]
@@ -80,11 +80,11 @@ class Moves:
 
 
 def _with_room(log: TokenLog, members: Iterable[Member]) -> list[Member]:
-    return [member for member in members if member.has(_room_for(log, member))]
+    return [member for member in members if member.has(room_of(log, member))]
 
 
-def _room_for(log: TokenLog, target: Member) -> Room:
-    """The choices share the prompt's full pages."""
+def room_of(log: TokenLog, target: Member) -> Room:
+    """What it holds there while it runs. The choices share the prompt's full pages."""
     shared = len(log.prompt) // target.info.page_size
     own = [target.pages_for(len(log.prompt) + len(answer) + 1) - shared for answer in log.answers.values()]
     return Room(shared + sum(own), len(own))

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from typing import NamedTuple
 
+from common.backfill import kept_from_passers
 from common.choices import awaited_width
 from common.messages import Load, NodeInfo, Report, RoleName
 
@@ -80,6 +81,15 @@ class Member:
 
     def has_room_for(self, tokens: int, choices: int) -> bool:
         return self.has(self.room_for(tokens, awaited_width(choices, self.info.max_sequences)))
+
+    def longest_passer(self, choices: int) -> int:
+        """The longest log with that many choices that may come here out of turn."""
+        kept = Room(kept_from_passers(self.load.pages.total), kept_from_passers(self.info.max_sequences))
+        pages, sequences = map(sum, zip(kept, *self.incoming.values(), strict=True))
+        width = awaited_width(choices, self.info.max_sequences)
+        if self.busy or sequences + width > self.load.room_sequences:
+            return 0
+        return max(0, self.load.room_pages - pages - (width - 1)) * self.info.page_size
 
     def has(self, room: Room) -> bool:
         pages, sequences = map(sum, zip(room, *self.incoming.values(), strict=True))

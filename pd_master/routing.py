@@ -55,11 +55,13 @@ class Router:
         self._select = select
         self._sessions: OrderedDict[str, list[str]] = OrderedDict()  # the ids of the nodes that each last had
 
-    def route(self, log: TokenLog, candidates: Candidates, *, may_hand_off: bool) -> Route | None:
-        """None means that every decode node is full for now."""
+    def route(
+        self, log: TokenLog, candidates: Candidates, *, may_hand_off: bool, vacated: bool = False
+    ) -> Route | None:
+        """None means that every decode node is full for now. Those that are `vacated` have room, whatever they said."""
         writers, prefills = candidates.writers, candidates.prefills if may_hand_off and log.undivided else []
         ends_at_once = log.next_length == log.max_length  # its one token leaves nothing for decode to do
-        if prefills:
+        if prefills and not vacated:
             room = log.next_length, len(log.answers)
             writers = [each for each in writers if each.info.role != "decode" or each.has_room_for(*room)]
         if not writers and not ends_at_once:

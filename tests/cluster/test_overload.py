@@ -4,9 +4,12 @@ from concurrent.futures import as_completed
 from contextlib import closing
 from http.client import HTTPResponse
 
+import pytest
+
 from pd_master.token_stream import MAX_UNREAD_TOKENS
 from tests.support.deployment import eventually, frozen
 from tests.support.models import random_prompt
+from tests.support.streams import Stream
 
 PROMPT = random_prompt(50)
 
@@ -51,3 +54,28 @@ def test_a_client_that_stops_reading_gives_up_its_nodes_and_loses_nothing(pair, 
     expected, _ = unified.choices(PROMPT, max_tokens=max(map(len, token_ids)), n=16)
     assert token_ids == [choice["token_ids"][: len(read)] for choice, read in zip(expected, token_ids, strict=True)]
     pair.wait_until_clean()
+
+
+@pytest.mark.parametrize("roles", [("prefill", "decode"), ("unified",)], ids="+".join)
+def test_requests_pass_a_prompt_that_waits_for_the_whole_pool_and_make_way_when_it_fits(deployment, unified, roles):
+    deployment.master("--ttft-slo=0.001", "--itl-slo=100", "--node-timeout=60")  # so all are overdue from the start
+    for role in roles:
+        deployment.node(role, "--kv-tokens=3072", "--chunk-tokens=512", unhurried=True)
+    deployment.wait_for_nodes(len(roles))
+    large_prompt = random_prompt(3050, seed=1)
+    with Stream(deployment, PROMPT) as holder:
+        holder.goes_on()
+        large = deployment.submit(large_prompt, max_tokens=4)
+        eventually(lambda: deployment.metric("queued_requests") == 1)
+        assert deployment.complete(PROMPT) == unified.complete(PROMPT)
+        assert not large.done()
+
+        with Stream(deployment, random_prompt(50, seed=2)) as passer:
+            eventually(lambda: len(passer))
+            holder.close()
+            assert large.result() == unified.complete(large_prompt, max_tokens=4)
+            so_far = len(passer)
+            eventually(lambda: len(passer) > so_far + 10 or passer.reader.done())
+            assert not passer.reader.done(), "the large prompt waited for its end"
+            passer.assert_same_as_on(unified)
+    deployment.wait_until_clean()

@@ -108,7 +108,6 @@ def test_a_full_pool_is_relieved_by_reclaiming_first_and_then_by_preempting_the_
     while not scheduler.preemptions:
         model.step()
     assert (scheduler.running, list(scheduler.waiting), young.computed) == ([old], [young], 0)
-    assert scheduler.allocate(1, []) is None, "a newcomer must not pass a pre-empted sequence"
 
 
 def test_a_sequence_that_brings_its_kv_computes_only_the_rest():

@@ -90,13 +90,13 @@ def test_a_token_out_of_turn_is_a_protocol_error(master):
 
 def test_requests_wait_in_order_for_room_on_decode_and_a_turned_away_one_goes_first(master):
     prefill, decode = master.join("prefill"), master.join("decode")
-    first, large, small = master.submit(600), master.submit(600), master.submit(5)
+    first, large, medium = master.submit(600), master.submit(600), master.submit(300)
     assert [order.attempt.log for _, order in orders(master.actions(), Continue)] == [first.id]
 
     assert not orders(master.hear(prefill, KvStatus(first.attempt, "busy")), Continue)
     assert [order.attempt.log for _, order in orders(master.hear(decode), Continue)] == [first.id]
     master.dispatcher.cancel([first])
-    assert [order.attempt.log for _, order in orders(master.actions(), Continue)] == [large.id, small.id]
+    assert [order.attempt.log for _, order in orders(master.actions(), Continue)] == [large.id, medium.id]
 
 
 def test_a_prompt_that_no_prefill_node_fits_is_computed_on_decode(master):
