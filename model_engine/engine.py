@@ -106,7 +106,10 @@ def _common_size(shards: tuple[Summary, ...], settings: NodeSettings, max_model_
 
 
 def _warm_up(runner: Runner, space: CacheSpace, tokens: int) -> Speedometer:
-    """Starts the threads and maps the weights, so that the first request does not pay for it, and times two steps."""
+    """Starts the threads and maps the weights, so that the first request does not pay for it, and times two steps.
+
+    Each is run twice, since a size's first run may load code, and any run may be paused.
+    """
     table = space.allocate(tokens)
     assert table is not None
 
@@ -117,6 +120,6 @@ def _warm_up(runner: Runner, space: CacheSpace, tokens: int) -> Speedometer:
         return perf_counter() - began_at
 
     step_s(1)
-    speedometer = Speedometer.from_trials(step_s(1), tokens, step_s(tokens))
+    one_token_s, tokens_s = (min(step_s(count), step_s(count)) for count in (1, tokens))
     table.release()
-    return speedometer
+    return Speedometer.from_trials(one_token_s, tokens, tokens_s)

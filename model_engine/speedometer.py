@@ -2,13 +2,17 @@
 
 It is a least-squares fit of the relative error, in which old steps fade. Each cost is also tied loosely to its first
 guess, since a node that only reads prompts learns nothing about streams.
+
+A step that is far off the estimate counts only if the last step of its kind was too. A lone one was paused, or had to
+load or compile something, and as a node's first it would outweigh many that follow.
 """
 
 from common.speed import Speed, Work
 
 _HALF_LIFE_S = 60.0  # of time spent computing
 _GUESS_WEIGHT = 0.02  # against 1 for a step
-_MAX_SURPRISE = 4.0  # a process that was stopped for a while has not become slower
+_MAX_SURPRISE = 4.0
+_LEAST_MULTIPLE = 1e-6  # of its guess, which may come from a host that was stalled
 _SWEEPS = 4
 _ATTENTION_POSITIONS = 4000  # at about this length, attention costs a token as much as all the rest
 
@@ -20,6 +24,7 @@ class Speedometer:
         self._multiples = [1.0] * len(guess)
         self._products = [[0.0] * len(guess) for _ in guess]
         self._sums = [0.0] * len(guess)
+        self._was_surprised = {False: False, True: False}  # by whether the step had prompt tokens
 
     @classmethod
     def from_trials(cls, one_token_s: float, tokens: int, tokens_s: float) -> "Speedometer":
@@ -29,7 +34,13 @@ class Speedometer:
 
     def record(self, work: Work, duration_s: float) -> None:
         expected_s = self.speed.seconds(work)
-        duration_s = min(max(duration_s, expected_s / _MAX_SURPRISE), expected_s * _MAX_SURPRISE)
+        bounded_s = min(max(duration_s, expected_s / _MAX_SURPRISE), expected_s * _MAX_SURPRISE)
+        kind, is_surprise = work.prompt_tokens > 0, bounded_s != duration_s
+        was_surprised, self._was_surprised[kind] = self._was_surprised[kind], is_surprise
+        if was_surprised or not is_surprise:
+            self._fit(work, bounded_s, expected_s)
+
+    def _fit(self, work: Work, duration_s: float, expected_s: float) -> None:
         shares = [cost * amount / expected_s for cost, amount in zip(self._guess, work, strict=True)]
         kept = 0.5 ** (duration_s / _HALF_LIFE_S)
         for index, (row, share) in enumerate(zip(self._products, shares, strict=True)):
@@ -44,4 +55,5 @@ class Speedometer:
         for index, row in enumerate(self._products):
             explained = sum(product * multiple for product, multiple in zip(row, self._multiples, strict=True))
             error = self._sums[index] - explained + _GUESS_WEIGHT * (1 - self._multiples[index])
-            self._multiples[index] = max(0.01, self._multiples[index] + error / (row[index] + _GUESS_WEIGHT))
+            multiple = self._multiples[index] + error / (row[index] + _GUESS_WEIGHT)
+            self._multiples[index] = max(_LEAST_MULTIPLE, multiple)

@@ -1,12 +1,14 @@
 """The order of prompts, and the size of chunks, on a clock that the steps move."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from common.latency import Limits
 from common.messages import Urgency
 from common.speed import Speed, Work
+from model_engine import engine
 from model_engine.cache.block_table import CacheSpace
 from model_engine.scheduler import Scheduler
 from model_engine.speedometer import Speedometer
@@ -86,15 +88,34 @@ def test_a_stream_of_low_priority_is_preempted_before_a_younger_one():
     assert [each.attempt.log for each in scheduler.running] == [1]
 
 
-def test_a_speedometer_learns_each_cost_from_noisy_steps_and_shrugs_off_a_pause():
+@pytest.mark.parametrize(
+    ("one_token_s", "tokens_s", "paused_step", "steps"),
+    [(0.08, 0.3, 300, 600), (0.035, 0.09, 0, 40), (30, 0.09, None, 200), (0.035, 30, None, 2000)],
+    ids=["a later step", "the first step", "one trial", "the other trial"],
+)
+def test_a_speedometer_learns_each_cost_from_noisy_steps_and_shrugs_off_a_pause_in(
+    one_token_s, tokens_s, paused_step, steps
+):
     truth, chance = Speed(0.03, 0.005, 1e-6, 0.008, 4e-6), random.Random(0)
-    speedometer = Speedometer.from_trials(0.08, 12, 0.3)
-    for step in range(600):
+    speedometer = Speedometer.from_trials(one_token_s, 12, tokens_s)
+    for step in range(steps):
         tokens, streams = chance.choice([0, 0, 20, 96]), chance.randint(1, 12)
         work = Work(1, tokens, tokens * chance.randrange(2000), streams, streams * chance.randrange(2000))
-        speedometer.record(work, truth.seconds(work) * chance.uniform(0.9, 1.1) + 100 * (step == 300))
+        speedometer.record(work, truth.seconds(work) * chance.uniform(0.9, 1.1) + 100 * (step == paused_step))
     for work in (Work(1, 96, 9600), Work(1, 96, 192_000), Work(1, 0, 0, 1, 50), Work(1, 0, 0, 12, 20_000)):
         assert speedometer.speed.seconds(work) == pytest.approx(truth.seconds(work), rel=0.1)
+
+
+@pytest.mark.parametrize("paused_step", range(5))
+def test_a_pause_in_the_warm_up_does_not_spoil_the_first_guess(paused_step, monkeypatch):
+    durations_s = []
+
+    def execute(spans):
+        durations_s.append(0.03 + 0.005 * spans[0].stop + 30 * (len(durations_s) == paused_step))
+
+    monkeypatch.setattr(engine, "perf_counter", lambda: sum(durations_s))
+    speed = engine._warm_up(SimpleNamespace(execute=execute), CacheSpace(8, 16, 2), 12).speed
+    assert (speed.step_s, speed.prompt_token_s) == pytest.approx((0.03, 0.005))
 
 
 def test_a_step_weighs_few_of_a_long_queue_which_keeps_its_order_and_its_backlog(model, monkeypatch):
