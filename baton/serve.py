@@ -120,7 +120,8 @@ def run_cluster(
             threads = (node.cores or usable_cores()) // expected["unified"]
             node = replace(node, threads=node.threads or max(1, threads))
         elif backend.backend == Backend.BATON and not counts and sides == LayoutSettings():
-            if (counts := pair_or_unified(hosts, layout)) != expected:
+            counts = pair_or_unified(hosts, layout)
+            if counts != expected:
                 log.info("the layout is one unified node, since Ray has no room for a prefill and a decode node")
         layout, counts = Layout(node, sides, backend), counts or expected
 
