@@ -70,6 +70,8 @@ def check_node(node: NodeSettings, backend: BackendSettings, most_ranks: int, *,
             _refuse(node, ["tp_master_addr"], "without --tp or --pp a node has one rank")
     else:
         _check_other_engine(node, backend, on_ray=on_ray)
+    if node.kernels in (Kernels.CUDA, Kernels.REFERENCE) or all(name.startswith("cuda") for name in _devices(node)):
+        _refuse(node, ["cpu_isa"], "the cpu kernels are not used")
     if all(name == "cpu" for name in _devices(node)) or node.kernels is Kernels.CPU:
         _refuse(node, ["gpu_memory_utilization"], "no GPU is used; on a CPU, give --kv-memory-fraction or --kv-tokens")
     elif all(name.startswith("cuda") for name in _devices(node)):

@@ -50,7 +50,7 @@ def work_of(kernel: str, op: Any, load: Load, rows: int) -> tuple[float, float]:
     if kernel == "multiply":
         from model_engine.backends.cpu.kernels.tile import INT8
 
-        depth = 2 * (op.depth - 1) if op.encoding >= INT8 else op.depth
+        depth = 2 * (op.depth - 1) if op.encoding >= INT8 and not hasattr(op, "amx") else op.depth
         return 2 * rows * depth * op.width * op.parts, op.panels.nbytes
     if kernel == "attend":
         features = 2 * op.kv_heads * op.head_dim

@@ -11,7 +11,7 @@ from common.latency import Limits
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_URL = "http://127.0.0.1:8000"
 GPU_UTILIZATION = 0.9
-CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS = 96, 1024
+CPU_CHUNK_TOKENS, AMX_CHUNK_TOKENS, GPU_CHUNK_TOKENS = 96, 512, 1024
 
 EXTERNAL_CONTEXT_TOKENS = 8192  # leaves an 8 GB card room for the weights
 MAX_MODEL_LEN_HELP = (
@@ -71,6 +71,14 @@ class Kernels(StrEnum):
     CPU = "cpu"
     CUDA = "cuda"
     REFERENCE = "reference"
+
+
+class CpuIsa(StrEnum):
+    AUTO = "auto"
+    AMX = "amx"
+    AVX512_BF16 = "avx512-bf16"
+    AVX512_VNNI = "avx512-vnni"
+    BASELINE = "baseline"
 
 
 class Dtype(StrEnum):
@@ -240,6 +248,7 @@ class NodeSettings:
         None, "Where a node's ranks meet, on the host of rank 0. Default: a free port there.", metavar="HOST[:PORT]"
     )
     kernels: Kernels = setting(Kernels.AUTO, "Those tuned for the device, or plain torch, which runs on any.")
+    cpu_isa: CpuIsa = setting(CpuIsa.AUTO, "The CPU's matrix or dot-product instructions. auto takes the fastest.")
     dtype: Dtype = setting(Dtype.AUTO, "Precision of the weights. auto keeps the checkpoint's.")
     quantization: Quantization = setting(Quantization.NONE, "Round the weights to integers, for speed and memory.")
     speculative: Speculation = setting(
@@ -265,7 +274,10 @@ class NodeSettings:
     )
     max_num_seqs: int = setting(64, "Most sequences that a node holds at once.", min=1, max=65536)
     chunk_tokens: int | None = setting(
-        None, f"Most prompt tokens in one step. Default: {CPU_CHUNK_TOKENS}, or {GPU_CHUNK_TOKENS} on a GPU.", min=1
+        None,
+        f"Most prompt tokens in one step. Default: {CPU_CHUNK_TOKENS}; {AMX_CHUNK_TOKENS} with AMX, "
+        f"{GPU_CHUNK_TOKENS} on a GPU.",
+        min=1,
     )
     no_prefix_cache: bool = setting(False, "Keep no KV for later requests that begin alike.")
     kv_transport: TransportChoice = setting(TransportChoice.AUTO, "auto is shm on one host and tcp between hosts.")

@@ -11,7 +11,7 @@ from external_node.adapters import ADAPTERS
 from external_node.program import find_program
 
 # Each would mislead if it were ignored, so it is refused unless the adapter maps it.
-_OPTIONAL = "tp", "pp", "dtype", "kv_tokens", "kernels", "quantization", "speculative", "n_gpu_layers"
+_OPTIONAL = "tp", "pp", "dtype", "kv_tokens", "kernels", "cpu_isa", "quantization", "speculative", "n_gpu_layers"
 _OWN_ARGUMENTS = {"--host", "--port", "--api-key"}
 
 

@@ -9,7 +9,7 @@ from common.checkpoint import Checkpoint
 from common.errors import SetupError
 from common.messages import Attempt, Continue, Fingerprint, RankTime
 from common.sampling import Sampling
-from common.settings import CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS, NodeSettings, Speculation
+from common.settings import NodeSettings, Speculation
 from model_engine.cache.block_table import CacheSpace
 from model_engine.cache.pool import Pool
 from model_engine.latents import Latents
@@ -74,8 +74,7 @@ def load_engine(
     latents = Latents(encoder.frame_shape, settings.latent_tokens, max_tokens) if encoder else Latents()
     runner = Runner(stage, followers, latents)
     space.copy = runner.copy
-    on_cpu = any(shard.device == "cpu" for shard in shards)
-    scheduler = Scheduler(space, settings.chunk_tokens or (CPU_CHUNK_TOKENS if on_cpu else GPU_CHUNK_TOKENS))
+    scheduler = Scheduler(space, settings.chunk_tokens or min(shard.chunk_tokens for shard in shards))
     numerics = ",".join(dict.fromkeys(shard.numerics for shard in shards))
     return Engine(
         scheduler=scheduler,

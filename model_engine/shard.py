@@ -25,6 +25,7 @@ class Summary:
     fingerprint: Fingerprint
     numerics: str
     device: str
+    chunk_tokens: int
     layers: tuple[int, int]  # from, and up to
     weight_bytes: int
     state: tuple[StateSpec, ...]
@@ -50,6 +51,7 @@ class Shard:
             Fingerprint(checkpoint.config_digest, checkpoint.tokenizer_digest, weights.digest, weights.precision),
             f"{backend.numerics}/{build_digest()}",
             backend.device,
+            backend.chunk_tokens,
             (layers.start, layers.stop),
             backend.weight_bytes,
             tuple(model.state),

@@ -62,6 +62,10 @@ class Backend(Protocol):
     def page_size(self) -> int: ...
 
     @property
+    def chunk_tokens(self) -> int:
+        """Enough prompt tokens to keep the device busy for a step."""
+
+    @property
     def turn(self) -> AbstractContextManager[Any]:
         """To hold while working on tensors, since some devices serve one thread at a time. Stores do so."""
 
@@ -95,7 +99,7 @@ class Backend(Protocol):
         """One product with several matrices, whose outputs lie side by side."""
 
     def swiglu(self, gate: Weight, up: Weight) -> Map:
-        """`silu(x @ gate.T) * (x @ up.T)`."""
+        """`silu(x @ gate.T) * (x @ up.T)`, for one `linear` to read, and at once."""
 
     def activation(self, curve: Curve) -> Activation: ...
 

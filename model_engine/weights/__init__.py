@@ -13,10 +13,10 @@ from common.checkpoint import Checkpoint
 from common.disk_cache import file_digest
 from common.errors import SetupError
 from common.settings import Dtype, Quantization
-from model_engine.weights.quantization import GROUP, Groups, quantize
+from model_engine.weights.quantization import GROUP, LONG_GROUP, Groups, quantize
 from model_engine.weights.safetensors_source import SafetensorsSource
 from model_engine.weights.source import Precision, Source
-from model_engine.weights.weight import Cut, Weight
+from model_engine.weights.weight import Cut, View, Weight
 
 __all__ = ["Precision", "Weight", "Weights"]
 
@@ -29,6 +29,7 @@ class Weights:
         self.shard = shard  # tells apart what is cached for different parts of them
         self._source = _open(checkpoint)
         self._wanted: set[str] = set()
+        self._has_integers = any(each.precision and each.precision.is_integer for each in self._source.tensors.values())
         if quantization is not Quantization.NONE:
             self._asked: Precision | None = Precision(quantization.value)
         else:
@@ -83,18 +84,19 @@ class Weights:
         biases = [self.read(each.bias) if each.bias else np.zeros(each.shape[0]) for each in stacked]
         return np.concatenate([bias.astype(np.float32) for bias in biases])
 
+    def group_size(self, precision: Precision) -> int:
+        """A file's own codes keep their groups, and so does whatever may be stacked with them."""
+        return LONG_GROUP if precision is Precision.INT8 and not self._has_integers else GROUP
+
     def read_groups(self, weight: Weight, precision: Precision) -> Groups:
         stored = self._source.tensors[weight.name].precision
-        if stored and stored.bits <= precision.bits:
-            match weight.views:
-                case ():
-                    return self._source.read_groups(weight.name)
-                case (Cut(0) as cut,):
-                    return Groups(*map(cut, self._source.read_groups(weight.name)))
-                case (Cut(1, (run,)),) if run.start % GROUP == run.stop % GROUP == 0:
-                    cut = Cut(1, (range(run.start // GROUP, run.stop // GROUP),))
-                    return Groups(*map(cut, self._source.read_groups(weight.name)))
-        return quantize(self.read(weight), precision.bits)
+        cuts = [_in_groups(view) for view in weight.views]
+        if not (stored and stored.bits <= precision.bits and all(cuts)):
+            return quantize(self.read(weight), precision.bits, self.group_size(precision))
+        groups = self._source.read_groups(weight.name)
+        for cut in filter(None, cuts):
+            groups = Groups(*map(cut, groups))
+        return groups
 
     def _copy_of_embedding(self) -> str | None:
         """Many tied checkpoints store the table again as their head. One of the two is enough to keep in memory."""
@@ -127,6 +129,16 @@ def _open(checkpoint: Checkpoint) -> Source:
     from model_engine.weights.gguf_source import GgufSource
 
     return GgufSource(checkpoint.gguf_file, checkpoint.gguf_index)
+
+
+def _in_groups(view: View) -> Cut | None:
+    """The same view of a matrix's groups, if it leaves them whole."""
+    match view:
+        case Cut(0):
+            return view
+        case Cut(1, (run,)) if run.start % GROUP == run.stop % GROUP == 0:
+            return Cut(1, (range(run.start // GROUP, run.stop // GROUP),))
+    return None
 
 
 def _common(precisions: set[Precision]) -> Precision:

@@ -1,19 +1,20 @@
-"""Weights as small integers. Each group of 32 along a row has one scale, as in GGUF's Q8_0 and Q4_0."""
+"""Weights as small integers. Each group of neighbours in a row has one scale."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-GROUP = 32
+GROUP = 32  # as in GGUF's Q8_0 and Q4_0
+LONG_GROUP = 128  # eight bits have precision to spare, and each group's sum costs time to scale
 
-_BLOCK_GROUPS = 2048  # at a time, so that the passes over them stay in the cache
+_BLOCK_WEIGHTS = 1 << 16  # at a time, so that the passes over them stay in the cache
 # The codes to try for a group's largest weight. In four bits it often pays to clip that one for the others' sake.
 _PEAK_CODES = {8: (-127.0,), 4: (-7.0, -7.5, -8.0, -8.5, -9.0, 7.0)}
 
 
 class Groups(NamedTuple):
-    codes: NDArray[np.int8]  # [rows, groups, GROUP]
+    codes: NDArray[np.int8]  # [rows, groups, group]
     scales: NDArray[np.float16]  # [rows, groups]
 
     def values(self, width: int) -> NDArray[np.float32]:
@@ -21,18 +22,18 @@ class Groups(NamedTuple):
         return np.ascontiguousarray(products.reshape(len(products), -1)[:, :width], np.float32)
 
 
-def quantize(matrix: NDArray[Any], bits: int) -> Groups:
+def quantize(matrix: NDArray[Any], bits: int, group: int) -> Groups:
     """Of a few ways to round each group, the one with the least squared error. A short last group gets zeros.
 
     An error counts by the square of its weight. Plain least squares clips the large ones, on which a model relies most.
     """
-    groups = np.pad(matrix, ((0, 0), (0, -matrix.shape[1] % GROUP))).reshape(-1, GROUP)
+    groups = np.pad(matrix, ((0, 0), (0, -matrix.shape[1] % group))).reshape(-1, group)
     codes, scales = np.empty(groups.shape, np.int8), np.empty(len(groups), np.float16)
     with np.errstate(all="ignore"):  # a weight that is not finite gives a scale that is not, and is noticed in use
-        for start in range(0, len(groups), _BLOCK_GROUPS):
-            block = slice(start, start + _BLOCK_GROUPS)
+        for start in range(0, len(groups), _BLOCK_WEIGHTS // group):
+            block = slice(start, start + _BLOCK_WEIGHTS // group)
             codes[block].T[:], scales[block] = _round(groups[block].astype(np.float32).T.copy(), bits)
-    return Groups(codes.reshape(len(matrix), -1, GROUP), scales.reshape(len(matrix), -1))
+    return Groups(codes.reshape(len(matrix), -1, group), scales.reshape(len(matrix), -1))
 
 
 def _round(values: NDArray[np.float32], bits: int) -> tuple[NDArray[np.float32], NDArray[np.float16]]:

@@ -4,21 +4,28 @@ import os
 import platform
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from common.settings import Quantization
+from model_engine.backends.cpu.isa import host_isas
 from tests.support.engines import Probe
 from tests.support.models import random_prompt
 
 PROMPT, NEW_TOKENS = random_prompt(211), 40
 
 
+@pytest.fixture(scope="module", params=host_isas())
+def start(request, tiny_model, cache_dir):
+    return partial(Probe, tiny_model, cache_dir, cpu_isa=request.param)
+
+
 @pytest.fixture(scope="module")
-def alone(tiny_model, cache_dir):
-    return Probe(tiny_model, cache_dir).generate([PROMPT], NEW_TOKENS)[0][1]
+def alone(start):
+    return start().generate([PROMPT], NEW_TOKENS)[0][1]
 
 
 @pytest.mark.parametrize(
@@ -30,23 +37,23 @@ def alone(tiny_model, cache_dir):
     ],
     ids=str,
 )
-def test_pages_chunks_and_threads_change_no_bit(settings, alone, tiny_model, cache_dir):
-    (_, logits), *_ = Probe(tiny_model, cache_dir, **settings).generate([PROMPT], NEW_TOKENS)
+def test_pages_chunks_and_threads_change_no_bit(settings, alone, start):
+    (_, logits), *_ = start(**settings).generate([PROMPT], NEW_TOKENS)
     assert logits.tobytes() == alone.tobytes()
 
 
-def test_neighbours_and_preemption_change_no_bit(tiny_model, cache_dir):
+def test_neighbours_and_preemption_change_no_bit(start):
     prompts = [random_prompt(1 + 9 * index) for index in range(17)]
-    one_by_one = Probe(tiny_model, cache_dir, max_num_seqs=1).generate(prompts, NEW_TOKENS)
+    one_by_one = start(max_num_seqs=1).generate(prompts, NEW_TOKENS)
     for kv_tokens, preempts in ((4096, False), (320, True)):
-        probe = Probe(tiny_model, cache_dir, kv_tokens=kv_tokens, page_size=8, threads=2)
+        probe = start(kv_tokens=kv_tokens, page_size=8, threads=2)
         together = probe.generate(prompts, NEW_TOKENS)
         assert (probe.engine.scheduler.preemptions > 0) == preempts
         assert [logits.tobytes() for _, logits in together] == [logits.tobytes() for _, logits in one_by_one]
 
 
-def test_what_earlier_sequences_left_in_the_pool_changes_no_bit(alone, tiny_model, cache_dir):
-    probe = Probe(tiny_model, cache_dir, page_size=7)
+def test_what_earlier_sequences_left_in_the_pool_changes_no_bit(alone, start):
+    probe = start(page_size=7)
     for spec, store in probe.engine.pool.stores.items():
         store.write(np.arange(4096), np.full((4096, *spec.shape), np.nan, np.float16))
     assert probe.generate([PROMPT], NEW_TOKENS)[0][1].tobytes() == alone.tobytes()

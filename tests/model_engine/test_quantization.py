@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from common.settings import Kernels, Quantization
 from model_engine.weights.quantization import GROUP, quantize
-from tests.support.engines import Probe, assert_follows
+from tests.support.engines import Probe, assert_follows, each_isa
 from tests.support.models import random_prompt, save_random_model
 
 INTEGERS = [Quantization.INT8, Quantization.INT4]
@@ -17,7 +17,7 @@ INTEGERS = [Quantization.INT8, Quantization.INT4]
 def test_rounding_is_close_and_a_large_weight_spoils_only_its_own_group(bits, error):
     matrix = np.random.default_rng(0).normal(size=(300, 8 * GROUP + 5)).astype(np.float32)
     matrix[:, 0], matrix[7] = 1000, 0
-    groups = quantize(matrix, bits)
+    groups = quantize(matrix, bits, GROUP)
     assert (groups.codes.min(), groups.codes.max() < 2 ** (bits - 1)) == (-127 if bits == 8 else -8, True)
     values = groups.values(matrix.shape[1])
     assert np.sqrt(np.mean((values - matrix)[:, GROUP:] ** 2)) < error
@@ -34,17 +34,19 @@ def test_logits_follow_transformers_with_the_same_rounded_weights(quantization, 
     for name, parameter in oracle.named_parameters():
         if parameter.ndim == 2:
             bits = 4 if quantization is Quantization.INT4 and re.search(r"layers\.[01]\.", name) else 8
-            parameter.data = torch.tensor(quantize(parameter.data.numpy(), bits).values(parameter.shape[1]))
+            groups = quantize(parameter.data.numpy(), bits, 32 if bits == 4 else 128)
+            parameter.data = torch.tensor(groups.values(parameter.shape[1]))
     probe = Probe(folder, cache_dir, quantization=quantization, kernels=kernels, chunk_tokens=200, threads=2)
     assert probe.engine.fingerprint.precision == quantization
     assert_follows(oracle, probe)
 
 
 @pytest.mark.parametrize("quantization", INTEGERS)
-def test_neighbours_chunks_and_threads_change_no_bit(quantization, tiny_model, cache_dir):
+@each_isa
+def test_neighbours_chunks_and_threads_change_no_bit(isa, quantization, tiny_model, cache_dir):
     prompts = [random_prompt(1 + 17 * index) for index in range(14)]
     alone, together = (
-        Probe(tiny_model, cache_dir, quantization=quantization, **settings).generate(prompts, 10)
+        Probe(tiny_model, cache_dir, quantization=quantization, cpu_isa=isa, **settings).generate(prompts, 10)
         for settings in ({"max_num_seqs": 1, "chunk_tokens": 5}, {"threads": 3, "chunk_tokens": 500})
     )
     assert [logits.tobytes() for _, logits in together] == [logits.tobytes() for _, logits in alone]

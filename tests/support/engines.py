@@ -4,24 +4,30 @@ import secrets
 from dataclasses import replace
 
 import numpy as np
+import pytest
 import torch
 
 from common.checkpoint import Checkpoint
 from common.messages import Attempt, Continue
 from common.sampling import Sampling
-from common.settings import ModelSettings, NodeSettings
+from common.settings import CpuIsa, ModelSettings, NodeSettings
+from model_engine.backends.cpu.isa import host_isas
 from model_engine.engine import load_engine
 from model_engine.flights import Flights
 from model_engine.sequence import Sequence
 from tests.support.models import random_prompt
 from tests.support.ranks import threaded_ranks
 
+each_isa = pytest.mark.parametrize("isa", host_isas())
+
 
 class Probe:
-    """An engine that keeps the logits that it samples from."""
+    """An engine that keeps the logits that it samples from. Unless told otherwise, it computes in float32 on any CPU."""
 
     def __init__(self, model, cache_dir, **settings):
-        settings = NodeSettings(**{"kv_tokens": 4096, "threads": 1, "device": "cpu", **settings})
+        settings = NodeSettings(
+            **{"kv_tokens": 4096, "threads": 1, "device": "cpu", "cpu_isa": CpuIsa.BASELINE, **settings}
+        )
         checkpoint = Checkpoint(ModelSettings(str(model), cache_dir=cache_dir))
         ranks = threaded_ranks(self, checkpoint, settings) if settings.ranks > 1 else ()
         self.engine = load_engine(checkpoint, settings, *ranks)

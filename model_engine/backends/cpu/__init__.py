@@ -1,18 +1,37 @@
-"""The tuned back end: activations in float32, and kernels that Numba compiles for this host."""
+"""The tuned back end: kernels that Numba compiles for this host."""
 
+import logging
+from importlib import import_module
 from pathlib import Path
 
-from common.settings import NodeSettings
+from common.errors import SetupError
+from common.settings import CpuIsa, NodeSettings
 from model_engine.backends.cpu.code_cache import compiled_code_cache
+from model_engine.backends.cpu.isa import candidates, multiplies
 from model_engine.backends.interface import Backend
 from model_engine.cores import Cores
-from model_engine.weights import Weights
+from model_engine.weights import Precision, Weights
+
+log = logging.getLogger(__name__)
 
 
 def create_cpu_backend(weights: Weights, settings: NodeSettings, cores: Cores, cache_folder: Path) -> Backend:
-    with compiled_code_cache(cache_folder):
-        from model_engine.backends.cpu.backend import CpuBackend  # this import compiles or loads every kernel
+    isas = candidates(settings.cpu_isa, weights.precision)
+    with compiled_code_cache(cache_folder):  # these imports compile or load the kernels
+        from model_engine.backends.cpu.backend import CpuBackend
+        from model_engine.backends.cpu.check import problem_with
         from model_engine.backends.cpu.packed_file import PackedFile
+        from model_engine.backends.cpu.team import Team
 
-    file = PackedFile(weights, cache_folder, int(settings.max_cache_gb * 1e9))
-    return CpuBackend(weights, settings.page_size, cores, file)
+        if isas[0] is not CpuIsa.BASELINE:
+            import_module("model_engine.backends.cpu.kernels.x86.matmul")
+        if multiplies(isas[0], Precision.BFLOAT16):
+            import_module("model_engine.backends.cpu.kernels.x86.attention")
+
+    team = Team(cores)
+    while problem := problem_with(isa := isas.pop(0), team):
+        if not isas:
+            raise SetupError(f"Cannot use --cpu-isa {isa}: {problem}.")
+        log.warning("not using this CPU's %s, since %s; trying the slower %s", isa, problem, isas[0])
+    file = PackedFile(weights, isa, cache_folder, int(settings.max_cache_gb * 1e9))
+    return CpuBackend(weights, settings.page_size, cores, team, file, isa)

@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from common.host import free_memory_bytes
-from model_engine.backends.cpu.kernels import attention, curves, matmul, recurrence, rowwise, sampling, tile
+from common.settings import AMX_CHUNK_TOKENS, CPU_CHUNK_TOKENS, CpuIsa
+from model_engine.backends.cpu.isa import multiplies
+from model_engine.backends.cpu.kernels import attention, curves, recurrence, rowwise, sampling
 from model_engine.backends.cpu.kernels.jit import Floats, Step
 from model_engine.backends.cpu.packed_file import Packed, PackedFile
 from model_engine.backends.cpu.packing import Biases, Panels, Scales
+from model_engine.backends.cpu.products import Gated, Product
 from model_engine.backends.cpu.program import Instruction, Program, Symbol, table_of
 from model_engine.backends.cpu.stores import KvStore, SlotStore
 from model_engine.backends.cpu.target import INSTRUCTION_SET
@@ -21,28 +24,27 @@ from model_engine.cache.state import Indices, StateSpec, Store
 from model_engine.cores import Cores
 from model_engine.sampler import Draw
 from model_engine.weights import Precision, Weight, Weights
+from model_engine.weights.quantization import LONG_GROUP
 
-_ENCODINGS = {
-    Precision.BFLOAT16: tile.BFLOAT16,
-    Precision.FLOAT16: tile.FLOAT16,
-    Precision.FLOAT32: tile.FLOAT32,
-    Precision.INT8: tile.INT8,
-    Precision.INT4: tile.INT4,
-}
 _NO_WINDOW = 1 << 62
+_PIECE_DEPTH = 2048
 
 
 class CpuBackend:
     device = "cpu"
     turn = nullcontext()
 
-    def __init__(self, weights: Weights, page_size: int, cores: Cores, file: PackedFile) -> None:
-        self.numerics = f"cpu/{INSTRUCTION_SET}/{weights.precision}"
+    def __init__(
+        self, weights: Weights, page_size: int, cores: Cores, team: Team, file: PackedFile, isa: CpuIsa
+    ) -> None:
+        self.numerics = f"cpu/{INSTRUCTION_SET if isa is CpuIsa.BASELINE else isa}/{weights.precision}"
+        self.chunk_tokens = AMX_CHUNK_TOKENS if isa is CpuIsa.AMX else CPU_CHUNK_TOKENS
+        self._isa = isa
         self._weights = weights
         self._file = file
         self.page_size = page_size
         self._cores = cores
-        self._team = Team(cores)
+        self._team = team
 
     @property
     def weight_bytes(self) -> int:
@@ -73,10 +75,19 @@ class CpuBackend:
 
     def linear(self, *stacked: Weight) -> Linear:
         panels, is_biased = self._panels(stacked), any(weight.bias for weight in stacked)
-        return self._product(panels, self._file.declare(Biases(stacked)) if is_biased else None)
+        pieces = [panels]
+        # The rows that one pass over the weights serves must fit the cache. A head stays whole, to serve as embedding.
+        if panels.for_dot_products and panels.depth > max(_PIECE_DEPTH, panels.width):
+            features = range(panels.depth)
+            step = -(-panels.depth // (-(-panels.depth // _PIECE_DEPTH) * LONG_GROUP)) * LONG_GROUP
+            pieces = [
+                self._panels(tuple(each.columns(features[at : at + step]) for each in stacked))
+                for at in features[::step]
+            ]
+        return self._product(pieces, self._file.declare(Biases(stacked)) if is_biased else None)
 
     def swiglu(self, gate: Weight, up: Weight) -> Map:
-        return self._product(self._panels((gate,), (up,)))
+        return partial(Gated, self._product([self._panels((gate,), (up,))]))
 
     def activation(self, curve: Curve) -> Activation:
         def activate(x: Symbol, times: Symbol | None = None) -> Symbol:
@@ -114,18 +125,8 @@ class CpuBackend:
         return rotate
 
     def attention(self, state: StateSpec, heads: int, window: int | None = None) -> Layer:
-        _, kv_heads, head_dim = state.shape
-        shape = kv_heads, head_dim, self.page_size, heads // kv_heads, window or _NO_WINDOW
-
-        def attend(qkv: Symbol, batch: Batch) -> Symbol:
-            store, out = batch.stores[state], qkv.trace.symbol(heads * head_dim)
-            assert isinstance(store, KvStore)
-            operands = attention.Attention(qkv.place, qkv.width, store.keys, store.values, *shape, out.place)
-            qkv.trace.add(attention.store_kv, operands, units=kv_heads)
-            qkv.trace.add(attention.attend, operands, units_per_row=kv_heads)
-            return out
-
-        return attend
+        is_exact = self._weights.precision.removeprefix("mostly-") in (Precision.FLOAT16, Precision.FLOAT32)
+        return attention_layer(CpuIsa.BASELINE if is_exact else self._isa, state, heads, self.page_size, window)
 
     def convolution(self, state: StateSpec, taps: Weight) -> Layer:
         packed = self._scales(taps)
@@ -180,34 +181,33 @@ class CpuBackend:
         return Team(self._cores.another_seat())
 
     def _panels(self, *parts: tuple[Weight, ...]) -> Panels:
-        return Panels(parts, self._weights.precision_of(*(weight for part in parts for weight in part)))
+        precision = self._weights.precision_of(*(weight for part in parts for weight in part))
+        return Panels(parts, precision, self._weights.group_size(precision), multiplies(self._isa, precision))
 
     def _scales(self, weight: Weight) -> Packed:
         self._weights.check(weight)
         return self._file.declare(Scales(weight))
 
-    def _product(self, panels: Panels, biases: Packed | None = None) -> Linear:
-        packed = self._file.declare(panels)
-
-        def multiply(x: Symbol, residual: Symbol | None = None) -> Symbol:
-            assert x.width == panels.depth
-            if panels.precision.is_integer:
-                x = _quantized(x, panels.padded_depth)
-            out = residual or x.trace.symbol(panels.width)
-            count, parts, panel_bytes = packed.array.shape
-            weights = packed.array, _ENCODINGS[panels.precision], parts, panel_bytes
-            additions = residual is not None, biases.array if biases else 0, biases is not None
-            operands = matmul.Product(x.place, x.width, *weights, out.place, out.width, *additions)
-            x.trace.add(matmul.multiply, operands, units=count)
-            return out
-
-        return multiply
+    def _product(self, pieces: list[Panels], biases: Packed | None = None) -> Product:
+        return Product([(panels, self._file.declare(panels)) for panels in pieces], biases, self._isa)
 
 
-def _quantized(x: Symbol, codes: int) -> Symbol:
-    out = x.trace.symbol(codes // 2 + 1)
-    x.trace.add(rowwise.quantize, rowwise.Rounding(x.place, x.width, out.place, out.width), units_per_row=1)
-    return out
+def attention_layer(isa: CpuIsa, state: StateSpec, heads: int, page_size: int, window: int | None = None) -> Layer:
+    _, kv_heads, head_dim = state.shape
+    shape, kernel = (kv_heads, head_dim, page_size, heads // kv_heads, window or _NO_WINDOW), attention.attend
+    if multiplies(isa, Precision.BFLOAT16):
+        from model_engine.backends.cpu.kernels.x86.attention import attend as kernel
+
+    def attend(qkv: Symbol, batch: Batch) -> Symbol:
+        store, out = batch.stores[state], qkv.trace.symbol(heads * head_dim)
+        assert isinstance(store, KvStore)
+        pages = store.keys, store.values
+        operands = attention.Attention(qkv.place, qkv.width, *pages, *shape, out.place, isa is CpuIsa.AMX)
+        qkv.trace.add(attention.store_kv, operands, units=kv_heads)
+        qkv.trace.add(kernel, operands, units_per_row=kv_heads)
+        return out
+
+    return attend
 
 
 def _normalize(x: Symbol, heads: range, scale: Packed, eps: float, out: Symbol) -> Symbol:

@@ -15,6 +15,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from common import disk_cache
+from common.settings import CpuIsa
 from model_engine.backends.cpu.packing import Biases, Panels, Scales
 from model_engine.backends.cpu.target import PANEL
 from model_engine.build import build_digest
@@ -36,11 +37,11 @@ class Packed:
 
 
 class PackedFile:
-    def __init__(self, source: Weights, cache_folder: Path, max_cache_bytes: int) -> None:
+    def __init__(self, source: Weights, isa: CpuIsa, cache_folder: Path, max_cache_bytes: int) -> None:
         self._source = source
         self._max_cache_bytes = max_cache_bytes
         self._build = build_digest()
-        self._path = cache_folder / "weights" / f"{source.digest}-{source.precision}-panel{PANEL}{source.shard}"
+        self._path = cache_folder / "weights" / f"{source.digest}-{source.precision}-{isa}{PANEL}{source.shard}"
         self._entries: dict[Scales | Biases | Panels, Packed] = {}
         self.size_bytes = 0
 

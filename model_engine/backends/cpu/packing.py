@@ -2,7 +2,8 @@
 
 A matrix is cut into panels of `PANEL` output columns. A panel of floats holds, for each input feature in turn, its
 weight in each of those columns, so a product reads it front to back. In bfloat16 the two halves of that row are
-interleaved, which lets a shift and a mask widen them. `kernels.integer_tile` describes a panel of integers.
+interleaved, which lets a shift and a mask widen them. `kernels.integer_tile` describes a panel of integers, and
+`kernels.x86` the panels for dot products.
 """
 
 from dataclasses import dataclass
@@ -14,9 +15,10 @@ from numpy.typing import NDArray
 from model_engine.backends.cpu.target import PANEL
 from model_engine.cache.state import Indices
 from model_engine.weights import Precision, Weight, Weights
-from model_engine.weights.quantization import GROUP, Groups
+from model_engine.weights.quantization import Groups
 
 _NIBBLE_SHIFTS = np.arange(0, 16, 4, dtype=np.int16)[:, None]
+_LONGEST_STEP = 64  # features that one instruction multiplies
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class Panels:
 
     parts: tuple[tuple[Weight, ...], ...]
     precision: Precision
+    group: int  # of integers
+    for_dot_products: bool
 
     @property
     def width(self) -> int:
@@ -62,12 +66,17 @@ class Panels:
 
     @property
     def padded_depth(self) -> int:
-        return self.depth + (-self.depth % GROUP if self.precision.is_integer else 0)
+        if self.precision.is_integer:
+            return self.depth + -self.depth % min(self.group, _LONGEST_STEP)
+        return self.depth + -self.depth % (_LONGEST_STEP // 2 if self.for_dot_products else 1)
+
+    @property
+    def groups(self) -> int:
+        return -(-self.depth // self.group) if self.precision.is_integer else 0
 
     @property
     def layout(self) -> np.dtype[Any]:
-        scale_bits = self.padded_depth // GROUP * 16 if self.precision.is_integer else 0
-        panel_bytes = PANEL * (self.padded_depth * self.precision.bits + scale_bits) // 8
+        panel_bytes = PANEL * (self.padded_depth * self.precision.bits // 8 + 2 * self.groups)
         return np.dtype((np.uint8, (-(-self.width // PANEL), len(self.parts), panel_bytes)))
 
     def pack(self, source: Weights) -> NDArray[Any]:
@@ -78,12 +87,9 @@ class Panels:
         """Rows of the original matrix, so that a tied embedding needs no copy of its own."""
         panel, column = np.divmod(rows, PANEL)
         if self.precision.is_integer:
-            groups = panels.reshape(len(panels), self.padded_depth // GROUP, -1)[panel]
-            codes = _spread(groups[..., 2 * PANEL :], self.precision).reshape(*groups.shape[:2], -1, PANEL, 2)
-            scales, each = groups[..., : 2 * PANEL].view(np.float16), np.arange(len(rows))
-            own = Groups(codes[each, :, :, column].reshape(len(rows), -1, GROUP), scales[each, :, column])
-            return own.values(self.depth)
-        bits = panels.view(self._word).reshape(len(panels), -1, PANEL)[panel, :, np.argsort(self._order)[column]]
+            return self._unpack_groups(panels[:, 0], panel, column).values(self.depth)
+        words = panels.view(self._word).reshape(len(panels), -1, PANEL, self._together)
+        bits = words[panel, :, np.argsort(self._order)[column]].reshape(len(rows), -1)[:, : self.depth]
         if self.precision is Precision.BFLOAT16:
             return (bits.astype(np.uint32) << 16).view(np.float32)
         return np.ascontiguousarray(bits.view(self.precision.value), np.float32)
@@ -93,24 +99,54 @@ class Panels:
         return np.dtype(f"uint{self.precision.bits}")
 
     @property
+    def _together(self) -> int:
+        """How many of a column's features lie side by side."""
+        return (2 if self.precision.is_integer else 1) * (2 if self.for_dot_products else 1)
+
+    @property
     def _order(self) -> Indices:
         """Which of a panel's columns stands at each place in its rows."""
-        columns = np.arange(PANEL)
-        return columns.reshape(2, -1).T.flatten() if self.precision is Precision.BFLOAT16 else columns
+        columns, is_interleaved = np.arange(PANEL), self.precision is Precision.BFLOAT16 and not self.for_dot_products
+        return columns.reshape(2, -1).T.flatten() if is_interleaved else columns
 
     def _pack_floats(self, source: Weights, part: tuple[Weight, ...]) -> NDArray[np.uint8]:
         columns = _in_panels([source.read(weight).astype(self.precision.value).view(self._word) for weight in part])
+        if self.for_dot_products:
+            columns = np.pad(columns, ((0, 0), (0, 0), (0, self.padded_depth - self.depth))).view(np.uint32)
         return _bytes(columns[:, self._order].transpose(0, 2, 1), leading=1)
 
     def _pack_integers(self, source: Weights, part: tuple[Weight, ...]) -> NDArray[np.uint8]:
         stack = [source.read_groups(weight, self.precision) for weight in part]
         scales = _in_panels([groups.scales for groups in stack]).transpose(0, 2, 1)  # [panels, groups, PANEL]
-        pairs = _in_panels([groups.codes for groups in stack]).view(np.uint16).transpose(0, 2, 3, 1)
-        codes = _bytes(pairs, leading=2)
-        if self.precision is Precision.INT4:
+        runs = _in_panels([groups.codes for groups in stack]).view(f"uint{8 * self._together}")
+        codes = _bytes(runs.transpose(0, 2, 3, 1), leading=2)
+        if self.precision is Precision.INT4 and self.for_dot_products:
+            rows = codes.reshape(*codes.shape[:2], -1, 2, 4 * PANEL)
+            codes = _bytes(rows[..., 0, :] & 15 | rows[..., 1, :] << 4, leading=2)
+        elif self.precision is Precision.INT4:
             nibbles = codes.reshape(*codes.shape[:2], -1, 4, PANEL).astype(np.int16) & 15
             codes = _bytes(np.bitwise_or.reduce(nibbles << _NIBBLE_SHIFTS, axis=3), leading=2)
-        return _bytes(np.concatenate([_bytes(scales, leading=2), codes], axis=2), leading=1)
+        whole_groups = _bytes(np.concatenate([_bytes(scales, leading=2), codes], axis=2), leading=1)
+        return whole_groups[:, : self.layout.shape[-1]]
+
+    def _unpack_groups(self, panels: NDArray[np.uint8], panel: Indices, column: Indices) -> Groups:
+        """Gathers only those columns' bytes. Past the end of a short group it repeats the last, which nobody reads."""
+        group, feature = np.ogrid[: self.groups, : self.group]
+        run, member = np.divmod(feature, self._together)
+        panel, column = panel[:, None, None], column[:, None, None]
+        start = group * PANEL * (2 + self.group * self.precision.bits // 8)
+        code, nibble = (run * PANEL + column) * self._together + member, 0  # its place if each had a byte
+        if self.precision is Precision.INT4 and self.for_dot_products:
+            code, nibble = code // (8 * PANEL) * 4 * PANEL + code % (4 * PANEL), code // (4 * PANEL) % 2
+        elif self.precision is Precision.INT4:
+            code, nibble = (
+                code // (4 * PANEL) * 2 * PANEL + code % PANEL * 2 + code // (2 * PANEL) % 2,
+                code // PANEL % 2,
+            )
+        codes = panels[panel, np.minimum(start + 2 * PANEL + code, panels.shape[1] - 1)].view(np.int8)
+        if self.precision is Precision.INT4:
+            codes = (codes << (4 - 4 * nibble)).astype(np.int8) >> 4
+        return Groups(codes, panels.view(np.float16)[panel, start // 2 + column][..., 0])
 
 
 def _in_panels(stack: list[NDArray[Any]]) -> NDArray[Any]:
@@ -122,11 +158,3 @@ def _in_panels(stack: list[NDArray[Any]]) -> NDArray[Any]:
 
 def _bytes(array: NDArray[Any], leading: int) -> NDArray[np.uint8]:
     return np.ascontiguousarray(array).view(np.uint8).reshape(*array.shape[:leading], -1)
-
-
-def _spread(stored: NDArray[np.uint8], precision: Precision) -> NDArray[np.int8]:
-    """One code to a byte."""
-    if precision is Precision.INT8:
-        return stored.view(np.int8)
-    words = stored.view(np.int16).reshape(*stored.shape[:2], -1, 1, PANEL)
-    return (words << (12 - _NIBBLE_SHIFTS) >> 12).astype(np.int8)

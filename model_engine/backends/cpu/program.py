@@ -21,6 +21,8 @@ from model_engine.backends.interface import Layer, Map
 from model_engine.batch import Batch
 from model_engine.cache.state import Indices
 
+_SPARE_ROWS = 15  # AMX reads whole tiles
+
 
 class Instruction:
     def __init__(self, kernel: Any, operands: tuple[Any, ...], *, units: int = 0, units_per_row: int = 0) -> None:
@@ -84,8 +86,8 @@ class Program:
 
     def __call__(self, x: Floats, batch: Batch, on_progress: Callable[[], None]) -> Floats:
         trace, rows = self._trace or self._record(x.shape[1], batch), len(x)
-        if len(self._workspace) < rows * trace.floats_per_row:
-            self._workspace = aligned_zeros(rows * trace.floats_per_row, np.float32)
+        if len(self._workspace) < (size := (rows + _SPARE_ROWS) * trace.floats_per_row):
+            self._workspace = aligned_zeros(size, np.float32)
         self._rows_of(self._input, rows)[:] = x
         tables, slots = batch.spans * batch.block_tables.shape[1], batch.slots[batch.spans]
         step = Step(rows, self._workspace, batch.positions, batch.cells, tables, batch.block_tables, slots)

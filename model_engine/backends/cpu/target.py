@@ -6,12 +6,18 @@ from numba.core import config
 from numba.core.codegen import get_host_cpu_features
 
 
+def _features() -> set[str]:
+    listed = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+    return {feature[1:] for feature in listed.split(",") if feature.startswith("+")}
+
+
+FEATURES = _features()
+
+
 def _instruction_set() -> str | None:
-    features = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-    present = set(features.split(","))
-    if {"+avx512f", "+avx512bw"} <= present:
+    if {"avx512f", "avx512bw"} <= FEATURES:
         return "avx512"
-    if {"+avx2", "+fma", "+f16c"} <= present:
+    if {"avx2", "fma", "f16c"} <= FEATURES:
         return "avx2"
     return "neon" if platform.machine() in ("aarch64", "arm64") else None
 

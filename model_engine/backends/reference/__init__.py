@@ -17,6 +17,7 @@ from torch.nn import functional
 
 from common.errors import SetupError, first_line
 from common.host import free_memory_bytes
+from common.settings import CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS
 from model_engine import sampler
 from model_engine.backends.interface import Activation, Chain, Curve, Layer, Linear, Map, Memory, Recurrence
 from model_engine.backends.reference import mixers
@@ -42,6 +43,7 @@ class ReferenceBackend:
             raise SetupError(f"Cannot use --device {device}: {first_line(error)}.") from error
         self.device = str(self._device)
         self.page_size = page_size
+        self.chunk_tokens = CPU_CHUNK_TOKENS if self.device == "cpu" else GPU_CHUNK_TOKENS
         self.turn = threading.RLock() if self._device.type == "mps" else nullcontext()
         self.numerics = f"reference/{self._device.type}/{weights.precision}/torch-{torch.__version__}"
         self._cores = cores

@@ -46,10 +46,11 @@ class Attention(NamedTuple):
     group: int  # query heads for each KV head
     window: int
     out: int
+    amx: int  # for `x86.attention`
 
 
 @routine
-def _block(op: Attention, page: int, head: int) -> int:
+def block_at(op: Attention, page: int, head: int) -> int:
     return (page * op.kv_heads + head) * op.page_size * op.head_dim
 
 
@@ -62,7 +63,7 @@ def store_kv(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
             key = advance(row_of(step, op.qkv, op.width, row), (op.kv_heads * op.group + head) * op.head_dim)
             value = advance(key, op.kv_heads * op.head_dim)
             page, offset = divmod(step.cells[row], op.page_size)
-            block = _block(op, page, head)
+            block = block_at(op, page, head)
             for feature in range(op.head_dim):
                 store_half(advance(op.keys, block + feature * op.page_size + offset), key[feature])
             for feature in range(op.head_dim):
@@ -87,11 +88,11 @@ def _exponentiate(scores: Pointer, visible: Range, seen: Range) -> np.float32:
 def _score(op: Attention, queries: Floats, rows: int, pages: Pointer, head: int, seen: Range, scores: Floats) -> None:
     first, last, length = seen[0] // op.page_size, (seen[1] - 1) // op.page_size, seen[1]
     for index in range(first, last + 1):
-        block = advance(op.keys, _block(op, pages[index], head))
+        block = advance(op.keys, block_at(op, pages[index], head))
         if index < last:
-            upcoming = advance(op.keys, _block(op, pages[index + 1], head))
+            upcoming = advance(op.keys, block_at(op, pages[index + 1], head))
         else:
-            upcoming = advance(op.values, _block(op, pages[first], head))
+            upcoming = advance(op.values, block_at(op, pages[first], head))
         for offset in range(0, min(op.page_size, length - index * op.page_size), PANEL):
             multiply_tile(
                 FLOAT16,
@@ -108,8 +109,8 @@ def _score(op: Attention, queries: Floats, rows: int, pages: Pointer, head: int,
 def _weigh(op: Attention, scores: Floats, rows: int, pages: Pointer, head: int, seen: Range, sums: Floats) -> None:
     first, last, length = seen[0] // op.page_size, (seen[1] - 1) // op.page_size, seen[1]
     for index in range(first, last + 1):
-        block = advance(op.values, _block(op, pages[index], head))
-        upcoming = advance(op.values, _block(op, pages[min(index + 1, last)], head))
+        block = advance(op.values, block_at(op, pages[index], head))
+        upcoming = advance(op.values, block_at(op, pages[min(index + 1, last)], head))
         for feature in range(0, op.head_dim, PANEL):
             multiply_tile(
                 FLOAT16,
@@ -123,7 +124,7 @@ def _weigh(op: Attention, scores: Floats, rows: int, pages: Pointer, head: int, 
 
 
 @routine
-def _visible(op: Attention, step: Step, query: int) -> Range:
+def visible_to(op: Attention, step: Step, query: int) -> Range:
     end = step.positions[query // op.group] + 1
     return max(0, end - op.window), end
 
@@ -138,20 +139,29 @@ def _attend_rows(op: Attention, step: Step, head: int, first_row: int, end_row: 
     pages, out_width = advance(step.pages, step.tables[first_row]), op.kv_heads * op.group * op.head_dim
     for first in range(first_row * op.group, end_row * op.group, TILE_ROWS):
         rows = min(TILE_ROWS, end_row * op.group - first)
-        first_page = _visible(op, step, first)[0] // op.page_size
-        seen = first_page * op.page_size, _visible(op, step, first + rows - 1)[1]
+        first_page = visible_to(op, step, first)[0] // op.page_size
+        seen = first_page * op.page_size, visible_to(op, step, first + rows - 1)[1]
         for i in range(rows):
             row, member = divmod(first + i, op.group)
             query = advance(row_of(step, op.qkv, op.width, row), (head * op.group + member) * op.head_dim)
             copy_scaled(query, 1 / math.sqrt(op.head_dim), address(queries, i * op.head_dim), op.head_dim)
         _score(op, queries, rows, pages, head, seen, scores)
         for i in range(rows):
-            totals[i] = _exponentiate(address(scores, i * scores.shape[1]), _visible(op, step, first + i), seen)
+            totals[i] = _exponentiate(address(scores, i * scores.shape[1]), visible_to(op, step, first + i), seen)
         _weigh(op, scores, rows, pages, head, seen, sums)
         for i in range(rows):
             row, member = divmod(first + i, op.group)
             target = advance(row_of(step, op.out, out_width, row), (head * op.group + member) * op.head_dim)
             copy_scaled(address(sums, i * sums.shape[1]), 1 / totals[i], target, op.head_dim)
+
+
+@routine
+def rows_of_span(step: Step, row: int, most: int) -> int:
+    """How many from this one on are of its span."""
+    count = 1
+    while count < min(most, step.rows - row) and step.tables[row + count] == step.tables[row]:
+        count += 1
+    return count
 
 
 @kernel(Attention)
@@ -160,8 +170,6 @@ def attend(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
     op, step = operands[0], steps[0]
     while first < end:
         head, row = divmod(first, step.rows)
-        count = 1
-        while count < min(end - first, step.rows - row) and step.tables[row + count] == step.tables[row]:
-            count += 1
+        count = rows_of_span(step, row, end - first)
         _attend_rows(op, step, head, row, row + count)
         first += count

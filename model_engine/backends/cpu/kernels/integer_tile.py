@@ -2,11 +2,10 @@
 
 Activations are 16-bit integers, and weights are widened to match, so each instruction multiplies pairs and adds them,
 twice the work of a fused multiply-add. A group's sum is exact, whatever the host's instructions. The groups are then
-scaled and added in order, as floats. Eight-bit activations would be no faster without VNNI, and one outlier would
-flatten the rest of its token.
+scaled and added in order, as floats. Eight-bit activations pay only with the instructions of `x86.int8`.
 
-A panel holds one group after another: its columns' scales in float16, and then for each pair of features, each
-column's two codes. In four bits, a 16-bit word holds the same lane of four such vectors in a row.
+A panel holds one group after another, of which the last may be short: its columns' scales in float16, and then for each
+pair of features, each column's two codes. In four bits, a 16-bit word holds the same lane of four such vectors.
 """
 
 from typing import Any
@@ -31,24 +30,22 @@ from model_engine.backends.cpu.kernels.tile import (
 )
 from model_engine.backends.cpu.kernels.vectors import INT32, INT64, broadcast, call
 from model_engine.backends.cpu.target import INSTRUCTION_SET, PANEL
-from model_engine.weights.quantization import GROUP
 
-PAIRS = GROUP // 2
 _SHORTS = ir.VectorType(ir.IntType(16), PANEL)
 _MULTIPLY_PAIRS = {"avx2": "llvm.x86.avx2.pmadd.wd", "avx512": "llvm.x86.avx512.pmaddw.d.512"}
 
 
 @intrinsic
 def multiply_integers(_: Any, encoding: Any, shape: Any, left: Any, right: Any, sums: Any, ahead: Any) -> Emitter:
-    """As `multiply_tile`. `shape` is (rows, groups), a row of `right` is a group, and one of `ahead` is for a pair."""
+    """As `multiply_tile`. `shape` is (rows, pairs of features, those of a group), and a row of `right` is a group."""
 
     def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> None:
-        rows, groups = cgutils.unpack_tuple(builder, args[1])
+        rows, pairs, group_pairs = cgutils.unpack_tuple(builder, args[1])
         matrices = [Matrix(builder, pair) for pair in args[2:]]
         for encoding, count in each_case(builder, args[0], (INT8, INT4), rows):
-            _emit_loop(builder, encoding, count, groups, *matrices)
+            _emit_loop(builder, encoding, count, pairs, group_pairs, *matrices)
 
-    return types.void(types.int64, types.UniTuple(types.int64, 2), left, right, sums, ahead), emit
+    return types.void(types.int64, types.UniTuple(types.int64, 3), left, right, sums, ahead), emit
 
 
 def _codes(builder: Any, encoding: int, codes: Any, turn: Any, vector: int) -> Any:
@@ -69,7 +66,7 @@ def _multiply_pairs(builder: Any, a: Any, b: Any) -> Any:
     return builder.add(*(builder.shuffle_vector(products, products, INTS([*range(i, PANEL, 2)])) for i in (0, 1)))
 
 
-def _emit_loop(builder: Any, encoding: int, rows: int, groups: Any, *matrices: Matrix) -> None:
+def _emit_loop(builder: Any, encoding: int, rows: int, pairs: Any, group_pairs: Any, *matrices: Matrix) -> None:
     left, right, sums, ahead = matrices
     homes = [home for row in range(rows) for home in halves(builder, sums.row(INT64(row)), FLOATS)]
     registers = [cgutils.alloca_once(builder, INTS) for _ in homes]
@@ -77,15 +74,15 @@ def _emit_loop(builder: Any, encoding: int, rows: int, groups: Any, *matrices: M
     for home in homes:
         builder.store(FLOATS(None), home, align=4)
 
-    with cgutils.for_range(builder, groups) as group:
-        scales = right.row(group.index)
+    with cgutils.for_range_slice(builder, INT64(0), pairs, group_pairs) as (first, number):
+        scales, count = right.row(number), call(builder, "llvm.smin.i64", INT64, group_pairs, builder.sub(pairs, first))
         codes = builder.gep(scales, [INT64(2 * PANEL)])
         for register in registers:
             builder.store(INTS(None), register)
-        with cgutils.for_range(builder, INT64(PAIRS // 2)) as turn:
+        with cgutils.for_range(builder, builder.lshr(count, INT64(1))) as turn:
             for half_turn in range(2):
                 pair = builder.add(builder.mul(turn.index, INT64(2)), INT64(half_turn))
-                pair = builder.add(builder.mul(group.index, INT64(PAIRS)), pair)
+                pair = builder.add(first, pair)
                 ahead.prefetch(pair)
                 weights = [_codes(builder, encoding, codes, turn.index, 2 * half_turn + half) for half in range(2)]
                 for row, values in enumerate(left_rows):

@@ -7,9 +7,9 @@ tiles prefetch the next one, each its own share.
 from typing import NamedTuple
 
 from model_engine.backends.cpu.kernels.curves import silu
-from model_engine.backends.cpu.kernels.integer_tile import PAIRS, multiply_integers
+from model_engine.backends.cpu.kernels.integer_tile import multiply_integers
 from model_engine.backends.cpu.kernels.jit import BytesAt, FloatsAt, Pointer, Step, kernel, routine
-from model_engine.backends.cpu.kernels.tile import INT8, multiply_tile
+from model_engine.backends.cpu.kernels.tile import INT4, INT8, multiply_tile
 from model_engine.backends.cpu.kernels.vectors import LANES, advance, load, scratch, splat, store
 from model_engine.backends.cpu.kernels.workspace import pitch, row_of
 from model_engine.backends.cpu.target import PANEL, TILE_ROWS
@@ -27,6 +27,7 @@ class Product(NamedTuple):
     depth: int
     panels: BytesAt
     encoding: int
+    group: int
     parts: int
     panel_bytes: int
     out: int
@@ -40,7 +41,7 @@ class Product(NamedTuple):
 def _multiply_panel(op: Product, x: Pointer, rows: int, weights: Pointer, sums: Pointer) -> None:
     tiles = -(-rows // TILE_ROWS)
     turns = op.depth - 1 if op.encoding >= INT8 else op.depth
-    turn_bytes, ahead_bytes = op.panel_bytes // turns, -(-op.panel_bytes // (turns * tiles))
+    ahead_bytes = -(-op.panel_bytes // (turns * tiles))
     for tile in range(tiles):
         row = rows * tile // tiles
         count = rows * (tile + 1) // tiles - row
@@ -48,9 +49,10 @@ def _multiply_panel(op: Product, x: Pointer, rows: int, weights: Pointer, sums: 
         target = advance(sums, row * _SUMS_WIDTH), _SUMS_WIDTH
         ahead = advance(weights, op.panel_bytes * (tiles - 1 + tile) // tiles + _PREFETCH_LEAD_BYTES), ahead_bytes
         if op.encoding >= INT8:
-            multiply_integers(op.encoding, (count, turns // PAIRS), left, (weights, turn_bytes * PAIRS), target, ahead)
+            group_bytes = PANEL * (2 + op.group // (2 if op.encoding == INT4 else 1))
+            multiply_integers(op.encoding, (count, turns, op.group // 2), left, (weights, group_bytes), target, ahead)
         else:
-            multiply_tile(op.encoding, (count, turns), left, (weights, turn_bytes), target, False, ahead)
+            multiply_tile(op.encoding, (count, turns), left, (weights, op.panel_bytes // turns), target, False, ahead)
 
 
 @routine

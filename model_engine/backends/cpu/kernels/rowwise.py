@@ -125,5 +125,5 @@ def quantize(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
             top, poison = if_above(sizes, top, sizes, top), poison + values * splat(0)
         factor = splat(_LARGEST_CODE / lane_max(top))
         for at in range(0, 2 * (op.out_width - 1), LANES):
-            store_rounded(advance(out, at // 2), load(advance(x, at), op.width - at, 0) * factor)
+            store_rounded(advance(out, at // 2), load(advance(x, at), op.width - at, 0) * factor, 16)
         out[op.out_width - 1] = lane_max(top) / _LARGEST_CODE + lane_sum(poison)

@@ -5,7 +5,7 @@ fused multiply-adds in the order of the shared dimension, and no chain touches a
 row gets the same bits whatever the tile's shape and whoever its neighbours are.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 
 from model_engine.backends.cpu.kernels.jit import Emitter, intrinsic
-from model_engine.backends.cpu.kernels.vectors import INT32, INT64, broadcast, call
+from model_engine.backends.cpu.kernels.vectors import INT32, INT64, broadcast, call, emit_prefetch
 from model_engine.backends.cpu.target import INSTRUCTION_SET, PANEL, TILE_ROWS
 
 # How the right-hand side is stored.
@@ -36,10 +36,13 @@ def multiply_tile(
     """
 
     def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> None:
+        def fused(total: Any, a: Any, b: Any) -> Any:
+            return call(builder, f"llvm.fma.v{HALF}f32", FLOATS, a, b, total)
+
         rows, depth = cgutils.unpack_tuple(builder, args[1])
         matrices = [Matrix(builder, args[index]) for index in (2, 3, 4, 6)]
         for encoding, count in each_case(builder, args[0], (BFLOAT16, FLOAT16, FLOAT32), rows):
-            _emit_loop(builder, encoding, count, depth, args[5], *matrices)
+            emit_tile(builder, encoding, count, depth, args[5], matrices, fused)
 
     return types.void(types.int64, types.UniTuple(types.int64, 2), left, right, sums, types.boolean, ahead), emit
 
@@ -66,9 +69,10 @@ class Matrix:
     def row(self, index: Any) -> Any:
         return self._builder.gep(self._start, [self._builder.mul(index, self._stride)])
 
-    def prefetch(self, index: Any) -> None:
+    def prefetch(self, index: Any, lines: int = 1) -> None:
         row = self._builder.bitcast(self.row(index), _BYTES)
-        call(self._builder, "llvm.prefetch.p0", ir.VoidType(), row, INT32(0), INT32(2), INT32(1))  # read, into L2, data
+        for line in range(lines):
+            emit_prefetch(self._builder, self._builder.gep(row, [INT64(64 * line)]))
 
 
 def halves(builder: Any, row: Any, vector: Any) -> list[Any]:
@@ -96,7 +100,10 @@ def settle(builder: Any, registers: list[Any]) -> None:
         builder.store(builder.asm(signature, "", "=v,0,~{memory}", [value], side_effect=True), register)
 
 
-def _emit_loop(builder: Any, encoding: int, rows: int, depth: Any, resume: Any, *matrices: Matrix) -> None:
+def emit_tile(
+    builder: Any, encoding: int, rows: int, depth: Any, resume: Any, matrices: list[Matrix], add: Callable[..., Any]
+) -> None:
+    """`add(total, a, b)` emits a sum's next step."""
     left, right, sums, ahead = matrices
     homes = [home for row in range(rows) for home in halves(builder, sums.row(INT64(row)), FLOATS)]
     registers = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in homes]
@@ -111,8 +118,7 @@ def _emit_loop(builder: Any, encoding: int, rows: int, depth: Any, resume: Any, 
         for row, values in enumerate(left_rows):
             value = broadcast(builder, builder.load(builder.gep(values, [step.index])), HALF)
             for register, weight in zip(registers[2 * row : 2 * row + 2], weights, strict=True):
-                total = call(builder, f"llvm.fma.v{HALF}f32", FLOATS, value, weight, builder.load(register))
-                builder.store(total, register)
+                builder.store(add(builder.load(register), value, weight), register)
             settle(builder, registers[2 * row : 2 * row + 2])
 
     for home, register in zip(homes, registers, strict=True):

@@ -61,6 +61,33 @@ def advance(_: Any, pointer: Any, offset: Any) -> Emitter:
 
 
 @intrinsic
+def aligned(_: Any, array: Any) -> Emitter:
+    """A pointer to the first cache line that begins in an array. It does not keep the array alive."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> Any:
+        start = context.make_array(array)(context, builder, args[0]).data
+        return cgutils.pointer_add(builder, start, builder.and_(builder.neg(builder.ptrtoint(start, INT64)), INT64(63)))
+
+    return types.CPointer(array.dtype)(array), emit
+
+
+@intrinsic
+def as_floats(_: Any, pointer: Any) -> Emitter:
+    floats = ir.FloatType().as_pointer()
+    return types.CPointer(types.float32)(pointer), lambda _, builder, __, args: builder.bitcast(args[0], floats)
+
+
+def emit_prefetch(builder: Any, pointer: Any) -> None:
+    line = builder.bitcast(pointer, ir.IntType(8).as_pointer())
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, INT32(0), INT32(2), INT32(1))  # read, into L2, data
+
+
+@intrinsic
+def prefetch(_: Any, pointer: Any) -> Emitter:
+    return types.void(pointer), lambda _, builder, __, args: emit_prefetch(builder, args[0])
+
+
+@intrinsic
 def scratch(_: Any, count: Any) -> Emitter:
     """A constant number of floats, on the stack of the routine that asks."""
 
@@ -116,6 +143,17 @@ def load(_: Any, pointer: Any, remaining: Any, padding: Any) -> Emitter:
 
 
 @intrinsic
+def load_halves(_: Any, pointer: Any) -> Emitter:
+    """A whole vector, from float16."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> Any:
+        source = builder.bitcast(args[0], ir.VectorType(ir.HalfType(), LANES).as_pointer())
+        return builder.fpext(builder.load(source, align=2), _FLOATS)
+
+    return _vector(pointer), emit
+
+
+@intrinsic
 def store(_: Any, pointer: Any, remaining: Any, vector: Any) -> Emitter:
     def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> None:
         target = builder.bitcast(args[0], _FLOATS.as_pointer())
@@ -130,15 +168,15 @@ def store(_: Any, pointer: Any, remaining: Any, vector: Any) -> Emitter:
 
 
 @intrinsic
-def store_rounded(_: Any, pointer: Any, vector: Any) -> Emitter:
-    """As the nearest 16-bit integers, which take the room of half as many floats."""
+def store_rounded(_: Any, pointer: Any, vector: Any, bits: Any) -> Emitter:
+    """As the nearest integers of a constant number of bits."""
 
     def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> None:
         whole = builder.bitcast(builder.fadd(args[1], _FLOATS([_ROUNDER] * LANES)), _INTS)
-        shorts = builder.trunc(whole, ir.VectorType(ir.IntType(16), LANES))
-        builder.store(shorts, builder.bitcast(args[0], shorts.type.as_pointer()), align=4)
+        narrow = builder.trunc(whole, ir.VectorType(ir.IntType(bits.literal_value), LANES))
+        builder.store(narrow, builder.bitcast(args[0], narrow.type.as_pointer()), align=4)
 
-    return types.void(pointer, _vector), emit
+    return types.void(pointer, _vector, bits), emit
 
 
 # Arithmetic.
@@ -162,6 +200,18 @@ _define_operator(operator.truediv, "fdiv")
 def fma(_: Any, a: Any, b: Any, c: Any) -> Emitter:
     """`a * b + c`, rounded once."""
     return _vector(a, b, c), lambda _, builder, __, args: call(builder, "llvm.fma.v16f32", _FLOATS, *args)
+
+
+@intrinsic
+def from_integers(_: Any, vector: Any) -> Emitter:
+    """Of a vector whose bits are those of 32-bit integers."""
+    return _vector(vector), lambda _, builder, __, args: builder.sitofp(builder.bitcast(args[0], _INTS), _FLOATS)
+
+
+@routine
+def rounded(x: Vector) -> Vector:
+    """To the nearest whole numbers, which must be below 2 ** 22."""
+    return x + splat(_ROUNDER) - splat(_ROUNDER)
 
 
 @intrinsic
@@ -232,21 +282,21 @@ _SMALLEST_EXPONENT, _LARGEST_EXPONENT = -64.0, 88.0
 
 
 @intrinsic
-def _two_to_the(_: Any, rounded: Any) -> Emitter:
+def _two_to_the(_: Any, shifted: Any) -> Emitter:
     def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> Any:
         biased = builder.add(builder.bitcast(args[0], _INTS), _INTS([127] * LANES))
         return builder.bitcast(builder.shl(biased, _INTS([23] * LANES)), _FLOATS)
 
-    return _vector(rounded), emit
+    return _vector(shifted), emit
 
 
 @routine
 def exp(x: Vector) -> Vector:
     x = if_above(x, splat(_LARGEST_EXPONENT), splat(_LARGEST_EXPONENT), x)
-    rounded = fma(x, splat(1 / math.log(2)), splat(_ROUNDER))
-    n = rounded - splat(_ROUNDER)
+    shifted = fma(x, splat(1 / math.log(2)), splat(_ROUNDER))
+    n = shifted - splat(_ROUNDER)
     r = fma(n, splat(-_LN2_LOW), fma(n, splat(-_LN2_HIGH), x))
     series = splat(0)
     for coefficient in _TAYLOR:
         series = fma(series, r, splat(coefficient))
-    return if_above(splat(_SMALLEST_EXPONENT), x, splat(0), series * _two_to_the(rounded))
+    return if_above(splat(_SMALLEST_EXPONENT), x, splat(0), series * _two_to_the(shifted))

@@ -1,0 +1,134 @@
+"""Single instructions of AVX-512 and AMX, as operations for kernels.
+
+They are inline assembly, since llvmlite has no bfloat16 type and LLVM's names for them change between its versions. A
+vector of sixteen floats also stands for any other 64 bytes, such as sixteen pairs of bfloat16.
+
+AMX has eight tile registers of up to 16 rows by 64 bytes. Here tiles 0 to 3 always hold sums, 4 and 5 the left side of
+a product, and 6 and 7 the right. A thread must `configure_tiles` before it uses them.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+
+from model_engine.backends.cpu.kernels.jit import Emitter, Vector, intrinsic, routine
+from model_engine.backends.cpu.kernels.vectors import INT64, fma, if_above, splat
+
+binding.initialize_native_asmparser()
+
+AMX_ROWS, AMX_ROW_BYTES = 16, 64
+_BYTES = ir.IntType(8).as_pointer()
+
+
+def _on_two_vectors(template: str) -> Callable[..., Vector]:
+    def define(_: Any, a: Any, b: Any) -> Emitter:
+        return a(a, b), lambda _, builder, __, args: _assemble(builder, template, "=v,v,v", args)
+
+    return intrinsic(define)
+
+
+def _accumulating(name: str) -> Callable[..., Vector]:
+    def define(_: Any, sums: Any, a: Any, b: Any) -> Emitter:
+        return a(sums, a, b), lambda _, builder, __, args: accumulate(builder, name, *args)
+
+    return intrinsic(define)
+
+
+def _assemble(builder: Any, template: str, constraints: str, vectors: list[Any]) -> Any:
+    signature = ir.FunctionType(vectors[0].type, [vector.type for vector in vectors])
+    result = builder.asm(signature, template, constraints, vectors, side_effect=False)
+    result.attributes.add("readnone")
+    return result
+
+
+def accumulate(builder: Any, name: str, sums: Any, a: Any, b: Any) -> Any:
+    return _assemble(builder, f"{name} $3, $2, $0", "=v,0,v,v", [sums, a, b])
+
+
+# Thirty-two floats as bfloat16, rounded to the nearest.
+to_bfloat16 = _on_two_vectors("vcvtne2ps2bf16 $1, $2, $0")
+# `sums + a[0] * b[0] + a[1] * b[1]` in each lane.
+dot_pairs = _accumulating("vdpbf16ps")
+_scaled_by_power = _on_two_vectors("vscalefps $2, $1, $0")
+_fraction = _on_two_vectors("vreduceps $$9, $1, $0")  # what lies above the floor of its first operand
+
+_EXP2_SERIES = (0.07706834, 0.22764358, 0.6951171, 1.0)  # between 0 and 1, highest power first
+_SMALLEST_POWER = -90.0  # smaller results are zero, since subnormal ones are slow
+
+
+@routine
+def rough_exp2(x: Vector) -> Vector:
+    """To within 1e-4, for results that become bfloat16."""
+    x = if_above(splat(_SMALLEST_POWER), x, splat(-np.inf), x)
+    fraction, series = _fraction(x, x), splat(_EXP2_SERIES[0])
+    for coefficient in _EXP2_SERIES[1:]:
+        series = fma(series, fraction, splat(coefficient))
+    return _scaled_by_power(series, x)
+
+
+# AMX.
+
+
+def _emit_amx(builder: Any, template: str, *operands: Any) -> None:
+    signature = ir.FunctionType(ir.VoidType(), [operand.type for operand in operands])
+    builder.asm(signature, template, "r," * len(operands) + "~{memory}", operands, side_effect=True)
+
+
+def _moving_tile(template: str) -> Callable[..., None]:
+    """The operation takes a tile's number, a pointer, and the distance between rows in that pointer's elements."""
+
+    def define(_: Any, tile: Any, pointer: Any, stride: Any) -> Emitter:
+        def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> None:
+            stride_bytes = builder.mul(args[2], INT64(pointer.dtype.bitwidth // 8))
+            _emit_amx(builder, template.format(tile.literal_value), builder.bitcast(args[1], _BYTES), stride_bytes)
+
+        return types.void(tile, pointer, types.int64), emit
+
+    return intrinsic(define)
+
+
+def _multiplying_tiles(name: str) -> Callable[..., None]:
+    def define(_: Any, sums: Any, left: Any, right: Any) -> Emitter:
+        tiles = ", ".join(f"%tmm{tile.literal_value}" for tile in (right, left, sums))
+        return types.void(sums, left, right), lambda _, builder, __, args: _emit_amx(builder, f"{name} {tiles}")
+
+    return intrinsic(define)
+
+
+load_tile = _moving_tile("tileloadd ($0,$1), %tmm{}")
+stream_tile = _moving_tile("tileloaddt1 ($0,$1), %tmm{}")  # leaves what is in the first-level cache there
+store_tile = _moving_tile("tilestored %tmm{}, ($0,$1)")
+multiply_bfloat16_tiles = _multiplying_tiles("tdpbf16ps")
+multiply_int8_tiles = _multiplying_tiles("tdpbssd")
+
+
+@intrinsic
+def zero_sum_tiles(_: Any) -> Emitter:
+    zero = "; ".join(f"tilezero %tmm{tile}" for tile in range(4))
+    return types.void(), lambda _, builder, __, args: _emit_amx(builder, zero)
+
+
+@intrinsic
+def configure_tiles(_: Any, depth_bytes: Any) -> Emitter:
+    """For products whose left rows have that many bytes."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> None:
+        short, byte = ir.IntType(16), ir.IntType(8)
+        depth, right_rows = builder.trunc(args[0], short), builder.trunc(builder.lshr(args[0], INT64(2)), byte)
+        palette = [byte(1)] + [byte(0)] * 15
+        row_bytes = [short(AMX_ROW_BYTES)] * 4 + [depth] * 2 + [short(AMX_ROW_BYTES)] * 2 + [short(0)] * 8
+        rows = [byte(AMX_ROWS)] * 6 + [right_rows] * 2 + [byte(0)] * 8
+        config = cgutils.make_anonymous_struct(builder, palette + row_bytes + rows)
+        _emit_amx(builder, "ldtilecfg ($0)", builder.bitcast(cgutils.alloca_once_value(builder, config), _BYTES))
+
+    return types.void(types.int64), emit
+
+
+@intrinsic
+def release_tiles(_: Any) -> Emitter:
+    """So that the system need not save them whenever it switches threads."""
+    return types.void(), lambda _, builder, __, args: _emit_amx(builder, "tilerelease")
