@@ -22,7 +22,7 @@ each_isa = pytest.mark.parametrize("isa", host_isas())
 
 
 class Probe:
-    """An engine that keeps the logits that it samples from. Unless told otherwise, it computes in float32 on any CPU."""
+    """An engine that keeps the logits that it samples from. By default it computes in float32 on any CPU."""
 
     def __init__(self, model, cache_dir, **settings):
         settings = NodeSettings(
