@@ -1,3 +1,4 @@
+import signal
 from functools import cache
 
 import pytest
@@ -9,6 +10,7 @@ from tests.support.deployment import Deployment
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it, as would our children
 
 
 @pytest.fixture(scope="session")

@@ -34,8 +34,8 @@ class OriginCheck:
         if self._allowed:
             self._app = CORSMiddleware(app, self._allowed, ["GET", "POST"], ["*"], expose_headers=_EXPOSED_HEADERS)
         self._checks_host = on_loopback and not settings.api_key
-        named = ["localhost", socket.gethostname(), settings.host, settings.announce_url or "", *self._allowed]
-        self._own_names = set(map(_host_name, named))
+        named = ["localhost", socket.gethostname(), settings.host, settings.announce_url, *self._allowed]
+        self._own_names = {_host_name(name) for name in named if name}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(Headers(scope=scope)) if scope["type"] == "http" and "*" not in self._allowed else None

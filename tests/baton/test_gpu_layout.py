@@ -184,6 +184,12 @@ def test_ranks_take_only_the_cards_that_torch_can_use(host):
     assert [device_of(NodeSettings(tp=3), rank) for rank in range(3)] == ["cuda:1", "cuda:2", "cuda:1"]
 
 
+def test_ranks_without_a_numbered_gpu_take_the_cards_from_the_first(host):
+    host(card(8), card(8))
+    settings = NodeSettings(pp=6, devices="cpu,cuda")
+    assert [device_of(settings, rank) for rank in range(6)] == ["cpu", "cuda:0", "cpu", "cuda:1", "cpu", "cuda:0"]
+
+
 def test_a_card_that_is_full_is_no_reason_to_take_the_cpu(host):
     host(OUT_OF_MEMORY)
     with pytest.raises(SetupError, match=r"No GPU is free .*--device cpu"):

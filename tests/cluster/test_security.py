@@ -106,7 +106,7 @@ def test_the_official_client_and_a_browsers_preflight_work_with_a_key(guarded):
     def models(key):
         return openai.OpenAI(base_url=f"{guarded.url}/v1", api_key=key, http_client=guarded.http).models.list()
 
-    assert len(models(KEY).data) == 1
+    assert [model.id for model in models(KEY).data] == ["one", "two, or 2"]
     with pytest.raises(openai.AuthenticationError):
         models("wrong")
     headers = {"Origin": "https://a.example", "Access-Control-Request-Method": "POST", "Authorization": ""}

@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 from common.errors import SetupError
 from common.messages import Attempt, Continue
 from common.sampling import Sampling
-from common.settings import Kernels, NodeSettings, Quantization, Speculation
-from model_engine.backends import device_of
+from common.settings import Kernels, Quantization, Speculation
 from model_engine.flights import Flights
 from model_engine.parallel.place import Place
 from model_engine.sequence import Sequence
@@ -96,13 +95,6 @@ def test_an_urgent_stream_that_moves_in_with_few_pages_pre_empts_none_in_flight(
     while scheduler.sequences:
         step()
     assert (scheduler.preemptions > 0, scheduler.space.pages.held) == (True, 0)
-
-
-def test_ranks_without_a_numbered_gpu_take_the_cards_from_the_first(monkeypatch):
-    monkeypatch.setattr("model_engine.backends._has_gpu", lambda: True)
-    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
-    settings = NodeSettings(pp=6, devices="cpu,cuda")
-    assert [device_of(settings, rank) for rank in range(6)] == ["cpu", "cuda:0", "cpu", "cuda:1", "cpu", "cuda:0"]
 
 
 def test_within_one_tp_size_neighbours_chunks_and_stages_change_no_bit(family, cache_dir):
