@@ -44,7 +44,8 @@ from model_engine.backends.cpu.target import PANEL
 _BLOCK = 256  # positions
 _QUERIES = 384  # that share a block's panels
 _TILE = 2 * AMX_ROWS  # queries whose scores are held at once
-_SCORES_PITCH, _WEIGHTS_PITCH = pitch(_BLOCK), pitch(_BLOCK // 2)
+_FEW_POSITIONS = 64  # that are gathered at a time for a single tile, so that they stay in the first-level cache
+_SCORES_PITCH = pitch(_BLOCK)
 _HEADROOM = 8  # powers of two above a query's largest score, so that its sums are seldom rescaled
 
 
@@ -52,13 +53,14 @@ class _Buffers(NamedTuple):
     """Rows have `depth` features, which is the head's size in whole panels."""
 
     depth: int
+    kept: int  # positions that the panels hold
     queries: Pointer  # [queries, depth / 2]
     sums: Pointer  # [queries, depth]
     totals: Pointer  # [queries, LANES], of the weights
     tops: Pointer  # [queries]: a weight is 2 ** (score - top)
-    panels: Pointer  # the block's keys as [_BLOCK / PANEL, depth / 2, PANEL], then values as [depth / PANEL, ...]
-    scores: Pointer  # [_TILE, _BLOCK]
-    weights: Pointer  # [_TILE, _BLOCK / 2]
+    scores: Pointer  # [_TILE, _BLOCK], which the weights then overwrite
+    keys: Pointer  # [kept / PANEL, depth / 2, PANEL]
+    values: Pointer  # [depth / PANEL, kept / 2, PANEL]
 
 
 @intrinsic
@@ -81,7 +83,7 @@ def _gather_keys(op: Attention, pages: Pointer, head: int, seen: Range, own: _Bu
         index, offset = divmod(at, op.page_size)
         count, block = min(LANES - at % LANES, op.page_size - offset), block_at(op, pages[index], head)
         keys, values = advance(op.keys, block + offset), advance(op.values, block + offset * op.head_dim)
-        target = advance(own.panels, at % _BLOCK // PANEL * PANEL * own.depth // 2 + at % PANEL)
+        target = advance(own.keys, (at & own.kept - PANEL) * own.depth // 2 + at % PANEL)
         for pair in range(op.head_dim // 2):
             firsts = advance(keys, 2 * pair * op.page_size)
             pairs = _pairs_of(load_halves(firsts), load_halves(advance(firsts, op.page_size)))
@@ -94,36 +96,48 @@ def _gather_keys(op: Attention, pages: Pointer, head: int, seen: Range, own: _Bu
 
 
 @routine
+def _values_at(op: Attention, pages: Pointer, head: int, position: int) -> Pointer:
+    index, offset = divmod(position, op.page_size)
+    return advance(op.values, block_at(op, pages[index], head) + offset * op.head_dim)
+
+
+@routine
 def _gather_values(op: Attention, pages: Pointer, head: int, seen: Range, end: int, own: _Buffers) -> None:
     """With zeros around them, since a weight of zero would not hide a NaN. It prefetches the next block's keys."""
-    first = seen[0] // PANEL * PANEL
-    index, offset = divmod(first, op.page_size)
-    later_index, later_offset = divmod(first + _BLOCK, op.page_size)
-    panels, even = advance(own.panels, _BLOCK * own.depth // 2), op.values
-    for at in range(first, -(-seen[1] // PANEL) * PANEL):
-        values = advance(op.values, block_at(op, pages[index], head) + offset * op.head_dim if at < seen[1] else 0)
-        if at + _BLOCK < end:
-            keys = advance(op.keys, block_at(op, pages[later_index], head) + later_offset * op.head_dim)
-            for feature in range(0, op.head_dim, 2 * LANES):
-                prefetch(advance(keys, feature))
-        if at % 2:
-            has_even, has_odd = seen[0] < at <= seen[1], seen[0] <= at < seen[1]
+    at, panel_size = seen[0] // PANEL * PANEL, own.kept // 2 * PANEL
+    while at < -(-seen[1] // PANEL) * PANEL:
+        target = advance(own.values, (at & own.kept - 1) * PANEL // 2)
+        pairs = min(op.page_size - at % op.page_size, seen[1] - at) // 2 if seen[0] <= at < seen[1] else 0
+        if pairs:
+            values = _values_at(op, pages, head, at)
+            index, offset = divmod(min(at + _BLOCK, end - 1), op.page_size)
+            upcoming = advance(op.keys, block_at(op, pages[index], head) + offset * op.head_dim)
+            for feature in range(0, op.head_dim, PANEL):
+                for pair in range(pairs):
+                    for half in (0, LANES):
+                        firsts = advance(values, 2 * pair * op.head_dim + feature + half)
+                        both = _pairs_of(load_halves(firsts), load_halves(advance(firsts, op.head_dim)))
+                        store(advance(target, pair * PANEL + half), LANES, both)
+                        prefetch(upcoming)
+                        upcoming = advance(upcoming, 2 * LANES)
+                target = advance(target, panel_size)
+        else:  # a pair that has an end of the range, or of a page, in its middle or before it
+            has_first, has_second = seen[0] <= at < seen[1], seen[0] <= at + 1 < seen[1]
+            first = _values_at(op, pages, head, at) if has_first else op.values
+            second = _values_at(op, pages, head, at + 1) if has_second else op.values
             for feature in range(0, op.head_dim, LANES):
-                firsts = load_halves(advance(even, feature)) if has_even else splat(0)
-                seconds = load_halves(advance(values, feature)) if has_odd else splat(0)
-                place = (feature // PANEL * _BLOCK + at % _BLOCK - 1) * PANEL // 2 + feature % PANEL
-                store(advance(panels, place), LANES, _pairs_of(firsts, seconds))
-        even = values
-        index, offset = (index, offset + 1) if offset + 1 < op.page_size else (index + 1, 0)
-        is_within = later_offset + 1 < op.page_size
-        later_index, later_offset = (later_index, later_offset + 1) if is_within else (later_index + 1, 0)
+                firsts = load_halves(advance(first, feature)) if has_first else splat(0)
+                seconds = load_halves(advance(second, feature)) if has_second else splat(0)
+                store(
+                    advance(target, feature // PANEL * panel_size + feature % PANEL), LANES, _pairs_of(firsts, seconds)
+                )
+        at += 2 * max(1, pairs)
 
 
 @routine
 def _weigh(own: _Buffers, query: int, scale: np.float32, visible: Range, covered: Range) -> None:
     """Turns a query's scores into softmax's numerators. The ranges are within the block."""
-    scores = advance(own.scores, query % _TILE * _SCORES_PITCH)
-    weights, totals = advance(own.weights, query % _TILE * _WEIGHTS_PITCH), advance(own.totals, query * LANES)
+    scores, totals = advance(own.scores, query % _TILE * _SCORES_PITCH), advance(own.totals, query * LANES)
     for hidden in range(covered[0], min(visible[0], covered[1])):
         scores[hidden] = -math.inf
     top = largest(advance(scores, covered[0]), visible[1] - covered[0]) * scale
@@ -139,31 +153,64 @@ def _weigh(own: _Buffers, query: int, scale: np.float32, visible: Range, covered
         low = load(advance(scores, at), visible[1] - at, -math.inf)
         high = load(advance(scores, at + LANES), visible[1] - at - LANES, -math.inf)
         pairs = to_bfloat16(rough_exp2(fma(low, splat(scale), shift)), rough_exp2(fma(high, splat(scale), shift)))
-        store(advance(weights, at // 2), LANES, pairs)
+        store(advance(scores, at // 2), LANES, pairs)
         total = dot_pairs(total, pairs, ones)
     store(totals, LANES, total)
 
 
 @routine
-def _attend_tile(op: Attention, step: Step, first: int, tile: Range, start: int, own: _Buffers) -> None:
-    """Adds the block at `start` to the sums of a tile of queries, which are counted from `first`."""
-    low = max(0, visible_to(op, step, first + tile[0])[0] - start) // PANEL * PANEL
-    high = -(-min(_BLOCK, visible_to(op, step, first + tile[1] - 1)[1] - start) // PANEL) * PANEL
-    if low >= high:
-        return
-    amx, rows, pairs, nothing = op.amx != 0, tile[1] - tile[0], own.depth // 2, (own.panels, 0)
-    for at in range(low, high, PANEL):
-        queries, scores = (advance(own.queries, tile[0] * pairs), pairs), (advance(own.scores, at), _SCORES_PITCH)
-        multiply_pairs(amx, (rows, pairs), queries, advance(own.panels, at * pairs), scores, False, nothing)
-    scale = np.float32(math.log2(math.e) / math.sqrt(op.head_dim))
+def _score(op: Attention, tile: Range, positions: Range, own: _Buffers) -> None:
+    pairs = own.depth // 2
+    for at in range(positions[0] // PANEL * PANEL, positions[1], PANEL):
+        queries, keys = (advance(own.queries, tile[0] * pairs), pairs), advance(own.keys, (at & own.kept - 1) * pairs)
+        scores = advance(own.scores, at % _BLOCK), _SCORES_PITCH
+        multiply_pairs(op.amx, (tile[1] - tile[0], pairs), queries, keys, scores, False, (keys, 0))
+
+
+@routine
+def _weigh_tile(op: Attention, step: Step, first: int, tile: Range, positions: Range, own: _Buffers) -> None:
+    scale, start = np.float32(math.log2(math.e) / math.sqrt(op.head_dim)), positions[0] // _BLOCK * _BLOCK
+    covered = positions[0] // PANEL * PANEL - start, -(-positions[1] // PANEL) * PANEL - start
     for query in range(tile[0], tile[1]):
-        visible = visible_to(op, step, first + query)
-        _weigh(own, query, scale, (visible[0] - start, min(high, visible[1] - start)), (low, high))
+        low, high = visible_to(op, step, first + query)
+        _weigh(own, query, scale, (low - start, min(high, positions[1]) - start), covered)
+
+
+@routine
+def _add_values(op: Attention, tile: Range, positions: Range, own: _Buffers) -> None:
+    low, high = positions[0] // PANEL * PANEL, -(-positions[1] // PANEL) * PANEL
+    weights = advance(own.scores, low % _BLOCK // 2), _SCORES_PITCH
     for feature in range(0, own.depth, PANEL):
-        values = advance(own.panels, _BLOCK * pairs + feature * _BLOCK // 2 + low * PANEL // 2)
-        weights = advance(own.weights, low // 2), _WEIGHTS_PITCH
+        values = advance(own.values, (feature * own.kept + (low & own.kept - 1) * PANEL) // 2)
         sums = advance(own.sums, tile[0] * own.depth + feature), own.depth
-        multiply_pairs(amx, (rows, (high - low) // 2), weights, values, sums, True, nothing)
+        multiply_pairs(op.amx, (tile[1] - tile[0], (high - low) // 2), weights, values, sums, True, (values, 0))
+
+
+@routine
+def _attend_block(op: Attention, step: Step, head: int, queries: Range, seen: Range, own: _Buffers) -> None:
+    first, count, pages = queries[0], queries[1] - queries[0], advance(step.pages, step.tables[queries[0] // op.group])
+    end = visible_to(op, step, queries[1] - 1)[1]
+    if own.kept == _BLOCK:
+        _gather_keys(op, pages, head, seen, own)
+        _gather_values(op, pages, head, seen, end, own)
+        for query in range(0, count, _TILE):
+            tile = query, min(count, query + _TILE)
+            low = max(seen[0], visible_to(op, step, first + query)[0])
+            high = min(seen[1], visible_to(op, step, first + tile[1] - 1)[1])
+            if low < high:
+                _score(op, tile, (low, high), own)
+                _weigh_tile(op, step, first, tile, (low, high), own)
+                _add_values(op, tile, (low, high), own)
+        return
+    for at in range(seen[0] // own.kept * own.kept, seen[1], own.kept):
+        part = max(seen[0], at), min(seen[1], at + own.kept)
+        _gather_keys(op, pages, head, part, own)
+        _score(op, (0, count), part, own)
+    _weigh_tile(op, step, first, (0, count), seen, own)
+    for at in range(seen[0] // own.kept * own.kept, seen[1], own.kept):
+        part = max(seen[0], at), min(seen[1], at + own.kept)
+        _gather_values(op, pages, head, part, end, own)
+        _add_values(op, (0, count), part, own)
 
 
 @routine
@@ -177,14 +224,9 @@ def _attend_queries(op: Attention, step: Step, head: int, first: int, count: int
             store(advance(own.sums, query * own.depth + at), LANES, splat(0))
         store(advance(own.totals, query * LANES), LANES, splat(0))
         own.tops[query] = -3e38
-    pages = advance(step.pages, step.tables[first // op.group])
     low, high = visible_to(op, step, first)[0], visible_to(op, step, first + count - 1)[1]
     for start in range(low // _BLOCK * _BLOCK, high, _BLOCK):
-        seen = max(low, start), min(high, start + _BLOCK)
-        _gather_keys(op, pages, head, seen, own)
-        _gather_values(op, pages, head, seen, high, own)
-        for query in range(0, count, _TILE):
-            _attend_tile(op, step, first, (query, min(count, query + _TILE)), start, own)
+        _attend_block(op, step, head, (first, first + count), (max(low, start), min(high, start + _BLOCK)), own)
     for query in range(count):
         row, member = divmod(first + query, op.group)
         out = row_of(step, op.out, op.kv_heads * op.group * op.head_dim, row)
@@ -194,19 +236,29 @@ def _attend_queries(op: Attention, step: Step, head: int, first: int, count: int
 
 
 @routine
-def _attend_units(op: Attention, step: Step, first: int, end: int, depth: int, memory: Floats) -> None:
-    queries = aligned(memory)
-    sums = advance(queries, _QUERIES * depth // 2)
+def _buffers(memory: Pointer, depth: int, kept: int) -> _Buffers:
+    sums = advance(memory, _QUERIES * depth // 2)
     totals = advance(sums, _QUERIES * depth)
     tops = advance(totals, _QUERIES * LANES)
-    panels = advance(tops, _QUERIES)
-    scores = advance(panels, _BLOCK * depth)
-    own = _Buffers(depth, queries, sums, totals, tops, panels, scores, advance(scores, _TILE * _SCORES_PITCH))
+    scores = advance(tops, _QUERIES)
+    keys = advance(scores, _TILE * _SCORES_PITCH)
+    values = advance(keys, _BLOCK * depth // 2 if kept == _BLOCK else 0)
+    return _Buffers(depth, kept, memory, sums, totals, tops, scores, keys, values)
+
+
+@routine
+def _attend_units(op: Attention, step: Step, first: int, end: int, depth: int, memory: Floats) -> None:
+    tile_rows = 0
     while first < end:
         head, row = divmod(first, step.rows)
         rows = rows_of_span(step, row, end - first)
         for query in range(row * op.group, (row + rows) * op.group, _QUERIES):
-            _attend_queries(op, step, head, query, min(_QUERIES, (row + rows) * op.group - query), own)
+            count = min(_QUERIES, (row + rows) * op.group - query)
+            if op.amx and tile_rows != min(count, AMX_ROWS):
+                tile_rows = min(count, AMX_ROWS)
+                configure_tiles(tile_rows, AMX_ROW_BYTES)
+            own = _buffers(aligned(memory), depth, _BLOCK if count > _TILE else _FEW_POSITIONS)
+            _attend_queries(op, step, head, query, count, own)
         first += rows
 
 
@@ -215,9 +267,7 @@ def attend(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
     """A unit is one row's queries of one KV head. Those of a head are numbered in a run."""
     op, step = operands[0], steps[0]
     depth = -(-op.head_dim // PANEL) * PANEL
-    size = _QUERIES * (depth * 3 // 2 + LANES + 1) + _BLOCK * depth + _TILE * (_SCORES_PITCH + _WEIGHTS_PITCH)
-    if op.amx:
-        configure_tiles(AMX_ROW_BYTES)
+    size = _QUERIES * (depth * 3 // 2 + LANES + 1) + _BLOCK * depth + _TILE * _SCORES_PITCH
     _attend_units(op, step, first, end, depth, np.empty(size + LANES, np.float32))
     if op.amx:
         release_tiles()

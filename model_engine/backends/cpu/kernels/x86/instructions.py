@@ -113,19 +113,19 @@ def zero_sum_tiles(_: Any) -> Emitter:
 
 
 @intrinsic
-def configure_tiles(_: Any, depth_bytes: Any) -> Emitter:
-    """For products whose left rows have that many bytes."""
+def configure_tiles(_: Any, rows: Any, depth_bytes: Any) -> Emitter:
+    """For products whose left side has so many rows of so many bytes."""
 
     def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> None:
         short, byte = ir.IntType(16), ir.IntType(8)
-        depth, right_rows = builder.trunc(args[0], short), builder.trunc(builder.lshr(args[0], INT64(2)), byte)
+        depth, right_rows = builder.trunc(args[1], short), builder.trunc(builder.lshr(args[1], INT64(2)), byte)
         palette = [byte(1)] + [byte(0)] * 15
         row_bytes = [short(AMX_ROW_BYTES)] * 4 + [depth] * 2 + [short(AMX_ROW_BYTES)] * 2 + [short(0)] * 8
-        rows = [byte(AMX_ROWS)] * 6 + [right_rows] * 2 + [byte(0)] * 8
+        rows = [builder.trunc(args[0], byte)] * 6 + [right_rows] * 2 + [byte(0)] * 8
         config = cgutils.make_anonymous_struct(builder, palette + row_bytes + rows)
         _emit_amx(builder, "ldtilecfg ($0)", builder.bitcast(cgutils.alloca_once_value(builder, config), _BYTES))
 
-    return types.void(types.int64), emit
+    return types.void(types.int64, types.int64), emit
 
 
 @intrinsic

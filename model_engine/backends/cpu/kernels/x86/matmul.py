@@ -129,7 +129,9 @@ def multiply(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
     amx = op.amx != 0 and (op.encoding == BFLOAT16 or step.rows > _MOST_VNNI_ROWS)
     wide = np.empty(2 * op.panel_bytes + 64 if amx and op.encoding == INT4 else 0, np.uint8)
     if amx:
-        configure_tiles(AMX_ROW_BYTES if op.encoding == BFLOAT16 else min(op.group, AMX_ROW_BYTES))
+        configure_tiles(
+            min(step.rows, AMX_ROWS), AMX_ROW_BYTES if op.encoding == BFLOAT16 else min(op.group, AMX_ROW_BYTES)
+        )
     _multiply_blocks(op, step, amx, first, end, wide)
     if amx:
         release_tiles()
