@@ -48,10 +48,7 @@ def plan_for(engine: Engine, load: Load) -> list[Span]:
 def work_of(kernel: str, op: Any, load: Load, rows: int) -> tuple[float, float]:
     """The arithmetic that an instruction needs, and the bytes that must come from memory."""
     if kernel == "multiply":
-        from model_engine.backends.cpu.kernels.tile import INT8
-
-        depth = 2 * (op.depth - 1) if op.encoding >= INT8 and not hasattr(op, "amx") else op.depth
-        return 2 * rows * depth * op.width * op.parts, op.panels.nbytes
+        return 2 * rows * op.depth * op.width * op.parts, op.panels.nbytes
     if kernel == "attend":
         features = 2 * op.kv_heads * op.head_dim
         flops = 2 * rows * (load.position + load.tokens / 2) * features * op.group

@@ -13,7 +13,7 @@ from common.checkpoint import Checkpoint
 from common.disk_cache import file_digest
 from common.errors import SetupError
 from common.settings import Dtype, Quantization
-from model_engine.weights.quantization import GROUP, LONG_GROUP, Groups, quantize
+from model_engine.weights.quantization import BLOCK, GROUP, LONG_GROUP, Blocks, Groups, quantize
 from model_engine.weights.safetensors_source import SafetensorsSource
 from model_engine.weights.source import Precision, Source
 from model_engine.weights.weight import Cut, View, Weight
@@ -64,8 +64,10 @@ class Weights:
             self.check(weight)
         if self._asked is Precision.INT4 and any(weight.delicate for weight in matrices):
             return Precision.INT8
-        stored = (self._source.tensors[weight.name].precision for weight in matrices)
-        return self._asked or _common(set(filter(None, stored)))
+        stored = {precision for weight in matrices if (precision := self._source.tensors[weight.name].precision)}
+        if len(stored) > 1 or not all(_in_groups(view, BLOCK) for weight in matrices for view in weight.views):
+            stored = {Precision.FLOAT16 if precision.is_k_quant else precision for precision in stored}
+        return self._asked or _common(stored)
 
     def read(self, weight: Weight) -> NDArray[Any]:
         """As floats, which `--dtype` has rounded."""
@@ -86,17 +88,25 @@ class Weights:
 
     def group_size(self, precision: Precision) -> int:
         """A file's own codes keep their groups, and so does whatever may be stacked with them."""
+        if precision.is_k_quant:
+            return BLOCK
         return LONG_GROUP if precision is Precision.INT8 and not self._has_integers else GROUP
 
     def read_groups(self, weight: Weight, precision: Precision) -> Groups:
         stored = self._source.tensors[weight.name].precision
-        cuts = [_in_groups(view) for view in weight.views]
-        if not (stored and stored.bits <= precision.bits and all(cuts)):
+        cuts = [_in_groups(view, GROUP) for view in weight.views]
+        if not (stored and stored.is_integer and stored.bits <= precision.bits and all(cuts)):
             return quantize(self.read(weight), precision.bits, self.group_size(precision))
         groups = self._source.read_groups(weight.name)
         for cut in filter(None, cuts):
             groups = Groups(*map(cut, groups))
         return groups
+
+    def read_blocks(self, weight: Weight) -> Blocks:
+        blocks = self._source.read_blocks(weight.name)
+        for cut in filter(None, (_in_groups(view, BLOCK) for view in weight.views)):
+            blocks = Blocks(*map(cut, blocks))
+        return blocks
 
     def _copy_of_embedding(self) -> str | None:
         """Many tied checkpoints store the table again as their head. One of the two is enough to keep in memory."""
@@ -131,13 +141,13 @@ def _open(checkpoint: Checkpoint) -> Source:
     return GgufSource(checkpoint.gguf_file, checkpoint.gguf_index)
 
 
-def _in_groups(view: View) -> Cut | None:
+def _in_groups(view: View, size: int) -> Cut | None:
     """The same view of a matrix's groups, if it leaves them whole."""
     match view:
         case Cut(0):
             return view
-        case Cut(1, (run,)) if run.start % GROUP == run.stop % GROUP == 0:
-            return Cut(1, (range(run.start // GROUP, run.stop // GROUP),))
+        case Cut(1, (run,)) if run.start % size == run.stop % size == 0:
+            return Cut(1, (range(run.start // size, run.stop // size),))
     return None
 
 

@@ -1,4 +1,4 @@
-"""Tensors from a GGUF file. Q8_0 and Q4_0 are Baton's own int8 and int4, and other quantized types become float16."""
+"""Tensors from a GGUF file. The common quantized types keep their codes and scales, and others become float16."""
 
 import math
 from pathlib import Path
@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.errors import SetupError
-from model_engine.weights.quantization import GROUP, Groups
+from model_engine.weights.quantization import BLOCK, GROUP, Blocks, Groups
 from model_engine.weights.source import Precision, Stored
 from model_engine.weights.weight import Cut
 
 _PRECISIONS = {"BF16": Precision.BFLOAT16, "F32": Precision.FLOAT32, "Q8_0": Precision.INT8, "Q4_0": Precision.INT4}
+_PRECISIONS |= {"Q5_0": Precision.INT8, "Q4_K": Precision.Q4_K, "Q5_K": Precision.Q5_K, "Q6_K": Precision.Q6_K}
 
 
 class GgufSource:
@@ -38,9 +39,23 @@ class GgufSource:
         rows = self._rows(name)
         blocks = rows.reshape(len(rows), self.tensors[name].shape[1] // GROUP, -1)
         codes = blocks[..., 2:]
-        if self.tensors[name].precision is Precision.INT4:
-            codes = np.concatenate([codes & 15, codes >> 4], axis=2) - np.uint8(8)
+        if self.tensors[name].format == "Q4_0":
+            codes = _fields(codes, 4, 16) - np.uint8(8)
+        elif self.tensors[name].format == "Q5_0":
+            codes = (_fields(codes[..., 4:], 4, 16) | _fields(codes[..., :4], 1, 1) << 4) - np.uint8(16)
         return Groups(codes.view(np.int8), blocks[..., :2].view(np.float16)[..., 0])
+
+    def read_blocks(self, name: str) -> Blocks:
+        rows, stored = self._rows(name), self.tensors[name]
+        blocks = rows.reshape(len(rows), stored.shape[1] // BLOCK, -1)
+        if stored.precision is Precision.Q6_K:
+            low, high, scales, steps = np.split(blocks, [128, 192, 208], axis=2)
+            return Blocks(_fields(low, 4, 64) | _fields(high, 2, 32) << 4, scales.view(np.int8), steps.view(np.float16))
+        steps, scales, mins, rest, high, low = np.split(blocks, [4, 8, 12, 16, -128], axis=2)
+        codes = _fields(low, 4, 32) | _fields(high, 1, 32) << 4 if high.size else _fields(low, 4, 32)
+        # Six bits each. The first four of a kind have a byte, whose spare bits are the top of the last four.
+        sixes = scales & 63, rest & 15 | scales >> 6 << 4, mins & 63, rest >> 4 | mins >> 6 << 4
+        return Blocks(codes, np.concatenate(sixes, axis=2).view(np.int8), steps.view(np.float16))
 
     def _rows(self, name: str) -> NDArray[np.uint8]:
         entry = self._index[name]
@@ -49,3 +64,10 @@ class GgufSource:
         if heads := entry["interleaved_heads"]:  # GGUF rotates neighbours, and Baton the two halves of a head
             return rows.reshape(heads, -1, 2, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)
         return rows
+
+
+def _fields(packed: NDArray[Any], bits: int, run: int) -> NDArray[Any]:
+    """One field to a byte. A run of bytes holds so many neighbours in its lowest bits, and the next above them."""
+    runs, shifts = packed.reshape(*packed.shape[:-1], -1, 1, run), np.arange(0, 8, bits, dtype=np.uint8)[:, None]
+    fields: NDArray[Any] = runs >> shifts & (1 << bits) - 1
+    return fields.reshape(*packed.shape[:-1], -1)

@@ -6,9 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 GROUP = 32  # as in GGUF's Q8_0 and Q4_0
+BLOCK = 256  # of a K-quant
 LONG_GROUP = 128  # eight bits have precision to spare, and each group's sum costs time to scale
 
-_BLOCK_WEIGHTS = 1 << 16  # at a time, so that the passes over them stay in the cache
+_BATCH_WEIGHTS = 1 << 16  # at a time, so that the passes over them stay in the cache
 # The codes to try for a group's largest weight. In four bits it often pays to clip that one for the others' sake.
 _PEAK_CODES = {8: (-127.0,), 4: (-7.0, -7.5, -8.0, -8.5, -9.0, 7.0)}
 
@@ -22,6 +23,21 @@ class Groups(NamedTuple):
         return np.ascontiguousarray(products.reshape(len(products), -1)[:, :width], np.float32)
 
 
+class Blocks(NamedTuple):
+    """One of GGUF's K-quants. Q6_K has sixteen scales and a step. The others have eight mins too, and their step."""
+
+    codes: NDArray[np.uint8]  # [rows, blocks, BLOCK]
+    scales: NDArray[np.int8]  # [rows, blocks, 16]
+    steps: NDArray[np.float16]  # [rows, blocks, 1 or 2]
+
+    def values(self) -> NDArray[np.float32]:
+        rows, blocks, kinds = self.steps.shape
+        factors = self.scales.reshape(rows, blocks, kinds, -1, 1) * self.steps[..., None, None].astype(np.float32)
+        codes, scales = self.codes.reshape(rows, blocks, 16 // kinds, -1).astype(np.float32), factors[:, :, 0]
+        values: NDArray[np.float32] = scales * codes - factors[:, :, 1] if kinds == 2 else scales * (codes - 32)
+        return values.reshape(rows, -1)
+
+
 def quantize(matrix: NDArray[Any], bits: int, group: int) -> Groups:
     """Of a few ways to round each group, the one with the least squared error. A short last group gets zeros.
 
@@ -30,9 +46,9 @@ def quantize(matrix: NDArray[Any], bits: int, group: int) -> Groups:
     groups = np.pad(matrix, ((0, 0), (0, -matrix.shape[1] % group))).reshape(-1, group)
     codes, scales = np.empty(groups.shape, np.int8), np.empty(len(groups), np.float16)
     with np.errstate(all="ignore"):  # a weight that is not finite gives a scale that is not, and is noticed in use
-        for start in range(0, len(groups), _BLOCK_WEIGHTS // group):
-            block = slice(start, start + _BLOCK_WEIGHTS // group)
-            codes[block].T[:], scales[block] = _round(groups[block].astype(np.float32).T.copy(), bits)
+        for start in range(0, len(groups), _BATCH_WEIGHTS // group):
+            batch = slice(start, start + _BATCH_WEIGHTS // group)
+            codes[batch].T[:], scales[batch] = _round(groups[batch].astype(np.float32).T.copy(), bits)
     return Groups(codes.reshape(len(matrix), -1, group), scales.reshape(len(matrix), -1))
 
 

@@ -32,6 +32,8 @@ class SafetensorsSource:
     def read_groups(self, name: str) -> NoReturn:
         raise AssertionError(f"{name} is stored as floats")
 
+    read_blocks = read_groups
+
 
 def _list_tensors(path: Path) -> dict[str, Stored]:
     try:

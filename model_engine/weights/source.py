@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
-from model_engine.weights.quantization import Groups
+from model_engine.weights.quantization import Blocks, Groups
 from model_engine.weights.weight import Cut
 
 
@@ -19,10 +19,21 @@ class Precision(StrEnum):
     FLOAT32 = "float32"
     INT8 = "int8"
     INT4 = "int4"
+    Q4_K = "q4_k"
+    Q5_K = "q5_k"
+    Q6_K = "q6_k"
 
     @property
     def is_integer(self) -> bool:
         return self.startswith("int")
+
+    @property
+    def is_k_quant(self) -> bool:
+        return self.endswith("_k")
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.is_integer or self.is_k_quant
 
     @property
     def bits(self) -> int:
@@ -47,3 +58,6 @@ class Source(Protocol):
 
     def read_groups(self, name: str) -> Groups:
         """Of a tensor that is stored in an integer precision."""
+
+    def read_blocks(self, name: str) -> Blocks:
+        """Of a tensor that is stored as a K-quant."""

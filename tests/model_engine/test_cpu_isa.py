@@ -19,6 +19,7 @@ from model_engine.cache.state import StateSpec
 from model_engine.weights import Weight, Weights
 from model_engine.weights.quantization import quantize
 from tests.support.engines import Probe, each_isa
+from tests.support.gguf_files import K_QUANTS, load_random_model, save_gguf
 from tests.support.models import random_prompt
 
 BFLOAT16_ISAS = CpuIsa.AMX, CpuIsa.AVX512_BF16
@@ -38,9 +39,14 @@ def backend_with(tensors, isa, tiny_model, tmp_path, cache_dir, quantization=Qua
     return create_backend(NodeSettings(device="cpu", cpu_isa=isa, threads=2, **settings), weights, cache_dir)
 
 
-def run(backend, layer, x, batch=None):
-    batch = batch or Batch.whole(len(x), backend.page_size, {})
-    return backend.chain([layer])(x, batch, lambda: None).copy()
+def product(backend, linear, x):
+    """Its first rows must get the same bits without the others."""
+    chain = backend.chain([lambda x, _: linear(x)])
+    whole, *parts = (
+        chain(rows, Batch.whole(len(rows), 32, {}), lambda: None).copy() for rows in (x, *(x[:n] for n in ROWS))
+    )
+    assert all(part.tobytes() == whole[: len(part)].tobytes() for part in parts)
+    return whole
 
 
 def as_multiplied(x, matrix, isa, quantization):
@@ -49,11 +55,14 @@ def as_multiplied(x, matrix, isa, quantization):
         return bfloat16(x) if isa in BFLOAT16_ISAS else x, matrix
     bits, group = (8, 128) if quantization is Quantization.INT8 else (4, 32)
     matrix = quantize(matrix, bits, group).values(x.shape[1]).astype(np.float64)
-    size, most = (x.shape[1], 32767) if isa is CpuIsa.BASELINE else (group, 127)
+    return in_integers(x, x.shape[1], 32767) if isa is CpuIsa.BASELINE else in_integers(x, group, 127), matrix
+
+
+def in_integers(x, size, most):
     parts = np.split(x, range(size, x.shape[1], size), axis=1)
     tops = [np.abs(part).max(axis=1, keepdims=True).astype(np.float64) for part in parts]
     codes = [np.rint(part * (most / top).astype(np.float32)) for part, top in zip(parts, tops, strict=True)]
-    return np.hstack([code * top / most for code, top in zip(codes, tops, strict=True)]), matrix
+    return np.hstack([code * top / most for code, top in zip(codes, tops, strict=True)])
 
 
 @pytest.mark.parametrize("quantization", Quantization)
@@ -69,10 +78,29 @@ def test_a_product_is_that_of_the_rounded_numbers(isa, quantization, tiny_model,
     for weight, linear, embedding in layers:
         x = random.normal(size=(max(ROWS), weight.shape[1])).astype(np.float32)
         left, right = as_multiplied(x, tensors[weight.name], isa, quantization)
-        results = [run(backend, lambda x, _, linear=linear: linear(x), x[:rows]) for rows in ROWS]
-        np.testing.assert_allclose(results[-1], left @ right.T + tensors[weight.bias.name], atol=2e-3)
-        assert all(result.tobytes() == results[-1][: len(result)].tobytes() for result in results)
+        np.testing.assert_allclose(product(backend, linear, x), left @ right.T + tensors[weight.bias.name], atol=2e-3)
         np.testing.assert_array_equal(embedding(np.arange(len(right))), right)
+
+
+@pytest.mark.parametrize("kind", K_QUANTS, ids=lambda kind: kind.name)
+@each_isa
+def test_a_product_with_a_k_quant_is_that_of_the_files_numbers(isa, kind, tmp_path, cache_dir):
+    sizes = {"hidden_size": 256, "intermediate_size": 2304, "head_dim": 64, "num_hidden_layers": 1}
+    model = load_random_model(tmp_path / "original", **sizes)
+    file = save_gguf(model, tmp_path / "model.gguf", lambda name: kind)
+    weights = Weights(Checkpoint(ModelSettings(str(file), cache_dir=cache_dir)), Dtype.AUTO, Quantization.NONE)
+    backend = create_backend(NodeSettings(device="cpu", cpu_isa=isa, threads=2), weights, cache_dir)
+    matrices = {
+        name: model.get_parameter(name).data.numpy()
+        for name in ("lm_head.weight", "model.layers.0.mlp.down_proj.weight")
+    }
+    declared = [Weight(name, matrix.shape) for name, matrix in matrices.items()]
+    layers = [(matrices[weight.name], backend.linear(weight), backend.embedding(weight)) for weight in declared]
+    backend.load_weights()
+    for matrix, linear, embedding in layers:
+        x = np.random.default_rng(0).normal(size=(max(ROWS), matrix.shape[1])).astype(np.float32)
+        np.testing.assert_allclose(product(backend, linear, x), in_integers(x, 256, 127) @ matrix.T, atol=1e-4)
+        np.testing.assert_array_equal(embedding(np.arange(len(matrix))), matrix)
 
 
 @pytest.mark.parametrize("quantization", Quantization)
@@ -82,11 +110,9 @@ def test_a_row_that_is_not_finite_shows_it_and_harms_no_other(isa, flaw, quantiz
     backend = backend_with({"w": np.ones((40, 200))}, isa, tiny_model, tmp_path, cache_dir, quantization)
     linear = backend.linear(Weight("w", (40, 200)))
     backend.load_weights()
-    for rows in (3, 40):
-        x = np.ones((rows, 200), np.float32)
-        x[1, 150] = flaw
-        finite = np.isfinite(run(backend, lambda x, _: linear(x), x))
-        assert finite.sum(axis=1).tolist() == [40, 0] + [40] * (rows - 2)
+    x = np.ones((50, 200), np.float32)
+    x[1, 150] = flaw
+    assert np.isfinite(product(backend, linear, x)).sum(axis=1).tolist() == [40, 0] + [40] * 48
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import pytest
 
 from common.checkpoint import Checkpoint
 from common.errors import SetupError
-from common.settings import Kernels, ModelSettings, Quantization
+from common.settings import CpuIsa, Dtype, Kernels, ModelSettings, Quantization
 from tests.support.deployment import Deployment
 from tests.support.engines import Probe, assert_follows
 from tests.support.gguf_files import Type, load_random_model, save_gguf
@@ -22,7 +22,14 @@ def file(tmp_path):
 
 @pytest.mark.parametrize(
     ("kind", "precision"),
-    [(Type.F32, "float32"), (Type.BF16, "bfloat16"), (Type.Q8_0, "int8"), (Type.Q4_0, "int4"), (Type.Q5_1, "float16")],
+    [
+        (Type.F32, "float32"),
+        (Type.BF16, "bfloat16"),
+        (Type.Q8_0, "int8"),
+        (Type.Q4_0, "int4"),
+        (Type.Q5_0, "int8"),
+        (Type.Q5_1, "float16"),
+    ],
     ids=lambda value: getattr(value, "name", value),
 )
 def test_each_type_gives_the_logits_of_its_weights(kind, precision, model, file, cache_dir):
@@ -37,6 +44,34 @@ def test_types_may_be_mixed_even_within_one_product(kernels, tmp_path, file, cac
     kinds = {"k_proj": Type.Q8_0, "up_proj": Type.F16, "embed_tokens": Type.Q8_0}
     save_gguf(model, file, lambda name: kinds.get(name.split(".")[-2], Type.Q4_0))
     assert_follows(model, Probe(file, cache_dir, kernels=kernels))
+
+
+@pytest.mark.parametrize(
+    ("settings", "tolerance"),
+    [
+        ({"cpu_isa": CpuIsa.AUTO}, 0.15),
+        ({"tp": 2}, 0.15),  # it cuts through blocks
+        ({"kernels": Kernels.REFERENCE}, 0.02),
+        ({"dtype": Dtype.FLOAT32}, 0.02),
+        ({"quantization": Quantization.INT8}, 0.15),
+    ],
+    ids=str,
+)
+def test_a_mixture_of_k_quants_gives_the_logits_of_its_weights(settings, tolerance, tmp_path, file, cache_dir):
+    model = load_random_model(
+        tmp_path / "wide",
+        hidden_size=256,
+        intermediate_size=512,
+        head_dim=64,
+        tie_word_embeddings=True,
+        initializer_range=0.05,
+    )
+    kinds = {"v_proj": Type.Q6_K, "down_proj": Type.Q5_K, "embed_tokens": Type.Q6_K}
+    save_gguf(model, file, lambda name: kinds.get(name.split(".")[-2], Type.Q4_K))
+    probe = Probe(file, cache_dir, **settings)
+    assert_follows(model, probe, tolerance)
+    if "cpu_isa" in settings:
+        assert probe.backend.weight_bytes < 1.1 * file.stat().st_size
 
 
 def test_the_rope_scaling_of_llama_3_is_a_tensor_of_divisors(model, tmp_path, file, cache_dir):

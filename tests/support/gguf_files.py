@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 from tests.support.models import BOS, CHAT_TEMPLATE, EOS, byte_tokenizer, save_random_model
 
 Type = gguf.GGMLQuantizationType
+K_QUANTS = Type.Q4_K, Type.Q5_K, Type.Q6_K
 
 
 def load_random_model(folder, **options):
@@ -26,7 +27,7 @@ def save_gguf(model, file, type_of=lambda name: Type.F16, architecture="llama", 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
     for name, parameter in model.named_parameters():
         kind = type_of(name) if parameter.ndim == 2 else Type.F32
-        stored = gguf.quantize(parameter.data.numpy(), kind)
+        stored = (_random_blocks if kind in K_QUANTS else gguf.quantize)(parameter.data.numpy(), kind)
         parameter.data = torch.tensor(gguf.dequantize(stored, kind))
         if "q_proj" in name or "k_proj" in name:  # a feature is followed by the one with which it is rotated
             head, feature = np.divmod(np.arange(len(stored)), size := model.config.head_dim)
@@ -37,6 +38,16 @@ def save_gguf(model, file, type_of=lambda name: Type.F16, architecture="llama", 
         write()
     writer.close()
     return file
+
+
+def _random_blocks(matrix, kind):
+    """`gguf` reads the K-quants but cannot write them. These have the matrix's shape and about its spread."""
+    random = np.random.default_rng(matrix.view(np.uint32)[0, :4])
+    blocks = random.integers(0, 256, (len(matrix), matrix.shape[1] // 256, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
+    steps = blocks[..., -2:] if kind is Type.Q6_K else blocks[..., :4]
+    sizes = {Type.Q4_K: [1 / 250, 7.5 / 250], Type.Q5_K: [1 / 500, 15.5 / 500], Type.Q6_K: [1 / 1400]}[kind]
+    steps.view(np.float16)[:] = random.uniform(0.5, 1.5, (*blocks.shape[:2], 1)) * sizes * matrix.std()
+    return blocks.reshape(len(matrix), -1)
 
 
 def _add_sizes(writer, config):

@@ -1,6 +1,6 @@
 """Binds the kernels to the kernel interface. An operation computes nothing: it adds its instructions to a trace."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from functools import cached_property, partial
 
@@ -9,11 +9,12 @@ import numpy as np
 from common.host import free_memory_bytes
 from common.settings import AMX_CHUNK_TOKENS, CPU_CHUNK_TOKENS, CpuIsa
 from model_engine.backends.cpu.isa import multiplies
+from model_engine.backends.cpu.k_packing import BlockPanels
 from model_engine.backends.cpu.kernels import attention, curves, recurrence, rowwise, sampling
 from model_engine.backends.cpu.kernels.jit import Floats, Step
 from model_engine.backends.cpu.packed_file import Packed, PackedFile
 from model_engine.backends.cpu.packing import Biases, Panels, Scales
-from model_engine.backends.cpu.products import Gated, Product
+from model_engine.backends.cpu.products import Gated, Piece, Product, pieces_of
 from model_engine.backends.cpu.program import Instruction, Program, Symbol, table_of
 from model_engine.backends.cpu.stores import KvStore, SlotStore
 from model_engine.backends.cpu.target import INSTRUCTION_SET
@@ -24,10 +25,8 @@ from model_engine.cache.state import Indices, StateSpec, Store
 from model_engine.cores import Cores
 from model_engine.sampler import Draw
 from model_engine.weights import Precision, Weight, Weights
-from model_engine.weights.quantization import LONG_GROUP
 
 _NO_WINDOW = 1 << 62
-_PIECE_DEPTH = 2048
 
 
 class CpuBackend:
@@ -74,20 +73,11 @@ class CpuBackend:
         return lambda token_ids: panels.unpack_rows(packed.array, token_ids)
 
     def linear(self, *stacked: Weight) -> Linear:
-        panels, is_biased = self._panels(stacked), any(weight.bias for weight in stacked)
-        pieces = [panels]
-        # The rows that one pass over the weights serves must fit the cache. A head stays whole, to serve as embedding.
-        if panels.for_dot_products and panels.depth > max(_PIECE_DEPTH, panels.width):
-            features = range(panels.depth)
-            step = -(-panels.depth // (-(-panels.depth // _PIECE_DEPTH) * LONG_GROUP)) * LONG_GROUP
-            pieces = [
-                self._panels(tuple(each.columns(features[at : at + step]) for each in stacked))
-                for at in features[::step]
-            ]
-        return self._product(pieces, self._file.declare(Biases(stacked)) if is_biased else None)
+        biases = self._file.declare(Biases(stacked)) if any(weight.bias for weight in stacked) else None
+        return self._product(pieces_of(stacked, self._panels), biases)
 
     def swiglu(self, gate: Weight, up: Weight) -> Map:
-        return partial(Gated, self._product([self._panels((gate,), (up,))]))
+        return partial(Gated, self._product([Piece(self._panels((gate,), (up,)))]))
 
     def activation(self, curve: Curve) -> Activation:
         def activate(x: Symbol, times: Symbol | None = None) -> Symbol:
@@ -182,14 +172,15 @@ class CpuBackend:
 
     def _panels(self, *parts: tuple[Weight, ...]) -> Panels:
         precision = self._weights.precision_of(*(weight for part in parts for weight in part))
-        return Panels(parts, precision, self._weights.group_size(precision), multiplies(self._isa, precision))
+        kind = BlockPanels if precision.is_k_quant else Panels
+        return kind(parts, precision, self._weights.group_size(precision), multiplies(self._isa, precision))
 
     def _scales(self, weight: Weight) -> Packed:
         self._weights.check(weight)
         return self._file.declare(Scales(weight))
 
-    def _product(self, pieces: list[Panels], biases: Packed | None = None) -> Product:
-        return Product([(panels, self._file.declare(panels)) for panels in pieces], biases, self._isa)
+    def _product(self, pieces: Iterable[Piece], biases: Packed | None = None) -> Product:
+        return Product({piece: self._file.declare(piece.panels) for piece in pieces}, biases, self._isa)
 
 
 def attention_layer(isa: CpuIsa, state: StateSpec, heads: int, page_size: int, window: int | None = None) -> Layer:

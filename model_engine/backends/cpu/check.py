@@ -10,7 +10,7 @@ from model_engine.backends.cpu.backend import attention_layer
 from model_engine.backends.cpu.isa import allow_amx, multiplies
 from model_engine.backends.cpu.packed_file import Packed
 from model_engine.backends.cpu.packing import Panels
-from model_engine.backends.cpu.products import Product
+from model_engine.backends.cpu.products import Piece, Product
 from model_engine.backends.cpu.program import Program
 from model_engine.backends.cpu.stores import KvStore
 from model_engine.backends.cpu.team import Team
@@ -41,7 +41,7 @@ def problem_with(isa: CpuIsa, team: Team) -> str | None:
     layers = {
         f"{each} product": (_product(isa, each), _product(CpuIsa.BASELINE, each))
         for each in Precision
-        if multiplies(isa, each)
+        if multiplies(isa, each) and not each.is_k_quant
     }
     if multiplies(isa, Precision.BFLOAT16):
         layers["attention"] = (
@@ -63,5 +63,5 @@ def _product(isa: CpuIsa, precision: Precision) -> Layer:
         Packed(0),
     )
     packed.array = panels.pack(cast(Weights, _RandomWeights()))
-    product = Product([(panels, packed)], None, isa)
+    product = Product({Piece(panels): packed}, None, isa)
     return lambda x, _: product(x)

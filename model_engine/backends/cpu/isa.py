@@ -35,7 +35,7 @@ def multiplies(isa: CpuIsa, precision: Precision) -> bool:
     """Whether it has dot products for such weights. Those in float16 or float32 keep all their digits."""
     if precision is Precision.BFLOAT16:
         return isa in (CpuIsa.AMX, CpuIsa.AVX512_BF16)
-    return precision.is_integer and isa is not CpuIsa.BASELINE
+    return precision.is_quantized and isa is not CpuIsa.BASELINE
 
 
 def allow_amx() -> bool:

@@ -53,7 +53,7 @@ class Panels:
 
     parts: tuple[tuple[Weight, ...], ...]
     precision: Precision
-    group: int  # of integers
+    group: int  # features that share a float16 scale, if they are quantized
     for_dot_products: bool
 
     @property
@@ -66,13 +66,13 @@ class Panels:
 
     @property
     def padded_depth(self) -> int:
-        if self.precision.is_integer:
+        if self.precision.is_quantized:
             return self.depth + -self.depth % min(self.group, _LONGEST_STEP)
         return self.depth + -self.depth % (_LONGEST_STEP // 2 if self.for_dot_products else 1)
 
     @property
     def groups(self) -> int:
-        return -(-self.depth // self.group) if self.precision.is_integer else 0
+        return -(-self.depth // self.group) if self.precision.is_quantized else 0
 
     @property
     def layout(self) -> np.dtype[Any]:
@@ -110,15 +110,15 @@ class Panels:
         return columns.reshape(2, -1).T.flatten() if is_interleaved else columns
 
     def _pack_floats(self, source: Weights, part: tuple[Weight, ...]) -> NDArray[np.uint8]:
-        columns = _in_panels([source.read(weight).astype(self.precision.value).view(self._word) for weight in part])
+        columns = in_panels([source.read(weight).astype(self.precision.value).view(self._word) for weight in part])
         if self.for_dot_products:
             columns = np.pad(columns, ((0, 0), (0, 0), (0, self.padded_depth - self.depth))).view(np.uint32)
         return _bytes(columns[:, self._order].transpose(0, 2, 1), leading=1)
 
     def _pack_integers(self, source: Weights, part: tuple[Weight, ...]) -> NDArray[np.uint8]:
         stack = [source.read_groups(weight, self.precision) for weight in part]
-        scales = _in_panels([groups.scales for groups in stack]).transpose(0, 2, 1)  # [panels, groups, PANEL]
-        runs = _in_panels([groups.codes for groups in stack]).view(f"uint{8 * self._together}")
+        scales = in_panels([groups.scales for groups in stack]).transpose(0, 2, 1)  # [panels, groups, PANEL]
+        runs = in_panels([groups.codes for groups in stack]).view(f"uint{8 * self._together}")
         codes = _bytes(runs.transpose(0, 2, 3, 1), leading=2)
         if self.precision is Precision.INT4 and self.for_dot_products:
             rows = codes.reshape(*codes.shape[:2], -1, 2, 4 * PANEL)
@@ -149,7 +149,7 @@ class Panels:
         return Groups(codes, panels.view(np.float16)[panel, start // 2 + column][..., 0])
 
 
-def _in_panels(stack: list[NDArray[Any]]) -> NDArray[Any]:
+def in_panels(stack: list[NDArray[Any]]) -> NDArray[Any]:
     """`[panels, PANEL, ...]`, with zeros to fill the last one."""
     rest = stack[0].shape[1:]
     padding = np.zeros((-sum(map(len, stack)) % PANEL, *rest), stack[0].dtype)

@@ -1,14 +1,17 @@
 """Turns a matrix product into instructions: the kernel for its weights and the node's ISA, and its input's rounding."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from itertools import groupby
+from typing import NamedTuple
 
 from common.settings import CpuIsa
-from model_engine.backends.cpu.kernels import matmul, rowwise, tile
+from model_engine.backends.cpu.kernels import matmul, rounding, tile
 from model_engine.backends.cpu.packed_file import Packed
 from model_engine.backends.cpu.packing import Panels
 from model_engine.backends.cpu.program import Symbol
-from model_engine.weights import Precision
+from model_engine.weights import Precision, Weight
+from model_engine.weights.quantization import BLOCK
 
 _ENCODINGS = {
     Precision.BFLOAT16: tile.BFLOAT16,
@@ -16,7 +19,36 @@ _ENCODINGS = {
     Precision.FLOAT32: tile.FLOAT32,
     Precision.INT8: tile.INT8,
     Precision.INT4: tile.INT4,
+    Precision.Q4_K: tile.Q4_K,
+    Precision.Q5_K: tile.Q5_K,
+    Precision.Q6_K: tile.Q6_K,
 }
+# How many features share an offset, and what their sum is multiplied by to give it.
+_OFFSETS = {Precision.Q4_K: (32, -1), Precision.Q5_K: (32, -1), Precision.Q6_K: (16, -32)}
+_PIECE_DEPTH = 2048
+
+
+class Piece(NamedTuple):
+    """The part of a matrix that one instruction multiplies by."""
+
+    panels: Panels
+    skipped: int = 0  # input features before its own. Unless there are none, it adds to the sums of those.
+    column: int = 0
+
+
+def pieces_of(stacked: tuple[Weight, ...], panels_of: Callable[[tuple[Weight, ...]], Panels]) -> Iterator[Piece]:
+    """Quantized matrices keep each their own type. Deep ones are cut, so that the cache holds many rows of input."""
+    stacks, column = [stacked], 0
+    if all(panels_of((weight,)).precision.is_quantized for weight in stacked):
+        stacks = [tuple(alike) for _, alike in groupby(stacked, lambda weight: panels_of((weight,)).precision)]
+    for stack in stacks:
+        whole = panels_of(stack)
+        # An output head is wider than it is deep, and so stays whole, to serve as the embedding too.
+        count = -(-whole.depth // _PIECE_DEPTH) if whole.for_dot_products and whole.depth > whole.width else 1
+        features, size = range(whole.depth), -(-whole.depth // (count * BLOCK)) * BLOCK
+        for at in features[::size]:
+            yield Piece(panels_of(tuple(weight.columns(features[at : at + size]) for weight in stack)), at, column)
+        column += whole.width
 
 
 class Gated(NamedTuple):
@@ -28,61 +60,52 @@ class Gated(NamedTuple):
 
 @dataclass(frozen=True)
 class Product:
-    """A matrix in one or more pieces, which divide its input features. Each piece adds to the sums of those before."""
-
-    pieces: list[tuple[Panels, Packed]]
+    pieces: dict[Piece, Packed]
     biases: Packed | None
     isa: CpuIsa
 
     def __call__(self, x: Symbol | Gated, residual: Symbol | None = None, *, rounds_out: bool = False) -> Symbol:
-        x, width = self._input(x), self.pieces[0][0].width
+        x, width = self._input(x), max(piece.column + piece.panels.width for piece in self.pieces)
         out = residual or x.trace.symbol(_bfloat16_width(width) if rounds_out else width)
-        skipped = 0
-        for panels, packed in self.pieces:
+        for (panels, skipped, column), packed in self.pieces.items():
             count, parts, panel_bytes = packed.array.shape
-            biases = None if skipped else self.biases
-            operands = {
-                "panels": packed.array,
-                "encoding": _ENCODINGS[panels.precision],
-                "group": panels.group,
-                "parts": parts,
-                "panel_bytes": panel_bytes,
-                "out": out.place,
-                "width": width,
-                "adds_to_out": residual is not None or skipped > 0,
-                "biases": biases.array if biases else 0,
-                "is_biased": biases is not None,
-            }
+            own, biases = _quantized(x, skipped, panels), None if skipped else self.biases
+            operands = matmul.Product(
+                x=own.place,
+                x_width=own.width,
+                skipped=skipped // 2 if own is x else 0,
+                depth=panels.padded_depth,
+                panels=packed.array,
+                encoding=_ENCODINGS[panels.precision],
+                group=panels.group,
+                parts=parts,
+                panel_bytes=panel_bytes,
+                out=out.place,
+                out_width=out.width,
+                column=column,
+                width=panels.width,
+                adds_to_out=residual is not None or skipped > 0,
+                biases=biases.array if biases else 0,
+                is_biased=biases is not None,
+                rounds_out=rounds_out,
+                amx=self.isa is CpuIsa.AMX,
+            )
+            kernel = matmul.multiply
             if panels.for_dot_products:
-                self._add_dot_products(x, skipped, panels, operands | {"rounds_out": rounds_out}, count)
-            else:
-                _add_baseline(x, panels, operands, count)
-            skipped += panels.depth
+                from model_engine.backends.cpu.kernels.x86.matmul import multiply as kernel
+            x.trace.add(kernel, operands, units=count)
         return out
-
-    def _add_dot_products(self, x: Symbol, skipped: int, panels: Panels, operands: dict[str, Any], units: int) -> None:
-        from model_engine.backends.cpu.kernels.x86 import matmul as x86
-
-        x, floats = (_in_int8(x, skipped, panels), 0) if panels.precision.is_integer else (x, skipped // 2)
-        product = x86.Product(x.place, x.width, floats, panels.padded_depth, amx=self.isa is CpuIsa.AMX, **operands)
-        x.trace.add(x86.multiply, product, units=units)
 
     @property
     def _takes_bfloat16(self) -> bool:
-        panels = self.pieces[0][0]
-        return panels.for_dot_products and panels.precision is Precision.BFLOAT16
+        return all(panels.for_dot_products and panels.precision is Precision.BFLOAT16 for panels, *_ in self.pieces)
 
     def _input(self, x: Symbol | Gated) -> Symbol:
         if isinstance(x, Gated) and self._takes_bfloat16 and x.product._takes_bfloat16:
             return x.product(x.x, rounds_out=True)
         x = x.product(x.x) if isinstance(x, Gated) else x
-        assert x.width == sum(panels.depth for panels, _ in self.pieces)
+        assert x.width == max(piece.skipped + piece.panels.depth for piece in self.pieces)
         return _in_bfloat16(x) if self._takes_bfloat16 else x
-
-
-def _add_baseline(x: Symbol, panels: Panels, operands: dict[str, Any], units: int) -> None:
-    x = _in_int16(x, panels.padded_depth) if panels.precision.is_integer else x
-    x.trace.add(matmul.multiply, matmul.Product(x.place, x.width, **operands), units=units)
 
 
 def _bfloat16_width(features: int) -> int:
@@ -90,23 +113,26 @@ def _bfloat16_width(features: int) -> int:
 
 
 def _in_bfloat16(x: Symbol) -> Symbol:
-    from model_engine.backends.cpu.kernels.x86.bfloat16 import Rounding, round_to_bfloat16
+    from model_engine.backends.cpu.kernels.x86.bfloat16 import round_to_bfloat16
 
     out = x.trace.symbol(_bfloat16_width(x.width))
-    x.trace.add(round_to_bfloat16, Rounding(x.place, x.width, out.place, out.width), units_per_row=1)
+    x.trace.add(round_to_bfloat16, rounding.Rounding(x.place, x.width, out.place, out.width), units_per_row=1)
     return out
 
 
-def _in_int8(x: Symbol, skipped: int, panels: Panels) -> Symbol:
-    from model_engine.backends.cpu.kernels.x86.int8 import Quantizing, quantize_to_int8
-
-    out, features = x.trace.symbol(panels.padded_depth // 4 + 2 * panels.groups), (skipped, panels.depth)
-    operands = Quantizing(x.place, x.width, *features, panels.padded_depth, panels.group, out.place, out.width)
-    x.trace.add(quantize_to_int8, operands, units_per_row=1)
-    return out
-
-
-def _in_int16(x: Symbol, codes: int) -> Symbol:
-    out = x.trace.symbol(codes // 2 + 1)
-    x.trace.add(rowwise.quantize, rowwise.Rounding(x.place, x.width, out.place, out.width), units_per_row=1)
+def _quantized(x: Symbol, skipped: int, panels: Panels) -> Symbol:
+    """As those weights need it."""
+    if not panels.precision.is_quantized:
+        return x
+    if panels.precision.is_integer and not panels.for_dot_products:
+        out = x.trace.symbol(panels.padded_depth // 2 + 1)
+        x.trace.add(
+            rounding.quantize_to_int16, rounding.Rounding(x.place, x.width, out.place, out.width), units_per_row=1
+        )
+        return out
+    run, factor = _OFFSETS.get(panels.precision, (panels.group, -128))
+    out = x.trace.symbol(panels.padded_depth // 4 + panels.groups * (1 + panels.group // run))
+    sizes = panels.depth, panels.padded_depth, panels.group, run
+    operands = rounding.Quantizing(x.place, x.width, skipped, *sizes, factor, out.place, out.width)
+    x.trace.add(rounding.quantize_to_int8, operands, units_per_row=1)
     return out

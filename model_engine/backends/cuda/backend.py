@@ -97,7 +97,8 @@ class CudaBackend(ReferenceBackend):
     def _dtype(self, precision: Precision) -> torch.dtype:
         if precision is Precision.FLOAT32:
             return torch.float32
-        return torch.bfloat16 if precision is not Precision.FLOAT16 and self._has_bfloat16 else torch.float16
+        needs_digits = precision is Precision.FLOAT16 or precision.is_k_quant
+        return torch.bfloat16 if self._has_bfloat16 and not needs_digits else torch.float16
 
     def _fault(self) -> str | None:
         checks = [(trial.name, partial(trial.passes, self._device, self.page_size)) for trial in self._trials]

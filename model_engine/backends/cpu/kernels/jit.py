@@ -15,6 +15,7 @@ Floats: TypeAlias = NDArray[np.float32]
 # These exist only inside compiled code.
 Pointer: TypeAlias = Any
 Vector: TypeAlias = Any
+Rows: TypeAlias = tuple[Pointer, int]  # the first, and the distance to the next
 Emitter: TypeAlias = tuple[Any, Callable[[Any, Any, Any, list[Any]], Any]]
 # A field of a record that is an array to Python, and a pointer to a kernel.
 FloatsAt: TypeAlias = Annotated[Any, types.float32]

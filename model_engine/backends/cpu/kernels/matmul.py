@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from model_engine.backends.cpu.kernels.curves import silu
 from model_engine.backends.cpu.kernels.integer_tile import multiply_integers
-from model_engine.backends.cpu.kernels.jit import BytesAt, FloatsAt, Pointer, Step, kernel, routine
-from model_engine.backends.cpu.kernels.tile import INT4, INT8, multiply_tile
+from model_engine.backends.cpu.kernels.jit import BytesAt, FloatsAt, Pointer, Step, Vector, kernel, routine
+from model_engine.backends.cpu.kernels.k_quants import multiplier
+from model_engine.backends.cpu.kernels.tile import INT4, INT8, Q4_K, multiply_tile
 from model_engine.backends.cpu.kernels.vectors import LANES, advance, load, scratch, splat, store
 from model_engine.backends.cpu.kernels.workspace import pitch, row_of
 from model_engine.backends.cpu.target import PANEL, TILE_ROWS
@@ -17,13 +18,17 @@ from model_engine.backends.cpu.target import PANEL, TILE_ROWS
 _BLOCK_ROWS = 144  # more rows than this would push each other out of the cache
 _SUMS_WIDTH = 2 * PANEL
 _SUMS = _BLOCK_ROWS * _SUMS_WIDTH
-_PREFETCH_LEAD_BYTES = 4096
+PREFETCH_LEAD_BYTES = 4096
+
+_multiply_blocks = multiplier(vnni=False)
 
 
 class Product(NamedTuple):
     """`out = x @ weights.T`. Panels of two parts, a gate and an up, give `silu(x @ gate.T) * (x @ up.T)`."""
 
-    x: int  # for integer weights, as `rowwise.quantize` leaves it
+    x: int  # for quantized weights, as `kernels.rounding` leaves it
+    x_width: int
+    skipped: int  # floats in a row of `x` before those that are multiplied
     depth: int
     panels: BytesAt
     encoding: int
@@ -31,23 +36,31 @@ class Product(NamedTuple):
     parts: int
     panel_bytes: int
     out: int
+    out_width: int
+    column: int  # of `out` and of the biases, where this product's begin
     width: int
     adds_to_out: int
     biases: FloatsAt
     is_biased: int
+    rounds_out: int  # as `round_to_bfloat16` would. This and the next are for `x86.matmul`.
+    amx: int
 
 
 @routine
 def _multiply_panel(op: Product, x: Pointer, rows: int, weights: Pointer, sums: Pointer) -> None:
+    if op.encoding >= Q4_K:
+        upcoming = advance(weights, PREFETCH_LEAD_BYTES if rows <= TILE_ROWS else op.panel_bytes)
+        _multiply_blocks(op.encoding, rows, op.depth, (x, pitch(op.x_width)), weights, (sums, _SUMS_WIDTH), upcoming)
+        return
     tiles = -(-rows // TILE_ROWS)
-    turns = op.depth - 1 if op.encoding >= INT8 else op.depth
+    turns = op.depth // 2 if op.encoding >= INT8 else op.depth
     ahead_bytes = -(-op.panel_bytes // (turns * tiles))
     for tile in range(tiles):
         row = rows * tile // tiles
         count = rows * (tile + 1) // tiles - row
-        left = advance(x, row * pitch(op.depth)), pitch(op.depth)
+        left = advance(x, row * pitch(op.x_width)), pitch(op.x_width)
         target = advance(sums, row * _SUMS_WIDTH), _SUMS_WIDTH
-        ahead = advance(weights, op.panel_bytes * (tiles - 1 + tile) // tiles + _PREFETCH_LEAD_BYTES), ahead_bytes
+        ahead = advance(weights, op.panel_bytes * (tiles - 1 + tile) // tiles + PREFETCH_LEAD_BYTES), ahead_bytes
         if op.encoding >= INT8:
             group_bytes = PANEL * (2 + op.group // (2 if op.encoding == INT4 else 1))
             multiply_integers(op.encoding, (count, turns, op.group // 2), left, (weights, group_bytes), target, ahead)
@@ -56,20 +69,26 @@ def _multiply_panel(op: Product, x: Pointer, rows: int, weights: Pointer, sums: 
 
 
 @routine
+def write_out(op: Product, row: Pointer, column: int, value: Vector) -> None:
+    out, remaining = advance(row, op.column + column), op.width - column
+    if op.is_biased:
+        value += load(advance(op.biases, op.column + column), remaining, 0)
+    if op.adds_to_out:
+        value += load(out, remaining, 0)
+    store(out, remaining, value)
+
+
+@routine
 def _finish_rows(op: Product, step: Step, first_row: int, rows: int, sums: Pointer, column: int) -> None:
     for row in range(rows):
-        out = advance(row_of(step, op.out, op.width, first_row + row), column)
-        scale = splat(row_of(step, op.x, op.depth, first_row + row)[op.depth - 1] if op.encoding >= INT8 else 1)
-        for at in range(0, min(PANEL, op.width - column), LANES):  # a row has room for a whole last vector
+        out, x = row_of(step, op.out, op.out_width, first_row + row), row_of(step, op.x, op.x_width, first_row + row)
+        scale = splat(x[op.x_width - 1] if INT8 <= op.encoding <= INT4 else 1)
+        for at in range(0, min(PANEL, op.width - column), LANES):
             value = load(advance(sums, row * _SUMS_WIDTH + at), LANES, 0) * scale
             if op.parts == 2:
                 up = load(advance(sums, row * _SUMS_WIDTH + PANEL + at), LANES, 0) * scale
                 value = silu(value) * up
-            if op.is_biased:
-                value += load(advance(op.biases, column + at), op.width - column - at, 0)
-            if op.adds_to_out:
-                value += load(advance(out, at), LANES, 0)
-            store(advance(out, at), LANES, value)
+            write_out(op, out, column + at, value)
 
 
 @kernel(Product)
@@ -78,7 +97,7 @@ def multiply(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
     blocks = -(-step.rows // _BLOCK_ROWS)
     for block in range(blocks):
         first_row = step.rows * block // blocks
-        rows, x = step.rows * (block + 1) // blocks - first_row, row_of(step, op.x, op.depth, first_row)
+        rows, x = step.rows * (block + 1) // blocks - first_row, row_of(step, op.x, op.x_width, first_row)
         for panel in range(first, end):
             for part in range(op.parts):
                 weights = advance(op.panels, (panel * op.parts + part) * op.panel_bytes)

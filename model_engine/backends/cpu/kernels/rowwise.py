@@ -9,19 +9,13 @@ from model_engine.backends.cpu.kernels.vectors import (
     LANES,
     advance,
     fma,
-    if_above,
-    lane_max,
     lane_sum,
     load,
     splat,
     store,
-    store_rounded,
     sum_of_squares,
 )
 from model_engine.backends.cpu.kernels.workspace import row_of
-
-_LARGEST_CODE = 32767
-_LEAST_RANGE = 1e-30  # of a row, so that its scale has an inverse
 
 
 class Norm(NamedTuple):
@@ -102,28 +96,3 @@ def rope(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
         x, angles = row_of(step, op.x, op.width, row), advance(op.angles, step.positions[row] * 2 * op.half)
         for head in range(op.heads):
             _rotate_head(advance(x, head * op.head_dim), angles, op.half)
-
-
-class Rounding(NamedTuple):
-    """A row of `out` is 16-bit codes, two to a float and padded with zeros, and last the scale of all of them."""
-
-    x: int
-    width: int
-    out: int
-    out_width: int
-
-
-@kernel(Rounding)
-def quantize(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
-    op, step = operands[0], steps[0]
-    for row in range(first, end):
-        x, out = row_of(step, op.x, op.width, row), row_of(step, op.out, op.out_width, row)
-        top, poison = splat(_LEAST_RANGE), splat(0)  # NaN if any value is not finite, which no code could show
-        for at in range(0, op.width, LANES):
-            values = load(advance(x, at), op.width - at, 0)
-            sizes = if_above(values, splat(0), values, splat(0) - values)
-            top, poison = if_above(sizes, top, sizes, top), poison + values * splat(0)
-        factor = splat(_LARGEST_CODE / lane_max(top))
-        for at in range(0, 2 * (op.out_width - 1), LANES):
-            store_rounded(advance(out, at // 2), load(advance(x, at), op.width - at, 0) * factor, 16)
-        out[op.out_width - 1] = lane_max(top) / _LARGEST_CODE + lane_sum(poison)

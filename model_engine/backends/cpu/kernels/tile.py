@@ -17,7 +17,7 @@ from model_engine.backends.cpu.kernels.vectors import INT32, INT64, broadcast, c
 from model_engine.backends.cpu.target import INSTRUCTION_SET, PANEL, TILE_ROWS
 
 # How the right-hand side is stored.
-BFLOAT16, FLOAT16, FLOAT32, INT8, INT4 = _ENCODINGS = range(5)
+BFLOAT16, FLOAT16, FLOAT32, INT8, INT4, Q4_K, Q5_K, Q6_K = _ENCODINGS = range(8)
 
 HALF = PANEL // 2
 FLOATS, INTS = ir.VectorType(ir.FloatType(), HALF), ir.VectorType(INT32, HALF)

@@ -11,11 +11,13 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import extending, types
 from numba.core import cgutils
 
 from model_engine.backends.cpu.kernels.jit import Emitter, Pointer, Vector, intrinsic, routine
+
+binding.initialize_native_asmparser()
 
 LANES = 16
 INT32, INT64 = ir.IntType(32), ir.IntType(64)
@@ -35,6 +37,19 @@ extending.register_model(_VectorType)(lambda models, kind: extending.models.Prim
 def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def assemble(builder: Any, template: str, constraints: str, vectors: list[Any]) -> Any:
+    """An instruction whose result is a vector like its first operand."""
+    signature = ir.FunctionType(vectors[0].type, [vector.type for vector in vectors])
+    result = builder.asm(signature, template, constraints, vectors, side_effect=False)
+    result.attributes.add("readnone")
+    return result
+
+
+def accumulate(builder: Any, name: str, sums: Any, a: Any, b: Any) -> Any:
+    """One of x86's dot products."""
+    return assemble(builder, f"{name} $3, $2, $0", "=v,0,v,v", [sums, a, b])
 
 
 def broadcast(builder: Any, value: Any, lanes: int = LANES) -> Any:
@@ -149,6 +164,17 @@ def load_halves(_: Any, pointer: Any) -> Emitter:
     def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> Any:
         source = builder.bitcast(args[0], ir.VectorType(ir.HalfType(), LANES).as_pointer())
         return builder.fpext(builder.load(source, align=2), _FLOATS)
+
+    return _vector(pointer), emit
+
+
+@intrinsic
+def load_bytes(_: Any, pointer: Any) -> Emitter:
+    """A whole vector, from signed bytes."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> Any:
+        source = builder.bitcast(args[0], ir.VectorType(ir.IntType(8), LANES).as_pointer())
+        return builder.sitofp(builder.load(source, align=1), _FLOATS)
 
     return _vector(pointer), emit
 

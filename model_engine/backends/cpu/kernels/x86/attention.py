@@ -164,7 +164,7 @@ def _score(op: Attention, tile: Range, positions: Range, own: _Buffers) -> None:
     for at in range(positions[0] // PANEL * PANEL, positions[1], PANEL):
         queries, keys = (advance(own.queries, tile[0] * pairs), pairs), advance(own.keys, (at & own.kept - 1) * pairs)
         scores = advance(own.scores, at % _BLOCK), _SCORES_PITCH
-        multiply_pairs(op.amx, (tile[1] - tile[0], pairs), queries, keys, scores, False, (keys, 0))
+        multiply_pairs(op.amx != 0, (tile[1] - tile[0], pairs), queries, keys, scores, False, (keys, 0))
 
 
 @routine
@@ -183,7 +183,7 @@ def _add_values(op: Attention, tile: Range, positions: Range, own: _Buffers) -> 
     for feature in range(0, own.depth, PANEL):
         values = advance(own.values, (feature * own.kept + (low & own.kept - 1) * PANEL) // 2)
         sums = advance(own.sums, tile[0] * own.depth + feature), own.depth
-        multiply_pairs(op.amx, (tile[1] - tile[0], (high - low) // 2), weights, values, sums, True, (values, 0))
+        multiply_pairs(op.amx != 0, (tile[1] - tile[0], (high - low) // 2), weights, values, sums, True, (values, 0))
 
 
 @routine

@@ -6,37 +6,26 @@ sum touches another, so a row gets the same bits in any company. AMX rounds at o
 node uses just one of them, for one row as for many.
 """
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 from numba import types
 from numba.core import cgutils
 
-from model_engine.backends.cpu.kernels.jit import Emitter, Pointer, intrinsic, kernel, routine
+from model_engine.backends.cpu.kernels.jit import Emitter, Pointer, Rows, intrinsic, kernel, routine
+from model_engine.backends.cpu.kernels.rounding import Rounding
 from model_engine.backends.cpu.kernels.tile import BFLOAT16, FLOAT32, Matrix, each_case, emit_tile
-from model_engine.backends.cpu.kernels.vectors import LANES, advance, load, prefetch, store
+from model_engine.backends.cpu.kernels.vectors import LANES, accumulate, advance, load, prefetch, store
 from model_engine.backends.cpu.kernels.workspace import row_of
 from model_engine.backends.cpu.kernels.x86.instructions import (
     AMX_ROWS,
-    accumulate,
     load_tile,
     multiply_bfloat16_tiles,
-    store_tile,
+    store_sum_tiles,
     stream_tile,
     to_bfloat16,
     zero_sum_tiles,
 )
 from model_engine.backends.cpu.target import PANEL, TILE_ROWS
-
-Rows: TypeAlias = tuple[Pointer, int]  # the first, and the distance to the next
-
-
-class Rounding(NamedTuple):
-    """A row of `out` is pairs of bfloat16, padded with zeros to whole vectors."""
-
-    x: int
-    width: int
-    out: int
-    out_width: int
 
 
 @routine
@@ -48,6 +37,7 @@ def round_row(source: Pointer, count: int, target: Pointer) -> None:
 
 @kernel(Rounding)
 def round_to_bfloat16(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
+    """A row of `out` is pairs, padded with zeros to whole vectors."""
     op, step = operands[0], steps[0]
     for row in range(first, end):
         round_row(row_of(step, op.x, op.width, row), op.width, row_of(step, op.out, op.out_width, row))
@@ -103,11 +93,7 @@ def _multiply_on_amx(
             multiply_bfloat16_tiles(3, 5, 7)
         for line in range(ahead[1]):
             prefetch(advance(ahead[0], pair * ahead[1] + line * LANES))
-    store_tile(0, sums[0], sums[1])
-    store_tile(1, advance(sums[0], LANES), sums[1])
-    if is_tall:
-        store_tile(2, lower_sums, sums[1])
-        store_tile(3, advance(lower_sums, LANES), sums[1])
+    store_sum_tiles(is_tall, sums)
 
 
 @intrinsic

@@ -11,14 +11,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from model_engine.backends.cpu.kernels.jit import Emitter, Vector, intrinsic, routine
-from model_engine.backends.cpu.kernels.vectors import INT64, fma, if_above, splat
-
-binding.initialize_native_asmparser()
+from model_engine.backends.cpu.kernels.jit import Emitter, Rows, Vector, intrinsic, routine
+from model_engine.backends.cpu.kernels.vectors import INT64, LANES, accumulate, advance, assemble, fma, if_above, splat
 
 AMX_ROWS, AMX_ROW_BYTES = 16, 64
 _BYTES = ir.IntType(8).as_pointer()
@@ -26,7 +24,7 @@ _BYTES = ir.IntType(8).as_pointer()
 
 def _on_two_vectors(template: str) -> Callable[..., Vector]:
     def define(_: Any, a: Any, b: Any) -> Emitter:
-        return a(a, b), lambda _, builder, __, args: _assemble(builder, template, "=v,v,v", args)
+        return a(a, b), lambda _, builder, __, args: assemble(builder, template, "=v,v,v", args)
 
     return intrinsic(define)
 
@@ -36,17 +34,6 @@ def _accumulating(name: str) -> Callable[..., Vector]:
         return a(sums, a, b), lambda _, builder, __, args: accumulate(builder, name, *args)
 
     return intrinsic(define)
-
-
-def _assemble(builder: Any, template: str, constraints: str, vectors: list[Any]) -> Any:
-    signature = ir.FunctionType(vectors[0].type, [vector.type for vector in vectors])
-    result = builder.asm(signature, template, constraints, vectors, side_effect=False)
-    result.attributes.add("readnone")
-    return result
-
-
-def accumulate(builder: Any, name: str, sums: Any, a: Any, b: Any) -> Any:
-    return _assemble(builder, f"{name} $3, $2, $0", "=v,0,v,v", [sums, a, b])
 
 
 # Thirty-two floats as bfloat16, rounded to the nearest.
@@ -101,9 +88,20 @@ def _multiplying_tiles(name: str) -> Callable[..., None]:
 
 load_tile = _moving_tile("tileloadd ($0,$1), %tmm{}")
 stream_tile = _moving_tile("tileloaddt1 ($0,$1), %tmm{}")  # leaves what is in the first-level cache there
-store_tile = _moving_tile("tilestored %tmm{}, ($0,$1)")
+_store_tile = _moving_tile("tilestored %tmm{}, ($0,$1)")
 multiply_bfloat16_tiles = _multiplying_tiles("tdpbf16ps")
 multiply_int8_tiles = _multiplying_tiles("tdpbssd")
+multiply_by_unsigned_tile = _multiplying_tiles("tdpbsud")
+
+
+@routine
+def store_sum_tiles(is_tall: bool, sums: Rows) -> None:
+    """Two side by side, and if it is tall the other two below them."""
+    _store_tile(0, sums[0], sums[1])
+    _store_tile(1, advance(sums[0], LANES), sums[1])
+    if is_tall:
+        _store_tile(2, advance(sums[0], AMX_ROWS * sums[1]), sums[1])
+        _store_tile(3, advance(sums[0], AMX_ROWS * sums[1] + LANES), sums[1])
 
 
 @intrinsic

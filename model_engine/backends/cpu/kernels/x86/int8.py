@@ -6,16 +6,17 @@ rows can take VNNI and many rows AMX, and both get the same bits.
 
 A panel holds one group after another: its columns' scales in float16, and then for each four features, each column's
 four codes. In four bits, a byte holds the codes of two such rows, the first in its low half. They are multiplied as
-they stand in a high half, sixteen times too large. A row of activations is its codes, and then for each group its scale
-and its offset. VNNI needs one unsigned side, so it adds 128 to the weights, and the offset takes that out again.
+they stand in a high half, sixteen times too large. VNNI needs one unsigned side, so it adds 128 to the weights, and the
+offset that `quantize_to_int8` gives each group takes that out again.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from numba import types
 from numba.core import cgutils
 
-from model_engine.backends.cpu.kernels.jit import Emitter, Pointer, intrinsic, kernel, routine
+from model_engine.backends.cpu.kernels.jit import Emitter, Pointer, Rows, intrinsic, routine
+from model_engine.backends.cpu.kernels.k_quants import clear
 from model_engine.backends.cpu.kernels.tile import (
     FLOAT16,
     FLOATS,
@@ -31,79 +32,35 @@ from model_engine.backends.cpu.kernels.tile import (
 from model_engine.backends.cpu.kernels.vectors import (
     INT64,
     LANES,
+    accumulate,
     advance,
     as_floats,
     broadcast,
     call,
     fma,
     from_integers,
-    if_above,
-    lane_max,
-    lane_sum,
     load,
     load_halves,
     prefetch,
-    rounded,
     scratch,
     splat,
     store,
-    store_rounded,
 )
-from model_engine.backends.cpu.kernels.workspace import row_of
-from model_engine.backends.cpu.kernels.x86.bfloat16 import Rows
 from model_engine.backends.cpu.kernels.x86.instructions import (
     AMX_ROW_BYTES,
     AMX_ROWS,
-    accumulate,
     load_tile,
     multiply_int8_tiles,
-    store_tile,
+    store_sum_tiles,
     stream_tile,
     zero_sum_tiles,
 )
 from model_engine.backends.cpu.target import PANEL, TILE_ROWS
 
 SCALES_BYTES = 2 * PANEL  # of a group
-_LARGEST_CODE = 127
-_LEAST_RANGE = 1e-30  # of a group, so that its scale has an inverse
 _EXACT_SUMS = 2 * AMX_ROWS * PANEL
 _BOTH_EXACT_SUMS = 2 * _EXACT_SUMS  # of the group that is multiplied, and of the one before
 _HIGH_HALVES, _SIGNS = INTS([0xF0F0F0F0 - (1 << 32)] * LANES), INTS([0x80808080 - (1 << 32)] * LANES)
-
-
-class Quantizing(NamedTuple):
-    """Of so many `features` from `skipped` on, padded with zeros to `depth`."""
-
-    x: int
-    width: int
-    skipped: int
-    features: int
-    depth: int
-    group: int
-    out: int
-    out_width: int
-
-
-@kernel(Quantizing)
-def quantize_to_int8(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
-    op, step = operands[0], steps[0]
-    for row in range(first, end):
-        x, out = advance(row_of(step, op.x, op.width, row), op.skipped), row_of(step, op.out, op.out_width, row)
-        for number, start in enumerate(range(0, op.depth, op.group)):
-            vectors = range(start, min(start + op.group, op.depth), LANES)
-            top, total = splat(_LEAST_RANGE), splat(0)
-            for at in vectors:
-                values = load(advance(x, at), op.features - at, 0)
-                sizes = if_above(values, splat(0), values, splat(0) - values)
-                top = if_above(sizes, top, sizes, top)
-            largest = lane_max(top)
-            for at in vectors:
-                codes = rounded(load(advance(x, at), op.features - at, 0) * splat(_LARGEST_CODE / largest))
-                store_rounded(advance(out, at // 4), codes, 8)
-                total += codes
-            offset = -128 * lane_sum(total)  # NaN if any value is not finite, which no code could show
-            out[op.depth // 4 + 2 * number] = largest / _LARGEST_CODE + 0 * offset
-            out[op.depth // 4 + 2 * number + 1] = offset
 
 
 @routine
@@ -220,9 +177,7 @@ def multiply_on_amx(shape: tuple[int, int, int], left: Rows, panel: Pointer, sum
     stride, group_bytes, exact = min(group, AMX_ROW_BYTES), SCALES_BYTES + group * PANEL, scratch(_BOTH_EXACT_SUMS)
     groups, turns = -(-depth // group), -(-rows // (2 * AMX_ROWS)) * (depth // stride)
     upcoming, lines, share = ahead[0], -(-ahead[1] // (64 * turns)), 2 * AMX_ROWS * stride // group
-    for row in range(rows):
-        store(advance(sums[0], row * sums[1]), LANES, splat(0))
-        store(advance(sums[0], row * sums[1] + LANES), LANES, splat(0))
+    clear(sums, rows)
     for row in range(0, rows, 2 * AMX_ROWS):
         count, upper = min(2 * AMX_ROWS, rows - row), advance(left[0], row * left[1])
         own_sums = advance(sums[0], row * sums[1]), sums[1]
@@ -240,7 +195,7 @@ def multiply_on_amx(shape: tuple[int, int, int], left: Rows, panel: Pointer, sum
                 scaled += share
             _add_scaled(before, scaled, count, scales, own_sums)
             if number < groups:
-                _store_tiles(count > AMX_ROWS, advance(exact, number % 2 * _EXACT_SUMS))
+                store_sum_tiles(count > AMX_ROWS, (advance(exact, number % 2 * _EXACT_SUMS), PANEL))
 
 
 @routine
@@ -254,15 +209,6 @@ def _multiply_tiles(is_tall: bool, left: Rows, weights: Pointer) -> None:
         stream_tile(5, advance(left[0], AMX_ROWS * left[1]), left[1])
         multiply_int8_tiles(2, 5, 6)
         multiply_int8_tiles(3, 5, 7)
-
-
-@routine
-def _store_tiles(is_tall: bool, exact: Pointer) -> None:
-    store_tile(0, exact, PANEL)
-    store_tile(1, advance(exact, LANES), PANEL)
-    if is_tall:
-        store_tile(2, advance(exact, AMX_ROWS * PANEL), PANEL)
-        store_tile(3, advance(exact, AMX_ROWS * PANEL + LANES), PANEL)
 
 
 @routine

@@ -4,16 +4,17 @@ These instructions are so fast that the caches set the pace. A block of rows mus
 the panels stream past it, so the work is numbered block by block: with several blocks, each thread tends to keep one.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 from numpy.typing import NDArray
 
-from model_engine.backends.cpu.kernels.jit import BytesAt, FloatsAt, Pointer, Step, Vector, kernel, routine
-from model_engine.backends.cpu.kernels.tile import BFLOAT16, INT4
+from model_engine.backends.cpu.kernels.jit import Pointer, Rows, Step, Vector, kernel, routine
+from model_engine.backends.cpu.kernels.k_quants import multiplier
+from model_engine.backends.cpu.kernels.matmul import PREFETCH_LEAD_BYTES, Product, write_out
+from model_engine.backends.cpu.kernels.tile import BFLOAT16, INT4, Q4_K
 from model_engine.backends.cpu.kernels.vectors import LANES, advance, aligned, as_floats, load, scratch, splat, store
 from model_engine.backends.cpu.kernels.workspace import pitch, row_of
-from model_engine.backends.cpu.kernels.x86.bfloat16 import Rows, multiply_pairs
+from model_engine.backends.cpu.kernels.x86 import k_quants
+from model_engine.backends.cpu.kernels.x86.bfloat16 import multiply_pairs
 from model_engine.backends.cpu.kernels.x86.instructions import (
     AMX_ROW_BYTES,
     AMX_ROWS,
@@ -30,36 +31,17 @@ _BLOCK_BYTES = 1 << 20
 _SUMS = _BLOCK_ROWS * PANEL  # of one part
 _ALL_SUMS = 2 * _SUMS
 _SLICE_PAIRS = 256  # so much of a panel stays in the first-level cache while all rows pass
-_PREFETCH_LEAD_BYTES = 4096
 _MOST_VNNI_ROWS = 6  # AMX takes as long for one row as for sixteen
 _LOG2_E = float(np.log2(np.e))
 
 
-class Product(NamedTuple):
-    """As `matmul.Product`. A row of `x` has `skipped` floats before those that are multiplied."""
-
-    x: int
-    x_width: int
-    skipped: int
-    depth: int
-    panels: BytesAt
-    encoding: int
-    group: int
-    parts: int
-    panel_bytes: int
-    out: int
-    width: int
-    adds_to_out: int
-    biases: FloatsAt
-    is_biased: int
-    rounds_out: int  # as `round_to_bfloat16` would
-    amx: int
+_multiply_blocks_on_vnni = multiplier(vnni=True)
 
 
 @routine
 def _multiply_panel(op: Product, amx: bool, rows: int, x: Rows, panel: Pointer, sums: Pointer, wide: Pointer) -> None:
     # One tile reads a panel as fast as memory can bring it. Several have time to fetch the next.
-    lead_bytes = _PREFETCH_LEAD_BYTES if rows <= (2 * AMX_ROWS if amx else _MOST_VNNI_ROWS) else op.panel_bytes
+    lead_bytes = PREFETCH_LEAD_BYTES if rows <= (2 * AMX_ROWS if amx else _MOST_VNNI_ROWS) else op.panel_bytes
     ahead, shape = advance(panel, lead_bytes), (rows, op.depth, op.group)
     if op.encoding == BFLOAT16:
         vectors = op.depth // (2 * LANES)
@@ -69,6 +51,10 @@ def _multiply_panel(op: Product, amx: bool, rows: int, x: Rows, panel: Pointer, 
             own, upcoming = advance(as_floats(panel), start * PANEL), advance(as_floats(ahead), start * PANEL)
             left = advance(x[0], start), x[1]
             multiply_pairs(amx, (rows, end - start), left, own, (sums, PANEL), number > 0, (upcoming, PANEL))
+    elif op.encoding >= Q4_K and amx:
+        k_quants.multiply_blocks(op.encoding, rows, op.depth, x, panel, (sums, PANEL), ahead)
+    elif op.encoding >= Q4_K:
+        _multiply_blocks_on_vnni(op.encoding, rows, op.depth, x, panel, (sums, PANEL), ahead)
     elif not amx:
         multiply_on_vnni(op.encoding, shape, x, panel, (sums, PANEL), ahead)
     elif op.encoding == INT4:
@@ -87,26 +73,21 @@ def _gated(sums: Pointer, scale: Vector) -> Vector:
 @routine
 def _finish_rows(op: Product, step: Step, first_row: int, rows: int, sums: Pointer, column: int) -> None:
     scale = splat(1 / 16 if op.encoding == INT4 else 1)
-    width = -(-op.width // PANEL) * LANES if op.rounds_out else op.width
-    out, stride = row_of(step, op.out, width, first_row), pitch(width)
+    out, stride = row_of(step, op.out, op.out_width, first_row), pitch(op.out_width)
     if op.rounds_out:
         for row in range(rows):
             low, high = _gated(advance(sums, row * PANEL), scale), _gated(advance(sums, row * PANEL + LANES), scale)
             store(advance(out, row * stride + column // 2), LANES, to_bfloat16(low, high))
         return
     for row in range(rows):
-        for at in range(0, min(PANEL, op.width - column), LANES):  # a row has room for a whole last vector
-            source, target = advance(sums, row * PANEL + at), advance(out, row * stride + column + at)
+        for at in range(0, min(PANEL, op.width - column), LANES):
+            source = advance(sums, row * PANEL + at)
             value = _gated(source, scale) if op.parts == 2 else load(source, LANES, 0) * scale
-            if op.is_biased:
-                value += load(advance(op.biases, column + at), op.width - column - at, 0)
-            if op.adds_to_out:
-                value += load(target, LANES, 0)
-            store(target, LANES, value)
+            write_out(op, advance(out, row * stride), column + at, value)
 
 
 @routine
-def _multiply_blocks(op: Product, step: Step, amx: bool, first: int, end: int, wide: NDArray[np.uint8]) -> None:
+def _multiply_units(op: Product, step: Step, amx: bool, first: int, end: int, wide: NDArray[np.uint8]) -> None:
     """A unit is as many pairs of a block and a panel as there are blocks."""
     tall, sums, panels = 2 * AMX_ROWS, scratch(_ALL_SUMS), -(-op.width // PANEL)
     row_bytes = op.depth * (2 if op.encoding == BFLOAT16 else 1)
@@ -132,6 +113,6 @@ def multiply(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
         configure_tiles(
             min(step.rows, AMX_ROWS), AMX_ROW_BYTES if op.encoding == BFLOAT16 else min(op.group, AMX_ROW_BYTES)
         )
-    _multiply_blocks(op, step, amx, first, end, wide)
+    _multiply_units(op, step, amx, first, end, wide)
     if amx:
         release_tiles()
