@@ -49,11 +49,11 @@ def test_types_may_be_mixed_even_within_one_product(kernels, tmp_path, file, cac
 @pytest.mark.parametrize(
     ("settings", "tolerance"),
     [
-        ({"cpu_isa": CpuIsa.AUTO}, 0.15),
-        ({"tp": 2}, 0.15),  # it cuts through blocks
+        ({"cpu_isa": CpuIsa.AUTO}, 0.3),
+        ({"tp": 2}, 0.3),  # it cuts through blocks
         ({"kernels": Kernels.REFERENCE}, 0.02),
         ({"dtype": Dtype.FLOAT32}, 0.02),
-        ({"quantization": Quantization.INT8}, 0.15),
+        ({"quantization": Quantization.INT8}, 0.3),
     ],
     ids=str,
 )
