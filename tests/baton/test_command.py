@@ -183,7 +183,7 @@ def test_an_unknown_model(hub, tmp_path):
         ({"mlp_bias": True}, "mlp_bias=True"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "rope_type=dynamic"),
         ({"intermediate_size": 101}, "the config implies (101, 72)"),
-        ({"num_hidden_layers": 4}, "no tensor model.layers.3"),
+        ({"num_hidden_layers": 4}, "no tensor layers.3"),
     ],
 )
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests.support.deployment import Deployment, eventually, free_port, frozen, has_ended, run_baton
-from tests.support.equivalence import assert_cluster_follows_transformers, scored_answer
+from tests.support.equivalence import assert_cluster_follows_transformers, near, scored_answer
 from tests.support.models import random_prompt
 from tests.support.streams import Stream
 
@@ -31,7 +31,7 @@ def assert_follows(cluster, alone, prompt, exactly=False, **options):
     (scored,), _ = alone.choices([*prompt, *token_ids], echo=True, logprobs=0, max_tokens=0)
     expected = scored["logprobs"]["token_logprobs"][usage["prompt_tokens"] :]
     assert np.std(expected) > 0.1
-    np.testing.assert_allclose(logprobs, expected, rtol=0, atol=0 if exactly else 0.05)
+    np.testing.assert_allclose(logprobs, expected, rtol=0, atol=0 if exactly else near(0.05))
 
 
 def assert_halves(node, alone):
@@ -95,7 +95,7 @@ def test_choices_prompt_scores_and_cached_prefixes_work_across_ranks(mixed, alon
     for ours, theirs in zip(*(each.choices(PROMPT, **options)[0] for each in (mixed, alone)), strict=True):
         assert ours["token_ids"] == theirs["token_ids"]
         scores = (choice["logprobs"]["token_logprobs"][1:] for choice in (ours, theirs))
-        np.testing.assert_allclose(*scores, atol=0.05)
+        np.testing.assert_allclose(*scores, atol=near(0.05))
     cold, warm = (mixed.complete(PROMPT, cache_salt="shared") for _ in range(2))
     assert (warm.token_ids, warm.usage["prompt_tokens_details"]["cached_tokens"] > 100) == (cold.token_ids, True)
     mixed.wait_until_clean()

@@ -7,7 +7,7 @@ from transformers import Idefics3ImageProcessorPil, Idefics3Processor, PreTraine
 
 from tests.support import media
 from tests.support.deployment import Deployment
-from tests.support.equivalence import expected_logprobs, scored_answer
+from tests.support.equivalence import expected_logprobs, near, scored_answer
 from tests.support.families import load_oracle
 from tests.support.real_models import GPT2, SMOLVLM, saved_tokenizer
 
@@ -17,8 +17,8 @@ GREEDY = {"temperature": 0, "ignore_eos": False, "max_tokens": 16}
 
 def assert_greedy_as(oracle, inputs, token_ids, logprobs):
     expected = expected_logprobs(oracle, inputs, token_ids)
-    np.testing.assert_allclose(logprobs, expected[range(len(token_ids)), token_ids], atol=0.05)
-    np.testing.assert_allclose(logprobs, expected.max(axis=1), atol=0.05)
+    np.testing.assert_allclose(logprobs, expected[range(len(token_ids)), token_ids], atol=near(0.05))
+    np.testing.assert_allclose(logprobs, expected.max(axis=1), atol=near(0.05))
 
 
 @pytest.mark.slow

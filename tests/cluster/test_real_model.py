@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.deployment import Deployment
+from tests.support.equivalence import near
 from tests.support.real_models import saved_tokenizer
 
 LICENCE = (Path(__file__).parents[2] / "LICENSE").read_text()
@@ -84,7 +85,7 @@ def test_an_echo_has_the_logprobs_of_transformers(cluster, oracle):
     scores = cluster.openai.completions.create(**request).choices[0].logprobs.token_logprobs
     with torch.no_grad():
         logprobs = oracle(torch.tensor([token_ids])).logits[0].log_softmax(-1)
-    assert scores[1:] == pytest.approx(logprobs[range(len(token_ids) - 1), token_ids[1:]].tolist(), abs=0.02)
+    assert scores[1:] == pytest.approx(logprobs[range(len(token_ids) - 1), token_ids[1:]].tolist(), abs=near(0.02))
 
 
 @pytest.mark.slow

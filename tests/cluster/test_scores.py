@@ -5,10 +5,11 @@ import pytest
 import torch
 
 from tests.support.deployment import assert_error, strict_json
+from tests.support.equivalence import near
 from tests.support.models import BOS, random_prompt
 
 HELLO = [{"role": "user", "content": "Hello"}]
-TOLERANCE = 0.02
+TOLERANCE = near(0.02)
 both_modes = pytest.mark.parametrize("stream", [True, False])
 
 

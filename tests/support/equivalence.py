@@ -3,6 +3,8 @@
 import numpy as np
 import torch
 
+from common.settings import CpuIsa
+from model_engine.backends.cpu.isa import host_isas
 from tests.support import media
 from tests.support.families import load_oracle, load_processor
 from tests.support.models import random_prompt
@@ -42,7 +44,12 @@ def scored_answer(cluster, prompt, **options):
     return choice["token_ids"], logprobs, usage
 
 
-def assert_cluster_follows_transformers(cluster, name, tolerance=0.05, **options):
+def near(in_float32):
+    """A tolerance for a cluster with this host's default ISA, which may round activations to bfloat16."""
+    return in_float32 * (5 if CpuIsa.AVX512_BF16 in host_isas() else 1)
+
+
+def assert_cluster_follows_transformers(cluster, name, tolerance=None, **options):
     """Returns the prompt and its answer."""
     prompt, inputs = question_for(name, cluster.model)
     sent_bytes = cluster.metric("kv_transfer_bytes_total")
@@ -51,5 +58,5 @@ def assert_cluster_follows_transformers(cluster, name, tolerance=0.05, **options
     assert usage["prompt_tokens"] == inputs["input_ids"].shape[1]
     expected = expected_logprobs(load_oracle(cluster.model), inputs, token_ids)
     assert expected.std() > 0.5, "flat logits would hide a mistake"
-    np.testing.assert_allclose(logprobs, expected[range(len(token_ids)), token_ids], atol=tolerance)
+    np.testing.assert_allclose(logprobs, expected[range(len(token_ids)), token_ids], atol=tolerance or near(0.05))
     return prompt, token_ids
