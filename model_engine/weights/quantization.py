@@ -1,4 +1,9 @@
-"""Weights as small integers. Each group of neighbours in a row has one scale."""
+"""Weights as small integers. Each group of neighbours in a row has one scale.
+
+Each group's sum costs time to scale, so Baton's own eight bits have long groups. Activations are rounded in the same
+groups, where one outlier would flatten the rest. So in a long group both sides are first rotated by a Hadamard matrix,
+which spreads an outlier over its neighbours and leaves their product as it was (as in QuaRot; Ashkboos et al., 2024).
+"""
 
 from typing import Any, NamedTuple
 
@@ -7,7 +12,8 @@ from numpy.typing import NDArray
 
 GROUP = 32  # as in GGUF's Q8_0 and Q4_0
 BLOCK = 256  # of a K-quant
-LONG_GROUP = 128  # eight bits have precision to spare, and each group's sum costs time to scale
+LONG_GROUP = 256
+ROTATED = 64  # neighbours that are mixed
 
 _BATCH_WEIGHTS = 1 << 16  # at a time, so that the passes over them stay in the cache
 # The codes to try for a group's largest weight. In four bits it often pays to clip that one for the others' sake.
@@ -20,7 +26,9 @@ class Groups(NamedTuple):
 
     def values(self, width: int) -> NDArray[np.float32]:
         products = self.codes * self.scales[..., None].astype(np.float32)
-        return np.ascontiguousarray(products.reshape(len(products), -1)[:, :width], np.float32)
+        if self.codes.shape[2] == LONG_GROUP:
+            products = _rotated(products.reshape(-1, LONG_GROUP).T).T
+        return np.ascontiguousarray(products.reshape(len(self.codes), -1)[:, :width], np.float32)
 
 
 class Blocks(NamedTuple):
@@ -48,8 +56,18 @@ def quantize(matrix: NDArray[Any], bits: int, group: int) -> Groups:
     with np.errstate(all="ignore"):  # a weight that is not finite gives a scale that is not, and is noticed in use
         for start in range(0, len(groups), _BATCH_WEIGHTS // group):
             batch = slice(start, start + _BATCH_WEIGHTS // group)
-            codes[batch].T[:], scales[batch] = _round(groups[batch].astype(np.float32).T.copy(), bits)
+            columns = groups[batch].astype(np.float32).T.copy()
+            codes[batch].T[:], scales[batch] = _round(_rotated(columns) if group == LONG_GROUP else columns, bits)
     return Groups(codes.reshape(len(matrix), -1, group), scales.reshape(len(matrix), -1))
+
+
+def _rotated(columns: NDArray[Any]) -> NDArray[Any]:
+    """Twice gives the columns back."""
+    result, distance = np.multiply(columns, np.float32(ROTATED**-0.5), order="C"), 1
+    while distance < ROTATED:
+        low, high = result.reshape(-1, 2, distance * columns.shape[1]).swapaxes(0, 1)
+        low[:], high[:], distance = low + high, low - high, 2 * distance
+    return result
 
 
 def _round(values: NDArray[np.float32], bits: int) -> tuple[NDArray[np.float32], NDArray[np.float16]]:

@@ -4,6 +4,7 @@ import lm_eval
 import pytest
 from lm_eval.tasks import TaskManager
 
+from tests.support.equivalence import near
 from tests.support.real_models import saved_tokenizer
 
 QUESTIONS = [
@@ -60,7 +61,7 @@ def test_log_likelihoods_are_those_of_the_hf_back_end(samples, cluster):
     for (question, _), ((logprob,), (expected,)) in zip(QUESTIONS, samples["rolling"], strict=True):
         gaps.append(abs(logprob - expected) / len(count(question)))
     print(f"the largest gap is {max(gaps):.4f} a token")
-    assert max(gaps) < 0.02
+    assert max(gaps) < near(0.02)
 
 
 def test_greedy_texts_are_those_of_the_hf_back_end(samples):

@@ -1,6 +1,7 @@
 """The cpu kernels on each ISA that this host has, against NumPy in float64 and against `transformers`."""
 
 import shutil
+from functools import reduce
 
 import ml_dtypes
 import numpy as np
@@ -50,12 +51,19 @@ def product(backend, linear, x):
 
 
 def as_multiplied(x, matrix, isa, quantization):
-    """Both sides, rounded as the documents say."""
+    """Both sides as the documents say that they are rounded, and the matrix that the right one stands for."""
     if quantization is Quantization.NONE:
-        return bfloat16(x) if isa in BFLOAT16_ISAS else x, matrix
-    bits, group = (8, 128) if quantization is Quantization.INT8 else (4, 32)
-    matrix = quantize(matrix, bits, group).values(x.shape[1]).astype(np.float64)
-    return in_integers(x, x.shape[1], 32767) if isa is CpuIsa.BASELINE else in_integers(x, group, 127), matrix
+        return bfloat16(x) if isa in BFLOAT16_ISAS else x, matrix, matrix
+    (bits, group), depth = (8, 256) if quantization is Quantization.INT8 else (4, 32), x.shape[1]
+    rotation = reduce(np.kron, [[[1, 1], [1, -1]]] * 6) / 8 if bits == 8 else np.eye(64)
+    x = (np.pad(x, ((0, 0), (0, -depth % 64))).reshape(-1, 64) @ rotation).astype(np.float32).reshape(len(x), -1)
+    x = in_integers(x, x.shape[1], 32767) if isa is CpuIsa.BASELINE else in_integers(x, group, 127)
+    groups = quantize(matrix, bits, group)
+    return (
+        x,
+        (groups.codes * groups.scales[..., None].astype(float)).reshape(len(matrix), -1)[:, : x.shape[1]],
+        groups.values(depth),
+    )
 
 
 def in_integers(x, size, most):
@@ -76,10 +84,10 @@ def test_a_product_is_that_of_the_rounded_numbers(isa, quantization, tiny_model,
     layers = [(weight, backend.linear(weight), backend.embedding(weight)) for weight in weights]
     backend.load_weights()
     for weight, linear, embedding in layers:
-        x = random.normal(size=(max(ROWS), weight.shape[1])).astype(np.float32)
-        left, right = as_multiplied(x, tensors[weight.name], isa, quantization)
+        x = (random.normal(size=(max(ROWS), weight.shape[1])) * 4096).round().astype(np.float32) / 4096  # exact sums
+        left, right, matrix = as_multiplied(x, tensors[weight.name], isa, quantization)
         np.testing.assert_allclose(product(backend, linear, x), left @ right.T + tensors[weight.bias.name], atol=2e-3)
-        np.testing.assert_array_equal(embedding(np.arange(len(right))), right)
+        np.testing.assert_array_equal(embedding(np.arange(len(matrix))), matrix)
 
 
 @pytest.mark.parametrize("kind", K_QUANTS, ids=lambda kind: kind.name)

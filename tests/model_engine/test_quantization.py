@@ -34,7 +34,7 @@ def test_logits_follow_transformers_with_the_same_rounded_weights(quantization, 
     for name, parameter in oracle.named_parameters():
         if parameter.ndim == 2:
             bits = 4 if quantization is Quantization.INT4 and re.search(r"layers\.[01]\.", name) else 8
-            groups = quantize(parameter.data.numpy(), bits, 32 if bits == 4 else 128)
+            groups = quantize(parameter.data.numpy(), bits, 32 if bits == 4 else 256)
             parameter.data = torch.tensor(groups.values(parameter.shape[1]))
     probe = Probe(folder, cache_dir, quantization=quantization, kernels=kernels, chunk_tokens=200, threads=2)
     assert probe.engine.fingerprint.precision == quantization

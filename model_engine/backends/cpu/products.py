@@ -11,7 +11,7 @@ from model_engine.backends.cpu.packed_file import Packed
 from model_engine.backends.cpu.packing import Panels
 from model_engine.backends.cpu.program import Symbol
 from model_engine.weights import Precision, Weight
-from model_engine.weights.quantization import BLOCK
+from model_engine.weights.quantization import BLOCK, LONG_GROUP
 
 _ENCODINGS = {
     Precision.BFLOAT16: tile.BFLOAT16,
@@ -113,10 +113,10 @@ def _bfloat16_width(features: int) -> int:
 
 
 def _in_bfloat16(x: Symbol) -> Symbol:
-    from model_engine.backends.cpu.kernels.x86.bfloat16 import round_to_bfloat16
+    from model_engine.backends.cpu.kernels.x86.bfloat16 import Rounding, round_to_bfloat16
 
     out = x.trace.symbol(_bfloat16_width(x.width))
-    x.trace.add(round_to_bfloat16, rounding.Rounding(x.place, x.width, out.place, out.width), units_per_row=1)
+    x.trace.add(round_to_bfloat16, Rounding(x.place, x.width, out.place, out.width), units_per_row=1)
     return out
 
 
@@ -124,15 +124,12 @@ def _quantized(x: Symbol, skipped: int, panels: Panels) -> Symbol:
     """As those weights need it."""
     if not panels.precision.is_quantized:
         return x
+    depth, (run, factor) = panels.padded_depth, _OFFSETS.get(panels.precision, (panels.group, -128))
     if panels.precision.is_integer and not panels.for_dot_products:
-        out = x.trace.symbol(panels.padded_depth // 2 + 1)
-        x.trace.add(
-            rounding.quantize_to_int16, rounding.Rounding(x.place, x.width, out.place, out.width), units_per_row=1
-        )
-        return out
-    run, factor = _OFFSETS.get(panels.precision, (panels.group, -128))
-    out = x.trace.symbol(panels.padded_depth // 4 + panels.groups * (1 + panels.group // run))
-    sizes = panels.depth, panels.padded_depth, panels.group, run
-    operands = rounding.Quantizing(x.place, x.width, skipped, *sizes, factor, out.place, out.width)
-    x.trace.add(rounding.quantize_to_int8, operands, units_per_row=1)
+        group, out = 0, x.trace.symbol(depth // 2 + 1)
+    else:
+        group, out = panels.group, x.trace.symbol(depth // 4 + panels.groups * (1 + panels.group // run))
+    rotates = panels.precision.is_integer and panels.group == LONG_GROUP
+    how = skipped, panels.depth, depth, rotates, group, run, factor
+    x.trace.add(rounding.quantize, rounding.Quantizing(x.place, x.width, *how, out.place, out.width), units_per_row=1)
     return out

@@ -27,7 +27,7 @@ from model_engine.backends.cpu.kernels.vectors import (
     load,
     splat,
     store,
-    store_half,
+    store_halves,
 )
 from model_engine.backends.cpu.kernels.workspace import pitch, row_of
 from model_engine.backends.cpu.target import PANEL, TILE_ROWS
@@ -58,16 +58,20 @@ def block_at(op: Attention, page: int, head: int) -> int:
 def store_kv(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
     """A unit is a KV head."""
     op, step = operands[0], steps[0]
+    rounded = np.empty(2 * op.head_dim + LANES, np.uint16)  # a key, and then a value
     for head in range(first, end):
         for row in range(step.rows):
             key = advance(row_of(step, op.qkv, op.width, row), (op.kv_heads * op.group + head) * op.head_dim)
-            value = advance(key, op.kv_heads * op.head_dim)
+            for start, source in ((0, key), (op.head_dim, advance(key, op.kv_heads * op.head_dim))):
+                for at in range(0, op.head_dim, LANES):
+                    store_halves(address(rounded, start + at), load(advance(source, at), op.head_dim - at, 0))
             page, offset = divmod(step.cells[row], op.page_size)
-            block = block_at(op, page, head)
+            keys = advance(op.keys, block_at(op, page, head) + offset)
+            values = advance(op.values, block_at(op, page, head) + offset * op.head_dim)
             for feature in range(op.head_dim):
-                store_half(advance(op.keys, block + feature * op.page_size + offset), key[feature])
+                keys[feature * op.page_size] = rounded[np.uint64(feature)]
             for feature in range(op.head_dim):
-                store_half(advance(op.values, block + offset * op.head_dim + feature), value[feature])
+                values[feature] = rounded[np.uint64(op.head_dim + feature)]
 
 
 @routine

@@ -32,7 +32,7 @@ from model_engine.backends.cpu.kernels.vectors import (
     load,
     load_bytes,
     load_halves,
-    prefetch,
+    prefetch_lines,
     scratch,
     splat,
     store,
@@ -66,7 +66,7 @@ def block_bytes(encoding: int) -> int:
 
 @routine
 def notes_of(x: Pointer, encoding: int, depth: int, block: int) -> Pointer:
-    """A row's scale for a block, and then its offsets, as `quantize_to_int8` leaves them."""
+    """A row's scale for a block, and then its offsets, as `rounding.quantize` leaves them."""
     return advance(x, depth // 4 + block * (17 if encoding == Q6_K else 9))
 
 
@@ -189,8 +189,7 @@ def multiplier(*, vnni: bool) -> Any:
                 upcoming = advance(ahead, (part * depth // BLOCK + number) * size // parts)
                 clear((totals, PANEL), count)
                 for run in range(8):
-                    for line in range(run * lines, (run + 1) * lines):
-                        prefetch(advance(upcoming, 64 * line))
+                    upcoming = prefetch_lines(upcoming, lines)
                     codes = advance(left, (number * BLOCK + 32 * run) // 4), x[1]
                     if encoding == Q4_K:
                         add_run(Q4_K, block, run, count, codes, (notes, x[1]), totals)

@@ -102,6 +102,14 @@ def prefetch(_: Any, pointer: Any) -> Emitter:
     return types.void(pointer), lambda _, builder, __, args: emit_prefetch(builder, args[0])
 
 
+@routine
+def prefetch_lines(start: Pointer, count: int) -> Pointer:
+    """Of a pointer to bytes. Returns where they end."""
+    for line in range(count):
+        prefetch(advance(start, 64 * line))
+    return advance(start, 64 * count)
+
+
 @intrinsic
 def scratch(_: Any, count: Any) -> Emitter:
     """A constant number of floats, on the stack of the routine that asks."""
@@ -111,19 +119,6 @@ def scratch(_: Any, count: Any) -> Emitter:
         return builder.bitcast(memory, ir.FloatType().as_pointer())
 
     return types.CPointer(types.float32)(count), emit
-
-
-@intrinsic
-def store_half(_: Any, pointer: Any, value: Any) -> Emitter:
-    """Rounds to float16. A value beyond its range becomes the largest that fits, and NaN stays NaN."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> None:
-        target, number = args
-        for relation, bound in ((">", number.type(_LARGEST_HALF)), ("<", number.type(-_LARGEST_HALF))):
-            number = builder.select(builder.fcmp_ordered(relation, number, bound), bound, number)
-        builder.store(builder.bitcast(builder.fptrunc(number, ir.HalfType()), ir.IntType(16)), target)
-
-    return types.void(pointer, types.float32), emit
 
 
 # Moving vectors.
@@ -194,6 +189,20 @@ def store(_: Any, pointer: Any, remaining: Any, vector: Any) -> Emitter:
 
 
 @intrinsic
+def store_halves(_: Any, pointer: Any, vector: Any) -> Emitter:
+    """A whole vector, in float16. A value beyond its range becomes the largest that fits, and NaN stays NaN."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> None:
+        target, vector = args
+        for relation, bound in ((">", _FLOATS([_LARGEST_HALF] * LANES)), ("<", _FLOATS([-_LARGEST_HALF] * LANES))):
+            vector = builder.select(builder.fcmp_ordered(relation, vector, bound), bound, vector)
+        halves = builder.fptrunc(vector, ir.VectorType(ir.HalfType(), LANES))
+        builder.store(halves, builder.bitcast(target, halves.type.as_pointer()), align=2)
+
+    return types.void(pointer, _vector), emit
+
+
+@intrinsic
 def store_rounded(_: Any, pointer: Any, vector: Any, bits: Any) -> Emitter:
     """As the nearest integers of a constant number of bits."""
 
@@ -248,6 +257,21 @@ def if_above(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Emitter:
         return builder.select(builder.fcmp_ordered(">", args[0], args[1]), args[2], args[3])
 
     return _vector(a, b, then, otherwise), emit
+
+
+@intrinsic
+def hadamard(_: Any, vector: Any) -> Emitter:
+    """The vector times Sylvester's matrix of ones and minus ones."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> Any:
+        vector = args[0]
+        for distance in (1, 2, 4, 8):
+            partners = builder.shuffle_vector(vector, vector, _INTS([lane ^ distance for lane in range(LANES)]))
+            signs = _FLOATS([-1.0 if lane & distance else 1.0 for lane in range(LANES)])
+            vector = call(builder, "llvm.fma.v16f32", _FLOATS, vector, signs, partners)
+        return vector
+
+    return _vector(_vector), emit
 
 
 def _fold(combine: Callable[[Any, Any, Any], Any]) -> Emitter:

@@ -6,13 +6,12 @@ sum touches another, so a row gets the same bits in any company. AMX rounds at o
 node uses just one of them, for one row as for many.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from numba import types
 from numba.core import cgutils
 
 from model_engine.backends.cpu.kernels.jit import Emitter, Pointer, Rows, intrinsic, kernel, routine
-from model_engine.backends.cpu.kernels.rounding import Rounding
 from model_engine.backends.cpu.kernels.tile import BFLOAT16, FLOAT32, Matrix, each_case, emit_tile
 from model_engine.backends.cpu.kernels.vectors import LANES, accumulate, advance, load, prefetch, store
 from model_engine.backends.cpu.kernels.workspace import row_of
@@ -26,6 +25,13 @@ from model_engine.backends.cpu.kernels.x86.instructions import (
     zero_sum_tiles,
 )
 from model_engine.backends.cpu.target import PANEL, TILE_ROWS
+
+
+class Rounding(NamedTuple):
+    x: int
+    width: int
+    out: int
+    out_width: int
 
 
 @routine

@@ -7,7 +7,7 @@ rows can take VNNI and many rows AMX, and both get the same bits.
 A panel holds one group after another: its columns' scales in float16, and then for each four features, each column's
 four codes. In four bits, a byte holds the codes of two such rows, the first in its low half. They are multiplied as
 they stand in a high half, sixteen times too large. VNNI needs one unsigned side, so it adds 128 to the weights, and the
-offset that `quantize_to_int8` gives each group takes that out again.
+offset that `rounding.quantize` gives each group takes that out again.
 """
 
 from typing import Any
@@ -41,7 +41,7 @@ from model_engine.backends.cpu.kernels.vectors import (
     from_integers,
     load,
     load_halves,
-    prefetch,
+    prefetch_lines,
     scratch,
     splat,
     store,
@@ -188,9 +188,7 @@ def multiply_on_amx(shape: tuple[int, int, int], left: Rows, panel: Pointer, sum
             for at in range(number * group, min((number + 1) * group, depth), stride):
                 weights = advance(panel, (number + 1) * SCALES_BYTES + at * PANEL)
                 _multiply_tiles(count > AMX_ROWS, (advance(upper, at // 4), left[1]), weights)
-                for _ in range(lines):
-                    prefetch(upcoming)
-                    upcoming = advance(upcoming, 64)
+                upcoming = prefetch_lines(upcoming, lines)
                 _add_scaled(before, scaled, min(count, scaled + share), scales, own_sums)
                 scaled += share
             _add_scaled(before, scaled, count, scales, own_sums)

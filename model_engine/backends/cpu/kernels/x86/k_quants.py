@@ -20,7 +20,7 @@ from model_engine.backends.cpu.kernels.k_quants import (
     notes_of,
 )
 from model_engine.backends.cpu.kernels.tile import FLOATS, INTS, Q4_K, Q5_K, Q6_K
-from model_engine.backends.cpu.kernels.vectors import INT64, LANES, advance, broadcast, load, prefetch, scratch
+from model_engine.backends.cpu.kernels.vectors import INT64, LANES, advance, broadcast, load, prefetch_lines, scratch
 from model_engine.backends.cpu.kernels.x86.instructions import (
     AMX_ROW_BYTES,
     AMX_ROWS,
@@ -113,13 +113,13 @@ def _add_rows(encoding: int, exact: Pointer, rows: tuple[int, int], factors: Any
 def multiply_blocks(encoding: int, rows: int, depth: int, x: Rows, panel: Pointer, sums: Rows, ahead: Pointer) -> None:
     """The vector units scale one tile's sums while AMX multiplies the next, a share of the rows after each product."""
     tall, size, parts, exact = 2 * AMX_ROWS, block_bytes(encoding), scratch(_BOTH_PARTS), scratch(_BOTH_EXACT_SUMS)
-    lines = -(-size // (64 * 8))
+    lines = -(-size // (64 * 24))  # at each of 24 points in a block's work, since a burst would stall the core
     clear(sums, rows)
     for number in range(depth // BLOCK):
         block, notes = advance(panel, number * size), (notes_of(x[0], encoding, depth, number), x[1])
+        upcoming = advance(ahead, number * size)
         for run in range(8):
-            for line in range(run * lines, (run + 1) * lines):
-                prefetch(advance(ahead, number * size + 64 * line))
+            upcoming = prefetch_lines(upcoming, lines)
             if encoding == Q4_K:
                 _write_run(Q4_K, block, run, parts)
             elif encoding == Q5_K:
@@ -135,9 +135,13 @@ def multiply_blocks(encoding: int, rows: int, depth: int, x: Rows, panel: Pointe
                 for step in range(_STEPS):
                     left = advance(x[0], row * x[1] + (number * BLOCK + step * AMX_ROW_BYTES) // 4), x[1]
                     _multiply_tiles(encoding, rows - row > AMX_ROWS, left, advance(own_parts, step * _PARTS // _STEPS))
+                    upcoming = prefetch_lines(upcoming, 0 if row else lines)
                     share = added, min(row, added + tall // _STEPS)
                     _add_rows(encoding, before, share, factors, notes, own_sums)
                     added = share[1]
                 store_sum_tiles(rows - row > AMX_ROWS, (advance(exact, turn * _EXACT_SUMS), 2 * LANES))
                 turn = 1 - turn
-            _add_rows(encoding, advance(exact, (1 - turn) * _EXACT_SUMS), (added, rows), factors, notes, own_sums)
+            for step in range(_STEPS):
+                share = added + (rows - added) * step // _STEPS, added + (rows - added) * (step + 1) // _STEPS
+                upcoming = prefetch_lines(upcoming, lines)
+                _add_rows(encoding, advance(exact, (1 - turn) * _EXACT_SUMS), share, factors, notes, own_sums)
