@@ -116,22 +116,24 @@ def _adding_run(vnni: bool) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> None:
             layout, (_, block, run, rows, _, _, totals) = Layout(encoding.literal_value), args
             left, notes, size = Matrix(builder, args[4]), Matrix(builder, args[5]), 8 // layout.groups_in_32
-            for half in range(2):
-                quads, scales = emit_weights(builder, layout, block, run, half)
-                with cgutils.for_range(builder, rows) as row:
-                    values = builder.bitcast(left.row(row.index), INT32.as_pointer())
-                    home = halves(builder, builder.gep(totals, [builder.mul(row.index, INT64(PANEL))]), INTS)[half]
-                    total = builder.load(home)
-                    for group, scale in enumerate(scales):
-                        exact = INTS(None)
-                        if layout.bits == 6:
-                            index = builder.add(builder.shl(run, INT64(1)), INT64(1 + group))
-                            offset = builder.load(builder.gep(notes.row(row.index), [index]))
-                            exact = builder.fptosi(broadcast(builder, offset, HALF), INTS)
-                        for quad in range(group * size, (group + 1) * size):
-                            value = broadcast(builder, builder.load(builder.gep(values, [INT64(quad)])), HALF)
-                            exact = _dot(builder, vnni, exact, quads[quad], value)
-                        total = builder.add(total, builder.mul(exact, scale))
+            weights = [emit_weights(builder, layout, block, run, half) for half in range(2)]
+            with cgutils.for_range(builder, rows) as row:
+                values = builder.bitcast(left.row(row.index), INT32.as_pointer())
+                homes = halves(builder, builder.gep(totals, [builder.mul(row.index, INT64(PANEL))]), INTS)
+                sums = [builder.load(home) for home in homes]
+                for group in range(layout.groups_in_32):
+                    exact = [INTS(None)] * 2
+                    if layout.bits == 6:
+                        index = builder.add(builder.shl(run, INT64(1)), INT64(1 + group))
+                        offset = builder.load(builder.gep(notes.row(row.index), [index]))
+                        exact = [builder.fptosi(broadcast(builder, offset, HALF), INTS)] * 2
+                    for quad in range(group * size, (group + 1) * size):
+                        value = broadcast(builder, builder.load(builder.gep(values, [INT64(quad)])), HALF)
+                        exact = [_dot(builder, vnni, exact[half], weights[half][0][quad], value) for half in range(2)]
+                    sums = [
+                        builder.add(sums[half], builder.mul(exact[half], weights[half][1][group])) for half in range(2)
+                    ]
+                for total, home in zip(sums, homes, strict=True):
                     builder.store(total, home)
 
         return types.void(encoding, block, types.int64, types.int64, left, notes, totals), emit

@@ -88,13 +88,13 @@ def _multiply_on_amx(
             load_tile(2, lower_sums, sums[1])
             load_tile(3, advance(lower_sums, LANES), sums[1])
     for pair in range(0, pairs, LANES):
-        load_tile(4, advance(left[0], pair), left[1])
-        stream_tile(6, advance(panel, pair * PANEL), PANEL)
+        stream_tile(4, advance(left[0], pair), left[1])
+        load_tile(6, advance(panel, pair * PANEL), PANEL)
         multiply_bfloat16_tiles(0, 4, 6)
-        stream_tile(7, advance(panel, pair * PANEL + LANES), PANEL)
+        load_tile(7, advance(panel, pair * PANEL + LANES), PANEL)
         multiply_bfloat16_tiles(1, 4, 7)
         if is_tall:
-            load_tile(5, advance(lower_left, pair), left[1])
+            stream_tile(5, advance(lower_left, pair), left[1])
             multiply_bfloat16_tiles(2, 5, 6)
             multiply_bfloat16_tiles(3, 5, 7)
         for line in range(ahead[1]):
