@@ -10,10 +10,11 @@ import numpy as np
 
 from model_engine.backends.cpu.kernels.jit import Floats
 from model_engine.backends.cpu.kernels.vectors import LANES, address, fma, lane_sum, load, splat
+from model_engine.backends.cpu.kernels.x86 import instructions as x86
 from model_engine.backends.cpu.target import INSTRUCTION_SET
 
 _ROUNDS = 40
-_TURNS = 20_000_000
+_TURNS, _TILE_TURNS = 20_000_000, 2_000_000
 _BYTES = 1 << 30
 _WIDE = INSTRUCTION_SET == "avx512"  # a vector takes one register, and so twice as many chains hide the latency
 _STREAMS = 4
@@ -24,10 +25,11 @@ class Peaks(NamedTuple):
     bytes_per_second: float
 
 
-def measure_peaks(threads: int) -> Peaks:
-    multiply, read = numba.njit(_multiply, nogil=True), numba.njit(_read, nogil=True)
+def measure_peaks(threads: int, *, amx: bool) -> Peaks:
+    """In bfloat16 with AMX, and otherwise in float32."""
+    multiply, read = numba.njit(_multiply_tiles if amx else _multiply, nogil=True), numba.njit(_read, nogil=True)
     parts = np.ones((threads, _BYTES // 4 // threads // 1024 * 1024), np.float32)
-    flops = threads * _TURNS * 2 * LANES * (12 if _WIDE else 6)
+    flops = threads * (_TILE_TURNS * 4 * 2 * 16 * 16 * 32 if amx else _TURNS * 2 * LANES * (12 if _WIDE else 6))
     return Peaks(flops / _best_s(multiply, parts), parts.nbytes / _best_s(read, parts))
 
 
@@ -50,6 +52,17 @@ def _multiply(ones: Floats) -> float:
         if _WIDE:
             g, h, i, j, k, m = fma(x, x, g), fma(x, x, h), fma(x, x, i), fma(x, x, j), fma(x, x, k), fma(x, x, m)
     return float(lane_sum(a + b + c + d + e + f + g + h + i + j + k + m))
+
+
+def _multiply_tiles(_: Floats) -> float:
+    x86.configure_tiles(x86.AMX_ROWS, x86.AMX_ROW_BYTES)
+    for _turn in range(_TILE_TURNS):
+        x86.multiply_bfloat16_tiles(0, 4, 6)
+        x86.multiply_bfloat16_tiles(1, 4, 7)
+        x86.multiply_bfloat16_tiles(2, 5, 6)
+        x86.multiply_bfloat16_tiles(3, 5, 7)
+    x86.release_tiles()
+    return 0.0
 
 
 def _read(values: Floats) -> float:

@@ -184,6 +184,13 @@ def test_numerics_name_the_isa_only_where_it_changes_the_bits(isa, tiny_model, c
         assert len(logits) == len({probe.engine.numerics for probe in probes})
 
 
+def test_bfloat16_dot_products_are_the_default_only_on_amd(monkeypatch):
+    monkeypatch.setattr(isa_module, "INSTRUCTION_SET", "avx512")
+    for own, expected in ((set(), ["baseline", "avx512-vnni"]), ({"sse4a"}, ["avx512-bf16"] * 2)):
+        monkeypatch.setattr(isa_module, "FEATURES", {"avx512vnni", "avx512bf16"} | own)
+        assert [isa_module.candidates(CpuIsa.AUTO, precision)[0] for precision in ("bfloat16", "int8")] == expected
+
+
 def test_an_isa_that_the_cpu_lacks_is_refused(tiny_model, cache_dir, monkeypatch):
     monkeypatch.setattr(isa_module, "FEATURES", set())
     with pytest.raises(SetupError, match="This CPU cannot run --cpu-isa amx; it has baseline"):
@@ -195,7 +202,7 @@ def test_an_isa_that_the_cpu_lacks_is_refused(tiny_model, cache_dir, monkeypatch
 def test_without_leave_to_use_amx_a_node_falls_back_and_says_so(tiny_model, cache_dir, monkeypatch, caplog):
     assert Probe(tiny_model, cache_dir, cpu_isa=CpuIsa.AUTO).engine.numerics.startswith("cpu/amx/")
     monkeypatch.setattr(isa_module, "_XFEATURE_XTILEDATA", 63)  # which Linux refuses
-    assert Probe(tiny_model, cache_dir, cpu_isa=CpuIsa.AUTO).engine.numerics.startswith("cpu/avx512-bf16/")
+    assert Probe(tiny_model, cache_dir, cpu_isa=CpuIsa.AUTO).engine.numerics.startswith("cpu/avx512/")
     assert "not using this CPU's amx, since the operating system does not allow it" in caplog.text
     with pytest.raises(SetupError, match="Cannot use --cpu-isa amx: the operating system"):
         Probe(tiny_model, cache_dir, cpu_isa=CpuIsa.AMX)

@@ -5,6 +5,7 @@ import platform
 import subprocess
 import sys
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ import pytest
 from common.settings import Quantization
 from model_engine.backends.cpu.isa import host_isas
 from tests.support.engines import Probe
+from tests.support.gguf_files import K_QUANTS, Type, load_random_model, save_gguf
 from tests.support.models import random_prompt
 
 PROMPT, NEW_TOKENS = random_prompt(211), 40
@@ -64,17 +66,22 @@ def test_kernels_for_avx2_agree_with_those_for_avx512(tiny_model, cache_dir, tmp
 
     if INSTRUCTION_SET != "avx512":
         pytest.skip(f"this {platform.machine()} host runs only its {INSTRUCTION_SET} kernels")
+    wide = load_random_model(tmp_path / "wide", hidden_size=256, intermediate_size=256, head_dim=64)
+    kinds = cycle(K_QUANTS)
+    k_quants = save_gguf(wide, tmp_path / "model.gguf", lambda name: Type.Q4_K if "mlp" in name else next(kinds))
+    models = [*((str(tiny_model), each.value) for each in Quantization), (str(k_quants), "none")]
     script = f"""
 from pathlib import Path
 from common.settings import Quantization
 from tests.support.engines import Probe
-for quantization in Quantization:
-    probe = Probe({str(tiny_model)!r}, Path({str(cache_dir)!r}), quantization=quantization)
+for number, (model, quantization) in enumerate({models}):
+    probe = Probe(model, Path({str(cache_dir)!r}), quantization=Quantization(quantization))
     assert "avx2" in probe.engine.numerics
-    probe.generate([{PROMPT}], {NEW_TOKENS})[0][1].tofile(Path({str(tmp_path)!r}, quantization))
+    probe.generate([{PROMPT}], {NEW_TOKENS})[0][1].tofile(Path({str(tmp_path)!r}, str(number)))
 """
     narrow = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
     subprocess.run([sys.executable, "-c", script], env=os.environ | narrow, cwd=Path(__file__).parents[2], check=True)
-    for quantization in Quantization:
-        (_, logits), *_ = Probe(tiny_model, cache_dir, quantization=quantization).generate([PROMPT], NEW_TOKENS)
-        assert (tmp_path / quantization).read_bytes() == logits.tobytes()
+    for number, (model, quantization) in enumerate(models):
+        probe = Probe(model, cache_dir, quantization=Quantization(quantization))
+        (_, logits), *_ = probe.generate([PROMPT], NEW_TOKENS)
+        assert (tmp_path / str(number)).read_bytes() == logits.tobytes()

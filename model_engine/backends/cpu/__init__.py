@@ -33,5 +33,7 @@ def create_cpu_backend(weights: Weights, settings: NodeSettings, cores: Cores, c
         if not isas:
             raise SetupError(f"Cannot use --cpu-isa {isa}: {problem}.")
         log.warning("not using this CPU's %s, since %s; trying the slower %s", isa, problem, isas[0])
+    if isa is not CpuIsa.BASELINE:
+        log.info("computing with %s", isa)
     file = PackedFile(weights, isa, cache_folder, int(settings.max_cache_gb * 1e9))
     return CpuBackend(weights, settings.page_size, cores, team, file, isa)

@@ -172,8 +172,7 @@ class CpuBackend:
 
     def _panels(self, *parts: tuple[Weight, ...]) -> Panels:
         precision = self._weights.precision_of(*(weight for part in parts for weight in part))
-        kind = BlockPanels if precision.is_k_quant else Panels
-        return kind(parts, precision, self._weights.group_size(precision), multiplies(self._isa, precision))
+        return panels_for(self._isa, parts, precision, self._weights.group_size(precision))
 
     def _scales(self, weight: Weight) -> Packed:
         self._weights.check(weight)
@@ -181,6 +180,10 @@ class CpuBackend:
 
     def _product(self, pieces: Iterable[Piece], biases: Packed | None = None) -> Product:
         return Product({piece: self._file.declare(piece.panels) for piece in pieces}, biases, self._isa)
+
+
+def panels_for(isa: CpuIsa, parts: tuple[tuple[Weight, ...], ...], precision: Precision, group: int) -> Panels:
+    return (BlockPanels if precision.is_k_quant else Panels)(parts, precision, group, multiplies(isa, precision))
 
 
 def attention_layer(isa: CpuIsa, state: StateSpec, heads: int, page_size: int, window: int | None = None) -> Layer:

@@ -1,15 +1,15 @@
 """Tries an ISA's kernels against the baseline's at start-up. Hypervisors and emulators do not all keep their word."""
 
+import itertools
 from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from common.settings import CpuIsa
-from model_engine.backends.cpu.backend import attention_layer
+from model_engine.backends.cpu.backend import attention_layer, panels_for
 from model_engine.backends.cpu.isa import allow_amx, multiplies
 from model_engine.backends.cpu.packed_file import Packed
-from model_engine.backends.cpu.packing import Panels
 from model_engine.backends.cpu.products import Piece, Product
 from model_engine.backends.cpu.program import Program
 from model_engine.backends.cpu.stores import KvStore
@@ -18,38 +18,37 @@ from model_engine.backends.interface import Layer
 from model_engine.batch import Batch
 from model_engine.cache.state import StateSpec
 from model_engine.weights import Precision, Weight, Weights
-from model_engine.weights.quantization import GROUP, Groups, quantize
+from model_engine.weights.quantization import BLOCK, GROUP, Blocks, Groups, quantize
 
-_ROWS, _HEAD_DIM, _PAGE_SIZE = 40, 32, 16
-_WIDTH = 3 * _HEAD_DIM
-_TOLERANCE = 0.05  # of the largest result. Rounding gives a tenth of that.
+_ROWS = 3, 40  # few and many can take different instructions
+_HEADS, _HEAD_DIM, _PAGE_SIZE = 6, 32, 16
+_MATRIX = Weight("check", (32, (_HEADS + 2) * _HEAD_DIM))
+_TOLERANCE = 0.05  # of the largest result. Rounding gives a fifth of that.
 
 
 class _RandomWeights:
     def read(self, weight: Weight) -> NDArray[Any]:
-        return np.random.default_rng(0).normal(size=weight.shape)
+        return np.random.default_rng(0).normal(size=weight.shape).astype(np.float32)
 
     def read_groups(self, weight: Weight, precision: Precision) -> Groups:
         return quantize(self.read(weight), precision.bits, GROUP)
+
+    def read_blocks(self, weight: Weight) -> Blocks:
+        codes = np.random.default_rng(0).integers(0, 16, (weight.shape[0], 1, BLOCK), np.uint8)
+        return Blocks(codes, codes[..., :16].view(np.int8), np.ones((len(codes), 1, 1), np.float16))
 
 
 def problem_with(isa: CpuIsa, team: Team) -> str | None:
     if isa is CpuIsa.AMX and not allow_amx():
         return "the operating system does not allow it (Linux does from 5.16 on)"
-    state, x = StateSpec.attention("check", 1, _HEAD_DIM), np.random.default_rng(1).normal(size=(_ROWS, _WIDTH))
-    batch = Batch.whole(_ROWS, _PAGE_SIZE, {state: KvStore(state, -(-_ROWS // _PAGE_SIZE), _PAGE_SIZE)})
-    layers = {
-        f"{each} product": (_product(isa, each), _product(CpuIsa.BASELINE, each))
-        for each in Precision
-        if multiplies(isa, each) and not each.is_k_quant
-    }
+    state, pair = StateSpec.attention("check", 1, _HEAD_DIM), (isa, CpuIsa.BASELINE)
+    layers = {f"{kind} product": [_product(each, kind) for each in pair] for kind in Precision if multiplies(isa, kind)}
     if multiplies(isa, Precision.BFLOAT16):
-        layers["attention"] = (
-            attention_layer(isa, state, 1, _PAGE_SIZE),
-            attention_layer(CpuIsa.BASELINE, state, 1, _PAGE_SIZE),
-        )
-    for name, pair in layers.items():
-        result, expected = (Program([layer], team)(x.astype(np.float32), batch, lambda: None) for layer in pair)
+        layers["attention"] = [attention_layer(each, state, _HEADS, _PAGE_SIZE) for each in pair]
+    for (name, both), rows in itertools.product(layers.items(), _ROWS):
+        x = np.random.default_rng(1).normal(size=(rows, _MATRIX.shape[1])).astype(np.float32)
+        batch = Batch.whole(rows, _PAGE_SIZE, {state: KvStore(state, -(-rows // _PAGE_SIZE), _PAGE_SIZE)})
+        result, expected = (Program([layer], team)(x, batch, lambda: None) for layer in both)
         if not np.abs(result - expected).max() <= _TOLERANCE * np.abs(expected).max():
             return f"its {name} gives wrong results"
     return None
@@ -58,10 +57,7 @@ def problem_with(isa: CpuIsa, team: Team) -> str | None:
 def _product(isa: CpuIsa, precision: Precision) -> Layer:
     import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16)
 
-    panels, packed = (
-        Panels(((Weight("check", (_WIDTH, _WIDTH)),),), precision, GROUP, multiplies(isa, precision)),
-        Packed(0),
-    )
+    panels, packed = panels_for(isa, ((_MATRIX,),), precision, BLOCK if precision.is_k_quant else GROUP), Packed(0)
     packed.array = panels.pack(cast(Weights, _RandomWeights()))
     product = Product({Piece(panels): packed}, None, isa)
     return lambda x, _: product(x)

@@ -8,7 +8,7 @@ from common.settings import CpuIsa
 from model_engine.backends.cpu.target import FEATURES, INSTRUCTION_SET
 from model_engine.weights import Precision
 
-# The fastest first. Each also uses the instructions of those below it.
+# Each also uses the instructions of those below it.
 _NEEDED_FEATURES = {
     CpuIsa.AMX: {"avx512vnni", "avx512bf16", "amx-tile", "amx-int8", "amx-bf16"},
     CpuIsa.AVX512_BF16: {"avx512vnni", "avx512bf16"},
@@ -26,7 +26,9 @@ def candidates(asked: CpuIsa, precision: str) -> list[CpuIsa]:
     """What to try for a model, in order. An ISA that could change nothing is left out, and so parts no nodes."""
     if asked not in (CpuIsa.AUTO, *host_isas()):
         raise SetupError(f"This CPU cannot run --cpu-isa {asked}; it has {', '.join(host_isas())}.")
-    isas = host_isas() if asked is CpuIsa.AUTO else [asked]
+    # Intel's cores multiply pairs of bfloat16 more slowly than they do floats. Only AMD's have SSE4a.
+    fast = [isa for isa in host_isas() if isa is not CpuIsa.AVX512_BF16 or "sse4a" in FEATURES]
+    isas = fast if asked is CpuIsa.AUTO else [asked]
     precisions = list(Precision) if precision.startswith("mostly") else [Precision(precision)]
     return [isa if any(multiplies(isa, each) for each in precisions) else CpuIsa.BASELINE for isa in isas]
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from model_engine.backends.cpu.kernels.jit import Pointer, Rows, Step, Vector, kernel, routine
 from model_engine.backends.cpu.kernels.k_quants import multiplier
 from model_engine.backends.cpu.kernels.matmul import PREFETCH_LEAD_BYTES, Product, write_out
-from model_engine.backends.cpu.kernels.tile import BFLOAT16, INT4, Q4_K
+from model_engine.backends.cpu.kernels.tile import BFLOAT16, INT4, Q4_K, Q6_K
 from model_engine.backends.cpu.kernels.vectors import LANES, advance, aligned, as_floats, load, scratch, splat, store
 from model_engine.backends.cpu.kernels.workspace import pitch, row_of
 from model_engine.backends.cpu.kernels.x86 import k_quants
@@ -31,7 +31,7 @@ _BLOCK_BYTES = 1 << 20
 _SUMS = _BLOCK_ROWS * PANEL  # of one part
 _ALL_SUMS = 2 * _SUMS
 _SLICE_PAIRS = 256  # so much of a panel stays in the first-level cache while all rows pass
-_MOST_VNNI_ROWS = 6  # AMX takes as long for one row as for sixteen
+_FEW_ROWS = 6
 _LOG2_E = float(np.log2(np.e))
 
 
@@ -41,7 +41,7 @@ _multiply_blocks_on_vnni = multiplier(vnni=True)
 @routine
 def _multiply_panel(op: Product, amx: bool, rows: int, x: Rows, panel: Pointer, sums: Pointer, wide: Pointer) -> None:
     # One tile reads a panel as fast as memory can bring it. Several have time to fetch the next.
-    lead_bytes = PREFETCH_LEAD_BYTES if rows <= (2 * AMX_ROWS if amx else _MOST_VNNI_ROWS) else op.panel_bytes
+    lead_bytes = PREFETCH_LEAD_BYTES if rows <= (2 * AMX_ROWS if amx else _FEW_ROWS) else op.panel_bytes
     ahead, shape = advance(panel, lead_bytes), (rows, op.depth, op.group)
     if op.encoding == BFLOAT16:
         vectors = op.depth // (2 * LANES)
@@ -104,10 +104,16 @@ def _multiply_units(op: Product, step: Step, amx: bool, first: int, end: int, wi
         _finish_rows(op, step, row, rows, sums, panel * PANEL)
 
 
+@routine
+def _most_vnni_rows(encoding: int) -> int:
+    """AMX takes as long for one row as for sixteen, and longer if the weights must first be written out for it."""
+    return 0 if encoding == BFLOAT16 else 16 if encoding == INT4 else 12 if encoding == Q6_K else _FEW_ROWS
+
+
 @kernel(Product)
 def multiply(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
     op, step = operands[0], steps[0]
-    amx = op.amx != 0 and (op.encoding == BFLOAT16 or step.rows > _MOST_VNNI_ROWS)
+    amx = op.amx != 0 and step.rows > _most_vnni_rows(op.encoding)
     wide = np.empty(2 * op.panel_bytes + 64 if amx and op.encoding == INT4 else 0, np.uint8)
     if amx:
         configure_tiles(
