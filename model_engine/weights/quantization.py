@@ -63,7 +63,8 @@ def quantize(matrix: NDArray[Any], bits: int, group: int) -> Groups:
 
 def _rotated(columns: NDArray[Any]) -> NDArray[Any]:
     """Twice gives the columns back."""
-    result, distance = np.multiply(columns, np.float32(ROTATED**-0.5), order="C"), 1
+    result: NDArray[Any] = np.multiply(columns, np.float32(ROTATED**-0.5), order="C")
+    distance = 1
     while distance < ROTATED:
         low, high = result.reshape(-1, 2, distance * columns.shape[1]).swapaxes(0, 1)
         low[:], high[:], distance = low + high, low - high, 2 * distance

@@ -55,8 +55,9 @@ def as_multiplied(x, matrix, isa, quantization):
     if quantization is Quantization.NONE:
         return bfloat16(x) if isa in BFLOAT16_ISAS else x, matrix, matrix
     (bits, group), depth = (8, 256) if quantization is Quantization.INT8 else (4, 32), x.shape[1]
-    rotation = reduce(np.kron, [[[1, 1], [1, -1]]] * 6) / 8 if bits == 8 else np.eye(64)
-    x = (np.pad(x, ((0, 0), (0, -depth % 64))).reshape(-1, 64) @ rotation).astype(np.float32).reshape(len(x), -1)
+    rotation = reduce(np.kron, [[[1, 1], [1, -1]]] * 6) / 8 if bits == 8 else np.eye(32)
+    runs = np.pad(x, ((0, 0), (0, -depth % len(rotation)))).reshape(len(x), -1, len(rotation))
+    x = (runs @ rotation).astype(np.float32).reshape(len(x), -1)
     x = in_integers(x, x.shape[1], 32767) if isa is CpuIsa.BASELINE else in_integers(x, group, 127)
     groups = quantize(matrix, bits, group)
     return (

@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
+import torch
 
 from common.checkpoint import Checkpoint
 from common.errors import SetupError
 from common.settings import CpuIsa, Dtype, Kernels, ModelSettings, Quantization
+from model_engine.weights.quantization import quantize
 from tests.support.deployment import Deployment
 from tests.support.engines import Probe, assert_follows
 from tests.support.gguf_files import Type, load_random_model, save_gguf
@@ -53,7 +55,7 @@ def test_types_may_be_mixed_even_within_one_product(kernels, tmp_path, file, cac
         ({"tp": 2}, 0.3),  # it cuts through blocks
         ({"kernels": Kernels.REFERENCE}, 0.02),
         ({"dtype": Dtype.FLOAT32}, 0.02),
-        ({"quantization": Quantization.INT8}, 0.3),
+        ({"quantization": Quantization.INT8}, 0.02),
     ],
     ids=str,
 )
@@ -68,6 +70,9 @@ def test_a_mixture_of_k_quants_gives_the_logits_of_its_weights(settings, toleran
     )
     kinds = {"v_proj": Type.Q6_K, "down_proj": Type.Q5_K, "embed_tokens": Type.Q6_K}
     save_gguf(model, file, lambda name: kinds.get(name.split(".")[-2], Type.Q4_K))
+    for each in model.parameters() if "quantization" in settings else []:
+        if each.ndim == 2:
+            each.data = torch.tensor(quantize(each.data.numpy(), 8, 256).values(each.shape[1]))
     probe = Probe(file, cache_dir, **settings)
     assert_follows(model, probe, tolerance)
     if "cpu_isa" in settings:
