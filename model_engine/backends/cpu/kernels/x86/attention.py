@@ -65,7 +65,7 @@ class _Buffers(NamedTuple):
 
 @intrinsic
 def _pairs_of(_: Any, firsts: Any, seconds: Any) -> Emitter:
-    """Lane by lane, both as bfloat16. They come from float16, so adding half a step leaves a NaN what it is."""
+    """Lane by lane, both as the nearest bfloat16."""
 
     def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> Any:
         low, high = (builder.add(builder.bitcast(each, INTS), INTS([0x7FFF] * LANES)) for each in args)
@@ -188,6 +188,7 @@ def _add_values(op: Attention, tile: Range, positions: Range, own: _Buffers) -> 
 
 @routine
 def _attend_block(op: Attention, step: Step, head: int, queries: Range, seen: Range, own: _Buffers) -> None:
+    """Several tiles share the whole block's panels. A single one uses them as soon as a few are gathered."""
     first, count, pages = queries[0], queries[1] - queries[0], advance(step.pages, step.tables[queries[0] // op.group])
     end = visible_to(op, step, queries[1] - 1)[1]
     if own.kept == _BLOCK:

@@ -1,4 +1,4 @@
-"""`kernels.matmul` for activations in bfloat16 or eight bits.
+"""`kernels.matmul` on AMX, AVX512-BF16 and VNNI.
 
 These instructions are so fast that the caches set the pace. A block of rows must stay in the second-level cache while
 the panels stream past it, so the work is numbered block by block: with several blocks, each thread tends to keep one.
@@ -33,7 +33,6 @@ _ALL_SUMS = 2 * _SUMS
 _SLICE_PAIRS = 256  # so much of a panel stays in the first-level cache while all rows pass
 _FEW_ROWS = 6
 _LOG2_E = float(np.log2(np.e))
-
 
 _multiply_blocks_on_vnni = multiplier(vnni=True)
 
