@@ -30,7 +30,7 @@ _FOLDERS_BYTES = 512 << 20  # for each kind whose entries are folders
 _SPARE_DISK_BYTES = 1 << 30
 _BLOCK_BYTES = 4096  # the least that a file takes of a disk
 # --cache-dir may name a folder that has the user's own files too, and those are never evicted.
-_OWN_FILE = re.compile(r"((?:[0-9a-f]{16}){1,2}(?:-[a-z0-9-]+)?)(?:\.(?:use|seal|partial|(?:\d+\.)?lock))?")
+_OWN_FILE = re.compile(r"((?:[0-9a-f]{16}){1,2}(?:-[a-z0-9_-]+)?)(?:\.(?:use|seal|partial|(?:\d+\.)?lock))?")
 
 _held_folders: dict[Path, "Hold"] = {}
 

@@ -46,6 +46,15 @@ class Weights:
         """The tensors that nothing has asked for, apart from constants that checkpoints often carry."""
         return [name for name in self.names if name not in self._wanted and not name.endswith(_OFTEN_REDUNDANT)]
 
+    @property
+    def main_precision(self) -> Precision:
+        return Precision(self.precision.removeprefix("mostly-"))
+
+    @property
+    def matrix_precisions(self) -> set[Precision]:
+        stored = {each.precision for each in self._source.tensors.values() if each.precision and len(each.shape) > 1}
+        return {self._asked} if self._asked else stored
+
     def check(self, weight: Weight) -> None:
         self._wanted.add(weight.name)
         stored = self._source.tensors.get(weight.name)

@@ -17,7 +17,7 @@ from model_engine.backends import create_backend
 from model_engine.backends.cpu import isa as isa_module
 from model_engine.batch import Batch
 from model_engine.cache.state import StateSpec
-from model_engine.weights import Weight, Weights
+from model_engine.weights import Precision, Weight, Weights
 from model_engine.weights.quantization import quantize
 from tests.support.engines import Probe, each_isa
 from tests.support.gguf_files import K_QUANTS, load_random_model, save_gguf
@@ -185,11 +185,19 @@ def test_numerics_name_the_isa_only_where_it_changes_the_bits(isa, tiny_model, c
         assert len(logits) == len({probe.engine.numerics for probe in probes})
 
 
+def test_a_file_in_float16_takes_the_baseline_though_its_norms_are_of_another_type(tmp_path, cache_dir):
+    file = save_gguf(load_random_model(tmp_path / "original"), tmp_path / "model.gguf")
+    automatic, baseline = (Probe(file, cache_dir, cpu_isa=each) for each in (CpuIsa.AUTO, CpuIsa.BASELINE))
+    assert (automatic.engine.numerics, automatic.backend.chunk_tokens) == (baseline.engine.numerics, 96)
+
+
 def test_bfloat16_dot_products_are_the_default_only_on_amd(monkeypatch):
     monkeypatch.setattr(isa_module, "INSTRUCTION_SET", "avx512")
     for own, expected in ((set(), ["baseline", "avx512-vnni"]), ({"sse4a"}, ["avx512-bf16"] * 2)):
         monkeypatch.setattr(isa_module, "FEATURES", {"avx512vnni", "avx512bf16"} | own)
-        assert [isa_module.candidates(CpuIsa.AUTO, precision)[0] for precision in ("bfloat16", "int8")] == expected
+        assert [
+            isa_module.candidates(CpuIsa.AUTO, {each})[0] for each in (Precision.BFLOAT16, Precision.INT8)
+        ] == expected
 
 
 def test_an_isa_that_the_cpu_lacks_is_refused(tiny_model, cache_dir, monkeypatch):

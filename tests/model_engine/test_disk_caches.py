@@ -8,8 +8,10 @@ from types import SimpleNamespace
 import pytest
 
 from common import disk_cache
-from common.settings import Dtype, Kernels, Quantization
+from common.settings import CpuIsa, Dtype, Kernels, Quantization
+from model_engine.backends.cpu.packed_file import PackedFile
 from model_engine.cores import Cores
+from model_engine.weights import Precision
 from tests.support.deployment import Deployment
 from tests.support.engines import Probe
 from tests.support.models import random_prompt, save_random_model
@@ -106,6 +108,15 @@ def test_a_full_disk_evicts_weights_that_are_within_the_limit(tiny_model, warm_c
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
     Probe(tiny_model, warm_cache)
     assert not old.exists()
+
+
+@pytest.mark.parametrize("precision", Precision)
+def test_weights_of_every_precision_are_evicted(precision, tmp_path):
+    weights = SimpleNamespace(digest="a" * 32, precision=f"mostly-{precision}", shard="-tp2-pp1-rank0")
+    PackedFile(weights, CpuIsa.AVX512_BF16, tmp_path, 1000).load()
+    assert entries(tmp_path / "weights")
+    disk_cache.evict(tmp_path / "weights", limit_bytes=0)
+    assert not entries(tmp_path / "weights")
 
 
 def test_what_another_process_uses_stays_until_that_process_is_killed(deployment, warm_cache):

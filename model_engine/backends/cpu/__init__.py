@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def create_cpu_backend(weights: Weights, settings: NodeSettings, cores: Cores, cache_folder: Path) -> Backend:
-    isas = candidates(settings.cpu_isa, weights.precision)
+    isas = candidates(settings.cpu_isa, weights.matrix_precisions)
     with compiled_code_cache(cache_folder):  # these imports compile or load the kernels
         from model_engine.backends.cpu.backend import CpuBackend
         from model_engine.backends.cpu.check import problem_with

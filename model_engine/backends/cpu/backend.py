@@ -37,7 +37,9 @@ class CpuBackend:
         self, weights: Weights, page_size: int, cores: Cores, team: Team, file: PackedFile, isa: CpuIsa
     ) -> None:
         self.numerics = f"cpu/{INSTRUCTION_SET if isa is CpuIsa.BASELINE else isa}/{weights.precision}"
-        self.chunk_tokens = AMX_CHUNK_TOKENS if isa is CpuIsa.AMX else CPU_CHUNK_TOKENS
+        # A model that is mostly in float16 or float32 keeps those digits in attention too.
+        self._main_isa = isa if multiplies(isa, weights.main_precision) else CpuIsa.BASELINE
+        self.chunk_tokens = AMX_CHUNK_TOKENS if self._main_isa is CpuIsa.AMX else CPU_CHUNK_TOKENS
         self._isa = isa
         self._weights = weights
         self._file = file
@@ -115,8 +117,7 @@ class CpuBackend:
         return rotate
 
     def attention(self, state: StateSpec, heads: int, window: int | None = None) -> Layer:
-        is_exact = self._weights.precision.removeprefix("mostly-") in (Precision.FLOAT16, Precision.FLOAT32)
-        return attention_layer(CpuIsa.BASELINE if is_exact else self._isa, state, heads, self.page_size, window)
+        return attention_layer(self._main_isa, state, heads, self.page_size, window)
 
     def convolution(self, state: StateSpec, taps: Weight) -> Layer:
         packed = self._scales(taps)

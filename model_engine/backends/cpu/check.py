@@ -18,11 +18,12 @@ from model_engine.backends.interface import Layer
 from model_engine.batch import Batch
 from model_engine.cache.state import StateSpec
 from model_engine.weights import Precision, Weight, Weights
-from model_engine.weights.quantization import BLOCK, GROUP, Blocks, Groups, quantize
+from model_engine.weights.quantization import BLOCK, GROUP, LONG_GROUP, Blocks, Groups, quantize
 
 _ROWS = 3, 40  # few and many can take different instructions
 _HEADS, _HEAD_DIM, _PAGE_SIZE = 6, 32, 16
 _MATRIX = Weight("check", (32, (_HEADS + 2) * _HEAD_DIM))
+_GROUPS = {Precision.INT8: LONG_GROUP, Precision.INT4: GROUP}
 _TOLERANCE = 0.05  # of the largest result. Rounding gives a fifth of that.
 
 
@@ -31,7 +32,7 @@ class _RandomWeights:
         return np.random.default_rng(0).normal(size=weight.shape).astype(np.float32)
 
     def read_groups(self, weight: Weight, precision: Precision) -> Groups:
-        return quantize(self.read(weight), precision.bits, GROUP)
+        return quantize(self.read(weight), precision.bits, _GROUPS[precision])
 
     def read_blocks(self, weight: Weight) -> Blocks:
         codes = np.random.default_rng(0).integers(0, 16, (weight.shape[0], 1, BLOCK), np.uint8)
@@ -57,7 +58,7 @@ def problem_with(isa: CpuIsa, team: Team) -> str | None:
 def _product(isa: CpuIsa, precision: Precision) -> Layer:
     import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16)
 
-    panels, packed = panels_for(isa, ((_MATRIX,),), precision, BLOCK if precision.is_k_quant else GROUP), Packed(0)
+    panels, packed = panels_for(isa, ((_MATRIX,),), precision, _GROUPS.get(precision, BLOCK)), Packed(0)
     packed.array = panels.pack(cast(Weights, _RandomWeights()))
     product = Product({Piece(panels): packed}, None, isa)
     return lambda x, _: product(x)

@@ -22,14 +22,13 @@ def host_isas() -> list[CpuIsa]:
     return [*offered, CpuIsa.BASELINE]
 
 
-def candidates(asked: CpuIsa, precision: str) -> list[CpuIsa]:
+def candidates(asked: CpuIsa, precisions: set[Precision]) -> list[CpuIsa]:
     """What to try for a model, in order. An ISA that could change nothing is left out, and so parts no nodes."""
     if asked not in (CpuIsa.AUTO, *host_isas()):
         raise SetupError(f"This CPU cannot run --cpu-isa {asked}; it has {', '.join(host_isas())}.")
     # Intel's cores multiply pairs of bfloat16 more slowly than they do floats. Only AMD's have SSE4a.
     fast = [isa for isa in host_isas() if isa is not CpuIsa.AVX512_BF16 or "sse4a" in FEATURES]
     isas = fast if asked is CpuIsa.AUTO else [asked]
-    precisions = list(Precision) if precision.startswith("mostly") else [Precision(precision)]
     return [isa if any(multiplies(isa, each) for each in precisions) else CpuIsa.BASELINE for isa in isas]
 
 
