@@ -5,10 +5,12 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 from baton import lifeline
 
@@ -77,6 +79,19 @@ def spawn(child: Child) -> tuple[socket.socket, subprocess.Popen[bytes]]:
             pass_fds=[theirs.fileno(), *child.inherited],
             start_new_session=True,  # Ctrl-C reaches only the launcher
         )
+
+
+@contextmanager
+def leaving_no_child() -> Iterator[None]:
+    """A signal can interrupt the block after a child has started, and before anything has taken charge of it."""
+    before = set(psutil.Process().children())
+    try:
+        yield
+    finally:
+        for child in set(psutil.Process().children()) - before:
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
+                child.wait()
 
 
 def describe_end(command: str, status: int) -> str:

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from baton import unused_flags
 from baton.backend_choice import choose_backend
-from baton.children import Child
+from baton.children import Child, leaving_no_child
 from baton.flags import to_arguments, to_environment
 from baton.fleet.gpu_layout import fit_to_gpus
 from baton.fleet.layout import Layout
@@ -82,7 +82,7 @@ def run_cluster(
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, _terminate)
 
-    with suppress(KeyboardInterrupt, _Terminated), ExitStack() as stack:
+    with suppress(KeyboardInterrupt, _Terminated), leaving_no_child(), ExitStack() as stack:
         # Bound here, so that a busy port is known before any download, and stays ours while a master restarts.
         listener = stack.enter_context(listen(Address(master.host, master.port), "--port", security))
         endpoint = for_nodes = Endpoint(local_address(listener), tls.tls_cert is not None, tls.tls_cert)

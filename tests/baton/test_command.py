@@ -112,6 +112,28 @@ def test_ctrl_c_during_start_up_leaves_nothing(deployment):
     assert all(map(has_ended, children))
 
 
+def test_ctrl_c_just_as_a_node_is_started_leaves_nothing(tiny_model, tmp_path):
+    script = f"""
+import signal, subprocess, sys
+from baton.cli import main
+start = subprocess.Popen.__init__
+def interrupted(self, arguments, **options):
+    start(self, arguments, **options)
+    if "decode" in arguments:
+        print(self.pid, flush=True)
+        self.send_signal(signal.SIGSTOP)  # so that it cannot notice by itself that its launcher has gone
+        signal.raise_signal(signal.SIGINT)
+subprocess.Popen.__init__ = interrupted
+sys.argv[1:] = "serve", {str(tiny_model)!r}, "--port=0"
+main()
+"""
+    with (tmp_path / "pid").open("w") as out:
+        subprocess.run([sys.executable, "-c", script], stdout=out, check=True, timeout=PATIENCE_S)
+    if is_left := psutil.pid_exists(pid := int((tmp_path / "pid").read_text())):
+        os.kill(pid, signal.SIGKILL)
+    assert not is_left
+
+
 def test_ctrl_c_stops_a_download(hub, deployment):
     hub.stall_on = "model.safetensors"
     launcher = deployment.run("serve", NAME, "--port=0", env=os.environ | hub.environment)
