@@ -41,19 +41,19 @@ async def serve_node(link: WebSocket, cluster: Cluster, token: ClusterToken) -> 
 
 async def _shake_hands(link: WebSocket, cluster: Cluster, token: ClusterToken) -> Register:
     challenger = Challenger(token, messages.REGISTER_PATH.encode())
-    await link.send_bytes(challenger.challenge)
+    await _send(link, challenger.challenge)
     challenger.check(await _receive(link))
     web.trust(link.scope)
-    await link.send_bytes(challenger.proof())
-    await link.send_bytes(messages.GREETING.encode(Greeting(cluster.boot_id)))
+    await _send(link, challenger.proof())
+    await _send(link, messages.GREETING.encode(Greeting(cluster.boot_id)))
     return messages.REGISTER.decode(await _receive(link))
 
 
 async def _converse(link: WebSocket, cluster: Cluster, member: Member, orders: asyncio.Queue[Order | None]) -> None:
     async def pass_on_orders() -> None:
-        await link.send_bytes(messages.WELCOME.encode(cluster.welcome))
+        await _send(link, messages.WELCOME.encode(cluster.welcome))
         while (order := await orders.get()) is not None:
-            await link.send_bytes(messages.ORDER.encode(order))
+            await _send(link, messages.ORDER.encode(order))
             await asyncio.sleep(0)  # one request can make thousands of orders, and sending need not yield
         if not member.load.draining:
             log.warning("%s was silent for too long, or came back on a new link", member.info.id)
@@ -66,6 +66,13 @@ async def _converse(link: WebSocket, cluster: Cluster, member: Member, orders: a
         await race(pass_on_orders(), pass_on_reports())
     except ProtocolError as error:
         log.warning("dropped %s: %r", member.info.id, str(error))
+
+
+async def _send(link: WebSocket, data: bytes) -> None:
+    try:
+        await link.send_bytes(data)
+    except RuntimeError as error:  # uvloop's word for a socket that has closed before uvicorn has heard of it
+        raise WebSocketDisconnect from error
 
 
 async def _receive(link: WebSocket) -> object:
