@@ -6,6 +6,7 @@ by a random label. That works just when both run on one host, as one user, and c
 other's processes; trying it is how the transport is chosen.
 """
 
+import ctypes
 import fcntl
 import mmap
 import os
@@ -24,6 +25,10 @@ from kv_transfer.nixl_agent import Agent
 
 IDLE_RINGS = 4
 
+# Linux's own values. Conda's Python is built against a libc so old that `os` and `fcntl` lack these and `memfd_create`.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_GET_SEALS, _F_SEAL_SHRINK = 1033, 1034, 2
+
 
 @dataclass(frozen=True, slots=True)
 class StagingAddress:
@@ -37,16 +42,23 @@ def ring_bytes(max_chunk_bytes: int) -> int:
     return max(4 * CHUNK_BYTES, max_chunk_bytes)
 
 
+def _create_memfd(name: str) -> int:
+    libc = ctypes.CDLL(None, use_errno=True)
+    if (descriptor := libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)) < 0:
+        raise OSError(ctypes.get_errno(), "memfd_create failed")
+    return int(descriptor)
+
+
 class Ring:
     def __init__(self, size_bytes: int) -> None:
         self.address: StagingAddress | None = None
         with suppress(AttributeError, OSError):
             label = secrets.token_hex(16)
-            descriptor = os.memfd_create(f"baton-{label}", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            descriptor = _create_memfd(f"baton-{label}")
             finalize(self, os.close, descriptor)
             os.fchmod(descriptor, 0o600)
             os.ftruncate(descriptor, size_bytes)
-            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+            fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK)
             self.address = StagingAddress(os.getpid(), descriptor, label)
         self.memory = memoryview(mmap.mmap(self.address.descriptor if self.address else -1, size_bytes))
 
@@ -79,6 +91,6 @@ def open_staging(address: StagingAddress, size_bytes: int) -> memoryview | None:
     with suppress(OSError, ValueError):
         if str(link.readlink()) == f"/memfd:baton-{address.label} (deleted)":
             with FileIO(link) as file:
-                if fcntl.fcntl(file, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+                if fcntl.fcntl(file, _F_GET_SEALS) & _F_SEAL_SHRINK:
                     return memoryview(mmap.mmap(file.fileno(), size_bytes, access=mmap.ACCESS_READ))
     return None

@@ -181,7 +181,7 @@ def test_arguments_come_back_just_as_they_were_written(arguments):
     assert parse([f'{{"name": "count", "parameters": {arguments}}}'], LLAMA_3) == ("", "", [arguments])
 
 
-@pytest.mark.parametrize("arguments", ['{"n": NaN}', "[]", '{"n": ' + "[" * 5000 + "]" * 5000 + "}"], ids=len)
+@pytest.mark.parametrize("arguments", ['{"n": NaN}', "[]", '{"n": ' + "[" * 10**5 + "]" * 10**5 + "}"], ids=len)
 def test_arguments_that_a_client_could_not_read_make_no_call(arguments):
     text = f'{{"name": "count", "parameters": {arguments}}}'
     assert parse([text], LLAMA_3) == ("", text, [])

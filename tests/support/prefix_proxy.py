@@ -39,8 +39,9 @@ def prefix_proxy(ports):
             writer.close()
 
     async def serve():
-        async with await asyncio.start_server(forward, sock=listener):
-            await asyncio.to_thread(stop.wait)
+        server = await asyncio.start_server(forward, sock=listener)
+        await asyncio.to_thread(stop.wait)
+        server.close()  # `async with` would wait for the nodes to hang up, from Python 3.12 on
 
     listener, stop = socket.create_server(("127.0.0.1", 0)), threading.Event()
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
