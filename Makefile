@@ -71,7 +71,7 @@ test-floors: $(FLOORS_ENV)/installed
 TEST_DEVICE ?= cuda
 test-gpu: install
 	@$(BIN)/python -c "import torch; torch.empty(0, device='$(TEST_DEVICE)')" 2>/dev/null || { echo "torch finds no $(TEST_DEVICE) device."; exit 1; }
-	TEST_DEVICE=$(TEST_DEVICE) $(BIN)/pytest tests/model_engine/test_cuda.py tests/gpu $(ARGS)
+	TEST_DEVICE=$(TEST_DEVICE) $(BIN)/pytest tests/model_engine/backends/test_cuda.py tests/gpu $(ARGS)
 	$(if $(filter cpu,$(TEST_DEVICE)),,@$(MAKE) --no-print-directory bench-hybrid bench-speed)
 
 dashboards: install

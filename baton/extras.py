@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from common.errors import SetupError
+from baton_common.errors import SetupError
 
 
 def import_extra(module: str, extra: str, feature: str) -> ModuleType:

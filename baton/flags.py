@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from common.errors import SetupError
+from baton_common.errors import SetupError
 
 
 def flag_name(field_name: str) -> str:

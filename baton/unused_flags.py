@@ -13,15 +13,15 @@ from pathlib import Path
 from typing import Any
 
 from baton.flags import flag_name, variable_name
-from baton.fleet.layout import spans_cards
-from baton.fleet.settings import LayoutSettings, RaySettings
-from common.errors import SetupError
-from common.scaling import Counts
-from common.settings import (
-    Backend,
+from baton.launcher.placement.cluster_layout import spans_cards
+from baton.launcher.settings import LayoutSettings, RaySettings
+from baton_common.errors import SetupError
+from baton_common.protocol.scaling import RoleCounts
+from baton_common.settings import (
+    BackendName,
     BackendSettings,
     DiscoverySettings,
-    Kernels,
+    KernelChoice,
     MasterSettings,
     ModelSettings,
     NodeSettings,
@@ -45,7 +45,7 @@ def check_ray(ray: RaySettings) -> None:
         _refuse(ray, ["ray_placement", "master_cpus"], "there is no --ray-address")
 
 
-def check_sides(sides: LayoutSettings, counts: Counts) -> None:
+def check_sides(sides: LayoutSettings, counts: RoleCounts) -> None:
     present = {role for role, count in counts.items() if count}
     for role in ("prefill", "decode"):
         if role not in present:
@@ -55,24 +55,26 @@ def check_sides(sides: LayoutSettings, counts: Counts) -> None:
 
 def check_routing(master: MasterSettings, backend: BackendSettings) -> None:
     """For a master whose engine is known. Nodes of any role may join it later, but none with another engine."""
-    if backend.backend == Backend.BATON:
+    if backend.backend == BackendName.BATON:
         _refuse(master, ["allowed_backend_options"], "Baton's own engine takes no backend_options")
     else:
         _refuse(master, ["handoff", "auto_balance"], f"with {backend.backend} all nodes are unified")
 
 
 def check_node(node: NodeSettings, backend: BackendSettings, most_ranks: int, *, on_ray: bool = False) -> None:
-    """Of the flags that another engine could take, `external_node.fitness` refuses those that it cannot."""
+    """Of the flags that another engine could take, `external_node.selection` refuses those that it cannot."""
     if node.devices and not any(node.device in (name, name.partition(":")[0]) for name in _devices(node)):
         _refuse(node, ["device"], f"--devices is {node.devices}")
-    if backend.backend == Backend.BATON:
+    if backend.backend == BackendName.BATON:
         if most_ranks == 1:
             _refuse(node, ["tp_master_addr"], "without --tp or --pp a node has one rank")
     else:
         _check_other_engine(node, backend, on_ray=on_ray)
-    if node.kernels in (Kernels.CUDA, Kernels.REFERENCE) or all(name.startswith("cuda") for name in _devices(node)):
+    if node.kernels in (KernelChoice.CUDA, KernelChoice.REFERENCE) or all(
+        name.startswith("cuda") for name in _devices(node)
+    ):
         _refuse(node, ["cpu_isa"], "the cpu kernels are not used")
-    if all(name == "cpu" for name in _devices(node)) or node.kernels is Kernels.CPU:
+    if all(name == "cpu" for name in _devices(node)) or node.kernels is KernelChoice.CPU:
         _refuse(node, ["gpu_memory_utilization"], "no GPU is used; on a CPU, give --kv-memory-fraction or --kv-tokens")
     elif all(name.startswith("cuda") for name in _devices(node)):
         _refuse(node, ["kv_memory_fraction"], "the KV is on a GPU; give --gpu-memory-utilization or --kv-tokens")
@@ -87,9 +89,9 @@ def _check_other_engine(node: NodeSettings, backend: BackendSettings, *, on_ray:
         hardware = ["devices", "device", "gpu_memory_utilization", "kv_memory_fraction"]
         _refuse(node, [*threads, *hardware, "chunk_tokens"], "the engine at --backend-url runs already")
         return
-    if backend.backend != Backend.LLAMA_CPP:
+    if backend.backend != BackendName.LLAMA_CPP:
         _refuse(node, threads, f"{backend.backend} counts its own threads")
-    if backend.backend != Backend.VLLM:
+    if backend.backend != BackendName.VLLM:
         _refuse(node, ["kv_memory_fraction"], f"the pool of {backend.backend} is sized by --kv-tokens")
 
 
@@ -106,7 +108,7 @@ def check_split_variables(role: str, node: NodeSettings) -> None:
     """Variables that speak of a prefill or decode node, but whose flags its command does not have."""
     for field in fields(BackendSettings):
         variable = variable_name(field.name)
-        if os.environ.get(variable, "").lower() not in ("", Backend.AUTO, Backend.BATON):
+        if os.environ.get(variable, "").lower() not in ("", BackendName.AUTO, BackendName.BATON):
             raise SetupError(f"{variable} would have no effect, since only `baton unified` runs another engine.")
     for name, value in (("tp", node.tp), ("pp", node.pp)):
         variable = variable_name(f"{role}_{name}")

@@ -11,20 +11,20 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from baton.bench.subject import Subject
-from baton.client.server import Server
+from baton.bench.target import BenchTarget
+from baton.client.api_client import ApiClient
+from baton_common.net.endpoint import CALL_ERRORS, Endpoint
+from baton_common.protocol.messages import Address
+from baton_common.system.host import usable_cores
 from benchmarks.speed import Load, measure
 from benchmarks.subjects import own
-from common.endpoint import CALL_ERRORS, Endpoint
-from common.host import usable_cores
-from common.messages import Address
 
 TURNS, SLOTS, KV_TOKENS = 5, 16, 32768
 PREFILL, ONE, MANY = Load(1, 512, 1, 3), Load(1, 32, 64, 3), Load(SLOTS, 16, 64, 1)
 
 
 @contextmanager
-def alone(file: str) -> Iterator[Subject]:
+def alone(file: str) -> Iterator[BenchTarget]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         endpoint = Endpoint(Address(*probe.getsockname()))
     flags = f"--port {endpoint.address.port} -t {usable_cores()} -np {SLOTS} -c {KV_TOKENS} --cache-ram 0 -kvu"
@@ -35,7 +35,7 @@ def alone(file: str) -> Iterator[Subject]:
                     if endpoint.status_of("/health", timeout_s=1) == 200:
                         break
                 time.sleep(0.1)
-            yield Subject("llama.cpp", Server(str(endpoint)), {}, 600)
+            yield BenchTarget("llama.cpp", ApiClient(str(endpoint)), {}, 600)
         finally:
             server.terminate()
 

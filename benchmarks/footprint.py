@@ -6,9 +6,9 @@ from time import perf_counter
 import psutil
 
 from baton import LLM
+from baton_common.checkpoint import Checkpoint
+from baton_common.settings import ModelSettings
 from benchmarks.cluster import serving
-from common.checkpoint import Checkpoint
-from common.settings import ModelSettings
 
 
 def pss_gb(launcher_pid: int) -> float:

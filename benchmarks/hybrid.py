@@ -15,7 +15,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models
 
 import baton
-from common.host import usable_cores
+from baton_common.system.host import usable_cores
 
 Generate: TypeAlias = Callable[[list[int], int], object]
 

@@ -16,10 +16,10 @@ from http.client import HTTPConnection
 from statistics import median
 from typing import Any
 
+from baton_common.checkpoint import Checkpoint
+from baton_common.settings import DEFAULT_MODEL, ModelSettings
+from baton_common.system.host import usable_cores
 from benchmarks.namespaces import Host, Network, obstacle
-from common.checkpoint import Checkpoint
-from common.host import usable_cores
-from common.settings import DEFAULT_MODEL, ModelSettings
 
 ROUNDS, PROMPT_TOKENS, MBIT_PER_S = 5, 2000, 100
 _PORT = 8000

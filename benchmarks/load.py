@@ -9,15 +9,15 @@ import os
 from contextlib import ExitStack
 from pathlib import Path
 
+from baton.bench.runner import BenchRun
 from baton.bench.settings import TrafficSettings
-from baton.bench.subject import Subject
 from baton.bench.summary import Summary
-from baton.bench.trial import Trial
-from baton.terminal.charts import Chart, Picture
+from baton.bench.target import BenchTarget
+from baton.terminal.charts import Chart, ChartImage
+from baton_common.scheduling.slo import SloLimits
 from benchmarks.subjects import own, peers
-from common.latency import Limits
 
-LIMITS = Limits(ttft_s=10, itl_s=0.3)
+LIMITS = SloLimits(ttft_s=10, itl_s=0.3)
 RATES = [float(rate) for rate in os.environ.get("RATES", "0.45 0.7 1.1 1.7 2.6").split()]
 PLOT = Path(__file__).parents[1] / "docs" / "load.svg"
 _BISECTIONS, _GOOD_SHARE = 2, 0.9
@@ -29,15 +29,15 @@ _PANELS = {
 }
 
 
-def replay(subjects: list[Subject], rates: list[float]) -> list[Summary]:
+def replay(subjects: list[BenchTarget], rates: list[float]) -> list[Summary]:
     trace = Path(os.environ["TRACE"])
     traffic = TrafficSettings(requests=40, rate=list(map(str, rates)), trace=trace, skip=2000, length_divisor=4)
-    trial = Trial(subjects, traffic.loads())
+    trial = BenchRun(subjects, traffic.loads())
     asyncio.run(trial.run(None, 1, None))
     return trial.summaries(LIMITS)
 
 
-def goodput(subject: Subject, curves: list[Summary]) -> str:
+def goodput(subject: BenchTarget, curves: list[Summary]) -> str:
     failed = [each["rate"] for each in curves if each["name"] == subject.name and each["good_share"] < _GOOD_SHARE]
     if not failed or failed[0] == RATES[0]:
         return f"under {RATES[0]}" if failed else f"over {RATES[-1]}"
@@ -52,7 +52,7 @@ def main() -> None:
     if "TRACE" not in os.environ:
         print("Goodput is left out, since TRACE names no file.")
         return
-    picture, limits = Picture(PLOT), (f"--ttft-slo={LIMITS.ttft_s}", f"--itl-slo={LIMITS.itl_s}")
+    picture, limits = ChartImage(PLOT), (f"--ttft-slo={LIMITS.ttft_s}", f"--itl-slo={LIMITS.itl_s}")
     with ExitStack() as stack:
         clusters = own("Baton 1+1", *limits), own("Baton unified", "--unified=1", *limits)
         subjects = [*map(stack.enter_context, clusters), *peers()]

@@ -4,9 +4,9 @@ from statistics import median
 from typing import Any
 
 from baton import LLM
+from baton_common.checkpoint import Checkpoint
+from baton_common.settings import ModelSettings
 from benchmarks.cluster import serving
-from common.checkpoint import Checkpoint
-from common.settings import ModelSettings
 
 ROUNDS, TOKENS = 7, 200
 

@@ -9,16 +9,17 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import typer
 
+from baton.cli.startup import import_transformers_without_torch
 from baton.flags import with_settings
-from baton.light_imports import import_transformers_without_torch
-from common.checkpoint import Checkpoint
-from common.host import usable_cores
-from common.messages import Attempt, Continue
-from common.sampling import Sampling
-from common.settings import Kernels, ModelSettings, NodeSettings
-from model_engine.engine import Engine, load_engine
-from model_engine.sequence import Sequence
-from model_engine.step import Span
+from baton_common.checkpoint import Checkpoint
+from baton_common.protocol.messages import Attempt, Generate
+from baton_common.protocol.sampling_params import SamplingParams
+from baton_common.settings import KernelChoice, ModelSettings, NodeSettings
+from baton_common.system.host import usable_cores
+from model_engine.engine import Engine
+from model_engine.loader import load_engine
+from model_engine.scheduling.scheduled_chunk import ScheduledChunk
+from model_engine.scheduling.sequence import Sequence
 
 STEPS = 15
 SHORT, LONG = 128, 4000  # tokens of context
@@ -31,17 +32,19 @@ class Load(NamedTuple):
     position: int
 
 
-def plan_for(engine: Engine, load: Load) -> list[Span]:
+def plan_for(engine: Engine, load: Load) -> list[ScheduledChunk]:
     plan, length = [], load.position + load.tokens
     for number in range(load.sequences):
         prompt = tuple(random.choices(range(engine.vocab_size), k=length))
-        sequence = Sequence.of(Continue(Attempt("profile", number, 0), prompt, length + 1, Sampling(temperature=0)))
-        table = engine.scheduler.space.allocate(length)
+        sequence = Sequence.of(
+            Generate(Attempt("profile", number, 0), prompt, length + 1, SamplingParams(temperature=0))
+        )
+        table = engine.scheduler.blocks.allocate(length)
         assert table is not None
         for spec, store in engine.pool.stores.items():  # a page that was never written would be read from the cache
             cells = engine.pool.cells(table, 0, length) if spec.kind == "pages" else np.array([table.slot])
             store.write(cells, np.ones((len(cells), *spec.shape), spec.dtype))
-        plan.append(Span(sequence, table, load.position, length))
+        plan.append(ScheduledChunk(sequence, table, load.position, length))
     return plan
 
 
@@ -78,7 +81,7 @@ def profile(engine: Engine, load: Load) -> dict[str, list[float]]:
 @with_settings
 def main(model: ModelSettings, node: NodeSettings) -> None:
     import_transformers_without_torch()
-    engine = load_engine(Checkpoint(model), replace(node, kernels=Kernels.CPU, kv_tokens=2 * LONG))
+    engine = load_engine(Checkpoint(model), replace(node, kernels=KernelChoice.CPU, kv_tokens=2 * LONG))
     from benchmarks.peaks import measure_peaks  # only now do the kernels come from Baton's cache
 
     amx = "/amx/" in engine.numerics
@@ -86,7 +89,7 @@ def main(model: ModelSettings, node: NodeSettings) -> None:
     print(f"Peaks: {peaks.flops / 1e9:.0f} GFLOP/s in {kind}, and {peaks.bytes_per_second / 1e9:.1f} GB/s")
     for position in (SHORT, LONG):
         loads = [
-            Load("A chunk", 1, engine.scheduler.pace.max_chunk_tokens, position),
+            Load("A chunk", 1, engine.scheduler.chunk_budget.max_chunk_tokens, position),
             Load("One stream", 1, 1, position),
         ]
         for load in [*loads, Load("16 streams", 16, 1, position)][: 3 if position == SHORT else 2]:

@@ -4,7 +4,7 @@ import sys
 
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from common.settings import DEFAULT_MODEL
+from baton_common.settings import DEFAULT_MODEL
 
 
 def save_small_model(folder: str) -> None:

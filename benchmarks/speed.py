@@ -4,12 +4,12 @@ import asyncio
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from baton.bench.subject import Subject
+from baton.bench.runner import BenchRun
 from baton.bench.summary import Summary
-from baton.bench.trial import Trial
-from baton.bench.workload import Request
+from baton.bench.target import BenchTarget
+from baton.bench.workload import BenchRequest
+from baton_common.scheduling.slo import SloLimits
 from benchmarks.subjects import own, peers
-from common.latency import Limits
 
 CLUSTERS = {
     "unified": ["--unified=1"],
@@ -29,10 +29,10 @@ class Load(NamedTuple):
 LOADS = Load(1, 512, 1, 7), Load(1, 32, 64, 7), Load(16, 16, 64, 5), Load(1, 4096, 64, 3)
 
 
-def measure(subjects: list[Subject], load: Load) -> list[Summary]:
-    trial = Trial(subjects, {None: [Request(0, load.prompt_tokens, load.output_tokens)] * load.streams})
+def measure(subjects: list[BenchTarget], load: Load) -> list[Summary]:
+    trial = BenchRun(subjects, {None: [BenchRequest(0, load.prompt_tokens, load.output_tokens)] * load.streams})
     asyncio.run(trial.run(None, load.rounds, None))
-    summaries = trial.summaries(Limits())
+    summaries = trial.summaries(SloLimits())
     assert not any(summary["failed"] or summary["short_answers"] for summary in summaries), summaries
     return summaries
 

@@ -10,17 +10,17 @@ from time import perf_counter
 
 import numpy as np
 
-from baton.bench.subject import Subject
-from baton.bench.workload import Request
+from baton.bench.target import BenchTarget
+from baton.bench.workload import BenchRequest
+from baton_common.system.host import usable_cores
 from benchmarks.subjects import own, peers
-from common.host import usable_cores
 
 ROUNDS, STREAMS = 5, 4
-STREAM, PROMPT = Request(0, 32, 300), Request(0, 2000, 1)
+STREAM, PROMPT = BenchRequest(0, 32, 300), BenchRequest(0, 2000, 1)
 _SETTLING_S, _QUIET_S = 1.5, 6.0
 
 
-async def gaps_s(subject: Subject, with_prompt: bool) -> list[float]:
+async def gaps_s(subject: BenchTarget, with_prompt: bool) -> list[float]:
     """Those that overlap the reading of the prompt, or a quiet time."""
     began_at = perf_counter()
     streams = [asyncio.create_task(subject.time(STREAM, subject.form.prompt_for(STREAM, ""))) for _ in range(STREAMS)]
@@ -32,7 +32,7 @@ async def gaps_s(subject: Subject, with_prompt: bool) -> list[float]:
     return [later - sooner for sooner, later in pairs if later > from_s and sooner < until_s]
 
 
-async def measure(baseline: Subject, others: list[Subject]) -> None:
+async def measure(baseline: BenchTarget, others: list[BenchTarget]) -> None:
     gaps = {subject: list[float]() for subject in (baseline, *others)}
     for subject in gaps:
         await subject.warm_up(None)

@@ -20,29 +20,29 @@ from typing import NoReturn
 
 import numpy as np
 
-from common import sockets
-from common.cluster_token import ClusterToken
-from common.messages import Address, Attempt, Fingerprint, KvStatus
-from common.prefix_hash import prefix_hash
-from common.settings import NodeSettings, TransportChoice
-from kv_transfer.cargo import Cargo
-from kv_transfer.leases import Leases, OtherRanks
-from kv_transfer.manifest import Form, Manifest
-from kv_transfer.protocol import Contents, Prefix, Reserve
-from kv_transfer.receiver import Receiver
-from kv_transfer.sender import Milestone, Sender
-from kv_transfer.shipment import Destination, Dock
-from kv_transfer.transports import Transports
+from baton_common.net import sockets
+from baton_common.net.cluster_token import ClusterToken
+from baton_common.protocol.messages import Address, Attempt, KvStatus, ModelFingerprint
+from baton_common.protocol.prefix_hash import prefix_hash
+from baton_common.settings import NodeSettings, TransportChoice
+from kv_transfer.manifest import ChunkLayout, KvManifest
+from kv_transfer.protocol import KvPrefix, ReserveKv, TransferPlan
+from kv_transfer.receive.leases import FollowerReceivers, LeaseTable
+from kv_transfer.receive.receiver import KvReceiver
+from kv_transfer.send.outgoing_kv import OutgoingKv
+from kv_transfer.send.rank_sender import KvDestination, KvEndpoint
+from kv_transfer.send.sender import KvSender, SendStatus
+from kv_transfer.transport.data_connection import Transports
 from model_engine.backends.cpu.stores import KvStore
-from model_engine.cache.block_table import CacheSpace
-from model_engine.cache.pool import Pool
+from model_engine.cache.block_manager import BlockManager
+from model_engine.cache.kv_pool import KvPool
 from model_engine.cache.state import StateSpec
 from node_runtime.inbox import Inbox
 
 ROUNDS, TOKENS = 41, 8192
 STATE = [StateSpec.attention(f"layer {number}", 5, 64) for number in range(32)]
-SIZE_BYTES = TOKENS * Form(STATE).position_bytes
-MANIFEST = Manifest.of(Fingerprint("", "", "", ""), [STATE])
+SIZE_BYTES = TOKENS * ChunkLayout(STATE).position_bytes
+MANIFEST = KvManifest.of(ModelFingerprint("", "", "", ""), [STATE])
 _PLAIN = "plain"
 
 
@@ -50,23 +50,25 @@ class End:
     def __init__(self, transport: str) -> None:
         page_size = NodeSettings.page_size
         pages = TOKENS // page_size + 1
-        self.space = CacheSpace(pages, page_size, slots=2)
-        self.pool = Pool({spec: KvStore(spec, pages, page_size) for spec in STATE}, page_size)
-        self.dock = Dock(0, ClusterToken(os.environ["BATON_CLUSTER_TOKEN"]), Transports(TransportChoice(transport)))
+        self.blocks = BlockManager(pages, page_size, slots=2)
+        self.pool = KvPool({spec: KvStore(spec, pages, page_size) for spec in STATE}, page_size)
+        self.kv_endpoint = KvEndpoint(
+            0, ClusterToken(os.environ["BATON_CLUSTER_TOKEN"]), Transports(TransportChoice(transport))
+        )
 
     def sending(self, address: Address, data: memoryview) -> Callable[[], None]:
-        table, token_ids = self.space.allocate(TOKENS), tuple(range(TOKENS))
+        table, token_ids = self.blocks.allocate(TOKENS), tuple(range(TOKENS))
         assert table is not None
         self.pool.write_positions(STATE, table, range(TOKENS), data)
 
         def send() -> None:
-            salt, milestones = secrets.token_hex(8), SimpleQueue[Milestone]()
-            contents = Contents(Attempt(salt, 0, 0), (Prefix(0, TOKENS, prefix_hash(token_ids, salt)),))
-            request, cargo = (
-                Reserve(contents, MANIFEST, token_ids, salt),
-                Cargo(contents, self.pool, [table], lambda: None),
+            salt, milestones = secrets.token_hex(8), SimpleQueue[SendStatus]()
+            plan = TransferPlan(Attempt(salt, 0, 0), (KvPrefix(0, TOKENS, prefix_hash(token_ids, salt)),))
+            request, outgoing = (
+                ReserveKv(plan, MANIFEST, token_ids, salt),
+                OutgoingKv(plan, self.pool, [table], lambda: None),
             )
-            sender = Sender(request, cargo, Destination(address, 60), milestones.put, self.dock)
+            sender = KvSender(request, outgoing, KvDestination(address, 60), milestones.put, self.kv_endpoint)
             sender.offer(TOKENS)
             sender.start()
             assert (milestones.get(), milestones.get()) == ("granted", "committed")
@@ -79,9 +81,11 @@ class End:
                 assert (status.size_bytes, status.transport) == (SIZE_BYTES, transport)
                 leases.release(status.attempt)
 
-        space, inbox = self.space, Inbox()
-        leases = Leases(MANIFEST, self.pool, space.pages.index, space.allocate, report, OtherRanks())
-        Receiver(Address(*listener.getsockname()), self.dock, inbox, leases.inflows, leases).start(listener)
+        blocks, inbox = self.blocks, Inbox()
+        leases = LeaseTable(MANIFEST, self.pool, blocks.pages.index, blocks.allocate, report, FollowerReceivers())
+        KvReceiver(Address(*listener.getsockname()), self.kv_endpoint, inbox, leases.rank_receiver, leases).start(
+            listener
+        )
         while True:
             inbox.run_pending(wait=True)
 

@@ -15,20 +15,20 @@ from typing import Any, NoReturn
 
 from llguidance import LLTokenizer
 
-from common.checkpoint import Checkpoint
-from common.endpoint import Endpoint
-from common.errors import SetupError
-from common.grammars import grammar_vocabulary
-from common.messages import Address, PeakMemory
-from common.race import race
-from common.settings import BackendSettings, NodeSettings
+from baton_common.checkpoint import Checkpoint
+from baton_common.errors import SetupError
+from baton_common.grammars import grammar_vocabulary
+from baton_common.net.endpoint import Endpoint
+from baton_common.net.race import race
+from baton_common.protocol.messages import Address, PeakMemory
+from baton_common.settings import BackendSettings, NodeSettings
+from baton_common.system.peak_memory import MemoryWatch
 from external_node.adapters import ADAPTERS
-from external_node.adapters.interface import Adapter, Traits
-from external_node.connection import Connection, EngineError, Lost
-from external_node.fitness import program_of
-from external_node.launch import Launch
-from external_node.program import Program
-from node_runtime.memory import MemoryWatch
+from external_node.adapters.interface import EngineAdapter, EngineCapabilities
+from external_node.adapters.launch import LaunchConfig
+from external_node.engine_client import EngineClient, EngineError, EngineLost
+from external_node.engine_process import EngineProcess
+from external_node.selection import program_of
 
 log = logging.getLogger(__name__)
 
@@ -41,10 +41,10 @@ MISREADINGS = KeyError, IndexError, TypeError, ValueError, AttributeError
 
 
 @dataclass(frozen=True)
-class Engine:
-    adapter: Adapter
-    traits: Traits
-    program: Program | None
+class ExternalEngine:
+    adapter: EngineAdapter
+    traits: EngineCapabilities
+    program: EngineProcess | None
     start_s: float
     peak_memory: Callable[[], PeakMemory]
 
@@ -56,14 +56,14 @@ class Engine:
         try:
             await self.adapter.connection.text(self.adapter.health_path)
         except EngineError as error:
-            raise Lost(f"it is unwell: {error}") from error
+            raise EngineLost(f"it is unwell: {error}") from error
 
     async def watch(self) -> None:
         """Raises once it is lost."""
         await race(self._probe(), *([self._outlive(self.program)] if self.program else []))
 
-    async def _outlive(self, program: Program) -> NoReturn:
-        raise Lost(f"it {await program.ended()}")
+    async def _outlive(self, program: EngineProcess) -> NoReturn:
+        raise EngineLost(f"it {await program.ended()}")
 
     async def _probe(self) -> NoReturn:
         """So that one that is alive is never silent for long."""
@@ -73,7 +73,7 @@ class Engine:
                 await self.check_health()
 
 
-class EngineSource:
+class EngineFactory:
     """It gives a node one engine after another."""
 
     def __init__(
@@ -89,7 +89,7 @@ class EngineSource:
         self._is_first = True
 
     @asynccontextmanager
-    async def engine(self) -> AsyncIterator[Engine]:
+    async def engine(self) -> AsyncIterator[ExternalEngine]:
         began_at = monotonic()
         async with AsyncExitStack() as stack:
             launch, program, endpoint, api_key = None, None, self._endpoint, self._backend.backend_api_key
@@ -99,7 +99,7 @@ class EngineSource:
                 program = stack.enter_context(self._start(launch))
                 endpoint, api_key = Endpoint(Address("127.0.0.1", launch.port)), launch.api_key
                 context_tokens = launch.context_tokens
-            adapter = self.kind(await stack.enter_async_context(Connection(endpoint, api_key)), self._vocabulary)
+            adapter = self.kind(await stack.enter_async_context(EngineClient(endpoint, api_key)), self._vocabulary)
             failure = [self._failure_of(program)] if program else []
             traits = await race(self._meet(adapter, launch), self._tell_of_the_wait(), *failure)
             start.close()
@@ -107,26 +107,26 @@ class EngineSource:
             abilities = traits.abilities if self._vocabulary else traits.abilities - {"grammars"}
             traits = replace(traits, abilities=abilities, max_tokens=min(traits.max_tokens, context_tokens))
             if program is None:
-                yield Engine(adapter, traits, None, 0.0, PeakMemory)
+                yield ExternalEngine(adapter, traits, None, 0.0, PeakMemory)
             else:
                 program.forget_output()  # whatever it complained of did not stop it
-                yield Engine(adapter, traits, program, monotonic() - began_at, MemoryWatch(program.pid).peak)
+                yield ExternalEngine(adapter, traits, program, monotonic() - began_at, MemoryWatch(program.pid).peak)
 
-    def _launch(self, folder: Path) -> Launch:
+    def _launch(self, folder: Path) -> LaunchConfig:
         program = program_of(self._backend)
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         # The key keeps out other users and web pages, and shows if a stranger has taken the port meanwhile.
-        return Launch(program, self._checkpoint, self._node, self._backend, port, secrets.token_hex(32), folder)
+        return LaunchConfig(program, self._checkpoint, self._node, self._backend, port, secrets.token_hex(32), folder)
 
-    def _start(self, launch: Launch) -> Program:
+    def _start(self, launch: LaunchConfig) -> EngineProcess:
         command = self.kind.command(launch)
         log.info(
             "starting %s%s", shlex.join(command.words), " and your arguments" if self._backend.backend_args else ""
         )
-        return Program([*command.words, *(self._backend.backend_args or ())], command.environment, launch.api_key)
+        return EngineProcess([*command.words, *(self._backend.backend_args or ())], command.environment, launch.api_key)
 
-    async def _failure_of(self, program: Program) -> NoReturn:
+    async def _failure_of(self, program: EngineProcess) -> NoReturn:
         how = await program.ended()
         reason = (program.complaint() or program.last_line).rstrip(".")
         raise SetupError(f"{self.kind.program} {how}: {reason}. --log-level debug shows all its output.")
@@ -137,7 +137,7 @@ class EngineSource:
             await asyncio.sleep(_REMINDER_S)
             log.warning("still waiting for %s to be ready", self.kind.backend)
 
-    async def _meet(self, adapter: Adapter, launch: Launch | None) -> Traits:
+    async def _meet(self, adapter: EngineAdapter, launch: LaunchConfig | None) -> EngineCapabilities:
         where = f"{self.kind.backend} at {adapter.connection.endpoint}"
         while True:
             try:
@@ -145,7 +145,7 @@ class EngineSource:
                 traits = await adapter.traits(launch)
                 await self._compare_tokenizers(adapter)
                 return traits
-            except Lost as error:
+            except EngineLost as error:
                 if self._endpoint and self._is_first:
                     raise SetupError(f"Cannot reach {where}: {error}.") from error
             except EngineError as error:
@@ -156,7 +156,7 @@ class EngineSource:
                 raise SetupError(f"Cannot use {where}: it answers unlike the versions that Baton knows.") from error
             await asyncio.sleep(_READY_POLL_S)
 
-    async def _compare_tokenizers(self, adapter: Adapter) -> None:
+    async def _compare_tokenizers(self, adapter: EngineAdapter) -> None:
         """Only ids pass between the two, so nothing else would show that they mean different things by them."""
         ours, name = self._tokenizer.backend_tokenizer, self._checkpoint.name
         if ours.decode(await adapter.tokenize(_PLAIN_TEXT)).strip().lower() != _PLAIN_TEXT.lower():

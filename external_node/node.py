@@ -7,17 +7,29 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import count
 
-from common.grammars import compile_grammar
-from common.messages import Abort, Attempt, Continue, Drain, Drop, Event, Load, Order, Pages, Queued, RoleName
-from common.settings import NodeSettings
-from common.speed import Speed
-from external_node.connection import Lost
-from external_node.engine import Engine
-from external_node.job import Job, Workshop
-from external_node.recall import Recall
-from external_node.seats import Seats
+from baton_common.grammars import compile_grammar
+from baton_common.protocol.messages import (
+    Abort,
+    Attempt,
+    AttemptQueued,
+    Command,
+    Drain,
+    DropChoice,
+    Event,
+    Generate,
+    NodeLoad,
+    PageCounts,
+    RoleName,
+)
+from baton_common.scheduling.step_costs import StepCosts
+from baton_common.settings import NodeSettings
+from external_node.attempt_task import AttemptTask, Workshop
+from external_node.concurrency_limit import ConcurrencyLimit
+from external_node.engine import ExternalEngine
+from external_node.engine_client import EngineLost
+from external_node.prefix_tracker import PrefixTracker
 from node_runtime.inbox import Inbox
-from node_runtime.outbox import Outbox
+from node_runtime.link.outbox import Outbox
 
 _CACHED_GRAMMARS = 32
 _GATHER_S = 0.01
@@ -34,7 +46,9 @@ class _LoopInbox(Inbox):
 class ExternalNode:
     role_name: RoleName = "unified"
 
-    def __init__(self, engine: Engine, settings: NodeSettings, vocab_size: int, draining: asyncio.Event) -> None:
+    def __init__(
+        self, engine: ExternalEngine, settings: NodeSettings, vocab_size: int, draining: asyncio.Event
+    ) -> None:
         self.inbox: Inbox = _LoopInbox(self._run_task)
         self.outbox, self.draining = Outbox(), draining
         traits, self._settings = engine.traits, settings
@@ -42,20 +56,20 @@ class ExternalNode:
         self._total_pages = self._pages_for(traits.kv_tokens)
         self._shop = Workshop(
             engine,
-            Seats(self.max_sequences, traits.kv_tokens if traits.seats else None, settings.page_size),
-            Recall(0 if settings.no_prefix_cache else self._total_pages),
+            ConcurrencyLimit(self.max_sequences, traits.kv_tokens if traits.seats else None, settings.page_size),
+            PrefixTracker(0 if settings.no_prefix_cache else self._total_pages),
             vocab_size,
             lru_cache(_CACHED_GRAMMARS)(partial(compile_grammar, vocabulary=engine.adapter.vocabulary)),
             self._tell,
         )
-        self._jobs: dict[Attempt, tuple[Job, asyncio.Task[None]]] = {}
+        self._jobs: dict[Attempt, tuple[AttemptTask, asyncio.Task[None]]] = {}
         self._job_numbers = count()
         self._next_report: asyncio.TimerHandle | None = None
         self._untold = 0
         self._trouble: asyncio.Future[BaseException] = asyncio.Future()
 
     async def run(self) -> None:
-        """Raises `Lost`, or whatever has crashed."""
+        """Raises `EngineLost`, or whatever has crashed."""
         try:
             raise await self._trouble
         finally:
@@ -64,14 +78,14 @@ class ExternalNode:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    def obey(self, order: Order) -> None:
+    def handle(self, order: Command) -> None:
         """A master sends no other orders to a node that moves no KV and takes no media."""
         match order:
-            case Continue():
+            case Generate():
                 self._accept(order)
             case Abort() if order.attempt in self._jobs:
                 self._jobs[order.attempt][1].cancel()
-            case Drop() if order.attempt in self._jobs:
+            case DropChoice() if order.attempt in self._jobs:
                 self._jobs[order.attempt][0].drop(order.choice)
             case Drain():
                 self.draining.set()
@@ -82,35 +96,35 @@ class ExternalNode:
             if attempt.master == master:
                 task.cancel()
         if self._shop.engine.is_silent:
-            self._stop(Lost("it fell silent"))
+            self._stop(EngineLost("it fell silent"))
 
-    def load_for(self, master: str) -> Load:
+    def load_for(self, master: str) -> NodeLoad:
         """The pages are an estimate. The engine has its own, and does not say how they are used."""
         shop, seated, total = self._shop, self._shop.seats.seated, self._total_pages
         held = min(total, sum(self._pages_for(len(writer)) for writer in seated))
         cached = min(total - held, len(shop.recall))
         running = sum(len(job.open) for job, _ in self._jobs.values())
-        return Load(
-            Pages(total, total - held - cached, cached, held),
+        return NodeLoad(
+            PageCounts(total, total - held - cached, cached, held),
             running=running,
             waiting=max(0, running - len(seated)),
             draining=self.draining.is_set(),
-            streams_s=Speed().streams_s(len(seated), 0),
-            tokens_computed=shop.tokens_read + shop.tokens_written,
-            tokens_read=shop.tokens_read,
+            decode_s=StepCosts().decode_s(len(seated), 0),
+            tokens_computed=shop.prefill_tokens + shop.decode_tokens,
+            prefill_tokens=shop.prefill_tokens,
             preemptions=shop.preemptions,
             peak_memory=shop.engine.peak_memory(),
         )
 
-    def _accept(self, order: Continue) -> None:
+    def _accept(self, order: Generate) -> None:
         if self._trouble.done():
             return
         if self._settings.no_prefix_cache:  # the answer's own legs still need the cache
             order = replace(order, cache_salt=secrets.token_hex(16))
-        job = Job(order, next(self._job_numbers), self._shop)
+        job = AttemptTask(order, next(self._job_numbers), self._shop)
         self._jobs[order.attempt] = job, (task := asyncio.create_task(job.run()))
         task.add_done_callback(partial(self._finish, order.attempt))
-        self._tell(Queued(order.attempt))
+        self._tell(AttemptQueued(order.attempt))
 
     def _finish(self, attempt: Attempt, task: asyncio.Task[None]) -> None:
         self._jobs.pop(attempt, None)

@@ -12,21 +12,21 @@ from typing import NoReturn
 import uvloop
 import xxhash
 
-from common import garbage
-from common.checkpoint import Checkpoint
-from common.cluster_token import ClusterToken
-from common.discovery import ConfigServer
-from common.disk_cache import file_digest
-from common.endpoint import Endpoint
-from common.messages import NOWHERE, Fingerprint, NodeInfo
-from common.open_files import raise_open_files_limit
-from common.race import race
-from common.settings import BackendSettings, NodeSettings, SecuritySettings
-from external_node.connection import Lost
-from external_node.engine import Engine, EngineSource
+from baton_common.checkpoint import Checkpoint
+from baton_common.net.cluster_token import ClusterToken
+from baton_common.net.discovery import ConfigServerClient
+from baton_common.net.endpoint import Endpoint
+from baton_common.net.listeners import raise_open_files_limit
+from baton_common.net.race import race
+from baton_common.protocol.messages import NO_ADDRESS, ModelFingerprint, NodeInfo
+from baton_common.settings import BackendSettings, NodeSettings, SecuritySettings
+from baton_common.system import gc_tuning
+from baton_common.system.disk_cache import file_digest
+from external_node.engine import EngineFactory, ExternalEngine
+from external_node.engine_client import EngineLost
 from external_node.node import ExternalNode
-from node_runtime.masters import Masters
-from node_runtime.probes import Probes
+from node_runtime.health_server import HealthServer
+from node_runtime.link.master_links import MasterLinks
 
 log = logging.getLogger(__name__)
 
@@ -36,23 +36,23 @@ _WEIGHT_SUFFIXES = ".safetensors", ".bin", ".pt"
 
 
 @dataclass
-class ExternalProcess:
+class ExternalNodeProcess:
     checkpoint: Checkpoint
     settings: NodeSettings
     backend: BackendSettings
     security: SecuritySettings
     masters: list[Endpoint]
     config_server: Endpoint | None
-    probes: Probes
+    probes: HealthServer
     _draining: asyncio.Event = field(default_factory=asyncio.Event)
-    _links: Masters | None = None
+    _links: MasterLinks | None = None
 
     def run(self) -> None:
         raise_open_files_limit()  # each request has a connection to the engine
-        source = EngineSource(self.checkpoint, self.settings, self.backend, self.security.tls_ca)
+        source = EngineFactory(self.checkpoint, self.settings, self.backend, self.security.tls_ca)
         fingerprint = self._fingerprint()
         self.probes.is_ready = lambda: self._is_serving and not self._draining.is_set()
-        garbage.settle()
+        gc_tuning.settle()
 
         async def main() -> None:
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._draining.set)
@@ -64,26 +64,26 @@ class ExternalProcess:
     def _is_serving(self) -> bool:
         return bool(self._links and self._links.serving)
 
-    async def _keep_serving(self, source: EngineSource, fingerprint: Fingerprint) -> NoReturn:
+    async def _keep_serving(self, source: EngineFactory, fingerprint: ModelFingerprint) -> NoReturn:
         """An engine that cannot start ends the node."""
         while True:
             async with source.engine() as engine:
                 try:
                     await self._serve(engine, fingerprint)
-                except Lost as error:
+                except EngineLost as error:
                     then = "it starts again" if engine.program else "the node waits for it"
                     log.error("%s is lost (%s); %s", self.backend.backend, error, then)
             if engine.program and (complaint := engine.program.complaint()):
                 log.error("%s had said: %s", self.backend.backend, complaint)
             await asyncio.sleep(_RESTART_S)
 
-    async def _serve(self, engine: Engine, fingerprint: Fingerprint) -> None:
+    async def _serve(self, engine: ExternalEngine, fingerprint: ModelFingerprint) -> None:
         node = ExternalNode(engine, self.settings, self.checkpoint.vocab_size, self._draining)
         info, token = self._info(node, engine, fingerprint), ClusterToken(self.security.cluster_token)
         version, capacity = f"{fingerprint.backend} {engine.traits.version}", f"{engine.traits.kv_tokens:,}"
         log.info("%s is ready on %s, with KV for %s tokens", info.id, version, capacity)
-        config_server = ConfigServer(self.config_server, token) if self.config_server else None
-        self._links = links = Masters(self.masters, config_server, token, info, node)
+        config_server = ConfigServerClient(self.config_server, token) if self.config_server else None
+        self._links = links = MasterLinks(self.masters, config_server, token, info, node)
 
         async def keep_linked() -> None:
             await links.run()
@@ -102,7 +102,7 @@ class ExternalProcess:
         except TimeoutError:
             log.warning("leaving after --drain-timeout; the masters continue what is left on other nodes")
 
-    def _info(self, node: ExternalNode, engine: Engine, fingerprint: Fingerprint) -> NodeInfo:
+    def _info(self, node: ExternalNode, engine: ExternalEngine, fingerprint: ModelFingerprint) -> NodeInfo:
         node_id = f"unified-{secrets.token_hex(4)}"
         return NodeInfo(
             id=node_id,
@@ -115,18 +115,18 @@ class ExternalProcess:
             max_tokens=engine.traits.max_tokens,
             max_sequences=node.max_sequences,
             pipeline=(),
-            kv_address=NOWHERE,
+            kv_address=NO_ADDRESS,
             caching=not self.settings.no_prefix_cache,
             abilities=engine.traits.abilities,
             backend_version=engine.traits.version,
             start_s=engine.start_s,
         )
 
-    def _fingerprint(self) -> Fingerprint:
+    def _fingerprint(self) -> ModelFingerprint:
         checkpoint, cache_folder = self.checkpoint, self.checkpoint.settings.cache_folder
         if not (weights := checkpoint.commit):  # whose files the engine fetches itself
             own = (file for file in sorted(checkpoint.folder.iterdir()) if file.suffix in _WEIGHT_SUFFIXES)
             files = [checkpoint.gguf_file] if checkpoint.gguf_file else own
             weights = xxhash.xxh3_128_hexdigest("".join(file_digest(file, cache_folder) for file in files).encode())
         digests = checkpoint.config_digest, checkpoint.tokenizer_digest
-        return Fingerprint(*digests, weights, self.settings.dtype, self.backend.backend)
+        return ModelFingerprint(*digests, weights, self.settings.dtype, self.backend.backend)

@@ -2,26 +2,26 @@
 
 import socket
 
-from common import sockets
-from common.cluster_token import ClusterToken
-from common.errors import first_line
-from common.messages import Probe, ProbeResult
-from common.wire import ProtocolError
+from baton_common.errors import first_line
+from baton_common.net import sockets
+from baton_common.net.cluster_token import ClusterToken
+from baton_common.protocol.codec import ProtocolError
+from baton_common.protocol.messages import KvProbe, KvProbeResult
 from kv_transfer.protocol import PROBE
 
 _PAYLOAD_BYTES = 16 << 10  # more than a jumbo frame, since a link with a wrong MTU passes the handshake
 _ANSWER_TIMEOUT_S = 10.0  # on such a link the prober's close is lost too, behind the payload
 
 
-def run_probe(probe: Probe, token: ClusterToken) -> ProbeResult:
+def run_probe(probe: KvProbe, token: ClusterToken) -> KvProbeResult:
     for address in probe.addresses:
         try:
             with sockets.dial(address, PROBE, token, probe.timeout_s) as connection:
                 sockets.send(connection, memoryview(bytes(_PAYLOAD_BYTES)))
                 sockets.receive(connection, len(PROBE))
         except (OSError, EOFError, ProtocolError, UnicodeError) as error:  # the last is for a malformed host name
-            return ProbeResult(probe.node, f"{address}: {first_line(error)}")
-    return ProbeResult(probe.node)
+            return KvProbeResult(probe.node, f"{address}: {first_line(error)}")
+    return KvProbeResult(probe.node)
 
 
 def answer_probe(connection: socket.socket) -> None:

@@ -9,23 +9,24 @@ first byte. On each, both ends then prove the cluster token. The control connect
     commit(Commit)   -> committed | busy | refused      or      cancel(Cancel)
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from common.messages import Attempt, Clip
-from common.prefix_hash import prefix_hash
-from common.wire import Codec
-from kv_transfer.manifest import Lane, Manifest
-from model_engine.sequence import Sequence
+from baton_common.protocol.codec import Codec
+from baton_common.protocol.messages import Attempt, MediaItem
+from baton_common.protocol.prefix_hash import prefix_hash
+from kv_transfer.manifest import ChunkLayout, KvChannel, KvManifest
+from model_engine.scheduling.sequence import Sequence
 
 CONTROL, DATA, PROBE = b"C", b"D", b"P"
 _TokenId = Annotated[int, Field(ge=0, lt=2**32)]
 
 
 @dataclass(frozen=True, slots=True)
-class Prefix:
+class KvPrefix:
     """The start of one choice's log."""
 
     choice: int
@@ -33,59 +34,73 @@ class Prefix:
     hash: str
 
     @classmethod
-    def of(cls, sequence: Sequence, length: int) -> "Prefix":
+    def of(cls, sequence: Sequence, length: int) -> "KvPrefix":
         return cls(
-            sequence.choice, length, prefix_hash(sequence.token_ids[:length], sequence.cache_salt, sequence.clips)
+            sequence.choice, length, prefix_hash(sequence.token_ids[:length], sequence.cache_salt, sequence.media_items)
         )
 
     def begins(self, sequence: Sequence) -> bool:
         """Whether the log starts with this prefix, and has a token after it to compute."""
-        return self.length < len(sequence.token_ids) and self.hash == Prefix.of(sequence, self.length).hash
+        return self.length < len(sequence.token_ids) and self.hash == KvPrefix.of(sequence, self.length).hash
 
 
 @dataclass(frozen=True, slots=True)
-class Contents:
+class TransferPlan:
     """Whose KV this is. A handoff has one prefix, and a move one for each choice that has gone its own way."""
 
     attempt: Attempt
-    prefixes: Annotated[tuple[Prefix, ...], Field(min_length=1)]
-    stem_tokens: NonNegativeInt = 0  # the prefixes are the same this far
+    prefixes: Annotated[tuple[KvPrefix, ...], Field(min_length=1)]
+    common_tokens: NonNegativeInt = 0  # the prefixes are the same this far
 
 
 @dataclass(frozen=True, slots=True)
-class Reserve:
-    contents: Contents
-    manifest: Manifest
+class ReserveKv:
+    plan: TransferPlan
+    manifest: KvManifest
     # The first prefix in full, so that the receiver can look for it in its cache.
     token_ids: tuple[_TokenId, ...]
     cache_salt: str
-    clips: tuple[Clip, ...] = ()
+    media_items: tuple[MediaItem, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
-class Commit:
+class CommitKv:
     lease: str
-    contents: Contents
+    plan: TransferPlan
     checksums: tuple[str, ...]  # of each lane
 
 
 @dataclass(frozen=True, slots=True)
-class Cancel:
+class CancelKv:
     lease: str
 
 
 @dataclass(frozen=True, slots=True)
-class Verdict:
+class TransferReply:
     outcome: Literal["granted", "committed", "busy", "refused"]
     lease: str = ""
     # Of a grant: the positions that the first prefix need not bring, and those that the others need not.
     held_tokens: NonNegativeInt = 0
     shared_tokens: NonNegativeInt = 0
-    lanes: tuple[Lane, ...] = ()
+    channels: tuple[KvChannel, ...] = ()
     reason: str = ""
 
 
-RESERVE = Codec[Reserve](Reserve)
-COMMIT = Codec[Commit](Commit)
-CANCEL = Codec[Cancel](Cancel)
-VERDICT = Codec[Verdict](Verdict)
+RESERVE = Codec[ReserveKv](ReserveKv)
+COMMIT = Codec[CommitKv](CommitKv)
+CANCEL = Codec[CancelKv](CancelKv)
+REPLY = Codec[TransferReply](TransferReply)
+
+
+class KvSegment(NamedTuple):
+    table: int  # that of the prefix with this index
+    positions: range | None  # None is the slot
+
+
+def kv_segments(plan: TransferPlan, grant: TransferReply, layout: ChunkLayout) -> Iterator[KvSegment]:
+    for index, prefix in enumerate(plan.prefixes):
+        positions = range(grant.shared_tokens if index else grant.held_tokens, prefix.length)
+        if positions and layout.position_bytes:
+            yield KvSegment(index, positions)
+        if layout.slot_bytes:
+            yield KvSegment(index, None)

@@ -6,31 +6,31 @@ duties, and a switch changes only the name.
 
 from collections.abc import Iterable
 
-from common.messages import Attempt, Continue, Drop, RoleName
-from model_engine.sequence import Sequence
-from node_runtime.departures import Departures
-from node_runtime.duty import Duty
-from node_runtime.encodings import Encodings
+from baton_common.protocol.messages import Attempt, DropChoice, Generate, RoleName
+from model_engine.scheduling.sequence import Sequence
+from node_runtime.hooks.base import NodeHook
+from node_runtime.hooks.encoder import EncoderHook
+from node_runtime.hooks.migration import MigrationHook
 from node_runtime.workplace import Workplace
 
 
 class Role:
     """Every method runs on the step loop's thread."""
 
-    def __init__(self, name: RoleName, workplace: Workplace, duties: Iterable[type[Duty]]) -> None:
+    def __init__(self, name: RoleName, workplace: Workplace, duties: Iterable[type[NodeHook]]) -> None:
         self.name = name
         self.workplace = workplace
-        self.departures = Departures(workplace)
-        self.encodings = Encodings(workplace)
+        self.departures = MigrationHook(workplace)
+        self.encodings = EncoderHook(workplace)
         self.duties = [self.encodings, *(duty(workplace) for duty in duties), self.departures]
         self.scheduler = workplace.engine.scheduler
         self.scheduler.reclaim = lambda: any(duty.reclaim() for duty in self.duties)
 
-    def accept(self, order: Continue, sequence: Sequence) -> None:
-        if not any(duty.accept(order, sequence) for duty in self.duties):
+    def accept(self, command: Generate, sequence: Sequence) -> None:
+        if not any(duty.accept(command, sequence) for duty in self.duties):
             self.scheduler.add(sequence)
 
-    def drop(self, drop: Drop) -> None:
+    def drop(self, drop: DropChoice) -> None:
         if sequence := self.scheduler.sequences.get(drop.attempt, {}).get(drop.choice):
             sequence.end_at_next_token()
 

@@ -12,18 +12,17 @@ from time import monotonic
 import uvloop
 from fastapi import FastAPI, Request, Response
 
-from common.cluster_token import ClusterToken
-from common.discovery import ANNOUNCE_PATH, INTERVAL_S, LIST_PATH, LISTING, Listing
-from common.endpoint import Endpoint
-from common.errors import SetupError
-from common.network import local_address
-from common.settings import TlsSettings
-from pd_master.api.bodies import Schema, parse_body
-from pd_master.api.encoding import json_response
-from pd_master.api.failures import shape_errors
-from pd_master.api.guard import Guard
+from baton_common.errors import SetupError
+from baton_common.net.cluster_token import ClusterToken
+from baton_common.net.discovery import ANNOUNCE_PATH, INTERVAL_S, LIST_PATH, MASTER_LIST, MasterList
+from baton_common.net.endpoint import Endpoint
+from baton_common.net.listeners import local_address
+from baton_common.settings import TlsSettings
+from pd_master.api.bodies import JsonBody, parse_body
+from pd_master.api.cluster_auth import ClusterTokenAuth
+from pd_master.api.responses import json_response, shape_errors
+from pd_master.api.server import WebServer, stop_signals
 from pd_master.errors import RequestError, invalid
-from pd_master.web import WebServer, stop_signals
 
 log = logging.getLogger(__name__)
 
@@ -31,11 +30,11 @@ _FORGET_AFTER_S = 10 * INTERVAL_S
 _MAX_MASTERS = 256
 
 
-class Announcement(Schema):
+class Announcement(JsonBody):
     url: str
 
 
-class Directory:
+class MasterDirectory:
     def __init__(self) -> None:
         self._heard_at: dict[str, float] = {}
 
@@ -46,17 +45,17 @@ class Directory:
             log.info("listing the master at %s", url)
         self._heard_at[url] = now
 
-    def listing(self, now: float) -> Listing:
+    def listing(self, now: float) -> MasterList:
         self._heard_at = {url: at for url, at in self._heard_at.items() if now - at <= _FORGET_AFTER_S}
-        return Listing(tuple(self._heard_at))
+        return MasterList(tuple(self._heard_at))
 
 
 def create_app(token: ClusterToken) -> FastAPI:
-    app, guard, directory = FastAPI(openapi_url=None), Guard(token), Directory()
+    app, guard, directory = FastAPI(openapi_url=None), ClusterTokenAuth(token), MasterDirectory()
     shape_errors(app)
 
     async def listing(_: bytes) -> bytes:
-        return LISTING.encode(directory.listing(monotonic()))
+        return MASTER_LIST.encode(directory.listing(monotonic()))
 
     @app.post(ANNOUNCE_PATH)
     async def announce(request: Request) -> Response:

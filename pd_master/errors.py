@@ -1,6 +1,6 @@
 """Why a request got no answer. The status says whose fault it was."""
 
-from common.messages import Failed
+from baton_common.protocol.messages import AttemptFailed
 
 
 class RequestError(Exception):
@@ -21,7 +21,7 @@ def unenforceable(param: str | None, reason: str) -> RequestError:
     return invalid(param, f"Baton cannot enforce this: {' '.join(reason.split())}", "unsupported_grammar")
 
 
-def error_of(failure: Failed) -> RequestError:
+def error_of(failure: AttemptFailed) -> RequestError:
     match failure.culprit:
         case "grammar":
             return unenforceable(None, failure.reason)

@@ -10,31 +10,31 @@ import socket
 import prometheus_client
 import uvloop
 
-from common import garbage
-from common.checkpoint import Checkpoint
-from common.cluster_token import ClusterToken
-from common.discovery import ConfigServer
-from common.endpoint import Endpoint
-from common.messages import Address
-from common.network import is_loopback
-from common.race import race
-from common.settings import MasterSettings, TlsSettings
-from pd_master.abilities import BackendOptions
+from baton_common.checkpoint import Checkpoint
+from baton_common.net.cluster_token import ClusterToken
+from baton_common.net.discovery import ConfigServerClient
+from baton_common.net.endpoint import Endpoint
+from baton_common.net.listeners import is_loopback
+from baton_common.net.race import race
+from baton_common.protocol.messages import Address
+from baton_common.settings import MasterSettings, TlsSettings
+from baton_common.system import gc_tuning
 from pd_master.api.app import create_app
-from pd_master.api.dialects.sampling import sampling_defaults
+from pd_master.api.fields.sampling import sampling_defaults
+from pd_master.api.server import WebServer, stop_signals
 from pd_master.chat.template import ChatTemplate
-from pd_master.cluster import Cluster
-from pd_master.dispatcher import Dispatcher
+from pd_master.cluster.launcher_link import LauncherLink
+from pd_master.cluster.registry import NodeRegistry
 from pd_master.errors import shutting_down
-from pd_master.launcher import Launcher
-from pd_master.media.loader import Loader
-from pd_master.metrics import Metrics
-from pd_master.monitor import Monitor
-from pd_master.registry import Registry
-from pd_master.selectors import create_selector
-from pd_master.service import Service
+from pd_master.media.loader import MediaLoader
+from pd_master.observability.metrics import Metrics
+from pd_master.observability.monitor import RequestMonitor
+from pd_master.scheduling.dispatcher import Dispatcher
+from pd_master.scheduling.router import create_selector
+from pd_master.serving.async_dispatcher import AsyncDispatcher
+from pd_master.serving.capabilities import BackendOptions
+from pd_master.serving.service import GenerationService
 from pd_master.text.tokenizer import Tokenizer
-from pd_master.web import WebServer, stop_signals
 
 log = logging.getLogger(__name__)
 
@@ -58,22 +58,22 @@ def run_master(
     if settings.api_key and not token:
         log.warning("--api-key does not keep anyone from joining as a node; give --cluster-token too")
     service = create_service(checkpoint, settings)
-    launcher = Launcher(launcher_line, service.cluster.registry) if launcher_line else None
+    launcher = LauncherLink(launcher_line, service.cluster.registry) if launcher_line else None
     app = create_app(service, settings, token, expected_nodes, launcher, on_loopback=is_loopback(bound.address.host))
     server = WebServer(app, tls)
 
     async def serve() -> signal.Signals:
-        duties = [ConfigServer(config_server, token).announce(announced)] if config_server else []
+        duties = [ConfigServerClient(config_server, token).announce(announced)] if config_server else []
         duties += [launcher.converse()] if launcher else []
         async with server.running(listener):
             return await race(_until_stopped(service, settings.shutdown_timeout), service.cluster.keep_time(), *duties)
 
-    garbage.settle()
+    gc_tuning.settle()
     log.info("listening at %s; waiting for nodes", bound)
     return uvloop.run(serve())
 
 
-async def _until_stopped(service: Service, timeout_s: float) -> signal.Signals:
+async def _until_stopped(service: GenerationService, timeout_s: float) -> signal.Signals:
     """SIGTERM gives running requests time to finish. SIGINT does not, and nor does a second signal."""
     signals = stop_signals()
     first = await signals.get()
@@ -84,16 +84,18 @@ async def _until_stopped(service: Service, timeout_s: float) -> signal.Signals:
     return first
 
 
-def create_service(checkpoint: Checkpoint, settings: MasterSettings) -> Service:
-    registry = Registry(checkpoint.config_digest, checkpoint.tokenizer_digest)
+def create_service(checkpoint: Checkpoint, settings: MasterSettings) -> GenerationService:
+    registry = NodeRegistry(checkpoint.config_digest, checkpoint.tokenizer_digest)
     dispatcher = Dispatcher(
         secrets.token_hex(4), settings, registry, create_selector(settings.selector, random.Random())
     )
     metrics = Metrics(dispatcher, settings.limits)
-    cluster = Cluster(dispatcher, settings, metrics)
+    cluster = AsyncDispatcher(dispatcher, settings, metrics)
     pretrained = checkpoint.load_tokenizer()
     tokenizer, template = Tokenizer(checkpoint, pretrained), ChatTemplate(pretrained, settings.chat_template)
     names = settings.served_model_name or [checkpoint.name]
-    monitor, options = Monitor(metrics, settings.limits), BackendOptions(settings.allowed_backend_options)
+    monitor, options = RequestMonitor(metrics, settings.limits), BackendOptions(settings.allowed_backend_options)
     defaults = sampling_defaults(checkpoint.generation_config)
-    return Service(names, tokenizer, template, Loader(checkpoint, settings), cluster, monitor, options, defaults)
+    return GenerationService(
+        names, tokenizer, template, MediaLoader(checkpoint, settings), cluster, monitor, options, defaults
+    )

@@ -4,7 +4,7 @@ from functools import cache
 import pytest
 from hypothesis import settings
 
-from common.settings import DEFAULT_MODEL
+from baton_common.settings import DEFAULT_MODEL
 from tests.support import families, models, real_models
 from tests.support.deployment import Deployment
 

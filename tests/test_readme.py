@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from common.settings import DEFAULT_MODEL
+from baton_common.settings import DEFAULT_MODEL
 from tests.support.deployment import PATIENCE_S, eventually
 from tests.support.gguf_files import load_random_model, save_gguf
 from tests.support.models import SCRIPT

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from baton.bench.workload import Request
+from baton.bench.workload import BenchRequest
 
 # Each is one token in the usual vocabularies.
 _WORDS = (
@@ -21,7 +21,7 @@ class PromptForm:
     pieces: Sequence[int] | Sequence[str]
     path: str = "/v1/completions"
 
-    def prompt_for(self, request: Request, salt: str) -> dict[str, Any]:
+    def prompt_for(self, request: BenchRequest, salt: str) -> dict[str, Any]:
         """Blocks are equal only under one salt, so no cache helps from one run to the next."""
         pieces: list[Any] = []
         for block in request.blocks[: -(-request.prompt_tokens // max(1, request.block_tokens))]:

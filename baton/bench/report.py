@@ -7,8 +7,8 @@ from baton.bench.settings import LoadSettings
 from baton.bench.summary import Summary
 from baton.bench.table import print_table
 from baton.terminal.charts import Chart, Row, print_chart
-from baton.terminal.outputs import Outputs
-from common.latency import Limits
+from baton.terminal.outputs import ResultFiles
+from baton_common.scheduling.slo import SloLimits
 
 FORMAT_VERSION = 1
 
@@ -20,7 +20,7 @@ _PANELS: dict[str, Callable[[Row], float | None]] = {
 }
 
 
-def report(outputs: Outputs, load: LoadSettings, limits: Limits, summaries: list[Summary]) -> None:
+def report(outputs: ResultFiles, load: LoadSettings, limits: SloLimits, summaries: list[Summary]) -> None:
     chart = Chart([(each["name"], each["rate"] or 0, each) for each in summaries], "Requests a second", _PANELS)
     print_table(outputs.console, summaries)
     outputs.save(FORMAT_VERSION, {"load": load.describe(), "limits": asdict(limits), "results": summaries}, chart)

@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from baton.bench.traces import read_trace
-from baton.bench.workload import Request, at_rate, poisson
-from common.errors import SetupError
-from common.settings import setting
+from baton.bench.workload import BenchRequest, at_rate, poisson
+from baton_common.errors import SetupError
+from baton_common.settings import setting
 
 _DEFAULT_REQUESTS, _DEFAULT_PROMPT_TOKENS, _DEFAULT_OUTPUT_TOKENS = 16, 128, 64
 
@@ -25,7 +25,7 @@ class TrafficSettings:
     length_divisor: int = setting(1, "Divide the trace's lengths by this.", min=1)
     seed: int = setting(0, "Of the Poisson arrivals. Prompts are always fresh.")
 
-    def loads(self) -> dict[float | None, list[Request]]:
+    def loads(self) -> dict[float | None, list[BenchRequest]]:
         rates = self._rates()
         if self.trace is not None:
             requests = self._traced(self.trace)
@@ -34,7 +34,7 @@ class TrafficSettings:
             return {rate: at_rate(requests, rate) for rate in rates} or {None: at_rate(requests, None)}
         if self.skip or self.length_divisor > 1:
             raise SetupError("--skip and --length-divisor need --trace.")
-        requests = [Request(0, *self._lengths())] * (self.requests or _DEFAULT_REQUESTS)
+        requests = [BenchRequest(0, *self._lengths())] * (self.requests or _DEFAULT_REQUESTS)
         return {rate: poisson(requests, rate, self.seed) for rate in rates} or {None: requests}
 
     def describe(self) -> dict[str, object]:
@@ -46,7 +46,7 @@ class TrafficSettings:
     def _lengths(self) -> tuple[int, int]:
         return self.prompt_tokens or _DEFAULT_PROMPT_TOKENS, self.output_tokens or _DEFAULT_OUTPUT_TOKENS
 
-    def _traced(self, trace: Path) -> list[Request]:
+    def _traced(self, trace: Path) -> list[BenchRequest]:
         if self.prompt_tokens or self.output_tokens:
             raise SetupError(
                 "A trace has its own lengths; give --length-divisor, not --prompt-tokens or --output-tokens."
@@ -71,7 +71,7 @@ class LoadSettings(TrafficSettings):
     concurrency: int | None = setting(None, "Keep this many requests running, in place of a rate.", min=1)
     rounds: int = setting(1, "Times to send the load. The servers take turns.", min=1)
 
-    def loads(self) -> dict[float | None, list[Request]]:
+    def loads(self) -> dict[float | None, list[BenchRequest]]:
         if self.concurrency and (self.rate or self.trace):
             raise SetupError("--concurrency waits for the server, so it does not go with --rate or --trace.")
         return super().loads()

@@ -7,24 +7,24 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from baton.bench.sending import Round
-from baton.bench.subject import Subject, Timing
-from common.latency import Limits, tail_gap_s
+from baton.bench.runner import BenchRound
+from baton.bench.target import BenchTarget, RequestTiming
+from baton_common.scheduling.slo import SloLimits, tail_gap_s
 
 Summary: TypeAlias = dict[str, Any]
 
 
-def summarize(subject: Subject, rate: float | None, rounds: list[Round], limits: Limits) -> Summary:
+def summarize(subject: BenchTarget, rate: float | None, rounds: list[BenchRound], limits: SloLimits) -> Summary:
     """Percentiles are over all rounds' answered requests, and a figure per second is the median of the rounds'."""
     timings = [timing for each in rounds for timing in each.timings]
     answered = [timing for timing in timings if timing.error is None]
     streams = [timing for timing in answered if timing.times_s[-1] > timing.times_s[0]]
     speeds = [(timing.output_tokens - 1) / (timing.times_s[-1] - timing.times_s[0]) for timing in streams]
 
-    def is_good(timing: Timing) -> bool:
+    def is_good(timing: RequestTiming) -> bool:
         return timing.error is None and limits.met_by(timing.times_s[0], timing.gaps_s)
 
-    def per_second(amount: Callable[[Timing], float]) -> list[float]:
+    def per_second(amount: Callable[[RequestTiming], float]) -> list[float]:
         return [sum(map(amount, each.timings)) / each.duration_s for each in rounds]
 
     output_speeds = per_second(lambda timing: timing.output_tokens)

@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from baton.bench.workload import Request
+from baton.bench.workload import BenchRequest
 from baton.terminal.files import NOT_UNICODE, is_damaged, name_of, numbered_lines, parse_object
-from common.errors import SetupError
+from baton_common.errors import SetupError
 
 _AZURE_COLUMNS = "TIMESTAMP", "ContextTokens", "GeneratedTokens"
 _MOONCAKE_FIELDS = "timestamp", "input_length", "output_length"
@@ -19,10 +19,10 @@ _SEPARATORS = ",;\t|"
 _MAX_TOKENS = 100_000_000
 
 
-def read_trace(path: Path) -> list[Request]:
+def read_trace(path: Path) -> list[BenchRequest]:
     """In order of arrival. One bad line refuses the file, since a load with a hole is another load."""
     lines = [(number, text) for number, text in numbered_lines(path) if text.strip(_SEPARATORS + ' "')]
-    parse: Callable[[str], Request] = _mooncake
+    parse: Callable[[str], BenchRequest] = _mooncake
     if not (lines and lines[0][1].lstrip().startswith("{")):
         header, separator = _find_header(path, lines)
         parse = partial(_azure, header=_cells(header.lower(), separator), separator=separator)
@@ -58,7 +58,7 @@ def _cells(text: str, separator: str) -> list[str]:
     return [cell.strip() for cell in next(csv.reader([text], delimiter=separator, skipinitialspace=True))]
 
 
-def _azure(text: str, header: list[str], separator: str) -> Request:
+def _azure(text: str, header: list[str], separator: str) -> BenchRequest:
     cells = _cells(text, separator)
     if any(cells[len(header) :]):
         raise ValueError(f"it has {len(cells)} values, and the header {len(header)}")
@@ -69,10 +69,10 @@ def _azure(text: str, header: list[str], separator: str) -> Request:
     except ValueError:
         raise ValueError(f"TIMESTAMP must be like 2023-11-16 18:15:46.68, not {stamp!r:.50}") from None
     at_s = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-    return Request(at_s, _length(prompt, "ContextTokens"), _length(output, "GeneratedTokens"))
+    return BenchRequest(at_s, _length(prompt, "ContextTokens"), _length(output, "GeneratedTokens"))
 
 
-def _mooncake(text: str) -> Request:
+def _mooncake(text: str) -> BenchRequest:
     row = parse_object(text)
     if missing := [name for name in _MOONCAKE_FIELDS if name not in row]:
         raise ValueError(f"it has no {missing[0]}")
@@ -82,7 +82,7 @@ def _mooncake(text: str) -> Request:
     if not isinstance(blocks, list) or any(type(block) is not int for block in blocks):
         raise ValueError("hash_ids must be a list of whole numbers")
     lengths = _length(row["input_length"], "input_length"), _length(row["output_length"], "output_length")
-    return Request(stamp / 1000, *lengths, tuple(blocks), _MOONCAKE_BLOCK_TOKENS)
+    return BenchRequest(stamp / 1000, *lengths, tuple(blocks), _MOONCAKE_BLOCK_TOKENS)
 
 
 def _length(value: Any, name: str) -> int:

@@ -1,1 +1,1 @@
-"""The Python API. It imports only from `baton`, since a user's own `common.py` may shadow ours."""
+"""The Python API."""

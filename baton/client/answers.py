@@ -4,13 +4,13 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from time import perf_counter
 
+from baton.client.api_client import ApiClient
 from baton.client.errors import TransientError
-from baton.client.options import Request
+from baton.client.options import ApiRequest
 from baton.client.results import Result
-from baton.client.server import Server
 
 
-async def answer(server: Server, model: str | None, request: Request) -> AsyncGenerator[str | Result]:
+async def answer(server: ApiClient, model: str | None, request: ApiRequest) -> AsyncGenerator[str | Result]:
     texts, thoughts, token_ids = list[str](), list[str](), list[int]()
     asked_at, ttft_s, finish_reason, usage = perf_counter(), None, None, None
     async with aclosing(

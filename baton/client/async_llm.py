@@ -8,12 +8,12 @@ from functools import partial
 from typing import Literal, Self, Unpack, overload
 
 from baton.client.answers import answer, result_of
+from baton.client.api_client import ApiClient
 from baton.client.batches import Retrier, run_all
 from baton.client.errors import BatonError
 from baton.client.local import LocalCluster
-from baton.client.options import Messages, Options, Prompt, Request, completion, conversation, either
-from baton.client.results import Result, Stats, Tally
-from baton.client.server import Server
+from baton.client.options import ApiRequest, Messages, Options, Prompt, completion, conversation, either
+from baton.client.results import Result, Stats, StatsCollector
 
 
 class AsyncStream:
@@ -65,11 +65,11 @@ class AsyncLLM:
         given = [name for name, value in flags.items() if value is not None and value is not False]
         if url is not None and given:
             raise BatonError(f"{given[0]} is for a cluster that is started here, and not for one at a URL.")
-        self._connect = partial(Server, api_key=api_key, tls_ca=tls_ca)
+        self._connect = partial(ApiClient, api_key=api_key, tls_ca=tls_ca)
         self._server = None if url is None else self._connect(url)
         self._model = None if url is None or model is None else os.fspath(model)
         self._cluster = LocalCluster(model, {**flags, "api_key": api_key, "tls_ca": tls_ca}) if url is None else None
-        self._tally = Tally()
+        self._tally = StatsCollector()
         self._backend: str | None = None
         self._shut_down = False
 
@@ -119,7 +119,7 @@ class AsyncLLM:
         requests = [either(prompt, options) for prompt in prompts]
         outcomes: dict[int, Result | BatonError] = {}
 
-        async def attempt(request: Request) -> Result:
+        async def attempt(request: ApiRequest) -> Result:
             result = await result_of(answer(await self._reach(), self._model, request))
             self._tally.add(result)
             return result
@@ -151,7 +151,7 @@ class AsyncLLM:
         if self._cluster is not None:
             self._cluster.stop()
 
-    async def _reach(self) -> Server:
+    async def _reach(self) -> ApiClient:
         if self._shut_down:
             raise BatonError("This LLM has been shut down.")
         if self._server is None:
@@ -164,7 +164,7 @@ class AsyncLLM:
             with suppress(BatonError):  # the server need not be Baton's
                 self._backend = (await self._server.get("/cluster")).get("backend")
 
-    async def _items(self, request: Request) -> AsyncGenerator[str | Result]:
+    async def _items(self, request: ApiRequest) -> AsyncGenerator[str | Result]:
         try:
             async with aclosing(answer(await self._reach(), self._model, request)) as items:
                 async for item in items:

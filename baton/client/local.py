@@ -10,10 +10,10 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 
-from baton import lifeline
-from baton.children import Child, describe_end, spawn
 from baton.client.errors import BatonError
-from baton.client.memory import PeakMemory
+from baton.client.memory import PeakMemorySampler
+from baton.launcher import parent_watch
+from baton.launcher.children import ChildSpec, describe_end, spawn
 
 _DEFAULTS = {"host": "127.0.0.1", "port": 0, "log_level": "warning"}
 _SECRETS = "api_key", "cluster_token", "backend_api_key"
@@ -40,8 +40,8 @@ class LocalCluster:
             for value in (values if isinstance(values, list | tuple) else [values])
         ]
         arguments += [] if model is None else ["--", os.fspath(model)]
-        self._line, self._process = spawn(Child("serve", arguments, environment))
-        self.memory = PeakMemory(self._process.pid)
+        self._line, self._process = spawn(ChildSpec("serve", arguments, environment))
+        self.memory = PeakMemorySampler(self._process.pid)
         self.url = Future[str]()
         self.url.set_running_or_notify_cancel()  # so that a waiter who gives up does not cancel it for all
         self.stop = weakref.finalize(self, _stop, self._line, self._process, self.url, self.memory)
@@ -51,9 +51,9 @@ class LocalCluster:
         """For the URL, or for why there is none."""
         reason = ""
         with suppress(OSError), self._line.makefile(encoding="utf-8", errors="replace") as words:
-            if (first := words.readline()).startswith(lifeline.READY):
+            if (first := words.readline()).startswith(parent_watch.READY):
                 self.memory.start()
-                self.url.set_result(first.removeprefix(lifeline.READY).strip())
+                self.url.set_result(first.removeprefix(parent_watch.READY).strip())
                 return
             reason = first + words.read()
         self.url.set_exception(BatonError(reason or describe_end("serve", self._process.wait())))
@@ -63,7 +63,7 @@ def _variable(name: str) -> str:
     return f"BATON_{name.upper()}"
 
 
-def _stop(line: socket.socket, process: subprocess.Popen[bytes], url: Future[str], memory: PeakMemory) -> None:
+def _stop(line: socket.socket, process: subprocess.Popen[bytes], url: Future[str], memory: PeakMemorySampler) -> None:
     memory.stop()
     process.send_signal(signal.SIGINT if url.done() else signal.SIGTERM)  # the latter ends a start quietly
     try:

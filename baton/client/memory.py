@@ -8,7 +8,7 @@ import psutil
 _INTERVAL_S = 5.0  # a sample walks every page, and KV pools never shrink, so this is often enough
 
 
-class PeakMemory:
+class PeakMemorySampler:
     def __init__(self, pid: int) -> None:
         self._process = psutil.Process(pid)
         self._stopped = threading.Event()

@@ -34,23 +34,23 @@ class Options(TypedDict, total=False):
     json_schema: Mapping[str, Any] | None
 
 
-class Request(NamedTuple):
+class ApiRequest(NamedTuple):
     path: str
     body: dict[str, Any]
 
 
-def completion(prompt: Prompt, options: Options) -> Request:
+def completion(prompt: Prompt, options: Options) -> ApiRequest:
     if not isinstance(prompt, str) and not (_is_list(prompt) and all(isinstance(each, int) for each in prompt)):
         raise TypeError("a prompt is a text or a list of ints; chat takes messages, and generate_batch several prompts")
-    return Request("/v1/completions", {"prompt": prompt, "max_tokens": _GENERATED_TOKENS, **_fields(options)})
+    return ApiRequest("/v1/completions", {"prompt": prompt, "max_tokens": _GENERATED_TOKENS, **_fields(options)})
 
 
-def conversation(messages: str | Messages, options: Options) -> Request:
+def conversation(messages: str | Messages, options: Options) -> ApiRequest:
     turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-    return Request("/v1/chat/completions", {"messages": turns, **_fields(options)})
+    return ApiRequest("/v1/chat/completions", {"messages": turns, **_fields(options)})
 
 
-def either(prompt: Any, options: Options) -> Request:
+def either(prompt: Any, options: Options) -> ApiRequest:
     is_chat = _is_list(prompt) and all(isinstance(each, Mapping) for each in prompt)
     return conversation(prompt, options) if is_chat else completion(prompt, options)
 

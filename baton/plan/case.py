@@ -4,23 +4,23 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from baton.bench.workload import Request
-from baton.plan.profile import Profile
-from common.errors import SetupError
-from common.messages import RoleName
-from common.settings import RoutingSettings
+from baton.bench.workload import BenchRequest
+from baton.plan.profile import SpeedProfile
+from baton_common.errors import SetupError
+from baton_common.protocol.messages import RoleName
+from baton_common.settings import RoutingSettings
 
 MAX_NODES = 1024
 
 
-class Split(NamedTuple):
+class RoleSplit(NamedTuple):
     prefill: int = 0
     decode: int = 0
     unified: int = 0
     balanced: bool = False  # it only begins so
 
     @classmethod
-    def parse(cls, text: str) -> "Split":
+    def parse(cls, text: str) -> "RoleSplit":
         if match := re.fullmatch(r"([1-9][0-9]{0,3})(?:\+([1-9][0-9]{0,3}))?", text.replace(" ", "")):
             split = cls(int(match[1]), int(match[2])) if match[2] else cls(unified=int(match[1]))
             if split.nodes <= MAX_NODES:
@@ -30,7 +30,7 @@ class Split(NamedTuple):
         )
 
     @classmethod
-    def all_of(cls, nodes: int) -> list["Split"]:
+    def all_of(cls, nodes: int) -> list["RoleSplit"]:
         return [cls(unified=nodes), *(cls(prefill, nodes - prefill) for prefill in range(1, nodes))]
 
     @property
@@ -49,10 +49,10 @@ class Split(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Case:
-    split: Split
+class SimulationCase:
+    split: RoleSplit
     rate: float | None
-    requests: list[Request]
-    profile: Profile
+    requests: list[BenchRequest]
+    profile: SpeedProfile
     routing: RoutingSettings
     caching: bool = True

@@ -5,14 +5,14 @@ import random
 from typing import Any
 
 from baton import AsyncLLM, BatonError
-from baton.client.server import Server
-from baton.plan.profile import FORMAT_VERSION, Profile
+from baton.client.api_client import ApiClient
+from baton.plan.profile import FORMAT_VERSION, SpeedProfile
 
 _TOKEN_IDS = range(3, 256)  # that any vocabulary has
 _ANSWER_TOKENS = 24
 
 
-async def exercise(server: Server, llm: AsyncLLM) -> None:
+async def exercise(server: ApiClient, llm: AsyncLLM) -> None:
     """Short and long prompts, and few and many streams of each. Those of one length share a prompt, to save time.
 
     Another prompt is read meanwhile, since nodes that share a host slow each other.
@@ -33,7 +33,7 @@ async def exercise(server: Server, llm: AsyncLLM) -> None:
             )
 
 
-async def measure(server: Server) -> Profile:
+async def measure(server: ApiClient) -> SpeedProfile:
     """Of the nodes that have done most: a prefill node's costs for prompts, and a writer's for the rest."""
     cluster = await _cluster(server)
     nodes = sorted(cluster["nodes"], key=lambda node: -node["tokens_computed"])
@@ -47,7 +47,7 @@ async def measure(server: Server) -> Profile:
     costs = writing | {"prompt_token_s": max(token_s, reading["prompt_token_s"] / 2)}
     costs["prompt_pair_s"] = reading["prompt_pair_s"]
     costs = {name: float(f"{cost:.4g}") for name, cost in costs.items()}
-    return Profile(
+    return SpeedProfile(
         version=FORMAT_VERSION,
         description=f"{cluster['model']} on {writer['host']}",
         kv_tokens=writer["pages"]["total"] * writer["page_size"],
@@ -58,7 +58,7 @@ async def measure(server: Server) -> Profile:
     )
 
 
-async def _cluster(server: Server) -> Any:
+async def _cluster(server: ApiClient) -> Any:
     await server.get("/health")
     cluster = await server.get("/cluster")
     if not cluster.get("nodes") or "speed" not in cluster["nodes"][0]:

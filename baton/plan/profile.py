@@ -6,9 +6,9 @@ from typing import Annotated, Any, Final, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from baton.terminal.files import name_of, parse_object, read_text
-from common.errors import SetupError
-from common.settings import CPU_CHUNK_TOKENS, NodeSettings
-from common.speed import Speed
+from baton_common.errors import SetupError
+from baton_common.scheduling.step_costs import StepCosts
+from baton_common.settings import CPU_CHUNK_TOKENS, NodeSettings
 
 FORMAT_VERSION: Final = 1
 
@@ -17,7 +17,7 @@ _ExtraSeconds = Annotated[float, Field(ge=0, le=1e4)]
 _MAX_PAGES = 5_000_000
 
 
-class Profile(BaseModel):
+class SpeedProfile(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     version: Literal[1]
@@ -38,15 +38,15 @@ class Profile(BaseModel):
     chunk_tokens: int = Field(default=CPU_CHUNK_TOKENS, ge=1)
 
     @property
-    def speed(self) -> Speed:
-        return Speed(*(getattr(self, name) for name in Speed._fields))
+    def speed(self) -> StepCosts:
+        return StepCosts(*(getattr(self, name) for name in StepCosts._fields))
 
     @property
     def pages(self) -> int:
         return -(-self.kv_tokens // self.page_size)
 
 
-def read_profile(path: Path) -> Profile:
+def read_profile(path: Path) -> SpeedProfile:
     try:
         return _checked(parse_object(read_text(path)))
     except ValidationError as error:
@@ -56,10 +56,10 @@ def read_profile(path: Path) -> Profile:
         raise SetupError(f"Cannot use {name_of(path)}: {error}.") from error
 
 
-def _checked(fields: dict[str, Any]) -> Profile:
+def _checked(fields: dict[str, Any]) -> SpeedProfile:
     if isinstance(version := fields.get("version"), int) and version > FORMAT_VERSION:
         raise ValueError(f"it has version {version}, which needs a newer Baton")
-    profile = Profile.model_validate(fields)
+    profile = SpeedProfile.model_validate(fields)
     if profile.pages > _MAX_PAGES:
         raise ValueError(f"kv_tokens makes more than {_MAX_PAGES:,} pages; raise page_size")
     return profile

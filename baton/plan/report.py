@@ -8,11 +8,11 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from baton.bench.table import GOOD_ENOUGH
-from baton.plan.simulation import Outcome
+from baton.plan.simulator.simulation import Outcome
 from baton.plan.survey import best_of
 from baton.terminal.charts import Chart, Row
 from baton.terminal.text import duration
-from common.latency import Limits
+from baton_common.scheduling.slo import SloLimits
 
 FORMAT_VERSION = 1
 
@@ -53,7 +53,7 @@ def print_tables(console: Console, outcomes: list[Outcome]) -> None:
         console.print(table)
 
 
-def advice(outcomes: list[Outcome], limits: Limits) -> Iterator[str]:
+def advice(outcomes: list[Outcome], limits: SloLimits) -> Iterator[str]:
     whole = [outcome for outcome in outcomes if not outcome["stretch"]]
     for rate, group in groupby(whole, lambda outcome: outcome["rate"]):
         own, opening = list(group), f"At {rate:g} requests a second" if rate else "For this load"

@@ -10,24 +10,24 @@ from itertools import groupby
 from rich.console import Console
 from rich.progress import Progress
 
-from baton.bench.workload import Request, at_rate
-from baton.plan.case import Case
-from baton.plan.simulation import Outcome
-from baton.plan.workers import Workers
-from common.host import usable_cores
-from common.latency import Limits
+from baton.bench.workload import BenchRequest, at_rate
+from baton.plan.case import SimulationCase
+from baton.plan.simulator.simulation import Outcome
+from baton.plan.simulator.workers import SimulationPool
+from baton_common.scheduling.slo import SloLimits
+from baton_common.system.host import usable_cores
 
 _STRETCH_REQUESTS = 800
 _FINALISTS = 3  # at most: unified, the best split, and auto-balanced
 
 
-def survey(cases: list[Case], *, exhaustive: bool) -> list[Outcome]:
+def survey(cases: list[SimulationCase], *, exhaustive: bool) -> list[Outcome]:
     """Cases of one rate and one number of nodes must be neighbours."""
     groups = [list(group) for _, group in groupby(cases, lambda case: (case.rate, case.split.nodes))]
     console, outcomes = Console(stderr=True), list[Outcome]()
-    with Workers(usable_cores()) as workers, Progress(console=console, transient=True) as progress:
+    with SimulationPool(usable_cores()) as workers, Progress(console=console, transient=True) as progress:
 
-        def simulate(label: str, batch: list[Case]) -> list[Outcome]:
+        def simulate(label: str, batch: list[SimulationCase]) -> list[Outcome]:
             return list(progress.track(workers.simulate(batch), len(batch), description=label))
 
         for group in groups:
@@ -47,7 +47,7 @@ def survey(cases: list[Case], *, exhaustive: bool) -> list[Outcome]:
     return [{"stretch": False} | outcome for outcome in outcomes]
 
 
-def best_of(outcomes: list[Outcome], limits: Limits) -> Outcome:
+def best_of(outcomes: list[Outcome], limits: SloLimits) -> Outcome:
     """Of those that are within the limits as often, the one that is furthest from them."""
 
     def strain(outcome: Outcome) -> float:
@@ -57,6 +57,6 @@ def best_of(outcomes: list[Outcome], limits: Limits) -> Outcome:
     return max(outcomes, key=lambda outcome: (round(outcome["good_share"], 3), -strain(outcome)))
 
 
-def _busiest(requests: list[Request], count: int) -> list[Request]:
+def _busiest(requests: list[BenchRequest], count: int) -> list[BenchRequest]:
     first = min(range(len(requests) - count + 1), key=lambda i: requests[i + count - 1].at_s - requests[i].at_s)
     return at_rate(requests[first : first + count], None)

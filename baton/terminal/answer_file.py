@@ -17,8 +17,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
-from baton.terminal.prompts import Line
-from common.errors import SetupError
+from baton.terminal.prompts import PromptLine
+from baton_common.errors import SetupError
 
 Record: TypeAlias = dict[str, Any]
 
@@ -29,7 +29,7 @@ _OPENING = b'{"version": %d, "line": ' % _VERSION  # of every record
 class AnswerFile:
     how_to_resume = "The same command resumes."
 
-    def __init__(self, path: Path, lines: list[Line]) -> None:
+    def __init__(self, path: Path, lines: list[PromptLine]) -> None:
         """It is made before the work begins. A file that it refuses is left as it was."""
         self.path, self.total = path, len(lines)
         self._lines = {line.number: line for line in lines}
@@ -47,7 +47,7 @@ class AnswerFile:
                 self._file.close()
                 raise
 
-    def begin(self, model: str | None) -> list[Line]:
+    def begin(self, model: str | None) -> list[PromptLine]:
         """Returns the lines that are still to be answered, among them those that failed before."""
         for record in self._records.values():
             if record.get("model") != model:
@@ -59,7 +59,7 @@ class AnswerFile:
         self._has_begun = True
         return [line for number, line in self._lines.items() if number not in self._records]
 
-    def add(self, line: Line, outcome: Record) -> None:
+    def add(self, line: PromptLine, outcome: Record) -> None:
         record = {"version": _VERSION, **line.labels, **outcome, "model": self._model, "request_hash": _hash_of(line)}
         with self._naming_errors():
             _write(self._file, [record])
@@ -157,7 +157,7 @@ class AnswerFile:
             raise SetupError(f"Cannot write {self.path}: {error.strerror}.") from error
 
 
-def _hash_of(line: Line) -> str:
+def _hash_of(line: PromptLine) -> str:
     """It is a part of the format: a change here needs a new version."""
     options = {name: value for name, value in line.options.items() if value is not None}
     asked = json.dumps([line.labels.get("id"), line.prompt, options], sort_keys=True)

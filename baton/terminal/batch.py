@@ -15,14 +15,14 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from baton import BatonError, Result
 from baton.client.answers import answer, result_of
+from baton.client.api_client import ApiClient
 from baton.client.batches import Retrier, run_all
 from baton.client.errors import TransientError
 from baton.client.options import either
-from baton.client.server import Server
 from baton.terminal.answer_file import AnswerFile, Record
-from baton.terminal.prompts import Line
+from baton.terminal.prompts import PromptLine
 from baton.terminal.text import warn
-from common.race import race
+from baton_common.net.race import race
 
 _FIELDS = "text", "finish_reason", "prompt_tokens", "completion_tokens"
 _MODELS_PATH = "/v1/models"
@@ -36,15 +36,15 @@ class PrintedAnswers:
 
     how_to_resume = "With --output FILE, a run can be resumed."
 
-    def __init__(self, lines: list[Line]) -> None:
+    def __init__(self, lines: list[PromptLine]) -> None:
         self._unprinted = deque(lines)
         self._held: dict[int, Record] = {}  # behind a line that has not ended
         self.count, self.total = 0, len(lines)
 
-    def begin(self, model: str | None) -> list[Line]:
+    def begin(self, model: str | None) -> list[PromptLine]:
         return list(self._unprinted)
 
-    def add(self, line: Line, outcome: Record) -> None:
+    def add(self, line: PromptLine, outcome: Record) -> None:
         self._held[line.number] = line.labels | outcome
         self.count += 1
         while self._unprinted and self._unprinted[0].number in self._held:
@@ -58,7 +58,9 @@ class PrintedAnswers:
         print(json.dumps(self._held.pop(number)), flush=True)
 
 
-def answer_all(server: Server, model: str | None, answers: AnswerFile | PrintedAnswers, retry_timeout_s: float) -> int:
+def answer_all(
+    server: ApiClient, model: str | None, answers: AnswerFile | PrintedAnswers, retry_timeout_s: float
+) -> int:
     """Closes the answers, and returns the exit status."""
 
     async def run() -> int:
@@ -75,7 +77,7 @@ def answer_all(server: Server, model: str | None, answers: AnswerFile | PrintedA
 
 
 class _Batch:
-    def __init__(self, server: Server, answers: AnswerFile | PrintedAnswers, retry_timeout_s: float) -> None:
+    def __init__(self, server: ApiClient, answers: AnswerFile | PrintedAnswers, retry_timeout_s: float) -> None:
         self._server = server
         self._answers = answers
         self._retry_timeout_s = retry_timeout_s
@@ -112,12 +114,12 @@ class _Batch:
                 return name
         return None
 
-    async def _answer(self, model: str | None, line: Line) -> Result:
+    async def _answer(self, model: str | None, line: PromptLine) -> Result:
         if line.problem is not None:
             raise BatonError(line.problem)
         return await result_of(answer(self._server, model, either(line.prompt, line.options)))
 
-    def _record_of(self, line: Line, outcome: Result | BatonError) -> Record:
+    def _record_of(self, line: PromptLine, outcome: Result | BatonError) -> Record:
         """Raises an error that is the server's, which must not pass for the line's result."""
         if isinstance(outcome, Result):
             return {name: getattr(outcome, name) for name in _FIELDS}
@@ -130,7 +132,7 @@ class _Batch:
         return {"error": str(outcome)}
 
 
-async def _watch(server: Server, timeout_s: float) -> NoReturn:
+async def _watch(server: ApiClient, timeout_s: float) -> NoReturn:
     """A request may rightly wait for any time, so only a probe tells a frozen server from a busy one.
 
     It counts probes and not seconds, since this process too may be held up, as by a pager or by Ctrl-Z.
@@ -142,7 +144,7 @@ async def _watch(server: Server, timeout_s: float) -> NoReturn:
     _give_up(f"The server at {server.url} does not answer.", timeout_s)
 
 
-async def _replies_within(server: Server, timeout_s: float) -> bool:
+async def _replies_within(server: ApiClient, timeout_s: float) -> bool:
     try:
         await asyncio.wait_for(server.get(_MODELS_PATH), timeout_s)
     except TimeoutError:

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from baton.extras import import_extra
 from baton.terminal.text import one_line
-from common.errors import SetupError
+from baton_common.errors import SetupError
 
 Row: TypeAlias = Mapping[str, Any]
 
@@ -71,7 +71,7 @@ def print_chart(console: Console, chart: Chart) -> None:
         console.print(f"{_MARKS[index % len(_MARKS)]} {one_line(name)}", style=_COLOURS[index % len(_COLOURS)])
 
 
-class Picture:
+class ChartImage:
     def __init__(self, path: Path) -> None:
         """Whatever can go wrong does so now, before the work is done."""
         self._path = path

@@ -9,7 +9,7 @@ from rich.console import Console
 from baton import LLM, BatonError, Options
 from baton.terminal.files import NOT_UNICODE, decoding, is_damaged, standard_input
 from baton.terminal.text import cut_off, warn, write
-from common.errors import SetupError
+from baton_common.errors import SetupError
 
 _HELP = "End a line with \\ to go on. /new forgets the conversation, Ctrl-C stops an answer, /exit or Ctrl-D leaves."
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO, cast
 
-from common.errors import SetupError
+from baton_common.errors import SetupError
 
 NOT_UNICODE = "it is not UTF-8 or UTF-16 text; save the file as UTF-8"
 

@@ -9,16 +9,16 @@ from typing import Any
 from rich.console import Console
 
 from baton import __version__
-from baton.terminal.charts import Chart, Picture
-from common.errors import SetupError
+from baton.terminal.charts import Chart, ChartImage
+from baton_common.errors import SetupError
 
 
-class Outputs:
+class ResultFiles:
     def __init__(self, json_file: Path | None, plot_file: Path | None = None) -> None:
         """It is made before the work begins, so that no run is lost to a wrong path."""
         self._json_file = json_file
         self._json_to_stdout = str(json_file) == "-"
-        self._picture = Picture(plot_file) if plot_file else None
+        self._picture = ChartImage(plot_file) if plot_file else None
         self._began = datetime.now(UTC)
         self.console = Console(stderr=self._json_to_stdout, markup=False, emoji=False, highlight=False)
         for file in filter(None, [plot_file, None if self._json_to_stdout else json_file]):

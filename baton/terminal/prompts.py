@@ -8,14 +8,14 @@ from typing import Any, cast
 from baton import Options
 from baton.client.options import Messages, Prompt, either
 from baton.terminal.files import NOT_UNICODE, is_damaged, name_of, numbered_lines, parse_object
-from common.errors import SetupError
+from baton_common.errors import SetupError
 
 _JSON_SUFFIXES = ".jsonl", ".ndjson", ".json"
 _TABLE_SUFFIXES = ".csv", ".tsv", ".xlsx", ".xls", ".ods", ".parquet"
 
 
 @dataclass(frozen=True)
-class Framing:
+class PromptFormat:
     as_chat: bool
     system: str | None
 
@@ -26,7 +26,7 @@ class Framing:
 
 
 @dataclass
-class Line:
+class PromptLine:
     labels: dict[str, Any]  # its number, and its id if it has one
     prompt: Prompt | Messages = ""
     options: Options = field(default_factory=lambda: Options())
@@ -37,7 +37,7 @@ class Line:
         return cast(int, self.labels["line"])
 
 
-def read_prompts(path: Path, framing: Framing, options: Options) -> list[Line]:
+def read_prompts(path: Path, framing: PromptFormat, options: Options) -> list[PromptLine]:
     """A file whose name does not say so is JSON Lines if its first line looks so, or most do."""
     if path.suffix.lower() in _TABLE_SUFFIXES:  # its header, quotes and other columns would pass for prompts
         raise SetupError(
@@ -51,7 +51,7 @@ def read_prompts(path: Path, framing: Framing, options: Options) -> list[Line]:
     is_json = path.suffix.lower() in _JSON_SUFFIXES or objects[0] or 2 * sum(objects) > len(objects)
     if is_json and (first in ("{", "[") or first.startswith("[{")):
         raise SetupError(f"Cannot read {name_of(path)}: JSON Lines has one whole object on each line, and no array.")
-    lines = [Line({"line": number}, options=options) for number, _ in texts]
+    lines = [PromptLine({"line": number}, options=options) for number, _ in texts]
     for line, (_, text) in zip(lines, texts, strict=True):
         try:
             if is_damaged(text):
@@ -62,7 +62,7 @@ def read_prompts(path: Path, framing: Framing, options: Options) -> list[Line]:
     return lines
 
 
-def _fill(line: Line, fields: dict[str, Any], framing: Framing) -> None:
+def _fill(line: PromptLine, fields: dict[str, Any], framing: PromptFormat) -> None:
     fields = {name: value for name, value in fields.items() if value is not None}
     if "id" in fields:
         line.labels["id"] = fields.pop("id")

@@ -8,11 +8,11 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from baton import BatonError
-from baton.client.server import Server
+from baton.client.api_client import ApiClient
 from baton.terminal.text import duration, one_line
 
 
-async def show_status(server: Server, model: str | None, *, as_json: bool) -> bool:
+async def show_status(server: ApiClient, model: str | None, *, as_json: bool) -> bool:
     """Says whether the cluster can serve."""
     try:
         cluster, activity = await server.get("/cluster"), await server.get("/cluster/activity")
@@ -33,7 +33,7 @@ async def show_status(server: Server, model: str | None, *, as_json: bool) -> bo
     return status["problem"] is None
 
 
-async def _problem(server: Server) -> str | None:
+async def _problem(server: ApiClient) -> str | None:
     try:
         await server.get("/health")
     except BatonError as error:

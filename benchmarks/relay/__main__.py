@@ -15,12 +15,12 @@ import httpx
 import psutil
 import uvloop
 
+from baton_common.checkpoint import Checkpoint
+from baton_common.net.listeners import raise_open_files_limit
+from baton_common.protocol.messages import Address
+from baton_common.settings import ModelSettings
 from benchmarks.relay.audience import Audience
 from benchmarks.relay.node import ScriptedNode
-from common.checkpoint import Checkpoint
-from common.messages import Address
-from common.open_files import raise_open_files_limit
-from common.settings import ModelSettings
 
 ROUNDS = 2
 LOADS = [*[(100, 100), (1000, 100)] * 3, (100, 8000)]  # streams, and tokens in each; the short ones vary most

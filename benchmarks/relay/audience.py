@@ -3,7 +3,7 @@
 import asyncio
 import json
 
-from common.messages import Address
+from baton_common.protocol.messages import Address
 
 _EVENT = b"data: {"
 

@@ -1,9 +1,11 @@
 """One file for each engine."""
 
-from external_node.adapters.interface import Adapter
-from external_node.adapters.llama_cpp import LlamaCpp
-from external_node.adapters.sglang import SGLang
-from external_node.adapters.vllm import Vllm
+from external_node.adapters.interface import EngineAdapter
+from external_node.adapters.llama_cpp import LlamaCppAdapter
+from external_node.adapters.sglang import SGLangAdapter
+from external_node.adapters.vllm import VllmAdapter
 
 # In the order in which `auto` tries them.
-ADAPTERS: dict[str, type[Adapter]] = {adapter.backend: adapter for adapter in (LlamaCpp, Vllm, SGLang)}
+ADAPTERS: dict[str, type[EngineAdapter]] = {
+    adapter.backend: adapter for adapter in (LlamaCppAdapter, VllmAdapter, SGLangAdapter)
+}

@@ -8,15 +8,15 @@ from typing import ClassVar
 
 from llguidance import LLTokenizer
 
-from common.messages import Ability, Score
-from common.settings import Backend
-from external_node.connection import Connection
-from external_node.launch import Command, Launch
-from external_node.leg import Begun, Draw, Leg
+from baton_common.protocol.messages import Ability, Logprobs
+from baton_common.settings import BackendName
+from external_node.adapters.launch import EngineCommand, LaunchConfig
+from external_node.engine_client import EngineClient
+from external_node.upstream_request import UpstreamRequest, UpstreamStarted, UpstreamToken
 
 
 @dataclass(frozen=True)
-class Traits:
+class EngineCapabilities:
     """Of one running engine."""
 
     version: str
@@ -27,8 +27,8 @@ class Traits:
     least_kv_tokens: int | None = None  # if `kv_tokens` is a guess: what the pool has, should it ever run out
 
 
-class Adapter(ABC):
-    backend: ClassVar[Backend]
+class EngineAdapter(ABC):
+    backend: ClassVar[BackendName]
     program: ClassVar[str]
     advice: ClassVar[str]  # how to install it
     owner: ClassVar[str]  # as its `/v1/models` has it
@@ -38,16 +38,16 @@ class Adapter(ABC):
     health_path: ClassVar[str] = "/health"  # to be asked often
     most_listed: ClassVar[int] = sys.maxsize  # tokens in a leg's `only`
 
-    def __init__(self, connection: Connection, vocabulary: LLTokenizer | None) -> None:
+    def __init__(self, connection: EngineClient, vocabulary: LLTokenizer | None) -> None:
         self.connection = connection
         self.vocabulary = vocabulary
 
     @staticmethod
     @abstractmethod
-    def command(launch: Launch) -> Command: ...
+    def command(launch: LaunchConfig) -> EngineCommand: ...
 
     @abstractmethod
-    async def traits(self, launch: Launch | None) -> Traits:
+    async def traits(self, launch: LaunchConfig | None) -> EngineCapabilities:
         """Without a launch, the engine ran already."""
 
     @abstractmethod
@@ -55,9 +55,9 @@ class Adapter(ABC):
         """Without special tokens."""
 
     @abstractmethod
-    def draws(self, leg: Leg) -> AsyncGenerator[Begun | Draw]:
+    def draws(self, leg: UpstreamRequest) -> AsyncGenerator[UpstreamStarted | UpstreamToken]:
         """The next tokens: at least one, though it may end before `count` or a stop id. Closing it stops the engine."""
 
-    async def prompt_scores(self, prompt: Sequence[int], top_count: int, cache_salt: str) -> list[Score]:
+    async def prompt_scores(self, prompt: Sequence[int], top_count: int, cache_salt: str) -> list[Logprobs]:
         """From the second token on. It is asked only of an engine that has the ability."""
         raise NotImplementedError

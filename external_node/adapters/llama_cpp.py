@@ -15,13 +15,13 @@ from typing import Any
 
 from llguidance import LLTokenizer
 
-from common.messages import ABILITIES, Score
-from common.settings import EXTERNAL_CONTEXT_TOKENS, Backend
-from external_node.adapters.interface import Adapter, Traits
-from external_node.connection import Connection, Crowded, EngineError
-from external_node.launch import Command, Launch, flags
-from external_node.leg import Begun, Draw, Leg, score_of, summed
-from external_node.offload import Footprint, gpu_layers
+from baton_common.protocol.messages import ABILITIES, Logprobs
+from baton_common.settings import EXTERNAL_CONTEXT_TOKENS, BackendName
+from external_node.adapters.gpu_offload import GgufFootprint, gpu_layers
+from external_node.adapters.interface import EngineAdapter, EngineCapabilities
+from external_node.adapters.launch import EngineCommand, LaunchConfig, flags
+from external_node.engine_client import EngineClient, EngineError, EngineKvFull
+from external_node.upstream_request import UpstreamRequest, UpstreamStarted, UpstreamToken, score_of, summed
 
 # Baton's order, with the engine's other samplers for `backend_options`.
 _SAMPLERS = ["penalties", "dry", "top_n_sigma", "temperature", "top_k", "typ_p", "top_p", "min_p", "xtc"]
@@ -34,19 +34,19 @@ _WARY_TOKENS = 8
 _MOST_SUSPECTS = 1024
 
 
-class LlamaCpp(Adapter):
-    backend, program, owner, reads_gguf = Backend.LLAMA_CPP, "llama-server", "llamacpp", True
+class LlamaCppAdapter(EngineAdapter):
+    backend, program, owner, reads_gguf = BackendName.LLAMA_CPP, "llama-server", "llamacpp", True
     advice = "`brew install llama.cpp` or `conda install -c conda-forge llama.cpp`"
     settings = frozenset({"kv_tokens", "n_gpu_layers"})
 
-    def __init__(self, connection: Connection, vocabulary: LLTokenizer | None) -> None:
+    def __init__(self, connection: EngineClient, vocabulary: LLTokenizer | None) -> None:
         super().__init__(connection, vocabulary)
         self._salts: dict[int, str] = {}  # whose tokens each slot holds. The engine knows no salts.
         self._splitting = _splitting_tokens(vocabulary)
 
     @staticmethod
-    def command(launch: Launch) -> Command:
-        node, footprint = launch.node, Footprint(**launch.checkpoint.gguf_footprint)
+    def command(launch: LaunchConfig) -> EngineCommand:
+        node, footprint = launch.node, GgufFootprint(**launch.checkpoint.gguf_footprint)
         kv_tokens, slots = _pool_tokens(launch), footprint.affordable_slots(node.max_num_seqs)
         options = {
             "--model": launch.model,
@@ -64,14 +64,16 @@ class LlamaCpp(Adapter):
             "--device": "none" if "cpu" in launch.devices else None,
             "--n-gpu-layers": gpu_layers(launch, footprint, kv_tokens, slots),
         }
-        return Command(
+        return EngineCommand(
             [str(launch.program), *flags(options)], {"LLAMA_API_KEY": launch.api_key, **launch.visible_cards}
         )
 
-    async def traits(self, launch: Launch | None) -> Traits:
+    async def traits(self, launch: LaunchConfig | None) -> EngineCapabilities:
         props = await self.connection.json("/props")
         tokens, slots = props["default_generation_settings"]["n_ctx"], props["total_slots"]
-        traits = Traits(props["build_info"], ABILITIES - {"prompt_logprobs", "media"}, tokens, tokens, slots)
+        traits = EngineCapabilities(
+            props["build_info"], ABILITIES - {"prompt_logprobs", "media"}, tokens, tokens, slots
+        )
         if launch is None:  # it does not say whether each slot has that many, or all share them
             return replace(traits, kv_tokens=slots * tokens, least_kv_tokens=tokens)
         is_capped = tokens >= launch.checkpoint.raw_config["max_position_embeddings"]
@@ -80,7 +82,7 @@ class LlamaCpp(Adapter):
     async def tokenize(self, text: str) -> list[int]:
         return list((await self.connection.json("/tokenize", {"content": text}))["tokens"])
 
-    async def draws(self, leg: Leg) -> AsyncGenerator[Begun | Draw]:
+    async def draws(self, leg: UpstreamRequest) -> AsyncGenerator[UpstreamStarted | UpstreamToken]:
         streams = leg.count > 1 and self._splitting.isdisjoint(leg.answer[-_WARY_TOKENS:])
         try:
             async with aclosing(self._stream(leg) if streams else self._whole(leg)) as items:
@@ -89,20 +91,20 @@ class LlamaCpp(Adapter):
                     yield item
         except EngineError as error:
             if _KV_IS_FULL in str(error):
-                raise Crowded(str(error)) from None
+                raise EngineKvFull(str(error)) from None
             raise
 
-    async def _stream(self, leg: Leg) -> AsyncGenerator[Begun | Draw]:
+    async def _stream(self, leg: UpstreamRequest) -> AsyncGenerator[UpstreamStarted | UpstreamToken]:
         seen: list[int] = []
         async with aclosing(self.connection.events("/completion", self._body(leg, stream=True))) as events:
             async for event in events:
                 if progress := event.get("prompt_progress"):
-                    yield Begun(progress["cache"])
+                    yield UpstreamStarted(progress["cache"])
                 elif event["tokens_predicted"] > len(seen) + len(event["tokens"]):
                     break
                 elif event["tokens"]:
                     seen += event["tokens"]
-                    yield Draw(seen[-1], _score(event, leg.sampling.top_logprobs))
+                    yield UpstreamToken(seen[-1], _score(event, leg.sampling.top_logprobs))
             else:
                 return
         again = replace(leg, answer=(*leg.answer, *seen), count=1)
@@ -113,7 +115,7 @@ class LlamaCpp(Adapter):
         ):
             yield item
 
-    async def _suspects(self, leg: Leg) -> list[int]:
+    async def _suspects(self, leg: UpstreamRequest) -> list[int]:
         """What the stream may have left out: the tokens that split a character, and pass the request's filters."""
         sampling = leg.sampling
         if leg.is_greedy or (sampling.top_k, sampling.top_p, sampling.min_p) == (0, 1, 0):
@@ -127,26 +129,28 @@ class LlamaCpp(Adapter):
         passing = (each["id"] for each in reply["completion_probabilities"][0]["top_probs"] if each["prob"])
         return [*(self._splitting.intersection(passing) or self._splitting)]
 
-    async def _whole(self, leg: Leg) -> AsyncGenerator[Begun | Draw]:
+    async def _whole(self, leg: UpstreamRequest) -> AsyncGenerator[UpstreamStarted | UpstreamToken]:
         top_count = leg.sampling.top_logprobs
         leg = replace(leg, count=min(leg.count, _WARY_TOKENS if top_count is None else 1))
         reply = await self.connection.json("/completion", self._body(leg, stream=False))
-        yield Begun(reply["timings/cache_n"])
+        yield UpstreamStarted(reply["timings/cache_n"])
         is_scored = top_count is None or "completion_probabilities" in reply
         for token_id in reply["tokens"]:
-            yield Draw(token_id, _score(reply, top_count) if is_scored else await self._score_apart(leg, token_id))
+            yield UpstreamToken(
+                token_id, _score(reply, top_count) if is_scored else await self._score_apart(leg, token_id)
+            )
 
-    async def _score_apart(self, leg: Leg, token_id: int) -> Score:
+    async def _score_apart(self, leg: UpstreamRequest, token_id: int) -> Logprobs:
         """It scores no token that splits a character, but lists it among the alternatives to another."""
         whole = next(other for other in count() if other not in self._splitting)
         for listed in (64, 4096, 1 << 30):
             other = replace(leg, sampling=replace(leg.sampling, top_logprobs=listed), only=[whole], banned=())
             score = _score(await self.connection.json("/completion", self._body(other, stream=False)), listed)
             if score and token_id in (top := dict(score.top)):
-                return Score(top[token_id], score.top[: leg.sampling.top_logprobs])
+                return Logprobs(top[token_id], score.top[: leg.sampling.top_logprobs])
         raise EngineError("the engine does not score its token")
 
-    def _body(self, leg: Leg, *, stream: bool) -> dict[str, Any]:
+    def _body(self, leg: UpstreamRequest, *, stream: bool) -> dict[str, Any]:
         sampling, token_ids = leg.sampling, leg.token_ids
         is_penalized = sampling.repetition_penalty != 1 or any(leg.count_penalties().values())
         body = {
@@ -173,11 +177,11 @@ class LlamaCpp(Adapter):
         return leg.with_options(body)
 
 
-def _pool_tokens(launch: Launch) -> int:
+def _pool_tokens(launch: LaunchConfig) -> int:
     return launch.node.kv_tokens or max(launch.context_tokens, EXTERNAL_CONTEXT_TOKENS)
 
 
-def _biases(leg: Leg) -> dict[int, float]:
+def _biases(leg: UpstreamRequest) -> dict[int, float]:
     """Its frequency penalty counts the prompt too, which a bias takes back. Its repeat penalty then divides biases."""
     frequency, seen, penalty = leg.sampling.frequency_penalty, set(leg.token_ids), _repeat_penalty(leg)
     refunds = ((token_id, frequency * times) for token_id, times in Counter(leg.prompt if frequency else ()).items())
@@ -185,12 +189,12 @@ def _biases(leg: Leg) -> dict[int, float]:
     return summed(leg.sampling.logit_bias, ((each, amount * (penalty if each in seen else 1)) for each, amount in ours))
 
 
-def _repeat_penalty(leg: Leg) -> float:
+def _repeat_penalty(leg: UpstreamRequest) -> float:
     """Within what float32 bears, and far beyond what changes an answer."""
     return min(max(leg.sampling.repetition_penalty, 1e-6), 1e6)
 
 
-def _score(reply: dict[str, Any], top_count: int | None) -> Score | None:
+def _score(reply: dict[str, Any], top_count: int | None) -> Logprobs | None:
     if top_count is None:
         return None
     (entry,) = reply["completion_probabilities"]

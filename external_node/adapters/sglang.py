@@ -5,26 +5,26 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any
 
-from common.messages import ABILITIES, Score
-from common.prefix_hash import prefix_hash
-from common.settings import Backend
-from external_node.adapters.interface import Adapter, Traits
-from external_node.connection import EngineError, Refused
-from external_node.launch import Command, Launch, flags
-from external_node.leg import Begun, Draw, Leg, score_of, summed
+from baton_common.protocol.messages import ABILITIES, Logprobs
+from baton_common.protocol.prefix_hash import prefix_hash
+from baton_common.settings import BackendName
+from external_node.adapters.interface import EngineAdapter, EngineCapabilities
+from external_node.adapters.launch import EngineCommand, LaunchConfig, flags
+from external_node.engine_client import EngineError, RequestRefused
+from external_node.upstream_request import UpstreamRequest, UpstreamStarted, UpstreamToken, score_of, summed
 
 _STATIC_SHARE = 0.88  # its fraction covers weights and KV, and activations come on top
 
 
-class SGLang(Adapter):
-    backend, program, owner = Backend.SGLANG, "sglang", "sglang"
+class SGLangAdapter(EngineAdapter):
+    backend, program, owner = BackendName.SGLANG, "sglang", "sglang"
     advice = "`pip install sglang`, best in an environment of its own"
     settings = frozenset({"tp", "pp", "dtype", "kv_tokens"})
     suits_cpus = False
     health_path = "/model_info"  # its /health has a token written, and takes a second
 
     @staticmethod
-    def command(launch: Launch) -> Command:
+    def command(launch: LaunchConfig) -> EngineCommand:
         node, checkpoint = launch.node, launch.checkpoint
         secret = launch.folder / "key.yaml"  # it has no variable for this, and anyone can read a command line
         secret.write_text(json.dumps({"api-key": launch.api_key}))
@@ -48,21 +48,21 @@ class SGLang(Adapter):
             "--incremental-streaming-output": True,
         }
         environment = {"SGLANG_RETURN_ORIGINAL_LOGPROB": "1", **launch.visible_cards}  # not scaled by the temperature
-        return Command([str(launch.program), "serve", *flags(options)], environment)
+        return EngineCommand([str(launch.program), "serve", *flags(options)], environment)
 
-    async def traits(self, launch: Launch | None) -> Traits:
+    async def traits(self, launch: LaunchConfig | None) -> EngineCapabilities:
         info = await self.connection.json("/server_info")
         is_seeded = info["enable_deterministic_inference"] or not (
             info["version"].startswith("0.") or info["speculative_algorithm"]
         )
         abilities = ABILITIES - {"media"} - (set() if is_seeded else {"seeds"})
         # Each token of a log may become part of a prompt, when the answer is continued.
-        return Traits(info["version"], abilities, info["max_req_input_len"], info["max_total_num_tokens"])
+        return EngineCapabilities(info["version"], abilities, info["max_req_input_len"], info["max_total_num_tokens"])
 
     async def tokenize(self, text: str) -> list[int]:
         return list((await self.connection.json("/tokenize", {"prompt": text, "add_special_tokens": False}))["tokens"])
 
-    async def draws(self, leg: Leg) -> AsyncGenerator[Begun | Draw]:
+    async def draws(self, leg: UpstreamRequest) -> AsyncGenerator[UpstreamStarted | UpstreamToken]:
         sampling, top_count = leg.sampling, leg.sampling.top_logprobs
         lifts = [(token_id, leg.lift) for token_id in leg.only] + [(token_id, -leg.lift) for token_id in leg.banned]
         parameters = {
@@ -82,14 +82,14 @@ class SGLang(Adapter):
             async for event in events:
                 meta = _checked(event["meta_info"])
                 if not seen:
-                    yield Begun(meta["cached_tokens"])
+                    yield UpstreamStarted(meta["cached_tokens"])
                 # Each list ends with what is new, whether or not the server repeats what went before.
                 for index in range(seen - meta["completion_tokens"], 0):
                     score = None if top_count is None else _score(meta, "output", index, top_count)
-                    yield Draw(event["output_ids"][index], score)
+                    yield UpstreamToken(event["output_ids"][index], score)
                 seen = meta["completion_tokens"]
 
-    async def prompt_scores(self, prompt: Sequence[int], top_count: int, cache_salt: str) -> list[Score]:
+    async def prompt_scores(self, prompt: Sequence[int], top_count: int, cache_salt: str) -> list[Logprobs]:
         body = _request(prompt, top_count, cache_salt, {"max_new_tokens": 0}) | {"logprob_start_len": 0}
         meta = _checked((await self.connection.json("/generate", body))["meta_info"])
         return [_score(meta, "input", index, top_count) for index in range(1, len(prompt))]
@@ -107,10 +107,10 @@ def _request(token_ids: Sequence[int], top_count: int | None, salt: str, paramet
 
 def _checked(meta: dict[str, Any]) -> dict[str, Any]:
     if (ending := meta["finish_reason"]) and ending["type"] == "abort":
-        raise (Refused if ending.get("status_code") == 400 else EngineError)(str(ending.get("message")))
+        raise (RequestRefused if ending.get("status_code") == 400 else EngineError)(str(ending.get("message")))
     return meta
 
 
-def _score(meta: dict[str, Any], side: str, index: int, top_count: int) -> Score:
+def _score(meta: dict[str, Any], side: str, index: int, top_count: int) -> Logprobs:
     top = meta[f"{side}_top_logprobs"][index] if top_count else ()
     return score_of(meta[f"{side}_token_logprobs"][index][0], ((each[1], each[0]) for each in top), top_count)

@@ -8,14 +8,14 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from common.host import free_memory_bytes
-from common.messages import ABILITIES, Score
-from common.prefix_hash import prefix_hash
-from common.settings import Backend
-from external_node.adapters.interface import Adapter, Traits
-from external_node.connection import Refused
-from external_node.launch import Command, Launch, flags
-from external_node.leg import Begun, Draw, Leg, score_of, summed
+from baton_common.protocol.messages import ABILITIES, Logprobs
+from baton_common.protocol.prefix_hash import prefix_hash
+from baton_common.settings import BackendName
+from baton_common.system.host import free_memory_bytes
+from external_node.adapters.interface import EngineAdapter, EngineCapabilities
+from external_node.adapters.launch import EngineCommand, LaunchConfig, flags
+from external_node.engine_client import RequestRefused
+from external_node.upstream_request import UpstreamRequest, UpstreamStarted, UpstreamToken, score_of, summed
 
 _MOST_LISTED = 1024  # biases, or allowed tokens. With more, its worker raises.
 _MOST_STOP_IDS = 64
@@ -23,15 +23,15 @@ _BAN = -100.0  # the most that it takes
 _CPU_KV_GIB = 4  # or its CPU build takes nine tenths of all memory
 
 
-class Vllm(Adapter):
-    backend, program, owner = Backend.VLLM, "vllm", "vllm"
+class VllmAdapter(EngineAdapter):
+    backend, program, owner = BackendName.VLLM, "vllm", "vllm"
     advice = "`pip install vllm`, best in an environment of its own"
     settings = frozenset({"tp", "pp", "dtype"})
     most_listed = _MOST_LISTED
     _model = ""  # the name that it serves
 
     @staticmethod
-    def command(launch: Launch) -> Command:
+    def command(launch: LaunchConfig) -> EngineCommand:
         node, checkpoint = launch.node, launch.checkpoint
         options = {
             "--revision": checkpoint.commit,
@@ -54,22 +54,22 @@ class Vllm(Adapter):
         search_path = filter(None, [str(Path(__file__).with_name("vllm_path")), os.environ.get("PYTHONPATH")])
         own = {"VLLM_API_KEY": launch.api_key, "PYTHONPATH": os.pathsep.join(search_path), **launch.visible_cards}
         environment = {**defaults, **os.environ, **own}
-        return Command([*_server(launch.program), launch.model, *flags(options)], environment)
+        return EngineCommand([*_server(launch.program), launch.model, *flags(options)], environment)
 
-    async def traits(self, launch: Launch | None) -> Traits:
+    async def traits(self, launch: LaunchConfig | None) -> EngineCapabilities:
         model = (await self.connection.json("/v1/models"))["data"][0]
         self._model, tokens = model["id"], model["max_model_len"]
         cache = "".join(re.findall(r"^vllm:cache_config_info.*", await self.connection.text("/metrics"), re.MULTILINE))
         labels = dict(re.findall(r'(\w+)="(\d+)"', cache))
         kv_tokens = int(labels.get("num_gpu_blocks", 0)) * int(labels.get("block_size", 0))
         version = (await self.connection.json("/version"))["version"]
-        return Traits(version, ABILITIES - {"media"}, tokens, max(tokens, kv_tokens))
+        return EngineCapabilities(version, ABILITIES - {"media"}, tokens, max(tokens, kv_tokens))
 
     async def tokenize(self, text: str) -> list[int]:
         body = {"model": self._model, "prompt": text, "add_special_tokens": False}
         return list((await self.connection.json("/tokenize", body))["tokens"])
 
-    async def draws(self, leg: Leg) -> AsyncGenerator[Begun | Draw]:
+    async def draws(self, leg: UpstreamRequest) -> AsyncGenerator[UpstreamStarted | UpstreamToken]:
         sampling = leg.sampling
         body = {
             **self._request(leg.token_ids, sampling.top_logprobs, leg.cache_salt),
@@ -89,9 +89,9 @@ class Vllm(Adapter):
                 for choice in event["choices"]:
                     for index, token_id in enumerate(choice["token_ids"]):
                         top_count = sampling.top_logprobs
-                        yield Draw(token_id, None if top_count is None else _score(choice, index, top_count))
+                        yield UpstreamToken(token_id, None if top_count is None else _score(choice, index, top_count))
 
-    async def prompt_scores(self, prompt: Sequence[int], top_count: int, cache_salt: str) -> list[Score]:
+    async def prompt_scores(self, prompt: Sequence[int], top_count: int, cache_salt: str) -> list[Logprobs]:
         body = {**self._request(prompt, top_count, cache_salt), "echo": True, "max_tokens": 0}
         (choice,) = (await self.connection.json("/v1/completions", body))["choices"]
         return [_score(choice, index, top_count) for index in range(1, len(prompt))]
@@ -116,14 +116,14 @@ def _server(program: Path) -> list[str]:
     return [str(program), "serve"]
 
 
-def _biases(leg: Leg) -> dict[int, float]:
+def _biases(leg: UpstreamRequest) -> dict[int, float]:
     own = leg.sampling.logit_bias
     if (room := _MOST_LISTED - len(own) - len(leg.banned)) < 0:
-        raise Refused(f"it takes a logit_bias for at most {_MOST_LISTED} tokens")
+        raise RequestRefused(f"it takes a logit_bias for at most {_MOST_LISTED} tokens")
     return summed(own, islice(leg.earned_penalties().items(), room)) | dict.fromkeys(leg.banned, _BAN)
 
 
-def _score(choice: dict[str, Any], index: int, top_count: int) -> Score:
+def _score(choice: dict[str, Any], index: int, top_count: int) -> Logprobs:
     top = choice["logprobs"]["top_logprobs"][index].items()
     others = ((int(name.removeprefix("token_id:")), logprob) for name, logprob in top)
     return score_of(choice["logprobs"]["token_logprobs"][index], others, top_count)

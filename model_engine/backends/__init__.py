@@ -5,25 +5,28 @@ import os
 from importlib.util import find_spec
 from pathlib import Path
 
-from common.errors import SetupError
-from common.host import usable_cores
-from common.settings import Kernels, NodeSettings
+from baton_common.errors import SetupError
+from baton_common.settings import KernelChoice, NodeSettings
+from baton_common.system.host import usable_cores
+from model_engine.backends.core_share import CoreShare
 from model_engine.backends.gpus import INSTALL_TORCH, Gpu, automatic_gpus, survey_gpus
 from model_engine.backends.interface import Backend
-from model_engine.cores import Cores
 from model_engine.weights import Weights
 
 log = logging.getLogger(__name__)
 
 
 def create_backend(settings: NodeSettings, weights: Weights, cache_folder: Path, rank: int = 0) -> Backend:
-    cores, device = Cores(settings.cores or usable_cores(), settings.threads, cache_folder), device_of(settings, rank)
+    cores, device = (
+        CoreShare(settings.cores or usable_cores(), settings.threads, cache_folder),
+        device_of(settings, rank),
+    )
     match _kernels(settings.kernels, device):
-        case Kernels.CPU:
+        case KernelChoice.CPU:
             from model_engine.backends.cpu import create_cpu_backend
 
             return create_cpu_backend(weights, settings, cores, cache_folder)
-        case Kernels.CUDA:
+        case KernelChoice.CUDA:
             from model_engine.backends.cuda.backend import CudaBackend
 
             return CudaBackend(weights, settings.page_size, cores, device, settings.max_num_seqs)
@@ -43,7 +46,7 @@ def device_of(settings: NodeSettings, rank: int) -> str:
     """Ranks that are given no particular GPU take the host's usable ones in turn."""
     names, gpus = device_names(settings), tuple[Gpu, ...]()
     device = names[rank % len(names)]
-    if device == "auto" and settings.kernels is not Kernels.CPU:
+    if device == "auto" and settings.kernels is not KernelChoice.CPU:
         gpus = automatic_gpus()
     elif device == "cuda" and settings.ranks > 1:
         gpus = survey_gpus().usable
@@ -62,21 +65,27 @@ def has_triton() -> bool:
     return find_spec("triton") is not None
 
 
-def _kernels(asked: Kernels, device: str) -> Kernels:
+def _kernels(asked: KernelChoice, device: str) -> KernelChoice:
     if device != "cpu":
         require_torch(f"--device {device}")
-    elif asked in (Kernels.CUDA, Kernels.REFERENCE):
+    elif asked in (KernelChoice.CUDA, KernelChoice.REFERENCE):
         require_torch(f"--kernels {asked}")
-    if asked is Kernels.REFERENCE:
+    if asked is KernelChoice.REFERENCE:
         return asked
-    tuned = asked if asked is not Kernels.AUTO else Kernels.CUDA if device.startswith("cuda") else Kernels.CPU
-    if (obstacle := _cuda_obstacle(device) if tuned is Kernels.CUDA else _cpu_obstacle(device)) is None:
+    tuned = (
+        asked
+        if asked is not KernelChoice.AUTO
+        else KernelChoice.CUDA
+        if device.startswith("cuda")
+        else KernelChoice.CPU
+    )
+    if (obstacle := _cuda_obstacle(device) if tuned is KernelChoice.CUDA else _cpu_obstacle(device)) is None:
         return tuned
     if asked is tuned:
         raise SetupError(f"The {tuned} kernels {obstacle}; use --kernels reference.")
     require_torch(f"The {tuned} kernels {obstacle}, and --kernels reference")
     log.warning("the %s kernels %s, so this node uses the slow reference kernels", tuned, obstacle)
-    return Kernels.REFERENCE
+    return KernelChoice.REFERENCE
 
 
 def _cpu_obstacle(device: str) -> str | None:

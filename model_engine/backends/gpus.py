@@ -15,8 +15,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from common import nvidia
-from common.errors import SetupError
+from baton_common.errors import SetupError
+from baton_common.system import nvidia
 
 log = logging.getLogger(__name__)
 
@@ -31,29 +31,29 @@ class Gpu(NamedTuple):
     total_bytes: int
 
 
-class Survey(NamedTuple):
+class GpuSurvey(NamedTuple):
     usable: tuple[Gpu, ...] = ()
     obstacles: tuple[str, ...] = ()  # why the others are not
 
 
 @cache
-def survey_gpus() -> Survey:
+def survey_gpus() -> GpuSurvey:
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not _has_driver():
-        return Survey()
+        return GpuSurvey()
     if find_spec("torch") is None:
-        return Survey(obstacles=(f"torch is missing; {INSTALL_TORCH}",))
+        return GpuSurvey(obstacles=(f"torch is missing; {INSTALL_TORCH}",))
     command = [sys.executable, "-P", str(Path(__file__).with_name("gpu_trial.py"))]
     try:
         trial = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_TIMEOUT_S)
     except subprocess.TimeoutExpired:
-        return Survey(obstacles=(f"CUDA gave no answer in {_TIMEOUT_S:.0f} s",))
+        return GpuSurvey(obstacles=(f"CUDA gave no answer in {_TIMEOUT_S:.0f} s",))
     if trial.returncode:
         said = trial.stderr.strip().splitlines() or [f"torch ended with status {trial.returncode}"]
-        return Survey(obstacles=(said[-1].rstrip("."),))
+        return GpuSurvey(obstacles=(said[-1].rstrip("."),))
     cards = json.loads(trial.stdout.splitlines()[-1])
     errors = {card["device"]: card["error"].partition("\n")[0] for card in cards if "error" in card}
     usable = tuple(Gpu(**card) for card in cards if "error" not in card)
-    return Survey(usable, tuple(f"{device} says {error}" for device, error in errors.items()))
+    return GpuSurvey(usable, tuple(f"{device} says {error}" for device, error in errors.items()))
 
 
 @cache

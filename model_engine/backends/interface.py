@@ -15,9 +15,9 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from model_engine.batch import Batch
-from model_engine.cache.state import Indices, StateSpec, Store
-from model_engine.sampler import Draw
+from model_engine.backends.batch import Batch
+from model_engine.cache.state import Indices, StateSpec, StateStore
+from model_engine.sampling.sampler import SampleSpec
 from model_engine.weights import Weight
 
 # `[rows, features]` in the back end's own array type. Outside a chain, its rows may be picked, set and added.
@@ -26,16 +26,16 @@ Layer: TypeAlias = Callable[[Tensor, Batch], Tensor]
 Map: TypeAlias = Callable[[Tensor], Tensor]
 
 
-class Curve(Enum):
+class ActivationKind(Enum):
     SIGMOID, SILU, GELU, GELU_TANH = range(4)
 
 
-class Memory(NamedTuple):
+class DeviceMemory(NamedTuple):
     free_bytes: int
     card_bytes: int | None = None  # all that the device has, unless it uses the host's
 
 
-class Chain(Protocol):
+class LayerStack(Protocol):
     def __call__(self, x: Tensor, batch: Batch, on_progress: Callable[[], None]) -> Tensor:
         """The result is valid until the next call. `on_progress` tells a slow step from a stuck one."""
 
@@ -50,7 +50,7 @@ class Activation(Protocol):
         """`curve(x) * times`. The memory of `x` may be reused for the result."""
 
 
-class Recurrence(Protocol):
+class RecurrentLayer(Protocol):
     def __call__(self, qkv: Tensor, gates: Tensor, batch: Batch) -> Tensor: ...
 
 
@@ -77,20 +77,20 @@ class Backend(Protocol):
     def weight_bytes(self) -> int:
         """The memory that the layers made so far will need."""
 
-    def memory(self) -> Memory: ...
+    def memory(self) -> DeviceMemory: ...
 
     def load_weights(self) -> None: ...
 
-    def store(self, spec: StateSpec, count: int) -> Store:
+    def store(self, spec: StateSpec, count: int) -> StateStore:
         """Memory for that many pages or slots of one state."""
 
-    def chain(self, layers: Sequence[Layer]) -> Chain:
+    def chain(self, layers: Sequence[Layer]) -> LayerStack:
         """The layers, one after another."""
 
-    def side_chain(self, layers: Sequence[Layer]) -> Chain:
+    def side_chain(self, layers: Sequence[Layer]) -> LayerStack:
         """One that runs beside the steps. All of these run on one thread."""
 
-    def interlude(self, function: Map) -> Map:
+    def host_callback(self, function: Map) -> Map:
         """Unlike a layer, the function is called at every run, with real values. It changes them in place."""
 
     def embedding(self, table: Weight) -> Callable[[Indices], Tensor]: ...
@@ -101,7 +101,7 @@ class Backend(Protocol):
     def swiglu(self, gate: Weight, up: Weight) -> Map:
         """`silu(x @ gate.T) * (x @ up.T)`, for one `linear` to read, and at once."""
 
-    def activation(self, curve: Curve) -> Activation: ...
+    def activation(self, curve: ActivationKind) -> Activation: ...
 
     def rms_norm(self, scale: Weight, eps: float) -> Map: ...
 
@@ -126,7 +126,7 @@ class Backend(Protocol):
         `taps` is `[width, features]`, and the slot `[width - 1, features]`. A slot counts as zeros at position 0.
         """
 
-    def delta_rule(self, state: StateSpec, log_rates: Weight, offsets: Weight) -> Recurrence:
+    def delta_rule(self, state: StateSpec, log_rates: Weight, offsets: Weight) -> RecurrentLayer:
         """The gated delta rule (Yang, Kautz and Hatamizadeh, 2024). The slot is `[heads, key_dim, value_dim]`.
 
         A row of `gates` is `b` for each head, then `a`. Several heads may share a query and a key, which are scaled
@@ -141,5 +141,5 @@ class Backend(Protocol):
 
     def to_numpy(self, x: Tensor) -> NDArray[np.float32]: ...
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int | None]:
-        """One token for each row, as `model_engine.sampler` defines it."""
+    def sample(self, logits: Tensor, draws: Sequence[SampleSpec]) -> list[int | None]:
+        """One token for each row, as `model_engine.sampling.sampler` defines it."""

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from model_engine.cache.prefix_index import PrefixIndex
 
 
-class Allocator:
+class BlockAllocator:
     def __init__(self, total: int) -> None:
         self.total = total
         self.index = PrefixIndex()

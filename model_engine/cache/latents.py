@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from model_engine.cache.allocator import Allocator
+from model_engine.cache.allocator import BlockAllocator
 from model_engine.cache.state import cells_of
 
 
@@ -36,7 +36,7 @@ class LatentPool:
     ) -> None:
         if min(num_pages, frames_per_page, *frame_shape) < 1:
             raise ValueError("the numbers of pages and frames, and a frame's sides, must be at least 1")
-        self.pages = Allocator(num_pages)
+        self.pages = BlockAllocator(num_pages)
         self.frames_per_page = frames_per_page
         self.frame_shape = tuple(frame_shape)
         self._frames = np.zeros((num_pages * frames_per_page, *frame_shape), dtype)  # committed as it is first used

@@ -63,7 +63,7 @@ def cells_of(pages: list[int], page_size: int, start: int, stop: int) -> Indices
     return cells
 
 
-class Table(Protocol):
+class PagesAndSlot(Protocol):
     """Where a sequence's state is."""
 
     @property
@@ -73,7 +73,7 @@ class Table(Protocol):
     def slot(self) -> int: ...
 
 
-class Store(Protocol):
+class StateStore(Protocol):
     """One state's memory, in whatever layout suits the back end.
 
     A cell is a slot's number, or `page * page_size + offset`. Values are `[cells, *spec.shape]`.
@@ -94,7 +94,7 @@ class PageCopier(Protocol):
     def write(self, pages: Indices, data: memoryview) -> None: ...
 
 
-class PagedStore(Store, Protocol):
+class PagedStore(StateStore, Protocol):
     """Cells are `[tiles, positions]`, keys `[tiles, heads, head_dim, positions]`, and values
     `[tiles, heads, positions, head_dim]`. The last two are float16's bits, as uint16."""
 

@@ -1,12 +1,12 @@
 """Model families. Each file holds one family's mathematics, written against the back-end interface."""
 
-from common.checkpoint import Checkpoint
-from common.errors import Unsupported
+from baton_common.checkpoint import Checkpoint
+from baton_common.errors import UnsupportedModel
 from model_engine.models import gpt2, llama, mistral, qwen2, qwen2_audio, qwen3, qwen3_5, smolvlm
-from model_engine.models.interface import Family
+from model_engine.models.interface import ModelFamily
 
 # By the config's `model_type`.
-_FAMILIES: dict[str, Family] = {
+_FAMILIES: dict[str, ModelFamily] = {
     "llama": llama,
     "mistral": mistral,
     "qwen2": qwen2,
@@ -20,17 +20,19 @@ _FAMILIES: dict[str, Family] = {
 }
 
 
-def model_family(checkpoint: Checkpoint) -> Family:
+def model_family(checkpoint: Checkpoint) -> ModelFamily:
     """The code that runs this checkpoint. Only the config is read, so a refusal costs no download."""
     if checkpoint.gguf_file and (obstacle := checkpoint.raw_config.get("obstacle")):
-        raise Unsupported(f"Cannot use {checkpoint.name}: {obstacle}.")
+        raise UnsupportedModel(f"Cannot use {checkpoint.name}: {obstacle}.")
     model_type = str(checkpoint.raw_config.get("model_type"))
     if model_type not in _FAMILIES:
         supported = ", ".join(_FAMILIES)
-        raise Unsupported(f"{checkpoint.name} has the unsupported architecture {model_type!r}; Baton runs {supported}.")
+        raise UnsupportedModel(
+            f"{checkpoint.name} has the unsupported architecture {model_type!r}; Baton runs {supported}."
+        )
     family = _FAMILIES[model_type]
     options = family.options(checkpoint.config).items()
     refused = [f"{name}={value}" for name, (value, implemented) in options if value not in implemented]
     if refused := refused + checkpoint.quantization_marks:
-        raise Unsupported(f"{checkpoint.name} uses {' and '.join(refused)}, which Baton does not implement.")
+        raise UnsupportedModel(f"{checkpoint.name} uses {' and '.join(refused)}, which Baton does not implement.")
     return family

@@ -2,44 +2,54 @@
 
 from typing import Any
 
-from model_engine.models.interface import Ends, Model, Options
-from model_engine.models.layers import CURVES, Attention, Block, attention_state, plain_mlp, token_tables
-from model_engine.models.scope import Scope
-from model_engine.parallel.place import scaled
+from model_engine.models.interface import ConfigOptions, EmbeddingAndHead, Model
+from model_engine.models.layers import (
+    ACTIVATIONS,
+    Attention,
+    TransformerBlock,
+    attention_state,
+    plain_mlp,
+    token_tables,
+)
+from model_engine.models.scope import WeightScope
+from model_engine.parallel.shard_layout import scaled
 from model_engine.weights.weight import Transposed, Weight
 
 
-def options(config: Any) -> Options:
+def options(config: Any) -> ConfigOptions:
     return {
-        "activation_function": (config.activation_function, CURVES),
+        "activation_function": (config.activation_function, ACTIVATIONS),
         "scale_attn_weights": (config.scale_attn_weights, [True]),
         "scale_attn_by_inverse_layer_idx": (config.scale_attn_by_inverse_layer_idx, [False]),
         "add_cross_attention": (config.add_cross_attention, [False]),
     }
 
 
-def build(config: Any, root: Scope, max_positions: int) -> Model:
+def build(config: Any, root: WeightScope, max_positions: int) -> Model:
     model, backend, shape = root.holding("wpe"), root.backend, (config.vocab_size, config.n_embd)
     blocks = [_block(config, layer) for layer in model.own_layers("h", config.n_layer).values()]
-    if not root.place.is_last:
+    if not root.layout.is_last:
         return Model(blocks, None)
     table, outputs = token_tables(model, "wte", shape, tied=config.tie_word_embeddings)
     words = model.embedding(table)
     places = model.embedding(model.with_care().weight("wpe", config.n_positions, config.n_embd))
     norm = model.layer_norm("ln_f", config.n_embd, config.layer_norm_epsilon)
     head = backend.linear(model.vocabulary(outputs))
-    return Model(blocks, Ends(lambda batch: words(batch.token_ids) + places(batch.positions), lambda x: head(norm(x))))
+    return Model(
+        blocks,
+        EmbeddingAndHead(lambda batch: words(batch.token_ids) + places(batch.positions), lambda x: head(norm(x))),
+    )
 
 
-def _block(config: Any, layer: Scope) -> Block:
+def _block(config: Any, layer: WeightScope) -> TransformerBlock:
     def matrix(module: str, depth: int, width: int) -> Weight:
         return layer.weight(module, depth, width, biases=width).viewed(Transposed())
 
     backend, hidden, inner = layer.backend, config.n_embd, config.n_inner or 4 * config.n_embd
-    heads, head_dim = layer.place.heads(config.n_head, config.n_head), hidden // config.n_head
+    heads, head_dim = layer.layout.heads(config.n_head, config.n_head), hidden // config.n_head
     queries, keys, values = (scaled(heads.queries, head_dim, offset) for offset in (0, hidden, 2 * hidden))
-    state, own = attention_state(layer, heads, head_dim), layer.place.features(inner)
-    return Block(
+    state, own = attention_state(layer, heads, head_dim), layer.layout.features(inner)
+    return TransformerBlock(
         layer.layer_norm("ln_1", hidden, config.layer_norm_epsilon),
         Attention(
             [state],
@@ -50,7 +60,7 @@ def _block(config: Any, layer: Scope) -> Block:
         layer.layer_norm("ln_2", hidden, config.layer_norm_epsilon),
         plain_mlp(
             backend.linear(matrix("mlp.c_fc", hidden, inner).rows(own)),
-            backend.activation(CURVES[config.activation_function]),
+            backend.activation(ACTIVATIONS[config.activation_function]),
             layer.joining(matrix("mlp.c_proj", inner, hidden), own),
         ),
     )

@@ -7,12 +7,12 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from model_engine.backends.batch import Batch
 from model_engine.backends.interface import Map, Tensor
-from model_engine.batch import Batch
 from model_engine.cache.state import StateSpec
-from model_engine.models.scope import Scope
+from model_engine.models.scope import WeightScope
 
-Options: TypeAlias = dict[str, tuple[Any, Collection[Any]]]  # by name: the config's value, and those that work
+ConfigOptions: TypeAlias = dict[str, tuple[Any, Collection[Any]]]  # by name: the config's value, and those that work
 
 
 class StatefulLayer(Protocol):
@@ -29,11 +29,11 @@ class Encoder(Protocol):
         """The tokens in one frame of latents, and the model's hidden size."""
 
     def __call__(self, piece: bytes) -> NDArray[np.float32]:
-        """From one of `common.pieces` to the `[tokens, hidden]` that take its placeholders' place."""
+        """Encodes one image tile or spectrogram into the `[tokens, hidden]` that replace its placeholders."""
 
 
 @dataclass(frozen=True)
-class Ends:
+class EmbeddingAndHead:
     embed: Callable[[Batch], Tensor]  # to [rows, hidden]
     logits: Map  # to [rows, this rank's part of the vocabulary]
 
@@ -43,7 +43,7 @@ class Model:
     """As much as one rank has."""
 
     layers: Sequence[StatefulLayer]  # each from [rows, hidden] to the same
-    ends: Ends | None  # on the last stage
+    ends: EmbeddingAndHead | None  # on the last stage
     encoder: Encoder | None = None  # on the leader
     skipped: tuple[str, ...] = ()  # how the names of tensors begin that it has no use for
 
@@ -52,9 +52,9 @@ class Model:
         return [spec for layer in self.layers for spec in layer.state]
 
 
-class Family(Protocol):
+class ModelFamily(Protocol):
     """A module. `config` is the checkpoint's, as `transformers` reads it."""
 
-    def options(self, config: Any) -> Options: ...
+    def options(self, config: Any) -> ConfigOptions: ...
 
-    def build(self, config: Any, root: Scope, max_positions: int) -> Model: ...
+    def build(self, config: Any, root: WeightScope, max_positions: int) -> Model: ...

@@ -5,16 +5,24 @@ from dataclasses import dataclass
 from typing import Any
 
 from model_engine.backends.interface import Layer
-from model_engine.models.interface import Model, Options
-from model_engine.models.layers import Attention, Block, attention_state, decoder, decoder_scope, gated_mlp, head_norms
-from model_engine.models.rotary import rope_options, rotary_table
-from model_engine.models.scope import Scope
-from model_engine.parallel.place import Heads, scaled
+from model_engine.models.interface import ConfigOptions, Model
+from model_engine.models.layers import (
+    Attention,
+    TransformerBlock,
+    attention_state,
+    decoder,
+    decoder_scope,
+    gated_mlp,
+    head_norms,
+)
+from model_engine.models.layers.rotary import rope_options, rotary_table
+from model_engine.models.scope import WeightScope
+from model_engine.parallel.shard_layout import HeadRanges, scaled
 from model_engine.weights import Weight
 
 
 @dataclass(frozen=True)
-class Variant:
+class LlamaVariant:
     """How Llama's descendants differ from it."""
 
     qkv_bias: bool = False
@@ -23,23 +31,23 @@ class Variant:
     windows: Sequence[int | None] = ()  # for each layer
 
 
-def options(config: Any) -> Options:
+def options(config: Any) -> ConfigOptions:
     mlp_bias = getattr(config, "mlp_bias", False)
     return {"hidden_act": (config.hidden_act, ["silu"]), "mlp_bias": (mlp_bias, [False]), **rope_options(config)}
 
 
-def build(config: Any, root: Scope, max_positions: int) -> Model:
-    return descendant(config, root, max_positions, Variant(config.attention_bias, config.attention_bias))
+def build(config: Any, root: WeightScope, max_positions: int) -> Model:
+    return descendant(config, root, max_positions, LlamaVariant(config.attention_bias, config.attention_bias))
 
 
-def descendant(config: Any, root: Scope, max_positions: int, variant: Variant) -> Model:
+def descendant(config: Any, root: WeightScope, max_positions: int, variant: LlamaVariant) -> Model:
     model, hidden, eps = decoder_scope(config, root), config.hidden_size, config.rms_norm_eps
     head_dim = getattr(config, "head_dim", None) or hidden // config.num_attention_heads
-    heads = root.place.heads(config.num_attention_heads, config.num_key_value_heads)
+    heads = root.layout.heads(config.num_attention_heads, config.num_key_value_heads)
     rope = root.backend.rope(rotary_table(config, head_dim, max_positions), heads.rotated, head_dim)
     windows = variant.windows or [None] * config.num_hidden_layers
     blocks = [
-        Block(
+        TransformerBlock(
             layer.rms_norm("input_layernorm", hidden, eps),
             _attention(config, layer / "self_attn", heads, head_dim, rope, variant, windows[number]),
             layer.rms_norm("post_attention_layernorm", hidden, eps),
@@ -51,7 +59,13 @@ def descendant(config: Any, root: Scope, max_positions: int, variant: Variant) -
 
 
 def _attention(
-    config: Any, scope: Scope, heads: Heads, head_dim: int, rope: Layer, variant: Variant, window: int | None
+    config: Any,
+    scope: WeightScope,
+    heads: HeadRanges,
+    head_dim: int,
+    rope: Layer,
+    variant: LlamaVariant,
+    window: int | None,
 ) -> Attention:
     def projection(module: str, width: int, own: range) -> Weight:
         return scope.weight(module, width, hidden, biases=width * variant.qkv_bias).rows(scaled(own, head_dim))

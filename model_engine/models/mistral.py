@@ -3,14 +3,14 @@
 from typing import Any
 
 from model_engine.models import llama
-from model_engine.models.interface import Model, Options
-from model_engine.models.scope import Scope
+from model_engine.models.interface import ConfigOptions, Model
+from model_engine.models.scope import WeightScope
 
 
-def options(config: Any) -> Options:
+def options(config: Any) -> ConfigOptions:
     return llama.options(config) | {"layer_types": (getattr(config, "layer_types", None), [None])}
 
 
-def build(config: Any, root: Scope, max_positions: int) -> Model:
-    variant = llama.Variant(windows=[config.sliding_window] * config.num_hidden_layers)
+def build(config: Any, root: WeightScope, max_positions: int) -> Model:
+    variant = llama.LlamaVariant(windows=[config.sliding_window] * config.num_hidden_layers)
     return llama.descendant(config, root, max_positions, variant)

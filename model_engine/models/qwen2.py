@@ -3,17 +3,17 @@
 from typing import Any
 
 from model_engine.models import llama
-from model_engine.models.interface import Model, Options
+from model_engine.models.interface import ConfigOptions, Model
 from model_engine.models.layers import layer_options
-from model_engine.models.scope import Scope
+from model_engine.models.scope import WeightScope
 
 
-def options(config: Any) -> Options:
+def options(config: Any) -> ConfigOptions:
     return llama.options(config) | layer_options(config, "full_attention", "sliding_attention")
 
 
-def build(config: Any, root: Scope, max_positions: int) -> Model:
-    return llama.descendant(config, root, max_positions, llama.Variant(qkv_bias=True, windows=windows(config)))
+def build(config: Any, root: WeightScope, max_positions: int) -> Model:
+    return llama.descendant(config, root, max_positions, llama.LlamaVariant(qkv_bias=True, windows=windows(config)))
 
 
 def windows(config: Any) -> list[int | None]:

@@ -10,39 +10,39 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from common import pieces
-from model_engine.backends.interface import Curve
-from model_engine.models import qwen2, towers
-from model_engine.models.interface import Model, Options
-from model_engine.models.layers import CURVES, Block
-from model_engine.models.scope import Scope
+from baton_common.protocol import encoder_inputs
+from model_engine.backends.interface import ActivationKind
+from model_engine.models import qwen2
+from model_engine.models.interface import ConfigOptions, Model
+from model_engine.models.layers import ACTIVATIONS, TransformerBlock, towers
+from model_engine.models.scope import WeightScope
 from model_engine.weights.weight import Flattened
 
 _EPS = 1e-5
 _TOKENS_A_SECOND = 25
 
 
-def options(config: Any) -> Options:
+def options(config: Any) -> ConfigOptions:
     text = config.text_config
     return {
         "text_config.model_type": (text.model_type, ["qwen2"]),
-        "audio_config.activation_function": (config.audio_config.activation_function, CURVES),
+        "audio_config.activation_function": (config.audio_config.activation_function, ACTIVATIONS),
         **(qwen2.options(text) if text.model_type == "qwen2" else {}),
     }
 
 
-def build(config: Any, root: Scope, max_positions: int) -> Model:
+def build(config: Any, root: WeightScope, max_positions: int) -> Model:
     text = copy(config.text_config)
     text.tie_word_embeddings |= getattr(config, "tie_word_embeddings", False)
     model = qwen2.build(text, root, max_positions)
-    return replace(model, encoder=SoundEncoder(config, root)) if root.place.leads else model
+    return replace(model, encoder=AudioEncoder(config, root)) if root.layout.leads else model
 
 
-class SoundEncoder:
-    def __init__(self, config: Any, root: Scope) -> None:
+class AudioEncoder:
+    def __init__(self, config: Any, root: WeightScope) -> None:
         def convolution(module: str, depth: int) -> towers.Stage:
             filters = tower.weight(module, hidden, depth, 3, biases=hidden).viewed(Flattened())
-            return towers.rowwise(backend, backend.linear(filters), backend.activation(Curve.GELU))
+            return towers.rowwise(backend, backend.linear(filters), backend.activation(ActivationKind.GELU))
 
         model = root.holding("audio_tower.conv1").with_care()
         audio, tower, backend = config.audio_config, model / "audio_tower", model.backend
@@ -52,7 +52,7 @@ class SoundEncoder:
         self._first, self._second = convolution("conv1", self._bands), convolution("conv2", hidden)
         self._places = towers.learned_positions(tower, "embed_positions", audio.max_source_positions, hidden)
         blocks = [
-            Block(
+            TransformerBlock(
                 layer.layer_norm("self_attn_layer_norm", hidden, _EPS),
                 towers.attention(audio, layer / "self_attn", key_bias=False),
                 layer.layer_norm("final_layer_norm", hidden, _EPS),
@@ -65,7 +65,7 @@ class SoundEncoder:
         self._project = towers.rowwise(backend, tower.layer_norm("layer_norm", hidden, _EPS), project)
 
     def __call__(self, piece: bytes) -> towers.Rows:
-        spectra, heard = pieces.read_spectrogram(piece, self._bands)  # [time, bands]
+        spectra, heard = encoder_inputs.read_spectrogram(piece, self._bands)  # [time, bands]
         rows = (heard + 1) // 2
         x = self._second(_with_neighbours(self._first(_with_neighbours(spectra)))[::2][:rows])  # [rows, hidden]
         x = self._tower(x + self._places()[:rows])

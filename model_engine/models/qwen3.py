@@ -4,12 +4,12 @@ from typing import Any
 
 from model_engine.models import llama, qwen2
 from model_engine.models.interface import Model
-from model_engine.models.scope import Scope
+from model_engine.models.scope import WeightScope
 
 options = qwen2.options
 
 
-def build(config: Any, root: Scope, max_positions: int) -> Model:
+def build(config: Any, root: WeightScope, max_positions: int) -> Model:
     biased = config.attention_bias
-    variant = llama.Variant(qkv_bias=biased, out_bias=biased, head_norms=True, windows=qwen2.windows(config))
+    variant = llama.LlamaVariant(qkv_bias=biased, out_bias=biased, head_norms=True, windows=qwen2.windows(config))
     return llama.descendant(config, root, max_positions, variant)

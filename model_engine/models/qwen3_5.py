@@ -6,13 +6,13 @@ Its three-part rotary positions are all the same for text, which leaves plain Ro
 from dataclasses import replace
 from typing import Any
 
-from model_engine.backends.interface import Curve, Layer, Map, Tensor
-from model_engine.batch import Batch
+from model_engine.backends.batch import Batch
+from model_engine.backends.interface import ActivationKind, Layer, Map, Tensor
 from model_engine.cache.state import StateSpec
-from model_engine.models.interface import Model, Options
+from model_engine.models.interface import ConfigOptions, Model
 from model_engine.models.layers import (
     Attention,
-    Block,
+    TransformerBlock,
     attention_state,
     decoder,
     decoder_scope,
@@ -20,13 +20,13 @@ from model_engine.models.layers import (
     head_norms,
     layer_options,
 )
-from model_engine.models.rotary import rope_options, rotary_table
-from model_engine.models.scope import Scope
-from model_engine.parallel.place import Heads, scaled
-from model_engine.weights.weight import Alternate, Flattened, PlusOne, Transposed
+from model_engine.models.layers.rotary import rope_options, rotary_table
+from model_engine.models.scope import WeightScope
+from model_engine.parallel.shard_layout import HeadRanges, scaled
+from model_engine.weights.weight import Deinterleaved, Flattened, PlusOne, Transposed
 
 
-def options(config: Any) -> Options:
+def options(config: Any) -> ConfigOptions:
     text = config.get_text_config()
     return {
         "hidden_act": (text.hidden_act, ["silu"]),
@@ -39,16 +39,16 @@ def options(config: Any) -> Options:
     }
 
 
-def build(config: Any, root: Scope, max_positions: int) -> Model:
-    def norm(scope: Scope, module: str) -> Map:
+def build(config: Any, root: WeightScope, max_positions: int) -> Model:
+    def norm(scope: WeightScope, module: str) -> Map:
         return root.backend.rms_norm(scope.weight(module, text.hidden_size).viewed(PlusOne()), text.rms_norm_eps)
 
     text = config.get_text_config()
     model = decoder_scope(text, root)
-    heads = root.place.heads(text.num_attention_heads, text.num_key_value_heads)
+    heads = root.layout.heads(text.num_attention_heads, text.num_key_value_heads)
     rope = root.backend.rope(rotary_table(text, text.head_dim, max_positions), heads.rotated, text.head_dim)
     blocks = [
-        Block(
+        TransformerBlock(
             norm(layer, "input_layernorm"),
             _attention(text, layer / "self_attn", heads, rope)
             if text.layer_types[number] == "full_attention"
@@ -62,17 +62,17 @@ def build(config: Any, root: Scope, max_positions: int) -> Model:
     return replace(whole, skipped=("model.visual.", "mtp."))
 
 
-def _attention(config: Any, scope: Scope, heads: Heads, rope: Layer) -> Attention:
+def _attention(config: Any, scope: WeightScope, heads: HeadRanges, rope: Layer) -> Attention:
     backend, hidden, head_dim = scope.backend, config.hidden_size, config.head_dim
     width, kv_width = config.num_attention_heads * head_dim, config.num_key_value_heads * head_dim
     state = attention_state(scope, heads, head_dim)
     # Each head's query, and then its gate.
     both = scope.weight("q_proj", 2 * width, hidden).rows(scaled(heads.queries, 2 * head_dim))
     keys, values = (scope.weight(f"{part}_proj", kv_width, hidden).rows(scaled(heads.keys, head_dim)) for part in "kv")
-    gates, sigmoid = backend.linear(both.viewed(Alternate(1, head_dim))), backend.activation(Curve.SIGMOID)
+    gates, sigmoid = backend.linear(both.viewed(Deinterleaved(1, head_dim))), backend.activation(ActivationKind.SIGMOID)
     return Attention(
         [state],
-        backend.linear(both.viewed(Alternate(0, head_dim)), keys, values),
+        backend.linear(both.viewed(Deinterleaved(0, head_dim)), keys, values),
         backend.attention(state, len(heads.queries)),
         scope.joining(scope.weight("o_proj", hidden, width), scaled(heads.queries, head_dim)),
         head_norms(config, scope, heads, head_dim, PlusOne()),
@@ -82,11 +82,11 @@ def _attention(config: Any, scope: Scope, heads: Heads, rope: Layer) -> Attentio
 
 
 class DeltaNet:
-    def __init__(self, config: Any, scope: Scope) -> None:
+    def __init__(self, config: Any, scope: WeightScope) -> None:
         backend, hidden, taps = scope.backend, config.hidden_size, config.linear_conv_kernel_dim
         heads, key_heads = config.linear_num_value_heads, config.linear_num_key_heads
         key_dim, value_dim, group = config.linear_key_head_dim, config.linear_value_head_dim, heads // key_heads
-        own_keys = scope.place.whole_heads(key_heads, "delta-net key heads")
+        own_keys = scope.layout.whole_heads(key_heads, "delta-net key heads")
         own, keys_width = scaled(own_keys, group), key_heads * key_dim
         features, widths = 2 * keys_width + heads * value_dim, (key_dim, key_dim, group * value_dim)
         qkv = [scaled(own_keys, width, index * keys_width) for index, width in enumerate(widths)]
@@ -104,7 +104,7 @@ class DeltaNet:
         )
         self._norm = backend.head_norm(scope.weight("norm", value_dim), config.rms_norm_eps, range(len(own)))
         self._z = backend.linear(scope.weight("in_proj_z", heads * value_dim, hidden).rows(scaled(own, value_dim)))
-        self._silu = backend.activation(Curve.SILU)
+        self._silu = backend.activation(ActivationKind.SILU)
         self._out = scope.joining(scope.weight("out_proj", hidden, heads * value_dim), scaled(own, value_dim))
 
     def __call__(self, x: Tensor, batch: Batch, residual: Tensor) -> Tensor:

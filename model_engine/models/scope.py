@@ -5,46 +5,46 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from common.errors import SetupError
+from baton_common.errors import SetupError
 from model_engine.backends.interface import Backend, Linear, Map, Tensor
 from model_engine.cache.state import Indices
-from model_engine.parallel.crew import Crew
-from model_engine.parallel.place import Place
+from model_engine.parallel.communicator import Communicator
+from model_engine.parallel.shard_layout import ShardLayout
 from model_engine.weights import Weight
 
 
 @dataclass(frozen=True)
-class Scope:
+class WeightScope:
     backend: Backend
     names: Collection[str]  # of all the checkpoint's tensors
-    crew: Crew
+    comm: Communicator
     prefix: str = ""
     delicate: bool = False
 
     @property
-    def place(self) -> Place:
-        return self.crew.place
+    def layout(self) -> ShardLayout:
+        return self.comm.layout
 
-    def __truediv__(self, name: str) -> "Scope":
+    def __truediv__(self, name: str) -> "WeightScope":
         return replace(self, prefix=f"{self.prefix}{name}.")
 
-    def holding(self, module: str) -> "Scope":
+    def holding(self, module: str) -> "WeightScope":
         """The scope that has this module. Checkpoints of one family differ in what they wrap their modules in."""
         ending = f"{module}.weight"
         if (name := next((name for name in self.names if f".{name}".endswith(f".{ending}")), None)) is None:
             raise SetupError(f"The checkpoint has no tensor {ending}.")
         return replace(self, prefix=name.removesuffix(ending))
 
-    def stack(self, name: str, count: int) -> list["Scope"]:
+    def stack(self, name: str, count: int) -> list["WeightScope"]:
         """Numbered layers. An error in the last goes straight into the logits."""
         return [replace(self / name / str(i), delicate=self.delicate or i == count - 1) for i in range(count)]
 
-    def own_layers(self, name: str, count: int) -> dict[int, "Scope"]:
+    def own_layers(self, name: str, count: int) -> dict[int, "WeightScope"]:
         """Those of this rank's stage, by number."""
         layers = self.stack(name, count)
-        return {number: layers[number] for number in self.place.layers(count)}
+        return {number: layers[number] for number in self.layout.layers(count)}
 
-    def with_care(self) -> "Scope":
+    def with_care(self) -> "WeightScope":
         return replace(self, delicate=True)
 
     def tensor(self, name: str, *shape: int) -> Weight:
@@ -61,26 +61,26 @@ class Scope:
 
     def joining(self, weight: Weight, features: range) -> Linear:
         """A product for which each rank has only some of the features. Residual and bias are added once."""
-        if self.place.tp == 1:
+        if self.layout.tp == 1:
             return self.backend.linear(weight)
-        is_first, total = self.place.tp_rank == 0, self.backend.interlude(self.crew.sum)
+        is_first, total = self.layout.tp_rank == 0, self.backend.host_callback(self.comm.sum)
         term = self.backend.linear(replace(weight.columns(features), bias=weight.bias if is_first else None))
         return lambda x, residual=None: total(term(x, residual if is_first else None))
 
     def vocabulary(self, table: Weight) -> Weight:
-        return table.rows(self.place.features(table.shape[0]))
+        return table.rows(self.layout.features(table.shape[0]))
 
     def embedding(self, table: Weight) -> Callable[[Indices], Tensor]:
         """Each rank looks up the tokens that it has."""
-        own, look_up = self.place.features(table.shape[0]), self.backend.embedding(self.vocabulary(table))
+        own, look_up = self.layout.features(table.shape[0]), self.backend.embedding(self.vocabulary(table))
 
         def embed(token_ids: Indices) -> Tensor:
             is_own = (own.start <= token_ids) & (token_ids < own.stop)
             x = look_up(np.where(is_own, token_ids - own.start, 0))
             x[np.flatnonzero(~is_own)] = 0
-            return self.crew.sum(x)
+            return self.comm.sum(x)
 
-        return embed if self.place.tp > 1 else look_up
+        return embed if self.layout.tp > 1 else look_up
 
     def rms_norm(self, module: str, size: int, eps: float) -> Map:
         return self.backend.rms_norm(self.weight(module, size), eps)

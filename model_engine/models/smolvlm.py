@@ -4,33 +4,33 @@ from copy import copy
 from dataclasses import replace
 from typing import Any
 
-from common import pieces
-from model_engine.models import llama, towers
-from model_engine.models.interface import Model, Options
-from model_engine.models.layers import CURVES, Block
-from model_engine.models.scope import Scope
+from baton_common.protocol import encoder_inputs
+from model_engine.models import llama
+from model_engine.models.interface import ConfigOptions, Model
+from model_engine.models.layers import ACTIVATIONS, TransformerBlock, towers
+from model_engine.models.scope import WeightScope
 from model_engine.weights.weight import Flattened
 
 
-def options(config: Any) -> Options:
+def options(config: Any) -> ConfigOptions:
     text, vision = config.text_config, config.vision_config
     return {
         "text_config.model_type": (text.model_type, ["llama"]),
-        "vision_config.hidden_act": (vision.hidden_act, CURVES),
+        "vision_config.hidden_act": (vision.hidden_act, ACTIVATIONS),
         "vision_config.num_channels": (vision.num_channels, [3]),
         **(llama.options(text) if text.model_type == "llama" else {}),
     }
 
 
-def build(config: Any, root: Scope, max_positions: int) -> Model:
+def build(config: Any, root: WeightScope, max_positions: int) -> Model:
     text = copy(config.text_config)
     text.tie_word_embeddings = config.tie_word_embeddings
     model = llama.build(text, root, max_positions)
-    return replace(model, encoder=TileEncoder(config, root.with_care() / "model")) if root.place.leads else model
+    return replace(model, encoder=VisionEncoder(config, root.with_care() / "model")) if root.layout.leads else model
 
 
-class TileEncoder:
-    def __init__(self, config: Any, model: Scope) -> None:
+class VisionEncoder:
+    def __init__(self, config: Any, model: WeightScope) -> None:
         vision, tower, backend = config.vision_config, model / "vision_model", model.backend
         hidden, eps = vision.hidden_size, vision.layer_norm_eps
         self._tile, self._patch, self._merged = vision.image_size, vision.patch_size, config.scale_factor
@@ -41,7 +41,7 @@ class TileEncoder:
         self._embed = towers.rowwise(backend, backend.linear(filters.viewed(Flattened())))
         self._places = towers.learned_positions(tower, "embeddings.position_embedding", self._side**2, hidden)
         blocks = [
-            Block(
+            TransformerBlock(
                 layer.layer_norm("layer_norm1", hidden, eps),
                 towers.attention(vision, layer / "self_attn", key_bias=True),
                 layer.layer_norm("layer_norm2", hidden, eps),
@@ -56,7 +56,7 @@ class TileEncoder:
 
     def __call__(self, piece: bytes) -> towers.Rows:
         side, patch, merged = self._side, self._patch, self._merged
-        tile = pieces.read_tile(piece).reshape(self._tile, self._tile, 3)
+        tile = encoder_inputs.read_tile(piece).reshape(self._tile, self._tile, 3)
         pixels = tile[: side * patch, : side * patch].reshape(side, patch, side, patch, 3)  # a ragged edge is unseen
         patches = pixels.transpose(0, 2, 4, 1, 3).reshape(side**2, -1)  # [patches, colours * patch * patch]
         x = self._tower(self._embed(patches) + self._places())  # [patches, hidden]

@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Sequence
 
-from common.messages import RankTime
-from model_engine.cache.state import Table
-from model_engine.shard import Summary
-from model_engine.sizing import PoolSize
-from model_engine.step import Span
+from baton_common.protocol.messages import RankTime
+from model_engine.cache.state import PagesAndSlot
+from model_engine.execution.model_shard import ShardInfo
+from model_engine.execution.pool_sizing import PoolSize
+from model_engine.scheduling.scheduled_chunk import ScheduledChunk
 
 
-class Followers:
+class FollowerRanks:
     """Each takes its orders in the order in which they were given."""
 
-    def summaries(self) -> dict[int, Summary]:
+    def summaries(self) -> dict[int, ShardInfo]:
         """By rank. Waits until they have loaded their weights."""
         return {}
 
@@ -22,7 +22,7 @@ class Followers:
     def allocate(self, size: PoolSize) -> None:
         pass
 
-    def begin(self, plan: list[Span]) -> None:
+    def begin(self, plan: list[ScheduledChunk]) -> None:
         """The last stage embeds it, and the others compute it."""
 
     def finish(self, on_progress: Callable[[], None]) -> None:
@@ -31,5 +31,5 @@ class Followers:
     def logits(self, rows: Sequence[int]) -> None:
         """Of the step that was finished last."""
 
-    def copy(self, source: Table, target: Table, positions: range) -> None:
+    def copy(self, source: PagesAndSlot, target: PagesAndSlot, positions: range) -> None:
         pass

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from itertools import count, cycle
 from weakref import WeakKeyDictionary
 
-from model_engine.sequence import Sequence
-from model_engine.speculation.drafter import Guess
+from model_engine.scheduling.sequence import Sequence
+from model_engine.speculation.speculator import DraftToken
 
 # For a match of one token, of two, and so on; the last is for all longer ones.
 _FIRST_CHANCES = (0.15, 0.35, 0.5, 0.6, 0.7, 0.75, 0.8, 0.9)
@@ -20,25 +20,25 @@ _LONGEST_MATCH = 32  # a longer one would hardly ever be a different one
 
 class PromptLookup:
     def __init__(self) -> None:
-        self._lookups = WeakKeyDictionary[Sequence, _Lookup]()
+        self._lookups = WeakKeyDictionary[Sequence, _NgramMatcher]()
 
-    def draft(self, sequences: list[Sequence]) -> list[Iterable[Guess]]:
+    def draft(self, sequences: list[Sequence]) -> list[Iterable[DraftToken]]:
         return [self._lookup_of(sequence).guesses(sequence.token_ids) for sequence in sequences]
 
-    def _lookup_of(self, sequence: Sequence) -> "_Lookup":
+    def _lookup_of(self, sequence: Sequence) -> "_NgramMatcher":
         if sequence not in self._lookups:
-            self._lookups[sequence] = _Lookup()
+            self._lookups[sequence] = _NgramMatcher()
         return self._lookups[sequence]
 
 
-class _Lookup:
+class _NgramMatcher:
     def __init__(self) -> None:
         self._log = ""  # a character for each token, since a string is quick to search
         self._match = 0  # how many of the last tokens have been seen before
         self._sequel = ""  # what came after them then
         self._chances = list(_FIRST_CHANCES)
 
-    def guesses(self, token_ids: list[int]) -> Iterator[Guess]:
+    def guesses(self, token_ids: list[int]) -> Iterator[DraftToken]:
         news = "".join(map(chr, token_ids[len(self._log) :]))
         self._learn(news)
         self._log += news
@@ -58,12 +58,12 @@ class _Lookup:
             end = start + self._match
         self._sequel = log[end : end + _LONGEST_MATCH] if self._match else ""
 
-    def _follow(self) -> Iterator[Guess]:
+    def _follow(self) -> Iterator[DraftToken]:
         """A sequel that runs into the end of the log is a loop."""
         chance = 1.0
         for kind, token in zip(self._kinds(), cycle(self._sequel), strict=False):
             chance *= self._chances[kind]
-            yield Guess(ord(token), chance)
+            yield DraftToken(ord(token), chance)
 
     def _kinds(self) -> Iterator[int]:
         """Of the matches behind each guess in turn: a right guess makes the match one longer."""

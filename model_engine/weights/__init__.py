@@ -9,14 +9,14 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from common.checkpoint import Checkpoint
-from common.disk_cache import file_digest
-from common.errors import SetupError
-from common.settings import Dtype, Quantization
-from model_engine.weights.quantization import BLOCK, GROUP, LONG_GROUP, Blocks, Groups, quantize
+from baton_common.checkpoint import Checkpoint
+from baton_common.errors import SetupError
+from baton_common.settings import Dtype, Quantization
+from baton_common.system.disk_cache import file_digest
+from model_engine.weights.quantization import BLOCK, GROUP, LONG_GROUP, KQuantBlocks, QuantizedGroups, quantize
 from model_engine.weights.safetensors_source import SafetensorsSource
-from model_engine.weights.source import Precision, Source
-from model_engine.weights.weight import Cut, View, Weight
+from model_engine.weights.source import Precision, WeightSource
+from model_engine.weights.weight import ShardSlice, Weight, WeightView
 
 __all__ = ["Precision", "Weight", "Weights"]
 
@@ -82,7 +82,7 @@ class Weights:
         """As floats, which `--dtype` has rounded."""
         import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16, and is too slow to import at every start)
 
-        cut = weight.views[0] if weight.views and isinstance(weight.views[0], Cut) else None
+        cut = weight.views[0] if weight.views and isinstance(weight.views[0], ShardSlice) else None
         values = self._source.read(weight.name, cut)
         if self._asked is not None and not self._asked.is_integer:
             values = values.astype(self._asked.value, copy=False)
@@ -101,20 +101,20 @@ class Weights:
             return BLOCK
         return LONG_GROUP if precision is Precision.INT8 and not self._has_integers else GROUP
 
-    def read_groups(self, weight: Weight, precision: Precision) -> Groups:
+    def read_groups(self, weight: Weight, precision: Precision) -> QuantizedGroups:
         stored = self._source.tensors[weight.name].precision
         cuts = [_in_groups(view, GROUP) for view in weight.views]
         if not (stored and stored.is_integer and stored.bits <= precision.bits and all(cuts)):
             return quantize(self.read(weight), precision.bits, self.group_size(precision))
         groups = self._source.read_groups(weight.name)
         for cut in filter(None, cuts):
-            groups = Groups(*map(cut, groups))
+            groups = QuantizedGroups(*map(cut, groups))
         return groups
 
-    def read_blocks(self, weight: Weight) -> Blocks:
+    def read_blocks(self, weight: Weight) -> KQuantBlocks:
         blocks = self._source.read_blocks(weight.name)
         for cut in filter(None, (_in_groups(view, BLOCK) for view in weight.views)):
-            blocks = Blocks(*map(cut, blocks))
+            blocks = KQuantBlocks(*map(cut, blocks))
         return blocks
 
     def _copy_of_embedding(self) -> str | None:
@@ -142,7 +142,7 @@ class Weights:
         return precision if len(sizes) == 1 else f"mostly-{precision}"
 
 
-def _open(checkpoint: Checkpoint) -> Source:
+def _open(checkpoint: Checkpoint) -> WeightSource:
     if checkpoint.gguf_file is None:
         return SafetensorsSource(checkpoint.weight_files, checkpoint.weight_map)
     from model_engine.weights.gguf_source import GgufSource
@@ -150,13 +150,13 @@ def _open(checkpoint: Checkpoint) -> Source:
     return GgufSource(checkpoint.gguf_file, checkpoint.gguf_index)
 
 
-def _in_groups(view: View, size: int) -> Cut | None:
+def _in_groups(view: WeightView, size: int) -> ShardSlice | None:
     """The same view of a matrix's groups, if it leaves them whole."""
     match view:
-        case Cut(0):
+        case ShardSlice(0):
             return view
-        case Cut(1, (run,)) if run.start % size == run.stop % size == 0:
-            return Cut(1, (range(run.start // size, run.stop // size),))
+        case ShardSlice(1, (run,)) if run.start % size == run.stop % size == 0:
+            return ShardSlice(1, (range(run.start // size, run.stop // size),))
     return None
 
 

@@ -8,10 +8,10 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from common.errors import SetupError
-from model_engine.weights.quantization import BLOCK, GROUP, Blocks, Groups
-from model_engine.weights.source import Precision, Stored
-from model_engine.weights.weight import Cut
+from baton_common.errors import SetupError
+from model_engine.weights.quantization import BLOCK, GROUP, KQuantBlocks, QuantizedGroups
+from model_engine.weights.source import Precision, StoredTensor
+from model_engine.weights.weight import ShardSlice
 
 _PRECISIONS = {"BF16": Precision.BFLOAT16, "F32": Precision.FLOAT32, "Q8_0": Precision.INT8, "Q4_0": Precision.INT4}
 _PRECISIONS |= {"Q5_0": Precision.INT8, "Q4_K": Precision.Q4_K, "Q5_K": Precision.Q5_K, "Q6_K": Precision.Q6_K}
@@ -19,15 +19,15 @@ _PRECISIONS |= {"Q5_0": Precision.INT8, "Q4_K": Precision.Q4_K, "Q5_K": Precisio
 
 class GgufSource:
     def __init__(self, file: Path, index: dict[str, Any]) -> None:
-        """`index` is what `common.gguf_file` lists for each tensor."""
+        """`index` is what `baton_common.checkpoint.gguf_file` lists for each tensor."""
         self._file = file
         self._index = index
         self.tensors = {
-            name: Stored(tuple(entry["shape"]), entry["type"], _PRECISIONS.get(entry["type"], Precision.FLOAT16))
+            name: StoredTensor(tuple(entry["shape"]), entry["type"], _PRECISIONS.get(entry["type"], Precision.FLOAT16))
             for name, entry in index.items()
         }
 
-    def read(self, name: str, cut: Cut | None = None) -> NDArray[Any]:
+    def read(self, name: str, cut: ShardSlice | None = None) -> NDArray[Any]:
         stored = self.tensors[name]
         try:
             values: NDArray[Any] = gguf.dequantize(self._rows(name), gguf.GGMLQuantizationType[stored.format])
@@ -35,7 +35,7 @@ class GgufSource:
             raise SetupError(f"{name} is stored as {stored.format}, which Baton cannot read.") from error
         return cut(values.reshape(stored.shape)) if cut else values.reshape(stored.shape)
 
-    def read_groups(self, name: str) -> Groups:
+    def read_groups(self, name: str) -> QuantizedGroups:
         rows = self._rows(name)
         blocks = rows.reshape(len(rows), self.tensors[name].shape[1] // GROUP, -1)
         codes = blocks[..., 2:]
@@ -43,19 +43,21 @@ class GgufSource:
             codes = _fields(codes, 4, 16) - np.uint8(8)
         elif self.tensors[name].format == "Q5_0":
             codes = (_fields(codes[..., 4:], 4, 16) | _fields(codes[..., :4], 1, 1) << 4) - np.uint8(16)
-        return Groups(codes.view(np.int8), blocks[..., :2].view(np.float16)[..., 0])
+        return QuantizedGroups(codes.view(np.int8), blocks[..., :2].view(np.float16)[..., 0])
 
-    def read_blocks(self, name: str) -> Blocks:
+    def read_blocks(self, name: str) -> KQuantBlocks:
         rows, stored = self._rows(name), self.tensors[name]
         blocks = rows.reshape(len(rows), stored.shape[1] // BLOCK, -1)
         if stored.precision is Precision.Q6_K:
             low, high, scales, steps = np.split(blocks, [128, 192, 208], axis=2)
-            return Blocks(_fields(low, 4, 64) | _fields(high, 2, 32) << 4, scales.view(np.int8), steps.view(np.float16))
+            return KQuantBlocks(
+                _fields(low, 4, 64) | _fields(high, 2, 32) << 4, scales.view(np.int8), steps.view(np.float16)
+            )
         steps, scales, mins, rest, high, low = np.split(blocks, [4, 8, 12, 16, -128], axis=2)
         codes = _fields(low, 4, 32) | _fields(high, 1, 32) << 4 if high.size else _fields(low, 4, 32)
         # Six bits each. The first four of a kind have a byte, whose spare bits are the top of the last four.
         sixes = scales & 63, rest & 15 | scales >> 6 << 4, mins & 63, rest >> 4 | mins >> 6 << 4
-        return Blocks(codes, np.concatenate(sixes, axis=2).view(np.int8), steps.view(np.float16))
+        return KQuantBlocks(codes, np.concatenate(sixes, axis=2).view(np.int8), steps.view(np.float16))
 
     def _rows(self, name: str) -> NDArray[np.uint8]:
         entry = self._index[name]

@@ -20,7 +20,7 @@ _BATCH_WEIGHTS = 1 << 16  # at a time, so that the passes over them stay in the 
 _PEAK_CODES = {8: (-127.0,), 4: (-7.0, -7.5, -8.0, -8.5, -9.0, 7.0)}
 
 
-class Groups(NamedTuple):
+class QuantizedGroups(NamedTuple):
     codes: NDArray[np.int8]  # [rows, groups, group]
     scales: NDArray[np.float16]  # [rows, groups]
 
@@ -31,7 +31,7 @@ class Groups(NamedTuple):
         return np.ascontiguousarray(products.reshape(len(self.codes), -1)[:, :width], np.float32)
 
 
-class Blocks(NamedTuple):
+class KQuantBlocks(NamedTuple):
     """One of GGUF's K-quants. Q6_K has sixteen scales and a step. The others have eight mins too, and their step."""
 
     codes: NDArray[np.uint8]  # [rows, blocks, BLOCK]
@@ -46,7 +46,7 @@ class Blocks(NamedTuple):
         return values.reshape(rows, -1)
 
 
-def quantize(matrix: NDArray[Any], bits: int, group: int) -> Groups:
+def quantize(matrix: NDArray[Any], bits: int, group: int) -> QuantizedGroups:
     """Of a few ways to round each group, the one with the least squared error. A short last group gets zeros.
 
     An error counts by the square of its weight. Plain least squares clips the large ones, on which a model relies most.
@@ -58,7 +58,7 @@ def quantize(matrix: NDArray[Any], bits: int, group: int) -> Groups:
             batch = slice(start, start + _BATCH_WEIGHTS // group)
             columns = groups[batch].astype(np.float32).T.copy()
             codes[batch].T[:], scales[batch] = _round(_rotated(columns) if group == LONG_GROUP else columns, bits)
-    return Groups(codes.reshape(len(matrix), -1, group), scales.reshape(len(matrix), -1))
+    return QuantizedGroups(codes.reshape(len(matrix), -1, group), scales.reshape(len(matrix), -1))
 
 
 def _rotated(columns: NDArray[Any]) -> NDArray[Any]:

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
-from model_engine.weights.quantization import Blocks, Groups
-from model_engine.weights.weight import Cut
+from model_engine.weights.quantization import KQuantBlocks, QuantizedGroups
+from model_engine.weights.weight import ShardSlice
 
 
 class Precision(StrEnum):
@@ -41,23 +41,23 @@ class Precision(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Stored:
+class StoredTensor:
     shape: tuple[int, ...]
     format: str  # the file's own name for it
     precision: Precision | None  # that holds it as it is or nearly so; None if it cannot be read
 
 
-class Source(Protocol):
+class WeightSource(Protocol):
     """Tensors go by their names in `transformers`."""
 
     @property
-    def tensors(self) -> Mapping[str, Stored]: ...
+    def tensors(self) -> Mapping[str, StoredTensor]: ...
 
-    def read(self, name: str, cut: Cut | None = None) -> NDArray[Any]:
+    def read(self, name: str, cut: ShardSlice | None = None) -> NDArray[Any]:
         """As floats."""
 
-    def read_groups(self, name: str) -> Groups:
+    def read_groups(self, name: str) -> QuantizedGroups:
         """Of a tensor that is stored in an integer precision."""
 
-    def read_blocks(self, name: str) -> Blocks:
+    def read_blocks(self, name: str) -> KQuantBlocks:
         """Of a tensor that is stored as a K-quant."""

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 Shape: TypeAlias = tuple[int, ...]
 
 
-class View(Protocol):
+class WeightView(Protocol):
     def shape(self, before: Shape) -> Shape: ...
 
     def __call__(self, values: NDArray[Any]) -> NDArray[Any]: ...
@@ -22,7 +22,7 @@ class Weight:
     stored_shape: Shape
     delicate: bool = False  # rounding it costs much, so it keeps eight bits where others get four
     bias: "Weight | None" = None  # that goes with this matrix or scale
-    views: tuple[View, ...] = ()
+    views: tuple[WeightView, ...] = ()
 
     @property
     def shape(self) -> Shape:
@@ -35,22 +35,22 @@ class Weight:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def viewed(self, *views: View) -> "Weight":
+    def viewed(self, *views: WeightView) -> "Weight":
         return replace(self, views=self.views + views)
 
     def rows(self, *runs: range) -> "Weight":
         """Only those, one run after another."""
-        return replace(self._cut(Cut(0, runs)), bias=self.bias and self.bias.rows(*runs))
+        return replace(self._cut(ShardSlice(0, runs)), bias=self.bias and self.bias.rows(*runs))
 
     def columns(self, run: range) -> "Weight":
-        return self._cut(Cut(1, (run,)))
+        return self._cut(ShardSlice(1, (run,)))
 
-    def _cut(self, cut: "Cut") -> "Weight":
+    def _cut(self, cut: "ShardSlice") -> "Weight":
         return self if cut.shape(self.shape) == self.shape else self.viewed(cut)
 
 
 @dataclass(frozen=True)
-class Cut:
+class ShardSlice:
     """A rank's part."""
 
     axis: int
@@ -86,7 +86,7 @@ class Flattened:
 
 
 @dataclass(frozen=True)
-class Alternate:
+class Deinterleaved:
     """One of two matrices that take turns, `run` rows at a time."""
 
     which: int

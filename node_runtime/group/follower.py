@@ -7,35 +7,35 @@ from functools import partial
 from time import monotonic
 from typing import NoReturn
 
-from common.errors import first_line
-from kv_transfer.cargo import Cargo
-from kv_transfer.inflows import Inflows
-from kv_transfer.shipment import Dock, Shipment
-from model_engine.batch import Batch
-from model_engine.shard import Shard
-from model_engine.sizing import PoolSize
-from model_engine.stage import Stage
+from baton_common.errors import first_line
+from kv_transfer.receive.rank_receiver import RankReceiver
+from kv_transfer.send.outgoing_kv import OutgoingKv
+from kv_transfer.send.rank_sender import KvEndpoint, RankSender
+from model_engine.backends.batch import Batch
+from model_engine.execution.model_shard import ModelShard
+from model_engine.execution.pipeline_stage import PipelineStage
+from model_engine.execution.pool_sizing import PoolSize
 from node_runtime.group import protocol as said
-from node_runtime.group.meeting import Seat
-from node_runtime.group.protocol import KvOrder, Link, StepOrder
+from node_runtime.group.protocol import KvCommand, RankLink, StepCommand
+from node_runtime.group.rendezvous import RankLaunch
 from node_runtime.inbox import Inbox
 
 _PROGRESS_S = 0.02
 
 
-class Follower:
-    def __init__(self, seat: Seat, link: Link) -> None:
+class FollowerRank:
+    def __init__(self, seat: RankLaunch, link: RankLink) -> None:
         self.inbox = Inbox()
         self._seat = seat
         self._link = link
         self._size = Future[PoolSize]()
         threading.Thread(target=self._listen, name="leader", daemon=True).start()
 
-    def set_up(self, shard: Shard, dock: Dock) -> Inflows:
-        self._link.send(said.Loaded(shard.summary))
+    def set_up(self, shard: ModelShard, kv_endpoint: KvEndpoint) -> RankReceiver:
+        self._link.send(said.ShardLoaded(shard.summary))
         stage = shard.with_pool(self._size.result())
-        self._steps, self._kv = _Steps(stage, self._link), _Kv(stage, dock, self._link)
-        return self._kv.inflows
+        self._steps, self._kv = _StepExecutor(stage, self._link), _KvExecutor(stage, kv_endpoint, self._link)
+        return self._kv.rank_receiver
 
     def run(self) -> NoReturn:
         while True:
@@ -44,86 +44,92 @@ class Follower:
     def _listen(self) -> None:
         trouble: str | None = "The leader of this node is gone, so this rank ends too."
         for message in self._link:
-            if isinstance(message, said.End):
+            if isinstance(message, said.Shutdown):
                 trouble = message.trouble
                 break
-            if isinstance(message, said.Allocate):
+            if isinstance(message, said.AllocatePool):
                 self._size.set_result(message.size)
             else:
-                self.inbox.post(partial(self._obey, message))
+                self.inbox.post(partial(self._handle, message))
         self._seat.end(trouble)
 
-    def _obey(self, order: said.Message) -> None:
-        if isinstance(order, StepOrder):
-            self._steps.obey(order)
-        elif isinstance(order, KvOrder):
-            self._kv.obey(order)
+    def _handle(self, command: said.Message) -> None:
+        if isinstance(command, StepCommand):
+            self._steps.handle(command)
+        elif isinstance(command, KvCommand):
+            self._kv.handle(command)
         else:
-            self._link.send(said.Echo())
+            self._link.send(said.Barrier())
 
 
-class _Steps:
-    def __init__(self, stage: Stage, link: Link) -> None:
+class _StepExecutor:
+    def __init__(self, stage: PipelineStage, link: RankLink) -> None:
         self._stage = stage
         self._link = link
         self._begun = deque[Batch]()
         self._told_at = 0.0
 
-    def obey(self, order: StepOrder) -> None:
-        stage, is_last = self._stage, self._stage.crew.place.is_last
+    def handle(self, command: StepCommand) -> None:
+        stage, is_last = self._stage, self._stage.comm.layout.is_last
         with stage.backend.turn, stage.busy.running():
-            match order:
-                case said.Begin(spans) if is_last:
+            match command:
+                case said.BeginStep(spans) if is_last:
                     self._begun.append(batch := Batch.of(spans, stage.pool))
                     stage.embed(batch)
-                case said.Begin(spans):
+                case said.BeginStep(spans):
                     stage.compute(Batch.of(spans, stage.pool), self._tell_progress)
-                case said.Finish():
+                case said.FinishStep():
                     stage.compute(self._begun.popleft(), lambda: None)
-                case said.Logits(rows):
+                case said.ComputeLogits(rows):
                     stage.logits(rows, lambda: None)
-                case said.Copy(source, target, positions):
+                case said.CopyState(source, target, positions):
                     stage.pool.copy(source, target, range(*positions))
-        if isinstance(order, said.Finish if is_last else said.Begin):
-            self._link.send(said.Progress(stage.time, computed=True))
+        if isinstance(command, said.FinishStep if is_last else said.BeginStep):
+            self._link.send(said.StepProgress(stage.time, computed=True))
 
     def _tell_progress(self) -> None:
         """The leader waits for this stage, and would otherwise seem stuck to its masters."""
         if monotonic() > self._told_at + _PROGRESS_S:
             self._told_at = monotonic()
-            self._link.send(said.Progress(self._stage.time))
+            self._link.send(said.StepProgress(self._stage.time))
 
 
-class _Kv:
-    def __init__(self, stage: Stage, dock: Dock, link: Link) -> None:
-        self.inflows = Inflows(stage.pool, dock.rank, lambda receipt: link.send(said.Received(receipt)))
+class _KvExecutor:
+    def __init__(self, stage: PipelineStage, kv_endpoint: KvEndpoint, link: RankLink) -> None:
+        self.rank_receiver = RankReceiver(
+            stage.pool, kv_endpoint.rank, lambda progress: link.send(said.KvReceived(progress))
+        )
         self._pool = stage.pool
-        self._dock = dock
+        self._kv_endpoint = kv_endpoint
         self._link = link
-        self._shipments: dict[int, Shipment] = {}
+        self._rank_senders: dict[int, RankSender] = {}
 
-    def obey(self, order: KvOrder) -> None:
-        match order:
-            case said.Expect(contents, grant, tables):
-                self.inflows.expect(contents, grant, tables)
-            case said.Forget(lease):
-                self.inflows.forget(lease)
-            case said.Hold(transfer, contents):
-                self._shipments[transfer] = Shipment(Cargo(contents, self._pool, [], lambda: None), self._dock)
-            case said.Offer(transfer, computed, tables):
-                self._shipments[transfer].cargo.tables = tables
-                self._shipments[transfer].offer(computed)
-            case said.Ship(transfer, grant, destination) if transfer in self._shipments:
-                for lane, checksum in self._shipments[transfer].ship(grant, destination).items():
-                    checksum.add_done_callback(partial(self._tell_shipped, transfer, lane))
-            case said.Ship(transfer, grant):
-                for lane in [number for number, each in enumerate(grant.lanes) if each.source == self._dock.rank]:
-                    self._link.send(said.Shipped(transfer, lane, None, "its pages were released"))
-            case said.Release(transfer):
-                self._shipments.pop(transfer).release()
+    def handle(self, command: KvCommand) -> None:
+        match command:
+            case said.ExpectKv(plan, grant, tables):
+                self.rank_receiver.expect(plan, grant, tables)
+            case said.ForgetLease(lease):
+                self.rank_receiver.forget(lease)
+            case said.OpenTransfer(transfer, plan):
+                self._rank_senders[transfer] = RankSender(
+                    OutgoingKv(plan, self._pool, [], lambda: None), self._kv_endpoint
+                )
+            case said.KvComputed(transfer, computed, tables):
+                self._rank_senders[transfer].outgoing.tables = tables
+                self._rank_senders[transfer].offer(computed)
+            case said.SendKv(transfer, grant, destination) if transfer in self._rank_senders:
+                for channel, checksum in self._rank_senders[transfer].send(grant, destination).items():
+                    checksum.add_done_callback(partial(self._tell_shipped, transfer, channel))
+            case said.SendKv(transfer, grant):
+                for channel in [
+                    number for number, each in enumerate(grant.channels) if each.source == self._kv_endpoint.rank
+                ]:
+                    self._link.send(said.KvSent(transfer, channel, None, "its pages were released"))
+            case said.CloseTransfer(transfer):
+                self._rank_senders.pop(transfer).release()
 
-    def _tell_shipped(self, transfer: int, lane: int, checksum: Future[str]) -> None:
+    def _tell_shipped(self, transfer: int, channel: int, checksum: Future[str]) -> None:
         if error := checksum.exception():
-            self._link.send(said.Shipped(transfer, lane, None, first_line(error)))
+            self._link.send(said.KvSent(transfer, channel, None, first_line(error)))
         else:
-            self._link.send(said.Shipped(transfer, lane, checksum.result()))
+            self._link.send(said.KvSent(transfer, channel, checksum.result()))

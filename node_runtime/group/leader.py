@@ -8,37 +8,37 @@ from concurrent.futures import Future
 from functools import partial
 from queue import Empty, SimpleQueue
 
-from common.messages import RankTime
-from kv_transfer.cargo import Cargo
-from kv_transfer.inflows import Receipt
-from kv_transfer.leases import OtherRanks
-from kv_transfer.protocol import Contents, Verdict
-from kv_transfer.shipment import Checksums, Destination, Shipping
-from model_engine.cache.state import Table
-from model_engine.parallel.crew import LONGEST_STEP_S, RankLost
-from model_engine.parallel.followers import Followers
-from model_engine.shard import Summary
-from model_engine.sizing import PoolSize
-from model_engine.step import Span
+from baton_common.protocol.messages import RankTime
+from kv_transfer.protocol import TransferPlan, TransferReply
+from kv_transfer.receive.leases import FollowerReceivers
+from kv_transfer.receive.rank_receiver import ChannelProgress
+from kv_transfer.send.outgoing_kv import OutgoingKv
+from kv_transfer.send.rank_sender import Checksums, KvDestination, RankSendHandle
+from model_engine.cache.state import PagesAndSlot
+from model_engine.execution.model_shard import ShardInfo
+from model_engine.execution.pool_sizing import PoolSize
+from model_engine.parallel.communicator import LONGEST_STEP_S, RankLost
+from model_engine.parallel.followers import FollowerRanks
+from model_engine.scheduling.scheduled_chunk import ScheduledChunk
 from node_runtime.group import protocol as said
-from node_runtime.group.meeting import Seat
-from node_runtime.group.protocol import MESSAGE, Hello, Link, Message, SpanCopy, TableCopy
+from node_runtime.group.protocol import MESSAGE, ChunkCopy, Message, RankHello, RankLink, TableCopy
+from node_runtime.group.rendezvous import RankLaunch
 from node_runtime.inbox import Inbox
 
 
-class Group(Followers, OtherRanks):
+class RankGroup(FollowerRanks, FollowerReceivers):
     """With no followers, it does nothing."""
 
-    def __init__(self, seat: Seat, joined: dict[int, tuple[Hello, Link]], inbox: Inbox) -> None:
+    def __init__(self, seat: RankLaunch, joined: dict[int, tuple[RankHello, RankLink]], inbox: Inbox) -> None:
         self.hellos = {rank: hello for rank, (hello, _) in joined.items()}
-        self.addresses = tuple(self.hellos[r].kv_address if r in joined else None for r in range(seat.place.ranks))
+        self.addresses = tuple(self.hellos[r].kv_address if r in joined else None for r in range(seat.layout.ranks))
         # What to do, on the step loop's thread, when a follower has received KV or wants to leave.
-        self.on_receipt: Callable[[Receipt], None] = lambda receipt: None
+        self.on_progress: Callable[[ChannelProgress], None] = lambda progress: None
         self.on_leaving: Callable[[], None] = lambda: None
-        self._seat, self._place, self._inbox = seat, seat.place, inbox
+        self._seat, self._layout, self._inbox = seat, seat.layout, inbox
         self._links = {rank: link for rank, (_, link) in joined.items()}
-        self._teammates = [rank for rank in seat.place.teammates if rank in joined]
-        self._summaries = {rank: Future[Summary]() for rank in joined}
+        self._teammates = [rank for rank in seat.layout.teammates if rank in joined]
+        self._summaries = {rank: Future[ShardInfo]() for rank in joined}
         self._times = dict.fromkeys(joined, RankTime(0, 0))
         self._news = SimpleQueue[bool]()  # of the earlier stages: whether a step has left the last of them
         self._echoes = {rank: deque[threading.Event]() for rank in joined}
@@ -50,7 +50,7 @@ class Group(Followers, OtherRanks):
 
     def dismiss(self, trouble: str | None = None) -> None:
         self._dismissed = True
-        self.tell(said.End(trouble))
+        self.tell(said.Shutdown(trouble))
 
     def tell(self, message: Message, ranks: Iterable[int] | None = None) -> None:
         if links := [self._links[rank] for rank in (self._links if ranks is None else ranks)]:
@@ -60,80 +60,84 @@ class Group(Followers, OtherRanks):
 
     # For the engine.
 
-    def summaries(self) -> dict[int, Summary]:
+    def summaries(self) -> dict[int, ShardInfo]:
         return {rank: summary.result() for rank, summary in self._summaries.items()}
 
     def times(self) -> dict[int, RankTime]:
         return dict(self._times)
 
     def allocate(self, size: PoolSize) -> None:
-        self.tell(said.Allocate(size))
+        self.tell(said.AllocatePool(size))
 
-    def begin(self, plan: list[Span]) -> None:
+    def begin(self, plan: list[ScheduledChunk]) -> None:
         if self._links:
-            self.tell(said.Begin([SpanCopy(TableCopy.of(span.table), span.start, span.token_ids) for span in plan]))
+            self.tell(
+                said.BeginStep([ChunkCopy(TableCopy.of(chunk.table), chunk.start, chunk.token_ids) for chunk in plan])
+            )
 
     def finish(self, on_progress: Callable[[], None]) -> None:
         try:
-            while self._place.stage and not self._news.get(timeout=LONGEST_STEP_S):
+            while self._layout.stage and not self._news.get(timeout=LONGEST_STEP_S):
                 on_progress()
         except Empty:
             raise RankLost(f"An earlier stage of this node has been silent for {LONGEST_STEP_S:g} s.") from None
-        self.tell(said.Finish(), self._teammates)
+        self.tell(said.FinishStep(), self._teammates)
 
     def logits(self, rows: Sequence[int]) -> None:
-        self.tell(said.Logits(list(rows)), self._teammates)
+        self.tell(said.ComputeLogits(list(rows)), self._teammates)
 
-    def copy(self, source: Table, target: Table, positions: range) -> None:
-        self.tell(said.Copy(TableCopy.of(source), TableCopy.of(target), (positions.start, positions.stop)))
+    def copy(self, source: PagesAndSlot, target: PagesAndSlot, positions: range) -> None:
+        self.tell(said.CopyState(TableCopy.of(source), TableCopy.of(target), (positions.start, positions.stop)))
 
     # For transfers.
 
-    def expect(self, contents: Contents, grant: Verdict, tables: Sequence[Table]) -> None:
-        self.tell(said.Expect(contents, grant, [*map(TableCopy.of, tables)]))
+    def expect(self, plan: TransferPlan, grant: TransferReply, tables: Sequence[PagesAndSlot]) -> None:
+        self.tell(said.ExpectKv(plan, grant, [*map(TableCopy.of, tables)]))
 
     def forget(self, lease_id: str) -> None:
-        self.tell(said.Forget(lease_id))
+        self.tell(said.ForgetLease(lease_id))
 
     def catch_up(self) -> None:
         echoes = {rank: threading.Event() for rank in self._links}
         for rank, echo in echoes.items():
             with self._links[rank].lock:
                 self._echoes[rank].append(echo)
-                self._links[rank].send(said.Echo())
+                self._links[rank].send(said.Barrier())
         for echo in echoes.values():
             echo.wait()
 
-    def shipments(self, cargo: Cargo) -> list[Shipping]:
-        return [_Shipments(self, next(self._transfers), cargo)] if self._links else []
+    def rank_senders(self, outgoing: OutgoingKv) -> list[RankSendHandle]:
+        return [_FollowerSenders(self, next(self._transfers), outgoing)] if self._links else []
 
-    def checksums(self, transfer: int, grant: Verdict) -> Checksums:
+    def checksums(self, transfer: int, grant: TransferReply) -> Checksums:
         """Of the followers' lanes."""
-        lanes = {number: Future[str]() for number, lane in enumerate(grant.lanes) if lane.source in self._links}
-        self._checksums.update({(transfer, number): checksum for number, checksum in lanes.items()})
-        return lanes
+        channels = {
+            number: Future[str]() for number, channel in enumerate(grant.channels) if channel.source in self._links
+        }
+        self._checksums.update({(transfer, number): checksum for number, checksum in channels.items()})
+        return channels
 
     def _listen(self, rank: int) -> None:
         trouble = f"Rank {rank} of this node is gone, so the others end too."
         for message in self._links[rank]:
             match message:
-                case said.Loaded(summary):
+                case said.ShardLoaded(summary):
                     self._summaries[rank].set_result(summary)
-                case said.Progress(time, computed):
+                case said.StepProgress(time, computed):
                     self._times[rank] = time
-                    if rank < self._place.leader:
-                        self._news.put(computed and rank == self._place.leader - self._place.tp)
-                case said.Received(receipt):
-                    self._inbox.post(partial(self.on_receipt, receipt))
-                case said.Shipped(transfer, lane, None, reason):
-                    self._checksums.pop((transfer, lane)).set_exception(ConnectionError(f"rank {rank}: {reason}"))
-                case said.Shipped(transfer, lane, str(checksum)):
-                    self._checksums.pop((transfer, lane)).set_result(checksum)
-                case said.Echo():
+                    if rank < self._layout.leader:
+                        self._news.put(computed and rank == self._layout.leader - self._layout.tp)
+                case said.KvReceived(progress):
+                    self._inbox.post(partial(self.on_progress, progress))
+                case said.KvSent(transfer, channel, None, reason):
+                    self._checksums.pop((transfer, channel)).set_exception(ConnectionError(f"rank {rank}: {reason}"))
+                case said.KvSent(transfer, channel, str(checksum)):
+                    self._checksums.pop((transfer, channel)).set_result(checksum)
+                case said.Barrier():
                     self._echoes[rank].popleft().set()
-                case said.Leaving():
+                case said.DrainRequested():
                     self._inbox.post(lambda: self.on_leaving())
-                case said.End(reason):
+                case said.Shutdown(reason):
                     trouble = f"Rank {rank}: {reason}"
                     break
         if not self._dismissed:
@@ -141,22 +145,22 @@ class Group(Followers, OtherRanks):
             self._seat.end(trouble)
 
 
-class _Shipments:
+class _FollowerSenders:
     """Those of all followers, for one transfer."""
 
-    def __init__(self, group: Group, transfer: int, cargo: Cargo) -> None:
+    def __init__(self, group: RankGroup, transfer: int, outgoing: OutgoingKv) -> None:
         self._group = group
         self._transfer = transfer
-        self._tables = cargo.tables
-        group.tell(said.Hold(transfer, cargo.contents))
+        self._tables = outgoing.tables
+        group.tell(said.OpenTransfer(transfer, outgoing.plan))
 
     def offer(self, computed: int) -> None:
-        self._group.tell(said.Offer(self._transfer, computed, [*map(TableCopy.of, self._tables)]))
+        self._group.tell(said.KvComputed(self._transfer, computed, [*map(TableCopy.of, self._tables)]))
 
-    def ship(self, grant: Verdict, destination: Destination) -> Checksums:
+    def send(self, grant: TransferReply, destination: KvDestination) -> Checksums:
         checksums = self._group.checksums(self._transfer, grant)
-        self._group.tell(said.Ship(self._transfer, grant, destination))
+        self._group.tell(said.SendKv(self._transfer, grant, destination))
         return checksums
 
     def release(self) -> None:
-        self._group.tell(said.Release(self._transfer))
+        self._group.tell(said.CloseTransfer(self._transfer))

@@ -9,17 +9,17 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import Field
 
-from common import sockets
-from common.messages import MAX_MESSAGE_BYTES, Address, RankTime
-from common.wire import Codec, ProtocolError
-from kv_transfer.inflows import Receipt
-from kv_transfer.protocol import Contents, Verdict
-from kv_transfer.shipment import Destination
-from model_engine.cache.state import Table
-from model_engine.shard import Summary
-from model_engine.sizing import PoolSize
+from baton_common.net import sockets
+from baton_common.protocol.codec import Codec, ProtocolError
+from baton_common.protocol.messages import MAX_MESSAGE_BYTES, Address, RankTime
+from kv_transfer.protocol import TransferPlan, TransferReply
+from kv_transfer.receive.rank_receiver import ChannelProgress
+from kv_transfer.send.rank_sender import KvDestination
+from model_engine.cache.state import PagesAndSlot
+from model_engine.execution.model_shard import ShardInfo
+from model_engine.execution.pool_sizing import PoolSize
 
-KIND = b"G"  # of the link, for `common.sockets`
+KIND = b"G"  # of the link, for `baton_common.net.sockets`
 _SILENT_S = 10  # after about twice this, a host that answers nothing at all counts as gone
 
 
@@ -29,12 +29,12 @@ class TableCopy:
     slot: int
 
     @classmethod
-    def of(cls, table: Table) -> Self:
+    def of(cls, table: PagesAndSlot) -> Self:
         return cls(table.pages, table.slot)
 
 
 @dataclass(frozen=True, slots=True)
-class SpanCopy:
+class ChunkCopy:
     table: TableCopy
     start: int
     token_ids: list[int]
@@ -44,30 +44,30 @@ class SpanCopy:
 
 
 @dataclass(frozen=True, slots=True)
-class Allocate:
+class AllocatePool:
     size: PoolSize
     kind: Literal["allocate"] = "allocate"
 
 
 @dataclass(frozen=True, slots=True)
-class Begin:
-    spans: list[SpanCopy]
+class BeginStep:
+    spans: list[ChunkCopy]
     kind: Literal["begin"] = "begin"
 
 
 @dataclass(frozen=True, slots=True)
-class Finish:
+class FinishStep:
     kind: Literal["finish"] = "finish"
 
 
 @dataclass(frozen=True, slots=True)
-class Logits:
+class ComputeLogits:
     rows: list[int]
     kind: Literal["logits"] = "logits"
 
 
 @dataclass(frozen=True, slots=True)
-class Copy:
+class CopyState:
     source: TableCopy
     target: TableCopy
     positions: tuple[int, int]
@@ -78,28 +78,28 @@ class Copy:
 
 
 @dataclass(frozen=True, slots=True)
-class Expect:
-    contents: Contents
-    grant: Verdict
+class ExpectKv:
+    plan: TransferPlan
+    grant: TransferReply
     tables: list[TableCopy]
     kind: Literal["expect"] = "expect"
 
 
 @dataclass(frozen=True, slots=True)
-class Forget:
+class ForgetLease:
     lease: str
     kind: Literal["forget"] = "forget"
 
 
 @dataclass(frozen=True, slots=True)
-class Hold:
+class OpenTransfer:
     transfer: int
-    contents: Contents
+    plan: TransferPlan
     kind: Literal["hold"] = "hold"
 
 
 @dataclass(frozen=True, slots=True)
-class Offer:
+class KvComputed:
     transfer: int
     computed: int
     tables: list[TableCopy]  # which may have taken pages from the cache since the last
@@ -107,15 +107,15 @@ class Offer:
 
 
 @dataclass(frozen=True, slots=True)
-class Ship:
+class SendKv:
     transfer: int
-    grant: Verdict
-    destination: Destination
+    grant: TransferReply
+    destination: KvDestination
     kind: Literal["ship"] = "ship"
 
 
 @dataclass(frozen=True, slots=True)
-class Release:
+class CloseTransfer:
     transfer: int
     kind: Literal["release"] = "release"
 
@@ -124,7 +124,7 @@ class Release:
 
 
 @dataclass(frozen=True, slots=True)
-class Hello:
+class RankHello:
     rank: int
     host: str
     pid: int
@@ -134,35 +134,35 @@ class Hello:
 
 
 @dataclass(frozen=True, slots=True)
-class Loaded:
-    summary: Summary
+class ShardLoaded:
+    summary: ShardInfo
     kind: Literal["loaded"] = "loaded"
 
 
 @dataclass(frozen=True, slots=True)
-class Progress:
+class StepProgress:
     time: RankTime
     computed: bool = False  # a step has left it
     kind: Literal["progress"] = "progress"
 
 
 @dataclass(frozen=True, slots=True)
-class Received:
-    receipt: Receipt
+class KvReceived:
+    progress: ChannelProgress
     kind: Literal["received"] = "received"
 
 
 @dataclass(frozen=True, slots=True)
-class Shipped:
+class KvSent:
     transfer: int
-    lane: int
+    channel: int
     checksum: str | None
     trouble: str = ""
     kind: Literal["shipped"] = "shipped"
 
 
 @dataclass(frozen=True, slots=True)
-class Leaving:
+class DrainRequested:
     """It was told to stop, so the node should drain."""
 
     kind: Literal["leaving"] = "leaving"
@@ -172,28 +172,38 @@ class Leaving:
 
 
 @dataclass(frozen=True, slots=True)
-class Echo:
+class Barrier:
     """A follower returns it once it has obeyed all earlier orders."""
 
     kind: Literal["echo"] = "echo"
 
 
 @dataclass(frozen=True, slots=True)
-class End:
+class Shutdown:
     trouble: str | None = None  # one sentence
     kind: Literal["end"] = "end"
 
 
-StepOrder: TypeAlias = Begin | Finish | Logits | Copy
-KvOrder: TypeAlias = Expect | Forget | Hold | Offer | Ship | Release
+StepCommand: TypeAlias = BeginStep | FinishStep | ComputeLogits | CopyState
+KvCommand: TypeAlias = ExpectKv | ForgetLease | OpenTransfer | KvComputed | SendKv | CloseTransfer
 Message: TypeAlias = (
-    Allocate | StepOrder | KvOrder | Hello | Loaded | Progress | Received | Shipped | Leaving | Echo | End
+    AllocatePool
+    | StepCommand
+    | KvCommand
+    | RankHello
+    | ShardLoaded
+    | StepProgress
+    | KvReceived
+    | KvSent
+    | DrainRequested
+    | Barrier
+    | Shutdown
 )
 MESSAGE = Codec[Message](Annotated[Message, Field(discriminator="kind")])
 
 
 @dataclass
-class Link:
+class RankLink:
     """Any thread may send. That fails silently, since whoever reads the link notices its end."""
 
     connection: socket.socket

@@ -6,33 +6,28 @@ from fastapi import FastAPI, Response
 from fastapi.routing import APIRoute
 from starlette.types import ASGIApp
 
-from common.cluster_token import ClusterToken
-from common.messages import DRAIN_PATH, ROLE_PATH, SCALE_PATH
-from common.settings import MasterSettings
+from baton_common.net.cluster_token import ClusterToken
+from baton_common.protocol.messages import DRAIN_PATH, ROLE_PATH, SCALE_PATH
+from baton_common.settings import MasterSettings
 from pd_master.api import openapi
-from pd_master.api.api_key import ApiKey
-from pd_master.api.cluster_routes import cluster_routes
-from pd_master.api.encoding import json_response
-from pd_master.api.failures import shape_errors
-from pd_master.api.generation_routes import generation_routes
-from pd_master.api.origins import OriginCheck
-from pd_master.api.page_routes import page_routes
-from pd_master.api.request_ids import RequestIds
-from pd_master.api.scale_routes import scale_routes
-from pd_master.api.shortcut import Shortcut
-from pd_master.api.token_routes import token_routes
-from pd_master.launcher import Launcher
-from pd_master.service import Service
+from pd_master.api.middleware import ApiKeyMiddleware, OriginMiddleware, RawSendMiddleware, RequestIdMiddleware
+from pd_master.api.responses import json_response, shape_errors
+from pd_master.api.routes.cluster import cluster_routes, scale_routes
+from pd_master.api.routes.generation import generation_routes
+from pd_master.api.routes.page import page_routes
+from pd_master.api.routes.tokenize import token_routes
+from pd_master.cluster.launcher_link import LauncherLink
+from pd_master.serving.service import GenerationService
 
 _FOR_PROBES = {"/health", "/readiness", "/liveness", "/metrics"}
 
 
 def create_app(
-    service: Service,
+    service: GenerationService,
     settings: MasterSettings,
     token: ClusterToken,
     expected_nodes: int,
-    launcher: Launcher | None,
+    launcher: LauncherLink | None,
     *,
     on_loopback: bool,
 ) -> ASGIApp:
@@ -52,5 +47,5 @@ def create_app(
     open_paths = _FOR_PROBES | {route.path for route in page.routes if isinstance(route, APIRoute)}
     if token:  # it is the stronger secret
         open_paths |= {DRAIN_PATH, ROLE_PATH, SCALE_PATH}
-    guarded = ApiKey(app, settings.api_key, open_paths) if settings.api_key else app
-    return Shortcut(RequestIds(OriginCheck(guarded, settings, on_loopback=on_loopback)))
+    guarded = ApiKeyMiddleware(app, settings.api_key, open_paths) if settings.api_key else app
+    return RawSendMiddleware(RequestIdMiddleware(OriginMiddleware(guarded, settings, on_loopback=on_loopback)))

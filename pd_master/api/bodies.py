@@ -1,7 +1,13 @@
-"""Reads a JSON body into its schema, or says which field is wrong."""
+"""Reads a JSON body into its schema, or says which field is wrong.
+
+The threads that parse and tokenize requests. Bodies of each size have their own, so none waits for a larger one.
+"""
 
 import asyncio
 import json
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from fastapi import Request
@@ -10,14 +16,21 @@ from pydantic_core import from_json
 from starlette.types import Receive
 
 from pd_master.errors import RequestError, invalid
-from pd_master.service import Service
+from pd_master.serving.service import GenerationService
 
 MAX_BODY_BYTES = 16 << 20
 _MAX_MEDIA_BODY_BYTES = 64 << 20
 _SILENCE_TIMEOUT_S = 60.0
+Result = TypeVar("Result")
+
+_SMALL_BYTES, _MEDIUM_BYTES = 32 << 10, 1 << 20
+_CORES = os.cpu_count() or 1
+# Tokenizing takes about a hundred bytes for each character, so these also bound the memory.
+_FOR_MEDIUM = ThreadPoolExecutor(min(max(1, _CORES // 2), 8), "medium-bodies")
+_FOR_LARGE = ThreadPoolExecutor(min(max(1, _CORES // 8), 4), "large-bodies")
 
 
-class Schema(BaseModel):
+class JsonBody(BaseModel):
     """A null is the same as leaving the field out, 5.0 is 5, no other type is coerced, and unknown fields pass."""
 
     model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
@@ -34,10 +47,10 @@ class Schema(BaseModel):
         }
 
 
-Body = TypeVar("Body", bound=Schema)
+Body = TypeVar("Body", bound=JsonBody)
 
 
-def body_limit_bytes(service: Service) -> int:
+def body_limit_bytes(service: GenerationService) -> int:
     return _MAX_MEDIA_BODY_BYTES if service.media.processor else MAX_BODY_BYTES
 
 
@@ -88,3 +101,8 @@ def parse_body(data: bytes, schema: type[Body], context_tokens: int) -> Body:
         field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"])
         complaint = "Input should be an object" if problem["type"] == "model_type" else problem["msg"]
         raise invalid(field.lstrip(".")[:200] or None, complaint.removeprefix("Value error, ")) from error
+
+
+async def in_thread(body_bytes: int, work: Callable[..., Result], *arguments: object) -> Result:
+    executor = None if body_bytes <= _SMALL_BYTES else _FOR_MEDIUM if body_bytes <= _MEDIUM_BYTES else _FOR_LARGE
+    return await asyncio.get_running_loop().run_in_executor(executor, work, *arguments)

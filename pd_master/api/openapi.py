@@ -2,8 +2,8 @@
 
 from fastapi import FastAPI
 
-from pd_master.api.bodies import Schema
-from pd_master.api.encoding import Json
+from pd_master.api.bodies import JsonBody
+from pd_master.api.responses import Json
 
 _ERROR = {
     "description": 'An error: {"error": {"message", "type", "param", "code"}}',
@@ -11,7 +11,7 @@ _ERROR = {
 }
 
 
-def takes(schema: type[Schema]) -> Json:
+def takes(schema: type[JsonBody]) -> Json:
     """For a route's `openapi_extra`."""
     body = schema.model_json_schema(ref_template="#/components/schemas/{model}")
     return {

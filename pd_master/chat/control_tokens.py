@@ -34,7 +34,7 @@ class ControlTokens:
         return any(text[at : at + length] in self._tokens for length in self._lengths.get(text[at : at + 2], ()))
 
 
-class Escaper:
+class ControlTokenEscaper:
     """For one rendering. An error may show its mark to the client, who can do nothing with it afterwards."""
 
     def __init__(self, control: ControlTokens, field: str) -> None:

@@ -3,37 +3,40 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from pd_master.chat.control_tokens import Escaper
+from pd_master.chat.control_tokens import ControlTokenEscaper
 from pd_master.chat.template import ChatTemplate, Turn
-from pd_master.chat.tools import HERMES, CallFormat, Toolbox
+from pd_master.chat.tools import HERMES, ToolCallFormat, ToolSet
 from pd_master.errors import invalid
-from pd_master.media.placing import MARK, Placer
-from pd_master.prompt import Prompt
+from pd_master.media.placeholders import MARK, PlaceholderInserter
+from pd_master.serving.request import Prompt
 from pd_master.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
 class Conversation:
     turns: list[Turn]
-    toolbox: Toolbox
+    tool_set: ToolSet
     variables: dict[str, Any] = field(default_factory=dict)  # the client's, for the template
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     add_special_tokens: bool = False  # the template has placed them
     field_name: str = "messages"
-    placer: Placer | None = None  # of the files that the turns have marks for
+    placer: PlaceholderInserter | None = None  # of the files that the turns have marks for
 
-    def call_format(self, template: ChatTemplate) -> CallFormat:
+    def call_format(self, template: ChatTemplate) -> ToolCallFormat:
         return (template.shows_tools and template.call_format) or HERMES
 
     def render(self, template: ChatTemplate) -> str:
         template.check_arguments(self.variables)
-        escaper = Escaper(template.control_tokens, self.field_name)
-        turns, toolbox = self._escaped_turns(escaper), replace(self.toolbox, tools=escaper.escape(self.toolbox.tools))
+        escaper = ControlTokenEscaper(template.control_tokens, self.field_name)
+        turns, tool_set = (
+            self._escaped_turns(escaper),
+            replace(self.tool_set, tools=escaper.escape(self.tool_set.tools)),
+        )
         if template.call_format != self.call_format(template):
             turns = _calls_as_text(turns)
-        if toolbox.tools and not template.shows_tools:
-            turns = _with_instructions(turns, toolbox.describe(), "system" if template.shows_system else "user")
+        if tool_set.tools and not template.shows_tools:
+            turns = _with_instructions(turns, tool_set.describe(), "system" if template.shows_system else "user")
         if self.placer is not None:
             if self.continue_final_message and turns[-1]["content"].endswith(MARK):
                 raise invalid("continue_final_message", "the last message must end in text")
@@ -41,7 +44,7 @@ class Conversation:
         rendered = template.render(
             turns,
             self.field_name,
-            tools=toolbox.tools if toolbox.tools and template.shows_tools else None,
+            tools=tool_set.tools if tool_set.tools and template.shows_tools else None,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
             **self.variables,
@@ -53,7 +56,7 @@ class Conversation:
             return self.placer.prompt(rendered, self.field_name, add_special_tokens=self.add_special_tokens)
         return Prompt(tokenizer.encode(rendered, self.field_name, add_special_tokens=self.add_special_tokens))
 
-    def _escaped_turns(self, escaper: Escaper) -> list[Turn]:
+    def _escaped_turns(self, escaper: ControlTokenEscaper) -> list[Turn]:
         """Only the client's own words keep all their control tokens: its instructions, and an answer that it begins."""
 
         def escaped(turn: Turn, name: str) -> Any:

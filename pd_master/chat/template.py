@@ -7,10 +7,10 @@ from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
-from common.errors import SetupError, first_line
-from pd_master.chat import reasoning
+from baton_common.errors import SetupError, first_line
+from pd_master.chat import reasoning_parser
 from pd_master.chat.control_tokens import ControlTokens, is_markup
-from pd_master.chat.tools import HERMES, LLAMA_3, CallFormat
+from pd_master.chat.tools import HERMES, LLAMA_3, ToolCallFormat
 from pd_master.errors import RequestError, invalid
 
 Turn = dict[str, Any]
@@ -26,7 +26,14 @@ _CALLING = [
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
     {"role": "tool", "tool_call_id": "call00000", "content": "probe_result"},
 ]
-_MARKERS = {reasoning.OPENER, reasoning.CLOSER, HERMES.opener, HERMES.closer, "<tool_response>", "</tool_response>"}
+_MARKERS = {
+    reasoning_parser.OPENER,
+    reasoning_parser.CLOSER,
+    HERMES.opener,
+    HERMES.closer,
+    "<tool_response>",
+    "</tool_response>",
+}
 
 
 class ChatTemplate:
@@ -39,12 +46,12 @@ class ChatTemplate:
         self._needs_parts = False  # some that take pictures would drop a plain string
         asked = {"role": "user", "content": _PROBE}
         self._needs_parts = _PROBE not in self._try([asked]) and _PROBE in self._try([_in_parts(asked)])
-        self.invites_reasoning = reasoning.OPENER in str(pretrained.chat_template)
+        self.invites_reasoning = reasoning_parser.OPENER in str(pretrained.chat_template)
         self.shows_system = _PROBE in self._try([_SYSTEM, _USER])
         calling = self._try(_CALLING)
         written = _format_in(calling)
         # How the template writes earlier calls and their results, if it does so in a way that Baton can read.
-        self.call_format: CallFormat | None = written if "probe_result" in calling else None
+        self.call_format: ToolCallFormat | None = written if "probe_result" in calling else None
         # A template with a format of its own would ask the model for calls that Baton cannot read.
         unreadable = _PROBE in calling and written is None
         self.shows_tools = _PROBE in self._try([_USER], tools=[_TOOL]) and not unreadable
@@ -90,7 +97,7 @@ def _in_parts(turn: Turn) -> Turn:
     return {**turn, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else turn
 
 
-def _format_in(text: str) -> CallFormat | None:
+def _format_in(text: str) -> ToolCallFormat | None:
     squeezed = "".join(text.split())
     for call_format in (HERMES, LLAMA_3):
         if "".join(call_format.write(_PROBE, {"a": 1}).split()) in squeezed:

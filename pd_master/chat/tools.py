@@ -10,13 +10,13 @@ from urllib.parse import unquote
 
 from pd_master.errors import invalid, unenforceable
 from pd_master.grammar.builder import GrammarBuilder
-from pd_master.grammar.forms import Form
+from pd_master.grammar.constraints import OutputConstraint
 
 # With one of these, a schema has said for itself which other arguments there may be.
 _NAMING_KEYWORDS = "additionalProperties", "unevaluatedProperties", "const", "enum"
 
 
-class CallFormat(NamedTuple):
+class ToolCallFormat(NamedTuple):
     """A call is a JSON object with a name and arguments. With no markers around it, it is the whole answer."""
 
     opener: str
@@ -28,12 +28,12 @@ class CallFormat(NamedTuple):
         return f"{self.opener}\n{call}\n{self.closer}".strip()
 
 
-HERMES = CallFormat("<tool_call>", "</tool_call>", "arguments")
-LLAMA_3 = CallFormat("", "", "parameters")
+HERMES = ToolCallFormat("<tool_call>", "</tool_call>", "arguments")
+LLAMA_3 = ToolCallFormat("", "", "parameters")
 
 
 @dataclass(frozen=True)
-class Toolbox:
+class ToolSet:
     tools: list[dict[str, Any]]  # in OpenAI's shape, which is what chat templates take
     choice: Literal["none", "auto", "required"] = "auto"
     only: str | None = None  # the one function that must be called
@@ -49,7 +49,7 @@ class Toolbox:
     def enforced(self) -> bool:
         return self.choice == "required" or any(function.get("strict") for function in self.functions)
 
-    def allows_several_calls(self, call_format: CallFormat) -> bool:
+    def allows_several_calls(self, call_format: ToolCallFormat) -> bool:
         return self.parallel and self.only is None and bool(call_format.opener)
 
     def describe(self) -> str:
@@ -58,7 +58,7 @@ class Toolbox:
         example = HERMES.write("the function's name", {"an argument": "its value"})
         return f"You can call these functions:\n<tools>\n{listing}\n</tools>\n\nWrite each call like this:\n{example}"
 
-    def calls_grammar(self, builder: GrammarBuilder, call_format: CallFormat) -> str:
+    def calls_grammar(self, builder: GrammarBuilder, call_format: ToolCallFormat) -> str:
         """One call or more, from just after the first opener."""
         call = builder.rule(" | ".join(self._call(builder, call_format, function) for function in self.functions))
         if not call_format.opener:
@@ -67,11 +67,11 @@ class Toolbox:
         several = self.allows_several_calls(call_format)
         return f'{body} ("\\n" {builder.marker(call_format.opener)} {body})*' if several else body
 
-    def _call(self, builder: GrammarBuilder, call_format: CallFormat, function: dict[str, Any]) -> str:
+    def _call(self, builder: GrammarBuilder, call_format: ToolCallFormat, function: dict[str, Any]) -> str:
         exact = self.choice == "required" or function.get("strict")
         schema = _arguments_schema(function.get("parameters", {})) if exact else {"type": "object"}
         head = f'{{"name": {json.dumps(function["name"], ensure_ascii=False)}, "{call_format.arguments_key}": '
-        return f'{builder.literal(head)} {builder.form(Form.of_schema(schema, "tools"))} "}}"'
+        return f'{builder.literal(head)} {builder.form(OutputConstraint.of_schema(schema, "tools"))} "}}"'
 
 
 def _arguments_schema(parameters: dict[str, Any]) -> dict[str, Any]:

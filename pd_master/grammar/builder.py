@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 
-from pd_master.grammar.forms import Form, grammar_text
+from pd_master.grammar.constraints import OutputConstraint, grammar_text
 
 
 class GrammarBuilder:
@@ -12,7 +12,7 @@ class GrammarBuilder:
     def __init__(self, marker_id: Callable[[str], int | None]) -> None:
         self._marker_id = marker_id
         self._rules = ["TEXT: /(?s:.*)/"]
-        self._parts: dict[str, Form] = {}
+        self._parts: dict[str, OutputConstraint] = {}
 
     def literal(self, text: str) -> str:
         return json.dumps(text)
@@ -26,7 +26,7 @@ class GrammarBuilder:
         spelled = self.rule(f"TEXT {self.literal(marker)}", "[lazy]")
         return spelled if self._marker_id(marker) is None else self.rule(f"{spelled} | TEXT {self.marker(marker)}")
 
-    def form(self, form: Form) -> str:
+    def form(self, form: OutputConstraint) -> str:
         name = f"part_{len(self._parts)}"
         self._parts[name] = form
         return f"@{name}"

@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 from llguidance import LLTokenizer
 
-from common.grammars import GrammarError, compile_grammar
+from baton_common.grammars import GrammarError, compile_grammar
 from pd_master.errors import RequestError, unenforceable
 from pd_master.grammar import trial
-from pd_master.grammar.trial import Verdict
+from pd_master.grammar.trial import GrammarVerdict
 
 _THREADS = 4
 _MAX_PENDING = 256
@@ -24,8 +24,8 @@ class GrammarChecker:
     def __init__(self, vocabulary: LLTokenizer | None) -> None:
         self._vocabulary = vocabulary
         self._threads = ThreadPoolExecutor(_THREADS, "grammar")  # its own, so that no prompt waits behind a grammar
-        self._pending: dict[bytes, asyncio.Future[Verdict]] = {}
-        self._verdicts: OrderedDict[bytes, Verdict] = OrderedDict()  # least recently used first
+        self._pending: dict[bytes, asyncio.Future[GrammarVerdict]] = {}
+        self._verdicts: OrderedDict[bytes, GrammarVerdict] = OrderedDict()  # least recently used first
 
     async def checked(self, grammar: str, field: str) -> str:
         """The grammar as the nodes take it."""
@@ -40,7 +40,7 @@ class GrammarChecker:
             raise unenforceable(field, objection)
         return translation or grammar
 
-    def _start(self, key: bytes, grammar: str) -> asyncio.Future[Verdict]:
+    def _start(self, key: bytes, grammar: str) -> asyncio.Future[GrammarVerdict]:
         """Requests that bring one grammar together share one check."""
         if key not in self._pending:
             if len(self._pending) >= _MAX_PENDING:
@@ -49,17 +49,17 @@ class GrammarChecker:
             self._pending[key].add_done_callback(lambda _: self._pending.pop(key))
         return self._pending[key]
 
-    def _check(self, grammar: str) -> Verdict:
+    def _check(self, grammar: str) -> GrammarVerdict:
         command = [sys.executable, "-P", "-m", trial.__name__]
         outcome = subprocess.run(command, input=grammar.encode(), capture_output=True)
         if outcome.returncode < 0:
-            return Verdict(f"it is too deep, or too large to compile within {trial.CPU_LIMIT_S} s")
+            return GrammarVerdict(f"it is too deep, or too large to compile within {trial.CPU_LIMIT_S} s")
         if not outcome.stdout:
             raise RuntimeError(f"a grammar's trial could not run: {outcome.stderr[-500:]!r}")
-        verdict = Verdict(*json.loads(outcome.stdout))
+        verdict = GrammarVerdict(*json.loads(outcome.stdout))
         if verdict.objection is None:
             try:
                 compile_grammar(verdict.translation or grammar, self._vocabulary)
             except GrammarError as error:
-                return Verdict(str(error))
+                return GrammarVerdict(str(error))
         return verdict

@@ -2,7 +2,7 @@
 
 A long chain of references overflows llguidance's stack, and some schemas and GBNF take it minutes. Neither
 can be caught inside a process, so each new grammar is first compiled here, with less stack than a node
-has. The output is a `Verdict`, as JSON.
+has. The output is a `GrammarVerdict`, as JSON.
 """
 
 import json
@@ -20,12 +20,12 @@ _STACK_BYTES = 2 << 20
 _MEMORY_BYTES = 2 << 30
 
 
-class Verdict(NamedTuple):
+class GrammarVerdict(NamedTuple):
     objection: str | None = None
     translation: str | None = None  # the grammar with its GBNF as Lark, if it had any
 
 
-def try_grammar(grammar: str) -> Verdict:
+def try_grammar(grammar: str) -> GrammarVerdict:
     """Mistakes that llguidance itself reports are left to the master, which has the tokenizer."""
     whole, translation = json.loads(grammar), None
     for part in whole["grammars"]:
@@ -33,10 +33,10 @@ def try_grammar(grammar: str) -> Verdict:
             try:
                 part["lark_grammar"] = gbnf_to_lark(part.pop("gbnf"))
             except Exception as error:  # its parser raises many unrelated types
-                return Verdict(f"the GBNF is wrong: {error!s:.500}")
+                return GrammarVerdict(f"the GBNF is wrong: {error!s:.500}")
             translation = json.dumps(whole)
     LLMatcher.validate_grammar(translation or grammar)
-    return Verdict(None, translation)
+    return GrammarVerdict(None, translation)
 
 
 def main() -> None:

@@ -14,22 +14,22 @@ class MediaError(Exception):
 
 
 @dataclass(frozen=True)
-class Medium:
+class ProcessedMedia:
     """A file as the model takes it."""
 
     text: str  # which stands for it in the prompt, with a run of placeholders for each piece
     digest: str
     pieces: list[str]  # in base 64
-    piece_tokens: int
+    input_tokens: int
 
     @classmethod
-    def of(cls, text: str, pieces: list[bytes], piece_tokens: int) -> "Medium":
+    def of(cls, text: str, pieces: list[bytes], input_tokens: int) -> "ProcessedMedia":
         digest = hashlib.sha256(b"".join(hashlib.sha256(piece).digest() for piece in pieces)).hexdigest()[:32]
-        return cls(text, digest, [base64.b64encode(piece).decode() for piece in pieces], piece_tokens)
+        return cls(text, digest, [base64.b64encode(piece).decode() for piece in pieces], input_tokens)
 
     @property
     def tokens(self) -> int:
-        return len(self.pieces) * self.piece_tokens
+        return len(self.pieces) * self.input_tokens
 
 
 @dataclass(eq=False)
@@ -37,14 +37,14 @@ class Attachment:
     kind: Kind
     url: str
     coarse: bool = False  # the client asked for low detail
-    medium: Medium | None = None  # once it is loaded
+    medium: ProcessedMedia | None = None  # once it is loaded
 
     @classmethod
     def of_base64(cls, kind: Kind, data: str) -> "Attachment":
         return cls(kind, data if data.startswith("data:") else f"data:;base64,{data}")
 
 
-class Processor(Protocol):
+class MediaProcessor(Protocol):
     """One family's way with files."""
 
     @property
@@ -57,5 +57,5 @@ class Processor(Protocol):
     @property
     def placeholder_id(self) -> int: ...
 
-    def __call__(self, attachment: Attachment, data: bytes) -> Medium:
+    def __call__(self, attachment: Attachment, data: bytes) -> ProcessedMedia:
         """Slow, and safe on any thread."""

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from io import BytesIO
 from typing import Any
 
-from common.errors import first_line
+from baton_common.errors import first_line
 from pd_master.media.attachment import Kind, MediaError
 
 # FFmpeg's names for them. Some of its other formats are lists of further files and URLs to open.

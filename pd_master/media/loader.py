@@ -5,31 +5,31 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
-from common.checkpoint import Checkpoint
-from common.settings import MasterSettings
+from baton_common.checkpoint import Checkpoint
+from baton_common.settings import MasterSettings
 from pd_master.errors import RequestError, invalid
-from pd_master.media.attachment import Attachment, MediaError, Medium, Processor
-from pd_master.media.qwen2_audio import SoundProcessor
-from pd_master.media.smolvlm import TileProcessor
-from pd_master.media.sources import Sources
+from pd_master.media.attachment import Attachment, MediaError, MediaProcessor, ProcessedMedia
+from pd_master.media.fetcher import MediaFetcher
+from pd_master.media.qwen2_audio import Qwen2AudioProcessor
+from pd_master.media.smolvlm import SmolVlmProcessor
 
 MAX_FILES = 32
 _MAX_HELD_BYTES = 2 << 30  # by all requests together
 _THREADS = 2  # a large picture takes most of a gigabyte while it is opened
 
 # By the config's `model_type`.
-_PROCESSORS: dict[str, Callable[[Checkpoint, MasterSettings], Processor]] = {
-    "idefics3": TileProcessor,
-    "smolvlm": TileProcessor,
-    "qwen2_audio": SoundProcessor,
+_PROCESSORS: dict[str, Callable[[Checkpoint, MasterSettings], MediaProcessor]] = {
+    "idefics3": SmolVlmProcessor,
+    "smolvlm": SmolVlmProcessor,
+    "qwen2_audio": Qwen2AudioProcessor,
 }
 
 
-class Loader:
+class MediaLoader:
     def __init__(self, checkpoint: Checkpoint, settings: MasterSettings) -> None:
         create = _PROCESSORS.get(str(checkpoint.raw_config.get("model_type")))
         self.processor = create(checkpoint, settings) if create else None
-        self._sources = Sources(settings.allowed_media_domains)
+        self._sources = MediaFetcher(settings.allowed_media_domains)
         self._max_tokens = checkpoint.max_model_len
         self._threads = ThreadPoolExecutor(_THREADS, "media")
         self._held_bytes = 0
@@ -38,7 +38,7 @@ class Loader:
     async def loaded(self, attachments: list[tuple[str, Attachment]]) -> AsyncIterator[None]:
         """Each comes with the name of its field. Inside the block it has its `medium`."""
         self._check(attachments)
-        media, held_bytes = list[Medium](), 0
+        media, held_bytes = list[ProcessedMedia](), 0
         try:
             for field, attachment in attachments:
                 media.append(medium := await self._load(field, attachment))
@@ -63,7 +63,7 @@ class Loader:
             if number == MAX_FILES:
                 raise invalid(field, f"a request may have at most {MAX_FILES} files", "invalid_media")
 
-    async def _load(self, field: str, attachment: Attachment) -> Medium:
+    async def _load(self, field: str, attachment: Attachment) -> ProcessedMedia:
         try:
             self._require_room()
             data = await self._sources.read(attachment.url)
@@ -71,7 +71,7 @@ class Loader:
         except MediaError as error:
             raise invalid(field, f"cannot use this {attachment.kind}: {error}", "invalid_media") from error
 
-    def _process(self, attachment: Attachment, data: bytes) -> Medium:
+    def _process(self, attachment: Attachment, data: bytes) -> ProcessedMedia:
         assert self.processor is not None
         self._require_room()  # again, since a burst waits here
         return self.processor(attachment, data)

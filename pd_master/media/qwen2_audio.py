@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from common import pieces
-from common.checkpoint import Checkpoint
-from common.errors import SetupError
-from common.settings import MasterSettings
-from pd_master.media.attachment import Attachment, Kind, MediaError, Medium
-from pd_master.media.sounds import open_sound
+from baton_common.checkpoint import Checkpoint
+from baton_common.errors import SetupError
+from baton_common.protocol import encoder_inputs
+from baton_common.settings import MasterSettings
+from pd_master.media.attachment import Attachment, Kind, MediaError, ProcessedMedia
+from pd_master.media.audio import open_sound
 
 _OVERHANG = 2  # how far the convolutions look beyond the last spectrum
 
 
-class SoundProcessor:
+class Qwen2AudioProcessor:
     kinds: tuple[Kind, ...] = ("audio",)
     part_type = "audio"
 
@@ -29,13 +29,13 @@ class SoundProcessor:
         if self._extractor.nb_max_frames != 2 * audio.max_source_positions:
             raise SetupError(f"The chunk_length of {checkpoint.name} does not fit its max_source_positions.")
 
-    def __call__(self, attachment: Attachment, data: bytes) -> Medium:
+    def __call__(self, attachment: Attachment, data: bytes) -> ProcessedMedia:
         extractor = self._extractor
         samples = open_sound(data, extractor.sampling_rate, extractor.chunk_length)
         heard = min(-(-len(samples) // extractor.hop_length), extractor.nb_max_frames)
         if not (tokens := (heard + 1) // 4):
             raise MediaError("it is too short to be heard")
         (spectra,) = extractor(samples, sampling_rate=extractor.sampling_rate, return_tensors="np")["input_features"]
-        return Medium.of(
-            "<|AUDIO|>" * tokens, [pieces.write_spectrogram(spectra.T[: heard + _OVERHANG], heard)], tokens
+        return ProcessedMedia.of(
+            "<|AUDIO|>" * tokens, [encoder_inputs.write_spectrogram(spectra.T[: heard + _OVERHANG], heard)], tokens
         )

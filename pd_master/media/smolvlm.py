@@ -5,18 +5,18 @@ from datetime import timedelta
 
 from PIL import Image
 
-from common import pieces
-from common.checkpoint import Checkpoint
-from common.errors import SetupError
-from common.settings import MasterSettings
-from pd_master.media.attachment import Attachment, Kind, Medium
-from pd_master.media.pictures import open_picture
+from baton_common.checkpoint import Checkpoint
+from baton_common.errors import SetupError
+from baton_common.protocol import encoder_inputs
+from baton_common.settings import MasterSettings
+from pd_master.media.attachment import Attachment, Kind, ProcessedMedia
+from pd_master.media.images import open_picture
 from pd_master.media.videos import open_video
 
 _EDGE = "<fake_token_around_image>"
 
 
-class TileProcessor:
+class SmolVlmProcessor:
     kinds: tuple[Kind, ...] = "image", "video"
     part_type = "image"
 
@@ -40,10 +40,10 @@ class TileProcessor:
         self._gains = [scale / spread for spread in spreads]
         self._offsets = [-mean / spread for mean, spread in zip(means, spreads, strict=True)]
 
-    def __call__(self, attachment: Attachment, data: bytes) -> Medium:
+    def __call__(self, attachment: Attachment, data: bytes) -> ProcessedMedia:
         text, tiles = self._video(data) if attachment.kind == "video" else self._picture(data, attachment.coarse)
-        return Medium.of(
-            text, [pieces.write_tile(t.tobytes(), self._gains, self._offsets) for t in tiles], self._tokens
+        return ProcessedMedia.of(
+            text, [encoder_inputs.write_tile(t.tobytes(), self._gains, self._offsets) for t in tiles], self._tokens
         )
 
     def _picture(self, data: bytes, coarse: bool) -> tuple[str, list[Image.Image]]:

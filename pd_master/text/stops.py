@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 _FIRST_SURROGATE = 0xD800
 
 
-class Stops:
+class StopStrings:
     """One request's stop strings. `hidden` has the spelling of each token that its text leaves out."""
 
     def __init__(self, strings: Sequence[str], hidden: Mapping[int, str]) -> None:
@@ -24,7 +24,7 @@ class Stops:
 
 
 class StopFilter:
-    def __init__(self, stops: Stops) -> None:
+    def __init__(self, stops: StopStrings) -> None:
         self._stops = stops
         self._held = ""
         self.found = False

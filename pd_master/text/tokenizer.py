@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import tokenizers
 from tokenizers import normalizers, pre_tokenizers
 
-from common.checkpoint import Checkpoint
-from common.grammars import grammar_vocabulary
+from baton_common.checkpoint import Checkpoint
+from baton_common.grammars import grammar_vocabulary
 from pd_master.errors import invalid
 from pd_master.text.detokenizer import Detokenizer
 
@@ -31,7 +31,7 @@ def random_mark() -> str:
 AS_TEXT, _CUT = random_mark(), random_mark()
 
 
-class Quote(NamedTuple):
+class PromptEcho(NamedTuple):
     """A prompt as `echo` repeats it."""
 
     text: str
@@ -75,16 +75,16 @@ class Tokenizer:
         text: str = self.backend.decode_batch([list(token_ids)], skip_special_tokens=False)[0]
         return text
 
-    def quote(self, prompt: str | Sequence[int], *, add_special_tokens: bool) -> Quote:
+    def quote(self, prompt: str | Sequence[int], *, add_special_tokens: bool) -> PromptEcho:
         """A text comes back just as it was sent, without the special tokens that were added to it."""
         if isinstance(prompt, str):
             spans = self.backend.encode_batch([prompt], add_special_tokens=add_special_tokens)[0].offsets
             # A span may leave out its token's leading space, so each token starts where those before it end.
             ends = [0, *accumulate((end for _, end in spans), max)]
-            return Quote(prompt, ends[:-1])
+            return PromptEcho(prompt, ends[:-1])
         detokenizer = Detokenizer(self.backend, [], frozenset())
         pieces = list(map(detokenizer.add, prompt))
-        return Quote("".join(pieces) + detokenizer.flush(), [0, *accumulate(map(len, pieces))][:-1])
+        return PromptEcho("".join(pieces) + detokenizer.flush(), [0, *accumulate(map(len, pieces))][:-1])
 
     def check_ids(self, token_ids: Sequence[int], field: str) -> None:
         if token_ids and not 0 <= min(token_ids) <= max(token_ids) < self.vocab_size:

@@ -12,11 +12,17 @@ import pytest
 
 from tests.support.deployment import PATIENCE_S
 from tests.support.distributions import ROOT, assert_serves, build_wheel, install_offline
+from tests.support.models import SCRIPT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 PACKAGES = PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
-FILES = [file for name in PACKAGES for file in (ROOT / name).rglob("*") if file.is_file()]
-FILES = [file for file in FILES if file.parent.name != "__pycache__"]
+PACKAGES = [ROOT / folder for folder in PACKAGES]
+FILES = {  # with the name of each in the wheel
+    file: str(file.relative_to(package.parent))
+    for package in PACKAGES
+    for file in package.rglob("*")
+    if file.is_file() and file.parent.name != "__pycache__"
+}
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +47,18 @@ def test_the_installed_wheel_serves_and_brings_no_torch(installed, scripted_mode
     assert_serves([installed], scripted_model, tmp_path)
 
 
+@pytest.mark.parametrize("files", [["mine.py"], ["mine.py", "__init__.py"]], ids=["namespace", "package"])
+def test_a_script_imports_both_baton_and_its_own_common_folder(files, installed, scripted_model, outside, tmp_path):
+    (tmp_path / "common").mkdir()
+    for name in files:
+        (tmp_path / "common" / name).write_text("NAME = 'mine'")
+    script = "import baton, common.mine, sys; print(common.mine.NAME, baton.LLM(sys.argv[1]).generate('Go!').text)"
+    (tmp_path / "script.py").write_text(script)
+    command = [installed.with_name("python"), "script.py", scripted_model]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S)
+    assert done.stdout == f"mine {SCRIPT}\n", done.stderr
+
+
 @pytest.mark.parametrize(
     "flag",
     ["--device=cuda", *(pytest.param(flag, marks=pytest.mark.slow) for flag in ("--tp=2", "--kernels=reference"))],
@@ -54,7 +72,7 @@ def test_what_needs_torch_says_how_to_get_it(flag, installed, tiny_model, outsid
 def test_the_wheel_has_every_file_and_a_type_checker_sees_the_api(wheel, tmp_path):
     with ZipFile(wheel) as archive:
         packed = {name for name in archive.namelist() if ".dist-info/" not in name}
-    assert packed == {str(file.relative_to(ROOT)) for file in FILES} > {"baton/py.typed", "pd_master/page/index.html"}
+    assert packed == set(FILES.values()) > {"baton/py.typed", "pd_master/page/index.html"}
 
     (tmp_path / "use.py").write_text('import baton\nreveal_type(baton.LLM().chat("a", top_k="many").latency_s)')
     command = [sys.executable, "-m", "mypy", f"--cache-dir={ROOT}/.mypy_cache", "--strict", tmp_path / "use.py"]
@@ -68,7 +86,7 @@ def test_every_library_that_the_source_imports_is_a_dependency():
     nodes = [node for tree in trees for node in ast.walk(tree)]
     modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
     modules += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    outside = {name.partition(".")[0] for name in modules} - set(PACKAGES) - sys.stdlib_module_names
+    outside = {name.partition(".")[0] for name in modules} - {each.name for each in PACKAGES} - sys.stdlib_module_names
     outside -= {"nixl", "ray"}  # extras that are too large for every test run
     providers = packages_distributions()
     declared = {re.match(r"[\w-]+", each)[0] for each in PROJECT["project"]["dependencies"]}

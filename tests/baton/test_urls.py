@@ -3,11 +3,11 @@
 import pytest
 
 import baton
-from common.endpoint import Endpoint
-from common.errors import SetupError
-from common.settings import Backend, BackendSettings
-from external_node.connection import Connection, Refused
-from external_node.survey import running_backend
+from baton_common.errors import SetupError
+from baton_common.net.endpoint import Endpoint
+from baton_common.settings import BackendName, BackendSettings
+from external_node.engine_client import EngineClient, RequestRefused
+from external_node.selection import running_backend
 from tests.support.deployment import eventually, free_port, run_baton
 from tests.support.fake_server import USAGE, FakeServer, stream
 from tests.support.prefix_proxy import prefix_proxy
@@ -35,7 +35,7 @@ def test_a_cluster_with_a_token_works_through_a_proxy_that_strips_a_prefix(deplo
 @pytest.mark.parametrize("ending", ["", "/", "/v1"])
 def test_an_engine_is_reached_under_its_path(ending):
     with FakeServer() as engine, prefix_proxy({"/caf%C3%A9": engine.server_port}) as proxy:
-        assert running_backend(BackendSettings(backend_url=f"{proxy}/café{ending}"), None) == Backend.VLLM
+        assert running_backend(BackendSettings(backend_url=f"{proxy}/café{ending}"), None) == BackendName.VLLM
 
 
 @pytest.mark.parametrize(
@@ -82,9 +82,9 @@ def test_the_client_takes_a_null_for_an_absent_field():
 async def test_an_engines_null_error_is_no_failure():
     with FakeServer(lambda _: stream({"error": None}, {"error": {"message": "No.", "code": 400}})) as engine:
         engine.models["error"] = None
-        async with Connection(Endpoint.parse(engine.url, ""), None) as connection:
+        async with EngineClient(Endpoint.parse(engine.url, ""), None) as connection:
             assert await connection.json("/v1/models") == engine.models
             events = connection.events("/generate", {})
             assert await anext(events) == {"error": None}
-            with pytest.raises(Refused, match="No"):
+            with pytest.raises(RequestRefused, match="No"):
                 await anext(events)

@@ -78,7 +78,7 @@ class Monkey:
         node.link.cut()
 
     def _stall(self, node):
-        with node.link.holding(), node.kv.holding():
+        with node.link.cached_prefix(), node.kv.cached_prefix():
             self._wait_around_the_timeout()
 
     def _wait_around_the_timeout(self):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from kv_transfer.staging import IDLE_RINGS
+from kv_transfer.transport.ring_buffer import IDLE_RINGS
 from tests.chaos.monkey import NODE_TIMEOUT_S, Monkey
 from tests.chaos.workload import Clients, answer
 from tests.support.deployment import eventually

@@ -10,7 +10,7 @@ from pathlib import Path
 import typer
 import yaml
 
-from baton.cli import app
+from baton.cli.main import app
 from tests.support.programs import program
 
 DEPLOY = Path(__file__).parents[2] / "deploy"

@@ -5,8 +5,8 @@ from functools import cache
 import kubernetes_validate
 import pytest
 
-from common.endpoint import Endpoint
-from common.network import parse_address
+from baton_common.net.endpoint import Endpoint
+from baton_common.net.listeners import parse_address
 from deploy.grafana import dashboards
 from tests.deploy.containers import Release, helm
 

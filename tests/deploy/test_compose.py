@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from common.endpoint import Endpoint
+from baton_common.net.endpoint import Endpoint
 from tests.deploy.containers import COMPOSE, DEPLOY, Container, composed
 from tests.support.programs import program
 

@@ -4,13 +4,13 @@ import gguf
 import numpy as np
 import pytest
 
-from common.checkpoint import Checkpoint
-from common.errors import SetupError
-from common.settings import BackendSettings, ModelSettings, NodeSettings
+from baton_common.checkpoint import Checkpoint
+from baton_common.errors import SetupError
+from baton_common.settings import BackendSettings, ModelSettings, NodeSettings
+from baton_common.system.peak_memory import MemoryWatch
 from external_node.adapters import ADAPTERS
-from external_node.launch import Launch
-from external_node.offload import Footprint
-from node_runtime.memory import MemoryWatch
+from external_node.adapters.gpu_offload import GgufFootprint
+from external_node.adapters.launch import LaunchConfig
 from tests.support.gguf_files import Type, load_random_model, save_gguf
 
 MIB = 1 << 20
@@ -25,7 +25,7 @@ def command(tiny_model, file, cache_dir, install, tmp_path):
         )
         settings = NodeSettings(**node), BackendSettings(backend, n_gpu_layers=n_gpu_layers)
         made = kind.command(
-            Launch(install(kind.program, output), Checkpoint(model), *settings, 1234, "sesame", tmp_path)
+            LaunchConfig(install(kind.program, output), Checkpoint(model), *settings, 1234, "sesame", tmp_path)
         )
         assert "sesame" not in " ".join(made.words)
         return {**dict(zip(made.words, made.words[1:], strict=False)), **made.environment}
@@ -71,7 +71,7 @@ def test_layers_count_with_their_own_sizes_from_the_last(tmp_path, cache_dir):
         return Type.F32 if ".2." in name else Type.Q4_0
 
     file = save_gguf(load_random_model(tmp_path), tmp_path / "mixed.gguf", type_of)
-    footprint = Footprint(**Checkpoint(ModelSettings(str(file), cache_dir=cache_dir)).gguf_footprint)
+    footprint = GgufFootprint(**Checkpoint(ModelSettings(str(file), cache_dir=cache_dir)).gguf_footprint)
     tensors = gguf.GGUFReader(file).tensors
     small, _, large = sizes = [sum(t.n_bytes for t in tensors if t.name.startswith(f"blk.{n}.")) for n in range(3)]
     assert (footprint.weight_bytes, large > 5 * small) == (sizes, True)
@@ -91,7 +91,7 @@ def test_a_recurrent_state_limits_the_slots(tmp_path, cache_dir):
         writer.add_tensor("blk.1.ssm_a", np.ones(4, np.float32))
 
     file = save_gguf(load_random_model(tmp_path), tmp_path / "hybrid.gguf", architecture="jamba", amend=amend)
-    footprint = Footprint(**Checkpoint(ModelSettings(str(file), cache_dir=cache_dir)).gguf_footprint)
+    footprint = GgufFootprint(**Checkpoint(ModelSettings(str(file), cache_dir=cache_dir)).gguf_footprint)
     assert (footprint.state_bytes, footprint.affordable_slots(64)) == ([0, 256 * MIB, 0], 4)
 
 

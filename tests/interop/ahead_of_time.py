@@ -11,10 +11,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from common.sampling import Sampling
+from baton_common.protocol.sampling_params import SamplingParams
 from model_engine.backends.cuda import kernels
-from model_engine.backends.cuda.check import STEPS, Trial
-from model_engine.sampler import Draw
+from model_engine.backends.cuda.check import STEPS, KernelCheck
+from model_engine.sampling.sampler import SampleSpec
 
 TARGET = GPUTarget("cuda", int(sys.argv[1]), 32)
 report = defaultdict(list)
@@ -33,12 +33,14 @@ def compile_instead(kernel, *values, grid, warmup, **options):
 
 JITFunction.run = compile_instead
 shapes = (15, 5, 64), (32, 8, 128), (8, 2, 256), (12, 12, 72)
-trials = [Trial("attend", ((heads + 2 * kv) * size,), (2, kv, size), (), (heads, None)) for heads, kv, size in shapes]
+trials = [
+    KernelCheck("attend", ((heads + 2 * kv) * size,), (2, kv, size), (), (heads, None)) for heads, kv, size in shapes
+]
 trials += [
-    Trial("convolve", (6144,), (3, 6144), ((4, 6144),)),
-    Trial("delta_rule", (6144, 32), (16, 128, 128), ((16,), (16,))),
+    KernelCheck("convolve", (6144,), (3, 6144), ((4, 6144),)),
+    KernelCheck("delta_rule", (6144, 32), (16, 128, 128), ((16,), (16,))),
 ]
 for trial, spans in product(trials, STEPS):
     trial.passes_step(spans, torch.device("cpu"), 32)
-kernels.sample(torch.zeros(1, 248_320), [Draw(Sampling(), 0)])
+kernels.sample(torch.zeros(1, 248_320), [SampleSpec(SamplingParams(), 0)])
 print(json.dumps(report))

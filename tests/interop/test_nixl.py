@@ -2,8 +2,8 @@
 
 import pytest
 
-from common.checkpoint import Checkpoint
-from common.settings import ModelSettings
+from baton_common.checkpoint import Checkpoint
+from baton_common.settings import ModelSettings
 from tests.support.deployment import eventually
 from tests.support.hosts import SpreadDeployment
 from tests.support.models import KV_BYTES_PER_TOKEN, random_prompt

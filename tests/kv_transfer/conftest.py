@@ -1,8 +1,8 @@
 import pytest
 
-from common.messages import Attempt
-from common.prefix_hash import prefix_hash
-from kv_transfer.protocol import Contents, Prefix, Reserve
+from baton_common.protocol.messages import Attempt
+from baton_common.protocol.prefix_hash import prefix_hash
+from kv_transfer.protocol import KvPrefix, ReserveKv, TransferPlan
 from tests.support.transfers import MANIFEST, End
 
 
@@ -18,11 +18,11 @@ def target():
 
 @pytest.fixture
 def request_for():
-    def request(*lengths, log=0, stem_tokens=0, salt=None):
+    def request(*lengths, log=0, common_tokens=0, salt=None):
         salt = str(log) if salt is None else salt
-        prefixes = (Prefix(choice, length, prefix_hash(range(length), salt)) for choice, length in enumerate(lengths))
-        return Reserve(
-            Contents(Attempt("m", log, 0), tuple(prefixes), stem_tokens), MANIFEST, tuple(range(lengths[0])), salt
+        prefixes = (KvPrefix(choice, length, prefix_hash(range(length), salt)) for choice, length in enumerate(lengths))
+        return ReserveKv(
+            TransferPlan(Attempt("m", log, 0), tuple(prefixes), common_tokens), MANIFEST, tuple(range(lengths[0])), salt
         )
 
     return request

@@ -10,16 +10,17 @@ from queue import SimpleQueue
 
 import pytest
 
-from common import sockets
-from common.messages import Address, KvStatus
-from common.settings import TransportChoice
-from kv_transfer import protocol, rpc
-from kv_transfer.sender import Sender
-from kv_transfer.shipment import Destination
-from kv_transfer.staging import Ring, open_staging
+from baton_common.net import sockets
+from baton_common.protocol.messages import Address, KvStatus
+from baton_common.settings import TransportChoice
+from kv_transfer import protocol
+from kv_transfer.send.rank_sender import KvDestination
+from kv_transfer.send.sender import KvSender
+from kv_transfer.transport import rpc
+from kv_transfer.transport.ring_buffer import RingBuffer, open_shared_ring
 from tests.support.deployment import PATIENCE_S, eventually
 from tests.support.relay import Relay
-from tests.support.transfers import FORM, TOKEN, dock, ring_descriptors
+from tests.support.transfers import FORM, TOKEN, kv_endpoint, ring_descriptors
 
 LENGTH = 2500  # more than a ring holds
 
@@ -34,8 +35,8 @@ def address(target):
 def start_sender(source, address, request_for):
     def start(transport=TransportChoice.AUTO, length=LENGTH, address=address, timeout_s=PATIENCE_S):
         table, milestones = source.filled(length), SimpleQueue()
-        cargo = source.cargo(request := request_for(length), [table])
-        sender = Sender(request, cargo, Destination(address, timeout_s), milestones.put, dock(transport))
+        outgoing = source.outgoing(request := request_for(length), [table])
+        sender = KvSender(request, outgoing, KvDestination(address, timeout_s), milestones.put, kv_endpoint(transport))
         sender.start()
         return sender, table, lambda: milestones.get(timeout=PATIENCE_S)
 
@@ -46,25 +47,25 @@ def start_sender(source, address, request_for):
 def test_pages_and_slot_arrive_whole_and_begin_to_before_all_is_computed(
     choice, transport, source, target, start_sender
 ):
-    sender, table, next_milestone = start_sender(TransportChoice(choice))
-    assert next_milestone() == "granted"
+    sender, table, next_status = start_sender(TransportChoice(choice))
+    assert next_status() == "granted"
     (lease,) = target.leases.by_attempt.values()
     sender.offer(100)
     eventually(lambda: lease.received_bytes == 100 * FORM.position_bytes)
 
     sender.offer(LENGTH)
-    assert next_milestone() == "committed"
+    assert next_status() == "committed"
     assert target.chunks(lease.tables[0], LENGTH) == source.chunks(table, LENGTH)
     size_bytes = LENGTH * FORM.position_bytes + FORM.slot_bytes
-    assert target.reports[-1] == KvStatus(lease.contents.attempt, "ready", size_bytes, transport)
+    assert target.reports[-1] == KvStatus(lease.plan.attempt, "ready", size_bytes, transport)
 
 
 @pytest.mark.parametrize(("choice", "outcome"), [("auto", "committed"), ("shm", "broken")])
 def test_between_hosts_auto_takes_tcp_and_shm_fails(choice, outcome, target, start_sender, monkeypatch):
-    monkeypatch.setattr("kv_transfer.transports.open_staging", lambda *_: None)
-    sender, _, next_milestone = start_sender(TransportChoice(choice))
+    monkeypatch.setattr("kv_transfer.transport.data_connection.open_staging", lambda *_: None)
+    sender, _, next_status = start_sender(TransportChoice(choice))
     sender.offer(LENGTH)
-    assert [next_milestone(), next_milestone()] == ["granted", outcome]
+    assert [next_status(), next_status()] == ["granted", outcome]
     assert target.reports[-1].transport == ("tcp" if outcome == "committed" else None)
 
 
@@ -78,11 +79,11 @@ def test_a_receiver_that_never_answers_breaks_the_handoff(start_sender):
 
 
 def test_cancelling_frees_the_lease(target, start_sender):
-    sender, _, next_milestone = start_sender()
-    assert next_milestone() == "granted"
-    assert target.space.pages.held > 0
+    sender, _, next_status = start_sender()
+    assert next_status() == "granted"
+    assert target.blocks.pages.held > 0
     sender.release()
-    eventually(lambda: target.space.pages.held == 0)
+    eventually(lambda: target.blocks.pages.held == 0)
 
 
 @pytest.mark.parametrize("transport", [TransportChoice.SHM, TransportChoice.TCP])
@@ -90,15 +91,17 @@ def test_cancelling_frees_the_lease(target, start_sender):
 def test_the_rings_of_a_broken_transfer_go_without_the_collector_which_an_idle_node_never_runs(
     ending, transport, target, address, start_sender, monkeypatch, request
 ):
-    monkeypatch.setattr("kv_transfer.transports.Rings.borrow", lambda _, size_bytes: nullcontext(Ring(size_bytes)))
+    monkeypatch.setattr(
+        "kv_transfer.transport.data_connection.Rings.borrow", lambda _, size_bytes: nullcontext(RingBuffer(size_bytes))
+    )
     dialled, dial = [], sockets.dial
     monkeypatch.setattr(sockets, "dial", lambda *arguments: dialled.append(dial(*arguments)) or dialled[-1])
     gc.collect()
     gc.disable()
     request.addfinalizer(gc.enable)
     at_first = ring_descriptors(os.getpid())
-    sender, _, next_milestone = start_sender(transport)
-    assert next_milestone() == "granted"
+    sender, _, next_status = start_sender(transport)
+    assert next_status() == "granted"
     (lease,) = target.leases.by_attempt.values()
     sender.offer(100)
     eventually(lambda: lease.received_bytes)
@@ -110,15 +113,15 @@ def test_the_rings_of_a_broken_transfer_go_without_the_collector_which_an_idle_n
         for connection in dialled:
             connection.shutdown(socket.SHUT_RDWR)
         sender.offer(LENGTH)
-        assert next_milestone() == "broken"
+        assert next_status() == "broken"
     eventually(lambda: ring_descriptors(os.getpid()) == at_first)
 
 
 def test_a_lease_ends_with_its_senders_connection(target, address, request_for):
     with sockets.dial(address, protocol.CONTROL, TOKEN, PATIENCE_S) as connection, rpc.client(connection) as call:
         call("reserve", protocol.RESERVE.encode(request_for(20)))
-        assert target.space.pages.held == 2
-    eventually(lambda: target.space.pages.held == 0)
+        assert target.blocks.pages.held == 2
+    eventually(lambda: target.blocks.pages.held == 0)
 
 
 @pytest.mark.parametrize(
@@ -153,19 +156,19 @@ def test_junk_costs_only_its_own_connection(kind, junk, address, start_sender):
     with dialled as connection, suppress(ConnectionResetError):
         connection.sendall(junk)
         assert connection.recv(1) == b""
-    sender, _, next_milestone = start_sender()
+    sender, _, next_status = start_sender()
     sender.offer(LENGTH)
-    assert [next_milestone(), next_milestone()] == ["granted", "committed"]
+    assert [next_status(), next_status()] == ["granted", "committed"]
 
 
 def test_a_ring_is_private_nameless_cannot_shrink_and_is_opened_only_by_its_label(tmp_path):
-    ring = Ring(100)
+    ring = RingBuffer(100)
     ring.memory[:2], address = b"hi", ring.address
-    assert open_staging(address, 100)[:2] == b"hi"
+    assert open_shared_ring(address, 100)[:2] == b"hi"
     assert (stat.S_IMODE(os.fstat(address.descriptor).st_mode), os.fstat(address.descriptor).st_nlink) == (0o600, 0)
     with pytest.raises(PermissionError):
         os.ftruncate(address.descriptor, 0)
     with (tmp_path / "other").open("w") as other:
-        assert open_staging(replace(address, descriptor=other.fileno()), 100) is None
-    assert open_staging(replace(address, label="0" * 32), 100) is None
-    assert open_staging(address, 1 << 20) is None
+        assert open_shared_ring(replace(address, descriptor=other.fileno()), 100) is None
+    assert open_shared_ring(replace(address, label="0" * 32), 100) is None
+    assert open_shared_ring(address, 1 << 20) is None

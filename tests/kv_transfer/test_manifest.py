@@ -1,16 +1,16 @@
 import numpy as np
 import pytest
 
-from common.messages import Address, Fingerprint
-from common.wire import ProtocolError
-from kv_transfer.manifest import Form, Lane, Manifest, Part, form_of, lanes_between
+from baton_common.protocol.codec import ProtocolError
+from baton_common.protocol.messages import Address, ModelFingerprint
+from kv_transfer.manifest import ChunkLayout, HeadRange, KvChannel, KvManifest, channels_between, chunk_layout
 from model_engine.cache.state import StateSpec
 
-FINGERPRINT, FOLLOWER = Fingerprint(*"ctwp"), Address("h", 1)
+FINGERPRINT, FOLLOWER = ModelFingerprint(*"ctwp"), Address("h", 1)
 
 
 def manifest(*ranks):
-    return Manifest(FINGERPRINT, tuple(tuple(Part(*part) for part in parts) for parts in ranks))
+    return KvManifest(FINGERPRINT, tuple(tuple(HeadRange(*part) for part in parts) for parts in ranks))
 
 
 BY_HEADS = manifest([("a", 0, 3), ("b", 0, 3)], [("a", 3, 5), ("b", 3, 5)])
@@ -18,13 +18,13 @@ BY_LAYERS = manifest([("a", 0, 5)], [("b", 0, 5)])
 
 
 def test_each_pair_of_ranks_with_heads_in_common_has_a_lane():
-    assert lanes_between(BY_HEADS, BY_LAYERS, (FOLLOWER, None)) == (
-        Lane(0, 0, (Part("a", 0, 3),), FOLLOWER),
-        Lane(1, 0, (Part("a", 3, 5),), FOLLOWER),
-        Lane(0, 1, (Part("b", 0, 3),)),
-        Lane(1, 1, (Part("b", 3, 5),)),
+    assert channels_between(BY_HEADS, BY_LAYERS, (FOLLOWER, None)) == (
+        KvChannel(0, 0, (HeadRange("a", 0, 3),), FOLLOWER),
+        KvChannel(1, 0, (HeadRange("a", 3, 5),), FOLLOWER),
+        KvChannel(0, 1, (HeadRange("b", 0, 3),)),
+        KvChannel(1, 1, (HeadRange("b", 3, 5),)),
     )
-    assert [(lane.source, lane.target) for lane in lanes_between(BY_HEADS, BY_HEADS, (None, FOLLOWER))] == [
+    assert [(channel.source, channel.target) for channel in channels_between(BY_HEADS, BY_HEADS, (None, FOLLOWER))] == [
         (0, 0),
         (1, 1),
     ]
@@ -32,18 +32,20 @@ def test_each_pair_of_ranks_with_heads_in_common_has_a_lane():
 
 def test_a_head_that_two_ranks_hold_is_sent_once_and_received_twice():
     twice, once = manifest([("a", 0, 1)], [("a", 0, 1)]), manifest([("a", 0, 1)])
-    assert len(lanes_between(twice, once, (None,))) == 1
-    assert len(lanes_between(once, twice, (None, FOLLOWER))) == 2
+    assert len(channels_between(twice, once, (None,))) == 1
+    assert len(channels_between(once, twice, (None, FOLLOWER))) == 2
 
 
 def test_there_are_no_lanes_from_a_sender_that_lacks_a_head():
-    assert lanes_between(manifest([("a", 0, 5), ("b", 1, 5)]), BY_LAYERS, (FOLLOWER, None)) == ()
+    assert channels_between(manifest([("a", 0, 5), ("b", 1, 5)]), BY_LAYERS, (FOLLOWER, None)) == ()
 
 
-@pytest.mark.parametrize("part", [Part("x", 3, 4), Part("a", 2, 4), Part("a", 4, 6), Part("a", 4, 4)])
+@pytest.mark.parametrize(
+    "part", [HeadRange("x", 3, 4), HeadRange("a", 2, 4), HeadRange("a", 4, 6), HeadRange("a", 4, 4)]
+)
 def test_a_lane_may_name_only_what_its_rank_has(part):
     with pytest.raises(ProtocolError):
-        form_of((part,), (StateSpec.attention("a", 2, 8, first_head=3),))
+        chunk_layout((part,), (StateSpec.attention("a", 2, 8, first_head=3),))
 
 
 def test_a_state_of_several_sections_is_narrowed_in_each():
@@ -53,8 +55,8 @@ def test_a_state_of_several_sections_is_narrowed_in_each():
 
 
 def test_chunks_are_whole_tiles_wherever_they_can_be():
-    form, positions, chunks = Form([StateSpec.attention("a", 160, 64)]), range(20, 240), []
+    layout, positions, chunks = ChunkLayout([StateSpec.attention("a", 160, 64)]), range(20, 240), []
     while positions:
-        chunks.append(len(form.next_chunk(positions)))
+        chunks.append(len(layout.next_chunk(positions)))
         positions = positions[chunks[-1] :]
     assert chunks == [12, 96, 96, 16]

@@ -5,15 +5,24 @@ import time
 
 import pytest
 
-from common import grammars
-from common.checkpoint import Checkpoint
-from common.messages import Abort, Attempt, Choice, Continue, Drop, Failed, PromptScores, Token
-from common.sampling import Sampling
-from common.settings import ModelSettings, NodeSettings
-from model_engine.engine import load_engine
+from baton_common import grammars
+from baton_common.checkpoint import Checkpoint
+from baton_common.protocol.messages import (
+    Abort,
+    Attempt,
+    AttemptFailed,
+    ChoiceTokens,
+    DropChoice,
+    Generate,
+    PromptLogprobs,
+    Token,
+)
+from baton_common.protocol.sampling_params import SamplingParams
+from baton_common.settings import ModelSettings, NodeSettings
+from model_engine.loader import load_engine
 from node_runtime.inbox import Inbox
+from node_runtime.link.outbox import Outbox
 from node_runtime.node import Node
-from node_runtime.outbox import Outbox
 from node_runtime.role import Role
 from node_runtime.workplace import Workplace
 from tests.support.deployment import eventually
@@ -30,7 +39,7 @@ def may_compile(monkeypatch):
         return grammars.compile_grammar(grammar, vocabulary)
 
     event = threading.Event()
-    monkeypatch.setattr("node_runtime.intake.compile_grammar", slowly)
+    monkeypatch.setattr("node_runtime.admission.compile_grammar", slowly)
     yield event
     event.set()
 
@@ -59,9 +68,9 @@ def run(node, kind):
 
 
 def test_other_streams_go_on_while_a_grammar_is_compiled_and_a_drop_meanwhile_is_kept(node, may_compile):
-    node.obey(Continue(FORMED, (1,), 4, Sampling(grammar='start: "aaaaa"'), (Choice(0), Choice(1))))
-    node.obey(Continue(PLAIN, (1,), 4, Sampling()))
-    node.obey(Drop(FORMED, 0))
+    node.handle(Generate(FORMED, (1,), 4, SamplingParams(grammar='start: "aaaaa"'), (ChoiceTokens(0), ChoiceTokens(1))))
+    node.handle(Generate(PLAIN, (1,), 4, SamplingParams()))
+    node.handle(DropChoice(FORMED, 0))
     assert [token.attempt for token in run(node, Token)] == [PLAIN] * 3
     assert node.load_for("m").running == 1
 
@@ -71,8 +80,8 @@ def test_other_streams_go_on_while_a_grammar_is_compiled_and_a_drop_meanwhile_is
 
 
 def test_an_order_that_is_aborted_while_its_grammar_is_compiled_never_runs(node, may_compile):
-    node.obey(Continue(FORMED, (1,), 4, Sampling(grammar='start: "a"')))
-    node.obey(Abort(FORMED))
+    node.handle(Generate(FORMED, (1,), 4, SamplingParams(grammar='start: "a"')))
+    node.handle(Abort(FORMED))
     may_compile.set()
     finish_compiling(node)
     assert (run(node, Token), node.load_for("m").running) == ([], 0)
@@ -80,23 +89,23 @@ def test_an_order_that_is_aborted_while_its_grammar_is_compiled_never_runs(node,
 
 def test_a_grammar_that_does_not_compile_is_blamed(node, may_compile):
     may_compile.set()
-    node.obey(Continue(FORMED, (1,), 4, Sampling(grammar="start: missing")))
+    node.handle(Generate(FORMED, (1,), 4, SamplingParams(grammar="start: missing")))
     finish_compiling(node)
-    assert [failure.culprit for failure in run(node, Failed)] == ["grammar"]
+    assert [failure.culprit for failure in run(node, AttemptFailed)] == ["grammar"]
 
 
 @pytest.mark.parametrize(
     "options",
-    [{"stop_ids": {999}}, {"choices": (Choice(0, (999,)),)}, {"sampling": Sampling(logit_bias=((-1, 1),))}],
+    [{"stop_ids": {999}}, {"choices": (ChoiceTokens(0, (999,)),)}, {"sampling": SamplingParams(logit_bias=((-1, 1),))}],
     ids=["stop", "answer", "bias"],
 )
 def test_an_id_outside_the_vocabulary_reaches_no_kernel(options, node):
-    node.obey(Continue(PLAIN, (1,), 4, **{"sampling": Sampling(), **options}))
-    assert ["vocabulary" in failure.reason for failure in run(node, Failed)] == [True]
+    node.handle(Generate(PLAIN, (1,), 4, **{"sampling": SamplingParams(), **options}))
+    assert ["vocabulary" in failure.reason for failure in run(node, AttemptFailed)] == [True]
 
 
 def test_one_long_steps_scores_come_in_order_in_several_reports(node):
-    node.obey(Continue(PLAIN, (1,) * 200, 200, Sampling(top_logprobs=1), score_from=10))
-    assert [(part.position, len(part.scores)) for part in run(node, PromptScores)] == [(10, 64), (74, 64), (138, 62)]
-    assert max(sum(isinstance(each, PromptScores) for each in report.events) for report in node.reports) == 1
+    node.handle(Generate(PLAIN, (1,) * 200, 200, SamplingParams(top_logprobs=1), logprobs_from=10))
+    assert [(part.position, len(part.scores)) for part in run(node, PromptLogprobs)] == [(10, 64), (74, 64), (138, 62)]
+    assert max(sum(isinstance(each, PromptLogprobs) for each in report.events) for report in node.reports) == 1
     assert node.load_for("m").pages.held == 0

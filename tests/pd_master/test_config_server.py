@@ -1,11 +1,11 @@
 import pytest
 
-from pd_master.config_server import Directory
+from pd_master.config_server import MasterDirectory
 from pd_master.errors import RequestError
 
 
 def test_a_master_is_listed_for_as_long_as_it_announces_itself():
-    directory = Directory()
+    directory = MasterDirectory()
     directory.add("a", now=0)
     directory.add("b", now=0)
     directory.add("a", now=8)
@@ -13,7 +13,7 @@ def test_a_master_is_listed_for_as_long_as_it_announces_itself():
 
 
 def test_the_list_is_bounded_and_keeps_those_that_are_on_it():
-    directory = Directory()
+    directory = MasterDirectory()
     for number in range(256):
         directory.add(str(number), now=0)
     with pytest.raises(RequestError, match="listed already"):

@@ -2,10 +2,10 @@
 
 import random
 
-from baton.plan import clock
+from baton.plan.simulator import clock
 
 
-class Clock(clock.Clock):
+class Clock(clock.VirtualClock):
     def __init__(self, seed):
         super().__init__()
         self.random = random.Random(seed)

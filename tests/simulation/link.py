@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from common.messages import Probe, ProbeResult
-from pd_master.registry import Member
+from baton_common.protocol.messages import KvProbe, KvProbeResult
+from pd_master.cluster.registry import NodeRecord
 from tests.simulation.clock import Pipe
 
 HEARTBEAT_S, TIMEOUT_S = 0.25, 1.0
@@ -21,11 +21,11 @@ class Link:
     def joining(self):
         return not (self._attached or self.ended)
 
-    def order(self, order):
-        if isinstance(order, Probe):
-            self._down.send(self._probe, order)
+    def command(self, command):
+        if isinstance(command, KvProbe):
+            self._down.send(self._probe, command)
         else:
-            self._down.send(self.machine.post, partial(self.machine.node.obey, order))
+            self._down.send(self.machine.post, partial(self.machine.node.handle, command))
 
     def close(self):
         """By the master."""
@@ -40,8 +40,8 @@ class Link:
 
     def check_index(self):
         if self._attached and not self._up.broken:
-            space = self.machine.space
-            assert self._member.cached == {*space.pages.index, *space.slots.index}, (
+            blocks = self.machine.blocks
+            assert self._member.cached == {*blocks.pages.index, *blocks.slots.index}, (
                 "the master's index is wrong at rest"
             )
 
@@ -52,11 +52,11 @@ class Link:
         wait_s = max(0.0, target.frozen_until - clock.now) + clock.latency()
         fails = wait_s > probe.timeout_s or not target.alive or self._world.is_silent(self.machine, target)
         done_at = max(clock.now + (probe.timeout_s if fails else wait_s), self.machine.frozen_until)
-        result = ProbeResult(probe.node, "timed out" if fails else None)
+        result = KvProbeResult(probe.node, "timed out" if fails else None)
         clock.at(done_at, self._up.send, self.master.hear_probe, self._member, result)
 
     def _register(self, load):
-        self._member = Member(self.machine.info, load, self._clock.now)
+        self._member = NodeRecord(self.machine.info, load, self._clock.now)
         self._down.send(self._welcome)
         self.master.join(self._member, self)
 

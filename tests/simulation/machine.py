@@ -3,21 +3,21 @@
 from dataclasses import replace
 from functools import partial
 
-from baton.duties import DUTIES
-from baton.plan.machine import WakingInbox
-from common.messages import Address, Fingerprint, NodeInfo
-from model_engine.cache.block_table import CacheSpace
+from baton.plan.simulator.node import WakingInbox
+from baton.role_hooks import ROLE_HOOKS
+from baton_common.protocol.messages import Address, ModelFingerprint, NodeInfo
+from model_engine.cache.block_manager import BlockManager
 from model_engine.engine import Engine
-from model_engine.scheduler import Scheduler
-from model_engine.speedometer import Speedometer
+from model_engine.scheduling.scheduler import Scheduler
+from model_engine.scheduling.step_time_estimator import StepTimeEstimator
+from node_runtime.link.outbox import Outbox
 from node_runtime.node import Node
-from node_runtime.outbox import Outbox
 from node_runtime.role import Role
 from node_runtime.workplace import Workplace
 from tests.simulation.toy import VOCAB_SIZE, Toy
 from tests.simulation.transfer import Transfer
 
-FINGERPRINT = Fingerprint("config", "tokenizer", "weights", "precision")
+FINGERPRINT = ModelFingerprint("config", "tokenizer", "weights", "precision")
 ROLES = "prefill", "decode", "unified"
 
 
@@ -26,20 +26,20 @@ class Machine:
         self._world, self._clock, chance = world, world.clock, world.clock.random
         page_size, slots = chance.randint(1, 8), chance.randint(1, 8)
         pages, caching, chunk_tokens = -(-capacity_tokens // page_size), self._clock.chance(0.9), chance.randint(2, 12)
-        self.space = CacheSpace(pages, page_size, slots, caching=caching, slotted=world.recurrent)
-        toy, max_tokens = Toy(self.space), self.space.capacity_tokens
-        speedometer = Speedometer.from_trials(0.02, 10, 0.04)
+        self.blocks = BlockManager(pages, page_size, slots, caching=caching, recurrent=world.recurrent)
+        toy, max_tokens = Toy(self.blocks), self.blocks.capacity_tokens
+        step_times = StepTimeEstimator.from_trials(0.02, 10, 0.04)
         engine = Engine(
-            Scheduler(self.space, chunk_tokens), toy, toy, speedometer, FINGERPRINT, "", VOCAB_SIZE, max_tokens
+            Scheduler(self.blocks, chunk_tokens), toy, toy, step_times, FINGERPRINT, "", VOCAB_SIZE, max_tokens
         )
         engine = replace(engine, stages=chance.choice([1, 1, 2, 3]))
         create_sender = partial(Transfer, world, self)
         self.workplace = Workplace(engine, WakingInbox(self._wake), Outbox(), create_sender, lambda: self._clock.now)
-        self.node = Node(Role(role, self.workplace, DUTIES), None)
+        self.node = Node(Role(role, self.workplace, ROLE_HOOKS), None)
         self.post = self.node.inbox.post
         address = Address("sim", number)
         sizes = page_size, max_tokens, slots, (), address, chunk_tokens
-        self._info = NodeInfo(f"{role}-{number}", role, "", 0, FINGERPRINT, "", *sizes, slotted=world.recurrent)
+        self._info = NodeInfo(f"{role}-{number}", role, "", 0, FINGERPRINT, "", *sizes, recurrent=world.recurrent)
         self.alive, self.frozen_until = True, 0.0
         self._step_s = chance.uniform(0.005, 0.04)
         self._awake = False
@@ -71,5 +71,5 @@ class Machine:
 
     def check_is_empty(self):
         load = self.node.load_for("")
-        held = load.pages.held, self.space.slots.held, load.running, load.transfers
+        held = load.pages.held, self.blocks.slots.held, load.running, load.transfers
         assert held == (0, 0, 0, 0), f"{self.info.id} leaks (pages, slots, sequences, transfers): {held}"

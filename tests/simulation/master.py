@@ -1,11 +1,11 @@
 """A real dispatcher, and the clients who check what it delivers."""
 
-from common.messages import PromptScores, Token
-from pd_master.actions import Deliver, Disconnect, KvUnreachable, Send
-from pd_master.dispatcher import Dispatcher
-from pd_master.phases import Phase
-from pd_master.registry import Registry
-from pd_master.selectors import create_selector
+from baton_common.protocol.messages import PromptLogprobs, Token
+from pd_master.cluster.registry import NodeRegistry
+from pd_master.scheduling.actions import DeliverOutput, DisconnectNode, KvUnreachable, SendCommand
+from pd_master.scheduling.dispatcher import Dispatcher
+from pd_master.scheduling.phases import Phase
+from pd_master.scheduling.router import create_selector
 from tests.simulation.link import HEARTBEAT_S
 from tests.simulation.toy import NOT_FINITE, true_answer
 
@@ -15,7 +15,7 @@ class Client:
         self.log = log
         self.due = {choice: true_answer(log.prompt, choice, log.max_length) for choice in log.answers}
         self.positions = dict.fromkeys(self.due, len(log.prompt))
-        self.unscored = list(log.unscored)
+        self.pending_logprobs = list(log.pending_logprobs)
         self.ended = False
         self.losses = 0  # of any node, since its last token
 
@@ -27,9 +27,9 @@ class Client:
                 assert (item.position, item.token_id) == expected, f"{item} came when {expected} was due"
                 self.positions[item.choice] += 1
                 self.losses = 0
-            case PromptScores():
+            case PromptLogprobs():
                 for score in item.scores:
-                    assert score.logprob == self.unscored.pop(0), "a score was lost or repeated"
+                    assert score.logprob == self.pending_logprobs.pop(0), "a score was lost or repeated"
             case _:
                 excuses = {
                     "generation_failed": NOT_FINITE in self.log.prompt,
@@ -41,7 +41,7 @@ class Client:
         self.end_if_whole()
 
     def end_if_whole(self):
-        self.ended = self.ended or not (self.unscored or any(self.due.values()))
+        self.ended = self.ended or not (self.pending_logprobs or any(self.due.values()))
 
 
 class Master:
@@ -49,7 +49,7 @@ class Master:
         self._world, self._clock, self._tally = world, world.clock, world.tally
         self.id, self.alive = f"master-{number}", True
         select = create_selector(settings.selector, self._clock.random)
-        self.dispatcher = Dispatcher(self.id, settings, Registry("config", "tokenizer"), select)
+        self.dispatcher = Dispatcher(self.id, settings, NodeRegistry("config", "tokenizer"), select)
         self.clients = {}
         self._links = {}
         self._clock.every(HEARTBEAT_S, lambda: self.do(self.dispatcher.tick, self._clock.now))
@@ -60,35 +60,35 @@ class Master:
         method(*arguments)
         for action in self.dispatcher.take_actions():
             match action:
-                case Send(member, order):
-                    self._links[member].order(order)
-                case Deliver(generation, item):
+                case SendCommand(node, command):
+                    self._links[node].command(command)
+                case DeliverOutput(generation, item):
                     self._tally[getattr(item, "code", type(item).__name__)] += 1
                     self.clients[generation].take(item, self)
-                case Disconnect(member):
-                    self._links.pop(member).close()
+                case DisconnectNode(node):
+                    self._links.pop(node).close()
                     for client in self.clients.values():
                         client.losses += 1
                 case KvUnreachable(source, target, reason):
                     self._tally["KvUnreachable"] += 1
-                    ends = (self._world.machines[member.info.kv_address.port] for member in (source, target))
+                    ends = (self._world.machines[node.info.kv_address.port] for node in (source, target))
                     assert "breaking" in reason or self._world.was_faulty(*ends), "a sound path was taken for silent"
                 case _:
                     self._tally[type(action).__name__] += 1
         return True
 
-    def join(self, member, link):
-        self._links[member] = link
-        self.do(self.dispatcher.join, member)
+    def join(self, node, link):
+        self._links[node] = link
+        self.do(self.dispatcher.join, node)
 
-    def hear(self, member, report):
-        self.do(self.dispatcher.hear, member, report, self._clock.now)
+    def hear(self, node, report):
+        self.do(self.dispatcher.hear, node, report, self._clock.now)
 
-    def hear_probe(self, member, result):
-        self.do(self.dispatcher.hear_probe, member, result, self._clock.now)
+    def hear_probe(self, node, result):
+        self.do(self.dispatcher.hear_probe, node, result, self._clock.now)
 
-    def leave(self, member):
-        self.do(self.dispatcher.leave, member)
+    def leave(self, node):
+        self.do(self.dispatcher.leave, node)
 
     def submit(self, log):
         client = Client(log)
@@ -115,9 +115,9 @@ class Master:
     def check_is_empty(self):
         assert all(generation.phase is Phase.ENDED for generation in self.clients), "a whole answer did not end"
         assert self.dispatcher.queued == 0
-        for member in self.dispatcher.registry:
-            assert not member.assigned
-            assert not member.incoming
-            assert not member.unacknowledged_s
-            assert not member.unreachable_from, f"{member.info.id} was never taken back"
-            assert not member.load.draining, f"{member.info.id} never finished draining"
+        for node in self.dispatcher.registry:
+            assert not node.assigned
+            assert not node.incoming
+            assert not node.unacknowledged_s
+            assert not node.unreachable_from, f"{node.info.id} was never taken back"
+            assert not node.load.draining, f"{node.info.id} never finished draining"

@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 
-from kv_transfer.cargo import Cargo
+from kv_transfer.send.outgoing_kv import OutgoingKv
 from model_engine.cache.prefix_index import PrefixIndex
-from pd_master.generation import Generation
+from pd_master.scheduling.generation import Generation
 from tests.simulation.world import SeedFailed, simulate
 
 
@@ -23,7 +23,7 @@ def test_a_thousand_seeds_keep_every_invariant_and_meet_every_kind_of_trouble():
     ("owner", "method", "bug"),
     [
         (Generation, "new_attempt", lambda self: self.attempt),
-        (Cargo, "release", lambda self: None),
+        (OutgoingKv, "release", lambda self: None),
         (PrefixIndex, "evict", lambda self: self.unused.popitem(last=False)[0]),
     ],
     ids=["attempts do not count up", "a sender keeps its pages", "an evicted page is still found"],

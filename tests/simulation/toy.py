@@ -4,8 +4,8 @@ from array import array
 
 import numpy as np
 
-from common.messages import Failed, PromptScores, Score, Token
-from model_engine.cache.pool import SlotCopy
+from baton_common.protocol.messages import AttemptFailed, Logprobs, PromptLogprobs, Token
+from model_engine.cache.kv_pool import SlotCopy
 from model_engine.cache.state import StateSpec
 
 STOP, NOT_FINITE, VOCAB_SIZE = 0, 30, 31
@@ -31,32 +31,34 @@ def true_answer(prompt, choice, max_length):
 class Toy:
     """Stands in for both the pool and the runner."""
 
-    def __init__(self, space):
-        self._recurrent = space.slotted
-        self.stores = [StateSpec(kind, kind, (1,), "uint32") for kind in ("pages", "slot")[: 1 + space.slotted]]
-        self.page_size = space.page_size
-        self._cells, self._slots = [0] * space.capacity_tokens, [0] * space.slots.total
-        space.copy = self.copy
+    def __init__(self, blocks):
+        self._recurrent = blocks.recurrent
+        self.stores = [StateSpec(kind, kind, (1,), "uint32") for kind in ("pages", "slot")[: 1 + blocks.recurrent]]
+        self.page_size = blocks.page_size
+        self._cells, self._slots = [0] * blocks.capacity_tokens, [0] * blocks.slots.total
+        blocks.copy = self.copy
 
     def begin(self, plan):
         """As a first stage would, which is ahead of the step that is being finished."""
-        for span in plan:
-            state = self._state_before(span) if span.start else 0
-            for position, token_id in enumerate(span.token_ids, span.start):
-                self._cells[self._cell(span.table, position)] = state = absorb(state, token_id)
-            self._slots[span.table.slot] = state
+        for chunk in plan:
+            state = self._state_before(chunk) if chunk.start else 0
+            for position, token_id in enumerate(chunk.token_ids, chunk.start):
+                self._cells[self._cell(chunk.table, position)] = state = absorb(state, token_id)
+            self._slots[chunk.table.slot] = state
 
     def finish(self, plan, gone, on_progress):
-        results, plan = [], [span for span in plan if span.sequence not in gone]
-        for span in plan:
-            if scored := span.scored:
-                assert scored.start > span.start, "a score needs the row before it"
-                results.append(PromptScores(span.sequence.attempt, scored.start, tuple(Score(at, ()) for at in scored)))
-        for span in plan:
-            for drawer in span.drawers:
-                token_id = draw(self._states(span.table, 0, span.stop), drawer.choice)
-                token = Token(drawer.attempt, span.stop, token_id, drawer.choice)
-                results.append(Failed(drawer.attempt, "not finite") if NOT_FINITE in drawer.token_ids else token)
+        results, plan = [], [chunk for chunk in plan if chunk.sequence not in gone]
+        for chunk in plan:
+            if scored := chunk.scored:
+                assert scored.start > chunk.start, "a score needs the row before it"
+                results.append(
+                    PromptLogprobs(chunk.sequence.attempt, scored.start, tuple(Logprobs(at, ()) for at in scored))
+                )
+        for chunk in plan:
+            for drawer in chunk.drawers:
+                token_id = draw(self._states(chunk.table, 0, chunk.stop), drawer.choice)
+                token = Token(drawer.attempt, chunk.stop, token_id, drawer.choice)
+                results.append(AttemptFailed(drawer.attempt, "not finite") if NOT_FINITE in drawer.token_ids else token)
         return results
 
     def read_positions(self, state, table, positions, into):
@@ -77,8 +79,10 @@ class Toy:
             self._cells[self._cell(target, position)] = self._cells[self._cell(source, position)]
         self._slots[target.slot] = self._slots[source.slot]
 
-    def _state_before(self, span):
-        return self._slots[span.table.slot] if self._recurrent else self._cells[self._cell(span.table, span.start - 1)]
+    def _state_before(self, chunk):
+        return (
+            self._slots[chunk.table.slot] if self._recurrent else self._cells[self._cell(chunk.table, chunk.start - 1)]
+        )
 
     def _states(self, table, start, stop):
         return [self._cells[self._cell(table, position)] for position in range(start, stop)]

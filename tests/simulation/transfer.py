@@ -2,15 +2,15 @@
 
 import xxhash
 
-from kv_transfer.protocol import Commit
+from kv_transfer.protocol import CommitKv
 
 
 class Transfer:
-    """Has the methods of `kv_transfer.sender.Sender`."""
+    """Has the methods of `kv_transfer.send.sender.Sender`."""
 
-    def __init__(self, world, source, request, cargo, destination, notify):
+    def __init__(self, world, source, request, outgoing, destination, notify):
         self._world, self._clock, self._source = world, world.clock, source
-        self._request, self._cargo, self._timeout_s, self._notify = request, cargo, destination.timeout_s, notify
+        self._request, self._outgoing, self._timeout_s, self._notify = request, outgoing, destination.timeout_s, notify
         self._target = world.machines[destination.address.port]
         self._leases = self._target.workplace.leases
         self._lease_id = str(self._clock.random.random())
@@ -23,11 +23,11 @@ class Transfer:
         self._resume(self._turns)
 
     def offer(self, computed):
-        self._cargo.offer(computed)
+        self._outgoing.offer(computed)
         self._nudge()
 
     def release(self):
-        self._cargo.release()
+        self._outgoing.release()
         self._nudge()
 
     def hang_up(self):
@@ -70,8 +70,8 @@ class Transfer:
             return grant.outcome
         self._notify("granted")
         self._world.tally["tokens not sent"] += grant.held_tokens
-        for chunk in self._cargo.chunks(grant, grant.lanes[0]):
-            if self._cargo.released:
+        for chunk in self._outgoing.chunks(grant, grant.channels[0]):
+            if self._outgoing.released:
                 return None
             if chunk is None:
                 self._awaits_offer = True
@@ -79,10 +79,10 @@ class Transfer:
                 continue
             checksum.update(chunk)
             arriving = memoryview(bytes(len(chunk))) if self._world.mishap() else chunk
-            yield self._call(self._leases.inflows.write, grant.lease, 0, arriving, "tcp")
-        commit = Commit(grant.lease, request.contents, (checksum.hexdigest(),))
-        verdict = yield self._call(self._leases.commit, commit)
-        return verdict.outcome
+            yield self._call(self._leases.rank_receiver.write, grant.lease, 0, arriving, "tcp")
+        commit = CommitKv(grant.lease, request.plan, (checksum.hexdigest(),))
+        reply = yield self._call(self._leases.commit, commit)
+        return reply.outcome
 
     def _call(self, procedure, *arguments):
         """A connection that breaks may have delivered the call or not."""

@@ -6,10 +6,10 @@ the model are not. Faults come during a storm; after it, every request must end 
 
 from collections import Counter
 
-from common.messages import Drain
-from common.sampling import Sampling
-from common.settings import HandoffMode, LocalPrefill, MasterSettings, SelectorName
-from pd_master.token_log import TokenLog
+from baton_common.protocol.messages import Drain
+from baton_common.protocol.sampling_params import SamplingParams
+from baton_common.settings import HandoffMode, LocalPrefill, MasterSettings, SelectorName
+from pd_master.scheduling.token_log import TokenLog
 from tests.simulation.clock import Clock
 from tests.simulation.link import TIMEOUT_S, Link
 from tests.simulation.machine import ROLES, Machine
@@ -127,12 +127,12 @@ class World:
         log = TokenLog(
             prompt,
             len(prompt) + chance.randint(not scored, 20),
-            Sampling(),
+            SamplingParams(),
             frozenset({STOP}),
             cache_salt=chance.choice(["", "", "", "other"]),
             priority=chance.choice([0, 0, -1, 1]),
             open_ended=clock.chance(0.3),
-            unscored=range(1, len(prompt)) if scored else range(0),
+            pending_logprobs=range(1, len(prompt)) if scored else range(0),
             choices=chance.choice([1, 1, 2, 4]),
         )
         master = chance.choice([master for master in self._masters if master.alive])
@@ -147,7 +147,7 @@ class World:
 
     def _strike(self, fault):
         living = [machine for machine in self.machines if machine.alive]
-        if victims := [machine for machine in living if machine.space.pages.held] or living:
+        if victims := [machine for machine in living if machine.blocks.pages.held] or living:
             fault(self._chance.choice(victims))
 
     def _freeze(self, machine):
@@ -166,12 +166,12 @@ class World:
 
     def _drain(self, machine):
         if machine.node.outbox.masters and not any(link.machine is machine and link.joining for link in self._links):
-            machine.post(lambda: machine.node.obey(Drain()))
+            machine.post(lambda: machine.node.handle(Drain()))
 
     def _switch(self, machine):
         master = self._chance.choice([master for master in self._masters if master.alive])
-        for member in [member for member in master.dispatcher.registry if member.info.id == machine.info.id]:
-            master.do(master.dispatcher.switch, member, self._chance.choice(ROLES))
+        for node in [node for node in master.dispatcher.registry if node.info.id == machine.info.id]:
+            master.do(master.dispatcher.switch, node, self._chance.choice(ROLES))
 
     def _kill_master(self, _):
         master = self._chance.choice([master for master in self._masters if master.alive])

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 import torch
 
-from common.checkpoint import Checkpoint
-from common.messages import Attempt, Continue
-from common.sampling import Sampling
-from common.settings import CpuIsa, ModelSettings, NodeSettings
+from baton_common.checkpoint import Checkpoint
+from baton_common.protocol.messages import Attempt, Generate
+from baton_common.protocol.sampling_params import SamplingParams
+from baton_common.settings import CpuIsa, ModelSettings, NodeSettings
 from model_engine.backends.cpu.isa import host_isas
-from model_engine.engine import load_engine
-from model_engine.flights import Flights
-from model_engine.sequence import Sequence
+from model_engine.flights import MicroBatches
+from model_engine.loader import load_engine
+from model_engine.scheduling.sequence import Sequence
 from tests.support.models import random_prompt
 from tests.support.ranks import threaded_ranks
 
@@ -47,14 +47,14 @@ class Probe:
         self._logits.clear()
         scheduler = self.engine.scheduler
         orders = [
-            Continue(Attempt("test", seed, 0), tuple(prompt), len(prompt) + new_tokens, Sampling(seed=seed))
+            Generate(Attempt("test", seed, 0), tuple(prompt), len(prompt) + new_tokens, SamplingParams(seed=seed))
             for seed, prompt in enumerate(prompts)
         ]
         salt = secrets.token_hex(8) if cache_salt is None else cache_salt
         sequences = [Sequence.of(replace(order, cache_salt=salt)) for order in orders]
         for sequence in sequences:
             scheduler.add(sequence)
-        flights, self.most_in_flight = Flights(self.engine), 0
+        flights, self.most_in_flight = MicroBatches(self.engine), 0
         while scheduler.sequences or flights:
             while flights.has_room and (plan := self.engine.plan(0.0)):
                 flights.launch(flights.share_of(plan), 0.0)

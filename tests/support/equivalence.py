@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from common.settings import CpuIsa
+from baton_common.settings import CpuIsa
 from model_engine.backends.cpu.isa import host_isas
 from tests.support import media
 from tests.support.families import load_oracle, load_processor

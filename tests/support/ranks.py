@@ -6,17 +6,17 @@ import threading
 import weakref
 from contextlib import suppress
 
-from common.errors import SetupError
-from common.messages import Address
-from common.settings import SecuritySettings
-from model_engine.parallel.place import Place
-from model_engine.shard import Shard
-from node_runtime.group.follower import Follower
-from node_runtime.group.leader import Group
-from node_runtime.group.meeting import Meeting, Seat
-from node_runtime.group.protocol import Hello
+from baton_common.errors import SetupError
+from baton_common.protocol.messages import Address
+from baton_common.settings import SecuritySettings
+from model_engine.execution.model_shard import ModelShard
+from model_engine.parallel.shard_layout import ShardLayout
+from node_runtime.group.follower import FollowerRank
+from node_runtime.group.leader import RankGroup
+from node_runtime.group.protocol import RankHello
+from node_runtime.group.rendezvous import RankLaunch, Rendezvous
 from node_runtime.inbox import Inbox
-from tests.support.transfers import dock
+from tests.support.transfers import kv_endpoint
 
 
 def threaded_ranks(owner, checkpoint, settings):
@@ -25,19 +25,19 @@ def threaded_ranks(owner, checkpoint, settings):
     address, leader = Address(*listener.getsockname()), settings.ranks - settings.tp
 
     def arrive(rank, end):
-        seat = Seat(Place(settings.tp, settings.pp, rank), address, None if rank else listener, end)
-        return seat, Meeting(seat, SecuritySettings()), Hello(rank, "", 0, address, {})
+        seat = RankLaunch(ShardLayout(settings.tp, settings.pp, rank), address, None if rank else listener, end)
+        return seat, Rendezvous(seat, SecuritySettings()), RankHello(rank, "", 0, address, {})
 
     def follow(rank):
         seat, meeting, hello = arrive(rank, lambda _: follower.inbox.post(sys.exit))
-        follower = Follower(seat, meeting.join(hello))
+        follower = FollowerRank(seat, meeting.join(hello))
         with suppress(SystemExit, SetupError):
-            follower.set_up(Shard(checkpoint, settings, meeting.crew("cpu")), dock())
+            follower.set_up(ModelShard(checkpoint, settings, meeting.comm("cpu")), kv_endpoint())
             follower.run()
 
     for rank in {*range(settings.ranks)} - {leader}:
         threading.Thread(target=follow, args=(rank,), daemon=True).start()
     seat, meeting, hello = arrive(leader, lambda _: None)
-    group = Group(seat, meeting.gather(hello), Inbox())
+    group = RankGroup(seat, meeting.gather(hello), Inbox())
     weakref.finalize(owner, group.dismiss)
-    return meeting.crew("cpu"), group
+    return meeting.comm("cpu"), group

@@ -4,9 +4,9 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import HfHubHTTPError
 from tokenizers import Tokenizer
 
-from common.checkpoint import Checkpoint
-from common.errors import SetupError
-from common.settings import ModelSettings
+from baton_common.checkpoint import Checkpoint
+from baton_common.errors import SetupError
+from baton_common.settings import ModelSettings
 
 GPT2, SMOLVLM = "openai-community/gpt2", "HuggingFaceTB/SmolVLM-256M-Instruct"
 

@@ -1,15 +1,15 @@
 """A scheduler's steps, run by a model that only remembers."""
 
-from common.messages import Attempt, Choice, Continue, Token
-from common.sampling import Sampling
-from model_engine.sequence import Sequence
-from model_engine.step import work_of
+from baton_common.protocol.messages import Attempt, ChoiceTokens, Generate, Token
+from baton_common.protocol.sampling_params import SamplingParams
+from model_engine.scheduling.scheduled_chunk import work_of
+from model_engine.scheduling.sequence import Sequence
 
 
 def sequence(number, prompt_tokens, new_tokens, answers=((),), begins=(), now=0.0, **options):
     prompt = (*begins, *(1000 * number + position + 1 for position in range(len(begins), prompt_tokens)))
-    choices = tuple(Choice(choice, tuple(answer)) for choice, answer in enumerate(answers))
-    order = Continue(Attempt("m", number, 0), prompt, len(prompt) + new_tokens, Sampling(), choices, **options)
+    choices = tuple(ChoiceTokens(choice, tuple(answer)) for choice, answer in enumerate(answers))
+    order = Generate(Attempt("m", number, 0), prompt, len(prompt) + new_tokens, SamplingParams(), choices, **options)
     return Sequence.of(order, now=now)
 
 
@@ -23,19 +23,19 @@ class ToyModel:
     def __init__(self, scheduler, speed=None):
         self.scheduler, self.speed, self.now = scheduler, speed, 0.0
         self.memory, self.slots = {}, {}
-        scheduler.space.copy = self.copy
+        scheduler.blocks.copy = self.copy
 
     def step(self):
         plan, tokens = self.scheduler.plan(self.now, self.speed), []
-        for span in plan:
-            new = span.sequence.token_ids[span.start : span.stop]
-            self.memory |= {self.cell(span.table, at): token_id for at, token_id in enumerate(new, span.start)}
-            self.slots[span.table.slot] = (self.slots.get(span.table.slot, []) if span.start else []) + new
-        for span in plan:
-            stored = [self.memory[self.cell(span.table, position)] for position in range(span.stop)]
-            assert stored == span.sequence.token_ids[: span.stop]
-            assert stored == self.slots[span.table.slot] or not self.scheduler.space.slotted
-            tokens += [Token(s.attempt, span.stop, next_token(stored, s.choice), s.choice) for s in span.drawers]
+        for chunk in plan:
+            new = chunk.sequence.token_ids[chunk.start : chunk.stop]
+            self.memory |= {self.cell(chunk.table, at): token_id for at, token_id in enumerate(new, chunk.start)}
+            self.slots[chunk.table.slot] = (self.slots.get(chunk.table.slot, []) if chunk.start else []) + new
+        for chunk in plan:
+            stored = [self.memory[self.cell(chunk.table, position)] for position in range(chunk.stop)]
+            assert stored == chunk.sequence.token_ids[: chunk.stop]
+            assert stored == self.slots[chunk.table.slot] or not self.scheduler.blocks.recurrent
+            tokens += [Token(s.attempt, chunk.stop, next_token(stored, s.choice), s.choice) for s in chunk.drawers]
         self.scheduler.commit(plan, tokens)
         self.now += self.speed.seconds(work_of(plan)) if self.speed else 0
         return plan, tokens
@@ -54,5 +54,5 @@ class ToyModel:
         self.slots[target.slot] = self.slots.get(source.slot, [])
 
     def cell(self, table, position):
-        index, offset = divmod(position, self.scheduler.space.page_size)
+        index, offset = divmod(position, self.scheduler.blocks.page_size)
         return table.pages[index], offset

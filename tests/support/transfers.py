@@ -8,29 +8,32 @@ from pathlib import Path
 
 import numpy as np
 
-from common.cluster_token import ClusterToken
-from common.messages import Address, Fingerprint
-from common.settings import TransportChoice
-from kv_transfer.cargo import Cargo
-from kv_transfer.leases import Leases, OtherRanks
-from kv_transfer.manifest import Form, Manifest
-from kv_transfer.receiver import Receiver
-from kv_transfer.shipment import Dock
-from kv_transfer.transports import Transports
+from baton_common.net.cluster_token import ClusterToken
+from baton_common.protocol.messages import Address, ModelFingerprint
+from baton_common.settings import TransportChoice
+from kv_transfer.manifest import ChunkLayout, KvManifest
+from kv_transfer.receive.leases import FollowerReceivers, LeaseTable
+from kv_transfer.receive.receiver import KvReceiver
+from kv_transfer.send.outgoing_kv import OutgoingKv
+from kv_transfer.send.rank_sender import KvEndpoint
+from kv_transfer.transport.data_connection import Transports
 from model_engine.backends.cpu.stores import KvStore, SlotStore
-from model_engine.cache.block_table import CacheSpace
-from model_engine.cache.pool import Pool
+from model_engine.cache.block_manager import BlockManager
+from model_engine.cache.kv_pool import KvPool
 from model_engine.cache.state import StateSpec
 from node_runtime.inbox import Inbox
 
 # As a hybrid model would declare it: attention on both sides of a recurrent layer.
 STATE = StateSpec.attention("a", 2, 1024), StateSpec("b", "slot", (3, 5), "float32"), StateSpec.attention("c", 1, 6)
-FORM, MANIFEST = Form(STATE), Manifest.of(Fingerprint("config", "tokenizer", "weights", "bfloat16"), [STATE])
+FORM, MANIFEST = (
+    ChunkLayout(STATE),
+    KvManifest.of(ModelFingerprint("config", "tokenizer", "weights", "bfloat16"), [STATE]),
+)
 TOKEN = ClusterToken("secret")
 
 
-def dock(transport="auto"):
-    return Dock(0, TOKEN, Transports(TransportChoice(transport)))
+def kv_endpoint(transport="auto"):
+    return KvEndpoint(0, TOKEN, Transports(TransportChoice(transport)))
 
 
 def ring_descriptors(pid):
@@ -49,29 +52,31 @@ class End:
     reports: list = field(default_factory=list)
 
     def __post_init__(self):
-        self.space = space = CacheSpace(self.pages, self.page_size, slots=4)
+        self.blocks = blocks = BlockManager(self.pages, self.page_size, slots=4)
         stores = {
             spec: KvStore(spec, self.pages, self.page_size) if spec.kind == "pages" else SlotStore(spec, 4)
             for spec in STATE
         }
-        self.pool = Pool(stores, self.page_size)
-        space.copy = self.pool.copy
-        self.leases = Leases(MANIFEST, self.pool, space.pages.index, space.allocate, self.reports.append, OtherRanks())
+        self.pool = KvPool(stores, self.page_size)
+        blocks.copy = self.pool.copy
+        self.leases = LeaseTable(
+            MANIFEST, self.pool, blocks.pages.index, blocks.allocate, self.reports.append, FollowerReceivers()
+        )
 
     def filled(self, length):
-        table, noise = self.space.allocate(length), np.random.default_rng(length).bytes
+        table, noise = self.blocks.allocate(length), np.random.default_rng(length).bytes
         self.pool.write_positions(FORM.paged, table, range(length), memoryview(noise(length * FORM.position_bytes)))
-        self.pool.write_slot(FORM.slotted, table, memoryview(noise(FORM.slot_bytes)))
+        self.pool.write_slot(FORM.recurrent, table, memoryview(noise(FORM.slot_bytes)))
         return table
 
     def chunks(self, table, length):
         pages, slot = (memoryview(bytearray(size)) for size in (length * FORM.position_bytes, FORM.slot_bytes))
         self.pool.read_positions(FORM.paged, table, range(length), pages)
-        self.pool.read_slot(table).read(FORM.slotted, slot)
+        self.pool.read_slot(table).read(FORM.recurrent, slot)
         return [pages, slot]
 
-    def cargo(self, request, tables):
-        return Cargo(request.contents, self.pool, tables, lambda: None)
+    def outgoing(self, request, tables):
+        return OutgoingKv(request.plan, self.pool, tables, lambda: None)
 
     @contextmanager
     def receiving(self, transport="auto"):
@@ -84,6 +89,6 @@ class End:
         threading.Thread(target=step_loop, daemon=True).start()
         with socket.create_server(("127.0.0.1", 0)) as listener:
             address = Address(*listener.getsockname())
-            Receiver(address, dock(transport), inbox, self.leases.inflows, self.leases).start(listener)
+            KvReceiver(address, kv_endpoint(transport), inbox, self.leases.rank_receiver, self.leases).start(listener)
             yield address
         inbox.post(done.set)

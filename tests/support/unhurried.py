@@ -6,12 +6,12 @@ weighed against that pause too, and not against measured steps, by which a busy 
 
 import time
 
-from baton.cli import main
-from common.speed import Speed
-from model_engine.scheduler import Scheduler
+from baton.cli.main import main
+from baton_common.scheduling.step_costs import StepCosts
+from model_engine.scheduling.scheduler import Scheduler
 from model_engine.speculation.speculator import Speculator
 
-SPEED = Speed(step_s=0.02, stream_s=0.0005)
+SPEED = StepCosts(step_s=0.02, stream_s=0.0005)
 commit, extend = Scheduler.commit, Speculator.extend
 
 

@@ -13,10 +13,11 @@ from pathlib import Path
 
 import numba
 
-from common import disk_cache
-from model_engine import sampler, weights
+from baton_common.system import disk_cache
+from model_engine import weights
 from model_engine.backends import interface
 from model_engine.backends.cpu.target import INSTRUCTION_SET
+from model_engine.sampling import sampler
 
 log = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 import ctypes
 import sys
 
-from common.errors import SetupError
-from common.settings import CpuIsa
+from baton_common.errors import SetupError
+from baton_common.settings import CpuIsa
 from model_engine.backends.cpu.target import FEATURES, INSTRUCTION_SET
 from model_engine.weights import Precision
 

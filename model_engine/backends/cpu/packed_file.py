@@ -14,11 +14,11 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from common import disk_cache
-from common.settings import CpuIsa
-from model_engine.backends.cpu.packing import Biases, Panels, Scales
+from baton_common.settings import CpuIsa
+from baton_common.system import disk_cache
+from model_engine.backends.cpu.packing import PackedBiases, PackedMatrix, PackedVector
 from model_engine.backends.cpu.target import PANEL
-from model_engine.build import build_digest
+from model_engine.execution.build_digest import build_digest
 from model_engine.weights import Weights
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ _ALIGNMENT_BYTES = 64
 _CHECKSUM_BYTES = 16
 
 
-class Packed:
+class PackedArray:
     """The place of one array in the file. It has its `array` once the file is loaded."""
 
     array: NDArray[Any]
@@ -36,24 +36,24 @@ class Packed:
         self.offset = offset
 
 
-class PackedFile:
+class PackedWeightFile:
     def __init__(self, source: Weights, isa: CpuIsa, cache_folder: Path, max_cache_bytes: int) -> None:
         self._source = source
         self._max_cache_bytes = max_cache_bytes
         self._build = build_digest()
         self._path = cache_folder / "weights" / f"{source.digest}-{source.precision}-{isa}{PANEL}{source.shard}"
-        self._entries: dict[Scales | Biases | Panels, Packed] = {}
+        self._entries: dict[PackedVector | PackedBiases | PackedMatrix, PackedArray] = {}
         self.size_bytes = 0
 
-    def declare(self, recipe: Scales | Biases | Panels) -> Packed:
+    def declare(self, recipe: PackedVector | PackedBiases | PackedMatrix) -> PackedArray:
         if recipe not in self._entries:
-            self._entries[recipe] = Packed(self.size_bytes)
+            self._entries[recipe] = PackedArray(self.size_bytes)
             self.size_bytes += recipe.layout.itemsize
             self.size_bytes += -self.size_bytes % _ALIGNMENT_BYTES
         return self._entries[recipe]
 
     def load(self) -> None:
-        self._hold = disk_cache.Hold(self._path)
+        self._hold = disk_cache.EntryPin(self._path)
         with disk_cache.locked(self._path):
             if (mapping := self._map_if_sound()) is None:
                 log.info("packing %.0f MB of weights; later starts reuse them", self.size_bytes / 1e6)

@@ -4,6 +4,8 @@ A matrix is cut into panels of `PANEL` output columns. A panel of floats holds, 
 weight in each of those columns, so a product reads it front to back. In bfloat16 the two halves of that row are
 interleaved, which lets a shift and a mask widen them. `kernels.integer_tile` describes a panel of integers, and
 `kernels.x86` the panels for dot products.
+
+K-quants in the order that `kernels.k_quants` reads them.
 """
 
 from dataclasses import dataclass
@@ -15,14 +17,14 @@ from numpy.typing import NDArray
 from model_engine.backends.cpu.target import PANEL
 from model_engine.cache.state import Indices
 from model_engine.weights import Precision, Weight, Weights
-from model_engine.weights.quantization import Groups
+from model_engine.weights.quantization import BLOCK, KQuantBlocks, QuantizedGroups
 
 _NIBBLE_SHIFTS = np.arange(0, 16, 4, dtype=np.int16)[:, None]
 _LONGEST_STEP = 64  # features that one instruction multiplies
 
 
 @dataclass(frozen=True)
-class Scales:
+class PackedVector:
     """A small tensor, widened to float32."""
 
     weight: Weight
@@ -36,7 +38,7 @@ class Scales:
 
 
 @dataclass(frozen=True)
-class Biases:
+class PackedBiases:
     stacked: tuple[Weight, ...]
 
     @property
@@ -48,7 +50,7 @@ class Biases:
 
 
 @dataclass(frozen=True)
-class Panels:
+class PackedMatrix:
     """Matrices of one size whose panels alternate, as `[panels, parts, bytes]`. Each part is a stack of weights."""
 
     parts: tuple[tuple[Weight, ...], ...]
@@ -129,7 +131,7 @@ class Panels:
         whole_groups = _bytes(np.concatenate([_bytes(scales, leading=2), codes], axis=2), leading=1)
         return whole_groups[:, : self.layout.shape[-1]]
 
-    def _unpack_groups(self, panels: NDArray[np.uint8], panel: Indices, column: Indices) -> Groups:
+    def _unpack_groups(self, panels: NDArray[np.uint8], panel: Indices, column: Indices) -> QuantizedGroups:
         """Gathers only those columns' bytes. Past the end of a short group it repeats the last, which nobody reads."""
         group, feature = np.ogrid[: self.groups, : self.group]
         run, member = np.divmod(feature, self._together)
@@ -146,7 +148,7 @@ class Panels:
         codes = panels[panel, np.minimum(start + 2 * PANEL + code, panels.shape[1] - 1)].view(np.int8)
         if self.precision is Precision.INT4:
             codes = (codes << (4 - 4 * nibble)).astype(np.int8) >> 4
-        return Groups(codes, panels.view(np.float16)[panel, start // 2 + column][..., 0])
+        return QuantizedGroups(codes, panels.view(np.float16)[panel, start // 2 + column][..., 0])
 
 
 def in_panels(stack: list[NDArray[Any]]) -> NDArray[Any]:
@@ -158,3 +160,45 @@ def in_panels(stack: list[NDArray[Any]]) -> NDArray[Any]:
 
 def _bytes(array: NDArray[Any], leading: int) -> NDArray[np.uint8]:
     return np.ascontiguousarray(array).view(np.uint8).reshape(*array.shape[:leading], -1)
+
+
+@dataclass(frozen=True)
+class PackedKQuantMatrix(PackedMatrix):
+    @property
+    def layout(self) -> np.dtype[Any]:
+        return np.dtype((np.uint8, (-(-self.width // PANEL), len(self.parts), self.groups * self._block.itemsize)))
+
+    def pack(self, source: Weights) -> NDArray[Any]:
+        panels = np.empty((*self.layout.shape[:2], self.groups), self._block)
+        for index, part in enumerate(self.parts):
+            self._pack_part(source, part, panels[:, index])
+        return panels.view(np.uint8)
+
+    def unpack_rows(self, panels: NDArray[np.uint8], rows: Indices) -> NDArray[np.float32]:
+        (panel, column), blocks = np.divmod(rows, PANEL), panels[:, 0].view(self._block)
+        stored, high = blocks["codes"][panel, :, :, :, column], self.precision.bits - 4  # [rows, blocks, 8, bits, 4]
+        quads = np.arange(8)
+        codes = stored[..., quads // 2, :] >> (quads % 2 * 4)[:, None] & 15
+        if high:
+            codes |= (stored[..., 4 + quads * high // 8, :] >> (quads * high % 8)[:, None] & (1 << high) - 1) << 4
+        steps, scales = (blocks[name][panel, :, :, column] for name in ("steps", "scales"))
+        return KQuantBlocks(codes.reshape(len(rows), -1, BLOCK), scales, steps).values()
+
+    @property
+    def _block(self) -> np.dtype[Any]:
+        steps = 1 if self.precision is Precision.Q6_K else 2
+        codes = 8, self.precision.bits, PANEL, 4
+        return np.dtype([("steps", "f2", (steps, PANEL)), ("scales", "i1", (16, PANEL)), ("codes", "u1", codes)])
+
+    def _pack_part(self, source: Weights, part: tuple[Weight, ...], panels: NDArray[Any]) -> None:
+        stack = [source.read_blocks(weight) for weight in part]
+        panels["steps"] = in_panels([blocks.steps for blocks in stack]).transpose(0, 2, 3, 1)
+        panels["scales"] = in_panels([blocks.scales for blocks in stack]).transpose(0, 2, 3, 1)
+        quads = in_panels([blocks.codes for blocks in stack]).view(np.uint32)
+        quads = quads.reshape(*quads.shape[:3], 8, 8).transpose(0, 2, 3, 4, 1)  # [panels, blocks, runs, quads, PANEL]
+        rows, high = panels["codes"].view(np.uint32)[..., 0], self.precision.bits - 4
+        rows[:] = 0
+        for quad in range(8):
+            rows[..., quad // 2, :] |= (quads[..., quad, :] & 0x0F0F0F0F) << quad % 2 * 4
+            if high:
+                rows[..., 4 + quad * high // 8, :] |= (quads[..., quad, :] & 0x30303030) >> 4 << quad * high % 8

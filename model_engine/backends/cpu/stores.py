@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from model_engine.backends.cpu.kernels.pages import LINE_BYTES, read_pages, write_pages
+from model_engine.backends.cpu.kernels.page_copy import LINE_BYTES, read_pages, write_pages
 from model_engine.backends.cpu.target import PANEL
 from model_engine.cache.state import Indices, PageCopier, StateSpec
 
@@ -47,10 +47,10 @@ class KvStore:
 
     @classmethod
     def page_copier(cls, parts: Sequence[tuple[Self, slice]]) -> PageCopier | None:
-        return _Strips([array[:, heads] for store, heads in parts for array in (store.keys, store.values)])
+        return _PageCopier([array[:, heads] for store, heads in parts for array in (store.keys, store.values)])
 
 
-class _Strips:
+class _PageCopier:
     def __init__(self, views: Sequence[NDArray[Any]]) -> None:
         self._strips = np.array([(view.ctypes.data, view.strides[0], view[0].nbytes) for view in views], np.int64)
         self._pages, self._page_bytes = len(views[0]), sum(view[0].nbytes for view in views)

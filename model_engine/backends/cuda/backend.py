@@ -9,17 +9,17 @@ import torch
 import triton
 from torch import Tensor
 
-from common.errors import first_line
+from baton_common.errors import first_line
+from model_engine.backends.batch import Batch
+from model_engine.backends.core_share import CoreShare
 from model_engine.backends.cuda import kernels
-from model_engine.backends.cuda.check import Trial, sampler_passes
+from model_engine.backends.cuda.check import KernelCheck, sampler_passes
 from model_engine.backends.cuda.device_batch import DeviceBatch
-from model_engine.backends.cuda.graphs import Graphs
-from model_engine.backends.interface import Chain, Layer, Map, Recurrence
+from model_engine.backends.cuda.graphs import CudaGraphs
+from model_engine.backends.interface import Layer, LayerStack, Map, RecurrentLayer
 from model_engine.backends.reference import ReferenceBackend
-from model_engine.batch import Batch
 from model_engine.cache.state import StateSpec
-from model_engine.cores import Cores
-from model_engine.sampler import Draw
+from model_engine.sampling.sampler import SampleSpec
 from model_engine.weights import Precision, Weight, Weights
 
 log = logging.getLogger(__name__)
@@ -28,10 +28,10 @@ _TRIAL_VOCABULARY = 5000
 
 
 class CudaBackend(ReferenceBackend):
-    def __init__(self, weights: Weights, page_size: int, cores: Cores, device: str, max_sequences: int) -> None:
+    def __init__(self, weights: Weights, page_size: int, cores: CoreShare, device: str, max_sequences: int) -> None:
         super().__init__(weights, page_size, cores, device)
         self._max_sequences = max_sequences
-        self._trials: set[Trial] = set()
+        self._trials: set[KernelCheck] = set()
         self._features = 0  # of the last convolution, which the delta rule reads
         self._records = True
         self._is_gpu = self._device.type == "cuda"
@@ -49,12 +49,12 @@ class CudaBackend(ReferenceBackend):
             self._mixers, self.numerics = kernels, f"cuda/{card}/{self._weights.precision}/{versions}"
         super().load_weights()
 
-    def chain(self, layers: Sequence[Layer]) -> Chain:
+    def chain(self, layers: Sequence[Layer]) -> LayerStack:
         if self._mixers is not kernels:
             return super().chain(layers)
-        return _Steps(layers, self._max_sequences, records=self._records)
+        return _GraphedLayers(layers, self._max_sequences, records=self._records)
 
-    def side_chain(self, layers: Sequence[Layer]) -> Chain:
+    def side_chain(self, layers: Sequence[Layer]) -> LayerStack:
         """On a stream of its own. It is made before the kernels are checked."""
         plain, stream = super().side_chain(layers), torch.Stream(self._device) if self._is_gpu else None
 
@@ -72,26 +72,28 @@ class CudaBackend(ReferenceBackend):
 
         return run
 
-    def interlude(self, function: Map) -> Map:
+    def host_callback(self, function: Map) -> Map:
         self._records = False  # a graph would leave it out
         return function
 
     def attention(self, state: StateSpec, heads: int, window: int | None = None) -> Layer:
         _, kv_heads, head_dim = state.shape
-        self._trials.add(Trial("attend", ((heads + 2 * kv_heads) * head_dim,), state.shape, (), (heads, window and 48)))
+        self._trials.add(
+            KernelCheck("attend", ((heads + 2 * kv_heads) * head_dim,), state.shape, (), (heads, window and 48))
+        )
         return super().attention(state, heads, window)
 
     def convolution(self, state: StateSpec, taps: Weight) -> Layer:
         self._features = state.shape[1]
-        self._trials.add(Trial("convolve", (self._features,), state.shape, (taps.shape,)))
+        self._trials.add(KernelCheck("convolve", (self._features,), state.shape, (taps.shape,)))
         return super().convolution(state, taps)
 
-    def delta_rule(self, state: StateSpec, log_rates: Weight, offsets: Weight) -> Recurrence:
+    def delta_rule(self, state: StateSpec, log_rates: Weight, offsets: Weight) -> RecurrentLayer:
         widths = self._features, 2 * state.shape[0]
-        self._trials.add(Trial("delta_rule", widths, state.shape, (log_rates.shape, offsets.shape)))
+        self._trials.add(KernelCheck("delta_rule", widths, state.shape, (log_rates.shape, offsets.shape)))
         return super().delta_rule(state, log_rates, offsets)
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int | None]:
+    def sample(self, logits: Tensor, draws: Sequence[SampleSpec]) -> list[int | None]:
         return kernels.sample(logits, draws) if self._mixers is kernels else super().sample(logits, draws)
 
     def _dtype(self, precision: Precision) -> torch.dtype:
@@ -111,18 +113,18 @@ class CudaBackend(ReferenceBackend):
         return None
 
 
-class _Steps:
+class _GraphedLayers:
     def __init__(self, layers: Sequence[Layer], max_sequences: int, *, records: bool) -> None:
         self._forward = partial(_forward, layers)
         self._max_sequences = max_sequences
         self._records = records and len(layers) > 1  # a head is too few launches to be worth it
-        self._graphs: Graphs | None = None
+        self._graphs: CudaGraphs | None = None
 
     def __call__(self, x: Tensor, batch: Batch, on_progress: Callable[[], None]) -> Tensor:
         if self._records:
             self._records = False
             try:
-                self._graphs = Graphs(self._forward, x, batch, self._max_sequences)
+                self._graphs = CudaGraphs(self._forward, x, batch, self._max_sequences)
             except RuntimeError as error:
                 log.warning("steps run without CUDA graphs, which could not be recorded (%s)", first_line(error))
         if self._graphs is None or (out := self._graphs.run(x, batch)) is None:

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.sampling import Sampling
-from model_engine import sampler
+from baton_common.protocol.sampling_params import SamplingParams
+from model_engine.backends.batch import Batch
 from model_engine.backends.cuda import kernels
 from model_engine.backends.cuda.device_batch import DeviceBatch
 from model_engine.backends.reference import mixers
-from model_engine.batch import Batch
+from model_engine.sampling import sampler
 
 _TOLERANCE = 0.01
 # Each span's first position and number of rows: a step with prompts, and one of answers only.
@@ -25,7 +25,7 @@ _CONTEXT = 131
 
 
 @dataclass(frozen=True)
-class Trial:
+class KernelCheck:
     """A mixer, and the shapes of what it takes."""
 
     name: str
@@ -53,8 +53,14 @@ class Trial:
 
 
 def sampler_passes(device: torch.device, vocab_size: int) -> bool:
-    ways = [Sampling(temperature=0), Sampling(0.7), Sampling(top_k=5), Sampling(top_p=0.6), Sampling(min_p=0.1)]
-    draws = [sampler.Draw(sampling, position) for position, sampling in enumerate(ways)]
+    ways = [
+        SamplingParams(temperature=0),
+        SamplingParams(0.7),
+        SamplingParams(top_k=5),
+        SamplingParams(top_p=0.6),
+        SamplingParams(min_p=0.1),
+    ]
+    draws = [sampler.SampleSpec(sampling, position) for position, sampling in enumerate(ways)]
     logits = 3 * _random(device)(len(draws), vocab_size)
     return kernels.sample(logits, draws) == [*map(sampler.sample, logits.cpu().numpy(), draws)]
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from model_engine.batch import Batch
-from model_engine.cache.state import Indices, StateSpec, Store
+from model_engine.backends.batch import Batch
+from model_engine.cache.state import Indices, StateSpec, StateStore
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class DeviceBatch:
     tables: Tensor  # for each span, where its block table begins in `pages`
     pages: Tensor
     longest_span: int
-    stores: Mapping[StateSpec, Store]
+    stores: Mapping[StateSpec, StateStore]
 
     @classmethod
     def of(cls, batch: Batch, device: torch.device, padding: int = 0, memory: Tensor | None = None) -> "DeviceBatch":

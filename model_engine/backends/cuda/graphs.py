@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from model_engine.backends.batch import Batch
 from model_engine.backends.cuda.device_batch import DeviceBatch
-from model_engine.batch import Batch
 
 Forward: TypeAlias = Callable[[Tensor, DeviceBatch], Tensor]
 
@@ -18,7 +18,7 @@ _SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 _MAX_TABLE_ENTRIES = 1 << 20
 
 
-class Graphs:
+class CudaGraphs:
     def __init__(self, forward: Forward, x: Tensor, batch: Batch, max_rows: int) -> None:
         """Records them all, on nothing but padding, which leaves the pool as it is."""
         sizes = [size for size, below in zip(_SIZES, (0, *_SIZES), strict=False) if below < max_rows]

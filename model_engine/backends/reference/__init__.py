@@ -15,28 +15,37 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from common.errors import SetupError, first_line
-from common.host import free_memory_bytes
-from common.settings import CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS
-from model_engine import sampler
-from model_engine.backends.interface import Activation, Chain, Curve, Layer, Linear, Map, Memory, Recurrence
+from baton_common.errors import SetupError, first_line
+from baton_common.settings import CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS
+from baton_common.system.host import free_memory_bytes
+from model_engine.backends.batch import Batch
+from model_engine.backends.core_share import CoreShare
+from model_engine.backends.interface import (
+    Activation,
+    ActivationKind,
+    DeviceMemory,
+    Layer,
+    LayerStack,
+    Linear,
+    Map,
+    RecurrentLayer,
+)
 from model_engine.backends.reference import mixers
 from model_engine.backends.reference.store import TensorStore
-from model_engine.batch import Batch
 from model_engine.cache.state import Indices, StateSpec
-from model_engine.cores import Cores
+from model_engine.sampling import sampler
 from model_engine.weights import Precision, Weight, Weights
 
-_CURVES: dict[Curve, Map] = {
-    Curve.SIGMOID: torch.sigmoid,
-    Curve.SILU: functional.silu,
-    Curve.GELU: functional.gelu,
-    Curve.GELU_TANH: partial(functional.gelu, approximate="tanh"),
+_CURVES: dict[ActivationKind, Map] = {
+    ActivationKind.SIGMOID: torch.sigmoid,
+    ActivationKind.SILU: functional.silu,
+    ActivationKind.GELU: functional.gelu,
+    ActivationKind.GELU_TANH: partial(functional.gelu, approximate="tanh"),
 }
 
 
 class ReferenceBackend:
-    def __init__(self, weights: Weights, page_size: int, cores: Cores, device: str) -> None:
+    def __init__(self, weights: Weights, page_size: int, cores: CoreShare, device: str) -> None:
         try:
             self._device = torch.ones(1, device=device).device  # a kernel, which a card may lack the code for
         except (RuntimeError, AssertionError, ImportError) as error:
@@ -60,13 +69,13 @@ class ReferenceBackend:
         matrices = sum(self._dtype(precision).itemsize * each.size for stack, precision in stacks for each in stack)
         return matrices + 4 * sum(weight.size for weight in self._vectors)
 
-    def memory(self) -> Memory:
+    def memory(self) -> DeviceMemory:
         if self._device.type == "cuda":
-            return Memory(*torch.cuda.mem_get_info(self._device))
+            return DeviceMemory(*torch.cuda.mem_get_info(self._device))
         if self._device.type not in ("cpu", "mps"):
             with suppress(RuntimeError, ValueError):  # not every kind of device can tell
-                return Memory(*torch.accelerator.get_memory_info(self._device))
-        return Memory(free_memory_bytes())
+                return DeviceMemory(*torch.accelerator.get_memory_info(self._device))
+        return DeviceMemory(free_memory_bytes())
 
     def load_weights(self) -> None:
         for weight in self._vectors:
@@ -80,13 +89,13 @@ class ReferenceBackend:
     def store(self, spec: StateSpec, count: int) -> TensorStore:
         return TensorStore(spec, count * self.page_size if spec.kind == "pages" else count, self._device, self.turn)
 
-    def chain(self, layers: Sequence[Layer]) -> Chain:
+    def chain(self, layers: Sequence[Layer]) -> LayerStack:
         return partial(_run, layers, self._cores)
 
-    def side_chain(self, layers: Sequence[Layer]) -> Chain:
+    def side_chain(self, layers: Sequence[Layer]) -> LayerStack:
         return partial(_run, layers, self._side_cores)
 
-    def interlude(self, function: Map) -> Map:
+    def host_callback(self, function: Map) -> Map:
         return function
 
     def embedding(self, table: Weight) -> Callable[[Indices], Tensor]:
@@ -106,10 +115,10 @@ class ReferenceBackend:
         return multiply
 
     def swiglu(self, gate: Weight, up: Weight) -> Map:
-        both, silu = self.linear(gate, up), self.activation(Curve.SILU)
+        both, silu = self.linear(gate, up), self.activation(ActivationKind.SILU)
         return lambda x: silu(*both(x).chunk(2, dim=1))
 
-    def activation(self, curve: Curve) -> Activation:
+    def activation(self, curve: ActivationKind) -> Activation:
         return lambda x, times=None: _CURVES[curve](x) if times is None else _CURVES[curve](x) * times
 
     def rms_norm(self, scale: Weight, eps: float) -> Map:
@@ -151,7 +160,7 @@ class ReferenceBackend:
         self._declare(taps)
         return lambda x, batch: self._mixers.convolve(x, batch, _memory(batch, state), self._tensors[taps])
 
-    def delta_rule(self, state: StateSpec, log_rates: Weight, offsets: Weight) -> Recurrence:
+    def delta_rule(self, state: StateSpec, log_rates: Weight, offsets: Weight) -> RecurrentLayer:
         self._declare(log_rates, offsets)
         return lambda qkv, gates, batch: self._mixers.delta_rule(
             qkv, gates, batch, _memory(batch, state), self._tensors[log_rates], self._tensors[offsets]
@@ -163,11 +172,11 @@ class ReferenceBackend:
     def to_numpy(self, x: Tensor) -> NDArray[np.float32]:
         return x.cpu().numpy()
 
-    def sample(self, logits: Tensor, draws: Sequence[sampler.Draw]) -> list[int | None]:
+    def sample(self, logits: Tensor, draws: Sequence[sampler.SampleSpec]) -> list[int | None]:
         return [sampler.sample(row, draw) for row, draw in zip(self.to_numpy(logits), draws, strict=True)]
 
     @cached_property
-    def _side_cores(self) -> Cores:
+    def _side_cores(self) -> CoreShare:
         return self._cores.another_seat()
 
     def _dtype(self, precision: Precision) -> torch.dtype:
@@ -185,7 +194,7 @@ class ReferenceBackend:
         return self._weights.read(weight).astype(np.float32)
 
 
-def _run(layers: Sequence[Layer], cores: Cores, x: Tensor, batch: Batch, on_progress: Callable[[], None]) -> Tensor:
+def _run(layers: Sequence[Layer], cores: CoreShare, x: Tensor, batch: Batch, on_progress: Callable[[], None]) -> Tensor:
     with cores.in_use():
         for layer in layers:
             torch.set_num_threads(cores.claim())

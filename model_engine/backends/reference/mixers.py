@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from model_engine.batch import Batch
+from model_engine.backends.batch import Batch
 
 _SCORES_AT_ONCE = 1 << 23  # a GPU has little room beside its pool
 

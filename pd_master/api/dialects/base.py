@@ -4,16 +4,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar, Generic, TypeVar
 
-from pd_master.api.dialects.unsupported import Options
-from pd_master.api.encoding import Json, error_body
+from pd_master.api.fields.unsupported import CheckedFields
+from pd_master.api.responses import Json, error_body
 from pd_master.errors import RequestError
 from pd_master.media.attachment import Attachment
-from pd_master.question import Delta, Question
-from pd_master.service import Service
-from pd_master.trace import Trace
+from pd_master.observability.request_trace import RequestTrace
+from pd_master.serving.request import Delta, GenerationRequest
+from pd_master.serving.service import GenerationService
 
 
-class GenerationRequest(Options):
+class GenerationBody(CheckedFields):
     model: str | None = None
 
     def attachments(self) -> list[tuple[str, Attachment]]:
@@ -21,16 +21,16 @@ class GenerationRequest(Options):
         return []
 
     @abstractmethod
-    def question(self, service: Service) -> Question: ...
+    def question(self, service: GenerationService) -> GenerationRequest: ...
 
 
-Asked = TypeVar("Asked", bound=GenerationRequest)
+Asked = TypeVar("Asked", bound=GenerationBody)
 
 
 class Reply(ABC, Generic[Asked]):
-    request_type: ClassVar[type[GenerationRequest]]
+    request_type: ClassVar[type[GenerationBody]]
 
-    def __init__(self, request: Asked, service: Service, trace: Trace) -> None:
+    def __init__(self, request: Asked, service: GenerationService, trace: RequestTrace) -> None:
         self.request = request
         self.model_name = request.model or service.model_name
         self.tokenizer = service.tokenizer

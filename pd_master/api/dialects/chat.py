@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from functools import cached_property
 
-from pd_master.api.dialects.messages import ChatOptions, Messages, attachments_in
 from pd_master.api.dialects.openai import OpenAIReply, OpenAIRequest
-from pd_master.api.dialects.sampling import TopCount
-from pd_master.api.encoding import Json
-from pd_master.chat.calls import ToolCall
+from pd_master.api.fields.messages import ChatOptions, Messages, attachments_in
+from pd_master.api.fields.sampling import TopCount
+from pd_master.api.responses import Json
+from pd_master.chat.tool_call_parser import ToolCall
 from pd_master.errors import invalid
 from pd_master.media.attachment import Attachment
-from pd_master.question import Delta, FieldNames, Question, ScoredToken
-from pd_master.service import Service
+from pd_master.serving.request import Delta, FieldNames, GenerationRequest, TokenLogprobs
+from pd_master.serving.service import GenerationService
 from pd_master.text.tokenizer import Tokenizer
 
 
@@ -23,7 +23,7 @@ class ChatRequest(OpenAIRequest, ChatOptions):
     def attachments(self) -> list[tuple[str, Attachment]]:
         return attachments_in(self.messages)
 
-    def question(self, service: Service) -> Question:
+    def question(self, service: GenerationService) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "it needs logprobs to be true")
         max_tokens, field = self.limit(None)
@@ -75,7 +75,7 @@ class ChatReply(OpenAIReply[ChatRequest]):
         return set()
 
 
-def logprob_entries(tokens: list[ScoredToken], tokenizer: Tokenizer) -> list[Json]:
+def logprob_entries(tokens: list[TokenLogprobs], tokenizer: Tokenizer) -> list[Json]:
     def entry(token_id: int, logprob: float) -> Json:
         return {
             "token": tokenizer.token_text(token_id),

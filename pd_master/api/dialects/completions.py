@@ -4,13 +4,12 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, PlainValidator
 
-from pd_master.admission import MAX_ANSWERS, check_length
 from pd_master.api.dialects.openai import OpenAIReply, OpenAIRequest
-from pd_master.api.dialects.sampling import TopCount
-from pd_master.api.encoding import Json
-from pd_master.prompt import Prompt
-from pd_master.question import Delta, FieldNames, Question, ScoredToken
-from pd_master.service import Service
+from pd_master.api.fields.sampling import TopCount
+from pd_master.api.responses import Json
+from pd_master.serving.admission import MAX_ANSWERS, check_length
+from pd_master.serving.request import Delta, FieldNames, GenerationRequest, Prompt, TokenLogprobs
+from pd_master.serving.service import GenerationService
 from pd_master.text.tokenizer import Tokenizer
 
 
@@ -40,7 +39,7 @@ class CompletionRequest(OpenAIRequest):
     logprobs: Annotated[TopCount | None, BeforeValidator(lambda value: None if value is False else value)] = None
     add_special_tokens: bool = True
 
-    def question(self, service: Service) -> Question:
+    def question(self, service: GenerationService) -> GenerationRequest:
         max_tokens, field = self.limit(16, may_be_zero=self.echo)
         prompts = [self._encode(prompt, service.tokenizer) for prompt in self.prompt]
         return self.continuing(prompts, max_tokens, FieldNames(max_tokens=field), self.form(), service)
@@ -76,7 +75,7 @@ class CompletionReply(OpenAIReply[CompletionRequest]):
             "text_offset": [token.offset for token in delta.scored],
         }
 
-    def _alternatives(self, token: ScoredToken) -> dict[str, float] | None:
+    def _alternatives(self, token: TokenLogprobs) -> dict[str, float] | None:
         """With the token itself. Of two tokens that are spelled alike, the likelier stands."""
         if token.score is None:
             return None

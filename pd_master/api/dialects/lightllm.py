@@ -1,25 +1,69 @@
-"""LightLLM's `/generate` and `/generate_stream`."""
+"""LightLLM's way of sending files beside a plain prompt.
+
+LightLLM's `/generate` and `/generate_stream`.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveInt, PrivateAttr, model_validator
 
-from pd_master.api.dialects.base import GenerationRequest, Reply, StreamedReply
-from pd_master.api.dialects.formats import OptionalSchema, only_form
-from pd_master.api.dialects.multimodal import WithFiles
-from pd_master.api.dialects.sampling import ChoiceOptions
-from pd_master.api.encoding import Json, error_body
+from pd_master.api.bodies import JsonBody
+from pd_master.api.dialects.base import GenerationBody, Reply, StreamedReply
+from pd_master.api.fields.sampling import ChoiceOptions
+from pd_master.api.fields.structured_output import OptionalSchema, only_form
+from pd_master.api.responses import Json, error_body
 from pd_master.errors import RequestError, invalid
-from pd_master.grammar.forms import Form
-from pd_master.question import Delta, FieldNames, Question, by_choice, fold
-from pd_master.service import Service
+from pd_master.grammar.constraints import OutputConstraint
+from pd_master.media.attachment import Attachment, Kind
+from pd_master.serving.request import Delta, FieldNames, GenerationRequest, Prompt, by_choice, fold
+from pd_master.serving.service import GenerationService
 
 
-class Parameters(ChoiceOptions):
+class MultimodalFile(JsonBody):
+    type: Literal["base64", "url"]
+    data: str
+
+
+class MultimodalParams(JsonBody):
+    images: list[MultimodalFile] = Field(default=[], fail_fast=True)
+    audios: list[MultimodalFile] = Field(default=[], fail_fast=True)
+
+
+class MultimodalFields(JsonBody):
+    multimodal_params: MultimodalParams = MultimodalParams()
+    _attachments: list[tuple[str, Attachment]] = PrivateAttr()
+
+    def model_post_init(self, _: object) -> None:
+        lists: dict[Kind, list[MultimodalFile]] = {
+            "image": self.multimodal_params.images,
+            "audio": self.multimodal_params.audios,
+        }
+        self._attachments = [
+            (
+                "multimodal_params",
+                Attachment(kind, file.data) if file.type == "url" else Attachment.of_base64(kind, file.data),
+            )
+            for kind, files in lists.items()
+            for file in files
+        ]
+
+    def attachments(self) -> list[tuple[str, Attachment]]:
+        return self._attachments
+
+    def prompt_of(self, text: str, field: str, service: GenerationService, *, add_special_tokens: bool) -> Prompt:
+        """The files go where the text has the model's placeholder, or before it if it has none."""
+        if (placer := service.placer([attachment for _, attachment in self._attachments])) is None:
+            return Prompt(service.tokenizer.encode(text, field, add_special_tokens=add_special_tokens))
+        if placer.placeholder not in text:
+            text = placer.placeholder * len(placer.media) + text
+        return placer.prompt(text, field, add_special_tokens=add_special_tokens)
+
+
+class GenerateParameters(ChoiceOptions):
     do_sample: bool = False
     max_new_tokens: PositiveInt = 16
     stop_id_sequences: list[Annotated[list[int], Field(min_length=1, max_length=100)]] = Field(
@@ -42,20 +86,20 @@ class Parameters(ChoiceOptions):
             data["stop_id_sequences"] = data.pop("stop_sequences")
         return data
 
-    def form(self) -> Form | None:
+    def form(self) -> OutputConstraint | None:
         pattern, schema, source = self.regular_constraint, self.guided_json, self.guided_grammar
         return only_form(
-            Form.of_regex(pattern, "parameters.regular_constraint") if pattern else None,
-            None if schema is None else Form.of_schema(schema, "parameters.guided_json"),
-            Form.of_grammar(source, "parameters.guided_grammar") if source else None,
+            OutputConstraint.of_regex(pattern, "parameters.regular_constraint") if pattern else None,
+            None if schema is None else OutputConstraint.of_schema(schema, "parameters.guided_json"),
+            OutputConstraint.of_grammar(source, "parameters.guided_grammar") if source else None,
         )
 
 
-class GenerateRequest(WithFiles, GenerationRequest):
+class GenerateRequest(MultimodalFields, GenerationBody):
     inputs: str
-    parameters: Parameters = Parameters()
+    parameters: GenerateParameters = GenerateParameters()
 
-    def question(self, service: Service) -> Question:
+    def question(self, service: GenerationService) -> GenerationRequest:
         options = self.parameters
         service.tokenizer.check_fits(self.inputs, "inputs")
         prompt = self.prompt_of(self.inputs, "inputs", service, add_special_tokens=options.add_special_tokens)
@@ -78,7 +122,7 @@ class GenerateRequest(WithFiles, GenerationRequest):
 class GenerateStreamRequest(GenerateRequest):
     stream: bool = True
 
-    def question(self, service: Service) -> Question:
+    def question(self, service: GenerationService) -> GenerationRequest:
         if not self.stream:
             raise invalid("stream", "this route always streams; use /generate")
         if self.parameters.counts() != (1, 1):
@@ -90,7 +134,7 @@ class GenerateStreamRequest(GenerateRequest):
 
 
 class GenerateReply(Reply[GenerateRequest]):
-    request_type: ClassVar[type[GenerationRequest]] = GenerateRequest
+    request_type: ClassVar[type[GenerationBody]] = GenerateRequest
 
     def whole(self, deltas: list[Delta]) -> Json:
         """Apart from the texts, what there is one of stands by itself, and what there are several of in a list."""

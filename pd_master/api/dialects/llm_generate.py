@@ -4,22 +4,21 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field, PositiveInt
 
-from pd_master.api.dialects.base import GenerationRequest, Reply
-from pd_master.api.dialects.sampling import SamplingOptions
-from pd_master.api.encoding import Json
-from pd_master.prompt import Prompt
-from pd_master.question import Delta, FieldNames, Question, fold
-from pd_master.service import Service
+from pd_master.api.dialects.base import GenerationBody, Reply
+from pd_master.api.fields.sampling import SamplingOptions
+from pd_master.api.responses import Json
+from pd_master.serving.request import Delta, FieldNames, GenerationRequest, Prompt, fold
+from pd_master.serving.service import GenerationService
 
 
-class LlmGenerateRequest(GenerationRequest, SamplingOptions):
+class LlmGenerateRequest(GenerationBody, SamplingOptions):
     set_by_checkpoint = ("top_p", "top_k", "min_p", "repetition_penalty")  # it is greedy unless told otherwise
 
     prompt: str
     max_new_tokens: PositiveInt = 20
     temperature: Annotated[float, Field(le=1e6), AfterValidator(lambda value: max(value, 0.0))] = 0.0
 
-    def question(self, service: Service) -> Question:
+    def question(self, service: GenerationService) -> GenerationRequest:
         service.tokenizer.check_fits(self.prompt, "prompt")
         prompt = Prompt(service.tokenizer.encode(self.prompt, "prompt", add_special_tokens=True))
         return self.continuing([prompt], self.max_new_tokens, FieldNames(max_tokens="max_new_tokens"), None, service)

@@ -9,21 +9,21 @@ from typing import ClassVar, TypeVar
 
 from pydantic import Field, NonNegativeInt
 
-from pd_master.api.bodies import Schema
-from pd_master.api.dialects.base import GenerationRequest, StreamedReply
-from pd_master.api.dialects.formats import LooseForms, ResponseFormat, StructuredOutputs, only_form
-from pd_master.api.dialects.sampling import ChoiceOptions
-from pd_master.api.encoding import Json
+from pd_master.api.bodies import JsonBody
+from pd_master.api.dialects.base import GenerationBody, StreamedReply
+from pd_master.api.fields.sampling import ChoiceOptions
+from pd_master.api.fields.structured_output import GuidedDecodingFields, ResponseFormat, StructuredOutputs, only_form
+from pd_master.api.responses import Json
 from pd_master.errors import invalid
-from pd_master.grammar.forms import Form
-from pd_master.question import Delta, by_choice, fold
+from pd_master.grammar.constraints import OutputConstraint
+from pd_master.serving.request import Delta, by_choice, fold
 
 
-class StreamOptions(Schema):
+class StreamOptions(JsonBody):
     include_usage: bool = False
 
 
-class OpenAIRequest(GenerationRequest, ChoiceOptions, LooseForms):
+class OpenAIRequest(GenerationBody, ChoiceOptions, GuidedDecodingFields):
     max_tokens: NonNegativeInt | None = None
     max_completion_tokens: NonNegativeInt | None = None
     max_new_tokens: NonNegativeInt | None = None  # lm-evaluation-harness passes on what its tasks say
@@ -44,7 +44,7 @@ class OpenAIRequest(GenerationRequest, ChoiceOptions, LooseForms):
             raise invalid(field, "it must be at least 1, except with echo")
         return default if max_tokens is None else None if max_tokens < 0 else max_tokens, field
 
-    def form(self) -> Form | None:
+    def form(self) -> OutputConstraint | None:
         forms = self.response_format.form("response_format"), *self.structured_outputs.forms(), *self.loose_forms()
         return only_form(*forms)
 

@@ -14,12 +14,12 @@ from typing import Any, Literal
 from pd_master.api.dialects.base import StreamedReply
 from pd_master.api.dialects.chat import logprob_entries
 from pd_master.api.dialects.responses_request import ResponsesRequest
-from pd_master.api.encoding import Json
-from pd_master.chat.calls import ToolCall
+from pd_master.api.responses import Json
+from pd_master.chat.tool_call_parser import ToolCall
 from pd_master.errors import RequestError
-from pd_master.question import Delta, FinishReason, ScoredToken
-from pd_master.service import Service
-from pd_master.trace import Trace
+from pd_master.observability.request_trace import RequestTrace
+from pd_master.serving.request import Delta, FinishReason, TokenLogprobs
+from pd_master.serving.service import GenerationService
 
 
 @dataclass
@@ -47,13 +47,13 @@ class _OpenText:
 class ResponsesReply(StreamedReply[ResponsesRequest]):
     request_type = ResponsesRequest
 
-    def __init__(self, request: ResponsesRequest, service: Service, trace: Trace) -> None:
+    def __init__(self, request: ResponsesRequest, service: GenerationService, trace: RequestTrace) -> None:
         super().__init__(request.with_defaults(service.sampling_defaults), service, trace)
         self._id, self._created_at = _new_id("resp"), int(time.time())
         self._sequence_numbers = itertools.count()
         self._output: list[Json] = []  # the items that are closed
         self._open: _OpenText | None = None
-        self._unshown: list[ScoredToken] = []  # tokens whose text is still held back
+        self._unshown: list[TokenLogprobs] = []  # tokens whose text is still held back
         self._tokens = self._reasoning_tokens = 0
         self._finish_reason: FinishReason | None = None
 

@@ -4,31 +4,31 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveInt
 
-from pd_master.api.bodies import Schema
-from pd_master.api.dialects.base import GenerationRequest
-from pd_master.api.dialects.content import Content, Parts
-from pd_master.api.dialects.formats import ResponseFormat, StructuredOutputs, only_form
-from pd_master.api.dialects.messages import (
+from pd_master.api.bodies import JsonBody
+from pd_master.api.dialects.base import GenerationBody
+from pd_master.api.fields.content import Content, ContentParts
+from pd_master.api.fields.messages import (
     MAX_MESSAGES,
     MAX_TOOLS,
+    AssistantToolCall,
     Function,
     FunctionCall,
     Message,
-    PastCall,
     ToolOptions,
 )
-from pd_master.api.dialects.sampling import SamplingOptions, TopCount
-from pd_master.api.dialects.unsupported import Options, unsupported
+from pd_master.api.fields.sampling import SamplingOptions, TopCount
+from pd_master.api.fields.structured_output import ResponseFormat, StructuredOutputs, only_form
+from pd_master.api.fields.unsupported import CheckedFields, unsupported
 from pd_master.chat.conversation import Conversation
 from pd_master.errors import invalid
 from pd_master.media.attachment import Attachment
-from pd_master.question import FieldNames, Question
-from pd_master.service import Service
+from pd_master.serving.request import FieldNames, GenerationRequest
+from pd_master.serving.service import GenerationService
 
 _NEEDED = {"message": ("role", "content"), "function_call": ("name",), "function_call_output": ("output",)}
 
 
-class Item(Schema):
+class InputItem(JsonBody):
     type: Literal["message", "function_call", "function_call_output", "reasoning"] = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: Content | None = None
@@ -38,15 +38,15 @@ class Item(Schema):
     output: Content | None = None
 
     @property
-    def parts(self) -> Parts:
-        return (self.output if self.type == "function_call_output" else self.content) or Parts("")
+    def parts(self) -> ContentParts:
+        return (self.output if self.type == "function_call_output" else self.content) or ContentParts("")
 
 
 def _items(value: Any) -> Any:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
-class _ToolKind(Schema):
+class _ToolKind(JsonBody):
     type: Literal["function"]
 
 
@@ -54,19 +54,19 @@ class FlatTool(Function, _ToolKind):
     """Its type is checked first, so that a built-in tool is not told that it lacks a name."""
 
 
-class TextOptions(Options):
+class TextOptions(CheckedFields):
     format: ResponseFormat = ResponseFormat(type="text")
 
 
-class ReasoningOptions(Schema):
+class ReasoningOptions(JsonBody):
     effort: str | None = None
 
 
-class ResponsesRequest(GenerationRequest, SamplingOptions, ToolOptions):
+class ResponsesRequest(GenerationBody, SamplingOptions, ToolOptions):
     input: Annotated[
-        list[Item],
+        list[InputItem],
         Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True),
-        BeforeValidator(_items, json_schema_input_type=str | list[Item]),
+        BeforeValidator(_items, json_schema_input_type=str | list[InputItem]),
     ]
     instructions: str | None = None
     tools: list[FlatTool] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
@@ -83,14 +83,14 @@ class ResponsesRequest(GenerationRequest, SamplingOptions, ToolOptions):
         shown = [(number, item) for number, item in enumerate(self.input) if item.type != "function_call"]
         return [(f"input[{number}]", each) for number, item in shown for each in item.parts.attachments]
 
-    def question(self, service: Service) -> Question:
+    def question(self, service: GenerationService) -> GenerationRequest:
         if self.reasoning.effort is not None:
             raise unsupported("reasoning.effort")
         if "prompt" in (self.model_extra or {}):
             raise unsupported("prompt")
         turns = [message.turn() for message in self._messages()]
-        toolbox, placer = self.toolbox([*self.tools]), service.placer([each for _, each in self.attachments()])
-        conversation = Conversation(turns, toolbox, self.chat_template_kwargs, field_name="input", placer=placer)
+        tool_set, placer = self.tool_set([*self.tools]), service.placer([each for _, each in self.attachments()])
+        conversation = Conversation(turns, tool_set, self.chat_template_kwargs, field_name="input", placer=placer)
         form = only_form(self.text.format.form("text.format"), *self.structured_outputs.forms())
         names = FieldNames("input", "max_output_tokens")
         return self.answering(conversation, self.max_output_tokens, names, form, service)
@@ -100,7 +100,7 @@ class ResponsesRequest(GenerationRequest, SamplingOptions, ToolOptions):
 
     def _messages(self) -> list[Message]:
         """An assistant's reasoning, text and calls are separate items here, and one message to a template."""
-        messages = [Message(role="system", content=Parts(self.instructions))] if self.instructions else []
+        messages = [Message(role="system", content=ContentParts(self.instructions))] if self.instructions else []
         for number, item in enumerate(self.input):
             for name in _NEEDED.get(item.type, ()):
                 if getattr(item, name) is None:
@@ -114,12 +114,12 @@ class ResponsesRequest(GenerationRequest, SamplingOptions, ToolOptions):
         return messages
 
 
-def _add_to_assistant(messages: list[Message], item: Item) -> None:
+def _add_to_assistant(messages: list[Message], item: InputItem) -> None:
     if not messages or messages[-1].role != "assistant" or (messages[-1].content.text and item.type != "function_call"):
-        messages.append(Message(role="assistant", content=Parts("")))
+        messages.append(Message(role="assistant", content=ContentParts("")))
     if item.type == "function_call":
         function = FunctionCall(name=item.name or "", arguments=item.arguments)
-        messages[-1].tool_calls.append(PastCall(id=item.call_id, function=function))
+        messages[-1].tool_calls.append(AssistantToolCall(id=item.call_id, function=function))
     elif item.type == "reasoning":
         if item.parts.attachments:
             raise invalid("input", "reasoning can hold only text")

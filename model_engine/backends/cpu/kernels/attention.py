@@ -14,8 +14,8 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from model_engine.backends.cpu.kernels.jit import Floats, HalvesAt, Pointer, Step, kernel, routine
-from model_engine.backends.cpu.kernels.tile import FLOAT16, multiply_tile
+from model_engine.backends.cpu.kernels.jit import Floats, HalvesAt, Pointer, StepArgs, kernel, routine
+from model_engine.backends.cpu.kernels.tiles.floats import FLOAT16, multiply_tile
 from model_engine.backends.cpu.kernels.vectors import (
     LANES,
     address,
@@ -35,7 +35,7 @@ from model_engine.backends.cpu.target import PANEL, TILE_ROWS
 Range: TypeAlias = tuple[int, int]  # of positions
 
 
-class Attention(NamedTuple):
+class AttentionArgs(NamedTuple):
     qkv: int
     width: int
     keys: HalvesAt
@@ -50,11 +50,11 @@ class Attention(NamedTuple):
 
 
 @routine
-def block_at(op: Attention, page: int, head: int) -> int:
+def block_at(op: AttentionArgs, page: int, head: int) -> int:
     return (page * op.kv_heads + head) * op.page_size * op.head_dim
 
 
-@kernel(Attention)
+@kernel(AttentionArgs)
 def store_kv(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
     """A unit is a KV head."""
     op, step = operands[0], steps[0]
@@ -89,7 +89,9 @@ def _exponentiate(scores: Pointer, visible: Range, seen: Range) -> np.float32:
 
 
 @routine
-def _score(op: Attention, queries: Floats, rows: int, pages: Pointer, head: int, seen: Range, scores: Floats) -> None:
+def _score(
+    op: AttentionArgs, queries: Floats, rows: int, pages: Pointer, head: int, seen: Range, scores: Floats
+) -> None:
     first, last, length = seen[0] // op.page_size, (seen[1] - 1) // op.page_size, seen[1]
     for index in range(first, last + 1):
         block = advance(op.keys, block_at(op, pages[index], head))
@@ -110,7 +112,7 @@ def _score(op: Attention, queries: Floats, rows: int, pages: Pointer, head: int,
 
 
 @routine
-def _weigh(op: Attention, scores: Floats, rows: int, pages: Pointer, head: int, seen: Range, sums: Floats) -> None:
+def _weigh(op: AttentionArgs, scores: Floats, rows: int, pages: Pointer, head: int, seen: Range, sums: Floats) -> None:
     first, last, length = seen[0] // op.page_size, (seen[1] - 1) // op.page_size, seen[1]
     for index in range(first, last + 1):
         block = advance(op.values, block_at(op, pages[index], head))
@@ -128,13 +130,13 @@ def _weigh(op: Attention, scores: Floats, rows: int, pages: Pointer, head: int, 
 
 
 @routine
-def visible_to(op: Attention, step: Step, query: int) -> Range:
+def visible_to(op: AttentionArgs, step: StepArgs, query: int) -> Range:
     end = step.positions[query // op.group] + 1
     return max(0, end - op.window), end
 
 
 @routine
-def _attend_rows(op: Attention, step: Step, head: int, first_row: int, end_row: int) -> None:
+def _attend_rows(op: AttentionArgs, step: StepArgs, head: int, first_row: int, end_row: int) -> None:
     """The rows are of one span. Query `i` is of row `i // group`."""
     queries = np.empty((TILE_ROWS, op.head_dim), np.float32)
     scores = np.empty((TILE_ROWS, pitch(step.positions[end_row - 1] + PANEL + 1)), np.float32)
@@ -160,7 +162,7 @@ def _attend_rows(op: Attention, step: Step, head: int, first_row: int, end_row: 
 
 
 @routine
-def rows_of_span(step: Step, row: int, most: int) -> int:
+def rows_of_span(step: StepArgs, row: int, most: int) -> int:
     """How many from this one on are of its span."""
     count = 1
     while count < min(most, step.rows - row) and step.tables[row + count] == step.tables[row]:
@@ -168,7 +170,7 @@ def rows_of_span(step: Step, row: int, most: int) -> int:
     return count
 
 
-@kernel(Attention)
+@kernel(AttentionArgs)
 def attend(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
     """A unit is one row's queries of one KV head. Those of a head are numbered in a run."""
     op, step = operands[0], steps[0]

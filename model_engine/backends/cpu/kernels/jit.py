@@ -25,7 +25,7 @@ IndicesAt: TypeAlias = Annotated[Any, types.int64]
 KeysAt: TypeAlias = Annotated[Any, types.uint64]
 
 
-class Step(NamedTuple):
+class StepArgs(NamedTuple):
     """What changes from one run of a program to the next."""
 
     rows: int
@@ -37,7 +37,7 @@ class Step(NamedTuple):
     slots: IndicesAt = 0  # for each row
 
 
-class Record:
+class ArgsStruct:
     """A named tuple as a kernel reads it. It keeps the tuple's arrays alive."""
 
     def __init__(self, values: tuple[Any, ...]) -> None:
@@ -50,7 +50,7 @@ class Record:
 
 def kernel(operands: type) -> Callable[[Callable[..., None]], Any]:
     """`(operands, step, first, end)` does a range of some work's units. It is compiled or loaded at import."""
-    signature = types.void(_pointer_to(operands), _pointer_to(Step), types.int64, types.int64)
+    signature = types.void(_pointer_to(operands), _pointer_to(StepArgs), types.int64, types.int64)
     return cast(Callable[..., Any], numba.cfunc(signature, cache=True, error_model="numpy"))
 
 

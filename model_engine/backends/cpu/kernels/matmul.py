@@ -6,11 +6,11 @@ tiles prefetch the next one, each its own share.
 
 from typing import NamedTuple
 
-from model_engine.backends.cpu.kernels.curves import silu
-from model_engine.backends.cpu.kernels.integer_tile import multiply_integers
-from model_engine.backends.cpu.kernels.jit import BytesAt, FloatsAt, Pointer, Step, Vector, kernel, routine
-from model_engine.backends.cpu.kernels.k_quants import multiplier
-from model_engine.backends.cpu.kernels.tile import INT4, INT8, Q4_K, multiply_tile
+from model_engine.backends.cpu.kernels.activations import silu
+from model_engine.backends.cpu.kernels.jit import BytesAt, FloatsAt, Pointer, StepArgs, Vector, kernel, routine
+from model_engine.backends.cpu.kernels.tiles.floats import INT4, INT8, Q4_K, multiply_tile
+from model_engine.backends.cpu.kernels.tiles.integers import multiply_integers
+from model_engine.backends.cpu.kernels.tiles.k_quants import multiplier
 from model_engine.backends.cpu.kernels.vectors import LANES, advance, load, scratch, splat, store
 from model_engine.backends.cpu.kernels.workspace import pitch, row_of
 from model_engine.backends.cpu.target import PANEL, TILE_ROWS
@@ -23,7 +23,7 @@ PREFETCH_LEAD_BYTES = 4096
 _multiply_blocks = multiplier(vnni=False)
 
 
-class Product(NamedTuple):
+class MatmulArgs(NamedTuple):
     """`out = x @ weights.T`. Panels of two parts, a gate and an up, give `silu(x @ gate.T) * (x @ up.T)`."""
 
     x: int  # for quantized weights, as `kernels.rounding` leaves it
@@ -47,7 +47,7 @@ class Product(NamedTuple):
 
 
 @routine
-def _multiply_panel(op: Product, x: Pointer, rows: int, weights: Pointer, sums: Pointer) -> None:
+def _multiply_panel(op: MatmulArgs, x: Pointer, rows: int, weights: Pointer, sums: Pointer) -> None:
     if op.encoding >= Q4_K:
         upcoming = advance(weights, PREFETCH_LEAD_BYTES if rows <= TILE_ROWS else op.panel_bytes)
         _multiply_blocks(op.encoding, rows, op.depth, (x, pitch(op.x_width)), weights, (sums, _SUMS_WIDTH), upcoming)
@@ -69,7 +69,7 @@ def _multiply_panel(op: Product, x: Pointer, rows: int, weights: Pointer, sums: 
 
 
 @routine
-def write_out(op: Product, row: Pointer, column: int, value: Vector) -> None:
+def write_out(op: MatmulArgs, row: Pointer, column: int, value: Vector) -> None:
     out, remaining = advance(row, op.column + column), op.width - column
     if op.is_biased:
         value += load(advance(op.biases, op.column + column), remaining, 0)
@@ -79,7 +79,7 @@ def write_out(op: Product, row: Pointer, column: int, value: Vector) -> None:
 
 
 @routine
-def _finish_rows(op: Product, step: Step, first_row: int, rows: int, sums: Pointer, column: int) -> None:
+def _finish_rows(op: MatmulArgs, step: StepArgs, first_row: int, rows: int, sums: Pointer, column: int) -> None:
     for row in range(rows):
         out, x = row_of(step, op.out, op.out_width, first_row + row), row_of(step, op.x, op.x_width, first_row + row)
         scale = splat(x[op.x_width - 1] if INT8 <= op.encoding <= INT4 else 1)
@@ -91,7 +91,7 @@ def _finish_rows(op: Product, step: Step, first_row: int, rows: int, sums: Point
             write_out(op, out, column + at, value)
 
 
-@kernel(Product)
+@kernel(MatmulArgs)
 def multiply(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
     op, step, sums = operands[0], steps[0], scratch(_SUMS)
     blocks = -(-step.rows // _BLOCK_ROWS)

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from model_engine.backends.cpu.kernels.curves import silu
-from model_engine.backends.cpu.kernels.jit import Floats, FloatsAt, Pointer, Step, kernel, routine
+from model_engine.backends.cpu.kernels.activations import silu
+from model_engine.backends.cpu.kernels.jit import Floats, FloatsAt, Pointer, StepArgs, kernel, routine
 from model_engine.backends.cpu.kernels.vectors import (
     LANES,
     address,
@@ -24,7 +24,7 @@ _BAND = 2 * LANES
 _LEAST_LENGTH_SQUARED = 1e-6
 
 
-class Convolution(NamedTuple):
+class ConvolutionArgs(NamedTuple):
     x: int
     width: int
     taps: FloatsAt
@@ -32,7 +32,7 @@ class Convolution(NamedTuple):
     slots: FloatsAt
 
 
-@kernel(Convolution)
+@kernel(ConvolutionArgs)
 def convolve(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
     """In place. A unit is a strip of features."""
     op, step = operands[0], steps[0]
@@ -50,7 +50,7 @@ def convolve(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
             store(advance(x, at), left, silu(total))
 
 
-class DeltaRule(NamedTuple):
+class DeltaRuleArgs(NamedTuple):
     qkv: int
     width: int
     gates: int
@@ -65,17 +65,17 @@ class DeltaRule(NamedTuple):
 
 
 @routine
-def _query(op: DeltaRule, step: Step, head: int, row: int) -> Pointer:
+def _query(op: DeltaRuleArgs, step: StepArgs, head: int, row: int) -> Pointer:
     return advance(row_of(step, op.qkv, op.width, row), head * op.key_heads // op.heads * op.key_dim)
 
 
 @routine
-def _key(op: DeltaRule, step: Step, head: int, row: int) -> Pointer:
+def _key(op: DeltaRuleArgs, step: StepArgs, head: int, row: int) -> Pointer:
     return advance(_query(op, step, head, row), op.key_heads * op.key_dim)
 
 
 @routine
-def _factors(op: DeltaRule, step: Step, head: int, row: int) -> tuple[float, float, float, float]:
+def _factors(op: DeltaRuleArgs, step: StepArgs, head: int, row: int) -> tuple[float, float, float, float]:
     """For the state, for what the key recalls, for the change to the state, and for what the query recalls."""
     gates = row_of(step, op.gates, 2 * op.heads, row)
     a, b = np.float64(gates[op.heads + head] + op.offsets[head]), np.float64(gates[head])
@@ -87,7 +87,7 @@ def _factors(op: DeltaRule, step: Step, head: int, row: int) -> tuple[float, flo
 
 
 @routine
-def _absorb(op: DeltaRule, step: Step, head: int, first: int, factors: Floats, band: Any, column: int) -> None:
+def _absorb(op: DeltaRuleArgs, step: StepArgs, head: int, first: int, factors: Floats, band: Any, column: int) -> None:
     """Takes a band through a span. The pass that writes one token also recalls the next one's key."""
     (start, stride), left, key = band, op.value_dim - column, _key(op, step, head, first)
     low, high = splat(0), splat(0)  # the two halves of what the key recalls
@@ -119,12 +119,12 @@ def _absorb(op: DeltaRule, step: Step, head: int, first: int, factors: Floats, b
 
 
 @routine
-def _place(op: DeltaRule, bands: Pointer, feature: int, column: int) -> Pointer:
+def _place(op: DeltaRuleArgs, bands: Pointer, feature: int, column: int) -> Pointer:
     return advance(bands, (column // _BAND * op.key_dim + feature) * _BAND + column % _BAND)
 
 
 @routine
-def _recur(op: DeltaRule, step: Step, head: int, first: int, end: int, bands: Pointer) -> None:
+def _recur(op: DeltaRuleArgs, step: StepArgs, head: int, first: int, end: int, bands: Pointer) -> None:
     """The state's columns go their own ways, so it is cut into bands that each stay in the nearest cache."""
     state = advance(op.slots, (step.slots[first] * op.heads + head) * op.key_dim * op.value_dim)
     kept_columns, factors = op.value_dim if step.positions[first] else 0, np.empty((end - first, 4), np.float32)
@@ -146,7 +146,7 @@ def _recur(op: DeltaRule, step: Step, head: int, first: int, end: int, bands: Po
             store(cells, op.value_dim - at, load(_place(op, bands, feature, at), LANES, 0))
 
 
-@kernel(DeltaRule)
+@kernel(DeltaRuleArgs)
 def delta_rule(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
     """A unit is a row of one head, and the first of a span does the whole span."""
     op, step = operands[0], steps[0]

@@ -18,7 +18,7 @@ from model_engine.backends.cpu.kernels.vectors import (
 from model_engine.backends.cpu.kernels.workspace import row_of
 
 
-class Norm(NamedTuple):
+class RmsNormArgs(NamedTuple):
     """Of the heads from `first_head` up to `end_head`, which may be just one that is the whole row."""
 
     x: int
@@ -31,7 +31,7 @@ class Norm(NamedTuple):
     out: int
 
 
-@kernel(Norm)
+@kernel(RmsNormArgs)
 def rms_norm(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
     op, step = operands[0], steps[0]
     for row in range(first, end):
@@ -45,7 +45,7 @@ def rms_norm(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
                 store(advance(out, at), left, load(advance(x, at), left, 0) * factor * scale)
 
 
-class CentredNorm(NamedTuple):
+class LayerNormArgs(NamedTuple):
     x: int
     width: int
     scale: FloatsAt
@@ -54,7 +54,7 @@ class CentredNorm(NamedTuple):
     out: int
 
 
-@kernel(CentredNorm)
+@kernel(LayerNormArgs)
 def layer_norm(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
     op, step = operands[0], steps[0]
     for row in range(first, end):
@@ -70,7 +70,7 @@ def layer_norm(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
             store(advance(out, at), LANES, fma(load(advance(out, at), LANES, 0) * factor, scale, bias))
 
 
-class Rotation(NamedTuple):
+class RopeArgs(NamedTuple):
     x: int
     width: int
     heads: int
@@ -89,7 +89,7 @@ def _rotate_head(head: Pointer, angles: Pointer, half: int) -> None:
         store(advance(head, half + at), left, second * cos + first * sin)
 
 
-@kernel(Rotation)
+@kernel(RopeArgs)
 def rope(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
     op, step = operands[0], steps[0]
     for row in range(first, end):

@@ -1,4 +1,4 @@
-"""The draw that `model_engine.sampler` defines, without a sort and with few logarithms.
+"""The draw that `model_engine.sampling.sampler` defines, without a sort and with few logarithms.
 
 A token's gap is how far its logit lies below the best. top-k and top-p each keep the tokens up to some
 gap, which is found by bisection on the bits of a float32, and so exactly.
@@ -24,7 +24,7 @@ from model_engine.backends.cpu.kernels.vectors import (
     splat,
     store,
 )
-from model_engine.sampler import FIRST_MIX, SECOND_MIX, STRIDE
+from model_engine.sampling.sampler import FIRST_MIX, SECOND_MIX, STRIDE
 
 NO_TOKEN = -1
 _INFINITY_BITS = 0x7F800000
@@ -110,7 +110,7 @@ def _draw(logits: Floats, temperature: float, top_k: int, top_p: float, min_p: f
     return winner
 
 
-class Draws(NamedTuple):
+class SampleArgs(NamedTuple):
     logits: FloatsAt
     width: int
     pitch: int
@@ -122,7 +122,7 @@ class Draws(NamedTuple):
     out: IndicesAt  # `NO_TOKEN` for a row that describes no distribution
 
 
-@kernel(Draws)
+@kernel(SampleArgs)
 def sample(operands: Pointer, _: Pointer, first: int, end: int) -> None:
     op = operands[0]
     for row in range(first, end):

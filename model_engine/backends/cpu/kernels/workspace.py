@@ -6,7 +6,7 @@ small batch stays close together.
 
 from numba.extending import register_jitable
 
-from model_engine.backends.cpu.kernels.jit import Pointer, Step, routine
+from model_engine.backends.cpu.kernels.jit import Pointer, StepArgs, routine
 from model_engine.backends.cpu.kernels.vectors import LANES, advance
 
 
@@ -19,5 +19,5 @@ register_jitable(pitch)
 
 
 @routine
-def row_of(step: Step, place: int, width: int, row: int) -> Pointer:
+def row_of(step: StepArgs, place: int, width: int, row: int) -> Pointer:
     return advance(step.workspace, place * step.rows + row * pitch(width))

@@ -1,4 +1,4 @@
-"""The draw that `model_engine.sampler` defines, in one kernel, so that only token ids leave the GPU.
+"""The draw that `model_engine.sampling.sampler` defines, in one kernel, so that only token ids leave the GPU.
 
 A token's gap is how far its logit lies below the best. top-k and top-p each keep the tokens up to some gap, which is
 found by bisection on the bits of a float32.
@@ -11,15 +11,15 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from model_engine import sampler
 from model_engine.backends.cuda.kernels.jit import block_for, jit
+from model_engine.sampling import sampler
 
 _STRIDE, _FIRST_MIX, _SECOND_MIX = (
     tl.constexpr(int(x)) for x in (sampler.STRIDE, sampler.FIRST_MIX, sampler.SECOND_MIX)
 )
 
 
-def sample(logits: Tensor, draws: Sequence[sampler.Draw]) -> list[int | None]:
+def sample(logits: Tensor, draws: Sequence[sampler.SampleSpec]) -> list[int | None]:
     options, size = [draw.sampling for draw in draws], logits.shape[1]
     settings = [(0 if each.greedy else each.temperature, each.top_k, each.top_p, each.min_p) for each in options]
     keys = torch.from_numpy(np.array([draw.key for draw in draws], np.uint64).view(np.int64)).to(logits.device)

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from model_engine.backends.cpu.kernels.attention import Attention, Range, block_at, rows_of_span, visible_to
-from model_engine.backends.cpu.kernels.jit import Emitter, Floats, Pointer, Step, intrinsic, kernel, routine
-from model_engine.backends.cpu.kernels.tile import FLOATS, INTS
+from model_engine.backends.cpu.kernels.attention import AttentionArgs, Range, block_at, rows_of_span, visible_to
+from model_engine.backends.cpu.kernels.jit import Emitter, Floats, Pointer, StepArgs, intrinsic, kernel, routine
+from model_engine.backends.cpu.kernels.tiles.floats import FLOATS, INTS
 from model_engine.backends.cpu.kernels.vectors import (
     LANES,
     advance,
@@ -76,7 +76,7 @@ def _pairs_of(_: Any, firsts: Any, seconds: Any) -> Emitter:
 
 
 @routine
-def _gather_keys(op: Attention, pages: Pointer, head: int, seen: Range, own: _Buffers) -> None:
+def _gather_keys(op: AttentionArgs, pages: Pointer, head: int, seen: Range, own: _Buffers) -> None:
     """Meanwhile it prefetches the same positions' values."""
     at = seen[0]
     while at < seen[1]:
@@ -96,13 +96,13 @@ def _gather_keys(op: Attention, pages: Pointer, head: int, seen: Range, own: _Bu
 
 
 @routine
-def _values_at(op: Attention, pages: Pointer, head: int, position: int) -> Pointer:
+def _values_at(op: AttentionArgs, pages: Pointer, head: int, position: int) -> Pointer:
     index, offset = divmod(position, op.page_size)
     return advance(op.values, block_at(op, pages[index], head) + offset * op.head_dim)
 
 
 @routine
-def _gather_values(op: Attention, pages: Pointer, head: int, seen: Range, end: int, own: _Buffers) -> None:
+def _gather_values(op: AttentionArgs, pages: Pointer, head: int, seen: Range, end: int, own: _Buffers) -> None:
     """With zeros around them, since a weight of zero would not hide a NaN. It prefetches the next block's keys."""
     at, panel_size = seen[0] // PANEL * PANEL, own.kept // 2 * PANEL
     while at < -(-seen[1] // PANEL) * PANEL:
@@ -159,7 +159,7 @@ def _weigh(own: _Buffers, query: int, scale: np.float32, visible: Range, covered
 
 
 @routine
-def _score(op: Attention, tile: Range, positions: Range, own: _Buffers) -> None:
+def _score(op: AttentionArgs, tile: Range, positions: Range, own: _Buffers) -> None:
     pairs = own.depth // 2
     for at in range(positions[0] // PANEL * PANEL, positions[1], PANEL):
         queries, keys = (advance(own.queries, tile[0] * pairs), pairs), advance(own.keys, (at & own.kept - 1) * pairs)
@@ -168,7 +168,7 @@ def _score(op: Attention, tile: Range, positions: Range, own: _Buffers) -> None:
 
 
 @routine
-def _weigh_tile(op: Attention, step: Step, first: int, tile: Range, positions: Range, own: _Buffers) -> None:
+def _weigh_tile(op: AttentionArgs, step: StepArgs, first: int, tile: Range, positions: Range, own: _Buffers) -> None:
     scale, start = np.float32(math.log2(math.e) / math.sqrt(op.head_dim)), positions[0] // _BLOCK * _BLOCK
     covered = positions[0] // PANEL * PANEL - start, -(-positions[1] // PANEL) * PANEL - start
     for query in range(tile[0], tile[1]):
@@ -177,7 +177,7 @@ def _weigh_tile(op: Attention, step: Step, first: int, tile: Range, positions: R
 
 
 @routine
-def _add_values(op: Attention, tile: Range, positions: Range, own: _Buffers) -> None:
+def _add_values(op: AttentionArgs, tile: Range, positions: Range, own: _Buffers) -> None:
     low, high = positions[0] // PANEL * PANEL, -(-positions[1] // PANEL) * PANEL
     weights = advance(own.scores, low % _BLOCK // 2), _SCORES_PITCH
     for feature in range(0, own.depth, PANEL):
@@ -187,7 +187,7 @@ def _add_values(op: Attention, tile: Range, positions: Range, own: _Buffers) -> 
 
 
 @routine
-def _attend_block(op: Attention, step: Step, head: int, queries: Range, seen: Range, own: _Buffers) -> None:
+def _attend_block(op: AttentionArgs, step: StepArgs, head: int, queries: Range, seen: Range, own: _Buffers) -> None:
     """Several tiles share the whole block's panels. A single one uses them as soon as a few are gathered."""
     first, count, pages = queries[0], queries[1] - queries[0], advance(step.pages, step.tables[queries[0] // op.group])
     end = visible_to(op, step, queries[1] - 1)[1]
@@ -215,7 +215,7 @@ def _attend_block(op: Attention, step: Step, head: int, queries: Range, seen: Ra
 
 
 @routine
-def _attend_queries(op: Attention, step: Step, head: int, first: int, count: int, own: _Buffers) -> None:
+def _attend_queries(op: AttentionArgs, step: StepArgs, head: int, first: int, count: int, own: _Buffers) -> None:
     """The queries are of one span. Query `i` is of row `i // group`."""
     for query in range(count):
         row, member = divmod(first + query, op.group)
@@ -248,7 +248,7 @@ def _buffers(memory: Pointer, depth: int, kept: int) -> _Buffers:
 
 
 @routine
-def _attend_units(op: Attention, step: Step, first: int, end: int, depth: int, memory: Floats) -> None:
+def _attend_units(op: AttentionArgs, step: StepArgs, first: int, end: int, depth: int, memory: Floats) -> None:
     tile_rows = 0
     while first < end:
         head, row = divmod(first, step.rows)
@@ -263,7 +263,7 @@ def _attend_units(op: Attention, step: Step, first: int, end: int, depth: int, m
         first += rows
 
 
-@kernel(Attention)
+@kernel(AttentionArgs)
 def attend(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
     """A unit is one row's queries of one KV head. Those of a head are numbered in a run."""
     op, step = operands[0], steps[0]

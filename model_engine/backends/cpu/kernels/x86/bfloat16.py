@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 
 from model_engine.backends.cpu.kernels.jit import Emitter, Pointer, Rows, intrinsic, kernel, routine
-from model_engine.backends.cpu.kernels.tile import BFLOAT16, FLOAT32, Matrix, each_case, emit_tile
+from model_engine.backends.cpu.kernels.tiles.floats import BFLOAT16, FLOAT32, TileOperand, each_case, emit_tile
 from model_engine.backends.cpu.kernels.vectors import LANES, accumulate, advance, load, prefetch, store
 from model_engine.backends.cpu.kernels.workspace import row_of
 from model_engine.backends.cpu.kernels.x86.instructions import (
@@ -27,7 +27,7 @@ from model_engine.backends.cpu.kernels.x86.instructions import (
 from model_engine.backends.cpu.target import PANEL, TILE_ROWS
 
 
-class Rounding(NamedTuple):
+class Bfloat16CastArgs(NamedTuple):
     x: int
     width: int
     out: int
@@ -41,7 +41,7 @@ def round_row(source: Pointer, count: int, target: Pointer) -> None:
         store(advance(target, at // 2), LANES, to_bfloat16(low, high))
 
 
-@kernel(Rounding)
+@kernel(Bfloat16CastArgs)
 def round_to_bfloat16(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
     """A row of `out` is pairs, padded with zeros to whole vectors."""
     op, step = operands[0], steps[0]
@@ -111,7 +111,7 @@ def _multiply_on_vectors(_: Any, shape: Any, left: Any, right: Any, sums: Any, r
             return accumulate(builder, "vdpbf16ps", total, a, b)
 
         rows, pairs = cgutils.unpack_tuple(builder, args[0])
-        matrices = [Matrix(builder, args[index]) for index in (1, 2, 3, 5)]
+        matrices = [TileOperand(builder, args[index]) for index in (1, 2, 3, 5)]
         for _, count in each_case(builder, rows.type(BFLOAT16), (BFLOAT16,), rows):
             emit_tile(builder, FLOAT32, count, pairs, args[4], matrices, dot)
 

@@ -16,19 +16,19 @@ from numba import types
 from numba.core import cgutils
 
 from model_engine.backends.cpu.kernels.jit import Emitter, Pointer, Rows, intrinsic, routine
-from model_engine.backends.cpu.kernels.k_quants import clear
-from model_engine.backends.cpu.kernels.tile import (
+from model_engine.backends.cpu.kernels.tiles.floats import (
     FLOAT16,
     FLOATS,
     INT4,
     INT8,
     INTS,
-    Matrix,
+    TileOperand,
     each_case,
     halves,
     settle,
     widen,
 )
+from model_engine.backends.cpu.kernels.tiles.k_quants import clear
 from model_engine.backends.cpu.kernels.vectors import (
     INT64,
     LANES,
@@ -92,14 +92,16 @@ def _multiply_tile(_: Any, encoding: Any, shape: Any, left: Any, right: Any, sum
     def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> None:
         rows, depth, group = cgutils.unpack_tuple(builder, args[1])
         quads, group_quads = (builder.lshr(each, INT64(2)) for each in (depth, group))
-        matrices = [Matrix(builder, pair) for pair in args[2:]]
+        matrices = [TileOperand(builder, pair) for pair in args[2:]]
         for encoding, count in each_case(builder, args[0], (INT8, INT4), rows):
             _emit_tile(builder, encoding, count, quads, group_quads, matrices)
 
     return types.void(types.int64, types.UniTuple(types.int64, 3), left, right, sums, ahead), emit
 
 
-def _emit_tile(builder: Any, encoding: int, rows: int, quads: Any, group_quads: Any, matrices: list[Matrix]) -> None:
+def _emit_tile(
+    builder: Any, encoding: int, rows: int, quads: Any, group_quads: Any, matrices: list[TileOperand]
+) -> None:
     """A quad is four features, and a turn of the inner loop takes two."""
     left, right, sums, ahead = matrices
     homes = [home for row in range(rows) for home in halves(builder, sums.row(INT64(row)), FLOATS)]

@@ -10,8 +10,9 @@ from llvmlite import ir
 from numba import types
 
 from model_engine.backends.cpu.kernels.jit import Emitter, Pointer, Rows, intrinsic, routine
-from model_engine.backends.cpu.kernels.k_quants import (
-    Layout,
+from model_engine.backends.cpu.kernels.tiles.floats import FLOATS, INTS, Q4_K, Q5_K, Q6_K
+from model_engine.backends.cpu.kernels.tiles.k_quants import (
+    BlockLayout,
     add_block,
     block_bytes,
     clear,
@@ -19,7 +20,6 @@ from model_engine.backends.cpu.kernels.k_quants import (
     emit_weights,
     notes_of,
 )
-from model_engine.backends.cpu.kernels.tile import FLOATS, INTS, Q4_K, Q5_K, Q6_K
 from model_engine.backends.cpu.kernels.vectors import INT64, LANES, advance, broadcast, load, prefetch_lines, scratch
 from model_engine.backends.cpu.kernels.x86.instructions import (
     AMX_ROW_BYTES,
@@ -65,7 +65,7 @@ def _split(builder: Any, bits: int, quad: Any, scale: Any) -> tuple[Any, Any]:
 @intrinsic
 def _write_run(_: Any, encoding: Any, block: Any, run: Any, parts: Any) -> Emitter:
     def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> None:
-        layout, (_, block, run, parts) = Layout(encoding.literal_value), args
+        layout, (_, block, run, parts) = BlockLayout(encoding.literal_value), args
         for half in range(2):
             quads, scales = emit_weights(builder, layout, block, run, half)
             start = builder.gep(parts, [builder.add(INT64(half * _PARTS), builder.mul(run, INT64(16 * LANES)))])

@@ -7,10 +7,10 @@ the panels stream past it, so the work is numbered block by block: with several 
 import numpy as np
 from numpy.typing import NDArray
 
-from model_engine.backends.cpu.kernels.jit import Pointer, Rows, Step, Vector, kernel, routine
-from model_engine.backends.cpu.kernels.k_quants import multiplier
-from model_engine.backends.cpu.kernels.matmul import PREFETCH_LEAD_BYTES, Product, write_out
-from model_engine.backends.cpu.kernels.tile import BFLOAT16, INT4, Q4_K, Q6_K
+from model_engine.backends.cpu.kernels.jit import Pointer, Rows, StepArgs, Vector, kernel, routine
+from model_engine.backends.cpu.kernels.matmul import PREFETCH_LEAD_BYTES, MatmulArgs, write_out
+from model_engine.backends.cpu.kernels.tiles.floats import BFLOAT16, INT4, Q4_K, Q6_K
+from model_engine.backends.cpu.kernels.tiles.k_quants import multiplier
 from model_engine.backends.cpu.kernels.vectors import LANES, advance, aligned, as_floats, load, scratch, splat, store
 from model_engine.backends.cpu.kernels.workspace import pitch, row_of
 from model_engine.backends.cpu.kernels.x86 import k_quants
@@ -38,7 +38,9 @@ _multiply_blocks_on_vnni = multiplier(vnni=True)
 
 
 @routine
-def _multiply_panel(op: Product, amx: bool, rows: int, x: Rows, panel: Pointer, sums: Pointer, wide: Pointer) -> None:
+def _multiply_panel(
+    op: MatmulArgs, amx: bool, rows: int, x: Rows, panel: Pointer, sums: Pointer, wide: Pointer
+) -> None:
     # One tile reads a panel as fast as memory can bring it. Several have time to fetch the next.
     lead_bytes = PREFETCH_LEAD_BYTES if rows <= (2 * AMX_ROWS if amx else _FEW_ROWS) else op.panel_bytes
     ahead, shape = advance(panel, lead_bytes), (rows, op.depth, op.group)
@@ -70,7 +72,7 @@ def _gated(sums: Pointer, scale: Vector) -> Vector:
 
 
 @routine
-def _finish_rows(op: Product, step: Step, first_row: int, rows: int, sums: Pointer, column: int) -> None:
+def _finish_rows(op: MatmulArgs, step: StepArgs, first_row: int, rows: int, sums: Pointer, column: int) -> None:
     scale = splat(1 / 16 if op.encoding == INT4 else 1)
     out, stride = row_of(step, op.out, op.out_width, first_row), pitch(op.out_width)
     if op.rounds_out:
@@ -86,7 +88,7 @@ def _finish_rows(op: Product, step: Step, first_row: int, rows: int, sums: Point
 
 
 @routine
-def _multiply_units(op: Product, step: Step, amx: bool, first: int, end: int, wide: NDArray[np.uint8]) -> None:
+def _multiply_units(op: MatmulArgs, step: StepArgs, amx: bool, first: int, end: int, wide: NDArray[np.uint8]) -> None:
     """A unit is as many pairs of a block and a panel as there are blocks."""
     tall, sums, panels = 2 * AMX_ROWS, scratch(_ALL_SUMS), -(-op.width // PANEL)
     row_bytes = op.depth * (2 if op.encoding == BFLOAT16 else 1)
@@ -109,7 +111,7 @@ def _most_vnni_rows(encoding: int) -> int:
     return 0 if encoding == BFLOAT16 else 16 if encoding == INT4 else 12 if encoding == Q6_K else _FEW_ROWS
 
 
-@kernel(Product)
+@kernel(MatmulArgs)
 def multiply(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
     op, step = operands[0], steps[0]
     amx = op.amx != 0 and step.rows > _most_vnni_rows(op.encoding)

@@ -1,0 +1,45 @@
+"""From a command's flags to the other processes that it talks to."""
+
+from dataclasses import replace
+from typing import Any
+
+from baton.launcher.token_file import left_token
+from baton_common.errors import SetupError, first_line
+from baton_common.net.cluster_token import ClusterToken
+from baton_common.net.endpoint import CALL_ERRORS, Endpoint, explain, trusting
+from baton_common.protocol.codec import ProtocolError
+from baton_common.settings import DiscoverySettings, SecuritySettings
+
+_ANSWER_TIMEOUT_S = 3600.0  # a drain answers when it is over
+
+
+def masters_at(urls: list[str], flag: str, security: SecuritySettings) -> list[Endpoint]:
+    """A variable names several with commas or spaces between."""
+    return [_endpoint(url, flag, security) for text in urls for url in text.replace(",", " ").split() or [text]]
+
+
+def config_server_of(discovery: DiscoverySettings, security: SecuritySettings) -> Endpoint | None:
+    return None if discovery.config_server is None else _endpoint(discovery.config_server, "--config-server", security)
+
+
+def with_local_token(security: SecuritySettings, masters: list[Endpoint]) -> SecuritySettings:
+    """Without a token of its own, a command takes the one that a `baton serve` on this machine has left."""
+    left = (left_token(master.address) for master in masters)
+    return replace(security, cluster_token=security.cluster_token or next(filter(None, left), None))
+
+
+def ask_master(url: str, path: str, content: Any, security: SecuritySettings, api_key: str | None) -> bytes:
+    master = _endpoint(url, "--url", security)
+    token = ClusterToken(with_local_token(security, [master]).cluster_token)
+    try:
+        return master.call(path, content, token, _ANSWER_TIMEOUT_S, api_key)
+    except ProtocolError as error:
+        raise SetupError(f"The master at {master} refused: {first_line(error)}.") from error
+    except CALL_ERRORS as error:
+        raise SetupError(f"Cannot reach a master at {master}: {explain(error)}.") from error
+
+
+def _endpoint(url: str, flag: str, security: SecuritySettings) -> Endpoint:
+    if security.tls_ca is not None:
+        trusting(security.tls_ca)  # so that a bad file is reported now
+    return Endpoint.parse(url, flag, security.tls_ca)

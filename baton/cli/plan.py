@@ -1,0 +1,109 @@
+"""`baton plan`, and `baton profile`, which measures what it needs."""
+
+import asyncio
+import sys
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from baton import AsyncLLM
+from baton.bench.settings import TrafficSettings
+from baton.cli.bench import JsonFile, PlotFile
+from baton.cli.target import ConnectionSettings, LaunchSettings, master_url, model_argument
+from baton.flags import option, with_settings
+from baton_common.errors import SetupError
+from baton_common.settings import RoutingSettings
+
+if TYPE_CHECKING:
+    from baton.plan.case import RoleSplit
+
+app = typer.Typer()
+
+_PANEL = "Size a cluster"
+_POISSON_REQUESTS = 1000
+
+
+@app.command(rich_help_panel=_PANEL)
+@with_settings
+def profile(
+    connection: ConnectionSettings,
+    launch: LaunchSettings,
+    model: Annotated[str | None, model_argument()] = None,
+    url: Annotated[str | None, option("url", "URL", "A running master. Without it, a cluster is started.")] = None,
+    no_load: Annotated[
+        bool, option("no_load", "", "Send nothing; take what the nodes learned from their traffic.")
+    ] = False,
+    json_file: Annotated[Path, option("output", "FILE", "Where to write it; - is standard output.", "-o")] = Path("-"),
+) -> None:
+    """Measure a node's speed, for baton plan."""
+    from baton.plan.measuring import exercise, measure
+    from baton.plan.profile import FORMAT_VERSION
+    from baton.terminal.outputs import ResultFiles
+
+    outputs = ResultFiles(json_file)
+    with master_url(url, model, launch, connection.api_key) as master:
+        server = connection.server_at(master)
+        if not no_load:
+            print("Timing prompts and streams of several sizes.", file=sys.stderr)
+            asyncio.run(exercise(server, AsyncLLM(model if url else None, url=master, **asdict(connection))))
+        outputs.save(FORMAT_VERSION, asyncio.run(measure(server)).model_dump(exclude_unset=True))
+
+
+@app.command(rich_help_panel=_PANEL)
+@with_settings
+def plan(
+    traffic: TrafficSettings,
+    routing: RoutingSettings,
+    profile_file: Annotated[Path, option("profile", "FILE", "A node's speed: from baton profile, or written by hand.")],
+    nodes: Annotated[list[str] | None, option("nodes", "N[,N...]", "Try every split of so many nodes.")] = None,
+    splits: Annotated[
+        list[str] | None, option("split", "P+D|N[,...]", "Try these: prefill+decode, or so many unified nodes.")
+    ] = None,
+    no_prefix_cache: Annotated[bool, option("no_prefix_cache", "", "Simulate nodes without a prefix cache.")] = False,
+    exhaustive: Annotated[bool, option("exhaustive", "", "Give every split all of a long load.")] = False,
+    json_file: JsonFile = None,
+    plot_file: PlotFile = None,
+) -> None:
+    """Simulate a load on each split of some nodes, and say which to use. A rate has 1,000 requests by default."""
+    from baton.plan import report
+    from baton.plan.case import SimulationCase
+    from baton.plan.profile import read_profile
+    from baton.plan.survey import survey
+    from baton.terminal.charts import print_chart
+    from baton.terminal.outputs import ResultFiles
+
+    if not (traffic.trace or traffic.rate):
+        raise SetupError("Give a load: --trace FILE, or --rate with --prompt-tokens and --output-tokens.")
+    if not traffic.trace:
+        traffic = replace(traffic, requests=traffic.requests or _POISSON_REQUESTS)
+    node, outputs = read_profile(profile_file), ResultFiles(json_file, plot_file)
+    chosen = _splits(_listed(nodes), _listed(splits), balanced=routing.auto_balance)
+    loads = traffic.loads().items()
+    cases = [SimulationCase(split, *load, node, routing, not no_prefix_cache) for load in loads for split in chosen]
+    outcomes = survey(cases, exhaustive=exhaustive)
+
+    report.print_tables(outputs.console, outcomes)
+    if (chart := report.chart_of(outcomes)).has_curves:
+        print_chart(outputs.console, chart)
+    outputs.console.print("", *report.advice(outcomes, routing.limits), sep="\n", soft_wrap=True)
+    question = {"load": traffic.describe(), "routing": asdict(routing), "profile": node.model_dump(exclude_unset=True)}
+    outputs.save(report.FORMAT_VERSION, {**question, "results": outcomes}, chart)
+
+
+def _listed(texts: list[str] | None) -> list[str]:
+    return [part.strip() for text in texts or [] for part in text.split(",")]
+
+
+def _splits(counts: list[str], given: list[str], *, balanced: bool) -> list["RoleSplit"]:
+    from baton.plan.case import MAX_NODES, RoleSplit
+
+    if not (counts or given):
+        raise SetupError("Give --nodes, such as 4,8,16, or --split, such as 2+6.")
+    if wrong := [text for text in counts if text not in map(str, range(1, MAX_NODES + 1))]:
+        raise SetupError(f"--nodes takes whole numbers from 1 to {MAX_NODES}, not {wrong[0]!r:.50}.")
+    splits = {split for text in counts for split in RoleSplit.all_of(int(text))} | set(map(RoleSplit.parse, given))
+    if balanced:
+        splits |= {RoleSplit(n // 2, n - n // 2, balanced=True) for n in {split.nodes for split in splits} if n > 2}
+    return sorted(splits, key=lambda split: (split.nodes, split.balanced, split.prefill))

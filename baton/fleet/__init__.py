@@ -1,1 +1,0 @@
-"""How `baton serve` keeps its master and the wanted nodes running, on this machine or on Ray."""

@@ -1,0 +1,54 @@
+"""Which engine runs a model."""
+
+import logging
+import re
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from baton.flags import flag_name
+from baton_common.checkpoint import Checkpoint
+from baton_common.errors import SetupError, UnsupportedModel
+from baton_common.settings import BackendName, BackendSettings, NodeSettings
+from model_engine.models import model_family
+
+log = logging.getLogger(__name__)
+
+_SPELLINGS = {each.replace("-", ""): each for each in BackendName} | {"llamaserver": BackendName.LLAMA_CPP}
+
+
+def choose_backend(
+    checkpoint: Checkpoint, node: NodeSettings, given: BackendSettings, tls_ca: Path | None, *, is_here: bool = True
+) -> BackendSettings:
+    """The result names an engine that the other flags suit. `is_here` says whether it would run on this host."""
+    if (backend := _SPELLINGS.get(re.sub(r"[\W_]", "", given.backend.lower()))) is None:
+        raise SetupError(f"--backend is one of {', '.join(BackendName)}, not {given.backend!r}.")
+    if backend is BackendName.AUTO:
+        backend, reason = _choice(checkpoint, given, tls_ca)
+        # Another engine keeps fewer of Baton's promises, so even a quiet command tells of it.
+        level = logging.INFO if backend is BackendName.BATON else logging.WARNING
+        log.log(level, "the back end is %s, since %s", backend, reason)
+    chosen = replace(given, backend=backend.value)
+    if backend is not BackendName.BATON:
+        from external_node.selection import check_fitness  # only now, since it brings an HTTP client along
+
+        check_fitness(checkpoint, node, chosen, is_here=is_here)
+    elif name := next((name for name, value in asdict(given).items() if value and name != "backend"), None):
+        what = "What follows --" if name == "backend_args" else flag_name(name)
+        raise SetupError(f"{what} is not for Baton's own engine; name another with --backend.")
+    return chosen
+
+
+def _choice(checkpoint: Checkpoint, given: BackendSettings, tls_ca: Path | None) -> tuple[BackendName, str]:
+    if given.backend_url is not None:
+        from external_node.selection import running_backend
+
+        return running_backend(given, tls_ca), "that is what answers at --backend-url"
+    if given.n_gpu_layers is not None:
+        return BackendName.LLAMA_CPP, "only that has --n-gpu-layers"
+    try:
+        model_family(checkpoint)
+    except UnsupportedModel as obstacle:
+        from external_node.selection import installed_backend
+
+        return installed_backend(checkpoint, given, str(obstacle).rstrip("."))
+    return BackendName.BATON, "its own engine runs this model"

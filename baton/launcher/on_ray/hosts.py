@@ -1,0 +1,117 @@
+"""What the Ray cluster has free, and which part of it each new rank gets."""
+
+from collections.abc import Sequence
+
+import ray
+from ray._private.state import available_resources_per_node  # a developer API, with no public counterpart
+
+from baton.launcher.on_ray.commands import RankAllocation
+from baton.launcher.on_ray.node import RESERVE_TIMEOUT_S, RayNode, reserve
+from baton.launcher.on_ray.placement import NodeShape, Raylet, Resources, place
+from baton.launcher.placement.kv_memory import kv_share
+from baton.launcher.replicas import NodeCommand, Replica, RunningNode
+from baton.launcher.settings import RaySettings
+from baton_common.errors import SetupError
+from baton_common.net.listeners import is_loopback, parse_address
+from baton_common.protocol.messages import Address
+from baton_common.settings import KernelChoice, SecuritySettings
+
+
+class RayHosts:
+    def __init__(self, settings: RaySettings, bound: Address, security: SecuritySettings, command: NodeCommand) -> None:
+        """`bound` is where the master listens."""
+        self._settings, self._security, self._command = settings, security, command
+        self._runs: dict[Replica, RayNode] = {}
+        raylets, own_id = _raylets(), ray.get_runtime_context().get_node_id()
+        self._home = next(raylet for raylet in raylets if raylet.id == own_id)
+        self._has_gpus = any(raylet.total.gpus for raylet in raylets)
+        self._loopback = bound.host if is_loopback(bound.host) else None
+        if self._loopback and (far := [raylet.address for raylet in raylets if not self._is_here(raylet)]):
+            raise SetupError(
+                f"Ray has other hosts, such as {far[0]}, which cannot reach a master on {bound.host}; "
+                f"give --host {self._home.address}."
+            )
+        self.master_address = bound._replace(host=self._home.address) if bound.host in ("0.0.0.0", "::") else bound
+        # A head that offers no CPUs keeps them all.
+        self._for_master = Resources(cpus=settings.master_cpus if self._home.total.cpus else 0)
+        if self._for_master.cpus:
+            self._reserve_for_master()
+
+    def require_room(self, arriving: Sequence[Replica], leaving: Sequence[Replica]) -> None:
+        self._plan(arriving, leaving)
+
+    def start(self, arriving: Sequence[Replica], replicas: Sequence[Replica]) -> list[RunningNode]:
+        for replica, berths in zip(arriving, self._plan(arriving, []), strict=True):
+            rendezvous = _rendezvous(replica) or Address(berths[0].advertise, 0)
+            self._runs[replica] = RayNode(replica, berths, rendezvous, self._security, self._command)
+        return [self._runs[replica] for replica in arriving]
+
+    def _reserve_for_master(self) -> None:
+        home, wanted = self._home, self._for_master
+        if not (home.total.holds(wanted) and reserve([(home, wanted)]).wait(RESERVE_TIMEOUT_S)):
+            free = _resources(available_resources_per_node().get(home.id, {}))
+            raise SetupError(
+                f"Too few resources on Ray: --master-cpus is {wanted.cpus}, but {home.address} has {free} free."
+            )
+
+    def _plan(self, arriving: Sequence[Replica], leaving: Sequence[Replica]) -> list[list[RankAllocation]]:
+        self._runs = {replica: run for replica, run in self._runs.items() if not run.closed}
+        staying = [berth for replica, run in self._runs.items() if replica not in leaving for berth in run.berths]
+        going = [berth for replica, run in self._runs.items() if replica in leaving for berth in run.berths]
+        free = self._free(staying, going)
+        shapes = [self._shape(replica, {raylet.address for raylet in free}) for replica in arriving]
+        placed = place(shapes, free, self._settings.ray_placement)
+        ranks = [list(zip(raylets, shape.ranks, strict=True)) for raylets, shape in zip(placed, shapes, strict=True)]
+        new_pools = [raylet.address for node in ranks for raylet, needs in node if not needs.gpus]
+
+        def berth(replica: Replica, device: str, raylet: Raylet, needs: Resources) -> RankAllocation:
+            held = [each.kv_share for each in staying if each.raylet.address == raylet.address and each.kv_share]
+            count = new_pools.count(raylet.address)
+            share = 0.0 if needs.gpus else kv_share(replica.settings, held, count, len(held) + count)
+            reserved = self._for_master.cpus if raylet == self._home else 0
+            return RankAllocation(raylet, needs, device, self._loopback or raylet.address, share, reserved)
+
+        return [
+            [berth(replica, device, *rank) for device, rank in zip(self._devices(replica), node, strict=True)]
+            for replica, node in zip(arriving, ranks, strict=True)
+        ]
+
+    def _free(self, staying: Sequence[RankAllocation], going: Sequence[RankAllocation]) -> dict[Raylet, Resources]:
+        """Ray's figures lag, so what is known to be ours is taken from the total too."""
+        available, free = available_resources_per_node(), {}
+        for raylet in _raylets():
+            if self._loopback and not self._is_here(raylet):  # it has joined since
+                continue
+            ours = [berth.resources for berth in staying if berth.raylet == raylet]
+            not_ours = raylet.total - Resources.total([*ours, self._for_master] if raylet == self._home else ours)
+            freed = [berth.resources for berth in going if berth.raylet == raylet]
+            reported = Resources.total([_resources(available.get(raylet.id, {})), *freed])
+            free[raylet] = Resources(min(not_ours.gpus, reported.gpus), min(not_ours.cpus, reported.cpus))
+        return free
+
+    def _shape(self, replica: Replica, addresses: set[str]) -> NodeShape:
+        ranks = [Resources(int(device == "cuda"), replica.settings.threads or 1) for device in self._devices(replica)]
+        meeting = _rendezvous(replica)
+        return NodeShape(ranks, replica.settings.tp, meeting.host if meeting and meeting.host in addresses else None)
+
+    def _devices(self, replica: Replica) -> list[str]:
+        automatic = "cuda" if self._has_gpus and replica.settings.kernels is not KernelChoice.CPU else "cpu"
+        return [automatic if device == "auto" else device for device in replica.devices]
+
+    def _is_here(self, raylet: Raylet) -> bool:
+        return raylet.address == self._home.address or is_loopback(raylet.address)
+
+
+def _rendezvous(replica: Replica) -> Address | None:
+    text = replica.settings.tp_master_addr
+    return parse_address(text, "--tp-master-addr") if text and replica.settings.ranks > 1 else None
+
+
+def _raylets() -> list[Raylet]:
+    alive = [node for node in ray.nodes() if node["Alive"]]
+    raylets = [Raylet(node["NodeID"], node["NodeManagerAddress"], _resources(node["Resources"])) for node in alive]
+    return sorted(raylets, key=lambda raylet: (raylet.address, raylet.id))
+
+
+def _resources(amounts: dict[str, float]) -> Resources:
+    return Resources(int(amounts.get("GPU", 0)), int(amounts.get("CPU", 0)))

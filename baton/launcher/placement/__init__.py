@@ -1,0 +1,1 @@
+"""Which nodes a cluster has, and the devices and memory of each."""

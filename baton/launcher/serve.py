@@ -1,0 +1,172 @@
+"""`baton serve`: a whole cluster from one command, with its nodes on this machine or on Ray."""
+
+import logging
+import secrets
+import signal
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+from pathlib import Path
+from types import FrameType
+from typing import Any, NoReturn
+
+from baton import unused_flags
+from baton.flags import to_arguments, to_environment
+from baton.launcher.backend_choice import choose_backend
+from baton.launcher.children import ChildSpec, leaving_no_child
+from baton.launcher.on_ray.connection import connected
+from baton.launcher.placement.cluster_layout import ClusterLayout
+from baton.launcher.placement.gpu_layout import fit_to_gpus
+from baton.launcher.placement.local_hosts import LocalHosts
+from baton.launcher.replicas import Hosts
+from baton.launcher.settings import LayoutSettings, RaySettings
+from baton.launcher.supervision.master_process import MasterProcess
+from baton.launcher.supervision.replica_set import ReplicaSet
+from baton.launcher.supervision.resizing import pair_or_unified
+from baton.launcher.supervision.supervisor import Supervisor
+from baton.launcher.token_file import leaving_token
+from baton.launcher.welcome import is_ready, welcome
+from baton_common.checkpoint import Checkpoint
+from baton_common.net.endpoint import Endpoint
+from baton_common.net.listeners import listen, local_address
+from baton_common.protocol.messages import Address, RoleName
+from baton_common.protocol.scaling import RoleCounts, describe_counts
+from baton_common.settings import (
+    BackendName,
+    BackendSettings,
+    DiscoverySettings,
+    LogSettings,
+    MasterSettings,
+    ModelSettings,
+    NodeSettings,
+    SecuritySettings,
+    TlsSettings,
+)
+from baton_common.system.host import usable_cores
+from model_engine.backends import device_names
+from model_engine.models import model_family
+
+log = logging.getLogger(__name__)
+
+
+class _Terminated(BaseException):
+    """To SIGTERM what `KeyboardInterrupt` is to SIGINT."""
+
+
+def run_cluster(
+    counts: RoleCounts,
+    model: ModelSettings,
+    master: MasterSettings,
+    node: NodeSettings,
+    backend: BackendSettings,
+    sides: LayoutSettings,
+    ray: RaySettings,
+    tls: TlsSettings,
+    discovery: DiscoverySettings,
+    security: SecuritySettings,
+    logs: LogSettings,
+) -> None:
+    """Without counts, the cluster has the back end's usual nodes, or those that fit this host's GPUs or Ray."""
+    unused_flags.check_model(model)
+    unused_flags.check_master(master, discovery)
+    unused_flags.check_ray(ray)
+    if counts:  # before any download
+        ClusterLayout(node, sides).check(counts)
+        unused_flags.check_sides(sides, counts)
+    master = replace(master, served_model_name=master.served_model_name or [model.model])
+    # A config server and its other clients could not know a token that is made here.
+    makes_token = not (security.cluster_token or security.insecure or discovery.config_server)
+    own_token = secrets.token_hex(32) if makes_token else None
+    tls_ca = security.tls_ca or tls.tls_cert
+    security = replace(security, cluster_token=security.cluster_token or own_token, tls_ca=tls_ca and tls_ca.absolute())
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, _terminate)
+
+    with suppress(KeyboardInterrupt, _Terminated), leaving_no_child(), ExitStack() as stack:
+        # Bound here, so that a busy port is known before any download, and stays ours while a master restarts.
+        listener = stack.enter_context(listen(Address(master.host, master.port), "--port", security))
+        endpoint = for_nodes = Endpoint(local_address(listener), tls.tls_cert is not None, tls.tls_cert)
+        endpoint.tls()
+        if own_token is not None:
+            stack.enter_context(leaving_token(endpoint.address, own_token))
+
+        def child(command: str, *groups: Any, flags: Sequence[str], inherited: tuple[int, ...] = ()) -> ChildSpec:
+            groups = (*groups, discovery, security, logs)
+            return ChildSpec(command, [*to_arguments(*groups), *flags], to_environment(*groups), inherited)
+
+        def node_command(role: RoleName, settings: NodeSettings, flags: Sequence[str]) -> ChildSpec:
+            groups = (settings, backend) if role == "unified" else (settings,)
+            return child(role, nodes_model, *groups, flags=[f"--master={for_nodes}", *flags])
+
+        hosts: Hosts = LocalHosts(node_command)
+        if ray.ray_address is not None:
+            bound = Address(*listener.getsockname()[:2])
+            hosts, address = stack.enter_context(connected(ray, node, bound, security, node_command))
+            for_nodes = replace(endpoint, address=address)
+
+        log.info("looking for %s", model.model)
+        checkpoint, nodes_are_here = Checkpoint(model), ray.ray_address is None
+        backend = choose_backend(checkpoint, node, backend, security.tls_ca, is_here=nodes_are_here)
+        layout = ClusterLayout(node, sides, backend)
+        layout.check(expected := counts or layout.default_counts)
+        unused_flags.check_sides(sides, expected)
+        unused_flags.check_routing(master, backend)
+        unused_flags.check_node(node, backend, layout.most_ranks(expected), on_ray=not nodes_are_here)
+        own_model, nodes_model = _find(checkpoint, backend, nodes_are_here=nodes_are_here)
+        if nodes_are_here and backend.backend == BackendName.BATON:
+            asked, (node, counts) = node, fit_to_gpus(checkpoint, node, sides, counts)
+            unused_flags.note_memory_flag(asked, device_names(node))
+        elif nodes_are_here:  # other engines cannot share cores as they go
+            threads = (node.cores or usable_cores()) // expected["unified"]
+            node = replace(node, threads=node.threads or max(1, threads))
+        elif backend.backend == BackendName.BATON and not counts and sides == LayoutSettings():
+            counts = pair_or_unified(hosts, layout)
+            if counts != expected:
+                log.info("the layout is one unified node, since Ray has no room for a prefill and a decode node")
+        layout, counts = ClusterLayout(node, sides, backend), counts or expected
+
+        log.info("starting a master and %s", describe_counts(counts))
+        fleet = stack.enter_context(closing(ReplicaSet(hosts)))
+        descriptor = listener.fileno()
+        command = child("master", own_model, master, tls, flags=[f"--listen-fd={descriptor}"], inherited=(descriptor,))
+        head = stack.enter_context(MasterProcess(command, sum(counts.values())))
+        supervisor = Supervisor(head, fleet, layout)
+        try:
+            supervisor.start(counts, lambda: is_ready(endpoint))
+            welcome(endpoint, Checkpoint(own_model), master)
+            supervisor.run()
+        except (_Terminated, KeyboardInterrupt) as stop:  # the nodes go last, since the master needs them to finish
+            listener.close()
+            head.stop(master.shutdown_timeout if isinstance(stop, _Terminated) else 0)
+
+
+def _find(
+    checkpoint: Checkpoint, backend: BackendSettings, *, nodes_are_here: bool
+) -> tuple[ModelSettings, ModelSettings]:
+    """Fetches the model once, and returns settings for the master and for the nodes, which all name one revision."""
+    model, is_own = checkpoint.settings, backend.backend == BackendName.BATON
+    if is_own:
+        model_family(checkpoint)
+    here = replace(
+        model,
+        model=str((checkpoint.gguf_file or checkpoint.folder).absolute()),
+        tokenizer=str(checkpoint.tokenizer_folder.absolute()),
+        max_model_len=checkpoint.max_model_len,
+        cache_dir=model.cache_dir and model.cache_dir.absolute(),
+    )
+    if nodes_are_here and is_own:
+        log.info("the weights are %.0f MB", sum(file.stat().st_size for file in checkpoint.weight_files) / 1e6)
+        return here, here
+    # Other hosts and other engines fetch for themselves what came from the hub.
+    there = replace(here, max_model_len=model.max_model_len)
+    if not _is_path(model.model):
+        there = replace(there, model=model.model, revision=checkpoint.commit or model.revision)
+    return here, there if model.tokenizer and _is_path(model.tokenizer) else replace(there, tokenizer=model.tokenizer)
+
+
+def _is_path(name: str) -> bool:
+    return Path(name).expanduser().exists()
+
+
+def _terminate(number: int, frame: FrameType | None) -> NoReturn:
+    raise _Terminated

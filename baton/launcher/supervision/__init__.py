@@ -1,0 +1,1 @@
+"""Restarts what dies, and resizes a running cluster."""

@@ -1,0 +1,52 @@
+"""Where `baton serve` leaves the cluster token that it made, for this user's other commands on this machine.
+
+The launcher holds a lock on the file for as long as it lives, so one that a crash left behind is ignored.
+"""
+
+import fcntl
+import logging
+import os
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from baton_common.protocol.messages import Address
+
+log = logging.getLogger(__name__)
+
+
+def token_path(master: Address) -> Path:
+    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
+    address = master._replace(host="127.0.0.1") if master.host == "localhost" else master
+    return state / "baton" / socket.gethostname() / f"{address}.token"  # machines may share a home
+
+
+@contextmanager
+def leaving_token(master: Address, token: str) -> Iterator[None]:
+    with ExitStack() as stack:
+        try:
+            path = token_path(master)
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            file = stack.enter_context(tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False))  # mode 0600
+            fcntl.flock(file, fcntl.LOCK_EX)
+            print(token, file=file, flush=True)
+            Path(file.name).replace(path)
+            stack.callback(path.unlink, missing_ok=True)
+            log.info("the cluster token is in %s", path)
+        except (OSError, RuntimeError) as error:
+            log.warning("cannot leave the cluster token for other commands (%s); give them all --cluster-token", error)
+        yield
+
+
+def left_token(master: Address) -> str | None:
+    try:
+        with token_path(master).open() as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return file.read().strip()
+    except (OSError, RuntimeError):
+        pass
+    return None

@@ -1,0 +1,57 @@
+"""The end of a start: the address, and a first request to try."""
+
+import json
+import logging
+import shlex
+import ssl
+import time
+
+from baton.launcher import parent_watch
+from baton_common.checkpoint import Checkpoint
+from baton_common.errors import SetupError
+from baton_common.logs import logs_json
+from baton_common.net.endpoint import CALL_ERRORS, Endpoint
+from baton_common.settings import MasterSettings
+
+log = logging.getLogger(__name__)
+
+POLL_S = 0.1
+
+
+def is_ready(master: Endpoint) -> bool:
+    try:
+        return master.status_of("/health", timeout_s=1) == 200
+    except ssl.SSLCertVerificationError as error:
+        raise SetupError(f"Nodes would refuse --tls-cert: {error.verify_message}.") from error
+    except CALL_ERRORS:
+        return False
+
+
+def welcome_when_ready(master: Endpoint, checkpoint: Checkpoint, settings: MasterSettings) -> None:
+    try:
+        while not is_ready(master):
+            time.sleep(POLL_S)
+    except SetupError:
+        return  # the nodes may know the certificate under another name, and say so themselves if not
+    welcome(master, checkpoint, settings)
+
+
+def welcome(master: Endpoint, checkpoint: Checkpoint, settings: MasterSettings) -> None:
+    greeting = f"Baton is serving {', '.join(settings.served_model_name or [checkpoint.name])} at {master}"
+    if (launcher := parent_watch.hold()) is not None:
+        launcher.sendall(f"{parent_watch.READY}{master}\n".encode())
+    elif logs_json():
+        log.info("%s", greeting)
+    else:
+        example = _first_request(master, checkpoint, settings)
+        print(f"\n{greeting}\nOpen that in a browser to watch it and to chat, or try:\n\n  {example}\n", flush=True)
+
+
+def _first_request(master: Endpoint, checkpoint: Checkpoint, settings: MasterSettings) -> str:
+    chat = {"messages": [{"role": "user", "content": "Hello"}], "temperature": 0, "max_tokens": 32}
+    can_chat = settings.chat_template or checkpoint.has_chat_template
+    route, body = ("chat/completions", chat) if can_chat else ("completions", {"prompt": "Hello"})
+    curl = ["curl", f"{master}/v1/{route}", "-H", "Content-Type: application/json", "-d", json.dumps(body)]
+    if master.ca_file is not None:
+        curl += ["--cacert", str(master.ca_file)]
+    return shlex.join(curl) + (' -H "Authorization: Bearer $BATON_API_KEY"' if settings.api_key else "")

@@ -1,0 +1,79 @@
+"""The simulated requests: their prompts, and what each of them saw."""
+
+from array import array
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+from baton.bench.summary import percentiles
+from baton.bench.workload import BenchRequest
+from baton_common.protocol.sampling_params import SamplingParams
+from baton_common.scheduling.slo import SloLimits, tail_gap_s
+from pd_master.scheduling.token_log import TokenLog
+
+_SAMPLING = SamplingParams()
+
+
+@dataclass(slots=True)
+class SimulatedClient:
+    asked_at: float
+    first_at: float | None = None
+    last_at: float = 0.0
+    gaps_s: list[float] = field(default_factory=list)
+
+    def take(self, at: float, tokens: int = 1, step_s: float = 0.0) -> None:
+        """That many tokens a step apart, of which the last comes at that time."""
+        if self.first_at is None:
+            self.first_at = at
+        else:
+            self.gaps_s += [at - (tokens - 1) * step_s - self.last_at] + [step_s] * (tokens - 1)
+        self.last_at = at
+
+
+class SimulatedPrompts:
+    """A block of a trace is one token id over and over, and so is the rest of each prompt."""
+
+    def __init__(self) -> None:
+        self._unused_ids = count(1)
+        self._block_ids: dict[int, int] = {}
+
+    def log_for(self, request: BenchRequest) -> TokenLog:
+        prompt: list[int] = []
+        for block in request.blocks[: -(-request.prompt_tokens // max(1, request.block_tokens))]:
+            prompt += [self._block_ids.setdefault(block, next(self._unused_ids))] * request.block_tokens
+        prompt += [next(self._unused_ids)] * (request.prompt_tokens - len(prompt))
+        return TokenLog(
+            tuple(prompt[: request.prompt_tokens]), request.prompt_tokens + request.output_tokens, _SAMPLING
+        )
+
+
+class LatencyTally:
+    def __init__(self, limits: SloLimits) -> None:
+        self._limits = limits
+        self._samples = {name: array("d") for name in ("ttft_s", "itl_s", "tail_gap_s", "latency_s")}
+        self._good = self._prompt_tokens = self._cached_tokens = 0
+        self._ended_at = 0.0
+
+    def add(self, client: SimulatedClient, prompt_tokens: int, cached_tokens: int) -> None:
+        assert client.first_at is not None
+        ttft_s, tail_s = client.first_at - client.asked_at, tail_gap_s(client.gaps_s)
+        tails_s = [] if tail_s is None else [tail_s]
+        self._samples["ttft_s"].append(ttft_s)
+        self._samples["itl_s"].fromlist(client.gaps_s)
+        self._samples["tail_gap_s"].fromlist(tails_s)
+        self._samples["latency_s"].append(client.last_at - client.asked_at)
+        self._good += self._limits.met_by(ttft_s, tails_s)
+        self._prompt_tokens += prompt_tokens
+        self._cached_tokens += cached_tokens
+        self._ended_at = client.last_at
+
+    def figures(self, requests: int) -> dict[str, Any]:
+        """Under the names that `baton bench` gives them."""
+        return {
+            "requests": requests,
+            "failed": requests - len(self._samples["ttft_s"]),
+            "good_share": self._good / requests,
+            "goodput": self._good / self._ended_at if self._good else 0.0,
+            **{name: percentiles(values) for name, values in self._samples.items()},
+            "cached_share": self._cached_tokens / max(1, self._prompt_tokens),
+        }

@@ -1,0 +1,158 @@
+"""One cluster under one load: the real dispatcher, its machines, and the wires between them."""
+
+import math
+import random
+from collections import Counter
+from dataclasses import asdict, replace
+from functools import partial
+from statistics import fmean
+from typing import Any, TypeAlias
+
+from baton.bench.workload import BenchRequest
+from baton.plan.case import SimulationCase
+from baton.plan.simulator.clients import LatencyTally, SimulatedClient, SimulatedPrompts
+from baton.plan.simulator.clock import VirtualClock
+from baton.plan.simulator.fast_forward import FastForward
+from baton.plan.simulator.node import LATENCY_S, SimulatedNode
+from baton.plan.simulator.timed_engine import ANSWER_TOKEN_ID, FINGERPRINT
+from baton.plan.simulator.transfer import SimulatedTransfer
+from baton_common.protocol.messages import Address, KvProbe, KvProbeResult, NodeInfo, NodeReport, RoleName, Token
+from baton_common.settings import MasterSettings
+from kv_transfer.protocol import ReserveKv
+from kv_transfer.send.outgoing_kv import OutgoingKv
+from kv_transfer.send.rank_sender import KvDestination
+from node_runtime.workplace import Notify
+from pd_master.cluster.registry import NodeRecord, NodeRegistry
+from pd_master.errors import RequestError
+from pd_master.scheduling.actions import DeliverOutput, PrefilledLocally, RoleSwitched, SendCommand
+from pd_master.scheduling.dispatcher import Dispatcher
+from pd_master.scheduling.generation import Generation
+from pd_master.scheduling.phases import Phase
+from pd_master.scheduling.router import create_selector
+
+Outcome: TypeAlias = dict[str, Any]
+
+_MASTER, _TICK_S = "master", 1.0
+
+
+class Simulation:
+    def __init__(self, case: SimulationCase) -> None:
+        self._case = case
+        self._clock, self._prompts, self._tally = VirtualClock(), SimulatedPrompts(), LatencyTally(case.routing.limits)
+        settings = MasterSettings(**asdict(case.routing), node_timeout=math.inf, handoff_timeout=math.inf)
+        settings = replace(settings, auto_balance=case.split.balanced)
+        select = create_selector(settings.selector, random.Random(0))
+        self._dispatcher = Dispatcher(
+            _MASTER, settings, NodeRegistry(FINGERPRINT.config, FINGERPRINT.tokenizer), select
+        )
+        self._clients: dict[int, tuple[Generation, SimulatedClient]] = {}  # by log id
+        self._ticking = False
+        self._facts = Counter[type]()
+        self._machines: list[SimulatedNode] = []  # by port
+        for role in case.split.roles:
+            self._start_machine(role)
+
+    def run(self) -> Outcome:
+        case = self._case
+        for request in case.requests:
+            self._clock.at(request.at_s, self._ask, request)
+        self._clock.run_until()
+        assert not self._clients, "the simulated cluster came to a halt"
+        return {
+            "name": str(case.split),
+            "nodes": case.split.nodes,
+            **case.split._asdict(),
+            "rate": case.rate,
+            **self._tally.figures(len(case.requests)),
+            "busiest_node": None if case.split.balanced else self._imbalance(),
+            "local_prefills": self._facts[PrefilledLocally],
+            "role_switches": self._facts[RoleSwitched],
+        }
+
+    def _start_machine(self, role: RoleName) -> None:
+        profile, port = self._case.profile, len(self._machines)
+        machine = SimulatedNode(self._clock, profile, role, self._transfer, self._hear_leap, caching=self._case.caching)
+        info = NodeInfo(
+            id=str(port),
+            role=role,
+            host="",
+            pid=0,
+            fingerprint=FINGERPRINT,
+            numerics="",
+            page_size=profile.page_size,
+            max_tokens=machine.workplace.engine.max_tokens,
+            max_sequences=profile.max_num_seqs,
+            pipeline=(),
+            kv_address=Address("", port),
+            chunk_tokens=profile.chunk_tokens,
+            caching=self._case.caching,
+        )
+        self._machines.append(machine)
+        self._dispatcher.join(node := NodeRecord(info, machine.node.load_for(_MASTER), 0.0))
+        machine.node.outbox.attach(_MASTER, partial(machine.send, self._hear, node))
+
+    def _transfer(
+        self, source: SimulatedNode, request: ReserveKv, outgoing: OutgoingKv, to: KvDestination, notify: Notify
+    ) -> SimulatedTransfer:
+        ends = source, self._machines[to.address.port]
+        return SimulatedTransfer(self._clock, ends, request, outgoing, self._case.profile, notify)
+
+    def _ask(self, request: BenchRequest) -> None:
+        """One that is too long, or finds the queue full, is never answered."""
+        if request.prompt_tokens + request.output_tokens > self._machines[0].workplace.engine.max_tokens:
+            return
+        try:
+            (generation,) = self._dispatcher.submit([self._prompts.log_for(request)], self._clock.now)
+        except RequestError:
+            return
+        self._clients[generation.id] = generation, SimulatedClient(self._clock.now)
+        if self._case.split.balanced and not self._ticking:
+            self._ticking = True
+            self._clock.every(_TICK_S, self._tick)
+        self._act()
+
+    def _hear(self, node: NodeRecord, report: NodeReport) -> None:
+        self._dispatcher.hear(node, report, self._clock.now)
+        self._act()
+
+    def _hear_leap(self, leap: FastForward) -> None:
+        tokens = [ANSWER_TOKEN_ID] * leap.steps
+        for attempt in [stream.attempt for stream in leap.streams]:
+            if attempt.log in self._clients:
+                generation, client = self._clients[attempt.log]
+                if generation.attempt == attempt:
+                    generation.log.answers[0] += tokens
+                    client.take(self._clock.now, leap.steps, leap.step_s)
+
+    def _tick(self) -> bool:
+        self._dispatcher.tick(self._clock.now)
+        self._act()
+        self._ticking = bool(self._clients)  # a trace may be idle for years
+        return self._ticking
+
+    def _act(self) -> None:
+        for action in self._dispatcher.take_actions():
+            if isinstance(action, SendCommand) and isinstance(action.command, KvProbe):  # no path fails here
+                self._dispatcher.hear_probe(action.node, KvProbeResult(action.command.node), self._clock.now)
+            elif isinstance(action, SendCommand):
+                machine = self._machines[action.node.info.kv_address.port]
+                self._clock.after(LATENCY_S, machine.post, partial(machine.node.handle, action.command))
+            elif isinstance(action, DeliverOutput):
+                assert isinstance(action.item, Token), action.item
+                self._deliver(action.generation)
+            else:
+                self._facts[type(action)] += 1
+
+    def _deliver(self, generation: Generation) -> None:
+        _, client = self._clients[generation.id]
+        client.take(self._clock.now)
+        if generation.phase is Phase.ENDED:
+            del self._clients[generation.id]
+            self._tally.add(client, len(generation.log.prompt), generation.cached_tokens)
+
+    def _imbalance(self) -> float:
+        """The most tokens that a node computed, against the mean of its role."""
+        by_role: dict[RoleName, list[int]] = {}
+        for machine in self._machines:
+            by_role.setdefault(machine.node.role.name, []).append(machine.workplace.engine.scheduler.tokens_computed)
+        return max((max(tokens) / fmean(tokens) for tokens in by_role.values() if any(tokens)), default=1.0)

@@ -1,0 +1,63 @@
+"""An engine with the real scheduler and cache books, whose steps compute nothing and only take time."""
+
+from collections.abc import Callable
+from typing import Any, cast
+
+from baton.plan.profile import SpeedProfile
+from baton_common.protocol.messages import ModelFingerprint, Token
+from baton_common.scheduling.step_costs import StepWork
+from model_engine.cache.block_manager import BlockManager
+from model_engine.cache.state import StateSpec
+from model_engine.engine import Engine
+from model_engine.scheduling.scheduled_chunk import ScheduledChunk, StepResult, work_of
+from model_engine.scheduling.scheduler import Scheduler
+from model_engine.scheduling.step_time_estimator import StepTimeEstimator
+
+ANSWER_TOKEN_ID = 0
+FINGERPRINT = ModelFingerprint("", "", "", "")
+
+
+class _KnownSpeed(StepTimeEstimator):
+    def record(self, work: StepWork, duration_s: float) -> None:
+        pass
+
+
+class _Runner:
+    def __init__(self, profile: SpeedProfile, spend: Callable[[float], None]) -> None:
+        self._speed = profile.speed
+        self._spend = spend
+
+    def begin(self, plan: list[ScheduledChunk]) -> None:
+        pass
+
+    def finish(self, plan: list[ScheduledChunk], gone: object, on_progress: Callable[[], None]) -> list[StepResult]:
+        self._spend(self._speed.seconds(work_of(plan)))
+        return [Token(each.attempt, chunk.stop, ANSWER_TOKEN_ID) for chunk in plan for each in chunk.drawers]
+
+
+class _Pool:
+    """A position's KV is one byte, and it is not kept."""
+
+    stores = (StateSpec("kv", "pages", (1,), "uint8"),)
+
+    def __init__(self, page_size: int) -> None:
+        self.page_size = page_size
+
+    def _nothing(self, *_: object) -> None:
+        pass
+
+    read_positions = write_positions = read_slot = _nothing
+
+
+def timed_engine(profile: SpeedProfile, spend: Callable[[float], None], *, caching: bool) -> Engine:
+    blocks = BlockManager(profile.pages, profile.page_size, profile.max_num_seqs, caching=caching)
+    return Engine(
+        scheduler=Scheduler(blocks, profile.chunk_tokens),
+        runner=cast(Any, _Runner(profile, spend)),
+        pool=cast(Any, _Pool(profile.page_size)),
+        step_times=_KnownSpeed(profile.speed),
+        fingerprint=FINGERPRINT,
+        numerics="",
+        vocab_size=2**32,
+        max_tokens=blocks.capacity_tokens,
+    )

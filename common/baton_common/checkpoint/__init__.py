@@ -1,0 +1,235 @@
+"""A model's files, from a folder, a GGUF file or the Hugging Face hub, and what can be known without its weights."""
+
+import hashlib
+import json
+import re
+from functools import cached_property
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from baton_common.checkpoint import hub
+from baton_common.checkpoint.gguf_file import folder_for
+from baton_common.errors import SetupError, first_line
+from baton_common.settings import ModelSettings
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
+_VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
+_CONTEXT_NAMES = "max_position_embeddings", "n_positions", "seq_length", "max_seq_len"
+_QUANTIZATION_KEYS = "quantization_config", "compression_config", "quantization"
+_QUANTIZATION_FILES = "hf_quant_config.json", "quantize_config.json", "quant_config.json"
+_HUB_FILE = re.compile(r"\w[\w.-]*/\w[\w.-]*/.+\.gguf")
+
+
+class Checkpoint:
+    """Each part is fetched when it is first needed, so a master never downloads weights."""
+
+    def __init__(self, settings: ModelSettings) -> None:
+        self.settings = settings
+        self.name = settings.model
+        self._small_files = _SMALL_FILES + (["*.py"] if settings.trust_remote_code else [])
+
+    @cached_property
+    def gguf_file(self) -> Path | None:
+        path = Path(self.name).expanduser()
+        if _HUB_FILE.fullmatch(self.name) and not Path(path.parts[0]).exists():
+            return hub.fetch_gguf(self.name, self.settings.revision)
+        return path if path.is_file() or (path.suffix.lower() == ".gguf" and not path.is_dir()) else None
+
+    @property
+    def commit(self) -> str | None:
+        """Of a model's folder on the hub, whose copies are named for it."""
+        return None if self.gguf_file or Path(self.name).expanduser().is_dir() else self.folder.name
+
+    @property
+    def gguf_footprint(self) -> dict[str, Any]:
+        return self._read_json(self.folder / "footprint.json")
+
+    @property
+    def gguf_index(self) -> dict[str, Any]:
+        return self._read_json(self.folder / "tensors.json")
+
+    @cached_property
+    def folder(self) -> Path:
+        if self.gguf_file:
+            return folder_for(self.gguf_file, self.settings.cache_folder)
+        folder = _find(self.name, self.settings.revision, self._small_files)
+        if (folder / "adapter_config.json").is_file():
+            advice = "merge it into the weights, or move adapter_config.json away to serve the base model"
+            raise SetupError(f"{self.name} has an adapter, which Baton does not apply; {advice}.")
+        return folder
+
+    @cached_property
+    def tokenizer_folder(self) -> Path:
+        if self.settings.tokenizer is None:
+            return self.folder
+        return _find(self.settings.tokenizer, None, self._small_files)
+
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        if self.gguf_file:
+            return [self.gguf_file]
+        files = sorted(set(self.weight_map.values())) or [self.folder / "model.safetensors"]
+        for file in files:
+            if not file.is_file() and self.commit:
+                hub.fetch_large_file(self.name, self.folder, file)
+            if not file.is_file():
+                raise SetupError(f"{self.name} has no {file.name}; Baton reads weights from safetensors files.")
+        return files
+
+    @cached_property
+    def weight_map(self) -> dict[str, Path]:
+        """The shard of each tensor. A model that was saved again in one file leaves its old index behind."""
+        if not self.commit and (self.folder / "model.safetensors").is_file():
+            return {}
+        index = self._optional_json(self.folder / "model.safetensors.index.json")
+        return {tensor: self.folder / shard for tensor, shard in index.get("weight_map", {}).items()}
+
+    @property
+    def quantization_marks(self) -> list[str]:
+        """What shows that another tool has quantized the weights."""
+        configs = self.raw_config, self.raw_config.get("text_config") or {}
+        files = [name for name in _QUANTIZATION_FILES if (self.folder / name).is_file()]
+        return [key for key in _QUANTIZATION_KEYS if any(config.get(key) for config in configs)] + files
+
+    @cached_property
+    def raw_config(self) -> dict[str, Any]:
+        return self._read_json(self.folder / "config.json")
+
+    @cached_property
+    def config(self) -> Any:
+        """The config as `transformers` reads it, with every default filled in."""
+        from transformers import AutoConfig
+
+        model_type = self.raw_config.get("model_type")
+        try:
+            return AutoConfig.from_pretrained(self.folder, trust_remote_code=self.settings.trust_remote_code)
+        except Exception as error:  # its validators raise many unrelated types
+            raise SetupError(f"Cannot use the {model_type} config of {self.name}: {first_line(error)}.") from error
+
+    @property
+    def vocab_size(self) -> int:
+        return self._size("vocab_size")
+
+    @property
+    def max_model_len(self) -> int:
+        trained = self._size(*_CONTEXT_NAMES, default=self.settings.max_model_len)
+        if (rope := getattr(self._text_config, "rope_parameters", None) or {}).get(
+            "rope_type"
+        ) == "yarn":  # often added by hand
+            trained = max(trained, int((rope["factor"] or 1) * rope["original_max_position_embeddings"]))
+        wanted = self.settings.max_model_len or trained
+        if wanted > trained:
+            raise SetupError(f"--max-model-len is {wanted}, but {self.name} has a context of {trained} tokens.")
+        return wanted
+
+    def load_tokenizer(self) -> Any:
+        """`tokenizer.json` as it is saved, with the tokens and the template that the other files add.
+
+        `AutoTokenizer` would keep only its vocabulary, and take the rest from a class that may split text otherwise
+        than the model was trained with. That is used only where there is no such file, or the model's own code is
+        trusted to read it. The result is large, so it is not kept here.
+        """
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+        folder, trust = self.tokenizer_folder, self.settings.trust_remote_code
+        config = self._optional_json(folder / "tokenizer_config.json")
+        as_saved = self._vocabulary_file.name == "tokenizer.json" and not (trust and "auto_map" in config)
+        try:
+            loader: Any = PreTrainedTokenizerFast if as_saved else AutoTokenizer
+            tokenizer = loader.from_pretrained(folder, trust_remote_code=trust, split_special_tokens=False)
+            tokenizer.backend_tokenizer.no_truncation()
+            tokenizer.backend_tokenizer.no_padding()
+        except Exception as error:  # `tokenizers` raises plain Exception
+            raise SetupError(f"Cannot load the tokenizer of {self.name}: {first_line(error)}.") from error
+        for name in {"bos_token", "eos_token"} - config.keys():  # a template may use them, and GPT-2 names neither
+            if getattr(tokenizer, name) is None and isinstance(token_id := self.raw_config.get(f"{name}_id"), int):
+                setattr(tokenizer, name, tokenizer.added_tokens_decoder.get(token_id))
+        tokenizer.chat_template = self._processors_template or tokenizer.chat_template
+        return tokenizer
+
+    def processor_config(self, part: str) -> dict[str, Any]:
+        """How files are prepared. Newer checkpoints keep that with the rest of their processor."""
+        options: dict[str, Any] = self._optional_json(self.folder / "processor_config.json").get(part, {})
+        return options or self._optional_json(self.folder / "preprocessor_config.json")
+
+    def eos_ids(self, tokenizer: Any) -> frozenset[int]:
+        configs = self.generation_config, self.raw_config, self.raw_config.get("text_config") or {}
+        ids = next((config["eos_token_id"] for config in configs if "eos_token_id" in config), None)
+        named = [*(ids if isinstance(ids, list) else [ids]), tokenizer.eos_token_id]
+        return frozenset(i for i in named if isinstance(i, int) and 0 <= i < self.vocab_size)
+
+    @property
+    def generation_config(self) -> dict[str, Any]:
+        return self._optional_json(self.folder / "generation_config.json")
+
+    @property
+    def has_chat_template(self) -> bool:
+        in_config = bool(self._optional_json(self.tokenizer_folder / "tokenizer_config.json").get("chat_template"))
+        return in_config or bool(self._processors_template) or (self.tokenizer_folder / "chat_template.jinja").is_file()
+
+    @property
+    def config_digest(self) -> str:
+        config = {key: value for key, value in self.raw_config.items() if key != "transformers_version"}
+        return _digest(json.dumps(config, sort_keys=True).encode())
+
+    @property
+    def tokenizer_digest(self) -> str:
+        return _digest(self._vocabulary_file.read_bytes())
+
+    @property
+    def _vocabulary_file(self) -> Path:
+        for name in _VOCABULARY_FILES:
+            if (file := self.tokenizer_folder / name).is_file():
+                return file
+        problem = "has a vocabulary of a kind that Baton does not know" if self.gguf_file else "has no tokenizer"
+        raise SetupError(f"{self.settings.tokenizer or self.name} {problem}; name its tokenizer with --tokenizer.")
+
+    @cached_property
+    def _text_config(self) -> Any:
+        """Another engine may know a model that this `transformers` does not."""
+        from transformers import CONFIG_MAPPING
+
+        has_code = self.settings.trust_remote_code and "auto_map" in self.raw_config
+        if has_code or str(self.raw_config.get("model_type")) in CONFIG_MAPPING:
+            return self.config.get_text_config()
+        return SimpleNamespace(**self.raw_config | (self.raw_config.get("text_config") or {}))
+
+    def _size(self, *names: str, default: int | None = None) -> int:
+        size = next(filter(None, (getattr(self._text_config, name, None) for name in names)), default)
+        if not isinstance(size, int):
+            advice = "; give --max-model-len" if names == _CONTEXT_NAMES else ""
+            raise SetupError(f"The config of {self.name} has no {names[0]}{advice}.")
+        return size
+
+    @property
+    def _processors_template(self) -> str | None:
+        """A model that takes media may keep its template apart from its tokenizer."""
+        if (self.tokenizer_folder / "chat_template.jinja").is_file():  # which is the newer place
+            return None
+        return self._optional_json(self.tokenizer_folder / "chat_template.json").get("chat_template")
+
+    def _optional_json(self, file: Path) -> dict[str, Any]:
+        return self._read_json(file) if file.is_file() else {}
+
+    def _read_json(self, file: Path) -> dict[str, Any]:
+        try:
+            content = json.loads(file.read_bytes())
+        except FileNotFoundError as error:
+            raise SetupError(f"{self.name} is not a model: it has no {file.name}.") from error
+        except (OSError, ValueError) as error:
+            raise SetupError(f"Cannot read {file}: {first_line(error)}.") from error
+        if not isinstance(content, dict):
+            raise SetupError(f"Cannot read {file}: it is not a JSON object.")
+        return content
+
+
+def _find(name: str, revision: str | None, patterns: list[str]) -> Path:
+    path = Path(name).expanduser()
+    if not name or path.is_file():
+        raise SetupError(f"{name!r} is neither a model's folder nor its name on the Hugging Face hub.")
+    return path if path.is_dir() else hub.fetch_small_files(name, revision, patterns)
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]

@@ -1,0 +1,65 @@
+"""Describes a GGUF file in the small files of a model's folder, so that nothing else needs to know the format.
+
+Reading the file's metadata takes seconds, so the folder is kept in the cache.
+"""
+
+import json
+import re
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from baton_common.errors import SetupError, first_line
+from baton_common.system import disk_cache
+
+_MAGIC = b"GGUF"
+
+
+def folder_for(file: Path, cache_folder: Path) -> Path:
+    try:
+        with file.open("rb") as stream:
+            if stream.read(len(_MAGIC)) != _MAGIC:
+                raise SetupError(f"{file} is not a GGUF file; a model in another format is named by its folder.")
+    except OSError as error:
+        raise SetupError(f"Cannot read {file}: {error.strerror}.") from error
+    code = disk_cache.checksum(Path(__file__).parent.glob("*.py"), version("tokenizers"))
+    name = xxhash.xxh3_128_hexdigest(f"{disk_cache.file_digest(file, cache_folder)} {code}".encode())
+    folder = cache_folder / "gguf" / name
+    with disk_cache.sealed(folder) as sound:
+        if not sound:
+            for part, content in _describe(file).items():
+                (folder / f"{part}.json").write_text(json.dumps(content))
+    return folder
+
+
+def parts_of(name: str) -> list[str]:
+    """The names of all the files of a model that is split, from that of its first."""
+    if not (found := re.fullmatch(r"(.*)-00001-of-(\d{5})\.gguf", name)):
+        return [name]
+    return [f"{found[1]}-{number:05}-of-{found[2]}.gguf" for number in range(1, int(found[2]) + 1)]
+
+
+def _describe(file: Path) -> dict[str, Any]:
+    import gguf
+
+    from baton_common.checkpoint.gguf_file.footprint import describe_footprint
+    from baton_common.checkpoint.gguf_file.model import describe_model
+    from baton_common.checkpoint.gguf_file.vocabulary import describe_vocabulary
+
+    try:
+        reader = gguf.GGUFReader(file)
+        if reader.byte_order != "I":
+            raise SetupError("its byte order is not this machine's")
+        metadata = {key: field.contents() for key, field in reader.fields.items()}
+        if metadata.get("split.no"):
+            raise SetupError("it is a later part of several; name the first")
+        footprint = describe_footprint(file, metadata, reader.tensors)
+        return describe_model(metadata, reader.tensors) | describe_vocabulary(metadata) | {"footprint": footprint}
+    except SetupError as error:
+        raise SetupError(f"Cannot use {file}: {error}.") from error
+    except KeyError as error:
+        raise SetupError(f"Cannot use {file}: it has no {error.args[0]}.") from error
+    except Exception as error:  # `gguf` and `tokenizers` raise many unrelated types
+        raise SetupError(f"Cannot read {file} ({first_line(error)}); is it whole?") from error

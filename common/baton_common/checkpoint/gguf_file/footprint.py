@@ -1,0 +1,57 @@
+"""The memory that each layer of a GGUF file's model takes, whatever its architecture."""
+
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from gguf import GGUFReader, ReaderTensor
+
+from baton_common.checkpoint.gguf_file import parts_of
+from baton_common.errors import SetupError
+
+_KV_BYTES, _STATE_BYTES = 2, 4  # of one number
+
+
+def describe_footprint(file: Path, metadata: dict[str, Any], tensors: list[ReaderTensor]) -> dict[str, Any]:
+    """A layer with a sliding window is counted in full."""
+    tensors = [*tensors, *(tensor for part in _other_parts(file, metadata) for tensor in GGUFReader(part).tensors)]
+    sizes, blocks, recurrent = {tensor.name: int(tensor.n_bytes) for tensor in tensors}, Counter[int](), set[int]()
+    attending = set[int]()
+    for name, size in sizes.items():
+        if found := re.match(r"blk\.(\d+)\.(.*)", name):
+            blocks[int(found[1])] += size
+            recurrent |= {int(found[1])} if found[2].startswith("ssm_") else set()
+            attending |= {int(found[1])} if found[2].startswith("attn_output") else set()
+
+    def size_of(key: str, layer: int, default: int = 0) -> int:
+        value = metadata.get(f"{metadata['general.architecture']}.{key}", default)
+        return int(value[layer] if isinstance(value, list) else value)
+
+    def token_bytes(layer: int) -> int:
+        heads = size_of("attention.head_count", layer)
+        width = size_of("embedding_length", layer) // (heads or 1)
+        both = size_of("attention.key_length", layer, width) + size_of("attention.value_length", layer, width)
+        return _KV_BYTES * size_of("attention.head_count_kv", layer, heads) * both
+
+    def state_bytes(layer: int) -> int:
+        inner, state, groups, taps = (
+            size_of(f"ssm.{key}", layer) for key in ("inner_size", "state_size", "group_count", "conv_kernel")
+        )
+        return _STATE_BYTES * (state * inner + max(0, taps - 1) * (inner + 2 * groups * state))
+
+    layers = sorted(blocks)
+    return {
+        "weight_bytes": [blocks[layer] for layer in layers],
+        "token_bytes": [token_bytes(layer) if layer in attending else 0 for layer in layers],
+        "state_bytes": [state_bytes(layer) if layer in recurrent else 0 for layer in layers],
+        "output_bytes": sizes.get("output.weight") or sizes.get("token_embd.weight", 0),  # of which a copy is made
+        "vocab_size": len(metadata["tokenizer.ggml.tokens"]),
+    }
+
+
+def _other_parts(file: Path, metadata: dict[str, Any]) -> list[Path]:
+    parts = [file.with_name(name) for name in parts_of(file.name)[1:]] if metadata.get("split.count", 1) > 1 else []
+    if missing := next((part for part in parts if not part.is_file()), None):
+        raise SetupError(f"its part {missing.name} is missing")
+    return parts

@@ -1,0 +1,1 @@
+"""Sockets, URLs, TLS and the cluster token."""

@@ -1,0 +1,57 @@
+"""The config server's clients. A master announces itself again and again, and a node asks as often who has."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from baton_common.errors import SetupError, first_line
+from baton_common.net.cluster_token import ClusterToken, WrongToken
+from baton_common.net.endpoint import CALL_ERRORS, Endpoint
+from baton_common.protocol.codec import Codec
+
+log = logging.getLogger(__name__)
+
+ANNOUNCE_PATH, LIST_PATH = "/masters/announce", "/masters/list"
+INTERVAL_S = 1.0
+_TIMEOUT_S = 5.0
+
+
+@dataclass(frozen=True, slots=True)
+class MasterList:
+    masters: tuple[str, ...]  # their URLs
+
+
+MASTER_LIST = Codec[MasterList](MasterList)
+
+
+class ConfigServerClient:
+    def __init__(self, endpoint: Endpoint, token: ClusterToken) -> None:
+        self.endpoint = endpoint
+        self._token = token
+
+    async def announce(self, master: Endpoint) -> NoReturn:
+        answers = self._ask(ANNOUNCE_PATH, {"url": str(master)})
+        while True:
+            await anext(answers)
+
+    def listings(self) -> AsyncIterator[MasterList]:
+        return self._ask(LIST_PATH, {})
+
+    async def _ask(self, path: str, content: Any) -> AsyncIterator[MasterList]:
+        """Outlasts any failure, except that a wrong token in the very first answer is taken for a wrong flag."""
+        answered, trouble = False, None
+        while True:
+            try:
+                data = await asyncio.to_thread(self.endpoint.call, path, content, self._token, _TIMEOUT_S)
+                listing = MASTER_LIST.decode(data)
+            except CALL_ERRORS as error:
+                if isinstance(error, WrongToken) and not answered and trouble is None:
+                    raise SetupError(f"The config server refused this process: {error}.") from error
+                if trouble != (trouble := first_line(error)):
+                    log.warning("waiting for the config server at %s (%s)", self.endpoint, trouble)
+            else:
+                answered, trouble = True, None
+                yield listing
+            await asyncio.sleep(INTERVAL_S)

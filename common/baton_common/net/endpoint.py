@@ -1,0 +1,140 @@
+"""A master or a config server, as another process of the cluster reaches it.
+
+A route that needs the cluster token answers 401 with a challenge. The same request is then sent again with
+the answer, which covers its path and body, and the reply carries the server's proof. That path is the route's
+own, without the URL's prefix, since the server sees only what is left once a proxy has stripped the prefix.
+"""
+
+import hashlib
+import json
+import ssl
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import quote, urlsplit
+
+from baton_common.errors import SetupError, first_line
+from baton_common.net.cluster_token import AuthResponder, ClusterToken, WrongToken
+from baton_common.net.listeners import is_loopback
+from baton_common.protocol.codec import ProtocolError
+from baton_common.protocol.messages import Address
+
+SCHEME = "Baton"  # of `WWW-Authenticate` and `Authorization`
+PROOF_HEADER = "Authentication-Info"
+_MAX_REPLY_BYTES = 1 << 20
+_API_ROOT = "/v1"  # OpenAI's clients are given URLs that end in it, so people give those to Baton too
+_PATH_MARKS = "/%:@!$&'()*+,;="  # which a path may hold unescaped
+
+# All that a call raises.
+CALL_ERRORS = (OSError, HTTPException, ProtocolError)
+
+
+def purpose_of(path: str, body: bytes) -> bytes:
+    return hashlib.sha256(body).digest() + path.encode()
+
+
+def from_hex(text: str) -> bytes:
+    try:
+        return bytes.fromhex(text)
+    except ValueError:
+        return b""
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    address: Address
+    secure: bool = False
+    ca_file: Path | None = None
+    prefix: str = ""  # the path under which a proxy serves it, without a final slash
+
+    @classmethod
+    def parse(cls, url: str, flag: str, ca_file: Path | None = None) -> Self:
+        try:
+            parts = urlsplit(url if "://" in url else f"http://{url}")
+            # These two may hold a secret, so the URL is not repeated.
+            if parts.username is not None:
+                raise SetupError(f"{flag} cannot hold credentials; a cluster token or an API key has its own flag.")
+            if parts.query or parts.fragment:
+                raise SetupError(f"{flag} cannot hold a query or a fragment; leave out all from its ? or #.")
+            plain = url.isprintable() and " " not in url
+            if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and plain:
+                secure = parts.scheme == "https"
+                parts.hostname.encode("idna")
+                prefix = quote(parts.path, _PATH_MARKS).rstrip("/").removesuffix(_API_ROOT)
+                return cls(Address(parts.hostname, parts.port or (443 if secure else 80)), secure, ca_file, prefix)
+        except ValueError:
+            pass
+        raise SetupError(f"{flag} takes a URL such as http://127.0.0.1:8000, not {url!r:.200}.")
+
+    def __str__(self) -> str:
+        """`parse` reads it back as the same endpoint, which is how one travels through the config server."""
+        return self.url_of(_API_ROOT if self.prefix.endswith(_API_ROOT) else "")
+
+    def url_of(self, path: str) -> str:
+        return f"{'https' if self.secure else 'http'}://{self.address}{self.prefix}{path}"
+
+    def tls(self) -> ssl.SSLContext | None:
+        if not self.secure:
+            return None
+        context = trusting(self.ca_file)
+        # A certificate for a public name serves this machine's own nodes too.
+        context.check_hostname = not (self.ca_file and is_loopback(self.address.host))
+        return context
+
+    def status_of(self, path: str, timeout_s: float) -> int:
+        return self._request("GET", path, None, {}, timeout_s)[0].status
+
+    def call(self, path: str, content: Any, token: ClusterToken, timeout_s: float, api_key: str | None = None) -> bytes:
+        """Posts JSON to a route that may need the cluster token."""
+        body, headers = json.dumps(content).encode(), {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        reply, data = self._request("POST", path, body, headers, timeout_s)
+        scheme, _, challenge = reply.getheader("WWW-Authenticate", "").partition(" ")
+        if scheme == SCHEME:
+            respondent = AuthResponder(token, purpose_of(path, body), from_hex(challenge))
+            headers = {"Authorization": f"{SCHEME} {challenge}.{respondent.answer.hex()}"}
+            reply, data = self._request("POST", path, body, headers, timeout_s)
+            if reply.status in (200, 401):
+                respondent.check(from_hex(reply.getheader(PROOF_HEADER, "")), data)
+        elif reply.status == 200 and token:
+            raise WrongToken
+        if reply.status != 200:
+            raise ProtocolError(_complaint(reply, data))
+        return data
+
+    def _request(
+        self, method: str, path: str, body: bytes | None, headers: Mapping[str, str], timeout_s: float
+    ) -> tuple[HTTPResponse, bytes]:
+        connection = HTTPConnection(*self.address, timeout_s)
+        if self.secure:
+            connection = HTTPSConnection(*self.address, timeout=timeout_s, context=self.tls())
+        with closing(connection):
+            connection.request(method, self.prefix + path, body, headers)
+            with connection.getresponse() as reply:
+                return reply, reply.read(_MAX_REPLY_BYTES)
+
+
+def explain(error: BaseException) -> str:
+    """Why a server could not be reached."""
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return f"certificate verify failed: {error.verify_message.rstrip('.')}; see --tls-ca"
+    return first_line(error)
+
+
+def trusting(ca_file: Path | None) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=ca_file)
+    except OSError as error:
+        raise SetupError(f"Cannot read certificates from {ca_file}: {first_line(error)}.") from error
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # so the file may hold the server's own certificate
+    return context
+
+
+def _complaint(reply: HTTPResponse, data: bytes) -> str:
+    try:
+        message = str(json.loads(data)["error"]["message"])
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return f"it answered with status {reply.status}"
+    return message if message.isprintable() else repr(message)

@@ -1,0 +1,60 @@
+"""The name of a prefix's KV. It depends on what was read, and not on how any node pages it.
+
+A clip's placeholders are the same for any picture, so its digest is hashed too, just before the first of them.
+"""
+
+import hashlib
+import struct
+from collections.abc import Sequence
+
+from baton_common.protocol.messages import MediaItem
+
+_DIGITS = 32
+_NO_TOKEN = b"\xff" * 4
+
+
+def prefix_hash(token_ids: Sequence[int], cache_salt: str, media_items: Sequence[MediaItem] = ()) -> str:
+    digest = _salted(cache_salt)
+    _absorb(digest, token_ids, 0, len(token_ids), media_items)
+    return digest.hexdigest()[:_DIGITS]
+
+
+def snapshot_name(page_hash: str) -> str:
+    """Of a recurrent model's state at the end of that page."""
+    return f"{page_hash}+"
+
+
+class PageHashes:
+    """The prefix hash at the end of each full page of one log, which may grow between calls."""
+
+    def __init__(self, cache_salt: str, media_items: Sequence[MediaItem] = ()) -> None:
+        self._cache_salt = cache_salt
+        self._media_items = media_items
+        self._by_page_size: dict[int, tuple[hashlib._Hash, list[str]]] = {}
+
+    def of(self, token_ids: Sequence[int], page_size: int) -> list[str]:
+        if page_size not in self._by_page_size:
+            self._by_page_size[page_size] = _salted(self._cache_salt), []
+        digest, hashes = self._by_page_size[page_size]
+        for start in range(len(hashes) * page_size, len(token_ids) - page_size + 1, page_size):
+            _absorb(digest, token_ids, start, start + page_size, self._media_items)
+            hashes.append(digest.hexdigest()[:_DIGITS])
+        return hashes
+
+
+def _salted(cache_salt: str) -> "hashlib._Hash":
+    return hashlib.sha256(hashlib.sha256(cache_salt.encode()).digest())
+
+
+def _absorb(
+    digest: "hashlib._Hash", token_ids: Sequence[int], start: int, stop: int, media_items: Sequence[MediaItem]
+) -> None:
+    for clip in media_items:
+        if start <= (first := clip.starts[0]) < stop:
+            digest.update(_packed(token_ids[start:first]) + _NO_TOKEN + clip.digest.encode())
+            start = first
+    digest.update(_packed(token_ids[start:stop]))
+
+
+def _packed(token_ids: Sequence[int]) -> bytes:
+    return struct.pack(f"<{len(token_ids)}I", *token_ids)

@@ -1,0 +1,30 @@
+"""How a token log's next token is chosen."""
+
+from dataclasses import dataclass
+
+# Below this a draw is the best token anyway, and dividing by the temperature could overflow.
+_COLDEST = 1e-5
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingParams:
+    temperature: float = 1.0
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    seed: int = 0  # unsigned, 64 bits
+    min_p: float = 0.0
+
+    # These change the logits before the draw: see `model_engine.sampling.logits_processors`.
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    grammar: str | None = None  # in llguidance's own form
+    min_tokens: int = 0
+
+    top_logprobs: int | None = None  # how many of the likeliest tokens a score lists; None asks for no scores
+    backend_options: str | None = None  # a JSON object, of fields that only the node's engine knows
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < _COLDEST or self.top_k == 1

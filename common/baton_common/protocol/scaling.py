@@ -1,0 +1,54 @@
+"""What a master and the `baton serve` that started it say to each other, one message to a datagram.
+
+The master sends a `NodeList` whenever its nodes change, and passes each `ResizeRequest` on. The launcher
+answers with a `ResizeResult`. The socket outlives a master, so a ticket tells which request an answer belongs to.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from baton_common.protocol.codec import Codec
+from baton_common.protocol.messages import RoleName
+
+MAX_DATAGRAM_BYTES = 1 << 20
+MAX_NODES = 1024  # of one role
+
+RoleCounts: TypeAlias = dict[RoleName, int]
+
+
+@dataclass(frozen=True)
+class JoinedNode:
+    id: str
+    role: RoleName
+    host: str
+    pid: int
+    draining: bool
+
+
+@dataclass(frozen=True)
+class NodeList:
+    nodes: tuple[JoinedNode, ...]
+
+
+@dataclass(frozen=True)
+class ResizeRequest:
+    ticket: str
+    counts: RoleCounts  # a role that is missing keeps its count
+
+
+@dataclass(frozen=True)
+class ResizeResult:
+    ticket: str
+    counts: RoleCounts
+    obstacle: str | None = None  # why they are not those that were asked for
+
+
+TO_LAUNCHER = Codec[NodeList | ResizeRequest](NodeList | ResizeRequest)
+TO_MASTER = Codec[ResizeResult](ResizeResult)
+
+
+def describe_counts(counts: Mapping[RoleName, int]) -> str:
+    parts = [f"{count} {role}" for role, count in counts.items() if count]
+    listed = " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]])) or "no"
+    return f"{listed} node{'s' * (sum(counts.values()) != 1)}"

@@ -1,0 +1,33 @@
+"""What it means for an answer to come in time. The master and `baton bench` judge alike."""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+# Work that is overdue gets one turn in so many. With more, an overload would make every request late.
+OVERDUE_TURN = 4
+
+
+def tail_gap_s(gaps_s: Sequence[float]) -> float | None:
+    """The mean of an answer's longest tenth of gaps. A mean of all would hide a stall, and so would a percentile."""
+    return fmean(heapq.nlargest(max(1, len(gaps_s) // 10), gaps_s)) if gaps_s else None
+
+
+@dataclass(frozen=True)
+class SloLimits:
+    ttft_s: float = 10.0
+    itl_s: float = 0.3
+
+    @property
+    def overdue_s(self) -> float:
+        """A request that has waited so long is no longer passed over without end."""
+        return 3 * self.ttft_s
+
+    @property
+    def step_s(self) -> float:
+        """What a step with streams in it should take. The rest of the limit is for what cannot be foreseen."""
+        return 0.8 * self.itl_s
+
+    def met_by(self, ttft_s: float, gaps_s: Sequence[float]) -> bool:
+        return ttft_s <= self.ttft_s and (tail_gap_s(gaps_s) or 0) <= self.itl_s

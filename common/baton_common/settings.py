@@ -1,0 +1,292 @@
+"""Everything that an operator can set. Each field is a command-line flag and a `BATON_*` variable."""
+
+import os
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import Any, TypeVar
+
+from baton_common.scheduling.slo import SloLimits
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_URL = "http://127.0.0.1:8000"
+GPU_UTILIZATION = 0.9
+CPU_CHUNK_TOKENS, AMX_CHUNK_TOKENS, GPU_CHUNK_TOKENS = 96, 512, 1024
+
+EXTERNAL_CONTEXT_TOKENS = 8192  # leaves an 8 GB card room for the weights
+MAX_MODEL_LEN_HELP = (
+    f"Most tokens in a prompt and its answer. Default: the model's, or {EXTERNAL_CONTEXT_TOKENS} with another engine."
+)
+
+T = TypeVar("T")
+
+
+def setting(default: T, description: str, **flag: Any) -> T:
+    """A field with its help text, and whatever else its flag needs (`min`, `max`, `metavar`, `hidden`).
+
+    A flag that is repeated overrides itself, unless it is `several` (a list), `joined` (with commas) or taken `once`.
+    """
+    return field(default=default, metadata={"help": description, **flag})
+
+
+def secret(description: str, **flag: Any) -> Any:
+    """A field that is never printed, and reaches a child process through its environment."""
+    return field(default=None, repr=False, metadata={"help": description, "secret": True, "metavar": "SECRET", **flag})
+
+
+class HandoffMode(StrEnum):
+    DECODE_FIRST = "decode-first"
+    PREFILL_FIRST = "prefill-first"
+
+
+class LocalPrefill(StrEnum):
+    AUTO = "auto"
+    NEVER = "never"
+
+
+class SelectorName(StrEnum):
+    CACHE_AWARE = "cache-aware"
+    LEAST_LOAD = "least-load"
+    ROUND_ROBIN = "round-robin"
+    RANDOM = "random"
+
+
+class TransportChoice(StrEnum):
+    AUTO = "auto"
+    SHM = "shm"
+    TCP = "tcp"
+    NIXL = "nixl"
+
+
+class BackendName(StrEnum):
+    AUTO = "auto"
+    BATON = "baton"
+    LLAMA_CPP = "llama-cpp"
+    VLLM = "vllm"
+    SGLANG = "sglang"
+
+
+class KernelChoice(StrEnum):
+    AUTO = "auto"
+    CPU = "cpu"
+    CUDA = "cuda"
+    REFERENCE = "reference"
+
+
+class CpuIsa(StrEnum):
+    AUTO = "auto"
+    AMX = "amx"
+    AVX512_BF16 = "avx512-bf16"
+    AVX512_VNNI = "avx512-vnni"
+    BASELINE = "baseline"
+
+
+class Dtype(StrEnum):
+    AUTO = "auto"
+    BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
+    FLOAT32 = "float32"
+
+
+class Quantization(StrEnum):
+    NONE = "none"
+    INT8 = "int8"
+    INT4 = "int4"
+
+
+class Speculation(StrEnum):
+    NONE = "none"
+    NGRAM = "ngram"
+
+
+class LogLevel(StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+
+
+class LogFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+@dataclass(frozen=True)
+class LogSettings:
+    log_level: LogLevel = setting(LogLevel.INFO, "How much to log.")
+    log_format: LogFormat = setting(LogFormat.TEXT, "json writes one object on each line, for log collectors.")
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """For every process that knows the model."""
+
+    model: str = setting(DEFAULT_MODEL, "A Hugging Face model name, a folder or a GGUF file.", positional=True)
+    revision: str | None = setting(None, "Branch, tag or commit of the model.")
+    tokenizer: str | None = setting(None, "Name or folder of the tokenizer, if it is not the model's.")
+    trust_remote_code: bool = setting(False, "Let the model's own Python code define its config and tokenizer.")
+    max_model_len: int | None = setting(None, MAX_MODEL_LEN_HELP, min=2)
+    cache_dir: Path | None = setting(None, "For compiled kernels and converted models. Default: ~/.cache/baton.")
+
+    @property
+    def cache_folder(self) -> Path:
+        return self.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "baton"
+
+
+@dataclass(frozen=True)
+class SecuritySettings:
+    """For every process."""
+
+    cluster_token: str | None = secret("The secret that all of a cluster's processes share.")
+    insecure: bool = setting(False, "Listen beyond loopback even without a cluster token.")
+    tls_ca: Path | None = setting(None, "Certificates to trust for https URLs, in PEM. Default: the system's.")
+
+
+@dataclass(frozen=True)
+class TlsSettings:
+    """For a process that serves HTTP."""
+
+    tls_cert: Path | None = setting(None, "Serve https with this certificate chain, in PEM.")
+    tls_key: Path | None = setting(None, "The certificate's private key, if it is in a file of its own.")
+
+
+@dataclass(frozen=True)
+class DiscoverySettings:
+    config_server: str | None = setting(
+        None, "Where masters announce themselves and nodes find them.", metavar="URL", once=True
+    )
+
+
+@dataclass(frozen=True)
+class ConfigServerSettings:
+    host: str = setting("127.0.0.1", "Address to listen on.")
+    port: int = setting(8500, "Port to listen on; 0 takes a free one.", min=0, max=65535)
+
+
+@dataclass(frozen=True)
+class LimitSettings:
+    ttft_slo: float = setting(SloLimits.ttft_s, "Seconds within which a first token should come.", min=0.001)
+    itl_slo: float = setting(
+        SloLimits.itl_s, "Seconds that an answer's longest tenth of token gaps may average.", min=0.001
+    )
+
+    @property
+    def limits(self) -> SloLimits:
+        return SloLimits(self.ttft_slo, self.itl_slo)
+
+
+@dataclass(frozen=True)
+class RoutingSettings(LimitSettings):
+    handoff: HandoffMode = setting(HandoffMode.DECODE_FIRST, "Reserve decode's pages before or after the prefill.")
+    selector: SelectorName = setting(SelectorName.CACHE_AWARE, "How a request's nodes are chosen.")
+    local_prefill: LocalPrefill = setting(LocalPrefill.AUTO, "Whether decode may compute a prompt's short remainder.")
+    auto_balance: bool = setting(False, "Switch nodes between prefill and decode as the load changes.")
+
+
+@dataclass(frozen=True)
+class MasterSettings(RoutingSettings):
+    host: str = setting("127.0.0.1", "Address to listen on.")
+    port: int = setting(8000, "Port to listen on; 0 takes a free one.", min=0, max=65535)
+    api_key: list[str] | None = secret(
+        "What clients must send as their bearer token. Repeat for several.", several=True
+    )
+    announce_url: str | None = setting(None, "This master's URL on the config server. Default: where it listens.")
+    served_model_name: list[str] | None = setting(
+        None, "The model's name in the API. Repeat for several. Default: MODEL.", metavar="NAME", several=True
+    )
+    chat_template: str | None = setting(None, "A Jinja file, or its text, to use in place of the model's template.")
+    allowed_origins: str | None = setting(
+        None, "Web origins whose pages may call the API, with commas between; or *.", joined=True
+    )
+    allowed_media_domains: str | None = setting(
+        None, "Hosts from which media may be fetched, with commas between.", joined=True
+    )
+    allowed_backend_options: str | None = setting(
+        None, "The engine's own fields that a request's backend_options may set, with commas between.", joined=True
+    )
+    video_frames: int = setting(16, "Most frames that are taken from a video, at one a second.", min=1, max=256)
+    node_timeout: float = setting(10.0, "Seconds of silence after which a node counts as dead.", min=0.1)
+    handoff_timeout: float = setting(30.0, "Seconds of silence after which a KV transfer is given up.", min=0.1)
+    failover_timeout: float | None = setting(
+        None,
+        "Seconds that a stream waits when no node is left. Default: 30, and more for a slow engine's start.",
+        min=0,
+    )
+    shutdown_timeout: float = setting(30.0, "Seconds that running requests have to finish after SIGTERM.", min=0)
+    max_queued_requests: int = setting(4096, "Requests that may wait to start; more get 429.", min=1)
+
+
+@dataclass(frozen=True)
+class BackendSettings:
+    """Which engine a unified node has."""
+
+    backend: str = setting(
+        BackendName.AUTO.value,
+        "The engine. auto is Baton's own, if that runs the model.",
+        metavar="|".join(BackendName),
+    )
+    backend_program: str | None = setting(None, "The engine's program, if it is not on the PATH.", metavar="FILE")
+    backend_url: str | None = setting(
+        None, "An engine that runs already, in place of starting one.", metavar="URL", once=True
+    )
+    backend_api_key: str | None = secret("The API key of the engine at --backend-url.")
+    backend_args: list[str] | None = setting(None, "What follows -- on the command line.", hidden=True)
+    n_gpu_layers: str | None = setting(
+        None, "Layers that llama.cpp keeps on the GPU. Default: auto, as many as fit.", metavar="N|auto|all"
+    )
+
+
+@dataclass(frozen=True)
+class NodeSettings:
+    threads: int | None = setting(None, "Compute threads of each node. Default: the busy nodes share the cores.", min=1)
+    cores: int | None = setting(None, "Cores that the nodes of a host share. Default: all that it may use.", min=1)
+    device: str = setting("auto", "A torch device. auto is cuda if torch can use such a GPU, and otherwise cpu.")
+    tp: int = setting(1, "Ranks that share each layer of a node: tensor parallelism.", min=1, max=256)
+    pp: int = setting(1, "Stages among which a node's layers are divided: pipeline parallelism.", min=1, max=256)
+    devices: str | None = setting(
+        None, "A device for each rank in turn, with commas between. Default: --device.", joined=True
+    )
+    tp_master_addr: str | None = setting(
+        None, "Where a node's ranks meet, on the host of rank 0. Default: a free port there.", metavar="HOST[:PORT]"
+    )
+    kernels: KernelChoice = setting(KernelChoice.AUTO, "Those tuned for the device, or plain torch, which runs on any.")
+    cpu_isa: CpuIsa = setting(CpuIsa.AUTO, "The CPU's matrix or dot-product instructions. auto takes the fastest.")
+    dtype: Dtype = setting(Dtype.AUTO, "Precision of the weights. auto keeps the checkpoint's.")
+    quantization: Quantization = setting(Quantization.NONE, "Round the weights to integers, for speed and memory.")
+    speculative: Speculation = setting(
+        Speculation.NONE, "ngram guesses tokens ahead from the prompt. No answer changes."
+    )
+    page_size: int = setting(32, "Tokens in a KV page.", min=1, max=4096)
+    kv_tokens: int | None = setting(None, "Tokens in each node's KV pool. Default: from free memory.", min=2)
+    kv_memory_fraction: float = setting(
+        0.5, "Share of free memory for KV when --kv-tokens is not given; serve divides it among nodes.", min=0, max=1
+    )
+    gpu_memory_utilization: float | None = setting(
+        None,
+        f"Share of a GPU's memory to use; serve divides it among nodes. Default: {GPU_UTILIZATION}, of which a node "
+        "that is started alone takes half if that is ample.",
+        min=0,
+        max=1,
+    )
+    max_cache_gb: float = setting(
+        20.0, "Gigabytes of packed weights to keep in --cache-dir. Those in use stay even beyond it.", min=0, max=1e9
+    )
+    latent_tokens: int | None = setting(
+        None, "Tokens of pictures and sounds that each node keeps encoded. Default: two contexts.", min=1
+    )
+    max_num_seqs: int = setting(64, "Most sequences that a node holds at once.", min=1, max=65536)
+    chunk_tokens: int | None = setting(
+        None,
+        f"Most prompt tokens in one step. Default: {CPU_CHUNK_TOKENS}; {AMX_CHUNK_TOKENS} with AMX, "
+        f"{GPU_CHUNK_TOKENS} on a GPU.",
+        min=1,
+    )
+    no_prefix_cache: bool = setting(False, "Keep no KV for later requests that begin alike.")
+    kv_transport: TransportChoice = setting(TransportChoice.AUTO, "auto is shm on one host and tcp between hosts.")
+    advertise: str = setting("127.0.0.1", "Where other nodes reach this one to send KV.", metavar="HOST[:PORT]")
+    kv_listen: str | None = setting(None, "Where to listen for KV. Default: --advertise.", metavar="HOST[:PORT]")
+    drain_timeout: float = setting(30.0, "Seconds after which a draining node exits, whatever it still has.", min=0)
+
+    @property
+    def ranks(self) -> int:
+        return self.tp * self.pp

@@ -1,0 +1,1 @@
+"""The host's cores, memory, GPUs and disk cache."""

@@ -1,0 +1,170 @@
+"""The receiver's books: room that is set aside for KV on its way.
+
+A lease is its sender's until commit. Till then the sender's disconnect, the master's abort or a running
+stream's need for a page ends it. After commit it is the master's, and ends when the log that it was for
+claims it or is aborted. A lease begins with the pages of its prefix that are in the
+cache, which need not travel, and those that it brings join the cache at its commit.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from baton_common.protocol.messages import Address, Attempt, KvStatus
+from baton_common.protocol.prefix_hash import PageHashes, prefix_hash
+from kv_transfer.manifest import KvManifest, channels_between
+from kv_transfer.protocol import CommitKv, ReserveKv, TransferPlan, TransferReply
+from kv_transfer.receive.rank_receiver import ChannelProgress, RankReceiver
+from model_engine.cache.block_manager import BlockTable
+from model_engine.cache.kv_pool import KvPool
+from model_engine.cache.prefix_index import PrefixIndex
+from model_engine.cache.state import PagesAndSlot
+
+
+class FollowerReceivers:
+    """Their inflows, whose receipts are given to `Leases.note`. This node has none."""
+
+    addresses: tuple[Address | None, ...] = (None,)  # by rank, and None for the leader
+
+    def expect(self, plan: TransferPlan, grant: TransferReply, tables: Sequence[PagesAndSlot]) -> None:
+        pass
+
+    def forget(self, lease_id: str) -> None:
+        pass
+
+    def catch_up(self) -> None:
+        """Waits until they know of every lease, and the step loop has their receipts. It is not for that thread."""
+
+
+@dataclass(eq=False)
+class Lease:
+    id: str
+    plan: TransferPlan
+    tables: list[BlockTable]  # one for each prefix
+    hashes: list[str]  # of the first one's pages
+    channels: int
+    progress_by_channel: dict[int, ChannelProgress] = field(default_factory=dict)
+    committed: bool = False
+
+    @property
+    def received_bytes(self) -> int:
+        return sum(progress.size_bytes for progress in self.progress_by_channel.values())
+
+
+class LeaseTable:
+    def __init__(
+        self,
+        manifest: KvManifest,
+        pool: KvPool,
+        index: PrefixIndex,
+        allocate: Callable[[int, list[int]], BlockTable | None],
+        report: Callable[[KvStatus], None],
+        others: FollowerReceivers,
+    ) -> None:
+        self.manifest = manifest
+        self.rank_receiver = RankReceiver(pool, others.addresses.index(None), self.note)
+        self.others = others
+        self._page_size = pool.page_size
+        self._index = index
+        self._allocate = allocate
+        self._report = report
+        self.by_attempt: dict[Attempt, Lease] = {}
+
+    def reserve(self, lease_id: str, request: ReserveKv) -> TransferReply:
+        plan = request.plan
+        if not (channels := channels_between(request.manifest, self.manifest, self.others.addresses)):
+            return TransferReply("refused", reason="the two nodes hold different models")
+        if plan.attempt in self.by_attempt:
+            return TransferReply("refused", reason="the attempt has a lease already")
+        first, page_size = plan.prefixes[0], self._page_size
+        token_ids, salt, media_items = request.token_ids, request.cache_salt, request.media_items
+        if (first.length, first.hash) != (len(token_ids), prefix_hash(token_ids, salt, media_items)):
+            return TransferReply("refused", reason="the token ids are not those of the prefix")
+        hashes = PageHashes(salt, media_items).of(token_ids, page_size)
+        held, lengths = self._index.find(hashes), [prefix.length for prefix in plan.prefixes]
+        shared_tokens = min(plan.common_tokens, *lengths) // page_size * page_size
+        if not (tables := self._tables_for(lengths, held, shared_tokens)):
+            return TransferReply("busy")
+        grant = TransferReply("granted", lease_id, len(held) * page_size, shared_tokens, channels)
+        self.by_attempt[plan.attempt] = Lease(lease_id, plan, tables, hashes, len(channels))
+        for rank_receiver in (self.rank_receiver, self.others):
+            rank_receiver.expect(plan, grant, tables)
+        self._report(KvStatus(plan.attempt, "receiving"))
+        return grant
+
+    def note(self, progress: ChannelProgress) -> None:
+        if lease := self._uncommitted(progress.lease):
+            lease.progress_by_channel[progress.channel] = progress
+            if progress.size_bytes:
+                self._report(KvStatus(lease.plan.attempt, "receiving"))
+
+    def commit(self, request: CommitKv) -> TransferReply:
+        if (lease := self._uncommitted(request.lease)) is None:
+            return TransferReply("busy", reason="the lease has ended")
+        progress_by_channel = [
+            progress for _, progress in sorted(lease.progress_by_channel.items()) if progress.checksum
+        ]
+        checks = {
+            "prefix": request.plan == lease.plan,
+            "length": len(progress_by_channel) == lease.channels,
+            "checksum": request.checksums == tuple(progress.checksum for progress in progress_by_channel),
+        }
+        for name, passed in checks.items():
+            if not passed:
+                self.release(lease.plan.attempt)
+                return TransferReply("refused", reason=f"the {name} of what arrived is wrong")
+        lease.committed = True
+        self._close(lease)
+        lease.tables[0].publish(lease.hashes)
+        transport = max(progress_by_channel, key=lambda progress: progress.size_bytes).transport
+        self._report(KvStatus(lease.plan.attempt, "ready", lease.received_bytes, transport))
+        return TransferReply("committed")
+
+    def cancel(self, lease_id: str) -> None:
+        if lease := self._uncommitted(lease_id):
+            self.release(lease.plan.attempt)
+
+    def revoke_youngest(self) -> bool:
+        for attempt, lease in reversed(self.by_attempt.items()):
+            if not lease.committed:
+                self.release(attempt)
+                self._report(KvStatus(attempt, "busy"))
+                return True
+        return False
+
+    def tables_of(self, master: str) -> list[BlockTable]:
+        return [
+            table for attempt, lease in self.by_attempt.items() if attempt.master == master for table in lease.tables
+        ]
+
+    def claim(self, attempt: Attempt) -> Lease | None:
+        """Hands over the attempt's lease, with the duty to release its tables, if it is committed."""
+        if attempt in self.by_attempt and self.by_attempt[attempt].committed:
+            return self.by_attempt.pop(attempt)
+        self.release(attempt)
+        return None
+
+    def release(self, attempt: Attempt) -> None:
+        if lease := self.by_attempt.pop(attempt, None):
+            if not lease.committed:
+                self._close(lease)
+            for table in lease.tables:
+                table.release()
+
+    def _close(self, lease: Lease) -> None:
+        self.rank_receiver.forget(lease.id)
+        self.others.forget(lease.id)
+
+    def _tables_for(self, lengths: list[int], held: list[int], shared_tokens: int) -> list[BlockTable]:
+        """All or none. Each has room for one more token, for the first step."""
+        tables: list[BlockTable] = []
+        for length in lengths:
+            table = tables[0].branch(shared_tokens, length + 1) if tables else self._allocate(length + 1, held)
+            if table is None:
+                while tables:
+                    tables.pop().release()
+                break
+            tables.append(table)
+        return tables
+
+    def _uncommitted(self, lease_id: str) -> Lease | None:
+        return next((lease for lease in self.by_attempt.values() if lease.id == lease_id and not lease.committed), None)

@@ -1,0 +1,79 @@
+"""The lanes that end at one rank. A chunk names its lease, and one that has ended takes no more, so a late chunk
+never lands in pages that have gone to someone else."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import xxhash
+
+from baton_common.protocol.messages import Transport
+from kv_transfer.manifest import ChunkLayout, chunk_layout
+from kv_transfer.protocol import KvSegment, TransferPlan, TransferReply, kv_segments
+from model_engine.cache.kv_pool import KvPool
+from model_engine.cache.state import PagesAndSlot
+
+
+@dataclass(frozen=True, slots=True)
+class ChannelProgress:
+    """How far a lane has got."""
+
+    lease: str
+    channel: int
+    size_bytes: int
+    transport: Transport | None
+    checksum: str | None  # once it is whole
+
+
+@dataclass
+class _IncomingChannel:
+    layout: ChunkLayout
+    tables: Sequence[PagesAndSlot]
+    awaited: deque[KvSegment]
+    size_bytes: int = 0
+    checksum: xxhash.xxh3_128 = field(default_factory=xxhash.xxh3_128)
+
+
+class RankReceiver:
+    def __init__(self, pool: KvPool, rank: int, report: Callable[[ChannelProgress], None]) -> None:
+        self.max_chunk_bytes = ChunkLayout(pool.stores).max_chunk_bytes
+        self._pool = pool
+        self._rank = rank
+        self._report = report
+        self._by_lease: dict[str, dict[int, _IncomingChannel]] = {}
+
+    def expect(self, plan: TransferPlan, grant: TransferReply, tables: Sequence[PagesAndSlot]) -> None:
+        rank_receiver = self._by_lease[grant.lease] = {}
+        for number, channel in enumerate(grant.channels):
+            if channel.target == self._rank:
+                layout = chunk_layout(channel.parts, tuple(self._pool.stores))
+                rank_receiver[number] = _IncomingChannel(layout, tables, deque(kv_segments(plan, grant, layout)))
+                if not rank_receiver[number].awaited:
+                    self._tell(grant.lease, number, None)
+
+    def forget(self, lease_id: str) -> None:
+        del self._by_lease[lease_id]
+
+    def write(self, lease_id: str, channel: int, chunk: memoryview, transport: Transport) -> None:
+        """Takes the lane's next chunk. One that does not fit is dropped, and the commit then fails."""
+        if (inflow := self._by_lease.get(lease_id, {}).get(channel)) is None or not inflow.awaited:
+            return
+        layout, (index, positions) = inflow.layout, inflow.awaited[0]
+        count, rest = divmod(len(chunk), layout.position_bytes or 1)
+        if positions is None and len(chunk) == layout.slot_bytes:
+            self._pool.write_slot(layout.recurrent, inflow.tables[index], chunk)
+        elif positions is not None and 0 < count <= len(positions) and not rest:
+            self._pool.write_positions(layout.paged, inflow.tables[index], positions[:count], chunk)
+        else:
+            return
+        inflow.awaited.popleft()
+        if positions and positions[count:]:
+            inflow.awaited.appendleft(KvSegment(index, positions[count:]))
+        inflow.size_bytes += len(chunk)
+        inflow.checksum.update(chunk)  # after the copy, so that a change before or during it shows
+        self._tell(lease_id, channel, transport)
+
+    def _tell(self, lease_id: str, channel: int, transport: Transport | None) -> None:
+        inflow = self._by_lease[lease_id][channel]
+        checksum = None if inflow.awaited else inflow.checksum.hexdigest()
+        self._report(ChannelProgress(lease_id, channel, inflow.size_bytes, transport, checksum))

@@ -1,0 +1,99 @@
+"""A rank's KV port. Each connection has a thread, which leaves every change to the step loop."""
+
+import logging
+import secrets
+import socket
+import threading
+from collections.abc import Callable
+from typing import Protocol, TypeVar
+
+from baton_common.net import sockets
+from baton_common.protocol.messages import Address, Transport
+from kv_transfer import protocol
+from kv_transfer.probe import answer_probe
+from kv_transfer.receive.leases import LeaseTable
+from kv_transfer.receive.rank_receiver import RankReceiver
+from kv_transfer.send.rank_sender import KvEndpoint
+from kv_transfer.transport import rpc
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class StepLoop(Protocol):
+    def post(self, task: Callable[[], object]) -> None: ...
+
+    def call(self, task: Callable[[], T]) -> T: ...
+
+
+class KvReceiver:
+    """Only a leader has leases, and so takes control connections."""
+
+    def __init__(
+        self,
+        advertised: Address,
+        kv_endpoint: KvEndpoint,
+        loop: StepLoop,
+        rank_receiver: RankReceiver,
+        leases: LeaseTable | None = None,
+    ) -> None:
+        self._advertised = advertised
+        self._kv_endpoint = kv_endpoint
+        self._loop = loop
+        self._rank_receiver = rank_receiver
+        self._leases = leases
+
+    def start(self, listener: socket.socket) -> None:
+        threading.Thread(target=sockets.serve, args=(listener, self._serve), name="kv-receiver", daemon=True).start()
+
+    def _serve(self, connection: socket.socket) -> None:
+        kinds, peer = [protocol.DATA, protocol.PROBE, *([protocol.CONTROL] if self._leases else [])], None
+        try:
+            peer = connection.getpeername()[0]
+            kind = sockets.greet(connection, self._advertised, kinds, self._kv_endpoint.token)
+            if kind == protocol.PROBE:
+                answer_probe(connection)
+            elif kind == protocol.DATA:
+                self._kv_endpoint.transports.receive(connection, self._rank_receiver.max_chunk_bytes, self._deliver)
+            elif self._leases:
+                self._serve_control(connection, self._leases)
+        except (EOFError, OSError):
+            pass  # every connection ends so; whether that was early is for the sender to say
+        except Exception as error:  # rpyc's parser raises whatever its input trips over
+            log.warning("closed a KV connection from %s: %r", peer, error)
+
+    def _serve_control(self, connection: socket.socket, leases: LeaseTable) -> None:
+        granted: list[str] = []
+
+        def reserve(data: bytes) -> bytes:
+            request = protocol.RESERVE.decode(data)
+            reply = self._loop.call(lambda: leases.reserve(secrets.token_hex(16), request))
+            if reply.lease:
+                granted.append(reply.lease)
+                leases.others.catch_up()
+            return protocol.REPLY.encode(reply)
+
+        def commit(data: bytes) -> bytes:
+            request = protocol.COMMIT.decode(data)
+            leases.others.catch_up()
+            return protocol.REPLY.encode(self._loop.call(lambda: leases.commit(request)))
+
+        def cancel(lease_id: str) -> None:
+            self._loop.post(lambda: leases.cancel(lease_id))
+
+        procedures = {"reserve": reserve, "commit": commit}
+        try:
+            rpc.serve(connection, {**procedures, "cancel": lambda data: cancel(protocol.CANCEL.decode(data).lease)})
+        finally:
+            for lease_id in granted:
+                cancel(lease_id)
+
+    def _deliver(
+        self, lease: str, channel: int, chunk: memoryview, transport: Transport, done: Callable[[], None]
+    ) -> None:
+        def write() -> None:
+            self._rank_receiver.write(lease, channel, chunk, transport)
+            done()
+
+        self._loop.post(write)

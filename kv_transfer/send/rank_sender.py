@@ -1,0 +1,111 @@
+"""One rank's part in sending a transfer: a thread for each of its lanes, so the step loop never waits for a receiver.
+
+The threads read the pool but never change it, and read only positions that are finished. The step loop may `release`
+the pages at any moment, so each chunk is checked for that after it is read and before it is sent.
+"""
+
+import socket
+import threading
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias
+
+import xxhash
+
+from baton_common.errors import first_line
+from baton_common.net import sockets
+from baton_common.net.cluster_token import ClusterToken
+from baton_common.protocol.messages import Address
+from kv_transfer import protocol
+from kv_transfer.protocol import TransferReply
+from kv_transfer.send.outgoing_kv import OutgoingKv
+from kv_transfer.transport.data_connection import Transports
+
+Checksums: TypeAlias = dict[int, Future[str]]  # by lane
+
+
+class PagesReleased(Exception):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class KvDestination:
+    address: Address
+    timeout_s: float
+
+
+@dataclass(frozen=True)
+class KvEndpoint:
+    """What a rank's transfers share."""
+
+    rank: int
+    token: ClusterToken
+    transports: Transports
+
+    def dial(self, destination: KvDestination, kind: bytes, address: Address | None = None) -> socket.socket:
+        return sockets.dial(address or destination.address, kind, self.token, destination.timeout_s)
+
+
+class RankSendHandle(Protocol):
+    def offer(self, computed: int) -> None: ...
+
+    def send(self, grant: TransferReply, destination: KvDestination) -> Checksums: ...
+
+    def release(self) -> None: ...
+
+
+class RankSender:
+    def __init__(self, outgoing: OutgoingKv, kv_endpoint: KvEndpoint) -> None:
+        self.outgoing = outgoing
+        self._kv_endpoint = kv_endpoint
+        self._changed = threading.Condition()
+
+    def offer(self, computed: int) -> None:
+        with self._changed:
+            self.outgoing.offer(computed)
+            self._changed.notify_all()
+
+    def send(self, grant: TransferReply, destination: KvDestination) -> Checksums:
+        def run(number: int) -> None:
+            try:
+                checksums[number].set_result(self._send_channel(grant, number, destination))
+            except Exception as error:  # NIXL's have no common base
+                # Only its words: through its frames, the error itself would keep the lane's ring in a cycle.
+                checksums[number].set_exception(ConnectionError(first_line(error)))
+
+        checksums = {
+            number: Future[str]()
+            for number, channel in enumerate(grant.channels)
+            if channel.source == self._kv_endpoint.rank
+        }
+        for number in checksums:
+            threading.Thread(target=run, args=(number,), name="kv-lane", daemon=True).start()
+        return checksums
+
+    def release(self) -> None:
+        with self._changed:
+            self.outgoing.release()
+            self._changed.notify_all()
+
+    def _send_channel(self, grant: TransferReply, number: int, destination: KvDestination) -> str:
+        outgoing, channel, checksum, seen = self.outgoing, grant.channels[number], xxhash.xxh3_128(), 0
+        with (
+            self._kv_endpoint.dial(destination, protocol.DATA, channel.address) as connection,
+            self._kv_endpoint.transports.sending(
+                connection, grant.lease, number, outgoing.layout(channel).max_chunk_bytes
+            ) as outflow,
+        ):
+            for chunk in outgoing.chunks(grant, channel, outflow.room):
+                if outgoing.released:
+                    raise PagesReleased
+                if chunk is None:
+                    seen = self._wait_for_more_than(seen)
+                else:
+                    checksum.update(chunk)
+                    outflow.send(chunk)
+        return checksum.hexdigest()
+
+    def _wait_for_more_than(self, seen: int) -> int:
+        with self._changed:
+            self._changed.wait_for(lambda: self.outgoing.computed > seen or self.outgoing.released)
+            return self.outgoing.computed

@@ -1,0 +1,96 @@
+"""Rings: the memory in which chunks wait between two pools.
+
+On Linux a ring is a file that has no name in any folder, so no crash can leave it behind, and the size of
+`/dev/shm` does not limit it. The receiver opens it through the sender's entry in `/proc`, and knows it
+by a random label. That works just when both run on one host, as one user, and can see each
+other's processes; trying it is how the transport is chosen.
+"""
+
+import ctypes
+import fcntl
+import mmap
+import os
+import secrets
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from io import FileIO
+from pathlib import Path
+from weakref import finalize
+
+from kv_transfer.manifest import CHUNK_BYTES
+from kv_transfer.transport.nixl_agent import NixlAgent
+
+IDLE_RINGS = 4
+
+# Linux's own values. Conda's Python is built against a libc so old that `os` and `fcntl` lack these and `memfd_create`.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_GET_SEALS, _F_SEAL_SHRINK = 1033, 1034, 2
+
+
+@dataclass(frozen=True, slots=True)
+class SharedRingAddress:
+    pid: int
+    descriptor: int
+    label: str
+
+
+def ring_bytes(max_chunk_bytes: int) -> int:
+    """It bounds how far a sender may run ahead of the receiver's step loop."""
+    return max(4 * CHUNK_BYTES, max_chunk_bytes)
+
+
+def _create_memfd(name: str) -> int:
+    libc = ctypes.CDLL(None, use_errno=True)
+    if (descriptor := libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)) < 0:
+        raise OSError(ctypes.get_errno(), "memfd_create failed")
+    return int(descriptor)
+
+
+class RingBuffer:
+    def __init__(self, size_bytes: int) -> None:
+        self.address: SharedRingAddress | None = None
+        with suppress(AttributeError, OSError):
+            label = secrets.token_hex(16)
+            descriptor = _create_memfd(f"baton-{label}")
+            finalize(self, os.close, descriptor)
+            os.fchmod(descriptor, 0o600)
+            os.ftruncate(descriptor, size_bytes)
+            fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK)
+            self.address = SharedRingAddress(os.getpid(), descriptor, label)
+        self.memory = memoryview(mmap.mmap(self.address.descriptor if self.address else -1, size_bytes))
+
+    @cached_property
+    def agent(self) -> NixlAgent:
+        return NixlAgent(self.memory)
+
+
+class RingBufferPool:
+    """A few are kept, since new memory costs more to touch than a chunk costs to copy."""
+
+    def __init__(self) -> None:
+        self._idle: list[RingBuffer] = []
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def borrow(self, size_bytes: int) -> Iterator[RingBuffer]:
+        """After an error it is not used again, since the peer may still be at it."""
+        with self._lock:
+            if ring := next((ring for ring in reversed(self._idle) if len(ring.memory) == size_bytes), None):
+                self._idle.remove(ring)
+        yield (ring := ring or RingBuffer(size_bytes))
+        with self._lock:
+            self._idle = [*self._idle, ring][-IDLE_RINGS:]
+
+
+def open_shared_ring(address: SharedRingAddress, size_bytes: int) -> memoryview | None:
+    """To read from a file that has shrunk would end this process, so it must be sealed against that."""
+    link = Path(f"/proc/{address.pid}/fd/{address.descriptor}")
+    with suppress(OSError, ValueError):
+        if str(link.readlink()) == f"/memfd:baton-{address.label} (deleted)":
+            with FileIO(link) as file:
+                if fcntl.fcntl(file, _F_GET_SEALS) & _F_SEAL_SHRINK:
+                    return memoryview(mmap.mmap(file.fileno(), size_bytes, access=mmap.ACCESS_READ))
+    return None

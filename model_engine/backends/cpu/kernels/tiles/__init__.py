@@ -1,0 +1,1 @@
+"""The inner loops of a matmul, one for each kind of weight."""

@@ -1,0 +1,131 @@
+"""The inner loop of every product of floats, attention's two included.
+
+A tile is up to `TILE_ROWS` rows by `PANEL` columns of sums, held in registers. Each sum is one chain of
+fused multiply-adds in the order of the shared dimension, and no chain touches another. That is why a
+row gets the same bits whatever the tile's shape and whoever its neighbours are.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from model_engine.backends.cpu.kernels.jit import Emitter, intrinsic
+from model_engine.backends.cpu.kernels.vectors import INT32, INT64, broadcast, call, emit_prefetch
+from model_engine.backends.cpu.target import INSTRUCTION_SET, PANEL, TILE_ROWS
+
+# How the right-hand side is stored.
+BFLOAT16, FLOAT16, FLOAT32, INT8, INT4, Q4_K, Q5_K, Q6_K = _ENCODINGS = range(8)
+
+HALF = PANEL // 2
+FLOATS, INTS = ir.VectorType(ir.FloatType(), HALF), ir.VectorType(INT32, HALF)
+_BYTES = ir.IntType(8).as_pointer()
+
+
+@intrinsic
+def multiply_tile(
+    _: Any, encoding: Any, shape: Any, left: Any, right: Any, sums: Any, resume: Any, ahead: Any
+) -> Emitter:
+    """`sums[rows, PANEL] = left[rows, depth] @ right[depth, PANEL]`, or `+=` with `resume`.
+
+    `shape` is (rows, depth). Each matrix is a pair of a pointer and the distance between its rows, in
+    that pointer's elements. `ahead` is such a pair too, for memory that a later call will read: each
+    step of the loop prefetches one of its rows.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> None:
+        def fused(total: Any, a: Any, b: Any) -> Any:
+            return call(builder, f"llvm.fma.v{HALF}f32", FLOATS, a, b, total)
+
+        rows, depth = cgutils.unpack_tuple(builder, args[1])
+        matrices = [TileOperand(builder, args[index]) for index in (2, 3, 4, 6)]
+        for encoding, count in each_case(builder, args[0], (BFLOAT16, FLOAT16, FLOAT32), rows):
+            emit_tile(builder, encoding, count, depth, args[5], matrices, fused)
+
+    return types.void(types.int64, types.UniTuple(types.int64, 2), left, right, sums, types.boolean, ahead), emit
+
+
+def each_case(builder: Any, encoding: Any, encodings: tuple[int, ...], rows: Any) -> Iterator[tuple[int, int]]:
+    """A switch. What the caller emits for each encoding and number of rows is run for just that pair."""
+    done = builder.append_basic_block()
+    cases = builder.switch(builder.add(builder.mul(rows, INT64(len(_ENCODINGS))), encoding), done)
+    for case_rows in range(1, TILE_ROWS + 1):
+        for case_encoding in encodings:
+            block = builder.append_basic_block()
+            cases.add_case(case_rows * len(_ENCODINGS) + case_encoding, block)
+            builder.position_at_end(block)
+            yield case_encoding, case_rows
+            builder.branch(done)
+    builder.position_at_end(done)
+
+
+class TileOperand:
+    def __init__(self, builder: Any, pair: Any) -> None:
+        self._builder = builder
+        self._start, self._stride = cgutils.unpack_tuple(builder, pair)
+
+    def row(self, index: Any) -> Any:
+        return self._builder.gep(self._start, [self._builder.mul(index, self._stride)])
+
+    def prefetch(self, index: Any, lines: int = 1) -> None:
+        row = self._builder.bitcast(self.row(index), _BYTES)
+        for line in range(lines):
+            emit_prefetch(self._builder, self._builder.gep(row, [INT64(64 * line)]))
+
+
+def halves(builder: Any, row: Any, vector: Any) -> list[Any]:
+    """Pointers to the two vectors that make up a row."""
+    first = builder.bitcast(row, vector.as_pointer())
+    return [first, builder.gep(first, [INT64(1)], source_etype=vector)]
+
+
+def widen(builder: Any, encoding: int, row: Any) -> list[Any]:
+    if encoding == BFLOAT16:  # each 32 bits hold the top halves of two floats
+        pairs = builder.load(builder.bitcast(row, INTS.as_pointer()), align=1)
+        bits = builder.shl(pairs, INTS([16] * HALF)), builder.and_(pairs, INTS([-(1 << 16)] * HALF))
+        return [builder.bitcast(half, FLOATS) for half in bits]
+    if encoding == FLOAT16:
+        stored = halves(builder, row, ir.VectorType(ir.HalfType(), HALF))
+        return [builder.fpext(builder.load(half, align=1), FLOATS) for half in stored]
+    return [builder.load(half, align=1) for half in halves(builder, row, FLOATS)]
+
+
+def settle(builder: Any, registers: list[Any]) -> None:
+    """Emits no instruction, but keeps later loads behind these sums. LLVM would load all rows first, and spill."""
+    for register in registers if INSTRUCTION_SET != "neon" else []:
+        value = builder.load(register)
+        signature = ir.FunctionType(value.type, [value.type])
+        builder.store(builder.asm(signature, "", "=v,0,~{memory}", [value], side_effect=True), register)
+
+
+def emit_tile(
+    builder: Any,
+    encoding: int,
+    rows: int,
+    depth: Any,
+    resume: Any,
+    matrices: list[TileOperand],
+    add: Callable[..., Any],
+) -> None:
+    """`add(total, a, b)` emits a sum's next step."""
+    left, right, sums, ahead = matrices
+    homes = [home for row in range(rows) for home in halves(builder, sums.row(INT64(row)), FLOATS)]
+    registers = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in homes]
+    with builder.if_then(resume):
+        for home, register in zip(homes, registers, strict=True):
+            builder.store(builder.load(home, align=4), register)
+
+    left_rows = [left.row(INT64(row)) for row in range(rows)]
+    with cgutils.for_range(builder, depth) as step:
+        ahead.prefetch(step.index)
+        weights = widen(builder, encoding, right.row(step.index))
+        for row, values in enumerate(left_rows):
+            value = broadcast(builder, builder.load(builder.gep(values, [step.index])), HALF)
+            for register, weight in zip(registers[2 * row : 2 * row + 2], weights, strict=True):
+                builder.store(add(builder.load(register), value, weight), register)
+            settle(builder, registers[2 * row : 2 * row + 2])
+
+    for home, register in zip(homes, registers, strict=True):
+        builder.store(builder.load(register), home, align=4)

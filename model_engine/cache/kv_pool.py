@@ -1,0 +1,116 @@
+"""The pool's bytes, and their portable form.
+
+The portable form is logical: some states, each whole or narrowed to some of its heads, one after another. A slot is
+their values as they are. A run of positions is, for each state, its keys and then its values, in tiles of `TILE`
+positions; a run that is no multiple of that is one tile. Neither says anything about pages, ranks or a back end's
+layout, so all may differ between a reader and a writer. A tile has the shape of a page of the default size on the
+CPU, so there it is merely copied.
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from model_engine.cache.state import Indices, PageCopier, PagedStore, PagesAndSlot, StateSpec, StateStore, cells_of
+
+TILE = 32
+
+
+class KvPool:
+    def __init__(self, stores: Mapping[StateSpec, StateStore], page_size: int) -> None:
+        self.stores = stores
+        self.page_size = page_size
+        self._by_name = {spec.name: (spec, store) for spec, store in stores.items()}
+        self._copier = lru_cache(64)(self._new_copier)
+
+    def cells(self, table: PagesAndSlot, start: int, stop: int) -> Indices:
+        return cells_of(table.pages, self.page_size, start, stop)
+
+    def read_positions(
+        self, state: Collection[StateSpec], table: PagesAndSlot, positions: range, into: memoryview
+    ) -> None:
+        if (pages := self._whole_pages(table, positions)) is not None and (copier := self._copier(tuple(state))):
+            copier.read(pages, into)
+        else:
+            for store, tiles in self._laid_out(state, table, positions, into):
+                store.read_tiles(*tiles)
+
+    def write_positions(
+        self, state: Collection[StateSpec], table: PagesAndSlot, positions: range, data: memoryview
+    ) -> None:
+        if (pages := self._whole_pages(table, positions)) is not None and (copier := self._copier(tuple(state))):
+            copier.write(pages, data)
+        else:
+            for store, tiles in self._laid_out(state, table, positions, data):
+                store.write_tiles(*tiles)
+
+    def read_slot(self, table: PagesAndSlot) -> "SlotCopy":
+        cells = np.array([table.slot])
+        return SlotCopy({spec: store.read(cells)[0] for spec, store in self.stores.items() if spec.kind == "slot"})
+
+    def write_slot(self, state: Sequence[StateSpec], table: PagesAndSlot, data: memoryview) -> None:
+        cells = np.array([table.slot])
+        for part, values in _values(state, data):
+            spec, store = self._by_name[part.name]
+            if part == spec:
+                store.write(cells, values[None])
+            else:
+                whole = store.read(cells)
+                whole[0][spec.index_of(part)] = values
+                store.write(cells, whole)
+
+    def copy(self, source: PagesAndSlot, target: PagesAndSlot, positions: range) -> None:
+        from_cells, to_cells = (self.cells(table, positions.start, positions.stop) for table in (source, target))
+        for spec, store in self.stores.items():
+            if spec.kind == "slot":
+                store.copy(np.array([source.slot]), np.array([target.slot]))
+            elif positions:
+                store.copy(from_cells, to_cells)
+
+    def _whole_pages(self, table: PagesAndSlot, positions: range) -> Indices | None:
+        """If the tiles are just those."""
+        if self.page_size != TILE or positions.start % TILE or positions.stop % TILE:
+            return None
+        return np.array(table.pages[positions.start // TILE : positions.stop // TILE], np.int64)
+
+    def _new_copier(self, state: tuple[StateSpec, ...]) -> PageCopier | None:
+        parts = list(map(self._place_of, state))
+        return parts[0][0].page_copier(parts)
+
+    def _place_of(self, part: StateSpec) -> tuple[PagedStore, slice]:
+        spec, store = self._by_name[part.name]
+        return cast(PagedStore, store), slice(part.heads.start - spec.first_head, part.heads.stop - spec.first_head)
+
+    def _laid_out(
+        self, state: Collection[StateSpec], table: PagesAndSlot, positions: range, data: memoryview
+    ) -> Iterator[tuple[PagedStore, tuple[Indices, slice, NDArray[Any], NDArray[Any]]]]:
+        width = len(positions) if len(positions) % TILE else TILE
+        cells, rest = self.cells(table, positions.start, positions.stop).reshape(-1, width), np.frombuffer(data, "<u2")
+        for part in state:
+            (store, own_heads), (_, heads, head_dim) = self._place_of(part), part.shape
+            size = len(positions) * heads * head_dim
+            keys = rest[:size].reshape(-1, heads, head_dim, width)
+            values = rest[size : 2 * size].reshape(-1, heads, width, head_dim)
+            yield store, (cells, own_heads, keys, values)
+            rest = rest[2 * size :]
+
+
+class SlotCopy:
+    """A slot as it was at one moment."""
+
+    def __init__(self, values: Mapping[StateSpec, NDArray[Any]]) -> None:
+        self._by_name = {spec.name: (spec, value) for spec, value in values.items()}
+
+    def read(self, state: Sequence[StateSpec], into: memoryview) -> None:
+        for part, values in _values(state, into):
+            spec, whole = self._by_name[part.name]
+            values[:] = whole[spec.index_of(part)]
+
+
+def _values(state: Sequence[StateSpec], data: memoryview) -> Iterator[tuple[StateSpec, NDArray[Any]]]:
+    for spec in state:
+        yield spec, np.frombuffer(data[: spec.size_bytes], np.dtype(spec.dtype).newbyteorder("<")).reshape(spec.shape)
+        data = data[spec.size_bytes :]

@@ -1,0 +1,55 @@
+"""What a rank's part of a model would take of a GPU, known without torch and without loading a tensor.
+
+The model is built as a node builds it, on a back end that only notes which weights its layers ask for.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
+
+from baton_common.checkpoint import Checkpoint
+from model_engine.backends.interface import Backend
+from model_engine.cache.state import StateSpec
+from model_engine.models import model_family
+from model_engine.models.scope import WeightScope
+from model_engine.parallel.communicator import Communicator
+from model_engine.parallel.shard_layout import ShardLayout
+from model_engine.weights import Precision, Weight, Weights
+
+
+class GpuFootprint(NamedTuple):
+    weight_bytes: int
+    state: list[StateSpec]
+
+
+def gpu_footprint(checkpoint: Checkpoint, weights: Weights, layout: ShardLayout, *, in_float32: bool) -> GpuFootprint:
+    """The reference kernels keep all matrices `in_float32`, and the cuda kernels only those of that precision."""
+    tally = _WeightRecorder()
+    scope = WeightScope(cast(Backend, tally), weights.names, Communicator(layout))
+    model = model_family(checkpoint).build(checkpoint.config, scope, checkpoint.max_model_len)
+    size_bytes = 4 * sum(vector.size for vector in tally.vectors)
+    for stack in tally.stacks:
+        is_wide = in_float32 or weights.precision_of(*stack) is Precision.FLOAT32
+        size_bytes += (4 if is_wide else 2) * sum(matrix.size for matrix in stack)
+    return GpuFootprint(size_bytes, model.state)
+
+
+class _WeightRecorder:
+    page_size = 1
+
+    def __init__(self) -> None:
+        self.stacks: set[tuple[Weight, ...]] = set()  # a set, since a tied head is the embedding's own matrix
+        self.vectors: set[Weight] = set()
+
+    def linear(self, *stacked: Weight) -> None:
+        self.stacks.add(stacked)
+
+    embedding = swiglu = linear
+
+    def __getattr__(self, operation: str) -> Callable[..., None]:
+        """Every other operation keeps its weights, and their biases, in float32."""
+
+        def note(*arguments: Any) -> None:
+            for weight in (each for each in arguments if isinstance(each, Weight)):
+                self.vectors.update(filter(None, (weight, weight.bias)))
+
+        return note

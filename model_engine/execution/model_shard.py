@@ -1,0 +1,65 @@
+"""One rank's part of a model, loaded on its device. A node of one rank has it all."""
+
+import logging
+from dataclasses import dataclass
+
+from baton_common.checkpoint import Checkpoint
+from baton_common.protocol.messages import ModelFingerprint
+from baton_common.settings import NodeSettings
+from model_engine.backends import create_backend
+from model_engine.cache.kv_pool import KvPool
+from model_engine.cache.state import StateSpec
+from model_engine.execution.build_digest import build_digest
+from model_engine.execution.pipeline_stage import PipelineStage
+from model_engine.execution.pool_sizing import PoolSize, pool_size
+from model_engine.models import model_family
+from model_engine.models.scope import WeightScope
+from model_engine.parallel.communicator import Communicator
+from model_engine.weights import Weights
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class ShardInfo:
+    fingerprint: ModelFingerprint
+    numerics: str
+    device: str
+    chunk_tokens: int
+    layers: tuple[int, int]  # from, and up to
+    weight_bytes: int
+    state: tuple[StateSpec, ...]
+    room: PoolSize  # the largest pool that it could have
+
+
+class ModelShard:
+    def __init__(self, checkpoint: Checkpoint, settings: NodeSettings, comm: Communicator) -> None:
+        family, layout, context = model_family(checkpoint), comm.layout, checkpoint.max_model_len
+        name = f"-tp{layout.tp}-pp{layout.pp}-rank{layout.rank}" if layout.ranks > 1 else ""
+        weights = Weights(checkpoint, settings.dtype, settings.quantization, name)
+        self._checkpoint, self._comm = checkpoint, comm
+        self._backend = backend = create_backend(settings, weights, checkpoint.settings.cache_folder, layout.rank)
+        self.model = model = family.build(checkpoint.config, WeightScope(backend, weights.names, comm), context)
+        room = pool_size(settings, model.state, context, backend.weight_bytes, backend.memory())
+        unused = [name for name in weights.unused if not name.startswith(model.skipped)]
+        if unused and layout.leads and layout.pp == 1:
+            log.warning("the config leaves %d tensors unused, such as %s; answers may be wrong", len(unused), unused[0])
+        backend.load_weights()
+
+        layers = layout.layers(checkpoint.config.get_text_config().num_hidden_layers)
+        self.summary = ShardInfo(
+            ModelFingerprint(checkpoint.config_digest, checkpoint.tokenizer_digest, weights.digest, weights.precision),
+            f"{backend.numerics}/{build_digest()}",
+            backend.device,
+            backend.chunk_tokens,
+            (layers.start, layers.stop),
+            backend.weight_bytes,
+            tuple(model.state),
+            room,
+        )
+
+    def with_pool(self, size: PoolSize) -> PipelineStage:
+        backend, counts = self._backend, {"pages": size.pages, "slot": size.slots}
+        pool = KvPool({spec: backend.store(spec, counts[spec.kind]) for spec in self.model.state}, backend.page_size)
+        hidden = self._checkpoint.config.get_text_config().hidden_size
+        return PipelineStage(self.model, backend, pool, self._comm, hidden, self._checkpoint.vocab_size)

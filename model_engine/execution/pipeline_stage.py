@@ -1,0 +1,64 @@
+"""What one rank computes of a step. Its caller holds the back end's turn."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from baton_common.protocol.messages import RankTime
+from model_engine.backends.batch import Batch
+from model_engine.backends.interface import Backend, Tensor
+from model_engine.cache.kv_pool import KvPool
+from model_engine.models.interface import EmbeddingAndHead, Model
+from model_engine.parallel.communicator import Communicator, Stopwatch
+
+
+class PipelineStage:
+    def __init__(
+        self, model: Model, backend: Backend, pool: KvPool, comm: Communicator, hidden: int, vocab_size: int
+    ) -> None:
+        self.backend = backend
+        self.pool = pool
+        self.comm = comm
+        self.busy = Stopwatch()
+        self.body = backend.chain(model.layers)
+        self.head = backend.chain([lambda x, _: self._ends.logits(x)])
+        self._model = model
+        self._layout = comm.layout
+        self._hidden = hidden
+        self._vocabularies = [len(part) for part in comm.layout.all_features(vocab_size)]
+        self._own_inputs = deque[Tensor]()
+
+    @property
+    def time(self) -> RankTime:
+        communication_s = self.comm.communication.total_s
+        return RankTime(max(0.0, self.busy.total_s - communication_s), communication_s)
+
+    def embed(self, batch: Batch) -> Tensor:
+        return self._ends.embed(batch)
+
+    def feed(self, x: Tensor) -> None:
+        """The leader gives the first stage its input."""
+        for rank in range(self._layout.tp):
+            if rank == self._layout.rank:
+                self._own_inputs.append(x)
+            else:
+                self.comm.send(self.backend.to_numpy(x), rank)
+
+    def compute(self, batch: Batch, on_progress: Callable[[], None]) -> None:
+        layout = self._layout
+        source = layout.rank - layout.tp if layout.stage else layout.leader
+        if source == layout.rank:
+            x = self._own_inputs.popleft()
+        else:
+            x = self.backend.from_numpy(self.comm.receive((len(batch.positions), self._hidden), source))
+        self._batch, self._x = batch, self.body(x, batch, on_progress)
+        if not layout.is_last:
+            self.comm.send(self.backend.to_numpy(self._x), layout.rank + layout.tp)
+
+    def logits(self, rows: Sequence[int], on_progress: Callable[[], None]) -> Tensor:
+        """Of what it computed last. Only the leader gets them whole."""
+        return self.comm.gather(self.head(self._x[list(rows)], self._batch, on_progress), self._vocabularies)
+
+    @property
+    def _ends(self) -> EmbeddingAndHead:
+        assert self._model.ends is not None, "only the last stage has the embedding and the head"
+        return self._model.ends

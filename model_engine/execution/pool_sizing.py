@@ -1,0 +1,68 @@
+"""How large the pool is."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from baton_common.errors import SetupError
+from baton_common.settings import GPU_UTILIZATION, NodeSettings
+from model_engine.backends.interface import DeviceMemory
+from model_engine.cache.state import StateSpec
+
+DRIVER_BYTES = 512 << 20  # what a process takes of a card before its first tensor
+_WORKSPACE_BYTES = 512 << 20  # for a step's activations and logits, and for the graphs
+_AMPLE_TOKENS = 8192
+_SLOTS_SHARE = 0.5  # of the pool, at most
+
+
+class PoolSize(NamedTuple):
+    pages: int
+    slots: int
+
+
+def pool_size(
+    settings: NodeSettings, state: Sequence[StateSpec], max_model_len: int, weight_bytes: int, memory: DeviceMemory
+) -> PoolSize:
+    token_bytes, slot_bytes = (sum(each.size_bytes for each in state if each.kind == k) for k in ("pages", "slot"))
+    page_bytes = settings.page_size * token_bytes
+    if memory.card_bytes is None:
+        usable_bytes, share, flag = memory.free_bytes, settings.kv_memory_fraction, ""
+    else:
+        ample_bytes = weight_bytes + (2 * (settings.kv_tokens or 0) or ample_tokens(max_model_len)) * token_bytes
+        usable_bytes, share = _usable_of_card(settings.gpu_memory_utilization, memory, ample_bytes), 1.0
+        flag = ", raise --gpu-memory-utilization, put fewer nodes on this GPU, or span several with --tp"
+    left_bytes = usable_bytes - weight_bytes
+    slots = settings.max_num_seqs
+    if slot_bytes:
+        slots = max(1, min(slots, int(left_bytes * share * _SLOTS_SHARE) // slot_bytes))
+    if settings.kv_tokens is not None:
+        pages = -(-settings.kv_tokens // settings.page_size)
+    else:
+        ever_used = slots * -(-max_model_len // settings.page_size)
+        pages = max(1, min(ever_used, (int(left_bytes * share) - slots * slot_bytes) // (page_bytes or 1)))
+    if (pool_bytes := pages * page_bytes + slots * slot_bytes) > left_bytes:
+        advice = "lower --kv-tokens" if page_bytes + slot_bytes <= left_bytes else "use a smaller model"
+        raise SetupError(
+            f"Too little memory: the weights need {describe_size(weight_bytes)} and the KV pool "
+            f"{describe_size(pool_bytes)}, but {describe_size(usable_bytes)} is free; {advice}{flag}."
+        )
+    return PoolSize(pages, slots)
+
+
+def ample_tokens(max_model_len: int) -> int:
+    """A pool that holds so many is large enough for its node to share a card."""
+    return 2 * min(max_model_len, _AMPLE_TOKENS)
+
+
+def _usable_of_card(utilization: float | None, memory: DeviceMemory, ample_bytes: int) -> int:
+    """A node that was given no share leaves room for a second one, if it can do so in comfort."""
+
+    def usable_bytes(share: float) -> int:
+        return max(0, min(int(share * (memory.card_bytes or 0)) - DRIVER_BYTES, memory.free_bytes) - _WORKSPACE_BYTES)
+
+    if utilization is None:
+        utilization = GPU_UTILIZATION / 2 if usable_bytes(GPU_UTILIZATION / 2) >= ample_bytes else GPU_UTILIZATION
+    return usable_bytes(utilization)
+
+
+def describe_size(size_bytes: int) -> str:
+    return f"{size_bytes / 1e9:,.1f} GB" if size_bytes >= 1e9 else f"{size_bytes / 1e6:.1f} MB"

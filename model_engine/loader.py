@@ -1,0 +1,101 @@
+"""Builds an engine from a checkpoint and a node's settings."""
+
+import logging
+from time import perf_counter
+
+from baton_common.checkpoint import Checkpoint
+from baton_common.errors import SetupError
+from baton_common.protocol.messages import Attempt, Generate
+from baton_common.protocol.sampling_params import SamplingParams
+from baton_common.settings import NodeSettings, Speculation
+from model_engine.cache.block_manager import BlockManager
+from model_engine.engine import Engine
+from model_engine.execution.model_runner import ModelRunner
+from model_engine.execution.model_shard import ModelShard, ShardInfo
+from model_engine.execution.pool_sizing import PoolSize
+from model_engine.parallel.communicator import Communicator
+from model_engine.parallel.followers import FollowerRanks
+from model_engine.scheduling.encoder_cache import EncoderCache
+from model_engine.scheduling.scheduled_chunk import ScheduledChunk
+from model_engine.scheduling.scheduler import Scheduler
+from model_engine.scheduling.sequence import Sequence
+from model_engine.scheduling.step_time_estimator import StepTimeEstimator
+from model_engine.speculation.prompt_lookup import PromptLookup
+from model_engine.speculation.speculator import Speculator
+
+log = logging.getLogger(__name__)
+
+
+_TRIAL_TOKENS = 12
+
+
+def load_engine(
+    checkpoint: Checkpoint,
+    settings: NodeSettings,
+    comm: Communicator | None = None,
+    followers: FollowerRanks | None = None,
+) -> Engine:
+    comm, followers = comm or Communicator(), followers or FollowerRanks()
+    own, layout = ModelShard(checkpoint, settings, comm), comm.layout
+    shards = tuple(summary for _, summary in sorted({layout.rank: own.summary, **followers.summaries()}.items()))
+    if len({shard.fingerprint for shard in shards}) > 1:
+        raise SetupError("The ranks of this node hold different models; give all the same MODEL and precision.")
+    size = _common_size(shards, settings, checkpoint.max_model_len)
+    followers.allocate(size)
+    stage = own.with_pool(size)
+
+    recurrent = any(spec.kind == "slot" for shard in shards for spec in shard.state)
+    caching, encoder = not settings.no_prefix_cache, own.model.encoder
+    blocks = BlockManager(size.pages, settings.page_size, size.slots, caching=caching, recurrent=recurrent)
+    max_tokens = min(checkpoint.max_model_len, blocks.capacity_tokens)
+    encoder_cache = EncoderCache(encoder.frame_shape, settings.latent_tokens, max_tokens) if encoder else EncoderCache()
+    runner = ModelRunner(stage, followers, encoder_cache)
+    blocks.copy = runner.copy
+    scheduler = Scheduler(blocks, settings.chunk_tokens or min(shard.chunk_tokens for shard in shards))
+    numerics = ",".join(dict.fromkeys(shard.numerics for shard in shards))
+    return Engine(
+        scheduler=scheduler,
+        runner=runner,
+        pool=stage.pool,
+        step_times=_warm_up(runner, blocks, min(_TRIAL_TOKENS, max_tokens)),
+        fingerprint=own.summary.fingerprint,
+        numerics=numerics if layout.tp == 1 else f"{numerics}/tp{layout.tp}",
+        vocab_size=checkpoint.vocab_size,
+        max_tokens=max_tokens,
+        speculator=Speculator(PromptLookup(), scheduler) if settings.speculative is Speculation.NGRAM else None,
+        encoder=encoder,
+        encoder_cache=encoder_cache,
+        stages=layout.pp,
+        shards=shards,
+        rank_times=lambda: tuple(time for _, time in sorted({layout.rank: stage.time, **followers.times()}.items())),
+    )
+
+
+def _common_size(shards: tuple[ShardInfo, ...], settings: NodeSettings, max_model_len: int) -> PoolSize:
+    """One block table serves all ranks, so their pools are alike."""
+    size = PoolSize(min(shard.room.pages for shard in shards), min(shard.room.slots for shard in shards))
+    if size.pages * settings.page_size < max_model_len and settings.kv_tokens is None:
+        log.warning("free memory limits a prompt and its answer to %d tokens", size.pages * settings.page_size)
+    if size.slots < settings.max_num_seqs:
+        log.warning("free memory limits this node to %d sequences at once", size.slots)
+    return size
+
+
+def _warm_up(runner: ModelRunner, blocks: BlockManager, tokens: int) -> StepTimeEstimator:
+    """Starts the threads and maps the weights, so that the first request does not pay for it, and times two steps.
+
+    Each is run twice, since a size's first run may load code, and any run may be paused.
+    """
+    table = blocks.allocate(tokens)
+    assert table is not None
+
+    def step_s(count: int) -> float:
+        sequence = Sequence.of(Generate(Attempt("warm-up", 0, 0), (0,) * count, count + 1, SamplingParams()))
+        began_at = perf_counter()
+        runner.execute([ScheduledChunk(sequence, table, 0, count)])
+        return perf_counter() - began_at
+
+    step_s(1)
+    one_token_s, tokens_s = (min(step_s(count), step_s(count)) for count in (1, tokens))
+    table.release()
+    return StepTimeEstimator.from_trials(one_token_s, tokens, tokens_s)

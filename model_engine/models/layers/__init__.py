@@ -1,0 +1,115 @@
+"""What the families share. A mixer and an MLP each end in a product that adds its result to the residual."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+from model_engine.backends.batch import Batch
+from model_engine.backends.interface import Activation, ActivationKind, Layer, Linear, Map, Tensor
+from model_engine.cache.state import StateSpec
+from model_engine.models.interface import ConfigOptions, EmbeddingAndHead, Model
+from model_engine.models.scope import WeightScope
+from model_engine.parallel.shard_layout import HeadRanges
+from model_engine.weights.weight import Shape, Weight, WeightView
+
+# By the names that configs have for them.
+ACTIVATIONS = {"gelu": ActivationKind.GELU, "silu": ActivationKind.SILU} | dict.fromkeys(
+    ["gelu_new", "gelu_pytorch_tanh"], ActivationKind.GELU_TANH
+)
+
+Mlp: TypeAlias = Callable[[Tensor, Tensor], Tensor]
+
+
+class TokenMixer(Protocol):
+    """The part of a block in which tokens meet."""
+
+    @property
+    def state(self) -> Sequence[StateSpec]: ...
+
+    def __call__(self, x: Tensor, batch: Batch, residual: Tensor) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class TransformerBlock:
+    mixer_norm: Map
+    mixer: TokenMixer
+    mlp_norm: Map
+    mlp: Mlp
+
+    @property
+    def state(self) -> Sequence[StateSpec]:
+        return self.mixer.state
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        x = self.mixer(self.mixer_norm(x), batch, x)  # [rows, hidden]
+        return self.mlp(self.mlp_norm(x), x)
+
+
+@dataclass(frozen=True)
+class Attention:
+    state: Sequence[StateSpec]
+    qkv: Linear
+    attend: Layer
+    out: Linear
+    head_norms: Sequence[Map] = ()
+    rope: Layer | None = None
+    gate: Callable[[Tensor, Tensor], Tensor] | None = None  # from the input and what was attended to
+
+    def __call__(self, x: Tensor, batch: Batch, residual: Tensor) -> Tensor:
+        qkv = self.qkv(x)  # [rows, (heads + 2 * kv_heads) * head_dim]
+        for norm in self.head_norms:
+            qkv = norm(qkv)
+        attended = self.attend(self.rope(qkv, batch) if self.rope else qkv, batch)  # [rows, heads * head_dim]
+        return self.out(self.gate(x, attended) if self.gate else attended, residual)
+
+
+def attention_state(scope: WeightScope, heads: HeadRanges, head_dim: int) -> StateSpec:
+    return StateSpec.attention(scope.prefix, len(heads.keys), head_dim, heads.keys.start)
+
+
+def head_norms(config: Any, scope: WeightScope, heads: HeadRanges, head_dim: int, *views: WeightView) -> list[Map]:
+    """Of each query and each key."""
+    queries = len(heads.queries)
+    return [
+        scope.backend.head_norm(scope.weight(module, head_dim).viewed(*views), config.rms_norm_eps, normed)
+        for module, normed in (("q_norm", range(queries)), ("k_norm", range(queries, heads.rotated)))
+    ]
+
+
+def plain_mlp(up: Linear, activate: Activation, down: Linear) -> Mlp:
+    return lambda x, residual: down(activate(up(x)), residual)
+
+
+def gated_mlp(config: Any, scope: WeightScope) -> Mlp:
+    hidden, inner = config.hidden_size, config.intermediate_size
+    own = scope.layout.features(inner)
+    gate, up = (scope.weight(module, inner, hidden).rows(own) for module in ("gate_proj", "up_proj"))
+    swiglu, down = scope.backend.swiglu(gate, up), scope.joining(scope.weight("down_proj", hidden, inner), own)
+    return lambda x, residual: down(swiglu(x), residual)
+
+
+def token_tables(scope: WeightScope, module: str, shape: Shape, *, tied: bool) -> tuple[Weight, Weight]:
+    """The embedding and the head. Where they are tied, either stands in for the other if that is not stored."""
+    table = scope.with_care().weight(module, *shape)
+    if tied and not any(name.endswith("lm_head.weight") for name in scope.names):
+        return table, table
+    head = scope.holding("lm_head").with_care().weight("lm_head", *shape)
+    return head if tied and table.name not in scope.names else table, head
+
+
+def decoder_scope(config: Any, root: WeightScope) -> WeightScope:
+    """Found by its last layer, since the embedding may not be stored, and a model of drafts has a first layer too."""
+    return root.holding(f"layers.{config.num_hidden_layers - 1}.input_layernorm")
+
+
+def decoder(config: Any, scope: WeightScope, blocks: list[TransformerBlock], norm: Map, *, tied: bool) -> Model:
+    """Blocks between an embedding and a head."""
+    if not scope.layout.is_last:
+        return Model(blocks, None)
+    table, outputs = token_tables(scope, "embed_tokens", (config.vocab_size, config.hidden_size), tied=tied)
+    embedding, head = scope.embedding(table), scope.backend.linear(scope.vocabulary(outputs))
+    return Model(blocks, EmbeddingAndHead(lambda batch: embedding(batch.token_ids), lambda x: head(norm(x))))
+
+
+def layer_options(config: Any, *kinds: str) -> ConfigOptions:
+    return {"layer_types": (next((kind for kind in config.layer_types if kind not in kinds), kinds[0]), kinds)}

@@ -1,0 +1,71 @@
+"""What the encoders of pictures and sounds share. They run beside the steps, on the same kernels."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from model_engine.backends.batch import Batch
+from model_engine.backends.interface import Backend, Layer, Map
+from model_engine.cache.state import StateSpec
+from model_engine.models.layers import ACTIVATIONS, Attention, Mlp, plain_mlp
+from model_engine.models.scope import WeightScope
+
+Rows: TypeAlias = NDArray[np.float32]
+Stage: TypeAlias = Callable[[Rows], Rows]
+
+
+def stage(backend: Backend, layers: Sequence[Layer], scratch: StateSpec | None = None, max_rows: int = 0) -> Stage:
+    """Layers in which each row sees all the others. They keep their keys and values in the scratch, in turn."""
+    chain = backend.side_chain(layers)
+    stores = {scratch: backend.store(scratch, -(-max_rows // backend.page_size))} if scratch else {}
+
+    def run(rows: Rows) -> Rows:
+        assert len(rows) <= max_rows or not scratch
+        batch = Batch.whole(len(rows), backend.page_size, stores)
+        with backend.turn:
+            return backend.to_numpy(chain(backend.from_numpy(rows), batch, lambda: None)).copy()
+
+    return run
+
+
+def rowwise(backend: Backend, *maps: Map) -> Stage:
+    return stage(backend, [as_layer(each) for each in maps])
+
+
+def as_layer(function: Map) -> Layer:
+    return lambda x, _: function(x)
+
+
+def learned_positions(scope: WeightScope, module: str, count: int, hidden: int) -> Callable[[], Rows]:
+    embedding = scope.backend.embedding(scope.weight(module, count, hidden))
+
+    @cache
+    def table() -> Rows:
+        with scope.backend.turn:
+            return scope.backend.to_numpy(embedding(np.arange(count)))
+
+    return table
+
+
+def scratch_for(config: Any) -> StateSpec:
+    return StateSpec.attention("scratch", config.num_attention_heads, config.hidden_size // config.num_attention_heads)
+
+
+def attention(config: Any, scope: WeightScope, *, key_bias: bool) -> Attention:
+    backend, hidden = scope.backend, config.hidden_size
+    biases = {"q_proj": hidden, "k_proj": hidden * key_bias, "v_proj": hidden}
+    return Attention(
+        [],
+        backend.linear(*(scope.weight(module, hidden, hidden, biases=count) for module, count in biases.items())),
+        backend.attention(scratch_for(config), config.num_attention_heads),
+        scope.linear(hidden, out_proj=hidden, biased=True),
+    )
+
+
+def mlp(config: Any, scope: WeightScope, curve: str) -> Mlp:
+    hidden, inner = config.hidden_size, config.intermediate_size
+    up, down = scope.linear(hidden, fc1=inner, biased=True), scope.linear(inner, fc2=hidden, biased=True)
+    return plain_mlp(up, scope.backend.activation(ACTIVATIONS[curve]), down)

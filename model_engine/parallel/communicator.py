@@ -1,0 +1,49 @@
+"""How tensors pass between ranks. This crew has one rank, so none does."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from time import perf_counter
+
+import numpy as np
+from numpy.typing import NDArray
+
+from model_engine.backends.interface import Tensor
+from model_engine.parallel.shard_layout import ShardLayout
+
+LONGEST_STEP_S = 300.0  # a rank that keeps another waiting for longer is lost
+
+
+class RankLost(Exception):
+    """The node cannot go on. The message is one sentence."""
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self.total_s = 0.0
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        began_at = perf_counter()
+        yield
+        self.total_s += perf_counter() - began_at
+
+
+class Communicator:
+    def __init__(self, layout: ShardLayout = ShardLayout()) -> None:  # noqa: B008
+        self.layout = layout
+        self.communication = Stopwatch()  # waiting for another rank included
+
+    def sum(self, x: Tensor) -> Tensor:
+        """Over the stage's ranks, in place. All get the same bits."""
+        return x
+
+    def gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        """The stage's first rank gets the columns of all, side by side."""
+        return x
+
+    def send(self, x: NDArray[np.float32], rank: int) -> None:
+        """Does not wait for the other rank."""
+        raise NotImplementedError
+
+    def receive(self, shape: tuple[int, int], rank: int) -> NDArray[np.float32]:
+        raise NotImplementedError

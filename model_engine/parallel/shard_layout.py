@@ -1,0 +1,99 @@
+"""Which part of the model a rank holds."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from baton_common.errors import SetupError
+from model_engine.weights.quantization import GROUP
+
+
+class HeadRanges(NamedTuple):
+    queries: range
+    keys: range
+
+    @property
+    def rotated(self) -> int:
+        return len(self.queries) + len(self.keys)
+
+
+@dataclass(frozen=True)
+class ShardLayout:
+    tp: int = 1
+    pp: int = 1
+    rank: int = 0
+
+    @property
+    def ranks(self) -> int:
+        return self.tp * self.pp
+
+    @property
+    def leader(self) -> int:
+        return self.ranks - self.tp
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == self.leader
+
+    @property
+    def stage(self) -> int:
+        return self.rank // self.tp
+
+    @property
+    def tp_rank(self) -> int:
+        return self.rank % self.tp
+
+    @property
+    def is_last(self) -> bool:
+        return self.stage == self.pp - 1
+
+    @property
+    def teammates(self) -> range:
+        """The ranks of its stage, itself included."""
+        return range(self.stage * self.tp, (self.stage + 1) * self.tp)
+
+    def layers(self, count: int) -> range:
+        _require("--pp", self.pp, count, "layers")
+        return _part(count, self.pp, self.stage)
+
+    def whole_heads(self, count: int, name: str) -> range:
+        _require("--tp", self.tp, count, name)
+        return _part(count, self.tp, self.tp_rank)
+
+    def heads(self, queries: int, keys: int) -> HeadRanges:
+        """Queries stay with their keys. Where there are fewer keys than ranks, several ranks hold the same one."""
+        _require("--tp", self.tp, queries, "attention heads")
+        group = queries // keys
+        if self.tp <= keys:
+            own = _part(keys, self.tp, self.tp_rank)
+            return HeadRanges(scaled(own, group), own)
+        key = next(key for key in range(keys) if self.tp_rank in _part(self.tp, keys, key))
+        sharers = _part(self.tp, keys, key)
+        return HeadRanges(
+            scaled(_part(group, len(sharers), sharers.index(self.tp_rank)), 1, key * group), range(key, key + 1)
+        )
+
+    def features(self, count: int) -> range:
+        return self.all_features(count)[self.tp_rank]
+
+    def all_features(self, count: int) -> list[range]:
+        """Those of each rank of a stage. Quantized weights are cut between their groups."""
+        _require("--tp", self.tp, count, "features in a layer")
+        unit = GROUP if count % GROUP == 0 and count // GROUP >= self.tp else 1
+        return [scaled(_part(count // unit, self.tp, index), unit) for index in range(self.tp)]
+
+
+def scaled(heads: range, width: int, offset: int = 0) -> range:
+    """The features of those heads."""
+    return range(offset + heads.start * width, offset + heads.stop * width)
+
+
+def _part(count: int, parts: int, index: int) -> range:
+    """The first parts are one longer, if need be."""
+    size, extra = divmod(count, parts)
+    start = index * size + min(index, extra)
+    return range(start, start + size + (index < extra))
+
+
+def _require(flag: str, parts: int, count: int, name: str) -> None:
+    if parts > count:
+        raise SetupError(f"{flag} is {parts}, but the model has only {count} {name} to divide.")

@@ -1,0 +1,153 @@
+"""Ranks that pass tensors through `torch.distributed`.
+
+A stage whose ranks each have a GPU of their own uses NCCL within itself. All else goes through the host's memory and
+gloo, so any two kinds of device can work together. There a sum is taken in the order of the ranks: an all-reduce picks
+its order by where a number lies in the buffer, so a token's bits would depend on its neighbours.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from baton_common.errors import first_line
+from model_engine.backends.interface import Tensor
+from model_engine.parallel.communicator import LONGEST_STEP_S, Communicator, RankLost
+from model_engine.parallel.shard_layout import ShardLayout
+
+distributed: Any = torch.distributed  # whose classes are not typed
+
+_LONGEST_STEP = timedelta(seconds=LONGEST_STEP_S)
+_WITHIN_STAGE, _BETWEEN_STAGES = range(2)  # tags
+
+
+def create_communicator(layout: ShardLayout, store: Any, host: str, device: str) -> Communicator:
+    """Returns once every rank has called it. gloo listens on `host`."""
+    with _losing():
+        store.set(f"card {layout.rank}", _card(device))
+        all_cards = [store.get(f"card {rank}") for rank in range(layout.ranks)]  # the store waits longer than gloo
+        cards = {all_cards[rank] for rank in layout.teammates} - {b"none"}
+        return (
+            _NcclCommunicator(layout, store, host, device)
+            if len(cards) == layout.tp > 1
+            else _GlooCommunicator(layout, store, host)
+        )
+
+
+def _card(device: str) -> str:
+    if device.startswith("cuda") and distributed.is_nccl_available():
+        with suppress(AssertionError, RuntimeError, ValueError):  # the back end will say what is wrong with it
+            return str(torch.cuda.get_device_properties(device).uuid)
+    return "none"
+
+
+class _GlooCommunicator(Communicator):
+    def __init__(self, layout: ShardLayout, store: Any, host: str) -> None:
+        super().__init__(layout)
+        gloo = distributed.ProcessGroupGloo
+        options = gloo._Options()
+        options._devices, options._threads, options._timeout = [gloo.create_device(hostname=host)], 1, _LONGEST_STEP
+        self._gloo = gloo(distributed.PrefixStore("gloo", store), layout.rank, layout.ranks, options)
+        self._others = [rank for rank in layout.teammates if rank != layout.rank]
+        self._sent = defaultdict[int, deque[Any]](deque)
+
+    def sum(self, x: Tensor) -> Tensor:
+        with self._communicating():
+            own = _on_host(x)
+            terms = {rank: np.empty_like(own) if rank in self._others else own for rank in self.layout.teammates}
+            works = [self._receiving(terms[rank], rank, _WITHIN_STAGE) for rank in self._others]
+            for work in works + [self._sending(own, rank, _WITHIN_STAGE) for rank in self._others]:
+                work.wait()
+            with np.errstate(all="ignore"):  # what is not finite is noticed in the logits
+                x[:] = _like(x, reduce(np.add, terms.values()))
+        return x
+
+    def gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        with self._communicating():
+            if self.layout.tp_rank:
+                self._sending(_on_host(x), self.layout.teammates[0], _WITHIN_STAGE).wait()
+                return x
+            parts = {rank: np.empty((len(x), widths[rank - self.layout.rank]), np.float32) for rank in self._others}
+            for work in [self._receiving(part, rank, _WITHIN_STAGE) for rank, part in parts.items()]:
+                work.wait()
+            return _like(x, np.hstack([_on_host(x), *parts.values()])) if parts else x
+
+    def send(self, x: NDArray[np.float32], rank: int) -> None:
+        with self._communicating():
+            (sent := self._sent[rank]).append(self._sending(x.copy(), rank, _BETWEEN_STAGES))
+            if len(sent) > self.layout.pp:  # so its step has ended
+                sent.popleft().wait()
+
+    def receive(self, shape: tuple[int, int], rank: int) -> NDArray[np.float32]:
+        with self._communicating():
+            self._receiving(x := np.empty(shape, np.float32), rank, _BETWEEN_STAGES).wait()
+        return x
+
+    @contextmanager
+    def _communicating(self) -> Iterator[None]:
+        with self.communication.running(), _losing():
+            yield
+
+    def _sending(self, x: NDArray[np.float32], rank: int, tag: int) -> Any:
+        return self._gloo.send([torch.from_numpy(x)], rank, tag)
+
+    def _receiving(self, x: NDArray[np.float32], rank: int, tag: int) -> Any:
+        return self._gloo.recv([torch.from_numpy(x)], rank, tag)
+
+
+class _NcclCommunicator(_GlooCommunicator):
+    """Its calls return before the GPU has made them, so the GPU's own events time them."""
+
+    def __init__(self, layout: ShardLayout, store: Any, host: str, device: str) -> None:
+        super().__init__(layout, store, host)
+        torch.cuda.set_device(device)
+        nccl = distributed.ProcessGroupNCCL
+        self._nccl = nccl(
+            distributed.PrefixStore(f"nccl {layout.stage}", store), layout.tp_rank, layout.tp, _LONGEST_STEP
+        )
+        self._timings = deque[tuple[torch.Event, torch.Event]]()
+
+    def sum(self, x: Tensor) -> Tensor:
+        with self._timed():
+            self._nccl.allreduce([x := x.contiguous()]).wait()
+        return x
+
+    def gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        with self._timed():
+            own = torch.nn.functional.pad(x, (0, max(widths) - x.shape[1])).contiguous()
+            self._nccl.allgather([parts := [torch.empty_like(own) for _ in widths]], [own]).wait()
+        return torch.hstack([part[:, :width] for part, width in zip(parts, widths, strict=True)])
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        began, ended = (torch.Event("cuda", enable_timing=True) for _ in range(2))
+        with _losing():
+            began.record()
+            yield
+            ended.record()
+        self._timings.append((began, ended))
+        while self._timings and self._timings[0][1].query():
+            began, ended = self._timings.popleft()
+            self.communication.total_s += began.elapsed_time(ended) / 1e3
+
+
+@contextmanager
+def _losing() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise RankLost(f"This node has lost one of its ranks ({first_line(error):.200}).") from error
+
+
+def _on_host(x: Tensor) -> NDArray[np.float32]:
+    return np.ascontiguousarray(x if isinstance(x, np.ndarray) else x.cpu().numpy())
+
+
+def _like(x: Tensor, values: NDArray[np.float32]) -> Tensor:
+    return values if isinstance(x, np.ndarray) else torch.from_numpy(values).to(x.device)

@@ -1,0 +1,1 @@
+"""From logits to the next token and its logprobs."""

@@ -1,0 +1,136 @@
+"""Where a recurrent model's slot is copied for later prompts.
+
+A slot cannot be wound back, so a prefix hit ends at a snapshot. One is far larger than a page, and they live only in
+slots that no sequence needs. So they are taken where a later prompt is likeliest to part from this one: near the
+prompt's end and ever more sparsely before it, where it has itself parted from a cached one, and at its answer's end.
+
+What a sequence takes from the prefix cache, and what it gives.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from baton_common.protocol.prefix_hash import snapshot_name
+from model_engine.cache.block_manager import BlockManager
+from model_engine.scheduling.sequence import Sequence
+
+_PAGES_BEFORE_THE_END = 0, 2, 16, 128, 1024
+
+
+@dataclass
+class _SnapshotPlan:
+    stops: set[int]
+    latest: str | None = None  # the name of the one in its answer
+
+
+class StateSnapshots:
+    def __init__(self, blocks: BlockManager) -> None:
+        self._blocks = blocks
+        self._plans = WeakKeyDictionary[Sequence, _SnapshotPlan]()
+
+    def find(self, hashes: list[str]) -> tuple[int, int | None]:
+        """How many of these pages lead to a snapshot, and its slot."""
+        for count in range(len(hashes), 0, -1):
+            for slot in self._blocks.slots.index.find([snapshot_name(hashes[count - 1])]):
+                return count, slot
+        return 0, None
+
+    def note_fork(self, sequence: Sequence, position: int) -> None:
+        self._plan(sequence).stops.add(position)
+
+    def next_stop(self, sequence: Sequence) -> int:
+        return min((stop for stop in self._plan(sequence).stops if stop > sequence.computed), default=sequence.goal)
+
+    def take(self, sequence: Sequence, page_hash: str) -> None:
+        """If one is due at the end of this page, which is where the sequence stands."""
+        assert sequence.table is not None
+        plan, name = self._plan(sequence), snapshot_name(page_hash)
+        if sequence.computed in plan.stops:
+            sequence.table.snapshot(name)
+        elif sequence.computed > sequence.prompt_tokens:
+            self._blocks.slots.forget(plan.latest)
+            plan.latest = name if sequence.table.snapshot(name) else None
+
+    def _plan(self, sequence: Sequence) -> _SnapshotPlan:
+        if sequence not in self._plans:
+            page_size = self._blocks.page_size
+            last = (sequence.prompt_tokens - 1) // page_size
+            self._plans[sequence] = _SnapshotPlan({(last - back) * page_size for back in _PAGES_BEFORE_THE_END})
+        return self._plans[sequence]
+
+
+class CacheHit(NamedTuple):
+    pages: list[int]
+    snapshot: int | None = None  # the slot that goes with their end, if the model needs one
+    pages_beyond: int = 0  # that are cached too, but lead to no snapshot
+
+
+class PrefixCache:
+    def __init__(self, blocks: BlockManager) -> None:
+        self._blocks = blocks
+        self._page_size = blocks.page_size
+        self._snapshots = StateSnapshots(blocks) if blocks.recurrent and blocks.caching else None
+
+    def hashes(self, sequence: Sequence) -> list[str]:
+        return sequence.hashes.of(sequence.token_ids, self._page_size) if self._blocks.caching else []
+
+    def find(self, sequence: Sequence) -> CacheHit:
+        """What would take it on from where it is."""
+        first, begun = divmod(sequence.computed, self._page_size)
+        if begun or first >= (usable := self._usable_pages(sequence)):
+            return CacheHit([])
+        hashes = self.hashes(sequence)
+        pages = self._blocks.pages.index.find(hashes[page] for page in range(first, usable))
+        if self._snapshots is None:
+            return CacheHit(pages)
+        count, snapshot = self._snapshots.find(hashes[first : first + len(pages)])
+        return CacheHit(pages[:count], snapshot, len(pages) - count)
+
+    def cached_tokens(self, sequence: Sequence) -> int:
+        return sequence.computed + len(self.find(sequence).pages) * self._page_size
+
+    def skip(self, sequence: Sequence, hit: CacheHit) -> None:
+        """Its table has just been given the hit's pages."""
+        assert sequence.table is not None
+        sequence.computed += len(hit.pages) * self._page_size
+        if hit.snapshot is not None:
+            sequence.table.restore(hit.snapshot)
+        if self._snapshots and hit.pages_beyond:
+            self._snapshots.note_fork(sequence, sequence.computed + hit.pages_beyond * self._page_size)
+
+    def catch_up(self, sequence: Sequence) -> None:
+        """Skips what others have computed since it got its pages."""
+        if sequence.table is not None and not sequence.in_flight and (hit := self.find(sequence)).pages:
+            sequence.table.adopt(sequence.computed // self._page_size, hit.pages)
+            self.skip(sequence, hit)
+
+    def tokens_at_once(self, sequence: Sequence) -> int:
+        """A chunk ends where a snapshot is due, and the next waits until that is taken."""
+        stop = self._snapshots.next_stop(sequence) if self._snapshots else sequence.goal
+        return min(stop, sequence.goal) - sequence.planned
+
+    def next_page(self, sequence: Sequence) -> str | None:
+        """The hash of the page that it computes next, if that will be full."""
+        hashes, page = self.hashes(sequence), sequence.computed // self._page_size
+        return hashes[page] if page < len(hashes) else None
+
+    def could_skip_next_page(self, sequence: Sequence) -> bool:
+        page, begun = divmod(sequence.computed, self._page_size)
+        return not begun and page < self._usable_pages(sequence)
+
+    def publish(self, sequence: Sequence, since: int = 0) -> None:
+        """Offers the pages that it has filled since that position."""
+        first, (end, begun) = since // self._page_size, divmod(sequence.computed, self._page_size)
+        if first < end and sequence.table is not None:
+            hashes = self.hashes(sequence)
+            sequence.table.publish(hashes[first:end], first)
+            if self._snapshots and not begun and not sequence.in_flight:
+                self._snapshots.take(sequence, hashes[end - 1])
+
+    def _usable_pages(self, sequence: Sequence) -> int:
+        """A draw or a score needs the row before it computed."""
+        if not self._blocks.caching:
+            return 0
+        needed = min(sequence.goal, sequence.pending_logprobs.start) if sequence.pending_logprobs else sequence.goal
+        return (needed - 1) // self._page_size

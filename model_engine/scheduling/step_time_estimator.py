@@ -1,0 +1,59 @@
+"""Learns a node's `StepCosts` from its own steps.
+
+It is a least-squares fit of the relative error, in which old steps fade. Each cost is also tied loosely to its first
+guess, since a node that only reads prompts learns nothing about streams.
+
+A step that is far off the estimate counts only if the last step of its kind was too. A lone one was paused, or had to
+load or compile something, and as a node's first it would outweigh many that follow.
+"""
+
+from baton_common.scheduling.step_costs import StepCosts, StepWork
+
+_HALF_LIFE_S = 60.0  # of time spent computing
+_GUESS_WEIGHT = 0.02  # against 1 for a step
+_MAX_SURPRISE = 4.0
+_LEAST_MULTIPLE = 1e-6  # of its guess, which may come from a host that was stalled
+_SWEEPS = 4
+_ATTENTION_POSITIONS = 4000  # at about this length, attention costs a token as much as all the rest
+
+
+class StepTimeEstimator:
+    def __init__(self, guess: StepCosts = StepCosts()) -> None:  # noqa: B008
+        self.speed = self._guess = guess
+        # The normal equations, for the costs as multiples of their guesses.
+        self._multiples = [1.0] * len(guess)
+        self._products = [[0.0] * len(guess) for _ in guess]
+        self._sums = [0.0] * len(guess)
+        self._was_surprised = {False: False, True: False}  # by whether the step had prompt tokens
+
+    @classmethod
+    def from_trials(cls, one_token_s: float, tokens: int, tokens_s: float) -> "StepTimeEstimator":
+        token_s = max((tokens_s - one_token_s) / max(1, tokens - 1), one_token_s / 100)
+        pair_s = token_s / _ATTENTION_POSITIONS
+        return cls(StepCosts(max(one_token_s - token_s, one_token_s / 10), token_s, pair_s, token_s, 2 * pair_s))
+
+    def record(self, work: StepWork, duration_s: float) -> None:
+        expected_s = self.speed.seconds(work)
+        bounded_s = min(max(duration_s, expected_s / _MAX_SURPRISE), expected_s * _MAX_SURPRISE)
+        kind, is_surprise = work.prompt_tokens > 0, bounded_s != duration_s
+        was_surprised, self._was_surprised[kind] = self._was_surprised[kind], is_surprise
+        if was_surprised or not is_surprise:
+            self._fit(work, bounded_s, expected_s)
+
+    def _fit(self, work: StepWork, duration_s: float, expected_s: float) -> None:
+        shares = [cost * amount / expected_s for cost, amount in zip(self._guess, work, strict=True)]
+        kept = 0.5 ** (duration_s / _HALF_LIFE_S)
+        for index, (row, share) in enumerate(zip(self._products, shares, strict=True)):
+            row[:] = [kept * old + share * other for old, other in zip(row, shares, strict=True)]
+            self._sums[index] = kept * self._sums[index] + share * duration_s / expected_s
+        for _ in range(_SWEEPS):
+            self._improve()
+        self.speed = StepCosts(*(cost * multiple for cost, multiple in zip(self._guess, self._multiples, strict=True)))
+
+    def _improve(self) -> None:
+        """One cost at a time, which keeps each above zero."""
+        for index, row in enumerate(self._products):
+            explained = sum(product * multiple for product, multiple in zip(row, self._multiples, strict=True))
+            error = self._sums[index] - explained + _GUESS_WEIGHT * (1 - self._multiples[index])
+            multiple = self._multiples[index] + error / (row[index] + _GUESS_WEIGHT)
+            self._multiples[index] = max(_LEAST_MULTIPLE, multiple)

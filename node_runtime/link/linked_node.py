@@ -1,0 +1,29 @@
+"""What the links to the masters ask of a node, whichever engine it has."""
+
+import asyncio
+import threading
+from typing import Protocol
+
+from baton_common.protocol.messages import Command, NodeLoad, RoleName
+from node_runtime.inbox import Inbox
+from node_runtime.link.outbox import Outbox
+
+
+class LinkedNode(Protocol):
+    """Its methods are called through its inbox."""
+
+    inbox: Inbox
+    outbox: Outbox
+
+    @property
+    def draining(self) -> threading.Event | asyncio.Event: ...
+
+    @property
+    def role_name(self) -> RoleName: ...
+
+    def handle(self, command: Command) -> None: ...
+
+    def forget(self, master: str) -> None:
+        """Frees the work of a master whose link is lost."""
+
+    def load_for(self, master: str) -> NodeLoad: ...

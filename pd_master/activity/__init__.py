@@ -1,1 +1,0 @@
-"""The last few minutes, in bounded memory, for those who have no Prometheus at hand."""

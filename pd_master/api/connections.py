@@ -1,0 +1,189 @@
+"""Shares a server's file descriptors among its connections, so that no crowd can keep out probes and nodes.
+
+A connection is busy while it carries a request that was admitted, or a peer that has proved the cluster token. Any
+other is idle, from its TLS handshake on. Requests are admitted only while that leaves a reserve of connections that
+are not busy, and the rest get 503. When all are taken, the one that has been idle longest makes way for a newcomer.
+So the reserve keeps turning over, and what needs only a moment is answered from it without being admitted.
+
+Idleness is measured on a clock that runs only while all are taken, and that skips the event loop's stalls. A burst
+of requests stalls it for seconds, and a newcomer whose request it has not yet read must not pass for a silent one.
+"""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from time import monotonic
+from typing import Any, NoReturn, cast
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from baton_common.net.discovery import ANNOUNCE_PATH, LIST_PATH
+from baton_common.protocol.messages import DRAIN_PATH, ROLE_PATH, SCALE_PATH
+from pd_master.api.middleware import RequestIdMiddleware
+from pd_master.api.responses import error_response
+from pd_master.errors import RequestError
+
+log = logging.getLogger(__name__)
+
+STATE_KEY = "connection"  # in a scope's `state`
+
+_RESERVED_METHODS = "GET", "HEAD", "OPTIONS"
+_RESERVED_PATHS = "/readiness", "/liveness", ANNOUNCE_PATH, LIST_PATH, DRAIN_PATH, ROLE_PATH, SCALE_PATH
+_GRACE_S = 0.5  # for a newcomer to say what it wants
+_RECHECK_S = 0.05
+_UPLOAD_S = 10.0
+_LOG_EVERY_S = 10.0
+_FULL = RequestError(503, "too_many_connections", "The server has too many connections; try again shortly.")
+
+
+class ClientConnection:
+    def __init__(self, sock: socket.socket, pool: "ConnectionLimiter") -> None:
+        self.socket = sock
+        self.transport: asyncio.Transport | None = None  # once TLS is set up
+        self.speaks_http = True
+        self._pool = pool
+        self._holds = 0
+
+    def hold(self) -> None:
+        """Makes it busy."""
+        self._holds += 1
+        self._pool.idle_since.pop(self, None)
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        self.hold()
+        try:
+            yield
+        finally:
+            self._holds -= 1
+            if not self._holds and self in self._pool.open:
+                self._pool.idle_since[self] = self._pool.clock_s
+
+    def forget(self) -> None:
+        """It has been closed."""
+        self._pool.open.discard(self)
+        self._pool.idle_since.pop(self, None)
+        self._pool.has_closed_one.set()
+
+    @property
+    def is_sending(self) -> bool:
+        return self.transport is not None and self.transport.get_write_buffer_size() > 0
+
+    def evict(self) -> None:
+        if self.transport is None:
+            with suppress(OSError):
+                self.socket.shutdown(socket.SHUT_RDWR)  # which fails the handshake
+            return
+        if self.speaks_http and not (self.is_sending or self.transport.is_closing()):
+            self.transport.write(_unasked_refusal())
+        self.transport.close()
+        asyncio.get_running_loop().call_soon(self.transport.abort)  # or it would wait for the peer
+
+
+class ConnectionLimiter:
+    def __init__(self, open_files: int) -> None:
+        self.open: set[ClientConnection] = set()
+        self.idle_since: dict[ClientConnection, float] = {}  # the oldest first
+        self.clock_s = 0.0
+        self.has_closed_one = asyncio.Event()
+        self._open_files = open_files
+        self._most_open = max(2, open_files - max(32, open_files // 8))  # the process has other files too
+        self._most_busy = self._most_open - min(max(16, self._most_open // 8), self._most_open // 2)
+        self._turned_away, self._next_log_at = 0, 0.0
+
+    async def accept(
+        self, listener: socket.socket, start: Callable[[ClientConnection], Coroutine[Any, Any, None]]
+    ) -> NoReturn:
+        """The event loop's own way accepts until no descriptor is left, and then resets whoever comes."""
+        listener.setblocking(False)
+        starting = set[asyncio.Task[None]]()
+        try:
+            while True:
+                await self._make_room()
+                try:
+                    connection = ClientConnection(await _next_socket(listener), self)
+                except OSError as error:
+                    self._log_now_and_then(f"cannot accept a connection: {error.strerror}")
+                    await asyncio.sleep(_RECHECK_S)
+                    continue
+                self.open.add(connection)
+                self.idle_since[connection] = self.clock_s
+                starting.add(task := asyncio.create_task(start(connection)))
+                task.add_done_callback(starting.discard)
+        finally:
+            for task in starting:
+                task.cancel()
+
+    def admitting(self, app: ASGIApp) -> ASGIApp:
+        refuse = RequestIdMiddleware(_refuse)
+
+        async def admit(scope: Scope, receive: Receive, send: Send) -> None:
+            if scope["type"] != "http" or scope["method"] in _RESERVED_METHODS or scope["path"] in _RESERVED_PATHS:
+                await app(scope, receive, send)
+            elif len(self.open) - len(self.idle_since) >= self._most_busy:
+                self._note_turned_away()
+                await refuse(scope, receive, send)
+            else:
+                with connection_of(scope).held():
+                    await app(scope, receive, send)
+
+        return admit
+
+    async def _make_room(self) -> None:
+        while len(self.open) >= self._most_open:
+            # One that is still sending the end of an answer goes only if there is no other.
+            quiet = (each for each in self.idle_since if not each.is_sending)
+            oldest = next(quiet, None) or next(iter(self.idle_since), None)
+            if oldest is not None and self.clock_s - self.idle_since[oldest] >= _GRACE_S:
+                del self.idle_since[oldest]
+                oldest.evict()
+                self._note_turned_away()
+            self.has_closed_one.clear()
+            began_at = monotonic()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_RECHECK_S):
+                    await self.has_closed_one.wait()
+            self.clock_s += min(monotonic() - began_at, _RECHECK_S)
+
+    def _note_turned_away(self) -> None:
+        self._turned_away += 1
+        self._log_now_and_then(
+            f"the limit of {self._open_files} open files allows {self._most_busy} requests and nodes at once, and "
+            f"connections are being refused or closed ({self._turned_away} so far); raise it with `ulimit -n`"
+        )
+
+    def _log_now_and_then(self, message: str) -> None:
+        if (now := monotonic()) >= self._next_log_at:
+            self._next_log_at = now + _LOG_EVERY_S
+            log.warning("%s", message)
+
+
+def connection_of(scope: Scope) -> ClientConnection:
+    return cast(ClientConnection, scope["state"][STATE_KEY])
+
+
+async def _next_socket(listener: socket.socket) -> socket.socket:
+    try:
+        return listener.accept()[0]  # so that a burst is taken in one turn of a busy loop
+    except BlockingIOError:
+        return (await asyncio.get_running_loop().sock_accept(listener))[0]
+
+
+async def _refuse(scope: Scope, receive: Receive, send: Send) -> None:
+    """It reads the body first, since closing a socket with unread bytes resets it, and the reply would be lost."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_UPLOAD_S):
+            while (await receive()).get("more_body"):
+                pass
+    reply = error_response(_FULL)
+    reply.headers["Connection"] = "close"
+    await reply(scope, receive, send)
+
+
+def _unasked_refusal() -> bytes:
+    """A client that was just about to ask takes it for the reply."""
+    reply = error_response(_FULL)
+    headers = b"".join(b"%s: %s\r\n" % header for header in reply.raw_headers)
+    return b"HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\n%s\r\n%s" % (headers, reply.body)

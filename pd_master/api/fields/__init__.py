@@ -1,0 +1,1 @@
+"""Groups of request fields that several dialects share."""

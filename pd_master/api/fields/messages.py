@@ -1,0 +1,159 @@
+"""The fields that make up a conversation, in the shape of OpenAI's chat API."""
+
+from contextlib import suppress
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, model_validator
+from pydantic_core import from_json
+
+from pd_master.api.bodies import JsonBody
+from pd_master.api.fields.content import Content
+from pd_master.api.fields.structured_output import JsonSchema
+from pd_master.api.fields.unsupported import OF_A_MESSAGE, OF_A_TOOL, CheckedFields
+from pd_master.chat.conversation import Conversation
+from pd_master.chat.template import Turn
+from pd_master.chat.tools import ToolSet
+from pd_master.errors import invalid
+from pd_master.media.attachment import Attachment
+from pd_master.serving.service import GenerationService
+
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 1024
+
+FunctionName = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+class FunctionCall(JsonBody):
+    name: FunctionName
+    arguments: str | dict[str, Any] = ""
+
+    def parsed_arguments(self) -> Any:
+        """Templates take an object. A client may also send back text that never was one."""
+        if isinstance(self.arguments, str):
+            with suppress(ValueError):
+                return from_json(self.arguments or "{}", allow_inf_nan=False)
+        return self.arguments
+
+
+class AssistantToolCall(JsonBody):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+    def for_template(self) -> dict[str, Any]:
+        function = {"name": self.function.name, "arguments": self.function.parsed_arguments()}
+        return {"id": self.id, "type": self.type, "function": function}
+
+
+class Message(CheckedFields):
+    refused = OF_A_MESSAGE
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None  # vLLM's name for it
+    refusal: str | None = None
+    tool_calls: list[AssistantToolCall] = Field(default=[], fail_fast=True)
+    tool_call_id: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _assistant_may_say_nothing(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("role") == "assistant" and data.get("content") is None:
+            return {**data, "content": data.get("refusal") or ""}
+        return data
+
+    def turn(self) -> Turn:
+        turn: Turn = {"role": self.role.replace("developer", "system"), "content": self.content.text}
+        for name in ("name", "tool_call_id"):
+            if getattr(self, name) is not None:
+                turn[name] = getattr(self, name)
+        if self.reasoning and self.reasoning_content and self.reasoning != self.reasoning_content:
+            raise invalid("messages", "a message's reasoning and reasoning_content differ; give one of them")
+        if (thought := self.reasoning or self.reasoning_content) is not None:
+            turn["reasoning_content"] = turn["reasoning"] = thought  # templates read one or the other
+        if self.tool_calls:
+            turn["tool_calls"] = [call.for_template() for call in self.tool_calls]
+        return turn
+
+
+class Function(CheckedFields):
+    refused = OF_A_TOOL
+
+    name: FunctionName
+    description: str | None = None
+    parameters: JsonSchema | None = None
+    strict: bool = False
+
+    def as_given(self) -> dict[str, Any]:
+        return self.model_dump(include=set(Function.model_fields), exclude_unset=True)
+
+
+class Tool(CheckedFields):
+    refused = OF_A_TOOL
+
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class ToolChoice(JsonBody):
+    mode: Literal["none", "auto", "required"] = "auto"
+    name: str | None = None
+
+
+def _tool_choice(value: Any) -> Any:
+    match value:
+        case "none" | "auto" | "required":
+            return ToolChoice(mode=value)
+        case {"type": "function", "function": {"name": str(name)}} | {"type": "function", "name": str(name)}:
+            return ToolChoice(mode="required", name=name)
+    raise ValueError('must be "none", "auto", "required" or {"type": "function", "function": {"name": "..."}}')
+
+
+class ToolOptions(JsonBody):
+    tool_choice: Annotated[
+        ToolChoice,
+        BeforeValidator(_tool_choice, json_schema_input_type=Literal["none", "auto", "required"] | Tool),
+    ] = Field(default_factory=ToolChoice)
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = Field(default={})
+
+    def tool_set(self, functions: list[Function]) -> ToolSet:
+        names, choice = {function.name for function in functions}, self.tool_choice
+        if len(names) < len(functions):
+            raise invalid("tools", "two functions have the same name")
+        if choice.mode == "required" and not (names and choice.name in {*names, None}):
+            raise invalid(
+                "tool_choice", "it needs tools" if not names else "it names a function that is not among the tools"
+            )
+        tools = [{"type": "function", "function": function.as_given()} for function in functions]
+        return ToolSet(tools, choice.mode, choice.name, self.parallel_tool_calls)
+
+
+Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+
+
+class ChatOptions(ToolOptions):
+    tools: list[Tool] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool | None = None
+
+    def conversation(self, messages: list[Message], service: GenerationService) -> Conversation:
+        if self.add_generation_prompt and self.continue_final_message:
+            raise invalid("continue_final_message", "it cannot go with add_generation_prompt")
+        return Conversation(
+            [message.turn() for message in messages],
+            self.tool_set([tool.function for tool in self.tools]),
+            self.chat_template_kwargs,
+            add_generation_prompt=self.add_generation_prompt is not False and not self.continue_final_message,
+            continue_final_message=self.continue_final_message,
+            add_special_tokens=bool(self.add_special_tokens),
+            placer=service.placer([attachment for _, attachment in attachments_in(messages)]),
+        )
+
+
+def attachments_in(messages: list[Message]) -> list[tuple[str, Attachment]]:
+    numbered = enumerate(message.content.attachments for message in messages)
+    return [(f"messages[{number}].content", each) for number, attachments in numbered for each in attachments]

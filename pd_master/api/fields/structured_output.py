@@ -1,0 +1,109 @@
+"""The fields that give an answer its form."""
+
+import json
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic_core import from_json
+
+from pd_master.api.bodies import JsonBody
+from pd_master.api.fields.unsupported import CheckedFields
+from pd_master.errors import invalid
+from pd_master.grammar.constraints import MAX_GRAMMAR_CHARACTERS, OutputConstraint
+
+ANY_OBJECT = {"type": "object"}
+
+
+def _parsed(schema: Any) -> Any:
+    if isinstance(schema, str) and len(schema) > MAX_GRAMMAR_CHARACTERS:
+        raise ValueError(f"a schema may have at most {MAX_GRAMMAR_CHARACTERS} characters")
+    return from_json(schema, allow_inf_nan=False) if isinstance(schema, str) else schema
+
+
+def _finite(schema: dict[str, Any]) -> dict[str, Any]:
+    """`1e999` is legal JSON, and is read as an infinity that is not."""
+    try:
+        json.dumps(schema, allow_nan=False)
+    except ValueError:
+        raise ValueError("a number in it is too large") from None
+    return schema
+
+
+JsonSchema = Annotated[dict[str, Any], BeforeValidator(_parsed), AfterValidator(_finite)]  # an object, or its text
+OptionalSchema = Annotated[JsonSchema | None, BeforeValidator(lambda schema: None if schema == "" else schema)]
+
+
+class NamedSchema(JsonBody):
+    name: str | None = None
+    strict: bool | None = None  # it is enforced either way
+    definition: JsonSchema = Field(alias="schema")
+
+
+class ResponseFormat(JsonBody):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+    name: str | None = None
+    strict: bool | None = None
+    definition: JsonSchema | None = Field(default=None, alias="schema")  # where `/v1/responses` and llama.cpp have it
+
+    def as_given(self) -> dict[str, Any]:
+        return self.model_dump(include={"type", "name", "strict", "definition"}, by_alias=True, exclude_none=True)
+
+    def form(self, field: str) -> OutputConstraint | None:
+        if self.type == "text":
+            return None
+        schema = self.json_schema.definition if self.json_schema else self.definition
+        if schema is None and self.type == "json_schema":
+            raise invalid(field, "the type json_schema needs a schema")
+        return OutputConstraint.of_schema(ANY_OBJECT if schema is None else schema, field)
+
+
+class StructuredOutputs(CheckedFields):
+    definition: JsonSchema | None = Field(default=None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: list[str] | None = Field(default=None, min_length=1, fail_fast=True)
+    grammar: str | None = None
+
+    def forms(self) -> list[OutputConstraint | None]:
+        field = "structured_outputs"
+        if self.model_extra and not self.model_fields_set - self.model_extra.keys():
+            raise invalid(field, "it takes one of json, json_object, regex, choice and grammar")
+        return [
+            None if self.definition is None else OutputConstraint.of_schema(self.definition, f"{field}.json"),
+            OutputConstraint.of_schema(ANY_OBJECT, f"{field}.json_object") if self.json_object else None,
+            None if self.regex is None else OutputConstraint.of_regex(self.regex, f"{field}.regex"),
+            None if self.choice is None else OutputConstraint.of_choices(self.choice, f"{field}.choice"),
+            None if self.grammar is None else OutputConstraint.of_grammar(self.grammar, f"{field}.grammar"),
+        ]
+
+
+class GuidedDecodingFields(JsonBody):
+    """The same forms, as fields of the request itself: SGLang's, llama.cpp's and older vLLM's."""
+
+    json_schema: OptionalSchema = None
+    guided_json: OptionalSchema = None
+    regex: str = ""
+    guided_regex: str = ""
+    ebnf: str = ""
+    grammar: str = ""
+    guided_grammar: str = ""
+    guided_choice: list[str] | None = Field(default=None, min_length=1, fail_fast=True)
+
+    def loose_forms(self) -> list[OutputConstraint]:
+        makers: dict[str, Callable[[Any, str], OutputConstraint]] = {
+            **dict.fromkeys(["json_schema", "guided_json"], OutputConstraint.of_schema),
+            **dict.fromkeys(["regex", "guided_regex"], OutputConstraint.of_regex),
+            **dict.fromkeys(["ebnf", "grammar", "guided_grammar"], OutputConstraint.of_grammar),
+            "guided_choice": OutputConstraint.of_choices,
+        }
+        return [make(value, name) for name, make in makers.items() if (value := getattr(self, name)) not in (None, "")]
+
+
+def only_form(*forms: OutputConstraint | None) -> OutputConstraint | None:
+    """A client that serves several servers may give one form under several names."""
+    given = [form for form in forms if form is not None]
+    if other := next((form for form in given if form.definition != given[0].definition), None):
+        raise invalid(other.field, f"an answer can have only one form, and {given[0].field} gives another")
+    return given[0] if given else None

@@ -1,0 +1,148 @@
+"""Asks clients for `--api-key`, on every route that is not named as open.
+
+Keeps web pages away from the API, but for the master's own and those of `--allowed-origins`.
+
+A browser lets any page send a request to any address, this machine's included, and only hides the reply. It names the
+page in `Origin`, so such a request is refused. A page can also have its own name resolve to 127.0.0.1, and so pass for
+ours (DNS rebinding). That name then stands in `Host`, which is checked where nothing but loopback guards the server.
+
+Gives every reply an `X-Request-Id`: the client's own, if it is fit to repeat, or a new one.
+
+A way past the middleware for a stream's events. It has only headers to add, and every token would pay for it.
+"""
+
+import hashlib
+import hmac
+import ipaddress
+import re
+import secrets
+import socket
+from collections.abc import Container, Iterable, Sequence
+from contextlib import suppress
+from typing import cast
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from baton_common.errors import SetupError
+from baton_common.settings import MasterSettings
+from pd_master.api.fields.unsupported import IGNORED_HEADER
+from pd_master.api.responses import error_response
+from pd_master.errors import RequestError
+
+# No public DNS has these. By the last two, a container on a laptop reaches its host.
+_LOCAL_SUFFIXES = ".localhost", ".docker.internal", ".containers.internal"
+_EXPOSED_HEADERS = ["X-Request-Id", "Retry-After", IGNORED_HEADER]
+MAX_ID_CHARACTERS = 256
+_KEY = "baton.send"
+
+
+class ApiKeyMiddleware:
+    def __init__(self, app: ASGIApp, keys: Sequence[str], open_paths: Container[str]) -> None:
+        self._app = app
+        # Digests are compared, so that not even a key's length shows in the timing.
+        self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
+        self._open_paths = open_paths
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["path"] in self._open_paths or self._is_in(Headers(scope=scope)):
+            await self._app(scope, receive, send)
+            return
+        message = "The API key is missing or wrong; send it as `Authorization: Bearer KEY`."
+        refusal = error_response(RequestError(401, "invalid_api_key", message))
+        refusal.headers["WWW-Authenticate"] = "Bearer"
+        await refusal(scope, receive, send)
+
+    def _is_in(self, headers: Headers) -> bool:
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        digest = hashlib.sha256(key.strip().encode("latin-1")).digest()
+        return any(hmac.compare_digest(digest, each) for each in self._digests) and scheme.lower() == "bearer"
+
+
+class OriginMiddleware:
+    def __init__(self, app: ASGIApp, settings: MasterSettings, *, on_loopback: bool) -> None:
+        self._allowed = _parse_origins(settings.allowed_origins)
+        self._app = app
+        if self._allowed:
+            self._app = CORSMiddleware(app, self._allowed, ["GET", "POST"], ["*"], expose_headers=_EXPOSED_HEADERS)
+        self._checks_host = on_loopback and not settings.api_key
+        named = ["localhost", socket.gethostname(), settings.host, settings.announce_url, *self._allowed]
+        self._own_names = {_host_name(name) for name in named if name}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        refusal = self._refusal(Headers(scope=scope)) if scope["type"] == "http" and "*" not in self._allowed else None
+        await (self._app if refusal is None else error_response(refusal))(scope, receive, send)
+
+    def _refusal(self, headers: Headers) -> RequestError | None:
+        host, origin = headers.get("host", "localhost").lower(), headers.get("origin")
+        if self._checks_host and not self._is_own_name(_host_name(host)):
+            advice = "start it with --api-key, or give --allowed-origins the URL that it is reached by"
+            return RequestError(403, "forbidden_host", f"This server does not answer to {host!r:.300}; {advice}.")
+        # Behind a proxy that rewrites Host, only the browser knows that the page is ours.
+        if origin is None or origin in self._allowed or headers.get("sec-fetch-site") == "same-origin":
+            return None
+        if origin in _as_browsers_send(f"{scheme}://{host}" for scheme in ("http", "https")):
+            return None
+        message = f"A page of {origin!r:.300} may not use this server, unless it is among its --allowed-origins."
+        return RequestError(403, "forbidden_origin", message)
+
+    def _is_own_name(self, name: str) -> bool:
+        with suppress(ValueError):
+            return bool(ipaddress.ip_address(name))
+        return name in self._own_names or name.endswith(_LOCAL_SUFFIXES)
+
+
+def _parse_origins(flag: str | None) -> list[str]:
+    origins = _as_browsers_send((flag or "").replace(",", " ").split())
+    for origin in origins:
+        if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*]+", origin):
+            raise SetupError(f"--allowed-origins takes origins such as https://example.com, or *, not {origin!r}.")
+    return origins
+
+
+def _as_browsers_send(origins: Iterable[str]) -> list[str]:
+    tidied = (origin.rstrip("/").lower() for origin in origins)
+    return [origin.removesuffix(":443" if origin.startswith("https:") else ":80") for origin in tidied]
+
+
+def _host_name(address: str) -> str:
+    """Of a URL, or of `HOST[:PORT]`."""
+    with suppress(ValueError):
+        return (urlsplit(address if "://" in address else f"//{address}").hostname or address).removesuffix(".")
+    return address
+
+
+class RequestIdMiddleware:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        request_id = Headers(scope=scope).get("x-request-id", "")
+        if not (0 < len(request_id) <= MAX_ID_CHARACTERS and request_id.isascii() and request_id.isprintable()):
+            request_id = secrets.token_hex(16)
+        scope.setdefault("state", {})["request_id"] = request_id
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message.get("headers", ()), (b"x-request-id", request_id.encode())]
+            await send(message)
+
+        await self._app(scope, receive, send_with_id)
+
+
+class RawSendMiddleware:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope[_KEY] = send
+        await self._app(scope, receive, send)
+
+
+def servers_own_send(scope: Scope) -> Send:
+    return cast(Send, scope[_KEY])

@@ -1,0 +1,68 @@
+"""JSON on the wire.
+
+Gives every error of a web application OpenAI's shape.
+"""
+
+from collections.abc import Mapping
+from http import HTTPStatus
+from typing import Any, TypeAlias
+
+import ujson
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+
+from pd_master.errors import RequestError
+
+Json: TypeAlias = dict[str, Any]
+
+_SLICE_ITEMS = 256
+
+
+def encode(content: Any) -> str:
+    """In ASCII: some clients split lines at U+2028 and U+0085 too."""
+    return ujson.dumps(content, escape_forward_slashes=False)
+
+
+def encode_gently(content: Any, depth: int = 4) -> str:
+    """The same in many short calls, between which other threads get the GIL. A reply's long lists lie at that depth."""
+    if depth and isinstance(content, dict):
+        return "{" + ",".join(f"{encode(key)}:{encode_gently(v, depth - 1)}" for key, v in content.items()) + "}"
+    if depth and isinstance(content, list):
+        return "[" + ",".join(encode_gently(item, depth - 1) for item in content) + "]"
+    if isinstance(content, list):
+        slices = (content[at : at + _SLICE_ITEMS] for at in range(0, len(content), _SLICE_ITEMS))
+        return "[" + ",".join(encode(items)[1:-1] for items in slices) + "]"
+    return encode(content)
+
+
+def json_response(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(encode(content), status, headers, "application/json")
+
+
+def error_body(error: RequestError) -> Json:
+    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    if error.status == 429:
+        kind = "rate_limit_error"
+    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
+
+
+def error_response(error: RequestError, body: Json | None = None) -> Response:
+    headers = {"Retry-After": "1"} if error.status in (429, 503) else None
+    return json_response(body or error_body(error), error.status, headers)
+
+
+def shape_errors(app: FastAPI) -> None:
+    for error_type in (RequestError, HTTPException, Exception):
+        app.add_exception_handler(error_type, _in_openai_shape)
+
+
+async def _in_openai_shape(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestError):
+        return error_response(error)
+    if isinstance(error, HTTPException):
+        status = HTTPStatus(error.status_code)
+        message = f"{status.phrase}: {request.method} {request.scope['path']}"
+        response = error_response(RequestError(status.value, status.name.lower(), message))
+        response.headers.update(error.headers or {})
+        return response
+    return error_response(RequestError(500, "internal_error", "The server failed; its log says why."))

@@ -1,0 +1,129 @@
+"""The HTTP server of a master or a config server."""
+
+import asyncio
+import signal
+import socket
+import ssl
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from functools import partial
+
+import uvicorn
+from starlette.types import ASGIApp, Scope
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
+
+from baton_common.errors import SetupError
+from baton_common.net.listeners import raise_open_files_limit
+from baton_common.protocol.messages import MAX_MESSAGE_BYTES
+from baton_common.settings import TlsSettings
+from pd_master.api.connections import STATE_KEY, ClientConnection, ConnectionLimiter, connection_of
+
+_CLOSING_S = 2
+_KEEP_ALIVE_S = 75  # longer than clients and proxies keep an idle connection, so they never reuse a closing one
+_STRANGER_BYTES = 64 << 10
+
+
+class WebServer(uvicorn.Server):
+    def __init__(self, app: ASGIApp, tls: TlsSettings) -> None:
+        self._tls = _tls_context(tls)
+        self._connections = ConnectionLimiter(raise_open_files_limit())
+        config = uvicorn.Config(
+            self._connections.admitting(app),
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_graceful_shutdown=_CLOSING_S,
+            ws=_WaryWebSocket,
+            ws_max_size=MAX_MESSAGE_BYTES,
+            ws_per_message_deflate=False,
+            ws_ping_interval=None,  # the nodes' heartbeats say more
+        )
+        super().__init__(config)
+
+    @asynccontextmanager
+    async def running(self, listener: socket.socket) -> AsyncIterator[None]:
+        serving = asyncio.create_task(self.serve(sockets=[]))
+        accepting = asyncio.create_task(self._connections.accept(listener, self._start))
+        try:
+            yield
+        finally:
+            accepting.cancel()
+            await asyncio.wait([accepting])
+            listener.close()
+            self.should_exit = True
+            await serving
+
+    async def _start(self, connection: ClientConnection) -> None:
+        protocol = partial(_Http, self.config, self.server_state, {STATE_KEY: connection})
+        try:
+            await asyncio.get_running_loop().connect_accepted_socket(protocol, connection.socket, ssl=self._tls)
+        except OSError:  # the handshake failed
+            connection.forget()
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Those are the caller's. uvicorn would cut the nodes' links at once, and so every running request."""
+        yield
+
+
+def stop_signals() -> asyncio.Queue[signal.Signals]:
+    signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    return signals
+
+
+def trust(scope: Scope) -> None:
+    """Lets a websocket's peer send messages of full size, and keeps its connection however many others come."""
+    scope["state"]["trusted"] = True
+    connection_of(scope).hold()
+
+
+class _Http(HttpToolsProtocol):
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        self.app_state[STATE_KEY].transport = transport
+        super().connection_made(transport)
+
+    def handle_websocket_upgrade(self) -> None:
+        self.app_state[STATE_KEY].speaks_http = False
+        super().handle_websocket_upgrade()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.app_state[STATE_KEY].forget()
+        super().connection_lost(exc)
+
+
+class _WaryWebSocket(WebSocketsSansIOProtocol):
+    """A message is buffered whole before anyone sees it, so a stranger's bytes are counted as they come."""
+
+    _stranger_bytes = 0
+
+    def data_received(self, data: bytes) -> None:
+        if not (hasattr(self, "scope") and self.scope["state"].get("trusted")):
+            self._stranger_bytes += len(data)
+        if self._stranger_bytes > _STRANGER_BYTES:
+            self.transport.abort()
+        else:
+            super().data_received(data)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.app_state[STATE_KEY].forget()
+        super().connection_lost(exc)
+
+
+def _tls_context(tls: TlsSettings) -> ssl.SSLContext | None:
+    if tls.tls_cert is None:
+        if tls.tls_key is not None:
+            raise SetupError("--tls-key needs --tls-cert.")
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(tls.tls_cert, tls.tls_key, password="")  # or it would ask for one
+    except OSError as error:
+        problem = (
+            "they must be a certificate and its unencrypted key" if isinstance(error, ssl.SSLError) else error.strerror
+        )
+        raise SetupError(f"Cannot use --tls-cert and --tls-key: {problem}.") from error
+    return context

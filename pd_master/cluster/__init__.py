@@ -1,0 +1,1 @@
+"""The nodes that the master knows, and how many each role needs."""

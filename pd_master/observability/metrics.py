@@ -1,0 +1,200 @@
+"""The metrics that change with every token. prometheus-client's own take locks, which the one event loop can spare.
+
+The whole cluster's metrics. Each is exported from the start, and no label holds a client's input.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import asdict
+from itertools import accumulate
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from baton_common.protocol.messages import NodeLoad, RoleName, Transport
+from baton_common.scheduling.slo import SloLimits
+from pd_master.observability.request_trace import RequestTrace
+from pd_master.scheduling.actions import (
+    Fact,
+    FailedOver,
+    HandoffBroke,
+    KvTransferred,
+    Migrated,
+    PrefilledLocally,
+    RoleSwitched,
+)
+from pd_master.scheduling.dispatcher import Dispatcher
+
+# From a GPU's step to a CPU's long answer, each bound at most half as large again as the one before.
+_SECONDS = [round(step * 10.0**power, 6) for power in range(-3, 3) for step in (1, 1.5, 2, 3, 4, 5, 7.5)] + [1000.0]
+_TOKENS = [2**power for power in range(21)]
+_PER_STEP = [1, 1.25, 1.5, 2, 3, 4, 6, 8, 12, 16]
+_OUTCOMES = ("stop", "length", "disconnected", "rejected", "error")
+
+
+class TokenMetrics(Collector):
+    def __init__(self, bounds_s: list[float]) -> None:
+        self.generated = 0
+        self.accepted = 0
+        self._bounds_s = [*bounds_s, float("inf")]
+        self._gaps = [0] * len(self._bounds_s)
+        self._gaps_s = 0.0
+
+    def add_gap(self, gap_s: float) -> None:
+        self._gaps[bisect_left(self._bounds_s, gap_s)] += 1
+        self._gaps_s += gap_s
+
+    def collect(self) -> Iterator[Metric]:
+        yield CounterMetricFamily("baton_tokens_generated", "Tokens of answers.", self.generated)
+        yield CounterMetricFamily("baton_tokens_accepted", "Guesses that were right, and saved a step.", self.accepted)
+        buckets = list(zip(map(floatToGoString, self._bounds_s), accumulate(self._gaps), strict=True))
+        name, description = "baton_inter_token_latency_seconds", "Between two tokens of one answer."
+        yield HistogramMetricFamily(name, description, buckets, self._gaps_s)
+
+
+class Metrics:
+    def __init__(self, dispatcher: Dispatcher, limits: SloLimits) -> None:
+        self.registry = CollectorRegistry()
+        self.registry.register(_Gauges(dispatcher))
+        Gauge("baton_ttft_slo_seconds", "The limit on the first token.", registry=self.registry).set(limits.ttft_s)
+        Gauge("baton_itl_slo_seconds", "The limit on token gaps.", registry=self.registry).set(limits.itl_s)
+
+        self.tokens = TokenMetrics(_SECONDS)
+        self.registry.register(self.tokens)
+        self.time_to_first_token = self._seconds("time_to_first_token", "From a request's arrival to its first token.")
+        self._per_token = self._seconds("time_per_output_token", "An answer's mean gap between tokens.")
+        self._duration = self._seconds("request_duration", "From an accepted request's arrival to its end.")
+        self._queue_time = self._seconds("queue_time", "From a request's acceptance to its first step on a node.")
+        self._prefill_time = self._seconds("prefill_time", "From a request's first step on a node to its first token.")
+        self._transfer_time = self._seconds("kv_transfer", "From prefill's token until decode had all the KV.")
+        self._prompt_tokens = self._histogram("request_prompt_tokens", "Tokens in a prompt.", _TOKENS)
+        self._completion_tokens = self._histogram("request_completion_tokens", "Tokens in an answer.", _TOKENS)
+        self._per_step = self._histogram("request_tokens_per_step", "An answer's tokens for each step.", _PER_STEP)
+
+        self.requests = self._counter("requests", "Requests for a completion.")
+        self._ended = self._counter("requests_ended", "Requests by how they ended.", outcome=_OUTCOMES)
+        self._judged = self._counter("slo_requests", "Requests against their limits.", result=("met", "missed"))
+        self._computed = self._counter("tokens_computed", "Tokens run through the model.", role=get_args(RoleName))
+        self._preemptions = self._counter("preemptions", "Sequences that lost their pages to older ones.")
+        self._transfers = self._counter("kv_transfers", "Committed handoffs and moves.", transport=get_args(Transport))
+        self._transfer_bytes = self._counter("kv_transfer_bytes", "KV in committed transfers.")
+        self._broken = self._counter("kv_transfer_failures", "Transfers that broke or timed out.")
+        self._failovers = self._counter("failovers", "Token logs taken back from a lost node.")
+        self._migrations = self._counter("moves", "Token logs that went to another node with their KV.")
+        self._local_prefills = self._counter("local_prefills", "Token logs that decode computed with no handoff.")
+        self._switches = self._counter("role_switches", "Changes of a node's role.")
+        self._cached = self._counter("cached_tokens", "Tokens of prompts that came from a prefix cache.")
+        self._drafted = self._counter("tokens_drafted", "Guesses that speculation tried.")
+        self._encoded = self._counter("media_encoded", "Tiles, frames and sounds encoded.", role=get_args(RoleName))
+
+    def count(self, fact: Fact) -> None:
+        match fact:
+            case KvTransferred(size_bytes, transport):
+                if transport is not None:
+                    self._transfers.labels(transport).inc()
+                    self._transfer_bytes.inc(size_bytes)
+            case HandoffBroke():
+                self._broken.inc()
+            case FailedOver():
+                self._failovers.inc()
+            case Migrated():
+                self._migrations.inc()
+            case PrefilledLocally():
+                self._local_prefills.inc()
+            case RoleSwitched():
+                self._switches.inc()
+
+    def count_work(self, role: RoleName, before: NodeLoad, after: NodeLoad) -> None:
+        self._computed.labels(role).inc(max(0, after.tokens_computed - before.tokens_computed))
+        self._preemptions.inc(max(0, after.preemptions - before.preemptions))
+        self._drafted.inc(max(0, after.tokens_drafted - before.tokens_drafted))
+        if after.inputs_encoded > before.inputs_encoded:
+            self._encoded.labels(role).inc(after.inputs_encoded - before.inputs_encoded)
+
+    def count_end(self, trace: RequestTrace, within_limits: bool | None) -> None:
+        self._ended.labels(trace.outcome).inc()
+        if within_limits is not None:
+            self._judged.labels("met" if within_limits else "missed").inc()
+        if trace.prompt_tokens is None:
+            return
+        self._cached.inc(trace.cached_tokens)
+        for histogram, value in (
+            (self._duration, trace.total_s),
+            (self._queue_time, trace.queue_s),
+            (self._prefill_time, trace.prefill_s),
+            (self._transfer_time, trace.transfer_s),
+            (self._per_token, trace.per_token_s),
+            (self._prompt_tokens, trace.prompt_tokens),
+            (self._completion_tokens, trace.completion_tokens),
+            (self._per_step, trace.tokens_per_step),
+        ):
+            if value is not None:
+                histogram.observe(value)
+
+    def _seconds(self, name: str, description: str) -> Histogram:
+        return self._histogram(f"{name}_seconds", description, _SECONDS)
+
+    def _histogram(self, name: str, description: str, buckets: list[float] | list[int]) -> Histogram:
+        return Histogram(f"baton_{name}", description, buckets=buckets, registry=self.registry)
+
+    def _counter(self, name: str, description: str, **label: tuple[str, ...]) -> Counter:
+        counter = Counter(f"baton_{name}", description, label, registry=self.registry)
+        for values in label.values():
+            for value in values:
+                counter.labels(value)
+        return counter
+
+
+class _Gauges(Collector):
+    """Read from the registry at each scrape, so a node's series go when it does."""
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+
+    def collect(self) -> Iterator[Metric]:
+        nodes = list(self._dispatcher.registry)
+        yield GaugeMetricFamily("baton_queued_requests", "Requests that wait for a node.", self._dispatcher.queued)
+
+        counts = GaugeMetricFamily("baton_nodes", "Nodes in the cluster.", labels=["role"])
+        for role in get_args(RoleName):
+            counts.add_metric([role], sum(node.info.role == role for node in nodes))
+        yield counts
+
+        wanted = GaugeMetricFamily("baton_nodes_wanted", "Nodes that the load calls for.", labels=["role"])
+        for role, count in self._dispatcher.balancer.wanted().items():
+            wanted.add_metric([role], count)
+        yield wanted
+
+        for name, description in (
+            ("running", "Sequences on the node."),
+            ("waiting", "Those of them that wait for their turn or for pages."),
+            ("transfers", "Handoffs and moves under way."),
+        ):
+            gauge = GaugeMetricFamily(f"baton_node_{name}", description, labels=["node", "role"])
+            for node in nodes:
+                gauge.add_metric([node.info.id, node.info.role], getattr(node.load, name))
+            yield gauge
+
+        description = "Nodes that cannot send KV to the node."
+        senders = GaugeMetricFamily("baton_node_kv_unreachable_from", description, labels=["node", "role"])
+        for node in nodes:
+            senders.add_metric([node.info.id, node.info.role], len(node.unreachable_from))
+        yield senders
+
+        pages = GaugeMetricFamily("baton_node_pages", "KV pages by state.", labels=["node", "role", "state"])
+        for node in nodes:
+            for state, count in asdict(node.load.pages).items():
+                if state != "total":
+                    pages.add_metric([node.info.id, node.info.role, state], count)
+        yield pages
+
+        labels = ["node", "role", "rank", "part"]
+        times = CounterMetricFamily("baton_rank_step_seconds", "Each rank's time in steps, by part.", labels=labels)
+        for node in nodes:
+            for rank, time in enumerate(node.load.rank_times):
+                times.add_metric([node.info.id, node.info.role, str(rank), "compute"], time.compute_s)
+                times.add_metric([node.info.id, node.info.role, str(rank), "communication"], time.communication_s)
+        yield times

@@ -1,0 +1,76 @@
+"""The latest requests, running or ended, each with its timeline."""
+
+from collections import deque
+from itertools import count, islice, pairwise
+from typing import Any
+
+from pd_master.observability.request_trace import RequestTrace
+from pd_master.scheduling.generation import Generation, StageStart
+from pd_master.scheduling.phases import Phase
+
+MAX_REQUESTS = 25  # that run, and as many that have ended
+_STATES = "running", "failover", "queued", "paused"  # a request has the first that any of its prompts has
+
+
+class RecentRequests:
+    def __init__(self) -> None:
+        self._numbers = count()
+        self._running: dict[RequestTrace, int] = {}  # with its number
+        # Only described, since a trace holds its request's tokens.
+        self._ended: deque[tuple[float, dict[str, Any]]] = deque(maxlen=MAX_REQUESTS)
+
+    def begin(self, trace: RequestTrace) -> None:
+        self._running[trace] = next(self._numbers)
+
+    def end(self, trace: RequestTrace, within_limits: bool | None) -> None:
+        assert trace.ended_at is not None
+        ending = {"outcome": trace.outcome, "error": trace.error_code, "within_limits": within_limits}
+        description = _describe(trace, self._running.pop(trace), trace.ended_at)
+        self._ended.append((trace.arrived_at, description | ending | {"state": None}))
+
+    def describe(self, now: float) -> list[dict[str, Any]]:
+        """Newest first. Of many that run it takes the oldest, since the others mostly wait."""
+        oldest = islice(self._running.items(), MAX_REQUESTS)
+        running = [(trace.arrived_at, _describe(trace, number, now)) for trace, number in oldest]
+        entries = sorted([*running, *self._ended], key=lambda entry: -entry[0])
+        return [{**description, "age_s": round(now - arrived_at, 3)} for arrived_at, description in entries]
+
+
+def _describe(trace: RequestTrace, number: int, until: float) -> dict[str, Any]:
+    """Of several prompts, the timeline is the first one's. Its queue includes tokenizing."""
+    later = trace.generations[0].timeline.marks[1:] if trace.generations else []
+    marks = [StageStart("queue", None, trace.arrived_at), *later, StageStart("queue", None, until)]
+    return {
+        "number": number,
+        "id": trace.request_id,
+        "route": trace.route,
+        "outcome": "running",
+        "state": _request_state(trace),
+        "error": None,
+        "within_limits": None,
+        "prompt_tokens": trace.prompt_tokens,
+        "completion_tokens": trace.completion_tokens,
+        "ttft_s": trace.ttft_s,
+        "total_s": until - trace.arrived_at,
+        "timeline": [
+            {"stage": mark.stage, "node": mark.node, "seconds": following.began_at - mark.began_at}
+            for mark, following in pairwise(marks)
+        ],
+    }
+
+
+def _request_state(trace: RequestTrace) -> str:
+    if trace.prompt_tokens is None:  # it is still being read or tokenized
+        return "queued"
+    states = (_prompt_state(each) for each in trace.generations if each.phase is not Phase.ENDED)
+    return min(states, key=_STATES.index, default="running")
+
+
+def _prompt_state(generation: Generation) -> str:
+    """The phase does not show a wait in a node's own queue, and the timeline does not show a return to the master's."""
+    stage = generation.timeline.marks[-1].stage
+    if generation.phase is Phase.PAUSED:
+        return "paused"
+    if stage == "failover":
+        return "failover"
+    return "queued" if stage == "queue" or generation.phase is Phase.QUEUED else "running"

@@ -1,0 +1,97 @@
+"""Streams on their way from a node that drains, or has turned to prefill, to another.
+
+A stream runs on while its KV is copied under the number of its next attempt. That attempt begins only once
+the copy is whole, so a move that is turned away or loses its target costs the stream nothing.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from baton_common.protocol.messages import Abort, Attempt, Migrate
+from baton_common.scheduling.slo import SloLimits
+from pd_master.cluster.registry import Capacity, NodeRecord
+from pd_master.scheduling.actions import SendCommand
+from pd_master.scheduling.cost_model import CostModel
+from pd_master.scheduling.generation import Generation
+from pd_master.scheduling.router import Selector
+from pd_master.scheduling.token_log import TokenLog
+
+# A target catches up on each stream that it takes over, and a few at a time keep that step short.
+_AT_ONCE = 2
+
+
+@dataclass(frozen=True)
+class Migration:
+    source: NodeRecord
+    target: NodeRecord
+    attempt: Attempt
+    room: Capacity
+
+
+class Migrations:
+    def __init__(self, select: Selector, limits: SloLimits, timeout_s: float) -> None:
+        self._limits = limits
+        self._select = select
+        self._timeout_s = timeout_s
+        self._migrations: dict[Generation, Migration] = {}
+
+    def get(self, generation: Generation) -> Migration | None:
+        return self._migrations.get(generation)
+
+    def towards(self, target: NodeRecord) -> list[Generation]:
+        return [generation for generation, migration in self._migrations.items() if migration.target is target]
+
+    @property
+    def paths(self) -> dict[Generation, tuple[NodeRecord, NodeRecord]]:
+        return {generation: (migration.source, migration.target) for generation, migration in self._migrations.items()}
+
+    def target_without_kv(
+        self, generation: Generation, source: NodeRecord, candidates: list[NodeRecord]
+    ) -> NodeRecord | None:
+        """Where the stream can compute its KV again, if the source reaches none of the nodes that have room for it."""
+        if generation in self._migrations or all(map(source.reaches, candidates)):
+            return None
+        targets = _with_room(generation.log, candidates)
+        return None if not targets or any(map(source.reaches, targets)) else self._best(generation.log, targets)
+
+    def start(self, generation: Generation, source: NodeRecord, candidates: list[NodeRecord]) -> list[SendCommand]:
+        """Does nothing if the stream must wait for its turn, or for room."""
+        if (
+            generation in self._migrations
+            or sum(each.source is source for each in self._migrations.values()) >= _AT_ONCE
+        ):
+            return []
+        if not (targets := _with_room(generation.log, filter(source.reaches, candidates))):
+            return []
+        target = self._best(generation.log, targets)
+        migration = Migration(source, target, generation.new_attempt(), room_of(generation.log, target))
+        self._migrations[generation] = migration
+        target.incoming[generation.id] = migration.room
+        return [
+            SendCommand(source, Migrate(generation.attempt, migration.attempt, target.info.kv_address, self._timeout_s))
+        ]
+
+    def finish(self, generation: Generation) -> Migration:
+        migration = self._migrations.pop(generation)
+        del migration.target.incoming[generation.id]
+        return migration
+
+    def cancel(self, generation: Generation) -> list[SendCommand]:
+        if generation not in self._migrations:
+            return []
+        migration = self.finish(generation)
+        return [SendCommand(migration.target, Abort(migration.attempt))]
+
+    def _best(self, log: TokenLog, targets: list[NodeRecord]) -> NodeRecord:
+        return self._select(targets, CostModel(log, self._limits, targets).writing_cost)
+
+
+def _with_room(log: TokenLog, nodes: Iterable[NodeRecord]) -> list[NodeRecord]:
+    return [node for node in nodes if node.has(room_of(log, node))]
+
+
+def room_of(log: TokenLog, target: NodeRecord) -> Capacity:
+    """What it holds there while it runs. The choices share the prompt's full pages."""
+    shared = len(log.prompt) // target.info.page_size
+    own = [target.pages_for(len(log.prompt) + len(answer) + 1) - shared for answer in log.answers.values()]
+    return Capacity(shared + sum(own), len(own))

@@ -1,0 +1,146 @@
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from baton.bench.workload import BenchRequest, poisson
+from baton.plan.case import RoleSplit, SimulationCase
+from baton.plan.profile import SpeedProfile, read_profile
+from baton.plan.simulator import workers
+from baton.plan.simulator.fast_forward import FastForward
+from baton.plan.simulator.simulation import Simulation
+from baton_common.errors import SetupError
+from baton_common.settings import RoutingSettings, SelectorName
+from tests.support.deployment import run_baton
+
+FIELDS = {"version": 1, "step_s": 0.02, "prompt_token_s": 0.001, "stream_s": 0.002, "kv_tokens": 20000}
+PROFILE = SpeedProfile(**FIELDS, chunk_tokens=256)
+
+
+def simulate(split, requests, profile=PROFILE, **routing):
+    return Simulation(SimulationCase(split, None, requests, profile, RoutingSettings(**routing))).run()
+
+
+@pytest.fixture
+def profile_file(tmp_path):
+    (path := tmp_path / "profile.json").write_text(json.dumps(FIELDS))
+    return path
+
+
+@pytest.mark.parametrize("split", [RoleSplit(1, 1), RoleSplit(unified=1)], ids=str)
+def test_a_lone_request_takes_what_the_profile_says(split):
+    outcome = simulate(split, [BenchRequest(0, 512, 101)])
+    assert outcome["ttft_s"]["p50"] == pytest.approx(2 * 0.02 + 0.512, abs=0.01)
+    assert outcome["latency_s"]["p50"] == pytest.approx(0.552 + 100 * 0.022, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("split", "kv_tokens", "prompt_tokens"),
+    [
+        (RoleSplit(1, 2), 20000, 300),
+        (RoleSplit(1, 2), 1500, 300),
+        (RoleSplit(3, 2), 20000, 1200),
+        (RoleSplit(unified=4), 20000, 1200),
+    ],
+    ids=str,
+)
+def test_leaping_over_steps_changes_no_figure(split, kv_tokens, prompt_tokens, monkeypatch):
+    requests = poisson([BenchRequest(0, prompt_tokens, 200)] * 100, 2, 0)
+    profile = SpeedProfile(**FIELDS | {"kv_tokens": kv_tokens}, transfer_token_s=0.0003)
+    leaping = simulate(split, requests, profile)
+    monkeypatch.setattr(FastForward, "ahead_of", lambda *_: None)
+    stepping = simulate(split, requests, profile)
+    for name in ("ttft_s", "itl_s", "latency_s"):
+        assert leaping[name]["p50"] == pytest.approx(stepping[name]["p50"], rel=0.05)
+
+
+def test_cache_aware_routing_finds_conversations_again_and_round_robin_does_not():
+    turns = [
+        BenchRequest(0, 256 * (turn + 1), 20, tuple(range(100 * user, 100 * user + turn + 1)), 256)
+        for turn in range(5)
+        for user in range(21)
+    ]
+    aware, blind = (
+        simulate(RoleSplit(4, 2), poisson(turns, 3, 0), selector=selector)
+        for selector in (SelectorName.CACHE_AWARE, SelectorName.ROUND_ROBIN)
+    )
+    assert aware["cached_share"] > 0.9 * 10 / 15 > 2 * blind["cached_share"]
+    assert aware["busiest_node"] < 1.5
+
+
+def test_auto_balance_beats_every_fixed_split_on_a_load_that_swings():
+    prompts, answers = poisson([BenchRequest(0, 1500, 4)] * 120, 2, 0), poisson([BenchRequest(0, 40, 400)] * 300, 3, 0)
+    requests = prompts + [replace(request, at_s=request.at_s + 60) for request in answers]
+    limits = {"ttft_slo": 4, "itl_slo": 0.05}
+    fixed = [simulate(split, requests, **limits)["good_share"] for split in RoleSplit.all_of(6)[1:]]
+    balanced = simulate(RoleSplit(3, 3, balanced=True), requests, **limits)
+    assert (balanced["good_share"] >= max(fixed), balanced["role_switches"] >= 3) == (True, True)
+
+
+def test_idle_years_take_no_time_to_balance():
+    assert (
+        simulate(RoleSplit(1, 2, balanced=True), [BenchRequest(0, 100, 5), BenchRequest(1e9, 100, 5)])["good_share"]
+        == 1
+    )
+
+
+def test_a_request_that_no_node_can_hold_fails_alone():
+    outcome = simulate(RoleSplit(1, 1), [BenchRequest(0, 30000, 5), BenchRequest(1, 100, 5)])
+    assert (outcome["failed"], outcome["good_share"]) == (1, 0.5)
+
+
+def test_the_command_names_the_fewest_nodes_and_writes_json_and_a_picture(profile_file, tmp_path):
+    load = "--rate=2", "--requests=400", "--prompt-tokens=600", "--output-tokens=20"
+    files = f"--output={tmp_path}/plan.json", f"--plot={tmp_path}/plan.png"
+    result = run_baton("plan", f"--profile={profile_file}", "--nodes=1,3", "--split=2", "--auto-balance", *load, *files)
+    assert (result.returncode, "At 2 requests a second, use --unified 2" in result.stdout) == (0, True), result
+    document = json.loads((tmp_path / "plan.json").read_text())
+    names = [outcome["name"] for outcome in document["results"]]
+    assert (document["version"], names) == (1, ["1 unified", "2 unified", "3 unified", "1+2", "2+1", "3 auto-balanced"])
+    assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_profile_is_measured_on_live_nodes(pair, tmp_path):
+    result = pair.command("profile", f"--output={tmp_path}/profile.json")
+    assert result.returncode == 0, result.stderr
+    profile, (decode,) = read_profile(tmp_path / "profile.json"), pair.nodes("decode")
+    assert (profile.page_size, profile.pages) == (16, decode["pages"]["total"])
+    assert profile.stream_s == pytest.approx(decode["speed"]["stream_s"], rel=0.001)
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        ({"version": 2}, "needs a newer Baton"),
+        ({"step_s": 0}, "step_s: Input should be greater than 0"),
+        ({"steps_s": 1}, "steps_s: Extra inputs"),
+        ({"kv_tokens": None}, "kv_tokens"),
+        ({"kv_tokens": 10**12}, "raise page_size"),
+    ],
+)
+def test_a_wrong_profile_is_refused_with_the_field(change, complaint, profile_file):
+    profile_file.write_text(json.dumps(FIELDS | change), encoding="utf-16")
+    with pytest.raises(SetupError, match=complaint):
+        read_profile(profile_file)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["--nodes=2"], "Give a load"),
+        (["--rate=1", "--nodes=0"], "--nodes takes"),
+        (["--rate=1", "--split=1+0"], "1+0"),
+    ],
+)
+def test_a_mistake_gets_one_sentence(arguments, complaint, profile_file):
+    result = run_baton("plan", f"--profile={profile_file}", *arguments)
+    assert (result.returncode, len(result.stderr.splitlines()), complaint in result.stderr) == (1, 1, True)
+
+
+def test_a_worker_ends_in_the_middle_of_a_simulation_when_its_planner_has_gone():
+    endless = SimulationCase(RoleSplit(1, 1), None, [BenchRequest(0, 10, 19000)] * 4000, PROFILE, RoutingSettings())
+    command = sys.executable, "-m", workers.__name__
+    result = subprocess.run(command, input=workers._CASE.encode(endless) + b"\n", capture_output=True, check=True)
+    assert (result.stdout, result.stderr) == (b"", b"")

@@ -1,0 +1,69 @@
+"""Which of an order's choices go on from the KV that was sent for it."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from baton_common.protocol.messages import Attempt, ChoiceTokens, Generate
+from baton_common.protocol.prefix_hash import prefix_hash
+from baton_common.protocol.sampling_params import SamplingParams
+from decode_node.kv_import import KvImportHook
+from kv_transfer.protocol import KvPrefix, ReserveKv, TransferPlan
+from model_engine.cache.block_manager import BlockManager
+from model_engine.cache.state import StateSpec
+from model_engine.scheduling.encoder_cache import EncoderCache
+from model_engine.scheduling.scheduler import Scheduler
+from model_engine.scheduling.sequence import Sequence
+from node_runtime.link.outbox import Outbox
+from node_runtime.role import Role
+from node_runtime.workplace import Workplace
+
+ATTEMPT, PROMPT = Attempt("m", 0, 0), (1, 2, 3, 4, 5)
+
+
+@pytest.fixture
+def scheduler():
+    return Scheduler(BlockManager(50, 2, 8), 10)
+
+
+@pytest.fixture
+def role(scheduler):
+    pool = SimpleNamespace(page_size=2, stores=[StateSpec.attention("layer", 1, 8)])
+    engine = SimpleNamespace(scheduler=scheduler, pool=pool, fingerprint=None, shards=(), encoder_cache=EncoderCache())
+    return Role("decode", Workplace(engine, None, Outbox(), None, None), [KvImportHook])
+
+
+def lease(role, logs):
+    leases = role.workplace.leases
+    prefixes = tuple(KvPrefix(choice, len(log), prefix_hash(log, "")) for choice, log in logs.items())
+    leases.reserve("x", ReserveKv(TransferPlan(ATTEMPT, prefixes), leases.manifest, logs[0], ""))
+    leases.by_attempt[ATTEMPT].committed = True
+
+
+@pytest.mark.parametrize(
+    ("sent", "answers", "options", "computed"),
+    [
+        ({0: PROMPT}, {0: (6,)}, {}, {0: 5}),
+        ({0: PROMPT}, {1: (6,), 2: (7,)}, {}, {1: 5, 2: 5}),  # the prefix's own choice has ended
+        ({0: (*PROMPT, 6), 1: (*PROMPT, 7)}, {0: (6, 6, 6), 1: (7, 7)}, {}, {0: 6, 1: 6}),
+        ({0: (*PROMPT, 6), 1: (*PROMPT, 7)}, {1: (7, 7), 2: (8, 8)}, {}, {1: 6, 2: 0}),
+        ({0: PROMPT}, {0: (6,), 1: ()}, {}, {0: 5, 1: 0}),  # nothing would be left for the second to compute
+        ({0: PROMPT}, {0: ()}, {}, {0: 0}),
+        ({0: (9, *PROMPT[1:])}, {0: (6,)}, {}, {0: 0}),
+        ({0: PROMPT}, {0: (6,)}, {"cache_salt": "other"}, {0: 0}),
+        ({0: PROMPT[:3]}, {0: ()}, {"logprobs_from": 2}, {0: 0}),
+    ],
+)
+def test_kv_serves_only_the_logs_that_it_begins(sent, answers, options, computed, role, scheduler):
+    lease(role, sent)
+    choices = tuple(ChoiceTokens(*choice) for choice in answers.items())
+    order = Generate(ATTEMPT, PROMPT, 20, SamplingParams(), choices, **options)
+    role.accept(order, Sequence.of(order))
+    assert {choice: sequence.computed for choice, sequence in scheduler.sequences[ATTEMPT].items()} == computed
+    scheduler.remove(ATTEMPT)
+    assert scheduler.blocks.pages.held == 0
+
+
+def test_a_master_is_not_offered_the_room_that_anothers_transfer_holds(role):
+    lease(role, {0: PROMPT})
+    assert (role.room_for("m"), role.room_for("other")) == ((50, 8), (47, 7))

@@ -1,0 +1,226 @@
+"""The cpu kernels on each ISA that this host has, against NumPy in float64 and against `transformers`."""
+
+import shutil
+from functools import reduce
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import save_file
+from transformers import AutoModelForCausalLM
+
+from baton_common.checkpoint import Checkpoint
+from baton_common.errors import SetupError
+from baton_common.settings import CpuIsa, Dtype, ModelSettings, NodeSettings, Quantization
+from model_engine.backends import create_backend
+from model_engine.backends.batch import Batch
+from model_engine.backends.cpu import isa as isa_module
+from model_engine.cache.state import StateSpec
+from model_engine.weights import Precision, Weight, Weights
+from model_engine.weights.quantization import quantize
+from tests.support.engines import Probe, each_isa
+from tests.support.gguf_files import K_QUANTS, load_random_model, save_gguf
+from tests.support.models import random_prompt
+
+BFLOAT16_ISAS = CpuIsa.AMX, CpuIsa.AVX512_BF16
+# Widths and depths: ragged, with a short last group, in several slices, and in several pieces.
+SHAPES = (5, 3), (70, 190), (33, 1090), (40, 4500)
+ROWS = 1, 6, 7, 17, 32, 49, 300
+
+
+def bfloat16(values):
+    return values.astype(np.float32).astype(ml_dtypes.bfloat16).astype(np.float64)
+
+
+def backend_with(tensors, isa, tiny_model, tmp_path, cache_dir, quantization=Quantization.NONE, **settings):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    save_file({name: each.astype(ml_dtypes.bfloat16) for name, each in tensors.items()}, folder / "model.safetensors")
+    weights = Weights(Checkpoint(ModelSettings(str(folder), cache_dir=cache_dir)), Dtype.AUTO, quantization)
+    return create_backend(NodeSettings(device="cpu", cpu_isa=isa, threads=2, **settings), weights, cache_dir)
+
+
+def product(backend, linear, x):
+    """Its first rows must get the same bits without the others."""
+    chain = backend.chain([lambda x, _: linear(x)])
+    whole, *parts = (
+        chain(rows, Batch.whole(len(rows), 32, {}), lambda: None).copy() for rows in (x, *(x[:n] for n in ROWS))
+    )
+    assert all(part.tobytes() == whole[: len(part)].tobytes() for part in parts)
+    return whole
+
+
+def as_multiplied(x, matrix, isa, quantization):
+    """Both sides as the documents say that they are rounded, and the matrix that the right one stands for."""
+    if quantization is Quantization.NONE:
+        return bfloat16(x) if isa in BFLOAT16_ISAS else x, matrix, matrix
+    (bits, group), depth = (8, 256) if quantization is Quantization.INT8 else (4, 32), x.shape[1]
+    rotation = reduce(np.kron, [[[1, 1], [1, -1]]] * 6) / 8 if bits == 8 else np.eye(32)
+    runs = np.pad(x, ((0, 0), (0, -depth % len(rotation)))).reshape(len(x), -1, len(rotation))
+    x = (runs @ rotation).astype(np.float32).reshape(len(x), -1)
+    x = in_integers(x, x.shape[1], 32767) if isa is CpuIsa.BASELINE else in_integers(x, group, 127)
+    groups = quantize(matrix, bits, group)
+    return (
+        x,
+        (groups.codes * groups.scales[..., None].astype(float)).reshape(len(matrix), -1)[:, : x.shape[1]],
+        groups.values(depth),
+    )
+
+
+def in_integers(x, size, most):
+    parts = np.split(x, range(size, x.shape[1], size), axis=1)
+    tops = [np.abs(part).max(axis=1, keepdims=True).astype(np.float64) for part in parts]
+    codes = [np.rint(part * (most / top).astype(np.float32)) for part, top in zip(parts, tops, strict=True)]
+    return np.hstack([code * top / most for code, top in zip(codes, tops, strict=True)])
+
+
+@pytest.mark.parametrize("quantization", Quantization)
+@each_isa
+def test_a_product_is_that_of_the_rounded_numbers(isa, quantization, tiny_model, tmp_path, cache_dir):
+    random = np.random.default_rng(0)
+    tensors = {f"{shape}": bfloat16(random.normal(size=shape)) for shape in SHAPES}
+    tensors |= {f"bias {shape}": bfloat16(random.normal(size=shape[0])) for shape in SHAPES}
+    backend = backend_with(tensors, isa, tiny_model, tmp_path, cache_dir, quantization)
+    weights = [Weight(f"{shape}", shape, bias=Weight(f"bias {shape}", shape[:1])) for shape in SHAPES]
+    layers = [(weight, backend.linear(weight), backend.embedding(weight)) for weight in weights]
+    backend.load_weights()
+    for weight, linear, embedding in layers:
+        x = (random.normal(size=(max(ROWS), weight.shape[1])) * 4096).round().astype(np.float32) / 4096  # exact sums
+        left, right, matrix = as_multiplied(x, tensors[weight.name], isa, quantization)
+        np.testing.assert_allclose(product(backend, linear, x), left @ right.T + tensors[weight.bias.name], atol=2e-3)
+        np.testing.assert_array_equal(embedding(np.arange(len(matrix))), matrix)
+
+
+@pytest.mark.parametrize("kind", K_QUANTS, ids=lambda kind: kind.name)
+@each_isa
+def test_a_product_with_a_k_quant_is_that_of_the_files_numbers(isa, kind, tmp_path, cache_dir):
+    sizes = {"hidden_size": 256, "intermediate_size": 2304, "head_dim": 64, "num_hidden_layers": 1}
+    model = load_random_model(tmp_path / "original", **sizes)
+    file = save_gguf(model, tmp_path / "model.gguf", lambda name: kind)
+    weights = Weights(Checkpoint(ModelSettings(str(file), cache_dir=cache_dir)), Dtype.AUTO, Quantization.NONE)
+    backend = create_backend(NodeSettings(device="cpu", cpu_isa=isa, threads=2), weights, cache_dir)
+    matrices = {
+        name: model.get_parameter(name).data.numpy()
+        for name in ("lm_head.weight", "model.layers.0.mlp.down_proj.weight")
+    }
+    declared = [Weight(name, matrix.shape) for name, matrix in matrices.items()]
+    layers = [(matrices[weight.name], backend.linear(weight), backend.embedding(weight)) for weight in declared]
+    backend.load_weights()
+    for matrix, linear, embedding in layers:
+        x = np.random.default_rng(0).normal(size=(max(ROWS), matrix.shape[1])).astype(np.float32)
+        np.testing.assert_allclose(product(backend, linear, x), in_integers(x, 256, 127) @ matrix.T, atol=1e-4)
+        np.testing.assert_array_equal(embedding(np.arange(len(matrix))), matrix)
+
+
+@pytest.mark.parametrize("quantization", Quantization)
+@pytest.mark.parametrize("flaw", [np.nan, np.inf])
+@each_isa
+def test_a_row_that_is_not_finite_shows_it_and_harms_no_other(isa, flaw, quantization, tiny_model, tmp_path, cache_dir):
+    backend = backend_with({"w": np.ones((40, 200))}, isa, tiny_model, tmp_path, cache_dir, quantization)
+    linear = backend.linear(Weight("w", (40, 200)))
+    backend.load_weights()
+    x = np.ones((50, 200), np.float32)
+    x[1, 150] = flaw
+    assert np.isfinite(product(backend, linear, x)).sum(axis=1).tolist() == [40, 0] + [40] * 48
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "page_size", "window"),
+    [(3, 1, 64, 32, None), (2, 2, 9, 7, None), (4, 2, 80, 1, 300), (5, 1, 128, 48, 20)],
+)
+@each_isa
+def test_attention_is_that_of_the_rounded_numbers(
+    isa, heads, kv_heads, head_dim, page_size, window, tiny_model, tmp_path, cache_dir
+):
+    backend = backend_with({"w": np.ones(1)}, isa, tiny_model, tmp_path, cache_dir, page_size=page_size)
+    state, random, tokens = StateSpec.attention("kv", kv_heads, head_dim), np.random.default_rng(0), 600
+    positions, pages = np.arange(tokens), random.permutation(tokens // page_size + 1)
+    stores = {state: backend.store(state, len(pages))}
+    cells = pages[positions // page_size] * page_size + positions % page_size
+    qkv = bfloat16(random.normal(size=(tokens, heads + 2 * kv_heads, head_dim))).astype(np.float16).astype(np.float32)
+    qkv[[270, 540], heads : heads + kv_heads] *= 16  # later scores that dwarf all before them
+
+    def attend(step):
+        stores[state].write(np.arange(len(pages) * page_size), np.full((1, *state.shape), np.nan, np.float16))
+        chain, results = backend.chain([backend.attention(state, heads, window)]), []
+        for rows in np.split(positions, positions[step::step]):
+            batch = Batch(rows, rows, cells[rows], rows * 0, np.array([0, len(rows)]), pages[None], rows[:1], stores)
+            results.append(chain(qkv[rows].reshape(len(rows), -1), batch, lambda: None).copy())
+        return np.vstack(results)
+
+    queries, keys, values = np.split(qkv.astype(np.float64), [heads, heads + kv_heads], axis=1)
+    keys, values = (each.repeat(heads // kv_heads, axis=1) for each in (keys, values))
+    scores, distances = np.einsum("qhd,khd->hqk", queries, keys) / head_dim**0.5, positions[:, None] - positions
+    scores[:, (distances < 0) | (distances >= (window or tokens))] = -np.inf
+    weights = np.exp(scores - scores.max(axis=2, keepdims=True))
+    expected = np.einsum("hqk,khd->qhd", weights / weights.sum(axis=2, keepdims=True), values).reshape(tokens, -1)
+    whole = attend(tokens)
+    np.testing.assert_allclose(whole, expected, atol=0.01 if isa in BFLOAT16_ISAS else 1e-4)
+    assert whole.tobytes() == attend(1).tobytes() == attend(37).tobytes()
+
+
+@pytest.mark.parametrize("name", ["mistral", "qwen2", "qwen3", "qwen3.5", "gpt2"])
+@each_isa
+def test_a_model_is_no_further_from_float32_than_transformers_in_bfloat16(isa, name, family, cache_dir):
+    ((token_ids, logits),) = Probe(family(name), cache_dir, cpu_isa=isa, dtype=Dtype.BFLOAT16).generate(
+        [random_prompt(60)], 40
+    )
+    model = AutoModelForCausalLM.from_pretrained(family(name), dtype=torch.bfloat16)
+    with torch.no_grad():
+        theirs, exact = (
+            model.to(kind)(torch.tensor([token_ids[:-1]])).logits[0, 59:] for kind in (torch.bfloat16, torch.float32)
+        )
+
+    def divergence(logits):
+        return (exact.softmax(1) * (exact.log_softmax(1) - logits.float().log_softmax(1))).sum(1).mean()
+
+    assert divergence(torch.tensor(logits)) < divergence(theirs)
+
+
+@each_isa
+def test_numerics_name_the_isa_only_where_it_changes_the_bits(isa, tiny_model, cache_dir):
+    for settings in ({"dtype": Dtype.FLOAT16}, {}, {"quantization": Quantization.INT8}):
+        probes = [Probe(tiny_model, cache_dir, cpu_isa=each, **settings) for each in (isa, CpuIsa.BASELINE)]
+        logits = {probe.generate([random_prompt(20)], 2)[0][1].tobytes() for probe in probes}
+        assert len(logits) == len({probe.engine.numerics for probe in probes})
+
+
+def test_a_file_in_float16_takes_the_baseline_though_its_norms_are_of_another_type(tmp_path, cache_dir):
+    file = save_gguf(load_random_model(tmp_path / "original"), tmp_path / "model.gguf")
+    automatic, baseline = (Probe(file, cache_dir, cpu_isa=each) for each in (CpuIsa.AUTO, CpuIsa.BASELINE))
+    assert (automatic.engine.numerics, automatic.backend.chunk_tokens) == (baseline.engine.numerics, 96)
+
+
+def test_bfloat16_dot_products_are_the_default_only_on_amd(monkeypatch):
+    monkeypatch.setattr(isa_module, "INSTRUCTION_SET", "avx512")
+    for own, expected in ((set(), ["baseline", "avx512-vnni"]), ({"sse4a"}, ["avx512-bf16"] * 2)):
+        monkeypatch.setattr(isa_module, "FEATURES", {"avx512vnni", "avx512bf16"} | own)
+        assert [
+            isa_module.candidates(CpuIsa.AUTO, {each})[0] for each in (Precision.BFLOAT16, Precision.INT8)
+        ] == expected
+
+
+def test_an_isa_that_the_cpu_lacks_is_refused(tiny_model, cache_dir, monkeypatch):
+    monkeypatch.setattr(isa_module, "FEATURES", set())
+    with pytest.raises(SetupError, match="This CPU cannot run --cpu-isa amx; it has baseline"):
+        Probe(tiny_model, cache_dir, cpu_isa=CpuIsa.AMX)
+    assert "amx" not in Probe(tiny_model, cache_dir, cpu_isa=CpuIsa.AUTO).engine.numerics
+
+
+@pytest.mark.skipif(CpuIsa.AMX not in isa_module.host_isas(), reason="this CPU has no AMX")
+def test_without_leave_to_use_amx_a_node_falls_back_and_says_so(tiny_model, cache_dir, monkeypatch, caplog):
+    assert Probe(tiny_model, cache_dir, cpu_isa=CpuIsa.AUTO).engine.numerics.startswith("cpu/amx/")
+    monkeypatch.setattr(isa_module, "_XFEATURE_XTILEDATA", 63)  # which Linux refuses
+    assert Probe(tiny_model, cache_dir, cpu_isa=CpuIsa.AUTO).engine.numerics.startswith("cpu/avx512/")
+    assert "not using this CPU's amx, since the operating system does not allow it" in caplog.text
+    with pytest.raises(SetupError, match="Cannot use --cpu-isa amx: the operating system"):
+        Probe(tiny_model, cache_dir, cpu_isa=CpuIsa.AMX)
+
+
+@pytest.mark.skipif(len(isa_module.host_isas()) == 1, reason="this CPU has only the baseline")
+def test_an_isa_that_computes_wrongly_is_not_used(tiny_model, cache_dir, monkeypatch, caplog):
+    settings = {"quantization": Quantization.INT8}
+    baseline = Probe(tiny_model, cache_dir, **settings).engine.numerics
+    monkeypatch.setattr("model_engine.backends.cpu.packing.Panels._together", 2)  # the baseline's layout for them all
+    assert Probe(tiny_model, cache_dir, cpu_isa=CpuIsa.AUTO, **settings).engine.numerics == baseline
+    assert "its int8 product gives wrong results; trying the slower baseline" in caplog.text

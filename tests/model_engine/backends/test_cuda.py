@@ -1,0 +1,87 @@
+"""The cuda back end: in Triton's interpreter, or on the GPU under `make test-gpu`."""
+
+import numpy as np
+import pytest
+import torch
+
+from baton_common.protocol.sampling_params import SamplingParams
+from baton_common.settings import Dtype, KernelChoice
+from model_engine.sampling import sampler
+from tests.support.devices import CUDA_DEVICE
+from tests.support.engines import Probe
+from tests.support.models import random_prompt
+
+pytest.importorskip("triton")
+from model_engine.backends.cuda import graphs, kernels
+from model_engine.backends.cuda.check import KernelCheck
+
+DEVICE = torch.device(CUDA_DEVICE)
+TRIALS = {
+    "uneven heads": (KernelCheck("attend", ((15 + 2 * 5) * 10,), (2, 5, 10), (), (15, None)), 7),
+    "a head for each key": (KernelCheck("attend", (3 * 2 * 64,), (2, 2, 64), (), (2, None)), 32),
+    "a window": (KernelCheck("attend", (5 * 24,), (2, 1, 24), (), (3, 21)), 16),
+    "wide heads": (KernelCheck("attend", (4 * 256,), (2, 1, 256), (), (2, None)), 1),
+    "convolution": (KernelCheck("convolve", (300,), (3, 300), ((4, 300),)), 1),
+    "short convolution": (KernelCheck("convolve", (20,), (1, 20), ((2, 20),)), 1),
+    "delta rule": (KernelCheck("delta_rule", (2 * 20 + 2 * 40, 4), (2, 20, 40), ((2,), (2,))), 1),
+}
+
+
+def probe_of(folder, cache_dir, **settings):
+    return Probe(
+        folder, cache_dir, **{"kernels": KernelChoice.CUDA, "device": CUDA_DEVICE, "max_num_seqs": 4, **settings}
+    )
+
+
+@pytest.mark.parametrize("case", TRIALS)
+def test_each_kernel_follows_the_reference(case):
+    trial, page_size = TRIALS[case]
+    assert trial.passes(DEVICE, page_size)
+
+
+def test_the_sampler_draws_what_the_definition_does():
+    chance = np.random.default_rng(0)
+    logits, draws = chance.normal(0, 3, (24, 5003)).astype(np.float32), []
+    for position in range(len(logits)):
+        options = [chance.choice(values).item() for values in ([0, 0.3, 1, 2], [0, 0, 1, 40], [1, 1, 0.95, 0])]
+        draws.append(
+            sampler.SampleSpec(SamplingParams(*options, seed=2**64 - 1 - position, min_p=position % 3 / 100), position)
+        )
+    logits[0, 4500], logits[1, 7], logits[2], logits[3, ::2] = np.nan, np.inf, -np.inf, -np.inf
+    logits[4, [4200, 9, 10]], draws[4] = 50, sampler.SampleSpec(SamplingParams(temperature=0), 0)
+    expected = list(map(sampler.sample, logits, draws))
+    assert (expected[:3], expected[4]) == ([None] * 3, 9)
+    assert kernels.sample(torch.from_numpy(logits).to(DEVICE), draws) == expected
+
+
+@pytest.mark.slow
+def test_steps_that_are_padded_for_a_graph_follow_the_reference(family, cache_dir, monkeypatch):
+    replayed, run = [], graphs.CudaGraphs.run
+
+    def count(self, x, batch):
+        out = run(self, x, batch)
+        replayed.extend([len(x)] * (out is not None))
+        return out
+
+    monkeypatch.setattr(graphs.CudaGraphs, "run", count)
+    prompts = [random_prompt(length) for length in (1, 3, 20)]
+    probe = probe_of(family("qwen3.5"), cache_dir, dtype=Dtype.FLOAT32, page_size=8)
+    plain = Probe(family("qwen3.5"), cache_dir, kernels=KernelChoice.REFERENCE)
+    for (_, logits), (_, expected) in zip(probe.generate(prompts, 4), plain.generate(prompts, 4), strict=True):
+        np.testing.assert_allclose(logits, expected, atol=0.02)
+    assert probe.engine.numerics.startswith("cuda/")
+    assert 3 in replayed
+
+
+@pytest.mark.parametrize("fault", ["differs from the reference", "cannot run here"])
+def test_a_node_whose_kernel_is_wrong_warns_and_uses_the_reference(fault, tiny_model, cache_dir, monkeypatch, caplog):
+    def attend(qkv, batch, pool, heads, window):
+        assert fault.startswith("differs"), "out of shared memory"
+        return qkv[:, : heads * pool.shape[-1]]
+
+    monkeypatch.setattr(kernels, "attend", attend)
+    probe = probe_of(tiny_model, cache_dir, dtype=Dtype.FLOAT32)
+    assert f"the cuda kernel attend {fault}" in caplog.text
+    assert probe.engine.numerics.startswith("reference/")
+    logits, expected = (each.generate([random_prompt(30)], 3)[0][1] for each in (probe, Probe(tiny_model, cache_dir)))
+    np.testing.assert_allclose(logits, expected, atol=0.02)

@@ -1,0 +1,87 @@
+"""On the cpu kernels, a token's logits have the same bits however its work was arranged."""
+
+import os
+import platform
+import subprocess
+import sys
+from functools import partial
+from itertools import cycle
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from baton_common.settings import Quantization
+from model_engine.backends.cpu.isa import host_isas
+from tests.support.engines import Probe
+from tests.support.gguf_files import K_QUANTS, Type, load_random_model, save_gguf
+from tests.support.models import random_prompt
+
+PROMPT, NEW_TOKENS = random_prompt(211), 40
+
+
+@pytest.fixture(scope="module", params=host_isas())
+def start(request, tiny_model, cache_dir):
+    return partial(Probe, tiny_model, cache_dir, cpu_isa=request.param)
+
+
+@pytest.fixture(scope="module")
+def alone(start):
+    return start().generate([PROMPT], NEW_TOKENS)[0][1]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"page_size": size} for size in (1, 7, 16, 48, 256)),
+        *({"chunk_tokens": size} for size in (1, 5, 13, 1000)),
+        *({"threads": count} for count in (2, 3, 7)),
+    ],
+    ids=str,
+)
+def test_pages_chunks_and_threads_change_no_bit(settings, alone, start):
+    (_, logits), *_ = start(**settings).generate([PROMPT], NEW_TOKENS)
+    assert logits.tobytes() == alone.tobytes()
+
+
+def test_neighbours_and_preemption_change_no_bit(start):
+    prompts = [random_prompt(1 + 9 * index) for index in range(17)]
+    one_by_one = start(max_num_seqs=1).generate(prompts, NEW_TOKENS)
+    for kv_tokens, preempts in ((4096, False), (320, True)):
+        probe = start(kv_tokens=kv_tokens, page_size=8, threads=2)
+        together = probe.generate(prompts, NEW_TOKENS)
+        assert (probe.engine.scheduler.preemptions > 0) == preempts
+        assert [logits.tobytes() for _, logits in together] == [logits.tobytes() for _, logits in one_by_one]
+
+
+def test_what_earlier_sequences_left_in_the_pool_changes_no_bit(alone, start):
+    probe = start(page_size=7)
+    for spec, store in probe.engine.pool.stores.items():
+        store.write(np.arange(4096), np.full((4096, *spec.shape), np.nan, np.float16))
+    assert probe.generate([PROMPT], NEW_TOKENS)[0][1].tobytes() == alone.tobytes()
+
+
+def test_kernels_for_avx2_agree_with_those_for_avx512(tiny_model, cache_dir, tmp_path):
+    from model_engine.backends.cpu.target import INSTRUCTION_SET
+
+    if INSTRUCTION_SET != "avx512":
+        pytest.skip(f"this {platform.machine()} host runs only its {INSTRUCTION_SET} kernels")
+    wide = load_random_model(tmp_path / "wide", hidden_size=256, intermediate_size=256, head_dim=64)
+    kinds = cycle(K_QUANTS)
+    k_quants = save_gguf(wide, tmp_path / "model.gguf", lambda name: Type.Q4_K if "mlp" in name else next(kinds))
+    models = [*((str(tiny_model), each.value) for each in Quantization), (str(k_quants), "none")]
+    script = f"""
+from pathlib import Path
+from common.settings import Quantization
+from tests.support.engines import Probe
+for number, (model, quantization) in enumerate({models}):
+    probe = Probe(model, Path({str(cache_dir)!r}), quantization=Quantization(quantization))
+    assert "avx2" in probe.engine.numerics
+    probe.generate([{PROMPT}], {NEW_TOKENS})[0][1].tofile(Path({str(tmp_path)!r}, str(number)))
+"""
+    narrow = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
+    subprocess.run([sys.executable, "-c", script], env=os.environ | narrow, cwd=Path(__file__).parents[3], check=True)
+    for number, (model, quantization) in enumerate(models):
+        probe = Probe(model, cache_dir, quantization=Quantization(quantization))
+        (_, logits), *_ = probe.generate([PROMPT], NEW_TOKENS)
+        assert (tmp_path / str(number)).read_bytes() == logits.tobytes()

@@ -1,0 +1,158 @@
+import numpy as np
+import pytest
+import torch
+
+from baton_common.checkpoint import Checkpoint
+from baton_common.errors import SetupError
+from baton_common.settings import CpuIsa, Dtype, KernelChoice, ModelSettings, Quantization
+from model_engine.weights.quantization import quantize
+from tests.support.deployment import Deployment
+from tests.support.engines import Probe, assert_follows
+from tests.support.gguf_files import Type, load_random_model, save_gguf
+from tests.support.models import BOS, EOS
+
+
+@pytest.fixture
+def model(tmp_path):
+    return load_random_model(tmp_path / "original")
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "my model.gguf"
+
+
+@pytest.mark.parametrize(
+    ("kind", "precision"),
+    [
+        (Type.F32, "float32"),
+        (Type.BF16, "bfloat16"),
+        (Type.Q8_0, "int8"),
+        (Type.Q4_0, "int4"),
+        (Type.Q5_0, "int8"),
+        (Type.Q5_1, "float16"),
+    ],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_each_type_gives_the_logits_of_its_weights(kind, precision, model, file, cache_dir):
+    probe = Probe(save_gguf(model, file, lambda name: kind), cache_dir)
+    assert probe.engine.fingerprint.precision == (precision if kind is Type.F32 else f"mostly-{precision}")
+    assert_follows(model, probe, tolerance=0.04 if kind is Type.Q5_1 else 0.02)
+
+
+@pytest.mark.parametrize("kernels", [KernelChoice.CPU, KernelChoice.REFERENCE])
+def test_types_may_be_mixed_even_within_one_product(kernels, tmp_path, file, cache_dir):
+    model = load_random_model(tmp_path / "tied", tie_word_embeddings=True)
+    kinds = {"k_proj": Type.Q8_0, "up_proj": Type.F16, "embed_tokens": Type.Q8_0}
+    save_gguf(model, file, lambda name: kinds.get(name.split(".")[-2], Type.Q4_0))
+    assert_follows(model, Probe(file, cache_dir, kernels=kernels))
+
+
+@pytest.mark.parametrize(
+    ("settings", "tolerance"),
+    [
+        ({"cpu_isa": CpuIsa.AUTO}, 0.3),
+        ({"tp": 2}, 0.3),  # it cuts through blocks
+        ({"kernels": KernelChoice.REFERENCE}, 0.02),
+        ({"dtype": Dtype.FLOAT32}, 0.02),
+        ({"quantization": Quantization.INT8}, 0.02),
+    ],
+    ids=str,
+)
+def test_a_mixture_of_k_quants_gives_the_logits_of_its_weights(settings, tolerance, tmp_path, file, cache_dir):
+    model = load_random_model(
+        tmp_path / "wide",
+        hidden_size=256,
+        intermediate_size=512,
+        head_dim=64,
+        tie_word_embeddings=True,
+        initializer_range=0.05,
+    )
+    kinds = {"v_proj": Type.Q6_K, "down_proj": Type.Q5_K, "embed_tokens": Type.Q6_K}
+    save_gguf(model, file, lambda name: kinds.get(name.split(".")[-2], Type.Q4_K))
+    for each in model.parameters() if "quantization" in settings else []:
+        if each.ndim == 2:
+            each.data = torch.tensor(quantize(each.data.numpy(), 8, 256).values(each.shape[1]))
+    probe = Probe(file, cache_dir, **settings)
+    assert_follows(model, probe, tolerance)
+    if "cpu_isa" in settings:
+        assert probe.backend.weight_bytes < 1.1 * file.stat().st_size
+
+
+def test_the_rope_scaling_of_llama_3_is_a_tensor_of_divisors(model, tmp_path, file, cache_dir):
+    rope = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 64}
+    scaled = load_random_model(tmp_path / "3", rope_parameters=rope | {"low_freq_factor": 1.0, "high_freq_factor": 4.0})
+    divisors = (model.model.rotary_emb.inv_freq / scaled.model.rotary_emb.inv_freq).numpy()
+    assert (divisors.min(), divisors.max()) == (1, 8)
+    save_gguf(scaled, file, amend=lambda writer: writer.add_tensor("rope_freqs.weight", divisors))
+    assert_follows(scaled, Probe(file, cache_dir))
+
+
+def test_a_file_of_floats_can_be_quantized(model, file, tmp_path, cache_dir):
+    save_gguf(model, file, lambda name: Type.F32)
+    (_, logits), (_, expected) = (
+        Probe(path, cache_dir, quantization=Quantization.INT4).generate([b"abc"], 3)[0]
+        for path in (file, tmp_path / "original")
+    )
+    assert logits.tobytes() == expected.tobytes()
+
+
+def test_a_cluster_chats_with_the_files_tokenizer_and_template(model, file, tmp_path, cache_dir):
+    with Deployment(save_gguf(model, file), tmp_path) as cluster:
+        cluster.serve()
+        messages = [{"role": "user", "content": "hi é"}]
+        expected = [BOS, *b"<user>", 254, *" é".encode()]
+        assert cluster.http.post("/tokenize", json={"messages": messages}).json()["tokens"] == expected
+        assert cluster.http.post("/tokenize", json={"prompt": "hi"}).json()["tokens"] == [BOS, 254]
+        for stop in (255, EOS):
+            reply = cluster.openai.chat.completions.create(model=str(file), messages=messages, logit_bias={stop: 100})
+            assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == ("", "stop")
+        assert cluster.complete("x", structured_outputs={"regex": "hi!{3}"}, ignore_eos=False).text == "hi!!!"
+
+
+def test_a_changed_file_and_a_damaged_cache_are_read_anew(model, file, tmp_path):
+    def checkpoint():
+        return Checkpoint(ModelSettings(str(file), cache_dir=tmp_path / "cache"))
+
+    for context in (100, 200):
+        model.config.max_position_embeddings = context
+        save_gguf(model, file)
+        assert checkpoint().max_model_len == context
+    (checkpoint().folder / "config.json").write_text("{}")
+    assert checkpoint().max_model_len == 200
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"architecture": "mamba"}, "its architecture is mamba"),
+        ({"amend": lambda writer: writer.add_expert_count(8)}, "does not implement expert_count=8"),
+        ({"amend": lambda writer: writer.add_rope_scaling_factor(4)}, "rope.scaling.factor=4"),
+        ({"amend": lambda writer: writer.add_uint16("split.count", 2)}, "one part of several"),
+        ({"amend": lambda writer: writer.add_tensor("blk.0.attn_q.bias", np.ones(96))}, "blk.0.attn_q.bias"),
+        ({"amend": lambda writer: writer.kv_data[0].pop("llama.block_count")}, "it has no llama.block_count"),
+    ],
+    ids=["architecture", "experts", "scaling", "split", "bias", "a missing size"],
+)
+def test_what_baton_cannot_run_is_refused_by_name(options, complaint, model, file, cache_dir):
+    with pytest.raises(SetupError, match=complaint):
+        Probe(save_gguf(model, file, **options), cache_dir)
+
+
+@pytest.mark.parametrize(
+    ("kept", "complaint"), [(None, "No such file"), (0, "not a GGUF file"), (300, "is it whole"), (-100, "is it whole")]
+)
+def test_a_missing_or_short_file_is_refused(kept, complaint, model, file, cache_dir):
+    if kept is not None:
+        file.write_bytes(save_gguf(model, file).read_bytes()[:kept])
+    with pytest.raises(SetupError, match=complaint):
+        Probe(file, cache_dir)
+
+
+def test_a_token_with_which_the_template_ends_a_turn_is_a_stop(model, file, cache_dir):
+    def amend(writer):
+        writer.kv_data[0]["tokenizer.ggml.tokens"].value[250:252] = "<end_of_turn>", "<|im_end|>"
+        writer.kv_data[0]["tokenizer.chat_template"].value += "<end_of_turn>"
+
+    checkpoint = Checkpoint(ModelSettings(str(save_gguf(model, file, amend=amend)), cache_dir=cache_dir))
+    assert checkpoint.eos_ids(checkpoint.load_tokenizer()) == {250, 255, 257}

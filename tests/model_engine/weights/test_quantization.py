@@ -1,0 +1,57 @@
+import re
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from baton_common.settings import KernelChoice, Quantization
+from model_engine.weights.quantization import GROUP, quantize
+from tests.support.engines import Probe, assert_follows, each_isa
+from tests.support.models import random_prompt, save_random_model
+
+INTEGERS = [Quantization.INT8, Quantization.INT4]
+
+
+@pytest.mark.parametrize(("bits", "error"), [(8, 0.006), (4, 0.09)])
+def test_rounding_is_close_and_a_large_weight_spoils_only_its_own_group(bits, error):
+    matrix = np.random.default_rng(0).normal(size=(300, 8 * GROUP + 5)).astype(np.float32)
+    matrix[:, 0], matrix[7] = 1000, 0
+    groups = quantize(matrix, bits, GROUP)
+    assert (groups.codes.min(), groups.codes.max() < 2 ** (bits - 1)) == (-127 if bits == 8 else -8, True)
+    values = groups.values(matrix.shape[1])
+    assert np.sqrt(np.mean((values - matrix)[:, GROUP:] ** 2)) < error
+    np.testing.assert_allclose(values[:, 0], matrix[:, 0], rtol=0.01)
+    assert not values[7].any()
+
+
+@pytest.mark.parametrize("kernels", [KernelChoice.CPU, KernelChoice.REFERENCE])
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("quantization", INTEGERS)
+def test_logits_follow_transformers_with_the_same_rounded_weights(quantization, tied, kernels, tmp_path, cache_dir):
+    folder = save_random_model(tmp_path, tie_word_embeddings=tied)
+    oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    for name, parameter in oracle.named_parameters():
+        if parameter.ndim == 2:
+            bits = 4 if quantization is Quantization.INT4 and re.search(r"layers\.[01]\.", name) else 8
+            groups = quantize(parameter.data.numpy(), bits, 32 if bits == 4 else 256)
+            parameter.data = torch.tensor(groups.values(parameter.shape[1]))
+    probe = Probe(folder, cache_dir, quantization=quantization, kernels=kernels, chunk_tokens=200, threads=2)
+    assert probe.engine.fingerprint.precision == quantization
+    assert_follows(oracle, probe)
+
+
+@pytest.mark.parametrize("quantization", INTEGERS)
+@each_isa
+def test_neighbours_chunks_and_threads_change_no_bit(isa, quantization, tiny_model, cache_dir):
+    prompts = [random_prompt(1 + 17 * index) for index in range(14)]
+    alone, together = (
+        Probe(tiny_model, cache_dir, quantization=quantization, cpu_isa=isa, **settings).generate(prompts, 10)
+        for settings in ({"max_num_seqs": 1, "chunk_tokens": 5}, {"threads": 3, "chunk_tokens": 500})
+    )
+    assert [logits.tobytes() for _, logits in together] == [logits.tobytes() for _, logits in alone]
+
+
+def test_a_weight_that_is_not_finite_is_noticed_and_harms_no_neighbour(scripted_model, cache_dir):
+    (broken, _), (sound, _) = Probe(scripted_model, cache_dir, quantization=Quantization.INT8).generate([b"~", b"!"], 4)
+    assert (bytes(broken), bytes(sound).decode()) == (b"~", "!😀")
