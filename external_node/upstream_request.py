@@ -70,7 +70,7 @@ class UpstreamRequest:
 
 class UpstreamToken(NamedTuple):
     token_id: int
-    score: Logprobs | None = None
+    logprobs: Logprobs | None = None
 
 
 class UpstreamStarted(NamedTuple):

@@ -145,9 +145,9 @@ class LlamaCppAdapter(EngineAdapter):
         whole = next(other for other in count() if other not in self._splitting)
         for listed in (64, 4096, 1 << 30):
             other = replace(leg, sampling=replace(leg.sampling, top_logprobs=listed), only=[whole], banned=())
-            score = _score(await self.connection.json("/completion", self._body(other, stream=False)), listed)
-            if score and token_id in (top := dict(score.top)):
-                return Logprobs(top[token_id], score.top[: leg.sampling.top_logprobs])
+            logprobs = _score(await self.connection.json("/completion", self._body(other, stream=False)), listed)
+            if logprobs and token_id in (top := dict(logprobs.top)):
+                return Logprobs(top[token_id], logprobs.top[: leg.sampling.top_logprobs])
         raise EngineError("the engine does not score its token")
 
     def _body(self, leg: UpstreamRequest, *, stream: bool) -> dict[str, Any]:

@@ -85,8 +85,8 @@ class SGLangAdapter(EngineAdapter):
                     yield UpstreamStarted(meta["cached_tokens"])
                 # Each list ends with what is new, whether or not the server repeats what went before.
                 for index in range(seen - meta["completion_tokens"], 0):
-                    score = None if top_count is None else _score(meta, "output", index, top_count)
-                    yield UpstreamToken(event["output_ids"][index], score)
+                    logprobs = None if top_count is None else _score(meta, "output", index, top_count)
+                    yield UpstreamToken(event["output_ids"][index], logprobs)
                 seen = meta["completion_tokens"]
 
     async def prompt_scores(self, prompt: Sequence[int], top_count: int, cache_salt: str) -> list[Logprobs]:

@@ -3,7 +3,7 @@
 A model asks the back end for its layers, naming the weights of each. Nothing is read until
 `load_weights`, so the memory that a model needs is known before it is spent.
 
-Layers run only inside a `chain`. A back end may call them just once, to record what they do, so they must do the same
+Layers run only inside a `layer_stack`. A back end may call them just once, to record what they do, so they must do the same
 for every batch, and look at no tensor's values.
 """
 
@@ -66,7 +66,7 @@ class Backend(Protocol):
         """Enough prompt tokens to keep the device busy for a step."""
 
     @property
-    def turn(self) -> AbstractContextManager[Any]:
+    def device_lock(self) -> AbstractContextManager[Any]:
         """To hold while working on tensors, since some devices serve one thread at a time. Stores do so."""
 
     @property
@@ -84,10 +84,10 @@ class Backend(Protocol):
     def store(self, spec: StateSpec, count: int) -> StateStore:
         """Memory for that many pages or slots of one state."""
 
-    def chain(self, layers: Sequence[Layer]) -> LayerStack:
+    def layer_stack(self, layers: Sequence[Layer]) -> LayerStack:
         """The layers, one after another."""
 
-    def side_chain(self, layers: Sequence[Layer]) -> LayerStack:
+    def encoder_stack(self, layers: Sequence[Layer]) -> LayerStack:
         """One that runs beside the steps. All of these run on one thread."""
 
     def host_callback(self, function: Map) -> Map:

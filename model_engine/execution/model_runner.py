@@ -61,7 +61,7 @@ class ModelRunner:
 
     def begin(self, plan: list[ScheduledChunk]) -> None:
         """Sends it on its way through the stages."""
-        with self._backend.turn, self.stage.busy.running():
+        with self._backend.device_lock, self.stage.busy.running():
             self._followers.begin(plan)
             self._begun.append(batch := Batch.of(plan, self.stage.pool))
             self.stage.feed(self._embed(plan, batch))
@@ -70,7 +70,7 @@ class ModelRunner:
         self, plan: list[ScheduledChunk], gone: Container[Sequence], on_progress: Callable[[], None]
     ) -> list[StepResult]:
         """The oldest that has begun. Those that are `gone` get no result. `on_progress` tells slow from stuck."""
-        with self._backend.turn, self.stage.busy.running():
+        with self._backend.device_lock, self.stage.busy.running():
             with self.stage.comm.communication.running() if self.stage.comm.layout.stage else nullcontext():
                 self._followers.finish(on_progress)
             self.stage.compute(batch := self._begun.popleft(), on_progress)
@@ -111,41 +111,43 @@ class ModelRunner:
         self, turns: list[_SamplingCursor], logits: Tensor, on_progress: Callable[[], None]
     ) -> Iterator[StepResult]:
         while turns:
-            rows = [turn.first_row + turn.right for turn in turns]
+            rows = [cursor.first_row + cursor.right for cursor in turns]
             results = self._draw(turns, logits if rows == [*range(len(logits))] else logits[rows], on_progress)
             yield from results
-            turns = [turn for turn, result in zip(turns, results, strict=True) if turn.goes_on_after(result)]
-            for turn in turns:
-                turn.right += 1
+            turns = [cursor for cursor, result in zip(turns, results, strict=True) if cursor.goes_on_after(result)]
+            for cursor in turns:
+                cursor.right += 1
 
     def _draw(
         self, turns: list[_SamplingCursor], logits: Tensor, on_progress: Callable[[], None]
     ) -> list[Token | AttemptFailed]:
         """Only the rows that are steered or scored leave the device."""
         steered, failures = logits, {}
-        if ruled := [index for index, turn in enumerate(turns) if turn.sequence.logits_processors]:
+        if ruled := [index for index, cursor in enumerate(turns) if cursor.sequence.logits_processors]:
             steered, rows = logits + 0, self._backend.to_numpy(logits[ruled])
-            for turn, row in zip((turns[index] for index in ruled), rows, strict=True):
+            for cursor, row in zip((turns[index] for index in ruled), rows, strict=True):
                 try:
-                    for rule in turn.sequence.logits_processors:
-                        rule(row, turn.answer)
+                    for rule in cursor.sequence.logits_processors:
+                        rule(row, cursor.answer)
                         on_progress()
                 except GrammarError as error:
-                    failures[turn.sequence] = AttemptFailed(turn.sequence.attempt, str(error), culprit="grammar")
+                    failures[cursor.sequence] = AttemptFailed(cursor.sequence.attempt, str(error), culprit="grammar")
             steered[ruled] = self._backend.from_numpy(rows)
-        draws = [SampleSpec(turn.sequence.sampling, turn.position, turn.sequence.choice) for turn in turns]
+        draws = [SampleSpec(cursor.sequence.sampling, cursor.position, cursor.sequence.choice) for cursor in turns]
         drawn = zip(turns, logits, self._backend.sample(steered, draws), strict=True)
-        return [failures.get(turn.sequence) or self._token(turn, row, token_id) for turn, row, token_id in drawn]
+        return [failures.get(cursor.sequence) or self._token(cursor, row, token_id) for cursor, row, token_id in drawn]
 
-    def _token(self, turn: _SamplingCursor, logits: Tensor, token_id: int | None) -> Token | AttemptFailed:
-        sequence, token_score = turn.sequence, None
+    def _token(self, cursor: _SamplingCursor, logits: Tensor, token_id: int | None) -> Token | AttemptFailed:
+        sequence, token_score = cursor.sequence, None
         if token_id is None:
             return AttemptFailed(sequence.attempt, _NOT_FINITE)
         if (top_count := sequence.sampling.top_logprobs) is not None:
             token_score = logprobs_of(self._backend.to_numpy(logits), token_id, top_count)
             if token_score is None:
                 return AttemptFailed(sequence.attempt, _NOT_FINITE)
-        return Token(sequence.attempt, turn.position, token_id, sequence.choice, token_score, early=turn.right > 0)
+        return Token(
+            sequence.attempt, cursor.position, token_id, sequence.choice, token_score, from_draft=cursor.right > 0
+        )
 
 
 def _score_prompt(
@@ -157,8 +159,8 @@ def _score_prompt(
         row = first_row + start - 1 - chunk.start
         logits = logits_of(range(row, row + len(token_ids)))
         top_count = sequence.sampling.top_logprobs or 0
-        scores = [logprobs_of(each, token_id, top_count) for each, token_id in zip(logits, token_ids, strict=True)]
-        if None in scores:
+        entries = [logprobs_of(each, token_id, top_count) for each, token_id in zip(logits, token_ids, strict=True)]
+        if None in entries:
             yield AttemptFailed(sequence.attempt, _NOT_FINITE)
             return
-        yield PromptLogprobs(sequence.attempt, start, tuple(filter(None, scores)))
+        yield PromptLogprobs(sequence.attempt, start, tuple(filter(None, entries)))

@@ -19,8 +19,8 @@ class PipelineStage:
         self.pool = pool
         self.comm = comm
         self.busy = Stopwatch()
-        self.body = backend.chain(model.layers)
-        self.head = backend.chain([lambda x, _: self._ends.logits(x)])
+        self.body = backend.layer_stack(model.layers)
+        self.head = backend.layer_stack([lambda x, _: self._ends.logits(x)])
         self._model = model
         self._layout = comm.layout
         self._hidden = hidden

@@ -115,7 +115,7 @@ class Scheduler:
                     self.sequences[result.attempt][result.choice].token_ids.append(result.token_id)
                 case PromptLogprobs():
                     for sequence in self.sequences[result.attempt].values():
-                        sequence.pending_logprobs = sequence.pending_logprobs[len(result.scores) :]
+                        sequence.pending_logprobs = sequence.pending_logprobs[len(result.entries) :]
                 case AttemptFailed():
                     failed.add(result.attempt)
         for chunk in plan:

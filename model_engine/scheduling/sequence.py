@@ -60,7 +60,7 @@ class Sequence:
     @classmethod
     def of(cls, command: Generate, matcher: LLMatcher | None = None, now: float = 0.0) -> "Sequence":
         """The leader of the order's choices. One that hands off ends after one token."""
-        common_tokens = len(command.stem)
+        common_tokens = len(command.common_prefix)
         leader, *followers = (
             cls(
                 attempt=command.attempt,

@@ -71,7 +71,7 @@ class _StepExecutor:
 
     def handle(self, command: StepCommand) -> None:
         stage, is_last = self._stage, self._stage.comm.layout.is_last
-        with stage.backend.turn, stage.busy.running():
+        with stage.backend.device_lock, stage.busy.running():
             match command:
                 case said.BeginStep(spans) if is_last:
                     self._begun.append(batch := Batch.of(spans, stage.pool))

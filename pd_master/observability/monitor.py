@@ -22,7 +22,7 @@ class RequestMonitor:
         self.metrics.requests.inc()
         self.recent.begin(trace)
 
-    def add_token(self, trace: RequestTrace, choice: int, at: float, *, early: bool = False) -> None:
+    def add_token(self, trace: RequestTrace, choice: int, at: float, *, from_draft: bool = False) -> None:
         ttft_s = at - trace.arrived_at if trace.first_token_at is None else None
         gap_s = trace.add_token(choice, at)
         self.history.add_token(ttft_s, gap_s, at)
@@ -31,7 +31,7 @@ class RequestMonitor:
             self.metrics.tokens.add_gap(gap_s)
         if ttft_s is not None:
             self.metrics.time_to_first_token.observe(ttft_s)
-        if early:
+        if from_draft:
             trace.early_tokens += 1
             self.metrics.tokens.accepted += 1
             self.history.add_early_token(at)

@@ -152,7 +152,7 @@ class Dispatcher:
             self._lose([node])
             self._dispatch()
 
-    def hear(self, node: NodeRecord, report: NodeReport, now: float) -> None:
+    def on_report(self, node: NodeRecord, report: NodeReport, now: float) -> None:
         if node not in self.registry:
             return
         self._now, role = now, node.info.role
@@ -171,8 +171,8 @@ class Dispatcher:
         self._follow_kv_paths()
         self._dispatch()
 
-    def hear_probe(self, node: NodeRecord, result: KvProbeResult, now: float) -> None:
-        self._kv_paths.hear(node, result, now)
+    def on_probe_result(self, node: NodeRecord, result: KvProbeResult, now: float) -> None:
+        self._kv_paths.on_probe_result(node, result, now)
         self._follow_kv_paths()
 
     # From the clock.

@@ -76,7 +76,7 @@ class KvPathMonitor:
             if (lost := self._lost_paths(target)) and not any(path.probing for path in lost):
                 self._probe(min(lost, key=lambda path: path.probed_at), now)
 
-    def hear(self, source: NodeRecord, result: KvProbeResult, now: float) -> None:
+    def on_probe_result(self, source: NodeRecord, result: KvProbeResult, now: float) -> None:
         target = next((node for node in self._paths if node.info.id == result.node), None)
         if target is None or (path := self._paths[target].get(source)) is None:
             return

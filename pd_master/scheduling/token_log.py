@@ -65,9 +65,9 @@ class TokenLog:
         if token.position + 1 >= self.max_length or token.token_id in self.stop_ids:
             del self.answers[token.choice]
 
-    def record(self, scores: PromptLogprobs) -> None:
-        _check_turn(scores.position, due=self.pending_logprobs.start)
-        self.pending_logprobs = self.pending_logprobs[len(scores.scores) :]
+    def record(self, entries: PromptLogprobs) -> None:
+        _check_turn(entries.position, due=self.pending_logprobs.start)
+        self.pending_logprobs = self.pending_logprobs[len(entries.entries) :]
 
     def command(
         self, attempt: Attempt, node_limit: int, handoff: Handoff | None, scheduling: SchedulingParams

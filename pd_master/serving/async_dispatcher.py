@@ -120,14 +120,14 @@ class AsyncDispatcher:
             del self._commands[node]
             log.info("%s left", node.info.id)
 
-    def hear(self, node: NodeRecord, report: NodeReport | KvProbeResult) -> None:
+    def on_report(self, node: NodeRecord, report: NodeReport | KvProbeResult) -> None:
         if isinstance(report, KvProbeResult):
             with self._acting():
-                self._dispatcher.hear_probe(node, report, monotonic())
+                self._dispatcher.on_probe_result(node, report, monotonic())
         elif node in self.registry:
             self._metrics.count_work(node.info.role, node.load, report.load)
             with self._acting():
-                self._dispatcher.hear(node, report, monotonic())
+                self._dispatcher.on_report(node, report, monotonic())
 
     async def keep_time(self) -> NoReturn:
         while True:

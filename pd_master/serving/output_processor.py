@@ -60,8 +60,8 @@ class OutputProcessor:
     def add(self, item: Token | PromptLogprobs, node_id: str) -> list[Delta]:
         if isinstance(item, PromptLogprobs):
             assert self._quote is not None
-            for position, score in enumerate(item.scores, item.position):
-                self._scored.append(TokenLogprobs(self._log.prompt[position], score, self._quote.offsets[position]))
+            for position, logprobs in enumerate(item.entries, item.position):
+                self._scored.append(TokenLogprobs(self._log.prompt[position], logprobs, self._quote.offsets[position]))
             return self.echo()
         if item.choice not in self._open:  # it was sampled before the text showed that the choice had ended
             return []
@@ -90,7 +90,7 @@ class _ChoiceOutput:
         self._offset = start
 
     def add(self, token: Token, node_id: str) -> Delta:
-        scored = [TokenLogprobs(token.token_id, token.score, self._offset)] if token.score else []
+        scored = [TokenLogprobs(token.token_id, token.logprobs, self._offset)] if token.logprobs else []
         text, reason = self._read(token)
         reasoning, text = self._reasoning.add(text, last=reason is not None)
         calls: list[ToolCall] = []

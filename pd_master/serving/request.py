@@ -53,7 +53,7 @@ class GenerationRequest:
 
 class TokenLogprobs(NamedTuple):
     token_id: int
-    score: Logprobs | None  # a prompt's first token has none
+    logprobs: Logprobs | None  # a prompt's first token has none
     offset: int  # where it starts in the choice's text
 
 

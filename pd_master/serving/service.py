@@ -124,7 +124,7 @@ class GenerationService:
             for log, item, node_id, at in await stream.take():
                 deltas += (added := processors[log].add(item, node_id))
                 if isinstance(item, Token) and added:
-                    self.monitor.add_token(trace, added[0].index, at, early=item.early)
+                    self.monitor.add_token(trace, added[0].index, at, from_draft=item.from_draft)
                     if added[0].finish_reason:
                         self.cluster.close(stream.generations[log], item.choice)
 
@@ -139,5 +139,7 @@ async def best_of(bursts: DeltaBatches, question: GenerationRequest) -> DeltaBat
 
 
 def _mean_logprob(answer: list[Delta]) -> float:
-    sampled = [token.score.logprob for delta in answer if delta.token_ids for token in delta.scored if token.score]
+    sampled = [
+        token.logprobs.logprob for delta in answer if delta.token_ids for token in delta.scored if token.logprobs
+    ]
     return fmean(sampled or [0])

@@ -76,7 +76,7 @@ class TokenStream:
 
 
 def _size(delivery: DeliverOutput) -> int:
-    return len(delivery.item.scores) if isinstance(delivery.item, PromptLogprobs) else 1
+    return len(delivery.item.entries) if isinstance(delivery.item, PromptLogprobs) else 1
 
 
 class OutputBatcher:

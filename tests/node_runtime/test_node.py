@@ -106,6 +106,6 @@ def test_an_id_outside_the_vocabulary_reaches_no_kernel(options, node):
 
 def test_one_long_steps_scores_come_in_order_in_several_reports(node):
     node.handle(Generate(PLAIN, (1,) * 200, 200, SamplingParams(top_logprobs=1), logprobs_from=10))
-    assert [(part.position, len(part.scores)) for part in run(node, PromptLogprobs)] == [(10, 64), (74, 64), (138, 62)]
+    assert [(part.position, len(part.entries)) for part in run(node, PromptLogprobs)] == [(10, 64), (74, 64), (138, 62)]
     assert max(sum(isinstance(each, PromptLogprobs) for each in report.events) for report in node.reports) == 1
     assert node.load_for("m").pages.held == 0

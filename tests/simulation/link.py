@@ -53,7 +53,7 @@ class Link:
         fails = wait_s > probe.timeout_s or not target.alive or self._world.is_silent(self.machine, target)
         done_at = max(clock.now + (probe.timeout_s if fails else wait_s), self.machine.frozen_until)
         result = KvProbeResult(probe.node, "timed out" if fails else None)
-        clock.at(done_at, self._up.send, self.master.hear_probe, self._member, result)
+        clock.at(done_at, self._up.send, self.master.on_probe_result, self._member, result)
 
     def _register(self, load):
         self._member = NodeRecord(self.machine.info, load, self._clock.now)
@@ -61,7 +61,7 @@ class Link:
         self.master.join(self._member, self)
 
     def _welcome(self):
-        send = partial(self._up.send, self.master.hear, self._member)
+        send = partial(self._up.send, self.master.on_report, self._member)
         self.machine.post(partial(self.machine.node.outbox.attach, self.master.id, send))
         self._attached = True
         self._clock.every(HEARTBEAT_S, self._ask_for_heartbeat)

@@ -28,8 +28,8 @@ class Client:
                 self.positions[item.choice] += 1
                 self.losses = 0
             case PromptLogprobs():
-                for score in item.scores:
-                    assert score.logprob == self.pending_logprobs.pop(0), "a score was lost or repeated"
+                for logprobs in item.entries:
+                    assert logprobs.logprob == self.pending_logprobs.pop(0), "a score was lost or repeated"
             case _:
                 excuses = {
                     "generation_failed": NOT_FINITE in self.log.prompt,
@@ -81,11 +81,11 @@ class Master:
         self._links[node] = link
         self.do(self.dispatcher.join, node)
 
-    def hear(self, node, report):
-        self.do(self.dispatcher.hear, node, report, self._clock.now)
+    def on_report(self, node, report):
+        self.do(self.dispatcher.on_report, node, report, self._clock.now)
 
-    def hear_probe(self, node, result):
-        self.do(self.dispatcher.hear_probe, node, result, self._clock.now)
+    def on_probe_result(self, node, result):
+        self.do(self.dispatcher.on_probe_result, node, result, self._clock.now)
 
     def leave(self, node):
         self.do(self.dispatcher.leave, node)

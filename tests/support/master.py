@@ -40,9 +40,9 @@ class Master:
         log = TokenLog(prompt, prompt_tokens + new_tokens, SamplingParams(), frozenset({EOS}), **options)
         return self.dispatcher.submit([log], now)[0]
 
-    def hear(self, node, *events, load=IDLE, now=0, **news):
+    def on_report(self, node, *events, load=IDLE, now=0, **news):
         self.actions()
-        self.dispatcher.hear(node, NodeReport(load, events, **news), now)
+        self.dispatcher.on_report(node, NodeReport(load, events, **news), now)
         return self.actions()
 
     def let_logs_rest(self):

@@ -112,7 +112,7 @@ class Simulation:
         self._act()
 
     def _hear(self, node: NodeRecord, report: NodeReport) -> None:
-        self._dispatcher.hear(node, report, self._clock.now)
+        self._dispatcher.on_report(node, report, self._clock.now)
         self._act()
 
     def _hear_leap(self, leap: FastForward) -> None:
@@ -133,7 +133,7 @@ class Simulation:
     def _act(self) -> None:
         for action in self._dispatcher.take_actions():
             if isinstance(action, SendCommand) and isinstance(action.command, KvProbe):  # no path fails here
-                self._dispatcher.hear_probe(action.node, KvProbeResult(action.command.node), self._clock.now)
+                self._dispatcher.on_probe_result(action.node, KvProbeResult(action.command.node), self._clock.now)
             elif isinstance(action, SendCommand):
                 machine = self._machines[action.node.info.kv_address.port]
                 self._clock.after(LATENCY_S, machine.post, partial(machine.node.handle, action.command))

@@ -177,8 +177,8 @@ class Token:
     position: int
     token_id: int
     choice: int = 0
-    score: Logprobs | None = None
-    early: bool = False  # the token before it was guessed right, so this one took no step of its own
+    logprobs: Logprobs | None = None
+    from_draft: bool = False  # the token before it was guessed right, so this one took no step of its own
     kind: Literal["token"] = "token"
 
 
@@ -188,7 +188,7 @@ class PromptLogprobs:
 
     attempt: Attempt
     position: int
-    scores: tuple[Logprobs, ...]
+    entries: tuple[Logprobs, ...]
     kind: Literal["prompt_scores"] = "prompt_scores"
 
 
@@ -340,7 +340,7 @@ class Generate:
     kind: Literal["generate"] = "generate"
 
     @property
-    def stem(self) -> tuple[int, ...]:
+    def common_prefix(self) -> tuple[int, ...]:
         """What the logs of all choices begin with."""
         columns = map(set, zip(*(choice.token_ids for choice in self.choices), strict=False))
         return self.prompt + tuple(token_id for (token_id,) in takewhile(lambda ids: len(ids) == 1, columns))

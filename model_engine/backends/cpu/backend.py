@@ -30,7 +30,7 @@ _NO_WINDOW = 1 << 62
 
 class CpuBackend:
     device = "cpu"
-    turn = nullcontext()
+    device_lock = nullcontext()
 
     def __init__(
         self, weights: Weights, page_size: int, cores: CoreShare, team: ThreadPool, file: PackedWeightFile, isa: CpuIsa
@@ -59,10 +59,10 @@ class CpuBackend:
     def store(self, spec: StateSpec, count: int) -> StateStore:
         return KvStore(spec, count, self.page_size) if spec.kind == "pages" else SlotStore(spec, count)
 
-    def chain(self, layers: Sequence[Layer]) -> KernelProgram:
+    def layer_stack(self, layers: Sequence[Layer]) -> KernelProgram:
         return KernelProgram(layers, self._team)
 
-    def side_chain(self, layers: Sequence[Layer]) -> KernelProgram:
+    def encoder_stack(self, layers: Sequence[Layer]) -> KernelProgram:
         return KernelProgram(layers, self._side_team)
 
     def host_callback(self, function: Map) -> Map:

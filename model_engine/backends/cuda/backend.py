@@ -49,14 +49,14 @@ class CudaBackend(ReferenceBackend):
             self._mixers, self.numerics = kernels, f"cuda/{card}/{self._weights.precision}/{versions}"
         super().load_weights()
 
-    def chain(self, layers: Sequence[Layer]) -> LayerStack:
+    def layer_stack(self, layers: Sequence[Layer]) -> LayerStack:
         if self._mixers is not kernels:
-            return super().chain(layers)
+            return super().layer_stack(layers)
         return _GraphedLayers(layers, self._max_sequences, records=self._records)
 
-    def side_chain(self, layers: Sequence[Layer]) -> LayerStack:
+    def encoder_stack(self, layers: Sequence[Layer]) -> LayerStack:
         """On a stream of its own. It is made before the kernels are checked."""
-        plain, stream = super().side_chain(layers), torch.Stream(self._device) if self._is_gpu else None
+        plain, stream = super().encoder_stack(layers), torch.Stream(self._device) if self._is_gpu else None
 
         def run(x: Tensor, batch: Batch, on_progress: Callable[[], None]) -> Tensor:
             if self._mixers is not kernels:

@@ -53,7 +53,7 @@ class ReferenceBackend:
         self.device = str(self._device)
         self.page_size = page_size
         self.chunk_tokens = CPU_CHUNK_TOKENS if self.device == "cpu" else GPU_CHUNK_TOKENS
-        self.turn = threading.RLock() if self._device.type == "mps" else nullcontext()
+        self.device_lock = threading.RLock() if self._device.type == "mps" else nullcontext()
         self.numerics = f"reference/{self._device.type}/{weights.precision}/torch-{torch.__version__}"
         self._cores = cores
         self._weights = weights
@@ -87,12 +87,14 @@ class ReferenceBackend:
                 self._biases[stack] = self.from_numpy(self._weights.read_biases(stack))
 
     def store(self, spec: StateSpec, count: int) -> TensorStore:
-        return TensorStore(spec, count * self.page_size if spec.kind == "pages" else count, self._device, self.turn)
+        return TensorStore(
+            spec, count * self.page_size if spec.kind == "pages" else count, self._device, self.device_lock
+        )
 
-    def chain(self, layers: Sequence[Layer]) -> LayerStack:
+    def layer_stack(self, layers: Sequence[Layer]) -> LayerStack:
         return partial(_run, layers, self._cores)
 
-    def side_chain(self, layers: Sequence[Layer]) -> LayerStack:
+    def encoder_stack(self, layers: Sequence[Layer]) -> LayerStack:
         return partial(_run, layers, self._side_cores)
 
     def host_callback(self, function: Map) -> Map:

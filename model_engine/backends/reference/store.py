@@ -14,32 +14,34 @@ from model_engine.cache.state import Indices, PageCopier, StateSpec
 class TensorStore:
     """What crosses to or from a CUDA device goes through pinned memory, which torch keeps for the next time."""
 
-    def __init__(self, spec: StateSpec, cells: int, device: torch.device, turn: AbstractContextManager[Any]) -> None:
-        self._turn = turn
+    def __init__(
+        self, spec: StateSpec, cells: int, device: torch.device, device_lock: AbstractContextManager[Any]
+    ) -> None:
+        self._device_lock = device_lock
         self.tensor = torch.empty((cells, *spec.shape), dtype=getattr(torch, spec.dtype), device=device)
 
     def read(self, cells: Indices) -> NDArray[Any]:
-        with self._turn:
+        with self._device_lock:
             return self._staging(len(cells)).copy_(self.tensor[cells]).numpy()
 
     def write(self, cells: Indices, values: NDArray[Any]) -> None:
         staging = self._staging(len(cells))
         np.copyto(staging.numpy(), values)
-        with self._turn:
+        with self._device_lock:
             self.tensor[cells] = staging.to(self.tensor.device, non_blocking=self.tensor.is_cuda)
 
     def copy(self, sources: Indices, targets: Indices) -> None:
-        with self._turn:
+        with self._device_lock:
             self.tensor[targets] = self.tensor[sources]
 
     def read_tiles(self, cells: Indices, heads: slice, keys: NDArray[Any], values: NDArray[Any]) -> None:
-        with self._turn:
+        with self._device_lock:
             both = self.tensor[:, :, heads][torch.from_numpy(cells)]  # [tiles, positions, 2, heads, head_dim]
             torch.from_numpy(keys.view(np.float16)).copy_(both[:, :, 0].permute(0, 2, 3, 1))
             torch.from_numpy(values.view(np.float16)).copy_(both[:, :, 1].permute(0, 2, 1, 3))
 
     def write_tiles(self, cells: Indices, heads: slice, keys: NDArray[Any], values: NDArray[Any]) -> None:
-        with self._turn:
+        with self._device_lock:
             for index, (bits, order) in enumerate([(keys, (0, 3, 1, 2)), (values, (0, 2, 1, 3))]):
                 moved = torch.tensor(bits.view(np.float16), device=self.tensor.device)
                 self.tensor[:, index, heads][torch.from_numpy(cells)] = moved.permute(order)

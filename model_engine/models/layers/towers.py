@@ -19,14 +19,14 @@ Stage: TypeAlias = Callable[[Rows], Rows]
 
 def stage(backend: Backend, layers: Sequence[Layer], scratch: StateSpec | None = None, max_rows: int = 0) -> Stage:
     """Layers in which each row sees all the others. They keep their keys and values in the scratch, in turn."""
-    chain = backend.side_chain(layers)
+    layer_stack = backend.encoder_stack(layers)
     stores = {scratch: backend.store(scratch, -(-max_rows // backend.page_size))} if scratch else {}
 
     def run(rows: Rows) -> Rows:
         assert len(rows) <= max_rows or not scratch
         batch = Batch.whole(len(rows), backend.page_size, stores)
-        with backend.turn:
-            return backend.to_numpy(chain(backend.from_numpy(rows), batch, lambda: None)).copy()
+        with backend.device_lock:
+            return backend.to_numpy(layer_stack(backend.from_numpy(rows), batch, lambda: None)).copy()
 
     return run
 
@@ -44,7 +44,7 @@ def learned_positions(scope: WeightScope, module: str, count: int, hidden: int) 
 
     @cache
     def table() -> Rows:
-        with scope.backend.turn:
+        with scope.backend.device_lock:
             return scope.backend.to_numpy(embedding(np.arange(count)))
 
     return table

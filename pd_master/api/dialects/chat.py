@@ -84,9 +84,12 @@ def logprob_entries(tokens: list[TokenLogprobs], tokenizer: Tokenizer) -> list[J
         }
 
     return [
-        {**entry(token.token_id, token.score.logprob), "top_logprobs": [entry(*other) for other in token.score.top]}
+        {
+            **entry(token.token_id, token.logprobs.logprob),
+            "top_logprobs": [entry(*other) for other in token.logprobs.top],
+        }
         for token in tokens
-        if token.score
+        if token.logprobs
     ]
 
 

@@ -70,16 +70,16 @@ class CompletionReply(OpenAIReply[CompletionRequest]):
     def _logprobs(self, delta: Delta) -> Json:
         return {
             "tokens": [self.tokenizer.token_text(token.token_id) for token in delta.scored],
-            "token_logprobs": [token.score.logprob if token.score else None for token in delta.scored],
+            "token_logprobs": [token.logprobs.logprob if token.logprobs else None for token in delta.scored],
             "top_logprobs": list(map(self._alternatives, delta.scored)),
             "text_offset": [token.offset for token in delta.scored],
         }
 
     def _alternatives(self, token: TokenLogprobs) -> dict[str, float] | None:
         """With the token itself. Of two tokens that are spelled alike, the likelier stands."""
-        if token.score is None:
+        if token.logprobs is None:
             return None
         alternatives: dict[str, float] = {}
-        for token_id, logprob in (*token.score.top, (token.token_id, token.score.logprob)):
+        for token_id, logprob in (*token.logprobs.top, (token.token_id, token.logprobs.logprob)):
             alternatives.setdefault(self.tokenizer.token_text(token_id), logprob)
         return alternatives

@@ -157,12 +157,12 @@ class GenerateReply(Reply[GenerateRequest]):
         return {**error_body(error), "message": error.message}
 
     def _token(self, delta: Delta) -> Json:
-        ((token_id, score, _),) = delta.scored
+        ((token_id, logprobs, _),) = delta.scored
         self._counts[delta.index] += 1
         return {
             "id": token_id,
             "text": delta.text,
-            "logprob": score.logprob if score else None,
+            "logprob": logprobs.logprob if logprobs else None,
             "special": token_id in self.tokenizer.special_ids,
             "count_output_tokens": self._counts[delta.index],
             "prompt_tokens": self.trace.prompt_tokens,

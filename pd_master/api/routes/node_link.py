@@ -62,7 +62,7 @@ async def _converse(
 
     async def pass_on_reports() -> NoReturn:
         while True:
-            cluster.hear(node, messages.REPORT.decode(await _receive(link)))
+            cluster.on_report(node, messages.REPORT.decode(await _receive(link)))
 
     try:
         await race(pass_on_orders(), pass_on_reports())

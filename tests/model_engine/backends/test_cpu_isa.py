@@ -42,7 +42,7 @@ def backend_with(tensors, isa, tiny_model, tmp_path, cache_dir, quantization=Qua
 
 def product(backend, linear, x):
     """Its first rows must get the same bits without the others."""
-    chain = backend.chain([lambda x, _: linear(x)])
+    chain = backend.layer_stack([lambda x, _: linear(x)])
     whole, *parts = (
         chain(rows, Batch.whole(len(rows), 32, {}), lambda: None).copy() for rows in (x, *(x[:n] for n in ROWS))
     )
@@ -142,7 +142,7 @@ def test_attention_is_that_of_the_rounded_numbers(
 
     def attend(step):
         stores[state].write(np.arange(len(pages) * page_size), np.full((1, *state.shape), np.nan, np.float16))
-        chain, results = backend.chain([backend.attention(state, heads, window)]), []
+        chain, results = backend.layer_stack([backend.attention(state, heads, window)]), []
         for rows in np.split(positions, positions[step::step]):
             batch = Batch(rows, rows, cells[rows], rows * 0, np.array([0, len(rows)]), pages[None], rows[:1], stores)
             results.append(chain(qkv[rows].reshape(len(rows), -1), batch, lambda: None).copy())

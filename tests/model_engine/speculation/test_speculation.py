@@ -66,8 +66,8 @@ def run(tiny_model, cache_dir):
 
 
 def assert_only_sooner(tokens, expected):
-    assert [replace(token, early=False) for token in tokens] == expected
-    assert any(token.early for token in tokens)
+    assert [replace(token, from_draft=False) for token in tokens] == expected
+    assert any(token.from_draft for token in tokens)
 
 
 @pytest.mark.parametrize(

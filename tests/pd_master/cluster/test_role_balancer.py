@@ -16,10 +16,10 @@ def run(master, seconds, prompts, streams, start=0):
             role = node.info.role
             prefill_s = node.load.prefill_s + (role != "decode") * prompts(now) / roles[role]
             decode_s = (role != "prefill") * streams(now) / roles[role] * 0.23
-            master.hear(node, load=replace(IDLE, prefill_s=prefill_s, decode_s=decode_s), now=now)
+            master.on_report(node, load=replace(IDLE, prefill_s=prefill_s, decode_s=decode_s), now=now)
         master.dispatcher.tick(now)
         for node, command in commands(master.actions(), SwitchRole):
-            master.hear(node, load=node.load, now=now, role=command.role)
+            master.on_report(node, load=node.load, now=now, role=command.role)
             history.append(sum(each.info.role == "prefill" for each in nodes))
     return history
 

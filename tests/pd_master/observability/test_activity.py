@@ -67,15 +67,15 @@ def test_a_request_is_running_only_while_a_node_works_on_one_of_its_prompts():
     _, second = request.generations = [master.submit(), master.submit()]
     request.prompt_tokens = 6
     assert state() == "queued"
-    master.hear(prefill, AttemptStarted(second.attempt, 0), Token(second.attempt, 3, 42))
+    master.on_report(prefill, AttemptStarted(second.attempt, 0), Token(second.attempt, 3, 42))
     assert state() == "running"
 
     master.dispatcher.cancel(request.generations[:1])
-    master.hear(decode, KvStatus(second.attempt, "busy"))
+    master.on_report(decode, KvStatus(second.attempt, "busy"))
     assert state() == "queued"
     master.dispatcher.pause([second])
     assert state() == "paused"
-    master.hear(decode)
+    master.on_report(decode)
     master.dispatcher.resume([second])
     master.dispatcher.leave(decode)
     assert state() == "failover"

@@ -34,12 +34,12 @@ def test_decode_goes_on_once_both_the_token_and_the_kv_are_in(master, token_firs
     prefill, decode = master.join("prefill"), master.join("decode")
     attempt = master.submit().attempt
     reports = [(prefill, Token(attempt, 3, 42)), (decode, KvStatus(attempt, "ready"))]
-    first, second = (master.hear(*report) for report in (reports if token_first else reversed(reports)))
+    first, second = (master.on_report(*report) for report in (reports if token_first else reversed(reports)))
 
     assert delivered(first if token_first else second) == [42]
     assert not commands(first, Generate)
     ((node, command),) = commands(second, Generate)
-    assert (node, command.attempt, command.stem, command.handoff) == (decode, attempt, (1, 1, 1, 42), None)
+    assert (node, command.attempt, command.common_prefix, command.handoff) == (decode, attempt, (1, 1, 1, 42), None)
     assert not prefill.assigned
 
 
@@ -49,8 +49,8 @@ def test_a_log_that_ends_at_its_first_token_never_reaches_decode(master):
     assert [(node, command.handoff) for node, command in commands(master.actions(), Generate)] == [(prefill, None)]
 
     attempt = master.submit().attempt
-    master.hear(decode, KvStatus(attempt, "ready"))
-    actions = master.hear(prefill, Token(attempt, 3, EOS))
+    master.on_report(decode, KvStatus(attempt, "ready"))
+    actions = master.on_report(prefill, Token(attempt, 3, EOS))
     assert not commands(actions, Generate)
     assert (decode, Abort(attempt)) in commands(actions, Abort)
 
@@ -61,8 +61,8 @@ def test_the_wait_for_kv_times_silence_and_then_decode_computes_the_log_itself()
     generation = master.submit()
     attempt = generation.attempt
     master.dispatcher.tick(500)  # time in prefill's queue does not count
-    master.hear(prefill, Token(attempt, 3, 42), now=500)
-    master.hear(decode, KvStatus(attempt, "receiving"), now=509)
+    master.on_report(prefill, Token(attempt, 3, 42), now=500)
+    master.on_report(decode, KvStatus(attempt, "receiving"), now=509)
     master.dispatcher.tick(518)
     assert generation.phase is Phase.AWAITING_KV
 
@@ -70,21 +70,21 @@ def test_the_wait_for_kv_times_silence_and_then_decode_computes_the_log_itself()
     actions = master.actions()
     assert commands(actions, Abort) == [(prefill, Abort(attempt)), (decode, Abort(attempt))]
     ((node, command),) = commands(actions, Generate)
-    assert (node, command.attempt.number, command.stem) == (decode, 1, (1, 1, 1, 42))
+    assert (node, command.attempt.number, command.common_prefix) == (decode, 1, (1, 1, 1, 42))
 
 
 def test_what_an_older_attempt_says_is_ignored_and_its_node_told_to_free_it(master):
     prefill, decode = master.join("prefill"), master.join("decode")
     old = master.submit().attempt
-    master.hear(prefill, KvStatus(old, "broken"))
-    assert master.hear(decode, Token(old, 3, 42)) == [SendCommand(decode, Abort(old))]
+    master.on_report(prefill, KvStatus(old, "broken"))
+    assert master.on_report(decode, Token(old, 3, 42)) == [SendCommand(decode, Abort(old))]
 
 
 def test_a_token_out_of_turn_is_a_protocol_error(master):
     node = master.join("unified")
     generation = master.submit()
     with pytest.raises(ProtocolError, match="position 4"):
-        master.hear(node, Token(generation.attempt, 4, 42))
+        master.on_report(node, Token(generation.attempt, 4, 42))
     assert len(generation.log) == 3
 
 
@@ -93,8 +93,8 @@ def test_requests_wait_in_order_for_room_on_decode_and_a_turned_away_one_goes_fi
     first, large, medium = master.submit(600), master.submit(600), master.submit(300)
     assert [command.attempt.log for _, command in commands(master.actions(), Generate)] == [first.id]
 
-    assert not commands(master.hear(prefill, KvStatus(first.attempt, "busy")), Generate)
-    assert [command.attempt.log for _, command in commands(master.hear(decode), Generate)] == [first.id]
+    assert not commands(master.on_report(prefill, KvStatus(first.attempt, "busy")), Generate)
+    assert [command.attempt.log for _, command in commands(master.on_report(decode), Generate)] == [first.id]
     master.dispatcher.cancel([first])
     assert [command.attempt.log for _, command in commands(master.actions(), Generate)] == [large.id, medium.id]
 
@@ -110,22 +110,22 @@ def test_a_log_without_a_limit_may_go_to_a_small_node_and_moves_when_it_outgrows
     small, large = master.join("unified", max_tokens=5), master.join("unified")
     generation = master.submit(3, 997, open_ended=True)
     assert [(node, command.max_length) for node, command in commands(master.actions(), Generate)] == [(small, 5)]
-    actions = master.hear(small, Token(generation.attempt, 3, 41), Token(generation.attempt, 4, 42))
+    actions = master.on_report(small, Token(generation.attempt, 3, 41), Token(generation.attempt, 4, 42))
     assert delivered(actions) == [41, 42]
     ((node, command),) = commands(actions, Generate)
-    assert (node, command.stem, command.max_length) == (large, (1, 1, 1, 41, 42), 1000)
+    assert (node, command.common_prefix, command.max_length) == (large, (1, 1, 1, 41, 42), 1000)
     assert {master.submit(3, 997).route.decoder for _ in range(4)} == {large}
 
 
 def test_a_silent_node_is_lost_and_its_log_goes_on_elsewhere():
     master = Master(node_timeout=10)
     silent, generation, other = master.join("unified"), master.submit(), master.join("unified")
-    master.hear(silent, Token(generation.attempt, 3, 42), now=1)
-    master.hear(other, now=9)
+    master.on_report(silent, Token(generation.attempt, 3, 42), now=1)
+    master.on_report(other, now=9)
     master.dispatcher.tick(12)
     assert list(master.dispatcher.registry) == [other]
     ((node, command),) = commands(master.actions(), Generate)
-    assert (node, command.stem) == (other, (1, 1, 1, 42))
+    assert (node, command.common_prefix) == (other, (1, 1, 1, 42))
 
 
 @pytest.mark.parametrize(("token_after", "errors"), [(None, ["nodes_lost"]), (2, [])])
@@ -135,7 +135,7 @@ def test_a_request_fails_when_it_has_seen_three_nodes_go_with_no_token_in_betwee
     generation = master.submit()
     for loss in range(3):
         if loss == token_after:
-            master.hear(generation.route.decoder, Token(generation.attempt, 3, 42))
+            master.on_report(generation.route.decoder, Token(generation.attempt, 3, 42))
         master.dispatcher.leave(generation.route.decoder)
         master.let_logs_rest()
     assert [error.code for error in delivered(master.actions())] == errors
@@ -144,8 +144,8 @@ def test_a_request_fails_when_it_has_seen_three_nodes_go_with_no_token_in_betwee
 def test_a_request_that_kills_decode_nodes_is_not_saved_by_prefills_tokens(master):
     prefill, *_ = master.join("prefill"), *(master.join("decode") for _ in range(4))
     generation = master.submit()
-    master.hear(prefill, AttemptStarted(generation.attempt), Token(generation.attempt, 3, 42))
-    master.hear(generation.route.decoder, KvStatus(generation.attempt, "ready"))
+    master.on_report(prefill, AttemptStarted(generation.attempt), Token(generation.attempt, 3, 42))
+    master.on_report(generation.route.decoder, KvStatus(generation.attempt, "ready"))
     for _ in range(3):
         assert generation.route.prefill is None
         master.dispatcher.leave(generation.route.decoder)
@@ -155,7 +155,7 @@ def test_a_request_that_kills_decode_nodes_is_not_saved_by_prefills_tokens(maste
 
 def test_the_context_does_not_shrink_while_the_only_decode_node_is_replaced(master):
     master.join("prefill", max_tokens=500)
-    master.hear(master.join("decode"), load=DRAINING)
+    master.on_report(master.join("decode"), load=DRAINING)
     assert (len(master.dispatcher.registry), master.dispatcher.registry.max_tokens) == (1, 1000)
     generation = master.submit(700)
     assert master.join("decode", max_tokens=800) is generation.route.decoder
@@ -164,8 +164,8 @@ def test_the_context_does_not_shrink_while_the_only_decode_node_is_replaced(mast
 
 def test_a_draining_node_is_listed_until_other_masters_have_taken_their_work_too(master):
     node = master.join("decode")
-    assert master.hear(node, load=replace(DRAINING, running=1)) == []
-    assert master.hear(node, load=DRAINING) == [DisconnectNode(node)]
+    assert master.on_report(node, load=replace(DRAINING, running=1)) == []
+    assert master.on_report(node, load=DRAINING) == [DisconnectNode(node)]
 
 
 def test_nodes_that_die_together_do_not_use_up_a_requests_chances(master):
@@ -218,7 +218,7 @@ def test_a_waiting_log_goes_to_the_next_node_that_joins_with_the_same_weights(ma
 
 def test_a_log_goes_on_where_the_arithmetic_is_the_same(master):
     first, generation = master.join("decode", numerics="a"), master.submit()
-    master.hear(first, Token(generation.attempt, 3, 42))
+    master.on_report(first, Token(generation.attempt, 3, 42))
     master.join("prefill", numerics="b"), master.join("decode", numerics="b")
     alike = master.join("decode", replace(IDLE, running=9), numerics="a")
     master.dispatcher.leave(first)
@@ -230,19 +230,19 @@ def test_a_log_goes_on_where_the_arithmetic_is_the_same(master):
 
 def test_a_paused_log_holds_no_node_and_no_place_in_the_queue(master):
     node, generation = master.join("unified"), master.submit()
-    master.hear(node, Token(first := generation.attempt, 3, 42))
+    master.on_report(node, Token(first := generation.attempt, 3, 42))
     master.dispatcher.pause([generation])
     assert (master.actions(), master.dispatcher.queued) == ([SendCommand(node, Abort(first))], 0)
     master.dispatcher.resume([generation])
-    assert [command.stem for _, command in commands(master.actions(), Generate)] == [(1, 1, 1, 42)]
+    assert [command.common_prefix for _, command in commands(master.actions(), Generate)] == [(1, 1, 1, 42)]
 
 
 @pytest.fixture
 def moving(master):
     """A stream whose node has been told to move it."""
     source, generation = master.join("decode"), master.submit()
-    master.hear(source, AttemptStarted(generation.attempt), Token(generation.attempt, 3, 41))
-    assert not master.hear(source, load=DRAINING), "it has nowhere to go yet"
+    master.on_report(source, AttemptStarted(generation.attempt), Token(generation.attempt, 3, 41))
+    assert not master.on_report(source, load=DRAINING), "it has nowhere to go yet"
     target = master.join("decode")
     ((_, move),) = commands(master.actions(), Migrate)
     return source, target, generation, move
@@ -250,18 +250,18 @@ def moving(master):
 
 def test_a_stream_runs_on_while_it_is_moved_and_its_node_is_then_let_go(master, moving):
     source, target, _, move = moving
-    assert delivered(master.hear(source, Token(move.attempt, 4, 42), load=DRAINING)) == [42]
-    actions = master.hear(target, KvStatus(move.successor, "ready"))
+    assert delivered(master.on_report(source, Token(move.attempt, 4, 42), load=DRAINING)) == [42]
+    actions = master.on_report(target, KvStatus(move.successor, "ready"))
     ((node, command),) = commands(actions, Generate)
-    assert (node, command.attempt, command.stem) == (target, move.successor, (1, 1, 1, 41, 42))
+    assert (node, command.attempt, command.common_prefix) == (target, move.successor, (1, 1, 1, 41, 42))
     assert commands(actions, Abort) == [(source, Abort(move.attempt))]
     assert (actions[-1], FailedOver() in actions) == (DisconnectNode(source), False)
 
 
 def test_a_move_that_is_turned_away_or_loses_its_target_costs_the_stream_nothing(master, moving):
     source, target, generation, move = moving
-    master.hear(source, KvStatus(move.successor, "busy"), load=DRAINING)
-    ((_, again),) = commands(master.hear(target), Migrate)
+    master.on_report(source, KvStatus(move.successor, "busy"), load=DRAINING)
+    ((_, again),) = commands(master.on_report(target), Migrate)
     assert again.successor != move.successor
     master.dispatcher.leave(target)
     assert (generation.attempt, generation.route.decoder) == (move.attempt, source)
@@ -270,14 +270,14 @@ def test_a_move_that_is_turned_away_or_loses_its_target_costs_the_stream_nothing
 @pytest.mark.parametrize("state", ["broken", "empty"])
 def test_without_its_kv_a_stream_leaves_all_the_same(master, moving, state):
     source, target, generation, move = moving
-    master.hear(source, KvStatus(move.successor, state), load=DRAINING)
+    master.on_report(source, KvStatus(move.successor, state), load=DRAINING)
     assert (generation.route.decoder, list(master.dispatcher.registry)) == (target, [target])
 
 
 def test_a_draining_prefill_node_gives_back_its_queue_and_finishes_the_prompt_that_it_reads(master):
     leaving, _ = master.join("prefill"), master.join("decode")
     begun, queued, other = master.submit(), master.submit(), master.join("prefill")
-    master.hear(leaving, AttemptStarted(begun.attempt), load=DRAINING)
+    master.on_report(leaving, AttemptStarted(begun.attempt), load=DRAINING)
     assert [each.route.prefill for each in (begun, queued, master.submit())] == [leaving, other, other]
 
 
@@ -293,9 +293,9 @@ def test_a_node_that_registers_again_replaces_its_old_link(master):
 def test_a_request_that_is_set_back_counts_as_queued_again(master):
     prefill, _ = master.join("prefill"), master.join("decode")
     generation = master.submit()
-    master.hear(prefill, AttemptStarted(generation.attempt), now=2)
+    master.on_report(prefill, AttemptStarted(generation.attempt), now=2)
     assert master.dispatcher.queued == 0
-    master.hear(prefill, KvStatus(generation.attempt, "busy"))
+    master.on_report(prefill, KvStatus(generation.attempt, "busy"))
     assert (master.dispatcher.queued, generation.started_at) == (1, 2)
 
 
@@ -335,18 +335,18 @@ def test_least_load_avoids_the_node_with_the_long_prompt_and_round_robin_does_no
 def test_choices_go_to_decode_together_once_each_has_its_token(master):
     prefill, decode = master.join("prefill"), master.join("decode")
     attempt = master.submit(choices=3).attempt
-    master.hear(decode, KvStatus(attempt, "ready"))
+    master.on_report(decode, KvStatus(attempt, "ready"))
     assert not commands(
-        master.hear(prefill, Token(attempt, 3, 41, choice=0), Token(attempt, 3, EOS, choice=1)), Generate
+        master.on_report(prefill, Token(attempt, 3, 41, choice=0), Token(attempt, 3, EOS, choice=1)), Generate
     )
-    ((node, command),) = commands(master.hear(prefill, Token(attempt, 3, 43, choice=2)), Generate)
+    ((node, command),) = commands(master.on_report(prefill, Token(attempt, 3, 43, choice=2)), Generate)
     assert (node, command.choices) == (decode, (ChoiceTokens(0, (41,)), ChoiceTokens(2, (43,))))
 
 
 def test_choices_that_have_parted_go_on_without_a_handoff_each_from_its_own_place(master):
     prefill, decode = master.join("prefill"), master.join("decode")
     attempt = master.submit(choices=2).attempt
-    master.hear(prefill, Token(attempt, 3, 41, choice=0))
+    master.on_report(prefill, Token(attempt, 3, 41, choice=0))
     master.join("prefill")
     master.dispatcher.leave(prefill)
     ((node, command),) = commands(master.actions(), Generate)
@@ -359,7 +359,7 @@ def test_a_closed_choice_is_dropped_and_ignored_and_closing_the_last_ends_the_at
     attempt, _ = generation.attempt, master.actions()
     master.dispatcher.close(generation, 0)
     assert master.actions() == [SendCommand(node, DropChoice(attempt, 0))]
-    assert delivered(master.hear(node, Token(attempt, 3, 41, choice=0), Token(attempt, 3, 42, choice=1))) == [42]
+    assert delivered(master.on_report(node, Token(attempt, 3, 41, choice=0), Token(attempt, 3, 42, choice=1))) == [42]
     master.dispatcher.close(generation, 1)
     assert master.actions() == [SendCommand(node, Abort(attempt))]
 
@@ -373,10 +373,10 @@ def test_each_choice_counts_against_decodes_room_but_many_wait_only_for_a_quarte
 
 
 def test_scoring_goes_on_from_where_a_lost_node_left_it_and_needs_no_token(master):
-    first, second, score = master.join("unified"), master.join("unified"), Logprobs(-1.0, ())
+    first, second, logprobs = master.join("unified"), master.join("unified"), Logprobs(-1.0, ())
     generation = master.submit(4, 0, pending_logprobs=range(1, 4))
-    master.hear(first, PromptLogprobs(generation.attempt, 1, (score, score)))
+    master.on_report(first, PromptLogprobs(generation.attempt, 1, (logprobs, logprobs)))
     master.dispatcher.leave(first)
     assert [(node, command.logprobs_from) for node, command in commands(master.actions(), Generate)] == [(second, 3)]
-    master.hear(second, PromptLogprobs(generation.attempt, 3, (score,)))
+    master.on_report(second, PromptLogprobs(generation.attempt, 3, (logprobs,)))
     assert generation.phase is Phase.ENDED

@@ -36,14 +36,14 @@ class ProbedMaster(Master):
             self.now += 1
             nodes = {node.info.id: node for node in self.dispatcher.registry}
             for node in [node for node in nodes.values() if node not in frozen]:
-                seen += self.hear(node, load=node.load, now=self.now)
+                seen += self.on_report(node, load=node.load, now=self.now)
             self.dispatcher.tick(self.now)
             while actions := self.actions():
                 seen += actions
                 for source, probe in commands(actions, KvProbe):
                     path = source, nodes[probe.node]
                     error = "timed out" if path in self.silent or set(path) & set(frozen) else None
-                    self.dispatcher.hear_probe(source, KvProbeResult(probe.node, error), self.now)
+                    self.dispatcher.on_probe_result(source, KvProbeResult(probe.node, error), self.now)
         return seen
 
     def silence(self, target):
@@ -112,7 +112,7 @@ def test_a_probe_that_has_not_reached_its_node_counts_for_nothing(master):
     nodes = master.join("prefill"), master.join("decode")
     for now in range(1, 20):
         for node in nodes:
-            master.hear(node, now=now)
+            master.on_report(node, now=now)
         master.dispatcher.tick(now)
     assert all(node.kv_reachable for node in nodes)
 
@@ -121,11 +121,11 @@ def test_a_path_that_passes_probes_but_no_transfer_is_left_unused_for_a_while(ma
     prefill, decode = master.join("prefill"), master.join("decode")
     generations = [master.submit() for _ in range(5)]
     for generation in generations[:2]:
-        master.hear(prefill, KvStatus(generation.attempt, "broken"), now=master.now)
+        master.on_report(prefill, KvStatus(generation.attempt, "broken"), now=master.now)
     master.run(30)
     assert [each.phase for each in generations[2:]] == [Phase.PREFILLING] * 3, "those two may have had one cause"
 
-    master.hear(prefill, KvStatus(generations[2].attempt, "broken"), now=master.now)
+    master.on_report(prefill, KvStatus(generations[2].attempt, "broken"), now=master.now)
     assert [each.route.nodes for each in generations] == [[decode]] * 5
     master.run(29)
     assert not decode.kv_reachable
@@ -136,9 +136,9 @@ def test_a_path_that_passes_probes_but_no_transfer_is_left_unused_for_a_while(ma
 @pytest.mark.parametrize("has_other", [True, False])
 def test_a_drain_moves_its_streams_past_a_silent_port_or_without_their_kv(master, has_other):
     source, generation = master.join("decode"), master.submit()
-    master.hear(source, AttemptStarted(generation.attempt), Token(generation.attempt, 3, 41))
+    master.on_report(source, AttemptStarted(generation.attempt), Token(generation.attempt, 3, 41))
     master.silence(silent := master.join("decode"))
-    ((_, move),) = commands(master.hear(source, load=DRAINING), Migrate)
+    ((_, move),) = commands(master.on_report(source, load=DRAINING), Migrate)
     if has_other:
         master.join("decode", kv_address=Address("other", 1))
     actions = master.run(5)

@@ -32,11 +32,11 @@ def test_a_prompt_goes_where_its_prefix_is_until_that_is_evicted_or_the_queue_is
         master.dispatcher.cancel([generation])
         return prefill
 
-    master.hear(warm, cached=hashes())
+    master.on_report(warm, cached=hashes())
     assert [prefiller(), prefiller(), prefiller(cache_salt="other")] == [warm, warm, cold]
-    master.hear(warm, load=replace(IDLE, backlog_s=60))
+    master.on_report(warm, load=replace(IDLE, backlog_s=60))
     assert prefiller() is cold
-    master.hear(warm, evicted=hashes())
+    master.on_report(warm, evicted=hashes())
     assert cold in (prefiller(), prefiller())
 
 
@@ -45,7 +45,7 @@ def test_a_burst_is_spread_before_any_node_has_reported_it_and_is_not_counted_tw
     generations = [master.submit(200, new_tokens=1) for _ in range(30)]
     assert Counter(each.route.decoder for each in generations) == dict.fromkeys(nodes, 10)
     acknowledged = [AttemptQueued(each.attempt) for each in generations if each.route.decoder is nodes[0]]
-    master.hear(nodes[0], *acknowledged, load=replace(IDLE, backlog_s=2))
+    master.on_report(nodes[0], *acknowledged, load=replace(IDLE, backlog_s=2))
     assert nodes[0].backlog_s == 2
 
 
@@ -89,7 +89,7 @@ def test_decode_reads_only_a_short_remainder_itself(selector, prompt_tokens, beg
     for mode in LocalPrefill:
         master = Master(local_prefill=mode, selector=selector)
         prefill, decode = master.join("prefill"), master.join("decode")
-        master.hear(decode, load=replace(IDLE, decode_s=decode_s), cached=hashes())
+        master.on_report(decode, load=replace(IDLE, decode_s=decode_s), cached=hashes())
         route = master.submit(prompt_tokens, begins=begins).route
         assert (route.decoder, route.prefill) == (decode, None if local and mode is LocalPrefill.AUTO else prefill)
 
@@ -97,19 +97,19 @@ def test_decode_reads_only_a_short_remainder_itself(selector, prompt_tokens, beg
 @pytest.mark.parametrize("new_tokens", [1, 5])
 def test_a_follow_up_goes_to_the_decode_node_that_has_it_unless_the_handoff_is_quicker(master, new_tokens):
     prefill, _, holder = master.join("prefill"), master.join("decode"), master.join("decode")
-    master.hear(prefill, cached=hashes()[:20])
-    master.hear(holder, cached=hashes())
+    master.on_report(prefill, cached=hashes()[:20])
+    master.on_report(holder, cached=hashes())
     assert master.submit(325, new_tokens, SYSTEM).route.nodes == [holder]
-    master.hear(holder, load=replace(IDLE, backlog_s=60))
+    master.on_report(holder, load=replace(IDLE, backlog_s=60))
     assert master.submit(325, new_tokens, SYSTEM).route.prefiller is prefill
 
 
 def test_cached_tokens_are_those_of_the_first_attempt_to_start(master):
     first, second = master.join("unified"), master.join("unified")
     generation = master.submit(100)
-    master.hear(first, AttemptStarted(generation.attempt, 20))
+    master.on_report(first, AttemptStarted(generation.attempt, 20))
     master.dispatcher.leave(first)
-    master.hear(second, AttemptStarted(generation.attempt, 90))
+    master.on_report(second, AttemptStarted(generation.attempt, 90))
     assert generation.cached_tokens == 20
 
 
@@ -120,9 +120,9 @@ def test_the_masters_queue_goes_by_priority_but_gives_an_overdue_log_its_turn(ma
 
     def order_of_dispatch(now):
         generations = [master.submit(50, priority=priority) for priority in (1, 0, 0, -1, 0, 0, 0)]
-        sent = [command.attempt.log for _, command in commands(master.hear(decode, now=now), Generate)]
+        sent = [command.attempt.log for _, command in commands(master.on_report(decode, now=now), Generate)]
         master.dispatcher.cancel(generations)
-        master.hear(decode, load=full, now=now)
+        master.on_report(decode, load=full, now=now)
         return [log_id - generations[0].id for log_id in sent]
 
     assert order_of_dispatch(now=1) == [3, 1, 2, 4, 5, 6, 0]
@@ -132,13 +132,13 @@ def test_the_masters_queue_goes_by_priority_but_gives_an_overdue_log_its_turn(ma
 def test_a_node_that_turns_to_prefill_moves_its_streams_and_gets_prompts(master):
     first = master.join("unified")
     generation = master.submit(50)
-    master.hear(first, Token(generation.attempt, 50, 7))
+    master.on_report(first, Token(generation.attempt, 50, 7))
     second = master.join("decode")
     master.dispatcher.switch(first, "prefill")
     assert commands(master.actions(), SwitchRole) == [(first, SwitchRole("prefill"))]
 
-    ((source, move),) = commands(master.hear(first, role="prefill"), Migrate)
-    master.hear(second, KvStatus(move.successor, "ready"))
+    ((source, move),) = commands(master.on_report(first, role="prefill"), Migrate)
+    master.on_report(second, KvStatus(move.successor, "ready"))
     assert (source, generation.route.nodes, first.shedding) == (first, [second], False)
     assert master.submit(50).route.nodes == [first, second]
 
@@ -146,19 +146,19 @@ def test_a_node_that_turns_to_prefill_moves_its_streams_and_gets_prompts(master)
 def test_a_stream_moves_on_from_a_node_that_turned_to_prefill_while_it_came(master):
     first = master.join("unified")
     generation = master.submit(50)
-    master.hear(first, Token(generation.attempt, 50, 7))
+    master.on_report(first, Token(generation.attempt, 50, 7))
     second = master.join("decode")
-    ((_, move),) = commands(master.hear(first, role="prefill"), Migrate)
-    master.hear(second, role="prefill")
+    ((_, move),) = commands(master.on_report(first, role="prefill"), Migrate)
+    master.on_report(second, role="prefill")
     master.join("decode")
-    master.hear(second, KvStatus(move.successor, "ready"))
-    ((source, _),) = commands(master.hear(second, AttemptStarted(move.successor)), Migrate)
+    master.on_report(second, KvStatus(move.successor, "ready"))
+    ((source, _),) = commands(master.on_report(second, AttemptStarted(move.successor)), Migrate)
     assert source is second
 
 
 def test_a_cluster_that_a_switch_made_whole_serves_on_with_one_role(master):
     first, _ = master.join("decode"), master.join("decode")
-    master.hear(first, role="prefill")
+    master.on_report(first, role="prefill")
     master.dispatcher.leave(first)
     assert master.dispatcher.registry.missing_roles == []
 
@@ -166,5 +166,5 @@ def test_a_cluster_that_a_switch_made_whole_serves_on_with_one_role(master):
 @pytest.mark.parametrize(("decode_s", "local"), [(0.2, True), (0.225, False)])
 def test_decode_reads_no_follow_up_whose_least_chunk_would_break_its_streams_limit(master, decode_s, local):
     master.join("prefill", replace(IDLE, backlog_s=600))
-    master.hear(master.join("decode"), load=replace(IDLE, decode_s=decode_s), cached=hashes())
+    master.on_report(master.join("decode"), load=replace(IDLE, decode_s=decode_s), cached=hashes())
     assert (master.submit(400, begins=SYSTEM).route.prefill is None) == local

@@ -58,7 +58,7 @@ def test_a_draining_node_without_kv_to_move_gives_its_streams_back():
     master = Master()
     leaving, generation = master.join("unified", **OTHER), master.submit()
     staying = master.join("unified", **OTHER)
-    actions = master.hear(leaving, AttemptStarted(generation.attempt), load=DRAINING)
+    actions = master.on_report(leaving, AttemptStarted(generation.attempt), load=DRAINING)
     assert ([node for node, _ in commands(actions, Generate)], commands(actions, Migrate)) == ([staying], [])
 
 
