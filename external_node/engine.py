@@ -26,7 +26,7 @@ from baton_common.system.peak_memory import MemoryWatch
 from external_node.adapters import ADAPTERS
 from external_node.adapters.interface import EngineAdapter, EngineCapabilities
 from external_node.adapters.launch import LaunchConfig
-from external_node.engine_client import EngineClient, EngineError, EngineLost
+from external_node.engine_client import MISREADINGS, EngineClient, EngineError, EngineLost
 from external_node.engine_process import EngineProcess
 from external_node.selection import program_of
 
@@ -36,8 +36,6 @@ _READY_POLL_S, _REMINDER_S = 0.1, 60.0
 _PROBE_S, _SILENCE_S = 1.0, 3.0
 _PLAIN_TEXT = "The quick brown fox jumps over the lazy dog"
 _TRICKY_TEXT = "It's 12345 +  x_y(3.14);\n\n\tCafé, camelCase 你好 I'LL"
-# What reading an answer raises when it has another form than the adapter knows.
-MISREADINGS = KeyError, IndexError, TypeError, ValueError, AttributeError
 
 
 @dataclass(frozen=True)

@@ -107,3 +107,7 @@ def _error(data: bytes, status: int) -> EngineError:
         status = error["code"] if isinstance(error.get("code"), int) else status
     reason = " ".join(reason.split())[:_QUOTED_CHARACTERS].rstrip(".")
     return (RequestRefused if status in (400, 422) else EngineError)(reason, status)
+
+
+# What reading an answer raises when it has another form than the adapter knows.
+MISREADINGS = KeyError, IndexError, TypeError, ValueError, AttributeError

@@ -14,8 +14,7 @@ from baton_common.net.endpoint import Endpoint
 from baton_common.settings import BackendName, BackendSettings, NodeSettings
 from baton_common.system import nvidia
 from external_node.adapters import ADAPTERS
-from external_node.engine import MISREADINGS
-from external_node.engine_client import EngineClient, EngineError, EngineLost
+from external_node.engine_client import MISREADINGS, EngineClient, EngineError, EngineLost
 from external_node.engine_process import find_program
 
 _ANSWER_TIMEOUT_S = 30.0

@@ -3,8 +3,8 @@
 A model asks the back end for its layers, naming the weights of each. Nothing is read until
 `load_weights`, so the memory that a model needs is known before it is spent.
 
-Layers run only inside a `layer_stack`. A back end may call them just once, to record what they do, so they must do the same
-for every batch, and look at no tensor's values.
+Layers run only inside a `layer_stack`. A back end may call them just once, to record what they do, so they must do the
+same for every batch, and look at no tensor's values.
 """
 
 from collections.abc import Callable, Sequence

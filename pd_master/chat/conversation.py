@@ -8,7 +8,7 @@ from pd_master.chat.template import ChatTemplate, Turn
 from pd_master.chat.tools import HERMES, ToolCallFormat, ToolSet
 from pd_master.errors import invalid
 from pd_master.media.placeholders import MARK, PlaceholderInserter
-from pd_master.serving.request import Prompt
+from pd_master.serving.prompt import Prompt
 from pd_master.text.tokenizer import Tokenizer
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from baton_common.protocol.messages import MediaItem
 from pd_master.errors import invalid
 from pd_master.media.attachment import Attachment, MediaProcessor, ProcessedMedia
-from pd_master.serving.request import Prompt
+from pd_master.serving.prompt import Prompt
 from pd_master.text.tokenizer import Tokenizer
 
 MARK, _HIDDEN = (f"\ufdd0{secrets.token_hex(16)}\ufdd0" for _ in range(2))

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from pd_master.errors import invalid
 from pd_master.scheduling.token_log import TokenLog
-from pd_master.serving.request import GenerationRequest, Prompt
+from pd_master.serving.prompt import Prompt
+from pd_master.serving.request import GenerationRequest
 from pd_master.text.tokenizer import Tokenizer
 
 MAX_ANSWERS = 2048

@@ -4,21 +4,13 @@ from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, TypeAlias
 
-from baton_common.protocol.messages import Logprobs, MediaItem
+from baton_common.protocol.messages import Logprobs
 from baton_common.protocol.sampling_params import SamplingParams
 from pd_master.chat.output_format import OutputFormat
 from pd_master.chat.tool_call_parser import ToolCall
-from pd_master.media.attachment import ProcessedMedia
-from pd_master.text.tokenizer import PromptEcho
+from pd_master.serving.prompt import Prompt
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
-
-
-class Prompt(NamedTuple):
-    token_ids: tuple[int, ...]
-    echo: PromptEcho | None = None  # what each of its answers starts with
-    media_items: tuple[MediaItem, ...] = ()
-    media: tuple[ProcessedMedia, ...] = ()  # for each clip
 
 
 class FieldNames(NamedTuple):

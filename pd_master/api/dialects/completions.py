@@ -8,7 +8,8 @@ from pd_master.api.dialects.openai import OpenAIReply, OpenAIRequest
 from pd_master.api.fields.sampling import TopCount
 from pd_master.api.responses import Json
 from pd_master.serving.admission import MAX_ANSWERS, check_length
-from pd_master.serving.request import Delta, FieldNames, GenerationRequest, Prompt, TokenLogprobs
+from pd_master.serving.prompt import Prompt
+from pd_master.serving.request import Delta, FieldNames, GenerationRequest, TokenLogprobs
 from pd_master.serving.service import GenerationService
 from pd_master.text.tokenizer import Tokenizer
 

@@ -19,7 +19,8 @@ from pd_master.api.responses import Json, error_body
 from pd_master.errors import RequestError, invalid
 from pd_master.grammar.constraints import OutputConstraint
 from pd_master.media.attachment import Attachment, Kind
-from pd_master.serving.request import Delta, FieldNames, GenerationRequest, Prompt, by_choice, fold
+from pd_master.serving.prompt import Prompt
+from pd_master.serving.request import Delta, FieldNames, GenerationRequest, by_choice, fold
 from pd_master.serving.service import GenerationService
 
 

@@ -7,7 +7,8 @@ from pydantic import AfterValidator, Field, PositiveInt
 from pd_master.api.dialects.base import GenerationBody, Reply
 from pd_master.api.fields.sampling import SamplingOptions
 from pd_master.api.responses import Json
-from pd_master.serving.request import Delta, FieldNames, GenerationRequest, Prompt, fold
+from pd_master.serving.prompt import Prompt
+from pd_master.serving.request import Delta, FieldNames, GenerationRequest, fold
 from pd_master.serving.service import GenerationService
 
 

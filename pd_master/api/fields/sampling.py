@@ -14,7 +14,8 @@ from pd_master.chat.output_format import OutputFormat
 from pd_master.errors import invalid
 from pd_master.grammar.constraints import OutputConstraint
 from pd_master.serving.capabilities import BackendOptions
-from pd_master.serving.request import FieldNames, GenerationRequest, Prompt
+from pd_master.serving.prompt import Prompt
+from pd_master.serving.request import FieldNames, GenerationRequest
 from pd_master.serving.service import GenerationService
 
 log = logging.getLogger(__name__)

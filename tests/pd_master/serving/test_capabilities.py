@@ -7,7 +7,8 @@ from baton_common.protocol.sampling_params import SamplingParams
 from pd_master.cluster.registry import NodeRefused
 from pd_master.errors import RequestError
 from pd_master.serving.capabilities import require_abilities
-from pd_master.serving.request import FieldNames, GenerationRequest, Prompt
+from pd_master.serving.prompt import Prompt
+from pd_master.serving.request import FieldNames, GenerationRequest
 from tests.support.deployment import assert_error
 from tests.support.master import DRAINING, FINGERPRINT, Master, commands, delivered
 
