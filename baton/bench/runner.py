@@ -8,24 +8,17 @@ import random
 import secrets
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
 from time import perf_counter
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from baton.bench.summary import Summary, summarize
+from baton.bench.summary import BenchRound, Summary, summarize
 from baton.bench.target import BenchTarget, RequestTiming
 from baton.bench.workload import BenchRequest
 from baton.terminal.text import one_line
 from baton_common.net.listeners import raise_open_files_limit
 from baton_common.scheduling.slo import SloLimits
-
-
-@dataclass(frozen=True)
-class BenchRound:
-    timings: list[RequestTiming]
-    duration_s: float  # from the first request's start to the last one's end
 
 
 async def send(

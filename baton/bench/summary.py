@@ -2,16 +2,22 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from statistics import median
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from baton.bench.runner import BenchRound
 from baton.bench.target import BenchTarget, RequestTiming
 from baton_common.scheduling.slo import SloLimits, tail_gap_s
 
 Summary: TypeAlias = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class BenchRound:
+    timings: list[RequestTiming]
+    duration_s: float  # from the first request's start to the last one's end
 
 
 def summarize(subject: BenchTarget, rate: float | None, rounds: list[BenchRound], limits: SloLimits) -> Summary:

@@ -9,8 +9,7 @@ import pytest
 
 from baton import BatonError
 from baton.bench.prompts import FORMS
-from baton.bench.runner import BenchRound
-from baton.bench.summary import summarize
+from baton.bench.summary import BenchRound, summarize
 from baton.bench.target import RequestTiming
 from baton.bench.workload import BenchRequest
 from baton.terminal.charts import ChartImage
