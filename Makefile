@@ -105,8 +105,9 @@ profile: install
 bench: install
 	@for name in $(BENCHMARKS); do $(MAKE) --no-print-directory bench-$$name || exit; done
 
+# bench-NAME runs the module NAME, in whichever folder of benchmarks it is.
 $(BENCHMARKS:%=bench-%): bench-%: install
-	$(BIN)/python -m benchmarks.$*
+	$(BIN)/python -m $(subst /,.,$(basename $(wildcard benchmarks/$*.py benchmarks/*/$*.py)))
 
 # Pins what is in .venv. Which CUDA libraries torch needs, if any, is left to torch.
 constraints:

@@ -1,4 +1,4 @@
-"""Libraries that only some features need."""
+"""Imports optional dependencies, and names the pip extra to install when one is missing."""
 
 import importlib
 from types import ModuleType

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from baton.flags import flag_name, variable_name
-from baton.launcher.placement.cluster_layout import spans_cards
+from baton.launcher.placement.cluster_layout import spans_gpus
 from baton.launcher.settings import LayoutSettings, RaySettings
 from baton_common.errors import SetupError
 from baton_common.protocol.scaling import RoleCounts
@@ -45,16 +45,16 @@ def check_ray(ray: RaySettings) -> None:
         _refuse(ray, ["ray_placement", "master_cpus"], "there is no --ray-address")
 
 
-def check_sides(sides: LayoutSettings, counts: RoleCounts) -> None:
+def check_per_role(per_role: LayoutSettings, counts: RoleCounts) -> None:
     present = {role for role, count in counts.items() if count}
     for role in ("prefill", "decode"):
         if role not in present:
             reason = f"there is no {role} node; --tp and --pp are for nodes of every role"
-            _refuse(sides, [f"{role}_tp", f"{role}_pp"], reason)
+            _refuse(per_role, [f"{role}_tp", f"{role}_pp"], reason)
 
 
 def check_routing(master: MasterSettings, backend: BackendSettings) -> None:
-    """For a master whose engine is known. Nodes of any role may join it later, but none with another engine."""
+    """Checks a master's flags against its engine. Nodes of any role may join later, but none with another engine."""
     if backend.backend == BackendName.BATON:
         _refuse(master, ["allowed_backend_options"], "Baton's own engine takes no backend_options")
     else:
@@ -62,7 +62,7 @@ def check_routing(master: MasterSettings, backend: BackendSettings) -> None:
 
 
 def check_node(node: NodeSettings, backend: BackendSettings, most_ranks: int, *, on_ray: bool = False) -> None:
-    """Of the flags that another engine could take, `external_node.selection` refuses those that it cannot."""
+    """Checks a node's flags. `external_node.selection` checks those that only some other engines support."""
     if node.devices and not any(node.device in (name, name.partition(":")[0]) for name in _devices(node)):
         _refuse(node, ["device"], f"--devices is {node.devices}")
     if backend.backend == BackendName.BATON:
@@ -70,24 +70,23 @@ def check_node(node: NodeSettings, backend: BackendSettings, most_ranks: int, *,
             _refuse(node, ["tp_master_addr"], "without --tp or --pp a node has one rank")
     else:
         _check_other_engine(node, backend, on_ray=on_ray)
-    if node.kernels in (KernelChoice.CUDA, KernelChoice.REFERENCE) or all(
-        name.startswith("cuda") for name in _devices(node)
-    ):
+    only_gpus = all(name.startswith("cuda") for name in _devices(node))
+    if node.kernels in (KernelChoice.CUDA, KernelChoice.REFERENCE) or only_gpus:
         _refuse(node, ["cpu_isa"], "the cpu kernels are not used")
     if all(name == "cpu" for name in _devices(node)) or node.kernels is KernelChoice.CPU:
         _refuse(node, ["gpu_memory_utilization"], "no GPU is used; on a CPU, give --kv-memory-fraction or --kv-tokens")
-    elif all(name.startswith("cuda") for name in _devices(node)):
+    elif only_gpus:
         _refuse(node, ["kv_memory_fraction"], "the KV is on a GPU; give --gpu-memory-utilization or --kv-tokens")
 
 
 def _check_other_engine(node: NodeSettings, backend: BackendSettings, *, on_ray: bool) -> None:
-    # Not --advertise, which the chart gives to every node.
+    # --advertise is allowed, since the Helm chart gives it to every node.
     _refuse(node, ["kv_transport", "kv_listen"], f"with {backend.backend} no KV moves")
     _refuse(node, ["tp_master_addr", "latent_tokens"], f"it is for Baton's own engine, and not for {backend.backend}")
-    threads = ["cores"] if on_ray else ["cores", "threads"]  # there it says how many CPUs to reserve
+    threads = ["cores"] if on_ray else ["cores", "threads"]  # on Ray, --threads is how many CPUs to reserve
     if backend.backend_url is not None:
         hardware = ["devices", "device", "gpu_memory_utilization", "kv_memory_fraction"]
-        _refuse(node, [*threads, *hardware, "chunk_tokens"], "the engine at --backend-url runs already")
+        _refuse(node, [*threads, *hardware, "chunk_tokens"], "the engine at --backend-url is already running")
         return
     if backend.backend != BackendName.LLAMA_CPP:
         _refuse(node, threads, f"{backend.backend} counts its own threads")
@@ -96,16 +95,16 @@ def _check_other_engine(node: NodeSettings, backend: BackendSettings, *, on_ray:
 
 
 def check_devices_are_used(node: NodeSettings, backend: BackendSettings) -> None:
-    """For a node by itself. Under `baton serve`, spare devices are for the nodes that `baton scale` adds."""
+    """Only for a standalone node. Under `baton serve`, spare devices are for nodes that `baton scale` adds."""
     spare = _devices(node)[node.ranks :]
-    if spare and not spans_cards(backend, _devices(node)):
+    if spare and not spans_gpus(backend, _devices(node)):
         ranks = "one rank" if node.ranks == 1 else f"{node.ranks} ranks"
         flag = _given_as("devices" if node.devices else "device")
         raise SetupError(f"{flag} would leave {spare[0]} unused, since the node has {ranks}; raise --tp or --pp.")
 
 
 def check_split_variables(role: str, node: NodeSettings) -> None:
-    """Variables that speak of a prefill or decode node, but whose flags its command does not have."""
+    """Refuses `BATON_*` variables that seem to apply to a prefill or decode node, but that its command ignores."""
     for field in fields(BackendSettings):
         variable = variable_name(field.name)
         if os.environ.get(variable, "").lower() not in ("", BackendName.AUTO, BackendName.BATON):
@@ -117,7 +116,7 @@ def check_split_variables(role: str, node: NodeSettings) -> None:
 
 
 def note_memory_flag(asked: NodeSettings, devices: Collection[str]) -> None:
-    """With `--device auto`, one command line serves hosts with and without a GPU, so the other kind's is no error."""
+    """Only warns, since with `--device auto` one command line serves hosts both with and without a GPU."""
     if all(name == "cpu" for name in devices) and _is_given(asked, "gpu_memory_utilization"):
         log.warning("--gpu-memory-utilization has no effect on the CPU, where --kv-memory-fraction sizes the pool")
     if all(name.startswith("cuda") for name in devices) and _is_given(asked, "kv_memory_fraction"):
@@ -125,15 +124,15 @@ def note_memory_flag(asked: NodeSettings, devices: Collection[str]) -> None:
 
 
 def unknown_variables(known: Collection[str]) -> list[str]:
-    """A complaint for each. They are not refused, since Kubernetes makes such names for a Service called baton."""
-    prefix, complaints = variable_name(""), []
+    """A warning for each unknown `BATON_*` variable. Kubernetes sets some for a Service named baton, so no error."""
+    prefix, warnings = variable_name(""), []
     names = [each.removeprefix(prefix) for each in known]
     for variable in sorted(os.environ):
         if variable.startswith(prefix) and variable not in known:
             near = difflib.get_close_matches(variable.removeprefix(prefix), names, 1, cutoff=0.8)
             hint = f"; did you mean {prefix}{near[0]}?" if near else "."
-            complaints.append(f"{variable} is ignored, since no command has such a flag{hint}")
-    return complaints
+            warnings.append(f"{variable} is ignored, since no command has such a flag{hint}")
+    return warnings
 
 
 def _refuse(settings: Any, names: Sequence[str], reason: str) -> None:
@@ -147,7 +146,7 @@ def _is_given(settings: Any, name: str) -> bool:
 
 
 def _given_as(name: str) -> str:
-    """A variable that was exported long ago is hard to think of."""
+    """The flag's name, and its variable's if that is set, since an old export is easy to forget."""
     return flag_name(name) + (f" ({variable_name(name)})" if os.environ.get(variable_name(name)) else "")
 
 

@@ -1,15 +1,23 @@
-"""A `baton serve` of the benchmark's own."""
+"""What the benchmarks share: the clusters that they start, the peers that they compare with, and their metrics."""
 
+import os
 import re
+import socket
 import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from prometheus_client.parser import text_string_to_metric_families
+
+from baton.bench.target import BenchTarget
+from baton.client.api_client import ApiClient
+from baton_common.protocol.messages import Address
+
 
 @contextmanager
 def serving(*flags: str) -> Iterator[tuple[str, int]]:
-    """The cluster's URL and its launcher's process id, once it is ready."""
+    """Runs `baton serve`, and yields its URL and its launcher's process id once it is ready."""
     command = [sys.executable, "-m", "baton", "serve", "--port=0", "--log-level=warning", *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as launcher:
         try:
@@ -20,3 +28,30 @@ def serving(*flags: str) -> Iterator[tuple[str, int]]:
             yield address.group(), launcher.pid
         finally:
             launcher.terminate()
+
+
+def target_at(name: str, url: str) -> BenchTarget:
+    return BenchTarget(name, ApiClient(url), {}, idle_timeout_s=600)
+
+
+@contextmanager
+def baton_target(name: str, *flags: str) -> Iterator[BenchTarget]:
+    with serving(*flags) as (url, _):
+        yield target_at(name, url)
+
+
+def peers() -> list[BenchTarget]:
+    """The running servers that `PEER` lists, as `[NAME=]URL` with spaces between."""
+    named = (given.rpartition("=") for given in os.environ.get("PEER", "").split())
+    return [target_at(name or url, url) for name, _, url in named]
+
+
+def free_address() -> Address:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return Address(*probe.getsockname())
+
+
+def metric_total(metrics: str, name: str, **labels: str) -> float:
+    """The sum of a metric's samples with these labels, in the text of /metrics."""
+    samples = (sample for family in text_string_to_metric_families(metrics) for sample in family.samples)
+    return sum(each.value for each in samples if each.name == name and labels.items() <= each.labels.items())

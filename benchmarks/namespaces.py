@@ -39,7 +39,7 @@ class _Namespace:
         owner.enter_context(holder)
         owner.callback(holder.kill)  # a forked child may hold the pipe open
         assert holder.stdout is not None
-        # Until it speaks, the process may still be in the machine's own namespace.
+        # Until it prints its line, the process may still be in the machine's own namespace.
         if (said := holder.stdout.readline().strip()) != "inside":
             raise OSError(said)
         self.pid = holder.pid
@@ -53,7 +53,7 @@ class _Namespace:
 
 
 class Host:
-    """A command runs on it when `prefix` comes first, and keeps its process id."""
+    """One namespace with a link to the bridge. A command that begins with `prefix` runs on it, under the same pid."""
 
     def __init__(self, namespace: _Namespace, switch: _Namespace, number: int) -> None:
         self._namespace, self._switch, self._port = namespace, switch, f"port{number}"
@@ -66,25 +66,25 @@ class Host:
         namespace.run("ip link set dev lo up")
 
     def link_down(self) -> None:
-        """At the bridge's end, as if the cable were pulled: packets vanish, and no connection is told."""
+        """Takes the link down at the bridge, like a pulled cable: packets vanish, and no connection is reset."""
         self._switch.run(f"ip link set dev {self._port} down")
 
     def link_up(self) -> None:
         self._switch.run(f"ip link set dev {self._port} up")
 
     def shape(self, mbit_per_s: float | None) -> None:
-        """Limits both directions. None lifts the limit."""
+        """Limits the link's bandwidth in both directions. None lifts the limit."""
         queue = "pfifo" if mbit_per_s is None else f"tbf rate {mbit_per_s}mbit burst 32kb latency 100ms"
         self._namespace.run(f"tc qdisc replace dev eth0 root {queue}")
         self._switch.run(f"tc qdisc replace dev {self._port} root {queue}")
 
     @property
     def received_bytes(self) -> int:
-        """Over its link, with headers."""
+        """The bytes that the host has received over its link, including headers."""
         return int(Path(f"/proc/{self._namespace.pid}/net/dev").read_text().partition("eth0:")[2].split()[0])
 
     def socket(self) -> socket.socket:
-        """A TCP socket of the host's, which any thread may use."""
+        """A TCP socket in the host's namespace, which any thread may use."""
 
         def create() -> socket.socket:
             with self._namespace.file.open("rb") as file:
@@ -92,7 +92,7 @@ class Host:
                     raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
             return socket.socket()
 
-        with ThreadPoolExecutor(1) as thread:  # setns moves only its caller, and this one ends
+        with ThreadPoolExecutor(1) as thread:  # setns moves only the calling thread, so a throwaway one calls it
             return thread.submit(create).result()
 
 

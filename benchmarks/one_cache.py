@@ -1,6 +1,6 @@
-"""The hit rate of one ideal cache on a trace: `python -m benchmarks.one_cache TRACE TOKENS PAGE_SIZE`.
+"""The hit rate of one ideal LRU prefix cache on a trace: `python -m benchmarks.one_cache TRACE TOKENS PAGE_SIZE`.
 
-It evicts the page that has been unused for longest, and shares no code with the cache that it is a yardstick for.
+It is the baseline for the cluster's hit rate, so it shares no code with Baton's cache.
 """
 
 import sys

@@ -1,1 +1,1 @@
-"""`baton bench`: a load, sent to OpenAI-compatible servers, and what came of it."""
+"""`baton bench`: sends a load to OpenAI-compatible servers, and reports latency, throughput and goodput."""

@@ -1,6 +1,6 @@
-"""Sends a load. Each request goes at its time, whatever has become of the earlier ones.
+"""Sends each load to each target, open loop: a request goes out on time even if earlier ones are still running.
 
-Every load on every subject. They take turns, so that a drift in the machine's speed falls on each alike.
+The targets take turns in random order, so that a drift in the machine's speed affects them all alike.
 """
 
 import asyncio
@@ -21,19 +21,19 @@ from baton_common.net.listeners import raise_open_files_limit
 from baton_common.scheduling.slo import SloLimits
 
 
-async def send(
-    subject: BenchTarget, requests: list[BenchRequest], concurrency: int | None, on_end: Callable[[RequestTiming], None]
+async def send_round(
+    target: BenchTarget, requests: list[BenchRequest], concurrency: int | None, on_end: Callable[[RequestTiming], None]
 ) -> BenchRound:
-    """With `concurrency`, a request waits for one of that many places instead."""
+    """Sends one round. With `concurrency`, the loop is closed: at most that many requests run at once."""
     raise_open_files_limit()
-    places, salt, began_at = asyncio.Semaphore(concurrency or len(requests)), secrets.token_hex(8), perf_counter()
+    slots, salt, began_at = asyncio.Semaphore(concurrency or len(requests)), secrets.token_hex(8), perf_counter()
 
-    async def one(request: BenchRequest) -> RequestTiming:
-        async with places:
-            prompt = subject.form.prompt_for(request, salt)
-            late_s = 0.0 if concurrency else perf_counter() - began_at - request.at_s
-            timing = await subject.time(request, prompt)
-        timing.late_s = max(0.0, late_s)
+    async def send_one(request: BenchRequest) -> RequestTiming:
+        async with slots:
+            prompt = target.form.prompt_for(request, salt)
+            send_lag_s = 0.0 if concurrency else perf_counter() - began_at - request.at_s
+            timing = await target.send(request, prompt)
+        timing.send_lag_s = max(0.0, send_lag_s)
         on_end(timing)
         return timing
 
@@ -41,34 +41,34 @@ async def send(
     async with asyncio.TaskGroup() as group:
         for request in requests:
             await asyncio.sleep(began_at + request.at_s - perf_counter())
-            tasks.append(group.create_task(one(request)))
+            tasks.append(group.create_task(send_one(request)))
     return BenchRound([task.result() for task in tasks], perf_counter() - began_at)
 
 
 class BenchRun:
-    def __init__(self, subjects: list[BenchTarget], loads: dict[float | None, list[BenchRequest]]) -> None:
-        self._subjects = subjects
+    def __init__(self, targets: list[BenchTarget], loads: dict[float | None, list[BenchRequest]]) -> None:
+        self._targets = targets
         self._loads = loads  # by rate
         self._rounds = defaultdict[tuple[BenchTarget, float | None], list[BenchRound]](list)
 
     async def run(self, model: str | None, rounds: int, concurrency: int | None) -> None:
-        for subject in self._subjects:
-            await subject.warm_up(model)
+        for target in self._targets:
+            await target.warm_up(model)
         columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
         label, failures = TextColumn("{task.description}", markup=False), TextColumn("{task.fields[failed]} failed")
         with Progress(label, *columns, failures, console=Console(stderr=True), refresh_per_second=2) as progress:
-            total = rounds * len(self._subjects) * sum(map(len, self._loads.values()))
+            total = rounds * len(self._targets) * sum(map(len, self._loads.values()))
             task = progress.add_task("", total=total, failed=0)
 
             def count(timing: RequestTiming) -> None:
                 progress.update(task, advance=1, failed=progress.tasks[0].fields["failed"] + bool(timing.error))
 
             for rate, requests in list(self._loads.items()) * rounds:
-                for subject in random.sample(self._subjects, len(self._subjects)):
-                    progress.update(task, description=one_line(subject.name) + (f" at {rate:g}/s" if rate else ""))
-                    self._rounds[subject, rate].append(await send(subject, requests, concurrency, count))
+                for target in random.sample(self._targets, len(self._targets)):
+                    progress.update(task, description=one_line(target.name) + (f" at {rate:g}/s" if rate else ""))
+                    self._rounds[target, rate].append(await send_round(target, requests, concurrency, count))
 
     def summaries(self, limits: SloLimits) -> list[Summary]:
-        """Of the rounds that have ended."""
-        pairs = [(subject, rate) for rate in self._loads for subject in self._subjects]
+        """One summary for each target and rate, over the rounds that have finished."""
+        pairs = [(target, rate) for rate in self._loads for target in self._targets]
         return [summarize(*pair, self._rounds[pair], limits) for pair in pairs if self._rounds[pair]]

@@ -16,16 +16,17 @@ _DEFAULT_REQUESTS, _DEFAULT_PROMPT_TOKENS, _DEFAULT_OUTPUT_TOKENS = 16, 128, 64
 class TrafficSettings:
     requests: int | None = setting(None, "How many to send. Default: 16, or all of a trace.", min=1)
     prompt_tokens: int | None = setting(None, "Tokens in each prompt. Default: 128.", min=1)
-    output_tokens: int | None = setting(None, "Tokens in each answer. Default: 64.", min=1)
+    output_tokens: int | None = setting(None, "Output tokens of each request. Default: 64.", min=1)
     rate: list[str] | None = setting(
         None, "Requests a second; several give a curve. Default: all at once, or a trace's times.", metavar="R[,R...]"
     )
     trace: Path | None = setting(None, "Replay this file: Azure's CSV or Mooncake's JSON Lines.", metavar="FILE")
     skip: int = setting(0, "Leave out this many of the trace's first requests.", min=0)
     length_divisor: int = setting(1, "Divide the trace's lengths by this.", min=1)
-    seed: int = setting(0, "Of the Poisson arrivals. Prompts are always fresh.")
+    seed: int = setting(0, "Seed of the Poisson arrivals. The prompts differ in every run.")
 
     def loads(self) -> dict[float | None, list[BenchRequest]]:
+        """The requests to send at each rate. Without --rate, the only key is None."""
         rates = self._rates()
         if self.trace is not None:
             requests = self._traced(self.trace)
@@ -38,7 +39,7 @@ class TrafficSettings:
         return {rate: poisson(requests, rate, self.seed) for rate in rates} or {None: requests}
 
     def describe(self) -> dict[str, object]:
-        """With the defaults filled in."""
+        """These settings for the JSON report, with the defaults filled in."""
         lengths = {} if self.trace else dict(zip(("prompt_tokens", "output_tokens"), self._lengths(), strict=True))
         requests = self.requests or (None if self.trace else _DEFAULT_REQUESTS)
         return {**asdict(self), **lengths, "requests": requests, "rate": self._rates()}
@@ -48,9 +49,7 @@ class TrafficSettings:
 
     def _traced(self, trace: Path) -> list[BenchRequest]:
         if self.prompt_tokens or self.output_tokens:
-            raise SetupError(
-                "A trace has its own lengths; give --length-divisor, not --prompt-tokens or --output-tokens."
-            )
+            raise SetupError("A trace has its own lengths; use --length-divisor, not --prompt-tokens/--output-tokens.")
         requests, needed = read_trace(trace), self.skip + (self.requests or 1)
         if len(requests) < needed:
             raise SetupError(f"{trace} has {len(requests)} requests, and {needed} are needed.")
@@ -73,5 +72,5 @@ class LoadSettings(TrafficSettings):
 
     def loads(self) -> dict[float | None, list[BenchRequest]]:
         if self.concurrency and (self.rate or self.trace):
-            raise SetupError("--concurrency waits for the server, so it does not go with --rate or --trace.")
+            raise SetupError("--concurrency sets the pace itself, so it does not go with --rate or --trace.")
         return super().loads()

@@ -9,19 +9,18 @@ from time import perf_counter
 from typing import Any
 
 from baton import BatonError
-from baton.bench.prompts import FORMS
-from baton.bench.workload import BenchRequest
+from baton.bench.workload import PROMPT_FORMS, BenchRequest
 from baton.client.api_client import ApiClient
 
-_NOT_THE_PROMPTS_FAULT = 401, 403, 429, 503
+_NOT_THE_PROMPTS_FAULT = 401, 403, 429, 503  # after these, another form of prompt would not help
 _WARM_UP = BenchRequest(0, 32, 8)
 
 
 @dataclass(slots=True)
 class RequestTiming:
     request: BenchRequest
-    late_s: float = 0.0  # how long after its time it was sent
-    times_s: "array[float]" = field(default_factory=lambda: array("d"))  # of each chunk with text, since it was sent
+    send_lag_s: float = 0.0  # how far behind schedule the request was sent
+    times_s: "array[float]" = field(default_factory=lambda: array("d"))  # from the send to each chunk with text
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
@@ -29,37 +28,37 @@ class RequestTiming:
 
     @property
     def gaps_s(self) -> list[float]:
-        return [later - sooner for sooner, later in pairwise(self.times_s)]
+        return [later - earlier for earlier, later in pairwise(self.times_s)]
 
 
 class BenchTarget:
-    def __init__(self, name: str, server: ApiClient, extra_body: Mapping[str, Any], silence_s: float) -> None:
+    def __init__(self, name: str, server: ApiClient, extra_body: Mapping[str, Any], idle_timeout_s: float) -> None:
         self.name = name
         self.server = server
         self.extra_body = extra_body
         self.model: str | None = None
-        self.form = FORMS[0]
-        self._silence_s = silence_s
+        self.form = PROMPT_FORMS[0]
+        self._idle_timeout_s = idle_timeout_s
 
     async def warm_up(self, model: str | None) -> None:
-        """Finds the model's name, and the most exact form of prompt that the server takes."""
+        """Finds the model's name, and the first of `PROMPT_FORMS` that the server accepts."""
         self.model = model or await self._first_model()
         refusals = []
-        for self.form in FORMS:
-            if (error := (await self.time(_WARM_UP, self.form.sample())).error) is None:
+        for self.form in PROMPT_FORMS:
+            if (error := (await self.send(_WARM_UP, self.form.warm_up_prompt())).error) is None:
                 return
             refusals.append(error)
             if error.status in _NOT_THE_PROMPTS_FAULT:
                 break
-        telling = next((each for each in reversed(refusals) if each.status != 404), refusals[0])
-        raise BatonError(f"{self.server.url} refused a first request: {telling}")
+        clearest = next((each for each in reversed(refusals) if each.status != 404), refusals[0])
+        raise BatonError(f"{self.server.url} refused a first request: {clearest}")
 
-    async def time(self, request: BenchRequest, prompt: Mapping[str, Any]) -> RequestTiming:
+    async def send(self, request: BenchRequest, prompt: Mapping[str, Any]) -> RequestTiming:
         options = {"model": self.model, "max_tokens": request.output_tokens, "temperature": 0, "ignore_eos": True}
         timing, sent_at, usage, finished = RequestTiming(request), perf_counter(), None, False
         try:
             body = {**options, **prompt, **self.extra_body}
-            async with aclosing(self.server.events(self.form.path, body, self._silence_s)) as chunks:
+            async with aclosing(self.server.events(self.form.path, body, self._idle_timeout_s)) as chunks:
                 async for chunk in chunks:
                     usage = chunk.get("usage") or usage
                     for choice in (chunk.get("choices") or [])[:1]:
@@ -74,7 +73,7 @@ class BenchTarget:
         except BatonError as error:
             timing.error = error.with_traceback(None)
         except (AttributeError, KeyError, TypeError, ValueError):
-            timing.error = BatonError("A chunk was not in OpenAI's shape.")
+            timing.error = BatonError("A streamed chunk was not in OpenAI's format.")
         return timing
 
     async def _first_model(self) -> str:

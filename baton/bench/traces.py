@@ -1,4 +1,4 @@
-"""Real traffic: Azure's CSV of times and lengths, and Mooncake's JSON Lines, which has shared prefixes too."""
+"""Reads traces of real traffic: Azure's CSV of times and lengths, or Mooncake's JSON Lines with shared prefixes."""
 
 import csv
 import re
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from baton.bench.workload import BenchRequest
-from baton.terminal.files import NOT_UNICODE, is_damaged, name_of, numbered_lines, parse_object
+from baton.terminal.files import NOT_UNICODE, has_bad_bytes, name_of, numbered_lines, parse_object
 from baton_common.errors import SetupError
 
 _AZURE_COLUMNS = "TIMESTAMP", "ContextTokens", "GeneratedTokens"
@@ -20,7 +20,7 @@ _MAX_TOKENS = 100_000_000
 
 
 def read_trace(path: Path) -> list[BenchRequest]:
-    """In order of arrival. One bad line refuses the file, since a load with a hole is another load."""
+    """The requests in order of arrival. One bad line refuses the file, since skipping it would change the load."""
     lines = [(number, text) for number, text in numbered_lines(path) if text.strip(_SEPARATORS + ' "')]
     parse: Callable[[str], BenchRequest] = _mooncake
     if not (lines and lines[0][1].lstrip().startswith("{")):
@@ -31,7 +31,7 @@ def read_trace(path: Path) -> list[BenchRequest]:
     requests = []
     for number, text in lines:
         try:
-            if is_damaged(text):
+            if has_bad_bytes(text):
                 raise ValueError(NOT_UNICODE)
             requests.append(parse(text))
         except (ValueError, csv.Error) as error:
@@ -40,7 +40,7 @@ def read_trace(path: Path) -> list[BenchRequest]:
 
 
 def _find_header(path: Path, lines: list[tuple[int, str]]) -> tuple[str, str]:
-    """A spreadsheet may have put a title above it."""
+    """The header line and its separator. A spreadsheet may have put a title above the header."""
     for _, text in lines[:20]:
         for separator in _SEPARATORS:
             if {name.lower() for name in _AZURE_COLUMNS} <= set(_cells(text[:1000].lower(), separator)):
@@ -49,7 +49,7 @@ def _find_header(path: Path, lines: list[tuple[int, str]]) -> tuple[str, str]:
         f"a trace is CSV with the columns {', '.join(_AZURE_COLUMNS)} and commas, semicolons or tabs between, "
         f"or has on each line one JSON object with {', '.join(_MOONCAKE_FIELDS)}"
     )
-    if not lines or any(is_damaged(text) for _, text in lines):
+    if not lines or any(has_bad_bytes(text) for _, text in lines):
         cause = NOT_UNICODE if lines else "it is empty"
     raise SetupError(f"Cannot use {name_of(path)}: {cause}.")
 
@@ -86,7 +86,7 @@ def _mooncake(text: str) -> BenchRequest:
 
 
 def _length(value: Any, name: str) -> int:
-    """1.000 could be a thousand, so it is refused. No server takes a length of 0."""
+    """Parses a token count. "1.000" could mean a thousand, so it is refused. 0 becomes 1, since no server takes 0."""
     if (match := re.fullmatch(r"([0-9]{1,9})([.,]00?)?", str(value))) and int(match[1]) <= _MAX_TOKENS:
         return max(1, int(match[1]))
     raise ValueError(f"{name} must be a count of tokens in plain digits, not {value!r:.50}")

@@ -1,4 +1,4 @@
-"""The commands that use a cluster."""
+"""The commands that use a cluster: `baton chat`, `baton generate` and `baton status`."""
 
 import asyncio
 import sys
@@ -10,31 +10,32 @@ import typer
 
 from baton import LLM, AsyncLLM, Options
 from baton.cli.passthrough import PassthroughCommand
-from baton.cli.target import MODEL_HELP, ConnectionSettings, LaunchSettings, master_url, model_argument
+from baton.cli.target import MODEL_HELP, ConnectionSettings, LaunchSettings, MasterUrl, master_url, model_argument
 from baton.client.batches import RETRY_TIMEOUT_S
+from baton.client.options import Messages
 from baton.flags import option, with_settings
 from baton.terminal.files import json_object, read_text
+from baton.terminal.text import truncation_warning, warn, write
 from baton_common.errors import SetupError
 from baton_common.settings import DEFAULT_URL, setting
 
 app = typer.Typer()
 
 _PANEL = "Use a cluster"
-_Url = Annotated[str | None, option("url", "URL", "A running master. Without it, a cluster is started.")]
 _System = Annotated[str | None, option("system", "TEXT", "A system message to begin with.")]
 
 
 @dataclass(frozen=True)
 class SamplingSettings:
-    max_tokens: int | None = setting(None, "Most tokens in an answer. Default: 256, and no limit in a chat.", min=1)
-    temperature: float = setting(0.7, "0 always takes the likeliest token.", min=0)
-    top_p: float | None = setting(None, "Sample from the likeliest tokens that have this share.", min=0, max=1)
+    max_tokens: int | None = setting(None, "Most output tokens. Default: 256, and no limit in a chat.", min=1)
+    temperature: float = setting(0.7, "Sampling temperature; 0 is greedy decoding.", min=0)
+    top_p: float | None = setting(None, "Nucleus sampling: the probability mass to sample from.", min=0, max=1)
     top_k: int | None = setting(None, "Sample from this many of the likeliest tokens.", min=0)
-    min_p: float | None = setting(None, "Leave out tokens below this share of the likeliest.", min=0, max=1)
+    min_p: float | None = setting(None, "Least probability of a token, relative to the likeliest.", min=0, max=1)
     repetition_penalty: float | None = setting(None, "Above 1, makes tokens that have occurred less likely.")
-    seed: int | None = setting(None, "The same seed gives the same answer.")
-    stop: list[str] | None = setting(None, "End an answer before this text; may be repeated.", metavar="TEXT")
-    json_schema: str | None = setting(None, "A schema that each answer follows.", metavar="FILE|JSON")
+    seed: int | None = setting(None, "Sampling seed. The same seed gives the same output.")
+    stop: list[str] | None = setting(None, "Stop before this text. Repeat for several.", metavar="TEXT")
+    json_schema: str | None = setting(None, "A JSON schema that each output must follow.", metavar="FILE|JSON")
 
     def options(self) -> Options:
         schema = None if self.json_schema is None else json_object(self.json_schema, "--json-schema")
@@ -48,15 +49,15 @@ def chat(
     connection: ConnectionSettings,
     launch: LaunchSettings,
     model: Annotated[str | None, model_argument()] = None,
-    url: _Url = None,
+    url: MasterUrl = None,
     system: _System = None,
 ) -> None:
-    """Talk with a model."""
-    from baton.terminal.chat import converse
+    """Chat with a model in the terminal."""
+    from baton.terminal.chat import run_chat
 
     options = sampling.options()
     with master_url(url, model, launch, connection.api_key) as master:
-        converse(LLM(model if url else None, url=master, **asdict(connection)), system, options)
+        run_chat(LLM(model if url else None, url=master, **asdict(connection)), system, options)
 
 
 @app.command(rich_help_panel=_PANEL, cls=PassthroughCommand)
@@ -67,25 +68,22 @@ def generate(
     launch: LaunchSettings,
     prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help="Default: all of standard input.")] = None,
     file: Annotated[
-        Path | None,
-        option("input", "FILE", "Text or JSON Lines, with a prompt on each line; - is standard input.", "-i"),
+        Path | None, option("input", "FILE", "Text or JSON Lines with a prompt on each line; - is stdin.", "-i")
     ] = None,
     output: Annotated[
-        Path | None,
-        option("output", "FILE", "Keep each answer to --input here once it is done. The same command resumes.", "-o"),
+        Path | None, option("output", "FILE", "Save the results of --input here. Run again to resume.", "-o")
     ] = None,
     retry_timeout: Annotated[
         float, option("retry_timeout", "SECONDS", "How long --input waits for a server that has gone away.", min=1)
     ] = RETRY_TIMEOUT_S,
-    as_chat: Annotated[bool, option("chat", "", "Send each prompt as a user's message, to be answered.")] = False,
+    as_chat: Annotated[bool, option("chat", "", "Send each prompt as a chat message from the user.")] = False,
     system: _System = None,
     model: Annotated[str | None, option("model", "MODEL", MODEL_HELP)] = None,
-    url: _Url = None,
+    url: MasterUrl = None,
 ) -> None:
-    """Continue one prompt and print the text, or a file of them and print JSON Lines."""
-    from baton.terminal.answer_file import AnswerFile
-    from baton.terminal.batch import PrintedAnswers, answer_all
-    from baton.terminal.generate import generate_one
+    """Complete one prompt and print the text, or a file of prompts and print JSON Lines."""
+    from baton.terminal.batch import PrintedOutput, run_batch
+    from baton.terminal.output_file import OutputFile
     from baton.terminal.prompts import PromptFormat, read_prompts
 
     if prompt is not None and file is not None:
@@ -94,19 +92,30 @@ def generate(
         raise SetupError("Give a PROMPT, --input FILE, or a prompt on standard input.")
     if output is not None and file is None:
         raise SetupError("--output keeps the answers to --input; for one prompt, redirect standard output.")
-    framing, options = PromptFormat(as_chat, system), sampling.options()
+    prompt_format, options = PromptFormat(as_chat, system), sampling.options()
     if file is not None:
-        lines = read_prompts(file, framing, options)
-        answers = PrintedAnswers(lines) if output is None or str(output) == "-" else AnswerFile(output, lines)
+        lines = read_prompts(file, prompt_format, options)
+        results = PrintedOutput(lines) if output is None or str(output) == "-" else OutputFile(output, lines)
         with master_url(url, model, launch, connection.api_key) as master:
-            raise typer.Exit(answer_all(connection.server_at(master), model if url else None, answers, retry_timeout))
+            raise typer.Exit(run_batch(connection.server_at(master), model if url else None, results, retry_timeout))
     if prompt is None or prompt == "-":
         prompt = read_text(Path("-")).removesuffix("\n")
         if not prompt:
             raise SetupError("There is no prompt in standard input.")
     with master_url(url, model, launch, connection.api_key) as master:
         llm = AsyncLLM(model if url else None, url=master, **asdict(connection))
-        asyncio.run(generate_one(llm, framing.frame(prompt), options))
+        asyncio.run(_generate_one(llm, prompt_format.apply(prompt), options))
+
+
+async def _generate_one(llm: AsyncLLM, prompt: str | Messages, options: Options) -> None:
+    stream = llm.stream(prompt, **options)
+    async for text in stream:
+        write(text)
+    write("\n")
+    if stream.result.finish_reason == "length":
+        warn(truncation_warning(stream.result.completion_tokens))
+    elif not stream.result.text and isinstance(prompt, str):
+        warn("The model added nothing to the prompt; give --chat to have it answer the prompt.")
 
 
 @app.command(rich_help_panel=_PANEL, cls=PassthroughCommand)
@@ -116,7 +125,7 @@ def status(
     launch: LaunchSettings,
     model: Annotated[str | None, model_argument("Start a cluster with this model, to see what it would have.")] = None,
     url: Annotated[str | None, option("url", "URL", f"A running master. Default without MODEL: {DEFAULT_URL}")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", metavar="", help="Print JSON in place of a table.")] = False,
 ) -> None:
     """Show a cluster's nodes, load and latencies. The exit status is 1 unless it can serve."""
     from baton.terminal.status import show_status

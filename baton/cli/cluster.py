@@ -4,18 +4,25 @@ import json
 import signal
 import socket
 import threading
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
-from baton.cli.node import NODES, add_node_commands
+from baton import unused_flags
+from baton.cli.node import ROLE_HELP, add_node_commands
 from baton.cli.passthrough import PassthroughCommand
-from baton.cli.startup import prepare
-from baton.flags import checked_secret, option, variable_name, with_settings
+from baton.cli.peers import call_master, config_server_endpoint
+from baton.cli.startup import init_process
+from baton.flags import checked_secret, option, with_settings
 from baton.launcher import parent_watch
 from baton.launcher.settings import LayoutSettings, RaySettings
 from baton_common.errors import SetupError
 from baton_common.logs import configure_logging
+from baton_common.net.cluster_token import ClusterToken
+from baton_common.net.endpoint import Endpoint
+from baton_common.net.listeners import listen, local_address
+from baton_common.protocol.messages import DRAIN_PATH, ROLE_PATH, SCALE_PATH, Address
+from baton_common.protocol.scaling import RoleCounts, describe_counts
 from baton_common.settings import (
     DEFAULT_URL,
     BackendSettings,
@@ -29,25 +36,22 @@ from baton_common.settings import (
     TlsSettings,
 )
 
-if TYPE_CHECKING:
-    from baton_common.protocol.messages import RoleName
-
 app = typer.Typer()
 
 _PANEL = "Run a cluster"
 _NodeId = Annotated[str, typer.Argument(metavar="NODE", help="The node's id, as in /cluster.")]
 _AnyMaster = Annotated[str, option("url", "URL", "Any of the node's masters.", "--master")]
-_ApiKey = Annotated[str | None, option("api_key", "SECRET", "For a master with no cluster token.")]
+_ApiKey = Annotated[str | None, option("api_key", "SECRET", "The API key, for a master with no cluster token.")]
 
 
 def _count(role: str) -> Any:
-    return typer.Option(min=0, envvar=variable_name(role), show_envvar=False, help=f"Number of {role} nodes.")
+    return option(role, "N", f"Number of {role} nodes.", min=0)
 
 
 @app.command(rich_help_panel=_PANEL, cls=PassthroughCommand)
 @with_settings
 def serve(
-    common: ModelSettings,
+    model: ModelSettings,
     master: MasterSettings,
     node: NodeSettings,
     backend: BackendSettings,
@@ -61,19 +65,18 @@ def serve(
     decode: Annotated[int | None, _count("decode")] = None,
     unified: Annotated[int | None, _count("unified")] = None,
 ) -> None:
-    """Run a master and its nodes, here or on Ray: the counts given, or a prefill and a decode node if both fit."""
-    prepare("serve", common, logs)
+    """Run a master and its nodes, here or on Ray. Default: one prefill and one decode node, if both fit."""
+    init_process("serve", model, logs)
     from baton.launcher.serve import run_cluster
 
-    run_cluster(
-        _given(prefill, decode, unified), common, master, node, backend, layout, ray, tls, discovery, security, logs
-    )
+    counts = _role_counts(prefill, decode, unified)
+    run_cluster(counts, model, master, node, backend, layout, ray, tls, discovery, security, logs)
 
 
 @app.command(rich_help_panel=_PANEL)
 @with_settings
 def master(
-    common: ModelSettings,
+    model: ModelSettings,
     settings: MasterSettings,
     tls: TlsSettings,
     discovery: DiscoverySettings,
@@ -83,25 +86,19 @@ def master(
     expected_nodes: Annotated[int, typer.Option(hidden=True)] = 0,
     launcher_fd: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
-    """Run a master, which takes requests and which nodes join."""
-    prepare("master", common, logs)
-    from baton import unused_flags
-    from baton.cli.peers import config_server_of
+    """Run a master: the API server and request router that nodes join."""
+    init_process("master", model, logs)
     from baton.launcher.welcome import welcome_when_ready
     from baton_common.checkpoint import Checkpoint
-    from baton_common.net.cluster_token import ClusterToken
-    from baton_common.net.endpoint import Endpoint
-    from baton_common.net.listeners import listen, local_address
-    from baton_common.protocol.messages import Address
     from pd_master.process import run_master
 
-    if parent_watch.hold() is None:
-        unused_flags.check_model(common)
+    if parent_watch.launcher_socket() is None:
+        unused_flags.check_model(model)
         unused_flags.check_master(settings, discovery)
-    address, config_server = Address(settings.host, settings.port), config_server_of(discovery, security)
+    address, config_server = Address(settings.host, settings.port), config_server_endpoint(discovery, security)
     listener = listen(address, "--port", security) if listen_fd is None else socket.socket(fileno=listen_fd)
-    checkpoint, token = Checkpoint(common), ClusterToken(security.cluster_token)
-    if listen_fd is None:  # under `serve`, that says it
+    checkpoint, token = Checkpoint(model), ClusterToken(security.cluster_token)
+    if listen_fd is None:  # under `baton serve`, the launcher prints the ready message
         endpoint = Endpoint(local_address(listener), tls.tls_cert is not None, tls.tls_cert)
         threading.Thread(target=welcome_when_ready, args=(endpoint, checkpoint, settings), daemon=True).start()
     launcher = None if launcher_fd is None else socket.socket(fileno=launcher_fd)
@@ -116,11 +113,8 @@ add_node_commands(app, _PANEL)
 def config_server(
     settings: ConfigServerSettings, tls: TlsSettings, security: SecuritySettings, logs: LogSettings
 ) -> None:
-    """Run the place where masters announce themselves and nodes find them."""
+    """Run the discovery service, where masters register and nodes find them."""
     configure_logging("config-server", logs)
-    from baton_common.net.cluster_token import ClusterToken
-    from baton_common.net.listeners import listen
-    from baton_common.protocol.messages import Address
     from pd_master.config_server import run_config_server
 
     listener = listen(Address(settings.host, settings.port), "--port", security)
@@ -130,11 +124,8 @@ def config_server(
 @app.command(rich_help_panel=_PANEL)
 @with_settings
 def drain(node: _NodeId, security: SecuritySettings, url: _AnyMaster = DEFAULT_URL, api_key: _ApiKey = None) -> None:
-    """Move a node's streams to other nodes and let it exit. Returns once it has left."""
-    from baton.cli.peers import ask_master
-    from baton_common.protocol.messages import DRAIN_PATH
-
-    ask_master(url, DRAIN_PATH, {"node": node}, security, checked_secret("api_key", api_key))
+    """Migrate a node's running requests to other nodes, and wait for it to exit."""
+    call_master(url, DRAIN_PATH, {"node": node}, security, checked_secret("api_key", api_key))
     print(f"{node} has left the cluster.")
 
 
@@ -147,11 +138,8 @@ def role(
     url: _AnyMaster = DEFAULT_URL,
     api_key: _ApiKey = None,
 ) -> None:
-    """Make a live node a prefill, decode or unified one. It keeps its weights, its cache and its id."""
-    from baton.cli.peers import ask_master
-    from baton_common.protocol.messages import ROLE_PATH
-
-    ask_master(url, ROLE_PATH, {"node": node, "role": name}, security, checked_secret("api_key", api_key))
+    """Switch a running node to another role. It keeps its weights, its KV cache and its id."""
+    call_master(url, ROLE_PATH, {"node": node, "role": name}, security, checked_secret("api_key", api_key))
     print(f"{node} is a {name} node.")
 
 
@@ -165,20 +153,16 @@ def scale(
     url: Annotated[str, option("url", "URL", "The master of a `baton serve`.", "--master")] = DEFAULT_URL,
     api_key: _ApiKey = None,
 ) -> None:
-    """Resize a running `baton serve`. A role that is not named keeps its count. Returns once it has that size."""
-    from baton.cli.peers import ask_master
-    from baton_common.protocol.messages import SCALE_PATH
-    from baton_common.protocol.scaling import describe_counts
-
-    if not (counts := _given(prefill, decode, unified)):
+    """Resize a running `baton serve`, and wait for it. A role that is not named keeps its count."""
+    if not (counts := _role_counts(prefill, decode, unified)):
         raise SetupError("Give the new size with --prefill, --decode or --unified.")
-    reply = ask_master(url, SCALE_PATH, counts, security, checked_secret("api_key", api_key))
+    reply = call_master(url, SCALE_PATH, counts, security, checked_secret("api_key", api_key))
     print(f"The cluster has {describe_counts(json.loads(reply))}.")
 
 
-def _given(*counts: int | None) -> dict["RoleName", int]:
-    return {role: count for role, count in zip(NODES, counts, strict=True) if count is not None}
+def _role_counts(*counts: int | None) -> RoleCounts:
+    return {role: count for role, count in zip(ROLE_HELP, counts, strict=True) if count is not None}
 
 
-def _exit_after(ending: signal.Signals) -> None:
-    raise typer.Exit(128 + ending if ending is signal.SIGINT else 0)
+def _exit_after(stop_signal: signal.Signals) -> None:
+    raise typer.Exit(128 + stop_signal if stop_signal is signal.SIGINT else 0)

@@ -1,15 +1,18 @@
 """The commands that run one node, or one rank of it."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+from baton import unused_flags
 from baton.cli.passthrough import PassthroughCommand
-from baton.cli.startup import prepare
+from baton.cli.peers import config_server_endpoint, master_endpoints, with_local_token
+from baton.cli.startup import init_process
 from baton.flags import option, with_settings
 from baton.launcher import parent_watch
 from baton_common.errors import SetupError
+from baton_common.protocol.messages import RoleName
 from baton_common.settings import (
     DEFAULT_URL,
     BackendName,
@@ -21,93 +24,55 @@ from baton_common.settings import (
     SecuritySettings,
 )
 
-if TYPE_CHECKING:
-    from baton_common.protocol.messages import RoleName
-
-NODES: dict["RoleName", str] = {
-    "prefill": "Run a node that reads prompts.",
-    "decode": "Run a node that writes answers.",
-    "unified": "Run a node that does both.",
+ROLE_HELP: dict[RoleName, str] = {
+    "prefill": "Run a prefill node, which computes prompts and sends their KV to decode nodes.",
+    "decode": "Run a decode node, which receives KV and generates the output tokens.",
+    "unified": "Run a unified node, which does both prefill and decode.",
 }
-_Masters = Annotated[
-    list[str] | None, option("master", "URL", f"A master; repeat it for several. Default: {DEFAULT_URL}")
-]
+_Masters = Annotated[list[str] | None, option("master", "URL", f"A master; repeat for several. Default: {DEFAULT_URL}")]
 _Rank = Annotated[int | None, option("rank", "N", "Run only this rank of the node. Default: all, on this host.", min=0)]
-_Probes = Annotated[str | None, option("probe_listen", "HOST:PORT", "Answer /liveness and /health there.")]
-_Descriptor = Annotated[int | None, typer.Option(hidden=True)]
+_ProbeListen = Annotated[str | None, option("probe_listen", "HOST:PORT", "Serve /liveness and /health there.")]
 
 
 def add_node_commands(app: typer.Typer, panel: str) -> None:
-    for name in ("prefill", "decode"):
-        _add_split_command(app, name, panel)
-
-    @app.command(help=NODES["unified"], rich_help_panel=panel, cls=PassthroughCommand)
-    @with_settings
-    def unified(
-        common: ModelSettings,
-        settings: NodeSettings,
-        backend: BackendSettings,
-        discovery: DiscoverySettings,
-        security: SecuritySettings,
-        logs: LogSettings,
-        urls: _Masters = None,
-        rank: _Rank = None,
-        probe_listen: _Probes = None,
-        rendezvous_fd: _Descriptor = None,
-    ) -> None:
-        _run("unified", common, settings, backend, discovery, security, logs, urls, rank, probe_listen, rendezvous_fd)
+    """Only a unified node can run another engine, so the other two commands have no back-end flags."""
+    for role in ("prefill", "decode"):
+        command = with_settings(_run_node, role=role, backend=BackendSettings(BackendName.BATON))
+        app.command(role, help=ROLE_HELP[role], rich_help_panel=panel)(command)
+    command = with_settings(_run_node, role="unified")
+    app.command("unified", help=ROLE_HELP["unified"], rich_help_panel=panel, cls=PassthroughCommand)(command)
 
 
-def _add_split_command(app: typer.Typer, name: "RoleName", panel: str) -> None:
-    @app.command(name, help=NODES[name], rich_help_panel=panel)
-    @with_settings
-    def node(
-        common: ModelSettings,
-        settings: NodeSettings,
-        discovery: DiscoverySettings,
-        security: SecuritySettings,
-        logs: LogSettings,
-        urls: _Masters = None,
-        rank: _Rank = None,
-        probe_listen: _Probes = None,
-        rendezvous_fd: _Descriptor = None,
-    ) -> None:
-        own = BackendSettings(BackendName.BATON)
-        _run(name, common, settings, own, discovery, security, logs, urls, rank, probe_listen, rendezvous_fd)
-
-
-def _run(
-    name: "RoleName",
-    common: ModelSettings,
+def _run_node(
+    role: RoleName,
+    model: ModelSettings,
     settings: NodeSettings,
     backend: BackendSettings,
     discovery: DiscoverySettings,
     security: SecuritySettings,
     logs: LogSettings,
-    urls: list[str] | None,
-    rank: int | None,
-    probe_listen: str | None,
-    rendezvous_fd: int | None,
+    urls: _Masters = None,
+    rank: _Rank = None,
+    probe_listen: _ProbeListen = None,
+    rendezvous_fd: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
-    prepare(name if rank is None else f"{name} rank {rank}", common, logs)
-    from baton import unused_flags
-    from baton.cli.peers import config_server_of, masters_at, with_local_token
+    init_process(role if rank is None else f"{role} rank {rank}", model, logs)
     from baton.launcher.backend_choice import choose_backend
     from baton_common.checkpoint import Checkpoint
     from node_runtime.health_server import HealthServer
 
-    if is_by_hand := parent_watch.hold() is None:
-        unused_flags.check_model(common)
-        if name != "unified":
-            unused_flags.check_split_variables(name, settings)
-    config_server = config_server_of(discovery, security)
-    masters = masters_at(urls or ([] if config_server else [DEFAULT_URL]), "--master", security)
+    if is_standalone := parent_watch.launcher_socket() is None:
+        unused_flags.check_model(model)
+        if role != "unified":
+            unused_flags.check_split_variables(role, settings)
+    config_server = config_server_endpoint(discovery, security)
+    masters = master_endpoints(urls or ([] if config_server else [DEFAULT_URL]), "--master", security)
     security = with_local_token(security, masters)
-    probes, checkpoint = HealthServer(probe_listen, security), Checkpoint(common)
+    health, checkpoint = HealthServer(probe_listen, security), Checkpoint(model)
     if rank is not None and backend.backend == BackendName.AUTO:
         backend = replace(backend, backend=BackendName.BATON)
     backend = choose_backend(checkpoint, settings, backend, security.tls_ca)
-    if is_by_hand:
+    if is_standalone:
         unused_flags.check_node(settings, backend, settings.ranks)
         unused_flags.check_devices_are_used(settings, backend)
     if backend.backend != BackendName.BATON:
@@ -116,7 +81,7 @@ def _run(
         if rank is not None:
             raise SetupError(f"{backend.backend} starts its own ranks, on one host; --rank and Ray cannot place them.")
         settings = replace(settings, threads=settings.threads or settings.cores)
-        ExternalNodeProcess(checkpoint, settings, backend, security, masters, config_server, probes).run()
+        ExternalNodeProcess(checkpoint, settings, backend, security, masters, config_server, health).run()
         return
 
     from baton.launcher.ranks import all_ranks, one_rank
@@ -124,14 +89,14 @@ def _run(
     from model_engine.backends import device_of
     from node_runtime.process import RankProcess
 
-    if is_by_hand:
+    if is_standalone:
         own_ranks = range(settings.ranks) if rank is None else [rank]
         unused_flags.note_memory_flag(settings, [device_of(settings, each) for each in own_ranks])
     if rank is None:
-        seat, settings = all_ranks(name, settings, security, common, logs)
+        launch, settings = all_ranks(role, settings, security, model, logs)
     else:
-        seat = one_rank(rank, settings, security, rendezvous_fd)
-    process = RankProcess(seat, checkpoint, settings, security, probes)
-    if seat.layout.leads:
-        process.lead(name, ROLE_HOOKS, masters, config_server)
+        launch = one_rank(rank, settings, security, rendezvous_fd)
+    process = RankProcess(launch, checkpoint, settings, security, health)
+    if launch.layout.leads:
+        process.lead(role, ROLE_HOOKS, masters, config_server)
     process.follow()

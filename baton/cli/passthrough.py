@@ -1,4 +1,4 @@
-"""Gives what follows `--` to the engine."""
+"""Passes the arguments after `--` on to another engine (llama.cpp, vLLM or SGLang), as `backend_args`."""
 
 import os
 from dataclasses import fields
@@ -11,20 +11,20 @@ from baton_common.settings import BackendSettings
 
 
 class PassthroughCommand(TyperCommand):
-    """`--` also shields a MODEL or a PROMPT, as in any command, so the first word after it may be that."""
+    """As in any command, `--` may also escape a MODEL or PROMPT, so the first word after it can be that argument."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        values, surplus, _ = self.make_parser(ctx).parse_args(list(args))
-        (own,) = (values.get(each.name or "") for each in self.params if isinstance(each, TyperArgument))
-        head, shielded = args[: len(args) - len(surplus)], list[str]()
-        if isinstance(own, str) and head[-2:] == ["--", own]:
-            is_flag = own.startswith("-") and (surplus or _names_an_engine(values))
-            head, shielded, surplus = (head[:-2], [], [own, *surplus]) if is_flag else (head[:-2], head[-2:], surplus)
-        elif surplus and head[-1:] == ["--"]:
+        values, extra, _ = self.make_parser(ctx).parse_args(list(args))
+        (positional,) = (values.get(each.name or "") for each in self.params if isinstance(each, TyperArgument))
+        head, escaped = args[: len(args) - len(extra)], list[str]()
+        if isinstance(positional, str) and head[-2:] == ["--", positional]:
+            is_flag = positional.startswith("-") and (extra or _names_an_engine(values))
+            head, escaped, extra = (head[:-2], [], [positional, *extra]) if is_flag else (head[:-2], head[-2:], extra)
+        elif extra and head[-1:] == ["--"]:
             head = head[:-1]
         else:
             return super().parse_args(ctx, args)
-        return super().parse_args(ctx, [*head, *(f"{flag_name('backend_args')}={each}" for each in surplus), *shielded])
+        return super().parse_args(ctx, [*head, *(f"{flag_name('backend_args')}={each}" for each in extra), *escaped])
 
 
 def _names_an_engine(values: dict[str, Any]) -> bool:

@@ -1,4 +1,4 @@
-"""From a command's flags to the other processes that it talks to."""
+"""Turns a command's URL flags into endpoints of masters and config servers, and calls a master."""
 
 from dataclasses import replace
 from typing import Any
@@ -10,29 +10,29 @@ from baton_common.net.endpoint import CALL_ERRORS, Endpoint, explain, trusting
 from baton_common.protocol.codec import ProtocolError
 from baton_common.settings import DiscoverySettings, SecuritySettings
 
-_ANSWER_TIMEOUT_S = 3600.0  # a drain answers when it is over
+_REPLY_TIMEOUT_S = 3600.0  # the master replies to a drain only when it has finished
 
 
-def masters_at(urls: list[str], flag: str, security: SecuritySettings) -> list[Endpoint]:
-    """A variable names several with commas or spaces between."""
+def master_endpoints(urls: list[str], flag: str, security: SecuritySettings) -> list[Endpoint]:
+    """One value may list several URLs with commas or spaces between, as an environment variable must."""
     return [_endpoint(url, flag, security) for text in urls for url in text.replace(",", " ").split() or [text]]
 
 
-def config_server_of(discovery: DiscoverySettings, security: SecuritySettings) -> Endpoint | None:
+def config_server_endpoint(discovery: DiscoverySettings, security: SecuritySettings) -> Endpoint | None:
     return None if discovery.config_server is None else _endpoint(discovery.config_server, "--config-server", security)
 
 
 def with_local_token(security: SecuritySettings, masters: list[Endpoint]) -> SecuritySettings:
-    """Without a token of its own, a command takes the one that a `baton serve` on this machine has left."""
-    left = (left_token(master.address) for master in masters)
-    return replace(security, cluster_token=security.cluster_token or next(filter(None, left), None))
+    """Without --cluster-token, uses the token that a `baton serve` on this machine has published for a master."""
+    published = (left_token(master.address) for master in masters)
+    return replace(security, cluster_token=security.cluster_token or next(filter(None, published), None))
 
 
-def ask_master(url: str, path: str, content: Any, security: SecuritySettings, api_key: str | None) -> bytes:
+def call_master(url: str, path: str, content: Any, security: SecuritySettings, api_key: str | None) -> bytes:
     master = _endpoint(url, "--url", security)
     token = ClusterToken(with_local_token(security, [master]).cluster_token)
     try:
-        return master.call(path, content, token, _ANSWER_TIMEOUT_S, api_key)
+        return master.call(path, content, token, _REPLY_TIMEOUT_S, api_key)
     except ProtocolError as error:
         raise SetupError(f"The master at {master} refused: {first_line(error)}.") from error
     except CALL_ERRORS as error:

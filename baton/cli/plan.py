@@ -1,4 +1,4 @@
-"""`baton plan`, and `baton profile`, which measures what it needs."""
+"""The `baton plan` command, and `baton profile`, which measures the node speed that it simulates."""
 
 import asyncio
 import sys
@@ -11,7 +11,7 @@ import typer
 from baton import AsyncLLM
 from baton.bench.settings import TrafficSettings
 from baton.cli.bench import JsonFile, PlotFile
-from baton.cli.target import ConnectionSettings, LaunchSettings, master_url, model_argument
+from baton.cli.target import ConnectionSettings, LaunchSettings, MasterUrl, master_url, model_argument
 from baton.flags import option, with_settings
 from baton_common.errors import SetupError
 from baton_common.settings import RoutingSettings
@@ -31,24 +31,21 @@ def profile(
     connection: ConnectionSettings,
     launch: LaunchSettings,
     model: Annotated[str | None, model_argument()] = None,
-    url: Annotated[str | None, option("url", "URL", "A running master. Without it, a cluster is started.")] = None,
-    no_load: Annotated[
-        bool, option("no_load", "", "Send nothing; take what the nodes learned from their traffic.")
-    ] = False,
-    json_file: Annotated[Path, option("output", "FILE", "Where to write it; - is standard output.", "-o")] = Path("-"),
+    url: MasterUrl = None,
+    no_load: Annotated[bool, option("no_load", "", "Send no requests; use the step times of past traffic.")] = False,
+    json_file: Annotated[Path, option("output", "FILE", "Where to write the profile; - is stdout.", "-o")] = Path("-"),
 ) -> None:
-    """Measure a node's speed, for baton plan."""
-    from baton.plan.measuring import exercise, measure
-    from baton.plan.profile import FORMAT_VERSION
-    from baton.terminal.outputs import ResultFiles
+    """Measure a node's prefill and decode speed, as a profile for `baton plan`."""
+    from baton.plan.profile import FORMAT_VERSION, measure_profile, send_profiling_load
+    from baton.terminal.result_files import ResultFiles
 
     outputs = ResultFiles(json_file)
     with master_url(url, model, launch, connection.api_key) as master:
         server = connection.server_at(master)
         if not no_load:
             print("Timing prompts and streams of several sizes.", file=sys.stderr)
-            asyncio.run(exercise(server, AsyncLLM(model if url else None, url=master, **asdict(connection))))
-        outputs.save(FORMAT_VERSION, asyncio.run(measure(server)).model_dump(exclude_unset=True))
+            asyncio.run(send_profiling_load(server, AsyncLLM(model if url else None, url=master, **asdict(connection))))
+        outputs.save(FORMAT_VERSION, asyncio.run(measure_profile(server)).model_dump(exclude_unset=True))
 
 
 @app.command(rich_help_panel=_PANEL)
@@ -62,17 +59,17 @@ def plan(
         list[str] | None, option("split", "P+D|N[,...]", "Try these: prefill+decode, or so many unified nodes.")
     ] = None,
     no_prefix_cache: Annotated[bool, option("no_prefix_cache", "", "Simulate nodes without a prefix cache.")] = False,
-    exhaustive: Annotated[bool, option("exhaustive", "", "Give every split all of a long load.")] = False,
+    exhaustive: Annotated[bool, option("exhaustive", "", "Simulate all of a long load on every split.")] = False,
     json_file: JsonFile = None,
     plot_file: PlotFile = None,
 ) -> None:
-    """Simulate a load on each split of some nodes, and say which to use. A rate has 1,000 requests by default."""
+    """Simulate a load on each prefill/decode split, and recommend one. --rate sends 1,000 requests by default."""
     from baton.plan import report
     from baton.plan.case import SimulationCase
     from baton.plan.profile import read_profile
-    from baton.plan.survey import survey
+    from baton.plan.sweep import sweep
     from baton.terminal.charts import print_chart
-    from baton.terminal.outputs import ResultFiles
+    from baton.terminal.result_files import ResultFiles
 
     if not (traffic.trace or traffic.rate):
         raise SetupError("Give a load: --trace FILE, or --rate with --prompt-tokens and --output-tokens.")
@@ -82,14 +79,14 @@ def plan(
     chosen = _splits(_listed(nodes), _listed(splits), balanced=routing.auto_balance)
     loads = traffic.loads().items()
     cases = [SimulationCase(split, *load, node, routing, not no_prefix_cache) for load in loads for split in chosen]
-    outcomes = survey(cases, exhaustive=exhaustive)
+    outcomes = sweep(cases, exhaustive=exhaustive)
 
     report.print_tables(outputs.console, outcomes)
     if (chart := report.chart_of(outcomes)).has_curves:
         print_chart(outputs.console, chart)
     outputs.console.print("", *report.advice(outcomes, routing.limits), sep="\n", soft_wrap=True)
-    question = {"load": traffic.describe(), "routing": asdict(routing), "profile": node.model_dump(exclude_unset=True)}
-    outputs.save(report.FORMAT_VERSION, {**question, "results": outcomes}, chart)
+    inputs = {"load": traffic.describe(), "routing": asdict(routing), "profile": node.model_dump(exclude_unset=True)}
+    outputs.save(report.FORMAT_VERSION, {**inputs, "results": outcomes}, chart)
 
 
 def _listed(texts: list[str] | None) -> list[str]:

@@ -1,7 +1,4 @@
-"""Keeps torch out of processes that have no use for it.
-
-What each of a cluster's processes does first.
-"""
+"""What each process of a cluster does first: set up logging, tune the GC, and avoid a needless import of torch."""
 
 import os
 import sys
@@ -27,7 +24,7 @@ def import_transformers_without_torch() -> None:
         del sys.modules["torch"]
 
 
-def prepare(process_name: str, settings: ModelSettings, logs: LogSettings) -> None:
+def init_process(process_name: str, settings: ModelSettings, logs: LogSettings) -> None:
     configure_logging(process_name, logs)
     gc_tuning.collect_rarely()
     if not settings.trust_remote_code:  # a model's own code may well need torch

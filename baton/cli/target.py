@@ -1,22 +1,23 @@
-"""Which cluster a client's command talks to: one at a URL, or one that it starts."""
+"""The cluster that a client command talks to: a running one at --url, or one that the command starts."""
 
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
 from baton.client.api_client import ApiClient
 from baton.client.local import LocalCluster
-from baton.flags import variable_name
+from baton.flags import option, variable_name
 from baton.terminal.text import one_line, warn
 from baton_common.errors import SetupError
 from baton_common.settings import DEFAULT_MODEL, MAX_MODEL_LEN_HELP, BackendSettings, LogLevel, secret, setting
 
 MODEL_HELP = f"A Hugging Face name, a folder or a GGUF file to start a cluster with. Default: {DEFAULT_MODEL}"
+MasterUrl = Annotated[str | None, option("url", "URL", "A running master. Default: start a cluster.")]
 
 
 def model_argument(description: str = MODEL_HELP) -> Any:
@@ -34,11 +35,11 @@ class ConnectionSettings:
 
 @dataclass(frozen=True)
 class LaunchSettings(BackendSettings):
-    """Any other flag of `baton serve` reaches the cluster as its variable."""
+    """Flags for a cluster that a client command starts. Other flags of `baton serve` work as `BATON_*` variables."""
 
     prefill: int | None = setting(None, "Number of prefill nodes, without --url.", min=0)
     decode: int | None = setting(None, "Number of decode nodes, without --url.", min=0)
-    unified: int | None = setting(None, "Number of unified nodes, without --url. Default: one, alone.", min=0)
+    unified: int | None = setting(None, "Number of unified nodes, without --url. Default: a single one.", min=0)
     revision: str | None = setting(None, "Branch, tag or commit of the model.")
     tokenizer: str | None = setting(None, "Name or folder of the tokenizer, if it is not the model's.")
     trust_remote_code: bool = setting(False, "Let the model's own Python code define its config and tokenizer.")
@@ -58,7 +59,7 @@ def master_url(url: str | None, model: str | None, launch: LaunchSettings, api_k
         return
     flags = {**asdict(launch), "api_key": api_key}
     if launch.prefill is launch.decode is launch.unified is None:
-        flags["unified"] = 1  # the fastest for one user
+        flags["unified"] = 1  # one unified node is the fastest layout for a single user
     cluster = LocalCluster(model, flags)
     try:
         print(f"Starting {one_line(model or DEFAULT_MODEL)}; a first start downloads and compiles.", file=sys.stderr)

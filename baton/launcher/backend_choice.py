@@ -1,4 +1,4 @@
-"""Which engine runs a model."""
+"""Resolves --backend: whether Baton's own engine, llama.cpp, vLLM or SGLang runs the model."""
 
 import logging
 import re
@@ -19,17 +19,17 @@ _SPELLINGS = {each.replace("-", ""): each for each in BackendName} | {"llamaserv
 def choose_backend(
     checkpoint: Checkpoint, node: NodeSettings, given: BackendSettings, tls_ca: Path | None, *, is_here: bool = True
 ) -> BackendSettings:
-    """The result names an engine that the other flags suit. `is_here` says whether it would run on this host."""
+    """Resolves `auto`, and checks that the other flags suit the engine. `is_here` is false if it runs on Ray."""
     if (backend := _SPELLINGS.get(re.sub(r"[\W_]", "", given.backend.lower()))) is None:
         raise SetupError(f"--backend is one of {', '.join(BackendName)}, not {given.backend!r}.")
     if backend is BackendName.AUTO:
-        backend, reason = _choice(checkpoint, given, tls_ca)
-        # Another engine keeps fewer of Baton's promises, so even a quiet command tells of it.
+        backend, reason = _auto_backend(checkpoint, given, tls_ca)
+        # Another engine gives fewer of Baton's guarantees, so choosing one is a warning, which quiet commands show.
         level = logging.INFO if backend is BackendName.BATON else logging.WARNING
         log.log(level, "the back end is %s, since %s", backend, reason)
     chosen = replace(given, backend=backend.value)
     if backend is not BackendName.BATON:
-        from external_node.selection import check_fitness  # only now, since it brings an HTTP client along
+        from external_node.selection import check_fitness  # imported late, since it loads an HTTP client
 
         check_fitness(checkpoint, node, chosen, is_here=is_here)
     elif name := next((name for name, value in asdict(given).items() if value and name != "backend"), None):
@@ -38,17 +38,17 @@ def choose_backend(
     return chosen
 
 
-def _choice(checkpoint: Checkpoint, given: BackendSettings, tls_ca: Path | None) -> tuple[BackendName, str]:
+def _auto_backend(checkpoint: Checkpoint, given: BackendSettings, tls_ca: Path | None) -> tuple[BackendName, str]:
     if given.backend_url is not None:
         from external_node.selection import running_backend
 
         return running_backend(given, tls_ca), "that is what answers at --backend-url"
     if given.n_gpu_layers is not None:
-        return BackendName.LLAMA_CPP, "only that has --n-gpu-layers"
+        return BackendName.LLAMA_CPP, "no other engine has --n-gpu-layers"
     try:
         model_family(checkpoint)
-    except UnsupportedModel as obstacle:
+    except UnsupportedModel as error:
         from external_node.selection import installed_backend
 
-        return installed_backend(checkpoint, given, str(obstacle).rstrip("."))
-    return BackendName.BATON, "its own engine runs this model"
+        return installed_backend(checkpoint, given, str(error).rstrip("."))
+    return BackendName.BATON, "Baton's own engine runs this model"

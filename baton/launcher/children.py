@@ -13,14 +13,14 @@ import psutil
 
 from baton.launcher import parent_watch
 
-_GOODBYE_S = 5.0
+_EXIT_GRACE_S = 5.0
 
 
 @dataclass(frozen=True, eq=False)
 class ChildSpec:
     command: str
     arguments: Sequence[str]
-    environment: Mapping[str, str | None]  # None takes a variable away
+    environment: Mapping[str, str | None]  # None unsets a variable
     inherited: Sequence[int] = ()  # file descriptors
 
 
@@ -32,45 +32,45 @@ class ChildExit:
 
 
 class ChildProcess:
-    """One run of a child. To `select`, it is readable once it has ended."""
+    """A running child. Its `fileno` becomes readable, for `select`, once the child has exited."""
 
     def __init__(self, child: ChildSpec) -> None:
         self.child = child
-        self._line, self._process = spawn(child)
+        self._socket, self._process = spawn(child)
         self.pid = self._process.pid
-        self.fileno = self._line.fileno
+        self.fileno = self._socket.fileno
         self.terminate, self.kill = self._process.terminate, self._process.kill
 
     def stop(self, grace_s: float) -> None:
-        """Gives it that long to finish its work, and a moment more to tell its clients if it has not."""
-        self.terminate()  # first, since a child that is still starting ends quietly on this one
+        """Gives the child `grace_s` to finish its requests, and then a moment to tell the clients that remain."""
+        self.terminate()  # SIGTERM comes first, since a child that is still starting exits quietly on it
         try:
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(grace_s)
         finally:
             self._process.send_signal(signal.SIGINT)
             with suppress(subprocess.TimeoutExpired):
-                self._process.wait(_GOODBYE_S)
+                self._process.wait(_EXIT_GRACE_S)
 
     def wait(self) -> ChildExit:
-        with self._line.makefile(errors="replace") as last_words:
-            reason = last_words.read()
+        with self._socket.makefile(errors="replace") as file:
+            reason = file.read()
         status = self._process.wait()
         return ChildExit(self.child, status, reason or describe_end(self.child.command, status))
 
     def close(self) -> None:
         self.kill()
         self._process.wait()
-        self._line.close()
+        self._socket.close()
 
 
 def spawn(child: ChildSpec) -> tuple[socket.socket, subprocess.Popen[bytes]]:
-    """Returns our end of its lifeline too."""
+    """Starts the child. Returns the launcher's end of the parent-watch socket, and the process."""
     ours, theirs = socket.socketpair()
     environment = {**os.environ, **child.environment, parent_watch.VARIABLE: str(theirs.fileno())}
     with theirs:
         return ours, subprocess.Popen(
-            [sys.executable, "-P", "-m", "baton", child.command, *child.arguments],  # -P: the folder shadows nothing
+            [sys.executable, "-P", "-m", "baton", child.command, *child.arguments],  # -P: ignore modules in the cwd
             stdin=subprocess.DEVNULL,
             env={name: value for name, value in environment.items() if value is not None},
             pass_fds=[theirs.fileno(), *child.inherited],
@@ -79,8 +79,8 @@ def spawn(child: ChildSpec) -> tuple[socket.socket, subprocess.Popen[bytes]]:
 
 
 @contextmanager
-def leaving_no_child() -> Iterator[None]:
-    """A signal can interrupt the block after a child has started, and before anything has taken charge of it."""
+def killing_leftover_children() -> Iterator[None]:
+    """Kills the children started in the block. A signal can arrive before a new child has an owner to stop it."""
     before = set(psutil.Process().children())
     try:
         yield

@@ -1,10 +1,8 @@
-"""A socket between a launcher and each of its children.
+"""The parent watch: a socket between a launcher and each of its children.
 
-The system closes it when either process dies, however that happens. So a child never outlives its
-launcher, and the launcher learns of a child's end together with the child's last words, if it had any.
-A `baton serve` also says there when it is ready.
-
-How a command says why it fails: to its launcher if it has one, and otherwise to its user.
+The kernel closes it when either process dies, however that happens. So a child never outlives its launcher, and the
+launcher learns of a child's exit together with the exit reason, if the child sent one. A `baton serve` that is itself a
+child also reports on this socket that it is ready.
 """
 
 import functools
@@ -15,17 +13,16 @@ import sys
 import threading
 from contextlib import suppress
 
-from baton.launcher import parent_watch
 from baton.terminal.text import one_line
 from baton_common.logs import logs_json
 
-VARIABLE = "_BATON_LIFELINE_FD"
-READY = "ready at "  # then the URL and a newline
+VARIABLE = "_BATON_PARENT_WATCH_FD"
+READY = "ready at "  # begins the ready line, and the URL follows
 
 
 @functools.cache
-def hold() -> socket.socket | None:
-    """In a launched process, arranges to exit with the launcher, and returns the socket to it."""
+def launcher_socket() -> socket.socket | None:
+    """The socket to this process's launcher, or None without one. The first call starts watching the launcher."""
     if (descriptor := os.environ.pop(VARIABLE, None)) is None:
         return None
     parent = socket.socket(fileno=int(descriptor))
@@ -37,12 +34,13 @@ def hold() -> socket.socket | None:
         finally:
             os._exit(1)
 
-    threading.Thread(target=exit_with_parent, name="lifeline", daemon=True).start()
+    threading.Thread(target=exit_with_parent, name="parent-watch", daemon=True).start()
     return parent
 
 
-def say_last_words(reason: str) -> None:
-    if (launcher := parent_watch.hold()) is not None:
+def report_exit_reason(reason: str) -> None:
+    """Says why this process is failing: to its launcher if it has one, and otherwise to the user."""
+    if (launcher := launcher_socket()) is not None:
         with suppress(OSError):
             launcher.sendall(reason.encode(errors="replace"))
     elif logs_json():

@@ -1,4 +1,4 @@
-"""A node as the launcher wants it, and what it asks of the hosts that run it."""
+"""Replicas, which are the nodes that the launcher keeps running, and the interface of the hosts that run them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from baton_common.errors import SetupError
 from baton_common.protocol.messages import RoleName
 from baton_common.settings import NodeSettings
 
-# The command for a node of that role, with these settings and any further flags.
+# Builds the command for a node from its role, its settings and any further flags.
 NodeCommand: TypeAlias = Callable[[RoleName, NodeSettings, Sequence[str]], ChildSpec]
 
 
@@ -19,42 +19,41 @@ class NoCapacity(SetupError):
 
 @dataclass(frozen=True, eq=False)
 class Replica:
-    """It outlasts its nodes, and keeps the role that it began with whatever they switch to."""
+    """A node that should exist. It outlives restarts, and keeps its first role even if its node switches role."""
 
     role: RoleName
-    settings: NodeSettings  # with its own layout and devices, and the shares of memory still undivided
-    device_turns: tuple[int, ...] = ()  # which of --devices each rank was dealt
+    settings: NodeSettings  # with this node's TP, PP and devices; memory is divided only when it starts
+    device_indices: tuple[int, ...] = ()  # for each rank, an index into --devices
 
     @property
     def devices(self) -> list[str]:
-        """One for each rank."""
-        return (
-            self.settings.devices.split(",") if self.settings.devices else [self.settings.device] * self.settings.ranks
-        )
+        """The device of each rank."""
+        settings = self.settings
+        return settings.devices.split(",") if settings.devices else [settings.device] * settings.ranks
 
 
 class RunningNode(Protocol):
-    """A node, from its start until it is closed."""
+    """The process or Ray actors of one node, from its start until it is closed."""
 
     def fileno(self) -> int:
-        """Readable once the node has ended."""
+        """A descriptor that becomes readable once the node has exited."""
 
     def has_process(self, host: str, pid: int) -> bool: ...
 
     def terminate(self) -> None:
-        """Lets it drain."""
+        """Asks the node to drain and exit."""
 
     def kill(self) -> None: ...
 
     def wait(self) -> ChildExit: ...
 
     def close(self) -> None:
-        """Ends it, and gives back what it had."""
+        """Kills the node, and releases its resources."""
 
 
 class Hosts(Protocol):
-    def require_room(self, arriving: Sequence[Replica], leaving: Sequence[Replica]) -> None:
-        """Raises unless the ones could start once the others have gone."""
+    def require_capacity(self, starting: Sequence[Replica], stopping: Sequence[Replica]) -> None:
+        """Raises `NoCapacity` unless `starting` could start once `stopping` have gone."""
 
-    def start(self, arriving: Sequence[Replica], replicas: Sequence[Replica]) -> list[RunningNode]:
-        """Starts all, or none and raises. `replicas` is the whole cluster, with these."""
+    def start(self, starting: Sequence[Replica], replicas: Sequence[Replica]) -> list[RunningNode]:
+        """Starts all of `starting`, or raises and starts none. `replicas` is the whole cluster, including them."""

@@ -13,8 +13,8 @@ from typing import Any, NoReturn
 from baton import unused_flags
 from baton.flags import to_arguments, to_environment
 from baton.launcher.backend_choice import choose_backend
-from baton.launcher.children import ChildSpec, leaving_no_child
-from baton.launcher.on_ray.connection import connected
+from baton.launcher.children import ChildSpec, killing_leftover_children
+from baton.launcher.on_ray.connection import ray_hosts
 from baton.launcher.placement.cluster_layout import ClusterLayout
 from baton.launcher.placement.gpu_layout import fit_to_gpus
 from baton.launcher.placement.local_hosts import LocalHosts
@@ -22,8 +22,7 @@ from baton.launcher.replicas import Hosts
 from baton.launcher.settings import LayoutSettings, RaySettings
 from baton.launcher.supervision.master_process import MasterProcess
 from baton.launcher.supervision.replica_set import ReplicaSet
-from baton.launcher.supervision.resizing import pair_or_unified
-from baton.launcher.supervision.supervisor import Supervisor
+from baton.launcher.supervision.supervisor import Supervisor, pair_or_unified
 from baton.launcher.token_file import leaving_token
 from baton.launcher.welcome import is_ready, welcome
 from baton_common.checkpoint import Checkpoint
@@ -50,7 +49,7 @@ log = logging.getLogger(__name__)
 
 
 class _Terminated(BaseException):
-    """To SIGTERM what `KeyboardInterrupt` is to SIGINT."""
+    """Raised on SIGTERM, as `KeyboardInterrupt` is on SIGINT."""
 
 
 def run_cluster(
@@ -59,22 +58,22 @@ def run_cluster(
     master: MasterSettings,
     node: NodeSettings,
     backend: BackendSettings,
-    sides: LayoutSettings,
+    per_role: LayoutSettings,
     ray: RaySettings,
     tls: TlsSettings,
     discovery: DiscoverySettings,
     security: SecuritySettings,
     logs: LogSettings,
 ) -> None:
-    """Without counts, the cluster has the back end's usual nodes, or those that fit this host's GPUs or Ray."""
+    """Runs until a signal. Empty `counts` mean the back end's default nodes, or those that fit the GPUs or Ray."""
     unused_flags.check_model(model)
     unused_flags.check_master(master, discovery)
     unused_flags.check_ray(ray)
-    if counts:  # before any download
-        ClusterLayout(node, sides).check(counts)
-        unused_flags.check_sides(sides, counts)
+    if counts:  # checked now, so that a mistake is reported before any download
+        ClusterLayout(node, per_role).check(counts)
+        unused_flags.check_per_role(per_role, counts)
     master = replace(master, served_model_name=master.served_model_name or [model.model])
-    # A config server and its other clients could not know a token that is made here.
+    # No token is generated with a config server, since it and its other clients could not know the token.
     makes_token = not (security.cluster_token or security.insecure or discovery.config_server)
     own_token = secrets.token_hex(32) if makes_token else None
     tls_ca = security.tls_ca or tls.tls_cert
@@ -82,7 +81,7 @@ def run_cluster(
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, _terminate)
 
-    with suppress(KeyboardInterrupt, _Terminated), leaving_no_child(), ExitStack() as stack:
+    with suppress(KeyboardInterrupt, _Terminated), killing_leftover_children(), ExitStack() as stack:
         # Bound here, so that a busy port is known before any download, and stays ours while a master restarts.
         listener = stack.enter_context(listen(Address(master.host, master.port), "--port", security))
         endpoint = for_nodes = Endpoint(local_address(listener), tls.tls_cert is not None, tls.tls_cert)
@@ -101,49 +100,49 @@ def run_cluster(
         hosts: Hosts = LocalHosts(node_command)
         if ray.ray_address is not None:
             bound = Address(*listener.getsockname()[:2])
-            hosts, address = stack.enter_context(connected(ray, node, bound, security, node_command))
+            hosts, address = stack.enter_context(ray_hosts(ray, node, bound, security, node_command))
             for_nodes = replace(endpoint, address=address)
 
         log.info("looking for %s", model.model)
         checkpoint, nodes_are_here = Checkpoint(model), ray.ray_address is None
         backend = choose_backend(checkpoint, node, backend, security.tls_ca, is_here=nodes_are_here)
-        layout = ClusterLayout(node, sides, backend)
+        layout = ClusterLayout(node, per_role, backend)
         layout.check(expected := counts or layout.default_counts)
-        unused_flags.check_sides(sides, expected)
+        unused_flags.check_per_role(per_role, expected)
         unused_flags.check_routing(master, backend)
         unused_flags.check_node(node, backend, layout.most_ranks(expected), on_ray=not nodes_are_here)
-        own_model, nodes_model = _find(checkpoint, backend, nodes_are_here=nodes_are_here)
+        master_model, nodes_model = _fetch_model(checkpoint, backend, nodes_are_here=nodes_are_here)
         if nodes_are_here and backend.backend == BackendName.BATON:
-            asked, (node, counts) = node, fit_to_gpus(checkpoint, node, sides, counts)
+            asked, (node, counts) = node, fit_to_gpus(checkpoint, node, per_role, counts)
             unused_flags.note_memory_flag(asked, device_names(node))
-        elif nodes_are_here:  # other engines cannot share cores as they go
+        elif nodes_are_here:  # other engines cannot share cores dynamically, so each gets a fixed part
             threads = (node.cores or usable_cores()) // expected["unified"]
             node = replace(node, threads=node.threads or max(1, threads))
-        elif backend.backend == BackendName.BATON and not counts and sides == LayoutSettings():
+        elif backend.backend == BackendName.BATON and not counts and per_role == LayoutSettings():
             counts = pair_or_unified(hosts, layout)
             if counts != expected:
                 log.info("the layout is one unified node, since Ray has no room for a prefill and a decode node")
-        layout, counts = ClusterLayout(node, sides, backend), counts or expected
+        layout, counts = ClusterLayout(node, per_role, backend), counts or expected
 
         log.info("starting a master and %s", describe_counts(counts))
-        fleet = stack.enter_context(closing(ReplicaSet(hosts)))
-        descriptor = listener.fileno()
-        command = child("master", own_model, master, tls, flags=[f"--listen-fd={descriptor}"], inherited=(descriptor,))
-        head = stack.enter_context(MasterProcess(command, sum(counts.values())))
-        supervisor = Supervisor(head, fleet, layout)
+        replica_set = stack.enter_context(closing(ReplicaSet(hosts)))
+        fd = listener.fileno()
+        command = child("master", master_model, master, tls, flags=[f"--listen-fd={fd}"], inherited=(fd,))
+        master_process = stack.enter_context(MasterProcess(command, sum(counts.values())))
+        supervisor = Supervisor(master_process, replica_set, layout)
         try:
             supervisor.start(counts, lambda: is_ready(endpoint))
-            welcome(endpoint, Checkpoint(own_model), master)
+            welcome(endpoint, Checkpoint(master_model), master)
             supervisor.run()
-        except (_Terminated, KeyboardInterrupt) as stop:  # the nodes go last, since the master needs them to finish
+        except (_Terminated, KeyboardInterrupt) as stop:  # nodes stop last; the master's requests need them
             listener.close()
-            head.stop(master.shutdown_timeout if isinstance(stop, _Terminated) else 0)
+            master_process.stop(master.shutdown_timeout if isinstance(stop, _Terminated) else 0)
 
 
-def _find(
+def _fetch_model(
     checkpoint: Checkpoint, backend: BackendSettings, *, nodes_are_here: bool
 ) -> tuple[ModelSettings, ModelSettings]:
-    """Fetches the model once, and returns settings for the master and for the nodes, which all name one revision."""
+    """Downloads the model once, and returns settings for the master and for the nodes, pinned to one revision."""
     model, is_own = checkpoint.settings, backend.backend == BackendName.BATON
     if is_own:
         model_family(checkpoint)
@@ -157,7 +156,7 @@ def _find(
     if nodes_are_here and is_own:
         log.info("the weights are %.0f MB", sum(file.stat().st_size for file in checkpoint.weight_files) / 1e6)
         return here, here
-    # Other hosts and other engines fetch for themselves what came from the hub.
+    # Other hosts and other engines download a hub model themselves, so they get its name and not our path.
     there = replace(here, max_model_len=model.max_model_len)
     if not _is_path(model.model):
         there = replace(there, model=model.model, revision=checkpoint.commit or model.revision)

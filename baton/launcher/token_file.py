@@ -1,6 +1,6 @@
-"""Where `baton serve` leaves the cluster token that it made, for this user's other commands on this machine.
+"""The file in which `baton serve` publishes the cluster token that it generated, for this user's other commands.
 
-The launcher holds a lock on the file for as long as it lives, so one that a crash left behind is ignored.
+The launcher holds a lock on the file for as long as it lives, so a file that a crash left behind is ignored.
 """
 
 import fcntl

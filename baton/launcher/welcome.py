@@ -1,4 +1,4 @@
-"""The end of a start: the address, and a first request to try."""
+"""Waits until a cluster is ready, and then prints its address and a first request to try."""
 
 import json
 import logging
@@ -32,13 +32,13 @@ def welcome_when_ready(master: Endpoint, checkpoint: Checkpoint, settings: Maste
         while not is_ready(master):
             time.sleep(POLL_S)
     except SetupError:
-        return  # the nodes may know the certificate under another name, and say so themselves if not
+        return  # nodes may dial the master by a name that the certificate has, and report it if not
     welcome(master, checkpoint, settings)
 
 
 def welcome(master: Endpoint, checkpoint: Checkpoint, settings: MasterSettings) -> None:
     greeting = f"Baton is serving {', '.join(settings.served_model_name or [checkpoint.name])} at {master}"
-    if (launcher := parent_watch.hold()) is not None:
+    if (launcher := parent_watch.launcher_socket()) is not None:
         launcher.sendall(f"{parent_watch.READY}{master}\n".encode())
     elif logs_json():
         log.info("%s", greeting)

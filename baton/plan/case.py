@@ -1,4 +1,4 @@
-"""One question to the simulator, and the ways of dividing nodes that it may be about."""
+"""The input of one simulation: a load, a speed profile, and a split of the nodes into roles."""
 
 import re
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class RoleSplit(NamedTuple):
     prefill: int = 0
     decode: int = 0
     unified: int = 0
-    balanced: bool = False  # it only begins so
+    balanced: bool = False  # with --auto-balance, these counts are only the initial ones
 
     @classmethod
     def parse(cls, text: str) -> "RoleSplit":

@@ -1,44 +1,36 @@
-"""The outcomes, as tables, curves and advice."""
+"""Prints the results of the simulations as tables, curves and a recommendation."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import groupby
 
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from baton.bench.table import GOOD_ENOUGH
+from baton.bench.report import MIN_ATTAINMENT
 from baton.plan.simulator.simulation import Outcome
-from baton.plan.survey import best_of
-from baton.terminal.charts import Chart, Row
+from baton.plan.sweep import best_of
+from baton.terminal.charts import Chart, Panels
 from baton.terminal.text import duration
 from baton_common.scheduling.slo import SloLimits
 
 FORMAT_VERSION = 1
 
-_PANELS: dict[str, Callable[[Row], float | None]] = {
+_PANELS: Panels = {
     "Goodput, requests a second": lambda outcome: outcome["goodput"],
-    "Within limits, %": lambda outcome: 100 * outcome["good_share"],
-    "First token p90, s": lambda outcome: outcome["ttft_s"] and outcome["ttft_s"]["p90"],
-    "Longest gaps p90, s": lambda outcome: outcome["tail_gap_s"] and outcome["tail_gap_s"]["p90"],
+    "Within SLO, %": lambda outcome: 100 * outcome["good_share"],
+    "TTFT p90, s": lambda outcome: outcome["ttft_s"] and outcome["ttft_s"]["p90"],
+    "Tail ITL p90, s": lambda outcome: outcome["tail_gap_s"] and outcome["tail_gap_s"]["p90"],
 }
-_HEADS = (
-    "Within\nlimits",
-    "Goodput\na second",
-    "First\ntoken\np50",
-    "First\ntoken\np90",
-    "Longest\ngaps\np90",
-    "Cached",
-    "Busiest\nnode",
-)
+_HEADS = "Within\nSLO", "Goodput\na second", "TTFT\np50", "TTFT\np90", "Tail ITL\np90", "Cached", "Busiest\nnode"
 
 
 def chart_of(outcomes: list[Outcome]) -> Chart:
-    """A curve has the first outcome of each split, so it is all of one load."""
+    """Plots the first outcome of each split, so that all points of a curve come from the same requests."""
     points: dict[tuple[str, int], Outcome] = {}
     for outcome in [outcome for outcome in outcomes if not outcome["balanced"]]:
         points.setdefault((_cluster(outcome), outcome["prefill"]), outcome)
-    return Chart([(*place, outcome) for place, outcome in points.items()], "Prefill nodes (0 is unified)", _PANELS)
+    return Chart([(*key, outcome) for key, outcome in points.items()], "Prefill nodes (0 is unified)", _PANELS)
 
 
 def print_tables(console: Console, outcomes: list[Outcome]) -> None:
@@ -57,20 +49,20 @@ def advice(outcomes: list[Outcome], limits: SloLimits) -> Iterator[str]:
     whole = [outcome for outcome in outcomes if not outcome["stretch"]]
     for rate, group in groupby(whole, lambda outcome: outcome["rate"]):
         own, opening = list(group), f"At {rate:g} requests a second" if rate else "For this load"
-        enough = [outcome["nodes"] for outcome in own if outcome["good_share"] >= GOOD_ENOUGH]
+        enough = [outcome["nodes"] for outcome in own if outcome["good_share"] >= MIN_ATTAINMENT]
         nodes = min(enough, default=max(outcome["nodes"] for outcome in own))
-        rivals = [outcome for outcome in own if outcome["nodes"] == nodes]
-        best = best_of(rivals, limits)
+        candidates = [outcome for outcome in own if outcome["nodes"] == nodes]
+        best = best_of(candidates, limits)
         if enough:
-            yield f"{opening}, use {_in_words(best)}: {best['good_share']:.1%} are within the limits."
+            yield f"{opening}, use {_as_flags(best)}: {best['good_share']:.1%} are within the SLO."
         else:
-            yield f"{opening}, none has {GOOD_ENOUGH:.0%} within the limits. The best is {_in_words(best)}."
-        others = [outcome for outcome in rivals if bool(outcome["unified"]) != bool(best["unified"])]
+            yield f"{opening}, none has {MIN_ATTAINMENT:.0%} within the SLO. The best is {_as_flags(best)}."
+        others = [outcome for outcome in candidates if bool(outcome["unified"]) != bool(best["unified"])]
         if others and best["good_share"]:
             other = best_of(others, limits)
             gain = round(100 * (best["good_share"] - other["good_share"]))
             verdict = "makes little difference" if not gain else "does not pay" if best["unified"] else "pays"
-            yield f"Disaggregating {verdict}: with {_in_words(other)} it is {other['good_share']:.1%}."
+            yield f"Disaggregating {verdict}: with {_as_flags(other)} it is {other['good_share']:.1%}."
         if best["failed"]:
             yield f"{best['failed']:,} requests were longer than kv_tokens, or found the master's queue full."
 
@@ -80,7 +72,7 @@ def _cluster(outcome: Outcome) -> str:
     return nodes + (f" at {outcome['rate']:g}/s" if outcome["rate"] else "")
 
 
-def _in_words(outcome: Outcome) -> str:
+def _as_flags(outcome: Outcome) -> str:
     if outcome["balanced"]:
         return f"--auto-balance on {outcome['nodes']} nodes"
     return " ".join(f"--{role} {outcome[role]}" for role in ("prefill", "decode", "unified") if outcome[role])

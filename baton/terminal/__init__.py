@@ -1,1 +1,1 @@
-"""What the commands that use a cluster read and print."""
+"""Input files and terminal output of the client commands: chat, generate, status, bench and plan."""

@@ -1,4 +1,4 @@
-"""`baton generate --input`. However the run ends, every answer that was whole by then is written out."""
+"""`baton generate --input`: runs a file of prompts. However the run ends, every finished result is written out."""
 
 import asyncio
 import json
@@ -19,7 +19,7 @@ from baton.client.api_client import ApiClient
 from baton.client.batches import Retrier, run_all
 from baton.client.errors import TransientError
 from baton.client.options import either
-from baton.terminal.answer_file import AnswerFile, Record
+from baton.terminal.output_file import OutputFile, Record
 from baton.terminal.prompts import PromptLine
 from baton.terminal.text import warn
 from baton_common.net.race import race
@@ -31,14 +31,14 @@ _PROBES_IN_TIMEOUT, _LONGEST_PROBE_S = 4, 30.0
 _STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 
-class PrintedAnswers:
-    """Standard output, in the input's order, so that the two can be laid side by side."""
+class PrintedOutput:
+    """Prints results to standard output in the input's order, so that the two can be laid side by side."""
 
     how_to_resume = "With --output FILE, a run can be resumed."
 
     def __init__(self, lines: list[PromptLine]) -> None:
         self._unprinted = deque(lines)
-        self._held: dict[int, Record] = {}  # behind a line that has not ended
+        self._held: dict[int, Record] = {}  # results that wait for an earlier line to finish
         self.count, self.total = 0, len(lines)
 
     def begin(self, model: str | None) -> list[PromptLine]:
@@ -58,48 +58,46 @@ class PrintedAnswers:
         print(json.dumps(self._held.pop(number)), flush=True)
 
 
-def answer_all(
-    server: ApiClient, model: str | None, answers: AnswerFile | PrintedAnswers, retry_timeout_s: float
-) -> int:
-    """Closes the answers, and returns the exit status."""
+def run_batch(server: ApiClient, model: str | None, output: OutputFile | PrintedOutput, retry_timeout_s: float) -> int:
+    """Runs every line that has no result yet, closes `output`, and returns the exit status."""
 
     async def run() -> int:
-        batch = _Batch(server, answers, retry_timeout_s)
+        batch = _Batch(server, output, retry_timeout_s)
         with _stop_signals() as signals:
             try:
-                return await race(batch.run(model), _watch(server, retry_timeout_s), _until_stopped(signals))
+                return await race(batch.run(model), _watch_server(server, retry_timeout_s), _until_stopped(signals))
             finally:
-                answers.close()
-                if 0 < answers.count < answers.total:
-                    warn(f"Stopped with {answers.count} of {answers.total} lines done. {answers.how_to_resume}")
+                output.close()
+                if 0 < output.count < output.total:
+                    warn(f"Stopped with {output.count} of {output.total} lines done. {output.how_to_resume}")
 
     return asyncio.run(run())
 
 
 class _Batch:
-    def __init__(self, server: ApiClient, answers: AnswerFile | PrintedAnswers, retry_timeout_s: float) -> None:
+    def __init__(self, server: ApiClient, output: OutputFile | PrintedOutput, retry_timeout_s: float) -> None:
         self._server = server
-        self._answers = answers
+        self._output = output
         self._retry_timeout_s = retry_timeout_s
         self._retrier = Retrier(retry_timeout_s, lambda error: warn(f"{error} Trying again."))
         self._failed = 0
 
     async def run(self, model: str | None) -> int:
-        served, answers = await self._served_model(), self._answers
-        model = model or served  # each request names it, or a restart could bring another model's answers
-        lines = answers.begin(model)
-        if answers.count:
-            warn(f"{answers.count} of {answers.total} lines have their answers already.")
-        with _progress(hidden=isinstance(answers, PrintedAnswers) and sys.stdout.isatty()) as progress:
-            bar = progress.add_task("Generating", total=answers.total, completed=answers.count)
+        served, output = await self._served_model(), self._output
+        model = model or served  # pinned in each request, in case the server restarts with another model
+        lines = output.begin(model)
+        if output.count:
+            warn(f"{output.count} of {output.total} lines have their answers already.")
+        with _progress(hidden=isinstance(output, PrintedOutput) and sys.stdout.isatty()) as progress:
+            bar = progress.add_task("Generating", total=output.total, completed=output.count)
 
             def on_end(index: int, outcome: Result | BatonError) -> None:
-                answers.add(lines[index], self._record_of(lines[index], outcome))
+                output.add(lines[index], self._record_of(lines[index], outcome))
                 progress.advance(bar)
 
-            await run_all((partial(self._answer, model, line) for line in lines), self._retrier, on_end)
+            await run_all((partial(self._generate, model, line) for line in lines), self._retrier, on_end)
         if self._failed:
-            warn(f"{self._failed} of {answers.total} lines failed.")
+            warn(f"{self._failed} of {output.total} lines failed.")
         return 1 if self._failed else 0
 
     async def _served_model(self) -> str | None:
@@ -114,13 +112,13 @@ class _Batch:
                 return name
         return None
 
-    async def _answer(self, model: str | None, line: PromptLine) -> Result:
+    async def _generate(self, model: str | None, line: PromptLine) -> Result:
         if line.problem is not None:
             raise BatonError(line.problem)
         return await result_of(answer(self._server, model, either(line.prompt, line.options)))
 
     def _record_of(self, line: PromptLine, outcome: Result | BatonError) -> Record:
-        """Raises an error that is the server's, which must not pass for the line's result."""
+        """The output record for a line. A failure of the server is raised, so that it is not saved as a result."""
         if isinstance(outcome, Result):
             return {name: getattr(outcome, name) for name in _FIELDS}
         if isinstance(outcome, TransientError):
@@ -132,8 +130,8 @@ class _Batch:
         return {"error": str(outcome)}
 
 
-async def _watch(server: ApiClient, timeout_s: float) -> NoReturn:
-    """A request may rightly wait for any time, so only a probe tells a frozen server from a busy one.
+async def _watch_server(server: ApiClient, timeout_s: float) -> NoReturn:
+    """Raises when the server stops answering probes. A request may queue for any time, so its delay proves nothing.
 
     It counts probes and not seconds, since this process too may be held up, as by a pager or by Ctrl-Z.
     """
@@ -160,7 +158,7 @@ def _give_up(reason: str, timeout_s: float) -> NoReturn:
 
 @contextmanager
 def _stop_signals() -> Iterator[asyncio.Queue[int]]:
-    """Only the first is caught, so a second ends a run whose output nobody reads. One that `nohup` ignores stays so."""
+    """Queues the first stop signal. A second kills a run that is blocked on output. Ignored signals stay ignored."""
     loop, signals = asyncio.get_running_loop(), asyncio.Queue[int]()
     handlers = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
     caught = [number for number, handler in handlers.items() if handler != signal.SIG_IGN]

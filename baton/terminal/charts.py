@@ -1,4 +1,4 @@
-"""Four panels of curves: in the terminal, or as a picture."""
+"""Draws four panels of curves, in the terminal or to an image file."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -13,23 +13,19 @@ from baton.terminal.text import one_line
 from baton_common.errors import SetupError
 
 Row: TypeAlias = Mapping[str, Any]
+Panels: TypeAlias = Mapping[str, Callable[[Row], float | None]]  # each panel's title, and how it reads y from a row
 
-_MARKS = "ox+*#@"  # for a terminal without colour
+_MARKS = "ox+*#@"  # these tell curves apart in a terminal without colour
 _COLOURS = "blue", "red", "green", "magenta", "cyan", "yellow"
 
 
 class Chart:
-    def __init__(
-        self,
-        points: Sequence[tuple[str, float, Row]],
-        x_label: str,
-        panels: Mapping[str, Callable[[Row], float | None]],
-    ) -> None:
+    def __init__(self, points: Sequence[tuple[str, float, Row]], x_label: str, panels: Panels) -> None:
         """A point has its curve's name, its x, and the row from which each panel takes a y."""
         self.x_label = x_label
         self.names = list(dict.fromkeys(name for name, _, _ in points))
         self.xs = sorted({x for _, x, _ in points})
-        self.has_curves = len(self.xs) > 1  # or else there are bars
+        self.has_curves = len(self.xs) > 1  # with a single x, bars are drawn
         self.panels = {title: {name: (list[float](), list[float]()) for name in self.names} for title in panels}
         for name, x, row in sorted(points, key=lambda point: point[1]):
             for title, measure in panels.items():
@@ -73,7 +69,7 @@ def print_chart(console: Console, chart: Chart) -> None:
 
 class ChartImage:
     def __init__(self, path: Path) -> None:
-        """Whatever can go wrong does so now, before the work is done."""
+        """Checks for matplotlib and the file's suffix now, so that a long run does not fail at its end."""
         self._path = path
         self._figure: Any = import_extra("matplotlib.figure", "plot", "--plot").Figure((10, 7), layout="constrained")
         if path.suffix.lower() not in (".png", ".svg", ".pdf"):

@@ -1,4 +1,4 @@
-"""Files as people save them: UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, and with any line ends."""
+"""Reads text files as editors save them: UTF-8, -16 or -32, with or without a byte-order mark, any line ends."""
 
 import io
 import json
@@ -17,18 +17,18 @@ _UNDECODED = re.compile("[\x00\udc80-\udcff]")
 
 def read_text(path: Path) -> str:
     text = _decode(path)
-    if is_damaged(text):
+    if has_bad_bytes(text):
         raise SetupError(f"Cannot read {name_of(path)}: {NOT_UNICODE}.")
     return text
 
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """But for blank ones. Any may be damaged."""
-    lines = (line.removeprefix("\N{BYTE ORDER MARK}") for line in _decode(path).split("\n"))  # of joined files
+    """The lines that are not blank, with their numbers. The caller checks each with `has_bad_bytes`."""
+    lines = (line.removeprefix("\N{BYTE ORDER MARK}") for line in _decode(path).split("\n"))  # left by `cat`
     return ((number, line) for number, line in enumerate(lines, 1) if line.strip())
 
 
-def is_damaged(text: str) -> bool:
+def has_bad_bytes(text: str) -> bool:
     return _UNDECODED.search(text) is not None
 
 
@@ -37,7 +37,7 @@ def name_of(path: Path) -> str:
 
 
 def parse_object(text: str) -> dict[str, Any]:
-    """Raises a `ValueError` that says what is wrong with it."""
+    """Parses a JSON object. Raises a `ValueError` whose message tells the user what is wrong with the text."""
     try:
         content = json.loads(text, parse_constant=_refuse)
     except json.JSONDecodeError as error:
@@ -63,7 +63,7 @@ def _refuse(constant: str) -> None:
 
 
 def decoding(source: io.BufferedReader) -> TextIO:
-    """Bytes that are not text come through as damage."""
+    """Detects the encoding. Undecodable bytes become surrogates, which `has_bad_bytes` finds."""
     return io.TextIOWrapper(source, json.detect_encoding(source.peek(4)), "surrogateescape")
 
 
@@ -74,7 +74,7 @@ def standard_input() -> io.BufferedReader:
 def _decode(path: Path) -> str:
     try:
         with decoding(standard_input() if str(path) == "-" else path.expanduser().open("rb")) as file:
-            if "\0" not in (text := file.read()):  # with that, it is in some other encoding throughout
+            if "\0" not in (text := file.read()):  # a NUL means that the whole file has another encoding
                 return text
     except OSError as error:
         raise SetupError(f"Cannot read {name_of(path)}: {error.strerror}.") from error

@@ -1,4 +1,4 @@
-"""A file with a prompt on each line: plain text, or JSON objects that may have options of their own."""
+"""Reads the input of `baton generate`: a prompt on each line, as text or as a JSON object with its own options."""
 
 import re
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from baton import Options
 from baton.client.options import Messages, Prompt, either
-from baton.terminal.files import NOT_UNICODE, is_damaged, name_of, numbered_lines, parse_object
+from baton.terminal.files import NOT_UNICODE, has_bad_bytes, name_of, numbered_lines, parse_object
 from baton_common.errors import SetupError
 
 _JSON_SUFFIXES = ".jsonl", ".ndjson", ".json"
@@ -19,7 +19,7 @@ class PromptFormat:
     as_chat: bool
     system: str | None
 
-    def frame(self, text: str) -> str | Messages:
+    def apply(self, text: str) -> str | Messages:
         if self.system is not None:
             return [{"role": "system", "content": self.system}, {"role": "user", "content": text}]
         return [{"role": "user", "content": text}] if self.as_chat else text
@@ -27,7 +27,7 @@ class PromptFormat:
 
 @dataclass
 class PromptLine:
-    labels: dict[str, Any]  # its number, and its id if it has one
+    labels: dict[str, Any]  # copied to the line's result: its number, and its id if it has one
     prompt: Prompt | Messages = ""
     options: Options = field(default_factory=lambda: Options())
     problem: str | None = None
@@ -37,12 +37,10 @@ class PromptLine:
         return cast(int, self.labels["line"])
 
 
-def read_prompts(path: Path, framing: PromptFormat, options: Options) -> list[PromptLine]:
-    """A file whose name does not say so is JSON Lines if its first line looks so, or most do."""
+def read_prompts(path: Path, prompt_format: PromptFormat, options: Options) -> list[PromptLine]:
+    """Without a JSON suffix, a file is still taken as JSON Lines if its first line, or most lines, look like it."""
     if path.suffix.lower() in _TABLE_SUFFIXES:  # its header, quotes and other columns would pass for prompts
-        raise SetupError(
-            f"Cannot read {path}: it is a table. Save it as JSON Lines, or as a .txt with a prompt on each line."
-        )
+        raise SetupError(f"Cannot read {path}: it is a table. Save it as JSON Lines, or as text with a prompt a line.")
     texts = list(numbered_lines(path))
     if not texts:
         raise SetupError(f"There is no prompt in {name_of(path)}.")
@@ -54,15 +52,15 @@ def read_prompts(path: Path, framing: PromptFormat, options: Options) -> list[Pr
     lines = [PromptLine({"line": number}, options=options) for number, _ in texts]
     for line, (_, text) in zip(lines, texts, strict=True):
         try:
-            if is_damaged(text):
+            if has_bad_bytes(text):
                 raise ValueError(NOT_UNICODE)
-            _fill(line, parse_object(text) if is_json else {"prompt": text}, framing)
+            _fill(line, parse_object(text) if is_json else {"prompt": text}, prompt_format)
         except (ValueError, TypeError) as error:
             line.problem = str(error)
     return lines
 
 
-def _fill(line: PromptLine, fields: dict[str, Any], framing: PromptFormat) -> None:
+def _fill(line: PromptLine, fields: dict[str, Any], prompt_format: PromptFormat) -> None:
     fields = {name: value for name, value in fields.items() if value is not None}
     if "id" in fields:
         line.labels["id"] = fields.pop("id")
@@ -74,8 +72,8 @@ def _fill(line: PromptLine, fields: dict[str, Any], framing: PromptFormat) -> No
     is_ids = isinstance(prompt, list) and all(isinstance(each, int) for each in prompt)
     if not (prompt is None or isinstance(prompt, str) or is_ids):
         raise ValueError('"prompt" must be a text or a list of token ids')
-    if messages and framing.system is not None and messages[0].get("role") not in ("system", "developer"):
-        messages = [{"role": "system", "content": framing.system}, *messages]
-    line.prompt = framing.frame(prompt) if isinstance(prompt, str) else prompt or messages or []
+    if messages and prompt_format.system is not None and messages[0].get("role") not in ("system", "developer"):
+        messages = [{"role": "system", "content": prompt_format.system}, *messages]
+    line.prompt = prompt_format.apply(prompt) if isinstance(prompt, str) else prompt or messages or []
     line.options = cast(Options, {**line.options, **fields})
-    either(line.prompt, line.options)
+    either(line.prompt, line.options)  # raises on an unknown option

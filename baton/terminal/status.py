@@ -1,4 +1,4 @@
-"""`baton status`."""
+"""`baton status`: prints a cluster's nodes, load and latencies."""
 
 import json
 from typing import Any
@@ -13,7 +13,7 @@ from baton.terminal.text import duration, one_line
 
 
 async def show_status(server: ApiClient, model: str | None, *, as_json: bool) -> bool:
-    """Says whether the cluster can serve."""
+    """Prints the status, and returns whether the cluster can serve."""
     try:
         cluster, activity = await server.get("/cluster"), await server.get("/cluster/activity")
     except BatonError as error:
@@ -57,11 +57,11 @@ def _print(status: dict[str, Any]) -> None:
 
     judged = minute["met"] + minute["missed"]
     console.print(f"Queued now: {status['queued']}")
-    console.print(f"Last minute: {minute['met']} of {judged} requests within limits, ", end="")
+    console.print(f"Last minute: {minute['met']} of {judged} requests within the SLO, ", end="")
     console.print(f"{minute['tokens_per_second']:.1f} tokens a second")
     if minute["prompt_tokens"]:
         console.print(f"Cached: {minute['cached_tokens'] / minute['prompt_tokens']:.0%} of prompt tokens")
-    for title, name in (("First token", "ttft_s"), ("Between tokens", "itl_s")):
+    for title, name in (("TTFT", "ttft_s"), ("ITL", "itl_s")):
         if minute[name]:
             percentiles = ", ".join(f"{key} {duration(seconds)}" for key, seconds in minute[name].items())
-            console.print(f"{title}: {percentiles} (limit {duration(status['limits'][name])})")
+            console.print(f"{title}: {percentiles} (SLO {duration(status['limits'][name])})")

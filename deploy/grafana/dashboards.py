@@ -1,6 +1,7 @@
 """`python -m deploy.grafana.dashboards` writes the JSON files beside this one.
 
-Each master counts its own requests, so those are summed. All of them report the same nodes, so there it is max.
+Each master counts its own requests, so request metrics are summed. All masters report the same nodes, so node
+metrics take the max.
 """
 
 from pathlib import Path
@@ -47,7 +48,7 @@ def _described(panel: Any, title: str, unit: str, description: str) -> Any:
 
 
 def figure(title: str, unit: str, description: str, query: str) -> Any:
-    """Of this instant, so that a master that is down does not leave its last good value standing."""
+    """A stat panel. Its query is instant, so that a master that is down does not leave its last value standing."""
     plain = dashboard.FieldColor().mode(board.FieldColorModeId.FIXED).fixed_color("blue")
     panel = stat.Panel().span(4).height(4).reduce_options(common.ReduceDataOptions().calcs(["last"]))
     panel.color_scheme(plain).with_target(_query("A", title, query).instant())
@@ -83,43 +84,43 @@ def requests() -> dashboard.Dashboard:
     met, judged = rate("slo_requests_total", 'result="met"'), rate("slo_requests_total")
     share, generated = f"sum({met}) / sum({judged})", f"sum({rate('tokens_generated_total')})"
     ttft, itl = "time_to_first_token_seconds", "inter_token_latency_seconds"
-    limits = "Requests that met --ttft-slo and --itl-slo. One that failed or found the queue full has not."
+    limits = "Requests that met --ttft-slo and --itl-slo. One that failed or found the queue full is a miss."
     hits = f"sum({rate('cached_tokens_total')}) / sum({rate('request_prompt_tokens_sum')})"
     drafted, accepted = f"max({rate('tokens_drafted_total')})", f"sum({rate('tokens_accepted_total')})"
     stages = {"queue": "queue_time", "prefill": "prefill_time", "transfer": "kv_transfer"}
     failures = rate("requests_ended_total", 'outcome=~"error|rejected"')
     now = [
         figure("Within limits", "percentunit", limits, share),
-        figure("First token, p90", "s", "From a request's arrival.", percentile(ttft, 90)),
-        figure("Between tokens, p90", "s", "Of all gaps.", percentile(itl, 90)),
-        figure("Tokens a second", "short", "Of answers.", generated),
-        figure("Queued", "short", "Prompts that no node has begun.", f"sum({series('queued_requests')})"),
-        figure("Nodes", "short", "Of all roles.", f"sum(max by (role) ({series('nodes')}))"),
+        figure("First token, p90", "s", "TTFT, from a request's arrival.", percentile(ttft, 90)),
+        figure("Between tokens, p90", "s", "ITL, over all output tokens.", percentile(itl, 90)),
+        figure("Tokens a second", "short", "Output tokens.", generated),
+        figure("Queued", "short", "Requests that no node has begun.", f"sum({series('queued_requests')})"),
+        figure("Nodes", "short", "Nodes of all roles.", f"sum(max by (role) ({series('nodes')}))"),
     ]
     latency = [
-        chart("Time to first token", "s", "From a request's arrival.", percentiles(ttft)),
+        chart("Time to first token", "s", "TTFT, from a request's arrival.", percentiles(ttft)),
         chart(
             "Where a request's start goes",
             "s",
-            "Means of requests that have ended. Queue and prefill come before the first token. The transfer is what "
-            "computing did not hide, and delays the second.",
+            "Means over finished requests. Queue and prefill come before the first token. Transfer is the part of the "
+            "KV transfer that prefill did not overlap, and delays the second token.",
             {stage: mean(f"{name}_seconds") for stage, name in stages.items()},
             stacked=True,
         ),
-        chart("Time between tokens", "s", "Of all gaps.", percentiles(itl)),
+        chart("Time between tokens", "s", "ITL, over all output tokens.", percentiles(itl)),
     ]
     traffic = [
         chart("Share within limits", "percentunit", limits, {"within limits": share}).max(1),
         chart(
             "Tokens a second",
             "short",
-            "Those of answers, and all that each role runs through the model.",
+            "Output tokens, and all tokens that each role runs through the model.",
             {"answers": generated, "computed by {{role}}": f"max by (role) ({rate('tokens_computed_total')})"},
         ),
         chart(
             "Requests",
             "reqps",
-            "By how they ended.",
+            "Finished requests, by outcome.",
             {"{{outcome}}": f"sum by (outcome) ({rate('requests_ended_total')})"},
             stacked=True,
         ),
@@ -127,23 +128,23 @@ def requests() -> dashboard.Dashboard:
         chart(
             "Tokens a step",
             "none",
-            "Of an answer. Speculation raises it above 1.",
+            "Output tokens of a request in each step. Speculative decoding raises it above 1.",
             {"tokens a step": f"{generated} / ({generated} - {accepted})"},
         ),
-        chart("Guesses", "ops", "Those that speculation tried.", {"tried": drafted, "right": accepted}),
+        chart("Guesses", "ops", "Draft tokens, proposed and accepted.", {"tried": drafted, "right": accepted}),
     ]
     trouble = [
         chart("Errors", "reqps", "error is 5xx, and rejected 4xx.", {"{{outcome}}": f"sum by (outcome) ({failures})"}),
         chart(
             "Failovers",
             "ops",
-            "Prompts taken back from a lost node, and moved with their KV.",
+            "Requests restarted after a node was lost, and requests migrated with their KV.",
             {"failovers": f"sum({rate('failovers_total')})", "moves": f"sum({rate('moves_total')})"},
         ),
         chart(
             "Pre-emptions",
             "ops",
-            "Streams that lost their pages to older ones.",
+            "Requests that lost their KV pages to older ones.",
             {"pre-emptions": f"max({rate('preemptions_total')})"},
         ),
     ]
@@ -157,18 +158,16 @@ def nodes() -> dashboard.Dashboard:
 
     held, pool = by_node("node_pages", 'state="held"'), f"sum by (node) (max by (node, state) ({series('node_pages')}))"
     load = [
-        chart("KV use", "percentunit", "The share of its pages that are held.", {"{{node}}": f"{held} / {pool}"}).max(
-            1
-        ),
-        chart("Sequences", "short", "One for each choice.", {"{{node}}": by_node("node_running")}),
-        chart("Waiting", "short", "For their turn or for pages.", {"{{node}}": by_node("node_waiting")}),
+        chart("KV use", "percentunit", "The share of KV pages in use.", {"{{node}}": f"{held} / {pool}"}).max(1),
+        chart("Sequences", "short", "A request has one for each choice.", {"{{node}}": by_node("node_running")}),
+        chart("Waiting", "short", "Sequences that wait for a step or pages.", {"{{node}}": by_node("node_waiting")}),
     ]
     transfers = [
-        chart("Transfer rate", "Bps", "Committed KV.", {"KV": f"sum({rate('kv_transfer_bytes_total')})"}),
+        chart("Transfer rate", "Bps", "KV bytes committed.", {"KV": f"sum({rate('kv_transfer_bytes_total')})"}),
         chart(
             "Transfers",
             "ops",
-            "Decode computes a prompt itself when little of it is new, or when it cannot be handed off.",
+            "A decode node prefills a prompt itself when little of it is new, or when it cannot be handed off.",
             {
                 "{{transport}}": f"sum by (transport) ({rate('kv_transfers_total')})",
                 "broken": f"sum({rate('kv_transfer_failures_total')})",
@@ -178,7 +177,7 @@ def nodes() -> dashboard.Dashboard:
         chart(
             "Nodes",
             "short",
-            "By role, and how many the load calls for.",
+            "Nodes of each role, and how many the load calls for.",
             {
                 "{{role}}": f"max by (role) ({series('nodes')})",
                 "{{role}} wanted": f"max by (role) ({series('nodes_wanted')})",
@@ -194,7 +193,7 @@ def nodes() -> dashboard.Dashboard:
         ).max(1)
         for title, part, description in [
             ("Computing", 'part="compute"', "The share of each rank's time that it computes."),
-            ("Communicating", 'part="communication"', "The share that it spends on, or waiting for, the other ranks."),
+            ("Communicating", 'part="communication"', "The share of each rank's time in communication or waiting."),
         ]
     ]
     return _dashboard("Baton: nodes", "baton-nodes", {"Load": load, "Transfers": transfers, "Ranks": ranks})

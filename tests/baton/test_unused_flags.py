@@ -51,7 +51,7 @@ def test_a_command_refuses_what_would_have_no_effect(line, variables, complaint,
 
 @pytest.mark.parametrize("flag", ["--decode-tp=2", "--auto-balance", "--handoff=prefill-first"])
 @slow
-def test_another_engine_has_no_sides(flag, tmp_path, cache_dir):
+def test_another_engine_has_no_prefill_or_decode_flags(flag, tmp_path, cache_dir):
     file = save_gguf(load_random_model(tmp_path), tmp_path / "tiny.gguf")
     said = run_baton("serve", file, "--port=0", "--backend=llama-cpp", "--backend-program=false", flag).stderr
     assert f"baton: {flag.partition('=')[0]} would have no effect" in said
@@ -110,10 +110,10 @@ def test_the_memory_flag_of_a_device_that_auto_did_not_take_is_named(device, fla
     assert [message.split()[0] for message in caplog.messages] == [flag]
 
 
-@pytest.mark.parametrize(("nodes", "dealt"), [(1, ["cuda:0,cuda:1"]), (2, ["cuda:0", "cuda:1"])])
-def test_llama_cpp_gets_all_the_cards_that_are_named(nodes, dealt):
+@pytest.mark.parametrize(("nodes", "assigned"), [(1, ["cuda:0,cuda:1"]), (2, ["cuda:0", "cuda:1"])])
+def test_llama_cpp_gets_all_the_gpus_that_are_named(nodes, assigned):
     layout = ClusterLayout(NodeSettings(devices="cuda:0,cuda:1"), LayoutSettings(), BackendSettings("llama-cpp"))
-    assert [replica.settings.devices for replica in layout.add_replicas([], {"unified": nodes})] == dealt
+    assert [replica.settings.devices for replica in layout.add_replicas([], {"unified": nodes})] == assigned
 
 
 def test_a_llama_cpp_node_keeps_to_its_cores(tmp_path, cache_dir):

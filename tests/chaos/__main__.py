@@ -28,4 +28,4 @@ for name, sizes in (("after a fifth of the time", early), ("at the end", late)):
     print(f"PSS {name}: {sum(sizes) / 1e6:.0f} MB, the master's first: {[round(size / 1e6) for size in sizes]}")
 assert abs(sum(late) / sum(early) - 1) <= 0.05
 assert outcome.requests >= 1000 * seconds / 600
-assert outcome.moves >= seconds // 300
+assert outcome.migrations >= seconds // 300

@@ -1,4 +1,4 @@
-"""Strikes a node every few seconds, and mends it, always leaving one healthy."""
+"""The chaos monkey: it injects a fault into a node every few seconds and repairs it, always leaving one healthy."""
 
 import itertools
 import random
@@ -11,36 +11,36 @@ from tests.support.deployment import PATIENCE_S, eventually
 NODE_TIMEOUT_S = 2
 
 
-class Monkey:
+class ChaosMonkey:
     def __init__(self, cluster, nodes):
         self._cluster, self._nodes = cluster, nodes
-        self.veteran = nodes[-1]  # is never made to exit, so that a leak in a node has time to show
+        self.survivor = nodes[-1]  # this node is never made to exit, so that a leak in it has time to show
         self._random = random.Random(0)
         self._faults = itertools.cycle([self._kill, self._freeze, self._drain, self._cut, self._stall, self._switch])
-        self._mending = {}
-        self.strikes = Counter()
+        self._repairs = {}
+        self.fault_counts = Counter()
 
-    def rampage(self, seconds):
-        """Returns when every node is well again."""
+    def inject_faults(self, seconds):
+        """Injects faults for that long, and returns once every node is healthy again."""
         end = time.monotonic() + seconds
-        while time.monotonic() < end or len(self.strikes) < 6:
+        while time.monotonic() < end or len(self.fault_counts) < 6:
             time.sleep(self._random.uniform(1, 3))
             fault = next(self._faults)
             victim = self._random.choice(eventually(lambda fault=fault: self._victims(fault)))
-            self.strikes[fault.__name__.lstrip("_")] += 1
-            self._mending[victim] = self._cluster.background.submit(self._strike, fault, victim)
-        for mending in self._mending.values():
-            mending.result()
+            self.fault_counts[fault.__name__.lstrip("_")] += 1
+            self._repairs[victim] = self._cluster.background.submit(self._inject, fault, victim)
+        for repair in self._repairs.values():
+            repair.result()
 
     def _victims(self, fault):
-        for node, mending in list(self._mending.items()):
-            if mending.done():
-                self._mending.pop(node).result()
-        healthy = [node for node in self._nodes if node not in self._mending and node.entry]
-        spared = self.veteran if fault in (self._kill, self._drain) else None
+        for node, repair in list(self._repairs.items()):
+            if repair.done():
+                self._repairs.pop(node).result()
+        healthy = [node for node in self._nodes if node not in self._repairs and node.entry]
+        spared = self.survivor if fault in (self._kill, self._drain) else None
         return [node for node in healthy if node is not spared] if len(healthy) > 1 else []
 
-    def _strike(self, fault, node):
+    def _inject(self, fault, node):
         fault(node)
         time.sleep(0.5)  # for the master to notice
         eventually(lambda: node.entry)
@@ -60,7 +60,7 @@ class Monkey:
         node.start()
 
     def _switch(self, node):
-        """To another role for a while, and back. A node that is slow on a busy machine may be dropped meanwhile."""
+        """Switches the node's role for a while, and back. On a busy machine the master may drop it meanwhile."""
         entry = eventually(lambda: node.entry)
         other = self._random.choice([role for role in ("prefill", "decode", "unified") if role != entry["role"]])
         for role in (other, entry["role"]):

@@ -1,4 +1,4 @@
-"""2+2 nodes under load and under a monkey. No request may fail or differ, and nothing may leak."""
+"""2+2 nodes under load and under injected faults. No request may fail or differ, and nothing may leak."""
 
 from collections import Counter
 from contextlib import ExitStack
@@ -8,8 +8,8 @@ from pathlib import Path
 import psutil
 
 from kv_transfer.transport.ring_buffer import IDLE_RINGS
-from tests.chaos.monkey import NODE_TIMEOUT_S, Monkey
-from tests.chaos.workload import Clients, answer
+from tests.chaos.monkey import NODE_TIMEOUT_S, ChaosMonkey
+from tests.chaos.workload import Clients, result_of
 from tests.support.deployment import eventually
 from tests.support.transfers import ring_descriptors
 from tests.support.wired import WiredNode
@@ -18,49 +18,49 @@ _NODES = [("prefill", "--kv-transport=tcp"), ("prefill", "--page-size=8"), ("dec
 
 
 @dataclass
-class Outcome:
+class ChaosResult:
     requests: int
-    moves: int
-    pss_bytes: list  # of the master and each node, after a fifth of the time and at the end
+    migrations: int
+    pss_bytes: list  # memory of the master and of each node, after a fifth of the time and at the end
 
 
 def run_trial(cluster, reference, seconds, distinct_requests):
-    expected = list(reference.background.map(lambda seed: answer(reference, seed), range(distinct_requests)))
+    expected = list(reference.background.map(lambda seed: result_of(reference, seed), range(distinct_requests)))
     with ExitStack() as stack:
         timeouts = f"--node-timeout={NODE_TIMEOUT_S}", "--handoff-timeout=3"
         master = cluster.master(*timeouts, "--local-prefill=auto", "--cluster-token=chaos")
         flags = "--kv-tokens=2048", "--cluster-token=chaos"  # so small that streams are pre-empted
         nodes = [stack.enter_context(WiredNode(cluster, *node, *flags)) for node in _NODES]
         cluster.wait_for_nodes(len(nodes))
-        clients, monkey, pss_bytes = Clients(cluster, expected), Monkey(cluster, nodes), []
+        clients, monkey, pss_bytes = Clients(cluster, expected), ChaosMonkey(cluster, nodes), []
 
         def processes():
             return [psutil.Process(process.pid) for process in (master, *(node.process for node in nodes))]
 
-        def holdings():
-            """What is open for only a moment, here or in another program, may be among them."""
+        def open_resources():
+            """Counts open descriptors and files in /dev/shm. Short-lived ones, even another program's, may show."""
             cluster.wait_until_clean()
             held = Counter(dict(enumerate(_descriptors(process, cluster.port) for process in processes())))
             return held + Counter(Path("/dev/shm").iterdir())
 
-        at_first = holdings()
+        at_first = open_resources()
         for share in (0.2, 0.8):
             with clients:
-                monkey.rampage(share * seconds)
+                monkey.inject_faults(share * seconds)
             assert not clients.problems, clients.problems[:10]
-            eventually(lambda: holdings() <= at_first)
+            eventually(lambda: open_resources() <= at_first)
             pss_bytes.append([process.memory_full_info().pss for process in processes()])
 
     counters = "kv_transfers", "kv_transfer_failures", "failovers", "moves", "preemptions", "local_prefills"
     counters += "cached_tokens", "role_switches"
     counts = {name: int(cluster.metric(f"{name}_total")) for name in counters}
-    print(f"{len(clients.answered)} requests, of which none failed or differed\n{dict(monkey.strikes)}\n{counts}")
+    print(f"{len(clients.answered)} requests, of which none failed or differed\n{dict(monkey.fault_counts)}\n{counts}")
     assert min(counts["kv_transfers"], counts["failovers"], counts["cached_tokens"], counts["role_switches"]) > 0
-    return Outcome(len(clients.answered), counts["moves"], pss_bytes)
+    return ChaosResult(len(clients.answered), counts["moves"], pss_bytes)
 
 
 def _descriptors(process, master_port):
-    """But for the clients' connections, which they keep alive, and the few rings that a node keeps."""
+    """Counts a process's descriptors, except the clients' keep-alive connections and a node's idle ring buffers."""
     descriptors = {int(link.name) for link in Path(f"/proc/{process.pid}/fd").iterdir()}
     descriptors -= {each.fd for each in process.net_connections() if each.laddr.port == master_port}
     return len(descriptors) - min(ring_descriptors(process.pid), 2 * IDLE_RINGS)

@@ -1,4 +1,4 @@
-"""Requests of every kind, and clients that ask them over and over."""
+"""Requests of every kind, and clients that send them over and over."""
 
 import random
 import threading
@@ -12,23 +12,23 @@ _SCHEMA = {"type": "array", "items": _RECORD, "minItems": 8}
 
 
 def request(seed):
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     options = [
-        {"n": chance.randint(2, 4)},
+        {"n": rng.randint(2, 4)},
         {"presence_penalty": 0.5, "frequency_penalty": 0.3, "repetition_penalty": 1.2},
-        {"stop": chance.sample("abcdefgh", 2)},
+        {"stop": rng.sample("abcdefgh", 2)},
         {"structured_outputs": {"json": _SCHEMA}, "ignore_eos": False},
-        {"logprobs": 2, "echo": chance.random() < 0.3},
+        {"logprobs": 2, "echo": rng.random() < 0.3},
         {"stream": True},
     ]
-    chosen = {name: value for option in options if chance.random() < 0.35 for name, value in option.items()}
-    shared = random_prompt(300, seed=chance.randrange(3))[: chance.choice([0, 0, 64, 150, 300])]
-    prompt = shared + random_prompt(chance.randint(1, 400 - len(shared)), seed + 3)
-    return {"prompt": prompt, "seed": seed, "max_tokens": chance.randint(1, 200), "cache_salt": "", **chosen}
+    chosen = {name: value for option in options if rng.random() < 0.35 for name, value in option.items()}
+    shared = random_prompt(300, seed=rng.randrange(3))[: rng.choice([0, 0, 64, 150, 300])]
+    prompt = shared + random_prompt(rng.randint(1, 400 - len(shared)), seed + 3)
+    return {"prompt": prompt, "seed": seed, "max_tokens": rng.randint(1, 200), "cache_salt": "", **chosen}
 
 
-def answer(cluster, seed):
-    """But for how much was cached, which does depend on the cluster."""
+def result_of(cluster, seed):
+    """The choices and usage of a request, without the cached-token count, which does depend on the cluster."""
     choices, usage = cluster.choices(**request(seed))
     assert 0 <= usage.pop("prompt_tokens_details")["cached_tokens"] < usage["prompt_tokens"]
     return choices, usage
@@ -42,18 +42,18 @@ class Clients:
 
     def __enter__(self):
         self._done = threading.Event()
-        self._threads = [self._cluster.background.submit(self._ask) for _ in range(8)]
+        self._threads = [self._cluster.background.submit(self._send_requests) for _ in range(8)]
 
     def __exit__(self, *_):
         self._done.set()
         for thread in self._threads:
             thread.result()
 
-    def _ask(self):
+    def _send_requests(self):
         while not self._done.is_set():
             seed = next(self._turns) % len(self._expected)
             try:
-                if answer(self._cluster, seed) != self._expected[seed]:
+                if result_of(self._cluster, seed) != self._expected[seed]:
                     self.problems.append(f"request {seed} differs")
             except Exception as error:
                 self.problems.append(f"request {seed} failed: {error!r}")

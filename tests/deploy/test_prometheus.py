@@ -43,7 +43,7 @@ def test_every_alert_has_a_test():
 
 
 @pytest.fixture
-def ask(deployment, tmp_path):
+def evaluate(deployment, tmp_path):
     """Evaluates a query, as Grafana would fill it in, on a Prometheus that scrapes the deployment."""
     shutil.copy(FILES / "alerts.yml", tmp_path)
     config = (FILES / "prometheus.yml").read_text().replace(":8000", f":{deployment.port}").replace(": 5s", ": 1s")
@@ -51,7 +51,7 @@ def ask(deployment, tmp_path):
     address = f"127.0.0.1:{free_port()}"
     flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address={address}"]
 
-    def ask(query):
+    def evaluate(query):
         query = query.replace("$job", "baton").replace("$__rate_interval", "10m")
         with suppress(httpx.TransportError):
             if (reply := http.get("/api/v1/query", params={"query": query})).status_code != 503:
@@ -66,25 +66,25 @@ def ask(deployment, tmp_path):
         httpx.Client(base_url=f"http://{address}", trust_env=False, timeout=60) as http,
     ):
         try:
-            yield ask
+            yield evaluate
         finally:
             server.kill()
 
 
-def test_every_query_has_data_and_the_first_token_agrees_with_the_client(deployment, ask):
+def test_every_query_has_data_and_the_first_token_agrees_with_the_client(deployment, evaluate):
     deployment.master()
     prefill = deployment.node("prefill", "--chunk-tokens=16", unhurried=True)
     deployment.node("decode")
-    eventually(lambda: ask("sum(baton_nodes)") == {(): 2})  # so the counters have been seen at zero
+    eventually(lambda: evaluate("sum(baton_nodes)") == {(): 2})  # so the counters have been seen at zero
 
     prompts = [random_prompt(200, seed) for seed in range(12)]
     results = baton.LLM(url=deployment.url).generate_batch(prompts, max_tokens=10, ignore_eos=True)
-    eventually(lambda: ask("sum(baton_requests_ended_total)") == {(): len(prompts)})
+    eventually(lambda: evaluate("sum(baton_requests_ended_total)") == {(): len(prompts)})
 
     queries = dashboard_queries()
     assert len(queries) > 25
     for title, query in queries:
-        values = ask(query).values()
+        values = evaluate(query).values()
         assert values, title
         assert all(map(math.isfinite, values)), title
     exported = {sample.name for sample in deployment.metrics().samples}
@@ -92,12 +92,12 @@ def test_every_query_has_data_and_the_first_token_agrees_with_the_client(deploym
 
     # The client's time also has the way there and back, and a bucket's bounds are up to 1.5x apart.
     measured = sorted(result.ttft_s for result in results)
-    percentiles = [ask(query)[()] for title, query in queries if title == "Time to first token"]
+    percentiles = [evaluate(query)[()] for title, query in queries if title == "Time to first token"]
     for shown, seen in zip(percentiles, (measured[5], measured[10], measured[11]), strict=True):
         assert 1 / 1.6 < shown / seen < 1.5
-    queue_s, prefill_s, _ = (ask(query)[()] for title, query in queries if title == "Where a request's start goes")
+    queue_s, prefill_s, _ = (evaluate(query)[()] for title, query in queries if title == "Where a request's start goes")
     assert queue_s + prefill_s == pytest.approx(fmean(measured), rel=0.15)
 
     prefill.kill()
     (kv_use,) = (query for title, query in queries if title == "KV use")
-    eventually(lambda: [node.partition("-")[0] for (node,) in ask(kv_use)] == ["decode"])
+    eventually(lambda: [node.partition("-")[0] for (node,) in evaluate(kv_use)] == ["decode"])

@@ -1,4 +1,4 @@
-"""A host that seems to have NVIDIA GPUs: stand-ins for nvidia-smi, and for as much of torch as tries the cards."""
+"""A host that seems to have NVIDIA GPUs: stand-ins for nvidia-smi, and for the part of torch that probes the GPUs."""
 
 import os
 from pathlib import Path
@@ -25,25 +25,25 @@ def answer(value):
     return value
 
 def ones(size, device):
-    answer(cards[int(device[5:])])
+    answer(gpus[int(device[5:])])
     return SimpleNamespace(add=lambda term: SimpleNamespace(item=lambda: 2.0))
 
 __version__, version = "2.11.0", SimpleNamespace(cuda=built_for)
 cuda = SimpleNamespace(
-    init=lambda: answer(driver), device_count=lambda: len(cards), mem_get_info=lambda device: cards[int(device[5:])]
+    init=lambda: answer(driver), device_count=lambda: len(gpus), mem_get_info=lambda device: gpus[int(device[5:])]
 )
 """
 
 
-def card(total_gib, taken_gib=0.0):
-    """Its free and its total bytes, as a process sees them once the driver has taken that process's part."""
+def fake_gpu(total_gib, taken_gib=0.0):
+    """A GPU's free and total bytes, as a process sees them once the driver has taken that process's part."""
     return int((total_gib - taken_gib - 0.5) * GIB), int(total_gib * GIB)
 
 
-def gpu_host(folder, *cards, driver=None, built_for="13.0"):
-    """The variables that give a process such a host. A card or a driver that is a text raises it."""
+def gpu_host(folder, *gpus, driver=None, built_for="13.0"):
+    """The environment variables that give a process these GPUs. A GPU or driver given as text raises that error."""
     (folder := Path(folder) / "gpu-host").mkdir(exist_ok=True)
-    (folder / "torch.py").write_text(f"cards, driver, built_for = {cards!r}, {driver!r}, {built_for!r}\n{_TORCH}")
+    (folder / "torch.py").write_text(f"gpus, driver, built_for = {gpus!r}, {driver!r}, {built_for!r}\n{_TORCH}")
     (folder / "nvidia-smi").write_text("#!/bin/sh\necho '0, GPU-a, 8192, 8192'\n")
     (folder / "nvidia-smi").chmod(0o755)
     paths = {name: [str(folder), os.environ.get(name)] for name in ("PATH", "PYTHONPATH")}

@@ -1,4 +1,4 @@
-"""Reaches into the nodes that `baton serve` starts, here or on Ray, which no test starts itself."""
+"""Controls the nodes that `baton serve` starts, here or on Ray, through a `sitecustomize` module."""
 
 import os
 from pathlib import Path
@@ -7,7 +7,7 @@ _HOOK = """
 import pathlib, sys, time
 
 if sys.orig_argv[2:4] == ["-m", "baton"] and sys.orig_argv[4] in ("prefill", "decode", "unified"):
-    from model_engine.scheduler import Scheduler
+    from model_engine.scheduling.scheduler import Scheduler
 
     commit = Scheduler.commit
     Scheduler.commit = lambda *arguments: time.sleep(0.02) or commit(*arguments)
@@ -19,7 +19,7 @@ if sys.orig_argv[2:4] == ["-m", "baton"] and sys.orig_argv[4] in ("prefill", "de
 
 
 class LaunchedNodes:
-    """With `environment`, they are `unhurried`. They add the flags in `flags`, and do not start while `hold` exists."""
+    """Nodes that inherit `environment` step slowly, add the flags in the file `flags`, and wait while `hold` exists."""
 
     def __init__(self, folder):
         (folder := Path(folder, "hook")).mkdir()

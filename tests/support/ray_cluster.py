@@ -40,7 +40,7 @@ class RayDeployment(SpreadDeployment):
                 super().__exit__()
 
     def add_raylet(self, cpus):
-        """The first is Ray's head, on the master's host."""
+        """Adds a host with a raylet. The first one is Ray's head, on the master's host."""
         if self._raylets:
             host, flags = self.network.add_host(), [f"--address={self.ray_address}"]
         else:
@@ -54,14 +54,14 @@ class RayDeployment(SpreadDeployment):
         return host
 
     def remove_raylet(self, host):
-        """As if the host had lost power: nothing there says goodbye."""
+        """Kills a host's processes as if it had lost power."""
         process = self._raylets.pop(host)
-        family = [root := psutil.Process(process.pid), *root.children(recursive=True)]
-        for member in family:
+        tree = [root := psutil.Process(process.pid), *root.children(recursive=True)]
+        for each in tree:
             with suppress(psutil.NoSuchProcess):
-                member.kill()
+                each.kill()
         process.wait()
-        eventually(lambda: all(map(has_ended, family)))
+        eventually(lambda: all(map(has_ended, tree)))
 
     def run(self, *arguments, env=None, **options):
         return super().run(*arguments, env=self.environment | (env or {}), **options)
@@ -70,17 +70,17 @@ class RayDeployment(SpreadDeployment):
         return super().serve(f"--ray-address={self.ray_address}", *flags, **options)
 
     def refusal(self, *flags, **options):
-        """What a `serve` that cannot start says last."""
+        """The last line that a `baton serve` prints when it cannot start."""
         process = self.run("serve", self.model, f"--port={self.port}", *flags, **options)
         assert process.wait(PATIENCE_S) == 1, process.log
         return process.log.splitlines()[-1]
 
     def ranks(self):
-        """By node."""
+        """The ranks of each node, by node id."""
         return {node["id"]: node["ranks"] for node in self.http.get("/model").json()["nodes"]}
 
     def rank_hosts(self):
-        """By node. The hosts share a name, so these are their addresses."""
+        """The address of each rank's host, by node id. Addresses are used since the hosts share a name."""
         return {name: [rank["kv_address"].partition(":")[0] for rank in ranks] for name, ranks in self.ranks().items()}
 
     def free_cpus(self):

@@ -1,4 +1,4 @@
-"""The command of each rank, from what Ray has given its node."""
+"""Builds the command line of each rank from the resources that Ray has allocated to its node."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,45 +12,45 @@ from baton_common.settings import GPU_UTILIZATION
 
 @dataclass(frozen=True)
 class RankAllocation:
-    """What is set aside for one rank."""
+    """The host, device and share of memory that are reserved for one rank."""
 
     raylet: Raylet
     resources: Resources
     device: str
     advertise: str
     kv_share: float
-    reserved_cores: int  # of its host, for the master
+    reserved_cores: int  # cores of the rank's host that are kept for the master
 
 
 @dataclass(frozen=True)
 class HostInfo:
-    """What a rank's actor finds on its host."""
+    """What a rank's actor reports about its host."""
 
     version: str
     hostname: str
     cores: int
-    gpus: Sequence[str]  # the rank's own
+    gpus: Sequence[str]  # the ids of the GPUs that Ray has assigned to this rank
 
 
 def rank_commands(
     replica: Replica,
-    berths: Sequence[RankAllocation],
-    sites: Sequence[HostInfo],
+    allocations: Sequence[RankAllocation],
+    host_infos: Sequence[HostInfo],
     rendezvous: Address | None,
     command: NodeCommand,
 ) -> list[ChildSpec]:
-    """A rank sees all the cards that its node has on its host, which NCCL needs to copy directly between them."""
-    visible: dict[str, list[str]] = {berth.raylet.address: [] for berth in berths}
+    """Each rank sees all of its node's GPUs on its host, which NCCL needs for peer-to-peer copies."""
+    visible: dict[str, list[str]] = {allocation.raylet.address: [] for allocation in allocations}
     devices = []
-    for berth, site in zip(berths, sites, strict=True):
-        cards = visible[berth.raylet.address]
-        devices.append(f"cuda:{len(cards)}" if site.gpus else berth.device)
-        cards += site.gpus
+    for allocation, host in zip(allocations, host_infos, strict=True):
+        gpus = visible[allocation.raylet.address]
+        devices.append(f"cuda:{len(gpus)}" if host.gpus else allocation.device)
+        gpus += host.gpus
     settings, children = replica.settings, []
     utilization = GPU_UTILIZATION if settings.gpu_memory_utilization is None else settings.gpu_memory_utilization
-    for rank, (berth, site) in enumerate(zip(berths, sites, strict=True)):
-        cores = max(1, min(site.cores, berth.raylet.total.cpus) - berth.reserved_cores)
-        advertise = Address(berth.advertise, 0)
+    for rank, (allocation, host) in enumerate(zip(allocations, host_infos, strict=True)):
+        cores = max(1, min(host.cores, allocation.raylet.total.cpus) - allocation.reserved_cores)
+        advertise = Address(allocation.advertise, 0)
         own = replace(
             settings,
             device=devices[rank],
@@ -58,10 +58,10 @@ def rank_commands(
             cores=min(cores, settings.cores or cores),
             advertise=str(advertise),
             tp_master_addr=rendezvous and str(rendezvous),
-            kv_memory_fraction=berth.kv_share,
+            kv_memory_fraction=allocation.kv_share,
             gpu_memory_utilization=utilization,
         )
         child = command(replica.role, own, [f"--rank={rank}"] if rendezvous else [])
-        cards_seen = {"CUDA_VISIBLE_DEVICES": ",".join(visible[berth.raylet.address])}
-        children.append(replace(child, environment={**child.environment, **cards_seen}))
+        visible_gpus = {"CUDA_VISIBLE_DEVICES": ",".join(visible[allocation.raylet.address])}
+        children.append(replace(child, environment={**child.environment, **visible_gpus}))
     return children

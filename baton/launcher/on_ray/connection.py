@@ -1,4 +1,4 @@
-"""Joins a Ray cluster as a driver. Nothing here imports Ray before that."""
+"""Joins a Ray cluster as a driver. Ray is an optional dependency, so it is imported only then."""
 
 import logging
 import os
@@ -17,25 +17,25 @@ from baton_common.protocol.messages import Address
 from baton_common.settings import NodeSettings, SecuritySettings
 
 _DIAL_TIMEOUT_S = 10.0
-# Ray reads them when it is imported.
+# Ray reads these variables when it is imported.
 _VARIABLES = {
-    "RAY_DEDUP_LOGS": "0",  # every rank logs much the same
-    "RAY_DISABLE_WORKER_LOG_PREFIX": "1",  # it would break --log-format json
-    "RAY_NUM_REDIS_GET_RETRIES": "2",  # or it would dial a head that is gone for minutes
+    "RAY_DEDUP_LOGS": "0",  # ranks log similar lines, which Ray would fold into one
+    "RAY_DISABLE_WORKER_LOG_PREFIX": "1",  # the prefix would break --log-format json
+    "RAY_NUM_REDIS_GET_RETRIES": "2",  # by default Ray retries a dead head for minutes
 }
 
 
 @contextmanager
-def connected(
+def ray_hosts(
     settings: RaySettings, node: NodeSettings, bound: Address, security: SecuritySettings, command: NodeCommand
 ) -> Iterator[tuple[Hosts, Address]]:
-    """Gives the hosts, and the address at which they reach a master that listens on `bound`."""
+    """Yields the Ray cluster's hosts, and the address at which they reach a master that listens on `bound`."""
     _check(node)
     for name, value in _VARIABLES.items():
         os.environ.setdefault(name, value)
     ray = import_extra("ray", "ray", "--ray-address")
     if settings.ray_address != "auto":
-        _dial(settings.ray_address or "")
+        _check_reachable(settings.ray_address or "")
     adopt_logger("ray")
     logging.getLogger("ray").setLevel(max(logging.WARNING, logging.root.level))
     on_sigterm = signal.getsignal(signal.SIGTERM)
@@ -45,10 +45,10 @@ def connected(
         raise SetupError("Ray wants its own token; give it in RAY_AUTH_TOKEN or ~/.ray/auth_token.") from error
     except (ConnectionError, RuntimeError, ValueError) as error:
         if "No node info found" in str(error.__cause__):
-            raise SetupError("This host is no part of the Ray cluster; run `ray start --address` on it.") from error
+            raise SetupError("This host is not part of the Ray cluster; run `ray start --address` on it.") from error
         raise SetupError(f"Cannot join Ray at {settings.ray_address}: {first_line(error).split('. ')[0]}.") from error
     finally:
-        signal.signal(signal.SIGTERM, on_sigterm)  # Ray takes it
+        signal.signal(signal.SIGTERM, on_sigterm)  # ray.init has replaced the handler
     try:
         from baton.launcher.on_ray.hosts import RayHosts
 
@@ -65,7 +65,7 @@ def _check(node: NodeSettings) -> None:
         raise SetupError("Ray chooses the GPU of each rank; give the device as cuda, without a number.")
 
 
-def _dial(text: str) -> None:
+def _check_reachable(text: str) -> None:
     try:
         address = parse_address(text, "--ray-address")
     except SetupError:

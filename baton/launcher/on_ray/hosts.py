@@ -1,4 +1,4 @@
-"""What the Ray cluster has free, and which part of it each new rank gets."""
+"""`Hosts` on Ray: tracks the cluster's free resources, and allocates them to the ranks of new nodes."""
 
 from collections.abc import Sequence
 
@@ -21,85 +21,87 @@ class RayHosts:
     def __init__(self, settings: RaySettings, bound: Address, security: SecuritySettings, command: NodeCommand) -> None:
         """`bound` is where the master listens."""
         self._settings, self._security, self._command = settings, security, command
-        self._runs: dict[Replica, RayNode] = {}
+        self._nodes: dict[Replica, RayNode] = {}
         raylets, own_id = _raylets(), ray.get_runtime_context().get_node_id()
-        self._home = next(raylet for raylet in raylets if raylet.id == own_id)
+        self._local = next(raylet for raylet in raylets if raylet.id == own_id)
         self._has_gpus = any(raylet.total.gpus for raylet in raylets)
         self._loopback = bound.host if is_loopback(bound.host) else None
         if self._loopback and (far := [raylet.address for raylet in raylets if not self._is_here(raylet)]):
             raise SetupError(
                 f"Ray has other hosts, such as {far[0]}, which cannot reach a master on {bound.host}; "
-                f"give --host {self._home.address}."
+                f"give --host {self._local.address}."
             )
-        self.master_address = bound._replace(host=self._home.address) if bound.host in ("0.0.0.0", "::") else bound
-        # A head that offers no CPUs keeps them all.
-        self._for_master = Resources(cpus=settings.master_cpus if self._home.total.cpus else 0)
+        self.master_address = bound._replace(host=self._local.address) if bound.host in ("0.0.0.0", "::") else bound
+        # A host that offers Ray no CPUs runs no ranks, so the master needs no reservation there.
+        self._for_master = Resources(cpus=settings.master_cpus if self._local.total.cpus else 0)
         if self._for_master.cpus:
             self._reserve_for_master()
 
-    def require_room(self, arriving: Sequence[Replica], leaving: Sequence[Replica]) -> None:
-        self._plan(arriving, leaving)
+    def require_capacity(self, starting: Sequence[Replica], stopping: Sequence[Replica]) -> None:
+        self._plan(starting, stopping)
 
-    def start(self, arriving: Sequence[Replica], replicas: Sequence[Replica]) -> list[RunningNode]:
-        for replica, berths in zip(arriving, self._plan(arriving, []), strict=True):
-            rendezvous = _rendezvous(replica) or Address(berths[0].advertise, 0)
-            self._runs[replica] = RayNode(replica, berths, rendezvous, self._security, self._command)
-        return [self._runs[replica] for replica in arriving]
+    def start(self, starting: Sequence[Replica], replicas: Sequence[Replica]) -> list[RunningNode]:
+        for replica, allocations in zip(starting, self._plan(starting, []), strict=True):
+            rendezvous = _rendezvous(replica) or Address(allocations[0].advertise, 0)
+            self._nodes[replica] = RayNode(replica, allocations, rendezvous, self._security, self._command)
+        return [self._nodes[replica] for replica in starting]
 
     def _reserve_for_master(self) -> None:
-        home, wanted = self._home, self._for_master
-        if not (home.total.holds(wanted) and reserve([(home, wanted)]).wait(RESERVE_TIMEOUT_S)):
-            free = _resources(available_resources_per_node().get(home.id, {}))
+        local, wanted = self._local, self._for_master
+        if not (local.total.holds(wanted) and reserve([(local, wanted)]).wait(RESERVE_TIMEOUT_S)):
+            free = _resources(available_resources_per_node().get(local.id, {}))
             raise SetupError(
-                f"Too few resources on Ray: --master-cpus is {wanted.cpus}, but {home.address} has {free} free."
+                f"Too few resources on Ray: --master-cpus is {wanted.cpus}, but {local.address} has {free} free."
             )
 
-    def _plan(self, arriving: Sequence[Replica], leaving: Sequence[Replica]) -> list[list[RankAllocation]]:
-        self._runs = {replica: run for replica, run in self._runs.items() if not run.closed}
-        staying = [berth for replica, run in self._runs.items() if replica not in leaving for berth in run.berths]
-        going = [berth for replica, run in self._runs.items() if replica in leaving for berth in run.berths]
-        free = self._free(staying, going)
-        shapes = [self._shape(replica, {raylet.address for raylet in free}) for replica in arriving]
+    def _plan(self, starting: Sequence[Replica], stopping: Sequence[Replica]) -> list[list[RankAllocation]]:
+        self._nodes = {replica: node for replica, node in self._nodes.items() if not node.closed}
+        nodes = self._nodes.items()
+        staying = [each for replica, node in nodes if replica not in stopping for each in node.allocations]
+        freeing = [each for replica, node in nodes if replica in stopping for each in node.allocations]
+        free = self._free(staying, freeing)
+        shapes = [self._shape(replica, {raylet.address for raylet in free}) for replica in starting]
         placed = place(shapes, free, self._settings.ray_placement)
         ranks = [list(zip(raylets, shape.ranks, strict=True)) for raylets, shape in zip(placed, shapes, strict=True)]
         new_pools = [raylet.address for node in ranks for raylet, needs in node if not needs.gpus]
 
-        def berth(replica: Replica, device: str, raylet: Raylet, needs: Resources) -> RankAllocation:
+        def allocate(replica: Replica, device: str, raylet: Raylet, needs: Resources) -> RankAllocation:
             held = [each.kv_share for each in staying if each.raylet.address == raylet.address and each.kv_share]
             count = new_pools.count(raylet.address)
             share = 0.0 if needs.gpus else kv_share(replica.settings, held, count, len(held) + count)
-            reserved = self._for_master.cpus if raylet == self._home else 0
+            reserved = self._for_master.cpus if raylet == self._local else 0
             return RankAllocation(raylet, needs, device, self._loopback or raylet.address, share, reserved)
 
         return [
-            [berth(replica, device, *rank) for device, rank in zip(self._devices(replica), node, strict=True)]
-            for replica, node in zip(arriving, ranks, strict=True)
+            [allocate(replica, device, *rank) for device, rank in zip(self._devices(replica), node, strict=True)]
+            for replica, node in zip(starting, ranks, strict=True)
         ]
 
-    def _free(self, staying: Sequence[RankAllocation], going: Sequence[RankAllocation]) -> dict[Raylet, Resources]:
-        """Ray's figures lag, so what is known to be ours is taken from the total too."""
+    def _free(self, staying: Sequence[RankAllocation], freeing: Sequence[RankAllocation]) -> dict[Raylet, Resources]:
+        """The free resources of each raylet. Ray's figures lag, so they are capped by the total less our own share."""
         available, free = available_resources_per_node(), {}
         for raylet in _raylets():
-            if self._loopback and not self._is_here(raylet):  # it has joined since
+            if self._loopback and not self._is_here(raylet):  # a host that joined later cannot reach the master
                 continue
-            ours = [berth.resources for berth in staying if berth.raylet == raylet]
-            not_ours = raylet.total - Resources.total([*ours, self._for_master] if raylet == self._home else ours)
-            freed = [berth.resources for berth in going if berth.raylet == raylet]
+            ours = [allocation.resources for allocation in staying if allocation.raylet == raylet]
+            not_ours = raylet.total - Resources.total([*ours, self._for_master] if raylet == self._local else ours)
+            freed = [allocation.resources for allocation in freeing if allocation.raylet == raylet]
             reported = Resources.total([_resources(available.get(raylet.id, {})), *freed])
             free[raylet] = Resources(min(not_ours.gpus, reported.gpus), min(not_ours.cpus, reported.cpus))
         return free
 
     def _shape(self, replica: Replica, addresses: set[str]) -> NodeShape:
         ranks = [Resources(int(device == "cuda"), replica.settings.threads or 1) for device in self._devices(replica)]
-        meeting = _rendezvous(replica)
-        return NodeShape(ranks, replica.settings.tp, meeting.host if meeting and meeting.host in addresses else None)
+        rendezvous = _rendezvous(replica)
+        first_address = rendezvous.host if rendezvous and rendezvous.host in addresses else None
+        return NodeShape(ranks, replica.settings.tp, first_address)
 
     def _devices(self, replica: Replica) -> list[str]:
         automatic = "cuda" if self._has_gpus and replica.settings.kernels is not KernelChoice.CPU else "cpu"
         return [automatic if device == "auto" else device for device in replica.devices]
 
     def _is_here(self, raylet: Raylet) -> bool:
-        return raylet.address == self._home.address or is_loopback(raylet.address)
+        return raylet.address == self._local.address or is_loopback(raylet.address)
 
 
 def _rendezvous(replica: Replica) -> Address | None:

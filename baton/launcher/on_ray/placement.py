@@ -1,7 +1,7 @@
-"""Which host each rank goes to.
+"""Chooses the Ray host of each rank.
 
-Ray's own strategies know nothing of stages, and leave a group that does not fit pending for ever. So the hosts are
-chosen here, and Ray is only asked to reserve them.
+Ray's own strategies know nothing of pipeline stages, and leave a group that does not fit pending for ever. So the
+hosts are chosen here, and Ray is only asked to reserve them.
 """
 
 from collections import Counter
@@ -50,10 +50,10 @@ class NodeShape:
 
 
 def place(shapes: Sequence[NodeShape], free: Mapping[Raylet, Resources], placement: Placement) -> list[list[Raylet]]:
-    """For each node, the raylet of each rank."""
+    """Returns, for each node, the raylet of each of its ranks. Raises `NoCapacity` unless all nodes fit."""
     needs = [Resources.total(shape.ranks) for shape in shapes]
     left, chosen = dict(free), {}
-    for index in sorted(range(len(shapes)), key=needs.__getitem__, reverse=True):  # the small fit in between
+    for index in sorted(range(len(shapes)), key=needs.__getitem__, reverse=True):  # largest node first
         chosen[index] = _place_node(shapes[index], left, placement)
         if len(chosen[index]) < len(shapes[index].ranks):
             ranks = sum(len(shape.ranks) for shape in shapes)
@@ -67,7 +67,7 @@ def place(shapes: Sequence[NodeShape], free: Mapping[Raylet, Resources], placeme
 
 
 def _place_node(shape: NodeShape, free: dict[Raylet, Resources], placement: Placement) -> list[Raylet]:
-    """As many ranks as there is room for. Among equals the emptiest host wins, so that nodes do not die together."""
+    """Places the ranks that fit. Ties go to the emptiest host, so that one host's failure takes few nodes."""
     chosen: list[Raylet] = []
     while waiting := shape.ranks[len(chosen) :]:
         allowed = [raylet for raylet in free if chosen or shape.first_address in (None, raylet.address)]
@@ -85,11 +85,12 @@ def _place_node(shape: NodeShape, free: dict[Raylet, Resources], placement: Plac
             if split < count and any(
                 _fitting(waiting[count - split :], free[each]) >= shape.tp for each in free.keys() - {raylet}
             ):
-                count -= split  # another host can take that stage whole
+                count -= split  # another host can hold all ranks of that pipeline stage
         free[raylet] -= Resources.total(waiting[:count])
         chosen += [raylet] * count
     return chosen
 
 
 def _fitting(ranks: Sequence[Resources], room: Resources) -> int:
+    """How many of the first `ranks` fit in `room`."""
     return sum(left.holds(Resources()) for left in accumulate(ranks, Resources.__sub__, initial=room)) - 1

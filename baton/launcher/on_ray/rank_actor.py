@@ -1,4 +1,4 @@
-"""The actor of one rank. The rank itself is a child process, the same as anywhere else, and ends with the actor."""
+"""The Ray actor of one rank. It runs the rank as an ordinary child process, which exits with the actor."""
 
 import os
 import socket
@@ -17,17 +17,17 @@ from baton_common.system.host import usable_cores
 
 
 class RankActor:
-    """Ray's head stores a constructor's arguments, but not those of a call. So the secrets come with the calls."""
+    """Secrets are passed in method calls, since Ray's head stores a constructor's arguments but not a call's."""
 
     def __init__(self) -> None:
         self._rendezvous: socket.socket | None = None
-        self._run: ChildProcess | None = None
+        self._process: ChildProcess | None = None
 
-    def survey(self) -> HostInfo:
+    def host_info(self) -> HostInfo:
         return HostInfo(__version__, socket.gethostname(), usable_cores(), [str(gpu) for gpu in ray.get_gpu_ids()])
 
     def open_rendezvous(self, address: Address, security: SecuritySettings) -> Address | SetupError:
-        """The error is returned, since Ray would wrap one that is raised in a traceback."""
+        """Listens for the other ranks. An error is returned, since Ray would wrap a raised one in a traceback."""
         try:
             self._rendezvous = listen(address, "--tp-master-addr", security)
         except SetupError as error:
@@ -37,25 +37,24 @@ class RankActor:
     def start(self, child: ChildSpec) -> int:
         if self._rendezvous is not None:
             descriptor = self._rendezvous.fileno()
-            child = replace(
-                child, arguments=[*child.arguments, f"--rendezvous-fd={descriptor}"], inherited=[descriptor]
-            )
-        os.environ.pop("OMP_NUM_THREADS", None)  # Ray's limit, though the nodes of a host share its cores
-        self._run = ChildProcess(child)
+            arguments = [*child.arguments, f"--rendezvous-fd={descriptor}"]
+            child = replace(child, arguments=arguments, inherited=[descriptor])
+        os.environ.pop("OMP_NUM_THREADS", None)  # Ray sets this limit, but a host's nodes share all its cores
+        self._process = ChildProcess(child)
         if self._rendezvous is not None:
             self._rendezvous.close()
-        return self._run.pid
+        return self._process.pid
 
     def wait(self) -> tuple[int, str]:
-        assert self._run is not None
-        ended = self._run.wait()
+        assert self._process is not None
+        ended = self._process.wait()
         return ended.status, ended.reason
 
     def terminate(self) -> None:
-        assert self._run is not None
-        self._run.terminate()
+        assert self._process is not None
+        self._process.terminate()
 
     def kill(self) -> None:
-        """A frozen process would not notice that its lifeline has closed."""
-        if self._run is not None:
-            self._run.kill()
+        """Kills the rank outright, since a frozen process would not notice that its parent has gone."""
+        if self._process is not None:
+            self._process.kill()

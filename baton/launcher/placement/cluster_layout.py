@@ -1,4 +1,4 @@
-"""Which clusters are possible, and the shape and the devices of each of their nodes."""
+"""Validates a cluster's node counts, and gives each node its TP and PP sizes and its devices."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -21,18 +21,18 @@ def can_serve(roles: Iterable[RoleName]) -> bool:
     return "unified" in present or {"prefill", "decode"} <= present
 
 
-def spans_cards(backend: BackendSettings, devices: Iterable[str]) -> bool:
-    """llama.cpp has no ranks, and itself divides a model among the cards that it is given."""
+def spans_gpus(backend: BackendSettings, devices: Iterable[str]) -> bool:
+    """Whether one process uses all these GPUs. llama.cpp has no ranks, and splits a model among GPUs itself."""
     return backend.backend == BackendName.LLAMA_CPP and all(name.startswith("cuda:") for name in devices)
 
 
 class ClusterLayout:
-    def __init__(self, node: NodeSettings, sides: LayoutSettings, backend: BackendSettings | None = None) -> None:
+    def __init__(self, node: NodeSettings, per_role: LayoutSettings, backend: BackendSettings | None = None) -> None:
         self._node = node
         self._backend = backend or BackendSettings(BackendName.BATON)
         self._of_role: dict[RoleName, NodeSettings] = {
-            "prefill": replace(node, tp=sides.prefill_tp or node.tp, pp=sides.prefill_pp or node.pp),
-            "decode": replace(node, tp=sides.decode_tp or node.tp, pp=sides.decode_pp or node.pp),
+            "prefill": replace(node, tp=per_role.prefill_tp or node.tp, pp=per_role.prefill_pp or node.pp),
+            "decode": replace(node, tp=per_role.decode_tp or node.tp, pp=per_role.decode_pp or node.pp),
             "unified": node,
         }
         self._devices = [] if node.devices is None else [name.strip() for name in node.devices.split(",")]
@@ -56,24 +56,24 @@ class ClusterLayout:
         if kv_addresses(self._node)[1].port and sum(counts.values()) > 1:
             raise SetupError("Several nodes cannot share a port; give --advertise only a host.")
         groups = sum(count for role, count in counts.items() if self._of_role[role].ranks > 1)
-        meeting = self._node.tp_master_addr
-        if meeting is not None and parse_address(meeting, "--tp-master-addr").port and groups > 1:
+        rendezvous = self._node.tp_master_addr
+        if rendezvous is not None and parse_address(rendezvous, "--tp-master-addr").port and groups > 1:
             raise SetupError("Several nodes cannot share a port; give --tp-master-addr only a host.")
 
     def add_replicas(self, replicas: list[Replica], counts: RoleCounts) -> list[Replica]:
-        """Those that are missing. Each rank gets the first of the least used devices, which deals them in turn."""
-        use = Counter(turn for replica in replicas for turn in replica.device_turns)
+        """The replicas to add to reach `counts`. Each rank gets the least used device, so they go round robin."""
+        use = Counter(index for replica in replicas for index in replica.device_indices)
 
-        def deal() -> int:
-            use[turn := min(range(len(self._devices)), key=use.__getitem__)] += 1
-            return turn
+        def next_device() -> int:
+            use[index := min(range(len(self._devices)), key=use.__getitem__)] += 1
+            return index
 
         added = []
         for role in (Counter(counts) - Counter(replica.role for replica in replicas)).elements():
             settings = self._of_role[role]
             share = max(1, len(self._devices) // sum(counts.values()))
-            wanted = share if spans_cards(self._backend, self._devices) else settings.ranks
-            turns = tuple(deal() for _ in range(wanted if self._devices else 0))
-            devices = ",".join(self._devices[turn] for turn in turns)
-            added.append(Replica(role, replace(settings, devices=devices or None), turns))
+            wanted = share if spans_gpus(self._backend, self._devices) else settings.ranks
+            indices = tuple(next_device() for _ in range(wanted if self._devices else 0))
+            devices = ",".join(self._devices[index] for index in indices)
+            added.append(Replica(role, replace(settings, devices=devices or None), indices))
         return added

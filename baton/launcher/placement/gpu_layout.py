@@ -1,8 +1,8 @@
-"""Which nodes `baton serve` starts on this host's GPUs, and on which of them.
+"""Chooses which nodes `baton serve` starts on this host's GPUs, and on which of them.
 
-Each node has its own copy of the weights, so the choice is among a card for each node, two nodes on one card, and one
-unified node. A candidate is judged by dealing out its devices and its shares of memory as the launcher will, and then
-sizing each pool as the node will. The first whose pools are all ample wins. If there is none, smaller pools will do.
+Each node has its own copy of the weights, so the candidates are a GPU for each node, two nodes on one GPU, and one
+unified node. A candidate is judged by assigning its devices and shares of memory as the launcher will, and then sizing
+each KV pool as the node will. The first whose pools are all ample wins. If there is none, smaller pools will do.
 """
 
 import logging
@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cache
+from itertools import product
 
 from baton.flags import flag_name
 from baton.launcher.placement.cluster_layout import PAIR, UNIFIED, ClusterLayout
@@ -32,14 +33,14 @@ from model_engine.weights import Weights
 
 log = logging.getLogger(__name__)
 
-_HIGHEST_UTILIZATION = 0.97  # that is worth suggesting
+_MAX_UTILIZATION = 0.97  # the highest --gpu-memory-utilization that an error message suggests
 
 
 @dataclass(frozen=True)
 class _RequestedLayout:
     node: NodeSettings
-    sides: LayoutSettings
-    counts: RoleCounts  # empty if they are ours to choose
+    per_role: LayoutSettings
+    counts: RoleCounts  # empty if the planner may choose them
     gpus: Sequence[Gpu]
 
 
@@ -47,39 +48,39 @@ class _RequestedLayout:
 class _GpuPlan:
     node: NodeSettings
     counts: RoleCounts
-    devices: list[tuple[RoleName, list[str]]]  # of each node's ranks
-    is_shared: bool  # a card has several ranks
-    is_ample: bool
+    devices: list[tuple[RoleName, list[str]]]  # each node's role, and the devices of its ranks
+    is_shared: bool  # some GPU holds more than one rank
+    is_ample: bool  # every KV pool is as large as wanted
 
 
 def fit_to_gpus(
-    checkpoint: Checkpoint, node: NodeSettings, sides: LayoutSettings, counts: RoleCounts
+    checkpoint: Checkpoint, node: NodeSettings, per_role: LayoutSettings, counts: RoleCounts
 ) -> tuple[NodeSettings, RoleCounts]:
-    """The settings with their devices, and the counts. Counts that were given are kept."""
+    """Returns the node settings with their devices chosen, and the node counts. Counts that were given are kept."""
     names = device_names(node)
     if node.kernels is not KernelChoice.CPU and "auto" in names and not automatic_gpus():
-        # The nodes are told, or each would try the GPUs again and repeat the warning.
+        # Name the CPU explicitly, or each node would probe the GPUs again and repeat the warning.
         names = ["cpu" if name == "auto" else name for name in names]
         node = replace(node, devices=",".join(names)) if node.devices else replace(node, device="cpu")
     wants_gpus = node.kernels is not KernelChoice.CPU and any(name.startswith(("auto", "cuda")) for name in names)
-    if not (wants_gpus and survey_gpus().usable):  # a node that cannot use its device says why
+    if not (wants_gpus and survey_gpus().usable):  # the node itself reports an unusable device
         return node, counts or PAIR
 
-    planner, wish = _GpuPlanner(checkpoint), _RequestedLayout(node, sides, counts, survey_gpus().usable)
+    planner, request = _GpuPlanner(checkpoint), _RequestedLayout(node, per_role, counts, survey_gpus().usable)
     weights = describe_size(planner.footprint(node, ShardLayout()).weight_bytes)
-    if (plan := planner.best(wish)) is None:
-        free = ", ".join(f"{describe_size(gpu.free_bytes)} on {gpu.device}" for gpu in wish.gpus)
+    if (plan := planner.best(request)) is None:
+        free = ", ".join(f"{describe_size(gpu.free_bytes)} on {gpu.device}" for gpu in request.gpus)
         raise SetupError(
-            f"Too little GPU memory for {describe_counts(_candidate_counts(wish)[-1])}: each copy of the weights takes "
-            f"{weights}, each rank another 1.1 GB and its KV, and there is {free} free; "
-            f"{', or '.join(_remedies(planner, wish))}."
+            f"Too little GPU memory for {describe_counts(_candidate_counts(request)[-1])}: each copy of the weights "
+            f"takes {weights}, each rank another 1.1 GB and its KV, and there is {free} free; "
+            f"{', or '.join(_remedies(planner, request))}."
         )
     if not counts and plan.counts == UNIFIED:
         reason = f"one node has the GPU, since two copies of {weights} of weights would leave too little for KV"
     else:
         reason = "a GPU is shared" if plan.is_shared else "no GPU is shared"
-    places = ", ".join(f"{role} on {'+'.join(devices)}" for role, devices in plan.devices)
-    log.info("the layout is %s; %s", places, reason)
+    placement = ", ".join(f"{role} on {'+'.join(devices)}" for role, devices in plan.devices)
+    log.info("the layout is %s; %s", placement, reason)
     return plan.node, plan.counts
 
 
@@ -88,24 +89,24 @@ class _GpuPlanner:
         self._checkpoint = checkpoint
         self._footprint = cache(self._measure)
 
-    def footprint(self, node: NodeSettings, place: ShardLayout) -> GpuFootprint:
+    def footprint(self, node: NodeSettings, shard: ShardLayout) -> GpuFootprint:
         in_float32 = node.kernels is KernelChoice.REFERENCE or not has_triton()
-        return self._footprint(node.dtype, node.quantization, place, in_float32)
+        return self._footprint(node.dtype, node.quantization, shard, in_float32)
 
-    def best(self, wish: _RequestedLayout) -> _GpuPlan | None:
-        candidates = (self._plan(wish, node, counts) for counts in _candidate_counts(wish) for node in _placed(wish))
-        plans = list(filter(None, candidates))
+    def best(self, request: _RequestedLayout) -> _GpuPlan | None:
+        candidates = product(_candidate_counts(request), _device_choices(request))
+        plans = [plan for counts, node in candidates if (plan := self._plan(request, node, counts))]
         # Where memory is short, a second copy of the weights is the worst use for it.
         return min(plans, key=lambda plan: (not plan.is_ample, not plan.is_ample and plan.is_shared), default=None)
 
-    def _measure(self, dtype: Dtype, quantization: Quantization, place: ShardLayout, in_float32: bool) -> GpuFootprint:
+    def _measure(self, dtype: Dtype, quantization: Quantization, shard: ShardLayout, in_float32: bool) -> GpuFootprint:
         weights = Weights(self._checkpoint, dtype, quantization)
-        return gpu_footprint(self._checkpoint, weights, place, in_float32=in_float32)
+        return gpu_footprint(self._checkpoint, weights, shard, in_float32=in_float32)
 
-    def _plan(self, wish: _RequestedLayout, node: NodeSettings, counts: RoleCounts) -> _GpuPlan | None:
-        """None if a node would refuse to start."""
-        gpus = {gpu.device: gpu for gpu in wish.gpus}
-        replicas = ClusterLayout(node, wish.sides).add_replicas([], counts)
+    def _plan(self, request: _RequestedLayout, node: NodeSettings, counts: RoleCounts) -> _GpuPlan | None:
+        """Sizes the KV pools of one candidate. Returns None if a node would refuse to start."""
+        gpus = {gpu.device: gpu for gpu in request.gpus}
+        replicas = ClusterLayout(node, request.per_role).add_replicas([], counts)
         devices = [(replica.role, _devices_of(replica.settings)) for replica in replicas]
         use = Counter(device for _, own in devices for device in own if device in gpus)
         shared = [gpus[device] for device, ranks in use.items() if ranks > 1]
@@ -113,7 +114,7 @@ class _GpuPlanner:
         free = (math.floor(100 * (gpu.free_bytes + DRIVER_BYTES) / gpu.total_bytes) / 100 for gpu in shared)
         asked = GPU_UTILIZATION if node.gpu_memory_utilization is None else node.gpu_memory_utilization
         node = replace(node, gpu_memory_utilization=min([asked, *free]))
-        replicas = ClusterLayout(node, wish.sides).add_replicas([], counts)
+        replicas = ClusterLayout(node, request.per_role).add_replicas([], counts)
 
         context, tokens = self._checkpoint.max_model_len, list[int]()
         for settings, (_, own) in zip(divide_memory(replicas, replicas, []), devices, strict=True):
@@ -132,21 +133,21 @@ class _GpuPlanner:
         return _GpuPlan(node, counts, devices, bool(shared), all(count >= wanted for count in tokens))
 
 
-def _candidate_counts(wish: _RequestedLayout) -> list[RoleCounts]:
-    if wish.counts:
-        return [wish.counts]
-    return [PAIR, UNIFIED] if wish.sides == LayoutSettings() else [PAIR]  # a side's flag asks for that side
+def _candidate_counts(request: _RequestedLayout) -> list[RoleCounts]:
+    if request.counts:
+        return [request.counts]
+    return [PAIR, UNIFIED] if request.per_role == LayoutSettings() else [PAIR]  # --prefill-tp etc. imply a pair
 
 
-def _placed(wish: _RequestedLayout) -> Iterator[NodeSettings]:
-    """On all the cards, emptiest first, and then on ever fewer, unless the operator has named them."""
-    if wish.node.devices is not None or wish.node.device not in ("auto", "cuda"):
-        yield wish.node
+def _device_choices(request: _RequestedLayout) -> Iterator[NodeSettings]:
+    """Yields settings for all GPUs, emptiest first, and then for ever fewer, unless the operator named devices."""
+    if request.node.devices is not None or request.node.device not in ("auto", "cuda"):
+        yield request.node
         return
-    # In whole gigabytes, so that cards which are as good as each other keep their order.
-    names = [gpu.device for gpu in sorted(wish.gpus, key=lambda gpu: -round(gpu.free_bytes / 1e9))]
+    # Free memory is rounded to gigabytes, so that GPUs that are about equal keep their order.
+    names = [gpu.device for gpu in sorted(request.gpus, key=lambda gpu: -round(gpu.free_bytes / 1e9))]
     for count in range(len(names), 0, -1):
-        yield replace(wish.node, devices=",".join(names[:count]))
+        yield replace(request.node, devices=",".join(names[:count]))
 
 
 def _devices_of(node: NodeSettings) -> list[str]:
@@ -154,33 +155,31 @@ def _devices_of(node: NodeSettings) -> list[str]:
     return ["cuda:0" if device == "cuda" else device for device in devices]
 
 
-def _remedies(planner: _GpuPlanner, wish: _RequestedLayout) -> Iterator[str]:
-    """Only those with which it would fit, and then those that work for any model."""
+def _remedies(planner: _GpuPlanner, request: _RequestedLayout) -> Iterator[str]:
+    """Yields advice for an error message: the changes that make this model fit, then two that suit any model."""
 
     def fits(changed: _RequestedLayout) -> bool:
-        with suppress(SetupError):  # the model cannot be divided so
+        with suppress(SetupError):  # the model cannot be sharded that way
             return planner.best(changed) is not None
         return False
 
-    node, alone = wish.node, replace(wish, sides=LayoutSettings(), counts=UNIFIED)
+    node, alone = request.node, replace(request, per_role=LayoutSettings(), counts=UNIFIED)
     anywhere = replace(node, device="auto", devices=None)
     in_the_way = ["--device", "--devices"] if node.devices or node.device not in ("auto", "cuda") else []
-    in_the_way += [flag_name(name) for name, value in asdict(wish.sides).items() if value]
+    in_the_way += [flag_name(name) for name, value in asdict(request.per_role).items() if value]
     unless_named = f" without {' or '.join(in_the_way)}" if in_the_way else ""
-    for tp in range(1, len(wish.gpus) + 1):
+    for tp in range(1, len(request.gpus) + 1):
         if fits(replace(alone, node=replace(anywhere, tp=tp, pp=1))):
             yield f"give --unified 1{f' --tp {tp}' * (tp > 1 or node.ranks > 1)}{unless_named}"
             break
-    empty = [gpu._replace(free_bytes=gpu.total_bytes - DRIVER_BYTES) for gpu in wish.gpus]
-    if fits(replace(wish, gpus=empty)):
+    empty = [gpu._replace(free_bytes=gpu.total_bytes - DRIVER_BYTES) for gpu in request.gpus]
+    if fits(replace(request, gpus=empty)):
         yield "stop the other programs on the GPU"
     changes = {
         "lower --kv-tokens": replace(node, kv_tokens=None),
         "give --dtype bfloat16": replace(node, dtype=Dtype.BFLOAT16),
-        f"give --gpu-memory-utilization {_HIGHEST_UTILIZATION}": replace(
-            node, gpu_memory_utilization=_HIGHEST_UTILIZATION
-        ),
+        f"give --gpu-memory-utilization {_MAX_UTILIZATION}": replace(node, gpu_memory_utilization=_MAX_UTILIZATION),
     }
-    yield from (remedy for remedy, changed in changes.items() if fits(replace(wish, node=changed)))
+    yield from (remedy for remedy, changed in changes.items() if fits(replace(request, node=changed)))
     yield "serve a quantized GGUF file of it with --backend llama-cpp, which keeps on the GPU what fits"
     yield f"give --device cpu{' without --devices' * bool(node.devices)}"

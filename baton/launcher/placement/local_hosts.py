@@ -1,4 +1,4 @@
-"""Nodes on this machine: one child process each, which starts its own ranks."""
+"""`Hosts` on this machine: each node is one child process, which starts its own ranks."""
 
 import socket
 from collections.abc import Sequence
@@ -27,48 +27,50 @@ class _LocalNode(ChildProcess):
 class LocalHosts:
     def __init__(self, command: NodeCommand) -> None:
         self._command = command
-        self._runs: dict[Replica, _LocalNode] = {}
+        self._nodes: dict[Replica, _LocalNode] = {}
 
-    def require_room(self, arriving: Sequence[Replica], leaving: Sequence[Replica]) -> None:
-        staying = [replica for replica in self._running() if replica not in leaving]
-        divide_memory(arriving, [*staying, *arriving], self._held(staying))
+    def require_capacity(self, starting: Sequence[Replica], stopping: Sequence[Replica]) -> None:
+        staying = [replica for replica in self._running() if replica not in stopping]
+        divide_memory(starting, [*staying, *starting], self._held(staying))
 
-    def start(self, arriving: Sequence[Replica], replicas: Sequence[Replica]) -> list[RunningNode]:
-        shares = divide_memory(arriving, replicas, self._held(self._running()))
-        for replica, settings in zip(arriving, shares, strict=True):
-            self._runs[replica] = _LocalNode(self._command(replica.role, settings, []), settings)
-        return [self._runs[replica] for replica in arriving]
+    def start(self, starting: Sequence[Replica], replicas: Sequence[Replica]) -> list[RunningNode]:
+        shares = divide_memory(starting, replicas, self._held(self._running()))
+        for replica, settings in zip(starting, shares, strict=True):
+            self._nodes[replica] = _LocalNode(self._command(replica.role, settings, []), settings)
+        return [self._nodes[replica] for replica in starting]
 
     def _running(self) -> list[Replica]:
-        self._runs = {replica: run for replica, run in self._runs.items() if not run.closed}
-        return list(self._runs)
+        self._nodes = {replica: node for replica, node in self._nodes.items() if not node.closed}
+        return list(self._nodes)
 
     def _held(self, replicas: Sequence[Replica]) -> list[float]:
-        return [self._runs[replica].settings.kv_memory_fraction for replica in replicas if _uses_host_memory(replica)]
+        return [self._nodes[replica].settings.kv_memory_fraction for replica in replicas if _uses_host_memory(replica)]
 
 
 def divide_memory(
-    arriving: Sequence[Replica], replicas: Sequence[Replica], held: Sequence[float]
+    starting: Sequence[Replica], replicas: Sequence[Replica], held: Sequence[float]
 ) -> list[NodeSettings]:
-    """A node on a card takes no more than is free there, so what others hold matters only in the host's memory."""
+    """The settings of each starting node, with its share of memory. `held` counts only for the host's memory.
+
+    On a GPU the running nodes need no accounting, since a new node takes no more than it finds free there.
+    """
+    new_pools, pools = sum(map(_uses_host_memory, starting)), sum(map(_uses_host_memory, replicas))
 
     def share_of(replica: Replica) -> NodeSettings:
         settings, fraction = replica.settings, replica.settings.kv_memory_fraction
         if _uses_host_memory(replica):
-            fraction = kv_share(
-                settings, held, sum(map(_uses_host_memory, arriving)), sum(map(_uses_host_memory, replicas))
-            )
-        sharers = max((sum(card in _cards(other) for other in replicas) for card in _cards(replica)), default=1)
+            fraction = kv_share(settings, held, new_pools, pools)
+        sharers = max((sum(gpu in _gpus(other) for other in replicas) for gpu in _gpus(replica)), default=1)
         utilization = GPU_UTILIZATION if settings.gpu_memory_utilization is None else settings.gpu_memory_utilization
         return replace(settings, kv_memory_fraction=fraction, gpu_memory_utilization=utilization / sharers)
 
-    return list(map(share_of, arriving))
+    return list(map(share_of, starting))
 
 
 def _uses_host_memory(replica: Replica) -> bool:
     return not all(device.startswith("cuda") for device in replica.devices)
 
 
-def _cards(replica: Replica) -> set[str]:
-    """A device without a number may be the first card."""
+def _gpus(replica: Replica) -> set[str]:
+    """The numbers of the replica's GPUs. A device without a number, such as `auto`, may be GPU 0."""
     return {device.partition(":")[2] or "0" for device in replica.devices if device != "cpu"}

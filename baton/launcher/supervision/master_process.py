@@ -1,4 +1,4 @@
-"""The launcher's master: its process, started again when it ends, and the line to it."""
+"""The master's process under `baton serve`, and the socket that carries node lists and resize requests from it."""
 
 import socket
 from collections.abc import Iterator
@@ -22,51 +22,51 @@ from baton_common.protocol.scaling import (
 
 class MasterProcess:
     def __init__(self, child: ChildSpec, expected_nodes: int) -> None:
-        """Only the first master waits for that many nodes: later the number may have changed."""
-        self.line, self._far_end = socket.socketpair(type=socket.SOCK_DGRAM)
-        self.line.setblocking(False)
-        for end in (self.line, self._far_end):
-            for buffer in (socket.SO_SNDBUF, socket.SO_RCVBUF):  # which bound a datagram
+        """Only the first master waits for `expected_nodes`, since the cluster may be resized before a restart."""
+        self.channel, self._child_end = socket.socketpair(type=socket.SOCK_DGRAM)
+        self.channel.setblocking(False)
+        for end in (self.channel, self._child_end):
+            for buffer in (socket.SO_SNDBUF, socket.SO_RCVBUF):  # the buffers limit the size of a datagram
                 end.setsockopt(socket.SOL_SOCKET, buffer, MAX_DATAGRAM_BYTES)
-        descriptor = self._far_end.fileno()
+        descriptor = self._child_end.fileno()
         arguments = [*child.arguments, f"--launcher-fd={descriptor}"]
         self._child = replace(child, arguments=arguments, inherited=[*child.inherited, descriptor])
         self._restarts = RestartBackoff[ChildSpec]()
         first = replace(self._child, arguments=[*arguments, f"--expected-nodes={expected_nodes}"])
-        self.run: ChildProcess | None = ChildProcess(first)
+        self.process: ChildProcess | None = ChildProcess(first)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self.run:
-            self.run.close()
-        self.line.close()
-        self._far_end.close()
+        if self.process:
+            self.process.close()
+        self.channel.close()
+        self._child_end.close()
 
     def messages(self) -> Iterator[NodeList | ResizeRequest]:
         with suppress(BlockingIOError):
             while True:
-                yield TO_LAUNCHER.decode(self.line.recv(MAX_DATAGRAM_BYTES))
+                yield TO_LAUNCHER.decode(self.channel.recv(MAX_DATAGRAM_BYTES))
 
-    def answer(self, outcome: ResizeResult) -> None:
+    def send_result(self, outcome: ResizeResult) -> None:
         with suppress(BlockingIOError):  # the master has stopped reading
-            self.line.send(TO_MASTER.encode(outcome))
+            self.channel.send(TO_MASTER.encode(outcome))
 
     def reap(self) -> ChildExit:
-        assert self.run is not None
-        ended = self.run.wait()
-        self.run.close()
-        self.run = None
+        assert self.process is not None
+        ended = self.process.wait()
+        self.process.close()
+        self.process = None
         return ended
 
     def restart_later(self, ended: ChildExit) -> None:
         log_restart(ended, self._restarts.schedule(self._child, monotonic(), failed=ended.status != 0))
 
-    def tend(self) -> None:
+    def restart_if_due(self) -> None:
         for child in self._restarts.take_due(monotonic()):
-            self.run = ChildProcess(child)
+            self.process = ChildProcess(child)
 
     def stop(self, grace_s: float) -> None:
-        if self.run:
-            self.run.stop(grace_s)
+        if self.process:
+            self.process.stop(grace_s)

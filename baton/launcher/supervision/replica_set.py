@@ -1,4 +1,4 @@
-"""Keeps a node running for each replica, and sees those out that are no longer wanted."""
+"""Keeps a node running for each replica, and drains the nodes of replicas that have been removed."""
 
 import logging
 from collections import Counter
@@ -13,7 +13,7 @@ from baton_common.protocol.scaling import JoinedNode, RoleCounts
 
 log = logging.getLogger(__name__)
 
-_GOODBYE_S = 10.0  # beyond --drain-timeout, which a frozen node does not keep
+_EXIT_GRACE_S = 10.0  # a node is killed this long after --drain-timeout, which a frozen one ignores
 
 
 def log_restart(ended: ChildExit, delay_s: float) -> None:
@@ -24,80 +24,81 @@ class ReplicaSet:
     def __init__(self, hosts: Hosts) -> None:
         self.hosts = hosts
         self.replicas: list[Replica] = []
-        self.runs: dict[Replica, RunningNode] = {}  # those of the leaving too
-        self.leaving: dict[Replica, float] = {}  # with the time at which each is killed
-        self.roster: Sequence[JoinedNode] = ()
-        self.untried: set[Replica] = set()  # no node of these has ever joined
+        self.nodes: dict[Replica, RunningNode] = {}  # includes the nodes that are stopping
+        self.stopping: dict[Replica, float] = {}  # retired replicas, with the time at which each is killed
+        self.joined: Sequence[JoinedNode] = ()  # the master's latest list of nodes
+        self.never_joined: set[Replica] = set()  # replicas of which no node has joined yet
         self.failures: dict[Replica, str] = {}  # why a replica's last node ended before it had joined
         self._ids: dict[Replica, str] = {}
         self._restarts = RestartBackoff[Replica]()
-        self.homeless: set[Replica] = set()  # they wait for room
+        self.awaiting_capacity: set[Replica] = set()
 
     @property
     def counts(self) -> RoleCounts:
         counts = Counter(replica.role for replica in self.replicas)
         return {"prefill": counts["prefill"], "decode": counts["decode"], "unified": counts["unified"]}
 
-    def member(self, replica: Replica) -> JoinedNode | None:
-        """Its node, if that takes work."""
-        return next((node for node in self.roster if node.id == self._ids.get(replica) and not node.draining), None)
+    def joined_node(self, replica: Replica) -> JoinedNode | None:
+        """The replica's node, if it has joined the master and is not draining."""
+        return next((node for node in self.joined if node.id == self._ids.get(replica) and not node.draining), None)
 
-    def hear(self, roster: Sequence[JoinedNode]) -> None:
-        self.roster = roster
-        for replica in self.runs:  # a process whose engine has died comes back under a new id
-            for node in roster:
-                if self.runs[replica].has_process(node.host, node.pid):
+    def update_joined(self, joined: Sequence[JoinedNode]) -> None:
+        self.joined = joined
+        for replica in self.nodes:  # a process whose engine has died comes back under a new id
+            for node in joined:
+                if self.nodes[replica].has_process(node.host, node.pid):
                     self._ids[replica] = node.id
-                    self.untried.discard(replica)
+                    self.never_joined.discard(replica)
 
-    def start(self, arriving: Sequence[Replica]) -> None:
-        """All or none. They may be new replicas, or ones whose node has ended."""
-        added = [replica for replica in arriving if replica not in self.replicas]
-        self.runs |= zip(arriving, self.hosts.start(arriving, self.replicas + added), strict=True)
+    def start(self, starting: Sequence[Replica]) -> None:
+        """Starts a node for each replica, or raises and starts none. A replica may be new, or its node has exited."""
+        added = [replica for replica in starting if replica not in self.replicas]
+        self.nodes |= zip(starting, self.hosts.start(starting, self.replicas + added), strict=True)
         self.replicas += added
-        self.untried.update(added)
-        self.homeless.difference_update(arriving)
+        self.never_joined.update(added)
+        self.awaiting_capacity.difference_update(starting)
 
     def retire(self, replica: Replica) -> None:
         self.replicas.remove(replica)
         self._restarts.forget(replica)
-        self.untried.discard(replica)
-        self.homeless.discard(replica)
-        if run := self.runs.get(replica):
-            self.leaving[replica] = monotonic() + replica.settings.drain_timeout + _GOODBYE_S
-            run.terminate()
+        self.never_joined.discard(replica)
+        self.awaiting_capacity.discard(replica)
+        if node := self.nodes.get(replica):
+            self.stopping[replica] = monotonic() + replica.settings.drain_timeout + _EXIT_GRACE_S
+            node.terminate()
 
     def reap(self, replica: Replica) -> None:
-        """For a replica whose node has ended."""
-        with closing(self.runs.pop(replica)) as run:
-            ended = run.wait()
+        """Cleans up after the replica's node has exited, and schedules a restart if one is wanted."""
+        with closing(self.nodes.pop(replica)) as node:
+            ended = node.wait()
         had_joined = self._ids.pop(replica, None) is not None
-        if self.leaving.pop(replica, None) is not None:
+        if self.stopping.pop(replica, None) is not None:
             return
         if not had_joined:
             self.failures[replica] = ended.reason
-        if replica not in self.untried:  # or whoever added it is told, and gives it up
+        if replica not in self.never_joined:  # otherwise the resize that added it fails, and retires it
             log_restart(ended, self._restarts.schedule(replica, monotonic(), failed=ended.status != 0))
 
-    def tend(self) -> None:
-        for replica, deadline in self.leaving.items():
+    def check_deadlines(self) -> None:
+        """Kills the stopping nodes that are past their deadline, and restarts the replicas that are due."""
+        for replica, deadline in self.stopping.items():
             if monotonic() > deadline:
-                self.runs[replica].kill()
+                self.nodes[replica].kill()
         for replica in self._restarts.take_due(monotonic()):
-            if replica not in self.runs:
+            if replica not in self.nodes:
                 self._restart(replica)
 
     def close(self) -> None:
-        for run in self.runs.values():
-            run.kill()
-        for run in self.runs.values():
-            run.close()
+        for node in self.nodes.values():
+            node.kill()
+        for node in self.nodes.values():
+            node.close()
 
     def _restart(self, replica: Replica) -> None:
         try:
             self.start([replica])
         except NoCapacity as error:
-            if replica not in self.homeless:
+            if replica not in self.awaiting_capacity:
                 log.warning("%s The %s node starts once there is room.", error, replica.role)
-            self.homeless.add(replica)
+            self.awaiting_capacity.add(replica)
             self._restarts.schedule(replica, monotonic(), failed=False)

@@ -1,104 +1,184 @@
-"""The launcher's loop: it waits for whatever ends or asks, and does what is due."""
+"""The launcher's main loop: it restarts the master and nodes that exit, and carries out resize requests.
+
+A resize is a generator, in which each `yield` waits for the next iteration of that loop.
+"""
 
 import logging
 import select
 from collections.abc import Callable, Iterator
+from time import monotonic, sleep
 from typing import NoReturn
 
 from baton.launcher.children import ChildExit
-from baton.launcher.placement.cluster_layout import ClusterLayout
+from baton.launcher.placement.cluster_layout import PAIR, UNIFIED, ClusterLayout, can_serve
+from baton.launcher.replicas import Hosts, NoCapacity, Replica
 from baton.launcher.supervision.master_process import MasterProcess
 from baton.launcher.supervision.replica_set import ReplicaSet
-from baton.launcher.supervision.resizing import resize
 from baton_common.errors import SetupError
 from baton_common.protocol.scaling import NodeList, ResizeRequest, ResizeResult, RoleCounts, describe_counts
 
 log = logging.getLogger(__name__)
 
-_TURN_MS = 100
+_POLL_S = 0.1
+_CAPACITY_WAIT_S = 3.0  # Ray takes a moment to show released resources as free
 
 
 class Supervisor:
-    def __init__(self, master: MasterProcess, fleet: ReplicaSet, layout: ClusterLayout) -> None:
+    def __init__(self, master: MasterProcess, replica_set: ReplicaSet, layout: ClusterLayout) -> None:
         self._master = master
-        self._fleet = fleet
+        self._replica_set = replica_set
         self._layout = layout
-        self._wish: ResizeRequest | None = None
+        self._request: ResizeRequest | None = None
 
     def start(self, counts: RoleCounts, is_ready: Callable[[], bool]) -> None:
-        """Raises if the master ends or a node cannot join, since that was most likely set up wrongly."""
+        """Starts the nodes and waits until the cluster is ready. A failure now is likely a wrong flag, so it raises."""
 
         def steps() -> Iterator[None]:
-            yield from resize(self._fleet, self._layout, counts)
+            yield from _resize_steps(self._replica_set, self._layout, counts)
             while not is_ready():
                 yield
 
         for _ in steps():
-            if ended := self._turn():
+            if ended := self._poll():
                 raise SetupError(ended.reason)
-            if self._wish:
-                self._answer("The cluster is still starting.")
+            if self._request:
+                self._finish_request("The cluster is still starting.")
 
     def run(self) -> NoReturn:
         while True:
-            if self._wish:
-                self._grant(self._wish)
+            if self._request:
+                self._resize(self._request)
             else:
                 self._keep_running()
 
-    def _grant(self, wish: ResizeRequest) -> None:
-        log.info("scaling to %s", describe_counts(wish.counts))
+    def _resize(self, request: ResizeRequest) -> None:
+        log.info("scaling to %s", describe_counts(request.counts))
         try:
-            for _ in resize(self._fleet, self._layout, wish.counts):
+            for _ in _resize_steps(self._replica_set, self._layout, request.counts):
                 self._keep_running()
-                if self._wish is not wish:
+                if self._request is not request:
                     return
         except SetupError as error:
-            for replica in list(self._fleet.untried):
-                self._fleet.retire(replica)
-            obstacle = f"{str(error).rstrip('.')}; the cluster has {describe_counts(self._fleet.counts)}."
-            log.warning("cannot scale: %s", obstacle)
-            self._answer(obstacle)
+            for replica in list(self._replica_set.never_joined):
+                self._replica_set.retire(replica)
+            failure = f"{str(error).rstrip('.')}; the cluster has {describe_counts(self._replica_set.counts)}."
+            log.warning("cannot scale: %s", failure)
+            self._finish_request(failure)
         else:
-            self._answer(None)
+            self._finish_request(None)
 
-    def _consider(self, wish: ResizeRequest) -> None:
-        """A later wish takes over, so a node that never joins holds nothing up."""
-        counts = (self._wish.counts if self._wish else self._fleet.counts) | wish.counts
+    def _accept_request(self, request: ResizeRequest) -> None:
+        """A valid request replaces one that is in progress, so a node that never joins cannot block resizing."""
+        counts = (self._request.counts if self._request else self._replica_set.counts) | request.counts
         try:
             self._layout.check(counts)
         except SetupError as error:
-            self._master.answer(ResizeResult(wish.ticket, self._fleet.counts, str(error)))
+            self._master.send_result(ResizeResult(request.ticket, self._replica_set.counts, str(error)))
             return
-        if self._wish:
-            self._answer("A later `baton scale` has taken over.")
-        self._wish = ResizeRequest(wish.ticket, counts)
+        if self._request:
+            self._finish_request("A later `baton scale` has taken over.")
+        self._request = ResizeRequest(request.ticket, counts)
 
-    def _answer(self, obstacle: str | None) -> None:
-        assert self._wish is not None
-        self._master.answer(ResizeResult(self._wish.ticket, self._fleet.counts, obstacle))
-        self._wish = None
+    def _finish_request(self, failure: str | None) -> None:
+        assert self._request is not None
+        self._master.send_result(ResizeResult(self._request.ticket, self._replica_set.counts, failure))
+        self._request = None
 
     def _keep_running(self) -> None:
-        if ended := self._turn():
+        if ended := self._poll():
             self._master.restart_later(ended)
-        self._master.tend()
+        self._master.restart_if_due()
 
-    def _turn(self) -> ChildExit | None:
-        """Returns the master's end, if it has come."""
-        master, fleet, poll = self._master, self._fleet, select.poll()
-        for source in filter(None, [master.line, master.run, *fleet.runs.values()]):
+    def _poll(self) -> ChildExit | None:
+        """Waits briefly for events and handles them. Returns the master's exit, if it has exited."""
+        master, replica_set, poll = self._master, self._replica_set, select.poll()
+        for source in filter(None, [master.channel, master.process, *replica_set.nodes.values()]):
             poll.register(source.fileno(), select.POLLIN)
-        readable = {descriptor for descriptor, _ in poll.poll(_TURN_MS)}
+        readable = {descriptor for descriptor, _ in poll.poll(1000 * _POLL_S)}
         for message in master.messages():
             if isinstance(message, NodeList):
-                fleet.hear(message.nodes)
+                replica_set.update_joined(message.nodes)
             else:
-                self._consider(message)
-        for replica in [replica for replica, run in fleet.runs.items() if run.fileno() in readable]:
-            fleet.reap(replica)
-        fleet.tend()
-        if master.run is None or master.run.fileno() not in readable:
+                self._accept_request(message)
+        for replica in [replica for replica, node in replica_set.nodes.items() if node.fileno() in readable]:
+            replica_set.reap(replica)
+        replica_set.check_deadlines()
+        if master.process is None or master.process.fileno() not in readable:
             return None
-        fleet.hear(())
+        replica_set.update_joined(())
         return master.reap()
+
+
+def pair_or_unified(hosts: Hosts, layout: ClusterLayout) -> RoleCounts:
+    """A prefill and a decode node, unless only a unified one fits. If neither fits, starting the pair says why."""
+
+    def fits(counts: RoleCounts) -> bool:
+        try:
+            hosts.require_capacity(layout.add_replicas([], counts), [])
+        except NoCapacity:
+            return False
+        return True
+
+    deadline = monotonic() + _CAPACITY_WAIT_S
+    while not fits(PAIR):
+        if monotonic() > deadline:
+            return UNIFIED if fits(UNIFIED) else PAIR
+        sleep(_POLL_S)
+    return PAIR
+
+
+def _resize_steps(replica_set: ReplicaSet, layout: ClusterLayout, counts: RoleCounts) -> Iterator[None]:
+    """Surplus nodes stop first, to make room, unless the cluster cannot serve without them until new ones join."""
+    surplus = _surplus(replica_set, counts)
+    kept = [replica for replica in replica_set.replicas if replica not in surplus]
+    wanted = kept + layout.add_replicas(kept, counts)
+    if surplus and can_serve(node.role for replica in kept if (node := replica_set.joined_node(replica))):
+        missing = [replica for replica in wanted if replica not in replica_set.nodes]
+        replica_set.hosts.require_capacity(missing, [*surplus, *replica_set.stopping])
+    else:
+        yield from _start_and_join(replica_set, wanted)
+    yield from _retire(replica_set, surplus)
+    yield from _start_and_join(replica_set, wanted)
+
+
+def _surplus(replica_set: ReplicaSet, counts: RoleCounts) -> list[Replica]:
+    """The replicas to retire: first those not serving, then those whose node has switched role, then the newest."""
+
+    def keep_rank(replica: Replica) -> tuple[bool, bool, bool]:
+        node = replica_set.joined_node(replica)
+        return replica in replica_set.nodes, node is not None, node is not None and node.role == replica.role
+
+    ranked = sorted(replica_set.replicas, key=keep_rank, reverse=True)
+    by_role = {role: [replica for replica in ranked if replica.role == role] for role in counts}
+    return [replica for role, count in counts.items() for replica in by_role[role][count:]]
+
+
+def _retire(replica_set: ReplicaSet, replicas: list[Replica]) -> Iterator[None]:
+    ids = {node.id for replica in replicas if (node := replica_set.joined_node(replica))}
+    for replica in replicas:
+        replica_set.retire(replica)
+    while replica_set.stopping or any(node.id in ids for node in replica_set.joined):
+        yield
+
+
+def _start_and_join(replica_set: ReplicaSet, replicas: list[Replica]) -> Iterator[None]:
+    """Waits until each replica's node has joined. Raises if one exits before that, or finds no capacity."""
+    replica_set.failures.clear()
+    yield from _start(replica_set, replicas)
+    while not all(map(replica_set.joined_node, replicas)):
+        yield
+        if reason := next(filter(None, map(replica_set.failures.get, replicas)), None):
+            raise SetupError(reason)
+        if not replica_set.awaiting_capacity.isdisjoint(replicas):
+            yield from _start(replica_set, replicas)
+
+
+def _start(replica_set: ReplicaSet, replicas: list[Replica]) -> Iterator[None]:
+    deadline = monotonic() + _CAPACITY_WAIT_S
+    while True:
+        try:
+            return replica_set.start([replica for replica in replicas if replica not in replica_set.nodes])
+        except NoCapacity:
+            if monotonic() > deadline:
+                raise
+        yield

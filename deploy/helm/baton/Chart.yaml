@@ -1,5 +1,5 @@
 apiVersion: v2
 name: baton
-description: A language-model server that reads prompts on some nodes and writes answers on others.
+description: An LLM server with prefill/decode disaggregation.
 version: 0.1.0
 kubeVersion: ">=1.25.0-0"

@@ -1,4 +1,4 @@
-# Build it from deploy/Dockerfile, and push it where the cluster can pull it.
+# Build the image from deploy/Dockerfile, and push it where the cluster can pull it.
 image: baton:cpu
 imagePullSecrets: []
 
@@ -13,7 +13,7 @@ ipv6: false
 
 # Give a value, or the name of a Secret with the key `cluster-token`. With neither, the chart makes one and keeps it.
 clusterToken: {value: "", existingSecret: ""}
-# Likewise, with the key `api-key`. With neither, the API needs no key.
+# Give a value, or the name of a Secret with the key `api-key`. With neither, the API needs no key.
 apiKey: {value: "", existingSecret: ""}
 
 # The volume for downloads, compiled kernels and packed weights. With an emptyDir, each new pod makes them again.
@@ -39,11 +39,11 @@ master:
 nodes:
   args: []
   drainTimeoutSeconds: 30
-  # A node counts its threads and sizes its KV pool by the limits. For GPUs, add nvidia.com/gpu: one for each rank.
+  # A node takes its thread count and its KV pool's size from the limits. For GPUs, add nvidia.com/gpu: one for each rank.
   resources:
     limits: {cpu: "2", memory: 4Gi}
 
-# With maxReplicas, a HorizontalPodAutoscaler follows baton_nodes_wanted, and replicas is its least.
+# With maxReplicas, a HorizontalPodAutoscaler follows baton_nodes_wanted, and replicas is its minimum.
 prefill: {replicas: 1, maxReplicas: null, args: []}
 decode: {replicas: 1, maxReplicas: null, args: []}
 unified: {replicas: 0, maxReplicas: null, args: []}
@@ -54,13 +54,13 @@ networkPolicy:
   clients:
     - podSelector: {}  # this namespace
 
-# For the Prometheus operator.
+# A ServiceMonitor, for the Prometheus operator.
 serviceMonitor:
   enabled: false
   interval: 15s
   labels: {}
 
-# A ConfigMap, with the label that Grafana's sidecar looks for.
+# The dashboards as a ConfigMap, with the label that Grafana's sidecar looks for.
 dashboards:
   enabled: false
   labels: {grafana_dashboard: "1"}

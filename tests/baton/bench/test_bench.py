@@ -8,10 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 from baton import BatonError
-from baton.bench.prompts import FORMS
 from baton.bench.summary import BenchRound, summarize
 from baton.bench.target import RequestTiming
-from baton.bench.workload import BenchRequest
+from baton.bench.workload import PROMPT_FORMS, BenchRequest
 from baton.terminal.charts import ChartImage
 from baton_common.errors import SetupError
 from baton_common.scheduling.slo import SloLimits
@@ -20,7 +19,7 @@ from tests.support.deployment import PATIENCE_S, run_baton
 HELD = 150  # more than the usual pool of connections
 
 
-class Grudging(BaseHTTPRequestHandler):
+class FlakyChatServer(BaseHTTPRequestHandler):
     """Has only chat, answers nothing until all have asked, and then fails every tenth in some way."""
 
     def do_GET(self):
@@ -47,7 +46,7 @@ class Grudging(BaseHTTPRequestHandler):
 
 def test_it_sends_on_schedule_to_a_server_that_answers_nothing_and_counts_what_goes_wrong(monkeypatch):
     monkeypatch.setattr(ThreadingHTTPServer, "request_queue_size", HELD)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Grudging) as server:
+    with ThreadingHTTPServer(("127.0.0.1", 0), FlakyChatServer) as server:
         server.all_here = threading.Barrier(HELD)
         threading.Thread(target=server.serve_forever).start()
         flags = f"--requests={HELD}", "--rate=300", "--output-tokens=3", '--extra-body={"ignore_eos": null}'
@@ -60,7 +59,7 @@ def test_it_sends_on_schedule_to_a_server_that_answers_nothing_and_counts_what_g
     assert "5 failed: The server answered 500: [red]�[2J" in result.stderr
 
 
-def test_two_servers_at_two_rates_get_a_table_curves_json_and_a_picture(pair, unified, tmp_path):
+def test_two_servers_at_two_rates_get_a_table_curves_json_and_a_plot(pair, unified, tmp_path):
     before = pair.metric("tokens_generated_total")
     flags = "--rate=50,20", "--requests=5", "--prompt-tokens=40", "--output-tokens=6", "--rounds=2"
     outputs = f"--output={tmp_path}/out.json", f"--plot={tmp_path}/out.svg"
@@ -74,11 +73,11 @@ def test_two_servers_at_two_rates_get_a_table_curves_json_and_a_picture(pair, un
         (each["requests"], each["failed"], each["prompt_tokens"], each["output_tokens"]) for each in document["results"]
     }
     assert counts == {(10, 0, 400, 60)}
-    assert pair.metric("tokens_generated_total") - before == 2 * 60 + 8  # and one to warm up
+    assert pair.metric("tokens_generated_total") - before == 2 * 60 + 8  # and the 8 tokens of the warm-up request
     assert "40/40" in result.stderr
-    for text in ("First token, p99", "Goodput", "against the first", "Within limits, %", "o pair", "x one"):
+    for text in ("TTFT, p99", "Goodput", "against the first", "Within SLO, %", "o pair", "x one"):
         assert text in result.stdout
-    assert "Between tokens p90" in (tmp_path / "out.svg").read_text()
+    assert "ITL p90" in (tmp_path / "out.svg").read_text()
 
 
 def test_the_figures_are_what_the_manual_says():
@@ -90,8 +89,8 @@ def test_the_figures_are_what_the_manual_says():
     even, slow_start = timing(*(1 + at / 10 for at in range(21))), timing(3, 3.1)
     stalled = timing(*(1 + at / 10 for at in range(20)), 3.5)  # its longest tenth averages 0.35 s
     failed = RequestTiming(BenchRequest(0, 10, 21), error=BatonError("no"))
-    subject = SimpleNamespace(name="", server=SimpleNamespace(url=""), model="", form=FORMS[0], extra_body={})
-    summary = summarize(subject, None, [BenchRound([even, slow_start, stalled, failed], 4.0)], SloLimits(2, 0.3))
+    target = SimpleNamespace(name="", server=SimpleNamespace(url=""), model="", form=PROMPT_FORMS[0], extra_body={})
+    summary = summarize(target, None, [BenchRound([even, slow_start, stalled, failed], 4.0)], SloLimits(2, 0.3))
     assert summary["ttft_s"] == pytest.approx({"p50": 1, "p90": 2.6, "p99": 2.96})
     names = "good_share", "goodput", "requests_per_second", "output_tokens_per_second", "stream_tokens_per_second"
     assert [summary[name] for name in names] == pytest.approx([0.25, 0.25, 0.75, 11, 10])

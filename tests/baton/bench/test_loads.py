@@ -3,8 +3,8 @@ from statistics import fmean, stdev
 
 import pytest
 
-from baton.bench.prompts import FORMS
 from baton.bench.settings import LoadSettings
+from baton.bench.workload import PROMPT_FORMS
 from baton_common.errors import SetupError
 from tests.support.saved_files import each_way_to_save
 
@@ -84,13 +84,13 @@ def test_a_part_of_a_trace_is_shortened_and_stretched_to_a_rate(replay):
 
 def test_equal_blocks_are_equal_tokens_within_a_run_and_only_there(replay):
     requests = replay(MOONCAKE, length_divisor=2)
-    first, second, third = (FORMS[0].prompt_for(request, "run")["prompt"] for request in requests)
+    first, second, third = (PROMPT_FORMS[0].prompt_for(request, "run")["prompt"] for request in requests)
     assert (len(first), len(second), len(third)) == (200, 600, 1)
-    assert second[:200] == first != FORMS[0].prompt_for(requests[0], "next run")["prompt"]
+    assert second[:200] == first != PROMPT_FORMS[0].prompt_for(requests[0], "next run")["prompt"]
     assert second[:256] != second[256:512]
 
 
 def test_poisson_arrivals_have_the_rate_and_its_spread():
     (requests,) = LoadSettings(requests=5000, rate=["4"]).loads().values()
-    gaps_s = [later.at_s - sooner.at_s for sooner, later in pairwise(requests)]
+    gaps_s = [later.at_s - earlier.at_s for earlier, later in pairwise(requests)]
     assert (fmean(gaps_s), stdev(gaps_s)) == pytest.approx((0.25, 0.25), rel=0.05)

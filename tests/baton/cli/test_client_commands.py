@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 import baton
-from baton.terminal.text import harmless
+from baton.terminal.text import sanitize
 from tests.support.deployment import BATON, PATIENCE_S, eventually, free_port, run_baton
 from tests.support.models import SCRIPT
 
@@ -68,7 +68,7 @@ def test_in_a_terminal_ctrl_c_stops_an_answer_and_an_error_ends_only_its_turn(sc
 
 
 def test_a_models_text_cannot_steer_the_terminal():
-    assert harmless("a\x1b]0;title\x07\x9b2J\r\n\tb") == "a�]0;title��2J\n\tb"
+    assert sanitize("a\x1b]0;title\x07\x9b2J\r\n\tb") == "a�]0;title��2J\n\tb"
 
 
 def test_generate_takes_a_prompt_or_standard_input_and_says_when_it_was_cut_off(scripted):
@@ -113,7 +113,7 @@ def test_status_shows_every_node_and_the_last_minute(pair):
     assert (table.returncode, status["problem"], status["model"]) == (0, None, pair.model)
     assert [node["id"] in table.stdout for node in status["nodes"]] == [True, True]
     assert status["last_minute"]["tokens"] >= 24
-    assert "First token: p50" in table.stdout
+    assert "TTFT: p50" in table.stdout
 
 
 def test_status_fails_when_the_cluster_cannot_serve(deployment):

@@ -9,7 +9,10 @@ from shutil import copytree
 
 import psutil
 import pytest
+from typer.main import get_command
+from typer.testing import CliRunner
 
+from baton.cli.main import app
 from tests.support.deployment import PATIENCE_S, Deployment, eventually, has_ended, run_baton
 from tests.support.hub import NAME, Hub
 from tests.support.models import random_prompt, save_random_model
@@ -67,6 +70,13 @@ def test_help_loads_nothing_heavy():
     assert not imported & {"torch", "transformers", "numba", "fastapi", "aiohttp"}
 
 
+@pytest.mark.parametrize("command", ["", *get_command(app).commands])
+def test_help_shows_no_python_type_for_a_flag(command):
+    result = CliRunner().invoke(app, [*command.split(), "--help"])
+    assert (result.exit_code, "--help" in result.output) == (0, True)
+    assert not [text for text in ("<bool>", " range>", "<list[", "<path>") if text in result.output]
+
+
 @pytest.mark.slow
 def test_flags_come_from_the_environment_and_a_users_own_common_py_shadows_nothing(deployment, tmp_path):
     (tmp_path / "common.py").write_text("raise SystemExit('the wrong common')")
@@ -115,7 +125,7 @@ def test_ctrl_c_during_start_up_leaves_nothing(deployment):
 def test_ctrl_c_just_as_a_node_is_started_leaves_nothing(tiny_model, tmp_path):
     script = f"""
 import signal, subprocess, sys
-from baton.cli import main
+from baton.cli.main import main
 start = subprocess.Popen.__init__
 def interrupted(self, arguments, **options):
     start(self, arguments, **options)

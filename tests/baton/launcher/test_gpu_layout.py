@@ -1,4 +1,4 @@
-"""Which GPUs are used and by which nodes. The cards are stand-ins, and the large models' files are sparse."""
+"""Which GPUs are used and by which nodes. The GPUs are stand-ins, and the large models' files are sparse."""
 
 import json
 import os
@@ -26,11 +26,11 @@ from model_engine.parallel.shard_layout import ShardLayout
 from model_engine.weights import Weights
 from tests.support.deployment import eventually
 from tests.support.families import FAMILIES
-from tests.support.gpu_hosts import NO_KERNEL, OLD_DRIVER, OUT_OF_MEMORY, card, gpu_host
+from tests.support.gpu_hosts import NO_KERNEL, OLD_DRIVER, OUT_OF_MEMORY, fake_gpu, gpu_host
 
 # Qwen2.5's: hidden size, MLP size, layers, heads and KV heads.
 SHAPES = {"1.5B": (1536, 8960, 28, 12, 2), "7B": (3584, 18944, 28, 28, 4), "32B": (5120, 27648, 64, 40, 8)}
-H100 = card(79.6)
+H100 = fake_gpu(79.6)
 
 
 @pytest.fixture(scope="module")
@@ -59,9 +59,9 @@ def host(tmp_path, monkeypatch):
         gpus.survey_gpus.cache_clear()
         gpus.automatic_gpus.cache_clear()
 
-    def have(*cards, **options):
+    def have(*fake_gpus, **options):
         forget()
-        for name, value in gpu_host(tmp_path, *cards, **options).items():
+        for name, value in gpu_host(tmp_path, *fake_gpus, **options).items():
             monkeypatch.setenv(name, value)
 
     yield have
@@ -70,14 +70,14 @@ def host(tmp_path, monkeypatch):
 
 @pytest.fixture
 def started(host, large_model, tmp_path, monkeypatch):
-    """Each node's role, devices and share of its cards."""
+    """Each node's role, devices and share of its GPUs' memory."""
     monkeypatch.setattr("model_engine.weights.file_digest", lambda *_: "")  # which would read all those zeros
 
-    def start(size, cards, counts=None, sides=LayoutSettings(), max_model_len=None, **settings):  # noqa: B008
-        host(*cards)
+    def start(size, fake_gpus, counts=None, per_role=LayoutSettings(), max_model_len=None, **settings):  # noqa: B008
+        host(*fake_gpus)
         model = ModelSettings(str(large_model(size)), max_model_len=max_model_len, cache_dir=tmp_path)
-        node, counts = fit_to_gpus(Checkpoint(model), NodeSettings(**settings), sides, counts or {})
-        replicas = ClusterLayout(node, sides).add_replicas([], counts)
+        node, counts = fit_to_gpus(Checkpoint(model), NodeSettings(**settings), per_role, counts or {})
+        replicas = ClusterLayout(node, per_role).add_replicas([], counts)
         return ", ".join(
             f"{replica.role} {'+'.join(replica.devices)} {share.gpu_memory_utilization:g}"
             for replica, share in zip(replicas, divide_memory(replicas, replicas, []), strict=True)
@@ -87,48 +87,48 @@ def started(host, large_model, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("size", "cards", "given", "expected"),
+    ("size", "fake_gpus", "given", "expected"),
     [
-        ("7B", [card(24)], {}, "unified cuda:0 0.9"),
+        ("7B", [fake_gpu(24)], {}, "unified cuda:0 0.9"),
         ("32B", [H100], {}, "unified cuda:0 0.9"),
         ("7B", [H100], {}, "prefill cuda:0 0.45, decode cuda:0 0.45"),
-        ("7B", [card(24)] * 2, {}, "prefill cuda:0 0.9, decode cuda:1 0.9"),
-        ("7B", [card(17.5)] * 2, {}, "prefill cuda:0 0.9, decode cuda:1 0.9"),
-        ("7B", [card(35)], {}, "unified cuda:0 0.9"),  # two would start, with pools of a few thousand tokens
-        ("7B", [card(37)], {}, "prefill cuda:0 0.45, decode cuda:0 0.45"),
-        ("7B", [card(37)], {"max_model_len": 32768}, "unified cuda:0 0.9"),
+        ("7B", [fake_gpu(24)] * 2, {}, "prefill cuda:0 0.9, decode cuda:1 0.9"),
+        ("7B", [fake_gpu(17.5)] * 2, {}, "prefill cuda:0 0.9, decode cuda:1 0.9"),
+        ("7B", [fake_gpu(35)], {}, "unified cuda:0 0.9"),  # two would start, with pools of a few thousand tokens
+        ("7B", [fake_gpu(37)], {}, "prefill cuda:0 0.45, decode cuda:0 0.45"),
+        ("7B", [fake_gpu(37)], {"max_model_len": 32768}, "unified cuda:0 0.9"),
         ("7B", [H100], {"kv_tokens": 600_000}, "unified cuda:0 0.9"),
-        ("7B", [card(48)], {"kernels": KernelChoice.REFERENCE}, "unified cuda:0 0.9"),
-        ("7B", [card(8), H100], {}, "prefill cuda:1 0.45, decode cuda:1 0.45"),
-        ("7B", [card(24, 20), NO_KERNEL, card(24)], {}, "unified cuda:2 0.9"),
-        ("1.5B", [card(24, 6)], {}, "prefill cuda:0 0.375, decode cuda:0 0.375"),
-        ("7B", [card(24)] * 2, {"device": "cuda:1"}, "unified cuda:1 0.9"),
-        ("7B", [card(24)], {"devices": "cuda:0,cpu"}, "prefill cuda:0 0.9, decode cpu 0.9"),
-        ("32B", [card(48)] * 2, {"tp": 2}, "unified cuda:0+cuda:1 0.9"),
-        ("7B", [card(24)] * 2, {"counts": {"unified": 2}}, "unified cuda:0 0.9, unified cuda:1 0.9"),
+        ("7B", [fake_gpu(48)], {"kernels": KernelChoice.REFERENCE}, "unified cuda:0 0.9"),
+        ("7B", [fake_gpu(8), H100], {}, "prefill cuda:1 0.45, decode cuda:1 0.45"),
+        ("7B", [fake_gpu(24, 20), NO_KERNEL, fake_gpu(24)], {}, "unified cuda:2 0.9"),
+        ("1.5B", [fake_gpu(24, 6)], {}, "prefill cuda:0 0.375, decode cuda:0 0.375"),
+        ("7B", [fake_gpu(24)] * 2, {"device": "cuda:1"}, "unified cuda:1 0.9"),
+        ("7B", [fake_gpu(24)], {"devices": "cuda:0,cpu"}, "prefill cuda:0 0.9, decode cpu 0.9"),
+        ("32B", [fake_gpu(48)] * 2, {"tp": 2}, "unified cuda:0+cuda:1 0.9"),
+        ("7B", [fake_gpu(24)] * 2, {"counts": {"unified": 2}}, "unified cuda:0 0.9, unified cuda:1 0.9"),
     ],
 )
-def test_serve_starts_the_layout_that_fits(size, cards, given, expected, started):
-    assert started(size, cards, **given) == expected
+def test_serve_starts_the_layout_that_fits(size, fake_gpus, given, expected, started):
+    assert started(size, fake_gpus, **given) == expected
 
 
 @pytest.mark.parametrize(
-    ("size", "cards", "given", "remedies"),
+    ("size", "fake_gpus", "given", "remedies"),
     [
-        ("32B", [card(24)] * 4, {}, ["give --unified 1 --tp 4"]),
-        ("32B", [card(24)], {}, []),
-        ("7B", [card(24)], {"counts": {"prefill": 1, "decode": 1}}, ["give --unified 1"]),
-        ("7B", [card(24)], {"sides": LayoutSettings(prefill_pp=2)}, ["give --unified 1 without --prefill-pp"]),
-        ("7B", [card(8), card(24)], {"device": "cuda:0"}, ["give --unified 1 without --device or --devices"]),
-        ("7B", [card(24, 12)], {}, ["stop the other programs on the GPU"]),
-        ("7B", [card(24)], {"kv_tokens": 10**6}, ["lower --kv-tokens"]),
-        ("7B", [card(24)], {"dtype": Dtype.FLOAT32}, ["give --dtype bfloat16"]),
-        ("7B", [card(16)], {}, ["give --gpu-memory-utilization 0.97"]),
+        ("32B", [fake_gpu(24)] * 4, {}, ["give --unified 1 --tp 4"]),
+        ("32B", [fake_gpu(24)], {}, []),
+        ("7B", [fake_gpu(24)], {"counts": {"prefill": 1, "decode": 1}}, ["give --unified 1"]),
+        ("7B", [fake_gpu(24)], {"per_role": LayoutSettings(prefill_pp=2)}, ["give --unified 1 without --prefill-pp"]),
+        ("7B", [fake_gpu(8), fake_gpu(24)], {"device": "cuda:0"}, ["give --unified 1 without --device or --devices"]),
+        ("7B", [fake_gpu(24, 12)], {}, ["stop the other programs on the GPU"]),
+        ("7B", [fake_gpu(24)], {"kv_tokens": 10**6}, ["lower --kv-tokens"]),
+        ("7B", [fake_gpu(24)], {"dtype": Dtype.FLOAT32}, ["give --dtype bfloat16"]),
+        ("7B", [fake_gpu(16)], {}, ["give --gpu-memory-utilization 0.97"]),
     ],
 )
-def test_where_nothing_fits_only_what_would_help_is_advised(size, cards, given, remedies, started):
+def test_where_nothing_fits_only_what_would_help_is_advised(size, fake_gpus, given, remedies, started):
     with pytest.raises(SetupError, match=r"Too little GPU memory .* takes \d+\.\d GB") as refusal:
-        started(size, cards, **given)
+        started(size, fake_gpus, **given)
     *specific, gguf, cpu = str(refusal.value).partition("; ")[2].split(", or ")
     assert (specific, "llama-cpp" in gguf, cpu) == (remedies, True, "give --device cpu.")
 
@@ -137,16 +137,16 @@ def test_where_nothing_fits_only_what_would_help_is_advised(size, cards, given, 
 def test_the_launcher_counts_the_bytes_that_a_node_will(name, family, cache_dir):
     backend_of = pytest.importorskip("model_engine.backends.cuda.backend").CudaBackend
     checkpoint = Checkpoint(ModelSettings(str(family(name)), cache_dir=cache_dir))
-    for place, quantization in ((ShardLayout(), Quantization.NONE), (ShardLayout(2, 2, 2), Quantization.INT8)):
+    for shard, quantization in ((ShardLayout(), Quantization.NONE), (ShardLayout(2, 2, 2), Quantization.INT8)):
         weights = Weights(checkpoint, Dtype.AUTO, quantization)
         backend = backend_of(weights, 32, CoreShare(1, 1, cache_dir), "cpu", 1)
-        scope = WeightScope(backend, weights.names, Communicator(place))
+        scope = WeightScope(backend, weights.names, Communicator(shard))
         model = model_family(checkpoint).build(checkpoint.config, scope, checkpoint.max_model_len)
-        assert gpu_footprint(checkpoint, weights, place, in_float32=False) == (backend.weight_bytes, model.state)
+        assert gpu_footprint(checkpoint, weights, shard, in_float32=False) == (backend.weight_bytes, model.state)
 
 
-def test_the_nodes_of_a_real_launcher_get_their_cards_and_it_says_so(deployment, tmp_path):
-    variables = gpu_host(tmp_path, card(8), NO_KERNEL, card(8))
+def test_the_nodes_of_a_real_launcher_get_their_gpus_and_it_says_so(deployment, tmp_path):
+    variables = gpu_host(tmp_path, fake_gpu(8), NO_KERNEL, fake_gpu(8))
     launcher = deployment.run("serve", deployment.model, "--port=0", env=os.environ | variables)
 
     def nodes():
@@ -160,7 +160,7 @@ def test_the_nodes_of_a_real_launcher_get_their_cards_and_it_says_so(deployment,
     assert {"--devices=cuda:2", "--gpu-memory-utilization=0.9"} < set(nodes()["decode"])
 
 
-def test_serve_takes_the_cpu_where_torch_cannot_use_the_card_and_warns_once(deployment, tmp_path):
+def test_serve_takes_the_cpu_where_torch_cannot_use_the_gpu_and_warns_once(deployment, tmp_path):
     log = deployment.serve(env=os.environ | gpu_host(tmp_path, NO_KERNEL)).processes[0].log
     assert log.count("takes the CPU: cuda:0 says CUDA error: no kernel image") == 1
     assert [node["numerics"][:4] for node in deployment.nodes()] == ["cpu/"] * 2
@@ -174,29 +174,29 @@ def test_serve_takes_the_cpu_where_torch_cannot_use_the_card_and_warns_once(depl
     ],
 )
 def test_a_node_says_why_it_takes_the_cpu(fault, reason, host, caplog):
-    host(card(8), **fault)
+    host(fake_gpu(8), **fault)
     assert device_of(NodeSettings(), 0) == "cpu"
     assert caplog.messages[-1].endswith(f"--device auto takes the CPU: {reason}")
 
 
-def test_ranks_take_only_the_cards_that_torch_can_use(host):
-    host(NO_KERNEL, card(8), card(8))
+def test_ranks_take_only_the_gpus_that_torch_can_use(host):
+    host(NO_KERNEL, fake_gpu(8), fake_gpu(8))
     assert [device_of(NodeSettings(tp=3), rank) for rank in range(3)] == ["cuda:1", "cuda:2", "cuda:1"]
 
 
-def test_ranks_without_a_numbered_gpu_take_the_cards_from_the_first(host):
-    host(card(8), card(8))
+def test_ranks_without_a_numbered_gpu_take_the_gpus_from_the_first(host):
+    host(fake_gpu(8), fake_gpu(8))
     settings = NodeSettings(pp=6, devices="cpu,cuda")
     assert [device_of(settings, rank) for rank in range(6)] == ["cpu", "cuda:0", "cpu", "cuda:1", "cpu", "cuda:0"]
 
 
-def test_a_card_that_is_full_is_no_reason_to_take_the_cpu(host):
+def test_a_gpu_that_is_full_is_no_reason_to_take_the_cpu(host):
     host(OUT_OF_MEMORY)
     with pytest.raises(SetupError, match=r"No GPU is free .*--device cpu"):
         device_of(NodeSettings(), 0)
 
 
 def test_gpus_that_the_operator_hides_are_not_tried(host, monkeypatch, caplog):
-    host(card(8))
+    host(fake_gpu(8))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert (device_of(NodeSettings(), 0), caplog.messages) == ("cpu", [])

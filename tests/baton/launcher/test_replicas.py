@@ -1,4 +1,4 @@
-"""Layouts, devices, memory and hosts, as the launcher deals them out."""
+"""Layouts, devices, memory and hosts, as the launcher assigns them."""
 
 import pytest
 
@@ -17,16 +17,16 @@ from baton_common.settings import NodeSettings
 PAIR = {"prefill": 1, "decode": 1}
 
 
-def replicas_of(counts, sides=LayoutSettings(), **settings):  # noqa: B008
-    return ClusterLayout(NodeSettings(**settings), sides).add_replicas([], counts)
+def replicas_of(counts, per_role=LayoutSettings(), **settings):  # noqa: B008
+    return ClusterLayout(NodeSettings(**settings), per_role).add_replicas([], counts)
 
 
-def test_a_sides_layout_defaults_to_that_of_all():
+def test_a_roles_tp_and_pp_default_to_those_of_all_nodes():
     replicas = replicas_of(PAIR | {"unified": 1}, LayoutSettings(prefill_tp=4, decode_pp=1), tp=2, pp=3)
     assert [(replica.settings.tp, replica.settings.pp) for replica in replicas] == [(4, 3), (2, 1), (2, 3)]
 
 
-def test_devices_are_dealt_in_turn_and_a_later_node_gets_the_least_used():
+def test_devices_are_assigned_round_robin_and_a_later_node_gets_the_least_used():
     layout = ClusterLayout(NodeSettings(devices="cuda:0, cuda:1,cuda:2"), LayoutSettings(prefill_tp=2))
     replicas = layout.add_replicas([], {"prefill": 2, "decode": 2})
     assert [replica.settings.devices for replica in replicas] == ["cuda:0,cuda:1", "cuda:2,cuda:0", "cuda:1", "cuda:2"]
@@ -51,14 +51,14 @@ def test_settings_that_two_nodes_cannot_have(settings, complaint):
     ("devices", "utilizations"),
     [(None, [0.3] * 3), ("cuda:0,cuda:1,cuda:2", [0.9] * 3), ("cuda,cuda:1,cuda:0", [0.45, 0.9, 0.45])],
 )
-def test_a_card_is_divided_among_the_nodes_that_are_on_it(devices, utilizations):
+def test_a_gpu_is_divided_among_the_nodes_that_are_on_it(devices, utilizations):
     replicas = replicas_of({"unified": 3}, devices=devices)
     assert [each.gpu_memory_utilization for each in divide_memory(replicas, replicas, [])] == pytest.approx(
         utilizations
     )
 
 
-def test_a_node_on_a_card_takes_no_share_of_the_hosts_memory():
+def test_a_node_on_a_gpu_takes_no_share_of_the_hosts_memory():
     replicas = replicas_of({"unified": 3}, devices="cpu,cuda:0")
     assert divide_memory(replicas, replicas, [])[0].kv_memory_fraction == 0.25
 
@@ -113,16 +113,18 @@ def test_too_few_resources_are_told_in_numbers():
         place([shape], hosts(Resources(cpus=8), Resources(gpus=4, cpus=3)), Placement.PACK)
 
 
-def test_a_rank_sees_its_nodes_cards_on_its_host_and_takes_its_own():
+def test_a_rank_sees_its_nodes_gpus_on_its_host_and_takes_its_own():
     a, b = hosts(Resources(4, 16), Resources(4, 4))
-    berths = [RankAllocation(host, Resources(1, 1), "cuda", host.address, 0, 2 * (host == a)) for host in (a, a, b)]
-    sites = [HostInfo("", "", 8, [card]) for card in "312"]
+    allocations = [
+        RankAllocation(host, Resources(1, 1), "cuda", host.address, 0, 2 * (host == a)) for host in (a, a, b)
+    ]
+    host_infos = [HostInfo("", "", 8, [gpu]) for gpu in "312"]
     replica = Replica("decode", NodeSettings(tp=3))
 
     def command(role, settings, flags):
         return ChildSpec(role, [*flags, settings.devices, settings.cores, settings.tp_master_addr], {})
 
-    children = rank_commands(replica, berths, sites, Address("a", 5), command)
+    children = rank_commands(replica, allocations, host_infos, Address("a", 5), command)
     assert [child.environment["CUDA_VISIBLE_DEVICES"] for child in children] == ["3,1", "3,1", "2"]
     assert [child.arguments for child in children] == [
         [f"--rank={rank}", "cuda:0,cuda:1,cuda:0", cores, "a:5"] for rank, cores in enumerate([6, 6, 4])

@@ -63,21 +63,21 @@ def at(stage, wired):
 
 @pytest.mark.parametrize("stage", ["queue", "prefill", "transfer", "decode"])
 @pytest.mark.parametrize("role", ["prefill", "decode"])
-@pytest.mark.parametrize("blow", [signal.SIGSTOP, signal.SIGKILL], ids=lambda blow: blow.name)
-def test_the_client_gets_the_very_tokens_that_it_would_have_had(blow, role, stage, wired, cluster, unified):
+@pytest.mark.parametrize("fault", [signal.SIGSTOP, signal.SIGKILL], ids=lambda fault: fault.name)
+def test_the_client_gets_the_very_tokens_that_it_would_have_had(fault, role, stage, wired, cluster, unified):
     victim, failovers = getattr(wired, role), cluster.metric("failovers_total")
     with ExitStack() as stack:
         with at(stage, wired) as stream:
             stack.callback(stream.close)
             stack.callback(victim.process.send_signal, signal.SIGCONT)
-            victim.process.send_signal(blow)
+            victim.process.send_signal(fault)
             eventually(lambda: victim.entry is None)
         stream.goes_on()
         assert cluster.http.get("/health").status_code == 200
         if role == "decode" or stage in ("prefill", "transfer"):
             assert cluster.metric("failovers_total") > failovers
 
-        if blow == signal.SIGSTOP:
+        if fault == signal.SIGSTOP:
             victim.process.send_signal(signal.SIGCONT)
             eventually(lambda: victim.entry)
             stream.goes_on()
@@ -93,7 +93,7 @@ def test_decode_frees_what_a_dead_prefill_node_sent_and_its_other_stream_is_not_
         with wired.decode.kv.cached_prefix(NEARLY_ALL):
             with cluster.connect(PROMPT):
                 eventually(wired.decode.kv.is_holding.is_set)
-                wired.prefill.process.send_signal(signal.SIGSTOP)  # so it never hears that its client has gone
+                wired.prefill.process.send_signal(signal.SIGSTOP)  # so it never learns that its client has gone
             eventually(lambda: cluster.metric("requests_ended_total") > before.sum("requests_ended_total"))
             wired.prefill.process.kill()
             wired.prefill.process.wait()
@@ -124,7 +124,7 @@ def test_prefill_lets_go_of_what_was_bound_for_a_lost_node_and_keeps_the_rest(de
             eventually(lambda: deployment.metric("time_to_first_token_seconds_count") == 2)
             assert held() == 2 * (prompt_pages - 1)
             with frozen(first.process.pid):  # a kill could break the transfer before the master hears of the loss
-                # Its log is read again, one token longer, for the other node.
+                # The first node's request is prefilled again, one token longer, for the second node.
                 eventually(lambda: second.entry["transfers"] == 2 and held() == 2 * prompt_pages - 1)
                 first.process.kill()
         assert [answer.result() for answer in answers] == list(map(unified.complete, (first_prompt, second_prompt)))
@@ -143,7 +143,7 @@ def test_prefill_lets_go_of_what_was_bound_for_a_lost_node_and_keeps_the_rest(de
         deployment.wait_for_nodes(3)
         deployment.wait_until_clean()
 
-        # Prefill is too small for this one, so decode reads it.
+        # Prefill is too small for this one, so the decode node prefills it.
         for seed in range(2):
             assert deployment.complete(random_prompt(800, seed)) == unified.complete(random_prompt(800, seed))
         assert deployment.metric("local_prefills_total") == 2

@@ -83,13 +83,13 @@ def test_a_client_that_leaves_in_mid_transfer_frees_both_nodes_for_the_next(rela
     assert cluster.metric("kv_transfer_bytes_total") == before + len(other) * KV_BYTES_PER_TOKEN
 
 
-def test_the_mode_decides_whether_decode_is_asked_before_or_after_the_prompt_is_read(relayed, cluster, request):
+def test_the_mode_decides_whether_decode_is_asked_before_or_after_the_prefill(relayed, cluster, request):
     computed = cluster.metric("tokens_computed_total", role="prefill")
     with relayed.kv.cached_prefix(), cluster.connect(PROMPT):
         eventually(relayed.kv.is_holding.is_set)
         eventually(lambda: cluster.nodes("prefill")[0]["transfers"])
-        read = len(PROMPT) if "prefill-first" in request.node.name else 0
-        eventually(lambda: cluster.metric("tokens_computed_total", role="prefill") == computed + read)
+        prefilled = len(PROMPT) if "prefill-first" in request.node.name else 0
+        eventually(lambda: cluster.metric("tokens_computed_total", role="prefill") == computed + prefilled)
         assert cluster.nodes("decode")[0]["pages"]["held"] == 0
 
 
@@ -111,8 +111,8 @@ def test_a_node_whose_kv_port_is_silent_is_avoided_until_it_answers(deployment, 
 
             with Stream(deployment, PROMPT) as stream:
                 stream.goes_on()
-                (sound,) = (node for node in deployment.nodes("decode") if node["kv_reachable"])
-                assert deployment.command("drain", sound["id"]).returncode == 0
+                (healthy,) = (node for node in deployment.nodes("decode") if node["kv_reachable"])
+                assert deployment.command("drain", healthy["id"]).returncode == 0
                 stream.goes_on()
                 stream.assert_same_as_on(unified)
             assert deployment.metric("failovers_total") == deployment.metric("kv_transfer_failures_total") == 0

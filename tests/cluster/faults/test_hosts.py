@@ -42,13 +42,13 @@ def test_the_answer_is_that_of_one_node_and_its_kv_crosses_the_link(spread, clus
     assert spread.decode.received_bytes > received_before + kv_bytes
 
 
-def test_kv_crosses_a_slow_link_while_the_prompt_is_still_being_read(spread, cluster):
+def test_kv_crosses_a_slow_link_while_the_prompt_is_still_being_prefilled(spread, cluster):
     spread.decode.shape(mbit_per_s=100)
-    all_read = cluster.metric("tokens_computed_total", role="prefill") + len(LONG)
+    all_prefilled = cluster.metric("tokens_computed_total", role="prefill") + len(LONG)
     goal = spread.decode.received_bytes + len(LONG) * KV_BYTES_PER_TOKEN // 4
     with cluster.connect(LONG):
         eventually(lambda: spread.decode.received_bytes > goal)
-        assert cluster.metric("tokens_computed_total", role="prefill") < all_read
+        assert cluster.metric("tokens_computed_total", role="prefill") < all_prefilled
 
 
 @pytest.mark.parametrize(

@@ -19,9 +19,8 @@ def masters(tiny_model, tmp_path_factory):
 def test_any_master_serves_a_drain_asks_them_all_and_a_lost_one_costs_only_its_own_streams(masters, unified):
     first, second = masters
     first.master("--node-timeout=5"), second.master()
-    first.node(
-        "prefill", f"--master={second.url}", f"--master=localhost:{second.port}", unhurried=True
-    )  # one master twice
+    # The second master is named twice, under two addresses.
+    first.node("prefill", f"--master={second.url}", f"--master=localhost:{second.port}", unhurried=True)
     variables = os.environ | {"BATON_MASTER": f"{first.url},{second.url}"}
     first.run("decode", first.model, "--threads=1", env=variables, program=UNHURRIED)
     first.wait_for_nodes(2), second.wait_for_nodes(2)

@@ -11,7 +11,7 @@ PROMPT = random_prompt(40)
 
 def test_nodes_may_start_first_and_503_names_the_missing_role(deployment, unified):
     prefill = deployment.node("prefill")
-    with socket.create_server(("127.0.0.1", deployment.port)) as other_server:  # the node outlasts what it says
+    with socket.create_server(("127.0.0.1", deployment.port)) as other_server:  # the node must survive its reply
         connection, _ = other_server.accept()
         with connection:
             connection.recv(1 << 16)
@@ -55,7 +55,7 @@ def test_without_any_node_a_stream_waits_for_one_but_not_for_ever(deployment, un
     deployment.master("--node-timeout=2", "--failover-timeout=5")
     node = deployment.node("unified", unhurried=True)
     deployment.wait_for_nodes(1)
-    (node_id,) = (member["id"] for member in deployment.nodes())
+    (node_id,) = (each["id"] for each in deployment.nodes())
     with Stream(deployment, PROMPT) as stream:
         stream.goes_on()
         with frozen(node.pid):
@@ -70,7 +70,7 @@ def test_without_any_node_a_stream_waits_for_one_but_not_for_ever(deployment, un
         with frozen(node.pid):
             assert stream.reader.result()["code"] == "no_node_available"
     deployment.wait_for_nodes(1)
-    assert [(member["id"], member["running"]) for member in deployment.nodes()] == [(node_id, 0)]
+    assert [(each["id"], each["running"]) for each in deployment.nodes()] == [(node_id, 0)]
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from tests.support.streams import Stream
 PROMPT = random_prompt(480)  # whole pages, of either size
 
 
-def test_sigterm_moves_every_choice_with_its_kv_and_nothing_is_computed_twice(deployment, unified):
+def test_sigterm_migrates_every_choice_with_its_kv_and_nothing_is_computed_twice(deployment, unified):
     deployment.master()
     deployment.node("prefill", "--page-size=48")
     decode = deployment.node("decode", unhurried=True)

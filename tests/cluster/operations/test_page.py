@@ -32,7 +32,7 @@ def cluster(cache_dir, tmp_path_factory):
     folder = tmp_path_factory.mktemp("page")
     model = save_reciting_model(folder / "model", {"!": [MARKUP], "?": []}, [])
     with Deployment(model, folder, api_key=KEY) as cluster:
-        limits = f"--max-model-len={CONTEXT}", f"--node-timeout={PATIENCE_S}"  # so a frozen node stays a member
+        limits = f"--max-model-len={CONTEXT}", f"--node-timeout={PATIENCE_S}"  # so a frozen node is not dropped
         cluster.master(f"--api-key={KEY}", f"--served-model-name={MARKUP}", *limits)
         for role in ("prefill", "decode", "decode"):
             cluster.node(role, unhurried=True)

@@ -1,4 +1,4 @@
-"""`baton scale` and the two sides' layouts, on one machine."""
+"""`baton scale` and the per-role TP and PP flags, on one machine."""
 
 from contextlib import ExitStack
 
@@ -142,7 +142,7 @@ def test_a_new_master_scales_too_and_a_frozen_node_is_not_waited_for(deployment)
 
 
 @pytest.mark.slow
-def test_each_side_has_its_own_layout_and_so_has_a_node_that_is_added(deployment, unified):
+def test_each_role_has_its_own_layout_and_so_has_a_node_that_is_added(deployment, unified):
     deployment.serve("--pp=2", "--prefill-pp=1", "--prefill-tp=2")
     scale(deployment, "--decode=2")
     layouts = sorted((node["role"], node["tp"], node["pp"]) for node in deployment.http.get("/model").json()["nodes"])

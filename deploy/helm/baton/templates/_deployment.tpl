@@ -103,7 +103,7 @@ spec:
       volumes:
         - {{ merge (dict "name" "home") .root.Values.home | toJson }}
         - {name: tmp, emptyDir: {}}
-        # The runtime's own 64 MiB are too few for NCCL.
+        # The runtime's default of 64 MiB of shared memory is too little for NCCL.
         - {name: shm, emptyDir: {medium: Memory}}
         {{- range .values.volumes }}
         - {{ toJson . }}

@@ -1,4 +1,4 @@
-{{/* Short enough for a role to follow it in a DNS label. */}}
+{{/* The release's name, cut short enough for a role to follow it in a DNS label. */}}
 {{- define "baton.name" -}}
 {{ ternary .Release.Name (printf "%s-baton" .Release.Name) (contains "baton" .Release.Name) | trunc 49 | trimSuffix "-" }}
 {{- end }}
@@ -14,7 +14,7 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 app.kubernetes.io/component: {{ last . }}
 {{- end }}
 
-{{/* Kubernetes fills it in. An IPv6 address needs brackets before a port, and an IPv4 address must have none. */}}
+{{/* The pod's address, which Kubernetes fills in. Before a port, IPv6 needs brackets and IPv4 must have none. */}}
 {{- define "baton.podHost" -}}
 {{ ternary "[$(POD_IP)]" "$(POD_IP)" .Values.ipv6 }}
 {{- end }}

@@ -1,4 +1,4 @@
-{{- /* One, since two would each know only some of the masters. Serving goes on without it. */}}
+{{- /* There is one replica, since two would each know only some of the masters. Serving goes on without it. */}}
 {{- $values := merge (dict "replicas" 1) .Values.configServer }}
 {{- $args := list (printf "--host=%s" (include "baton.everyInterface" .)) "--port=8500" }}
 {{- include "baton.deployment" (dict

@@ -1,6 +1,6 @@
-"""A node of two ranks beside one of a single process, on the same cores: `python -m benchmarks.parallel`."""
+"""A node of two ranks beside a single process on the same cores: `make bench-parallel`."""
 
-from benchmarks import speed
+from benchmarks.throughput import speed
 
 CLUSTERS = {
     "One process": ["--unified=1"],

@@ -1,4 +1,4 @@
-"""Where a command's results go: the terminal, a JSON file and a picture."""
+"""Where `baton bench`, `plan` and `profile` write their results: the terminal, a JSON file and a plot."""
 
 import json
 import os
@@ -15,10 +15,10 @@ from baton_common.errors import SetupError
 
 class ResultFiles:
     def __init__(self, json_file: Path | None, plot_file: Path | None = None) -> None:
-        """It is made before the work begins, so that no run is lost to a wrong path."""
+        """Checks the paths before the work begins, so that no run is lost to a wrong one."""
         self._json_file = json_file
         self._json_to_stdout = str(json_file) == "-"
-        self._picture = ChartImage(plot_file) if plot_file else None
+        self._plot = ChartImage(plot_file) if plot_file else None
         self._began = datetime.now(UTC)
         self.console = Console(stderr=self._json_to_stdout, markup=False, emoji=False, highlight=False)
         for file in filter(None, [plot_file, None if self._json_to_stdout else json_file]):
@@ -34,7 +34,7 @@ class ResultFiles:
                 print(text)
             elif self._json_file:
                 self._json_file.write_text(text + "\n")
-            if self._picture and chart:
-                self._picture.draw(chart)
+            if self._plot and chart:
+                self._plot.draw(chart)
         except OSError as error:
             raise SetupError(f"Cannot write the results: {error.strerror}.") from error

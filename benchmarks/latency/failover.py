@@ -1,14 +1,13 @@
-"""The pause that a client sees when its decode node is killed or drained: `python -m benchmarks.failover`.
+"""The pause that a client sees when its decode node is killed or drained: `make bench-failover`.
 
-The cluster has a prefill node and two decode nodes, with one thread each. A struck node is replaced only after
-the measurement, so that its start takes no core. Recomputing is timed within the pause itself, as the CPU time of
-prefill's step loop, since the machine's speed drifts by more than the rest of a failover takes.
+The cluster has a prefill node and two decode nodes, with one thread each. A lost node is replaced only after the
+measurement, so that its start takes no core. Recomputing is timed within the pause itself, as the CPU time of the
+prefill node's step loop, since the machine's speed drifts by more than the rest of a failover takes.
 """
 
 import os
 import random
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -21,21 +20,21 @@ from typing import Any, NamedTuple
 
 import httpx
 import psutil
-from prometheus_client.parser import text_string_to_metric_families
+
+from benchmarks.cluster import free_address, metric_total
 
 ROUNDS = 5
 LOADS = [(1, 64), (1, 512), (1, 2000), (8, 64)]  # streams, and tokens in each prompt
 TOKENS_BEFORE = 8
 
 
-class Cluster(ExitStack):
+class FailoverCluster(ExitStack):
     def __init__(self) -> None:
         super().__init__()
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        self._url = f"http://127.0.0.1:{port}"
+        address = free_address()
+        self._url = f"http://{address}"
         self.client = self.enter_context(httpx.Client(base_url=self._url, timeout=600, trust_env=False))
-        self._start("master", f"--port={port}")
+        self._start("master", f"--port={address.port}")
         self.add_nodes("prefill", "decode", "decode")
 
     def nodes(self) -> list[dict[str, Any]]:
@@ -44,12 +43,11 @@ class Cluster(ExitStack):
         return []
 
     def prefill_work(self) -> tuple[float, float]:
-        """The CPU seconds of its main thread, and the tokens that it has computed."""
+        """The CPU seconds of the prefill node's main thread, and the tokens that the node has computed."""
         (pid,) = (node["pid"] for node in self.nodes() if node["role"] == "prefill")
         (loop,) = (thread for thread in psutil.Process(pid).threads() if thread.id == pid)
-        families = text_string_to_metric_families(self.client.get("/metrics").text)
-        samples = next(family.samples for family in families if family.name == "baton_tokens_computed")
-        return loop.user_time + loop.system_time, next(s.value for s in samples if s.labels["role"] == "prefill")
+        tokens = metric_total(self.client.get("/metrics").text, "baton_tokens_computed_total", role="prefill")
+        return loop.user_time + loop.system_time, tokens
 
     def add_nodes(self, *roles: str) -> None:
         for role in roles:
@@ -64,7 +62,7 @@ class Cluster(ExitStack):
 
 @contextmanager
 def streaming(client: httpx.Client, streams: int, prompt_tokens: int) -> Iterator[list[list[float]]]:
-    """For each stream, the times of its tokens so far."""
+    """Runs the streams during the block, and yields for each a growing list of its tokens' arrival times."""
 
     def read(times: list[float]) -> None:
         prompt = random.choices(range(1000, 40000), k=prompt_tokens)
@@ -87,14 +85,16 @@ def streaming(client: httpx.Client, streams: int, prompt_tokens: int) -> Iterato
         reader.result()
 
 
-class Pause(NamedTuple):
-    longest_s: float  # of any stream's gaps
-    usual_s: float  # before the blow
+class FailoverPause(NamedTuple):
+    longest_s: float  # the longest gap between two tokens of any stream
+    usual_s: float  # the median gap just before the signal
     recompute_s: float
     recomputed_tokens: float
 
 
-def strike(cluster: Cluster, blow: signal.Signals, streams: int, prompt_tokens: int) -> Pause:
+def measure_pause(
+    cluster: FailoverCluster, stop_signal: signal.Signals, streams: int, prompt_tokens: int
+) -> FailoverPause:
     def wait_for_tokens(counts: list[int]) -> None:
         while any(len(times) < count + TOKENS_BEFORE for times, count in zip(all_times, counts, strict=True)):
             time.sleep(0.01)
@@ -103,16 +103,16 @@ def strike(cluster: Cluster, blow: signal.Signals, streams: int, prompt_tokens: 
         wait_for_tokens([0] * streams)
         victim = max((node for node in cluster.nodes() if node["role"] == "decode"), key=lambda node: node["running"])
         before, counts = cluster.prefill_work(), list(map(len, all_times))
-        os.kill(victim["pid"], blow)
+        os.kill(victim["pid"], stop_signal)
         while victim["id"] in [node["id"] for node in cluster.nodes()]:
             time.sleep(0.05)
         wait_for_tokens(list(map(len, all_times)))
         after = cluster.prefill_work()
     cluster.add_nodes("decode")
-    gaps = [[later - sooner for sooner, later in pairwise(times)] for times in all_times]
+    gaps = [[later - earlier for earlier, later in pairwise(times)] for times in all_times]
     longest_s = max(max(own[count - 1 :]) for own, count in zip(gaps, counts, strict=True))
     usual_s = median(own[count - 2] for own, count in zip(gaps, counts, strict=True))
-    return Pause(longest_s, usual_s, after[0] - before[0], after[1] - before[1])
+    return FailoverPause(longest_s, usual_s, after[0] - before[0], after[1] - before[1])
 
 
 def spread(values: list[float]) -> str:
@@ -122,12 +122,12 @@ def spread(values: list[float]) -> str:
 def main() -> None:
     print("| streams | prompt | usual gap | tokens recomputed | recompute | SIGKILL | beyond recompute | drain |")
     print("|---" * 8 + "|")
-    with Cluster() as cluster:
+    with FailoverCluster() as cluster:
         for load in LOADS:
             rounds = []
             for _ in range(ROUNDS):
-                killed_s, usual_s, recompute_s, tokens = strike(cluster, signal.SIGKILL, *load)
-                drained_s = strike(cluster, signal.SIGTERM, *load).longest_s
+                killed_s, usual_s, recompute_s, tokens = measure_pause(cluster, signal.SIGKILL, *load)
+                drained_s = measure_pause(cluster, signal.SIGTERM, *load).longest_s
                 rounds.append((usual_s, tokens, recompute_s, killed_s, killed_s - recompute_s, drained_s))
             cells = [*map(str, load), *(spread(list(column)) for column in zip(*rounds, strict=True))]
             print(f"| {' | '.join(cells)} |", flush=True)

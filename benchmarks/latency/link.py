@@ -1,7 +1,7 @@
-"""What a slow link adds to the wait for a long prompt's second token: `python -m benchmarks.link [MODEL]`.
+"""What a slow link adds to the wait for a long prompt's second token: `make bench-link`.
 
 The master, prefill and decode each have a network namespace, so this needs root. The second token is the first that
-decode makes, and so the first that waits for the KV.
+the decode node generates, and so the first that waits for the KV. Run as a module, it takes a MODEL.
 """
 
 import json
@@ -19,19 +19,20 @@ from typing import Any
 from baton_common.checkpoint import Checkpoint
 from baton_common.settings import DEFAULT_MODEL, ModelSettings
 from baton_common.system.host import usable_cores
+from benchmarks.cluster import metric_total
 from benchmarks.namespaces import Host, Network, obstacle
 
 ROUNDS, PROMPT_TOKENS, MBIT_PER_S = 5, 2000, 100
 _PORT = 8000
 
 
-class Cluster(Network):
+class NamespacedCluster(Network):
     def start(self, model: str, prefill_threads: int) -> None:
         self._environment = os.environ | {"BATON_MODEL": model, "BATON_CLUSTER_TOKEN": secrets.token_hex(16)}
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._head, prefill, self.decode = self.add_host(), self.add_host(), self.add_host()
-        self._run(self._head, "master", f"--host={self._head.address}", f"--port={_PORT}", "--local-prefill=never")
-        flags = f"--master=http://{self._head.address}:{_PORT}", "--kv-transport=tcp", "--kv-tokens=4096"
+        self._master, prefill, self.decode = self.add_host(), self.add_host(), self.add_host()
+        self._run(self._master, "master", f"--host={self._master.address}", f"--port={_PORT}", "--local-prefill=never")
+        flags = f"--master=http://{self._master.address}:{_PORT}", "--kv-transport=tcp", "--kv-tokens=4096"
         self._run(prefill, "prefill", *flags, f"--advertise={prefill.address}", f"--threads={prefill_threads}")
         self._run(self.decode, "decode", *flags, f"--advertise={self.decode.address}")
         while not self._is_ready():
@@ -43,7 +44,7 @@ class Cluster(Network):
         prompt = random.choices(range(256), k=PROMPT_TOKENS)
         body = {"prompt": prompt, "max_tokens": 2, "ignore_eos": True, "cache_salt": secrets.token_hex(8)}
         transfers, began_at = self._transfers(), time.perf_counter()
-        self._ask("/v1/completions", body)
+        self._request("/v1/completions", body)
         waited_s = time.perf_counter() - began_at
         assert self._transfers() == transfers + 1, "the KV did not cross the link"
         return waited_s
@@ -56,17 +57,16 @@ class Cluster(Network):
 
     def _is_ready(self) -> bool:
         with suppress(ConnectionError):
-            return len(json.loads(self._ask("/cluster"))["nodes"]) == 2
+            return len(json.loads(self._request("/cluster"))["nodes"]) == 2
         return False
 
     def _transfers(self) -> float:
-        lines = self._ask("/metrics").splitlines()
-        return sum(float(line.split()[-1]) for line in lines if line.startswith("baton_kv_transfers_total"))
+        return metric_total(self._request("/metrics"), "baton_kv_transfers_total")
 
-    def _ask(self, path: str, body: Any = None) -> str:
-        with closing(HTTPConnection(self._head.address, _PORT)) as connection:
-            connection.sock = self._head.socket()
-            connection.sock.connect((self._head.address, _PORT))
+    def _request(self, path: str, body: Any = None) -> str:
+        with closing(HTTPConnection(self._master.address, _PORT)) as connection:
+            connection.sock = self._master.socket()
+            connection.sock.connect((self._master.address, _PORT))
             connection.request("POST" if body else "GET", path, body and json.dumps(body))
             reply = connection.getresponse()
             assert reply.status == 200, reply.read()
@@ -74,9 +74,9 @@ class Cluster(Network):
 
 
 def measure(model: str, prefill_threads: int) -> tuple[float, float]:
-    """The median waits on the free link and on the slow one."""
+    """The median time to the second token, on the unshaped link and on the slow one."""
     waits_s: dict[int | None, list[float]] = {None: [], MBIT_PER_S: []}
-    with Cluster() as cluster:
+    with NamespacedCluster() as cluster:
         cluster.start(model, prefill_threads)
         cluster.second_token_s()  # the pools' memory is committed on first use
         for rate in [*waits_s] * ROUNDS:
@@ -90,7 +90,7 @@ def main(model: str = DEFAULT_MODEL) -> None:
         print(f"Not measured: {reason}")
         return
     checkpoint = Checkpoint(ModelSettings(model))
-    assert checkpoint.weight_files  # which downloads them here, since no host has a route out
+    assert checkpoint.weight_files  # this downloads the weights now, since no namespace has a route out
     print(f"| Prefill's threads | Unshaped link | {MBIT_PER_S} Mbit/s | Added |\n|---|---|---|---|")
     for threads in sorted({1, usable_cores()}):
         free_s, slow_s = measure(str(checkpoint.gguf_file or checkpoint.folder), threads)

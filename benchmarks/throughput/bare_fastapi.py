@@ -1,4 +1,4 @@
-"""A FastAPI event stream that does nothing else: `python -m benchmarks.relay.bare PORT`."""
+"""The relay benchmark's baseline: a FastAPI event stream that does nothing else. Its argument is the port."""
 
 import asyncio
 import json

@@ -1,4 +1,4 @@
-"""A model of Qwen3.5-0.8B's shape with random weights, beside `transformers`: `python -m benchmarks.hybrid`.
+"""A model of Qwen3.5-0.8B's shape with random weights, beside `transformers`: `make bench-hybrid`.
 
 Both run on the GPU if there is one.
 """
@@ -19,7 +19,7 @@ from baton_common.system.host import usable_cores
 
 Generate: TypeAlias = Callable[[list[int], int], object]
 
-ROUNDS, LONG_PROMPT, SHORT_PROMPT, ANSWER = 7, 512, 32, 33
+ROUNDS, LONG_PROMPT, SHORT_PROMPT, OUTPUT_TOKENS = 7, 512, 32, 33
 SHAPE = {"hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 24, "vocab_size": 248_320}
 SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_value_heads": 16, "eos_token_id": 0}
 
@@ -52,9 +52,9 @@ def seconds(generate: Generate, prompt_tokens: int, tokens: int) -> float:
 
 
 def rates(generate: Generate) -> tuple[float, float]:
-    """Tokens a second in a prompt, and in an answer after its first."""
-    answer_s = seconds(generate, SHORT_PROMPT, ANSWER) - seconds(generate, SHORT_PROMPT, 1)
-    return LONG_PROMPT / seconds(generate, LONG_PROMPT, 1), (ANSWER - 1) / answer_s
+    """Tokens a second of prefill and of decode."""
+    decode_s = seconds(generate, SHORT_PROMPT, OUTPUT_TOKENS) - seconds(generate, SHORT_PROMPT, 1)
+    return LONG_PROMPT / seconds(generate, LONG_PROMPT, 1), (OUTPUT_TOKENS - 1) / decode_s
 
 
 def main() -> None:
@@ -62,14 +62,14 @@ def main() -> None:
     with TemporaryDirectory() as folder:
         save_model(folder)
         with baton.LLM(folder, unified=1, cache_dir=f"{folder}/cache") as llm:
-            subjects: dict[str, Generate] = {
+            engines: dict[str, Generate] = {
                 "Baton": lambda prompt, tokens: llm.generate(prompt, max_tokens=tokens, temperature=0, ignore_eos=True),
                 "`transformers` in bfloat16": in_transformers(folder, torch.bfloat16),
                 "`transformers` in float32": in_transformers(folder, torch.float32),
             }
-            _, *rounds = ([rates(generate) for generate in subjects.values()] for _ in range(1 + ROUNDS))
+            _, *rounds = ([rates(generate) for generate in engines.values()] for _ in range(1 + ROUNDS))
     print("| Tokens a second | Prefill | One stream |\n|---|---|---|")
-    for name, results in zip(subjects, zip(*rounds, strict=True), strict=True):
+    for name, results in zip(engines, zip(*rounds, strict=True), strict=True):
         prefill, decode = map(median, zip(*results, strict=True))
         print(f"| {name} | {prefill:,.0f} | {decode:,.1f} |")
 

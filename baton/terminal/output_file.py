@@ -1,8 +1,8 @@
-"""The file of `baton generate --output`: JSON Lines that a later run takes up where this one stopped.
+"""The file of `baton generate --output`: JSON Lines from which a later run resumes.
 
-A record is appended and synced as soon as its answer is whole, so a crash can tear only the last line. Each record
-has a hash of what was asked, by which it finds its prompt again wherever that has moved to in the input. When a run
-begins and when it ends, the file is replaced in one step by a copy in the input's order.
+A record is appended and synced as soon as its request finishes, so a crash can tear only the last line. Each record has
+a hash of its request, by which it is matched to its prompt even if that has moved in the input. When a run begins and
+when it ends, the file is replaced atomically by a copy in the input's order.
 """
 
 import fcntl
@@ -23,14 +23,14 @@ from baton_common.errors import SetupError
 Record: TypeAlias = dict[str, Any]
 
 _VERSION = 1
-_OPENING = b'{"version": %d, "line": ' % _VERSION  # of every record
+_RECORD_PREFIX = b'{"version": %d, "line": ' % _VERSION  # every record begins with these bytes
 
 
-class AnswerFile:
+class OutputFile:
     how_to_resume = "The same command resumes."
 
     def __init__(self, path: Path, lines: list[PromptLine]) -> None:
-        """It is made before the work begins. A file that it refuses is left as it was."""
+        """Locks and reads the file before any request is sent. A file that is refused is left unchanged."""
         self.path, self.total = path, len(lines)
         self._lines = {line.number: line for line in lines}
         self._model: str | None = None
@@ -80,7 +80,7 @@ class AnswerFile:
     def _lock(self) -> None:
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if os.path.samestat(os.fstat(self._file.fileno()), self._target.stat()):  # or it has just been replaced
+            if os.path.samestat(os.fstat(self._file.fileno()), self._target.stat()):  # else another run replaced it
                 return
         except BlockingIOError:
             pass
@@ -108,24 +108,24 @@ class AnswerFile:
             yield number, record
 
     def _match(self, saved: Iterable[tuple[int, Record]]) -> dict[int, Record]:
-        """A prompt may be asked several times. An answer stays on its own line, if that still asks the same."""
+        """Matches saved records to input lines. Prompts may repeat, so a record keeps its line if that is unchanged."""
         hashes = {number: _hash_of(line) for number, line in self._lines.items() if line.problem is None}
         records, moved = dict[int, Record](), list[tuple[int, Record]]()
-        for place, record in saved:
+        for file_line, record in saved:
             if "error" in record:
                 continue
             if isinstance(number := record.get("line"), int) and hashes.get(number) == record["request_hash"]:
                 del hashes[number]
                 records[number] = record
             else:
-                moved.append((place, record))
-        unanswered = defaultdict[str, deque[int]](deque)
+                moved.append((file_line, record))
+        pending = defaultdict[str, deque[int]](deque)
         for number, request_hash in hashes.items():
-            unanswered[request_hash].append(number)
-        for place, record in moved:
-            if not (numbers := unanswered[record["request_hash"]]):
+            pending[request_hash].append(number)
+        for file_line, record in moved:
+            if not (numbers := pending[record["request_hash"]]):
                 raise SetupError(
-                    f"Line {place} of {self.path} answers what is no longer asked: the input or the flags have "
+                    f"Line {file_line} of {self.path} answers what is no longer asked: the input or the flags have "
                     "changed. Give another --output, or delete the answers that you do not want."
                 )
             number = numbers.popleft()
@@ -133,7 +133,7 @@ class AnswerFile:
         return records
 
     def _rewrite(self) -> None:
-        """The copy is locked before it takes the name, so that no other run can slip in."""
+        """Replaces the file with a sorted copy, which is locked before the rename so that no other run can take it."""
         with self._naming_errors():
             descriptor, name = tempfile.mkstemp(prefix=".baton-", dir=self._target.parent)
             copy: IO[bytes] = os.fdopen(descriptor, "wb")
@@ -146,7 +146,7 @@ class AnswerFile:
             finally:
                 Path(name).unlink(missing_ok=True)
                 copy.close()
-        with suppress(OSError):  # not every file system can
+        with suppress(OSError):  # not every file system can sync a folder
             _sync_folder(self._target.parent)
 
     @contextmanager
@@ -158,15 +158,15 @@ class AnswerFile:
 
 
 def _hash_of(line: PromptLine) -> str:
-    """It is a part of the format: a change here needs a new version."""
+    """The hash is part of the file format, so a change here needs a new `_VERSION`."""
     options = {name: value for name, value in line.options.items() if value is not None}
     asked = json.dumps([line.labels.get("id"), line.prompt, options], sort_keys=True)
     return hashlib.sha256(asked.encode()).hexdigest()[:16]
 
 
 def _is_torn(data: bytes) -> bool:
-    """Whether it is the start of a record, where the file ends. After a power cut the rest may read as zeros."""
-    return not data.endswith(b"\n") and _OPENING.startswith(data.rstrip(b"\0")[: len(_OPENING)])
+    """Whether `data` is a record that the end of the file cut short. After a power cut it may end in zeros."""
+    return not data.endswith(b"\n") and _RECORD_PREFIX.startswith(data.rstrip(b"\0")[: len(_RECORD_PREFIX)])
 
 
 def _write(file: IO[bytes], records: Iterable[Record]) -> None:

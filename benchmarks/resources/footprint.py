@@ -1,4 +1,4 @@
-"""Start-up time and memory of the default cluster: `python -m benchmarks.footprint`. It needs Linux."""
+"""Start-up time and memory of the default cluster: `make bench-footprint`. It needs Linux."""
 
 from tempfile import TemporaryDirectory
 from time import perf_counter

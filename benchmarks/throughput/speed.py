@@ -1,4 +1,4 @@
-"""Tokens a second, beside those of the servers in `PEER`: `python -m benchmarks.speed`."""
+"""Prefill and decode throughput, beside that of the servers in `PEER`: `make bench-speed`."""
 
 import asyncio
 from contextlib import ExitStack
@@ -9,7 +9,7 @@ from baton.bench.summary import Summary
 from baton.bench.target import BenchTarget
 from baton.bench.workload import BenchRequest
 from baton_common.scheduling.slo import SloLimits
-from benchmarks.subjects import own, peers
+from benchmarks.cluster import baton_target, peers
 
 CLUSTERS = {
     "unified": ["--unified=1"],
@@ -19,38 +19,36 @@ CLUSTERS = {
 }
 
 
-class Load(NamedTuple):
+class Workload(NamedTuple):
     streams: int
     prompt_tokens: int
     output_tokens: int
     rounds: int
 
+    def prefill_speed(self, summary: Summary) -> float:
+        return float(self.prompt_tokens / summary["ttft_s"]["p50"])
 
-LOADS = Load(1, 512, 1, 7), Load(1, 32, 64, 7), Load(16, 16, 64, 5), Load(1, 4096, 64, 3)
+
+LOADS = Workload(1, 512, 1, 7), Workload(1, 32, 64, 7), Workload(16, 16, 64, 5), Workload(1, 4096, 64, 3)
 
 
-def measure(subjects: list[BenchTarget], load: Load) -> list[Summary]:
-    trial = BenchRun(subjects, {None: [BenchRequest(0, load.prompt_tokens, load.output_tokens)] * load.streams})
-    asyncio.run(trial.run(None, load.rounds, None))
-    summaries = trial.summaries(SloLimits())
+def measure(targets: list[BenchTarget], load: Workload) -> list[Summary]:
+    benchmark = BenchRun(targets, {None: [BenchRequest(0, load.prompt_tokens, load.output_tokens)] * load.streams})
+    asyncio.run(benchmark.run(None, load.rounds, None))
+    summaries = benchmark.summaries(SloLimits())
     assert not any(summary["failed"] or summary["short_answers"] for summary in summaries), summaries
     return summaries
 
 
 def compare(clusters: dict[str, list[str]]) -> None:
     with ExitStack() as stack:
-        subjects = peers() + [stack.enter_context(own(name, *flags)) for name, flags in clusters.items()]
-        results = [measure(subjects, load) for load in LOADS]
+        targets = peers() + [stack.enter_context(baton_target(name, *flags)) for name, flags in clusters.items()]
+        results = [measure(targets, load) for load in LOADS]
     print("| Tokens a second | Prefill | One stream | 16 streams | Prefill of 4,096 | One stream after it |")
     print("|---|---|---|---|---|---|")
     for prefill, one, many, long in zip(*results, strict=True):
-        rates = (
-            LOADS[0].prompt_tokens / prefill["ttft_s"]["p50"],
-            one["stream_tokens_per_second"],
-            many["output_tokens_per_second"],
-            LOADS[-1].prompt_tokens / long["ttft_s"]["p50"],
-            long["stream_tokens_per_second"],
-        )
+        rates = [LOADS[0].prefill_speed(prefill), one["stream_tokens_per_second"], many["output_tokens_per_second"]]
+        rates += [LOADS[-1].prefill_speed(long), long["stream_tokens_per_second"]]
         print(f"| {one['name']} |", *(f"{rate:,.{int(rate < 100)}f} |" for rate in rates))
 
 

@@ -1,4 +1,4 @@
-"""Every split under every load.
+"""Simulates every split under every load.
 
 All of a long trace on every split of many nodes would take too long. So the splits are then compared on the trace's
 busiest stretch, and only those that the advice rests on get all of it.
@@ -21,8 +21,8 @@ _STRETCH_REQUESTS = 800
 _FINALISTS = 3  # at most: unified, the best split, and auto-balanced
 
 
-def survey(cases: list[SimulationCase], *, exhaustive: bool) -> list[Outcome]:
-    """Cases of one rate and one number of nodes must be neighbours."""
+def sweep(cases: list[SimulationCase], *, exhaustive: bool) -> list[Outcome]:
+    """Cases with the same rate and number of nodes must be adjacent in `cases`."""
     groups = [list(group) for _, group in groupby(cases, lambda case: (case.rate, case.split.nodes))]
     console, outcomes = Console(stderr=True), list[Outcome]()
     with SimulationPool(usable_cores()) as workers, Progress(console=console, transient=True) as progress:
@@ -36,25 +36,22 @@ def survey(cases: list[SimulationCase], *, exhaustive: bool) -> list[Outcome]:
                 outcomes += simulate(label, group)
                 continue
             stretch = _busiest(requests, _STRETCH_REQUESTS)
-            trials = simulate(f"{label}, busiest stretch", [replace(case, requests=stretch) for case in group])
-            fixed = [each for each in trials if each["prefill"] and not each["balanced"]]
+            screened = simulate(f"{label}, busiest stretch", [replace(case, requests=stretch) for case in group])
+            fixed = [each for each in screened if each["prefill"] and not each["balanced"]]
             best = best_of(fixed, group[0].routing.limits)
-            places = [place for place, each in enumerate(trials) if each is best or each not in fixed]
-            finals = dict(
-                zip(places, simulate(f"{label}, whole load", [group[place] for place in places]), strict=True)
-            )
-            outcomes += [trial | {"stretch": True} for trial in trials] + list(finals.values())
+            finalists = [case for case, each in zip(group, screened, strict=True) if each is best or each not in fixed]
+            outcomes += [each | {"stretch": True} for each in screened] + simulate(f"{label}, whole load", finalists)
     return [{"stretch": False} | outcome for outcome in outcomes]
 
 
 def best_of(outcomes: list[Outcome], limits: SloLimits) -> Outcome:
-    """Of those that are within the limits as often, the one that is furthest from them."""
+    """The outcome with the highest SLO attainment. Ties go to the one whose p90 latencies have most headroom."""
 
-    def strain(outcome: Outcome) -> float:
+    def slo_ratio(outcome: Outcome) -> float:
         pairs = (outcome["ttft_s"], limits.ttft_s), (outcome["tail_gap_s"], limits.itl_s)
         return max((figures["p90"] / limit_s for figures, limit_s in pairs if figures), default=0.0)
 
-    return max(outcomes, key=lambda outcome: (round(outcome["good_share"], 3), -strain(outcome)))
+    return max(outcomes, key=lambda outcome: (round(outcome["good_share"], 3), -slo_ratio(outcome)))
 
 
 def _busiest(requests: list[BenchRequest], count: int) -> list[BenchRequest]:

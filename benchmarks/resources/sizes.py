@@ -1,4 +1,4 @@
-"""How a request's cost grows with its size, and whether other streams notice: `python -m benchmarks.sizes`.
+"""How a request's cost grows with its size, and whether other streams notice: `make bench-sizes`.
 
 The model is the default one's tokenizer on one small layer, so that the server's own work shows and not
 the model's. It needs Linux.
@@ -25,7 +25,7 @@ REPEATS = 3
 _SENTENCE = "The quick brown fox jumps over the lazy dog. "  # ten tokens
 _CHAT, _COMPLETE = "/v1/chat/completions", "/v1/completions"
 _HELLO = [{"role": "user", "content": "Hello"}]
-_fresh = count()  # no grammar is ever seen twice
+_fresh = count()  # makes every schema new, so that none hits the grammar cache
 
 
 def _schema(properties: int) -> dict[str, Any]:
@@ -38,7 +38,7 @@ def _tools(number: int) -> dict[str, Any]:
     return {"messages": _HELLO, "tools": tools, "tool_choice": "required"}
 
 
-# What grows: the route, a usual size, and the body of a given size.
+# For each thing that can grow: the route, a usual size, and a function that builds a body of a given size.
 CASES: dict[str, tuple[str, int, Callable[[int], dict[str, Any]]]] = {
     "tokens of text to count": ("/tokenize", 20_000, lambda n: {"prompt": _SENTENCE * (n // 10)}),
     "messages to count": ("/tokenize", 1000, lambda n: {"messages": _HELLO * n}),
@@ -61,7 +61,7 @@ def peak_mb(process: psutil.Process, *, reset: bool = False) -> float:
 
 @contextmanager
 def neighbour(client: httpx.Client) -> Iterator[list[float]]:
-    """When each token of a stream that runs throughout the block came."""
+    """Runs another stream during the block, and yields the arrival times of its tokens."""
     times, started, done = list[float](), threading.Event(), threading.Event()
 
     def listen() -> None:
@@ -88,7 +88,7 @@ def seconds_for(client: httpx.Client, route: str, body: dict[str, Any]) -> float
 
 
 def measure(model: str, route: str, usual: int, body: Callable[[int], dict[str, Any]]) -> str:
-    """On a new cluster, whose master has no freed memory to use again."""
+    """Measures one row on a new cluster, whose master has no freed memory to reuse."""
     with serving(model) as (url, pid), httpx.Client(base_url=url, timeout=600, trust_env=False) as client:
         master = next(child for child in psutil.Process(pid).children() if "master" in child.cmdline())
         seconds_for(client, route, body(1))
@@ -106,9 +106,8 @@ def measure(model: str, route: str, usual: int, body: Callable[[int], dict[str, 
 
 
 def main() -> None:
-    print(
-        "| What grows | Size | Time | At ten times | Ratio | Memory | At ten times | Longest gap |\n" + "|---" * 8 + "|"
-    )
+    print("| What grows | Size | Time | At ten times | Ratio | Memory | At ten times | Longest gap |")
+    print("|---" * 8 + "|")
     with TemporaryDirectory() as model:
         save_small_model(model)
         for name, case in CASES.items():

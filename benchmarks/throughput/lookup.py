@@ -1,4 +1,4 @@
-"""One stream with prompt lookup and without: `python -m benchmarks.lookup`."""
+"""One stream's speed with n-gram speculative decoding (prompt lookup) and without: `make bench-lookup`."""
 
 from statistics import median
 from typing import Any
@@ -32,31 +32,27 @@ _LETTER = (
     "lift will run as usual. If the water looks brown on Tuesday afternoon, let it flow for a minute before you drink "
     "it. Questions can be left in the box by the front door, and will be answered before Tuesday."
 )
+_RENAME = f"Rename the variable price to cost in this code:\n\n```python\n{_CODE}```"
+_REPEAT = f"Repeat this letter word for word, but change Tuesday to Friday:\n\n{_LETTER}"
 _STORY = "Write a story about a lighthouse keeper who finds something unexpected on the shore."
 
 
 def _without(word: str) -> dict[str, Any]:
-    """Left to itself, the small model copies the text and forgets the edit."""
+    """Options that ban the word. Otherwise the small model copies the text and forgets the edit."""
     (token_id,) = Checkpoint(ModelSettings()).load_tokenizer().encode(f" {word}")
     return {"logit_bias": {token_id: -100}}
 
 
 TASKS: dict[str, tuple[str, dict[str, Any]]] = {
-    "Rename a variable": (
-        f"Rename the variable price to cost in this code:\n\n```python\n{_CODE}```",
-        _without("price"),
-    ),
-    "Change a word in a letter": (
-        f"Repeat this letter word for word, but change Tuesday to Friday:\n\n{_LETTER}",
-        _without("Tuesday"),
-    ),
+    "Rename a variable": (_RENAME, _without("price")),
+    "Change a word in a letter": (_REPEAT, _without("Tuesday")),
     "A story, greedy": (_STORY, {}),
     "A story, sampled": (_STORY, {"temperature": 0.8, "seed": 1}),
 }
 
 
-def answer(url: str, task: str) -> tuple[float, list[int]]:
-    """Tokens a second after the first, and the tokens."""
+def run_task(url: str, task: str) -> tuple[float, list[int]]:
+    """Runs the task, and returns its decode speed in tokens a second and its output tokens."""
     message, options = TASKS[task]
     result = LLM(url=url).chat(message, **{"max_tokens": TOKENS, "temperature": 0, **options})
     return (result.completion_tokens - 1) / (result.latency_s - result.ttft_s), result.token_ids
@@ -68,7 +64,7 @@ def main() -> None:
         for task in TASKS:
             rounds = []
             for _ in range(ROUNDS):
-                (plain, expected), (ngram, token_ids) = answer(plain_url, task), answer(ngram_url, task)
+                (plain, expected), (ngram, token_ids) = run_task(plain_url, task), run_task(ngram_url, task)
                 assert token_ids == expected
                 rounds.append((plain, ngram, ngram / plain))
             plains, ngrams, ratios = zip(*rounds, strict=True)
