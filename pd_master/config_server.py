@@ -1,4 +1,4 @@
-"""Where masters announce themselves and nodes find them.
+"""The config server, for service discovery: masters announce themselves to it, and nodes ask it for the masters.
 
 It keeps nothing but what it has heard in the last seconds, so it can die or be replaced at any time.
 """
@@ -51,7 +51,7 @@ class MasterDirectory:
 
 
 def create_app(token: ClusterToken) -> FastAPI:
-    app, guard, directory = FastAPI(openapi_url=None), ClusterTokenAuth(token), MasterDirectory()
+    app, auth, directory = FastAPI(openapi_url=None), ClusterTokenAuth(token), MasterDirectory()
     shape_errors(app)
 
     async def listing(_: bytes) -> bytes:
@@ -59,15 +59,15 @@ def create_app(token: ClusterToken) -> FastAPI:
 
     @app.post(ANNOUNCE_PATH)
     async def announce(request: Request) -> Response:
-        async def act(body: bytes) -> bytes:
-            directory.add(_reachable(parse_body(body, Announcement, 0).url, request), monotonic())
+        async def handle(body: bytes) -> bytes:
+            directory.add(_reachable_url(parse_body(body, Announcement, 0).url, request), monotonic())
             return await listing(body)
 
-        return await guard(request, act)
+        return await auth(request, handle)
 
     @app.post(LIST_PATH)
     async def masters(request: Request) -> Response:
-        return await guard(request, listing)
+        return await auth(request, listing)
 
     @app.get("/health")
     async def health() -> Response:
@@ -86,8 +86,8 @@ def run_config_server(listener: socket.socket, tls: TlsSettings, token: ClusterT
     return uvloop.run(serve())
 
 
-def _reachable(url: str, request: Request) -> str:
-    """A master that listens on every interface is listed under the one that it called from."""
+def _reachable_url(url: str, request: Request) -> str:
+    """A master that listens on every interface is listed under the address that it called from."""
     try:
         endpoint = Endpoint.parse(url, "it")
     except SetupError as error:

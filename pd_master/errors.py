@@ -1,4 +1,4 @@
-"""Why a request got no answer. The status says whose fault it was."""
+"""The errors that a request can end with. The HTTP status says whether the client or the server is at fault."""
 
 from baton_common.protocol.messages import AttemptFailed
 
@@ -17,16 +17,16 @@ def invalid(param: str | None, problem: str, code: str = "invalid_value") -> Req
 
 
 def unenforceable(param: str | None, reason: str) -> RequestError:
-    """`reason` is llguidance's, which names the keyword and may span lines."""
+    """Refuses a grammar or schema. `reason` is llguidance's message, which names the keyword and may span lines."""
     return invalid(param, f"Baton cannot enforce this: {' '.join(reason.split())}", "unsupported_grammar")
 
 
-def error_of(failure: AttemptFailed) -> RequestError:
+def error_from_failure(failure: AttemptFailed) -> RequestError:
     match failure.culprit:
         case "grammar":
             return unenforceable(None, failure.reason)
         case "media":
-            return invalid(None, f"The files do not fit: {failure.reason}.", "invalid_media")
+            return invalid(None, f"The attached media is too large for the node: {failure.reason}.", "invalid_media")
         case "request":
             return invalid(None, f"The back end refused this request: {failure.reason}.", "backend_refused")
     return RequestError(500, "generation_failed", f"Generation failed: {failure.reason}.")

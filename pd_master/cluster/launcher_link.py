@@ -1,4 +1,4 @@
-"""The master's line to the `baton serve` that started it, which alone can start and stop nodes."""
+"""The master's socket to the `baton serve` launcher that started it, which alone can start and stop nodes."""
 
 import asyncio
 import secrets
@@ -6,16 +6,8 @@ import socket
 from typing import NoReturn
 
 from baton_common.net.race import race
-from baton_common.protocol.scaling import (
-    MAX_DATAGRAM_BYTES,
-    TO_LAUNCHER,
-    TO_MASTER,
-    JoinedNode,
-    NodeList,
-    ResizeRequest,
-    ResizeResult,
-    RoleCounts,
-)
+from baton_common.protocol import scaling
+from baton_common.protocol.scaling import JoinedNode, NodeList, ResizeRequest, ResizeResult, RoleCounts
 from pd_master.cluster.registry import NodeRegistry
 from pd_master.errors import RequestError, shutting_down
 
@@ -23,9 +15,9 @@ _POLL_S = 0.1
 
 
 class LauncherLink:
-    def __init__(self, line: socket.socket, registry: NodeRegistry) -> None:
-        line.setblocking(False)
-        self._line = line
+    def __init__(self, sock: socket.socket, registry: NodeRegistry) -> None:
+        sock.setblocking(False)
+        self._socket = sock
         self._registry = registry
         self._unsent: list[ResizeRequest] = []
         self._awaited: dict[str, asyncio.Future[ResizeResult]] = {}
@@ -36,39 +28,40 @@ class LauncherLink:
         self._unsent.append(ResizeRequest(ticket, counts))
         self._awaited[ticket] = asyncio.get_running_loop().create_future()
         try:
-            outcome = await self._awaited[ticket]
+            result = await self._awaited[ticket]
         finally:
             del self._awaited[ticket]
-        if outcome.obstacle is not None:
-            raise RequestError(409, "cannot_scale", outcome.obstacle)
-        return outcome.counts
+        if result.obstacle is not None:
+            raise RequestError(409, "cannot_scale", result.obstacle)
+        return result.counts
 
     async def converse(self) -> NoReturn:
+        """Serves the socket until cancelled, and then fails the resizes that are still pending."""
         try:
-            await race(self._tell(), self._listen())
+            await race(self._send_updates(), self._receive_results())
         finally:
-            for answer in self._awaited.values():
-                if not answer.done():
-                    answer.set_exception(shutting_down())
-        raise AssertionError("neither job ends")
+            for future in self._awaited.values():
+                if not future.done():
+                    future.set_exception(shutting_down())
+        raise AssertionError("neither loop returns")
 
-    async def _tell(self) -> NoReturn:
-        loop, told = asyncio.get_running_loop(), None
+    async def _send_updates(self) -> NoReturn:
+        loop, sent = asyncio.get_running_loop(), None
         while True:
-            if (roster := self._roster()) != told:
-                await loop.sock_sendall(self._line, TO_LAUNCHER.encode(told := roster))
+            if (nodes := self._node_list()) != sent:
+                await loop.sock_sendall(self._socket, scaling.TO_LAUNCHER.encode(sent := nodes))
             while self._unsent:
-                await loop.sock_sendall(self._line, TO_LAUNCHER.encode(self._unsent.pop(0)))
+                await loop.sock_sendall(self._socket, scaling.TO_LAUNCHER.encode(self._unsent.pop(0)))
             await asyncio.sleep(_POLL_S)
 
-    async def _listen(self) -> NoReturn:
+    async def _receive_results(self) -> NoReturn:
         while True:
-            outcome = TO_MASTER.decode(await asyncio.get_running_loop().sock_recv(self._line, MAX_DATAGRAM_BYTES))
-            if (answer := self._awaited.get(outcome.ticket)) and not answer.done():
-                answer.set_result(outcome)
+            datagram = await asyncio.get_running_loop().sock_recv(self._socket, scaling.MAX_DATAGRAM_BYTES)
+            result = scaling.TO_MASTER.decode(datagram)
+            if (future := self._awaited.get(result.ticket)) and not future.done():
+                future.set_result(result)
 
-    def _roster(self) -> NodeList:
+    def _node_list(self) -> NodeList:
         nodes = [(node.info, node.load.draining) for node in self._registry]
-        return NodeList(
-            tuple(JoinedNode(info.id, info.role, info.host, info.pid, draining) for info, draining in nodes)
-        )
+        joined = (JoinedNode(info.id, info.role, info.host, info.pid, draining) for info, draining in nodes)
+        return NodeList(tuple(joined))

@@ -1,4 +1,4 @@
-"""Latencies and counts, in slots of a few seconds."""
+"""The last minutes' TTFT, ITL and token counts for the live page, in slots of a few seconds."""
 
 import math
 from collections import Counter
@@ -32,50 +32,50 @@ class LatencyHistogram(Counter[int]):
 
 
 @dataclass
-class _TimeBucket:
-    first_tokens: LatencyHistogram = field(default_factory=LatencyHistogram)
-    gaps: LatencyHistogram = field(default_factory=LatencyHistogram)
+class _TimeSlot:
+    ttft: LatencyHistogram = field(default_factory=LatencyHistogram)
+    itl: LatencyHistogram = field(default_factory=LatencyHistogram)
     counts: Counter[str] = field(default_factory=Counter)
 
-    def absorb(self, other: "_TimeBucket") -> None:
-        self.first_tokens.update(other.first_tokens)
-        self.gaps.update(other.gaps)
+    def merge(self, other: "_TimeSlot") -> None:
+        self.ttft.update(other.ttft)
+        self.itl.update(other.itl)
         self.counts.update(other.counts)
 
     def describe(self) -> dict[str, Any]:
         counts = {name: self.counts[name] for name in _COUNTS}
-        return {"ttft_s": self.first_tokens.percentiles(), "itl_s": self.gaps.percentiles(), **counts}
+        return {"ttft_s": self.ttft.percentiles(), "itl_s": self.itl.percentiles(), **counts}
 
 
 class LatencyHistory:
     def __init__(self) -> None:
-        self._slots: dict[int, _TimeBucket] = {}
+        self._slots: dict[int, _TimeSlot] = {}
 
-    def add_token(self, ttft_s: float | None, gap_s: float | None, at: float) -> None:
+    def add_token(self, ttft_s: float | None, itl_s: float | None, at: float) -> None:
         slot = self._slot_at(at)
         slot.counts["tokens"] += 1
         if ttft_s is not None:
-            slot.first_tokens.add(ttft_s)
-        if gap_s is not None:
-            slot.gaps.add(gap_s)
+            slot.ttft.add(ttft_s)
+        if itl_s is not None:
+            slot.itl.add(itl_s)
 
-    def add_early_token(self, at: float) -> None:
+    def add_accepted_token(self, at: float) -> None:
         self._slot_at(at).counts["accepted_tokens"] += 1
 
     def add_prompt(self, tokens: int, cached_tokens: int, at: float) -> None:
         self._slot_at(at).counts.update(prompt_tokens=tokens, cached_tokens=cached_tokens)
 
-    def add_verdict(self, within_limits: bool | None, at: float) -> None:
-        if within_limits is not None:
-            self._slot_at(at).counts["met" if within_limits else "missed"] += 1
+    def add_slo_result(self, met_slo: bool | None, at: float) -> None:
+        if met_slo is not None:
+            self._slot_at(at).counts["met" if met_slo else "missed"] += 1
 
     def describe(self, now: float) -> dict[str, Any]:
-        """The slots are oldest first, and the last is still filling."""
+        """Lists the slots oldest first. The last one is still filling."""
         current = int(now // SLOT_S)
-        slots = [self._slots.get(number) or _TimeBucket() for number in range(current - SLOTS + 1, current + 1)]
-        minute = _TimeBucket()
+        slots = [self._slots.get(number) or _TimeSlot() for number in range(current - SLOTS + 1, current + 1)]
+        minute = _TimeSlot()
         for slot in slots[-_RECENT_SLOTS:]:
-            minute.absorb(slot)
+            minute.merge(slot)
         minute_s = now - (current - _RECENT_SLOTS + 1) * SLOT_S
         return {
             "last_minute": {**minute.describe(), "tokens_per_second": round(minute.counts["tokens"] / minute_s, 2)},
@@ -83,9 +83,9 @@ class LatencyHistory:
             "slots": [slot.describe() for slot in slots],
         }
 
-    def _slot_at(self, at: float) -> _TimeBucket:
+    def _slot_at(self, at: float) -> _TimeSlot:
         number = int(at // SLOT_S)
         if number not in self._slots:
             self._slots = {kept: slot for kept, slot in self._slots.items() if kept > number - SLOTS}
-            self._slots[number] = _TimeBucket()
+            self._slots[number] = _TimeSlot()
         return self._slots[number]

@@ -1,7 +1,4 @@
-"""The metrics that change with every token. prometheus-client's own take locks, which the one event loop can spare.
-
-The whole cluster's metrics. Each is exported from the start, and no label holds a client's input.
-"""
+"""The whole cluster's Prometheus metrics. Each is exported from the start, and no label holds a client's input."""
 
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -17,18 +14,10 @@ from prometheus_client.utils import floatToGoString
 from baton_common.protocol.messages import NodeLoad, RoleName, Transport
 from baton_common.scheduling.slo import SloLimits
 from pd_master.observability.request_trace import RequestTrace
-from pd_master.scheduling.actions import (
-    Fact,
-    FailedOver,
-    HandoffBroke,
-    KvTransferred,
-    Migrated,
-    PrefilledLocally,
-    RoleSwitched,
-)
+from pd_master.scheduling import actions
 from pd_master.scheduling.dispatcher import Dispatcher
 
-# From a GPU's step to a CPU's long answer, each bound at most half as large again as the one before.
+# These buckets span a GPU's step to a CPU's long request. Each bound is at most 1.5 times the one before.
 _SECONDS = [round(step * 10.0**power, 6) for power in range(-3, 3) for step in (1, 1.5, 2, 3, 4, 5, 7.5)] + [1000.0]
 _TOKENS = [2**power for power in range(21)]
 _PER_STEP = [1, 1.25, 1.5, 2, 3, 4, 6, 8, 12, 16]
@@ -36,75 +25,77 @@ _OUTCOMES = ("stop", "length", "disconnected", "rejected", "error")
 
 
 class TokenMetrics(Collector):
+    """The metrics that change with every token. They skip prometheus-client's locks, needless on one event loop."""
+
     def __init__(self, bounds_s: list[float]) -> None:
         self.generated = 0
         self.accepted = 0
         self._bounds_s = [*bounds_s, float("inf")]
-        self._gaps = [0] * len(self._bounds_s)
-        self._gaps_s = 0.0
+        self._itl_counts = [0] * len(self._bounds_s)
+        self._itl_sum_s = 0.0
 
-    def add_gap(self, gap_s: float) -> None:
-        self._gaps[bisect_left(self._bounds_s, gap_s)] += 1
-        self._gaps_s += gap_s
+    def add_itl(self, itl_s: float) -> None:
+        self._itl_counts[bisect_left(self._bounds_s, itl_s)] += 1
+        self._itl_sum_s += itl_s
 
     def collect(self) -> Iterator[Metric]:
-        yield CounterMetricFamily("baton_tokens_generated", "Tokens of answers.", self.generated)
-        yield CounterMetricFamily("baton_tokens_accepted", "Guesses that were right, and saved a step.", self.accepted)
-        buckets = list(zip(map(floatToGoString, self._bounds_s), accumulate(self._gaps), strict=True))
-        name, description = "baton_inter_token_latency_seconds", "Between two tokens of one answer."
-        yield HistogramMetricFamily(name, description, buckets, self._gaps_s)
+        yield CounterMetricFamily("baton_tokens_generated", "Output tokens.", self.generated)
+        yield CounterMetricFamily("baton_tokens_accepted", "Draft tokens that were accepted.", self.accepted)
+        buckets = list(zip(map(floatToGoString, self._bounds_s), accumulate(self._itl_counts), strict=True))
+        name, description = "baton_inter_token_latency_seconds", "Time between two output tokens of one choice."
+        yield HistogramMetricFamily(name, description, buckets, self._itl_sum_s)
 
 
 class Metrics:
     def __init__(self, dispatcher: Dispatcher, limits: SloLimits) -> None:
         self.registry = CollectorRegistry()
-        self.registry.register(_Gauges(dispatcher))
-        Gauge("baton_ttft_slo_seconds", "The limit on the first token.", registry=self.registry).set(limits.ttft_s)
-        Gauge("baton_itl_slo_seconds", "The limit on token gaps.", registry=self.registry).set(limits.itl_s)
+        self.registry.register(_ClusterGauges(dispatcher))
+        Gauge("baton_ttft_slo_seconds", "The SLO for TTFT.", registry=self.registry).set(limits.ttft_s)
+        Gauge("baton_itl_slo_seconds", "The SLO for ITL.", registry=self.registry).set(limits.itl_s)
 
         self.tokens = TokenMetrics(_SECONDS)
         self.registry.register(self.tokens)
-        self.time_to_first_token = self._seconds("time_to_first_token", "From a request's arrival to its first token.")
-        self._per_token = self._seconds("time_per_output_token", "An answer's mean gap between tokens.")
+        self.ttft = self._seconds("time_to_first_token", "From a request's arrival to its first token.")
+        self._tpot = self._seconds("time_per_output_token", "A request's mean inter-token latency.")
         self._duration = self._seconds("request_duration", "From an accepted request's arrival to its end.")
         self._queue_time = self._seconds("queue_time", "From a request's acceptance to its first step on a node.")
         self._prefill_time = self._seconds("prefill_time", "From a request's first step on a node to its first token.")
-        self._transfer_time = self._seconds("kv_transfer", "From prefill's token until decode had all the KV.")
+        self._transfer_time = self._seconds("kv_transfer", "From the prefiller's token until all KV had arrived.")
         self._prompt_tokens = self._histogram("request_prompt_tokens", "Tokens in a prompt.", _TOKENS)
-        self._completion_tokens = self._histogram("request_completion_tokens", "Tokens in an answer.", _TOKENS)
-        self._per_step = self._histogram("request_tokens_per_step", "An answer's tokens for each step.", _PER_STEP)
+        self._completion_tokens = self._histogram("request_completion_tokens", "Output tokens of a request.", _TOKENS)
+        self._per_step = self._histogram("request_tokens_per_step", "Output tokens per step.", _PER_STEP)
 
         self.requests = self._counter("requests", "Requests for a completion.")
         self._ended = self._counter("requests_ended", "Requests by how they ended.", outcome=_OUTCOMES)
-        self._judged = self._counter("slo_requests", "Requests against their limits.", result=("met", "missed"))
+        self._slo_results = self._counter("slo_requests", "Requests by SLO result.", result=("met", "missed"))
         self._computed = self._counter("tokens_computed", "Tokens run through the model.", role=get_args(RoleName))
         self._preemptions = self._counter("preemptions", "Sequences that lost their pages to older ones.")
-        self._transfers = self._counter("kv_transfers", "Committed handoffs and moves.", transport=get_args(Transport))
-        self._transfer_bytes = self._counter("kv_transfer_bytes", "KV in committed transfers.")
+        self._transfers = self._counter("kv_transfers", "Committed KV transfers.", transport=get_args(Transport))
+        self._transfer_bytes = self._counter("kv_transfer_bytes", "Bytes of KV in committed transfers.")
         self._broken = self._counter("kv_transfer_failures", "Transfers that broke or timed out.")
-        self._failovers = self._counter("failovers", "Token logs taken back from a lost node.")
-        self._migrations = self._counter("moves", "Token logs that went to another node with their KV.")
-        self._local_prefills = self._counter("local_prefills", "Token logs that decode computed with no handoff.")
+        self._failovers = self._counter("failovers", "Token logs requeued after the loss of a node.")
+        self._migrations = self._counter("moves", "Token logs migrated to another node with their KV.")
+        self._local_prefills = self._counter("local_prefills", "Token logs that a decode node prefilled itself.")
         self._switches = self._counter("role_switches", "Changes of a node's role.")
         self._cached = self._counter("cached_tokens", "Tokens of prompts that came from a prefix cache.")
-        self._drafted = self._counter("tokens_drafted", "Guesses that speculation tried.")
-        self._encoded = self._counter("media_encoded", "Tiles, frames and sounds encoded.", role=get_args(RoleName))
+        self._drafted = self._counter("tokens_drafted", "Draft tokens that speculative decoding proposed.")
+        self._encoded = self._counter("media_encoded", "Media encoder inputs computed.", role=get_args(RoleName))
 
-    def count(self, fact: Fact) -> None:
-        match fact:
-            case KvTransferred(size_bytes, transport):
+    def count(self, observation: actions.Observation) -> None:
+        match observation:
+            case actions.KvTransferred(size_bytes, transport):
                 if transport is not None:
                     self._transfers.labels(transport).inc()
                     self._transfer_bytes.inc(size_bytes)
-            case HandoffBroke():
+            case actions.HandoffBroke():
                 self._broken.inc()
-            case FailedOver():
+            case actions.FailedOver():
                 self._failovers.inc()
-            case Migrated():
+            case actions.Migrated():
                 self._migrations.inc()
-            case PrefilledLocally():
+            case actions.PrefilledLocally():
                 self._local_prefills.inc()
-            case RoleSwitched():
+            case actions.RoleSwitched():
                 self._switches.inc()
 
     def count_work(self, role: RoleName, before: NodeLoad, after: NodeLoad) -> None:
@@ -114,10 +105,10 @@ class Metrics:
         if after.inputs_encoded > before.inputs_encoded:
             self._encoded.labels(role).inc(after.inputs_encoded - before.inputs_encoded)
 
-    def count_end(self, trace: RequestTrace, within_limits: bool | None) -> None:
+    def count_end(self, trace: RequestTrace, met_slo: bool | None) -> None:
         self._ended.labels(trace.outcome).inc()
-        if within_limits is not None:
-            self._judged.labels("met" if within_limits else "missed").inc()
+        if met_slo is not None:
+            self._slo_results.labels("met" if met_slo else "missed").inc()
         if trace.prompt_tokens is None:
             return
         self._cached.inc(trace.cached_tokens)
@@ -126,7 +117,7 @@ class Metrics:
             (self._queue_time, trace.queue_s),
             (self._prefill_time, trace.prefill_s),
             (self._transfer_time, trace.transfer_s),
-            (self._per_token, trace.per_token_s),
+            (self._tpot, trace.tpot_s),
             (self._prompt_tokens, trace.prompt_tokens),
             (self._completion_tokens, trace.completion_tokens),
             (self._per_step, trace.tokens_per_step),
@@ -148,8 +139,8 @@ class Metrics:
         return counter
 
 
-class _Gauges(Collector):
-    """Read from the registry at each scrape, so a node's series go when it does."""
+class _ClusterGauges(Collector):
+    """Reads the node registry at each scrape, so a node's series disappear when it leaves."""
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
@@ -168,21 +159,16 @@ class _Gauges(Collector):
             wanted.add_metric([role], count)
         yield wanted
 
-        for name, description in (
-            ("running", "Sequences on the node."),
-            ("waiting", "Those of them that wait for their turn or for pages."),
-            ("transfers", "Handoffs and moves under way."),
+        for name, description, values in (
+            ("running", "Sequences on the node, waiting ones included.", [node.load.running for node in nodes]),
+            ("waiting", "Sequences that wait for their turn or for pages.", [node.load.waiting for node in nodes]),
+            ("transfers", "Handoffs and migrations under way.", [node.load.transfers for node in nodes]),
+            ("kv_unreachable_from", "Nodes that cannot send it KV.", [len(node.unreachable_from) for node in nodes]),
         ):
             gauge = GaugeMetricFamily(f"baton_node_{name}", description, labels=["node", "role"])
-            for node in nodes:
-                gauge.add_metric([node.info.id, node.info.role], getattr(node.load, name))
+            for node, value in zip(nodes, values, strict=True):
+                gauge.add_metric([node.info.id, node.info.role], value)
             yield gauge
-
-        description = "Nodes that cannot send KV to the node."
-        senders = GaugeMetricFamily("baton_node_kv_unreachable_from", description, labels=["node", "role"])
-        for node in nodes:
-            senders.add_metric([node.info.id, node.info.role], len(node.unreachable_from))
-        yield senders
 
         pages = GaugeMetricFamily("baton_node_pages", "KV pages by state.", labels=["node", "role", "state"])
         for node in nodes:

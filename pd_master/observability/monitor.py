@@ -1,4 +1,4 @@
-"""Hears of each request's start, tokens and end, and tells the metrics, the log and the live page."""
+"""Records each request's start, tokens and end in the metrics, the request log and the live page's data."""
 
 import logging
 
@@ -24,23 +24,23 @@ class RequestMonitor:
 
     def add_token(self, trace: RequestTrace, choice: int, at: float, *, from_draft: bool = False) -> None:
         ttft_s = at - trace.arrived_at if trace.first_token_at is None else None
-        gap_s = trace.add_token(choice, at)
-        self.history.add_token(ttft_s, gap_s, at)
+        itl_s = trace.add_token(choice, at)
+        self.history.add_token(ttft_s, itl_s, at)
         self.metrics.tokens.generated += 1
-        if gap_s is not None:
-            self.metrics.tokens.add_gap(gap_s)
+        if itl_s is not None:
+            self.metrics.tokens.add_itl(itl_s)
         if ttft_s is not None:
-            self.metrics.time_to_first_token.observe(ttft_s)
+            self.metrics.ttft.observe(ttft_s)
         if from_draft:
-            trace.early_tokens += 1
+            trace.accepted_tokens += 1
             self.metrics.tokens.accepted += 1
-            self.history.add_early_token(at)
+            self.history.add_accepted_token(at)
 
     def end(self, trace: RequestTrace, now: float) -> None:
         trace.ended_at = now
-        within_limits = trace.within(self.limits)
-        self.metrics.count_end(trace, within_limits)
-        self.history.add_verdict(within_limits, now)
+        met_slo = trace.meets_slo(self.limits)
+        self.metrics.count_end(trace, met_slo)
+        self.history.add_slo_result(met_slo, now)
         self.history.add_prompt(trace.prompt_tokens or 0, trace.cached_tokens, now)
-        self.recent.end(trace, within_limits)
+        self.recent.end(trace, met_slo)
         log.info(trace.fields())

@@ -8,28 +8,28 @@ from pd_master.observability.request_trace import RequestTrace
 from pd_master.scheduling.generation import Generation, StageStart
 from pd_master.scheduling.phases import Phase
 
-MAX_REQUESTS = 25  # that run, and as many that have ended
-_STATES = "running", "failover", "queued", "paused"  # a request has the first that any of its prompts has
+MAX_REQUESTS = 25  # this many running requests are listed, and as many that have ended
+_STATES = "running", "failover", "queued", "paused"  # a request shows the first state that any of its prompts is in
 
 
 class RecentRequests:
     def __init__(self) -> None:
         self._numbers = count()
-        self._running: dict[RequestTrace, int] = {}  # with its number
-        # Only described, since a trace holds its request's tokens.
+        self._running: dict[RequestTrace, int] = {}  # each with its serial number
+        # Only the description of an ended request is kept, since its trace would keep all its tokens in memory.
         self._ended: deque[tuple[float, dict[str, Any]]] = deque(maxlen=MAX_REQUESTS)
 
     def begin(self, trace: RequestTrace) -> None:
         self._running[trace] = next(self._numbers)
 
-    def end(self, trace: RequestTrace, within_limits: bool | None) -> None:
+    def end(self, trace: RequestTrace, met_slo: bool | None) -> None:
         assert trace.ended_at is not None
-        ending = {"outcome": trace.outcome, "error": trace.error_code, "within_limits": within_limits}
+        ending = {"outcome": trace.outcome, "error": trace.error_code, "within_limits": met_slo}
         description = _describe(trace, self._running.pop(trace), trace.ended_at)
         self._ended.append((trace.arrived_at, description | ending | {"state": None}))
 
     def describe(self, now: float) -> list[dict[str, Any]]:
-        """Newest first. Of many that run it takes the oldest, since the others mostly wait."""
+        """Lists requests newest first. If too many are running it keeps the oldest, since the others mostly wait."""
         oldest = islice(self._running.items(), MAX_REQUESTS)
         running = [(trace.arrived_at, _describe(trace, number, now)) for trace, number in oldest]
         entries = sorted([*running, *self._ended], key=lambda entry: -entry[0])
@@ -37,7 +37,7 @@ class RecentRequests:
 
 
 def _describe(trace: RequestTrace, number: int, until: float) -> dict[str, Any]:
-    """Of several prompts, the timeline is the first one's. Its queue includes tokenizing."""
+    """A request with several prompts shows the first one's timeline. The queue stage includes tokenization."""
     later = trace.generations[0].timeline.marks[1:] if trace.generations else []
     marks = [StageStart("queue", None, trace.arrived_at), *later, StageStart("queue", None, until)]
     return {
@@ -60,14 +60,14 @@ def _describe(trace: RequestTrace, number: int, until: float) -> dict[str, Any]:
 
 
 def _request_state(trace: RequestTrace) -> str:
-    if trace.prompt_tokens is None:  # it is still being read or tokenized
+    if trace.prompt_tokens is None:  # its body is still being received or tokenized
         return "queued"
     states = (_prompt_state(each) for each in trace.generations if each.phase is not Phase.ENDED)
     return min(states, key=_STATES.index, default="running")
 
 
 def _prompt_state(generation: Generation) -> str:
-    """The phase does not show a wait in a node's own queue, and the timeline does not show a return to the master's."""
+    """Needs both sources: the phase misses a wait in a node's own queue, and the timeline misses a requeue."""
     stage = generation.timeline.marks[-1].stage
     if generation.phase is Phase.PAUSED:
         return "paused"

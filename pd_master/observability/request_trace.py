@@ -20,14 +20,14 @@ class RequestTrace:
     generations: list[Generation] = field(default_factory=list)
     prompt_tokens: int | None = None  # known once the request is accepted
     completion_tokens: int = 0
-    early_tokens: int = 0  # those of them that speculation brought without a step of their own
+    accepted_tokens: int = 0  # the completion tokens that speculative decoding gave without a step of their own
     first_token_at: float | None = None
     ended_at: float | None = None
-    gaps_s: "array[float]" = field(default_factory=lambda: array("d"))
+    gaps_s: "array[float]" = field(default_factory=lambda: array("d"))  # every inter-token latency (ITL)
     _last_token_at: dict[int, float] = field(default_factory=dict)  # by choice
 
     def add_token(self, choice: int, at: float) -> float | None:
-        """Returns the gap since the choice's token before, if it had one."""
+        """Returns the inter-token latency, or None for a choice's first token."""
         before = self._last_token_at.get(choice)
         self._last_token_at[choice] = at
         self.completion_tokens += 1
@@ -65,19 +65,19 @@ class RequestTrace:
         return None if self.first_token_at is None else self.first_token_at - self.arrived_at
 
     @property
-    def per_token_s(self) -> float | None:
+    def tpot_s(self) -> float | None:
         return sum(self.gaps_s) / len(self.gaps_s) if self.gaps_s else None
 
     @property
     def tokens_per_step(self) -> float | None:
-        return self.completion_tokens / steps if (steps := self.completion_tokens - self.early_tokens) else None
+        return self.completion_tokens / steps if (steps := self.completion_tokens - self.accepted_tokens) else None
 
     @property
     def total_s(self) -> float | None:
         return None if self.ended_at is None else self.ended_at - self.arrived_at
 
-    def within(self, limits: SloLimits) -> bool | None:
-        """None if the client was at fault, or left while all was well. To fail or to turn it away is to miss."""
+    def meets_slo(self, limits: SloLimits) -> bool | None:
+        """A server error or a full queue is a miss. Returns None for a bad request, or a disconnect within the SLO."""
         if self.outcome == "error" or self.error_code == "queue_full":
             return False
         if self.prompt_tokens is None or self.outcome == "rejected" or self.total_s is None:
@@ -100,7 +100,7 @@ class RequestTrace:
                 "queue_s": self.queue_s,
                 "ttft_s": self.ttft_s,
                 "transfer_s": self.transfer_s,
-                "per_token_s": self.per_token_s,
+                "per_token_s": self.tpot_s,
                 "tokens_per_step": self.tokens_per_step,
                 "total_s": self.total_s,
             }

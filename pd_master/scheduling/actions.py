@@ -1,4 +1,4 @@
-"""What the dispatcher wants done. It does nothing itself."""
+"""The actions that the dispatcher returns. It does no I/O, so its caller carries them out."""
 
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -20,32 +20,32 @@ class DisconnectNode:
     node: NodeRecord
 
 
-@dataclass(slots=True)  # a frozen one is slower to make, and there is one for each token
+@dataclass(slots=True)  # not frozen, since that is slower to construct and there is one for each token
 class DeliverOutput:
-    """The generation's next token or scores, or the error that ends it."""
+    """Gives the client a generation's next token or prompt logprobs, or the error that ends it."""
 
     generation: Generation
     item: Token | PromptLogprobs | RequestError
-    node_id: str = ""  # of the node that made the token
+    node_id: str = ""  # the node that sampled the token
 
 
-# The rest are only counted or logged.
+# The remaining actions are observations, which the caller only counts or logs.
 
 
 @dataclass(frozen=True, slots=True)
 class KvTransferred:
     size_bytes: int
-    transport: Transport | None  # none if the receiver had it all
+    transport: Transport | None  # None if the receiver had all the KV cached
 
 
 @dataclass(frozen=True, slots=True)
 class FailedOver:
-    pass
+    """A generation was requeued because one of its nodes was lost."""
 
 
 @dataclass(frozen=True, slots=True)
 class Migrated:
-    pass
+    """A running generation went to another node together with its KV."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +55,7 @@ class HandoffBroke:
 
 @dataclass(frozen=True, slots=True)
 class PrefilledLocally:
-    pass
+    """A decode node was given a prompt to prefill itself, with no handoff."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +76,7 @@ class KvReachable:
     target: NodeRecord
 
 
-Fact: TypeAlias = (
+Observation: TypeAlias = (
     KvTransferred | FailedOver | Migrated | HandoffBroke | PrefilledLocally | RoleSwitched | KvUnreachable | KvReachable
 )
-Action: TypeAlias = SendCommand | DisconnectNode | DeliverOutput | Fact
+Action: TypeAlias = SendCommand | DisconnectNode | DeliverOutput | Observation

@@ -10,81 +10,86 @@ from baton_common.scheduling.backfill import choices_to_reserve, grace_s
 from baton_common.scheduling.slo import SloLimits
 from pd_master.cluster.registry import NodeRecord
 from pd_master.scheduling.generation import Generation
-from pd_master.scheduling.migration import room_of
+from pd_master.scheduling.migration import capacity_of
 
 
-class _RoomClaim(NamedTuple):
-    waiter: Attempt
+class _NodeClaim(NamedTuple):
+    blocked: Attempt
     node: NodeRecord
-    due_at: float
+    due_at: float  # when the grace period ends
 
 
 class BackfillPreemption(NamedTuple):
     node: NodeRecord
-    passers: list[Generation]  # that must leave it now, for the waiter to fit; youngest first
+    victims: list[Generation]  # these must leave the node now for the blocked request to fit; youngest first
 
 
 class ClusterBackfill:
     def __init__(self, limits: SloLimits, generations: Mapping[int, Generation]) -> None:
         self._grace_s = grace_s(limits)
         self._generations = generations
-        self._passed_at: dict[Generation, float] = {}  # until each ends or is recalled, whatever else sets it back
-        self._claim: _RoomClaim | None = None
+        self._backfilled_at: dict[Generation, float] = {}  # an entry lasts until its request ends or is preempted
+        self._claim: _NodeClaim | None = None
 
     @property
-    def claimed(self) -> NodeRecord | None:
-        """The node that no passer may go to, as of the last review."""
+    def claimed_node(self) -> NodeRecord | None:
+        """The node that the last `review` reserved for the blocked request. Nothing may be backfilled onto it."""
         return self._claim.node if self._claim else None
 
-    def note_pass(self, generation: Generation, now: float) -> None:
-        self._passed_at[generation] = now
+    def note_backfill(self, generation: Generation, now: float) -> None:
+        self._backfilled_at[generation] = now
 
     def discard(self, generation: Generation) -> None:
-        self._passed_at.pop(generation, None)
+        self._backfilled_at.pop(generation, None)
 
-    def review(self, waiter: Generation, decoders: list[NodeRecord], now: float) -> BackfillPreemption | None:
-        """A claim stands for the whole grace, since a report that lags behind a passer's end must not let more in."""
+    def review(self, blocked: Generation, decoders: list[NodeRecord], now: float) -> BackfillPreemption | None:
+        """Claims a node where only backfilled requests keep `blocked` out, and preempts them after the grace period.
+
+        A claim stands for that whole period, or a report that lags behind a request's end would let more be backfilled.
+        """
         claim = self._claim
-        if claim and (claim.waiter != waiter.attempt or claim.node not in decoders):
+        if claim and (claim.blocked != blocked.attempt or claim.node not in decoders):
             claim = None
         if claim and now < claim.due_at:
             return None
-        self._claim, passers_on = None, self._passers_of(waiter)
-        if claim and (passers := passers_on.get(claim.node)) and self._fits_without(passers, waiter, claim.node):
-            return self._recall_fewest(passers, waiter, claim.node)
-        for node, passers in passers_on.items():
-            if node in decoders and self._fits_without(passers, waiter, node):
-                self._claim = _RoomClaim(waiter.attempt, node, now + self._grace_s)
+        self._claim, by_node = None, self._backfilled_ahead_of(blocked)
+        if claim and (victims := by_node.get(claim.node)) and self._fits_without(victims, blocked, claim.node):
+            return self._preempt_fewest(victims, blocked, claim.node)
+        for node, victims in by_node.items():
+            if node in decoders and self._fits_without(victims, blocked, node):
+                self._claim = _NodeClaim(blocked.attempt, node, now + self._grace_s)
                 break
         return None
 
-    def _passers_of(self, waiter: Generation) -> dict[NodeRecord, list[Generation]]:
-        waits_since, passers_on = waiter.last_token_at or waiter.queued_at, defaultdict(list)
-        for passer, passed_at in reversed(self._passed_at.items()):
-            if passer.route and passed_at >= waits_since:
-                passers_on[passer.route.decoder].append(passer)
-        return passers_on
+    def _backfilled_ahead_of(self, blocked: Generation) -> dict[NodeRecord, list[Generation]]:
+        blocked_since, by_node = blocked.last_token_at or blocked.queued_at, defaultdict(list)
+        for generation, backfilled_at in reversed(self._backfilled_at.items()):
+            if generation.route and backfilled_at >= blocked_since:
+                by_node[generation.route.decoder].append(generation)
+        return by_node
 
-    def _recall_fewest(self, passers: list[Generation], waiter: Generation, node: NodeRecord) -> BackfillPreemption:
-        counts = range(1, len(passers))
-        enough = 1 + bisect_left(counts, True, key=lambda count: self._fits_without(passers[:count], waiter, node))
-        for passer in passers[:enough]:
-            self.discard(passer)
-        return BackfillPreemption(node, passers[:enough])
+    def _preempt_fewest(self, victims: list[Generation], blocked: Generation, node: NodeRecord) -> BackfillPreemption:
+        counts = range(1, len(victims))
+        enough = 1 + bisect_left(counts, True, key=lambda count: self._fits_without(victims[:count], blocked, node))
+        for generation in victims[:enough]:
+            self.discard(generation)
+        return BackfillPreemption(node, victims[:enough])
 
-    def _fits_without(self, passers: list[Generation], waiter: Generation, node: NodeRecord) -> bool:
-        """The master knows the node's pages only roughly, and a wrong no could starve the waiter.
+    def _fits_without(self, victims: list[Generation], blocked: Generation, node: NodeRecord) -> bool:
+        """Estimates whether `blocked` would fit on the node if the `victims` left it.
 
-        So it makes two hopeful estimates, and both must agree. What the node reports, with all that the passers hold,
-        overlooks pages that several logs share. The pool less what the others hold overlooks other masters' work.
+        The master knows the node's pages only roughly, and a wrong no could starve the blocked request. So it makes two
+        optimistic estimates, which must both say yes. The first, the reported room plus what the victims hold, ignores
+        shared pages. The second, the whole pool minus what the others hold, ignores other masters' work.
         """
-        log, load, gone = waiter.log, node.load, {passer.id for passer in passers}
-        needed = node.room_for(log.next_length, choices_to_reserve(len(log.answers), node.info.max_sequences))
+        log, load, gone = blocked.log, node.load, {victim.id for victim in victims}
+        needed = node.capacity_for(log.next_length, choices_to_reserve(len(log.answers), node.info.max_sequences))
 
-        freed = [room_of(passer.log, node) for passer in passers if passer.id not in node.incoming]
+        freed = [capacity_of(victim.log, node) for victim in victims if victim.id not in node.incoming]
         promised = [room for log_id, room in node.incoming.items() if log_id not in gone]
         pages, sequences = map(sum, zip(needed, *promised, strict=True))
-        if pages > load.room_pages + sum(room.pages + room.sequences for room in freed):  # each keeps one to grow into
+        # Each running sequence also holds one spare page to grow into.
+        if pages > load.room_pages + sum(room.pages + room.sequences for room in freed):
             return False
         if sequences > load.room_sequences + sum(room.sequences for room in freed):
             return False
@@ -93,5 +98,5 @@ class ClusterBackfill:
         for other in [self._generations[log_id].log for log_id in node.assigned if log_id not in gone]:
             hashes = other.hashes.of(other.prompt, node.info.page_size)
             shareable.update(hashes)
-            pages += room_of(other, node).pages - len(hashes)
+            pages += capacity_of(other, node).pages - len(hashes)
         return pages + len(shareable) <= load.pages.total

@@ -1,13 +1,13 @@
-"""What one token log would cost on each node, in seconds.
+"""Estimates in seconds what one token log would cost on each node, for cache-aware routing.
 
-The cost of reading it is the wait for the node's backlog, and the work that the cache leaves. That work counts several
-times, since all who come later wait for it too. A little of what a node was given of late counts as well, or an idle
-cluster would send everything to the one node that knows the system prompt, and use only that node's cache.
+The prefill cost is the wait for the node's backlog, plus the compute that its prefix cache does not save. That compute
+counts several times, since later requests wait for it too. A little of the node's recent work counts as well, or an
+idle cluster would send everything to the one node that has the system prompt cached, and use no other node's cache.
 
-A node that has done little of some work has only a guess at its speed, from its start. It is taken to be as fast as
-the node that has done most, or a poor guess would keep from it the work that would correct it.
+A node that has done little prefill or decode has only a rough estimate of that speed, from its start-up. It is assumed
+to be as fast as the node that has done most, or a poor estimate would keep away the very work that would correct it.
 
-All of this rests on reports that may be stale, which can cost time and nothing else.
+All of this rests on reports that may be stale, which can cost time but never correctness.
 """
 
 from bisect import bisect_left
@@ -24,13 +24,13 @@ from pd_master.scheduling.token_log import TokenLog
 _WORK_WEIGHT = 4.0
 _RECENT_WEIGHT = 0.1
 _SESSION_DISCOUNT = 0.2
-_TRANSFER_SHARE = 0.1  # sending a token, against computing it
-_ANSWER_TOKENS = 64  # how far ahead a writer's speed can be foreseen
-_LOCAL_FAVOUR = 0.7  # speeds are known only roughly, and a close call should not send tokens around
-_COLD_LOCAL_TOKENS = 32
-_WARM_LOCAL_CHUNKS = 2
+_TRANSFER_SHARE = 0.1  # the cost of sending a token's KV, relative to computing it
+_HORIZON_TOKENS = 64  # how far ahead a decoder's speed can be predicted
+_LOCAL_COST_FACTOR = 0.7  # speeds are known only roughly, so a close call should avoid the handoff
+_COLD_LOCAL_TOKENS = 32  # a decode node may prefill this much of any prompt
+_WARM_LOCAL_CHUNKS = 2  # a decode node may prefill this much of a prompt that it has mostly cached
 _TYPICAL_STREAMS = 8
-_TRUSTED_CHUNKS = 4
+_TRUSTED_CHUNKS = 4  # a node's own speed is trusted after this much work
 
 
 class CostModel:
@@ -40,86 +40,83 @@ class CostModel:
         self._log = log
         self._nodes = nodes
         self._length = len(log)
-        self._answer_tokens = min(log.max_length - log.next_length, _ANSWER_TOKENS)
+        self._output_tokens = min(log.max_length - log.next_length, _HORIZON_TOKENS)
         self._step_limit_s = limits.step_s
         self._session_nodes = session_nodes
-        self._held: dict[NodeRecord, list[str]] = {}
+        self._cached_by_node: dict[NodeRecord, list[str]] = {}
 
     def cached_tokens(self, node: NodeRecord) -> int:
-        """Those that it need not compute."""
-        hashes = self._held_hashes(node)
+        """Counts the tokens that the node need not compute. With recurrent layers, a hit must end at a snapshot."""
+        hashes = self._cached_hashes(node)
         count = len(hashes)
         while node.info.recurrent and count and snapshot_name(hashes[count - 1]) not in node.cached:
             count -= 1
         return count * node.info.page_size
 
     def cached_prefix(self, node: NodeRecord) -> CachedPrefix | None:
-        return CachedPrefix(node.info.page_size, len(self._held_hashes(node))) if node.info.caching else None
+        return CachedPrefix(node.info.page_size, len(self._cached_hashes(node))) if node.info.caching else None
 
-    def work_s(self, prefiller: NodeRecord) -> float:
+    def prefill_s(self, prefiller: NodeRecord) -> float:
         return self._chunk_budget(prefiller).prefill_s(self.cached_tokens(prefiller), self._length)
 
-    def reading_cost(self, prefiller: NodeRecord) -> float:
-        cost = prefiller.backlog_s + _WORK_WEIGHT * self.work_s(prefiller)
-        return _LOCAL_FAVOUR * cost if prefiller.info.role == "decode" else cost
+    def prefill_cost(self, prefiller: NodeRecord) -> float:
+        cost = prefiller.backlog_s + _WORK_WEIGHT * self.prefill_s(prefiller)
+        return _LOCAL_COST_FACTOR * cost if prefiller.info.role == "decode" else cost
 
     def handoff_cost(self, decoder: NodeRecord) -> float:
-        """The writer answers the reservation and the commit, each at the end of a step."""
-        speed = self._writing_speed(decoder)
-        missing_tokens = self._length - len(self._held_hashes(decoder)) * decoder.info.page_size
+        """A handoff waits for two of the decoder's steps: one answers the reservation, and one the commit."""
+        speed = self._decode_speed(decoder)
+        missing_tokens = self._length - len(self._cached_hashes(decoder)) * decoder.info.page_size
         return 2 * (speed.step_s + decoder.load.decode_s) + _TRANSFER_SHARE * missing_tokens * speed.prompt_token_s
 
-    def writing_cost(self, decoder: NodeRecord) -> float:
-        """What the other streams there would cost it. In a burst, the master's own count is ahead of the node's."""
-        speed, others = self._writing_speed(decoder), max(len(decoder.assigned), decoder.load.running)
+    def decode_cost(self, decoder: NodeRecord) -> float:
+        """The delay from the node's other streams. In a burst, the master's count of them is ahead of the node's."""
+        speed, others = self._decode_speed(decoder), max(len(decoder.assigned), decoder.load.running)
         share_s = speed.step_s / _TYPICAL_STREAMS + speed.decode_s(1, self._length)
-        return self._answer_tokens * max(others * share_s, decoder.load.decode_s)
+        return self._output_tokens * max(others * share_s, decoder.load.decode_s)
 
-    def weighed(self, node: NodeRecord, cost: float) -> float:
-        """With what speaks for or against the node apart from this log."""
+    def adjusted_cost(self, node: NodeRecord, cost: float) -> float:
+        """Discounts `cost` for session affinity, and adds a penalty for the node's recent work."""
         discount = _SESSION_DISCOUNT if node.info.id in self._session_nodes else 0
-        return (1 - discount) * cost + _RECENT_WEIGHT * node.recent_s
+        return (1 - discount) * cost + _RECENT_WEIGHT * node.recent_work_s
 
-    def is_short_on(self, decoder: NodeRecord) -> bool:
-        """Whether a decode node could read the rest itself: a few tokens in one step, or a follow-up in a few."""
+    def suits_local_prefill(self, decoder: NodeRecord) -> bool:
+        """Whether a decode node could prefill the rest itself: a few tokens in one step, or a follow-up in a few."""
         cached = self.cached_tokens(decoder)
-        if (
-            self._log.media_items and cached < self._log.media_items[-1].end
-        ):  # an encoder would take cores from its streams
-            return False
-        rest, chunk_budget = self._length - cached, self._chunk_budget(decoder)
-        fitting, longest = (
-            chunk_budget.fitting_tokens(cached),
-            decoder.info.page_size + _WARM_LOCAL_CHUNKS * chunk_budget.max_chunk_tokens,
-        )
+        if self._log.media_items and cached < self._log.media_items[-1].end:
+            return False  # the media encoder would take cores from the node's streams
+        rest, budget = self._length - cached, self._chunk_budget(decoder)
+        fitting = budget.fitting_tokens(cached)
+        longest = decoder.info.page_size + _WARM_LOCAL_CHUNKS * budget.max_chunk_tokens
         if rest <= min(fitting, _COLD_LOCAL_TOKENS):
             return True
-        return min(rest, chunk_budget.chunk_tokens(cached)) <= fitting and rest <= min(cached, longest)
+        return min(rest, budget.chunk_tokens(cached)) <= fitting and rest <= min(cached, longest)
 
-    def _held_hashes(self, node: NodeRecord) -> list[str]:
-        """Of the pages at the log's start that it has."""
-        if node not in self._held:
+    def _cached_hashes(self, node: NodeRecord) -> list[str]:
+        """Returns the hashes of the prompt's leading pages that the node has cached and may reuse."""
+        if node not in self._cached_by_node:
             page_size, log = node.info.page_size, self._log
             hashes = log.hashes.of(log.prompt, page_size) if node.cached else []
-            usable = min(
-                len(hashes), ((log.pending_logprobs.start if log.pending_logprobs else self._length) - 1) // page_size
-            )
-            self._held[node] = hashes[: bisect_left(hashes, True, hi=usable, key=lambda h: h not in node.cached)]
-        return self._held[node]
+            # The last token is always computed, and so is each one whose logits give a prompt logprob.
+            reusable_tokens = (log.pending_logprobs.start if log.pending_logprobs else self._length) - 1
+            usable = min(len(hashes), reusable_tokens // page_size)
+            hits = bisect_left(hashes, True, hi=usable, key=lambda page_hash: page_hash not in node.cached)
+            self._cached_by_node[node] = hashes[:hits]
+        return self._cached_by_node[node]
 
     def _chunk_budget(self, node: NodeRecord) -> ChunkBudget:
-        has_read = node.load.prefill_tokens >= _TRUSTED_CHUNKS * node.info.chunk_tokens
-        speed = node.load.speed if has_read else self._best_known_reading
+        trusted = node.load.prefill_tokens >= _TRUSTED_CHUNKS * node.info.chunk_tokens
+        speed = node.load.speed if trusted else self._best_known_prefill
         return ChunkBudget(speed, node.info.chunk_tokens, node.load.decode_s, self._step_limit_s)
 
-    def _writing_speed(self, node: NodeRecord) -> StepCosts:
-        has_written = node.load.tokens_computed - node.load.prefill_tokens >= _TRUSTED_CHUNKS * node.info.chunk_tokens
-        return node.load.speed if has_written else self._best_known_writing
+    def _decode_speed(self, node: NodeRecord) -> StepCosts:
+        trusted = node.load.tokens_computed - node.load.prefill_tokens >= _TRUSTED_CHUNKS * node.info.chunk_tokens
+        return node.load.speed if trusted else self._best_known_decode
 
     @cached_property
-    def _best_known_reading(self) -> StepCosts:
+    def _best_known_prefill(self) -> StepCosts:
         return max(self._nodes, key=lambda node: node.load.prefill_tokens).load.speed
 
     @cached_property
-    def _best_known_writing(self) -> StepCosts:
+    def _best_known_decode(self) -> StepCosts:
         return max(self._nodes, key=lambda node: node.load.tokens_computed - node.load.prefill_tokens).load.speed

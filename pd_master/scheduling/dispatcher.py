@@ -1,49 +1,23 @@
-"""Gets every token log continued to its end. Events and the time go in, and actions come out.
+"""The master's scheduler: it takes in events and the time, and returns the actions that bring each request to its end.
 
-Whatever goes wrong, the remedy is the same: abort the attempt on its nodes, count up, and put the log at
-the head of the queue. Only the next position of the current attempt is ever appended, so nothing that an
-earlier attempt still says can reach a client.
+Whatever goes wrong, the remedy is the same: abort the attempt on its nodes, start a new attempt, and requeue the
+generation at the head of the queue. Only the next position of the current attempt is ever appended to a token log, so
+nothing that an earlier attempt still reports can reach a client.
 """
 
 import itertools
 from dataclasses import replace
 
-from baton_common.protocol.messages import (
-    Abort,
-    Attempt,
-    AttemptFailed,
-    AttemptQueued,
-    AttemptStarted,
-    DropChoice,
-    EncoderInputWanted,
-    Event,
-    Handoff,
-    KvProbeResult,
-    KvStatus,
-    NodeReport,
-    PromptLogprobs,
-    RoleName,
-    SwitchRole,
-    Token,
-)
+from baton_common.protocol import messages
+from baton_common.protocol.messages import Abort, Event, Handoff, KvProbeResult, KvStatus, NodeReport, RoleName, Token
 from baton_common.settings import MasterSettings
 from pd_master.cluster.registry import NodeRecord, NodeRegistry, decoders_among
 from pd_master.cluster.role_balancer import RoleBalancer
-from pd_master.errors import RequestError, error_of, unavailable
-from pd_master.scheduling.actions import (
-    Action,
-    DeliverOutput,
-    DisconnectNode,
-    FailedOver,
-    HandoffBroke,
-    KvTransferred,
-    KvUnreachable,
-    Migrated,
-    PrefilledLocally,
-    RoleSwitched,
-    SendCommand,
-)
+from pd_master.errors import RequestError, error_from_failure, unavailable
+from pd_master.scheduling import actions
+from pd_master.scheduling.actions import Action, DeliverOutput, SendCommand
 from pd_master.scheduling.backfill import ClusterBackfill
+from pd_master.scheduling.failover import decide_failover
 from pd_master.scheduling.generation import Generation
 from pd_master.scheduling.kv_paths import KvPathMonitor
 from pd_master.scheduling.migration import Migration, Migrations
@@ -52,8 +26,8 @@ from pd_master.scheduling.router import CandidateNodes, Route, Router, Selector
 from pd_master.scheduling.token_log import TokenLog
 from pd_master.scheduling.waiting_queue import WaitingQueue
 
-_MAX_LOSSES_WITHOUT_TOKEN = 3  # more suggests that the request itself kills nodes
-_MAX_FAILED_PASSES = 64  # in one go; others took the room first, or it is on a node that they cannot use
+# This bounds a round of backfill. A try fails if the room was just taken, or is on a node that the request cannot use.
+_MAX_FAILED_BACKFILLS = 64
 
 
 class Dispatcher:
@@ -64,14 +38,14 @@ class Dispatcher:
         self._settings = settings
         self._limits = settings.limits
         self._router = Router(settings, registry, select)
-        self._now = 0.0  # the latest time that it was told
+        self._now = 0.0  # the latest time that a caller gave
         self._log_ids = itertools.count()
         self._generations: dict[int, Generation] = {}
         self._waiting = WaitingQueue(settings.limits.overdue_s)
         self._backfill = ClusterBackfill(settings.limits, self._generations)
         self._migrations = Migrations(select, settings.limits, settings.handoff_timeout)
         self._kv_paths = KvPathMonitor(registry, settings.handoff_timeout)
-        self._kv_deadlines: dict[Generation, float] = {}
+        self._kv_deadlines: dict[Generation, float] = {}  # when each handoff that awaits its KV times out
         self._actions: list[Action] = []
 
     @property
@@ -79,20 +53,20 @@ class Dispatcher:
         return len(self._waiting)
 
     def take_actions(self) -> list[Action]:
-        actions, self._actions = self._actions, []
-        return actions
+        taken, self._actions = self._actions, []
+        return taken
 
-    # From clients.
+    # Calls from clients.
 
     def require_room(self) -> None:
         if self.queued >= self._settings.max_queued_requests:
             raise RequestError(429, "queue_full", "The queue is full; try again shortly.")
 
     def submit(self, logs: list[TokenLog], now: float) -> list[Generation]:
-        """The logs of one request, which are all taken or all refused."""
+        """Queues the token logs of one request, one for each prompt. Either all are accepted, or none is."""
         self.require_room()
         self._now = now
-        generations = [Generation(log, Attempt(self.boot_id, next(self._log_ids), 0), queued_at=now) for log in logs]
+        generations = [Generation(log, messages.Attempt(self.boot_id, next(self._log_ids), 0), now) for log in logs]
         for generation in generations:
             self._generations[generation.id] = generation
             self._waiting.add(generation)
@@ -100,13 +74,13 @@ class Dispatcher:
         return generations
 
     def close(self, generation: Generation, choice: int) -> None:
-        """Ends one choice, for a reason that only its text shows."""
+        """Ends one choice for a reason that nodes cannot see in its tokens, such as a stop string."""
         if generation.phase is Phase.ENDED or generation.log.answers.pop(choice, None) is None:
             return
         if generation.log.complete:
             self.cancel([generation])
         elif generation.phase is Phase.RUNNING and generation.route is not None:
-            self._actions.append(SendCommand(generation.route.decoder, DropChoice(generation.attempt, choice)))
+            self._actions.append(SendCommand(generation.route.decoder, messages.DropChoice(generation.attempt, choice)))
 
     def cancel(self, generations: list[Generation], error: RequestError | None = None) -> None:
         for generation in generations:
@@ -115,13 +89,13 @@ class Dispatcher:
         self._dispatch()
 
     def pause(self, generations: list[Generation]) -> None:
-        """Takes them off their nodes until they are resumed."""
+        """Takes the generations off their nodes, and keeps them out of the queue until `resume`."""
         for generation in generations:
             if generation.route is not None:
-                self._set_back(generation)
+                self._requeue(generation)
             if generation.phase is Phase.QUEUED:
                 generation.fire(PhaseTrigger.PAUSE)
-                generation.stranded_at = None
+                generation.unschedulable_since = None
                 self._waiting.discard(generation)
         self._dispatch()
 
@@ -132,24 +106,24 @@ class Dispatcher:
                 self._waiting.add(generation)
         self._dispatch()
 
-    # From operators.
+    # Calls from operators.
 
     def switch(self, node: NodeRecord, role: RoleName) -> None:
-        node.ordered_role = role
-        self._actions.append(SendCommand(node, SwitchRole(role)))
+        node.requested_role = role
+        self._actions.append(SendCommand(node, messages.SwitchRole(role)))
 
-    # From nodes.
+    # Calls from nodes.
 
     def join(self, node: NodeRecord) -> None:
         earlier = [known for known in self.registry if known.info.id == node.info.id]
-        self.registry.add(node, streams_wait=bool(self._generations))
-        self._waiting.recall_stranded()
-        self._lose(earlier)  # the node has given up a link that still looked open from here
+        self.registry.add(node, has_requests=bool(self._generations))
+        self._waiting.requeue_unschedulable()
+        self._remove_nodes(earlier)  # a node may reconnect before the master has seen its old link close
         self._dispatch()
 
     def leave(self, node: NodeRecord) -> None:
         if node in self.registry:
-            self._lose([node])
+            self._remove_nodes([node])
             self._dispatch()
 
     def on_report(self, node: NodeRecord, report: NodeReport, now: float) -> None:
@@ -159,56 +133,58 @@ class Dispatcher:
         node.update(report, now)
         if node.info.role != role:
             self.registry.note_roles()
-            self._actions.append(RoleSwitched(node))
+            self._actions.append(actions.RoleSwitched(node))
         for event in report.events:
             generation = self._generations.get(event.attempt.log)
             if generation and generation.attempt == event.attempt and event.attempt.log in node.assigned:
-                self._handle(generation, node, event, now)
+                self._handle_event(generation, node, event, now)
             elif generation and (migration := self._migrations.get(generation)) and migration.attempt == event.attempt:
-                self._handle_move(generation, migration, event)
-            else:  # an abort can overtake a reservation, so the node may hold something still
+                self._handle_migration_event(generation, migration, event)
+            else:  # the attempt is stale, but its abort may have overtaken its KV reservation, so abort it again
                 self._actions.append(SendCommand(node, Abort(event.attempt)))
-        self._follow_kv_paths()
+        self._avoid_failed_kv_paths()
         self._dispatch()
 
     def on_probe_result(self, node: NodeRecord, result: KvProbeResult, now: float) -> None:
         self._kv_paths.on_probe_result(node, result, now)
-        self._follow_kv_paths()
+        self._avoid_failed_kv_paths()
 
-    # From the clock.
+    # Calls from the clock.
 
     def tick(self, now: float) -> None:
         self._now = now
         self.balancer.observe(now)
         if self._settings.auto_balance and (switch := self.balancer.choose_switch(now)):
             self.switch(*switch)
-        self._lose([node for node in self.registry if now - node.heard_at > self._settings.node_timeout])
+        self._remove_nodes([node for node in self.registry if now - node.heard_at > self._settings.node_timeout])
         for generation in [generation for generation, deadline in self._kv_deadlines.items() if now > deadline]:
             self._give_up_handoff(generation)
         self._kv_paths.tick(self._awaited_transfers().values(), now)
-        self._follow_kv_paths()
-        self._waiting.wake_rested()
+        self._avoid_failed_kv_paths()
+        self._waiting.end_backoffs()
         self._dispatch()
         wait_s = self._settings.failover_timeout
-        for generation in self._waiting.stranded_for(self.registry.replacement_s if wait_s is None else wait_s, now):
-            which = "node that is large enough" if self.registry.fitting(0) else "prefill, decode or unified node"
+        for generation in self._waiting.expired(self.registry.replacement_s if wait_s is None else wait_s, now):
+            which = "node that is large enough" if self.registry.available() else "prefill, decode or unified node"
             self._end(generation, unavailable(f"No {which} is left to continue this request."))
 
-    def _handle(self, generation: Generation, node: NodeRecord, event: Event, now: float) -> None:
+    # Events of an attempt.
+
+    def _handle_event(self, generation: Generation, node: NodeRecord, event: Event, now: float) -> None:
         assert generation.route is not None
         match event:
             case Token():
-                self._append(generation, node, event, now)
-            case AttemptQueued():
+                self._append_token(generation, node, event, now)
+            case messages.AttemptQueued():
                 node.unacknowledged_s.pop(generation.id, None)
-            case AttemptStarted():
+            case messages.AttemptStarted():
                 node.incoming.pop(generation.id, None)
                 self._waiting.discard(generation)
                 generation.note_start(node.info, event.position, now)
-            case EncoderInputWanted():
-                self._actions.append(SendCommand(node, generation.log.piece(event)))
-            case PromptLogprobs():
-                generation.log.record(event)
+            case messages.EncoderInputWanted():
+                self._actions.append(SendCommand(node, generation.log.encoder_input(event)))
+            case messages.PromptLogprobs():
+                generation.log.record_prompt_logprobs(event)
                 self._actions.append(DeliverOutput(generation, event))
                 if generation.log.complete:
                     self._end(generation)
@@ -218,196 +194,202 @@ class Dispatcher:
             case KvStatus(state="ready"):
                 generation.fire(PhaseTrigger.KV_READY)
                 self._kv_paths.note_commit(generation.route.prefiller, generation.route.decoder, now)
-                self._actions.append(KvTransferred(event.size_bytes, event.transport))
-                self._pass_to_writer_if_ready(generation, now)
+                self._actions.append(actions.KvTransferred(event.size_bytes, event.transport))
+                self._start_decode_if_ready(generation, now)
             case KvStatus(state="busy"):
                 generation.route.decoder.busy = True
-                self._set_back(generation)
+                self._requeue(generation)
             case KvStatus(state="broken"):
                 self._give_up_handoff(generation)
-            case AttemptFailed():
-                self._end(generation, error_of(event))
+            case messages.AttemptFailed():
+                self._end(generation, error_from_failure(event))
 
-    def _handle_move(self, generation: Generation, migration: Migration, event: Event) -> None:
+    def _handle_migration_event(self, generation: Generation, migration: Migration, event: Event) -> None:
         match event:
             case KvStatus(state="ready") if generation.log.next_length <= migration.target.info.max_tokens:
                 self._migrations.finish(generation)
                 self._kv_paths.note_commit(migration.source, migration.target, self._now)
                 self._abort_attempt(generation)
-                generation.take_over(migration.attempt, migration.target, migration.room)
-                migration.target.shedding |= migration.target.info.role == "prefill"  # it may have turned meanwhile
-                self._actions += [KvTransferred(event.size_bytes, event.transport), Migrated()]
+                generation.finish_migration(migration.attempt, migration.target, migration.capacity)
+                # The target may itself have switched to prefill during the copy.
+                migration.target.shedding |= migration.target.info.role == "prefill"
+                self._actions += [actions.KvTransferred(event.size_bytes, event.transport), actions.Migrated()]
                 self._actions.append(SendCommand(migration.target, generation.command(self._limits, self._now)))
             case KvStatus(state="busy"):
                 migration.target.busy = True
                 self._actions += self._migrations.cancel(generation)
             case KvStatus(state="broken"):
-                self._actions.append(HandoffBroke(migration.target))
+                self._actions.append(actions.HandoffBroke(migration.target))
                 self._kv_paths.note_break(migration.source, migration.target, self._now)
-                self._set_back(generation)
+                self._requeue(generation)
             case KvStatus(state="empty" | "ready"):
-                self._set_back(generation)
+                self._requeue(generation)
 
-    def _append(self, generation: Generation, author: NodeRecord, token: Token, now: float) -> None:
-        if token.choice in generation.log.answers:  # a closed choice runs on until its node hears of it
+    def _append_token(self, generation: Generation, node: NodeRecord, token: Token, now: float) -> None:
+        if token.choice in generation.log.answers:  # a closed choice runs on until its node gets the `DropChoice`
             generation.log.append(token)
-            self._actions.append(DeliverOutput(generation, token, author.info.id))
-        generation.note_token(author.info, now)
-        generation.awaited.discard(token.choice)
+            self._actions.append(DeliverOutput(generation, token, node.info.id))
+        generation.note_token(node.info, now)
+        generation.awaited_choices.discard(token.choice)
         if generation.log.complete:
             self._end(generation)
-        elif generation.awaited:
+        elif generation.awaited_choices:
             return
-        elif generation.outgrows_writer(token.position + 1):
-            self._set_back(generation)
+        elif generation.outgrows_decoder(token.position + 1):
+            self._requeue(generation)
         elif generation.phase is not Phase.RUNNING:
             generation.fire(PhaseTrigger.TOKEN)
             if generation.phase is Phase.AWAITING_KV:
                 self._kv_deadlines[generation] = now + self._settings.handoff_timeout
-            self._pass_to_writer_if_ready(generation, now)
+            self._start_decode_if_ready(generation, now)
 
-    def _pass_to_writer_if_ready(self, generation: Generation, now: float) -> None:
-        """Once both prefill's token and decode's word on the KV are in, in either order."""
+    def _start_decode_if_ready(self, generation: Generation, now: float) -> None:
+        """The decoder starts once the prefiller's token and the KV have both arrived, in either order."""
         route = generation.route
-        if generation.phase is Phase.RUNNING and route is not None and route.prefill is not None:
-            generation.leave_prefill(now)
+        if generation.phase is Phase.RUNNING and route is not None and route.remote_prefiller is not None:
+            generation.finish_handoff(now)
             self._kv_deadlines.pop(generation, None)
             self._actions.append(SendCommand(route.decoder, generation.command(self._limits, now)))
 
+    # Dispatch.
+
     def _dispatch(self) -> None:
-        """In order, up to the first log that finds no room. The rest may then pass it."""
+        """Sends waiting generations to nodes in order until one is blocked, and then backfills with later ones."""
         for node in [node for node in self.registry if node.load.draining or node.shedding]:
-            (self._evacuate if node.load.draining else self._shed)(node)
+            (self._drain if node.load.draining else self._shed)(node)
         while generation := self._waiting.head(self._now):
-            candidates = CandidateNodes.of(generation.log, self.registry, generation.numerics)
+            candidates = self._candidates(generation)
             if not candidates.decoders:
-                self._waiting.strand(generation)
+                self._waiting.mark_unschedulable(generation)
                 continue
-            generation.stranded_at = None
+            generation.unschedulable_since = None
             route = self._router.route(generation.log, candidates, may_hand_off=generation.may_hand_off)
-            if (route := route or self._recall_passers(generation, candidates)) is None:
-                self._let_pass()
+            if (route := route or self._preempt_backfilled(generation, candidates)) is None:
+                self._dispatch_backfill()
                 return
-            self._waiting.pass_on(generation)
+            self._waiting.mark_sent(generation)
             self._send(generation, route)
 
-    def _recall_passers(self, waiter: Generation, candidates: CandidateNodes) -> Route | None:
-        """The waiter is sent before the node has reported the room, or those that made it would take it back."""
-        if (recall := self._backfill.review(waiter, candidates.decoders, self._now)) is None:
+    def _preempt_backfilled(self, blocked: Generation, candidates: CandidateNodes) -> Route | None:
+        """Routes `blocked` without waiting for the node's report, or the preempted ones would take the room back."""
+        if (preemption := self._backfill.review(blocked, candidates.decoders, self._now)) is None:
             return None
-        for passer in recall.passers:
-            self._set_back(passer)
-        vacated = replace(candidates, decoders=[recall.node])
-        return self._router.route(waiter.log, vacated, may_hand_off=waiter.may_hand_off, vacated=True)
+        for generation in preemption.victims:
+            self._requeue(generation)
+        vacated = replace(candidates, decoders=[preemption.node])
+        return self._router.route(blocked.log, vacated, may_hand_off=blocked.may_hand_off, vacated=True)
 
-    def _let_pass(self) -> None:
-        nodes = [each for each in decoders_among(self.registry.fitting(0)) if each is not self._backfill.claimed]
-        fitting = self._waiting.fitting(lambda width: max((each.longest_passer(width) for each in nodes), default=0))
+    def _dispatch_backfill(self) -> None:
+        nodes = [node for node in decoders_among(self.registry.available()) if node is not self._backfill.claimed_node]
+
+        def max_tokens(choices: int) -> int:
+            return max((node.max_backfill_tokens(choices) for node in nodes), default=0)
+
         failures = 0
-        for generation in fitting:
-            log, candidates = generation.log, CandidateNodes.of(generation.log, self.registry, generation.numerics)
-            roomy = [each for each in nodes if log.next_length <= each.longest_passer(len(log.answers))]
+        for generation in self._waiting.fitting(max_tokens):
+            log, candidates = generation.log, self._candidates(generation)
+            roomy = [each for each in nodes if log.next_length <= each.max_backfill_tokens(len(log.answers))]
             candidates = replace(candidates, decoders=[each for each in candidates.decoders if each in roomy])
             if candidates.decoders:
                 route = self._router.route(log, candidates, may_hand_off=generation.may_hand_off)
                 assert route is not None
-                generation.stranded_at = None
-                self._waiting.pass_on(generation, in_turn=False)
-                self._backfill.note_pass(generation, self._now)
+                generation.unschedulable_since = None
+                self._waiting.mark_sent(generation, in_turn=False)
+                self._backfill.note_backfill(generation, self._now)
                 self._send(generation, route)
-            elif (failures := failures + 1) == _MAX_FAILED_PASSES:
+            elif (failures := failures + 1) == _MAX_FAILED_BACKFILLS:
                 return
 
     def _send(self, generation: Generation, route: Route) -> None:
-        generation.follow(route)
-        handoff, settings = None, self._settings
-        if route.prefill is not None:
-            handoff = Handoff(
-                route.decoder.info.kv_address, settings.handoff, settings.handoff_timeout, route.cached_prefix
-            )
+        generation.assign(route)
+        handoff, mode, timeout_s = None, self._settings.handoff, self._settings.handoff_timeout
+        if route.remote_prefiller is not None:
+            handoff = Handoff(route.decoder.info.kv_address, mode, timeout_s, route.cached_prefix)
         elif route.decoder.info.role == "decode":
-            self._actions.append(PrefilledLocally())
+            self._actions.append(actions.PrefilledLocally())
         self._actions.append(SendCommand(route.prefiller, generation.command(self._limits, self._now, handoff)))
 
-    def _evacuate(self, node: NodeRecord) -> None:
-        """A handoff that has begun is left to finish, and so is a log that has nowhere else to go."""
-        for generation in self._work_of([node]):
-            decoders = CandidateNodes.of(generation.log, self.registry, generation.numerics).decoders
+    def _candidates(self, generation: Generation) -> CandidateNodes:
+        return CandidateNodes.of(generation.log, self.registry, generation.numerics)
+
+    # Taking work off a live node. migration.py decides where and when a running stream goes.
+
+    def _drain(self, node: NodeRecord) -> None:
+        """Empties a node that is leaving. A handoff under way may finish, and so may work with nowhere else to go."""
+        for generation in self._generations_on([node]):
+            decoders = self._candidates(generation).decoders
             if decoders and (generation in self._waiting or not node.info.moves_kv):
-                self._set_back(generation)
+                self._requeue(generation)
             elif generation.phase is Phase.RUNNING and generation.id not in node.incoming:
                 if target := self._migrations.target_without_kv(generation, node, decoders):
-                    self._set_back(generation)
-                    self._waiting.pass_on(generation)
+                    self._requeue(generation)
+                    self._waiting.mark_sent(generation)
                     self._send(generation, Route(target))
                 else:
                     self._actions += self._migrations.start(generation, node, decoders)
-        if not (node.assigned or node.load.running):  # other masters' work too, so that its leaving means the end
-            self._lose([node])
+        if not (node.assigned or node.load.running):  # `running` includes other masters' work, which must be gone too
+            self._remove_nodes([node])
 
     def _shed(self, node: NodeRecord) -> None:
-        """A node that has turned to prefill passes its streams on, since they would keep its chunks small."""
-        streams = [each for each in self._work_of([node]) if each.route and each.route.decoder is node]
+        """Migrates the streams of a node that has switched to prefill, since they would keep its chunks small."""
+        streams = [each for each in self._generations_on([node]) if each.route and each.route.decoder is node]
         node.shedding = bool(streams)
         for generation in streams:
-            if generation.phase is Phase.RUNNING and generation.last_author and generation.id not in node.incoming:
-                decoders = CandidateNodes.of(generation.log, self.registry, generation.numerics).decoders
-                self._actions += self._migrations.start(
-                    generation, node, [w for w in decoders if w.info.role != "prefill"]
-                )
+            if generation.phase is Phase.RUNNING and generation.last_token_node and generation.id not in node.incoming:
+                targets = [each for each in self._candidates(generation).decoders if each.info.role != "prefill"]
+                self._actions += self._migrations.start(generation, node, targets)
 
-    def _lose(self, nodes: list[NodeRecord]) -> None:
+    # Lost nodes and failed transfers.
+
+    def _remove_nodes(self, nodes: list[NodeRecord]) -> None:
         for node in nodes:
             for generation in self._migrations.towards(node):
                 self._migrations.finish(generation)
             self.registry.remove(node)
             self._kv_paths.forget(node)
-            self._actions.append(DisconnectNode(node))
-        for generation in self._work_of(nodes):
+            self._actions.append(actions.DisconnectNode(node))
+        for generation in self._generations_on(nodes):
             self._fail_over(generation, nodes)
 
     def _fail_over(self, generation: Generation, lost: list[NodeRecord]) -> None:
-        assert generation.route is not None
-        prefill = generation.route.prefill
-        if prefill is None or prefill in lost or generation not in self._waiting:  # or else no lost node has seen it
-            generation.losses_since_token += 1
-        if generation.losses_since_token == _MAX_LOSSES_WITHOUT_TOKEN:
-            self._end(generation, RequestError(500, "nodes_lost", "Several nodes were lost while on this request."))
+        decision = decide_failover(generation, lost, started=generation not in self._waiting)
+        outcome, generation.losses_since_token, generation.may_hand_off = decision
+        if outcome == "fail":
+            message = "Several nodes were lost in a row while running this request, so it is not retried again."
+            self._end(generation, RequestError(500, "nodes_lost", message))
             return
-        if generation.awaits_writers_first_token:  # or prefill's token would clear its record before each death
-            generation.may_hand_off = False
-        self._actions.append(FailedOver())
+        self._actions.append(actions.FailedOver())
         generation.timeline.fail_over()
-        self._set_back(generation)
-        if generation.losses_since_token == _MAX_LOSSES_WITHOUT_TOKEN - 1:
-            self._waiting.rest(generation)  # the nodes of one host go together, but are noticed one by one
+        self._requeue(generation)
+        if outcome == "retry_after_backoff":
+            self._waiting.back_off(generation)
 
-    def _work_of(self, nodes: list[NodeRecord]) -> list[Generation]:
-        """Youngest first, since each that is set back goes to the head of the queue."""
+    def _generations_on(self, nodes: list[NodeRecord]) -> list[Generation]:
+        """Returns the youngest first, so that requeueing each at the head of the queue keeps their order."""
         log_ids = {log_id for node in nodes for log_id in node.assigned}
         return [self._generations[log_id] for log_id in sorted(log_ids, reverse=True)]
 
     def _give_up_handoff(self, generation: Generation) -> None:
         assert generation.route is not None
         generation.may_hand_off = False
-        self._actions.append(HandoffBroke(generation.route.decoder))
-        if generation.route.prefill is not None:
-            self._kv_paths.note_break(generation.route.prefill, generation.route.decoder, self._now)
-        self._set_back(generation)
+        self._actions.append(actions.HandoffBroke(generation.route.decoder))
+        if generation.route.remote_prefiller is not None:
+            self._kv_paths.note_break(generation.route.remote_prefiller, generation.route.decoder, self._now)
+        self._requeue(generation)
 
     def _awaited_transfers(self) -> dict[Generation, tuple[NodeRecord, NodeRecord]]:
-        """The source and the target of each, whether it has begun or still waits in prefill's queue."""
+        """Returns the source and target of each KV transfer that is under way or still in a prefiller's queue."""
         return self._migrations.paths | {
             generation: (generation.route.prefiller, generation.route.decoder)
             for generation in self._generations.values()
             if generation.route and generation.phase in (Phase.PREFILLING, Phase.AWAITING_KV)
         }
 
-    def _follow_kv_paths(self) -> None:
-        """All that are bound for a path which has failed go another way now, and not each after its own timeout."""
-        actions = self._kv_paths.take_actions()
-        self._actions += actions
-        if not any(isinstance(action, KvUnreachable) for action in actions):
+    def _avoid_failed_kv_paths(self) -> None:
+        """Reroutes all the transfers on a failed KV path at once, so that each need not wait for its own timeout."""
+        path_actions = self._kv_paths.take_actions()
+        self._actions += path_actions
+        if not any(isinstance(action, actions.KvUnreachable) for action in path_actions):
             return
         for generation, (source, target) in reversed(self._awaited_transfers().items()):
             if source.reaches(target):
@@ -415,10 +397,12 @@ class Dispatcher:
             if self._migrations.get(generation):
                 self._actions += self._migrations.cancel(generation)
             else:
-                self._set_back(generation)
+                self._requeue(generation)
 
-    def _set_back(self, generation: Generation) -> None:
-        generation.fire(PhaseTrigger.SETBACK)
+    # Ending an attempt.
+
+    def _requeue(self, generation: Generation) -> None:
+        generation.fire(PhaseTrigger.REQUEUE)
         self._abort_attempt(generation)
         generation.attempt = generation.new_attempt()
         self._waiting.add(generation, first=True)
@@ -437,5 +421,5 @@ class Dispatcher:
             if node in self.registry:
                 self._actions.append(SendCommand(node, Abort(generation.attempt)))
         self._actions += self._migrations.cancel(generation)
-        generation.leave_route()
+        generation.unassign()
         self._kv_deadlines.pop(generation, None)

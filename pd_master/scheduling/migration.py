@@ -1,7 +1,7 @@
-"""Streams on their way from a node that drains, or has turned to prefill, to another.
+"""Live migration of streams, with their KV, off a node that is draining or has switched to prefill.
 
-A stream runs on while its KV is copied under the number of its next attempt. That attempt begins only once
-the copy is whole, so a move that is turned away or loses its target costs the stream nothing.
+A stream keeps running while its KV is copied under the number of its next attempt. That attempt begins only once
+the copy is complete, so a migration that is refused or loses its target costs the stream nothing.
 """
 
 from collections.abc import Iterable
@@ -17,15 +17,15 @@ from pd_master.scheduling.router import Selector
 from pd_master.scheduling.token_log import TokenLog
 
 # A target catches up on each stream that it takes over, and a few at a time keep that step short.
-_AT_ONCE = 2
+_MAX_PER_SOURCE = 2
 
 
 @dataclass(frozen=True)
 class Migration:
     source: NodeRecord
     target: NodeRecord
-    attempt: Attempt
-    room: Capacity
+    attempt: Attempt  # the one that will run on the target
+    capacity: Capacity  # what is reserved for it there
 
 
 class Migrations:
@@ -48,28 +48,25 @@ class Migrations:
     def target_without_kv(
         self, generation: Generation, source: NodeRecord, candidates: list[NodeRecord]
     ) -> NodeRecord | None:
-        """Where the stream can compute its KV again, if the source reaches none of the nodes that have room for it."""
+        """Picks a node to recompute the stream's KV, but only if the source can reach no node with room for it."""
         if generation in self._migrations or all(map(source.reaches, candidates)):
             return None
         targets = _with_room(generation.log, candidates)
         return None if not targets or any(map(source.reaches, targets)) else self._best(generation.log, targets)
 
     def start(self, generation: Generation, source: NodeRecord, candidates: list[NodeRecord]) -> list[SendCommand]:
-        """Does nothing if the stream must wait for its turn, or for room."""
-        if (
-            generation in self._migrations
-            or sum(each.source is source for each in self._migrations.values()) >= _AT_ONCE
-        ):
+        """Starts a migration, unless the stream must wait for its turn or for a target with room."""
+        outgoing = sum(each.source is source for each in self._migrations.values())
+        if generation in self._migrations or outgoing >= _MAX_PER_SOURCE:
             return []
         if not (targets := _with_room(generation.log, filter(source.reaches, candidates))):
             return []
         target = self._best(generation.log, targets)
-        migration = Migration(source, target, generation.new_attempt(), room_of(generation.log, target))
+        migration = Migration(source, target, generation.new_attempt(), capacity_of(generation.log, target))
         self._migrations[generation] = migration
-        target.incoming[generation.id] = migration.room
-        return [
-            SendCommand(source, Migrate(generation.attempt, migration.attempt, target.info.kv_address, self._timeout_s))
-        ]
+        target.incoming[generation.id] = migration.capacity
+        command = Migrate(generation.attempt, migration.attempt, target.info.kv_address, self._timeout_s)
+        return [SendCommand(source, command)]
 
     def finish(self, generation: Generation) -> Migration:
         migration = self._migrations.pop(generation)
@@ -83,15 +80,15 @@ class Migrations:
         return [SendCommand(migration.target, Abort(migration.attempt))]
 
     def _best(self, log: TokenLog, targets: list[NodeRecord]) -> NodeRecord:
-        return self._select(targets, CostModel(log, self._limits, targets).writing_cost)
+        return self._select(targets, CostModel(log, self._limits, targets).decode_cost)
 
 
 def _with_room(log: TokenLog, nodes: Iterable[NodeRecord]) -> list[NodeRecord]:
-    return [node for node in nodes if node.has(room_of(log, node))]
+    return [node for node in nodes if node.has_capacity(capacity_of(log, node))]
 
 
-def room_of(log: TokenLog, target: NodeRecord) -> Capacity:
-    """What it holds there while it runs. The choices share the prompt's full pages."""
+def capacity_of(log: TokenLog, target: NodeRecord) -> Capacity:
+    """Returns what the log holds on that node while it runs. Its choices share the prompt's full pages."""
     shared = len(log.prompt) // target.info.page_size
-    own = [target.pages_for(len(log.prompt) + len(answer) + 1) - shared for answer in log.answers.values()]
+    own = [target.pages_for(len(log.prompt) + len(output) + 1) - shared for output in log.answers.values()]
     return Capacity(shared + sum(own), len(own))

@@ -1,4 +1,4 @@
-"""A token log's way through the cluster, as one table. Both handoff modes follow it."""
+"""The state machine of a generation, as one transition table. Both handoff modes follow it."""
 
 from enum import StrEnum, auto
 
@@ -8,10 +8,10 @@ from baton_common.protocol.codec import ProtocolError
 class Phase(StrEnum):
     QUEUED = auto()
     PREFILLING = auto()
-    AWAITING_KV = auto()  # prefill's token is in, for every choice
-    AWAITING_TOKEN = auto()  # decode has the KV
-    RUNNING = auto()  # one node writes all the rest
-    PAUSED = auto()  # its client does not read
+    AWAITING_KV = auto()  # the prefiller's token has arrived for every choice, but the KV has not
+    AWAITING_TOKEN = auto()  # the decoder has the KV, but the prefiller's token has not arrived
+    RUNNING = auto()  # a single node generates all the remaining tokens
+    PAUSED = auto()  # the client has fallen too far behind in reading its stream
     ENDED = auto()
 
 
@@ -20,12 +20,13 @@ class PhaseTrigger(StrEnum):
     RUN = auto()
     TOKEN = auto()
     KV_READY = auto()
-    SETBACK = auto()  # a broken handoff, or a node that is busy, lost, leaving or too small
+    REQUEUE = auto()  # a handoff broke, it was preempted, or its node is busy, lost, leaving or too small
     PAUSE = auto()
     RESUME = auto()
     END = auto()
 
 
+_LEAVE_NODES = {PhaseTrigger.REQUEUE: Phase.QUEUED, PhaseTrigger.END: Phase.ENDED}
 _TRANSITIONS = {
     Phase.QUEUED: {
         PhaseTrigger.HAND_OFF: Phase.PREFILLING,
@@ -36,24 +37,11 @@ _TRANSITIONS = {
     Phase.PREFILLING: {
         PhaseTrigger.TOKEN: Phase.AWAITING_KV,
         PhaseTrigger.KV_READY: Phase.AWAITING_TOKEN,
-        PhaseTrigger.SETBACK: Phase.QUEUED,
-        PhaseTrigger.END: Phase.ENDED,
+        **_LEAVE_NODES,
     },
-    Phase.AWAITING_KV: {
-        PhaseTrigger.KV_READY: Phase.RUNNING,
-        PhaseTrigger.SETBACK: Phase.QUEUED,
-        PhaseTrigger.END: Phase.ENDED,
-    },
-    Phase.AWAITING_TOKEN: {
-        PhaseTrigger.TOKEN: Phase.RUNNING,
-        PhaseTrigger.SETBACK: Phase.QUEUED,
-        PhaseTrigger.END: Phase.ENDED,
-    },
-    Phase.RUNNING: {
-        PhaseTrigger.TOKEN: Phase.RUNNING,
-        PhaseTrigger.SETBACK: Phase.QUEUED,
-        PhaseTrigger.END: Phase.ENDED,
-    },
+    Phase.AWAITING_KV: {PhaseTrigger.KV_READY: Phase.RUNNING, **_LEAVE_NODES},
+    Phase.AWAITING_TOKEN: {PhaseTrigger.TOKEN: Phase.RUNNING, **_LEAVE_NODES},
+    Phase.RUNNING: {PhaseTrigger.TOKEN: Phase.RUNNING, **_LEAVE_NODES},
     Phase.PAUSED: {PhaseTrigger.RESUME: Phase.QUEUED, PhaseTrigger.END: Phase.ENDED},
     Phase.ENDED: {},
 }

@@ -14,14 +14,14 @@ from pd_master.cluster.registry import NodeRecord, NodeRegistry, decoders_among
 from pd_master.scheduling.cost_model import CostModel
 from pd_master.scheduling.token_log import TokenLog
 
-Cost: TypeAlias = Callable[[NodeRecord], float]  # what the log would cost there; see `cost_model`
+Cost: TypeAlias = Callable[[NodeRecord], float]  # what the token log would cost on a node; see `cost_model`
 Selector: TypeAlias = Callable[[Sequence[NodeRecord], Cost], NodeRecord]
 _MAX_SESSIONS = 65536
-_RECENT_LOGS = 16  # for each node
+_RECENT_LOGS = 16  # `recent_work_s` fades over this many routed logs per node
 
 
 class RoundRobin:
-    """Takes whoever has waited longest for a turn, which stays fair as candidates come and go."""
+    """Picks the node that has waited longest for a turn, which stays fair as candidates come and go."""
 
     def __init__(self) -> None:
         self._turns = itertools.count(1)
@@ -34,7 +34,7 @@ class RoundRobin:
 
 
 class LeastCost:
-    """Equals take turns."""
+    """Picks the cheapest node. Nodes of equal cost take turns."""
 
     def __init__(self) -> None:
         self._among_equals = RoundRobin()
@@ -67,109 +67,113 @@ def create_selector(name: SelectorName, randomness: random.Random) -> Selector:
 
 @dataclass(frozen=True)
 class Route:
-    decoder: NodeRecord  # takes the log to its end
-    prefill: NodeRecord | None = None  # computes the log so far, samples one token and hands the KV to the writer
+    decoder: NodeRecord
+    # This node prefills the log, samples one token and hands the KV off. Without it, the decoder does its own prefill.
+    remote_prefiller: NodeRecord | None = None
     prefill_s: float = 0.0
-    cached_prefix: CachedPrefix | None = None  # the writer's
+    cached_prefix: CachedPrefix | None = None  # what the decoder has cached, and so need not be sent
 
     @property
     def prefiller(self) -> NodeRecord:
-        return self.prefill or self.decoder
+        return self.remote_prefiller or self.decoder
 
     @property
     def nodes(self) -> list[NodeRecord]:
-        return [self.decoder] if self.prefill is None else [self.prefill, self.decoder]
+        return [self.decoder] if self.remote_prefiller is None else [self.remote_prefiller, self.decoder]
 
 
 @dataclass(frozen=True)
 class CandidateNodes:
     decoders: list[NodeRecord]
-    prefills: list[NodeRecord]
+    prefillers: list[NodeRecord]
 
     @classmethod
     def of(cls, log: TokenLog, registry: NodeRegistry, numerics: str | None) -> "CandidateNodes":
-        """If nodes of these numerics can finish the log, they alone are asked, since they give the very same tokens."""
+        """Keeps to the given numerics class if one of its nodes can finish the log, since the tokens stay the same."""
         # Few open-ended logs get near the limit, so any node may take one, and gives it back if it outgrows the node.
-        able = registry.fitting(log.next_length if log.open_ended else log.max_length)
+        able = registry.available(log.next_length if log.open_ended else log.max_length)
         alike = [node for node in able if node.info.numerics == numerics]
-        prefills = [node for node in registry.fitting(log.next_length) if node.info.role == "prefill"]
+        prefillers = [node for node in registry.available(log.next_length) if node.info.role == "prefill"]
         if alike:
-            prefills = [node for node in prefills if node.info.numerics == numerics]
-        return cls(decoders_among(alike or able), prefills)
+            prefillers = [node for node in prefillers if node.info.numerics == numerics]
+        return cls(decoders_among(alike or able), prefillers)
 
 
 class Router:
     def __init__(self, settings: RoutingSettings, registry: NodeRegistry, select: Selector) -> None:
         self._limits = settings.limits
-        self._may_read_locally = settings.local_prefill is LocalPrefill.AUTO
+        self._local_prefill_allowed = settings.local_prefill is LocalPrefill.AUTO
         self._registry = registry
         self._select = select
-        self._sessions: OrderedDict[str, list[str]] = OrderedDict()  # the ids of the nodes that each last had
+        self._sessions: OrderedDict[str, list[str]] = OrderedDict()  # the node ids of each session's last route
 
     def route(
         self, log: TokenLog, candidates: CandidateNodes, *, may_hand_off: bool, vacated: bool = False
     ) -> Route | None:
-        """None means that every decode node is full for now. Those that are `vacated` have room, whatever they said."""
-        decoders, prefills = candidates.decoders, candidates.prefills if may_hand_off and log.undivided else []
-        ends_at_once = log.next_length == log.max_length  # its one token leaves nothing for decode to do
-        if prefills and not vacated:
+        """Returns None if every decoder is full. `vacated` says that a preemption has made room, not yet reported."""
+        decoders = candidates.decoders
+        prefillers = candidates.prefillers if may_hand_off and log.choices_identical else []
+        ends_at_once = log.next_length == log.max_length  # only one token is wanted, so there is nothing to decode
+        if prefillers and not vacated:
             room = log.next_length, len(log.answers)
             decoders = [each for each in decoders if each.info.role != "decode" or each.has_room_for(*room)]
         if not decoders and not ends_at_once:
             return None
-        cost_model = CostModel(log, self._limits, self._registry, self._sessions.get(log.session_id or "", ()))
-        if prefills and ends_at_once:
-            willing = [each for each in decoders if each.info.role == "unified" or self._is_short(cost_model, each)]
-            decoder, prefill = self._reader_among(list(dict.fromkeys(prefills + willing)), cost_model), None
+        costs = CostModel(log, self._limits, self._registry, self._sessions.get(log.session_id or "", ()))
+        if prefillers and ends_at_once:
+            local = [node for node in decoders if node.info.role == "unified" or self._prefills_locally(costs, node)]
+            decoder, prefiller = self._select_prefiller(list(dict.fromkeys(prefillers + local)), costs), None
         else:
-            decoder, prefill = self._pair_among(decoders, prefills, cost_model)
-        route = Route(decoder, prefill, cost_model.work_s(prefill or decoder), cost_model.cached_prefix(decoder))
-        self._remember(log, route, cost_model)
+            decoder, prefiller = self._select_pair(decoders, prefillers, costs)
+        route = Route(decoder, prefiller, costs.prefill_s(prefiller or decoder), costs.cached_prefix(decoder))
+        self._remember(log, route, costs)
         return route
 
-    def _reader_among(self, nodes: list[NodeRecord], cost_model: CostModel) -> NodeRecord:
-        return self._select(nodes, lambda node: cost_model.weighed(node, cost_model.reading_cost(node)))
+    def _select_prefiller(self, nodes: list[NodeRecord], costs: CostModel) -> NodeRecord:
+        return self._select(nodes, lambda node: costs.adjusted_cost(node, costs.prefill_cost(node)))
 
-    def _pair_among(
-        self, decoders: list[NodeRecord], prefills: list[NodeRecord], cost_model: CostModel
+    def _select_pair(
+        self, decoders: list[NodeRecord], prefillers: list[NodeRecord], costs: CostModel
     ) -> tuple[NodeRecord, NodeRecord | None]:
-        """The best prefill node is the same for every writer that it reaches, so it is chosen first.
+        """Returns a decoder and its remote prefiller, if it needs one.
 
-        A decode node that none reaches would stall its streams with a long prompt, so it gets one as a last resort.
+        The best prefiller is the same for every decoder that it reaches, so it is chosen first. A decode node that no
+        prefiller reaches would stall its streams with a long prompt, so it gets one only as a last resort.
         """
-        decodes = [decoder for decoder in decoders if decoder.info.role == "decode"]
-        cut_off = {decoder for decoder in decodes if prefills and not any(each.reaches(decoder) for each in prefills)}
-        decoders = [each for each in decoders if each not in cut_off or self._is_short(cost_model, each)] or decoders
-        prefills = [each for each in prefills if any(map(each.reaches, decodes))]
-        prefill = self._reader_among(prefills, cost_model) if prefills else None
-        remote_cost = cost_model.reading_cost(prefill) if prefill else 0.0
+        decode_nodes = [decoder for decoder in decoders if decoder.info.role == "decode"]
+        cut_off = {node for node in decode_nodes if prefillers and not any(each.reaches(node) for each in prefillers)}
+        decoders = [each for each in decoders if each not in cut_off or self._prefills_locally(costs, each)] or decoders
+        prefillers = [each for each in prefillers if any(map(each.reaches, decode_nodes))]
+        prefiller = self._select_prefiller(prefillers, costs) if prefillers else None
+        remote_cost = costs.prefill_cost(prefiller) if prefiller else 0.0
 
-        def way_to(decoder: NodeRecord) -> tuple[float, NodeRecord | None]:
-            if prefill is None or decoder.info.role != "decode" or decoder in cut_off:
-                return cost_model.reading_cost(decoder), None
-            handoff_cost = remote_cost + cost_model.handoff_cost(decoder)
-            if self._is_short(cost_model, decoder) and (local_cost := cost_model.reading_cost(decoder)) <= handoff_cost:
+        def plan_prefill(decoder: NodeRecord) -> tuple[float, NodeRecord | None]:
+            if prefiller is None or decoder.info.role != "decode" or decoder in cut_off:
+                return costs.prefill_cost(decoder), None
+            handoff_cost = remote_cost + costs.handoff_cost(decoder)
+            if self._prefills_locally(costs, decoder) and (local_cost := costs.prefill_cost(decoder)) <= handoff_cost:
                 return local_cost, None
-            return handoff_cost, prefill
+            return handoff_cost, prefiller
 
-        decoder = self._select(
-            decoders, lambda each: cost_model.weighed(each, way_to(each)[0] + cost_model.writing_cost(each))
-        )
-        _, sender = way_to(decoder)
+        def total_cost(decoder: NodeRecord) -> float:
+            return costs.adjusted_cost(decoder, plan_prefill(decoder)[0] + costs.decode_cost(decoder))
+
+        decoder = self._select(decoders, total_cost)
+        _, sender = plan_prefill(decoder)
         if sender is not None and not sender.reaches(decoder):
-            sender = self._reader_among([each for each in prefills if each.reaches(decoder)], cost_model)
+            sender = self._select_prefiller([each for each in prefillers if each.reaches(decoder)], costs)
         return decoder, sender
 
-    def _is_short(self, cost_model: CostModel, decoder: NodeRecord) -> bool:
-        return self._may_read_locally and cost_model.is_short_on(decoder)
+    def _prefills_locally(self, costs: CostModel, decoder: NodeRecord) -> bool:
+        return self._local_prefill_allowed and costs.suits_local_prefill(decoder)
 
-    def _remember(self, log: TokenLog, route: Route, cost_model: CostModel) -> None:
-        kept = 1 - 1 / (_RECENT_LOGS * len(self._registry))
+    def _remember(self, log: TokenLog, route: Route, costs: CostModel) -> None:
+        decay = 1 - 1 / (_RECENT_LOGS * len(self._registry))
         for node in self._registry:
-            node.recent_s *= kept
-        route.prefiller.recent_s += route.prefill_s
-        if route.prefill is not None:
-            route.decoder.recent_s += cost_model.handoff_cost(route.decoder)
+            node.recent_work_s *= decay
+        route.prefiller.recent_work_s += route.prefill_s
+        if route.remote_prefiller is not None:
+            route.decoder.recent_work_s += costs.handoff_cost(route.decoder)
         if log.session_id:
             self._sessions.pop(log.session_id, None)
             self._sessions[log.session_id] = [node.info.id for node in route.nodes]

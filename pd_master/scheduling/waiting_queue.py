@@ -1,7 +1,7 @@
-"""The token logs that no node has begun on.
+"""The generations that no node has started to compute.
 
-Most are in the queue, or in a node's. One for which no node is left is stranded: it stands aside, so that it
-holds up nobody, until a node joins. One that rests stands aside for a whole tick of the clock.
+Most wait in the master's queue, or have been sent to a node's. Two kinds are set aside, so that they hold up nobody:
+an unschedulable one, which no node can run, until a node joins; and one that backs off, for a whole tick of the clock.
 """
 
 from bisect import bisect_left, bisect_right, insort
@@ -13,20 +13,20 @@ from typing import TypeAlias
 from baton_common.scheduling.slo import OVERDUE_TURN
 from pd_master.scheduling.generation import Generation
 
-_Rank: TypeAlias = tuple[bool, int, int]
+_Rank: TypeAlias = tuple[bool, int, int]  # whether it is new (not requeued), its priority, and its arrival number
 
 
 class WaitingQueue:
     def __init__(self, overdue_s: float) -> None:
         self._overdue_s = overdue_s
         self._unstarted: set[Generation] = set()
-        self._ranks: dict[Generation, _Rank] = {}  # of those in the queue, as they came
+        self._ranks: dict[Generation, _Rank] = {}  # the generations in `_queue`, in order of arrival
         self._queue: list[tuple[_Rank, Generation]] = []
-        # The queue again, by the number of choices and then by length, so that finding what fits takes no search.
+        # These two index the queue by number of choices and then by length, so that backfill need not scan it.
         self._sizes: dict[Generation, tuple[int, int]] = {}
         self._by_size: dict[int, list[tuple[int, _Rank, Generation]]] = {}
-        self._stranded: dict[Generation, None] = {}
-        self._resting: dict[Generation, bool] = {}  # whether it has seen a tick
+        self._unschedulable: dict[Generation, None] = {}
+        self._backing_off: dict[Generation, bool] = {}  # whether a tick has passed since its backoff began
         self._numbers = count()
         self._turns = 0
 
@@ -37,7 +37,7 @@ class WaitingQueue:
         return generation in self._unstarted
 
     def head(self, now: float) -> Generation | None:
-        """Logs that were set back, and then each priority. One that is overdue gets a turn now and then."""
+        """Requeued generations go first, and then each priority. An overdue one gets a turn now and then."""
         if not self._queue:
             return None
         oldest = next(iter(self._ranks))
@@ -45,11 +45,11 @@ class WaitingQueue:
         is_new, *_ = self._queue[0][0]
         return oldest if its_turn and is_new else self._queue[0][1]
 
-    def fitting(self, longest: Callable[[int], int]) -> list[Generation]:
-        """In the queue's order. `longest` gives the longest log that fits, for a number of choices."""
+    def fitting(self, max_tokens: Callable[[int], int]) -> list[Generation]:
+        """Lists the generations that fit, in order. `max_tokens` gives the length limit for a number of choices."""
         found = []
-        for choices, line in self._by_size.items():
-            found += line[: bisect_right(line, longest(choices), key=itemgetter(0))]
+        for choices, entries in self._by_size.items():
+            found += entries[: bisect_right(entries, max_tokens(choices), key=itemgetter(0))]
         return [generation for *_, generation in sorted(found, key=itemgetter(1))]
 
     def add(self, generation: Generation, *, first: bool = False) -> None:
@@ -61,50 +61,50 @@ class WaitingQueue:
         choices, length = self._sizes[generation] = len(generation.log.answers), generation.log.next_length
         insort(self._by_size.setdefault(choices, []), (length, rank, generation))
 
-    def pass_on(self, generation: Generation, *, in_turn: bool = True) -> None:
-        """To a node's queue. One that goes out of turn leaves the head its own."""
+    def mark_sent(self, generation: Generation, *, in_turn: bool = True) -> None:
+        """Notes that the generation now waits in a node's queue. A backfilled one, sent out of turn, uses no turn."""
         self._turns += in_turn
         self._leave_queue(generation)
 
     def discard(self, generation: Generation) -> None:
         self._unstarted.discard(generation)
         self._leave_queue(generation)
-        self._stranded.pop(generation, None)
-        self._resting.pop(generation, None)
+        self._unschedulable.pop(generation, None)
+        self._backing_off.pop(generation, None)
 
-    def rest(self, generation: Generation) -> None:
+    def back_off(self, generation: Generation) -> None:
         self._leave_queue(generation)
-        self._resting[generation] = False
+        self._backing_off[generation] = False
 
-    def wake_rested(self) -> None:
-        for generation in [generation for generation, rested in self._resting.items() if rested]:
-            del self._resting[generation]
+    def end_backoffs(self) -> None:
+        for generation in [generation for generation, saw_tick in self._backing_off.items() if saw_tick]:
+            del self._backing_off[generation]
             self.add(generation, first=True)
-        self._resting = dict.fromkeys(self._resting, True)
+        self._backing_off = dict.fromkeys(self._backing_off, True)
 
-    def strand(self, generation: Generation) -> None:
+    def mark_unschedulable(self, generation: Generation) -> None:
         self._leave_queue(generation)
-        self._stranded[generation] = None
+        self._unschedulable[generation] = None
 
-    def recall_stranded(self) -> None:
-        while self._stranded:
-            self.add(self._stranded.popitem()[0], first=True)
+    def requeue_unschedulable(self) -> None:
+        while self._unschedulable:
+            self.add(self._unschedulable.popitem()[0], first=True)
 
-    def stranded_for(self, timeout_s: float, now: float) -> list[Generation]:
-        """The wait counts from the first time that this is asked."""
-        overdue = []
-        for generation in self._stranded:
-            if generation.stranded_at is None:
-                generation.stranded_at = now
-            if now - generation.stranded_at >= timeout_s:
-                overdue.append(generation)
-        return overdue
+    def expired(self, timeout_s: float, now: float) -> list[Generation]:
+        """Lists the generations unschedulable for `timeout_s`, counted from the first call that saw them."""
+        expired = []
+        for generation in self._unschedulable:
+            if generation.unschedulable_since is None:
+                generation.unschedulable_since = now
+            if now - generation.unschedulable_since >= timeout_s:
+                expired.append(generation)
+        return expired
 
     def _leave_queue(self, generation: Generation) -> None:
         if (rank := self._ranks.pop(generation, None)) is not None:
             del self._queue[bisect_left(self._queue, rank, key=itemgetter(0))]
             choices, length = self._sizes.pop(generation)
-            line = self._by_size[choices]
-            del line[bisect_left(line, (length, rank), key=itemgetter(0, 1))]
-            if not line:
+            entries = self._by_size[choices]
+            del entries[bisect_left(entries, (length, rank), key=itemgetter(0, 1))]
+            if not entries:
                 del self._by_size[choices]

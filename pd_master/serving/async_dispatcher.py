@@ -1,4 +1,4 @@
-"""The dispatcher on the event loop: gives it the time, and carries out its actions."""
+"""Runs the dispatcher on the event loop: gives it the time, and carries out its actions."""
 
 import asyncio
 import logging
@@ -7,28 +7,13 @@ from contextlib import contextmanager
 from time import monotonic
 from typing import NoReturn
 
-from baton_common.protocol.messages import (
-    Command,
-    Drain,
-    KvProbeResult,
-    NodeReport,
-    Registration,
-    RegistrationAck,
-    RoleName,
-)
+from baton_common.protocol import messages
+from baton_common.protocol.messages import Command, KvProbeResult, NodeReport, Registration, RoleName
 from baton_common.settings import MasterSettings
 from pd_master.cluster.registry import NodeRecord
 from pd_master.errors import RequestError, invalid
 from pd_master.observability.metrics import Metrics
-from pd_master.scheduling.actions import (
-    DeliverOutput,
-    DisconnectNode,
-    HandoffBroke,
-    KvReachable,
-    KvUnreachable,
-    RoleSwitched,
-    SendCommand,
-)
+from pd_master.scheduling import actions
 from pd_master.scheduling.dispatcher import Dispatcher
 from pd_master.scheduling.generation import Generation
 from pd_master.scheduling.token_log import TokenLog
@@ -36,7 +21,7 @@ from pd_master.serving.token_stream import OutputBatcher, TokenStream
 
 log = logging.getLogger(__name__)
 
-_SHORTEST_MASTER_TIMEOUT_S = 5.0  # a node that gave up a busy master too soon would lose all its streams
+_SHORTEST_MASTER_TIMEOUT_S = 5.0  # a node that gave up on a busy master too soon would lose all its streams
 
 
 class AsyncDispatcher:
@@ -45,9 +30,8 @@ class AsyncDispatcher:
         self.registry = dispatcher.registry
         self.require_room = dispatcher.require_room
         self.wanted_nodes = dispatcher.balancer.wanted
-        self.welcome = RegistrationAck(
-            min(1.0, settings.node_timeout / 5), max(settings.node_timeout, _SHORTEST_MASTER_TIMEOUT_S)
-        )
+        heartbeat_s = min(1.0, settings.node_timeout / 5)
+        self.welcome = messages.RegistrationAck(heartbeat_s, max(settings.node_timeout, _SHORTEST_MASTER_TIMEOUT_S))
         self._dispatcher = dispatcher
         self._metrics = metrics
         self._streams: dict[Generation, TokenStream] = {}
@@ -61,30 +45,30 @@ class AsyncDispatcher:
     @contextmanager
     def generating(self, token_logs: list[TokenLog]) -> Iterator[TokenStream]:
         """Leaving the block, for whatever reason, frees the logs' work on every node."""
-        with self._acting():
+        with self._applying_actions():
             generations = self._dispatcher.submit(token_logs, monotonic())
             stream = TokenStream(generations, self._resume)
             self._streams |= dict.fromkeys(generations, stream)
         try:
             yield stream
         finally:
-            with self._acting():
+            with self._applying_actions():
                 self._dispatcher.cancel(generations)
             for generation in generations:
                 del self._streams[generation]
 
     def close(self, generation: Generation, choice: int) -> None:
-        with self._acting():
+        with self._applying_actions():
             self._dispatcher.close(generation, choice)
 
     def fail_all(self, error: RequestError) -> None:
-        with self._acting():
+        with self._applying_actions():
             self._dispatcher.cancel(list(self._streams), error)
 
     async def drain(self, node_id: str) -> None:
         """Returns once the node has left."""
-        node = self._member(node_id)
-        self._commands[node].put_nowait(Drain())
+        node = self._node(node_id)
+        self._commands[node].put_nowait(messages.Drain())
         while node in self.registry:  # noqa: ASYNC110
             await asyncio.sleep(0.02)
         if not node.load.draining:
@@ -92,12 +76,12 @@ class AsyncDispatcher:
 
     async def switch(self, node_id: str, role: RoleName) -> None:
         """Returns once the node has the role."""
-        node = self._member(node_id)
+        node = self._node(node_id)
         if role != "unified" and not node.info.moves_kv:
             raise invalid("role", f"{node_id} moves no KV, so it can only be unified")
-        with self._acting():
+        with self._applying_actions():
             self._dispatcher.switch(node, role)
-        while node in self.registry and node.ordered_role == role:  # noqa: ASYNC110
+        while node in self.registry and node.requested_role == role:  # noqa: ASYNC110
             await asyncio.sleep(0.02)
         if node not in self.registry:
             raise RequestError(503, "node_lost", f"{node_id} has left the cluster.")
@@ -106,81 +90,82 @@ class AsyncDispatcher:
 
     @contextmanager
     def membership(self, registration: Registration) -> Iterator[tuple[NodeRecord, asyncio.Queue[Command | None]]]:
-        """Keeps a node in the cluster, and gives its orders. None among them means that it is no member any more."""
+        """Keeps a node registered during the block, and yields its command queue. None there means disconnect."""
         node = NodeRecord(registration.node, registration.load, monotonic())
-        with self._acting():
+        with self._applying_actions():
             self._dispatcher.join(node)
             self._commands[node] = asyncio.Queue()
         log.info("%s joined from %r", node.info.id, node.info.host)
         try:
             yield node, self._commands[node]
         finally:
-            with self._acting():
+            with self._applying_actions():
                 self._dispatcher.leave(node)
             del self._commands[node]
             log.info("%s left", node.info.id)
 
     def on_report(self, node: NodeRecord, report: NodeReport | KvProbeResult) -> None:
         if isinstance(report, KvProbeResult):
-            with self._acting():
+            with self._applying_actions():
                 self._dispatcher.on_probe_result(node, report, monotonic())
         elif node in self.registry:
             self._metrics.count_work(node.info.role, node.load, report.load)
-            with self._acting():
+            with self._applying_actions():
                 self._dispatcher.on_report(node, report, monotonic())
 
     async def keep_time(self) -> NoReturn:
         while True:
             before = monotonic()
             await asyncio.sleep(self.welcome.heartbeat_s)
-            # After a stall of our own, the nodes' silence is only their reports lying unread.
+            # After a stall of our own, the nodes only seem silent, as their reports lie unread. So skip this tick.
             if monotonic() - before < 2 * self.welcome.heartbeat_s:
-                with self._acting():
+                with self._applying_actions():
                     self._dispatcher.tick(monotonic())
 
-    def _member(self, node_id: str) -> NodeRecord:
+    def _node(self, node_id: str) -> NodeRecord:
         if (node := next((node for node in self.registry if node.info.id == node_id), None)) is None:
             known = ", ".join(node.info.id for node in self.registry) or "none"
             raise RequestError(404, "node_not_found", f"There is no node {node_id!r:.100}; there are: {known}.", "node")
         return node
 
     def _resume(self, generations: list[Generation]) -> None:
-        with self._acting():
+        with self._applying_actions():
             self._dispatcher.resume(generations)
 
     @contextmanager
-    def _acting(self) -> Iterator[None]:
+    def _applying_actions(self) -> Iterator[None]:
+        """Carries out the actions that the dispatcher queued during the block, even if the block raised."""
         try:
             yield
         finally:
-            unread: list[Generation] = []
+            to_pause: list[Generation] = []
             for action in self._dispatcher.take_actions():
                 match action:
-                    case DeliverOutput():
-                        unread += (stream := self._streams[action.generation]).put(action)
-                        self._batcher.note(stream)
-                    case SendCommand(node, command):
+                    case actions.DeliverOutput():
+                        to_pause += (stream := self._streams[action.generation]).put(action)
+                        self._batcher.schedule_wake(stream)
+                    case actions.SendCommand(node, command):
                         self._commands[node].put_nowait(command)
-                    case DisconnectNode(node):
+                    case actions.DisconnectNode(node):
                         self._commands[node].put_nowait(None)
-                    case HandoffBroke(target):
+                    case actions.HandoffBroke(target):
                         log.warning("KV did not reach %s at %s", target.info.id, target.info.kv_address)
                         self._metrics.count(action)
-                    case KvUnreachable(source, target, reason):
+                    case actions.KvUnreachable(source, target, reason):
                         log.warning(
                             "%s cannot send KV to %s (%r), so requests avoid that path until it answers; "
-                            "check the latter's --advertise, and the network between them",
+                            "check the receiver's --advertise, and the network between them",
                             source.info.id,
                             target.info.id,
                             reason[:200],
                         )
-                    case KvReachable(source, target):
+                    case actions.KvReachable(source, target):
                         log.info("%s can send KV to %s again", source.info.id, target.info.id)
-                    case RoleSwitched(node):
+                    case actions.RoleSwitched(node):
                         log.info("%s is a %s node now", node.info.id, node.info.role)
                         self._metrics.count(action)
                     case _:
                         self._metrics.count(action)
-            if unread:
-                with self._acting():
-                    self._dispatcher.pause(unread)
+            if to_pause:
+                with self._applying_actions():
+                    self._dispatcher.pause(to_pause)

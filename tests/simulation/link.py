@@ -13,7 +13,7 @@ class Link:
     def __init__(self, world, machine, master):
         self._world, self._clock, self.machine, self.master = world, world.clock, machine, master
         self._up, self._down = Pipe(self._clock), Pipe(self._clock)
-        self._member = None
+        self._record = None
         self._attached = self.ended = False
         machine.post(lambda: self._up.send(self._register, machine.node.load_for(master.id)))
 
@@ -28,7 +28,7 @@ class Link:
             self._down.send(self.machine.post, partial(self.machine.node.handle, command))
 
     def close(self):
-        """By the master."""
+        """The master closes its end."""
         self._down.send(self._end_on_node)
 
     def cut(self, *, silently=False):
@@ -36,12 +36,12 @@ class Link:
             self._up.broken = self._down.broken = True
             self._clock.after(TIMEOUT_S if silently else self._clock.latency(), self._end_on_node)
             if not silently:
-                self._clock.after(self._clock.latency(), lambda: self._member and self.master.leave(self._member))
+                self._clock.after(self._clock.latency(), lambda: self._record and self.master.leave(self._record))
 
     def check_index(self):
         if self._attached and not self._up.broken:
             blocks = self.machine.blocks
-            assert self._member.cached == {*blocks.pages.index, *blocks.slots.index}, (
+            assert self._record.cached == {*blocks.pages.index, *blocks.slots.index}, (
                 "the master's index is wrong at rest"
             )
 
@@ -53,15 +53,15 @@ class Link:
         fails = wait_s > probe.timeout_s or not target.alive or self._world.is_silent(self.machine, target)
         done_at = max(clock.now + (probe.timeout_s if fails else wait_s), self.machine.frozen_until)
         result = KvProbeResult(probe.node, "timed out" if fails else None)
-        clock.at(done_at, self._up.send, self.master.on_probe_result, self._member, result)
+        clock.at(done_at, self._up.send, self.master.on_probe_result, self._record, result)
 
     def _register(self, load):
-        self._member = NodeRecord(self.machine.info, load, self._clock.now)
-        self._down.send(self._welcome)
-        self.master.join(self._member, self)
+        self._record = NodeRecord(self.machine.info, load, self._clock.now)
+        self._down.send(self._acknowledge)
+        self.master.join(self._record, self)
 
-    def _welcome(self):
-        send = partial(self._up.send, self.master.on_report, self._member)
+    def _acknowledge(self):
+        send = partial(self._up.send, self.master.on_report, self._record)
         self.machine.post(partial(self.machine.node.outbox.attach, self.master.id, send))
         self._attached = True
         self._clock.every(HEARTBEAT_S, self._ask_for_heartbeat)

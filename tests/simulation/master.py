@@ -17,7 +17,7 @@ class Client:
         self.positions = dict.fromkeys(self.due, len(log.prompt))
         self.pending_logprobs = list(log.pending_logprobs)
         self.ended = False
-        self.losses = 0  # of any node, since its last token
+        self.losses = 0  # how many nodes the cluster has lost since this client's last token
 
     def take(self, item, master):
         assert not self.ended, f"{item} came after the end"
@@ -29,18 +29,18 @@ class Client:
                 self.losses = 0
             case PromptLogprobs():
                 for logprobs in item.entries:
-                    assert logprobs.logprob == self.pending_logprobs.pop(0), "a score was lost or repeated"
+                    assert logprobs.logprob == self.pending_logprobs.pop(0), "a logprob was lost or repeated"
             case _:
                 excuses = {
                     "generation_failed": NOT_FINITE in self.log.prompt,
                     "nodes_lost": self.losses >= 3,
-                    "no_node_available": not master.dispatcher.registry.fitting(self.log.max_length),
+                    "no_node_available": not master.dispatcher.registry.available(self.log.max_length),
                 }
                 assert excuses[item.code], f"a request failed without cause: {item.message}"
                 self.ended = True
-        self.end_if_whole()
+        self.end_if_complete()
 
-    def end_if_whole(self):
+    def end_if_complete(self):
         self.ended = self.ended or not (self.pending_logprobs or any(self.due.values()))
 
 
@@ -72,7 +72,7 @@ class Master:
                 case KvUnreachable(source, target, reason):
                     self._tally["KvUnreachable"] += 1
                     ends = (self._world.machines[node.info.kv_address.port] for node in (source, target))
-                    assert "breaking" in reason or self._world.was_faulty(*ends), "a sound path was taken for silent"
+                    assert "breaking" in reason or self._world.was_faulty(*ends), "a healthy path was taken for silent"
                 case _:
                     self._tally[type(action).__name__] += 1
         return True
@@ -105,7 +105,7 @@ class Master:
         client = self.clients[generation]
         if client.positions.get(choice, 0) > len(client.log.prompt):
             client.due[choice] = []
-            client.end_if_whole()
+            client.end_if_complete()
             self.do(self.dispatcher.close, generation, choice)
 
     @property
@@ -113,7 +113,7 @@ class Master:
         return [generation for generation, client in self.clients.items() if not client.ended]
 
     def check_is_empty(self):
-        assert all(generation.phase is Phase.ENDED for generation in self.clients), "a whole answer did not end"
+        assert all(generation.phase is Phase.ENDED for generation in self.clients), "a complete request did not end"
         assert self.dispatcher.queued == 0
         for node in self.dispatcher.registry:
             assert not node.assigned

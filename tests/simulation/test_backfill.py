@@ -1,6 +1,6 @@
 """A prompt that needs nearly a whole pool, behind a long stream. The real master and nodes run on the planner's clock.
 
-The oracle for the prompt's wait is the same cluster without the requests that might pass it.
+The oracle for the prompt's wait is the same cluster without the requests that might be backfilled ahead of it.
 """
 
 import random
@@ -39,7 +39,7 @@ def run(monkeypatch):
 
 
 def flow(request, every_s, begins_s=4.5, ends_s=40):
-    """By then the large prompt is overdue, so a node has stopped putting it last."""
+    """Repeats a request. By `begins_s` the large prompt is overdue, so a node has stopped putting it last."""
     return [replace(request, at_s=begins_s + every_s * n) for n in range(int((ends_s - begins_s) / every_s))]
 
 
@@ -48,16 +48,18 @@ def waits_s(clients, until):
 
 
 @SPLITS
-@pytest.mark.parametrize("answer_tokens", [8, 600], ids=["brief answers", "answers that outlast the stream"])
-def test_short_prompts_pass_a_large_one_and_delay_it_by_no_more_than_the_grace(run, split, answer_tokens):
+@pytest.mark.parametrize("output_tokens", [8, 600], ids=["brief outputs", "outputs that outlast the stream"])
+def test_short_prompts_are_backfilled_past_a_large_one_and_delay_it_by_no_more_than_the_grace(
+    run, split, output_tokens
+):
     _, alone = run(split, [STREAM, LARGE])
-    stream, large, *short = run(split, [STREAM, LARGE, *flow(BenchRequest(0, 20, answer_tokens), 1)])
+    stream, large, *short = run(split, [STREAM, LARGE, *flow(BenchRequest(0, 20, output_tokens), 1)])
     assert max(waits_s(short, until=stream.last_at)) < STEPS_S
     assert large.first_at < alone.first_at + GRACE_S + STEPS_S
 
 
 @SPLITS
-def test_passers_that_end_within_the_grace_are_not_paused(run, split):
+def test_backfilled_requests_that_end_within_the_grace_are_not_preempted(run, split):
     _, _, *short = run(split, [STREAM, LARGE, *flow(BenchRequest(0, 400, 3), 0.1, ends_s=25)])
     assert max(gap_s for each in short for gap_s in each.gaps_s) < 0.2
 
@@ -70,8 +72,8 @@ def test_a_long_line_of_large_prompts_hides_no_short_one(run, split):
 
 
 @SPLITS
-def test_a_stream_that_waits_for_its_pages_is_passed_too(run, split):
-    """The two outgrow the pool, and the one that is pre-empted leaves half of it free."""
+def test_requests_are_also_backfilled_past_a_stream_that_waits_for_its_pages(run, split):
+    """The two outgrow the pool, and the one that is preempted leaves half of it free."""
     first, second, *short = run(
         split, [BenchRequest(0, 8000, 500)] * 2 + flow(BenchRequest(0, 20, 8), 1, begins_s=13, ends_s=22)
     )
@@ -80,7 +82,7 @@ def test_a_stream_that_waits_for_its_pages_is_passed_too(run, split):
 
 
 @SPLITS
-def test_passers_with_a_common_prefix_are_recalled_once_the_stream_has_ended_and_no_sooner(run, split):
+def test_backfilled_requests_with_a_common_prefix_are_preempted_once_the_stream_has_ended_and_no_sooner(run, split):
     """Counted one by one, their pages would seem to be enough for the large prompt all along."""
     _, alone = run(split, [STREAM, LARGE])
     stream, large, *short = run(split, [STREAM, LARGE, *flow(BenchRequest(0, 3010, 400, (1,), 3000), 1, ends_s=25)])
@@ -90,7 +92,7 @@ def test_passers_with_a_common_prefix_are_recalled_once_the_stream_has_ended_and
 
 
 @SPLITS
-def test_more_passers_than_the_pool_can_hold_do_not_starve_it(run, split):
+def test_more_backfilled_requests_than_the_pool_can_hold_do_not_starve_it(run, split):
     chance, arrivals = random.Random(0), flow(STREAM, 0.25, ends_s=30)
     crowd = [BenchRequest(each.at_s, chance.randint(1, 300), chance.randint(2, 300)) for each in arrivals]
     profile = PROFILE.model_copy(update={"kv_tokens": 2048, "page_size": 16})

@@ -40,12 +40,13 @@ class Master:
         log = TokenLog(prompt, prompt_tokens + new_tokens, SamplingParams(), frozenset({EOS}), **options)
         return self.dispatcher.submit([log], now)[0]
 
-    def on_report(self, node, *events, load=IDLE, now=0, **news):
+    def on_report(self, node, *events, load=IDLE, now=0, **fields):
         self.actions()
-        self.dispatcher.on_report(node, NodeReport(load, events, **news), now)
+        self.dispatcher.on_report(node, NodeReport(load, events, **fields), now)
         return self.actions()
 
-    def let_logs_rest(self):
+    def pass_backoff(self):
+        """Lets the whole tick go by that a request waits before its last failover."""
         self.dispatcher.tick(1)
         self.dispatcher.tick(2)
 

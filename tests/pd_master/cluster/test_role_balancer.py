@@ -8,7 +8,7 @@ from tests.support.master import IDLE, Master, commands
 
 
 def run(master, seconds, prompts, streams, start=0):
-    """With as much work of each kind as would keep that many nodes busy. Returns the roles after each switch."""
+    """`prompts` and `streams` give the demand, in busy nodes. Returns the number of prefill nodes after each switch."""
     nodes, history = list(master.dispatcher.registry), []
     for now in range(start, start + seconds):
         roles = Counter(node.info.role for node in nodes)
@@ -42,7 +42,7 @@ def test_nodes_follow_the_load_and_each_role_keeps_one():
     [(lambda _: 0.6, lambda _: 0), (lambda now: 2 + now % 4 // 2, lambda now: 3 - now % 4 // 2)],
     ids=["light", "flickering"],
 )
-def test_a_light_or_flickering_load_moves_nothing(prompts, streams):
+def test_a_light_or_flickering_load_switches_no_role(prompts, streams):
     assert run(cluster(*["prefill", "decode"] * 3, auto_balance=True), 300, prompts, streams) == []
 
 

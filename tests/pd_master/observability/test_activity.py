@@ -30,8 +30,8 @@ def trace(*token_times, outcome="length", ended_at=None, **fields):
         (trace(outcome="disconnected", ended_at=9), False),
     ],
 )
-def test_which_requests_are_within_their_limits(request_, verdict):
-    assert request_.within(SloLimits(2, 0.3)) is verdict
+def test_which_requests_meet_the_slo(request_, verdict):
+    assert request_.meets_slo(SloLimits(2, 0.3)) is verdict
 
 
 def test_percentiles_are_near_the_truth_and_old_slots_are_forgotten():
@@ -51,7 +51,7 @@ def test_a_long_request_stays_listed_while_many_come_and_go():
     recent.begin(trace())
     for each in [trace(1) for _ in range(100)]:
         recent.begin(each)
-        recent.end(each, within_limits=True)
+        recent.end(each, met_slo=True)
     assert sorted(each["outcome"] for each in recent.describe(5)) == ["length"] * MAX_REQUESTS + ["running"]
 
 
@@ -79,7 +79,7 @@ def test_a_request_is_running_only_while_a_node_works_on_one_of_its_prompts():
     master.dispatcher.resume([second])
     master.dispatcher.leave(decode)
     assert state() == "failover"
-    recent.end(request, within_limits=None)
+    recent.end(request, met_slo=None)
     assert state() is None
 
 

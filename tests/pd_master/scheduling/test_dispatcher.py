@@ -60,7 +60,7 @@ def test_the_wait_for_kv_times_silence_and_then_decode_computes_the_log_itself()
     prefill, decode = master.join("prefill"), master.join("decode")
     generation = master.submit()
     attempt = generation.attempt
-    master.dispatcher.tick(500)  # time in prefill's queue does not count
+    master.dispatcher.tick(500)  # time in the prefiller's queue does not count
     master.on_report(prefill, Token(attempt, 3, 42), now=500)
     master.on_report(decode, KvStatus(attempt, "receiving"), now=509)
     master.dispatcher.tick(518)
@@ -88,7 +88,7 @@ def test_a_token_out_of_turn_is_a_protocol_error(master):
     assert len(generation.log) == 3
 
 
-def test_requests_wait_in_order_for_room_on_decode_and_a_turned_away_one_goes_first(master):
+def test_requests_wait_in_order_for_room_on_decode_and_a_refused_one_goes_first(master):
     prefill, decode = master.join("prefill"), master.join("decode")
     first, large, medium = master.submit(600), master.submit(600), master.submit(300)
     assert [command.attempt.log for _, command in commands(master.actions(), Generate)] == [first.id]
@@ -106,7 +106,7 @@ def test_a_prompt_that_no_prefill_node_fits_is_computed_on_decode(master):
     assert [(node, command.handoff) for node, command in commands(master.actions(), Generate)] == [(decode, None)]
 
 
-def test_a_log_without_a_limit_may_go_to_a_small_node_and_moves_when_it_outgrows_it(master):
+def test_a_log_without_a_limit_may_go_to_a_small_node_and_leaves_when_it_outgrows_it(master):
     small, large = master.join("unified", max_tokens=5), master.join("unified")
     generation = master.submit(3, 997, open_ended=True)
     assert [(node, command.max_length) for node, command in commands(master.actions(), Generate)] == [(small, 5)]
@@ -137,19 +137,19 @@ def test_a_request_fails_when_it_has_seen_three_nodes_go_with_no_token_in_betwee
         if loss == token_after:
             master.on_report(generation.route.decoder, Token(generation.attempt, 3, 42))
         master.dispatcher.leave(generation.route.decoder)
-        master.let_logs_rest()
+        master.pass_backoff()
     assert [error.code for error in delivered(master.actions())] == errors
 
 
-def test_a_request_that_kills_decode_nodes_is_not_saved_by_prefills_tokens(master):
+def test_a_request_that_kills_decode_nodes_is_not_saved_by_the_prefillers_tokens(master):
     prefill, *_ = master.join("prefill"), *(master.join("decode") for _ in range(4))
     generation = master.submit()
     master.on_report(prefill, AttemptStarted(generation.attempt), Token(generation.attempt, 3, 42))
     master.on_report(generation.route.decoder, KvStatus(generation.attempt, "ready"))
     for _ in range(3):
-        assert generation.route.prefill is None
+        assert generation.route.remote_prefiller is None
         master.dispatcher.leave(generation.route.decoder)
-        master.let_logs_rest()
+        master.pass_backoff()
     assert [error.code for error in delivered(master.actions())] == ["nodes_lost"]
 
 
@@ -177,11 +177,11 @@ def test_nodes_that_die_together_do_not_use_up_a_requests_chances(master):
         master.dispatcher.leave(next_in_line)
         if len(one_host) == 2:
             master.dispatcher.tick(1)
-    master.let_logs_rest()
+    master.pass_backoff()
     assert (generation.route.decoder, delivered(master.actions())) == (survivor, [])
 
 
-def test_a_request_in_prefills_queue_is_not_blamed_for_decode_nodes_that_never_saw_it(master):
+def test_a_request_in_a_prefillers_queue_is_not_blamed_for_decode_nodes_that_never_saw_it(master):
     master.join("prefill"), master.join("decode")
     generation = master.submit()
     for _ in range(5):
@@ -216,7 +216,7 @@ def test_a_waiting_log_goes_to_the_next_node_that_joins_with_the_same_weights(ma
     assert master.join("unified", fingerprint=other_weights) in master.dispatcher.registry
 
 
-def test_a_log_goes_on_where_the_arithmetic_is_the_same(master):
+def test_a_log_goes_on_in_the_same_numerics_class(master):
     first, generation = master.join("decode", numerics="a"), master.submit()
     master.on_report(first, Token(generation.attempt, 3, 42))
     master.join("prefill", numerics="b"), master.join("decode", numerics="b")
@@ -224,7 +224,7 @@ def test_a_log_goes_on_where_the_arithmetic_is_the_same(master):
     master.dispatcher.leave(first)
     assert generation.route.nodes == [alike]
     master.dispatcher.leave(alike)
-    master.let_logs_rest()
+    master.pass_backoff()
     assert [node.info.numerics for node in generation.route.nodes] == ["b", "b"]
 
 
@@ -238,47 +238,47 @@ def test_a_paused_log_holds_no_node_and_no_place_in_the_queue(master):
 
 
 @pytest.fixture
-def moving(master):
-    """A stream whose node has been told to move it."""
+def migrating(master):
+    """A stream whose node has been told to migrate it."""
     source, generation = master.join("decode"), master.submit()
     master.on_report(source, AttemptStarted(generation.attempt), Token(generation.attempt, 3, 41))
     assert not master.on_report(source, load=DRAINING), "it has nowhere to go yet"
     target = master.join("decode")
-    ((_, move),) = commands(master.actions(), Migrate)
-    return source, target, generation, move
+    ((_, migrate),) = commands(master.actions(), Migrate)
+    return source, target, generation, migrate
 
 
-def test_a_stream_runs_on_while_it_is_moved_and_its_node_is_then_let_go(master, moving):
-    source, target, _, move = moving
-    assert delivered(master.on_report(source, Token(move.attempt, 4, 42), load=DRAINING)) == [42]
-    actions = master.on_report(target, KvStatus(move.successor, "ready"))
+def test_a_stream_runs_on_while_it_migrates_and_its_node_is_then_let_go(master, migrating):
+    source, target, _, migrate = migrating
+    assert delivered(master.on_report(source, Token(migrate.attempt, 4, 42), load=DRAINING)) == [42]
+    actions = master.on_report(target, KvStatus(migrate.successor, "ready"))
     ((node, command),) = commands(actions, Generate)
-    assert (node, command.attempt, command.common_prefix) == (target, move.successor, (1, 1, 1, 41, 42))
-    assert commands(actions, Abort) == [(source, Abort(move.attempt))]
+    assert (node, command.attempt, command.common_prefix) == (target, migrate.successor, (1, 1, 1, 41, 42))
+    assert commands(actions, Abort) == [(source, Abort(migrate.attempt))]
     assert (actions[-1], FailedOver() in actions) == (DisconnectNode(source), False)
 
 
-def test_a_move_that_is_turned_away_or_loses_its_target_costs_the_stream_nothing(master, moving):
-    source, target, generation, move = moving
-    master.on_report(source, KvStatus(move.successor, "busy"), load=DRAINING)
+def test_a_migration_that_is_refused_or_loses_its_target_costs_the_stream_nothing(master, migrating):
+    source, target, generation, migrate = migrating
+    master.on_report(source, KvStatus(migrate.successor, "busy"), load=DRAINING)
     ((_, again),) = commands(master.on_report(target), Migrate)
-    assert again.successor != move.successor
+    assert again.successor != migrate.successor
     master.dispatcher.leave(target)
-    assert (generation.attempt, generation.route.decoder) == (move.attempt, source)
+    assert (generation.attempt, generation.route.decoder) == (migrate.attempt, source)
 
 
 @pytest.mark.parametrize("state", ["broken", "empty"])
-def test_without_its_kv_a_stream_leaves_all_the_same(master, moving, state):
-    source, target, generation, move = moving
-    master.on_report(source, KvStatus(move.successor, state), load=DRAINING)
+def test_without_its_kv_a_stream_leaves_all_the_same(master, migrating, state):
+    source, target, generation, migrate = migrating
+    master.on_report(source, KvStatus(migrate.successor, state), load=DRAINING)
     assert (generation.route.decoder, list(master.dispatcher.registry)) == (target, [target])
 
 
-def test_a_draining_prefill_node_gives_back_its_queue_and_finishes_the_prompt_that_it_reads(master):
+def test_a_draining_prefill_node_gives_back_its_queue_and_finishes_the_prompt_that_it_has_begun(master):
     leaving, _ = master.join("prefill"), master.join("decode")
     begun, queued, other = master.submit(), master.submit(), master.join("prefill")
     master.on_report(leaving, AttemptStarted(begun.attempt), load=DRAINING)
-    assert [each.route.prefill for each in (begun, queued, master.submit())] == [leaving, other, other]
+    assert [each.route.remote_prefiller for each in (begun, queued, master.submit())] == [leaving, other, other]
 
 
 def test_a_node_that_registers_again_replaces_its_old_link(master):
@@ -290,7 +290,7 @@ def test_a_node_that_registers_again_replaces_its_old_link(master):
     assert (generation.route.decoder, generation.attempt.number) == (new, 1)
 
 
-def test_a_request_that_is_set_back_counts_as_queued_again(master):
+def test_a_request_that_is_requeued_counts_as_queued_again(master):
     prefill, _ = master.join("prefill"), master.join("decode")
     generation = master.submit()
     master.on_report(prefill, AttemptStarted(generation.attempt), now=2)
@@ -328,8 +328,8 @@ def test_each_selector_spreads_a_burst_over_both_roles(selector):
 @pytest.mark.parametrize(("selector", "turns"), [("least-load", [0, 1, 1, 1]), ("round-robin", [0, 1, 0, 1])])
 def test_least_load_avoids_the_node_with_the_long_prompt_and_round_robin_does_not(selector, turns):
     master = Master(selector=SelectorName(selector))
-    prefills, _ = [master.join("prefill"), master.join("prefill")], master.join("decode")
-    assert [prefills.index(master.submit(length).route.prefill) for length in (500, 5, 5, 5)] == turns
+    prefillers, _ = [master.join("prefill"), master.join("prefill")], master.join("decode")
+    assert [prefillers.index(master.submit(length).route.remote_prefiller) for length in (500, 5, 5, 5)] == turns
 
 
 def test_choices_go_to_decode_together_once_each_has_its_token(master):
@@ -343,7 +343,7 @@ def test_choices_go_to_decode_together_once_each_has_its_token(master):
     assert (node, command.choices) == (decode, (ChoiceTokens(0, (41,)), ChoiceTokens(2, (43,))))
 
 
-def test_choices_that_have_parted_go_on_without_a_handoff_each_from_its_own_place(master):
+def test_choices_that_have_diverged_go_on_without_a_handoff_each_from_its_own_place(master):
     prefill, decode = master.join("prefill"), master.join("decode")
     attempt = master.submit(choices=2).attempt
     master.on_report(prefill, Token(attempt, 3, 41, choice=0))
@@ -372,7 +372,7 @@ def test_each_choice_counts_against_decodes_room_but_many_wait_only_for_a_quarte
     assert wide.phase is Phase.PREFILLING
 
 
-def test_scoring_goes_on_from_where_a_lost_node_left_it_and_needs_no_token(master):
+def test_prompt_logprobs_go_on_from_where_a_lost_node_left_them_and_need_no_token(master):
     first, second, logprobs = master.join("unified"), master.join("unified"), Logprobs(-1.0, ())
     generation = master.submit(4, 0, pending_logprobs=range(1, 4))
     master.on_report(first, PromptLogprobs(generation.attempt, 1, (logprobs, logprobs)))

@@ -27,7 +27,7 @@ class ProbedMaster(Master):
     def __init__(self, **settings):
         super().__init__(**settings)
         self.now = 0
-        self.silent = set()  # of pairs of a source and a target
+        self.silent = set()  # the (source, target) pairs whose probes time out
 
     def run(self, seconds, frozen=()):
         """Returns all actions. A frozen node does not report, and probes from or to it fail."""
@@ -56,15 +56,15 @@ def master():
 
 
 def test_all_that_are_bound_for_a_silent_port_go_elsewhere_at_once_and_it_is_taken_back(master):
-    prefill, silent, sound = master.join("prefill"), master.join("decode"), master.join("decode")
+    prefill, silent, healthy = master.join("prefill"), master.join("decode"), master.join("decode")
     master.silence(silent)
     generations = [master.submit() for _ in range(8)]
-    assert {each.route.decoder for each in generations} == {silent, sound}
+    assert {each.route.decoder for each in generations} == {silent, healthy}
 
     assert KvUnreachable(prefill, silent, "timed out") in master.run(5)
     generations += [master.submit() for _ in range(8)]
-    assert [each.route.nodes for each in generations] == [[prefill, sound]] * 16
-    assert (silent.kv_reachable, sound.kv_reachable) == (False, True)
+    assert [each.route.nodes for each in generations] == [[prefill, healthy]] * 16
+    assert (silent.kv_reachable, healthy.kv_reachable) == (False, True)
 
     master.silent.clear()
     assert KvReachable(prefill, silent) in master.run(1)
@@ -79,11 +79,11 @@ def test_an_idle_cluster_finds_a_silent_port_and_its_only_decode_node_then_needs
     assert (decode.kv_reachable, master.submit().route.nodes) == (False, [decode])
 
 
-def test_a_node_with_a_silent_port_reads_prompts_itself_once_the_others_are_full(master):
-    prefill, silent, sound = master.join("prefill"), master.join("decode"), master.join("decode")
+def test_a_node_with_a_silent_port_prefills_prompts_itself_once_the_others_are_full(master):
+    prefill, silent, healthy = master.join("prefill"), master.join("decode"), master.join("decode")
     master.silence(silent)
     master.run(5)
-    assert [master.submit(600).route.nodes for _ in range(2)] == [[prefill, sound], [silent]]
+    assert [master.submit(600).route.nodes for _ in range(2)] == [[prefill, healthy], [silent]]
 
 
 def test_a_path_that_fails_from_one_sender_is_avoided_by_that_sender_alone(master):
@@ -134,16 +134,16 @@ def test_a_path_that_passes_probes_but_no_transfer_is_left_unused_for_a_while(ma
 
 
 @pytest.mark.parametrize("has_other", [True, False])
-def test_a_drain_moves_its_streams_past_a_silent_port_or_without_their_kv(master, has_other):
+def test_a_drain_migrates_its_streams_past_a_silent_port_or_without_their_kv(master, has_other):
     source, generation = master.join("decode"), master.submit()
     master.on_report(source, AttemptStarted(generation.attempt), Token(generation.attempt, 3, 41))
     master.silence(silent := master.join("decode"))
-    ((_, move),) = commands(master.on_report(source, load=DRAINING), Migrate)
+    ((_, migrate),) = commands(master.on_report(source, load=DRAINING), Migrate)
     if has_other:
         master.join("decode", kv_address=Address("other", 1))
     actions = master.run(5)
-    assert (silent, Abort(move.successor)) in commands(actions, Abort)
-    assert [move.address.host for _, move in commands(actions, Migrate)] == ["other"] * has_other
+    assert (silent, Abort(migrate.successor)) in commands(actions, Abort)
+    assert [migrate.address.host for _, migrate in commands(actions, Migrate)] == ["other"] * has_other
     assert [node for node, _ in commands(actions, Generate)] == [silent] * (not has_other)
 
 
@@ -159,14 +159,14 @@ def test_a_probe_names_every_rank_and_goes_to_no_node_without_a_port(master):
 
 
 def test_the_probes_of_a_large_cluster_grow_with_its_nodes_and_not_with_their_pairs(master):
-    prefills, decodes = ([master.join(role) for _ in range(50)] for role in ("prefill", "decode"))
+    prefillers, decoders = ([master.join(role) for _ in range(50)] for role in ("prefill", "decode"))
     assert len(commands(master.run(10), KvProbe)) == 2 * 100
 
-    master.silent = set(itertools.product(prefills, decodes[:1]))
+    master.silent = set(itertools.product(prefillers, decoders[:1]))
     master.run(15)
-    assert decodes[0].unreachable_from == set(prefills)
+    assert decoders[0].unreachable_from == set(prefillers)
     assert len(commands(master.run(10), KvProbe)) <= 2 * 100 + 10
 
     master.silent.clear()
     master.run(1)
-    assert not decodes[0].unreachable_from
+    assert not decoders[0].unreachable_from

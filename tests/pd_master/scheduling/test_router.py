@@ -28,7 +28,7 @@ def test_a_prompt_goes_where_its_prefix_is_until_that_is_evicted_or_the_queue_is
 
     def prefiller(**options):
         generation = master.submit(600, begins=SYSTEM, **options)
-        prefill = generation.route.prefill
+        prefill = generation.route.remote_prefiller
         master.dispatcher.cancel([generation])
         return prefill
 
@@ -50,7 +50,7 @@ def test_a_burst_is_spread_before_any_node_has_reported_it_and_is_not_counted_tw
 
 
 @pytest.mark.parametrize(("prefill_tokens", "ratio"), [(1000, 3), (10, 1)])
-def test_shares_follow_speeds_once_those_are_more_than_a_guess(master, prefill_tokens, ratio):
+def test_shares_follow_speeds_once_those_are_measured(master, prefill_tokens, ratio):
     slow = master.join("prefill", replace(IDLE, speed=StepCosts(0.03, 0.003), prefill_tokens=prefill_tokens))
     fast = master.join("prefill", replace(IDLE, prefill_tokens=9000))
     master.join("decode")
@@ -85,13 +85,16 @@ def test_a_session_stays_with_its_nodes_among_equals(master):
         (100, (), 0, False),
     ],
 )
-def test_decode_reads_only_a_short_remainder_itself(selector, prompt_tokens, begins, decode_s, local):
+def test_decode_prefills_only_a_short_remainder_itself(selector, prompt_tokens, begins, decode_s, local):
     for mode in LocalPrefill:
         master = Master(local_prefill=mode, selector=selector)
         prefill, decode = master.join("prefill"), master.join("decode")
         master.on_report(decode, load=replace(IDLE, decode_s=decode_s), cached=hashes())
         route = master.submit(prompt_tokens, begins=begins).route
-        assert (route.decoder, route.prefill) == (decode, None if local and mode is LocalPrefill.AUTO else prefill)
+        assert (route.decoder, route.remote_prefiller) == (
+            decode,
+            None if local and mode is LocalPrefill.AUTO else prefill,
+        )
 
 
 @pytest.mark.parametrize("new_tokens", [1, 5])
@@ -118,18 +121,18 @@ def test_the_masters_queue_goes_by_priority_but_gives_an_overdue_log_its_turn(ma
     full = replace(IDLE, room_sequences=0)
     decode = master.join("decode", full)
 
-    def order_of_dispatch(now):
+    def dispatch_order(now):
         generations = [master.submit(50, priority=priority) for priority in (1, 0, 0, -1, 0, 0, 0)]
         sent = [command.attempt.log for _, command in commands(master.on_report(decode, now=now), Generate)]
         master.dispatcher.cancel(generations)
         master.on_report(decode, load=full, now=now)
         return [log_id - generations[0].id for log_id in sent]
 
-    assert order_of_dispatch(now=1) == [3, 1, 2, 4, 5, 6, 0]
-    assert order_of_dispatch(now=100).index(0) < 4
+    assert dispatch_order(now=1) == [3, 1, 2, 4, 5, 6, 0]
+    assert dispatch_order(now=100).index(0) < 4
 
 
-def test_a_node_that_turns_to_prefill_moves_its_streams_and_gets_prompts(master):
+def test_a_node_that_switches_to_prefill_migrates_its_streams_and_gets_prompts(master):
     first = master.join("unified")
     generation = master.submit(50)
     master.on_report(first, Token(generation.attempt, 50, 7))
@@ -137,26 +140,26 @@ def test_a_node_that_turns_to_prefill_moves_its_streams_and_gets_prompts(master)
     master.dispatcher.switch(first, "prefill")
     assert commands(master.actions(), SwitchRole) == [(first, SwitchRole("prefill"))]
 
-    ((source, move),) = commands(master.on_report(first, role="prefill"), Migrate)
-    master.on_report(second, KvStatus(move.successor, "ready"))
+    ((source, migrate),) = commands(master.on_report(first, role="prefill"), Migrate)
+    master.on_report(second, KvStatus(migrate.successor, "ready"))
     assert (source, generation.route.nodes, first.shedding) == (first, [second], False)
     assert master.submit(50).route.nodes == [first, second]
 
 
-def test_a_stream_moves_on_from_a_node_that_turned_to_prefill_while_it_came(master):
+def test_a_stream_migrates_again_if_its_target_switched_to_prefill_meanwhile(master):
     first = master.join("unified")
     generation = master.submit(50)
     master.on_report(first, Token(generation.attempt, 50, 7))
     second = master.join("decode")
-    ((_, move),) = commands(master.on_report(first, role="prefill"), Migrate)
+    ((_, migrate),) = commands(master.on_report(first, role="prefill"), Migrate)
     master.on_report(second, role="prefill")
     master.join("decode")
-    master.on_report(second, KvStatus(move.successor, "ready"))
-    ((source, _),) = commands(master.on_report(second, AttemptStarted(move.successor)), Migrate)
+    master.on_report(second, KvStatus(migrate.successor, "ready"))
+    ((source, _),) = commands(master.on_report(second, AttemptStarted(migrate.successor)), Migrate)
     assert source is second
 
 
-def test_a_cluster_that_a_switch_made_whole_serves_on_with_one_role(master):
+def test_a_cluster_that_got_both_roles_by_a_switch_serves_on_with_one_role(master):
     first, _ = master.join("decode"), master.join("decode")
     master.on_report(first, role="prefill")
     master.dispatcher.leave(first)
@@ -164,7 +167,7 @@ def test_a_cluster_that_a_switch_made_whole_serves_on_with_one_role(master):
 
 
 @pytest.mark.parametrize(("decode_s", "local"), [(0.2, True), (0.225, False)])
-def test_decode_reads_no_follow_up_whose_least_chunk_would_break_its_streams_limit(master, decode_s, local):
+def test_decode_prefills_no_follow_up_whose_smallest_chunk_would_break_the_itl_slo(master, decode_s, local):
     master.join("prefill", replace(IDLE, backlog_s=600))
     master.on_report(master.join("decode"), load=replace(IDLE, decode_s=decode_s), cached=hashes())
-    assert (master.submit(400, begins=SYSTEM).route.prefill is None) == local
+    assert (master.submit(400, begins=SYSTEM).route.remote_prefiller is None) == local

@@ -22,8 +22,8 @@ def token(position):
     return DeliverOutput(GENERATION, Token(Attempt("m", 0, 0), position, 0))
 
 
-def positions(arrivals):
-    return [item.position for _, item, _, _ in arrivals]
+def positions(outputs):
+    return [item.position for _, item, _, _ in outputs]
 
 
 @pytest.mark.parametrize(("turns_apart", "seconds_apart", "together"), [(20, 0, 1), (2, 0, 9), (2, 0.04, 3)])
@@ -35,7 +35,7 @@ async def test_tokens_are_held_only_while_more_keep_coming_and_not_for_long(
     await asyncio.sleep(0)
     for position in range(9):
         stream.put(token(position))
-        batcher.note(stream)
+        batcher.schedule_wake(stream)
         clock.now += seconds_apart
         for _ in range(turns_apart):
             await asyncio.sleep(0)
