@@ -1,4 +1,4 @@
-"""The implementations of the kernel interface. Each is imported only when chosen, since each is slow to import."""
+"""Chooses a rank's device and back end. A back end is slow to import, so only the chosen one is imported."""
 
 import logging
 import os
@@ -17,11 +17,9 @@ log = logging.getLogger(__name__)
 
 
 def create_backend(settings: NodeSettings, weights: Weights, cache_folder: Path, rank: int = 0) -> Backend:
-    cores, device = (
-        CoreShare(settings.cores or usable_cores(), settings.threads, cache_folder),
-        device_of(settings, rank),
-    )
-    match _kernels(settings.kernels, device):
+    cores = CoreShare(settings.cores or usable_cores(), settings.threads, cache_folder)
+    device = device_of(settings, rank)
+    match _choose_kernels(settings.kernels, device):
         case KernelChoice.CPU:
             from model_engine.backends.cpu import create_cpu_backend
 
@@ -43,7 +41,7 @@ def device_names(settings: NodeSettings) -> list[str]:
 
 
 def device_of(settings: NodeSettings, rank: int) -> str:
-    """Ranks that are given no particular GPU take the host's usable ones in turn."""
+    """The rank's device. Ranks that are given no particular GPU take the host's usable ones in turn."""
     names, gpus = device_names(settings), tuple[Gpu, ...]()
     device = names[rank % len(names)]
     if device == "auto" and settings.kernels is not KernelChoice.CPU:
@@ -65,30 +63,25 @@ def has_triton() -> bool:
     return find_spec("triton") is not None
 
 
-def _kernels(asked: KernelChoice, device: str) -> KernelChoice:
+def _choose_kernels(requested: KernelChoice, device: str) -> KernelChoice:
     if device != "cpu":
         require_torch(f"--device {device}")
-    elif asked in (KernelChoice.CUDA, KernelChoice.REFERENCE):
-        require_torch(f"--kernels {asked}")
-    if asked is KernelChoice.REFERENCE:
-        return asked
-    tuned = (
-        asked
-        if asked is not KernelChoice.AUTO
-        else KernelChoice.CUDA
-        if device.startswith("cuda")
-        else KernelChoice.CPU
-    )
-    if (obstacle := _cuda_obstacle(device) if tuned is KernelChoice.CUDA else _cpu_obstacle(device)) is None:
+    elif requested in (KernelChoice.CUDA, KernelChoice.REFERENCE):
+        require_torch(f"--kernels {requested}")
+    if requested is KernelChoice.REFERENCE:
+        return requested
+    default = KernelChoice.CUDA if device.startswith("cuda") else KernelChoice.CPU
+    tuned = default if requested is KernelChoice.AUTO else requested
+    if (problem := _cuda_problem(device) if tuned is KernelChoice.CUDA else _cpu_problem(device)) is None:
         return tuned
-    if asked is tuned:
-        raise SetupError(f"The {tuned} kernels {obstacle}; use --kernels reference.")
-    require_torch(f"The {tuned} kernels {obstacle}, and --kernels reference")
-    log.warning("the %s kernels %s, so this node uses the slow reference kernels", tuned, obstacle)
+    if requested is tuned:
+        raise SetupError(f"The {tuned} kernels {problem}; use --kernels reference.")
+    require_torch(f"The {tuned} kernels {problem}, and --kernels reference")
+    log.warning("the %s kernels %s, so this node uses the slow reference kernels", tuned, problem)
     return KernelChoice.REFERENCE
 
 
-def _cpu_obstacle(device: str) -> str | None:
+def _cpu_problem(device: str) -> str | None:
     if device != "cpu":
         return f"do not run on {device}"
     from model_engine.backends.cpu.target import INSTRUCTION_SET
@@ -96,7 +89,7 @@ def _cpu_obstacle(device: str) -> str | None:
     return None if INSTRUCTION_SET else "need AVX2 or NEON"
 
 
-def _cuda_obstacle(device: str) -> str | None:
+def _cuda_problem(device: str) -> str | None:
     if not device.startswith("cuda") and os.environ.get("TRITON_INTERPRET") != "1":
         return f"do not run on {device}"
     return None if has_triton() else "need Triton"

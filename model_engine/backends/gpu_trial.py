@@ -1,6 +1,6 @@
-"""Runs one kernel on each GPU, and prints as JSON how that went. `gpus.py` starts this file as a program.
+"""Runs one kernel on each GPU, and prints the results as JSON. `gpus.py` starts this file as a program.
 
-`torch.cuda.is_available()` is no proof: it is true for a card whose architecture this torch has no code for.
+`torch.cuda.is_available()` is no proof: it is also true for a GPU whose architecture this torch has no code for.
 """
 
 import json
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 
-def try_gpu(device: str) -> dict[str, Any]:
+def probe_gpu(device: str) -> dict[str, Any]:
     try:
         torch.ones(1, device=device).add(1).item()
         free_bytes, total_bytes = torch.cuda.mem_get_info(device)
@@ -25,4 +25,4 @@ if __name__ == "__main__":
         torch.cuda.init()  # type: ignore[no-untyped-call]
     except RuntimeError as error:  # such as a driver that is too old
         raise SystemExit(str(error).strip().partition("\n")[0].partition(". ")[0]) from error
-    print(json.dumps([try_gpu(f"cuda:{index}") for index in range(torch.cuda.device_count())]))
+    print(json.dumps([probe_gpu(f"cuda:{index}") for index in range(torch.cuda.device_count())]))

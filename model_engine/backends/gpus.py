@@ -1,7 +1,7 @@
-"""The NVIDIA GPUs that torch can compute on, in its own numbering.
+"""Finds the NVIDIA GPUs that torch can compute on, numbered as torch numbers them.
 
-They are tried in a throwaway process, since whoever touches a card keeps hundreds of its megabytes until it exits. A
-host without a driver starts no process and imports no torch.
+They are probed in a throwaway process, since a process that touches a GPU keeps hundreds of its megabytes until it
+exits. A host without a driver starts no process and imports no torch.
 """
 
 import ctypes
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 INSTALL_TORCH = "install it with `pip install 'baton-serve[torch]'`"
 _TIMEOUT_S = 300.0
-_OCCUPIED = "out of memory", "busy or unavailable"  # CUDA's words for a card that other programs have taken
+_OCCUPIED = "out of memory", "busy or unavailable"  # CUDA's errors for a GPU that other programs have taken
 
 
 class Gpu(NamedTuple):
@@ -33,7 +33,7 @@ class Gpu(NamedTuple):
 
 class GpuSurvey(NamedTuple):
     usable: tuple[Gpu, ...] = ()
-    obstacles: tuple[str, ...] = ()  # why the others are not
+    problems: tuple[str, ...] = ()  # why the other GPUs cannot be used
 
 
 @cache
@@ -41,31 +41,31 @@ def survey_gpus() -> GpuSurvey:
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not _has_driver():
         return GpuSurvey()
     if find_spec("torch") is None:
-        return GpuSurvey(obstacles=(f"torch is missing; {INSTALL_TORCH}",))
+        return GpuSurvey(problems=(f"torch is missing; {INSTALL_TORCH}",))
     command = [sys.executable, "-P", str(Path(__file__).with_name("gpu_trial.py"))]
     try:
-        trial = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_TIMEOUT_S)
+        probe = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_TIMEOUT_S)
     except subprocess.TimeoutExpired:
-        return GpuSurvey(obstacles=(f"CUDA gave no answer in {_TIMEOUT_S:.0f} s",))
-    if trial.returncode:
-        said = trial.stderr.strip().splitlines() or [f"torch ended with status {trial.returncode}"]
-        return GpuSurvey(obstacles=(said[-1].rstrip("."),))
-    cards = json.loads(trial.stdout.splitlines()[-1])
-    errors = {card["device"]: card["error"].partition("\n")[0] for card in cards if "error" in card}
-    usable = tuple(Gpu(**card) for card in cards if "error" not in card)
+        return GpuSurvey(problems=(f"CUDA gave no answer in {_TIMEOUT_S:.0f} s",))
+    if probe.returncode:
+        lines = probe.stderr.strip().splitlines() or [f"torch ended with status {probe.returncode}"]
+        return GpuSurvey(problems=(lines[-1].rstrip("."),))
+    gpus = json.loads(probe.stdout.splitlines()[-1])
+    errors = {gpu["device"]: gpu["error"].partition("\n")[0] for gpu in gpus if "error" in gpu}
+    usable = tuple(Gpu(**gpu) for gpu in gpus if "error" not in gpu)
     return GpuSurvey(usable, tuple(f"{device} says {error}" for device, error in errors.items()))
 
 
 @cache
 def automatic_gpus() -> tuple[Gpu, ...]:
-    """Those that `--device auto` may take. It tells the user, once, of any that it passes over."""
-    usable, obstacles = survey_gpus()
-    reasons = "; ".join(obstacles)
-    if usable and obstacles:
+    """The GPUs that `--device auto` may take. The user is told, once, of any that cannot be used."""
+    usable, problems = survey_gpus()
+    reasons = "; ".join(problems)
+    if usable and problems:
         log.warning("--device auto leaves out a GPU that torch cannot use: %s", reasons)
-    elif any(words in reasons for words in _OCCUPIED):  # that may pass, while a node on the CPU would stay there
+    elif any(words in reasons for words in _OCCUPIED):  # a busy GPU may come free, but a CPU node stays one
         raise SetupError(f"No GPU is free ({reasons}); stop what runs there, or give --device cpu.")
-    elif obstacles:
+    elif problems:
         log.warning("this host has an NVIDIA driver, but --device auto takes the CPU: %s", reasons)
     return usable
 
@@ -74,5 +74,5 @@ def _has_driver() -> bool:
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return bool(nvidia.cards())  # a container may have the tool without the library, which torch then explains
+        return bool(nvidia.cards())  # a container may have nvidia-smi without libcuda, which torch then explains
     return True

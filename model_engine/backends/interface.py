@@ -1,4 +1,4 @@
-"""The kernel interface that model files are written against.
+"""The back-end interface that model files are written against.
 
 A model asks the back end for its layers, naming the weights of each. Nothing is read until
 `load_weights`, so the memory that a model needs is known before it is spent.
@@ -20,9 +20,10 @@ from model_engine.cache.state import Indices, StateSpec, StateStore
 from model_engine.sampling.sampler import SampleSpec
 from model_engine.weights import Weight
 
-# `[rows, features]` in the back end's own array type. Outside a chain, its rows may be picked, set and added.
+# `[rows, features]` in the back end's own array type. Outside a layer stack, rows may be indexed, set and added.
 Tensor: TypeAlias = Any
 Layer: TypeAlias = Callable[[Tensor, Batch], Tensor]
+RecurrentLayer: TypeAlias = Callable[[Tensor, Tensor, Batch], Tensor]  # takes qkv and gates
 Map: TypeAlias = Callable[[Tensor], Tensor]
 
 
@@ -32,12 +33,12 @@ class ActivationKind(Enum):
 
 class DeviceMemory(NamedTuple):
     free_bytes: int
-    card_bytes: int | None = None  # all that the device has, unless it uses the host's
+    card_bytes: int | None = None  # None for a device that uses the host's memory
 
 
 class LayerStack(Protocol):
     def __call__(self, x: Tensor, batch: Batch, on_progress: Callable[[], None]) -> Tensor:
-        """The result is valid until the next call. `on_progress` tells a slow step from a stuck one."""
+        """The result is valid until the next call. Calls to `on_progress` show that a slow step is not stuck."""
 
 
 class Linear(Protocol):
@@ -47,31 +48,18 @@ class Linear(Protocol):
 
 class Activation(Protocol):
     def __call__(self, x: Tensor, times: Tensor | None = None) -> Tensor:
-        """`curve(x) * times`. The memory of `x` may be reused for the result."""
-
-
-class RecurrentLayer(Protocol):
-    def __call__(self, qkv: Tensor, gates: Tensor, batch: Batch) -> Tensor: ...
+        """`activation(x) * times`. The memory of `x` may be reused for the result."""
 
 
 class Backend(Protocol):
-    @property
-    def device(self) -> str: ...
-
-    @property
-    def page_size(self) -> int: ...
-
-    @property
-    def chunk_tokens(self) -> int:
-        """Enough prompt tokens to keep the device busy for a step."""
+    device: str
+    page_size: int
+    chunk_tokens: int  # enough prompt tokens to keep the device busy for a step
+    numerics: str  # names everything about this back end that can change a result's bits, beyond `build_digest`
 
     @property
     def device_lock(self) -> AbstractContextManager[Any]:
-        """To hold while working on tensors, since some devices serve one thread at a time. Stores do so."""
-
-    @property
-    def numerics(self) -> str:
-        """Names everything about this back end that can change a result's bits, beyond `build_digest`."""
+        """Hold this while working on tensors, since some devices serve one thread at a time. Stores take it too."""
 
     @property
     def weight_bytes(self) -> int:
@@ -82,26 +70,26 @@ class Backend(Protocol):
     def load_weights(self) -> None: ...
 
     def store(self, spec: StateSpec, count: int) -> StateStore:
-        """Memory for that many pages or slots of one state."""
+        """Allocates that many pages or state slots for one `StateSpec`."""
 
     def layer_stack(self, layers: Sequence[Layer]) -> LayerStack:
-        """The layers, one after another."""
+        """Returns a callable that runs the layers one after another."""
 
     def encoder_stack(self, layers: Sequence[Layer]) -> LayerStack:
-        """One that runs beside the steps. All of these run on one thread."""
+        """A layer stack that may run while a step does. All encoder stacks must be called from one thread."""
 
     def host_callback(self, function: Map) -> Map:
-        """Unlike a layer, the function is called at every run, with real values. It changes them in place."""
+        """Wraps a function that, unlike a layer, is called at every run with real values, to change them in place."""
 
     def embedding(self, table: Weight) -> Callable[[Indices], Tensor]: ...
 
     def linear(self, *stacked: Weight) -> Linear:
-        """One product with several matrices, whose outputs lie side by side."""
+        """One fused matmul with several matrices, whose outputs lie side by side."""
 
     def swiglu(self, gate: Weight, up: Weight) -> Map:
-        """`silu(x @ gate.T) * (x @ up.T)`, for one `linear` to read, and at once."""
+        """`silu(x @ gate.T) * (x @ up.T)`. The result may only be passed straight to one `linear`."""
 
-    def activation(self, curve: ActivationKind) -> Activation: ...
+    def activation(self, kind: ActivationKind) -> Activation: ...
 
     def rms_norm(self, scale: Weight, eps: float) -> Map: ...
 
@@ -109,28 +97,28 @@ class Backend(Protocol):
         """The RMS norm of each of those heads, in place. A head is as wide as the scale."""
 
     def layer_norm(self, scale: Weight, eps: float) -> Map:
-        """The scale has a bias."""
+        """The bias is `scale.bias`."""
 
     def rope(self, table: NDArray[np.float32], heads: int, head_dim: int) -> Layer:
-        """Rotates the first heads of each row in place: as much of each as the table covers, pairing its halves."""
+        """Rotates the first `heads` heads of a row in place: the features that the table covers, paired by halves."""
 
     def attention(self, state: StateSpec, heads: int, window: int | None = None) -> Layer:
-        """From rows of queries, keys and values: stores the last two, then attends to what is stored.
+        """Takes rows of queries, keys and values, stores the keys and values, and attends to the KV cache.
 
-        A row sees up to its own position, and with a window no more than so many positions.
+        A row sees the positions up to its own, and with a sliding window only the last `window` of them.
         """
 
     def convolution(self, state: StateSpec, taps: Weight) -> Layer:
-        """SiLU of a causal convolution of each feature by itself. The slot has the rows before, oldest first.
+        """SiLU of a causal depthwise convolution. The state slot holds the previous input rows, oldest first.
 
         `taps` is `[width, features]`, and the slot `[width - 1, features]`. A slot counts as zeros at position 0.
         """
 
     def delta_rule(self, state: StateSpec, log_rates: Weight, offsets: Weight) -> RecurrentLayer:
-        """The gated delta rule (Yang, Kautz and Hatamizadeh, 2024). The slot is `[heads, key_dim, value_dim]`.
+        """The gated delta rule (Yang, Kautz and Hatamizadeh, 2024). The state is `[heads, key_dim, value_dim]`.
 
         A row of `gates` is `b` for each head, then `a`. Several heads may share a query and a key, which are scaled
-        to unit length. For each head, with its slot `S`:
+        to unit length. For each head, with its state `S`:
 
             S *= exp(-exp(log_rate) * softplus(a + offset))
             S += outer(k, sigmoid(b) * (v - k @ S))
@@ -141,5 +129,5 @@ class Backend(Protocol):
 
     def to_numpy(self, x: Tensor) -> NDArray[np.float32]: ...
 
-    def sample(self, logits: Tensor, draws: Sequence[SampleSpec]) -> list[int | None]:
-        """One token for each row, as `model_engine.sampling.sampler` defines it."""
+    def sample(self, logits: Tensor, specs: Sequence[SampleSpec]) -> list[int | None]:
+        """Samples one token for each row, as `model_engine.sampling.sampler` defines it."""

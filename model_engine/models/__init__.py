@@ -21,9 +21,9 @@ _FAMILIES: dict[str, ModelFamily] = {
 
 
 def model_family(checkpoint: Checkpoint) -> ModelFamily:
-    """The code that runs this checkpoint. Only the config is read, so a refusal costs no download."""
-    if checkpoint.gguf_file and (obstacle := checkpoint.raw_config.get("obstacle")):
-        raise UnsupportedModel(f"Cannot use {checkpoint.name}: {obstacle}.")
+    """The module that runs this checkpoint. Only the config is read, so a refusal costs no download."""
+    if checkpoint.gguf_file and (problem := checkpoint.raw_config.get("obstacle")):
+        raise UnsupportedModel(f"Cannot use {checkpoint.name}: {problem}.")
     model_type = str(checkpoint.raw_config.get("model_type"))
     if model_type not in _FAMILIES:
         supported = ", ".join(_FAMILIES)

@@ -1,16 +1,9 @@
-"""GPT-2: learned positions, layer norms, and a bias everywhere. Its matrices are stored input first."""
+"""GPT-2: learned positions, layer norms, and a bias everywhere. Its matrices are stored transposed."""
 
 from typing import Any
 
 from model_engine.models.interface import ConfigOptions, EmbeddingAndHead, Model
-from model_engine.models.layers import (
-    ACTIVATIONS,
-    Attention,
-    TransformerBlock,
-    attention_state,
-    plain_mlp,
-    token_tables,
-)
+from model_engine.models.layers import ACTIVATIONS, Attention, TransformerBlock, plain_mlp, token_tables
 from model_engine.models.scope import WeightScope
 from model_engine.parallel.shard_layout import scaled
 from model_engine.weights.weight import Transposed, Weight
@@ -26,19 +19,17 @@ def options(config: Any) -> ConfigOptions:
 
 
 def build(config: Any, root: WeightScope, max_positions: int) -> Model:
-    model, backend, shape = root.holding("wpe"), root.backend, (config.vocab_size, config.n_embd)
+    model, backend, shape = root.containing("wpe"), root.backend, (config.vocab_size, config.n_embd)
     blocks = [_block(config, layer) for layer in model.own_layers("h", config.n_layer).values()]
     if not root.layout.is_last:
         return Model(blocks, None)
     table, outputs = token_tables(model, "wte", shape, tied=config.tie_word_embeddings)
-    words = model.embedding(table)
-    places = model.embedding(model.with_care().weight("wpe", config.n_positions, config.n_embd))
+    wte = model.embedding(table)
+    wpe = model.embedding(model.as_sensitive().weight("wpe", config.n_positions, config.n_embd))
     norm = model.layer_norm("ln_f", config.n_embd, config.layer_norm_epsilon)
-    head = backend.linear(model.vocabulary(outputs))
-    return Model(
-        blocks,
-        EmbeddingAndHead(lambda batch: words(batch.token_ids) + places(batch.positions), lambda x: head(norm(x))),
-    )
+    head = backend.linear(model.vocab_shard(outputs))
+    ends = EmbeddingAndHead(lambda batch: wte(batch.token_ids) + wpe(batch.positions), lambda x: head(norm(x)))
+    return Model(blocks, ends)
 
 
 def _block(config: Any, layer: WeightScope) -> TransformerBlock:
@@ -48,19 +39,19 @@ def _block(config: Any, layer: WeightScope) -> TransformerBlock:
     backend, hidden, inner = layer.backend, config.n_embd, config.n_inner or 4 * config.n_embd
     heads, head_dim = layer.layout.heads(config.n_head, config.n_head), hidden // config.n_head
     queries, keys, values = (scaled(heads.queries, head_dim, offset) for offset in (0, hidden, 2 * hidden))
-    state, own = attention_state(layer, heads, head_dim), layer.layout.features(inner)
+    state, own = layer.kv_state(heads, head_dim), layer.layout.features(inner)
     return TransformerBlock(
         layer.layer_norm("ln_1", hidden, config.layer_norm_epsilon),
         Attention(
             [state],
             backend.linear(matrix("attn.c_attn", hidden, 3 * hidden).rows(queries, keys, values)),
             backend.attention(state, len(heads.queries)),
-            layer.joining(matrix("attn.c_proj", hidden, hidden), queries),
+            layer.row_parallel(matrix("attn.c_proj", hidden, hidden), queries),
         ),
         layer.layer_norm("ln_2", hidden, config.layer_norm_epsilon),
         plain_mlp(
             backend.linear(matrix("mlp.c_fc", hidden, inner).rows(own)),
             backend.activation(ACTIVATIONS[config.activation_function]),
-            layer.joining(matrix("mlp.c_proj", inner, hidden), own),
+            layer.row_parallel(matrix("mlp.c_proj", inner, hidden), own),
         ),
     )

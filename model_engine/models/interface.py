@@ -12,13 +12,14 @@ from model_engine.backends.interface import Map, Tensor
 from model_engine.cache.state import StateSpec
 from model_engine.models.scope import WeightScope
 
-ConfigOptions: TypeAlias = dict[str, tuple[Any, Collection[Any]]]  # by name: the config's value, and those that work
+# For each setting that changes the mathematics: the config's value, and the values that Baton implements.
+ConfigOptions: TypeAlias = dict[str, tuple[Any, Collection[Any]]]
 
 
 class StatefulLayer(Protocol):
     @property
     def state(self) -> Sequence[StateSpec]:
-        """What it keeps for each sequence."""
+        """The KV or recurrent state that the layer keeps for each sequence."""
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor: ...
 
@@ -28,7 +29,7 @@ class Encoder(Protocol):
     def frame_shape(self) -> tuple[int, int]:
         """The tokens in one frame of latents, and the model's hidden size."""
 
-    def __call__(self, piece: bytes) -> NDArray[np.float32]:
+    def __call__(self, encoder_input: bytes) -> NDArray[np.float32]:
         """Encodes one image tile or spectrogram into the `[tokens, hidden]` that replace its placeholders."""
 
 
@@ -40,12 +41,12 @@ class EmbeddingAndHead:
 
 @dataclass(frozen=True)
 class Model:
-    """As much as one rank has."""
+    """One rank's shard of a model."""
 
-    layers: Sequence[StatefulLayer]  # each from [rows, hidden] to the same
-    ends: EmbeddingAndHead | None  # on the last stage
-    encoder: Encoder | None = None  # on the leader
-    skipped: tuple[str, ...] = ()  # how the names of tensors begin that it has no use for
+    layers: Sequence[StatefulLayer]  # each maps [rows, hidden] to [rows, hidden]
+    ends: EmbeddingAndHead | None  # only on the last pipeline stage
+    encoder: Encoder | None = None  # only on the leader rank
+    skipped: tuple[str, ...] = ()  # name prefixes of the checkpoint's tensors that it leaves unused on purpose
 
     @property
     def state(self) -> list[StateSpec]:
@@ -53,8 +54,13 @@ class Model:
 
 
 class ModelFamily(Protocol):
-    """A module. `config` is the checkpoint's, as `transformers` reads it."""
+    """What each family's module defines. `config` is the checkpoint's, as `transformers` reads it."""
 
     def options(self, config: Any) -> ConfigOptions: ...
 
     def build(self, config: Any, root: WeightScope, max_positions: int) -> Model: ...
+
+
+def layer_options(config: Any, *kinds: str) -> ConfigOptions:
+    """Refuses a config whose `layer_types` has anything but these kinds."""
+    return {"layer_types": (next((kind for kind in config.layer_types if kind not in kinds), kinds[0]), kinds)}

@@ -6,15 +6,7 @@ from typing import Any
 
 from model_engine.backends.interface import Layer
 from model_engine.models.interface import ConfigOptions, Model
-from model_engine.models.layers import (
-    Attention,
-    TransformerBlock,
-    attention_state,
-    decoder,
-    decoder_scope,
-    gated_mlp,
-    head_norms,
-)
+from model_engine.models.layers import Attention, TransformerBlock, decoder, decoder_scope, gated_mlp, head_norms
 from model_engine.models.layers.rotary import rope_options, rotary_table
 from model_engine.models.scope import WeightScope
 from model_engine.parallel.shard_layout import HeadRanges, scaled
@@ -23,12 +15,12 @@ from model_engine.weights import Weight
 
 @dataclass(frozen=True)
 class LlamaVariant:
-    """How Llama's descendants differ from it."""
+    """How the families that derive from Llama differ from it."""
 
     qkv_bias: bool = False
     out_bias: bool = False
     head_norms: bool = False
-    windows: Sequence[int | None] = ()  # for each layer
+    windows: Sequence[int | None] = ()  # each layer's sliding window
 
 
 def options(config: Any) -> ConfigOptions:
@@ -70,7 +62,7 @@ def _attention(
     def projection(module: str, width: int, own: range) -> Weight:
         return scope.weight(module, width, hidden, biases=width * variant.qkv_bias).rows(scaled(own, head_dim))
 
-    hidden, state = config.hidden_size, attention_state(scope, heads, head_dim)
+    hidden, state = config.hidden_size, scope.kv_state(heads, head_dim)
     queries, keys = config.num_attention_heads * head_dim, config.num_key_value_heads * head_dim
     out = scope.weight("o_proj", hidden, queries, biases=hidden * variant.out_bias)
     return Attention(
@@ -81,7 +73,7 @@ def _attention(
             projection("v_proj", keys, heads.keys),
         ),
         scope.backend.attention(state, len(heads.queries), window),
-        scope.joining(out, scaled(heads.queries, head_dim)),
+        scope.row_parallel(out, scaled(heads.queries, head_dim)),
         head_norms(config, scope, heads, head_dim) if variant.head_norms else [],
         rope,
     )

@@ -1,4 +1,4 @@
-"""Mistral: Llama, in which a token may see only a window of those before it."""
+"""Mistral: Llama with sliding-window attention."""
 
 from typing import Any
 

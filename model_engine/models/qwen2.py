@@ -1,10 +1,9 @@
-"""Qwen2 and Qwen2.5: Llama with biases on queries, keys and values, and perhaps a window in the later layers."""
+"""Qwen2 and Qwen2.5: Llama with biases on queries, keys and values, and perhaps a sliding window in later layers."""
 
 from typing import Any
 
 from model_engine.models import llama
-from model_engine.models.interface import ConfigOptions, Model
-from model_engine.models.layers import layer_options
+from model_engine.models.interface import ConfigOptions, Model, layer_options
 from model_engine.models.scope import WeightScope
 
 

@@ -1,6 +1,6 @@
-"""Qwen2-Audio: a Qwen2 that hears through a Whisper encoder.
+"""Qwen2-Audio: Qwen2 with a Whisper encoder for audio.
 
-The encoder was trained on sounds that were padded to one length, with the padding masked. Here it is not computed.
+The encoder was trained on audio that was padded to one length, with the padding masked. Here no padding is computed.
 """
 
 from copy import copy
@@ -19,7 +19,7 @@ from model_engine.models.scope import WeightScope
 from model_engine.weights.weight import Flattened
 
 _EPS = 1e-5
-_TOKENS_A_SECOND = 25
+_TOKENS_PER_SECOND = 25
 
 
 def options(config: Any) -> ConfigOptions:
@@ -40,17 +40,17 @@ def build(config: Any, root: WeightScope, max_positions: int) -> Model:
 
 class AudioEncoder:
     def __init__(self, config: Any, root: WeightScope) -> None:
-        def convolution(module: str, depth: int) -> towers.Stage:
+        def convolution(module: str, depth: int) -> towers.RowsMap:
             filters = tower.weight(module, hidden, depth, 3, biases=hidden).viewed(Flattened())
             return towers.rowwise(backend, backend.linear(filters), backend.activation(ActivationKind.GELU))
 
-        model = root.holding("audio_tower.conv1").with_care()
+        model = root.containing("audio_tower.conv1").as_sensitive()
         audio, tower, backend = config.audio_config, model / "audio_tower", model.backend
-        hidden, self._bands = audio.d_model, audio.num_mel_bins
-        self.frame_shape = _TOKENS_A_SECOND, config.text_config.hidden_size
+        hidden, self._mel_bins = audio.d_model, audio.num_mel_bins
+        self.frame_shape = _TOKENS_PER_SECOND, config.text_config.hidden_size
 
-        self._first, self._second = convolution("conv1", self._bands), convolution("conv2", hidden)
-        self._places = towers.learned_positions(tower, "embed_positions", audio.max_source_positions, hidden)
+        self._conv1, self._conv2 = convolution("conv1", self._mel_bins), convolution("conv2", hidden)
+        self._positions = towers.learned_positions(tower, "embed_positions", audio.max_source_positions, hidden)
         blocks = [
             TransformerBlock(
                 layer.layer_norm("self_attn_layer_norm", hidden, _EPS),
@@ -60,18 +60,18 @@ class AudioEncoder:
             )
             for layer in tower.stack("layers", audio.encoder_layers)
         ]
-        self._tower = towers.stage(backend, blocks, towers.scratch_for(audio), audio.max_source_positions)
+        self._tower = towers.sequential(backend, blocks, towers.scratch_for(audio), audio.max_source_positions)
         project = (model / "multi_modal_projector").linear(hidden, linear=self.frame_shape[1], biased=True)
         self._project = towers.rowwise(backend, tower.layer_norm("layer_norm", hidden, _EPS), project)
 
-    def __call__(self, piece: bytes) -> towers.Rows:
-        spectra, heard = encoder_inputs.read_spectrogram(piece, self._bands)  # [time, bands]
-        rows = (heard + 1) // 2
-        x = self._second(_with_neighbours(self._first(_with_neighbours(spectra)))[::2][:rows])  # [rows, hidden]
-        x = self._tower(x + self._places()[:rows])
+    def __call__(self, encoder_input: bytes) -> towers.Rows:
+        spectra, length = encoder_inputs.read_spectrogram(encoder_input, self._mel_bins)  # [time, mel bins]
+        rows = (length + 1) // 2
+        x = self._conv2(_with_neighbours(self._conv1(_with_neighbours(spectra)))[::2][:rows])  # [rows, hidden]
+        x = self._tower(x + self._positions()[:rows])
         return self._project((x[:-1:2] + x[1::2]) / 2)  # [rows // 2, text hidden]
 
 
 def _with_neighbours(rows: towers.Rows) -> towers.Rows:
-    """Each feature of the row before, the row itself and the row after, so that a product is a convolution."""
+    """Gives each row the features of the rows before and after it, so that a matmul computes a convolution."""
     return sliding_window_view(np.pad(rows, ((1, 1), (0, 0))), 3, axis=0).reshape(len(rows), -1)

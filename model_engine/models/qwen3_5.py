@@ -1,6 +1,6 @@
-"""The text model of Qwen3.5: gated delta-net layers, with gated attention in every few.
+"""The text model of Qwen3.5: a hybrid of gated delta-net layers and, every few layers, gated attention.
 
-Its three-part rotary positions are all the same for text, which leaves plain RoPE on a part of each head.
+The three parts of its M-RoPE positions are equal for text, which leaves plain RoPE on a part of each head.
 """
 
 from dataclasses import replace
@@ -9,17 +9,8 @@ from typing import Any
 from model_engine.backends.batch import Batch
 from model_engine.backends.interface import ActivationKind, Layer, Map, Tensor
 from model_engine.cache.state import StateSpec
-from model_engine.models.interface import ConfigOptions, Model
-from model_engine.models.layers import (
-    Attention,
-    TransformerBlock,
-    attention_state,
-    decoder,
-    decoder_scope,
-    gated_mlp,
-    head_norms,
-    layer_options,
-)
+from model_engine.models.interface import ConfigOptions, Model, layer_options
+from model_engine.models.layers import Attention, TransformerBlock, decoder, decoder_scope, gated_mlp, head_norms
 from model_engine.models.layers.rotary import rope_options, rotary_table
 from model_engine.models.scope import WeightScope
 from model_engine.parallel.shard_layout import HeadRanges, scaled
@@ -65,8 +56,8 @@ def build(config: Any, root: WeightScope, max_positions: int) -> Model:
 def _attention(config: Any, scope: WeightScope, heads: HeadRanges, rope: Layer) -> Attention:
     backend, hidden, head_dim = scope.backend, config.hidden_size, config.head_dim
     width, kv_width = config.num_attention_heads * head_dim, config.num_key_value_heads * head_dim
-    state = attention_state(scope, heads, head_dim)
-    # Each head's query, and then its gate.
+    state = scope.kv_state(heads, head_dim)
+    # q_proj holds each head's query, and then that head's gate.
     both = scope.weight("q_proj", 2 * width, hidden).rows(scaled(heads.queries, 2 * head_dim))
     keys, values = (scope.weight(f"{part}_proj", kv_width, hidden).rows(scaled(heads.keys, head_dim)) for part in "kv")
     gates, sigmoid = backend.linear(both.viewed(Deinterleaved(1, head_dim))), backend.activation(ActivationKind.SIGMOID)
@@ -74,7 +65,7 @@ def _attention(config: Any, scope: WeightScope, heads: HeadRanges, rope: Layer) 
         [state],
         backend.linear(both.viewed(Deinterleaved(0, head_dim)), keys, values),
         backend.attention(state, len(heads.queries)),
-        scope.joining(scope.weight("o_proj", hidden, width), scaled(heads.queries, head_dim)),
+        scope.row_parallel(scope.weight("o_proj", hidden, width), scaled(heads.queries, head_dim)),
         head_norms(config, scope, heads, head_dim, PlusOne()),
         rope,
         lambda x, attended: sigmoid(gates(x), times=attended),
@@ -90,24 +81,24 @@ class DeltaNet:
         own, keys_width = scaled(own_keys, group), key_heads * key_dim
         features, widths = 2 * keys_width + heads * value_dim, (key_dim, key_dim, group * value_dim)
         qkv = [scaled(own_keys, width, index * keys_width) for index, width in enumerate(widths)]
-        recent_shape, memory_shape = (taps - 1, sum(map(len, qkv))), (len(own), key_dim, value_dim)
-        recent = StateSpec(f"{scope.prefix}recent", "slot", recent_shape, "float32", 1, widths, own_keys.start)
-        memory = StateSpec(f"{scope.prefix}memory", "slot", memory_shape, "float32", 0, (group,), own_keys.start)
+        conv_shape, delta_shape = (taps - 1, sum(map(len, qkv))), (len(own), key_dim, value_dim)
+        conv = StateSpec(f"{scope.prefix}recent", "slot", conv_shape, "float32", 1, widths, own_keys.start)
+        delta = StateSpec(f"{scope.prefix}memory", "slot", delta_shape, "float32", 0, (group,), own_keys.start)
         filters = scope.weight("conv1d", features, 1, taps).rows(*qkv).viewed(Flattened(), Transposed())
 
-        self.state = [recent, memory]
+        self.state = [conv, delta]
         self._qkv = backend.linear(scope.weight("in_proj_qkv", features, hidden).rows(*qkv))
-        self._convolve = backend.convolution(recent, filters)
-        self._gates = backend.linear(*(scope.with_care().weight(f"in_proj_{g}", heads, hidden).rows(own) for g in "ba"))
-        self._recur = backend.delta_rule(
-            memory, *(scope.tensor(name, heads).rows(own) for name in ("A_log", "dt_bias"))
-        )
+        self._convolve = backend.convolution(conv, filters)
+        gates = (scope.as_sensitive().weight(f"in_proj_{gate}", heads, hidden).rows(own) for gate in "ba")
+        self._gates = backend.linear(*gates)
+        log_rates, offsets = (scope.tensor(name, heads).rows(own) for name in ("A_log", "dt_bias"))
+        self._delta_rule = backend.delta_rule(delta, log_rates, offsets)
         self._norm = backend.head_norm(scope.weight("norm", value_dim), config.rms_norm_eps, range(len(own)))
         self._z = backend.linear(scope.weight("in_proj_z", heads * value_dim, hidden).rows(scaled(own, value_dim)))
         self._silu = backend.activation(ActivationKind.SILU)
-        self._out = scope.joining(scope.weight("out_proj", hidden, heads * value_dim), scaled(own, value_dim))
+        self._out = scope.row_parallel(scope.weight("out_proj", hidden, heads * value_dim), scaled(own, value_dim))
 
     def __call__(self, x: Tensor, batch: Batch, residual: Tensor) -> Tensor:
         qkv = self._convolve(self._qkv(x), batch)  # [rows, 2 * key_heads * key_dim + heads * value_dim]
-        recalled = self._norm(self._recur(qkv, self._gates(x), batch))  # [rows, heads * value_dim]
-        return self._out(self._silu(self._z(x), times=recalled), residual)
+        mixed = self._norm(self._delta_rule(qkv, self._gates(x), batch))  # [rows, heads * value_dim]
+        return self._out(self._silu(self._z(x), times=mixed), residual)

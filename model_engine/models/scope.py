@@ -1,4 +1,4 @@
-"""A place in a checkpoint's tree of names, and the layers whose weights lie there."""
+"""A prefix of a checkpoint's tensor names. It makes this rank's shard of the layers whose weights lie under it."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
@@ -7,9 +7,9 @@ import numpy as np
 
 from baton_common.errors import SetupError
 from model_engine.backends.interface import Backend, Linear, Map, Tensor
-from model_engine.cache.state import Indices
+from model_engine.cache.state import Indices, StateSpec
 from model_engine.parallel.communicator import Communicator
-from model_engine.parallel.shard_layout import ShardLayout
+from model_engine.parallel.shard_layout import HeadRanges, ShardLayout
 from model_engine.weights import Weight
 
 
@@ -19,7 +19,7 @@ class WeightScope:
     names: Collection[str]  # of all the checkpoint's tensors
     comm: Communicator
     prefix: str = ""
-    delicate: bool = False
+    sensitive: bool = False  # see `Weight.sensitive`
 
     @property
     def layout(self) -> ShardLayout:
@@ -28,7 +28,7 @@ class WeightScope:
     def __truediv__(self, name: str) -> "WeightScope":
         return replace(self, prefix=f"{self.prefix}{name}.")
 
-    def holding(self, module: str) -> "WeightScope":
+    def containing(self, module: str) -> "WeightScope":
         """The scope that has this module. Checkpoints of one family differ in what they wrap their modules in."""
         ending = f"{module}.weight"
         if (name := next((name for name in self.names if f".{name}".endswith(f".{ending}")), None)) is None:
@@ -36,43 +36,43 @@ class WeightScope:
         return replace(self, prefix=name.removesuffix(ending))
 
     def stack(self, name: str, count: int) -> list["WeightScope"]:
-        """Numbered layers. An error in the last goes straight into the logits."""
-        return [replace(self / name / str(i), delicate=self.delicate or i == count - 1) for i in range(count)]
+        """The scopes of numbered layers. The last is sensitive: its rounding errors go straight into the logits."""
+        return [replace(self / name / str(i), sensitive=self.sensitive or i == count - 1) for i in range(count)]
 
     def own_layers(self, name: str, count: int) -> dict[int, "WeightScope"]:
-        """Those of this rank's stage, by number."""
+        """The layers of this rank's pipeline stage, by number."""
         layers = self.stack(name, count)
         return {number: layers[number] for number in self.layout.layers(count)}
 
-    def with_care(self) -> "WeightScope":
-        return replace(self, delicate=True)
+    def as_sensitive(self) -> "WeightScope":
+        return replace(self, sensitive=True)
 
     def tensor(self, name: str, *shape: int) -> Weight:
-        return Weight(self.prefix + name, shape, self.delicate)
+        return Weight(self.prefix + name, shape, self.sensitive)
 
     def weight(self, module: str, *shape: int, biases: int = 0) -> Weight:
         bias = self.tensor(f"{module}.bias", biases) if biases else None
         return replace(self.tensor(f"{module}.weight", *shape), bias=bias)
 
     def linear(self, depth: int, *, biased: bool = False, **widths: int) -> Linear:
-        """The named modules, with their outputs side by side."""
+        """One fused matmul for the named modules, with their outputs side by side."""
         weights = [self.weight(module, width, depth, biases=width * biased) for module, width in widths.items()]
         return self.backend.linear(*weights)
 
-    def joining(self, weight: Weight, features: range) -> Linear:
-        """A product for which each rank has only some of the features. Residual and bias are added once."""
+    def row_parallel(self, weight: Weight, features: range) -> Linear:
+        """A matmul whose input features are split over the ranks, then an all-reduce. Residual and bias count once."""
         if self.layout.tp == 1:
             return self.backend.linear(weight)
-        is_first, total = self.layout.tp_rank == 0, self.backend.host_callback(self.comm.sum)
-        term = self.backend.linear(replace(weight.columns(features), bias=weight.bias if is_first else None))
-        return lambda x, residual=None: total(term(x, residual if is_first else None))
+        is_first, all_reduce = self.layout.tp_rank == 0, self.backend.host_callback(self.comm.sum)
+        partial = self.backend.linear(replace(weight.columns(features), bias=weight.bias if is_first else None))
+        return lambda x, residual=None: all_reduce(partial(x, residual if is_first else None))
 
-    def vocabulary(self, table: Weight) -> Weight:
+    def vocab_shard(self, table: Weight) -> Weight:
         return table.rows(self.layout.features(table.shape[0]))
 
     def embedding(self, table: Weight) -> Callable[[Indices], Tensor]:
-        """Each rank looks up the tokens that it has."""
-        own, look_up = self.layout.features(table.shape[0]), self.backend.embedding(self.vocabulary(table))
+        """A vocabulary-parallel embedding: each rank looks up the tokens in its shard, and the results are summed."""
+        own, look_up = self.layout.features(table.shape[0]), self.backend.embedding(self.vocab_shard(table))
 
         def embed(token_ids: Indices) -> Tensor:
             is_own = (own.start <= token_ids) & (token_ids < own.stop)
@@ -81,6 +81,9 @@ class WeightScope:
             return self.comm.sum(x)
 
         return embed if self.layout.tp > 1 else look_up
+
+    def kv_state(self, heads: HeadRanges, head_dim: int) -> StateSpec:
+        return StateSpec.attention(self.prefix, len(heads.keys), head_dim, heads.keys.start)
 
     def rms_norm(self, module: str, size: int, eps: float) -> Map:
         return self.backend.rms_norm(self.weight(module, size), eps)

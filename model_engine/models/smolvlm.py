@@ -1,4 +1,4 @@
-"""SmolVLM and Idefics3: a Llama that reads square tiles of a picture through a SigLIP encoder."""
+"""SmolVLM and Idefics3: Llama with a SigLIP encoder for the square tiles of an image."""
 
 from copy import copy
 from dataclasses import replace
@@ -26,7 +26,7 @@ def build(config: Any, root: WeightScope, max_positions: int) -> Model:
     text = copy(config.text_config)
     text.tie_word_embeddings = config.tie_word_embeddings
     model = llama.build(text, root, max_positions)
-    return replace(model, encoder=VisionEncoder(config, root.with_care() / "model")) if root.layout.leads else model
+    return replace(model, encoder=VisionEncoder(config, root.as_sensitive() / "model")) if root.layout.leads else model
 
 
 class VisionEncoder:
@@ -39,7 +39,7 @@ class VisionEncoder:
 
         filters = tower.weight("embeddings.patch_embedding", hidden, 3, self._patch, self._patch, biases=hidden)
         self._embed = towers.rowwise(backend, backend.linear(filters.viewed(Flattened())))
-        self._places = towers.learned_positions(tower, "embeddings.position_embedding", self._side**2, hidden)
+        self._positions = towers.learned_positions(tower, "embeddings.position_embedding", self._side**2, hidden)
         blocks = [
             TransformerBlock(
                 layer.layer_norm("layer_norm1", hidden, eps),
@@ -50,15 +50,15 @@ class VisionEncoder:
             for layer in tower.stack("encoder.layers", vision.num_hidden_layers)
         ]
         norm = towers.as_layer(tower.layer_norm("post_layernorm", hidden, eps))
-        self._tower = towers.stage(backend, [*blocks, norm], towers.scratch_for(vision), self._side**2)
+        self._tower = towers.sequential(backend, [*blocks, norm], towers.scratch_for(vision), self._side**2)
         projection = model / "connector.modality_projection"
         self._project = towers.rowwise(backend, projection.linear(hidden * self._merged**2, proj=self.frame_shape[1]))
 
-    def __call__(self, piece: bytes) -> towers.Rows:
+    def __call__(self, encoder_input: bytes) -> towers.Rows:
         side, patch, merged = self._side, self._patch, self._merged
-        tile = encoder_inputs.read_tile(piece).reshape(self._tile, self._tile, 3)
-        pixels = tile[: side * patch, : side * patch].reshape(side, patch, side, patch, 3)  # a ragged edge is unseen
+        tile = encoder_inputs.read_tile(encoder_input).reshape(self._tile, self._tile, 3)
+        pixels = tile[: side * patch, : side * patch].reshape(side, patch, side, patch, 3)  # drops a ragged edge
         patches = pixels.transpose(0, 2, 4, 1, 3).reshape(side**2, -1)  # [patches, colours * patch * patch]
-        x = self._tower(self._embed(patches) + self._places())  # [patches, hidden]
+        x = self._tower(self._embed(patches) + self._positions())  # [patches, hidden]
         squares = x.reshape(side // merged, merged, side // merged, -1).swapaxes(1, 2)
         return self._project(squares.reshape(self.frame_shape[0], -1))  # a token for each square of patches

@@ -26,15 +26,15 @@ _COMPARED_ROWS = 4096
 
 class Weights:
     def __init__(self, checkpoint: Checkpoint, dtype: Dtype, quantization: Quantization, shard: str = "") -> None:
-        self.shard = shard  # tells apart what is cached for different parts of them
+        self.shard = shard  # names this rank's shard, to keep the ranks' cache files apart
         self._source = _open(checkpoint)
-        self._wanted: set[str] = set()
+        self._used: set[str] = set()
         self._has_integers = any(each.precision and each.precision.is_integer for each in self._source.tensors.values())
         if quantization is not Quantization.NONE:
-            self._asked: Precision | None = Precision(quantization.value)
+            self._requested: Precision | None = Precision(quantization.value)
         else:
-            self._asked = None if dtype is Dtype.AUTO else Precision(dtype.value)
-        self.precision: str = self._asked or self._own_precision()
+            self._requested = None if dtype is Dtype.AUTO else Precision(dtype.value)
+        self.precision: str = self._requested or self._stored_precision()
         digests = [file_digest(file, checkpoint.settings.cache_folder) for file in checkpoint.weight_files]
         shards = [f"{name} {file.name}" for name, file in sorted(checkpoint.weight_map.items())]
         self.digest = xxhash.xxh3_128_hexdigest("".join(digests + shards).encode())
@@ -44,7 +44,7 @@ class Weights:
     @property
     def unused(self) -> list[str]:
         """The tensors that nothing has asked for, apart from constants that checkpoints often carry."""
-        return [name for name in self.names if name not in self._wanted and not name.endswith(_OFTEN_REDUNDANT)]
+        return [name for name in self.names if name not in self._used and not name.endswith(_OFTEN_REDUNDANT)]
 
     @property
     def main_precision(self) -> Precision:
@@ -53,10 +53,10 @@ class Weights:
     @property
     def matrix_precisions(self) -> set[Precision]:
         stored = {each.precision for each in self._source.tensors.values() if each.precision and len(each.shape) > 1}
-        return {self._asked} if self._asked else stored
+        return {self._requested} if self._requested else stored
 
     def check(self, weight: Weight) -> None:
-        self._wanted.add(weight.name)
+        self._used.add(weight.name)
         stored = self._source.tensors.get(weight.name)
         if stored is None:
             raise SetupError(f"The checkpoint has no tensor {weight.name}.")
@@ -71,32 +71,32 @@ class Weights:
         """The one precision in which to multiply by all of these."""
         for weight in matrices:
             self.check(weight)
-        if self._asked is Precision.INT4 and any(weight.delicate for weight in matrices):
+        if self._requested is Precision.INT4 and any(weight.sensitive for weight in matrices):
             return Precision.INT8
         stored = {precision for weight in matrices if (precision := self._source.tensors[weight.name].precision)}
         if len(stored) > 1 or not all(_in_groups(view, BLOCK) for weight in matrices for view in weight.views):
             stored = {Precision.FLOAT16 if precision.is_k_quant else precision for precision in stored}
-        return self._asked or _common(stored)
+        return self._requested or _common(stored)
 
     def read(self, weight: Weight) -> NDArray[Any]:
-        """As floats, which `--dtype` has rounded."""
-        import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16, and is too slow to import at every start)
+        """Reads a weight as floats, rounded to `--dtype` if that was given."""
+        import ml_dtypes  # noqa: F401 (it adds bfloat16 to NumPy, and is too slow to import at every start)
 
         cut = weight.views[0] if weight.views and isinstance(weight.views[0], ShardSlice) else None
         values = self._source.read(weight.name, cut)
-        if self._asked is not None and not self._asked.is_integer:
-            values = values.astype(self._asked.value, copy=False)
+        if self._requested is not None and not self._requested.is_integer:
+            values = values.astype(self._requested.value, copy=False)
         for view in weight.views[cut is not None :]:
             values = view(values)
         return values
 
     def read_biases(self, stacked: tuple[Weight, ...]) -> NDArray[np.float32]:
-        """Side by side, with zeros for the weights that have none."""
+        """Reads the weights' biases into one vector, with zeros for a weight that has none."""
         biases = [self.read(each.bias) if each.bias else np.zeros(each.shape[0]) for each in stacked]
         return np.concatenate([bias.astype(np.float32) for bias in biases])
 
     def group_size(self, precision: Precision) -> int:
-        """A file's own codes keep their groups, and so does whatever may be stacked with them."""
+        """How many weights share a scale. A file's own integers keep their groups, as does whatever may join them."""
         if precision.is_k_quant:
             return BLOCK
         return LONG_GROUP if precision is Precision.INT8 and not self._has_integers else GROUP
@@ -118,7 +118,7 @@ class Weights:
         return blocks
 
     def _copy_of_embedding(self) -> str | None:
-        """Many tied checkpoints store the table again as their head. One of the two is enough to keep in memory."""
+        """The LM head's name, if it only repeats the embedding, as in many tied checkpoints. One copy is enough."""
         tensors = self._source.tensors
         head = next((name for name in tensors if name.endswith("lm_head.weight")), None)
         table = next((name for name in tensors if name.endswith(("embed_tokens.weight", "wte.weight"))), None)
@@ -131,8 +131,8 @@ class Weights:
                 return None
         return head
 
-    def _own_precision(self) -> str:
-        """A mixture is named apart, since asking for its main precision would round the rest."""
+    def _stored_precision(self) -> str:
+        """The checkpoint's precision. A mixture is "mostly-X", since asking for X itself would round the rest."""
         sizes = Counter[Precision | None]()
         for name, stored in self._source.tensors.items():
             if not name.endswith("inv_freq"):
@@ -151,7 +151,7 @@ def _open(checkpoint: Checkpoint) -> WeightSource:
 
 
 def _in_groups(view: WeightView, size: int) -> ShardSlice | None:
-    """The same view of a matrix's groups, if it leaves them whole."""
+    """The same view, as a slice of a matrix's groups of `size` weights, or None if it does not keep them whole."""
     match view:
         case ShardSlice(0):
             return view
@@ -161,7 +161,7 @@ def _in_groups(view: WeightView, size: int) -> ShardSlice | None:
 
 
 def _common(precisions: set[Precision]) -> Precision:
-    """The widest, unless that would lose the range of bfloat16 or the digits of another."""
+    """The widest precision, or float32 if the range of bfloat16 and the digits of another must both be kept."""
     if len(precisions) > 1 and Precision.BFLOAT16 in precisions:
         return Precision.FLOAT32
     return max(precisions, key=lambda precision: precision.bits)

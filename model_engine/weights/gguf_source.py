@@ -40,9 +40,9 @@ class GgufSource:
         blocks = rows.reshape(len(rows), self.tensors[name].shape[1] // GROUP, -1)
         codes = blocks[..., 2:]
         if self.tensors[name].format == "Q4_0":
-            codes = _fields(codes, 4, 16) - np.uint8(8)
+            codes = _unpack(codes, 4, 16) - np.uint8(8)
         elif self.tensors[name].format == "Q5_0":
-            codes = (_fields(codes[..., 4:], 4, 16) | _fields(codes[..., :4], 1, 1) << 4) - np.uint8(16)
+            codes = (_unpack(codes[..., 4:], 4, 16) | _unpack(codes[..., :4], 1, 1) << 4) - np.uint8(16)
         return QuantizedGroups(codes.view(np.int8), blocks[..., :2].view(np.float16)[..., 0])
 
     def read_blocks(self, name: str) -> KQuantBlocks:
@@ -50,12 +50,11 @@ class GgufSource:
         blocks = rows.reshape(len(rows), stored.shape[1] // BLOCK, -1)
         if stored.precision is Precision.Q6_K:
             low, high, scales, steps = np.split(blocks, [128, 192, 208], axis=2)
-            return KQuantBlocks(
-                _fields(low, 4, 64) | _fields(high, 2, 32) << 4, scales.view(np.int8), steps.view(np.float16)
-            )
+            codes = _unpack(low, 4, 64) | _unpack(high, 2, 32) << 4
+            return KQuantBlocks(codes, scales.view(np.int8), steps.view(np.float16))
         steps, scales, mins, rest, high, low = np.split(blocks, [4, 8, 12, 16, -128], axis=2)
-        codes = _fields(low, 4, 32) | _fields(high, 1, 32) << 4 if high.size else _fields(low, 4, 32)
-        # Six bits each. The first four of a kind have a byte, whose spare bits are the top of the last four.
+        codes = _unpack(low, 4, 32) | _unpack(high, 1, 32) << 4 if high.size else _unpack(low, 4, 32)
+        # Scales and mins have six bits. The first four have a byte each, whose top bits complete the last four.
         sixes = scales & 63, rest & 15 | scales >> 6 << 4, mins & 63, rest >> 4 | mins >> 6 << 4
         return KQuantBlocks(codes, np.concatenate(sixes, axis=2).view(np.int8), steps.view(np.float16))
 
@@ -63,13 +62,13 @@ class GgufSource:
         entry = self._index[name]
         data = np.fromfile(self._file, np.uint8, entry["size_bytes"], offset=entry["offset"])
         rows = data.reshape(math.prod(entry["shape"][:-1]), -1)
-        if heads := entry["interleaved_heads"]:  # GGUF rotates neighbours, and Baton the two halves of a head
+        if heads := entry["interleaved_heads"]:  # GGUF's RoPE pairs adjacent features, and ours a head's halves
             return rows.reshape(heads, -1, 2, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)
         return rows
 
 
-def _fields(packed: NDArray[Any], bits: int, run: int) -> NDArray[Any]:
-    """One field to a byte. A run of bytes holds so many neighbours in its lowest bits, and the next above them."""
+def _unpack(packed: NDArray[Any], bits: int, run: int) -> NDArray[Any]:
+    """Unpacks bit fields, one to a byte. `run` bytes hold `run` fields in their lowest bits, and the next above."""
     runs, shifts = packed.reshape(*packed.shape[:-1], -1, 1, run), np.arange(0, 8, bits, dtype=np.uint8)[:, None]
     fields: NDArray[Any] = runs >> shifts & (1 << bits) - 1
     return fields.reshape(*packed.shape[:-1], -1)

@@ -1,6 +1,6 @@
-"""Weights as small integers. Each group of neighbours in a row has one scale.
+"""Group-wise quantization: weights as small integers, with one scale for each group of adjacent weights in a row.
 
-Each group's sum costs time to scale, so Baton's own eight bits have long groups. Activations are rounded in the same
+Each group's sum costs time to scale, so Baton's own int8 has long groups. Activations are quantized in the same
 groups, where one outlier would flatten the rest. So in a long group both sides are first rotated by a Hadamard matrix,
 which spreads an outlier over its neighbours and leaves their product as it was (as in QuaRot; Ashkboos et al., 2024).
 """
@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 GROUP = 32  # as in GGUF's Q8_0 and Q4_0
-BLOCK = 256  # of a K-quant
-LONG_GROUP = 256
-ROTATED = 64  # neighbours that are mixed
+BLOCK = 256  # the weights in a block of a K-quant
+LONG_GROUP = 256  # for Baton's own int8
+ROTATED = 64  # the size of the Hadamard matrix
 
-_BATCH_WEIGHTS = 1 << 16  # at a time, so that the passes over them stay in the cache
+_BATCH_WEIGHTS = 1 << 16  # quantized at a time, so that the passes over them stay in the cache
 # The codes to try for a group's largest weight. In four bits it often pays to clip that one for the others' sake.
 _PEAK_CODES = {8: (-127.0,), 4: (-7.0, -7.5, -8.0, -8.5, -9.0, 7.0)}
 
@@ -32,7 +32,7 @@ class QuantizedGroups(NamedTuple):
 
 
 class KQuantBlocks(NamedTuple):
-    """One of GGUF's K-quants. Q6_K has sixteen scales and a step. The others have eight mins too, and their step."""
+    """One of GGUF's K-quants. Q6_K has 16 scales and a step; the others 8 scales, 8 mins and a step for each kind."""
 
     codes: NDArray[np.uint8]  # [rows, blocks, BLOCK]
     scales: NDArray[np.int8]  # [rows, blocks, 16]
@@ -47,7 +47,7 @@ class KQuantBlocks(NamedTuple):
 
 
 def quantize(matrix: NDArray[Any], bits: int, group: int) -> QuantizedGroups:
-    """Of a few ways to round each group, the one with the least squared error. A short last group gets zeros.
+    """Tries a few scales for each group, and keeps the one with the least squared error. A short group is zero-padded.
 
     An error counts by the square of its weight. Plain least squares clips the large ones, on which a model relies most.
     """
@@ -62,7 +62,7 @@ def quantize(matrix: NDArray[Any], bits: int, group: int) -> QuantizedGroups:
 
 
 def _rotated(columns: NDArray[Any]) -> NDArray[Any]:
-    """Twice gives the columns back."""
+    """Applies the Hadamard rotation to each column. It is its own inverse."""
     result: NDArray[Any] = np.multiply(columns, np.float32(ROTATED**-0.5), order="C")
     distance = 1
     while distance < ROTATED:
@@ -72,7 +72,7 @@ def _rotated(columns: NDArray[Any]) -> NDArray[Any]:
 
 
 def _round(values: NDArray[np.float32], bits: int) -> tuple[NDArray[np.float32], NDArray[np.float16]]:
-    """A group is a column here, so that its sums run in one order on every host."""
+    """Returns codes and scales. A group is a column here, so that its sums run in one order on every host."""
 
     def codes_at(scales: NDArray[Any]) -> NDArray[np.float32]:
         codes: NDArray[np.float32] = np.rint(values / np.where(scales == 0, 1, scales))

@@ -1,4 +1,4 @@
-"""What a format of weight files has to offer."""
+"""The interface that each format of weight files implements, and the precisions of weights."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from model_engine.weights.weight import ShardSlice
 
 
 class Precision(StrEnum):
-    """What the kernels can multiply by."""
+    """The types of weight that the kernels can multiply by."""
 
     BFLOAT16 = "bfloat16"
     FLOAT16 = "float16"
@@ -44,7 +44,7 @@ class Precision(StrEnum):
 class StoredTensor:
     shape: tuple[int, ...]
     format: str  # the file's own name for it
-    precision: Precision | None  # that holds it as it is or nearly so; None if it cannot be read
+    precision: Precision | None  # the one that holds it with little or no loss; None if it cannot be read
 
 
 class WeightSource(Protocol):
@@ -54,10 +54,10 @@ class WeightSource(Protocol):
     def tensors(self) -> Mapping[str, StoredTensor]: ...
 
     def read(self, name: str, cut: ShardSlice | None = None) -> NDArray[Any]:
-        """As floats."""
+        """Reads a tensor, or a slice of it, as floats."""
 
     def read_groups(self, name: str) -> QuantizedGroups:
-        """Of a tensor that is stored in an integer precision."""
+        """Reads the codes and scales of a tensor that is stored in an integer precision."""
 
     def read_blocks(self, name: str) -> KQuantBlocks:
-        """Of a tensor that is stored as a K-quant."""
+        """Reads the blocks of a tensor that is stored as a K-quant."""

@@ -20,8 +20,8 @@ class WeightView(Protocol):
 class Weight:
     name: str
     stored_shape: Shape
-    delicate: bool = False  # rounding it costs much, so it keeps eight bits where others get four
-    bias: "Weight | None" = None  # that goes with this matrix or scale
+    sensitive: bool = False  # its rounding costs much accuracy, so it stays int8 under `--quantization int4`
+    bias: "Weight | None" = None  # the bias that goes with this matrix or scale
     views: tuple[WeightView, ...] = ()
 
     @property
@@ -39,7 +39,7 @@ class Weight:
         return replace(self, views=self.views + views)
 
     def rows(self, *runs: range) -> "Weight":
-        """Only those, one run after another."""
+        """Keeps only those runs of rows, one after another, and the same of the bias."""
         return replace(self._cut(ShardSlice(0, runs)), bias=self.bias and self.bias.rows(*runs))
 
     def columns(self, run: range) -> "Weight":
@@ -51,7 +51,7 @@ class Weight:
 
 @dataclass(frozen=True)
 class ShardSlice:
-    """A rank's part."""
+    """Keeps some runs of indices along one axis, such as a rank's shard."""
 
     axis: int
     runs: tuple[range, ...]
@@ -87,7 +87,7 @@ class Flattened:
 
 @dataclass(frozen=True)
 class Deinterleaved:
-    """One of two matrices that take turns, `run` rows at a time."""
+    """One of two matrices that are stored interleaved, `run` rows at a time."""
 
     which: int
     run: int

@@ -21,7 +21,7 @@ report = defaultdict(list)
 
 
 def compile_instead(kernel, *values, grid, warmup, **options):
-    """The arguments are bound as a launch would bind them."""
+    """Compiles the kernel, with its arguments bound as a launch would bind them."""
     backend = make_backend(TARGET)
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
     _, types, constants, attributes = kernel._pack_args(backend, options, *bind(*values, **options))
@@ -33,14 +33,14 @@ def compile_instead(kernel, *values, grid, warmup, **options):
 
 JITFunction.run = compile_instead
 shapes = (15, 5, 64), (32, 8, 128), (8, 2, 256), (12, 12, 72)
-trials = [
+checks = [
     KernelCheck("attend", ((heads + 2 * kv) * size,), (2, kv, size), (), (heads, None)) for heads, kv, size in shapes
 ]
-trials += [
+checks += [
     KernelCheck("convolve", (6144,), (3, 6144), ((4, 6144),)),
     KernelCheck("delta_rule", (6144, 32), (16, 128, 128), ((16,), (16,))),
 ]
-for trial, spans in product(trials, STEPS):
-    trial.passes_step(spans, torch.device("cpu"), 32)
+for check, chunks in product(checks, STEPS):
+    check.passes_step(chunks, torch.device("cpu"), 32)
 kernels.sample(torch.zeros(1, 248_320), [SampleSpec(SamplingParams(), 0)])
 print(json.dumps(report))

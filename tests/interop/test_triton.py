@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-SMALL_CARD_SHARED_BYTES = 99 << 10
+SMALL_GPU_SHARED_BYTES = 99 << 10
 
 
 @pytest.mark.parametrize("capability", [80, 90])
@@ -17,8 +17,8 @@ def test_the_kernels_compile(capability, tmp_path):
     report = json.loads(subprocess.check_output(command, env=environment))
     assert set(report) == {
         *("store_kv", "attend_tiles", "merge_splits"),
-        *("convolve_rows", "keep_rows", "absorb_spans", "draw_rows"),
+        *("convolve_rows", "update_conv_state", "delta_rule_chunks", "sample_rows"),
     }
     for variants in report.values():
         assert all(variant["cubin_bytes"] > 0 for variant in variants)
-        assert capability > 80 or all(variant["shared_bytes"] <= SMALL_CARD_SHARED_BYTES for variant in variants)
+        assert capability > 80 or all(variant["shared_bytes"] <= SMALL_GPU_SHARED_BYTES for variant in variants)

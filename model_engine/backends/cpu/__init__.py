@@ -1,16 +1,27 @@
-"""The tuned back end: kernels that Numba compiles for this host."""
+"""The CPU back end: kernels that Numba compiles for this host, and keeps in a cache on disk.
+
+Numba notices a change only in a function's own file, and loads a damaged entry without a check. So its cache lives in a
+folder that is named for all the kernels' sources, and is emptied if it no longer matches its checksum.
+"""
 
 import logging
-from importlib import import_module
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
+
+import numba
 
 from baton_common.errors import SetupError
 from baton_common.settings import CpuIsa, NodeSettings
+from baton_common.system import disk_cache
+from model_engine.backends import interface
 from model_engine.backends.core_share import CoreShare
-from model_engine.backends.cpu.code_cache import compiled_code_cache
-from model_engine.backends.cpu.isa import candidates, multiplies
+from model_engine.backends.cpu.isa import candidates, kernel_module
+from model_engine.backends.cpu.target import INSTRUCTION_SET
 from model_engine.backends.interface import Backend
-from model_engine.weights import Precision, Weights
+from model_engine.sampling import sampler
+from model_engine.weights import Precision, Weights, quantization
 
 log = logging.getLogger(__name__)
 
@@ -19,21 +30,40 @@ def create_cpu_backend(weights: Weights, settings: NodeSettings, cores: CoreShar
     isas = candidates(settings.cpu_isa, weights.matrix_precisions)
     with compiled_code_cache(cache_folder):  # these imports compile or load the kernels
         from model_engine.backends.cpu.backend import CpuBackend
-        from model_engine.backends.cpu.check import problem_with
+        from model_engine.backends.cpu.check import check_isa
         from model_engine.backends.cpu.packed_file import PackedWeightFile
         from model_engine.backends.cpu.thread_pool import ThreadPool
 
-        if isas[0] is not CpuIsa.BASELINE:
-            import_module("model_engine.backends.cpu.kernels.x86.matmul")
-        if multiplies(isas[0], Precision.BFLOAT16):
-            import_module("model_engine.backends.cpu.kernels.x86.attention")
+        kernel_module("matmul", isas[0], Precision.INT8)  # every ISA but the baseline has dot products for int8
+        kernel_module("attention", isas[0], Precision.BFLOAT16)
 
-    team = ThreadPool(cores)
-    while problem := problem_with(isa := isas.pop(0), team):
+    threads = ThreadPool(cores)
+    while problem := check_isa(isa := isas.pop(0), threads):
         if not isas:
             raise SetupError(f"Cannot use --cpu-isa {isa}: {problem}.")
         log.warning("not using this CPU's %s, since %s; trying the slower %s", isa, problem, isas[0])
     if isa is not CpuIsa.BASELINE:
         log.info("computing with %s", isa)
     file = PackedWeightFile(weights, isa, cache_folder, int(settings.max_cache_gb * 1e9))
-    return CpuBackend(weights, settings.page_size, cores, team, file, isa)
+    return CpuBackend(weights, settings.page_size, cores, threads, file, isa)
+
+
+@cache
+def code_digest() -> str:
+    """A hash of everything that can change the compiled code, including the modules whose constants kernels import."""
+    packages = (Path(file).parent for file in (__file__, quantization.__file__))
+    sources = [source for package in packages for source in package.rglob("*.py")]
+    sources += [Path(sampler.__file__), Path(interface.__file__)]
+    # Numba keeps a copy for each place where Baton is installed, and only a folder of its own lets that be evicted.
+    return disk_cache.checksum(sources, f"{numba.__version__} {INSTRUCTION_SET} {Path(__file__).resolve()}")
+
+
+@contextmanager
+def compiled_code_cache(cache_folder: Path) -> Iterator[None]:
+    """Kernels that are defined inside this block are loaded from the cache, or compiled into it."""
+    folder = cache_folder / "kernels" / code_digest()
+    with disk_cache.sealed(folder) as is_intact:
+        if not is_intact:
+            log.info("compiling kernels for this CPU; later starts reuse them")
+        numba.config.CACHE_DIR = str(folder)
+        yield

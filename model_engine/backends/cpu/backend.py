@@ -1,4 +1,4 @@
-"""Binds the kernels to the kernel interface. An operation computes nothing: it adds its instructions to a trace."""
+"""Implements the back-end interface on the CPU. An operation computes nothing: it adds kernel calls to a trace."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
@@ -10,13 +10,13 @@ from baton_common.settings import AMX_CHUNK_TOKENS, CPU_CHUNK_TOKENS, CpuIsa
 from baton_common.system.host import free_memory_bytes
 from model_engine.backends.batch import Batch
 from model_engine.backends.core_share import CoreShare
-from model_engine.backends.cpu.isa import multiplies
+from model_engine.backends.cpu.isa import has_dot_products, kernel_module
 from model_engine.backends.cpu.kernels import activations, attention, recurrence, rowwise, sampling
 from model_engine.backends.cpu.kernels.jit import Floats, StepArgs
-from model_engine.backends.cpu.matmul_calls import Matmul, MatmulPart, PendingSwiglu, matmul_parts
+from model_engine.backends.cpu.matmul_calls import Matmul, PendingSwiglu, Submatrix, split_matrix
 from model_engine.backends.cpu.packed_file import PackedArray, PackedWeightFile
 from model_engine.backends.cpu.packing import PackedBiases, PackedKQuantMatrix, PackedMatrix, PackedVector
-from model_engine.backends.cpu.program import KernelCall, KernelProgram, SymbolicTensor, table_of
+from model_engine.backends.cpu.program import KernelCall, KernelProgram, SymbolicTensor, call_table
 from model_engine.backends.cpu.stores import KvStore, SlotStore
 from model_engine.backends.cpu.target import INSTRUCTION_SET
 from model_engine.backends.cpu.thread_pool import ThreadPool
@@ -33,18 +33,18 @@ class CpuBackend:
     device_lock = nullcontext()
 
     def __init__(
-        self, weights: Weights, page_size: int, cores: CoreShare, team: ThreadPool, file: PackedWeightFile, isa: CpuIsa
+        self, weights: Weights, page_size: int, cores: CoreShare, pool: ThreadPool, file: PackedWeightFile, isa: CpuIsa
     ) -> None:
         self.numerics = f"cpu/{INSTRUCTION_SET if isa is CpuIsa.BASELINE else isa}/{weights.precision}"
         # A model that is mostly in float16 or float32 keeps those digits in attention too.
-        self._main_isa = isa if multiplies(isa, weights.main_precision) else CpuIsa.BASELINE
+        self._main_isa = isa if has_dot_products(isa, weights.main_precision) else CpuIsa.BASELINE
         self.chunk_tokens = AMX_CHUNK_TOKENS if self._main_isa is CpuIsa.AMX else CPU_CHUNK_TOKENS
         self._isa = isa
         self._weights = weights
         self._file = file
         self.page_size = page_size
         self._cores = cores
-        self._team = team
+        self._threads = pool
 
     @property
     def weight_bytes(self) -> int:
@@ -60,57 +60,57 @@ class CpuBackend:
         return KvStore(spec, count, self.page_size) if spec.kind == "pages" else SlotStore(spec, count)
 
     def layer_stack(self, layers: Sequence[Layer]) -> KernelProgram:
-        return KernelProgram(layers, self._team)
+        return KernelProgram(layers, self._threads)
 
     def encoder_stack(self, layers: Sequence[Layer]) -> KernelProgram:
-        return KernelProgram(layers, self._side_team)
+        return KernelProgram(layers, self._encoder_threads)
 
     def host_callback(self, function: Map) -> Map:
-        return lambda x: x.trace.pause(function, x)
+        return lambda x: x.trace.add_callback(function, x)
 
     def embedding(self, table: Weight) -> Callable[[Indices], Floats]:
-        panels = self._panels((table,))
-        packed = self._file.declare(panels)
-        return lambda token_ids: panels.unpack_rows(packed.array, token_ids)
+        matrix = self._matrix((table,))
+        packed = self._file.declare(matrix)
+        return lambda token_ids: matrix.unpack_rows(packed.array, token_ids)
 
     def linear(self, *stacked: Weight) -> Linear:
         biases = self._file.declare(PackedBiases(stacked)) if any(weight.bias for weight in stacked) else None
-        return self._product(matmul_parts(stacked, self._panels), biases)
+        return self._matmul(split_matrix(stacked, self._weights.precision_of, self._matrix), biases)
 
     def swiglu(self, gate: Weight, up: Weight) -> Map:
-        return partial(PendingSwiglu, self._product([MatmulPart(self._panels((gate,), (up,)))]))
+        return partial(PendingSwiglu, self._matmul([Submatrix(self._matrix((gate,), (up,)))]))
 
-    def activation(self, curve: ActivationKind) -> Activation:
+    def activation(self, kind: ActivationKind) -> Activation:
         def activate(x: SymbolicTensor, times: SymbolicTensor | None = None) -> SymbolicTensor:
-            operands = activations.ActivationArgs(x.place, x.width, curve.value, (times or x).place, times is not None)
-            x.trace.add(activations.activate, operands, units_per_row=1)
+            args = activations.ActivationArgs(x.offset, x.width, kind.value, (times or x).offset, times is not None)
+            x.trace.add(activations.activate, args, units_per_row=1)
             return x
 
         return activate
 
     def rms_norm(self, scale: Weight, eps: float) -> Map:
-        packed = self._scales(scale)
-        return lambda x: _normalize(x, range(1), packed, eps, x.trace.symbol(x.width))
+        packed = self._vector(scale)
+        return lambda x: _normalize(x, range(1), packed, eps, x.trace.tensor(x.width))
 
     def head_norm(self, scale: Weight, eps: float, heads: range) -> Map:
-        packed = self._scales(scale)
+        packed = self._vector(scale)
         return lambda x: _normalize(x, heads, packed, eps, x)
 
     def layer_norm(self, scale: Weight, eps: float) -> Map:
-        scales, biases = self._scales(scale), self._file.declare(PackedBiases((scale,)))
+        scales, biases = self._vector(scale), self._file.declare(PackedBiases((scale,)))
 
         def normalize(x: SymbolicTensor) -> SymbolicTensor:
-            out = x.trace.symbol(x.width)
-            operands = rowwise.LayerNormArgs(x.place, x.width, scales.array, biases.array, float(eps), out.place)
-            x.trace.add(rowwise.layer_norm, operands, units_per_row=1)
+            out = x.trace.tensor(x.width)
+            args = rowwise.LayerNormArgs(x.offset, x.width, scales.array, biases.array, float(eps), out.offset)
+            x.trace.add(rowwise.layer_norm, args, units_per_row=1)
             return out
 
         return normalize
 
     def rope(self, table: Floats, heads: int, head_dim: int) -> Layer:
         def rotate(x: SymbolicTensor, batch: Batch) -> SymbolicTensor:
-            operands = rowwise.RopeArgs(x.place, x.width, heads, head_dim, table.shape[2], table)
-            x.trace.add(rowwise.rope, operands, units_per_row=1)
+            args = rowwise.RopeArgs(x.offset, x.width, heads, head_dim, table.shape[2], table)
+            x.trace.add(rowwise.rope, args, units_per_row=1)
             return x
 
         return rotate
@@ -119,25 +119,25 @@ class CpuBackend:
         return attention_layer(self._main_isa, state, heads, self.page_size, window)
 
     def convolution(self, state: StateSpec, taps: Weight) -> Layer:
-        packed = self._scales(taps)
+        packed = self._vector(taps)
 
         def convolve(x: SymbolicTensor, batch: Batch) -> SymbolicTensor:
-            operands = recurrence.ConvolutionArgs(x.place, x.width, packed.array, state.shape[0], _slots(batch, state))
-            x.trace.add(recurrence.convolve, operands, units=-(-x.width // recurrence.STRIP))
+            args = recurrence.ConvolutionArgs(x.offset, x.width, packed.array, state.shape[0], _slots(batch, state))
+            x.trace.add(recurrence.convolve, args, units=-(-x.width // recurrence.STRIP))
             return x
 
         return convolve
 
     def delta_rule(self, state: StateSpec, log_rates: Weight, offsets: Weight) -> RecurrentLayer:
         heads, key_dim, value_dim = state.shape
-        packed = self._scales(log_rates), self._scales(offsets)
+        packed = self._vector(log_rates), self._vector(offsets)
 
         def recur(qkv: SymbolicTensor, gates: SymbolicTensor, batch: Batch) -> SymbolicTensor:
-            out = qkv.trace.symbol(heads * value_dim)
+            out = qkv.trace.tensor(heads * value_dim)
             shape = (qkv.width - out.width) // (2 * key_dim), heads, key_dim, value_dim
             arrays = packed[0].array, packed[1].array, _slots(batch, state)
-            operands = recurrence.DeltaRuleArgs(qkv.place, qkv.width, gates.place, *shape, *arrays, out.place)
-            qkv.trace.add(recurrence.delta_rule, operands, units_per_row=heads)
+            args = recurrence.DeltaRuleArgs(qkv.offset, qkv.width, gates.offset, *shape, *arrays, out.offset)
+            qkv.trace.add(recurrence.delta_rule, args, units_per_row=heads)
             return out
 
         return recur
@@ -148,59 +148,57 @@ class CpuBackend:
     def to_numpy(self, x: Floats) -> Floats:
         return x
 
-    def sample(self, logits: Floats, draws: Sequence[SampleSpec]) -> list[int | None]:
+    def sample(self, logits: Floats, specs: Sequence[SampleSpec]) -> list[int | None]:
         assert logits.strides[1] == logits.itemsize
-        options = [draw.sampling for draw in draws]
-        operands = sampling.SampleArgs(
+        params = [spec.sampling for spec in specs]
+        args = sampling.SampleArgs(
             logits,
             logits.shape[1],
             logits.strides[0] // logits.itemsize,
-            np.array([0 if option.greedy else option.temperature for option in options], np.float32),
-            np.array([option.top_k for option in options], np.int64),
-            np.array([option.top_p for option in options], np.float32),
-            np.array([option.min_p for option in options], np.float32),
-            np.array([draw.key for draw in draws], np.uint64),
-            np.empty(len(draws), np.int64),
+            np.array([0 if each.greedy else each.temperature for each in params], np.float32),
+            np.array([each.top_k for each in params], np.int64),
+            np.array([each.top_p for each in params], np.float32),
+            np.array([each.min_p for each in params], np.float32),
+            np.array([spec.key for spec in specs], np.uint64),
+            np.empty(len(specs), np.int64),
         )
-        instruction = KernelCall(sampling.sample, operands, units_per_row=1)
-        self._team.run(table_of([instruction]), StepArgs(len(draws)), on_progress=lambda: None)
-        return [None if token_id == sampling.NO_TOKEN else token_id for token_id in operands.out.tolist()]
+        call = KernelCall(sampling.sample, args, units_per_row=1)
+        self._threads.run(call_table([call]), StepArgs(len(specs)), on_progress=lambda: None)
+        return [None if token_id == sampling.NO_TOKEN else token_id for token_id in args.out.tolist()]
 
     @cached_property
-    def _side_team(self) -> ThreadPool:
-        return ThreadPool(self._cores.another_seat())
+    def _encoder_threads(self) -> ThreadPool:
+        return ThreadPool(self._cores.sibling())
 
-    def _panels(self, *parts: tuple[Weight, ...]) -> PackedMatrix:
+    def _matrix(self, *parts: tuple[Weight, ...]) -> PackedMatrix:
         precision = self._weights.precision_of(*(weight for part in parts for weight in part))
-        return panels_for(self._isa, parts, precision, self._weights.group_size(precision))
+        return packed_matrix(self._isa, parts, precision, self._weights.group_size(precision))
 
-    def _scales(self, weight: Weight) -> PackedArray:
+    def _vector(self, weight: Weight) -> PackedArray:
         self._weights.check(weight)
         return self._file.declare(PackedVector(weight))
 
-    def _product(self, pieces: Iterable[MatmulPart], biases: PackedArray | None = None) -> Matmul:
-        return Matmul({piece: self._file.declare(piece.panels) for piece in pieces}, biases, self._isa)
+    def _matmul(self, submatrices: Iterable[Submatrix], biases: PackedArray | None = None) -> Matmul:
+        return Matmul({each: self._file.declare(each.matrix) for each in submatrices}, biases, self._isa)
 
 
-def panels_for(isa: CpuIsa, parts: tuple[tuple[Weight, ...], ...], precision: Precision, group: int) -> PackedMatrix:
-    return (PackedKQuantMatrix if precision.is_k_quant else PackedMatrix)(
-        parts, precision, group, multiplies(isa, precision)
-    )
+def packed_matrix(isa: CpuIsa, parts: tuple[tuple[Weight, ...], ...], precision: Precision, group: int) -> PackedMatrix:
+    kind = PackedKQuantMatrix if precision.is_k_quant else PackedMatrix
+    return kind(parts, precision, group, has_dot_products(isa, precision))
 
 
 def attention_layer(isa: CpuIsa, state: StateSpec, heads: int, page_size: int, window: int | None = None) -> Layer:
     _, kv_heads, head_dim = state.shape
-    shape, kernel = (kv_heads, head_dim, page_size, heads // kv_heads, window or _NO_WINDOW), attention.attend
-    if multiplies(isa, Precision.BFLOAT16):
-        from model_engine.backends.cpu.kernels.x86.attention import attend as kernel
+    shape = kv_heads, head_dim, page_size, heads // kv_heads, window or _NO_WINDOW
+    kernel = kernel_module("attention", isa, Precision.BFLOAT16).attend
 
     def attend(qkv: SymbolicTensor, batch: Batch) -> SymbolicTensor:
-        store, out = batch.stores[state], qkv.trace.symbol(heads * head_dim)
+        store, out = batch.stores[state], qkv.trace.tensor(heads * head_dim)
         assert isinstance(store, KvStore)
         pages = store.keys, store.values
-        operands = attention.AttentionArgs(qkv.place, qkv.width, *pages, *shape, out.place, isa is CpuIsa.AMX)
-        qkv.trace.add(attention.store_kv, operands, units=kv_heads)
-        qkv.trace.add(kernel, operands, units_per_row=kv_heads)
+        args = attention.AttentionArgs(qkv.offset, qkv.width, *pages, *shape, out.offset, isa is CpuIsa.AMX)
+        qkv.trace.add(attention.store_kv, args, units=kv_heads)
+        qkv.trace.add(kernel, args, units_per_row=kv_heads)
         return out
 
     return attend
@@ -208,8 +206,8 @@ def attention_layer(isa: CpuIsa, state: StateSpec, heads: int, page_size: int, w
 
 def _normalize(x: SymbolicTensor, heads: range, scale: PackedArray, eps: float, out: SymbolicTensor) -> SymbolicTensor:
     size = len(scale.array)
-    operands = rowwise.RmsNormArgs(x.place, x.width, heads.start, heads.stop, size, scale.array, float(eps), out.place)
-    x.trace.add(rowwise.rms_norm, operands, units_per_row=1)
+    args = rowwise.RmsNormArgs(x.offset, x.width, heads.start, heads.stop, size, scale.array, float(eps), out.offset)
+    x.trace.add(rowwise.rms_norm, args, units_per_row=1)
     return out
 
 

@@ -1,4 +1,4 @@
-"""Tries an ISA's kernels against the baseline's at start-up. Hypervisors and emulators do not all keep their word."""
+"""Checks an ISA's kernels against the baseline's at start-up, since some hypervisors and emulators get them wrong."""
 
 import itertools
 from typing import Any, cast
@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from baton_common.settings import CpuIsa
 from model_engine.backends.batch import Batch
-from model_engine.backends.cpu.backend import attention_layer, panels_for
-from model_engine.backends.cpu.isa import allow_amx, multiplies
-from model_engine.backends.cpu.matmul_calls import Matmul, MatmulPart
+from model_engine.backends.cpu.backend import attention_layer, packed_matrix
+from model_engine.backends.cpu.isa import has_dot_products, request_amx
+from model_engine.backends.cpu.matmul_calls import Matmul, Submatrix
 from model_engine.backends.cpu.packed_file import PackedArray
 from model_engine.backends.cpu.program import KernelProgram
 from model_engine.backends.cpu.stores import KvStore
@@ -20,11 +20,11 @@ from model_engine.cache.state import StateSpec
 from model_engine.weights import Precision, Weight, Weights
 from model_engine.weights.quantization import BLOCK, GROUP, LONG_GROUP, KQuantBlocks, QuantizedGroups, quantize
 
-_ROWS = 3, 40  # few and many can take different instructions
+_ROWS = 3, 40  # small and large batches can take different instructions
 _HEADS, _HEAD_DIM, _PAGE_SIZE = 6, 32, 16
 _MATRIX = Weight("check", (32, (_HEADS + 2) * _HEAD_DIM))
 _GROUPS = {Precision.INT8: LONG_GROUP, Precision.INT4: GROUP}
-_TOLERANCE = 0.05  # of the largest result. Rounding gives a fifth of that.
+_TOLERANCE = 0.05  # relative to the largest result; rounding errors reach a fifth of this
 
 
 class _RandomWeights:
@@ -39,26 +39,28 @@ class _RandomWeights:
         return KQuantBlocks(codes, codes[..., :16].view(np.int8), np.ones((len(codes), 1, 1), np.float16))
 
 
-def problem_with(isa: CpuIsa, team: ThreadPool) -> str | None:
-    if isa is CpuIsa.AMX and not allow_amx():
+def check_isa(isa: CpuIsa, threads: ThreadPool) -> str | None:
+    """Returns why the ISA cannot be used, or None if it can."""
+    if isa is CpuIsa.AMX and not request_amx():
         return "the operating system does not allow it (Linux does from 5.16 on)"
     state, pair = StateSpec.attention("check", 1, _HEAD_DIM), (isa, CpuIsa.BASELINE)
-    layers = {f"{kind} product": [_product(each, kind) for each in pair] for kind in Precision if multiplies(isa, kind)}
-    if multiplies(isa, Precision.BFLOAT16):
+    precisions = [precision for precision in Precision if has_dot_products(isa, precision)]
+    layers = {f"{precision} matmul": [_matmul_layer(each, precision) for each in pair] for precision in precisions}
+    if has_dot_products(isa, Precision.BFLOAT16):
         layers["attention"] = [attention_layer(each, state, _HEADS, _PAGE_SIZE) for each in pair]
     for (name, both), rows in itertools.product(layers.items(), _ROWS):
         x = np.random.default_rng(1).normal(size=(rows, _MATRIX.shape[1])).astype(np.float32)
-        batch = Batch.whole(rows, _PAGE_SIZE, {state: KvStore(state, -(-rows // _PAGE_SIZE), _PAGE_SIZE)})
-        result, expected = (KernelProgram([layer], team)(x, batch, lambda: None) for layer in both)
+        batch = Batch.for_encoder(rows, _PAGE_SIZE, {state: KvStore(state, -(-rows // _PAGE_SIZE), _PAGE_SIZE)})
+        result, expected = (KernelProgram([layer], threads)(x, batch, lambda: None) for layer in both)
         if not np.abs(result - expected).max() <= _TOLERANCE * np.abs(expected).max():
             return f"its {name} gives wrong results"
     return None
 
 
-def _product(isa: CpuIsa, precision: Precision) -> Layer:
-    import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16)
+def _matmul_layer(isa: CpuIsa, precision: Precision) -> Layer:
+    import ml_dtypes  # noqa: F401 (it adds bfloat16 to NumPy)
 
-    panels, packed = panels_for(isa, ((_MATRIX,),), precision, _GROUPS.get(precision, BLOCK)), PackedArray(0)
-    packed.array = panels.pack(cast(Weights, _RandomWeights()))
-    product = Matmul({MatmulPart(panels): packed}, None, isa)
-    return lambda x, _: product(x)
+    matrix, packed = packed_matrix(isa, ((_MATRIX,),), precision, _GROUPS.get(precision, BLOCK)), PackedArray(0)
+    packed.array = matrix.pack(cast(Weights, _RandomWeights()))
+    matmul = Matmul({Submatrix(matrix): packed}, None, isa)
+    return lambda x, _: matmul(x)

@@ -1,144 +1,129 @@
-"""Turns a matrix product into instructions: the kernel for its weights and the node's ISA, and its input's rounding."""
+"""Turns a matmul into kernel calls: one that rounds or quantizes its input, and one for each of its submatrices."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from baton_common.settings import CpuIsa
-from model_engine.backends.cpu.kernels import input_quantization, matmul
-from model_engine.backends.cpu.kernels.tiles import floats
+from model_engine.backends.cpu.isa import kernel_module
+from model_engine.backends.cpu.kernels import tiles
+from model_engine.backends.cpu.kernels.input_quantization import QuantizeArgs, quantize
+from model_engine.backends.cpu.kernels.matmul import MatmulArgs
+from model_engine.backends.cpu.kernels.workspace import scale_index
 from model_engine.backends.cpu.packed_file import PackedArray
 from model_engine.backends.cpu.packing import PackedMatrix
 from model_engine.backends.cpu.program import SymbolicTensor
 from model_engine.weights import Precision, Weight
 from model_engine.weights.quantization import BLOCK, LONG_GROUP
 
-_ENCODINGS = {
-    Precision.BFLOAT16: floats.BFLOAT16,
-    Precision.FLOAT16: floats.FLOAT16,
-    Precision.FLOAT32: floats.FLOAT32,
-    Precision.INT8: floats.INT8,
-    Precision.INT4: floats.INT4,
-    Precision.Q4_K: floats.Q4_K,
-    Precision.Q5_K: floats.Q5_K,
-    Precision.Q6_K: floats.Q6_K,
-}
-# How many features share an offset, and what their sum is multiplied by to give it.
+# For quantized inputs: how many features share an offset, and the factor that turns their codes' sum into it.
 _OFFSETS = {Precision.Q4_K: (32, -1), Precision.Q5_K: (32, -1), Precision.Q6_K: (16, -32)}
-_PIECE_DEPTH = 2048
+_MAX_DEPTH = 2048
+_Stack: TypeAlias = tuple[Weight, ...]
 
 
-class MatmulPart(NamedTuple):
-    """The part of a matrix that one instruction multiplies by."""
+class Submatrix(NamedTuple):
+    """The part of a matrix that one kernel call multiplies by."""
 
-    panels: PackedMatrix
-    skipped: int = 0  # input features before its own. Unless there are none, it adds to the sums of those.
-    column: int = 0
+    matrix: PackedMatrix
+    skipped: int = 0  # its first input feature. If that is not 0, its result is added to that of the features before.
+    column: int = 0  # its first output column
 
 
-def matmul_parts(
-    stacked: tuple[Weight, ...], panels_of: Callable[[tuple[Weight, ...]], PackedMatrix]
-) -> Iterator[MatmulPart]:
-    """Quantized matrices keep each their own type. Deep ones are cut, so that the cache holds many rows of input."""
+def split_matrix(
+    stacked: _Stack, precision_of: Callable[[Weight], Precision], matrix_of: Callable[[_Stack], PackedMatrix]
+) -> Iterator[Submatrix]:
+    """Splits by precision if all are quantized, and by depth so that the cache holds many rows of input."""
     stacks, column = [stacked], 0
-    if all(panels_of((weight,)).precision.is_quantized for weight in stacked):
-        stacks = [tuple(alike) for _, alike in groupby(stacked, lambda weight: panels_of((weight,)).precision)]
+    if all(precision_of(weight).is_quantized for weight in stacked):
+        stacks = [tuple(alike) for _, alike in groupby(stacked, precision_of)]
     for stack in stacks:
-        whole = panels_of(stack)
-        # An output head is wider than it is deep, and so stays whole, to serve as the embedding too.
-        count = -(-whole.depth // _PIECE_DEPTH) if whole.for_dot_products and whole.depth > whole.width else 1
+        whole = matrix_of(stack)
+        # An LM head is wider than it is deep, and so stays whole, which lets a tied embedding use the same array.
+        count = -(-whole.depth // _MAX_DEPTH) if whole.for_dot_products and whole.depth > whole.width else 1
         features, size = range(whole.depth), -(-whole.depth // (count * BLOCK)) * BLOCK
         for at in features[::size]:
-            yield MatmulPart(panels_of(tuple(weight.columns(features[at : at + size]) for weight in stack)), at, column)
+            yield Submatrix(matrix_of(tuple(weight.columns(features[at : at + size]) for weight in stack)), at, column)
         column += whole.width
 
 
 class PendingSwiglu(NamedTuple):
-    """SwiGLU's result. It is the widest of all, so it waits for the product that reads it to name the form it needs."""
+    """A SwiGLU that is traced only by the matmul that reads it, so that its wide result can be written as bfloat16."""
 
-    product: "Matmul"
+    matmul: "Matmul"
     x: SymbolicTensor
 
 
 @dataclass(frozen=True)
 class Matmul:
-    pieces: dict[MatmulPart, PackedArray]
+    submatrices: dict[Submatrix, PackedArray]
     biases: PackedArray | None
     isa: CpuIsa
 
     def __call__(
         self, x: SymbolicTensor | PendingSwiglu, residual: SymbolicTensor | None = None, *, rounds_out: bool = False
     ) -> SymbolicTensor:
-        x, width = self._input(x), max(piece.column + piece.panels.width for piece in self.pieces)
-        out = residual or x.trace.symbol(_bfloat16_width(width) if rounds_out else width)
-        for (panels, skipped, column), packed in self.pieces.items():
+        x, width = self._input(x), max(each.column + each.matrix.width for each in self.submatrices)
+        out = residual or x.trace.tensor(_bfloat16_width(width) if rounds_out else width)
+        for (matrix, skipped, column), packed in self.submatrices.items():
             count, parts, panel_bytes = packed.array.shape
-            own, biases = _quantized(x, skipped, panels), None if skipped else self.biases
-            operands = matmul.MatmulArgs(
-                x=own.place,
-                x_width=own.width,
-                skipped=skipped // 2 if own is x else 0,
-                depth=panels.padded_depth,
+            inputs, biases = _quantized(x, skipped, matrix), None if skipped else self.biases
+            args = MatmulArgs(
+                x=inputs.offset,
+                x_width=inputs.width,
+                skipped=skipped // 2 if inputs is x else 0,
+                depth=matrix.padded_depth,
                 panels=packed.array,
-                encoding=_ENCODINGS[panels.precision],
-                group=panels.group,
+                encoding=getattr(tiles, matrix.precision.name),
+                group=matrix.group,
                 parts=parts,
                 panel_bytes=panel_bytes,
-                out=out.place,
+                out=out.offset,
                 out_width=out.width,
                 column=column,
-                width=panels.width,
+                width=matrix.width,
                 adds_to_out=residual is not None or skipped > 0,
                 biases=biases.array if biases else 0,
                 is_biased=biases is not None,
                 rounds_out=rounds_out,
                 amx=self.isa is CpuIsa.AMX,
             )
-            kernel = matmul.multiply
-            if panels.for_dot_products:
-                from model_engine.backends.cpu.kernels.x86.matmul import multiply as kernel
-            x.trace.add(kernel, operands, units=count)
+            x.trace.add(kernel_module("matmul", self.isa, matrix.precision).multiply, args, units=count)
         return out
 
     @property
     def _takes_bfloat16(self) -> bool:
-        return all(panels.for_dot_products and panels.precision is Precision.BFLOAT16 for panels, *_ in self.pieces)
+        return all(each.for_dot_products and each.precision is Precision.BFLOAT16 for each, *_ in self.submatrices)
 
     def _input(self, x: SymbolicTensor | PendingSwiglu) -> SymbolicTensor:
-        if isinstance(x, PendingSwiglu) and self._takes_bfloat16 and x.product._takes_bfloat16:
-            return x.product(x.x, rounds_out=True)
-        x = x.product(x.x) if isinstance(x, PendingSwiglu) else x
-        assert x.width == max(piece.skipped + piece.panels.depth for piece in self.pieces)
-        return _in_bfloat16(x) if self._takes_bfloat16 else x
+        if isinstance(x, PendingSwiglu) and self._takes_bfloat16 and x.matmul._takes_bfloat16:
+            return x.matmul(x.x, rounds_out=True)
+        x = x.matmul(x.x) if isinstance(x, PendingSwiglu) else x
+        assert x.width == max(each.skipped + each.matrix.depth for each in self.submatrices)
+        return _in_bfloat16(x, self.isa) if self._takes_bfloat16 else x
 
 
 def _bfloat16_width(features: int) -> int:
     return -(-features // 32) * 16
 
 
-def _in_bfloat16(x: SymbolicTensor) -> SymbolicTensor:
-    from model_engine.backends.cpu.kernels.x86.bfloat16 import Bfloat16CastArgs, round_to_bfloat16
-
-    out = x.trace.symbol(_bfloat16_width(x.width))
-    x.trace.add(round_to_bfloat16, Bfloat16CastArgs(x.place, x.width, out.place, out.width), units_per_row=1)
+def _in_bfloat16(x: SymbolicTensor, isa: CpuIsa) -> SymbolicTensor:
+    x86, out = kernel_module("matmul", isa, Precision.BFLOAT16), x.trace.tensor(_bfloat16_width(x.width))
+    x.trace.add(x86.round_to_bfloat16, x86.Bfloat16CastArgs(x.offset, x.width, out.offset, out.width), units_per_row=1)
     return out
 
 
-def _quantized(x: SymbolicTensor, skipped: int, panels: PackedMatrix) -> SymbolicTensor:
-    """As those weights need it."""
-    if not panels.precision.is_quantized:
+def _quantized(x: SymbolicTensor, skipped: int, matrix: PackedMatrix) -> SymbolicTensor:
+    """Quantizes `x` as the matrix's kernel reads it: to int16 for the portable integer tile, and otherwise to int8."""
+    if not matrix.precision.is_quantized:
         return x
-    depth, (run, factor) = panels.padded_depth, _OFFSETS.get(panels.precision, (panels.group, -128))
-    if panels.precision.is_integer and not panels.for_dot_products:
-        group, out = 0, x.trace.symbol(depth // 2 + 1)
+    depth, (run, factor) = matrix.padded_depth, _OFFSETS.get(matrix.precision, (matrix.group, -128))
+    if matrix.precision.is_integer and not matrix.for_dot_products:
+        group, out = 0, x.trace.tensor(depth // 2 + 1)
     else:
-        group, out = panels.group, x.trace.symbol(depth // 4 + panels.groups * (1 + panels.group // run))
-    rotates = panels.precision.is_integer and panels.group == LONG_GROUP
-    how = skipped, panels.depth, depth, rotates, group, run, factor
-    x.trace.add(
-        input_quantization.quantize,
-        input_quantization.QuantizeArgs(x.place, x.width, *how, out.place, out.width),
-        units_per_row=1,
-    )
+        group, out = matrix.group, x.trace.tensor(scale_index(depth, matrix.groups, matrix.group // run))
+    rotates = matrix.precision.is_integer and matrix.group == LONG_GROUP
+    form = skipped, matrix.depth, depth, rotates, group, run, factor
+    x.trace.add(quantize, QuantizeArgs(x.offset, x.width, *form, out.offset, out.width), units_per_row=1)
     return out

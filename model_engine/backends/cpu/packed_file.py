@@ -1,7 +1,7 @@
-"""The packed weights, in one file that a host's nodes all map.
+"""The packed weights, cached in one file that all of a host's nodes map into memory.
 
-The file is the arrays and then a checksum of both its content and its layout. A file that is
-damaged, or was written by other code, fails that one check and is written again.
+The file holds the arrays, and then a checksum of both their content and their layout. A file that is damaged, or was
+written by other code, fails that one check and is written again.
 """
 
 import logging
@@ -28,7 +28,7 @@ _CHECKSUM_BYTES = 16
 
 
 class PackedArray:
-    """The place of one array in the file. It has its `array` once the file is loaded."""
+    """One array of the file. `array` is set once the file is loaded."""
 
     array: NDArray[Any]
 
@@ -53,12 +53,12 @@ class PackedWeightFile:
         return self._entries[recipe]
 
     def load(self) -> None:
-        self._hold = disk_cache.EntryPin(self._path)
+        self._pin = disk_cache.EntryPin(self._path)
         with disk_cache.locked(self._path):
-            if (mapping := self._map_if_sound()) is None:
+            if (mapping := self._map_if_intact()) is None:
                 log.info("packing %.0f MB of weights; later starts reuse them", self.size_bytes / 1e6)
                 self._write()
-                mapping = self._map_if_sound()
+                mapping = self._map_if_intact()
         assert mapping is not None, f"{self._path} changed as it was written"
         for recipe, packed in self._entries.items():
             packed.array = np.frombuffer(mapping, recipe.layout, 1, packed.offset)[0]
@@ -66,7 +66,7 @@ class PackedWeightFile:
     def _hasher(self) -> xxhash.xxh3_128:
         return xxhash.xxh3_128(f"{self._path.name} {self._build} {list(self._entries)}".encode())
 
-    def _map_if_sound(self) -> mmap.mmap | None:
+    def _map_if_intact(self) -> mmap.mmap | None:
         if not self._path.is_file() or self._path.stat().st_size != self.size_bytes + _CHECKSUM_BYTES:
             return None
         with self._path.open("rb") as file:

@@ -1,11 +1,9 @@
-"""Weights in the order that the kernels read them.
+"""Rearranges weights into the order in which the kernels read them.
 
 A matrix is cut into panels of `PANEL` output columns. A panel of floats holds, for each input feature in turn, its
-weight in each of those columns, so a product reads it front to back. In bfloat16 the two halves of that row are
-interleaved, which lets a shift and a mask widen them. `kernels.integer_tile` describes a panel of integers, and
-`kernels.x86` the panels for dot products.
-
-K-quants in the order that `kernels.k_quants` reads them.
+weight in each of those columns, so a matmul reads it front to back. In bfloat16 the two halves of that row are
+interleaved, which lets a shift and a mask widen them. The other layouts are described by the kernels that read them:
+`kernels.tiles.integers`, `kernels.tiles.k_quants`, `kernels.x86.bfloat16` and `kernels.x86.int8`.
 """
 
 from dataclasses import dataclass
@@ -14,13 +12,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from model_engine.backends.cpu.kernels.tiles.k_quants import block_dtype
 from model_engine.backends.cpu.target import PANEL
 from model_engine.cache.state import Indices
 from model_engine.weights import Precision, Weight, Weights
 from model_engine.weights.quantization import BLOCK, KQuantBlocks, QuantizedGroups
 
 _NIBBLE_SHIFTS = np.arange(0, 16, 4, dtype=np.int16)[:, None]
-_LONGEST_STEP = 64  # features that one instruction multiplies
+_AMX_DEPTH = 64  # the most features that one AMX instruction multiplies
 
 
 @dataclass(frozen=True)
@@ -51,12 +50,12 @@ class PackedBiases:
 
 @dataclass(frozen=True)
 class PackedMatrix:
-    """Matrices of one size whose panels alternate, as `[panels, parts, bytes]`. Each part is a stack of weights."""
+    """A matrix as `[panels, parts, bytes]`. A part is a stack of weights, and only SwiGLU has two: gate and up."""
 
     parts: tuple[tuple[Weight, ...], ...]
     precision: Precision
     group: int  # features that share a float16 scale, if they are quantized
-    for_dot_products: bool
+    for_dot_products: bool  # laid out for `kernels.x86`
 
     @property
     def width(self) -> int:
@@ -69,8 +68,8 @@ class PackedMatrix:
     @property
     def padded_depth(self) -> int:
         if self.precision.is_quantized:
-            return self.depth + -self.depth % min(self.group, _LONGEST_STEP)
-        return self.depth + -self.depth % (_LONGEST_STEP // 2 if self.for_dot_products else 1)
+            return self.depth + -self.depth % min(self.group, _AMX_DEPTH)
+        return self.depth + -self.depth % (_AMX_DEPTH // 2 if self.for_dot_products else 1)
 
     @property
     def groups(self) -> int:
@@ -90,7 +89,7 @@ class PackedMatrix:
         panel, column = np.divmod(rows, PANEL)
         if self.precision.is_integer:
             return self._unpack_groups(panels[:, 0], panel, column).values(self.depth)
-        words = panels.view(self._word).reshape(len(panels), -1, PANEL, self._together)
+        words = panels.view(self._word).reshape(len(panels), -1, PANEL, self._adjacent)
         bits = words[panel, :, np.argsort(self._order)[column]].reshape(len(rows), -1)[:, : self.depth]
         if self.precision is Precision.BFLOAT16:
             return (bits.astype(np.uint32) << 16).view(np.float32)
@@ -101,26 +100,26 @@ class PackedMatrix:
         return np.dtype(f"uint{self.precision.bits}")
 
     @property
-    def _together(self) -> int:
+    def _adjacent(self) -> int:
         """How many of a column's features lie side by side."""
         return (2 if self.precision.is_integer else 1) * (2 if self.for_dot_products else 1)
 
     @property
     def _order(self) -> Indices:
-        """Which of a panel's columns stands at each place in its rows."""
+        """The order in which a panel's columns are stored in each of its rows."""
         columns, is_interleaved = np.arange(PANEL), self.precision is Precision.BFLOAT16 and not self.for_dot_products
         return columns.reshape(2, -1).T.flatten() if is_interleaved else columns
 
     def _pack_floats(self, source: Weights, part: tuple[Weight, ...]) -> NDArray[np.uint8]:
-        columns = in_panels([source.read(weight).astype(self.precision.value).view(self._word) for weight in part])
+        columns = _in_panels([source.read(weight).astype(self.precision.value).view(self._word) for weight in part])
         if self.for_dot_products:
             columns = np.pad(columns, ((0, 0), (0, 0), (0, self.padded_depth - self.depth))).view(np.uint32)
         return _bytes(columns[:, self._order].transpose(0, 2, 1), leading=1)
 
     def _pack_integers(self, source: Weights, part: tuple[Weight, ...]) -> NDArray[np.uint8]:
         stack = [source.read_groups(weight, self.precision) for weight in part]
-        scales = in_panels([groups.scales for groups in stack]).transpose(0, 2, 1)  # [panels, groups, PANEL]
-        runs = in_panels([groups.codes for groups in stack]).view(f"uint{8 * self._together}")
+        scales = _in_panels([groups.scales for groups in stack]).transpose(0, 2, 1)  # [panels, groups, PANEL]
+        runs = _in_panels([groups.codes for groups in stack]).view(f"uint{8 * self._adjacent}")
         codes = _bytes(runs.transpose(0, 2, 3, 1), leading=2)
         if self.precision is Precision.INT4 and self.for_dot_products:
             rows = codes.reshape(*codes.shape[:2], -1, 2, 4 * PANEL)
@@ -132,34 +131,21 @@ class PackedMatrix:
         return whole_groups[:, : self.layout.shape[-1]]
 
     def _unpack_groups(self, panels: NDArray[np.uint8], panel: Indices, column: Indices) -> QuantizedGroups:
-        """Gathers only those columns' bytes. Past the end of a short group it repeats the last, which nobody reads."""
+        """Gathers only those columns' bytes. Reads past a short last group are clamped, and their values unused."""
         group, feature = np.ogrid[: self.groups, : self.group]
-        run, member = np.divmod(feature, self._together)
+        run, within = np.divmod(feature, self._adjacent)
         panel, column = panel[:, None, None], column[:, None, None]
         start = group * PANEL * (2 + self.group * self.precision.bits // 8)
-        code, nibble = (run * PANEL + column) * self._together + member, 0  # its place if each had a byte
+        code, nibble = (run * PANEL + column) * self._adjacent + within, 0  # its index if each code had a byte
         if self.precision is Precision.INT4 and self.for_dot_products:
             code, nibble = code // (8 * PANEL) * 4 * PANEL + code % (4 * PANEL), code // (4 * PANEL) % 2
         elif self.precision is Precision.INT4:
-            code, nibble = (
-                code // (4 * PANEL) * 2 * PANEL + code % PANEL * 2 + code // (2 * PANEL) % 2,
-                code // PANEL % 2,
-            )
+            nibble = code // PANEL % 2
+            code = code // (4 * PANEL) * 2 * PANEL + code % PANEL * 2 + code // (2 * PANEL) % 2
         codes = panels[panel, np.minimum(start + 2 * PANEL + code, panels.shape[1] - 1)].view(np.int8)
         if self.precision is Precision.INT4:
             codes = (codes << (4 - 4 * nibble)).astype(np.int8) >> 4
         return QuantizedGroups(codes, panels.view(np.float16)[panel, start // 2 + column][..., 0])
-
-
-def in_panels(stack: list[NDArray[Any]]) -> NDArray[Any]:
-    """`[panels, PANEL, ...]`, with zeros to fill the last one."""
-    rest = stack[0].shape[1:]
-    padding = np.zeros((-sum(map(len, stack)) % PANEL, *rest), stack[0].dtype)
-    return np.concatenate([*stack, padding]).reshape(-1, PANEL, *rest)
-
-
-def _bytes(array: NDArray[Any], leading: int) -> NDArray[np.uint8]:
-    return np.ascontiguousarray(array).view(np.uint8).reshape(*array.shape[:leading], -1)
 
 
 @dataclass(frozen=True)
@@ -186,15 +172,13 @@ class PackedKQuantMatrix(PackedMatrix):
 
     @property
     def _block(self) -> np.dtype[Any]:
-        steps = 1 if self.precision is Precision.Q6_K else 2
-        codes = 8, self.precision.bits, PANEL, 4
-        return np.dtype([("steps", "f2", (steps, PANEL)), ("scales", "i1", (16, PANEL)), ("codes", "u1", codes)])
+        return block_dtype(self.precision.bits)
 
     def _pack_part(self, source: Weights, part: tuple[Weight, ...], panels: NDArray[Any]) -> None:
         stack = [source.read_blocks(weight) for weight in part]
-        panels["steps"] = in_panels([blocks.steps for blocks in stack]).transpose(0, 2, 3, 1)
-        panels["scales"] = in_panels([blocks.scales for blocks in stack]).transpose(0, 2, 3, 1)
-        quads = in_panels([blocks.codes for blocks in stack]).view(np.uint32)
+        panels["steps"] = _in_panels([blocks.steps for blocks in stack]).transpose(0, 2, 3, 1)
+        panels["scales"] = _in_panels([blocks.scales for blocks in stack]).transpose(0, 2, 3, 1)
+        quads = _in_panels([blocks.codes for blocks in stack]).view(np.uint32)
         quads = quads.reshape(*quads.shape[:3], 8, 8).transpose(0, 2, 3, 4, 1)  # [panels, blocks, runs, quads, PANEL]
         rows, high = panels["codes"].view(np.uint32)[..., 0], self.precision.bits - 4
         rows[:] = 0
@@ -202,3 +186,14 @@ class PackedKQuantMatrix(PackedMatrix):
             rows[..., quad // 2, :] |= (quads[..., quad, :] & 0x0F0F0F0F) << quad % 2 * 4
             if high:
                 rows[..., 4 + quad * high // 8, :] |= (quads[..., quad, :] & 0x30303030) >> 4 << quad * high % 8
+
+
+def _in_panels(stack: list[NDArray[Any]]) -> NDArray[Any]:
+    """Joins the arrays' rows and cuts them into `[panels, PANEL, ...]`, with zeros to fill the last panel."""
+    rest = stack[0].shape[1:]
+    padding = np.zeros((-sum(map(len, stack)) % PANEL, *rest), stack[0].dtype)
+    return np.concatenate([*stack, padding]).reshape(-1, PANEL, *rest)
+
+
+def _bytes(array: NDArray[Any], leading: int) -> NDArray[np.uint8]:
+    return np.ascontiguousarray(array).view(np.uint8).reshape(*array.shape[:leading], -1)

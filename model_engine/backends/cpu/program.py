@@ -1,7 +1,7 @@
-"""Layers as a list of kernel calls, which runs with no Python between them.
+"""Traces layers into a list of kernel calls, which then runs with no Python between them.
 
-A layer's Python runs once, on symbols, and each operation that it makes adds an instruction. A symbol's memory is
-given to the next of its width as soon as Python lets go of it, so all layers work in the same few buffers.
+A layer's Python runs once, on symbolic tensors, and each of its operations adds a kernel call. As soon as Python frees
+a tensor, its memory goes to the next tensor of that width, so all layers work in the same few buffers.
 """
 
 import weakref
@@ -21,19 +21,21 @@ from model_engine.backends.cpu.thread_pool import ThreadPool
 from model_engine.backends.interface import Layer, Map
 from model_engine.cache.state import Indices
 
-_SPARE_ROWS = 15  # AMX reads whole tiles
+_SPARE_ROWS = 15  # AMX reads whole tiles of 16 rows
 
 
 class KernelCall:
+    """A kernel with its arguments. Its work is `units + rows * units_per_row` units, which the threads divide."""
+
     def __init__(self, kernel: Any, operands: tuple[Any, ...], *, units: int = 0, units_per_row: int = 0) -> None:
         self.name: str = kernel.__name__
         self.operands = ArgsStruct(operands)
         self.row = kernel.address, self.operands.address, units, units_per_row, 0
 
 
-def table_of(instructions: Sequence[KernelCall]) -> Indices:
-    """It holds addresses, and is valid for as long as the instructions live."""
-    return np.array([instruction.row for instruction in instructions], np.int64)
+def call_table(calls: Sequence[KernelCall]) -> Indices:
+    """The table that `ThreadPool.run` takes. It holds addresses, and so is valid only while the calls live."""
+    return np.array([call.row for call in calls], np.int64)
 
 
 @dataclass(frozen=True)
@@ -41,46 +43,46 @@ class SymbolicTensor:
     """Stands for a tensor of any number of rows."""
 
     trace: "KernelTrace"
-    place: int
+    offset: int  # in the workspace, as `kernels.workspace` counts it
     width: int
 
 
 class _BufferSlice(NamedTuple):
-    """Where a symbol was, without keeping its memory from others."""
+    """Where a symbolic tensor lies. Unlike the tensor itself, it does not keep that memory from being reused."""
 
-    place: int
+    offset: int
     width: int
 
 
 class KernelTrace:
     def __init__(self) -> None:
-        self.instructions: list[KernelCall] = []
-        self.pauses: list[tuple[int, Map, _BufferSlice]] = []  # each before the instruction of that number
+        self.calls: list[KernelCall] = []
+        self.callbacks: list[tuple[int, Map, _BufferSlice]] = []  # each runs before the call with that index
         self.floats_per_row = 0
-        self._vacant: defaultdict[int, list[int]] = defaultdict(list)
+        self._free: defaultdict[int, list[int]] = defaultdict(list)
 
-    def symbol(self, width: int) -> SymbolicTensor:
-        if not (vacant := self._vacant[width]):
-            vacant.append(self.floats_per_row)
+    def tensor(self, width: int) -> SymbolicTensor:
+        if not (free := self._free[width]):
+            free.append(self.floats_per_row)
             self.floats_per_row += pitch(width)
-        symbol = SymbolicTensor(self, vacant.pop(), width)
-        weakref.finalize(symbol, vacant.append, symbol.place)
-        return symbol
+        x = SymbolicTensor(self, free.pop(), width)
+        weakref.finalize(x, free.append, x.offset)
+        return x
 
     def add(self, kernel: Any, operands: tuple[Any, ...], *, units: int = 0, units_per_row: int = 0) -> None:
-        self.instructions.append(KernelCall(kernel, operands, units=units, units_per_row=units_per_row))
+        self.calls.append(KernelCall(kernel, operands, units=units, units_per_row=units_per_row))
 
-    def pause(self, function: Map, x: SymbolicTensor) -> SymbolicTensor:
-        self.pauses.append((len(self.instructions), function, _BufferSlice(x.place, x.width)))
+    def add_callback(self, function: Map, x: SymbolicTensor) -> SymbolicTensor:
+        self.callbacks.append((len(self.calls), function, _BufferSlice(x.offset, x.width)))
         return x
 
 
 class KernelProgram:
-    """It is traced at its first run, when the weights and the pool have their addresses, and serves that pool only."""
+    """A layer stack. It is traced at its first run, once weights and KV pool have addresses, and is tied to them."""
 
-    def __init__(self, layers: Sequence[Layer], team: ThreadPool) -> None:
+    def __init__(self, layers: Sequence[Layer], threads: ThreadPool) -> None:
         self._layers = layers
-        self._team = team
+        self._threads = threads
         self._workspace = aligned_zeros(0, np.float32)
         self._trace: KernelTrace | None = None
 
@@ -89,29 +91,29 @@ class KernelProgram:
         if len(self._workspace) < (size := (rows + _SPARE_ROWS) * trace.floats_per_row):
             self._workspace = aligned_zeros(size, np.float32)
         self._rows_of(self._input, rows)[:] = x
-        tables, slots = batch.spans * batch.block_tables.shape[1], batch.slots[batch.spans]
+        tables, slots = batch.chunk_ids * batch.block_tables.shape[1], batch.slots[batch.chunk_ids]
         step = StepArgs(rows, self._workspace, batch.positions, batch.cells, tables, batch.block_tables, slots)
         done = 0
-        for stop, function, spot in trace.pauses:
-            self._team.run(self._table[done:stop], step, on_progress)
-            function(self._rows_of(spot, rows))
+        for stop, function, buffer in trace.callbacks:
+            self._threads.run(self._table[done:stop], step, on_progress)
+            function(self._rows_of(buffer, rows))
             done = stop
-        self._team.run(self._table[done:], step, on_progress)
+        self._threads.run(self._table[done:], step, on_progress)
         return self._rows_of(self._output, rows)
 
     def take_times(self) -> list[tuple[KernelCall, float]]:
-        """The seconds spent on each instruction since the last time that this was asked."""
+        """The seconds spent on each kernel call since this was last called."""
         assert self._trace is not None
         times_s, self._table[:, SPENT_NS] = self._table[:, SPENT_NS] / 1e9, 0
-        return list(zip(self._trace.instructions, times_s.tolist(), strict=True))
+        return list(zip(self._trace.calls, times_s.tolist(), strict=True))
 
     def _record(self, width: int, batch: Batch) -> KernelTrace:
         self._trace = trace = KernelTrace()
-        self._input = self._output = trace.symbol(width)
+        self._input = self._output = trace.tensor(width)
         for layer in self._layers:
             self._output = layer(self._output, batch)
-        self._table = table_of(trace.instructions)
+        self._table = call_table(trace.calls)
         return trace
 
-    def _rows_of(self, symbol: SymbolicTensor | _BufferSlice, rows: int) -> Floats:
-        return self._workspace[symbol.place * rows :][: rows * pitch(symbol.width)].reshape(rows, -1)[:, : symbol.width]
+    def _rows_of(self, x: SymbolicTensor | _BufferSlice, rows: int) -> Floats:
+        return self._workspace[x.offset * rows :][: rows * pitch(x.width)].reshape(rows, -1)[:, : x.width]

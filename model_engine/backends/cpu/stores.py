@@ -1,4 +1,4 @@
-"""The pool's memory, in the layouts that the CPU kernels read. The system commits it as it is first used."""
+"""The KV pool's memory, in the layouts that the CPU kernels read. The system commits it as it is first used."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from model_engine.cache.state import Indices, PageCopier, StateSpec
 
 
 class KvStore:
-    """Keys and values in float16, each page of each head shaped as the right side of a matrix product."""
+    """Keys and values in float16. Each page of each head is laid out as the right-hand side of a matmul."""
 
     def __init__(self, spec: StateSpec, pages: int, page_size: int) -> None:
         _, heads, head_dim = spec.shape
@@ -89,7 +89,7 @@ class SlotStore:
 
 
 def aligned_zeros(size: int, dtype: type[np.generic]) -> NDArray[Any]:
-    """They begin at a cache line, and have a panel to spare at the end: a tile always reads a whole panel's width."""
+    """An array that begins at a cache line, with a panel to spare after it, since a tile reads whole panels."""
     memory = np.zeros(size + PANEL + LINE_BYTES, dtype)
     start = -memory.ctypes.data % LINE_BYTES // memory.itemsize
     return memory[start : start + size]

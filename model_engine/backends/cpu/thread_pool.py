@@ -1,4 +1,4 @@
-"""The threads that run a node's programs: whoever calls, and helpers that sleep while there is no work."""
+"""The threads that run kernel calls: the caller itself, and workers that sleep while there is no work."""
 
 import threading
 import weakref
@@ -11,47 +11,47 @@ from model_engine.backends.cpu.kernels import work_sharing
 from model_engine.backends.cpu.kernels.jit import ArgsStruct, StepArgs
 from model_engine.cache.state import Indices
 
-_SLICE_NS = 10_000_000  # after which the leader reports progress, and sees whether a neighbour wants its cores back
+_SLICE_NS = 10_000_000  # how often a run reports progress, and checks whether another node wants its cores back
 
 
 class ThreadPool:
     def __init__(self, cores: CoreShare) -> None:
         self._cores = cores
-        self._board = np.zeros(work_sharing.board_words(cores.most), np.int64)
-        self._helpers = [_WorkerThread(self._board, number) for number in range(1, cores.most)]
-        for helper in self._helpers:
-            helper.start()
-            weakref.finalize(self, helper.dismiss)
+        self._job = np.zeros(work_sharing.job_words(cores.max_threads), np.int64)
+        self._workers = [_WorkerThread(self._job, number) for number in range(1, cores.max_threads)]
+        for worker in self._workers:
+            worker.start()
+            weakref.finalize(self, worker.stop)
 
     def run(self, table: Indices, step: StepArgs, on_progress: Callable[[], None]) -> None:
-        record, done = ArgsStruct(step), 0
+        args, done = ArgsStruct(step), 0
         with self._cores.in_use():
             while done < len(table):
                 threads = self._cores.claim()
-                for helper in self._helpers[: threads - 1]:
-                    helper.wake()
-                done = work_sharing.lead(self._board, table, done, record.address, step.rows, threads, _SLICE_NS)
+                for worker in self._workers[: threads - 1]:
+                    worker.wake()
+                done = work_sharing.run_calls(self._job, table, done, args.address, step.rows, threads, _SLICE_NS)
                 on_progress()
 
 
 class _WorkerThread(threading.Thread):
-    def __init__(self, board: Indices, number: int) -> None:
+    def __init__(self, job: Indices, number: int) -> None:
         super().__init__(name=f"kernels-{number}", daemon=True)
-        self._board = board
+        self._job = job
         self._number = number
-        self._wanted = threading.Event()
-        self._dismissed = False
+        self._woken = threading.Event()
+        self._stopped = False
 
     def wake(self) -> None:
-        if not self._wanted.is_set():
-            self._wanted.set()
+        if not self._woken.is_set():
+            self._woken.set()
 
-    def dismiss(self) -> None:
-        self._dismissed = True
-        self._wanted.set()
+    def stop(self) -> None:
+        self._stopped = True
+        self._woken.set()
 
     def run(self) -> None:
-        while not self._dismissed:
-            self._wanted.wait()
-            self._wanted.clear()
-            work_sharing.assist(self._board, self._number)
+        while not self._stopped:
+            self._woken.wait()
+            self._woken.clear()
+            work_sharing.run_worker(self._job, self._number)

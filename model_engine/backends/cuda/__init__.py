@@ -1,1 +1,1 @@
-"""The back end for NVIDIA GPUs: products in torch, and Triton kernels for whatever touches the pool or draws."""
+"""The back end for NVIDIA GPUs: matmuls in torch, and Triton kernels for attention, recurrent layers and sampling."""

@@ -1,4 +1,4 @@
-"""The reference back end, with matrices in sixteen bits, Triton's kernels and CUDA graphs. Activations stay float32."""
+"""The reference back end, with 16-bit matrices, Triton kernels and CUDA graphs. Activations stay in float32."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -24,38 +24,38 @@ from model_engine.weights import Precision, Weight, Weights
 
 log = logging.getLogger(__name__)
 
-_TRIAL_VOCABULARY = 5000
+_CHECK_VOCAB_SIZE = 5000
 
 
 class CudaBackend(ReferenceBackend):
     def __init__(self, weights: Weights, page_size: int, cores: CoreShare, device: str, max_sequences: int) -> None:
         super().__init__(weights, page_size, cores, device)
         self._max_sequences = max_sequences
-        self._trials: set[KernelCheck] = set()
-        self._features = 0  # of the last convolution, which the delta rule reads
-        self._records = True
+        self._checks: set[KernelCheck] = set()
+        self._conv_width = 0  # the width of the last convolution, whose output the delta rule reads
+        self._use_graphs = True
         self._is_gpu = self._device.type == "cuda"
         if self._is_gpu:
             torch.cuda.set_device(self._device)
         self._has_bfloat16 = not self._is_gpu or torch.cuda.is_bf16_supported(including_emulation=False)
 
     def load_weights(self) -> None:
-        if fault := self._fault():
-            log.warning("%s, so this node uses the slow reference kernels", fault)
+        if problem := self._check_kernels():
+            log.warning("%s, so this node uses the slow reference kernels", problem)
             self.numerics += "/16-bit"
         else:
-            card = torch.cuda.get_device_name(self._device) if self._is_gpu else "interpreter"
+            gpu = torch.cuda.get_device_name(self._device) if self._is_gpu else "interpreter"
             versions = f"torch-{torch.__version__}/triton-{triton.__version__}"
-            self._mixers, self.numerics = kernels, f"cuda/{card}/{self._weights.precision}/{versions}"
+            self._mixers, self.numerics = kernels, f"cuda/{gpu}/{self._weights.precision}/{versions}"
         super().load_weights()
 
     def layer_stack(self, layers: Sequence[Layer]) -> LayerStack:
         if self._mixers is not kernels:
             return super().layer_stack(layers)
-        return _GraphedLayers(layers, self._max_sequences, records=self._records)
+        return _GraphedLayers(layers, self._max_sequences, use_graphs=self._use_graphs)
 
     def encoder_stack(self, layers: Sequence[Layer]) -> LayerStack:
-        """On a stream of its own. It is made before the kernels are checked."""
+        """Runs on a CUDA stream of its own. It is made before the kernels are checked, and so chooses at each run."""
         plain, stream = super().encoder_stack(layers), torch.Stream(self._device) if self._is_gpu else None
 
         def run(x: Tensor, batch: Batch, on_progress: Callable[[], None]) -> Tensor:
@@ -73,28 +73,27 @@ class CudaBackend(ReferenceBackend):
         return run
 
     def host_callback(self, function: Map) -> Map:
-        self._records = False  # a graph would leave it out
+        self._use_graphs = False  # a CUDA graph would not replay the callback
         return function
 
     def attention(self, state: StateSpec, heads: int, window: int | None = None) -> Layer:
         _, kv_heads, head_dim = state.shape
-        self._trials.add(
-            KernelCheck("attend", ((heads + 2 * kv_heads) * head_dim,), state.shape, (), (heads, window and 48))
-        )
+        qkv_width = (heads + 2 * kv_heads) * head_dim
+        self._checks.add(KernelCheck("attend", (qkv_width,), state.shape, (), (heads, window and 48)))
         return super().attention(state, heads, window)
 
     def convolution(self, state: StateSpec, taps: Weight) -> Layer:
-        self._features = state.shape[1]
-        self._trials.add(KernelCheck("convolve", (self._features,), state.shape, (taps.shape,)))
+        self._conv_width = state.shape[1]
+        self._checks.add(KernelCheck("convolve", (self._conv_width,), state.shape, (taps.shape,)))
         return super().convolution(state, taps)
 
     def delta_rule(self, state: StateSpec, log_rates: Weight, offsets: Weight) -> RecurrentLayer:
-        widths = self._features, 2 * state.shape[0]
-        self._trials.add(KernelCheck("delta_rule", widths, state.shape, (log_rates.shape, offsets.shape)))
+        widths = self._conv_width, 2 * state.shape[0]
+        self._checks.add(KernelCheck("delta_rule", widths, state.shape, (log_rates.shape, offsets.shape)))
         return super().delta_rule(state, log_rates, offsets)
 
-    def sample(self, logits: Tensor, draws: Sequence[SampleSpec]) -> list[int | None]:
-        return kernels.sample(logits, draws) if self._mixers is kernels else super().sample(logits, draws)
+    def sample(self, logits: Tensor, specs: Sequence[SampleSpec]) -> list[int | None]:
+        return kernels.sample(logits, specs) if self._mixers is kernels else super().sample(logits, specs)
 
     def _dtype(self, precision: Precision) -> torch.dtype:
         if precision is Precision.FLOAT32:
@@ -102,9 +101,10 @@ class CudaBackend(ReferenceBackend):
         needs_digits = precision is Precision.FLOAT16 or precision.is_k_quant
         return torch.bfloat16 if self._has_bfloat16 and not needs_digits else torch.float16
 
-    def _fault(self) -> str | None:
-        checks = [(trial.name, partial(trial.passes, self._device, self.page_size)) for trial in self._trials]
-        for name, passes in [*checks, ("sample", partial(sampler_passes, self._device, _TRIAL_VOCABULARY))]:
+    def _check_kernels(self) -> str | None:
+        """Says which kernel fails its check and how, or returns None if all pass."""
+        checks = [(check.name, partial(check.passes, self._device, self.page_size)) for check in self._checks]
+        for name, passes in [*checks, ("sample", partial(sampler_passes, self._device, _CHECK_VOCAB_SIZE))]:
             try:
                 if not passes():
                     return f"the cuda kernel {name} differs from the reference"
@@ -114,22 +114,24 @@ class CudaBackend(ReferenceBackend):
 
 
 class _GraphedLayers:
-    def __init__(self, layers: Sequence[Layer], max_sequences: int, *, records: bool) -> None:
+    """A layer stack that records CUDA graphs at its first run, and replays one whenever a step fits it."""
+
+    def __init__(self, layers: Sequence[Layer], max_sequences: int, *, use_graphs: bool) -> None:
         self._forward = partial(_forward, layers)
         self._max_sequences = max_sequences
-        self._records = records and len(layers) > 1  # a head is too few launches to be worth it
+        self._must_record = use_graphs and len(layers) > 1  # an LM head has too few launches to gain from a graph
         self._graphs: CudaGraphs | None = None
 
     def __call__(self, x: Tensor, batch: Batch, on_progress: Callable[[], None]) -> Tensor:
-        if self._records:
-            self._records = False
+        if self._must_record:
+            self._must_record = False
             try:
                 self._graphs = CudaGraphs(self._forward, x, batch, self._max_sequences)
             except RuntimeError as error:
                 log.warning("steps run without CUDA graphs, which could not be recorded (%s)", first_line(error))
         if self._graphs is None or (out := self._graphs.run(x, batch)) is None:
             out = self._forward(x, DeviceBatch.of(batch, x.device))
-        if x.is_cuda:  # or a chunk that draws no token would seem to take no time
+        if x.is_cuda:  # without this, a step that samples no token would seem to take no time
             torch.cuda.current_stream().synchronize()
         on_progress()
         return out

@@ -1,6 +1,6 @@
-"""Tries each kernel against the reference, at the sizes of the model that a node has loaded.
+"""Checks each Triton kernel against the reference at start-up, at the sizes of the node's model.
 
-Drivers, cards and Triton's versions differ, and a kernel that is compiled wrongly still gives fluent text.
+Drivers, GPUs and Triton's versions differ, and a kernel that is compiled wrongly still gives fluent text.
 """
 
 from collections.abc import Callable
@@ -19,32 +19,32 @@ from model_engine.backends.reference import mixers
 from model_engine.sampling import sampler
 
 _TOLERANCE = 0.01
-# Each span's first position and number of rows: a step with prompts, and one of answers only.
+# Each chunk's first position and number of rows, for a step with prefills and for a step of decodes only.
 STEPS = ([(0, 70), (45, 1), (3, 2)], [(0, 1), (130, 1)])
 _CONTEXT = 131
 
 
 @dataclass(frozen=True)
 class KernelCheck:
-    """A mixer, and the shapes of what it takes."""
+    """A function that both `kernels` and `mixers` have, and the shapes of the random inputs to compare them on."""
 
     name: str
     widths: tuple[int, ...]  # of its inputs
-    state: tuple[int, ...]  # one position's or one slot's
+    state: tuple[int, ...]  # the shape for one position, or for one state slot
     weights: tuple[tuple[int, ...], ...] = ()
     options: tuple[Any, ...] = ()
 
     def passes(self, device: torch.device, page_size: int) -> bool:
-        return all(self.passes_step(spans, device, page_size) for spans in STEPS)
+        return all(self.passes_step(chunks, device, page_size) for chunks in STEPS)
 
-    def passes_step(self, spans: list[tuple[int, int]], device: torch.device, page_size: int) -> bool:
-        batch, random = _batch(spans, page_size), _random(device)
+    def passes_step(self, chunks: list[tuple[int, int]], device: torch.device, page_size: int) -> bool:
+        batch, random = _batch(chunks, page_size), _random(device)
         inputs = [random(len(batch.positions), width) for width in self.widths]
         rest = [*(random(*shape) for shape in self.weights), *self.options]
         if self.name == "attend":
             expected_state = random(batch.block_tables.size, page_size, *self.state).half()
         else:
-            expected_state = random(len(spans), *self.state)
+            expected_state = random(len(chunks), *self.state)
         state = expected_state.clone()
         expected = getattr(mixers, self.name)(*inputs, batch, expected_state, *rest)
         out = getattr(kernels, self.name)(*inputs, DeviceBatch.of(batch, device), state, *rest)
@@ -53,16 +53,10 @@ class KernelCheck:
 
 
 def sampler_passes(device: torch.device, vocab_size: int) -> bool:
-    ways = [
-        SamplingParams(temperature=0),
-        SamplingParams(0.7),
-        SamplingParams(top_k=5),
-        SamplingParams(top_p=0.6),
-        SamplingParams(min_p=0.1),
-    ]
-    draws = [sampler.SampleSpec(sampling, position) for position, sampling in enumerate(ways)]
-    logits = 3 * _random(device)(len(draws), vocab_size)
-    return kernels.sample(logits, draws) == [*map(sampler.sample, logits.cpu().numpy(), draws)]
+    cases: list[Any] = [{"temperature": 0}, {"temperature": 0.7}, {"top_k": 5}, {"top_p": 0.6}, {"min_p": 0.1}]
+    specs = [sampler.SampleSpec(SamplingParams(**case), position) for position, case in enumerate(cases)]
+    logits = 3 * _random(device)(len(specs), vocab_size)
+    return kernels.sample(logits, specs) == [*map(sampler.sample, logits.cpu().numpy(), specs)]
 
 
 def _random(device: torch.device) -> Callable[..., Tensor]:
@@ -70,11 +64,11 @@ def _random(device: torch.device) -> Callable[..., Tensor]:
     return lambda *shape: torch.from_numpy(numbers.standard_normal(shape, np.float32)).to(device)
 
 
-def _batch(spans: list[tuple[int, int]], page_size: int) -> Batch:
-    tables = np.random.default_rng(0).permutation(len(spans) * -(-_CONTEXT // page_size)).reshape(len(spans), -1)
-    counts = [count for _, count in spans]
-    positions = np.concatenate([np.arange(start, start + count) for start, count in spans])
-    owners = np.repeat(np.arange(len(spans)), counts)
-    cells = tables[owners, positions // page_size] * page_size + positions % page_size
-    slots = np.arange(len(spans))[::-1].copy()
-    return Batch(positions * 0, positions, cells, owners, np.cumsum([0, *counts]), tables, slots, {})
+def _batch(chunks: list[tuple[int, int]], page_size: int) -> Batch:
+    tables = np.random.default_rng(0).permutation(len(chunks) * -(-_CONTEXT // page_size)).reshape(len(chunks), -1)
+    counts = [count for _, count in chunks]
+    positions = np.concatenate([np.arange(start, start + count) for start, count in chunks])
+    chunk_ids = np.repeat(np.arange(len(chunks)), counts)
+    cells = tables[chunk_ids, positions // page_size] * page_size + positions % page_size
+    slots = np.arange(len(chunks))[::-1].copy()
+    return Batch(positions * 0, positions, cells, chunk_ids, np.cumsum([0, *counts]), tables, slots, {})

@@ -1,5 +1,7 @@
-"""Steps of one token for each sequence, as CUDA graphs: launching their kernels one by one takes longer than running
-them. There is a graph for each of a few sizes, and a step is padded up to the next."""
+"""CUDA graphs for decode steps, whose kernels take longer to launch one by one than to run.
+
+There is a graph for each of a few batch sizes, and a step is padded up to the next size.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -20,17 +22,17 @@ _MAX_TABLE_ENTRIES = 1 << 20
 
 class CudaGraphs:
     def __init__(self, forward: Forward, x: Tensor, batch: Batch, max_rows: int) -> None:
-        """Records them all, on nothing but padding, which leaves the pool as it is."""
+        """Records every graph on rows of padding, which leave the KV pool unchanged."""
         sizes = [size for size, below in zip(_SIZES, (0, *_SIZES), strict=False) if below < max_rows]
         self._input, self._output = (x.new_zeros((sizes[-1], x.shape[1])) for _ in range(2))
         self._indices = x.new_zeros(_MAX_TABLE_ENTRIES + 8 * _SIZES[-1], dtype=torch.int64)
         none = np.zeros(0, np.int64)
-        empty = replace(batch, positions=none, cells=none, spans=none, slots=none, row_bounds=np.zeros(1, np.int64))
+        empty = replace(batch, positions=none, cells=none, chunk_ids=none, slots=none, row_bounds=np.zeros(1, np.int64))
         memory_pool = torch.cuda.graph_pool_handle() if x.is_cuda else None
         self._replays = {size: self._record(forward, empty, size, memory_pool) for size in reversed(sizes)}
 
     def run(self, x: Tensor, batch: Batch) -> Tensor | None:
-        """None if no graph fits."""
+        """Replays the smallest graph that fits the batch, or returns None if none does."""
         size = min((size for size in self._replays if size >= len(x)), default=None)
         if size is None or len(x) > len(batch.slots) or batch.block_tables.size > _MAX_TABLE_ENTRIES:
             return None

@@ -1,13 +1,13 @@
-"""The kernel interface in plain torch and float32: slow, short, and the oracle for the other back ends.
+"""The back-end interface in plain torch and float32: slow, short, and the oracle for the other back ends.
 
 torch picks its order of summation by shape, so results here depend on the batch in their last bits.
 """
 
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -31,12 +31,11 @@ from model_engine.backends.interface import (
     RecurrentLayer,
 )
 from model_engine.backends.reference import mixers
-from model_engine.backends.reference.store import TensorStore
-from model_engine.cache.state import Indices, StateSpec
+from model_engine.cache.state import Indices, PageCopier, StateSpec
 from model_engine.sampling import sampler
 from model_engine.weights import Precision, Weight, Weights
 
-_CURVES: dict[ActivationKind, Map] = {
+_ACTIVATIONS: dict[ActivationKind, Map] = {
     ActivationKind.SIGMOID: torch.sigmoid,
     ActivationKind.SILU: functional.silu,
     ActivationKind.GELU: functional.gelu,
@@ -44,10 +43,51 @@ _CURVES: dict[ActivationKind, Map] = {
 }
 
 
+class TensorStore:
+    """One state's memory on a torch device. Copies to and from CUDA go through pinned memory, which torch caches."""
+
+    def __init__(self, spec: StateSpec, cells: int, device: torch.device, lock: AbstractContextManager[Any]) -> None:
+        self._device_lock = lock
+        self.tensor = torch.empty((cells, *spec.shape), dtype=getattr(torch, spec.dtype), device=device)
+
+    def read(self, cells: Indices) -> NDArray[Any]:
+        with self._device_lock:
+            return self._staging(len(cells)).copy_(self.tensor[cells]).numpy()
+
+    def write(self, cells: Indices, values: NDArray[Any]) -> None:
+        staging = self._staging(len(cells))
+        np.copyto(staging.numpy(), values)
+        with self._device_lock:
+            self.tensor[cells] = staging.to(self.tensor.device, non_blocking=self.tensor.is_cuda)
+
+    def copy(self, sources: Indices, targets: Indices) -> None:
+        with self._device_lock:
+            self.tensor[targets] = self.tensor[sources]
+
+    def read_tiles(self, cells: Indices, heads: slice, keys: NDArray[Any], values: NDArray[Any]) -> None:
+        with self._device_lock:
+            both = self.tensor[:, :, heads][torch.from_numpy(cells)]  # [tiles, positions, 2, heads, head_dim]
+            torch.from_numpy(keys.view(np.float16)).copy_(both[:, :, 0].permute(0, 2, 3, 1))
+            torch.from_numpy(values.view(np.float16)).copy_(both[:, :, 1].permute(0, 2, 1, 3))
+
+    def write_tiles(self, cells: Indices, heads: slice, keys: NDArray[Any], values: NDArray[Any]) -> None:
+        with self._device_lock:
+            for index, (bits, order) in enumerate([(keys, (0, 3, 1, 2)), (values, (0, 2, 1, 3))]):
+                moved = torch.tensor(bits.view(np.float16), device=self.tensor.device)
+                self.tensor[:, index, heads][torch.from_numpy(cells)] = moved.permute(order)
+
+    @classmethod
+    def page_copier(cls, parts: Sequence[tuple[Self, slice]]) -> PageCopier | None:
+        return None
+
+    def _staging(self, cells: int) -> Tensor:
+        return torch.empty((cells, *self.tensor.shape[1:]), dtype=self.tensor.dtype, pin_memory=self.tensor.is_cuda)
+
+
 class ReferenceBackend:
     def __init__(self, weights: Weights, page_size: int, cores: CoreShare, device: str) -> None:
         try:
-            self._device = torch.ones(1, device=device).device  # a kernel, which a card may lack the code for
+            self._device = torch.ones(1, device=device).device  # runs a kernel, which a GPU may have no code for
         except (RuntimeError, AssertionError, ImportError) as error:
             raise SetupError(f"Cannot use --device {device}: {first_line(error)}.") from error
         self.device = str(self._device)
@@ -57,7 +97,7 @@ class ReferenceBackend:
         self.numerics = f"reference/{self._device.type}/{weights.precision}/torch-{torch.__version__}"
         self._cores = cores
         self._weights = weights
-        self._mixers: Any = mixers
+        self._mixers: Any = mixers  # `CudaBackend` puts its Triton kernels here
         self._stacks: dict[tuple[Weight, ...], Precision] = {}
         self._vectors: set[Weight] = set()
         self._tensors: dict[tuple[Weight, ...] | Weight, Tensor] = {}
@@ -87,15 +127,14 @@ class ReferenceBackend:
                 self._biases[stack] = self.from_numpy(self._weights.read_biases(stack))
 
     def store(self, spec: StateSpec, count: int) -> TensorStore:
-        return TensorStore(
-            spec, count * self.page_size if spec.kind == "pages" else count, self._device, self.device_lock
-        )
+        cells = count * self.page_size if spec.kind == "pages" else count
+        return TensorStore(spec, cells, self._device, self.device_lock)
 
     def layer_stack(self, layers: Sequence[Layer]) -> LayerStack:
         return partial(_run, layers, self._cores)
 
     def encoder_stack(self, layers: Sequence[Layer]) -> LayerStack:
-        return partial(_run, layers, self._side_cores)
+        return partial(_run, layers, self._encoder_cores)
 
     def host_callback(self, function: Map) -> Map:
         return function
@@ -120,8 +159,8 @@ class ReferenceBackend:
         both, silu = self.linear(gate, up), self.activation(ActivationKind.SILU)
         return lambda x: silu(*both(x).chunk(2, dim=1))
 
-    def activation(self, curve: ActivationKind) -> Activation:
-        return lambda x, times=None: _CURVES[curve](x) if times is None else _CURVES[curve](x) * times
+    def activation(self, kind: ActivationKind) -> Activation:
+        return lambda x, times=None: _ACTIVATIONS[kind](x) if times is None else _ACTIVATIONS[kind](x) * times
 
     def rms_norm(self, scale: Weight, eps: float) -> Map:
         self._declare(scale)
@@ -174,15 +213,15 @@ class ReferenceBackend:
     def to_numpy(self, x: Tensor) -> NDArray[np.float32]:
         return x.cpu().numpy()
 
-    def sample(self, logits: Tensor, draws: Sequence[sampler.SampleSpec]) -> list[int | None]:
-        return [sampler.sample(row, draw) for row, draw in zip(self.to_numpy(logits), draws, strict=True)]
+    def sample(self, logits: Tensor, specs: Sequence[sampler.SampleSpec]) -> list[int | None]:
+        return [sampler.sample(row, spec) for row, spec in zip(self.to_numpy(logits), specs, strict=True)]
 
     @cached_property
-    def _side_cores(self) -> CoreShare:
-        return self._cores.another_seat()
+    def _encoder_cores(self) -> CoreShare:
+        return self._cores.sibling()
 
     def _dtype(self, precision: Precision) -> torch.dtype:
-        """In which such a matrix is kept and multiplied by."""
+        """The type in which a matrix of that precision is kept and multiplied."""
         return torch.float32
 
     def _declare(self, *vectors: Weight) -> None:

@@ -1,4 +1,4 @@
-"""The operations that read and write the pool, one span at a time. `backends.interface` says what they mean."""
+"""The token mixers, which read and write the KV pool, one chunk at a time. `backends.interface` defines them."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -35,10 +35,10 @@ def attend(qkv: Tensor, batch: Batch, pool: Tensor, heads: int, window: int | No
 
 def convolve(x: Tensor, batch: Batch, slots: Tensor, taps: Tensor) -> Tensor:
     outputs = []
-    for rows, recent in _spans(batch, slots):
-        history = torch.cat([recent, x[rows]])
+    for rows, previous in _chunks(batch, slots):
+        history = torch.cat([previous, x[rows]])
         outputs.append((history.unfold(0, len(taps), 1) * taps.T).sum(dim=2))
-        recent[:] = history[-len(recent) :]
+        previous[:] = history[-len(previous) :]
     return functional.silu(torch.cat(outputs))
 
 
@@ -51,7 +51,7 @@ def delta_rule(qkv: Tensor, gates: Tensor, batch: Batch, slots: Tensor, log_rate
     strengths = gates[:, :heads].sigmoid()[..., None, None]
     decays = torch.exp(-log_rates.exp() * functional.softplus(gates[:, heads:] + offsets))[..., None, None]
     outputs = []
-    for rows, state in _spans(batch, slots):
+    for rows, state in _chunks(batch, slots):
         for row in range(rows.start, rows.stop):
             state *= decays[row]
             state += keys[row].mT * (strengths[row] * (values[row] - keys[row] @ state))
@@ -59,6 +59,7 @@ def delta_rule(qkv: Tensor, gates: Tensor, batch: Batch, slots: Tensor, log_rate
     return torch.stack(outputs)
 
 
-def _spans(batch: Batch, slots: Tensor) -> Iterator[tuple[slice, Tensor]]:
+def _chunks(batch: Batch, slots: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Yields each chunk's rows and its state, which starts as zeros at position 0."""
     for (first, end), slot in zip(pairwise(batch.row_bounds), batch.slots, strict=True):
         yield slice(first, end), slots[slot] if batch.positions[first] else slots[slot].zero_()

@@ -1,4 +1,4 @@
-"""What the families share. A mixer and an MLP each end in a product that adds its result to the residual."""
+"""The layers that families share. A token mixer and an MLP each end in a matmul that adds the residual."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeAlias
 from model_engine.backends.batch import Batch
 from model_engine.backends.interface import Activation, ActivationKind, Layer, Linear, Map, Tensor
 from model_engine.cache.state import StateSpec
-from model_engine.models.interface import ConfigOptions, EmbeddingAndHead, Model
+from model_engine.models.interface import EmbeddingAndHead, Model
 from model_engine.models.scope import WeightScope
 from model_engine.parallel.shard_layout import HeadRanges
 from model_engine.weights.weight import Shape, Weight, WeightView
@@ -17,11 +17,11 @@ ACTIVATIONS = {"gelu": ActivationKind.GELU, "silu": ActivationKind.SILU} | dict.
     ["gelu_new", "gelu_pytorch_tanh"], ActivationKind.GELU_TANH
 )
 
-Mlp: TypeAlias = Callable[[Tensor, Tensor], Tensor]
+Mlp: TypeAlias = Callable[[Tensor, Tensor], Tensor]  # takes x and the residual
 
 
 class TokenMixer(Protocol):
-    """The part of a block in which tokens meet."""
+    """The part of a block that mixes information across tokens: attention, or a recurrent layer."""
 
     @property
     def state(self) -> Sequence[StateSpec]: ...
@@ -53,7 +53,7 @@ class Attention:
     out: Linear
     head_norms: Sequence[Map] = ()
     rope: Layer | None = None
-    gate: Callable[[Tensor, Tensor], Tensor] | None = None  # from the input and what was attended to
+    gate: Callable[[Tensor, Tensor], Tensor] | None = None  # takes the layer's input and attention's output
 
     def __call__(self, x: Tensor, batch: Batch, residual: Tensor) -> Tensor:
         qkv = self.qkv(x)  # [rows, (heads + 2 * kv_heads) * head_dim]
@@ -63,12 +63,8 @@ class Attention:
         return self.out(self.gate(x, attended) if self.gate else attended, residual)
 
 
-def attention_state(scope: WeightScope, heads: HeadRanges, head_dim: int) -> StateSpec:
-    return StateSpec.attention(scope.prefix, len(heads.keys), head_dim, heads.keys.start)
-
-
 def head_norms(config: Any, scope: WeightScope, heads: HeadRanges, head_dim: int, *views: WeightView) -> list[Map]:
-    """Of each query and each key."""
+    """QK-norm: an RMS norm of each query head and each key head."""
     queries = len(heads.queries)
     return [
         scope.backend.head_norm(scope.weight(module, head_dim).viewed(*views), config.rms_norm_eps, normed)
@@ -84,32 +80,28 @@ def gated_mlp(config: Any, scope: WeightScope) -> Mlp:
     hidden, inner = config.hidden_size, config.intermediate_size
     own = scope.layout.features(inner)
     gate, up = (scope.weight(module, inner, hidden).rows(own) for module in ("gate_proj", "up_proj"))
-    swiglu, down = scope.backend.swiglu(gate, up), scope.joining(scope.weight("down_proj", hidden, inner), own)
+    swiglu, down = scope.backend.swiglu(gate, up), scope.row_parallel(scope.weight("down_proj", hidden, inner), own)
     return lambda x, residual: down(swiglu(x), residual)
 
 
 def token_tables(scope: WeightScope, module: str, shape: Shape, *, tied: bool) -> tuple[Weight, Weight]:
-    """The embedding and the head. Where they are tied, either stands in for the other if that is not stored."""
-    table = scope.with_care().weight(module, *shape)
+    """The embedding and the LM head. If they are tied and only one is stored, it serves as both."""
+    table = scope.as_sensitive().weight(module, *shape)
     if tied and not any(name.endswith("lm_head.weight") for name in scope.names):
         return table, table
-    head = scope.holding("lm_head").with_care().weight("lm_head", *shape)
+    head = scope.containing("lm_head").as_sensitive().weight("lm_head", *shape)
     return head if tied and table.name not in scope.names else table, head
 
 
 def decoder_scope(config: Any, root: WeightScope) -> WeightScope:
-    """Found by its last layer, since the embedding may not be stored, and a model of drafts has a first layer too."""
-    return root.holding(f"layers.{config.num_hidden_layers - 1}.input_layernorm")
+    """Finds the decoder by its last layer: the embedding may not be stored, and an MTP head has a layer 0 too."""
+    return root.containing(f"layers.{config.num_hidden_layers - 1}.input_layernorm")
 
 
 def decoder(config: Any, scope: WeightScope, blocks: list[TransformerBlock], norm: Map, *, tied: bool) -> Model:
-    """Blocks between an embedding and a head."""
+    """The blocks between an embedding and an LM head."""
     if not scope.layout.is_last:
         return Model(blocks, None)
     table, outputs = token_tables(scope, "embed_tokens", (config.vocab_size, config.hidden_size), tied=tied)
-    embedding, head = scope.embedding(table), scope.backend.linear(scope.vocabulary(outputs))
+    embedding, head = scope.embedding(table), scope.backend.linear(scope.vocab_shard(outputs))
     return Model(blocks, EmbeddingAndHead(lambda batch: embedding(batch.token_ids), lambda x: head(norm(x))))
-
-
-def layer_options(config: Any, *kinds: str) -> ConfigOptions:
-    return {"layer_types": (next((kind for kind in config.layer_types if kind not in kinds), kinds[0]), kinds)}

@@ -1,4 +1,4 @@
-"""The angles of rotary position embeddings, and the ways of stretching them over a longer context."""
+"""The angles of rotary position embeddings (RoPE), and the scalings that stretch them over a longer context."""
 
 import math
 from typing import Any, TypeAlias
@@ -12,7 +12,7 @@ Frequencies: TypeAlias = NDArray[np.float64]
 
 
 def rope_options(config: Any, *, partial: bool = False) -> ConfigOptions:
-    """`dynamic` and `longrope` change with a log's length, which would change the keys that are cached."""
+    """`dynamic` and `longrope` are refused: they depend on a sequence's length, and would change cached keys."""
     rope = config.rope_parameters
     options: ConfigOptions = {"rope_type": (rope["rope_type"], ["default", "linear", "llama3", "yarn"])}
     options |= {name: (rope.get(name), [None]) for name in ("mscale", "mscale_all_dim")}
@@ -28,7 +28,7 @@ def rotary_table(config: Any, head_dim: int, positions: int) -> NDArray[np.float
     rope, gain = config.rope_parameters, 1.0
     features = int(head_dim * rope.get("partial_rotary_factor", 1))
     frequencies = rope["rope_theta"] ** -(np.arange(0, features, 2) / features)
-    frequencies /= getattr(config, "rope_divisors", 1)  # which is how a GGUF file says it
+    frequencies /= getattr(config, "rope_divisors", 1)  # how a GGUF file stores RoPE scaling
     if (kind := rope["rope_type"]) != "default":
         factor = rope["factor"] or config.max_position_embeddings / rope["original_max_position_embeddings"]
         slowed = 1.0 if kind == "linear" else (_llama3 if kind == "llama3" else _yarn)(rope, frequencies)
@@ -40,13 +40,13 @@ def rotary_table(config: Any, head_dim: int, positions: int) -> NDArray[np.float
 
 
 def _llama3(rope: dict[str, Any], frequencies: Frequencies) -> Frequencies:
-    """How far each is slowed: wholly if it turns seldom in the original context, and not at all if often."""
+    """How far to slow each frequency: fully if it turns seldom in the original context, and not at all if often."""
     turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
     return np.asarray(np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [1, 0]))
 
 
 def _yarn(rope: dict[str, Any], frequencies: Frequencies) -> Frequencies:
-    """The same, with a ramp that is straight in the features' numbers (Peng and others, 2023)."""
+    """Like `_llama3`, with a ramp that is linear in the feature's index (YaRN; Peng et al., 2023)."""
     count, context = len(frequencies), rope["original_max_position_embeddings"]
     fast, slow = (
         count * math.log(context / (2 * math.pi * turns), rope["rope_theta"])

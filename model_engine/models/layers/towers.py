@@ -1,4 +1,4 @@
-"""What the encoders of pictures and sounds share. They run beside the steps, on the same kernels."""
+"""What the image and audio encoders share. They run beside the steps, on the same kernels."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -14,25 +14,27 @@ from model_engine.models.layers import ACTIVATIONS, Attention, Mlp, plain_mlp
 from model_engine.models.scope import WeightScope
 
 Rows: TypeAlias = NDArray[np.float32]
-Stage: TypeAlias = Callable[[Rows], Rows]
+RowsMap: TypeAlias = Callable[[Rows], Rows]
 
 
-def stage(backend: Backend, layers: Sequence[Layer], scratch: StateSpec | None = None, max_rows: int = 0) -> Stage:
-    """Layers in which each row sees all the others. They keep their keys and values in the scratch, in turn."""
+def sequential(
+    backend: Backend, layers: Sequence[Layer], scratch: StateSpec | None = None, max_rows: int = 0
+) -> RowsMap:
+    """Runs layers on NumPy rows, with bidirectional attention. Each layer in turn keeps its KV in `scratch`."""
     layer_stack = backend.encoder_stack(layers)
     stores = {scratch: backend.store(scratch, -(-max_rows // backend.page_size))} if scratch else {}
 
     def run(rows: Rows) -> Rows:
         assert len(rows) <= max_rows or not scratch
-        batch = Batch.whole(len(rows), backend.page_size, stores)
+        batch = Batch.for_encoder(len(rows), backend.page_size, stores)
         with backend.device_lock:
             return backend.to_numpy(layer_stack(backend.from_numpy(rows), batch, lambda: None)).copy()
 
     return run
 
 
-def rowwise(backend: Backend, *maps: Map) -> Stage:
-    return stage(backend, [as_layer(each) for each in maps])
+def rowwise(backend: Backend, *maps: Map) -> RowsMap:
+    return sequential(backend, [as_layer(each) for each in maps])
 
 
 def as_layer(function: Map) -> Layer:
@@ -65,7 +67,7 @@ def attention(config: Any, scope: WeightScope, *, key_bias: bool) -> Attention:
     )
 
 
-def mlp(config: Any, scope: WeightScope, curve: str) -> Mlp:
+def mlp(config: Any, scope: WeightScope, activation: str) -> Mlp:
     hidden, inner = config.hidden_size, config.intermediate_size
     up, down = scope.linear(hidden, fc1=inner, biased=True), scope.linear(inner, fc2=hidden, biased=True)
-    return plain_mlp(up, scope.backend.activation(ACTIVATIONS[curve]), down)
+    return plain_mlp(up, scope.backend.activation(ACTIVATIONS[activation]), down)

@@ -18,7 +18,7 @@ def clock(monkeypatch):
 
 
 def shares(nodes):
-    """Once each has seen the others."""
+    """Each node's threads, once it has seen the others' claims."""
     return [node.claim() for node in nodes * 2][len(nodes) :]
 
 
@@ -30,7 +30,7 @@ def test_busy_nodes_divide_the_cores(total, threads, expected, clock, tmp_path):
     assert shares([CoreShare(total, count, tmp_path) for count in threads]) == expected
 
 
-def test_a_node_borrows_an_idle_neighbours_cores_and_gives_them_back_at_its_next_look(clock, tmp_path):
+def test_a_node_borrows_an_idle_neighbours_cores_and_gives_them_back_at_its_next_claim(clock, tmp_path):
     one, other = CoreShare(4, None, tmp_path), CoreShare(4, None, tmp_path)
     assert one.claim() == 4
     with other.in_use():
@@ -60,8 +60,8 @@ def test_cores_that_come_and_go_within_a_step_change_no_bit(tiny_model, cache_di
 def test_an_engines_threads_end_with_it(tiny_model, cache_dir):
     before = set(threading.enumerate())
     probe = Probe(tiny_model, cache_dir, threads=3)
-    helpers = [thread for thread in set(threading.enumerate()) - before if thread.name.startswith("kernels")]
-    assert len(helpers) == 2
+    workers = [thread for thread in set(threading.enumerate()) - before if thread.name.startswith("kernels")]
+    assert len(workers) == 2
     del probe
     gc.collect()
-    eventually(lambda: not any(thread.is_alive() for thread in helpers))
+    eventually(lambda: not any(thread.is_alive() for thread in workers))

@@ -24,7 +24,7 @@ from tests.support.gguf_files import K_QUANTS, load_random_model, save_gguf
 from tests.support.models import random_prompt
 
 BFLOAT16_ISAS = CpuIsa.AMX, CpuIsa.AVX512_BF16
-# Widths and depths: ragged, with a short last group, in several slices, and in several pieces.
+# Widths and depths: ragged, with a short last group, in several slices, and in several submatrices.
 SHAPES = (5, 3), (70, 190), (33, 1090), (40, 4500)
 ROWS = 1, 6, 7, 17, 32, 49, 300
 
@@ -40,18 +40,18 @@ def backend_with(tensors, isa, tiny_model, tmp_path, cache_dir, quantization=Qua
     return create_backend(NodeSettings(device="cpu", cpu_isa=isa, threads=2, **settings), weights, cache_dir)
 
 
-def product(backend, linear, x):
-    """Its first rows must get the same bits without the others."""
-    chain = backend.layer_stack([lambda x, _: linear(x)])
+def matmul(backend, linear, x):
+    """Runs the matmul, and asserts that its first rows get the same bits without the others."""
+    stack = backend.layer_stack([lambda x, _: linear(x)])
     whole, *parts = (
-        chain(rows, Batch.whole(len(rows), 32, {}), lambda: None).copy() for rows in (x, *(x[:n] for n in ROWS))
+        stack(rows, Batch.for_encoder(len(rows), 32, {}), lambda: None).copy() for rows in (x, *(x[:n] for n in ROWS))
     )
     assert all(part.tobytes() == whole[: len(part)].tobytes() for part in parts)
     return whole
 
 
 def as_multiplied(x, matrix, isa, quantization):
-    """Both sides as the documents say that they are rounded, and the matrix that the right one stands for."""
+    """Returns both sides, rounded as the docs say, and the dequantized matrix."""
     if quantization is Quantization.NONE:
         return bfloat16(x) if isa in BFLOAT16_ISAS else x, matrix, matrix
     (bits, group), depth = (8, 256) if quantization is Quantization.INT8 else (4, 32), x.shape[1]
@@ -76,7 +76,7 @@ def in_integers(x, size, most):
 
 @pytest.mark.parametrize("quantization", Quantization)
 @each_isa
-def test_a_product_is_that_of_the_rounded_numbers(isa, quantization, tiny_model, tmp_path, cache_dir):
+def test_a_matmul_is_that_of_the_rounded_numbers(isa, quantization, tiny_model, tmp_path, cache_dir):
     random = np.random.default_rng(0)
     tensors = {f"{shape}": bfloat16(random.normal(size=shape)) for shape in SHAPES}
     tensors |= {f"bias {shape}": bfloat16(random.normal(size=shape[0])) for shape in SHAPES}
@@ -87,13 +87,13 @@ def test_a_product_is_that_of_the_rounded_numbers(isa, quantization, tiny_model,
     for weight, linear, embedding in layers:
         x = (random.normal(size=(max(ROWS), weight.shape[1])) * 4096).round().astype(np.float32) / 4096  # exact sums
         left, right, matrix = as_multiplied(x, tensors[weight.name], isa, quantization)
-        np.testing.assert_allclose(product(backend, linear, x), left @ right.T + tensors[weight.bias.name], atol=2e-3)
+        np.testing.assert_allclose(matmul(backend, linear, x), left @ right.T + tensors[weight.bias.name], atol=2e-3)
         np.testing.assert_array_equal(embedding(np.arange(len(matrix))), matrix)
 
 
 @pytest.mark.parametrize("kind", K_QUANTS, ids=lambda kind: kind.name)
 @each_isa
-def test_a_product_with_a_k_quant_is_that_of_the_files_numbers(isa, kind, tmp_path, cache_dir):
+def test_a_matmul_with_a_k_quant_is_that_of_the_files_numbers(isa, kind, tmp_path, cache_dir):
     sizes = {"hidden_size": 256, "intermediate_size": 2304, "head_dim": 64, "num_hidden_layers": 1}
     model = load_random_model(tmp_path / "original", **sizes)
     file = save_gguf(model, tmp_path / "model.gguf", lambda name: kind)
@@ -108,7 +108,7 @@ def test_a_product_with_a_k_quant_is_that_of_the_files_numbers(isa, kind, tmp_pa
     backend.load_weights()
     for matrix, linear, embedding in layers:
         x = np.random.default_rng(0).normal(size=(max(ROWS), matrix.shape[1])).astype(np.float32)
-        np.testing.assert_allclose(product(backend, linear, x), in_integers(x, 256, 127) @ matrix.T, atol=1e-4)
+        np.testing.assert_allclose(matmul(backend, linear, x), in_integers(x, 256, 127) @ matrix.T, atol=1e-4)
         np.testing.assert_array_equal(embedding(np.arange(len(matrix))), matrix)
 
 
@@ -121,7 +121,7 @@ def test_a_row_that_is_not_finite_shows_it_and_harms_no_other(isa, flaw, quantiz
     backend.load_weights()
     x = np.ones((50, 200), np.float32)
     x[1, 150] = flaw
-    assert np.isfinite(product(backend, linear, x)).sum(axis=1).tolist() == [40, 0] + [40] * 48
+    assert np.isfinite(matmul(backend, linear, x)).sum(axis=1).tolist() == [40, 0] + [40] * 48
 
 
 @pytest.mark.parametrize(
@@ -142,10 +142,10 @@ def test_attention_is_that_of_the_rounded_numbers(
 
     def attend(step):
         stores[state].write(np.arange(len(pages) * page_size), np.full((1, *state.shape), np.nan, np.float16))
-        chain, results = backend.layer_stack([backend.attention(state, heads, window)]), []
+        stack, results = backend.layer_stack([backend.attention(state, heads, window)]), []
         for rows in np.split(positions, positions[step::step]):
             batch = Batch(rows, rows, cells[rows], rows * 0, np.array([0, len(rows)]), pages[None], rows[:1], stores)
-            results.append(chain(qkv[rows].reshape(len(rows), -1), batch, lambda: None).copy())
+            results.append(stack(qkv[rows].reshape(len(rows), -1), batch, lambda: None).copy())
         return np.vstack(results)
 
     queries, keys, values = np.split(qkv.astype(np.float64), [heads, heads + kv_heads], axis=1)
@@ -208,7 +208,7 @@ def test_an_isa_that_the_cpu_lacks_is_refused(tiny_model, cache_dir, monkeypatch
 
 
 @pytest.mark.skipif(CpuIsa.AMX not in isa_module.host_isas(), reason="this CPU has no AMX")
-def test_without_leave_to_use_amx_a_node_falls_back_and_says_so(tiny_model, cache_dir, monkeypatch, caplog):
+def test_without_permission_to_use_amx_a_node_falls_back_and_says_so(tiny_model, cache_dir, monkeypatch, caplog):
     assert Probe(tiny_model, cache_dir, cpu_isa=CpuIsa.AUTO).engine.numerics.startswith("cpu/amx/")
     monkeypatch.setattr(isa_module, "_XFEATURE_XTILEDATA", 63)  # which Linux refuses
     assert Probe(tiny_model, cache_dir, cpu_isa=CpuIsa.AUTO).engine.numerics.startswith("cpu/avx512/")
@@ -221,6 +221,8 @@ def test_without_leave_to_use_amx_a_node_falls_back_and_says_so(tiny_model, cach
 def test_an_isa_that_computes_wrongly_is_not_used(tiny_model, cache_dir, monkeypatch, caplog):
     settings = {"quantization": Quantization.INT8}
     baseline = Probe(tiny_model, cache_dir, **settings).engine.numerics
-    monkeypatch.setattr("model_engine.backends.cpu.packing.Panels._together", 2)  # the baseline's layout for them all
+    monkeypatch.setattr(
+        "model_engine.backends.cpu.packing.PackedMatrix._adjacent", 2
+    )  # the baseline's layout for them all
     assert Probe(tiny_model, cache_dir, cpu_isa=CpuIsa.AUTO, **settings).engine.numerics == baseline
-    assert "its int8 product gives wrong results; trying the slower baseline" in caplog.text
+    assert "its int8 matmul gives wrong results; trying the slower baseline" in caplog.text

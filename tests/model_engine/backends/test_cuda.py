@@ -16,7 +16,7 @@ from model_engine.backends.cuda import graphs, kernels
 from model_engine.backends.cuda.check import KernelCheck
 
 DEVICE = torch.device(CUDA_DEVICE)
-TRIALS = {
+CHECKS = {
     "uneven heads": (KernelCheck("attend", ((15 + 2 * 5) * 10,), (2, 5, 10), (), (15, None)), 7),
     "a head for each key": (KernelCheck("attend", (3 * 2 * 64,), (2, 2, 64), (), (2, None)), 32),
     "a window": (KernelCheck("attend", (5 * 24,), (2, 1, 24), (), (3, 21)), 16),
@@ -33,25 +33,25 @@ def probe_of(folder, cache_dir, **settings):
     )
 
 
-@pytest.mark.parametrize("case", TRIALS)
+@pytest.mark.parametrize("case", CHECKS)
 def test_each_kernel_follows_the_reference(case):
-    trial, page_size = TRIALS[case]
-    assert trial.passes(DEVICE, page_size)
+    check, page_size = CHECKS[case]
+    assert check.passes(DEVICE, page_size)
 
 
-def test_the_sampler_draws_what_the_definition_does():
-    chance = np.random.default_rng(0)
-    logits, draws = chance.normal(0, 3, (24, 5003)).astype(np.float32), []
+def test_the_sampling_kernel_picks_what_the_definition_does():
+    random = np.random.default_rng(0)
+    logits, specs = random.normal(0, 3, (24, 5003)).astype(np.float32), []
     for position in range(len(logits)):
-        options = [chance.choice(values).item() for values in ([0, 0.3, 1, 2], [0, 0, 1, 40], [1, 1, 0.95, 0])]
-        draws.append(
+        options = [random.choice(values).item() for values in ([0, 0.3, 1, 2], [0, 0, 1, 40], [1, 1, 0.95, 0])]
+        specs.append(
             sampler.SampleSpec(SamplingParams(*options, seed=2**64 - 1 - position, min_p=position % 3 / 100), position)
         )
     logits[0, 4500], logits[1, 7], logits[2], logits[3, ::2] = np.nan, np.inf, -np.inf, -np.inf
-    logits[4, [4200, 9, 10]], draws[4] = 50, sampler.SampleSpec(SamplingParams(temperature=0), 0)
-    expected = list(map(sampler.sample, logits, draws))
+    logits[4, [4200, 9, 10]], specs[4] = 50, sampler.SampleSpec(SamplingParams(temperature=0), 0)
+    expected = list(map(sampler.sample, logits, specs))
     assert (expected[:3], expected[4]) == ([None] * 3, 9)
-    assert kernels.sample(torch.from_numpy(logits).to(DEVICE), draws) == expected
+    assert kernels.sample(torch.from_numpy(logits).to(DEVICE), specs) == expected
 
 
 @pytest.mark.slow

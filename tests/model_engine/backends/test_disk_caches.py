@@ -34,7 +34,7 @@ def entries(folder):
 
 
 def left_behind(entry, size_bytes, used_at=0):
-    """What an earlier run wrote. It is sparse, and so takes no room."""
+    """Makes a cache entry as an earlier run would have left it. The file is sparse, and so takes no room."""
     entry.parent.mkdir(parents=True, exist_ok=True)
     with entry.open("wb") as file:
         file.truncate(size_bytes)
@@ -55,13 +55,13 @@ def warm_cache(tiny_model, cache_dir, tmp_path):
 def test_packed_weights_are_reused_and_what_is_damaged_is_rebuilt(folder, damage, tiny_model, warm_cache):
     expected = logits(tiny_model, warm_cache)
     (file,) = (path for path in (warm_cache / folder).iterdir() if not path.suffix)
-    sound, written_at = file.read_bytes(), file.stat().st_mtime_ns
+    intact, written_at = file.read_bytes(), file.stat().st_mtime_ns
     assert logits(tiny_model, warm_cache) == expected
     assert file.stat().st_mtime_ns == written_at
 
     damage(file)
     assert logits(tiny_model, warm_cache) == expected
-    assert file.read_bytes() == sound
+    assert file.read_bytes() == intact
 
 
 def test_new_weights_in_the_same_folder_are_not_served_from_the_cache(warm_cache, cache_dir, tmp_path):

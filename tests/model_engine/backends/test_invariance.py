@@ -72,7 +72,7 @@ def test_kernels_for_avx2_agree_with_those_for_avx512(tiny_model, cache_dir, tmp
     models = [*((str(tiny_model), each.value) for each in Quantization), (str(k_quants), "none")]
     script = f"""
 from pathlib import Path
-from common.settings import Quantization
+from baton_common.settings import Quantization
 from tests.support.engines import Probe
 for number, (model, quantization) in enumerate({models}):
     probe = Probe(model, Path({str(cache_dir)!r}), quantization=Quantization(quantization))

@@ -28,8 +28,8 @@ def test_logits_follow_transformers_and_every_tensor_is_accounted_for(name, kern
 def test_pages_chunks_threads_neighbours_and_preemption_change_no_bit(name, family, cache_dir):
     def logits(**settings):
         probe = Probe(family(name), cache_dir, **settings)
-        answers = probe.generate([random_prompt(length) for length in (1, 2, 4, 37, 70, 120)], 40)
-        return [each.tobytes() for _, each in answers], probe.engine.scheduler.preemptions > 0
+        outputs = probe.generate([random_prompt(length) for length in (1, 2, 4, 37, 70, 120)], 40)
+        return [each.tobytes() for _, each in outputs], probe.engine.scheduler.preemptions > 0
 
     alone, _ = logits(max_num_seqs=1, no_prefix_cache=True, chunk_tokens=1)
     assert logits(page_size=48, chunk_tokens=500, threads=3) == (alone, False)
@@ -65,7 +65,7 @@ def test_a_recurrent_model_goes_on_from_a_snapshot_with_the_same_bits(family, ca
         assert warm.tobytes() == probe.generate([prompt], 1)[0][1].tobytes()
 
 
-def test_the_published_qwen3_5_has_float32_gates_and_a_head_for_guessing(family, cache_dir, tmp_path, caplog):
+def test_the_published_qwen3_5_has_float32_gates_and_an_mtp_head(family, cache_dir, tmp_path, caplog):
     tensors = {
         name: tensor for file in family("qwen3.5").glob("*.safetensors") for name, tensor in load_file(file).items()
     }

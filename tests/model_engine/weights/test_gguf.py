@@ -41,7 +41,7 @@ def test_each_type_gives_the_logits_of_its_weights(kind, precision, model, file,
 
 
 @pytest.mark.parametrize("kernels", [KernelChoice.CPU, KernelChoice.REFERENCE])
-def test_types_may_be_mixed_even_within_one_product(kernels, tmp_path, file, cache_dir):
+def test_types_may_be_mixed_even_within_one_matmul(kernels, tmp_path, file, cache_dir):
     model = load_random_model(tmp_path / "tied", tie_word_embeddings=True)
     kinds = {"k_proj": Type.Q8_0, "up_proj": Type.F16, "embed_tokens": Type.Q8_0}
     save_gguf(model, file, lambda name: kinds.get(name.split(".")[-2], Type.Q4_0))

@@ -53,5 +53,7 @@ def test_neighbours_chunks_and_threads_change_no_bit(isa, quantization, tiny_mod
 
 
 def test_a_weight_that_is_not_finite_is_noticed_and_harms_no_neighbour(scripted_model, cache_dir):
-    (broken, _), (sound, _) = Probe(scripted_model, cache_dir, quantization=Quantization.INT8).generate([b"~", b"!"], 4)
-    assert (bytes(broken), bytes(sound).decode()) == (b"~", "!😀")
+    (broken, _), (healthy, _) = Probe(scripted_model, cache_dir, quantization=Quantization.INT8).generate(
+        [b"~", b"!"], 4
+    )
+    assert (bytes(broken), bytes(healthy).decode()) == (b"~", "!😀")

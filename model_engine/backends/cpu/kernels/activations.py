@@ -35,12 +35,12 @@ def _gelu(x: Vector) -> Vector:
 
 
 @routine
-def _bend(curve: int, x: Vector) -> Vector:
-    if curve == _SIGMOID:
+def _activation(kind: int, x: Vector) -> Vector:
+    if kind == _SIGMOID:
         return _times_sigmoid(splat(1), x)
-    if curve == _SILU:
+    if kind == _SILU:
         return silu(x)
-    if curve == _GELU:
+    if kind == _GELU:
         return _gelu(x)
     return _times_sigmoid(x, x * fma(x * x, splat(0.044715 * _TANH_SLOPE), splat(_TANH_SLOPE)))
 
@@ -48,17 +48,17 @@ def _bend(curve: int, x: Vector) -> Vector:
 class ActivationArgs(NamedTuple):
     x: int
     width: int
-    curve: int
-    times: int
+    kind: int
+    times: int  # a tensor that the result is multiplied by
     has_times: int
 
 
 @kernel(ActivationArgs)
 def activate(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
-    """In place. A unit is a row."""
+    """Computes in place. A unit of work is a row."""
     op, step = operands[0], steps[0]
     for row in range(first, end):
         x, times = row_of(step, op.x, op.width, row), row_of(step, op.times, op.width, row)
         for at in range(0, op.width, LANES):
             factor = load(advance(times, at), op.width - at, 0) if op.has_times else splat(1)
-            store(advance(x, at), LANES, _bend(op.curve, load(advance(x, at), op.width - at, 0)) * factor)
+            store(advance(x, at), LANES, _activation(op.kind, load(advance(x, at), op.width - at, 0)) * factor)

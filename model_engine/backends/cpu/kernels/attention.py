@@ -1,7 +1,7 @@
 """Causal attention over paged keys and values.
 
 The queries that share a KV head are stacked, token by token, and cut into tiles, so one pass over that
-head's pages serves a whole tile. Scores and weighted values are both plain tile products. A score sums
+head's pages serves a whole tile. Scores and weighted values are both plain tile matmuls. A score sums
 over the head's features and an output over absolute positions, each in order, and the softmax assigns
 positions to lanes by their number. None of this depends on where pages or chunks begin.
 
@@ -15,7 +15,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from model_engine.backends.cpu.kernels.jit import Floats, HalvesAt, Pointer, StepArgs, kernel, routine
-from model_engine.backends.cpu.kernels.tiles.floats import FLOAT16, multiply_tile
+from model_engine.backends.cpu.kernels.tiles import FLOAT16
+from model_engine.backends.cpu.kernels.tiles.floats import multiply_tile
 from model_engine.backends.cpu.kernels.vectors import (
     LANES,
     address,
@@ -32,7 +33,7 @@ from model_engine.backends.cpu.kernels.vectors import (
 from model_engine.backends.cpu.kernels.workspace import pitch, row_of
 from model_engine.backends.cpu.target import PANEL, TILE_ROWS
 
-Range: TypeAlias = tuple[int, int]  # of positions
+Range: TypeAlias = tuple[int, int]  # the first, and one past the last
 
 
 class AttentionArgs(NamedTuple):
@@ -46,7 +47,7 @@ class AttentionArgs(NamedTuple):
     group: int  # query heads for each KV head
     window: int
     out: int
-    amx: int  # for `x86.attention`
+    amx: int  # only `x86.attention` reads this
 
 
 @routine
@@ -56,7 +57,7 @@ def block_at(op: AttentionArgs, page: int, head: int) -> int:
 
 @kernel(AttentionArgs)
 def store_kv(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
-    """A unit is a KV head."""
+    """Writes the step's keys and values into their pages. A unit of work is a KV head."""
     op, step = operands[0], steps[0]
     rounded = np.empty(2 * op.head_dim + LANES, np.uint16)  # a key, and then a value
     for head in range(first, end):
@@ -76,13 +77,13 @@ def store_kv(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
 
 @routine
 def _exponentiate(scores: Pointer, visible: Range, seen: Range) -> np.float32:
-    """Turns scores into softmax's numerators, with zeros for those that only others see, and returns their sum."""
+    """Turns scores into softmax's numerators, zero outside `visible`, and returns their sum. `seen` is the tile's."""
     start = seen[0] // LANES * LANES
     for hidden in range(start, visible[0]):
         scores[hidden] = -math.inf
-    top, total = splat(largest(advance(scores, start), visible[1] - start)), splat(0)
+    peak, total = splat(largest(advance(scores, start), visible[1] - start)), splat(0)
     for at in range(start, seen[1], LANES):
-        weights = exp(load(advance(scores, at), visible[1] - at, -math.inf) - top)
+        weights = exp(load(advance(scores, at), visible[1] - at, -math.inf) - peak)
         store(advance(scores, at), LANES, weights)
         total += weights
     return np.float32(lane_sum(total))
@@ -112,7 +113,9 @@ def _score(
 
 
 @routine
-def _weigh(op: AttentionArgs, scores: Floats, rows: int, pages: Pointer, head: int, seen: Range, sums: Floats) -> None:
+def _add_values(
+    op: AttentionArgs, scores: Floats, rows: int, pages: Pointer, head: int, seen: Range, sums: Floats
+) -> None:
     first, last, length = seen[0] // op.page_size, (seen[1] - 1) // op.page_size, seen[1]
     for index in range(first, last + 1):
         block = advance(op.values, block_at(op, pages[index], head))
@@ -137,7 +140,7 @@ def visible_to(op: AttentionArgs, step: StepArgs, query: int) -> Range:
 
 @routine
 def _attend_rows(op: AttentionArgs, step: StepArgs, head: int, first_row: int, end_row: int) -> None:
-    """The rows are of one span. Query `i` is of row `i // group`."""
+    """Attends for rows that all belong to one chunk. Query `i` belongs to row `i // group`."""
     queries = np.empty((TILE_ROWS, op.head_dim), np.float32)
     scores = np.empty((TILE_ROWS, pitch(step.positions[end_row - 1] + PANEL + 1)), np.float32)
     sums = np.empty((TILE_ROWS, -(-op.head_dim // PANEL) * PANEL), np.float32)
@@ -148,34 +151,34 @@ def _attend_rows(op: AttentionArgs, step: StepArgs, head: int, first_row: int, e
         first_page = visible_to(op, step, first)[0] // op.page_size
         seen = first_page * op.page_size, visible_to(op, step, first + rows - 1)[1]
         for i in range(rows):
-            row, member = divmod(first + i, op.group)
-            query = advance(row_of(step, op.qkv, op.width, row), (head * op.group + member) * op.head_dim)
+            row, in_group = divmod(first + i, op.group)
+            query = advance(row_of(step, op.qkv, op.width, row), (head * op.group + in_group) * op.head_dim)
             copy_scaled(query, 1 / math.sqrt(op.head_dim), address(queries, i * op.head_dim), op.head_dim)
         _score(op, queries, rows, pages, head, seen, scores)
         for i in range(rows):
             totals[i] = _exponentiate(address(scores, i * scores.shape[1]), visible_to(op, step, first + i), seen)
-        _weigh(op, scores, rows, pages, head, seen, sums)
+        _add_values(op, scores, rows, pages, head, seen, sums)
         for i in range(rows):
-            row, member = divmod(first + i, op.group)
-            target = advance(row_of(step, op.out, out_width, row), (head * op.group + member) * op.head_dim)
+            row, in_group = divmod(first + i, op.group)
+            target = advance(row_of(step, op.out, out_width, row), (head * op.group + in_group) * op.head_dim)
             copy_scaled(address(sums, i * sums.shape[1]), 1 / totals[i], target, op.head_dim)
 
 
 @routine
-def rows_of_span(step: StepArgs, row: int, most: int) -> int:
-    """How many from this one on are of its span."""
+def rows_in_chunk(step: StepArgs, row: int, limit: int) -> int:
+    """How many rows from `row` on belong to the same chunk, up to `limit`."""
     count = 1
-    while count < min(most, step.rows - row) and step.tables[row + count] == step.tables[row]:
+    while count < min(limit, step.rows - row) and step.tables[row + count] == step.tables[row]:
         count += 1
     return count
 
 
 @kernel(AttentionArgs)
 def attend(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
-    """A unit is one row's queries of one KV head. Those of a head are numbered in a run."""
+    """A unit of work is one row's queries for one KV head. A head's units are numbered consecutively."""
     op, step = operands[0], steps[0]
     while first < end:
         head, row = divmod(first, step.rows)
-        count = rows_of_span(step, row, end - first)
+        count = rows_in_chunk(step, row, end - first)
         _attend_rows(op, step, head, row, row + count)
         first += count

@@ -1,6 +1,6 @@
-"""Activations as integers, for products with quantized weights. A unit of work is a row.
+"""Quantizes activations to integers, for matmuls with quantized weights.
 
-No code could show a value that is not finite, so its scale becomes NaN.
+No integer code can stand for a value that is not finite, so such a value makes its scale NaN.
 """
 
 from typing import NamedTuple
@@ -22,41 +22,41 @@ from model_engine.backends.cpu.kernels.vectors import (
     store,
     store_rounded,
 )
-from model_engine.backends.cpu.kernels.workspace import row_of
+from model_engine.backends.cpu.kernels.workspace import row_of, scale_index
 from model_engine.weights.quantization import ROTATED
 
-_LEAST_RANGE = 1e-30  # so that a scale has an inverse
+_MIN_RANGE = 1e-30  # so that a scale has an inverse
 
 
 @routine
-def _largest_size(values: Pointer, count: int) -> np.float32:
-    top = splat(_LEAST_RANGE)
+def _max_abs(values: Pointer, count: int) -> np.float32:
+    peak = splat(_MIN_RANGE)
     for at in range(0, count, LANES):
         vector = load(advance(values, at), LANES, 0)
-        sizes = if_above(vector, splat(0), vector, splat(0) - vector)
-        top = if_above(sizes, top, sizes, top)
-    return np.float32(lane_max(top))
+        magnitudes = if_above(vector, splat(0), vector, splat(0) - vector)
+        peak = if_above(magnitudes, peak, magnitudes, peak)
+    return np.float32(lane_max(peak))
 
 
 class QuantizeArgs(NamedTuple):
-    """Of so many `features` from `skipped` on, padded with zeros to `depth`."""
+    """Quantizes `features` features from index `skipped` on, padded with zeros to `depth`."""
 
     x: int
     width: int
     skipped: int
     features: int
     depth: int
-    rotates: int  # as `weights.quantization` does a long group
-    group: int  # features that share a scale in eight bits
-    run: int  # and those that share an offset, which is the sum of their codes times the factor
+    rotates: int  # whether to apply the Hadamard rotation, as `weights.quantization` does to long groups
+    group: int  # features that share a scale in int8. Zero asks for int16, with one scale for the row.
+    run: int  # features that share an offset, which is the sum of their codes times `factor`
     factor: int
     out: int
     out_width: int
 
 
 @routine
-def _padded(op: QuantizeArgs, step: StepArgs, row: int, own: Floats) -> Pointer:
-    x, out = advance(row_of(step, op.x, op.width, row), op.skipped), aligned(own)
+def _padded(op: QuantizeArgs, step: StepArgs, row: int, buffer: Floats) -> Pointer:
+    x, out = advance(row_of(step, op.x, op.width, row), op.skipped), aligned(buffer)
     if op.features == op.depth and not op.rotates:
         return x
     for at in range(0, op.depth, ROTATED):
@@ -73,42 +73,39 @@ def _padded(op: QuantizeArgs, step: StepArgs, row: int, own: Floats) -> Pointer:
 
 @routine
 def _round_to_int16(op: QuantizeArgs, x: Pointer, out: Pointer) -> None:
-    top, poison = _largest_size(x, op.depth), splat(0)
+    peak, zero_or_nan = _max_abs(x, op.depth), splat(0)
     for at in range(0, op.depth, LANES):
         values = load(advance(x, at), LANES, 0)
-        store_rounded(advance(out, at // 2), values * splat(32767 / top), 16)
-        poison += values * splat(0)
-    out[op.depth // 2] = top / 32767 + lane_sum(poison)
+        store_rounded(advance(out, at // 2), values * splat(32767 / peak), 16)
+        zero_or_nan += values * splat(0)
+    out[op.depth // 2] = peak / 32767 + lane_sum(zero_or_nan)
 
 
 @routine
 def _round_to_int8(op: QuantizeArgs, x: Pointer, out: Pointer) -> None:
-    at, notes = 0, advance(out, op.depth // 4)
+    at, cursor = 0, advance(out, scale_index(op.depth, 0, 0))
     while at < op.depth:
-        group_end, scale = min(at + op.group, op.depth), notes
-        top = _largest_size(advance(x, at), group_end - at)
-        inverse, poison = splat(np.float32(127) / top), np.float32(0)
+        group_end, scale = min(at + op.group, op.depth), cursor
+        peak = _max_abs(advance(x, at), group_end - at)
+        inverse, zero_or_nan = splat(np.float32(127) / peak), np.float32(0)
         while at < group_end:
-            total, run_end, notes = splat(0), min(at + op.run, group_end), advance(notes, 1)
+            total, run_end, cursor = splat(0), min(at + op.run, group_end), advance(cursor, 1)
             while at < run_end:
                 codes = rounded(load(advance(x, at), LANES, 0) * inverse)
                 store_rounded(advance(out, at // 4), codes, 8)
                 total, at = total + codes, at + LANES
-            notes[0] = np.float32(op.factor) * lane_sum(total)
-            poison *= notes[0]
-        scale[0], notes = top / np.float32(127) + poison, advance(notes, 1)
+            cursor[0] = np.float32(op.factor) * lane_sum(total)
+            zero_or_nan *= cursor[0]
+        scale[0], cursor = peak / np.float32(127) + zero_or_nan, advance(cursor, 1)
 
 
 @kernel(QuantizeArgs)
 def quantize(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
-    """A row of `out` is its codes, and then for each group its scale and its offsets.
-
-    With no group, the codes have sixteen bits and one scale.
-    """
+    """A unit of work is a row. In int16 a row of `out` is the codes and then the scale; for int8 see `scale_index`."""
     op, step = operands[0], steps[0]
-    own = np.empty(op.depth + ROTATED + LANES, np.float32)
+    buffer = np.empty(op.depth + ROTATED + LANES, np.float32)
     for row in range(first, end):
-        x, out = _padded(op, step, row, own), row_of(step, op.out, op.out_width, row)
+        x, out = _padded(op, step, row, buffer), row_of(step, op.out, op.out_width, row)
         if op.group:
             _round_to_int8(op, x, out)
         else:

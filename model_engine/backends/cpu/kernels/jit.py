@@ -1,4 +1,4 @@
-"""The kinds of compiled function, and the types that they take. None uses fastmath, which reorders sums."""
+"""Decorators for the kinds of compiled function, and their types. None uses fastmath, which would reorder sums."""
 
 import struct
 from collections.abc import Callable
@@ -15,9 +15,9 @@ Floats: TypeAlias = NDArray[np.float32]
 # These exist only inside compiled code.
 Pointer: TypeAlias = Any
 Vector: TypeAlias = Any
-Rows: TypeAlias = tuple[Pointer, int]  # the first, and the distance to the next
+Rows: TypeAlias = tuple[Pointer, int]  # a matrix: its first row, and the stride between rows
 Emitter: TypeAlias = tuple[Any, Callable[[Any, Any, Any, list[Any]], Any]]
-# A field of a record that is an array to Python, and a pointer to a kernel.
+# Fields of a kernel's arguments that Python fills with an array, and that the kernel sees as a pointer.
 FloatsAt: TypeAlias = Annotated[Any, types.float32]
 HalvesAt: TypeAlias = Annotated[Any, types.uint16]  # float16, which Numba has no type for
 BytesAt: TypeAlias = Annotated[Any, types.uint8]
@@ -26,7 +26,7 @@ KeysAt: TypeAlias = Annotated[Any, types.uint64]
 
 
 class StepArgs(NamedTuple):
-    """What changes from one run of a program to the next."""
+    """The arguments that change from one step to the next. Every kernel gets them beside its own."""
 
     rows: int
     workspace: FloatsAt = 0
@@ -34,11 +34,11 @@ class StepArgs(NamedTuple):
     cells: IndicesAt = 0
     tables: IndicesAt = 0  # for each row, where its block table begins in `pages`
     pages: IndicesAt = 0
-    slots: IndicesAt = 0  # for each row
+    slots: IndicesAt = 0  # for each row, its sequence's state slot
 
 
 class ArgsStruct:
-    """A named tuple as a kernel reads it. It keeps the tuple's arrays alive."""
+    """A named tuple, packed as the C struct that a kernel reads. It keeps the tuple's arrays alive."""
 
     def __init__(self, values: tuple[Any, ...]) -> None:
         self.values = values
@@ -49,7 +49,7 @@ class ArgsStruct:
 
 
 def kernel(operands: type) -> Callable[[Callable[..., None]], Any]:
-    """`(operands, step, first, end)` does a range of some work's units. It is compiled or loaded at import."""
+    """A kernel `(operands, step, first, end)` does that range of units of work. It is compiled or loaded at import."""
     signature = types.void(_pointer_to(operands), _pointer_to(StepArgs), types.int64, types.int64)
     return cast(Callable[..., Any], numba.cfunc(signature, cache=True, error_model="numpy"))
 
@@ -60,8 +60,13 @@ def entry(signature: str) -> Callable[[Function], Function]:
 
 
 def routine(function: Function) -> Function:
-    """A part of a kernel."""
+    """A function that only compiled code calls. It is compiled with its callers."""
     return cast(Function, numba.njit(function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True))
+
+
+def jitable(function: Function) -> Function:
+    """A function that both Python and compiled code call."""
+    return cast(Function, extending.register_jitable(function))
 
 
 def intrinsic(function: Callable[..., Emitter]) -> Callable[..., Any]:

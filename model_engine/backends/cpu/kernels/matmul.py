@@ -1,16 +1,17 @@
-"""Rows of activations times packed weights, with the residual or the SwiGLU gate folded in.
+"""The portable matmul: rows of activations times packed weights, fused with the residual or the SwiGLU gate.
 
-A unit of work is a panel. It comes from memory once and then serves every row from the cache, and while it does, the
-tiles prefetch the next one, each its own share.
+A unit of work is a panel (see `packing`). It comes from memory once and then serves every row from the cache. Meanwhile
+each tile prefetches its share of the next panel.
 """
 
 from typing import NamedTuple
 
 from model_engine.backends.cpu.kernels.activations import silu
 from model_engine.backends.cpu.kernels.jit import BytesAt, FloatsAt, Pointer, StepArgs, Vector, kernel, routine
-from model_engine.backends.cpu.kernels.tiles.floats import INT4, INT8, Q4_K, multiply_tile
+from model_engine.backends.cpu.kernels.tiles import INT4, INT8, Q4_K
+from model_engine.backends.cpu.kernels.tiles.floats import multiply_tile
 from model_engine.backends.cpu.kernels.tiles.integers import multiply_integers
-from model_engine.backends.cpu.kernels.tiles.k_quants import multiplier
+from model_engine.backends.cpu.kernels.tiles.k_quants import make_multiply_blocks
 from model_engine.backends.cpu.kernels.vectors import LANES, advance, load, scratch, splat, store
 from model_engine.backends.cpu.kernels.workspace import pitch, row_of
 from model_engine.backends.cpu.target import PANEL, TILE_ROWS
@@ -20,16 +21,16 @@ _SUMS_WIDTH = 2 * PANEL
 _SUMS = _BLOCK_ROWS * _SUMS_WIDTH
 PREFETCH_LEAD_BYTES = 4096
 
-_multiply_blocks = multiplier(vnni=False)
+_multiply_blocks = make_multiply_blocks(vnni=False)
 
 
 class MatmulArgs(NamedTuple):
     """`out = x @ weights.T`. Panels of two parts, a gate and an up, give `silu(x @ gate.T) * (x @ up.T)`."""
 
-    x: int  # for quantized weights, as `kernels.rounding` leaves it
+    x: int  # for quantized weights, as `input_quantization` writes it
     x_width: int
     skipped: int  # floats in a row of `x` before those that are multiplied
-    depth: int
+    depth: int  # input features
     panels: BytesAt
     encoding: int
     group: int
@@ -37,12 +38,12 @@ class MatmulArgs(NamedTuple):
     panel_bytes: int
     out: int
     out_width: int
-    column: int  # of `out` and of the biases, where this product's begin
-    width: int
+    column: int  # where this matmul's columns begin in `out` and in the biases
+    width: int  # output columns
     adds_to_out: int
     biases: FloatsAt
     is_biased: int
-    rounds_out: int  # as `round_to_bfloat16` would. This and the next are for `x86.matmul`.
+    rounds_out: int  # whether to write `out` as bfloat16. Only `x86.matmul` reads this and `amx`.
     amx: int
 
 
@@ -53,8 +54,8 @@ def _multiply_panel(op: MatmulArgs, x: Pointer, rows: int, weights: Pointer, sum
         _multiply_blocks(op.encoding, rows, op.depth, (x, pitch(op.x_width)), weights, (sums, _SUMS_WIDTH), upcoming)
         return
     tiles = -(-rows // TILE_ROWS)
-    turns = op.depth // 2 if op.encoding >= INT8 else op.depth
-    ahead_bytes = -(-op.panel_bytes // (turns * tiles))
+    steps = op.depth // 2 if op.encoding >= INT8 else op.depth
+    ahead_bytes = -(-op.panel_bytes // (steps * tiles))
     for tile in range(tiles):
         row = rows * tile // tiles
         count = rows * (tile + 1) // tiles - row
@@ -63,9 +64,9 @@ def _multiply_panel(op: MatmulArgs, x: Pointer, rows: int, weights: Pointer, sum
         ahead = advance(weights, op.panel_bytes * (tiles - 1 + tile) // tiles + PREFETCH_LEAD_BYTES), ahead_bytes
         if op.encoding >= INT8:
             group_bytes = PANEL * (2 + op.group // (2 if op.encoding == INT4 else 1))
-            multiply_integers(op.encoding, (count, turns, op.group // 2), left, (weights, group_bytes), target, ahead)
+            multiply_integers(op.encoding, (count, steps, op.group // 2), left, (weights, group_bytes), target, ahead)
         else:
-            multiply_tile(op.encoding, (count, turns), left, (weights, op.panel_bytes // turns), target, False, ahead)
+            multiply_tile(op.encoding, (count, steps), left, (weights, op.panel_bytes // steps), target, False, ahead)
 
 
 @routine

@@ -1,10 +1,10 @@
-"""Copies whole pages between the pool and a chunk that travels.
+"""Copies whole pages between the KV pool and a chunk of a KV transfer.
 
 A strip is the same part of every page of one array: its address in page 0, the distance between pages, and its size.
 All three are in bytes, and multiples of a cache line. A chunk has the first strip of each page, then the second, and
 so on.
 
-Stores go past the cache. An ordinary one first fetches the line that it overwrites, and if another process has just
+Stores are non-temporal. An ordinary store first fetches the line that it overwrites, and if another process has just
 read that line on a core with a cache of its own, this is slower than a socket.
 """
 
@@ -34,7 +34,7 @@ def _copy_line(_: Any, source: Any, target: Any) -> Emitter:
 
 @intrinsic
 def _fence(_: Any) -> Emitter:
-    """Without it, other cores need not see those stores."""
+    """Makes the non-temporal stores visible to other cores."""
 
     def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> None:
         builder.fence("seq_cst")
@@ -44,7 +44,7 @@ def _fence(_: Any) -> Emitter:
 
 @entry(_SIGNATURE)
 def read_pages(strips: Indices, pages: Indices, chunk: int) -> None:
-    """The chunk must begin at a cache line."""
+    """Copies pages into the chunk at address `chunk`, which must begin at a cache line."""
     for start, stride, size in strips:
         for page in pages:
             for at in range(0, size, LINE_BYTES):

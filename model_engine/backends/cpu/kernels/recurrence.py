@@ -1,4 +1,4 @@
-"""Layers whose state is a slot. A prompt goes through them token by token, just as an answer does."""
+"""Recurrent layers, which keep their state in a state slot. Prefill runs them token by token, just as decode does."""
 
 import math
 from typing import Any, NamedTuple
@@ -7,21 +7,12 @@ import numpy as np
 
 from model_engine.backends.cpu.kernels.activations import silu
 from model_engine.backends.cpu.kernels.jit import Floats, FloatsAt, Pointer, StepArgs, kernel, routine
-from model_engine.backends.cpu.kernels.vectors import (
-    LANES,
-    address,
-    advance,
-    fma,
-    load,
-    splat,
-    store,
-    sum_of_squares,
-)
+from model_engine.backends.cpu.kernels.vectors import LANES, address, advance, fma, load, splat, store, sum_of_squares
 from model_engine.backends.cpu.kernels.workspace import row_of
 
-STRIP = 256  # features of a convolution
-_BAND = 2 * LANES
-_LEAST_LENGTH_SQUARED = 1e-6
+STRIP = 256  # the features in one unit of a convolution's work
+_BAND = 2 * LANES  # columns of a head's state that are updated together
+_NORM_EPS = 1e-6
 
 
 class ConvolutionArgs(NamedTuple):
@@ -34,7 +25,7 @@ class ConvolutionArgs(NamedTuple):
 
 @kernel(ConvolutionArgs)
 def convolve(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
-    """In place. A unit is a strip of features."""
+    """Computes in place. A unit of work is a strip of features."""
     op, step = operands[0], steps[0]
     for row in range(step.rows):
         x, kept = row_of(step, op.x, op.width, row), advance(op.slots, step.slots[row] * op.kept_rows * op.width)
@@ -76,32 +67,32 @@ def _key(op: DeltaRuleArgs, step: StepArgs, head: int, row: int) -> Pointer:
 
 @routine
 def _factors(op: DeltaRuleArgs, step: StepArgs, head: int, row: int) -> tuple[float, float, float, float]:
-    """For the state, for what the key recalls, for the change to the state, and for what the query recalls."""
+    """One token's factors for the state, for `key @ state`, for the update to the state, and for `query @ state`."""
     gates = row_of(step, op.gates, 2 * op.heads, row)
     a, b = np.float64(gates[op.heads + head] + op.offsets[head]), np.float64(gates[head])
     softplus = max(a, 0.0) + math.log1p(math.exp(-abs(a)))
     decay = math.exp(-math.exp(np.float64(op.log_rates[head])) * softplus)
-    key_length = math.sqrt(sum_of_squares(_key(op, step, head, row), op.key_dim) + _LEAST_LENGTH_SQUARED)
-    query_length = math.sqrt(sum_of_squares(_query(op, step, head, row), op.key_dim) + _LEAST_LENGTH_SQUARED)
+    key_length = math.sqrt(sum_of_squares(_key(op, step, head, row), op.key_dim) + _NORM_EPS)
+    query_length = math.sqrt(sum_of_squares(_query(op, step, head, row), op.key_dim) + _NORM_EPS)
     return decay, decay / key_length, 1 / (1 + math.exp(-b)) / key_length, 1 / query_length / math.sqrt(op.key_dim)
 
 
 @routine
-def _absorb(op: DeltaRuleArgs, step: StepArgs, head: int, first: int, factors: Floats, band: Any, column: int) -> None:
-    """Takes a band through a span. The pass that writes one token also recalls the next one's key."""
-    (start, stride), left, key = band, op.value_dim - column, _key(op, step, head, first)
-    low, high = splat(0), splat(0)  # the two halves of what the key recalls
+def _run_band(op: DeltaRuleArgs, step: StepArgs, head: int, first: int, factors: Floats, band: Any, col: int) -> None:
+    """Runs a chunk's tokens through a band. The pass that applies one token also multiplies by the next one's key."""
+    (start, stride), left, key = band, op.value_dim - col, _key(op, step, head, first)
+    low, high = splat(0), splat(0)  # the band's two halves of `key @ state`
     for feature in range(op.key_dim):
         cells, k = advance(start, feature * stride), splat(key[feature])
         low, high = fma(load(cells, LANES, 0), k, low), fma(load(advance(cells, LANES), LANES, 0), k, high)
 
     for index in range(len(factors)):
         row, decay = first + index, splat(factors[index, 0])
-        recall, strength, scale = splat(factors[index, 1]), splat(factors[index, 2]), splat(factors[index, 3])
+        k_scale, beta, scale = splat(factors[index, 1]), splat(factors[index, 2]), splat(factors[index, 3])
         query, next_key = _query(op, step, head, row), _key(op, step, head, first + min(index + 1, len(factors) - 1))
-        value = advance(row_of(step, op.qkv, op.width, row), op.width - (op.heads - head) * op.value_dim + column)
-        low_change = (load(value, left, 0) - low * recall) * strength
-        high_change = (load(advance(value, LANES), left - LANES, 0) - high * recall) * strength
+        value = advance(row_of(step, op.qkv, op.width, row), op.width - (op.heads - head) * op.value_dim + col)
+        low_change = (load(value, left, 0) - low * k_scale) * beta
+        high_change = (load(advance(value, LANES), left - LANES, 0) - high * k_scale) * beta
         low, high, low_out, high_out = splat(0), splat(0), splat(0), splat(0)
         for feature in range(op.key_dim):
             cells, k = advance(start, feature * stride), splat(key[feature])
@@ -112,43 +103,43 @@ def _absorb(op: DeltaRuleArgs, step: StepArgs, head: int, first: int, factors: F
             q, k = splat(query[feature]), splat(next_key[feature])
             low_out, high_out = fma(new_low, q, low_out), fma(new_high, q, high_out)
             low, high = fma(new_low, k, low), fma(new_high, k, high)
-        out = advance(row_of(step, op.out, op.heads * op.value_dim, row), head * op.value_dim + column)
+        out = advance(row_of(step, op.out, op.heads * op.value_dim, row), head * op.value_dim + col)
         store(out, left, low_out * scale)
         store(advance(out, LANES), left - LANES, high_out * scale)
         key = next_key
 
 
 @routine
-def _place(op: DeltaRuleArgs, bands: Pointer, feature: int, column: int) -> Pointer:
+def _band_at(op: DeltaRuleArgs, bands: Pointer, feature: int, column: int) -> Pointer:
     return advance(bands, (column // _BAND * op.key_dim + feature) * _BAND + column % _BAND)
 
 
 @routine
 def _recur(op: DeltaRuleArgs, step: StepArgs, head: int, first: int, end: int, bands: Pointer) -> None:
-    """The state's columns go their own ways, so it is cut into bands that each stay in the nearest cache."""
+    """The state's columns are independent, so it is cut into bands that each stay in the first-level cache."""
     state = advance(op.slots, (step.slots[first] * op.heads + head) * op.key_dim * op.value_dim)
     kept_columns, factors = op.value_dim if step.positions[first] else 0, np.empty((end - first, 4), np.float32)
     for row in range(first, end):
         factors[row - first] = _factors(op, step, head, row)
     if end - first == 1 and kept_columns and kept_columns % _BAND == 0:  # one token would not repay the copies
         for column in range(0, op.value_dim, _BAND):
-            _absorb(op, step, head, first, factors, (advance(state, column), op.value_dim), column)
+            _run_band(op, step, head, first, factors, (advance(state, column), op.value_dim), column)
         return
     for feature in range(op.key_dim):
         for at in range(0, -(-op.value_dim // _BAND) * _BAND, LANES):
             cells = advance(state, feature * op.value_dim + at)
-            store(_place(op, bands, feature, at), LANES, load(cells, kept_columns - at, 0))
+            store(_band_at(op, bands, feature, at), LANES, load(cells, kept_columns - at, 0))
     for column in range(0, op.value_dim, _BAND):
-        _absorb(op, step, head, first, factors, (_place(op, bands, 0, column), _BAND), column)
+        _run_band(op, step, head, first, factors, (_band_at(op, bands, 0, column), _BAND), column)
     for feature in range(op.key_dim):
         for at in range(0, op.value_dim, LANES):
             cells = advance(state, feature * op.value_dim + at)
-            store(cells, op.value_dim - at, load(_place(op, bands, feature, at), LANES, 0))
+            store(cells, op.value_dim - at, load(_band_at(op, bands, feature, at), LANES, 0))
 
 
 @kernel(DeltaRuleArgs)
 def delta_rule(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
-    """A unit is a row of one head, and the first of a span does the whole span."""
+    """A unit of work is a row of one head. A chunk's first row does the work of the whole chunk."""
     op, step = operands[0], steps[0]
     memory = np.empty(op.key_dim * (op.value_dim + _BAND) + LANES, np.float32)
     for unit in range(first, end):
@@ -158,4 +149,4 @@ def delta_rule(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
             while end_row < step.rows and step.slots[end_row] == step.slots[row]:
                 end_row += 1
             _recur(op, step, head, row, end_row, address(memory, -np.int64(memory.ctypes.data) // 4 % LANES))
-    memory[0] = 0  # a pointer alone would not keep it alive
+    memory[0] = 0  # keeps the array alive up to here, which a pointer into it does not

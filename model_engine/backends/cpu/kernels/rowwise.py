@@ -1,25 +1,16 @@
-"""Kernels whose unit of work is a row."""
+"""RMS norm, layer norm and RoPE. A unit of work is a row."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from model_engine.backends.cpu.kernels.jit import FloatsAt, Pointer, kernel, routine
-from model_engine.backends.cpu.kernels.vectors import (
-    LANES,
-    advance,
-    fma,
-    lane_sum,
-    load,
-    splat,
-    store,
-    sum_of_squares,
-)
+from model_engine.backends.cpu.kernels.vectors import LANES, advance, fma, lane_sum, load, splat, store, sum_of_squares
 from model_engine.backends.cpu.kernels.workspace import row_of
 
 
 class RmsNormArgs(NamedTuple):
-    """Of the heads from `first_head` up to `end_head`, which may be just one that is the whole row."""
+    """Normalizes each head from `first_head` up to `end_head`. The norm of a whole row is that of one wide head."""
 
     x: int
     width: int

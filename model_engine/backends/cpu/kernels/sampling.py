@@ -1,7 +1,7 @@
-"""The draw that `model_engine.sampling.sampler` defines, without a sort and with few logarithms.
+"""The sampling that `model_engine.sampling.sampler` defines, without a sort and with few logarithms.
 
-A token's gap is how far its logit lies below the best. top-k and top-p each keep the tokens up to some
-gap, which is found by bisection on the bits of a float32, and so exactly.
+A token's gap is how far its logit lies below the best. top-k and top-p each keep the tokens up to some gap, which is
+found exactly, by bisection on the bits of a float32.
 """
 
 import math
@@ -31,17 +31,17 @@ _INFINITY_BITS = 0x7F800000
 
 
 @routine
-def _best(logits: Floats) -> int:
-    size, top = len(logits), largest(address(logits, 0), len(logits))
-    numbers = splat(0)  # of those below infinity, which NaN is not
+def _argmax(logits: Floats) -> int:
+    size, peak = len(logits), largest(address(logits, 0), len(logits))
+    valid = splat(0)  # counts the logits that are neither NaN nor +inf
     for at in range(0, size, LANES):
-        numbers += if_above(splat(math.inf), load(address(logits, at), size - at, math.inf), splat(1), splat(0))
-    if lane_sum(numbers) < size or top == -math.inf:
+        valid += if_above(splat(math.inf), load(address(logits, at), size - at, math.inf), splat(1), splat(0))
+    if lane_sum(valid) < size or peak == -math.inf:
         return NO_TOKEN
     best = 0
-    while lane_max(load(address(logits, best), size - best, -math.inf)) < top:
+    while lane_max(load(address(logits, best), size - best, -math.inf)) < peak:
         best += LANES
-    while logits[best] < top:
+    while logits[best] < peak:
         best += 1
     return best
 
@@ -81,8 +81,8 @@ def _uniform(key: np.uint64, token: int) -> float:
 
 
 @routine
-def _draw(logits: Floats, temperature: float, top_k: int, top_p: float, min_p: float, key: np.uint64) -> int:
-    winner, size = _best(logits), len(logits)
+def _sample(logits: Floats, temperature: float, top_k: int, top_p: float, min_p: float, key: np.uint64) -> int:
+    winner, size = _argmax(logits), len(logits)
     if winner == NO_TOKEN or temperature == 0:
         return winner
 
@@ -127,4 +127,6 @@ def sample(operands: Pointer, _: Pointer, first: int, end: int) -> None:
     op = operands[0]
     for row in range(first, end):
         logits = numba.carray(advance(op.logits, row * op.pitch), op.width)
-        op.out[row] = _draw(logits, op.temperatures[row], op.top_ks[row], op.top_ps[row], op.min_ps[row], op.keys[row])
+        op.out[row] = _sample(
+            logits, op.temperatures[row], op.top_ks[row], op.top_ps[row], op.min_ps[row], op.keys[row]
+        )

@@ -2,7 +2,7 @@
 
 The width is the same on every host, and LLVM splits a vector over as many registers as it takes. So a
 sum that is kept lane by lane runs in the same order everywhere. Loads and stores take the number of
-values that remain, which leaves a kernel no tail to handle apart.
+values that remain, so a kernel needs no separate loop for a tail.
 """
 
 import math
@@ -40,7 +40,7 @@ def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
 
 
 def assemble(builder: Any, template: str, constraints: str, vectors: list[Any]) -> Any:
-    """An instruction whose result is a vector like its first operand."""
+    """Emits inline assembly whose result has the type of its first operand."""
     signature = ir.FunctionType(vectors[0].type, [vector.type for vector in vectors])
     result = builder.asm(signature, template, constraints, vectors, side_effect=False)
     result.attributes.add("readnone")
@@ -48,7 +48,7 @@ def assemble(builder: Any, template: str, constraints: str, vectors: list[Any]) 
 
 
 def accumulate(builder: Any, name: str, sums: Any, a: Any, b: Any) -> Any:
-    """One of x86's dot products."""
+    """Emits the x86 dot-product instruction `name`, which adds the products of `a` and `b` to `sums`."""
     return assemble(builder, f"{name} $3, $2, $0", "=v,0,v,v", [sums, a, b])
 
 
@@ -104,7 +104,7 @@ def prefetch(_: Any, pointer: Any) -> Emitter:
 
 @routine
 def prefetch_lines(start: Pointer, count: int) -> Pointer:
-    """Of a pointer to bytes. Returns where they end."""
+    """Prefetches `count` cache lines from a pointer to bytes, and returns a pointer to their end."""
     for line in range(count):
         prefetch(advance(start, 64 * line))
     return advance(start, 64 * count)
@@ -112,7 +112,7 @@ def prefetch_lines(start: Pointer, count: int) -> Pointer:
 
 @intrinsic
 def scratch(_: Any, count: Any) -> Emitter:
-    """A constant number of floats, on the stack of the routine that asks."""
+    """Allocates a constant number of floats on the caller's stack."""
 
     def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> Any:
         memory = cgutils.alloca_once(builder, _FLOATS, -(-count.literal_value // LANES))
@@ -121,7 +121,7 @@ def scratch(_: Any, count: Any) -> Emitter:
     return types.CPointer(types.float32)(count), emit
 
 
-# Moving vectors.
+# Loads and stores.
 
 
 def _first_lanes(builder: Any, count: Any) -> Any:
@@ -135,7 +135,7 @@ def splat(_: Any, value: Any) -> Emitter:
 
 @intrinsic
 def load(_: Any, pointer: Any, remaining: Any, padding: Any) -> Emitter:
-    """The next values, with `padding` in the lanes past the last of them."""
+    """Loads up to `remaining` values, with `padding` in the lanes past the last of them."""
 
     def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> Any:
         source, result = builder.bitcast(args[0], _FLOATS.as_pointer()), cgutils.alloca_once(builder, _FLOATS)
@@ -144,9 +144,8 @@ def load(_: Any, pointer: Any, remaining: Any, padding: Any) -> Emitter:
                 builder.store(builder.load(source, align=4), result)
             with part:
                 mask, rest = _first_lanes(builder, args[1]), broadcast(builder, args[2])
-                builder.store(
-                    call(builder, "llvm.masked.load.v16f32.p0", _FLOATS, source, INT32(4), mask, rest), result
-                )
+                loaded = call(builder, "llvm.masked.load.v16f32.p0", _FLOATS, source, INT32(4), mask, rest)
+                builder.store(loaded, result)
         return builder.load(result)
 
     return _vector(pointer, types.int64, types.float32), emit
@@ -154,7 +153,7 @@ def load(_: Any, pointer: Any, remaining: Any, padding: Any) -> Emitter:
 
 @intrinsic
 def load_halves(_: Any, pointer: Any) -> Emitter:
-    """A whole vector, from float16."""
+    """Loads a whole vector from float16."""
 
     def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> Any:
         source = builder.bitcast(args[0], ir.VectorType(ir.HalfType(), LANES).as_pointer())
@@ -165,7 +164,7 @@ def load_halves(_: Any, pointer: Any) -> Emitter:
 
 @intrinsic
 def load_bytes(_: Any, pointer: Any) -> Emitter:
-    """A whole vector, from signed bytes."""
+    """Loads a whole vector from signed bytes."""
 
     def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> Any:
         source = builder.bitcast(args[0], ir.VectorType(ir.IntType(8), LANES).as_pointer())
@@ -190,7 +189,7 @@ def store(_: Any, pointer: Any, remaining: Any, vector: Any) -> Emitter:
 
 @intrinsic
 def store_halves(_: Any, pointer: Any, vector: Any) -> Emitter:
-    """A whole vector, in float16. A value beyond its range becomes the largest that fits, and NaN stays NaN."""
+    """Stores a whole vector as float16. A value beyond its range becomes the largest that fits, and NaN stays NaN."""
 
     def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> None:
         target, vector = args
@@ -204,7 +203,7 @@ def store_halves(_: Any, pointer: Any, vector: Any) -> Emitter:
 
 @intrinsic
 def store_rounded(_: Any, pointer: Any, vector: Any, bits: Any) -> Emitter:
-    """As the nearest integers of a constant number of bits."""
+    """Stores a whole vector, rounded to integers of a constant number of bits."""
 
     def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> None:
         whole = builder.bitcast(builder.fadd(args[1], _FLOATS([_ROUNDER] * LANES)), _INTS)
@@ -239,13 +238,13 @@ def fma(_: Any, a: Any, b: Any, c: Any) -> Emitter:
 
 @intrinsic
 def from_integers(_: Any, vector: Any) -> Emitter:
-    """Of a vector whose bits are those of 32-bit integers."""
+    """Converts a vector whose bits are those of 32-bit integers to floats."""
     return _vector(vector), lambda _, builder, __, args: builder.sitofp(builder.bitcast(args[0], _INTS), _FLOATS)
 
 
 @routine
 def rounded(x: Vector) -> Vector:
-    """To the nearest whole numbers, which must be below 2 ** 22."""
+    """Rounds to the nearest whole numbers, which must be below 2 ** 22."""
     return x + splat(_ROUNDER) - splat(_ROUNDER)
 
 
@@ -261,7 +260,7 @@ def if_above(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Emitter:
 
 @intrinsic
 def hadamard(_: Any, vector: Any) -> Emitter:
-    """The vector times Sylvester's matrix of ones and minus ones."""
+    """Multiplies the vector by the 16 by 16 Hadamard matrix of Sylvester's construction."""
 
     def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> Any:
         vector = args[0]

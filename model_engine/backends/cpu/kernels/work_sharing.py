@@ -1,11 +1,9 @@
-"""What compiled code needs in order to share work between threads: atomic words, a clock, and ways to wait.
+"""Work stealing: how threads share a program's kernel calls, with the atomics and the waits that this needs.
 
-How threads share a program's work.
-
-The leader runs the instructions in order. It cuts each one's units into a lot for each thread, and posts them on a
-board. A thread takes from the front of its own lot, which keeps its reads in sequence, and then from the others'. So
-the leader waits only for units that somebody has begun, never for a helper to turn up, and a slow or busy core just
-does less. Who computes a unit changes none of its bits.
+The calling thread runs the calls in order. It posts each as the job, an array of words that all threads see, with its
+units cut into a queue for each thread. A thread takes from the front of its own queue, which keeps its reads in
+sequence, and then steals from the others. So the caller waits only for units that some thread has begun, never for a
+worker to wake, and a slow or busy core just does less. Which thread computes a unit changes none of its bits.
 """
 
 import time
@@ -22,26 +20,26 @@ from model_engine.cache.state import Indices
 
 _ADDRESS = ir.IntType(8).as_pointer()
 _KERNEL = ir.FunctionType(ir.VoidType(), [_ADDRESS, _ADDRESS, INT64, INT64])
-# The columns of a program's table.
+# The columns of a table of kernel calls.
 FUNCTION, OPERANDS, UNITS, UNITS_PER_ROW, SPENT_NS = range(5)
 
-# The board's words. Those that threads write apart lie a pair of cache lines apart.
-_APART = 16
+# The words of the job. Those that different threads write lie two cache lines apart, against false sharing.
+_SPACING = 16
 _FUNCTION, _OPERANDS, _STEP, _UNITS, _THREADS = range(5)
-_DONE, _FIRST_LOT = _APART, 2 * _APART
+_DONE, _FIRST_QUEUE = _SPACING, 2 * _SPACING
 
-_SPIN_NS = 20_000  # after that, the thread that is waited for may be waiting for this very core
-_PATIENCE_NS = 3_000_000  # then it sleeps; this bridges the Python between two steps
+_SPIN_NS = 20_000  # a waiting thread then yields, since the thread that it waits for may need this very core
+_YIELD_NS = 3_000_000  # it sleeps only after this long, which bridges the Python between two steps
 
 
 @intrinsic
-def acquire(_: Any, word: Any) -> Emitter:
-    """Reads the word, and with it whatever was written before its `release`."""
+def load_acquire(_: Any, word: Any) -> Emitter:
+    """Reads the word, and makes visible whatever was written before its `store_release`."""
     return types.int64(word), lambda _, builder, __, args: builder.load_atomic(args[0], "acquire", 8)
 
 
 @intrinsic
-def release(_: Any, word: Any, value: Any) -> Emitter:
+def store_release(_: Any, word: Any, value: Any) -> Emitter:
     def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> None:
         builder.store_atomic(args[1], args[0], "release", 8)
 
@@ -49,13 +47,13 @@ def release(_: Any, word: Any, value: Any) -> Emitter:
 
 
 @intrinsic
-def increase(_: Any, word: Any, amount: Any) -> Emitter:
+def atomic_add(_: Any, word: Any, amount: Any) -> Emitter:
     return types.int64(word, types.int64), lambda _, builder, __, args: builder.atomic_rmw("add", *args, "acq_rel")
 
 
 @intrinsic
-def exchange(_: Any, word: Any, old: Any, new: Any) -> Emitter:
-    """Writes `new` if the word still is `old`, and says whether it was."""
+def compare_and_swap(_: Any, word: Any, old: Any, new: Any) -> Emitter:
+    """Writes `new` if the word still is `old`, and returns whether it was."""
 
     def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> Any:
         return builder.extract_value(builder.cmpxchg(*args, "acq_rel", "acquire"), 1)
@@ -65,7 +63,7 @@ def exchange(_: Any, word: Any, old: Any, new: Any) -> Emitter:
 
 @intrinsic
 def call_kernel(_: Any, function: Any, operands: Any, step: Any, first: Any, end: Any) -> Emitter:
-    """The first three are addresses."""
+    """Calls the kernel at address `function`. `operands` and `step` are the addresses of its two structs."""
 
     def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> None:
         records = [builder.inttoptr(address, _ADDRESS) for address in args[1:3]]
@@ -87,7 +85,7 @@ def clock_ns(_: Any) -> Emitter:
 
 @intrinsic
 def pause(_: Any) -> Emitter:
-    """Tells the core that this thread only waits."""
+    """Tells the core that this thread is spinning."""
 
     def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> None:
         if INSTRUCTION_SET != "neon":
@@ -97,8 +95,7 @@ def pause(_: Any) -> Emitter:
 
 
 @intrinsic
-def give_way(_: Any) -> Emitter:
-    """Lets another thread have this core, if one wants it."""
+def sched_yield(_: Any) -> Emitter:
     return types.int32(), lambda _, builder, __, args: call(builder, "sched_yield", INT32)
 
 
@@ -107,26 +104,26 @@ def sleep_us(_: Any, microseconds: Any) -> Emitter:
     return types.int32(types.int32), lambda _, builder, __, args: call(builder, "usleep", INT32, *args)
 
 
-def board_words(threads: int) -> int:
-    return _FIRST_LOT + threads * _APART
+def job_words(threads: int) -> int:
+    return _FIRST_QUEUE + threads * _SPACING
 
 
 @routine
-def _work(board: Pointer, thread: int, threads: int) -> bool:
-    """Says whether it found any."""
+def _work(job: Pointer, thread: int, threads: int) -> bool:
+    """Runs units from this thread's queue and then from the others, and returns whether it found any."""
     found = False
     for turn in range(threads):
-        lot = (thread + turn) % threads
-        left_in_lot = advance(board, _FIRST_LOT + lot * _APART)
-        left = acquire(left_in_lot)
+        queue = (thread + turn) % threads
+        counter = advance(job, _FIRST_QUEUE + queue * _SPACING)
+        left = load_acquire(counter)
         while left > 0:
             taken = max(1, left // 3)
-            if exchange(left_in_lot, left, left - taken):  # now the posted work cannot change until these are done
-                first = board[_UNITS] * (lot + 1) // board[_THREADS] - left
-                call_kernel(board[_FUNCTION], board[_OPERANDS], board[_STEP], first, first + taken)
-                increase(advance(board, _DONE), taken)
+            if compare_and_swap(counter, left, left - taken):  # the job cannot change until these units are done
+                first = job[_UNITS] * (queue + 1) // job[_THREADS] - left
+                call_kernel(job[_FUNCTION], job[_OPERANDS], job[_STEP], first, first + taken)
+                atomic_add(advance(job, _DONE), taken)
                 found = True
-            left = acquire(left_in_lot)
+            left = load_acquire(counter)
     return found
 
 
@@ -134,27 +131,28 @@ def _work(board: Pointer, thread: int, threads: int) -> bool:
 def _wait(waited_ns: int) -> None:
     if waited_ns < _SPIN_NS:
         pause()
-    elif waited_ns < _PATIENCE_NS:
-        give_way()
+    elif waited_ns < _YIELD_NS:
+        sched_yield()
     else:
         sleep_us(20)
 
 
 @routine
-def _share(board: Pointer, function: int, operands: int, step: int, units: int, threads: int) -> None:
-    board[_FUNCTION], board[_OPERANDS], board[_STEP], board[_UNITS], board[_DONE] = function, operands, step, units, 0
-    for lot in range(threads):
-        release(advance(board, _FIRST_LOT + lot * _APART), units * (lot + 1) // threads - units * lot // threads)
-    _work(board, 0, threads)
+def _run_job(job: Pointer, function: int, operands: int, step: int, units: int, threads: int) -> None:
+    job[_FUNCTION], job[_OPERANDS], job[_STEP], job[_UNITS], job[_DONE] = function, operands, step, units, 0
+    for queue in range(threads):
+        count = units * (queue + 1) // threads - units * queue // threads
+        store_release(advance(job, _FIRST_QUEUE + queue * _SPACING), count)
+    _work(job, 0, threads)
     since_ns = clock_ns()
-    while acquire(advance(board, _DONE)) < units:
+    while load_acquire(advance(job, _DONE)) < units:
         _wait(clock_ns() - since_ns)
 
 
 @entry("i8(i8[::1], i8[:, ::1], i8, i8, i8, i8, i8)")
-def lead(board: Indices, table: Indices, start: int, step: int, rows: int, threads: int, slice_ns: int) -> int:
-    """Runs instructions from `start` on until the time is up, and returns the next one."""
-    release(address(board, _THREADS), threads)
+def run_calls(job: Indices, table: Indices, start: int, step: int, rows: int, threads: int, slice_ns: int) -> int:
+    """Runs the table's calls from `start` on until `slice_ns` has passed, and returns the index of the next call."""
+    store_release(address(job, _THREADS), threads)
     began_ns = now_ns = clock_ns()
     index = start
     while index < len(table) and (index == start or now_ns - began_ns < slice_ns):
@@ -162,23 +160,23 @@ def lead(board: Indices, table: Indices, start: int, step: int, rows: int, threa
         if min(units, threads) == 1:
             call_kernel(table[index, FUNCTION], table[index, OPERANDS], step, 0, units)
         else:
-            _share(address(board, 0), table[index, FUNCTION], table[index, OPERANDS], step, units, threads)
+            _run_job(address(job, 0), table[index, FUNCTION], table[index, OPERANDS], step, units, threads)
         before_ns, now_ns = now_ns, clock_ns()
         table[index, SPENT_NS] += now_ns - before_ns
         index += 1
-    release(address(board, _THREADS), 0)
+    store_release(address(job, _THREADS), 0)
     return index
 
 
 @entry("void(i8[::1], i8)")
-def assist(board: Indices, thread: int) -> None:
-    """Returns once the leader has had no use for this thread for a while."""
+def run_worker(job: Indices, thread: int) -> None:
+    """Works on jobs, and returns once the caller has had no use for this thread for `_YIELD_NS`."""
     worked_ns = wanted_ns = clock_ns()
-    while clock_ns() - wanted_ns < _PATIENCE_NS:
-        threads = acquire(address(board, _THREADS))
-        if thread < threads and _work(address(board, 0), thread, threads):
+    while clock_ns() - wanted_ns < _YIELD_NS:
+        threads = load_acquire(address(job, _THREADS))
+        if thread < threads and _work(address(job, 0), thread, threads):
             worked_ns = clock_ns()
         else:
             _wait(clock_ns() - worked_ns)
-        if thread < acquire(address(board, _THREADS)):
+        if thread < load_acquire(address(job, _THREADS)):
             wanted_ns = clock_ns()

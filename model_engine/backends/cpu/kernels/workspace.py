@@ -1,23 +1,28 @@
-"""Where activations lie.
+"""The layout of activations in the workspace, the one buffer that all of a program's tensors share.
 
-A tensor's `place` counts the floats that each row takes up before it, so one trace serves any number of rows, and a
-small batch stays close together.
+A tensor's `offset` counts the floats per row of all the tensors before it. So one trace serves any number of rows, and
+a small batch stays close together in memory.
 """
 
-from numba.extending import register_jitable
-
-from model_engine.backends.cpu.kernels.jit import Pointer, StepArgs, routine
+from model_engine.backends.cpu.kernels.jit import Pointer, StepArgs, jitable, routine
 from model_engine.backends.cpu.kernels.vectors import LANES, advance
 
 
+@jitable
 def pitch(width: int) -> int:
-    """From one row to the next: an odd number of cache lines, or the rows would compete for one set of the cache."""
+    """The stride between rows: an odd number of cache lines, or the rows would compete for one set of the cache."""
     return (-(-width // LANES) | 1) * LANES
 
 
-register_jitable(pitch)
+@jitable
+def scale_index(depth: int, group: int, offsets: int) -> int:
+    """Where a row of int8 activations has that group's scale, counted in floats.
+
+    The row is `depth` codes, and then for each group its scale and `offsets` offsets.
+    """
+    return depth // 4 + group * (1 + offsets)
 
 
 @routine
-def row_of(step: StepArgs, place: int, width: int, row: int) -> Pointer:
-    return advance(step.workspace, place * step.rows + row * pitch(width))
+def row_of(step: StepArgs, offset: int, width: int, row: int) -> Pointer:
+    return advance(step.workspace, offset * step.rows + row * pitch(width))

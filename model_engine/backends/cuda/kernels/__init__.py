@@ -1,6 +1,6 @@
-"""Triton kernels, called as `backends.reference.mixers` are. A row at a position below zero is padding.
+"""Triton kernels, with the signatures of `backends.reference.mixers`. A row at a position below zero is padding.
 
-A mask is never made of a scalar's comparison, which Triton's interpreter broadcasts wrongly.
+No mask is made by comparing a scalar, which Triton's interpreter broadcasts wrongly.
 """
 
 from model_engine.backends.cuda.kernels.attention import attend

@@ -1,7 +1,7 @@
-"""Attention over paged keys and values, with a running softmax.
+"""Paged attention with an online softmax.
 
-The queries that share a KV head are stacked, token by token, and cut into tiles. A prompt has enough tiles to fill
-the GPU. Answers have one each, so their keys are split among several programs, whose results are then merged.
+The queries that share a KV head are stacked, token by token, and cut into tiles. A prefill has enough tiles to fill the
+GPU. A decode has only one, so its keys are split among several programs, whose results are then merged.
 """
 
 import triton.language as tl
@@ -10,7 +10,7 @@ from torch import Tensor
 from model_engine.backends.cuda.device_batch import DeviceBatch
 from model_engine.backends.cuda.kernels.jit import block_for, jit
 
-_ANSWER_SPLITS = 8
+_DECODE_SPLITS = 8
 _NO_WINDOW = 1 << 30
 
 
@@ -19,19 +19,19 @@ def attend(qkv: Tensor, batch: DeviceBatch, pool: Tensor, heads: int, window: in
     rows, features, kv_width = len(qkv), block_for(head_dim), 2 * kv_heads * head_dim
     store_kv[rows, -(-kv_width // 1024)](qkv, pool, batch.positions, batch.cells, heads * head_dim, kv_width, 1024)
 
-    keys = 64 if features <= 128 else 32  # or a tile would outgrow the shared memory of a small card
-    queries, splits = (16, _ANSWER_SPLITS) if batch.longest_span == 1 else (keys, 1)
-    tiles = -(-batch.longest_span * (heads // kv_heads) // queries)
-    parts, masses = qkv.new_empty((rows, heads, splits, head_dim)), qkv.new_empty((rows, heads, splits))
+    keys = 64 if features <= 128 else 32  # or a tile would outgrow the shared memory of a small GPU
+    queries, splits = (16, _DECODE_SPLITS) if batch.max_query_len == 1 else (keys, 1)
+    tiles = -(-batch.max_query_len * (heads // kv_heads) // queries)
+    parts, lses = qkv.new_empty((rows, heads, splits, head_dim)), qkv.new_empty((rows, heads, splits))
     attend_tiles[tiles * splits, len(batch.slots), kv_heads](
-        *(qkv, pool, batch.positions, batch.row_bounds, batch.tables, batch.pages, parts, masses),
+        *(qkv, pool, batch.positions, batch.row_bounds, batch.tables, batch.pages, parts, lses),
         *(window or _NO_WINDOW, head_dim**-0.5, heads, kv_heads, head_dim, page_size, features, queries, keys, splits),
         num_stages=2,
     )
     if splits == 1:
         return parts.view(rows, -1)
     out = qkv.new_empty((rows, heads * head_dim))
-    merge_splits[rows * heads,](parts, masses, out, head_dim, features, splits)
+    merge_splits[rows * heads,](parts, lses, out, head_dim, features, splits)
     return out
 
 
@@ -61,7 +61,7 @@ def attend_tiles(
     tables: tl.tensor,
     pages: tl.tensor,
     parts: tl.tensor,
-    masses: tl.tensor,
+    lses: tl.tensor,
     window: int,
     scale: float,
     heads: tl.constexpr,
@@ -73,17 +73,17 @@ def attend_tiles(
     key_block: tl.constexpr,
     splits: tl.constexpr,
 ) -> None:
-    """Writes the weighted mean of its share of the values, and the logarithm of their weights' sum."""
+    """Writes the weighted mean of its split of the values, and the log-sum-exp of that split's scores."""
     tile, split = tl.program_id(0) // splits, tl.program_id(0) % splits
-    span, kv_head = tl.program_id(1), tl.program_id(2)
+    chunk, kv_head = tl.program_id(1), tl.program_id(2)
     stacked, features = tile * query_block + tl.arange(0, query_block), tl.arange(0, feature_block)[None, :]
-    row = tl.load(row_bounds + span) + stacked // (heads // kv_heads)
+    row = tl.load(row_bounds + chunk) + stacked // (heads // kv_heads)
     head = kv_head * (heads // kv_heads) + stacked % (heads // kv_heads)
-    live = row < tl.load(row_bounds + span + 1)
+    live = row < tl.load(row_bounds + chunk + 1)
     position = tl.load(positions + row, live, other=-1).to(tl.int32)
-    own = live[:, None] & (features < head_dim)
+    mask = live[:, None] & (features < head_dim)
     query_at = qkv + ((row * (heads + 2 * kv_heads) + head) * head_dim)[:, None] + features
-    queries = (tl.load(query_at, own, other=0.0) * scale).to(tl.float16)
+    queries = (tl.load(query_at, mask, other=0.0) * scale).to(tl.float16)
 
     end = tl.max(position, 0) + 1
     start = tl.maximum(tl.min(tl.where(live, position, end), 0) + 1 - window, 0)
@@ -91,8 +91,8 @@ def attend_tiles(
     start += split * share
     end = tl.minimum(start + share, end)
 
-    table = pages + tl.load(tables + span)
-    top, total = tl.full([query_block], -1e30, tl.float32), tl.zeros([query_block], tl.float32)
+    table = pages + tl.load(tables + chunk)
+    peak, total = tl.full([query_block], -1e30, tl.float32), tl.zeros([query_block], tl.float32)
     sums = tl.zeros([query_block, feature_block], tl.float32)
     for first in range(start, end, key_block):
         at = first + tl.arange(0, key_block)
@@ -102,21 +102,21 @@ def attend_tiles(
         scores = tl.dot(queries, tl.trans(tl.load(key_at, stored, other=0.0)))
         distance = position[:, None] - at[None, :]
         scores = tl.where((distance >= 0) & (distance < window), scores, float("-inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, kept = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, rescale = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
         values = tl.load(key_at + kv_heads * head_dim, stored, other=0.0)
-        sums = sums * kept[:, None] + tl.dot(weights.to(tl.float16), values)
-        top, total = new_top, total * kept + tl.sum(weights, 1)
+        sums = sums * rescale[:, None] + tl.dot(weights.to(tl.float16), values)
+        peak, total = new_peak, total * rescale + tl.sum(weights, 1)
 
     part, total = (row * heads + head) * splits + split, tl.where(total == 0, 1.0, total)
-    tl.store(parts + (part * head_dim)[:, None] + features, sums / total[:, None], own)
-    tl.store(masses + part, top + tl.log(total), live)
+    tl.store(parts + (part * head_dim)[:, None] + features, sums / total[:, None], mask)
+    tl.store(lses + part, peak + tl.log(total), live)
 
 
 @jit
 def merge_splits(
     parts: tl.tensor,
-    masses: tl.tensor,
+    lses: tl.tensor,
     out: tl.tensor,
     head_dim: tl.constexpr,
     feature_block: tl.constexpr,
@@ -124,8 +124,8 @@ def merge_splits(
 ) -> None:
     head, features = tl.program_id(0), tl.arange(0, feature_block)
     part = head * splits + tl.arange(0, splits)
-    mass = tl.load(masses + part)
-    weights = tl.exp(mass - tl.max(mass, 0))
+    lse = tl.load(lses + part)
+    weights = tl.exp(lse - tl.max(lse, 0))
     means = tl.load(parts + (part * head_dim)[:, None] + features[None, :], features[None, :] < head_dim, other=0.0)
     merged = tl.sum(means * weights[:, None], 0) / tl.sum(weights, 0)
     tl.store(out + head * head_dim + features, merged, features < head_dim)

@@ -1,4 +1,4 @@
-"""Triton's decorator, with types."""
+"""Helpers for the Triton kernels: a `jit` that mypy accepts, and block sizes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,5 +11,5 @@ def jit(function: Callable[..., Any]) -> Any:
 
 
 def block_for(size: int) -> int:
-    """A block's side is a power of two, and a product needs at least sixteen."""
+    """The block size that holds `size` values: a power of two, and at least the 16 that `tl.dot` needs."""
     return max(16, 1 << (size - 1).bit_length())

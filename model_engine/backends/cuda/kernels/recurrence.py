@@ -1,4 +1,4 @@
-"""Layers whose state is a slot."""
+"""Recurrent layers, which keep their state in a state slot."""
 
 import torch
 import triton.language as tl
@@ -8,14 +8,14 @@ from model_engine.backends.cuda.device_batch import DeviceBatch
 from model_engine.backends.cuda.kernels.jit import block_for, jit
 
 _STRIP = 256  # features of a convolution for each program
-_VALUE_STRIP = 32  # the columns of a head's state go their own ways, so each program keeps so many in registers
+_VALUE_STRIP = 32  # the columns of a head's state are independent, so each program keeps this many in registers
 
 
 def convolve(x: Tensor, batch: DeviceBatch, slots: Tensor, taps: Tensor) -> Tensor:
     (_, kept, width), out = slots.shape, torch.empty_like(x)
-    places, strips = (slots, batch.positions, batch.row_bounds, batch.slots), -(-width // _STRIP)
-    convolve_rows[len(x), strips](x, *places, batch.spans, taps, out, kept, width, _STRIP)
-    keep_rows[len(batch.slots), strips](x, *places, kept, width, _STRIP, 1 << (kept - 1).bit_length())
+    indices, strips = (slots, batch.positions, batch.row_bounds, batch.slots), -(-width // _STRIP)
+    convolve_rows[len(x), strips](x, *indices, batch.chunk_ids, taps, out, kept, width, _STRIP)
+    update_conv_state[len(batch.slots), strips](x, *indices, kept, width, _STRIP, 1 << (kept - 1).bit_length())
     return out
 
 
@@ -24,7 +24,7 @@ def delta_rule(
 ) -> Tensor:
     _, heads, key_dim, value_dim = slots.shape
     key_heads, out = (qkv.shape[1] - heads * value_dim) // (2 * key_dim), qkv.new_empty((len(qkv), heads * value_dim))
-    absorb_spans[len(batch.slots), heads, -(-value_dim // _VALUE_STRIP)](
+    delta_rule_chunks[len(batch.slots), heads, -(-value_dim // _VALUE_STRIP)](
         *(qkv, gates, slots, batch.positions, batch.row_bounds, batch.slots, log_rates, offsets, out),
         *(key_dim**-0.5, key_heads, heads, key_dim, value_dim, block_for(key_dim), _VALUE_STRIP),
     )
@@ -41,7 +41,7 @@ def _history(
     kept: tl.constexpr,
     width: tl.constexpr,
 ) -> tl.tensor:
-    """The row with that index, counting from a span's first. Those before it are in the slot."""
+    """Loads the input row at `index`, counted from the chunk's first. Rows before that come from the state slot."""
     is_new = tl.where(live, index, -1) >= 0
     is_kept = (tl.where(live, position, 0) > 0) & ~is_new
     return tl.load(rows + index * width, is_new, other=0.0) + tl.load(slot + (kept + index) * width, is_kept, other=0.0)
@@ -54,7 +54,7 @@ def convolve_rows(
     positions: tl.tensor,
     row_bounds: tl.tensor,
     slot_numbers: tl.tensor,
-    spans: tl.tensor,
+    chunk_ids: tl.tensor,
     taps: tl.tensor,
     out: tl.tensor,
     kept: tl.constexpr,
@@ -62,9 +62,9 @@ def convolve_rows(
     strip: tl.constexpr,
 ) -> None:
     row, features = tl.program_id(0).to(tl.int64), tl.program_id(1) * strip + tl.arange(0, strip)
-    span = tl.load(spans + row)
-    first, live = tl.load(row_bounds + span), features < width
-    rows, slot = x + first * width + features, slots + tl.load(slot_numbers + span) * kept * width + features
+    chunk = tl.load(chunk_ids + row)
+    first, live = tl.load(row_bounds + chunk), features < width
+    rows, slot = x + first * width + features, slots + tl.load(slot_numbers + chunk) * kept * width + features
     position, total = tl.load(positions + first), tl.zeros([strip], tl.float32)
     for tap in tl.static_range(kept + 1):
         values = _history(rows, slot, position, row - first - kept + tap, live, kept, width)
@@ -73,7 +73,7 @@ def convolve_rows(
 
 
 @jit
-def keep_rows(
+def update_conv_state(
     x: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
@@ -84,10 +84,10 @@ def keep_rows(
     strip: tl.constexpr,
     kept_block: tl.constexpr,
 ) -> None:
-    span, features = tl.program_id(0), (tl.program_id(1) * strip + tl.arange(0, strip))[None, :]
-    first, ages = tl.load(row_bounds + span), tl.arange(0, kept_block)[:, None]
-    position, count = tl.load(positions + first), tl.load(row_bounds + span + 1) - first
-    rows, slot = x + first * width + features, slots + tl.load(slot_numbers + span) * kept * width + features
+    chunk, features = tl.program_id(0), (tl.program_id(1) * strip + tl.arange(0, strip))[None, :]
+    first, ages = tl.load(row_bounds + chunk), tl.arange(0, kept_block)[:, None]
+    position, count = tl.load(positions + first), tl.load(row_bounds + chunk + 1) - first
+    rows, slot = x + first * width + features, slots + tl.load(slot_numbers + chunk) * kept * width + features
     live = tl.where((features < width) & (ages < kept), position, -1) >= 0
     values = _history(rows, slot, position, count - kept + ages, live, kept, width)
     tl.debug_barrier()  # every thread has read the old rows before any writes the new
@@ -101,7 +101,7 @@ def _unit_vector(at: tl.tensor, live: tl.tensor) -> tl.tensor:
 
 
 @jit
-def absorb_spans(
+def delta_rule_chunks(
     qkv: tl.tensor,
     gates: tl.tensor,
     slots: tl.tensor,
@@ -119,16 +119,16 @@ def absorb_spans(
     key_block: tl.constexpr,
     strip: tl.constexpr,
 ) -> None:
-    span, head = tl.program_id(0), tl.program_id(1)
+    chunk, head = tl.program_id(0), tl.program_id(1)
     features, columns = tl.arange(0, key_block), tl.program_id(2) * strip + tl.arange(0, strip)
-    first = tl.load(row_bounds + span)
+    first = tl.load(row_bounds + chunk)
     position, rate, offset = tl.load(positions + first), tl.exp(tl.load(log_rates + head)), tl.load(offsets + head)
-    slot = slots + (tl.load(slot_numbers + span) * heads + head) * key_dim * value_dim
+    slot = slots + (tl.load(slot_numbers + chunk) * heads + head) * key_dim * value_dim
     cells = slot + features[:, None] * value_dim + columns[None, :]
     age = tl.where((features < key_dim)[:, None] & (columns < value_dim)[None, :], position, -1)
     state = tl.load(cells, age > 0, other=0.0)
 
-    for row in range(first, tl.load(row_bounds + span + 1)):
+    for row in range(first, tl.load(row_bounds + chunk + 1)):
         inputs = qkv + row * (2 * key_heads * key_dim + heads * value_dim)
         query_at = inputs + head * key_heads // heads * key_dim + features
         query = _unit_vector(query_at, features < key_dim)
@@ -138,6 +138,6 @@ def absorb_spans(
         state *= tl.exp(-rate * (tl.maximum(a, 0.0) + tl.log(1 + tl.exp(-tl.abs(a)))))
         change = (value - tl.sum(state * key[:, None], 0)) / (1 + tl.exp(-b))
         state += key[:, None] * change[None, :]
-        recalled = tl.sum(state * query[:, None], 0) * scale
-        tl.store(out + (row * heads + head) * value_dim + columns, recalled, columns < value_dim)
+        result = tl.sum(state * query[:, None], 0) * scale
+        tl.store(out + (row * heads + head) * value_dim + columns, result, columns < value_dim)
     tl.store(cells, state, age >= 0)

@@ -1,4 +1,4 @@
-"""The draw that `model_engine.sampling.sampler` defines, in one kernel, so that only token ids leave the GPU.
+"""The sampling that `model_engine.sampling.sampler` defines, in one kernel, so that only token ids leave the GPU.
 
 A token's gap is how far its logit lies below the best. top-k and top-p each keep the tokens up to some gap, which is
 found by bisection on the bits of a float32.
@@ -12,43 +12,41 @@ import triton.language as tl
 from torch import Tensor
 
 from model_engine.backends.cuda.kernels.jit import block_for, jit
-from model_engine.sampling import sampler
+from model_engine.sampling.sampler import FIRST_MIX, SECOND_MIX, STRIDE, SampleSpec
 
-_STRIDE, _FIRST_MIX, _SECOND_MIX = (
-    tl.constexpr(int(x)) for x in (sampler.STRIDE, sampler.FIRST_MIX, sampler.SECOND_MIX)
-)
+_STRIDE, _FIRST_MIX, _SECOND_MIX = (tl.constexpr(int(x)) for x in (STRIDE, FIRST_MIX, SECOND_MIX))
 
 
-def sample(logits: Tensor, draws: Sequence[sampler.SampleSpec]) -> list[int | None]:
-    options, size = [draw.sampling for draw in draws], logits.shape[1]
-    settings = [(0 if each.greedy else each.temperature, each.top_k, each.top_p, each.min_p) for each in options]
-    keys = torch.from_numpy(np.array([draw.key for draw in draws], np.uint64).view(np.int64)).to(logits.device)
+def sample(logits: Tensor, specs: Sequence[SampleSpec]) -> list[int | None]:
+    params, size = [spec.sampling for spec in specs], logits.shape[1]
+    settings = [(0 if each.greedy else each.temperature, each.top_k, each.top_p, each.min_p) for each in params]
+    keys = torch.from_numpy(np.array([spec.key for spec in specs], np.uint64).view(np.int64)).to(logits.device)
     table, out = torch.tensor(settings, dtype=torch.float32, device=logits.device), torch.empty_like(keys)
-    draw_rows[len(draws),](logits.contiguous(), table, keys, out, size, min(block_for(size), 4096), num_warps=8)
+    sample_rows[len(specs),](logits.contiguous(), table, keys, out, size, min(block_for(size), 4096), num_warps=8)
     return [None if token_id < 0 else token_id for token_id in out.tolist()]
 
 
 @jit
 def _mass_within(
-    row: tl.tensor, top: tl.tensor, limit: tl.tensor, coldness: tl.tensor, size: tl.constexpr, block: tl.constexpr
+    row: tl.tensor, top: tl.tensor, limit: tl.tensor, inv_temp: tl.tensor, size: tl.constexpr, block: tl.constexpr
 ) -> tl.tensor:
-    """With a coldness of zero, that is their number."""
+    """Sums the weights of the tokens whose gap is within `limit`. With `inv_temp` zero, that counts them."""
     total = tl.zeros([block], tl.float32)
     for first in range(0, size, block):
         tokens = first + tl.arange(0, block)
         gaps = tl.minimum(top - tl.load(row + tokens, tokens < size, other=0.0), 1e30)
-        total += tl.where((tokens < size) & (gaps <= limit), tl.exp(-gaps * coldness), 0.0)
+        total += tl.where((tokens < size) & (gaps <= limit), tl.exp(-gaps * inv_temp), 0.0)
     return tl.sum(total, 0)
 
 
 @jit
 def _smallest_gap_with(
-    row: tl.tensor, top: tl.tensor, wanted: tl.tensor, coldness: tl.tensor, size: tl.constexpr, block: tl.constexpr
+    row: tl.tensor, top: tl.tensor, wanted: tl.tensor, inv_temp: tl.tensor, size: tl.constexpr, block: tl.constexpr
 ) -> tl.tensor:
     low, high = tl.full([], 0, tl.int32), tl.full([], 0x7F800000, tl.int32)
     for _ in range(31):
         middle = low + (high - low) // 2
-        enough = _mass_within(row, top, middle.to(tl.float32, bitcast=True), coldness, size, block) >= wanted
+        enough = _mass_within(row, top, middle.to(tl.float32, bitcast=True), inv_temp, size, block) >= wanted
         low, high = tl.where(enough, low, middle + 1), tl.where(enough, middle, high)
     return high.to(tl.float32, bitcast=True)
 
@@ -73,7 +71,7 @@ def _better(
 
 
 @jit
-def draw_rows(
+def sample_rows(
     logits: tl.tensor, settings: tl.tensor, keys: tl.tensor, out: tl.tensor, size: tl.constexpr, block: tl.constexpr
 ) -> None:
     """Writes -1 for a row that describes no distribution."""
@@ -88,17 +86,17 @@ def draw_rows(
     winner = tl.where(top == float("inf"), -1, winner)
 
     if (temperature > 0) & (winner >= 0):
-        coldness, limit = 1 / temperature, tl.full([], float("inf"), tl.float32)
+        inv_temp, limit = 1 / temperature, tl.full([], float("inf"), tl.float32)
         if (top_k > 0) & (top_k < size):
-            limit = _smallest_gap_with(row, top, top_k, 0 * coldness, size, block)
+            limit = _smallest_gap_with(row, top, top_k, 0 * inv_temp, size, block)
         if top_p < 1:
-            wanted = top_p * _mass_within(row, top, limit, coldness, size, block)
-            limit = _smallest_gap_with(row, top, wanted, coldness, size, block)
+            wanted = top_p * _mass_within(row, top, limit, inv_temp, size, block)
+            limit = _smallest_gap_with(row, top, wanted, inv_temp, size, block)
         key, best = tl.load(keys + number).to(tl.uint64, bitcast=True), tl.full([], 0, tl.float32)
         for first in range(0, size, block):
             tokens = first + tl.arange(0, block)
             gaps = top - tl.load(row + tokens, tokens < size, other=float("-inf"))
-            weights = tl.exp(-gaps * coldness)
+            weights = tl.exp(-gaps * inv_temp)
             scores = tl.where((gaps <= limit) & (weights >= min_p), weights / _exponentials(key, tokens), 0.0)
             best, winner = _better(best, winner, scores, tokens, size)
     tl.store(out + number, winner.to(tl.int64))

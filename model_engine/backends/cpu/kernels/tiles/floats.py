@@ -1,8 +1,8 @@
-"""The inner loop of every product of floats, attention's two included.
+"""The inner loop of every matmul in floats, attention's two included.
 
 A tile is up to `TILE_ROWS` rows by `PANEL` columns of sums, held in registers. Each sum is one chain of
 fused multiply-adds in the order of the shared dimension, and no chain touches another. That is why a
-row gets the same bits whatever the tile's shape and whoever its neighbours are.
+row gets the same bits whatever the tile's shape and whichever rows share it.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,14 +13,10 @@ from numba import types
 from numba.core import cgutils
 
 from model_engine.backends.cpu.kernels.jit import Emitter, intrinsic
-from model_engine.backends.cpu.kernels.vectors import INT32, INT64, broadcast, call, emit_prefetch
-from model_engine.backends.cpu.target import INSTRUCTION_SET, PANEL, TILE_ROWS
+from model_engine.backends.cpu.kernels.tiles import BFLOAT16, ENCODINGS, FLOAT16, FLOAT32, FLOATS, HALF, INTS
+from model_engine.backends.cpu.kernels.vectors import INT64, broadcast, call, emit_prefetch
+from model_engine.backends.cpu.target import INSTRUCTION_SET, TILE_ROWS
 
-# How the right-hand side is stored.
-BFLOAT16, FLOAT16, FLOAT32, INT8, INT4, Q4_K, Q5_K, Q6_K = _ENCODINGS = range(8)
-
-HALF = PANEL // 2
-FLOATS, INTS = ir.VectorType(ir.FloatType(), HALF), ir.VectorType(INT32, HALF)
 _BYTES = ir.IntType(8).as_pointer()
 
 
@@ -40,21 +36,21 @@ def multiply_tile(
             return call(builder, f"llvm.fma.v{HALF}f32", FLOATS, a, b, total)
 
         rows, depth = cgutils.unpack_tuple(builder, args[1])
-        matrices = [TileOperand(builder, args[index]) for index in (2, 3, 4, 6)]
+        operands = [TileOperand(builder, args[index]) for index in (2, 3, 4, 6)]
         for encoding, count in each_case(builder, args[0], (BFLOAT16, FLOAT16, FLOAT32), rows):
-            emit_tile(builder, encoding, count, depth, args[5], matrices, fused)
+            emit_tile(builder, encoding, count, depth, args[5], operands, fused)
 
     return types.void(types.int64, types.UniTuple(types.int64, 2), left, right, sums, types.boolean, ahead), emit
 
 
 def each_case(builder: Any, encoding: Any, encodings: tuple[int, ...], rows: Any) -> Iterator[tuple[int, int]]:
-    """A switch. What the caller emits for each encoding and number of rows is run for just that pair."""
+    """Emits a switch, and yields each (encoding, rows) so that the caller can emit the code for that case."""
     done = builder.append_basic_block()
-    cases = builder.switch(builder.add(builder.mul(rows, INT64(len(_ENCODINGS))), encoding), done)
+    cases = builder.switch(builder.add(builder.mul(rows, INT64(len(ENCODINGS))), encoding), done)
     for case_rows in range(1, TILE_ROWS + 1):
         for case_encoding in encodings:
             block = builder.append_basic_block()
-            cases.add_case(case_rows * len(_ENCODINGS) + case_encoding, block)
+            cases.add_case(case_rows * len(ENCODINGS) + case_encoding, block)
             builder.position_at_end(block)
             yield case_encoding, case_rows
             builder.branch(done)
@@ -92,8 +88,8 @@ def widen(builder: Any, encoding: int, row: Any) -> list[Any]:
     return [builder.load(half, align=1) for half in halves(builder, row, FLOATS)]
 
 
-def settle(builder: Any, registers: list[Any]) -> None:
-    """Emits no instruction, but keeps later loads behind these sums. LLVM would load all rows first, and spill."""
+def barrier(builder: Any, registers: list[Any]) -> None:
+    """A compiler barrier that keeps later loads behind these sums. LLVM would load all rows first, and spill."""
     for register in registers if INSTRUCTION_SET != "neon" else []:
         value = builder.load(register)
         signature = ir.FunctionType(value.type, [value.type])
@@ -106,16 +102,16 @@ def emit_tile(
     rows: int,
     depth: Any,
     resume: Any,
-    matrices: list[TileOperand],
+    operands: list[TileOperand],
     add: Callable[..., Any],
 ) -> None:
-    """`add(total, a, b)` emits a sum's next step."""
-    left, right, sums, ahead = matrices
-    homes = [home for row in range(rows) for home in halves(builder, sums.row(INT64(row)), FLOATS)]
-    registers = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in homes]
+    """Emits the loop for one encoding and number of rows. `add(total, a, b)` emits one multiply-add."""
+    left, right, sums, ahead = operands
+    targets = [target for row in range(rows) for target in halves(builder, sums.row(INT64(row)), FLOATS)]
+    registers = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in targets]
     with builder.if_then(resume):
-        for home, register in zip(homes, registers, strict=True):
-            builder.store(builder.load(home, align=4), register)
+        for target, register in zip(targets, registers, strict=True):
+            builder.store(builder.load(target, align=4), register)
 
     left_rows = [left.row(INT64(row)) for row in range(rows)]
     with cgutils.for_range(builder, depth) as step:
@@ -125,7 +121,7 @@ def emit_tile(
             value = broadcast(builder, builder.load(builder.gep(values, [step.index])), HALF)
             for register, weight in zip(registers[2 * row : 2 * row + 2], weights, strict=True):
                 builder.store(add(builder.load(register), value, weight), register)
-            settle(builder, registers[2 * row : 2 * row + 2])
+            barrier(builder, registers[2 * row : 2 * row + 2])
 
-    for home, register in zip(homes, registers, strict=True):
-        builder.store(builder.load(register), home, align=4)
+    for target, register in zip(targets, registers, strict=True):
+        builder.store(builder.load(register), target, align=4)

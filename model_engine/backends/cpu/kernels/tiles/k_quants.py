@@ -1,10 +1,10 @@
-"""The inner loop of a product with GGUF's K-quants, with the file's own codes and scales.
+"""The inner loop of a matmul with GGUF's K-quants, using the file's own codes and scales.
 
 A block is 256 features of one column, in groups of 32, or of 16 in Q6_K. A weight is `step * scale * code`, where the
-block has the step in float16 and the group has a small whole scale. Q4_K and Q5_K take `min_step * min` off that, and
+block has the step in float16 and the group has a small whole scale. Q4_K and Q5_K subtract `min_step * min`, and
 Q6_K takes 32 off each code. Activations have eight bits and one scale for the block, so the sum of
 `scale * code * activation` over a block is an exact integer, whichever instructions compute it. The blocks are then
-scaled and added in order, as floats. What is taken off needs only each group's sum of activations: its offset.
+scaled and added in order, as floats. What is subtracted needs only each group's sum of activations: its offset.
 
 A panel holds one block after another. First come rows with a number for each column: steps, min steps, each group's
 scales, and each group's mins. Then each 32 features have rows with four bytes for each column, one for each feature of
@@ -13,12 +13,14 @@ a quad. The first four rows hold the low four bits of two quads, and any others 
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
 from model_engine.backends.cpu.kernels.jit import Emitter, Pointer, Rows, Vector, intrinsic, routine
-from model_engine.backends.cpu.kernels.tiles.floats import HALF, INTS, Q4_K, Q5_K, Q6_K, TileOperand, halves
+from model_engine.backends.cpu.kernels.tiles import HALF, INTS, Q4_K, Q5_K, Q6_K
+from model_engine.backends.cpu.kernels.tiles.floats import TileOperand, halves
 from model_engine.backends.cpu.kernels.vectors import (
     INT32,
     INT64,
@@ -37,16 +39,26 @@ from model_engine.backends.cpu.kernels.vectors import (
     splat,
     store,
 )
+from model_engine.backends.cpu.kernels.workspace import scale_index
 from model_engine.backends.cpu.target import INSTRUCTION_SET, PANEL
 from model_engine.weights.quantization import BLOCK
 
-MOST_ROWS = 48  # at a time, so that their sums stay in the first-level cache
-_TOTALS = MOST_ROWS * PANEL
+_MAX_ROWS = 48  # multiplied at a time, so that their sums stay in the first-level cache
+_TOTALS = _MAX_ROWS * PANEL
 _BYTES, _SHORTS = ir.VectorType(ir.IntType(8), 4 * HALF), ir.VectorType(ir.IntType(16), 2 * HALF)
 _MULTIPLY_ADDS = {
     "avx2": ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
     "avx512": ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
 }
+
+
+def block_dtype(bits: int) -> np.dtype[Any]:
+    """One block of a panel, as `packing` writes it."""
+    steps, codes = (1 if bits == 6 else 2, PANEL), (8, bits, PANEL, 4)
+    return np.dtype([("steps", "f2", steps), ("scales", "i1", (16, PANEL)), ("codes", "u1", codes)])
+
+
+_Q4_K_BYTES, _Q5_K_BYTES, _Q6_K_BYTES = (block_dtype(bits).itemsize for bits in (4, 5, 6))
 
 
 class BlockLayout:
@@ -55,39 +67,38 @@ class BlockLayout:
     def __init__(self, encoding: int) -> None:
         self.bits = {Q4_K: 4, Q5_K: 5, Q6_K: 6}[encoding]
         self.groups_in_32 = 2 if encoding == Q6_K else 1
-        self.scales = PANEL * (2 if encoding == Q6_K else 4)
-        self.codes = self.scales + 16 * PANEL
+        self.scales = block_dtype(self.bits)["steps"].itemsize
+        self.codes = self.scales + block_dtype(self.bits)["scales"].itemsize
 
 
 @routine
 def block_bytes(encoding: int) -> int:
-    return PANEL * (148 if encoding == Q4_K else 180 if encoding == Q5_K else 210)
+    return _Q4_K_BYTES if encoding == Q4_K else _Q5_K_BYTES if encoding == Q5_K else _Q6_K_BYTES
 
 
 @routine
-def notes_of(x: Pointer, encoding: int, depth: int, block: int) -> Pointer:
-    """A row's scale for a block, and then its offsets, as `rounding.quantize` leaves them."""
-    return advance(x, depth // 4 + block * (17 if encoding == Q6_K else 9))
+def x_scale_at(x: Pointer, encoding: int, depth: int, block: int) -> Pointer:
+    """Points to a row of activations' scale for a block, which its offsets follow."""
+    return advance(x, scale_index(depth, block, 16 if encoding == Q6_K else 8))
 
 
 def emit_weights(builder: Any, layout: BlockLayout, block: Any, run: Any, half: int) -> tuple[list[Any], list[Any]]:
-    """For a run of 32 features and half of the columns: a vector of codes for each quad, and each group's scales."""
+    """Loads a run of 32 features for half of the columns: a vector of codes for each quad, and each group's scales."""
 
     def at(start: int, step: int, vector: Any) -> Any:
-        place = builder.gep(block, [builder.add(INT64(start), builder.mul(run, INT64(step)))])
-        return builder.load(builder.bitcast(place, vector.as_pointer()), align=1)
+        pointer = builder.gep(block, [builder.add(INT64(start), builder.mul(run, INT64(step)))])
+        return builder.load(builder.bitcast(pointer, vector.as_pointer()), align=1)
 
-    def moved(words: Any, source: int, target: int, bits: int) -> Any:
+    def bit_field(words: Any, source: int, target: int, bits: int) -> Any:
         shift = builder.shl if target > source else builder.lshr
         mask = 0x01010101 * ((1 << bits) - 1 << target)
         return builder.and_(shift(words, INTS([abs(target - source)] * HALF)), INTS([mask] * HALF))
 
-    rows = [
-        at(layout.codes + 4 * (row * PANEL + half * HALF), 4 * PANEL * layout.bits, INTS) for row in range(layout.bits)
-    ]
-    quads = [moved(rows[quad // 2], quad % 2 * 4, 0, 4) for quad in range(8)]
+    run_bytes = 4 * PANEL * layout.bits
+    rows = [at(layout.codes + 4 * (row * PANEL + half * HALF), run_bytes, INTS) for row in range(layout.bits)]
+    quads = [bit_field(rows[quad // 2], quad % 2 * 4, 0, 4) for quad in range(8)]
     if high := layout.bits - 4:
-        tops = (moved(rows[4 + quad * high // 8], quad * high % 8, 4, high) for quad in range(8))
+        tops = (bit_field(rows[4 + quad * high // 8], quad * high % 8, 4, high) for quad in range(8))
         quads = [builder.or_(quad, top) for quad, top in zip(quads, tops, strict=True)]
     starts = (layout.scales + group * PANEL + half * HALF for group in range(layout.groups_in_32))
     scales = (at(start, layout.groups_in_32 * PANEL, ir.VectorType(ir.IntType(8), HALF)) for start in starts)
@@ -108,45 +119,43 @@ def _dot(builder: Any, vnni: bool, total: Any, codes: Any, values: Any) -> Any:
     return total
 
 
-def _adding_run(vnni: bool) -> Any:
+def _make_add_run(vnni: bool) -> Any:
     @intrinsic
-    def add_run(_: Any, encoding: Any, block: Any, run: Any, rows: Any, left: Any, notes: Any, totals: Any) -> Emitter:
+    def add_run(_: Any, encoding: Any, block: Any, run: Any, rows: Any, left: Any, scale: Any, totals: Any) -> Emitter:
         """Adds a run of 32 features to each row's exact sums. The weights stay in registers while the rows pass."""
 
         def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> None:
             layout, (_, block, run, rows, _, _, totals) = BlockLayout(encoding.literal_value), args
-            left, notes, size = TileOperand(builder, args[4]), TileOperand(builder, args[5]), 8 // layout.groups_in_32
+            left, scale, size = TileOperand(builder, args[4]), TileOperand(builder, args[5]), 8 // layout.groups_in_32
             weights = [emit_weights(builder, layout, block, run, half) for half in range(2)]
             with cgutils.for_range(builder, rows) as row:
                 values = builder.bitcast(left.row(row.index), INT32.as_pointer())
-                homes = halves(builder, builder.gep(totals, [builder.mul(row.index, INT64(PANEL))]), INTS)
-                sums = [builder.load(home) for home in homes]
+                targets = halves(builder, builder.gep(totals, [builder.mul(row.index, INT64(PANEL))]), INTS)
+                sums = [builder.load(target) for target in targets]
                 for group in range(layout.groups_in_32):
                     exact = [INTS(None)] * 2
                     if layout.bits == 6:
                         index = builder.add(builder.shl(run, INT64(1)), INT64(1 + group))
-                        offset = builder.load(builder.gep(notes.row(row.index), [index]))
+                        offset = builder.load(builder.gep(scale.row(row.index), [index]))
                         exact = [builder.fptosi(broadcast(builder, offset, HALF), INTS)] * 2
                     for quad in range(group * size, (group + 1) * size):
                         value = broadcast(builder, builder.load(builder.gep(values, [INT64(quad)])), HALF)
                         exact = [_dot(builder, vnni, exact[half], weights[half][0][quad], value) for half in range(2)]
-                    sums = [
-                        builder.add(sums[half], builder.mul(exact[half], weights[half][1][group])) for half in range(2)
-                    ]
-                for total, home in zip(sums, homes, strict=True):
-                    builder.store(total, home)
+                    sums = [builder.add(sums[i], builder.mul(exact[i], weights[i][1][group])) for i in range(2)]
+                for total, target in zip(sums, targets, strict=True):
+                    builder.store(total, target)
 
-        return types.void(encoding, block, types.int64, types.int64, left, notes, totals), emit
+        return types.void(encoding, block, types.int64, types.int64, left, scale, totals), emit
 
     return add_run
 
 
 @routine
 def column_factors(encoding: int, block: Pointer, column: int) -> tuple[Vector, tuple[Vector, ...]]:
-    """A vector of columns' steps, and what each group takes off their weights."""
+    """Loads the steps of a vector of columns, and what each group subtracts from their weights."""
     steps = load_halves(advance(block, 2 * column))
     if encoding == Q6_K:
-        return steps, (steps, steps, steps, steps, steps, steps, steps, steps)  # of no use
+        return steps, (steps, steps, steps, steps, steps, steps, steps, steps)  # unused, but of the same type
     step, mins = load_halves(advance(block, 2 * (PANEL + column))), advance(block, 12 * PANEL + column)
 
     def of(group: int) -> Vector:
@@ -156,13 +165,13 @@ def column_factors(encoding: int, block: Pointer, column: int) -> tuple[Vector, 
 
 
 @routine
-def add_block(encoding: int, exact: Vector, factors: tuple[Vector, Any], notes: Pointer, sums: Pointer) -> None:
-    """For a vector of one row's sums."""
+def add_block(encoding: int, exact: Vector, factors: tuple[Vector, Any], x_scale: Pointer, sums: Pointer) -> None:
+    """Scales a vector of one row's exact sums for a block, and adds it to that row's float sums."""
     value = from_integers(exact) * factors[0]
     if encoding != Q6_K:
         for group in range(8):
-            value = fma(splat(notes[1 + group]), factors[1][group], value)
-    store(sums, LANES, fma(value, splat(notes[0]), load(sums, LANES, 0)))
+            value = fma(splat(x_scale[1 + group]), factors[1][group], value)
+    store(sums, LANES, fma(value, splat(x_scale[0]), load(sums, LANES, 0)))
 
 
 @routine
@@ -172,38 +181,38 @@ def clear(sums: Rows, rows: int) -> None:
             store(advance(sums[0], row * sums[1] + column), LANES, splat(0))
 
 
-def multiplier(*, vnni: bool) -> Any:
-    add_run = _adding_run(vnni)
+def make_multiply_blocks(*, vnni: bool) -> Any:
+    add_run = _make_add_run(vnni)
 
     @routine
     def multiply_blocks(
         encoding: int, rows: int, depth: int, x: Rows, panel: Pointer, sums: Rows, ahead: Pointer
     ) -> None:
         """`sums[rows, PANEL] = x[rows, depth] @ panel[depth, PANEL]`. It prefetches a panel's size from `ahead`."""
-        totals, size, parts = scratch(_TOTALS), block_bytes(encoding), -(-rows // MOST_ROWS)
+        totals, size, parts = scratch(_TOTALS), block_bytes(encoding), -(-rows // _MAX_ROWS)
         lines = -(-size // (64 * 8 * parts))
         clear(sums, rows)
         for part in range(parts):
             first = rows * part // parts
             count, left = rows * (part + 1) // parts - first, advance(x[0], first * x[1])
             for number in range(depth // BLOCK):
-                block, notes = advance(panel, number * size), notes_of(left, encoding, depth, number)
+                block, x_scale = advance(panel, number * size), x_scale_at(left, encoding, depth, number)
                 upcoming = advance(ahead, (part * depth // BLOCK + number) * size // parts)
                 clear((totals, PANEL), count)
                 for run in range(8):
                     upcoming = prefetch_lines(upcoming, lines)
                     codes = advance(left, (number * BLOCK + 32 * run) // 4), x[1]
                     if encoding == Q4_K:
-                        add_run(Q4_K, block, run, count, codes, (notes, x[1]), totals)
+                        add_run(Q4_K, block, run, count, codes, (x_scale, x[1]), totals)
                     elif encoding == Q5_K:
-                        add_run(Q5_K, block, run, count, codes, (notes, x[1]), totals)
+                        add_run(Q5_K, block, run, count, codes, (x_scale, x[1]), totals)
                     else:
-                        add_run(Q6_K, block, run, count, codes, (notes, x[1]), totals)
+                        add_run(Q6_K, block, run, count, codes, (x_scale, x[1]), totals)
                 for column in range(0, PANEL, LANES):
                     factors = column_factors(encoding, block, column)
                     for row in range(count):
                         exact = load(advance(totals, row * PANEL + column), LANES, 0)
-                        own = advance(sums[0], (first + row) * sums[1] + column)
-                        add_block(encoding, exact, factors, advance(notes, row * x[1]), own)
+                        target = advance(sums[0], (first + row) * sums[1] + column)
+                        add_block(encoding, exact, factors, advance(x_scale, row * x[1]), target)
 
     return multiply_blocks

@@ -1,4 +1,4 @@
-"""Products of 8-bit activations by quantized weights, on AMX or AVX512-VNNI.
+"""Matmuls of 8-bit activations by quantized weights, on AMX or AVX512-VNNI.
 
 Activations have a scale for each of the weights' groups, so an outlier flattens only its own group. A group's sum is an
 exact integer, whichever instructions compute it, and the groups are then scaled and added in order, as floats. So a few
@@ -7,7 +7,7 @@ rows can take VNNI and many rows AMX, and both get the same bits.
 A panel holds one group after another: its columns' scales in float16, and then for each four features, each column's
 four codes. In four bits, a byte holds the codes of two such rows, the first in its low half. They are multiplied as
 they stand in a high half, sixteen times too large. VNNI needs one unsigned side, so it adds 128 to the weights, and the
-offset that `rounding.quantize` gives each group takes that out again.
+offset that `input_quantization` gives each group takes that out again.
 """
 
 from typing import Any
@@ -16,18 +16,8 @@ from numba import types
 from numba.core import cgutils
 
 from model_engine.backends.cpu.kernels.jit import Emitter, Pointer, Rows, intrinsic, routine
-from model_engine.backends.cpu.kernels.tiles.floats import (
-    FLOAT16,
-    FLOATS,
-    INT4,
-    INT8,
-    INTS,
-    TileOperand,
-    each_case,
-    halves,
-    settle,
-    widen,
-)
+from model_engine.backends.cpu.kernels.tiles import FLOAT16, FLOATS, INT4, INT8, INTS
+from model_engine.backends.cpu.kernels.tiles.floats import TileOperand, barrier, each_case, halves, widen
 from model_engine.backends.cpu.kernels.tiles.k_quants import clear
 from model_engine.backends.cpu.kernels.vectors import (
     INT64,
@@ -46,20 +36,13 @@ from model_engine.backends.cpu.kernels.vectors import (
     splat,
     store,
 )
-from model_engine.backends.cpu.kernels.x86.instructions import (
-    AMX_ROW_BYTES,
-    AMX_ROWS,
-    load_tile,
-    multiply_int8_tiles,
-    store_sum_tiles,
-    stream_tile,
-    zero_sum_tiles,
-)
+from model_engine.backends.cpu.kernels.workspace import scale_index
+from model_engine.backends.cpu.kernels.x86 import amx
 from model_engine.backends.cpu.target import PANEL, TILE_ROWS
 
-SCALES_BYTES = 2 * PANEL  # of a group
-_EXACT_SUMS = 2 * AMX_ROWS * PANEL
-_BOTH_EXACT_SUMS = 2 * _EXACT_SUMS  # of the group that is multiplied, and of the one before
+_SCALES_BYTES = 2 * PANEL  # the scales that begin each group of a panel
+_EXACT_SUMS = 2 * amx.ROWS * PANEL
+_BOTH_EXACT_SUMS = 2 * _EXACT_SUMS  # one buffer for the group being multiplied, and one for the group before
 _HIGH_HALVES, _SIGNS = INTS([0xF0F0F0F0 - (1 << 32)] * LANES), INTS([0x80808080 - (1 << 32)] * LANES)
 
 
@@ -72,7 +55,7 @@ def multiply_on_vnni(
     As much memory as the panel takes is prefetched from `ahead`.
     """
     rows, depth, group = shape
-    group_bytes = SCALES_BYTES + group * PANEL // (2 if encoding == INT4 else 1)
+    group_bytes = _SCALES_BYTES + group * PANEL // (2 if encoding == INT4 else 1)
     tiles = -(-rows // TILE_ROWS)
     share = -(-4 * group_bytes // (group * tiles))  # for every four features
     for tile in range(tiles):
@@ -92,38 +75,38 @@ def _multiply_tile(_: Any, encoding: Any, shape: Any, left: Any, right: Any, sum
     def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> None:
         rows, depth, group = cgutils.unpack_tuple(builder, args[1])
         quads, group_quads = (builder.lshr(each, INT64(2)) for each in (depth, group))
-        matrices = [TileOperand(builder, pair) for pair in args[2:]]
+        operands = [TileOperand(builder, pair) for pair in args[2:]]
         for encoding, count in each_case(builder, args[0], (INT8, INT4), rows):
-            _emit_tile(builder, encoding, count, quads, group_quads, matrices)
+            _emit_tile(builder, encoding, count, quads, group_quads, operands)
 
     return types.void(types.int64, types.UniTuple(types.int64, 3), left, right, sums, ahead), emit
 
 
 def _emit_tile(
-    builder: Any, encoding: int, rows: int, quads: Any, group_quads: Any, matrices: list[TileOperand]
+    builder: Any, encoding: int, rows: int, quads: Any, group_quads: Any, operands: list[TileOperand]
 ) -> None:
-    """A quad is four features, and a turn of the inner loop takes two."""
-    left, right, sums, ahead = matrices
-    homes = [home for row in range(rows) for home in halves(builder, sums.row(INT64(row)), FLOATS)]
-    registers = [cgutils.alloca_once(builder, INTS) for _ in homes]
+    """A quad is four features, and an iteration of the inner loop takes two quads."""
+    left, right, sums, ahead = operands
+    targets = [target for row in range(rows) for target in halves(builder, sums.row(INT64(row)), FLOATS)]
+    registers = [cgutils.alloca_once(builder, INTS) for _ in targets]
     left_rows = [left.row(INT64(row)) for row in range(rows)]
-    for home in homes:
-        builder.store(FLOATS(None), home, align=4)
+    for target in targets:
+        builder.store(FLOATS(None), target, align=4)
 
     def of_row(row: int, index: Any) -> Any:
         return broadcast(builder, builder.load(builder.gep(left_rows[row], [index])))
 
     with cgutils.for_range_slice(builder, INT64(0), quads, group_quads) as (first, number):
-        scales, scale_at = right.row(number), builder.add(quads, builder.shl(number, INT64(1)))
-        codes = builder.bitcast(builder.gep(scales, [INT64(SCALES_BYTES)]), INTS.as_pointer())
+        scales, scale_at = right.row(number), builder.add(quads, builder.shl(number, INT64(1)))  # see `scale_index`
+        codes = builder.bitcast(builder.gep(scales, [INT64(_SCALES_BYTES)]), INTS.as_pointer())
         for register in registers:
             builder.store(INTS(None), register)
         count = call(builder, "llvm.smin.i64", INT64, group_quads, builder.sub(quads, first))
-        with cgutils.for_range(builder, builder.lshr(count, INT64(1))) as turn:
+        with cgutils.for_range(builder, builder.lshr(count, INT64(1))) as step:
             for second in range(2):
-                quad = builder.add(builder.shl(turn.index, INT64(1)), INT64(second))
+                quad = builder.add(builder.shl(step.index, INT64(1)), INT64(second))
                 ahead.prefetch(builder.add(first, quad), lines=2 if encoding == INT8 else 1)
-                stored = builder.gep(codes, [builder.shl(quad if encoding == INT8 else turn.index, INT64(1))])
+                stored = builder.gep(codes, [builder.shl(quad if encoding == INT8 else step.index, INT64(1))])
                 weights = [builder.load(half, align=1) for half in halves(builder, stored, INTS)]
                 if encoding == INT4:
                     weights = [_nibbles(builder, weight, second) for weight in weights]
@@ -132,14 +115,14 @@ def _emit_tile(
                     value = of_row(row, builder.add(first, quad))
                     for register, weight in zip(registers[2 * row : 2 * row + 2], weights, strict=True):
                         builder.store(accumulate(builder, "vpdpbusd", builder.load(register), weight, value), register)
-                    settle(builder, registers[2 * row : 2 * row + 2])
+                    barrier(builder, registers[2 * row : 2 * row + 2])
         column_scales = widen(builder, FLOAT16, scales)
-        for index, (home, register) in enumerate(zip(homes, registers, strict=True)):
+        for index, (target, register) in enumerate(zip(targets, registers, strict=True)):
             offset = of_row(index // 2, builder.add(scale_at, INT64(1)))
             exact = builder.fadd(builder.sitofp(builder.load(register), FLOATS), offset)  # both are below 2 ** 24
             scale = builder.fmul(column_scales[index % 2], of_row(index // 2, scale_at))
-            total = call(builder, f"llvm.fma.v{LANES}f32", FLOATS, exact, scale, builder.load(home, align=4))
-            builder.store(total, home, align=4)
+            total = call(builder, f"llvm.fma.v{LANES}f32", FLOATS, exact, scale, builder.load(target, align=4))
+            builder.store(total, target, align=4)
 
 
 def _nibbles(builder: Any, words: Any, high: int) -> Any:
@@ -156,7 +139,7 @@ def _spread(_: Any, vector: Any, high: Any) -> Emitter:
 
 @routine
 def widen_int4(panel: Pointer, depth: int, group: int, wide: Pointer) -> None:
-    """Writes the panel again in eight bits, which is all that AMX reads."""
+    """Copies an int4 panel into `wide` as int8, since AMX cannot read int4."""
     source, target = as_floats(panel), as_floats(wide)
     for _ in range(depth // group):
         store(target, LANES, load(source, LANES, 0))
@@ -171,49 +154,50 @@ def widen_int4(panel: Pointer, depth: int, group: int, wide: Pointer) -> None:
 
 @routine
 def multiply_on_amx(shape: tuple[int, int, int], left: Rows, panel: Pointer, sums: Rows, ahead: Rows) -> None:
-    """As `multiply_on_vnni`, for eight bits. It reads rows up to a multiple of 16, and `ahead` has its own size.
+    """Like `multiply_on_vnni`, for int8. It reads rows up to a multiple of 16, and `ahead` is (pointer, bytes).
 
-    The vector units scale each group's sums while AMX multiplies the next, a share of the rows after each product.
+    The vector units scale each group's sums while AMX multiplies the next, a share of the rows after each step.
     """
     rows, depth, group = shape
-    stride, group_bytes, exact = min(group, AMX_ROW_BYTES), SCALES_BYTES + group * PANEL, scratch(_BOTH_EXACT_SUMS)
-    groups, turns = -(-depth // group), -(-rows // (2 * AMX_ROWS)) * (depth // stride)
-    upcoming, lines, share = ahead[0], -(-ahead[1] // (64 * turns)), 2 * AMX_ROWS * stride // group
+    stride, group_bytes, exact = min(group, amx.ROW_BYTES), _SCALES_BYTES + group * PANEL, scratch(_BOTH_EXACT_SUMS)
+    groups, steps = -(-depth // group), -(-rows // (2 * amx.ROWS)) * (depth // stride)
+    upcoming, lines, share = ahead[0], -(-ahead[1] // (64 * steps)), 2 * amx.ROWS * stride // group
     clear(sums, rows)
-    for row in range(0, rows, 2 * AMX_ROWS):
-        count, upper = min(2 * AMX_ROWS, rows - row), advance(left[0], row * left[1])
-        own_sums = advance(sums[0], row * sums[1]), sums[1]
+    for row in range(0, rows, 2 * amx.ROWS):
+        count, upper = min(2 * amx.ROWS, rows - row), advance(left[0], row * left[1])
+        tile_sums = advance(sums[0], row * sums[1]), sums[1]
         for number in range(groups + 1):
             before, scaled = advance(exact, (number + 1) % 2 * _EXACT_SUMS), 0 if number else count
-            scales = (advance(upper, depth // 4 + 2 * number - 2), left[1]), advance(panel, (number - 1) * group_bytes)
-            zero_sum_tiles()
+            row_scales = advance(upper, scale_index(depth, number - 1, 1)), left[1]
+            scales = row_scales, advance(panel, (number - 1) * group_bytes)
+            amx.zero_sum_tiles()
             for at in range(number * group, min((number + 1) * group, depth), stride):
-                weights = advance(panel, (number + 1) * SCALES_BYTES + at * PANEL)
-                _multiply_tiles(count > AMX_ROWS, (advance(upper, at // 4), left[1]), weights)
+                weights = advance(panel, (number + 1) * _SCALES_BYTES + at * PANEL)
+                _multiply_tiles(count > amx.ROWS, (advance(upper, at // 4), left[1]), weights)
                 upcoming = prefetch_lines(upcoming, lines)
-                _add_scaled(before, scaled, min(count, scaled + share), scales, own_sums)
+                _add_scaled(before, scaled, min(count, scaled + share), scales, tile_sums)
                 scaled += share
-            _add_scaled(before, scaled, count, scales, own_sums)
+            _add_scaled(before, scaled, count, scales, tile_sums)
             if number < groups:
-                store_sum_tiles(count > AMX_ROWS, (advance(exact, number % 2 * _EXACT_SUMS), PANEL))
+                amx.store_sum_tiles(count > amx.ROWS, (advance(exact, number % 2 * _EXACT_SUMS), PANEL))
 
 
 @routine
 def _multiply_tiles(is_tall: bool, left: Rows, weights: Pointer) -> None:
-    stream_tile(4, left[0], left[1])
-    load_tile(6, weights, 4 * PANEL)
-    multiply_int8_tiles(0, 4, 6)
-    load_tile(7, advance(weights, AMX_ROW_BYTES), 4 * PANEL)
-    multiply_int8_tiles(1, 4, 7)
+    amx.stream_tile(4, left[0], left[1])
+    amx.load_tile(6, weights, 4 * PANEL)
+    amx.multiply_int8_tiles(0, 4, 6)
+    amx.load_tile(7, advance(weights, amx.ROW_BYTES), 4 * PANEL)
+    amx.multiply_int8_tiles(1, 4, 7)
     if is_tall:
-        stream_tile(5, advance(left[0], AMX_ROWS * left[1]), left[1])
-        multiply_int8_tiles(2, 5, 6)
-        multiply_int8_tiles(3, 5, 7)
+        amx.stream_tile(5, advance(left[0], amx.ROWS * left[1]), left[1])
+        amx.multiply_int8_tiles(2, 5, 6)
+        amx.multiply_int8_tiles(3, 5, 7)
 
 
 @routine
 def _add_scaled(exact: Pointer, first: int, end: int, scales: tuple[Rows, Pointer], sums: Rows) -> None:
-    """`scales` are those of the rows, and those of the columns."""
+    """Scales those rows of exact sums and adds them to `sums`. `scales` is the rows' scales and the columns'."""
     if first >= end:
         return
     low, high = load_halves(scales[1]), load_halves(advance(scales[1], 2 * LANES))

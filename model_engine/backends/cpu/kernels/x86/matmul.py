@@ -4,59 +4,69 @@ These instructions are so fast that the caches set the pace. A block of rows mus
 the panels stream past it, so the work is numbered block by block: with several blocks, each thread tends to keep one.
 """
 
+from typing import Any, NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
 from model_engine.backends.cpu.kernels.jit import Pointer, Rows, StepArgs, Vector, kernel, routine
 from model_engine.backends.cpu.kernels.matmul import PREFETCH_LEAD_BYTES, MatmulArgs, write_out
-from model_engine.backends.cpu.kernels.tiles.floats import BFLOAT16, INT4, Q4_K, Q6_K
-from model_engine.backends.cpu.kernels.tiles.k_quants import multiplier
+from model_engine.backends.cpu.kernels.tiles import BFLOAT16, INT4, Q4_K, Q6_K
+from model_engine.backends.cpu.kernels.tiles.k_quants import make_multiply_blocks
 from model_engine.backends.cpu.kernels.vectors import LANES, advance, aligned, as_floats, load, scratch, splat, store
 from model_engine.backends.cpu.kernels.workspace import pitch, row_of
-from model_engine.backends.cpu.kernels.x86 import k_quants
-from model_engine.backends.cpu.kernels.x86.bfloat16 import multiply_pairs
-from model_engine.backends.cpu.kernels.x86.instructions import (
-    AMX_ROW_BYTES,
-    AMX_ROWS,
-    configure_tiles,
-    release_tiles,
-    rough_exp2,
-    to_bfloat16,
-)
+from model_engine.backends.cpu.kernels.x86 import amx, k_quants
+from model_engine.backends.cpu.kernels.x86.avx512 import rough_exp2, to_bfloat16
+from model_engine.backends.cpu.kernels.x86.bfloat16 import multiply_pairs, round_row
 from model_engine.backends.cpu.kernels.x86.int8 import multiply_on_amx, multiply_on_vnni, widen_int4
 from model_engine.backends.cpu.target import PANEL
 
 _BLOCK_ROWS = 256
 _BLOCK_BYTES = 1 << 20
-_SUMS = _BLOCK_ROWS * PANEL  # of one part
+_SUMS = _BLOCK_ROWS * PANEL  # for one part, the gate or the up
 _ALL_SUMS = 2 * _SUMS
-_SLICE_PAIRS = 256  # so much of a panel stays in the first-level cache while all rows pass
+_SLICE_PAIRS = 256  # this much of a panel stays in the first-level cache while all rows pass
 _FEW_ROWS = 6
 _LOG2_E = float(np.log2(np.e))
 
-_multiply_blocks_on_vnni = multiplier(vnni=True)
+_multiply_blocks_on_vnni = make_multiply_blocks(vnni=True)
+
+
+class Bfloat16CastArgs(NamedTuple):
+    x: int
+    width: int
+    out: int
+    out_width: int
+
+
+@kernel(Bfloat16CastArgs)
+def round_to_bfloat16(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
+    """Rounds a matmul's input to pairs of bfloat16, padded with zeros to whole vectors. A unit of work is a row."""
+    op, step = operands[0], steps[0]
+    for row in range(first, end):
+        round_row(row_of(step, op.x, op.width, row), op.width, row_of(step, op.out, op.out_width, row))
 
 
 @routine
 def _multiply_panel(
-    op: MatmulArgs, amx: bool, rows: int, x: Rows, panel: Pointer, sums: Pointer, wide: Pointer
+    op: MatmulArgs, on_amx: bool, rows: int, x: Rows, panel: Pointer, sums: Pointer, wide: Pointer
 ) -> None:
     # One tile reads a panel as fast as memory can bring it. Several have time to fetch the next.
-    lead_bytes = PREFETCH_LEAD_BYTES if rows <= (2 * AMX_ROWS if amx else _FEW_ROWS) else op.panel_bytes
+    lead_bytes = PREFETCH_LEAD_BYTES if rows <= (2 * amx.ROWS if on_amx else _FEW_ROWS) else op.panel_bytes
     ahead, shape = advance(panel, lead_bytes), (rows, op.depth, op.group)
     if op.encoding == BFLOAT16:
         vectors = op.depth // (2 * LANES)
-        slices = -(-op.depth // (2 * _SLICE_PAIRS)) if amx and rows > 2 * AMX_ROWS else 1
+        slices = -(-op.depth // (2 * _SLICE_PAIRS)) if on_amx and rows > 2 * amx.ROWS else 1
         for number in range(slices):
             start, end = vectors * number // slices * LANES, vectors * (number + 1) // slices * LANES
-            own, upcoming = advance(as_floats(panel), start * PANEL), advance(as_floats(ahead), start * PANEL)
+            right, upcoming = advance(as_floats(panel), start * PANEL), advance(as_floats(ahead), start * PANEL)
             left = advance(x[0], start), x[1]
-            multiply_pairs(amx, (rows, end - start), left, own, (sums, PANEL), number > 0, (upcoming, PANEL))
-    elif op.encoding >= Q4_K and amx:
+            multiply_pairs(on_amx, (rows, end - start), left, right, (sums, PANEL), number > 0, (upcoming, PANEL))
+    elif op.encoding >= Q4_K and on_amx:
         k_quants.multiply_blocks(op.encoding, rows, op.depth, x, panel, (sums, PANEL), ahead)
     elif op.encoding >= Q4_K:
         _multiply_blocks_on_vnni(op.encoding, rows, op.depth, x, panel, (sums, PANEL), ahead)
-    elif not amx:
+    elif not on_amx:
         multiply_on_vnni(op.encoding, shape, x, panel, (sums, PANEL), ahead)
     elif op.encoding == INT4:
         widen_int4(panel, op.depth, op.group, wide)
@@ -88,9 +98,9 @@ def _finish_rows(op: MatmulArgs, step: StepArgs, first_row: int, rows: int, sums
 
 
 @routine
-def _multiply_units(op: MatmulArgs, step: StepArgs, amx: bool, first: int, end: int, wide: NDArray[np.uint8]) -> None:
-    """A unit is as many pairs of a block and a panel as there are blocks."""
-    tall, sums, panels = 2 * AMX_ROWS, scratch(_ALL_SUMS), -(-op.width // PANEL)
+def _multiply_units(op: MatmulArgs, step: StepArgs, on_amx: bool, first: int, end: int, wide: NDArray[Any]) -> None:
+    """Work items are (block of rows, panel) pairs. There is a unit for each panel, so a unit is `blocks` items."""
+    tall, sums, panels = 2 * amx.ROWS, scratch(_ALL_SUMS), -(-op.width // PANEL)
     row_bytes = op.depth * (2 if op.encoding == BFLOAT16 else 1)
     tiles = -(-step.rows // tall)
     blocks = -(-tiles // max(1, min(_BLOCK_ROWS, _BLOCK_BYTES // row_bytes) // tall))
@@ -101,25 +111,24 @@ def _multiply_units(op: MatmulArgs, step: StepArgs, amx: bool, first: int, end: 
         x = advance(row_of(step, op.x, op.x_width, row), op.skipped), pitch(op.x_width)
         for part in range(op.parts):
             weights = advance(op.panels, (panel * op.parts + part) * op.panel_bytes)
-            _multiply_panel(op, amx, rows, x, weights, advance(sums, part * _SUMS), aligned(wide))
+            _multiply_panel(op, on_amx, rows, x, weights, advance(sums, part * _SUMS), aligned(wide))
         _finish_rows(op, step, row, rows, sums, panel * PANEL)
 
 
 @routine
-def _most_vnni_rows(encoding: int) -> int:
-    """AMX takes as long for one row as for sixteen, and longer if the weights must first be written out for it."""
+def _max_vnni_rows(encoding: int) -> int:
+    """Up to this many rows VNNI is faster: AMX takes as long for 1 row as for 16, and may have to unpack weights."""
     return 0 if encoding == BFLOAT16 else 16 if encoding == INT4 else 12 if encoding == Q6_K else _FEW_ROWS
 
 
 @kernel(MatmulArgs)
 def multiply(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
     op, step = operands[0], steps[0]
-    amx = op.amx != 0 and step.rows > _most_vnni_rows(op.encoding)
-    wide = np.empty(2 * op.panel_bytes + 64 if amx and op.encoding == INT4 else 0, np.uint8)
-    if amx:
-        configure_tiles(
-            min(step.rows, AMX_ROWS), AMX_ROW_BYTES if op.encoding == BFLOAT16 else min(op.group, AMX_ROW_BYTES)
-        )
-    _multiply_units(op, step, amx, first, end, wide)
-    if amx:
-        release_tiles()
+    on_amx = op.amx != 0 and step.rows > _max_vnni_rows(op.encoding)
+    wide = np.empty(2 * op.panel_bytes + 64 if on_amx and op.encoding == INT4 else 0, np.uint8)
+    if on_amx:
+        depth_bytes = amx.ROW_BYTES if op.encoding == BFLOAT16 else min(op.group, amx.ROW_BYTES)
+        amx.configure_tiles(min(step.rows, amx.ROWS), depth_bytes)
+    _multiply_units(op, step, on_amx, first, end, wide)
+    if on_amx:
+        amx.release_tiles()
