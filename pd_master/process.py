@@ -1,4 +1,4 @@
-"""A master process, from its settings to its event loop."""
+"""Builds a master from its settings, and runs its event loop."""
 
 import asyncio
 import logging
@@ -21,20 +21,20 @@ from baton_common.settings import MasterSettings, TlsSettings
 from baton_common.system import gc_tuning
 from pd_master.api.app import create_app
 from pd_master.api.fields.sampling import sampling_defaults
+from pd_master.api.routes.cluster import control_routes, status_routes
+from pd_master.api.routes.generation import generation_routes
+from pd_master.api.routes.tokenize import tokenize_routes
 from pd_master.api.server import WebServer, stop_signals
-from pd_master.chat.template import ChatTemplate
 from pd_master.cluster.launcher_link import LauncherLink
 from pd_master.cluster.registry import NodeRegistry
 from pd_master.errors import shutting_down
-from pd_master.media.loader import MediaLoader
 from pd_master.observability.metrics import Metrics
 from pd_master.observability.monitor import RequestMonitor
 from pd_master.scheduling.dispatcher import Dispatcher
 from pd_master.scheduling.router import create_selector
 from pd_master.serving.async_dispatcher import AsyncDispatcher
-from pd_master.serving.capabilities import BackendOptions
-from pd_master.serving.service import GenerationService
-from pd_master.text.tokenizer import Tokenizer
+from pd_master.serving.input_processor import InputProcessor
+from pd_master.serving.service import GenerationService, InFlightRequests
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ def run_master(
     expected_nodes: int,
     launcher_line: socket.socket | None = None,
 ) -> signal.Signals:
-    """Returns the signal that ended it."""
+    """Serves until a signal stops the master, and returns that signal."""
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     secure = tls.tls_cert is not None
     announced = bound = Endpoint(Address(*listener.getsockname()[:2]), secure)
@@ -57,45 +57,42 @@ def run_master(
         announced = Endpoint.parse(settings.announce_url, "--announce-url")
     if settings.api_key and not token:
         log.warning("--api-key does not keep anyone from joining as a node; give --cluster-token too")
-    service = create_service(checkpoint, settings)
-    launcher = LauncherLink(launcher_line, service.cluster.registry) if launcher_line else None
-    app = create_app(service, settings, token, expected_nodes, launcher, on_loopback=is_loopback(bound.address.host))
+
+    registry = NodeRegistry(checkpoint.config_digest, checkpoint.tokenizer_digest)
+    selector = create_selector(settings.selector, random.Random())
+    dispatcher = Dispatcher(secrets.token_hex(4), settings, registry, selector)
+    metrics = Metrics(dispatcher, settings.limits)
+    cluster, monitor = AsyncDispatcher(dispatcher, settings, metrics), RequestMonitor(metrics, settings.limits)
+    processor = InputProcessor(checkpoint, settings, registry, sampling_defaults(checkpoint.generation_config))
+    service = GenerationService(processor, cluster, monitor, settings.allowed_backend_options)
+    launcher = LauncherLink(launcher_line, registry) if launcher_line else None
+    routers = [
+        generation_routes(service, processor, monitor),
+        tokenize_routes(processor),
+        status_routes(cluster, monitor, service.in_flight, processor.model_names[0], expected_nodes),
+        control_routes(cluster, service.in_flight, launcher, token),
+    ]
+    app = create_app(routers, settings, token, on_loopback=is_loopback(bound.address.host))
     server = WebServer(app, tls)
 
     async def serve() -> signal.Signals:
-        duties = [ConfigServerClient(config_server, token).announce(announced)] if config_server else []
-        duties += [launcher.converse()] if launcher else []
+        tasks = [ConfigServerClient(config_server, token).announce(announced)] if config_server else []
+        tasks += [launcher.converse()] if launcher else []
         async with server.running(listener):
-            return await race(_until_stopped(service, settings.shutdown_timeout), service.cluster.keep_time(), *duties)
+            stopped = _until_stopped(service.in_flight, cluster, settings.shutdown_timeout)
+            return await race(stopped, cluster.keep_time(), *tasks)
 
     gc_tuning.settle()
     log.info("listening at %s; waiting for nodes", bound)
     return uvloop.run(serve())
 
 
-async def _until_stopped(service: GenerationService, timeout_s: float) -> signal.Signals:
+async def _until_stopped(in_flight: InFlightRequests, cluster: AsyncDispatcher, timeout_s: float) -> signal.Signals:
     """SIGTERM gives running requests time to finish. SIGINT does not, and nor does a second signal."""
     signals = stop_signals()
     first = await signals.get()
-    if first is signal.SIGTERM and service.door.inside:
-        log.info("shutting down once %d running requests have finished", service.door.inside)
-    await race(service.door.close(), signals.get(), asyncio.sleep(timeout_s if first is signal.SIGTERM else 0))
-    service.cluster.fail_all(shutting_down())
+    if first is signal.SIGTERM and in_flight.count:
+        log.info("shutting down once %d running requests have finished", in_flight.count)
+    await race(in_flight.close(), signals.get(), asyncio.sleep(timeout_s if first is signal.SIGTERM else 0))
+    cluster.fail_all(shutting_down())
     return first
-
-
-def create_service(checkpoint: Checkpoint, settings: MasterSettings) -> GenerationService:
-    registry = NodeRegistry(checkpoint.config_digest, checkpoint.tokenizer_digest)
-    dispatcher = Dispatcher(
-        secrets.token_hex(4), settings, registry, create_selector(settings.selector, random.Random())
-    )
-    metrics = Metrics(dispatcher, settings.limits)
-    cluster = AsyncDispatcher(dispatcher, settings, metrics)
-    pretrained = checkpoint.load_tokenizer()
-    tokenizer, template = Tokenizer(checkpoint, pretrained), ChatTemplate(pretrained, settings.chat_template)
-    names = settings.served_model_name or [checkpoint.name]
-    monitor, options = RequestMonitor(metrics, settings.limits), BackendOptions(settings.allowed_backend_options)
-    defaults = sampling_defaults(checkpoint.generation_config)
-    return GenerationService(
-        names, tokenizer, template, MediaLoader(checkpoint, settings), cluster, monitor, options, defaults
-    )

@@ -1,1 +1,1 @@
-"""The HTTP routes. Each dialect is a thin translation to one request type."""
+"""The master's HTTP server. Each dialect (an API's request and reply format) translates to one request type."""

@@ -1,7 +1,4 @@
-"""Reads a JSON body into its schema, or says which field is wrong.
-
-The threads that parse and tokenize requests. Bodies of each size have their own, so none waits for a larger one.
-"""
+"""Reads a request's JSON body and validates it against its schema, or says which field is wrong."""
 
 import asyncio
 import json
@@ -16,18 +13,19 @@ from pydantic_core import from_json
 from starlette.types import Receive
 
 from pd_master.errors import RequestError, invalid
-from pd_master.serving.service import GenerationService
 
 MAX_BODY_BYTES = 16 << 20
 _MAX_MEDIA_BODY_BYTES = 64 << 20
 _SILENCE_TIMEOUT_S = 60.0
-Result = TypeVar("Result")
 
 _SMALL_BYTES, _MEDIUM_BYTES = 32 << 10, 1 << 20
 _CORES = os.cpu_count() or 1
-# Tokenizing takes about a hundred bytes for each character, so these also bound the memory.
-_FOR_MEDIUM = ThreadPoolExecutor(min(max(1, _CORES // 2), 8), "medium-bodies")
-_FOR_LARGE = ThreadPoolExecutor(min(max(1, _CORES // 8), 4), "large-bodies")
+# Tokenizing takes about a hundred bytes for each character, so the sizes of these pools also bound the memory.
+_MEDIUM_POOL = ThreadPoolExecutor(min(max(1, _CORES // 2), 8), "medium-bodies")
+_LARGE_POOL = ThreadPoolExecutor(min(max(1, _CORES // 8), 4), "large-bodies")
+
+Result = TypeVar("Result")
+Body = TypeVar("Body", bound="JsonBody")
 
 
 class JsonBody(BaseModel):
@@ -37,7 +35,7 @@ class JsonBody(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _tidy(cls, data: Any) -> Any:
+    def _normalize(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
         return {
@@ -47,14 +45,11 @@ class JsonBody(BaseModel):
         }
 
 
-Body = TypeVar("Body", bound=JsonBody)
+def body_limit_bytes(takes_media: bool) -> int:
+    return _MAX_MEDIA_BODY_BYTES if takes_media else MAX_BODY_BYTES
 
 
-def body_limit_bytes(service: GenerationService) -> int:
-    return _MAX_MEDIA_BODY_BYTES if service.media.processor else MAX_BODY_BYTES
-
-
-async def read_body(request: Request, limit_bytes: int = MAX_BODY_BYTES) -> bytes:
+async def read_body(request: Request, limit_bytes: int) -> bytes:
     body, chunks = bytearray(), request.stream()
     try:
         while chunk := await asyncio.wait_for(anext(chunks, b""), _SILENCE_TIMEOUT_S):
@@ -66,43 +61,63 @@ async def read_body(request: Request, limit_bytes: int = MAX_BODY_BYTES) -> byte
     return bytes(body)
 
 
-async def disconnect(receive: Receive) -> None:
-    """Returns once the client has gone. Its body must have been read."""
+async def wait_for_disconnect(receive: Receive) -> None:
+    """Returns once the client has disconnected. The request's body must have been read already."""
     while (await receive())["type"] != "http.disconnect":
         pass
 
 
 def _check_value_count(data: bytes, context_tokens: int) -> None:
-    """The parser holds the GIL for as long as it builds values, and every stream would wait for it."""
-    for name, marks, limit in (
+    """Limits the number of JSON values: the parser holds the GIL while it builds them, which stalls every stream."""
+    for name, characters, limit in (
         ("commas", b",", 1_000_000 + context_tokens),
         ("colons and opening brackets", b":[{", 150_000 + context_tokens),  # an object or a list costs more
     ):
-        if sum(data.count(mark) for mark in marks) > limit:
+        if sum(data.count(character) for character in characters) > limit:
             raise RequestError(413, "body_too_large", f"The body has more than {limit} {name}.")
 
 
+def parse_json(text: str) -> Any:
+    """Parses a client's JSON. Raises ValueError for NaN, a lone surrogate or more than about 200 levels of nesting.
+
+    `json` and `ujson` accept all three, and checking their result afterwards takes several times as long as this.
+    """
+    return from_json(text, allow_inf_nan=False)
+
+
 def parse_body(data: bytes, schema: type[Body], context_tokens: int) -> Body:
-    """Slow for a large body, so it is for another thread than the event loop's."""
+    """This is slow for a large body, so call it through `in_thread`."""
     _check_value_count(data, context_tokens)
     if not data:
         raise invalid(None, "This route needs a JSON object as its body.", "invalid_json")
     try:
-        content = from_json(data.decode(json.detect_encoding(data)), allow_inf_nan=False)
+        content = parse_json(data.decode(json.detect_encoding(data)))
     except ValueError as error:
-        hint = " Half of a surrogate pair is no character." if "hex escape" in str(error) else ""
+        hint = " A \\u escape may be half of a surrogate pair." if "hex escape" in str(error) else ""
         raise invalid(None, f"The body is not valid JSON: {error}.{hint}", "invalid_json") from error
     if not isinstance(content, dict):
         raise invalid(None, "The body must be a JSON object.", "invalid_json")
     try:
         return schema.model_validate(content)
     except ValidationError as error:
-        problem = error.errors(include_input=False)[0]
-        field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"])
-        complaint = "Input should be an object" if problem["type"] == "model_type" else problem["msg"]
-        raise invalid(field.lstrip(".")[:200] or None, complaint.removeprefix("Value error, ")) from error
+        first = error.errors(include_input=False)[0]
+        field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"])
+        message = "Input should be an object" if first["type"] == "model_type" else first["msg"]
+        raise invalid(field.lstrip(".")[:200] or None, message.removeprefix("Value error, ")) from error
 
 
 async def in_thread(body_bytes: int, work: Callable[..., Result], *arguments: object) -> Result:
-    executor = None if body_bytes <= _SMALL_BYTES else _FOR_MEDIUM if body_bytes <= _MEDIUM_BYTES else _FOR_LARGE
+    """Runs the work on a thread pool chosen by the body's size, so that no body waits behind much larger ones."""
+    executor = None if body_bytes <= _SMALL_BYTES else _MEDIUM_POOL if body_bytes <= _MEDIUM_BYTES else _LARGE_POOL
     return await asyncio.get_running_loop().run_in_executor(executor, work, *arguments)
+
+
+def body_spec(schema: type[JsonBody]) -> dict[str, Any]:
+    """Returns a route's `openapi_extra`. The routes read their bodies themselves, so FastAPI cannot infer it."""
+    body = schema.model_json_schema(ref_template="#/components/schemas/{model}")
+    description = 'An error: {"error": {"message", "type", "param", "code"}}'
+    error = {"description": description, "content": {"application/json": {}}}
+    return {
+        "requestBody": {"required": True, "content": {"application/json": {"schema": body}}},
+        "responses": {"4XX": error, "5XX": error},
+    }

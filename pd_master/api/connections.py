@@ -27,29 +27,29 @@ from pd_master.errors import RequestError
 
 log = logging.getLogger(__name__)
 
-STATE_KEY = "connection"  # in a scope's `state`
+STATE_KEY = "connection"  # where an ASGI scope's `state` keeps its `ClientConnection`
 
 _RESERVED_METHODS = "GET", "HEAD", "OPTIONS"
 _RESERVED_PATHS = "/readiness", "/liveness", ANNOUNCE_PATH, LIST_PATH, DRAIN_PATH, ROLE_PATH, SCALE_PATH
-_GRACE_S = 0.5  # for a newcomer to say what it wants
+_GRACE_S = 0.5  # how long a new connection has to send its request before it may be evicted
 _RECHECK_S = 0.05
-_UPLOAD_S = 10.0
+_UPLOAD_TIMEOUT_S = 10.0
 _LOG_EVERY_S = 10.0
 _FULL = RequestError(503, "too_many_connections", "The server has too many connections; try again shortly.")
 
 
 class ClientConnection:
-    def __init__(self, sock: socket.socket, pool: "ConnectionLimiter") -> None:
+    def __init__(self, sock: socket.socket, limiter: "ConnectionLimiter") -> None:
         self.socket = sock
         self.transport: asyncio.Transport | None = None  # once TLS is set up
         self.speaks_http = True
-        self._pool = pool
+        self._limiter = limiter
         self._holds = 0
 
     def hold(self) -> None:
-        """Makes it busy."""
+        """Marks the connection as busy, which protects it from eviction."""
         self._holds += 1
-        self._pool.idle_since.pop(self, None)
+        self._limiter.idle_since.pop(self, None)
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -58,14 +58,13 @@ class ClientConnection:
             yield
         finally:
             self._holds -= 1
-            if not self._holds and self in self._pool.open:
-                self._pool.idle_since[self] = self._pool.clock_s
+            if not self._holds and self in self._limiter.open:
+                self._limiter.idle_since[self] = self._limiter.clock_s
 
-    def forget(self) -> None:
-        """It has been closed."""
-        self._pool.open.discard(self)
-        self._pool.idle_since.pop(self, None)
-        self._pool.has_closed_one.set()
+    def on_closed(self) -> None:
+        self._limiter.open.discard(self)
+        self._limiter.idle_since.pop(self, None)
+        self._limiter.closed_event.set()
 
     @property
     def is_sending(self) -> bool:
@@ -74,12 +73,12 @@ class ClientConnection:
     def evict(self) -> None:
         if self.transport is None:
             with suppress(OSError):
-                self.socket.shutdown(socket.SHUT_RDWR)  # which fails the handshake
+                self.socket.shutdown(socket.SHUT_RDWR)  # this makes the TLS handshake fail
             return
         if self.speaks_http and not (self.is_sending or self.transport.is_closing()):
-            self.transport.write(_unasked_refusal())
+            self.transport.write(_raw_refusal())
         self.transport.close()
-        asyncio.get_running_loop().call_soon(self.transport.abort)  # or it would wait for the peer
+        asyncio.get_running_loop().call_soon(self.transport.abort)  # `close` alone would wait for the peer
 
 
 class ConnectionLimiter:
@@ -87,16 +86,16 @@ class ConnectionLimiter:
         self.open: set[ClientConnection] = set()
         self.idle_since: dict[ClientConnection, float] = {}  # the oldest first
         self.clock_s = 0.0
-        self.has_closed_one = asyncio.Event()
+        self.closed_event = asyncio.Event()
         self._open_files = open_files
-        self._most_open = max(2, open_files - max(32, open_files // 8))  # the process has other files too
-        self._most_busy = self._most_open - min(max(16, self._most_open // 8), self._most_open // 2)
-        self._turned_away, self._next_log_at = 0, 0.0
+        self._max_open = max(2, open_files - max(32, open_files // 8))  # the process has other files too
+        self._max_busy = self._max_open - min(max(16, self._max_open // 8), self._max_open // 2)
+        self._refused, self._next_log_at = 0, 0.0
 
     async def accept(
         self, listener: socket.socket, start: Callable[[ClientConnection], Coroutine[Any, Any, None]]
     ) -> NoReturn:
-        """The event loop's own way accepts until no descriptor is left, and then resets whoever comes."""
+        """Replaces the event loop's accept loop, which runs out of descriptors and then resets new connections."""
         listener.setblocking(False)
         starting = set[asyncio.Task[None]]()
         try:
@@ -105,7 +104,7 @@ class ConnectionLimiter:
                 try:
                     connection = ClientConnection(await _next_socket(listener), self)
                 except OSError as error:
-                    self._log_now_and_then(f"cannot accept a connection: {error.strerror}")
+                    self._log_throttled(f"cannot accept a connection: {error.strerror}")
                     await asyncio.sleep(_RECHECK_S)
                     continue
                 self.open.add(connection)
@@ -116,14 +115,15 @@ class ConnectionLimiter:
             for task in starting:
                 task.cancel()
 
-    def admitting(self, app: ASGIApp) -> ASGIApp:
+    def wrap(self, app: ASGIApp) -> ASGIApp:
+        """Adds admission control to the app: a request gets 503 if too many connections are busy."""
         refuse = RequestIdMiddleware(_refuse)
 
         async def admit(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["type"] != "http" or scope["method"] in _RESERVED_METHODS or scope["path"] in _RESERVED_PATHS:
                 await app(scope, receive, send)
-            elif len(self.open) - len(self.idle_since) >= self._most_busy:
-                self._note_turned_away()
+            elif len(self.open) - len(self.idle_since) >= self._max_busy:
+                self._count_refusal()
                 await refuse(scope, receive, send)
             else:
                 with connection_of(scope).held():
@@ -132,29 +132,29 @@ class ConnectionLimiter:
         return admit
 
     async def _make_room(self) -> None:
-        while len(self.open) >= self._most_open:
-            # One that is still sending the end of an answer goes only if there is no other.
+        while len(self.open) >= self._max_open:
+            # A connection that is still sending the end of a reply is evicted only if no other is idle.
             quiet = (each for each in self.idle_since if not each.is_sending)
             oldest = next(quiet, None) or next(iter(self.idle_since), None)
             if oldest is not None and self.clock_s - self.idle_since[oldest] >= _GRACE_S:
                 del self.idle_since[oldest]
                 oldest.evict()
-                self._note_turned_away()
-            self.has_closed_one.clear()
+                self._count_refusal()
+            self.closed_event.clear()
             began_at = monotonic()
             with suppress(TimeoutError):
                 async with asyncio.timeout(_RECHECK_S):
-                    await self.has_closed_one.wait()
+                    await self.closed_event.wait()
             self.clock_s += min(monotonic() - began_at, _RECHECK_S)
 
-    def _note_turned_away(self) -> None:
-        self._turned_away += 1
-        self._log_now_and_then(
-            f"the limit of {self._open_files} open files allows {self._most_busy} requests and nodes at once, and "
-            f"connections are being refused or closed ({self._turned_away} so far); raise it with `ulimit -n`"
+    def _count_refusal(self) -> None:
+        self._refused += 1
+        self._log_throttled(
+            f"the limit of {self._open_files} open files allows {self._max_busy} requests and nodes at once, and "
+            f"connections are being refused or closed ({self._refused} so far); raise it with `ulimit -n`"
         )
 
-    def _log_now_and_then(self, message: str) -> None:
+    def _log_throttled(self, message: str) -> None:
         if (now := monotonic()) >= self._next_log_at:
             self._next_log_at = now + _LOG_EVERY_S
             log.warning("%s", message)
@@ -166,24 +166,22 @@ def connection_of(scope: Scope) -> ClientConnection:
 
 async def _next_socket(listener: socket.socket) -> socket.socket:
     try:
-        return listener.accept()[0]  # so that a burst is taken in one turn of a busy loop
+        return listener.accept()[0]  # trying this first takes a whole burst in one turn of a busy loop
     except BlockingIOError:
         return (await asyncio.get_running_loop().sock_accept(listener))[0]
 
 
 async def _refuse(scope: Scope, receive: Receive, send: Send) -> None:
-    """It reads the body first, since closing a socket with unread bytes resets it, and the reply would be lost."""
+    """Reads the body before it refuses: closing a socket with unread bytes resets it, and the reply would be lost."""
     with suppress(TimeoutError):
-        async with asyncio.timeout(_UPLOAD_S):
+        async with asyncio.timeout(_UPLOAD_TIMEOUT_S):
             while (await receive()).get("more_body"):
                 pass
-    reply = error_response(_FULL)
-    reply.headers["Connection"] = "close"
-    await reply(scope, receive, send)
+    await error_response(_FULL, headers={"Connection": "close"})(scope, receive, send)
 
 
-def _unasked_refusal() -> bytes:
-    """A client that was just about to ask takes it for the reply."""
+def _raw_refusal() -> bytes:
+    """The 503 that an evicted connection gets. A client that was about to send a request reads it as the reply."""
     reply = error_response(_FULL)
     headers = b"".join(b"%s: %s\r\n" % header for header in reply.raw_headers)
     return b"HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\n%s\r\n%s" % (headers, reply.body)

@@ -1,15 +1,4 @@
-"""Asks clients for `--api-key`, on every route that is not named as open.
-
-Keeps web pages away from the API, but for the master's own and those of `--allowed-origins`.
-
-A browser lets any page send a request to any address, this machine's included, and only hides the reply. It names the
-page in `Origin`, so such a request is refused. A page can also have its own name resolve to 127.0.0.1, and so pass for
-ours (DNS rebinding). That name then stands in `Host`, which is checked where nothing but loopback guards the server.
-
-Gives every reply an `X-Request-Id`: the client's own, if it is fit to repeat, or a new one.
-
-A way past the middleware for a stream's events. It has only headers to add, and every token would pay for it.
-"""
+"""ASGI middleware for the API key, the origin check and request ids."""
 
 import hashlib
 import hmac
@@ -19,7 +8,6 @@ import secrets
 import socket
 from collections.abc import Container, Iterable, Sequence
 from contextlib import suppress
-from typing import cast
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -32,14 +20,15 @@ from pd_master.api.fields.unsupported import IGNORED_HEADER
 from pd_master.api.responses import error_response
 from pd_master.errors import RequestError
 
-# No public DNS has these. By the last two, a container on a laptop reaches its host.
+# No public DNS has these suffixes. A container on a laptop reaches its host by the last two.
 _LOCAL_SUFFIXES = ".localhost", ".docker.internal", ".containers.internal"
 _EXPOSED_HEADERS = ["X-Request-Id", "Retry-After", IGNORED_HEADER]
 MAX_ID_CHARACTERS = 256
-_KEY = "baton.send"
 
 
 class ApiKeyMiddleware:
+    """Asks for `--api-key` on every path except `open_paths`."""
+
     def __init__(self, app: ASGIApp, keys: Sequence[str], open_paths: Container[str]) -> None:
         self._app = app
         # Digests are compared, so that not even a key's length shows in the timing.
@@ -47,21 +36,27 @@ class ApiKeyMiddleware:
         self._open_paths = open_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] in self._open_paths or self._is_in(Headers(scope=scope)):
+        if scope["type"] != "http" or scope["path"] in self._open_paths or self._has_valid_key(Headers(scope=scope)):
             await self._app(scope, receive, send)
             return
         message = "The API key is missing or wrong; send it as `Authorization: Bearer KEY`."
-        refusal = error_response(RequestError(401, "invalid_api_key", message))
-        refusal.headers["WWW-Authenticate"] = "Bearer"
+        refusal = error_response(RequestError(401, "invalid_api_key", message), headers={"WWW-Authenticate": "Bearer"})
         await refusal(scope, receive, send)
 
-    def _is_in(self, headers: Headers) -> bool:
+    def _has_valid_key(self, headers: Headers) -> bool:
         scheme, _, key = headers.get("authorization", "").partition(" ")
         digest = hashlib.sha256(key.strip().encode("latin-1")).digest()
         return any(hmac.compare_digest(digest, each) for each in self._digests) and scheme.lower() == "bearer"
 
 
 class OriginMiddleware:
+    """Keeps web pages away from the API, except the master's own and those of `--allowed-origins`.
+
+    A browser lets any page send a request to any address, even loopback, and only hides the reply. It names the page in
+    `Origin`, so such a request is refused. A page can also make its own name resolve to 127.0.0.1 and pass for ours
+    (DNS rebinding). That name then stands in `Host`, which is checked where only loopback guards the server.
+    """
+
     def __init__(self, app: ASGIApp, settings: MasterSettings, *, on_loopback: bool) -> None:
         self._allowed = _parse_origins(settings.allowed_origins)
         self._app = app
@@ -83,7 +78,7 @@ class OriginMiddleware:
         # Behind a proxy that rewrites Host, only the browser knows that the page is ours.
         if origin is None or origin in self._allowed or headers.get("sec-fetch-site") == "same-origin":
             return None
-        if origin in _as_browsers_send(f"{scheme}://{host}" for scheme in ("http", "https")):
+        if origin in _normalize_origins(f"{scheme}://{host}" for scheme in ("http", "https")):
             return None
         message = f"A page of {origin!r:.300} may not use this server, unless it is among its --allowed-origins."
         return RequestError(403, "forbidden_origin", message)
@@ -95,26 +90,28 @@ class OriginMiddleware:
 
 
 def _parse_origins(flag: str | None) -> list[str]:
-    origins = _as_browsers_send((flag or "").replace(",", " ").split())
+    origins = _normalize_origins((flag or "").replace(",", " ").split())
     for origin in origins:
         if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*]+", origin):
             raise SetupError(f"--allowed-origins takes origins such as https://example.com, or *, not {origin!r}.")
     return origins
 
 
-def _as_browsers_send(origins: Iterable[str]) -> list[str]:
-    tidied = (origin.rstrip("/").lower() for origin in origins)
-    return [origin.removesuffix(":443" if origin.startswith("https:") else ":80") for origin in tidied]
+def _normalize_origins(origins: Iterable[str]) -> list[str]:
+    lowered = (origin.rstrip("/").lower() for origin in origins)
+    return [origin.removesuffix(":443" if origin.startswith("https:") else ":80") for origin in lowered]
 
 
 def _host_name(address: str) -> str:
-    """Of a URL, or of `HOST[:PORT]`."""
+    """Returns the host name in a URL or in `HOST[:PORT]`."""
     with suppress(ValueError):
         return (urlsplit(address if "://" in address else f"//{address}").hostname or address).removesuffix(".")
     return address
 
 
 class RequestIdMiddleware:
+    """Gives every reply an `X-Request-Id`: the client's own, if it is safe to repeat, or a new one."""
+
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
@@ -125,7 +122,8 @@ class RequestIdMiddleware:
         request_id = Headers(scope=scope).get("x-request-id", "")
         if not (0 < len(request_id) <= MAX_ID_CHARACTERS and request_id.isascii() and request_id.isprintable()):
             request_id = secrets.token_hex(16)
-        scope.setdefault("state", {})["request_id"] = request_id
+        # Middleware only adds headers, so a stream's events go around it through `raw_send`, and no token pays for it.
+        scope.setdefault("state", {}).update(request_id=request_id, raw_send=send)
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -133,16 +131,3 @@ class RequestIdMiddleware:
             await send(message)
 
         await self._app(scope, receive, send_with_id)
-
-
-class RawSendMiddleware:
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope[_KEY] = send
-        await self._app(scope, receive, send)
-
-
-def servers_own_send(scope: Scope) -> Send:
-    return cast(Send, scope[_KEY])

@@ -1,7 +1,4 @@
-"""JSON on the wire.
-
-Gives every error of a web application OpenAI's shape.
-"""
+"""Encodes JSON responses, and gives every error OpenAI's shape."""
 
 from collections.abc import Mapping
 from http import HTTPStatus
@@ -18,25 +15,29 @@ Json: TypeAlias = dict[str, Any]
 _SLICE_ITEMS = 256
 
 
-def encode(content: Any) -> str:
-    """In ASCII: some clients split lines at U+2028 and U+0085 too."""
+def encode_json(content: Any) -> str:
+    """The result is ASCII, since some clients also split lines at U+2028 and U+0085."""
     return ujson.dumps(content, escape_forward_slashes=False)
 
 
-def encode_gently(content: Any, depth: int = 4) -> str:
-    """The same in many short calls, between which other threads get the GIL. A reply's long lists lie at that depth."""
+def encode_json_in_slices(content: Any, depth: int = 4) -> str:
+    """Encodes in many short calls, so other threads get the GIL. `depth` is how deep the reply's long lists lie."""
     if depth and isinstance(content, dict):
-        return "{" + ",".join(f"{encode(key)}:{encode_gently(v, depth - 1)}" for key, v in content.items()) + "}"
+        return (
+            "{"
+            + ",".join(f"{encode_json(key)}:{encode_json_in_slices(v, depth - 1)}" for key, v in content.items())
+            + "}"
+        )
     if depth and isinstance(content, list):
-        return "[" + ",".join(encode_gently(item, depth - 1) for item in content) + "]"
+        return "[" + ",".join(encode_json_in_slices(item, depth - 1) for item in content) + "]"
     if isinstance(content, list):
         slices = (content[at : at + _SLICE_ITEMS] for at in range(0, len(content), _SLICE_ITEMS))
-        return "[" + ",".join(encode(items)[1:-1] for items in slices) + "]"
-    return encode(content)
+        return "[" + ",".join(encode_json(items)[1:-1] for items in slices) + "]"
+    return encode_json(content)
 
 
 def json_response(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(encode(content), status, headers, "application/json")
+    return Response(encode_json(content), status, headers, "application/json")
 
 
 def error_body(error: RequestError) -> Json:
@@ -46,9 +47,9 @@ def error_body(error: RequestError) -> Json:
     return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
 
 
-def error_response(error: RequestError, body: Json | None = None) -> Response:
-    headers = {"Retry-After": "1"} if error.status in (429, 503) else None
-    return json_response(body or error_body(error), error.status, headers)
+def error_response(error: RequestError, body: Json | None = None, headers: Mapping[str, str] | None = None) -> Response:
+    retry = {"Retry-After": "1"} if error.status in (429, 503) else {}
+    return json_response(body or error_body(error), error.status, {**retry, **(headers or {})})
 
 
 def shape_errors(app: FastAPI) -> None:
@@ -62,7 +63,5 @@ async def _in_openai_shape(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         status = HTTPStatus(error.status_code)
         message = f"{status.phrase}: {request.method} {request.scope['path']}"
-        response = error_response(RequestError(status.value, status.name.lower(), message))
-        response.headers.update(error.headers or {})
-        return response
+        return error_response(RequestError(status.value, status.name.lower(), message), headers=error.headers)
     return error_response(RequestError(500, "internal_error", "The server failed; its log says why."))

@@ -19,9 +19,9 @@ from baton_common.protocol.messages import MAX_MESSAGE_BYTES
 from baton_common.settings import TlsSettings
 from pd_master.api.connections import STATE_KEY, ClientConnection, ConnectionLimiter, connection_of
 
-_CLOSING_S = 2
+_SHUTDOWN_TIMEOUT_S = 2
 _KEEP_ALIVE_S = 75  # longer than clients and proxies keep an idle connection, so they never reuse a closing one
-_STRANGER_BYTES = 64 << 10
+_MAX_UNTRUSTED_BYTES = 64 << 10
 
 
 class WebServer(uvicorn.Server):
@@ -29,16 +29,16 @@ class WebServer(uvicorn.Server):
         self._tls = _tls_context(tls)
         self._connections = ConnectionLimiter(raise_open_files_limit())
         config = uvicorn.Config(
-            self._connections.admitting(app),
+            self._connections.wrap(app),
             lifespan="off",
             log_config=None,
             access_log=False,
             timeout_keep_alive=_KEEP_ALIVE_S,
-            timeout_graceful_shutdown=_CLOSING_S,
-            ws=_WaryWebSocket,
+            timeout_graceful_shutdown=_SHUTDOWN_TIMEOUT_S,
+            ws=_LimitedWebSocketProtocol,
             ws_max_size=MAX_MESSAGE_BYTES,
             ws_per_message_deflate=False,
-            ws_ping_interval=None,  # the nodes' heartbeats say more
+            ws_ping_interval=None,  # the nodes send heartbeats of their own
         )
         super().__init__(config)
 
@@ -56,15 +56,15 @@ class WebServer(uvicorn.Server):
             await serving
 
     async def _start(self, connection: ClientConnection) -> None:
-        protocol = partial(_Http, self.config, self.server_state, {STATE_KEY: connection})
+        protocol = partial(_TrackedHttpProtocol, self.config, self.server_state, {STATE_KEY: connection})
         try:
             await asyncio.get_running_loop().connect_accepted_socket(protocol, connection.socket, ssl=self._tls)
         except OSError:  # the handshake failed
-            connection.forget()
+            connection.on_closed()
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Those are the caller's. uvicorn would cut the nodes' links at once, and so every running request."""
+        """Leaves signals to the caller. uvicorn would close the nodes' links at once, and fail all running requests."""
         yield
 
 
@@ -81,7 +81,7 @@ def trust(scope: Scope) -> None:
     connection_of(scope).hold()
 
 
-class _Http(HttpToolsProtocol):
+class _TrackedHttpProtocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self.app_state[STATE_KEY].transport = transport
         super().connection_made(transport)
@@ -91,25 +91,25 @@ class _Http(HttpToolsProtocol):
         super().handle_websocket_upgrade()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.app_state[STATE_KEY].forget()
+        self.app_state[STATE_KEY].on_closed()
         super().connection_lost(exc)
 
 
-class _WaryWebSocket(WebSocketsSansIOProtocol):
-    """A message is buffered whole before anyone sees it, so a stranger's bytes are counted as they come."""
+class _LimitedWebSocketProtocol(WebSocketsSansIOProtocol):
+    """Cuts off an untrusted peer that sends too much. It counts raw bytes, since a message is buffered whole."""
 
-    _stranger_bytes = 0
+    _untrusted_bytes = 0
 
     def data_received(self, data: bytes) -> None:
         if not (hasattr(self, "scope") and self.scope["state"].get("trusted")):
-            self._stranger_bytes += len(data)
-        if self._stranger_bytes > _STRANGER_BYTES:
+            self._untrusted_bytes += len(data)
+        if self._untrusted_bytes > _MAX_UNTRUSTED_BYTES:
             self.transport.abort()
         else:
             super().data_received(data)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.app_state[STATE_KEY].forget()
+        self.app_state[STATE_KEY].on_closed()
         super().connection_lost(exc)
 
 
@@ -120,10 +120,11 @@ def _tls_context(tls: TlsSettings) -> ssl.SSLContext | None:
         return None
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     try:
-        context.load_cert_chain(tls.tls_cert, tls.tls_key, password="")  # or it would ask for one
+        context.load_cert_chain(
+            tls.tls_cert, tls.tls_key, password=""
+        )  # without a password, OpenSSL would prompt for one
     except OSError as error:
-        problem = (
-            "they must be a certificate and its unencrypted key" if isinstance(error, ssl.SSLError) else error.strerror
-        )
+        malformed = isinstance(error, ssl.SSLError)
+        problem = "they must be a certificate and its unencrypted key" if malformed else error.strerror
         raise SetupError(f"Cannot use --tls-cert and --tls-key: {problem}.") from error
     return context

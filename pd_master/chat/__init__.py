@@ -1,1 +1,1 @@
-"""A conversation into a prompt, and an answer into its reasoning, its content and its tool calls."""
+"""Renders a conversation as a prompt, and parses the output into reasoning, content and tool calls."""

@@ -18,14 +18,14 @@ _MAX_MARKS = 1 << 20
 
 
 class ControlTokens:
-    """`delimiters` are those among the tokens that open and close turns."""
+    """A model's control tokens. `delimiters` are those among them that open and close turns."""
 
     def __init__(self, tokens: Iterable[str], delimiters: Iterable[str]) -> None:
         self._tokens = {token for token in tokens if len(token) > 1}
         self._lengths: defaultdict[str, set[int]] = defaultdict(set)  # by a token's first two characters
         for token in self._tokens:
             self._lengths[token[:2]].add(len(token))
-        # A letter or a space is too common to mark wherever it stands.
+        # Usually a token's first character is marked. A letter or a space is too common, so the whole token is sought.
         starts = {token[0] if is_markup(token) else token for token in self._tokens}
         self.starts = sorted(starts, key=len, reverse=True)
         self.delimiters = sorted(self._tokens.intersection(delimiters), key=len, reverse=True)
@@ -35,7 +35,7 @@ class ControlTokens:
 
 
 class ControlTokenEscaper:
-    """For one rendering. An error may show its mark to the client, who can do nothing with it afterwards."""
+    """Escapes one rendering. Its mark is used only once, so no harm is done if an error shows it to the client."""
 
     def __init__(self, control: ControlTokens, field: str) -> None:
         self._control = control
@@ -44,7 +44,7 @@ class ControlTokenEscaper:
         self._marks = 0
 
     def escape(self, value: Any) -> Any:
-        """In every string of a JSON value, keys too."""
+        """Marks every string in a JSON value, including the keys."""
         if isinstance(value, dict):
             return {self.escape(key): self.escape(item) for key, item in value.items()}
         if isinstance(value, list):
@@ -52,16 +52,17 @@ class ControlTokenEscaper:
         return self._marked(value, self._control.starts) if isinstance(value, str) else value
 
     def escape_delimiters(self, text: str) -> str:
-        """For what the model has said. Its thoughts and calls keep their tokens, but it cannot end its turn."""
+        """Marks an assistant's message, which keeps its reasoning and tool call tokens but cannot end its turn."""
         return self._marked(text, self._control.delimiters)
 
     def finish(self, rendered: str) -> str:
+        """Turns each mark that stands inside a control token into `AS_TEXT`, and removes the other marks."""
         first, *rest = rendered.split(self._mark)
-        plain, pieces, at = "".join([first, *rest]), [first], len(first)
-        for piece in rest:
-            pieces.append(AS_TEXT + piece if self._control.begins_at(plain, at - 1) else piece)
-            at += len(piece)
-        return "".join(pieces)
+        plain, fragments, at = "".join([first, *rest]), [first], len(first)
+        for fragment in rest:
+            fragments.append(AS_TEXT + fragment if self._control.begins_at(plain, at - 1) else fragment)
+            at += len(fragment)
+        return "".join(fragments)
 
     def _marked(self, text: str, starts: Collection[str]) -> str:
         for start in starts:
@@ -74,5 +75,5 @@ class ControlTokenEscaper:
 
 
 def is_markup(token: str) -> bool:
-    """A vocabulary may also add words, and runs of spaces."""
+    """Tells markup such as `<think>` from the words and runs of spaces that a vocabulary may also add."""
     return not (token[0].isalnum() or token[0].isspace())

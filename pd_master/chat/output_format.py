@@ -1,15 +1,13 @@
-"""What an answer may hold besides its content. The parsers and the grammar both follow from this."""
+"""Whether the output may hold reasoning and tool calls. The parsers and the grammar both follow from this."""
 
 from dataclasses import dataclass
 
-from pd_master.chat import reasoning_parser
 from pd_master.chat.conversation import Conversation
-from pd_master.chat.reasoning_parser import ReasoningState
+from pd_master.chat.reasoning_parser import THINK_END, THINK_START, ReasoningState, reasoning_state_after
 from pd_master.chat.template import ChatTemplate
 from pd_master.chat.tool_call_parser import ToolCallParser
 from pd_master.chat.tools import HERMES, ToolCallFormat, ToolSet
-from pd_master.grammar.builder import GrammarBuilder
-from pd_master.grammar.constraints import OutputConstraint
+from pd_master.grammar.constraints import GrammarBuilder, OutputConstraint
 from pd_master.text.tokenizer import Tokenizer
 
 _NO_TOOLS = ToolSet([])
@@ -17,61 +15,60 @@ _NO_TOOLS = ToolSet([])
 
 @dataclass(frozen=True)
 class OutputFormat:
-    """The default is plain text, in which nothing is looked for."""
+    """The default is plain text, in which neither reasoning nor tool calls are looked for."""
 
-    stage: ReasoningState = ReasoningState.ANSWERING  # where the prompt leaves off
-    invites_reasoning: bool = False  # whether a grammar should leave room for it
+    reasoning_state: ReasoningState = ReasoningState.ANSWERING  # the state at the end of the prompt
+    may_reason: bool = False  # whether a grammar must leave room for reasoning that the model opens itself
     tool_set: ToolSet = _NO_TOOLS
     call_format: ToolCallFormat = HERMES
 
     @classmethod
-    def after(cls, prompt: str, conversation: Conversation, template: ChatTemplate) -> "OutputFormat":
+    def for_prompt(cls, prompt: str, conversation: Conversation, template: ChatTemplate) -> "OutputFormat":
         last = conversation.turns[-1]
         continued = conversation.continue_final_message and last["role"] == "assistant"
-        begun = [last.get("reasoning_content", ""), last["content"]] if continued else []
-        stage = reasoning_parser.stage_after(prompt, "".join(begun))
-        undecided = stage is ReasoningState.UNDECIDED and not prompt.rstrip().endswith(reasoning_parser.CLOSER)
-        invited = template.invites_reasoning and undecided
-        return cls(stage, invited, conversation.tool_set, conversation.call_format(template))
+        prefix = [last.get("reasoning_content", ""), last["content"]] if continued else []
+        state = reasoning_state_after(prompt, "".join(prefix))
+        undecided = state is ReasoningState.UNDECIDED and not prompt.rstrip().endswith(THINK_END)
+        may_reason = template.supports_reasoning and undecided
+        return cls(state, may_reason, conversation.tool_set, conversation.call_format(template))
 
     @property
     def markers(self) -> list[str]:
-        """These must reach the parsers even if they are special tokens."""
-        thinking = (
-            [reasoning_parser.OPENER, reasoning_parser.CLOSER] if self.stage is not ReasoningState.ANSWERING else []
-        )
+        """The markers that must reach the parsers as text, even if they are special tokens."""
+        thinking = [] if self.reasoning_state is ReasoningState.ANSWERING else [THINK_START, THINK_END]
         return thinking + ([self.call_format.opener, self.call_format.closer] if self.tool_set.functions else [])
 
-    def call_parser(self) -> ToolCallParser | None:
+    def tool_call_parser(self) -> ToolCallParser | None:
         if not (names := {function["name"] for function in self.tool_set.functions}):
             return None
-        return ToolCallParser(self.call_format, names, several=self.tool_set.allows_several_calls(self.call_format))
+        return ToolCallParser(self.call_format, names, parallel=self.tool_set.allows_parallel_calls(self.call_format))
 
-    def grammar(self, form: OutputConstraint | None, tokenizer: Tokenizer) -> tuple[str | None, str]:
-        """What the whole answer must match if its content has this form, and the field to blame for it."""
-        if form is None and not self.tool_set.enforced:
+    def grammar(self, constraint: OutputConstraint | None, tokenizer: Tokenizer) -> tuple[str | None, str]:
+        """Returns the grammar for the whole output, given the constraint on its content, and the field for errors."""
+        if constraint is None and not self.tool_set.enforced:
             return None, ""
-        fields = [form.field] if form is not None and self.tool_set.choice != "required" else []
+        fields = [constraint.field] if constraint is not None and self.tool_set.choice != "required" else []
         field = " or ".join(fields + (["tools"] if self.tool_set.enforced else []))
         builder = GrammarBuilder(tokenizer.marker_id)
-        return builder.finish(f"{self._reasoning(builder)} ({self._answer(builder, form)})", field), field
+        start = f"{self._reasoning_grammar(builder)} ({self._content_grammar(builder, constraint)})"
+        return builder.finish(start, field), field
 
-    def _reasoning(self, builder: GrammarBuilder) -> str:
-        is_open = self.stage in (ReasoningState.OPENED, ReasoningState.REASONING)
-        if not (is_open or self.invites_reasoning):
+    def _reasoning_grammar(self, builder: GrammarBuilder) -> str:
+        is_open = self.reasoning_state in (ReasoningState.OPENED, ReasoningState.REASONING)
+        if not (is_open or self.may_reason):
             return ""
-        rest = f'{builder.text_through(reasoning_parser.CLOSER)} "\\n"? "\\n"?'
-        return rest if is_open else f"({builder.marker(reasoning_parser.OPENER)} {rest})?"
+        rest = f'{builder.text_through(THINK_END)} "\\n"? "\\n"?'
+        return rest if is_open else f"({builder.marker(THINK_START)} {rest})?"
 
-    def _answer(self, builder: GrammarBuilder, form: OutputConstraint | None) -> str:
-        if form is not None and not self.tool_set.functions:
-            return builder.form(form)
+    def _content_grammar(self, builder: GrammarBuilder, constraint: OutputConstraint | None) -> str:
+        if constraint is not None and not self.tool_set.functions:
+            return builder.constraint(constraint)
         opener, calls = self.call_format.opener, self.tool_set.calls_grammar(builder, self.call_format)
         only_calls = f"{builder.marker(opener)} {calls}" if opener else calls
         if self.tool_set.choice == "required":
             return only_calls
-        if form is not None:
-            return f"{builder.form(form)} | {only_calls}"
+        if constraint is not None:
+            return f"{builder.constraint(constraint)} | {only_calls}"
         if opener:
             return f"{builder.any_text} | {builder.text_through(opener)} {calls}"
         return rf"/\s*[^{{\s](?s:.*)/ | {calls}"

@@ -1,4 +1,4 @@
-"""The model's chat template, and what it does with tools. That is found out by trying it."""
+"""The model's chat template. What it does with tools and system messages is found out by rendering probes."""
 
 import inspect
 import json
@@ -8,8 +8,8 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 
 from baton_common.errors import SetupError, first_line
-from pd_master.chat import reasoning_parser
 from pd_master.chat.control_tokens import ControlTokens, is_markup
+from pd_master.chat.reasoning_parser import THINK_END, THINK_START
 from pd_master.chat.tools import HERMES, LLAMA_3, ToolCallFormat
 from pd_master.errors import RequestError, invalid
 
@@ -18,22 +18,15 @@ Turn = dict[str, Any]
 _PROBE = "baton_probe"
 _USER: Turn = {"role": "user", "content": "Hi"}
 _SYSTEM: Turn = {"role": "system", "content": _PROBE}
-_TALKING = [_USER, {"role": "assistant", "content": "Hi"}, _USER]
+_PLAIN_CHAT = [_USER, {"role": "assistant", "content": "Hi"}, _USER]
 _TOOL = {"type": "function", "function": {"name": _PROBE, "description": "", "parameters": {"properties": {}}}}
 _CALL = {"id": "call00000", "type": "function", "function": {"name": _PROBE, "arguments": {"a": 1}}}
-_CALLING = [
+_TOOL_CHAT = [
     _USER,
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
     {"role": "tool", "tool_call_id": "call00000", "content": "probe_result"},
 ]
-_MARKERS = {
-    reasoning_parser.OPENER,
-    reasoning_parser.CLOSER,
-    HERMES.opener,
-    HERMES.closer,
-    "<tool_response>",
-    "</tool_response>",
-}
+_MARKERS = {THINK_START, THINK_END, HERMES.opener, HERMES.closer, "<tool_response>", "</tool_response>"}
 
 
 class ChatTemplate:
@@ -43,19 +36,19 @@ class ChatTemplate:
             pretrained.chat_template = _read_template(override)
         self._reserved = {*inspect.signature(pretrained.apply_chat_template).parameters, "messages", "self"}
 
-        self._needs_parts = False  # some that take pictures would drop a plain string
-        asked = {"role": "user", "content": _PROBE}
-        self._needs_parts = _PROBE not in self._try([asked]) and _PROBE in self._try([_in_parts(asked)])
-        self.invites_reasoning = reasoning_parser.OPENER in str(pretrained.chat_template)
-        self.shows_system = _PROBE in self._try([_SYSTEM, _USER])
-        calling = self._try(_CALLING)
-        written = _format_in(calling)
-        # How the template writes earlier calls and their results, if it does so in a way that Baton can read.
-        self.call_format: ToolCallFormat | None = written if "probe_result" in calling else None
-        # A template with a format of its own would ask the model for calls that Baton cannot read.
-        unreadable = _PROBE in calling and written is None
-        self.shows_tools = _PROBE in self._try([_USER], tools=[_TOOL]) and not unreadable
-        self.control_tokens = self._find_control_tokens(calling)
+        self._needs_parts = False  # some multimodal templates drop content that is a plain string
+        probe = {"role": "user", "content": _PROBE}
+        self._needs_parts = _PROBE not in self._try_render([probe]) and _PROBE in self._try_render([_in_parts(probe)])
+        self.supports_reasoning = THINK_START in str(pretrained.chat_template)
+        self.renders_system = _PROBE in self._try_render([_SYSTEM, _USER])
+        tool_chat = self._try_render(_TOOL_CHAT)
+        written = _detect_call_format(tool_chat)
+        # The format in which the template writes tool calls, if Baton can parse it and the template keeps results.
+        self.call_format: ToolCallFormat | None = written if "probe_result" in tool_chat else None
+        # A template with an unknown format would ask the model for tool calls that Baton cannot parse.
+        unreadable = _PROBE in tool_chat and written is None
+        self.renders_tools = _PROBE in self._try_render([_USER], tools=[_TOOL]) and not unreadable
+        self.control_tokens = self._find_control_tokens(tool_chat)
 
     def check_arguments(self, arguments: dict[str, Any]) -> None:
         if reserved := sorted(self._reserved & arguments.keys()):
@@ -71,19 +64,21 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and may fail in any way
             raise invalid(field, f"the model's chat template refused them: {first_line(error):.500}") from error
 
-    def _find_control_tokens(self, calling: str) -> ControlTokens:
-        """The special tokens, and the added ones that the template or Baton writes: not all of those are special."""
-        talking = "".join(self._try(turns, add_generation_prompt=False) for turns in (_TALKING, [_SYSTEM, *_TALKING]))
-        written = "".join([str(self._pretrained.chat_template), talking, calling, *_MARKERS])
+    def _find_control_tokens(self, tool_chat: str) -> ControlTokens:
+        """Control tokens are the special tokens, and any other added token that the template or Baton writes."""
+        plain_chat = "".join(
+            self._try_render(turns, add_generation_prompt=False) for turns in (_PLAIN_CHAT, [_SYSTEM, *_PLAIN_CHAT])
+        )
+        written = "".join([str(self._pretrained.chat_template), plain_chat, tool_chat, *_MARKERS])
         tokens = {
             token.content
             for token in self._pretrained.added_tokens_decoder.values()
             if token.special or (is_markup(token.content) and token.content in written)
         }
-        delimiters = {token for token in tokens - _MARKERS if token in talking} | {self._pretrained.eos_token}
+        delimiters = {token for token in tokens - _MARKERS if token in plain_chat} | {self._pretrained.eos_token}
         return ControlTokens(tokens, delimiters)
 
-    def _try(self, turns: list[Turn], **arguments: Any) -> str:
+    def _try_render(self, turns: list[Turn], **arguments: Any) -> str:
         try:
             return self.render(turns, "messages", **{"add_generation_prompt": True, **arguments})
         except RequestError as error:
@@ -97,10 +92,10 @@ def _in_parts(turn: Turn) -> Turn:
     return {**turn, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else turn
 
 
-def _format_in(text: str) -> ToolCallFormat | None:
+def _detect_call_format(text: str) -> ToolCallFormat | None:
     squeezed = "".join(text.split())
     for call_format in (HERMES, LLAMA_3):
-        if "".join(call_format.write(_PROBE, {"a": 1}).split()) in squeezed:
+        if "".join(call_format.render(_PROBE, {"a": 1}).split()) in squeezed:
             return call_format
     return None
 

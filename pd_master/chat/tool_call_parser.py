@@ -1,4 +1,4 @@
-"""Takes tool calls out of an answer, as its text arrives.
+"""Takes tool calls out of the output, as its text arrives.
 
 A call is held back until its JSON is whole. So one that is cut short, malformed or to an unknown function
 is never reported as a call; it comes out as the text that it is.
@@ -16,56 +16,56 @@ from pd_master.text.stops import split_before_partial
 
 
 class ToolCall(NamedTuple):
-    number: int  # among the calls of its answer
+    number: int  # its index among the tool calls of its choice
     id: str
     name: str
     arguments: str  # a JSON object, just as the model wrote it
 
 
-class _ParserState(Enum):
-    PROSE = auto()
+class _State(Enum):
+    CONTENT = auto()
     CALL = auto()  # the held text starts with the opener, or with the space before it
     AFTER_CALL = auto()  # the closer may follow
 
 
 class ToolCallParser:
-    def __init__(self, call_format: ToolCallFormat, names: Set[str], *, several: bool) -> None:
+    def __init__(self, call_format: ToolCallFormat, names: Set[str], *, parallel: bool) -> None:
         self._format = call_format
         self._names = names
-        self._several = several
-        self._place = _ParserState.PROSE if call_format.opener else _ParserState.CALL
+        self._parallel = parallel
+        self._state = _State.CONTENT if call_format.opener else _State.CALL
         self._held = ""
         self.calls: list[ToolCall] = []
 
     @property
     def done(self) -> bool:
-        """The one call that was allowed has been made, which ends the answer."""
-        return bool(self.calls) and not self._several
+        """Whether the only tool call that is allowed has been made, which ends the output."""
+        return bool(self.calls) and not self._parallel
 
     def add(self, text: str, *, last: bool) -> tuple[str, list[ToolCall]]:
-        """The prose and the calls that are now certain."""
+        """Returns the content and the tool calls that are now certain."""
         self._held += text
-        prose, known, place = "", len(self.calls), None
-        while place is not self._place and not self.done:
-            match place := self._place:
-                case _ParserState.PROSE:
-                    prose += self._read_prose()
-                case _ParserState.CALL:
-                    prose += self._read_call(may_be_whole="}" in text)
-                case _ParserState.AFTER_CALL:
+        content, known, state = "", len(self.calls), None
+        while state is not self._state and not self.done:
+            match state := self._state:
+                case _State.CONTENT:
+                    content += self._read_content()
+                case _State.CALL:
+                    content += self._read_call(may_be_whole="}" in text)
+                case _State.AFTER_CALL:
                     self._skip_closer()
-        if last and self._place is not _ParserState.AFTER_CALL and (self._held.strip() or not self.calls):
-            prose += self._held
-        return prose, self.calls[known:]
+        if last and self._state is not _State.AFTER_CALL and (self._held.strip() or not self.calls):
+            content += self._held
+        return content, self.calls[known:]
 
-    def _read_prose(self) -> str:
-        """Space is held too, since that before a call belongs to no content."""
+    def _read_content(self) -> str:
+        """Trailing whitespace is held back too, since whitespace before a tool call is not content."""
         opener = self._format.opener
         if not opener:
             return self._take(len(self._held))
         before, found, _ = self._held.partition(opener)
         if found:
-            self._place = _ParserState.CALL
+            self._state = _State.CALL
         else:
             before, _ = split_before_partial(before, [opener])
         return self._take(len(before.rstrip()))
@@ -81,18 +81,18 @@ class ToolCallParser:
         name = json.loads(members["name"]) if members.get("name", "").startswith('"') else None
         arguments = members.get("arguments", members.get("parameters", "{}"))
         if name not in self._names or not arguments.startswith("{"):
-            self._place = _ParserState.PROSE
+            self._state = _State.CONTENT
             return text
         self.calls.append(ToolCall(len(self.calls), f"call_{secrets.token_hex(12)}", str(name), arguments))
-        self._place = _ParserState.AFTER_CALL
+        self._state = _State.AFTER_CALL
         return ""
 
     def _skip_closer(self) -> None:
         rest = self._held.lstrip()
         if rest.startswith(self._format.closer):
-            self._held, self._place = rest.removeprefix(self._format.closer), _ParserState.PROSE
+            self._held, self._state = rest.removeprefix(self._format.closer), _State.CONTENT
         elif not self._format.closer.startswith(rest):
-            self._place = _ParserState.PROSE
+            self._state = _State.CONTENT
 
     def _take(self, length: int) -> str:
         taken, self._held = self._held[:length], self._held[length:]
@@ -108,7 +108,7 @@ _KEY = re.compile(r'\s*,?\s*("(?:[^"\\]|\\.)*")\s*:\s*')
 
 
 def _json_length(text: str) -> int:
-    """Of the value at the text's start; 0 if there is no whole one."""
+    """Returns the length of the JSON value at the text's start, or 0 if there is no complete one."""
     try:
         return _DECODER.raw_decode(text)[1]
     except (ValueError, RecursionError):
@@ -116,7 +116,7 @@ def _json_length(text: str) -> int:
 
 
 def _members(text: str) -> dict[str, str]:
-    """A valid object's values as they are written, since parsing a number and writing it again can change it."""
+    """Returns a valid object's values as unparsed text, since parsing a number and writing it again can change it."""
     members, at = {}, 1
     while key := _KEY.match(text, at):
         at = key.end() + _json_length(text[key.end() :])

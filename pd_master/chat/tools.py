@@ -1,4 +1,4 @@
-"""The tools of one request, and the ways in which models write a call to one."""
+"""A request's tools, the formats in which models write tool calls, and the grammar that enforces them."""
 
 import json
 from collections import deque
@@ -9,21 +9,20 @@ from typing import Any, Literal, NamedTuple
 from urllib.parse import unquote
 
 from pd_master.errors import invalid, unenforceable
-from pd_master.grammar.builder import GrammarBuilder
-from pd_master.grammar.constraints import OutputConstraint
+from pd_master.grammar.constraints import GrammarBuilder, OutputConstraint
 
-# With one of these, a schema has said for itself which other arguments there may be.
+# A schema with one of these keywords decides for itself whether unlisted arguments are allowed.
 _NAMING_KEYWORDS = "additionalProperties", "unevaluatedProperties", "const", "enum"
 
 
 class ToolCallFormat(NamedTuple):
-    """A call is a JSON object with a name and arguments. With no markers around it, it is the whole answer."""
+    """The markers around a tool call's JSON object. In a format without markers, the call is the whole output."""
 
     opener: str
     closer: str
     arguments_key: str
 
-    def write(self, name: str, arguments: Any) -> str:
+    def render(self, name: str, arguments: Any) -> str:
         call = json.dumps({"name": name, self.arguments_key: arguments}, ensure_ascii=False)
         return f"{self.opener}\n{call}\n{self.closer}".strip()
 
@@ -41,7 +40,7 @@ class ToolSet:
 
     @property
     def functions(self) -> list[dict[str, Any]]:
-        """Those that the answer may call."""
+        """The functions that the model may call."""
         functions = [tool["function"] for tool in self.tools if self.choice != "none"]
         return [function for function in functions if self.only in (None, function["name"])]
 
@@ -49,29 +48,29 @@ class ToolSet:
     def enforced(self) -> bool:
         return self.choice == "required" or any(function.get("strict") for function in self.functions)
 
-    def allows_several_calls(self, call_format: ToolCallFormat) -> bool:
+    def allows_parallel_calls(self, call_format: ToolCallFormat) -> bool:
         return self.parallel and self.only is None and bool(call_format.opener)
 
     def describe(self) -> str:
-        """For a model whose template would leave the tools out."""
+        """Returns instructions that list the tools, for a model whose template would leave them out."""
         listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in self.tools)
-        example = HERMES.write("the function's name", {"an argument": "its value"})
+        example = HERMES.render("the function's name", {"an argument": "its value"})
         return f"You can call these functions:\n<tools>\n{listing}\n</tools>\n\nWrite each call like this:\n{example}"
 
     def calls_grammar(self, builder: GrammarBuilder, call_format: ToolCallFormat) -> str:
-        """One call or more, from just after the first opener."""
+        """Returns the grammar expression for one or more tool calls, from just after the first opener."""
         call = builder.rule(" | ".join(self._call(builder, call_format, function) for function in self.functions))
         if not call_format.opener:
             return call
         body = builder.rule(f'"\\n" {call} "\\n" {builder.marker(call_format.closer)}')
-        several = self.allows_several_calls(call_format)
-        return f'{body} ("\\n" {builder.marker(call_format.opener)} {body})*' if several else body
+        parallel = self.allows_parallel_calls(call_format)
+        return f'{body} ("\\n" {builder.marker(call_format.opener)} {body})*' if parallel else body
 
     def _call(self, builder: GrammarBuilder, call_format: ToolCallFormat, function: dict[str, Any]) -> str:
         exact = self.choice == "required" or function.get("strict")
         schema = _arguments_schema(function.get("parameters", {})) if exact else {"type": "object"}
         head = f'{{"name": {json.dumps(function["name"], ensure_ascii=False)}, "{call_format.arguments_key}": '
-        return f'{builder.literal(head)} {builder.form(OutputConstraint.of_schema(schema, "tools"))} "}}"'
+        return f'{builder.literal(head)} {builder.constraint(OutputConstraint.of_schema(schema, "tools"))} "}}"'
 
 
 def _arguments_schema(parameters: dict[str, Any]) -> dict[str, Any]:
@@ -81,21 +80,21 @@ def _arguments_schema(parameters: dict[str, Any]) -> dict[str, Any]:
     """
     if parameters.get("type", "object") != "object":
         raise invalid("tools", "the type of a function's parameters must be object")
-    parts = list(_parts_of(parameters))
+    parts = list(_subschemas(parameters))
     if any(part.get(keyword, False) is not False for part in parts for keyword in _NAMING_KEYWORDS):
         return {"type": "object", **parameters}
     closed = {"type": "object", **parameters, "additionalProperties": False}
     if "additionalProperties" not in parameters:
-        names = [name for part in parts for name in (*_member(part, "properties", dict), *_required_by(part))]
-        patterns = [pattern for part in parts for pattern in _member(part, "patternProperties", dict)]
+        names = [name for part in parts for name in (*_typed_keyword(part, "properties", dict), *_required_by(part))]
+        patterns = [pattern for part in parts for pattern in _typed_keyword(part, "patternProperties", dict)]
         for keyword, keys in (("properties", names), ("patternProperties", patterns)):
             if keys and isinstance(own := parameters.get(keyword, {}), dict):
                 closed[keyword] = dict.fromkeys(keys, True) | own
     return closed
 
 
-def _parts_of(schema: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """The schema, and each that it applies to the same object. What is malformed is left for llguidance to refuse."""
+def _subschemas(schema: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yields the schema and each subschema for the same object. What is malformed is left for llguidance to refuse."""
     waiting, seen = deque([schema]), set()
     while waiting:
         if isinstance(part := waiting.popleft(), dict) and id(part) not in seen:
@@ -104,7 +103,7 @@ def _parts_of(schema: dict[str, Any]) -> Iterator[dict[str, Any]]:
             if isinstance(reference := part.get("$ref"), str):
                 waiting.append(_resolve(reference, schema))
             for keyword in ("allOf", "anyOf", "oneOf"):
-                waiting += _member(part, keyword, list)
+                waiting += _typed_keyword(part, keyword, list)
 
 
 def _resolve(reference: str, schema: dict[str, Any]) -> Any:
@@ -118,9 +117,9 @@ def _resolve(reference: str, schema: dict[str, Any]) -> Any:
     raise unenforceable("tools", f"the $ref {reference!r:.200} is no pointer into the parameters, such as #/$defs/Name")
 
 
-def _member(schema: dict[str, Any], keyword: str, kind: type) -> Any:
+def _typed_keyword(schema: dict[str, Any], keyword: str, kind: type) -> Any:
     return value if isinstance(value := schema.get(keyword), kind) else ()
 
 
 def _required_by(schema: dict[str, Any]) -> list[str]:
-    return [name for name in _member(schema, "required", list) if isinstance(name, str)]
+    return [name for name in _typed_keyword(schema, "required", list) if isinstance(name, str)]

@@ -1,1 +1,1 @@
-"""What an answer must look like: writing the grammar, and making sure that a node can follow it."""
+"""Structured output: building a request's grammar, and checking that a node can enforce it."""

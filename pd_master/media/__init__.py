@@ -1,1 +1,1 @@
-"""Pictures, videos and sounds: from a part of a request to placeholders in its prompt and pieces for an encoder."""
+"""Images, video and audio: from a request's files to placeholders in its prompt and inputs for an encoder."""

@@ -1,8 +1,7 @@
-"""A file in a request, and what becomes of it."""
+"""A file in a request, before and after preprocessing."""
 
 import base64
 import hashlib
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal, Protocol, TypeAlias
 
@@ -10,22 +9,22 @@ Kind: TypeAlias = Literal["image", "video", "audio"]
 
 
 class MediaError(Exception):
-    """What is wrong with a file, in words for whoever sent it."""
+    """Says what is wrong with a file, in words for the client."""
 
 
 @dataclass(frozen=True)
 class ProcessedMedia:
-    """A file as the model takes it."""
+    """A file after preprocessing: its text in the prompt, and its encoder inputs (such as an image's tiles)."""
 
-    text: str  # which stands for it in the prompt, with a run of placeholders for each piece
+    text: str  # has a run of `input_tokens` placeholders for each encoder input
     digest: str
-    pieces: list[str]  # in base 64
+    pieces: list[str]  # the encoder inputs, in base 64
     input_tokens: int
 
     @classmethod
-    def of(cls, text: str, pieces: list[bytes], input_tokens: int) -> "ProcessedMedia":
-        digest = hashlib.sha256(b"".join(hashlib.sha256(piece).digest() for piece in pieces)).hexdigest()[:32]
-        return cls(text, digest, [base64.b64encode(piece).decode() for piece in pieces], input_tokens)
+    def of(cls, text: str, inputs: list[bytes], input_tokens: int) -> "ProcessedMedia":
+        digest = hashlib.sha256(b"".join(hashlib.sha256(data).digest() for data in inputs)).hexdigest()[:32]
+        return cls(text, digest, [base64.b64encode(data).decode() for data in inputs], input_tokens)
 
     @property
     def tokens(self) -> int:
@@ -36,26 +35,23 @@ class ProcessedMedia:
 class Attachment:
     kind: Kind
     url: str
-    coarse: bool = False  # the client asked for low detail
-    medium: ProcessedMedia | None = None  # once it is loaded
+    low_detail: bool = False
+    processed: ProcessedMedia | None = None  # set by `MediaLoader.load`
 
     @classmethod
     def of_base64(cls, kind: Kind, data: str) -> "Attachment":
         return cls(kind, data if data.startswith("data:") else f"data:;base64,{data}")
 
 
+Attachments: TypeAlias = list[tuple[str, Attachment]]  # each comes with the name of its field, for errors
+
+
 class MediaProcessor(Protocol):
-    """One family's way with files."""
+    """Preprocesses files for one model family."""
 
-    @property
-    def kinds(self) -> Collection[Kind]: ...
-
-    @property
-    def part_type(self) -> str:
-        """Of the part for which the chat template writes one placeholder."""
-
-    @property
-    def placeholder_id(self) -> int: ...
+    kinds: tuple[Kind, ...]
+    part_type: str  # the type of content part for which the chat template writes one placeholder
+    placeholder_id: int
 
     def __call__(self, attachment: Attachment, data: bytes) -> ProcessedMedia:
-        """Slow, and safe on any thread."""
+        """Decodes and preprocesses a file. It is slow, and safe to call on any thread."""

@@ -1,4 +1,4 @@
-"""The bytes behind a URL. The master can reach hosts that its clients cannot, so it asks only those that are listed."""
+"""Fetches a media URL. The master can reach hosts that its clients cannot, so it contacts only the allowed ones."""
 
 import asyncio
 import base64
@@ -15,9 +15,9 @@ MAX_FILE_BYTES = 32 << 20
 _TOO_LARGE = f"it is larger than {MAX_FILE_BYTES:,} bytes"
 _MAX_REDIRECTS = 5
 _MAX_URL_CHARACTERS = 8192
-_MAX_ESCAPES = 2_000_000  # more would take seconds
+_MAX_ESCAPES = 2_000_000  # unescaping more would take seconds
 _TIMEOUT_S = 30.0
-_BLOCK_CHARACTERS = 1 << 20  # decoding holds the GIL
+_BLOCK_CHARACTERS = 1 << 20  # base 64 is decoded in blocks, since decoding holds the GIL
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
@@ -27,7 +27,7 @@ class MediaFetcher:
 
     async def read(self, url: str) -> bytes:
         if url[:5].lower() == "data:":
-            return await asyncio.to_thread(_inline, url)
+            return await asyncio.to_thread(_decode_data_url, url)
         if len(url) > _MAX_URL_CHARACTERS:
             raise MediaError("its URL is too long; the file itself must come as data:<type>;base64,<data>")
         try:
@@ -50,20 +50,19 @@ class MediaFetcher:
                 elif reply.status != 200:
                     raise MediaError(f"its host answered {reply.status}")
                 else:
-                    return await _body(reply)
+                    return await _read_body(reply)
         raise MediaError(f"it was redirected more than {_MAX_REDIRECTS} times")
 
     def _check(self, url: URL) -> None:
         if url.scheme not in ("http", "https"):
             raise MediaError("its URL must begin with data:, http: or https:")
         if not {(url.raw_host, None), (url.raw_host, url.port)} & self._allowed:
-            raise MediaError(
-                f"{url.host_port_subcomponent!r:.260} is not among --allowed-media-domains; send a data: URL"
-            )
+            host = url.host_port_subcomponent
+            raise MediaError(f"{host!r:.260} is not among --allowed-media-domains; send a data: URL")
 
 
 def _parse(text: str) -> URL:
-    """A path and a query that are valid stay just as they are, since they may be signed."""
+    """Keeps a valid path and query exactly as they are, since they may be signed."""
     url = URL(text)
     if not re.fullmatch("[!-~]+", text):
         return url
@@ -82,7 +81,7 @@ def _host_and_port(entry: str) -> tuple[str | None, int | None]:
         raise SetupError(f"--allowed-media-domains takes hosts such as example.com:8080, not {entry!r}.") from None
 
 
-async def _body(reply: aiohttp.ClientResponse) -> bytes:
+async def _read_body(reply: aiohttp.ClientResponse) -> bytes:
     data = bytearray()
     while (reply.content_length or 0) <= MAX_FILE_BYTES >= len(data):
         if not (block := await reply.content.readany()):
@@ -91,7 +90,7 @@ async def _body(reply: aiohttp.ClientResponse) -> bytes:
     raise MediaError(_TOO_LARGE)
 
 
-def _inline(url: str) -> bytes:
+def _decode_data_url(url: str) -> bytes:
     header, _, text = url.partition(",")
     if text.count("%") > _MAX_ESCAPES:
         raise MediaError(f"its URL has more than {_MAX_ESCAPES:,} percent escapes; use plain base 64")
@@ -104,7 +103,7 @@ def _inline(url: str) -> bytes:
 
 
 def _from_base64(text: bytes) -> bytes:
-    """Line breaks, the URL-safe alphabet and missing padding are all common, and all unambiguous."""
+    """Also accepts line breaks, the URL-safe alphabet and missing padding, which are common and unambiguous."""
     digits = text.translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
     if len(digits) * 3 // 4 > MAX_FILE_BYTES:
         raise MediaError(_TOO_LARGE)

@@ -1,4 +1,4 @@
-"""Opens a picture as a viewer would show it: upright, in RGB, and on white where it is transparent."""
+"""Decodes an image as a viewer would show it: upright, in RGB, and on white where it is transparent."""
 
 from contextlib import suppress
 from io import BytesIO
@@ -14,12 +14,12 @@ MAX_WEBP_PIXELS = 25_000_000  # its decoder keeps several copies
 MAX_SIDE = 32_768
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 
-Image.MAX_IMAGE_PIXELS = None  # the limit above is stricter, and says why
-PngImagePlugin.MAX_TEXT_CHUNK = 16 << 20  # editors leave megabytes of their own notes
+Image.MAX_IMAGE_PIXELS = None  # `MAX_PIXELS` is stricter than Pillow's limit, and has a clearer error
+PngImagePlugin.MAX_TEXT_CHUNK = 16 << 20  # image editors leave megabytes of metadata
 
 
-class _File(BytesIO):
-    """Pillow skips filler in Python, a byte at a time, which could take many seconds."""
+class _ReadLimitedFile(BytesIO):
+    """Limits the number of reads: Pillow skips filler in Python, a byte at a time, which could take many seconds."""
 
     reads_left = 200_000
 
@@ -30,18 +30,18 @@ class _File(BytesIO):
         return super().read(size)
 
 
-def open_picture(data: bytes) -> Image.Image:
-    """Of an animation, the first frame. Its size is checked before anything is decoded."""
+def load_image(data: bytes) -> Image.Image:
+    """Checks the size before it decodes anything. An animation gives its first frame."""
     try:
-        picture = Image.open(_File(data), formats=_FORMATS)
-        most = MAX_WEBP_PIXELS if picture.format == "WEBP" else MAX_PIXELS
-        if picture.width * picture.height > most or max(picture.size) > MAX_SIDE:
-            limits = f"{most:,} in all and {MAX_SIDE:,} on a side"
-            raise MediaError(f"it has {picture.width} x {picture.height} pixels, and the limits are {limits}")
-        picture.load()
-        with suppress(Exception):  # EXIF that cannot be read says nothing
-            ImageOps.exif_transpose(picture, in_place=True)
-        return _in_rgb(picture)
+        image = Image.open(_ReadLimitedFile(data), formats=_FORMATS)
+        max_pixels = MAX_WEBP_PIXELS if image.format == "WEBP" else MAX_PIXELS
+        if image.width * image.height > max_pixels or max(image.size) > MAX_SIDE:
+            limits = f"{max_pixels:,} in all and {MAX_SIDE:,} on a side"
+            raise MediaError(f"it has {image.width} x {image.height} pixels, and the limits are {limits}")
+        image.load()
+        with suppress(Exception):  # unreadable EXIF data is ignored
+            ImageOps.exif_transpose(image, in_place=True)
+        return _to_rgb(image)
     except UnidentifiedImageError:
         raise MediaError("it is not a PNG, JPEG, WebP or GIF file") from None
     except MediaError:
@@ -50,14 +50,14 @@ def open_picture(data: bytes) -> Image.Image:
         raise MediaError(f"it is damaged ({first_line(error):.200})") from error
 
 
-def _in_rgb(picture: Image.Image) -> Image.Image:
-    if picture.mode.startswith("I"):  # sixteen bits of grey, which Pillow would clip and not scale
-        levels = np.asarray(picture)
-        greys = np.where(levels == picture.info.get("transparency", -1), 255, levels >> 8)
-        picture = Image.fromarray(greys.astype(np.uint8))
-    if not picture.has_transparency_data:
-        return picture if picture.mode == "RGB" else picture.convert("RGB")
-    picture = picture if picture.mode == "RGBA" else picture.convert("RGBA")
-    paper = Image.new("RGB", picture.size, "white")
-    paper.paste(picture, mask=picture)
-    return paper
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # sixteen bits of grey, which Pillow would clip and not scale
+        levels = np.asarray(image)
+        greys = np.where(levels == image.info.get("transparency", -1), 255, levels >> 8)
+        image = Image.fromarray(greys.astype(np.uint8))
+    if not image.has_transparency_data:
+        return image if image.mode == "RGB" else image.convert("RGB")
+    image = image if image.mode == "RGBA" else image.convert("RGBA")
+    background = Image.new("RGB", image.size, "white")
+    background.paste(image, mask=image)
+    return background

@@ -1,4 +1,4 @@
-"""Loads a request's files, within limits, and keeps them for as long as a node may ask for their pieces."""
+"""Loads a request's files, within limits, and keeps them for as long as a node may ask for their encoder inputs."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -8,16 +8,16 @@ from contextlib import asynccontextmanager
 from baton_common.checkpoint import Checkpoint
 from baton_common.settings import MasterSettings
 from pd_master.errors import RequestError, invalid
-from pd_master.media.attachment import Attachment, MediaError, MediaProcessor, ProcessedMedia
+from pd_master.media.attachment import Attachment, Attachments, MediaError, MediaProcessor, ProcessedMedia
 from pd_master.media.fetcher import MediaFetcher
 from pd_master.media.qwen2_audio import Qwen2AudioProcessor
 from pd_master.media.smolvlm import SmolVlmProcessor
 
 MAX_FILES = 32
 _MAX_HELD_BYTES = 2 << 30  # by all requests together
-_THREADS = 2  # a large picture takes most of a gigabyte while it is opened
+_THREADS = 2  # a large image takes most of a gigabyte while it is decoded
 
-# By the config's `model_type`.
+# The media processors, by the config's `model_type`.
 _PROCESSORS: dict[str, Callable[[Checkpoint, MasterSettings], MediaProcessor]] = {
     "idefics3": SmolVlmProcessor,
     "smolvlm": SmolVlmProcessor,
@@ -29,21 +29,21 @@ class MediaLoader:
     def __init__(self, checkpoint: Checkpoint, settings: MasterSettings) -> None:
         create = _PROCESSORS.get(str(checkpoint.raw_config.get("model_type")))
         self.processor = create(checkpoint, settings) if create else None
-        self._sources = MediaFetcher(settings.allowed_media_domains)
+        self._fetcher = MediaFetcher(settings.allowed_media_domains)
         self._max_tokens = checkpoint.max_model_len
         self._threads = ThreadPoolExecutor(_THREADS, "media")
         self._held_bytes = 0
 
     @asynccontextmanager
-    async def loaded(self, attachments: list[tuple[str, Attachment]]) -> AsyncIterator[None]:
-        """Each comes with the name of its field. Inside the block it has its `medium`."""
+    async def load(self, attachments: Attachments) -> AsyncIterator[None]:
+        """Sets each attachment's `processed`. Its encoder inputs are freed when the block ends."""
         self._check(attachments)
         media, held_bytes = list[ProcessedMedia](), 0
         try:
             for field, attachment in attachments:
-                media.append(medium := await self._load(field, attachment))
-                attachment.url, attachment.medium = "", medium
-                held_bytes += (size_bytes := sum(map(len, medium.pieces)))
+                media.append(processed := await self._load_one(field, attachment))
+                attachment.url, attachment.processed = "", processed
+                held_bytes += (size_bytes := sum(map(len, processed.pieces)))
                 self._held_bytes += size_bytes
                 if sum(each.tokens for each in media) > self._max_tokens:
                     problem = f"the files alone pass the maximum context length of {self._max_tokens} tokens"
@@ -51,10 +51,10 @@ class MediaLoader:
             yield
         finally:
             self._held_bytes -= held_bytes
-            for medium in media:
-                medium.pieces.clear()
+            for processed in media:
+                processed.pieces.clear()
 
-    def _check(self, attachments: list[tuple[str, Attachment]]) -> None:
+    def _check(self, attachments: Attachments) -> None:
         kinds = self.processor.kinds if self.processor else ()
         for number, (field, attachment) in enumerate(attachments):
             if attachment.kind not in kinds:
@@ -63,19 +63,19 @@ class MediaLoader:
             if number == MAX_FILES:
                 raise invalid(field, f"a request may have at most {MAX_FILES} files", "invalid_media")
 
-    async def _load(self, field: str, attachment: Attachment) -> ProcessedMedia:
+    async def _load_one(self, field: str, attachment: Attachment) -> ProcessedMedia:
         try:
             self._require_room()
-            data = await self._sources.read(attachment.url)
+            data = await self._fetcher.read(attachment.url)
             return await asyncio.get_running_loop().run_in_executor(self._threads, self._process, attachment, data)
         except MediaError as error:
             raise invalid(field, f"cannot use this {attachment.kind}: {error}", "invalid_media") from error
 
     def _process(self, attachment: Attachment, data: bytes) -> ProcessedMedia:
         assert self.processor is not None
-        self._require_room()  # again, since a burst waits here
+        self._require_room()  # checked again, since a burst of requests queues for these threads
         return self.processor(attachment, data)
 
     def _require_room(self) -> None:
         if self._held_bytes > _MAX_HELD_BYTES:
-            raise RequestError(429, "queue_full", "Too many pictures and sounds are waiting; try again shortly.")
+            raise RequestError(429, "queue_full", "Too many media files are waiting; try again shortly.")

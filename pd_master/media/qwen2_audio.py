@@ -1,4 +1,4 @@
-"""Qwen2-Audio reads a sound as Whisper's log-mel spectrogram, with a token for every four spectra."""
+"""Qwen2-Audio takes audio as Whisper's log-mel spectrogram, with a token for every four frames."""
 
 from typing import Any
 
@@ -7,9 +7,10 @@ from baton_common.errors import SetupError
 from baton_common.protocol import encoder_inputs
 from baton_common.settings import MasterSettings
 from pd_master.media.attachment import Attachment, Kind, MediaError, ProcessedMedia
-from pd_master.media.audio import open_sound
+from pd_master.media.audio_video import load_audio
 
-_OVERHANG = 2  # how far the convolutions look beyond the last spectrum
+_EXTRACTOR_OPTIONS = "sampling_rate", "hop_length", "chunk_length", "n_fft"
+_LOOKAHEAD_FRAMES = 2  # how far the convolutions look beyond the last frame
 
 
 class Qwen2AudioProcessor:
@@ -20,9 +21,7 @@ class Qwen2AudioProcessor:
         from transformers.models.whisper.feature_extraction_whisper import WhisperFeatureExtractor
 
         audio, given = checkpoint.config.audio_config, checkpoint.processor_config("feature_extractor")
-        options = {
-            name: given[name] for name in ("sampling_rate", "hop_length", "chunk_length", "n_fft") if name in given
-        }
+        options = {name: given[name] for name in _EXTRACTOR_OPTIONS if name in given}
         extractor: Any = WhisperFeatureExtractor
         self._extractor = extractor(feature_size=audio.num_mel_bins, **options)
         self.placeholder_id: int = checkpoint.config.audio_token_index
@@ -31,11 +30,10 @@ class Qwen2AudioProcessor:
 
     def __call__(self, attachment: Attachment, data: bytes) -> ProcessedMedia:
         extractor = self._extractor
-        samples = open_sound(data, extractor.sampling_rate, extractor.chunk_length)
-        heard = min(-(-len(samples) // extractor.hop_length), extractor.nb_max_frames)
-        if not (tokens := (heard + 1) // 4):
+        samples = load_audio(data, extractor.sampling_rate, extractor.chunk_length)
+        num_frames = min(-(-len(samples) // extractor.hop_length), extractor.nb_max_frames)
+        if not (tokens := (num_frames + 1) // 4):
             raise MediaError("it is too short to be heard")
-        (spectra,) = extractor(samples, sampling_rate=extractor.sampling_rate, return_tensors="np")["input_features"]
-        return ProcessedMedia.of(
-            "<|AUDIO|>" * tokens, [encoder_inputs.write_spectrogram(spectra.T[: heard + _OVERHANG], heard)], tokens
-        )
+        (features,) = extractor(samples, sampling_rate=extractor.sampling_rate, return_tensors="np")["input_features"]
+        spectrogram = encoder_inputs.write_spectrogram(features.T[: num_frames + _LOOKAHEAD_FRAMES], num_frames)
+        return ProcessedMedia.of("<|AUDIO|>" * tokens, [spectrogram], tokens)

@@ -1,12 +1,12 @@
-// The master's routes. Paths are relative, so the page also works under a proxy's prefix.
-// Each browser has its own words for a network fault, so every failure leaves here as a `Failure` in ours.
+// Calls the master's routes. Paths are relative, so the page also works under a proxy's prefix.
+// Browsers word network faults differently, so every failure is thrown as a `Failure` with our own message.
 
 const TIMEOUT_MS = 10000;
 const KEY_ITEM = `baton-key ${location.pathname}`; // one proxy may serve several clusters
 const UNREACHABLE = "The master cannot be reached. Check that Baton is running and that you are connected.";
 const CUT = "The connection to the master was lost, so this answer is incomplete.";
 
-// It has a code only if the master itself refused.
+// A failure has a `code` only if the master itself refused the request.
 export class Failure extends Error {
   constructor({ message, code }) {
     super(message);

@@ -1,14 +1,14 @@
 import { duration, legendEntry, shape, update } from "./dom.js";
 
 const PERCENTILES = ["p99", "p90", "p50"];
-const BRIDGED_SLOTS = 4; // a line breaks at a longer lull
+const BRIDGED_SLOTS = 4; // a chart's line is interrupted at a gap of more slots than this
 const MARGIN = { left: 52, right: 8, top: 10, bottom: 22 };
 
 for (const legend of document.querySelectorAll(".percentiles")) {
   legend.append(...PERCENTILES.toReversed().map((name) => legendEntry(name, `var(--${name})`)));
 }
 
-// `slots` has percentiles or null for each few seconds, oldest first. The limit is drawn when it is near.
+// `slots` has percentiles or null for each few seconds, oldest first. The SLO `limit` is drawn if the data is near it.
 export function drawChart(svg, slots, slotSeconds, limit, endLabel) {
   const { width, height } = svg.getBoundingClientRect();
   const highest = Math.max(...slots.map((slot) => slot?.p99 ?? 0)) || limit;

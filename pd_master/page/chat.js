@@ -11,7 +11,7 @@ const TOO_LONG_CODES = ["context_length_exceeded", "body_too_large"];
 
 const [log, question, send, unsent] = ["messages", "question", "send", "unsent"].map(byId);
 let history = [];
-let answering = null; // aborts the answer that is being written
+let answering = null; // the AbortController of the answer that is being generated
 
 export function startChat() {
   send.addEventListener("click", (event) => {
@@ -103,7 +103,7 @@ class Answer {
     update(this.#authors, [...this.#tokens].map(([id, tokens]) => legendEntry(`${id} × ${count(tokens)}`, colourOf(id))));
   }
 
-  // Says why, unless the model came to its own end and said something.
+  // Adds a note on why the answer ended, unless the model stopped by itself after some text.
   end(problem) {
     const note = (className, text) => this.view.append(element("p", { className: `note ${className}` }, text));
     this.#words.classList.remove("awaited");

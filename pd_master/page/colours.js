@@ -1,4 +1,4 @@
-// Each node has one colour on the whole page, and a newcomer does not take that of one that has just gone.
+// Each node has one colour on the whole page. A new node does not reuse the colour of one that has just left.
 
 const HUES = [65, 255, 155, 335, 200, 295, 110, 25];
 const hues = new Map();

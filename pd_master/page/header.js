@@ -9,7 +9,7 @@ export function showState(kind, text, trouble = "") {
   say("trouble", trouble);
 }
 
-// `refusal` is why the master takes no requests, if it takes none.
+// `refusal` says why the master is refusing requests, if it is.
 export function showHealth({ nodes, lost }, refusal) {
   const serving = nodes.filter((node) => !node.draining);
   const has = (role) => serving.some((node) => node.role === role || node.role === "unified");

@@ -1,4 +1,4 @@
-// A node that leaves `/cluster` without having been seen to drain is lost, until another takes its place.
+// A node that leaves `/cluster` without having drained is shown as lost, until another node takes its place.
 
 const REMEMBERED_S = 300;
 

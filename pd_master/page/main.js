@@ -8,9 +8,9 @@ import { showNodes } from "./nodes.js";
 import { showRequests } from "./requests.js";
 
 const REFRESH_MS = 1000;
-const STALE_AFTER_MS = 3000; // a master that hangs is not waited out
+const STALE_AFTER_MS = 3000; // after this long without a reply, the data is shown as stale
 const main = document.querySelector("main");
-let latest = null; // what the master said last, and when
+let latest = null; // the master's last reply, and its time
 
 async function watch() {
   for (;;) {
@@ -51,7 +51,7 @@ function showPanels({ cluster, activity, time }, stale) {
   showCharts(activity, stale ? time : "now");
 }
 
-// They reach back to the oldest token, in whole minutes.
+// The charts reach back to the oldest token, rounded up to whole minutes.
 function showCharts({ slots, slot_s: slotSeconds, limits }, endLabel) {
   const age = slots.toReversed().findLastIndex((slot) => slot.tokens) * slotSeconds;
   const shown = slots.slice(-1 - (60 * Math.max(1, Math.ceil(age / 60))) / slotSeconds);

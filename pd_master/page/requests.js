@@ -7,7 +7,7 @@ let shown = [];
 
 byId("stages").append(...STAGES.map((stage) => legendEntry(stage, `var(--${stage})`)));
 
-// A request that the master has forgotten stays for as long as it is being read.
+// A request that the master no longer lists stays on the page while the user has it open or focused.
 export function showRequests(requests, stale) {
   const listed = new Set(requests.map(rowId));
   const forgotten = shown.filter((request) => !listed.has(rowId(request)) && isBeingRead(request));
@@ -17,7 +17,7 @@ export function showRequests(requests, stale) {
   update(byId("requests"), rows.length ? rows : [element("li", { className: "empty" }, "No request has come yet.")]);
 }
 
-// A client may repeat an id, and a restarted master repeats the numbers.
+// A row's id needs both parts: a client may repeat a request id, and a restarted master repeats the numbers.
 const rowId = (request) => `request-${request.number}-${request.id}`;
 const detailsOf = (request) => byId(rowId(request))?.firstChild;
 const isBeingRead = (request) => detailsOf(request).open || detailsOf(request).contains(document.activeElement);

@@ -1,1 +1,1 @@
-"""A request's life in the master: admission, its tokens from the nodes, and those tokens as text."""
+"""A request's life in the master: input processing, its tokens from the nodes, and those tokens as text."""

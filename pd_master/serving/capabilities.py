@@ -1,62 +1,63 @@
-"""What a question needs of an engine, against what the nodes declare and the operator allows."""
+"""Refuses a request that needs more than the nodes declare or the operator allows."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from typing import Any
 
 from baton_common.protocol.messages import Ability, NodeInfo
-from pd_master.errors import invalid
+from pd_master.cluster.registry import NodeRegistry
+from pd_master.errors import invalid, unavailable
 from pd_master.serving.request import GenerationRequest
 
 _MAX_OPTIONS_CHARACTERS = 1 << 16
 
 
-def require_abilities(question: GenerationRequest, nodes: Sequence[NodeInfo]) -> None:
-    """Of every node, since any may have to continue the answer."""
-    for ability, field, what in _needs(question):
+def require_nodes(registry: NodeRegistry) -> None:
+    if missing := registry.missing_roles:
+        raise unavailable(f"The cluster has no {' node and no '.join(missing)} node.")
+
+
+def require_abilities(request: GenerationRequest, nodes: Sequence[NodeInfo]) -> None:
+    """Every node must be able to serve the request, since a failover can send it to any of them."""
+    for ability, field, what in _needed_abilities(request):
         if lacking := next((node for node in nodes if ability not in node.abilities), None):
             raise invalid(field, f"the {lacking.fingerprint.backend} back end has no {what}", "unsupported_parameter")
 
 
-def _needs(question: GenerationRequest) -> Iterator[tuple[Ability, str, str]]:
-    """Each with the field that asks for it, and its name in an error."""
-    sampling = question.sampling
+def _needed_abilities(request: GenerationRequest) -> Iterator[tuple[Ability, str, str]]:
+    """Yields each ability, the field that asks for it, and what an error calls it."""
+    sampling = request.sampling
     if sampling.top_logprobs is not None:
         yield "logprobs", "logprobs", "logprobs"
-        if any(prompt.echo for prompt in question.prompts):
+        if any(prompt.echo for prompt in request.prompts):
             yield "prompt_logprobs", "echo", "logprobs for a prompt"
-    if question.candidates > question.choices:
+    if request.best_of > request.n:
         yield "logprobs", "best_of", "logprobs to rank answers by"
     if sampling.grammar is not None:
-        yield "grammars", question.names.grammar, "structured output"
+        yield "grammars", request.field_names.grammar, "structured output"
     for field, neutral in (("repetition_penalty", 1), ("presence_penalty", 0), ("frequency_penalty", 0)):
         if getattr(sampling, field) != neutral:
             yield "penalties", field, "penalties"
-    if question.seeded and not sampling.greedy:
-        yield "seeds", "seed", "seeds, as it was started"
-    if any(prompt.media_items for prompt in question.prompts):
-        yield "media", question.names.prompt, "pictures, video or sound"
+    if request.seeded and not sampling.greedy:
+        yield "seeds", "seed", "support for seeds with the options that it was started with"
+    if any(prompt.media_items for prompt in request.prompts):
+        yield "media", request.field_names.prompt, "pictures, video or sound"
     if sampling.backend_options is not None:
         yield "backend_options", "backend_options", "options of its own"
 
 
-class BackendOptions:
-    """Fields that go to the engine unread. Some reach files or other hosts, so the operator names each."""
+def encode_backend_options(options: dict[str, Any]) -> str | None:
+    try:
+        text = json.dumps(options, allow_nan=False)
+    except ValueError:
+        raise invalid("backend_options", "a number in it is too large") from None
+    if len(text) > _MAX_OPTIONS_CHARACTERS:
+        raise invalid("backend_options", f"it may have at most {_MAX_OPTIONS_CHARACTERS} characters")
+    return text if options else None
 
-    def __init__(self, allowed: str | None) -> None:
-        self._allowed = {name.strip() for name in (allowed or "").split(",")} - {""}
 
-    @staticmethod
-    def encode(options: dict[str, Any]) -> str | None:
-        try:
-            text = json.dumps(options, allow_nan=False)
-        except ValueError:
-            raise invalid("backend_options", "a number in it is too large") from None
-        if len(text) > _MAX_OPTIONS_CHARACTERS:
-            raise invalid("backend_options", f"it may have at most {_MAX_OPTIONS_CHARACTERS} characters")
-        return text if options else None
-
-    def check(self, encoded: str | None) -> None:
-        if others := sorted(json.loads(encoded or "{}").keys() - self._allowed):
-            problem = f"{others[0]!r:.100} is not among this server's --allowed-backend-options"
-            raise invalid("backend_options", problem, "unsupported_parameter")
+def check_backend_options(encoded: str | None, allowed: Set[str]) -> None:
+    """These go to an external engine unread. Some reach files or other hosts, so the operator must allow each."""
+    if others := sorted(json.loads(encoded or "{}").keys() - allowed):
+        problem = f"{others[0]!r:.100} is not among this server's --allowed-backend-options"
+        raise invalid("backend_options", problem, "unsupported_parameter")

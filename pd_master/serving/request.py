@@ -1,4 +1,4 @@
-"""The one request type, and the one kind of event that answers it. Every HTTP dialect translates to these."""
+"""The request type that every HTTP dialect translates to, and the deltas that it gets back."""
 
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, field, replace
@@ -8,13 +8,13 @@ from baton_common.protocol.messages import Logprobs
 from baton_common.protocol.sampling_params import SamplingParams
 from pd_master.chat.output_format import OutputFormat
 from pd_master.chat.tool_call_parser import ToolCall
-from pd_master.serving.prompt import Prompt
+from pd_master.text.tokenizer import Prompt
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 
 
 class FieldNames(NamedTuple):
-    """What the client called these, for errors."""
+    """The names that these fields have in the client's dialect, so that an error can point to the right one."""
 
     prompt: str = "prompt"
     max_tokens: str = "max_tokens"
@@ -27,17 +27,17 @@ class GenerationRequest:
     max_tokens: int | None  # None takes all the context that is left
     sampling: SamplingParams
     seeded: bool = True  # if not, each prompt gets a random seed
-    choices: int = 1  # for each prompt
-    candidates: int = 1  # how many answers are written, of which the choices are the likeliest
+    n: int = 1  # choices for each prompt
+    best_of: int = 1  # sequences generated for each prompt, of which the likeliest `n` become its choices
     stop_strings: tuple[str, ...] = ()
     stop_ids: frozenset[int] = frozenset()
     ignore_eos: bool = False
     cache_salt: str = ""
     priority: int = 0
     skip_special_tokens: bool = True
-    continues_prompt: bool = True  # the answer is more of the prompt's text, and not a new message
-    layout: OutputFormat = field(default_factory=OutputFormat)
-    names: FieldNames = field(default_factory=FieldNames)
+    continues_prompt: bool = True  # the output extends the prompt's text, rather than starting a new message
+    output_format: OutputFormat = field(default_factory=OutputFormat)
+    field_names: FieldNames = field(default_factory=FieldNames)
 
     def with_grammar(self, grammar: str | None) -> "GenerationRequest":
         return replace(self, sampling=replace(self.sampling, grammar=grammar))
@@ -46,24 +46,24 @@ class GenerationRequest:
 class TokenLogprobs(NamedTuple):
     token_id: int
     logprobs: Logprobs | None  # a prompt's first token has none
-    offset: int  # where it starts in the choice's text
+    offset: int  # where the token starts in the choice's text
 
 
 @dataclass(slots=True)
 class Delta:
-    """More of one choice. Its text may lag its tokens, while a character, a stop string or a call is unfinished."""
+    """New output of one choice. The text lags the tokens while a character, stop string or tool call is unfinished."""
 
     index: int  # counts through the choices of the first prompt, then those of the next
     text: str
-    token_ids: list[int]  # those that were sampled: none in an echo
-    scored: list[TokenLogprobs]
+    token_ids: list[int]  # only sampled tokens, so an echoed prompt has none
+    logprobs: list[TokenLogprobs]
     finish_reason: FinishReason | None = None
     reasoning: str = ""
-    calls: list[ToolCall] = field(default_factory=list)
+    tool_calls: list[ToolCall] = field(default_factory=list)
     node_ids: list[str] = field(default_factory=list)  # which node made each token
 
 
-DeltaBatches: TypeAlias = AsyncIterator[list[Delta]]  # the deltas that are ready at one time come together
+DeltaBatches: TypeAlias = AsyncIterator[list[Delta]]  # a batch holds the deltas that were ready at the same time
 
 
 def by_choice(deltas: Iterable[Delta]) -> list[list[Delta]]:
@@ -73,15 +73,15 @@ def by_choice(deltas: Iterable[Delta]) -> list[list[Delta]]:
     return [choices[index] for index in sorted(choices)]
 
 
-def fold(deltas: list[Delta]) -> Delta:
-    """One choice's deltas as one."""
+def merge_deltas(deltas: list[Delta]) -> Delta:
+    """Joins the deltas of one choice into one."""
     return Delta(
         index=deltas[0].index,
         text="".join(delta.text for delta in deltas),
         token_ids=[token_id for delta in deltas for token_id in delta.token_ids],
-        scored=[token for delta in deltas for token in delta.scored],
+        logprobs=[token for delta in deltas for token in delta.logprobs],
         finish_reason=deltas[-1].finish_reason,
         reasoning="".join(delta.reasoning for delta in deltas),
-        calls=[call for delta in deltas for call in delta.calls],
+        tool_calls=[call for delta in deltas for call in delta.tool_calls],
         node_ids=[node_id for delta in deltas for node_id in delta.node_ids],
     )

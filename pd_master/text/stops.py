@@ -16,7 +16,7 @@ class StopStrings:
         named = [token_id for token_id, spelling in hidden.items() if any(spelling in string for string in strings)]
         named.sort(key=lambda token_id: -len(hidden[token_id]))  # one spelling may hold another
         self.stand_ins = {token_id: chr(code) for code, token_id in enumerate(named, _FIRST_SURROGATE)}
-        self.erasure = dict.fromkeys(map(ord, self.stand_ins.values()))
+        self.stand_in_removal = dict.fromkeys(map(ord, self.stand_ins.values()))
         with_stand_ins = list(strings)
         for token_id, stand_in in self.stand_ins.items():
             with_stand_ins = [string.replace(hidden[token_id], stand_in) for string in with_stand_ins]
@@ -30,7 +30,7 @@ class StopFilter:
         self.found = False
 
     def add(self, text: str, token_id: int, *, last: bool = False) -> str:
-        """The text that is now safe to show, after this token has added its own."""
+        """Takes a token and its text, and returns the text that can no longer be part of a stop string."""
         stops = self._stops
         if not stops.strings:
             return text
@@ -39,11 +39,11 @@ class StopFilter:
             self.found, text = True, text[: min(matches)]
         elif not last:
             text, self._held = split_before_partial(text, stops.strings)
-        return text.translate(stops.erasure)
+        return text.translate(stops.stand_in_removal)
 
 
 def split_before_partial(text: str, markers: Sequence[str]) -> tuple[str, str]:
-    """The second part is the longest end of the text that begins one of the markers."""
+    """Splits off the longest suffix of the text that could be the beginning of one of the markers."""
     for at in range(max(0, len(text) - max(map(len, markers), default=0)), len(text)):
         if any(marker.startswith(text[at:]) for marker in markers):
             return text[:at], text[at:]

@@ -11,7 +11,9 @@ from tokenizers import normalizers, pre_tokenizers
 
 from baton_common.checkpoint import Checkpoint
 from baton_common.grammars import grammar_vocabulary
+from baton_common.protocol.messages import MediaItem
 from pd_master.errors import invalid
+from pd_master.media.attachment import ProcessedMedia
 from pd_master.text.detokenizer import Detokenizer
 
 log = logging.getLogger(__name__)
@@ -22,20 +24,27 @@ _CUT_WORD_TOKENS = 256  # a word that is cut short can take more tokens than the
 
 
 def random_mark() -> str:
-    """Nobody can guess it, and nothing that escapes or normalizes text changes digits."""
+    """Returns a string that no client can guess. It is all digits, which no escaping or normalization changes."""
     return str(10**23 + secrets.randbelow(9 * 10**23))
 
 
-# Either of these, inside the spelling of an added token, keeps that from being read as the token. The first is gone
-# before the text is split into words, so the spelling gets the ids of ordinary text. The second ends a word.
+# Either mark, put inside the spelling of an added token, keeps it from being tokenized as that token. `AS_TEXT` is gone
+# before the text is split into words, so the spelling gets the ids of ordinary text. `_CUT` ends a word.
 AS_TEXT, _CUT = random_mark(), random_mark()
 
 
 class PromptEcho(NamedTuple):
-    """A prompt as `echo` repeats it."""
+    """A prompt's text, as the `echo` option repeats it."""
 
     text: str
     offsets: list[int]  # where each token starts in the text
+
+
+class Prompt(NamedTuple):
+    token_ids: tuple[int, ...]
+    echo: PromptEcho | None = None  # if set, the text of each choice starts with it
+    media_items: tuple[MediaItem, ...] = ()
+    media: tuple[ProcessedMedia, ...] = ()  # the data of each media item
 
 
 class Tokenizer:
@@ -44,9 +53,9 @@ class Tokenizer:
         self.max_model_len = checkpoint.max_model_len
         self.eos_ids = checkpoint.eos_ids(pretrained)
         self.vocabulary = grammar_vocabulary(checkpoint, pretrained)
-        # The wrapper changes this object's options at each call, which threads could not share.
+        # The `transformers` wrapper changes this object's options at each call, so threads use the object directly.
         self.backend: tokenizers.Tokenizer = pretrained.backend_tokenizer
-        _remove_marks(self.backend)
+        _install_marks(self.backend)
         added = self.backend.get_added_tokens_decoder()
         self.added_tokens: dict[int, str] = {token_id: token.content for token_id, token in added.items()}
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
@@ -63,7 +72,7 @@ class Tokenizer:
         return tuple(token_ids)
 
     def check_fits(self, text: str, field: str, allowed_characters: int = 0) -> None:
-        """Refuses a text that is far too long from its beginning, since encoding it all takes seconds and gigabytes."""
+        """Refuses a far too long text by encoding only a prefix, since encoding it all takes seconds and gigabytes."""
         characters = max(allowed_characters, _AMPLE_CHARACTERS_PER_TOKEN * self.max_model_len)
         while characters < len(text):
             if len(self._encode(text[:characters], False)) > self.max_model_len + _CUT_WORD_TOKENS:
@@ -75,16 +84,16 @@ class Tokenizer:
         text: str = self.backend.decode_batch([list(token_ids)], skip_special_tokens=False)[0]
         return text
 
-    def quote(self, prompt: str | Sequence[int], *, add_special_tokens: bool) -> PromptEcho:
-        """A text comes back just as it was sent, without the special tokens that were added to it."""
+    def echo(self, prompt: str | Sequence[int], *, add_special_tokens: bool) -> PromptEcho:
+        """A text prompt is echoed just as it was sent, without the special tokens that were added to it."""
         if isinstance(prompt, str):
-            spans = self.backend.encode_batch([prompt], add_special_tokens=add_special_tokens)[0].offsets
-            # A span may leave out its token's leading space, so each token starts where those before it end.
-            ends = [0, *accumulate((end for _, end in spans), max)]
+            offsets = self.backend.encode_batch([prompt], add_special_tokens=add_special_tokens)[0].offsets
+            # A token's offsets may leave out its leading space, so it is taken to start where those before it end.
+            ends = [0, *accumulate((end for _, end in offsets), max)]
             return PromptEcho(prompt, ends[:-1])
         detokenizer = Detokenizer(self.backend, [], frozenset())
-        pieces = list(map(detokenizer.add, prompt))
-        return PromptEcho("".join(pieces) + detokenizer.flush(), [0, *accumulate(map(len, pieces))][:-1])
+        fragments = list(map(detokenizer.add, prompt))
+        return PromptEcho("".join(fragments) + detokenizer.flush(), [0, *accumulate(map(len, fragments))][:-1])
 
     def check_ids(self, token_ids: Sequence[int], field: str) -> None:
         if token_ids and not 0 <= min(token_ids) <= max(token_ids) < self.vocab_size:
@@ -102,16 +111,13 @@ class Tokenizer:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
     def marker_id(self, marker: str) -> int | None:
-        """The token for a marker such as `<think>`, if it is one that a grammar cannot spell as text."""
+        """Returns the id of a marker such as `<think>` if it is a special token, which no grammar matches as text."""
         token_id: int | None = self.backend.token_to_id(marker)
-        return (
-            token_id
-            if token_id is not None and self.vocabulary and self.vocabulary.is_special_token(token_id)
-            else None
-        )
+        is_special = token_id is not None and self.vocabulary and self.vocabulary.is_special_token(token_id)
+        return token_id if is_special else None
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        """Unlike `encode`, the batch forms release the GIL."""
+        """This uses a batch method since those release the GIL, and the backend's `encode` does not."""
         token_ids: list[int] = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return token_ids
 
@@ -119,7 +125,8 @@ class Tokenizer:
         return [token_id for token_id in token_ids if token_id in self.added_tokens]
 
 
-def _remove_marks(backend: tokenizers.Tokenizer) -> None:
+def _install_marks(backend: tokenizers.Tokenizer) -> None:
+    """Makes the backend drop `AS_TEXT` while it normalizes, and split words at `_CUT`."""
     backend.normalizer = normalizers.Sequence([normalizers.Replace(AS_TEXT, ""), *filter(None, [backend.normalizer])])
     cutting = pre_tokenizers.Split(_CUT, "removed")
     backend.pre_tokenizer = pre_tokenizers.Sequence([cutting, *filter(None, [backend.pre_tokenizer])])

@@ -1,4 +1,4 @@
-"""Pictures, videos and sounds that the tests make, and the parts that carry them."""
+"""Images, videos and audio that the tests make, and the content parts that carry them."""
 
 import base64
 import wave
@@ -10,29 +10,29 @@ from PIL import Image, ImageDraw
 
 
 def noise(width, height, seed=0):
-    """Blotches, which survive resizing."""
+    """Returns an image of large random blotches, which survive resizing."""
     small = np.random.default_rng(seed).integers(0, 256, (9, 9, 3), np.uint8)
     return Image.fromarray(small).resize((width, height), Image.Resampling.BICUBIC)
 
 
 def drawing(shape, colour, size=(400, 200), shift=0):
-    picture, (x, y) = Image.new("RGB", size, "white"), (size[0] // 2 + shift, size[1] // 2)
-    getattr(ImageDraw.Draw(picture), shape)((x - 70, y - 70, x + 70, y + 70), fill=colour)
-    return picture
+    image, (x, y) = Image.new("RGB", size, "white"), (size[0] // 2 + shift, size[1] // 2)
+    getattr(ImageDraw.Draw(image), shape)((x - 70, y - 70, x + 70, y + 70), fill=colour)
+    return image
 
 
-def saved(picture, kind="PNG", **options):
-    picture.save(file := BytesIO(), kind, **options)
+def saved(image, kind="PNG", **options):
+    image.save(file := BytesIO(), kind, **options)
     return file.getvalue()
 
 
-def film(pictures, container="mp4", codec="libx264", rate=10, rotation=0, mirrored=False, times=(), **options):
+def film(images, container="mp4", codec="libx264", rate=10, rotation=0, mirrored=False, times=(), **options):
     with av.open(file := BytesIO(), "w", container) as output:
         stream = output.add_stream(codec, rate, options)
-        (stream.width, stream.height), stream.pix_fmt = pictures[0].size, "yuv420p"
+        (stream.width, stream.height), stream.pix_fmt = images[0].size, "yuv420p"
         if rotation or mirrored:
             stream.set_display_rotation(rotation, hflip=mirrored)
-        frames = list(map(av.VideoFrame.from_image, pictures))
+        frames = list(map(av.VideoFrame.from_image, images))
         for frame, time in zip(frames, times, strict=False):
             frame.pts = time
         for frame in [*frames, None]:
@@ -56,8 +56,8 @@ def data_url(data):
     return f"data:application/octet-stream;base64,{base64.b64encode(data).decode()}"
 
 
-def image_part(picture, **options):
-    data = saved(picture) if isinstance(picture, Image.Image) else picture
+def image_part(image, **options):
+    data = saved(image) if isinstance(image, Image.Image) else image
     return {"type": "image_url", "image_url": {"url": data if isinstance(data, str) else data_url(data), **options}}
 
 

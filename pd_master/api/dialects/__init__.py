@@ -1,1 +1,1 @@
-"""For each route that generates: its body as a `Question`, and the deltas as its reply."""
+"""For each route that generates: how its body becomes a `GenerationRequest`, and how deltas become its reply."""

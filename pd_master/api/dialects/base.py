@@ -1,4 +1,4 @@
-"""What an exchange needs from a dialect. A reply does no I/O: deltas go in, and JSON comes out."""
+"""The two halves of a dialect: a body that becomes a `GenerationRequest`, and a reply that turns deltas into JSON."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -7,58 +7,64 @@ from typing import ClassVar, Generic, TypeVar
 from pd_master.api.fields.unsupported import CheckedFields
 from pd_master.api.responses import Json, error_body
 from pd_master.errors import RequestError
-from pd_master.media.attachment import Attachment
+from pd_master.media.attachment import Attachments
 from pd_master.observability.request_trace import RequestTrace
+from pd_master.serving.input_processor import InputProcessor
 from pd_master.serving.request import Delta, GenerationRequest
-from pd_master.serving.service import GenerationService
 
 
-class GenerationBody(CheckedFields):
+class ModelBody(CheckedFields):
+    """A request body that may name the model and bring files."""
+
     model: str | None = None
 
-    def attachments(self) -> list[tuple[str, Attachment]]:
-        """Each with the name of its field. They are loaded before the question is asked for."""
+    def attachments(self) -> Attachments:
         return []
 
+
+class GenerationBody(ModelBody):
     @abstractmethod
-    def question(self, service: GenerationService) -> GenerationRequest: ...
+    def to_request(self, processor: InputProcessor) -> GenerationRequest:
+        """Runs on a worker thread, once the attachments are loaded."""
 
 
-Asked = TypeVar("Asked", bound=GenerationBody)
+BodyT = TypeVar("BodyT", bound=GenerationBody)
 
 
-class Reply(ABC, Generic[Asked]):
-    request_type: ClassVar[type[GenerationBody]]
+class Reply(ABC, Generic[BodyT]):
+    """Formats one request's deltas in a dialect. It does no I/O."""
 
-    def __init__(self, request: Asked, service: GenerationService, trace: RequestTrace) -> None:
-        self.request = request
-        self.model_name = request.model or service.model_name
-        self.tokenizer = service.tokenizer
+    body_type: ClassVar[type[GenerationBody]]
+
+    def __init__(self, body: BodyT, processor: InputProcessor, trace: RequestTrace) -> None:
+        self.body = body
+        self.model_name = body.model or processor.model_names[0]
+        self.tokenizer = processor.tokenizer
         self.trace = trace
 
     @abstractmethod
-    def whole(self, deltas: list[Delta]) -> Json: ...
+    def full(self, deltas: list[Delta]) -> Json: ...
 
     @staticmethod
     def error_body(error: RequestError) -> Json:
         return error_body(error)
 
 
-class StreamedReply(Reply[Asked]):
-    """It is streamed if its request's `stream` is set."""
+class StreamedReply(Reply[BodyT]):
+    """A reply that is sent as server-sent events if its body's `stream` is set."""
 
-    last_line: ClassVar[str] = ""
+    terminator: ClassVar[str] = ""
 
-    def opening(self) -> Iterator[Json]:
+    def first_events(self) -> Iterator[Json]:
         yield from ()
 
     @abstractmethod
     def events(self, delta: Delta) -> Iterator[Json]: ...
 
-    def closing(self) -> Iterator[Json]:
+    def last_events(self) -> Iterator[Json]:
         yield from ()
 
-    def failure(self, error: RequestError) -> Iterator[Json]:
+    def error_events(self, error: RequestError) -> Iterator[Json]:
         yield self.error_body(error)
 
     def frame(self, event: Json, data: str) -> str:

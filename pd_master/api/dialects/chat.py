@@ -1,97 +1,91 @@
-"""`/v1/chat/completions`."""
+"""OpenAI's `/v1/chat/completions`."""
 
 from collections.abc import Iterator
 from functools import cached_property
 
 from pd_master.api.dialects.openai import OpenAIReply, OpenAIRequest
 from pd_master.api.fields.messages import ChatOptions, Messages, attachments_in
-from pd_master.api.fields.sampling import TopCount
+from pd_master.api.fields.sampling import NumLogprobs
 from pd_master.api.responses import Json
 from pd_master.chat.tool_call_parser import ToolCall
 from pd_master.errors import invalid
-from pd_master.media.attachment import Attachment
-from pd_master.serving.request import Delta, FieldNames, GenerationRequest, TokenLogprobs
-from pd_master.serving.service import GenerationService
+from pd_master.media.attachment import Attachments
+from pd_master.serving.input_processor import InputProcessor
+from pd_master.serving.request import Delta, GenerationRequest, TokenLogprobs
 from pd_master.text.tokenizer import Tokenizer
 
 
 class ChatRequest(OpenAIRequest, ChatOptions):
     messages: Messages
     logprobs: bool = False
-    top_logprobs: TopCount = 0
+    top_logprobs: NumLogprobs = 0
 
-    def attachments(self) -> list[tuple[str, Attachment]]:
+    def attachments(self) -> Attachments:
         return attachments_in(self.messages)
 
-    def question(self, service: GenerationService) -> GenerationRequest:
+    def to_request(self, processor: InputProcessor) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "it needs logprobs to be true")
-        max_tokens, field = self.limit(None)
-        names = FieldNames("messages", field)
-        return self.answering(self.conversation(self.messages, service), max_tokens, names, self.form(), service)
+        max_tokens, field = self.max_tokens_and_field(None)
+        conversation = self.conversation(self.messages, processor)
+        return self.chat_request(conversation, max_tokens, field, self.constraint(), processor)
 
-    def top_count(self) -> int | None:
+    def num_logprobs(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
 
 
 class ChatReply(OpenAIReply[ChatRequest]):
-    request_type = ChatRequest
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    body_type = ChatRequest
+    id_prefix, full_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def events(self, delta: Delta) -> Iterator[Json]:
-        """The role comes by itself: the official client counts the logprobs in a choice's first chunk twice."""
-        if delta.index not in self._begun:
-            self._begun.add(delta.index)
-            opening = {"delta": {"role": "assistant", "content": None if self.request.tools else ""}}
-            choice = {**self._choice(Delta(delta.index, "", [], []), opening), "logprobs": None}
+        """The role gets its own chunk: the official client counts the logprobs in a choice's first chunk twice."""
+        if delta.index not in self._role_sent:
+            self._role_sent.add(delta.index)
+            role = {"delta": {"role": "assistant", "content": None if self.body.tools else ""}}
+            choice = {**self._choice(Delta(delta.index, "", [], []), role), "logprobs": None}
             yield {**self._chunk_header, "choices": [choice]}
         yield from super().events(delta)
 
-    def _whole_content(self, answer: Delta) -> Json:
-        content = answer.text or (None if answer.calls else "")
+    def _full_content(self, delta: Delta) -> Json:
+        content = delta.text or (None if delta.tool_calls else "")
         message: Json = {"role": "assistant", "content": content, "refusal": None}
-        if answer.reasoning:
-            message["reasoning_content"] = answer.reasoning
-        if answer.calls:
-            message["tool_calls"] = list(map(_call, answer.calls))
+        if delta.reasoning:
+            message["reasoning_content"] = delta.reasoning
+        if delta.tool_calls:
+            message["tool_calls"] = list(map(_tool_call, delta.tool_calls))
         return {"message": message}
 
     def _chunk_content(self, delta: Delta) -> Json:
         part: Json = {}
-        # A client would join empty texts to "", where a whole reply with only calls has null.
-        if delta.text or not self.request.tools or delta.finish_reason == "stop":
+        # Empty content is left out: a client would join it to "", where a full reply with only tool calls has null.
+        if delta.text or not self.body.tools or delta.finish_reason == "stop":
             part["content"] = delta.text
         if delta.reasoning:
             part["reasoning_content"] = delta.reasoning
-        if delta.calls:
-            part["tool_calls"] = [{"index": call.number, **_call(call)} for call in delta.calls]
+        if delta.tool_calls:
+            part["tool_calls"] = [{"index": call.number, **_tool_call(call)} for call in delta.tool_calls]
         return {"delta": part}
 
     def _logprobs(self, delta: Delta) -> Json:
-        return {"content": logprob_entries(delta.scored, self.tokenizer), "refusal": None}
+        return {"content": logprob_entries(delta.logprobs, self.tokenizer), "refusal": None}
 
     @cached_property
-    def _begun(self) -> set[int]:
+    def _role_sent(self) -> set[int]:
         return set()
 
 
 def logprob_entries(tokens: list[TokenLogprobs], tokenizer: Tokenizer) -> list[Json]:
     def entry(token_id: int, logprob: float) -> Json:
-        return {
-            "token": tokenizer.token_text(token_id),
-            "logprob": logprob,
-            "bytes": [*tokenizer.token_bytes(token_id)],
-        }
+        text, data = tokenizer.token_text(token_id), tokenizer.token_bytes(token_id)
+        return {"token": text, "logprob": logprob, "bytes": list(data)}
 
     return [
-        {
-            **entry(token.token_id, token.logprobs.logprob),
-            "top_logprobs": [entry(*other) for other in token.logprobs.top],
-        }
-        for token in tokens
-        if token.logprobs
+        {**entry(token_id, logprobs.logprob), "top_logprobs": [entry(*other) for other in logprobs.top]}
+        for token_id, logprobs, _ in tokens
+        if logprobs
     ]
 
 
-def _call(call: ToolCall) -> Json:
+def _tool_call(call: ToolCall) -> Json:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

@@ -1,29 +1,31 @@
-"""`/v1/completions`."""
+"""OpenAI's `/v1/completions`."""
 
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, PlainValidator
 
 from pd_master.api.dialects.openai import OpenAIReply, OpenAIRequest
-from pd_master.api.fields.sampling import TopCount
+from pd_master.api.fields.sampling import NumLogprobs
 from pd_master.api.responses import Json
-from pd_master.serving.admission import MAX_ANSWERS, check_length
-from pd_master.serving.prompt import Prompt
+from pd_master.serving.input_processor import MAX_SEQUENCES, InputProcessor, check_length
 from pd_master.serving.request import Delta, FieldNames, GenerationRequest, TokenLogprobs
-from pd_master.serving.service import GenerationService
-from pd_master.text.tokenizer import Tokenizer
+from pd_master.text.tokenizer import Prompt, Tokenizer
 
 
-def _is_ids(value: Any) -> bool:
+def _is_token_ids(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(type(item) is int for item in value)
 
 
 def _prompts(value: Any) -> list[Any]:
-    if isinstance(value, str) or _is_ids(value):
+    if isinstance(value, str) or _is_token_ids(value):
         return [value]
-    if isinstance(value, list) and len(value) > MAX_ANSWERS:
-        raise ValueError(f"a request may have at most {MAX_ANSWERS} prompts")
-    if isinstance(value, list) and value and (all(isinstance(item, str) for item in value) or all(map(_is_ids, value))):
+    if isinstance(value, list) and len(value) > MAX_SEQUENCES:
+        raise ValueError(f"a request may have at most {MAX_SEQUENCES} prompts")
+    if (
+        isinstance(value, list)
+        and value
+        and (all(isinstance(item, str) for item in value) or all(map(_is_token_ids, value)))
+    ):
         return value
     raise ValueError("must be a text, a list of token ids, a list of texts or a list of lists of token ids")
 
@@ -37,15 +39,15 @@ Prompts = Annotated[
 class CompletionRequest(OpenAIRequest):
     prompt: Prompts
     echo: bool = False
-    logprobs: Annotated[TopCount | None, BeforeValidator(lambda value: None if value is False else value)] = None
+    logprobs: Annotated[NumLogprobs | None, BeforeValidator(lambda value: None if value is False else value)] = None
     add_special_tokens: bool = True
 
-    def question(self, service: GenerationService) -> GenerationRequest:
-        max_tokens, field = self.limit(16, may_be_zero=self.echo)
-        prompts = [self._encode(prompt, service.tokenizer) for prompt in self.prompt]
-        return self.continuing(prompts, max_tokens, FieldNames(max_tokens=field), self.form(), service)
+    def to_request(self, processor: InputProcessor) -> GenerationRequest:
+        max_tokens, field = self.max_tokens_and_field(16, may_be_zero=self.echo)
+        prompts = [self._encode(prompt, processor.tokenizer) for prompt in self.prompt]
+        return self.completion_request(prompts, max_tokens, FieldNames(max_tokens=field), self.constraint(), processor)
 
-    def top_count(self) -> int | None:
+    def num_logprobs(self) -> int | None:
         return self.logprobs
 
     def _encode(self, prompt: str | list[int], tokenizer: Tokenizer) -> Prompt:
@@ -53,34 +55,33 @@ class CompletionRequest(OpenAIRequest):
         if isinstance(prompt, str):
             tokenizer.check_fits(prompt, "prompt")
         ids = tokenizer.encode(prompt, "prompt", add_special_tokens=special) if isinstance(prompt, str) else prompt
-        check_length(len(ids), tokenizer.max_model_len, "prompt")  # before the next prompt costs anything
+        check_length(len(ids), tokenizer.max_model_len, "prompt")  # fail before time is spent on the next prompt
         tokenizer.check_ids(ids, "prompt")
-        return Prompt(tuple(ids), tokenizer.quote(prompt, add_special_tokens=special) if self.echo else None)
+        return Prompt(tuple(ids), tokenizer.echo(prompt, add_special_tokens=special) if self.echo else None)
 
 
 class CompletionReply(OpenAIReply[CompletionRequest]):
-    request_type = CompletionRequest
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    body_type = CompletionRequest
+    id_prefix, full_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def _whole_content(self, answer: Delta) -> Json:
-        return {"text": answer.text}
-
-    def _chunk_content(self, delta: Delta) -> Json:
+    def _full_content(self, delta: Delta) -> Json:
         return {"text": delta.text}
+
+    _chunk_content = _full_content
 
     def _logprobs(self, delta: Delta) -> Json:
         return {
-            "tokens": [self.tokenizer.token_text(token.token_id) for token in delta.scored],
-            "token_logprobs": [token.logprobs.logprob if token.logprobs else None for token in delta.scored],
-            "top_logprobs": list(map(self._alternatives, delta.scored)),
-            "text_offset": [token.offset for token in delta.scored],
+            "tokens": [self.tokenizer.token_text(token.token_id) for token in delta.logprobs],
+            "token_logprobs": [token.logprobs.logprob if token.logprobs else None for token in delta.logprobs],
+            "top_logprobs": list(map(self._top_logprobs, delta.logprobs)),
+            "text_offset": [token.offset for token in delta.logprobs],
         }
 
-    def _alternatives(self, token: TokenLogprobs) -> dict[str, float] | None:
-        """With the token itself. Of two tokens that are spelled alike, the likelier stands."""
+    def _top_logprobs(self, token: TokenLogprobs) -> dict[str, float] | None:
+        """The sampled token is included. If two tokens are spelled alike, the likelier one is kept."""
         if token.logprobs is None:
             return None
-        alternatives: dict[str, float] = {}
+        top: dict[str, float] = {}
         for token_id, logprob in (*token.logprobs.top, (token.token_id, token.logprobs.logprob)):
-            alternatives.setdefault(self.tokenizer.token_text(token_id), logprob)
-        return alternatives
+            top.setdefault(self.tokenizer.token_text(token_id), logprob)
+        return top

@@ -1,7 +1,4 @@
-"""LightLLM's way of sending files beside a plain prompt.
-
-LightLLM's `/generate` and `/generate_stream`.
-"""
+"""LightLLM's `/generate` and `/generate_stream`."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -14,19 +11,23 @@ from pydantic import Field, PositiveInt, PrivateAttr, model_validator
 from pd_master.api.bodies import JsonBody
 from pd_master.api.dialects.base import GenerationBody, Reply, StreamedReply
 from pd_master.api.fields.sampling import ChoiceOptions
-from pd_master.api.fields.structured_output import OptionalSchema, only_form
+from pd_master.api.fields.structured_output import OptionalSchema, single_constraint
 from pd_master.api.responses import Json, error_body
 from pd_master.errors import RequestError, invalid
 from pd_master.grammar.constraints import OutputConstraint
-from pd_master.media.attachment import Attachment, Kind
-from pd_master.serving.prompt import Prompt
-from pd_master.serving.request import Delta, FieldNames, GenerationRequest, by_choice, fold
-from pd_master.serving.service import GenerationService
+from pd_master.media.attachment import Attachment, Attachments, Kind
+from pd_master.serving.input_processor import InputProcessor
+from pd_master.serving.request import Delta, FieldNames, GenerationRequest, by_choice, merge_deltas
+
+_StopIds = Annotated[list[int], Field(min_length=1, max_length=100)]
 
 
 class MultimodalFile(JsonBody):
     type: Literal["base64", "url"]
     data: str
+
+    def attachment(self, kind: Kind) -> Attachment:
+        return Attachment(kind, self.data) if self.type == "url" else Attachment.of_base64(kind, self.data)
 
 
 class MultimodalParams(JsonBody):
@@ -35,41 +36,24 @@ class MultimodalParams(JsonBody):
 
 
 class MultimodalFields(JsonBody):
+    """LightLLM's way of sending files beside a plain prompt."""
+
     multimodal_params: MultimodalParams = MultimodalParams()
-    _attachments: list[tuple[str, Attachment]] = PrivateAttr()
+    _attachments: Attachments = PrivateAttr()
 
     def model_post_init(self, _: object) -> None:
-        lists: dict[Kind, list[MultimodalFile]] = {
-            "image": self.multimodal_params.images,
-            "audio": self.multimodal_params.audios,
-        }
-        self._attachments = [
-            (
-                "multimodal_params",
-                Attachment(kind, file.data) if file.type == "url" else Attachment.of_base64(kind, file.data),
-            )
-            for kind, files in lists.items()
-            for file in files
-        ]
+        images = [file.attachment("image") for file in self.multimodal_params.images]
+        audios = [file.attachment("audio") for file in self.multimodal_params.audios]
+        self._attachments = [("multimodal_params", attachment) for attachment in images + audios]
 
-    def attachments(self) -> list[tuple[str, Attachment]]:
+    def attachments(self) -> Attachments:
         return self._attachments
-
-    def prompt_of(self, text: str, field: str, service: GenerationService, *, add_special_tokens: bool) -> Prompt:
-        """The files go where the text has the model's placeholder, or before it if it has none."""
-        if (placer := service.placer([attachment for _, attachment in self._attachments])) is None:
-            return Prompt(service.tokenizer.encode(text, field, add_special_tokens=add_special_tokens))
-        if placer.placeholder not in text:
-            text = placer.placeholder * len(placer.media) + text
-        return placer.prompt(text, field, add_special_tokens=add_special_tokens)
 
 
 class GenerateParameters(ChoiceOptions):
     do_sample: bool = False
     max_new_tokens: PositiveInt = 16
-    stop_id_sequences: list[Annotated[list[int], Field(min_length=1, max_length=100)]] = Field(
-        default=[], max_length=64
-    )
+    stop_id_sequences: list[_StopIds] = Field(default=[], max_length=64)
     add_special_tokens: bool = True
     return_details: bool = False
     regular_constraint: str | None = None
@@ -78,8 +62,8 @@ class GenerateParameters(ChoiceOptions):
 
     @model_validator(mode="before")
     @classmethod
-    def _as_lightllm_means_them(cls, data: Any) -> Any:
-        """Stop sequences may be lists of token ids."""
+    def _separate_stop_ids(cls, data: Any) -> Any:
+        """LightLLM's `stop_sequences` may be lists of token ids, which are moved to a field of their own."""
         if not isinstance(data, dict):
             return data
         data = dict(data)
@@ -87,9 +71,9 @@ class GenerateParameters(ChoiceOptions):
             data["stop_id_sequences"] = data.pop("stop_sequences")
         return data
 
-    def form(self) -> OutputConstraint | None:
+    def constraint(self) -> OutputConstraint | None:
         pattern, schema, source = self.regular_constraint, self.guided_json, self.guided_grammar
-        return only_form(
+        return single_constraint(
             OutputConstraint.of_regex(pattern, "parameters.regular_constraint") if pattern else None,
             None if schema is None else OutputConstraint.of_schema(schema, "parameters.guided_json"),
             OutputConstraint.of_grammar(source, "parameters.guided_grammar") if source else None,
@@ -100,57 +84,57 @@ class GenerateRequest(MultimodalFields, GenerationBody):
     inputs: str
     parameters: GenerateParameters = GenerateParameters()
 
-    def question(self, service: GenerationService) -> GenerationRequest:
-        options = self.parameters
-        service.tokenizer.check_fits(self.inputs, "inputs")
-        prompt = self.prompt_of(self.inputs, "inputs", service, add_special_tokens=options.add_special_tokens)
+    def to_request(self, processor: InputProcessor) -> GenerationRequest:
+        options, special = self.parameters, self.parameters.add_special_tokens
+        processor.tokenizer.check_fits(self.inputs, "inputs")
+        prompt = processor.encode_text(self.inputs, "inputs", self._attachments, add_special_tokens=special)
         names = FieldNames("inputs", "parameters.max_new_tokens")
-        question = options.continuing([prompt], options.max_new_tokens, names, options.form(), service)
+        request = options.completion_request([prompt], options.max_new_tokens, names, options.constraint(), processor)
         sequences = options.stop_id_sequences
-        service.tokenizer.check_ids([token_id for ids in sequences for token_id in ids], "parameters.stop_sequences")
-        texts = [service.tokenizer.decode(ids) for ids in sequences if len(ids) > 1]
+        processor.tokenizer.check_ids([token_id for ids in sequences for token_id in ids], "parameters.stop_sequences")
+        texts = [processor.tokenizer.decode(ids) for ids in sequences if len(ids) > 1]
         return replace(
-            question,
-            sampling=replace(question.sampling, top_logprobs=0 if self.scored() else None),
-            stop_ids=question.stop_ids | {ids[0] for ids in sequences if len(ids) == 1},
-            stop_strings=(*question.stop_strings, *filter(None, texts)),
+            request,
+            sampling=replace(request.sampling, top_logprobs=0 if self.needs_logprobs() else None),
+            stop_ids=request.stop_ids | {ids[0] for ids in sequences if len(ids) == 1},
+            stop_strings=(*request.stop_strings, *filter(None, texts)),
         )
 
-    def scored(self) -> bool:
+    def needs_logprobs(self) -> bool:
         return self.parameters.return_details
 
 
 class GenerateStreamRequest(GenerateRequest):
     stream: bool = True
 
-    def question(self, service: GenerationService) -> GenerationRequest:
+    def to_request(self, processor: InputProcessor) -> GenerationRequest:
         if not self.stream:
             raise invalid("stream", "this route always streams; use /generate")
-        if self.parameters.counts() != (1, 1):
+        if self.parameters.n_and_best_of() != (1, 1):
             raise invalid("parameters.n", "this route streams only one answer")
-        return super().question(service)
+        return super().to_request(processor)
 
-    def scored(self) -> bool:
+    def needs_logprobs(self) -> bool:
         return True
 
 
 class GenerateReply(Reply[GenerateRequest]):
-    request_type: ClassVar[type[GenerationBody]] = GenerateRequest
+    body_type: ClassVar[type[GenerationBody]] = GenerateRequest
 
-    def whole(self, deltas: list[Delta]) -> Json:
-        """Apart from the texts, what there is one of stands by itself, and what there are several of in a list."""
+    def full(self, deltas: list[Delta]) -> Json:
+        """As in LightLLM, `generated_text` is always a list, and the other fields only if there are several choices."""
         choices = by_choice(deltas)
-        answers = list(map(fold, choices))
-        each: dict[str, list[Any]] = {
-            "count_output_tokens": [len(answer.token_ids) for answer in answers],
-            "finish_reason": [answer.finish_reason for answer in answers],
+        outputs = list(map(merge_deltas, choices))
+        per_choice: dict[str, list[Any]] = {
+            "count_output_tokens": [len(output.token_ids) for output in outputs],
+            "finish_reason": [output.finish_reason for output in outputs],
         }
-        if self.request.scored():
-            each["tokens"] = [list(map(self._token, choice)) for choice in choices]
+        if self.body.needs_logprobs():
+            per_choice["tokens"] = [list(map(self._token, choice)) for choice in choices]
         return {
-            "generated_text": [answer.text for answer in answers],
+            "generated_text": [output.text for output in outputs],
             "prompt_tokens": self.trace.prompt_tokens,
-            **{name: values[0] if len(values) == 1 else values for name, values in each.items()},
+            **{name: values[0] if len(values) == 1 else values for name, values in per_choice.items()},
         }
 
     @staticmethod
@@ -158,24 +142,24 @@ class GenerateReply(Reply[GenerateRequest]):
         return {**error_body(error), "message": error.message}
 
     def _token(self, delta: Delta) -> Json:
-        ((token_id, logprobs, _),) = delta.scored
-        self._counts[delta.index] += 1
+        ((token_id, logprobs, _),) = delta.logprobs
+        self._output_tokens[delta.index] += 1
         return {
             "id": token_id,
             "text": delta.text,
             "logprob": logprobs.logprob if logprobs else None,
             "special": token_id in self.tokenizer.special_ids,
-            "count_output_tokens": self._counts[delta.index],
+            "count_output_tokens": self._output_tokens[delta.index],
             "prompt_tokens": self.trace.prompt_tokens,
         }
 
     @cached_property
-    def _counts(self) -> Counter[int]:
+    def _output_tokens(self) -> Counter[int]:
         return Counter()
 
 
 class GenerateStreamReply(GenerateReply, StreamedReply[GenerateRequest]):
-    request_type = GenerateStreamRequest
+    body_type = GenerateStreamRequest
 
     def events(self, delta: Delta) -> Iterator[Json]:
         ending = {"finished": delta.finish_reason is not None, "finish_reason": delta.finish_reason}

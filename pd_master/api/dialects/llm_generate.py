@@ -1,4 +1,4 @@
-"""`/llm_generate`: one prompt, one answer, and the devices that it ran on."""
+"""`/llm_generate`: one prompt, one output, and the devices that it ran on."""
 
 from typing import Annotated
 
@@ -7,34 +7,34 @@ from pydantic import AfterValidator, Field, PositiveInt
 from pd_master.api.dialects.base import GenerationBody, Reply
 from pd_master.api.fields.sampling import SamplingOptions
 from pd_master.api.responses import Json
-from pd_master.serving.prompt import Prompt
-from pd_master.serving.request import Delta, FieldNames, GenerationRequest, fold
-from pd_master.serving.service import GenerationService
+from pd_master.serving.input_processor import InputProcessor
+from pd_master.serving.request import Delta, FieldNames, GenerationRequest, merge_deltas
 
 
 class LlmGenerateRequest(GenerationBody, SamplingOptions):
-    set_by_checkpoint = ("top_p", "top_k", "min_p", "repetition_penalty")  # it is greedy unless told otherwise
+    checkpoint_fields = ("top_p", "top_k", "min_p", "repetition_penalty")  # no temperature: the default is greedy
 
     prompt: str
     max_new_tokens: PositiveInt = 20
     temperature: Annotated[float, Field(le=1e6), AfterValidator(lambda value: max(value, 0.0))] = 0.0
 
-    def question(self, service: GenerationService) -> GenerationRequest:
-        service.tokenizer.check_fits(self.prompt, "prompt")
-        prompt = Prompt(service.tokenizer.encode(self.prompt, "prompt", add_special_tokens=True))
-        return self.continuing([prompt], self.max_new_tokens, FieldNames(max_tokens="max_new_tokens"), None, service)
+    def to_request(self, processor: InputProcessor) -> GenerationRequest:
+        processor.tokenizer.check_fits(self.prompt, "prompt")
+        prompt = processor.encode_text(self.prompt, "prompt", [], add_special_tokens=True)
+        names = FieldNames(max_tokens="max_new_tokens")
+        return self.completion_request([prompt], self.max_new_tokens, names, None, processor)
 
 
 class LlmGenerateReply(Reply[LlmGenerateRequest]):
-    request_type = LlmGenerateRequest
+    body_type = LlmGenerateRequest
 
-    def whole(self, deltas: list[Delta]) -> Json:
-        answer = fold(deltas)
+    def full(self, deltas: list[Delta]) -> Json:
+        output = merge_deltas(deltas)
         return {
-            "prompt": self.request.prompt,
+            "prompt": self.body.prompt,
             "prompt_tokens": self.trace.prompt_tokens,
-            "generated_token_ids": answer.token_ids,
-            "text": answer.text,
-            "decode_tokens": len(answer.token_ids),
+            "generated_token_ids": output.token_ids,
+            "text": output.text,
+            "decode_tokens": len(output.token_ids),
             "pipeline": [[rank.device for rank in stage] for stage in self.trace.nodes[-1].pipeline],
         }

@@ -7,11 +7,11 @@ from pydantic import PlainValidator
 
 from pd_master.api.bodies import JsonBody
 from pd_master.media.attachment import Attachment
-from pd_master.media.placeholders import MARK
+from pd_master.media.placeholders import MEDIA_MARK
 
-# Where a part has its text, by its type.
+# The key that holds a part's text, by the part's type.
 _TEXT_KEYS = dict.fromkeys(["text", "input_text", "output_text", "reasoning_text"], "text") | {"refusal": "refusal"}
-_KEYS = {"type", "text", "refusal", "image_url", "detail", "video_url", "audio_url", "input_audio"}
+_KNOWN_KEYS = {"type", "text", "refusal", "image_url", "detail", "video_url", "audio_url", "input_audio"}
 _EXAMPLES = {
     "image": '{"type": "image_url", "image_url": {"url": "data:..."}}',
     "video": '{"type": "video_url", "video_url": {"url": "data:..."}}',
@@ -22,12 +22,12 @@ _EXAMPLES = {
 
 @dataclass(frozen=True)
 class ContentParts:
-    text: str  # with a mark for each attachment
+    text: str  # `MEDIA_MARK` stands where each attachment goes
     attachments: tuple[Attachment, ...] = ()
     unknown_keys: frozenset[str] = frozenset()
 
 
-def _part(part: Any) -> str | Attachment:
+def _parse_part(part: Any) -> str | Attachment:
     match part:
         case {"type": str(kind)} if isinstance(text := part.get(_TEXT_KEYS.get(kind)), str):
             return text
@@ -46,20 +46,22 @@ def _part(part: Any) -> str | Attachment:
     raise ValueError(f"a part must be like {example}")
 
 
-def _parts(content: Any) -> ContentParts:
-    """Texts that stand side by side get a line each."""
+def _parse_content(content: Any) -> ContentParts:
+    """Joins a message's parts into one text. Adjacent text parts are separated by a newline."""
     if isinstance(content, ContentParts | str):
         return content if isinstance(content, ContentParts) else ContentParts(content)
     if not isinstance(content, list):
         raise ValueError("Input should be a string or a list of parts")
-    parts, texts = list(map(_part, content)), []
+    parts, texts = list(map(_parse_part, content)), []
     for before, part in zip([None, *parts], parts, strict=False):
-        texts.append(MARK if isinstance(part, Attachment) else "\n" * isinstance(before, str) + part)
+        texts.append(MEDIA_MARK if isinstance(part, Attachment) else "\n" * isinstance(before, str) + part)
     keys = frozenset(key for part in content for key, value in part.items() if value is not None)
-    return ContentParts("".join(texts), tuple(part for part in parts if isinstance(part, Attachment)), keys - _KEYS)
+    return ContentParts(
+        "".join(texts), tuple(part for part in parts if isinstance(part, Attachment)), keys - _KNOWN_KEYS
+    )
 
 
-# These only describe the parts, for the OpenAPI document.
+# The classes below validate nothing. They only describe the parts in the OpenAPI document.
 
 
 class TextPart(JsonBody):
@@ -94,5 +96,5 @@ class AudioPart(JsonBody):
 
 Content = Annotated[
     ContentParts,
-    PlainValidator(_parts, json_schema_input_type=str | list[TextPart | ImagePart | VideoPart | AudioPart]),
+    PlainValidator(_parse_content, json_schema_input_type=str | list[TextPart | ImagePart | VideoPart | AudioPart]),
 ]

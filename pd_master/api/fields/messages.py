@@ -4,18 +4,17 @@ from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
-from pydantic_core import from_json
 
-from pd_master.api.bodies import JsonBody
+from pd_master.api.bodies import JsonBody, parse_json
 from pd_master.api.fields.content import Content
 from pd_master.api.fields.structured_output import JsonSchema
-from pd_master.api.fields.unsupported import OF_A_MESSAGE, OF_A_TOOL, CheckedFields
+from pd_master.api.fields.unsupported import MESSAGE_FIELDS, TOOL_FIELDS, CheckedFields
 from pd_master.chat.conversation import Conversation
 from pd_master.chat.template import Turn
 from pd_master.chat.tools import ToolSet
 from pd_master.errors import invalid
-from pd_master.media.attachment import Attachment
-from pd_master.serving.service import GenerationService
+from pd_master.media.attachment import Attachments
+from pd_master.serving.input_processor import InputProcessor
 
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 1024
@@ -28,10 +27,10 @@ class FunctionCall(JsonBody):
     arguments: str | dict[str, Any] = ""
 
     def parsed_arguments(self) -> Any:
-        """Templates take an object. A client may also send back text that never was one."""
+        """Chat templates want the arguments as an object. Text that is not valid JSON is passed on unchanged."""
         if isinstance(self.arguments, str):
             with suppress(ValueError):
-                return from_json(self.arguments or "{}", allow_inf_nan=False)
+                return parse_json(self.arguments or "{}")
         return self.arguments
 
 
@@ -46,7 +45,7 @@ class AssistantToolCall(JsonBody):
 
 
 class Message(CheckedFields):
-    refused = OF_A_MESSAGE
+    refused = MESSAGE_FIELDS
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content
@@ -59,7 +58,7 @@ class Message(CheckedFields):
 
     @model_validator(mode="before")
     @classmethod
-    def _assistant_may_say_nothing(cls, data: Any) -> Any:
+    def _default_assistant_content(cls, data: Any) -> Any:
         if isinstance(data, dict) and data.get("role") == "assistant" and data.get("content") is None:
             return {**data, "content": data.get("refusal") or ""}
         return data
@@ -71,15 +70,15 @@ class Message(CheckedFields):
                 turn[name] = getattr(self, name)
         if self.reasoning and self.reasoning_content and self.reasoning != self.reasoning_content:
             raise invalid("messages", "a message's reasoning and reasoning_content differ; give one of them")
-        if (thought := self.reasoning or self.reasoning_content) is not None:
-            turn["reasoning_content"] = turn["reasoning"] = thought  # templates read one or the other
+        if (reasoning := self.reasoning or self.reasoning_content) is not None:
+            turn["reasoning_content"] = turn["reasoning"] = reasoning  # templates read one or the other
         if self.tool_calls:
             turn["tool_calls"] = [call.for_template() for call in self.tool_calls]
         return turn
 
 
 class Function(CheckedFields):
-    refused = OF_A_TOOL
+    refused = TOOL_FIELDS
 
     name: FunctionName
     description: str | None = None
@@ -91,7 +90,7 @@ class Function(CheckedFields):
 
 
 class Tool(CheckedFields):
-    refused = OF_A_TOOL
+    refused = TOOL_FIELDS
 
     type: Literal["function"] = "function"
     function: Function
@@ -102,7 +101,7 @@ class ToolChoice(JsonBody):
     name: str | None = None
 
 
-def _tool_choice(value: Any) -> Any:
+def _parse_tool_choice(value: Any) -> Any:
     match value:
         case "none" | "auto" | "required":
             return ToolChoice(mode=value)
@@ -114,7 +113,7 @@ def _tool_choice(value: Any) -> Any:
 class ToolOptions(JsonBody):
     tool_choice: Annotated[
         ToolChoice,
-        BeforeValidator(_tool_choice, json_schema_input_type=Literal["none", "auto", "required"] | Tool),
+        BeforeValidator(_parse_tool_choice, json_schema_input_type=Literal["none", "auto", "required"] | Tool),
     ] = Field(default_factory=ToolChoice)
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = Field(default={})
@@ -124,9 +123,8 @@ class ToolOptions(JsonBody):
         if len(names) < len(functions):
             raise invalid("tools", "two functions have the same name")
         if choice.mode == "required" and not (names and choice.name in {*names, None}):
-            raise invalid(
-                "tool_choice", "it needs tools" if not names else "it names a function that is not among the tools"
-            )
+            problem = "it names a function that is not among the tools" if names else "it needs tools"
+            raise invalid("tool_choice", problem)
         tools = [{"type": "function", "function": function.as_given()} for function in functions]
         return ToolSet(tools, choice.mode, choice.name, self.parallel_tool_calls)
 
@@ -140,7 +138,7 @@ class ChatOptions(ToolOptions):
     continue_final_message: bool = False
     add_special_tokens: bool | None = None
 
-    def conversation(self, messages: list[Message], service: GenerationService) -> Conversation:
+    def conversation(self, messages: list[Message], processor: InputProcessor) -> Conversation:
         if self.add_generation_prompt and self.continue_final_message:
             raise invalid("continue_final_message", "it cannot go with add_generation_prompt")
         return Conversation(
@@ -150,10 +148,10 @@ class ChatOptions(ToolOptions):
             add_generation_prompt=self.add_generation_prompt is not False and not self.continue_final_message,
             continue_final_message=self.continue_final_message,
             add_special_tokens=bool(self.add_special_tokens),
-            placer=service.placer([attachment for _, attachment in attachments_in(messages)]),
+            inserter=processor.placeholder_inserter(attachments_in(messages)),
         )
 
 
-def attachments_in(messages: list[Message]) -> list[tuple[str, Attachment]]:
+def attachments_in(messages: list[Message]) -> Attachments:
     numbered = enumerate(message.content.attachments for message in messages)
     return [(f"messages[{number}].content", each) for number, attachments in numbered for each in attachments]

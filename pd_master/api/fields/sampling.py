@@ -1,4 +1,4 @@
-"""The sampling fields, which every route has."""
+"""The sampling fields that every dialect has, and the `GenerationRequest` that is built from them."""
 
 import logging
 from collections.abc import Mapping
@@ -10,30 +10,29 @@ from pydantic import AliasChoices, BeforeValidator, Field, NonNegativeInt, Valid
 from baton_common.protocol.sampling_params import SamplingParams
 from pd_master.api.fields.unsupported import CheckedFields
 from pd_master.chat.conversation import Conversation
-from pd_master.chat.output_format import OutputFormat
 from pd_master.errors import invalid
 from pd_master.grammar.constraints import OutputConstraint
-from pd_master.serving.capabilities import BackendOptions
-from pd_master.serving.prompt import Prompt
+from pd_master.serving.capabilities import encode_backend_options
+from pd_master.serving.input_processor import InputProcessor
 from pd_master.serving.request import FieldNames, GenerationRequest
-from pd_master.serving.service import GenerationService
+from pd_master.text.tokenizer import Prompt
 
 log = logging.getLogger(__name__)
 
 
-def _listed(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
 _StopString = Annotated[str, Field(min_length=1, max_length=1000)]
 _StopStrings = Annotated[
-    list[_StopString], Field(max_length=64), BeforeValidator(_listed, json_schema_input_type=str | list[str])
+    list[_StopString], Field(max_length=64), BeforeValidator(_as_list, json_schema_input_type=str | list[str])
 ]
-TopCount = Annotated[int, Field(ge=0, le=20)]
+NumLogprobs = Annotated[int, Field(ge=0, le=20)]
 _ChoiceCount = Annotated[int, Field(ge=1, le=128)]
 
 
-def _biases(value: Any) -> Any:
+def _parse_logit_bias(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     if not all(key.isascii() and key.isdigit() and len(key) < 12 for key in value):
@@ -44,7 +43,7 @@ def _biases(value: Any) -> Any:
 
 
 class SamplingOptions(CheckedFields):
-    set_by_checkpoint: ClassVar[tuple[str, ...]] = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+    checkpoint_fields: ClassVar[tuple[str, ...]] = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
     do_sample: bool = True
     temperature: float = Field(default=1.0, ge=0, le=1e6)
@@ -55,7 +54,7 @@ class SamplingOptions(CheckedFields):
     presence_penalty: float = Field(default=0.0, ge=-2, le=2)
     frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
     repetition_penalty: float = Field(default=1.0, gt=0)
-    logit_bias: Annotated[dict[int, float], BeforeValidator(_biases)] = Field(default={})
+    logit_bias: Annotated[dict[int, float], BeforeValidator(_parse_logit_bias)] = Field(default={})
     min_tokens: NonNegativeInt = Field(default=0, validation_alias=AliasChoices("min_tokens", "min_new_tokens"))
     stop: _StopStrings = Field(default=[], validation_alias=AliasChoices("stop", "stop_sequences"))
     stop_token_ids: list[int] = Field(default=[], max_length=1024)
@@ -66,19 +65,19 @@ class SamplingOptions(CheckedFields):
     backend_options: dict[str, Any] = Field(default={})
 
     def with_defaults(self, defaults: Mapping[str, float]) -> Self:
-        """The checkpoint's values, in the fields that the request has left out."""
-        left_out = (defaults.keys() & self.set_by_checkpoint) - self.model_fields_set
-        return self.model_copy(update={name: defaults[name] for name in left_out})
+        """Returns a copy that has the checkpoint's defaults in the fields that the client left out."""
+        unset = (defaults.keys() & self.checkpoint_fields) - self.model_fields_set
+        return self.model_copy(update={name: defaults[name] for name in unset})
 
-    def continuing(
+    def completion_request(
         self,
         prompts: list[Prompt],
         max_tokens: int | None,
         names: FieldNames,
-        form: OutputConstraint | None,
-        service: GenerationService,
+        constraint: OutputConstraint | None,
+        processor: InputProcessor,
     ) -> GenerationRequest:
-        filled = self.with_defaults(service.sampling_defaults)
+        filled = self.with_defaults(processor.sampling_defaults)
         sampling = SamplingParams(
             temperature=filled.temperature if self.do_sample else 0.0,
             top_k=filled.top_k if 0 < filled.top_k < 2**31 else 0,
@@ -89,52 +88,46 @@ class SamplingOptions(CheckedFields):
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             logit_bias=tuple(self.logit_bias.items()),
-            grammar=form.grammar if form else None,
+            grammar=constraint.grammar if constraint else None,
             min_tokens=self.min_tokens,
-            top_logprobs=self.top_count(),
-            backend_options=BackendOptions.encode(self.backend_options),
+            top_logprobs=self.num_logprobs(),
+            backend_options=encode_backend_options(self.backend_options),
         )
-        choices, candidates = self.counts()
+        n, best_of = self.n_and_best_of()
         return GenerationRequest(
             prompts,
             max_tokens,
             sampling,
             seeded=self.seed is not None,
-            choices=choices,
-            candidates=candidates,
+            n=n,
+            best_of=best_of,
             stop_strings=tuple(self.stop),
             stop_ids=frozenset(self.stop_token_ids),
             ignore_eos=self.ignore_eos,
             cache_salt=self.cache_salt,
             priority=self.priority,
             skip_special_tokens=self.skip_special_tokens,
-            names=names._replace(grammar=form.field) if form else names,
+            field_names=names._replace(grammar=constraint.field) if constraint else names,
         )
 
-    def answering(
+    def chat_request(
         self,
         conversation: Conversation,
         max_tokens: int | None,
-        names: FieldNames,
-        form: OutputConstraint | None,
-        service: GenerationService,
+        max_tokens_field: str,
+        constraint: OutputConstraint | None,
+        processor: InputProcessor,
     ) -> GenerationRequest:
-        text = conversation.render(service.template)
-        service.tokenizer.check_fits(text, names.prompt)
-        layout = OutputFormat.after(text, conversation, service.template)
-        grammar, field = layout.grammar(form, service.tokenizer)
-        prompt = conversation.encode(text, service.tokenizer)
-        question = self.continuing([prompt], max_tokens, names._replace(grammar=field), None, service)
-        return replace(
-            question.with_grammar(grammar), layout=layout, continues_prompt=conversation.continue_final_message
-        )
+        prompt, output_format, grammar, grammar_field = processor.encode_chat_for_generation(conversation, constraint)
+        names = FieldNames(conversation.field_name, max_tokens_field, grammar_field)
+        request = self.completion_request([prompt], max_tokens, names, None, processor).with_grammar(grammar)
+        return replace(request, output_format=output_format, continues_prompt=conversation.continue_final_message)
 
-    def top_count(self) -> int | None:
-        """How many alternatives each token's score lists; None if the client wants no scores."""
+    def num_logprobs(self) -> int | None:
+        """Returns how many top logprobs each token lists, or None if the client wants no logprobs."""
         return None
 
-    def counts(self) -> tuple[int, int]:
-        """The choices of each prompt, and the candidates for them."""
+    def n_and_best_of(self) -> tuple[int, int]:
         return 1, 1
 
 
@@ -142,16 +135,16 @@ class ChoiceOptions(SamplingOptions):
     n: _ChoiceCount = 1
     best_of: _ChoiceCount | None = None
 
-    def counts(self) -> tuple[int, int]:
+    def n_and_best_of(self) -> tuple[int, int]:
         if self.best_of is not None and self.best_of < self.n:
             raise invalid("best_of", "it must be at least n")
         return self.n, self.best_of or self.n
 
 
 def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, float]:
-    """What the model's makers recommend. As in vLLM, its `do_sample` and its lengths do not count."""
+    """Reads the defaults in `generation_config.json`. As in vLLM, its `do_sample` and its lengths are ignored."""
     defaults = {}
-    for name in SamplingOptions.set_by_checkpoint:
+    for name in SamplingOptions.checkpoint_fields:
         if (value := generation_config.get(name)) is not None:
             try:
                 defaults[name] = getattr(SamplingOptions.model_validate({name: value}), name)

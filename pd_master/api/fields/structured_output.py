@@ -1,13 +1,12 @@
-"""The fields that give an answer its form."""
+"""The fields that ask for structured output, in each spelling that clients use."""
 
 import json
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
-from pydantic_core import from_json
 
-from pd_master.api.bodies import JsonBody
+from pd_master.api.bodies import JsonBody, parse_json
 from pd_master.api.fields.unsupported import CheckedFields
 from pd_master.errors import invalid
 from pd_master.grammar.constraints import MAX_GRAMMAR_CHARACTERS, OutputConstraint
@@ -15,14 +14,14 @@ from pd_master.grammar.constraints import MAX_GRAMMAR_CHARACTERS, OutputConstrai
 ANY_OBJECT = {"type": "object"}
 
 
-def _parsed(schema: Any) -> Any:
+def _parse_schema(schema: Any) -> Any:
     if isinstance(schema, str) and len(schema) > MAX_GRAMMAR_CHARACTERS:
         raise ValueError(f"a schema may have at most {MAX_GRAMMAR_CHARACTERS} characters")
-    return from_json(schema, allow_inf_nan=False) if isinstance(schema, str) else schema
+    return parse_json(schema) if isinstance(schema, str) else schema
 
 
-def _finite(schema: dict[str, Any]) -> dict[str, Any]:
-    """`1e999` is legal JSON, and is read as an infinity that is not."""
+def _require_finite(schema: dict[str, Any]) -> dict[str, Any]:
+    """`1e999` is legal JSON, but it is parsed as infinity, which cannot be written as JSON again."""
     try:
         json.dumps(schema, allow_nan=False)
     except ValueError:
@@ -30,13 +29,15 @@ def _finite(schema: dict[str, Any]) -> dict[str, Any]:
     return schema
 
 
-JsonSchema = Annotated[dict[str, Any], BeforeValidator(_parsed), AfterValidator(_finite)]  # an object, or its text
+JsonSchema = Annotated[
+    dict[str, Any], BeforeValidator(_parse_schema), AfterValidator(_require_finite)
+]  # an object, or its text
 OptionalSchema = Annotated[JsonSchema | None, BeforeValidator(lambda schema: None if schema == "" else schema)]
 
 
 class NamedSchema(JsonBody):
     name: str | None = None
-    strict: bool | None = None  # it is enforced either way
+    strict: bool | None = None  # ignored, since a schema is always enforced
     definition: JsonSchema = Field(alias="schema")
 
 
@@ -50,7 +51,7 @@ class ResponseFormat(JsonBody):
     def as_given(self) -> dict[str, Any]:
         return self.model_dump(include={"type", "name", "strict", "definition"}, by_alias=True, exclude_none=True)
 
-    def form(self, field: str) -> OutputConstraint | None:
+    def constraint(self, field: str) -> OutputConstraint | None:
         if self.type == "text":
             return None
         schema = self.json_schema.definition if self.json_schema else self.definition
@@ -66,7 +67,7 @@ class StructuredOutputs(CheckedFields):
     choice: list[str] | None = Field(default=None, min_length=1, fail_fast=True)
     grammar: str | None = None
 
-    def forms(self) -> list[OutputConstraint | None]:
+    def constraints(self) -> list[OutputConstraint | None]:
         field = "structured_outputs"
         if self.model_extra and not self.model_fields_set - self.model_extra.keys():
             raise invalid(field, "it takes one of json, json_object, regex, choice and grammar")
@@ -79,8 +80,8 @@ class StructuredOutputs(CheckedFields):
         ]
 
 
-class GuidedDecodingFields(JsonBody):
-    """The same forms, as fields of the request itself: SGLang's, llama.cpp's and older vLLM's."""
+class GuidedFields(JsonBody):
+    """The constraints as top-level fields, as SGLang, llama.cpp and older versions of vLLM spell them."""
 
     json_schema: OptionalSchema = None
     guided_json: OptionalSchema = None
@@ -91,19 +92,21 @@ class GuidedDecodingFields(JsonBody):
     guided_grammar: str = ""
     guided_choice: list[str] | None = Field(default=None, min_length=1, fail_fast=True)
 
-    def loose_forms(self) -> list[OutputConstraint]:
-        makers: dict[str, Callable[[Any, str], OutputConstraint]] = {
+    def guided_constraints(self) -> list[OutputConstraint]:
+        factories: dict[str, Callable[[Any, str], OutputConstraint]] = {
             **dict.fromkeys(["json_schema", "guided_json"], OutputConstraint.of_schema),
             **dict.fromkeys(["regex", "guided_regex"], OutputConstraint.of_regex),
             **dict.fromkeys(["ebnf", "grammar", "guided_grammar"], OutputConstraint.of_grammar),
             "guided_choice": OutputConstraint.of_choices,
         }
-        return [make(value, name) for name, make in makers.items() if (value := getattr(self, name)) not in (None, "")]
+        return [
+            make(value, name) for name, make in factories.items() if (value := getattr(self, name)) not in (None, "")
+        ]
 
 
-def only_form(*forms: OutputConstraint | None) -> OutputConstraint | None:
-    """A client that serves several servers may give one form under several names."""
-    given = [form for form in forms if form is not None]
-    if other := next((form for form in given if form.definition != given[0].definition), None):
-        raise invalid(other.field, f"an answer can have only one form, and {given[0].field} gives another")
+def single_constraint(*constraints: OutputConstraint | None) -> OutputConstraint | None:
+    """Returns the one constraint that was given. A client of several servers may repeat it under several names."""
+    given = [each for each in constraints if each is not None]
+    if other := next((each for each in given if each.definition != given[0].definition), None):
+        raise invalid(other.field, f"only one output format is allowed, and {given[0].field} gives a different one")
     return given[0] if given else None

@@ -1,5 +1,6 @@
-"""The routes for operators, and the one for nodes."""
+"""The routes that show the cluster's state or change it, and the websocket by which nodes join."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import asdict
 from time import monotonic
 from typing import Annotated, get_args
@@ -9,25 +10,20 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic import Field
 
 from baton_common.net.cluster_token import ClusterToken
-from baton_common.protocol.messages import (
-    DRAIN_PATH,
-    NO_ADDRESS,
-    REGISTER_PATH,
-    ROLE_PATH,
-    SCALE_PATH,
-    Address,
-    NodeInfo,
-    RoleName,
-)
+from baton_common.protocol import messages
+from baton_common.protocol.messages import DRAIN_PATH, ROLE_PATH, SCALE_PATH, Address, NodeInfo, RoleName
 from baton_common.protocol.scaling import MAX_NODES
 from pd_master.api.bodies import JsonBody, parse_body
 from pd_master.api.cluster_auth import ClusterTokenAuth
-from pd_master.api.responses import Json, encode, json_response
+from pd_master.api.responses import Json, encode_json, json_response
 from pd_master.api.routes.node_link import serve_node
 from pd_master.cluster.launcher_link import LauncherLink
 from pd_master.cluster.registry import NodeRecord
 from pd_master.errors import RequestError, invalid, unavailable
-from pd_master.serving.service import GenerationService
+from pd_master.observability.monitor import RequestMonitor
+from pd_master.serving.async_dispatcher import AsyncDispatcher
+from pd_master.serving.capabilities import require_nodes
+from pd_master.serving.service import InFlightRequests
 
 _Count = Annotated[int | None, Field(ge=0, le=MAX_NODES)]
 
@@ -41,16 +37,23 @@ class RoleRequest(JsonBody):
     role: RoleName
 
 
-def cluster_routes(service: GenerationService, token: ClusterToken, expected_nodes: int) -> APIRouter:
-    """`/health` waits until `expected_nodes` have been there together once."""
-    routes = APIRouter()
-    registry, monitor, guard = service.cluster.registry, service.monitor, ClusterTokenAuth(token)
+class ScaleRequest(JsonBody):
+    prefill: _Count = None
+    decode: _Count = None
+    unified: _Count = None
+
+
+def status_routes(
+    cluster: AsyncDispatcher, monitor: RequestMonitor, in_flight: InFlightRequests, model_name: str, expected_nodes: int
+) -> APIRouter:
+    """`/health` and `/readiness` fail until `expected_nodes` nodes have been in the cluster at the same time."""
+    routes, registry = APIRouter(), cluster.registry
 
     def require_readiness() -> None:
-        service.door.require_open()
+        in_flight.require_open()
         if registry.most_nodes < expected_nodes:
             raise unavailable(f"Only {len(registry)} of {expected_nodes} nodes have joined.")
-        service.require_nodes()
+        require_nodes(registry)
 
     @routes.get("/health")
     @routes.head("/health", include_in_schema=False)
@@ -69,15 +72,15 @@ def cluster_routes(service: GenerationService, token: ClusterToken, expected_nod
     async def liveness() -> Response:
         return json_response({"status": "alive"})
 
-    @routes.get("/cluster")
-    async def cluster() -> Response:
-        nodes = [_describe(node) for node in registry]
-        demand = {"queued": service.cluster.queued, "wanted": service.cluster.wanted_nodes()}
-        return json_response({"model": service.model_name, "backend": registry.backend, "nodes": nodes, **demand})
+    @routes.get("/cluster", name="cluster")
+    async def describe_cluster() -> Response:
+        nodes = [_describe_node(node) for node in registry]
+        demand = {"queued": cluster.queued, "wanted": cluster.wanted_nodes()}
+        return json_response({"model": model_name, "backend": registry.backend, "nodes": nodes, **demand})
 
     @routes.get("/model")
     async def model() -> Response:
-        return json_response({"model": service.model_name, "nodes": [_layout(node.info) for node in registry]})
+        return json_response({"model": model_name, "nodes": [_describe_ranks(node.info) for node in registry]})
 
     @routes.get("/cluster/activity")
     async def activity() -> Response:
@@ -85,50 +88,71 @@ def cluster_routes(service: GenerationService, token: ClusterToken, expected_nod
         requests = monitor.recent.describe(now)
         return json_response({"limits": asdict(monitor.limits), **monitor.history.describe(now), "requests": requests})
 
-    @routes.post(DRAIN_PATH, include_in_schema=False)
-    async def drain(request: Request) -> Response:
-        async def act(body: bytes) -> bytes:
-            node_id = parse_body(body, DrainRequest, 0).node
-            await service.cluster.drain(node_id)
-            return encode({"drained": node_id}).encode()
-
-        return await guard(request, act)
-
-    @routes.post(ROLE_PATH, include_in_schema=False)
-    async def role(request: Request) -> Response:
-        async def act(body: bytes) -> bytes:
-            wish = parse_body(body, RoleRequest, 0)
-            await service.cluster.switch(wish.node, wish.role)
-            return encode({"node": wish.node, "role": wish.role}).encode()
-
-        return await guard(request, act)
-
     @routes.get("/metrics")
     async def metrics() -> Response:
         return Response(generate_latest(monitor.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    @routes.websocket(REGISTER_PATH)
+    return routes
+
+
+def control_routes(
+    cluster: AsyncDispatcher, in_flight: InFlightRequests, launcher: LauncherLink | None, token: ClusterToken
+) -> APIRouter:
+    """These routes change the cluster, so each asks for the cluster token."""
+    routes, auth = APIRouter(include_in_schema=False), ClusterTokenAuth(token)
+
+    async def drain(body: bytes) -> bytes:
+        node_id = parse_body(body, DrainRequest, 0).node
+        await cluster.drain(node_id)
+        return encode_json({"drained": node_id}).encode()
+
+    async def switch_role(body: bytes) -> bytes:
+        request = parse_body(body, RoleRequest, 0)
+        await cluster.switch(request.node, request.role)
+        return encode_json({"node": request.node, "role": request.role}).encode()
+
+    async def scale(body: bytes) -> bytes:
+        request = parse_body(body, ScaleRequest, 0)
+        counts = {role: count for role in get_args(RoleName) if (count := getattr(request, role)) is not None}
+        if not counts:
+            raise invalid(None, "The body must give a count for prefill, decode or unified.")
+        if launcher is None:
+            message = "Only a master of `baton serve` can scale; start and drain this one's nodes yourself."
+            raise RequestError(409, "no_launcher", message)
+        in_flight.require_open()
+        return encode_json(await launcher.resize(counts)).encode()
+
+    def add(path: str, handler: Callable[[bytes], Awaitable[bytes]]) -> None:
+        @routes.post(path)
+        async def control(request: Request) -> Response:
+            return await auth(request, handler)
+
+    add(DRAIN_PATH, drain)
+    add(ROLE_PATH, switch_role)
+    add(SCALE_PATH, scale)
+
+    @routes.websocket(messages.REGISTER_PATH)
     async def register(link: WebSocket) -> None:
-        await serve_node(link, service.cluster, token)
+        await serve_node(link, cluster, token)
 
     return routes
 
 
-def _layout(info: NodeInfo) -> Json:
-    places = [(stage, *each) for stage, ranks in enumerate(info.pipeline) for each in enumerate(ranks)]
+def _describe_ranks(info: NodeInfo) -> Json:
+    located = [(stage, *each) for stage, ranks in enumerate(info.pipeline) for each in enumerate(ranks)]
     ranks = [
         {"rank": number, "stage": stage, "tp_rank": tp_rank, **asdict(rank), "kv_address": _kv_address(rank.kv_address)}
-        for number, (stage, tp_rank, rank) in enumerate(places)
+        for number, (stage, tp_rank, rank) in enumerate(located)
     ]
     tp, pp = max(map(len, info.pipeline), default=0), len(info.pipeline)
     return {"id": info.id, "role": info.role, "tp": tp, "pp": pp, "ranks": ranks}
 
 
 def _kv_address(address: Address) -> str | None:
-    return None if address == NO_ADDRESS else str(address)
+    return None if address == messages.NO_ADDRESS else str(address)
 
 
-def _describe(node: NodeRecord) -> Json:
+def _describe_node(node: NodeRecord) -> Json:
     info, load = node.info, node.load
     return {
         "id": info.id,
@@ -156,30 +180,3 @@ def _describe(node: NodeRecord) -> Json:
         "peak_memory_bytes": load.peak_memory.host_bytes,
         "peak_gpu_memory_bytes": load.peak_memory.gpu_bytes,
     }
-
-
-class ScaleRequest(JsonBody):
-    prefill: _Count = None
-    decode: _Count = None
-    unified: _Count = None
-
-
-def scale_routes(service: GenerationService, token: ClusterToken, launcher: LauncherLink | None) -> APIRouter:
-    routes, guard = APIRouter(), ClusterTokenAuth(token)
-
-    async def act(body: bytes) -> bytes:
-        wish = parse_body(body, ScaleRequest, 0)
-        counts = {role: count for role in get_args(RoleName) if (count := getattr(wish, role)) is not None}
-        if not counts:
-            raise invalid(None, "The body must give a count for prefill, decode or unified.")
-        if launcher is None:
-            message = "Only a master of `baton serve` can scale; start and drain this one's nodes yourself."
-            raise RequestError(409, "no_launcher", message)
-        service.door.require_open()
-        return encode(await launcher.resize(counts)).encode()
-
-    @routes.post(SCALE_PATH, include_in_schema=False)
-    async def scale(request: Request) -> Response:
-        return await guard(request, act)
-
-    return routes

@@ -30,16 +30,16 @@ async def serve_node(link: WebSocket, cluster: AsyncDispatcher, token: ClusterTo
     with suppress(WebSocketDisconnect, TimeoutError):
         try:
             async with asyncio.timeout(_REGISTER_TIMEOUT_S):
-                registration = await _shake_hands(link, cluster, token)
+                registration = await _handshake(link, cluster, token)
             with cluster.membership(registration) as (node, commands):
-                await _converse(link, cluster, node, commands)
+                await _exchange_messages(link, cluster, node, commands)
         except (NodeRefused, ProtocolError) as error:
             log.warning("refused a node: %r", str(error))
             reason = str(error).encode("ascii", "replace")[:_CLOSE_REASON_BYTES].decode()
             await link.close(messages.REFUSED_CLOSE_CODE, reason)
 
 
-async def _shake_hands(link: WebSocket, cluster: AsyncDispatcher, token: ClusterToken) -> Registration:
+async def _handshake(link: WebSocket, cluster: AsyncDispatcher, token: ClusterToken) -> Registration:
     challenger = AuthChallenger(token, messages.REGISTER_PATH.encode())
     await _send(link, challenger.challenge)
     challenger.check(await _receive(link))
@@ -49,23 +49,23 @@ async def _shake_hands(link: WebSocket, cluster: AsyncDispatcher, token: Cluster
     return messages.REGISTRATION.decode(await _receive(link))
 
 
-async def _converse(
+async def _exchange_messages(
     link: WebSocket, cluster: AsyncDispatcher, node: NodeRecord, commands: asyncio.Queue[Command | None]
 ) -> None:
-    async def pass_on_orders() -> None:
+    async def send_commands() -> None:
         await _send(link, messages.REGISTRATION_ACK.encode(cluster.welcome))
         while (command := await commands.get()) is not None:
             await _send(link, messages.COMMAND.encode(command))
-            await asyncio.sleep(0)  # one request can make thousands of orders, and sending need not yield
+            await asyncio.sleep(0)  # one request can queue thousands of commands, and a send need not yield
         if not node.load.draining:
-            log.warning("%s was silent for too long, or came back on a new link", node.info.id)
+            log.warning("dropped %s: it was silent for longer than --node-timeout, or it reconnected", node.info.id)
 
-    async def pass_on_reports() -> NoReturn:
+    async def receive_reports() -> NoReturn:
         while True:
             cluster.on_report(node, messages.REPORT.decode(await _receive(link)))
 
     try:
-        await race(pass_on_orders(), pass_on_reports())
+        await race(send_commands(), receive_reports())
     except ProtocolError as error:
         log.warning("dropped %s: %r", node.info.id, str(error))
 
@@ -73,7 +73,7 @@ async def _converse(
 async def _send(link: WebSocket, data: bytes) -> None:
     try:
         await link.send_bytes(data)
-    except RuntimeError as error:  # uvloop's word for a socket that has closed before uvicorn has heard of it
+    except RuntimeError as error:  # uvloop raises this if the socket closed before uvicorn noticed
         raise WebSocketDisconnect from error
 
 

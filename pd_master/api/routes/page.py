@@ -1,4 +1,4 @@
-"""The live page. Its files hold nothing of the cluster's, so they need no API key; the page asks for that."""
+"""Serves the live dashboard. Its files hold no cluster data, so they need no API key; the page itself asks for one."""
 
 import re
 from base64 import b64encode
@@ -34,7 +34,7 @@ def page_routes(*, needs_key: bool) -> APIRouter:
 
 
 def _security_policy(index: bytes) -> str:
-    """It allows the master's own files, and the one script that must run before they can be found."""
+    """Allows the master's own files, and the one inline script that must run before the browser can find them."""
     (inline_script,) = re.findall(rb"<script>(.*)</script>", index)
     scripts = f"'self' 'sha256-{b64encode(sha256(inline_script).digest()).decode()}'"
     return f"default-src 'self'; script-src {scripts}; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"

@@ -1,4 +1,4 @@
-"""Several answers to one request."""
+"""Several choices for one request: `n` and `best_of`."""
 
 from statistics import fmean
 
@@ -90,7 +90,7 @@ def test_a_choice_that_meets_its_stop_string_frees_its_sequence_while_the_other_
 
 
 @pytest.mark.slow
-def test_more_choices_than_a_node_holds_are_written_in_turns(deployment, unified):
+def test_more_choices_than_a_node_holds_are_decoded_in_turns(deployment, unified):
     deployment.serve("--max-num-seqs=4", "--kv-tokens=128", "--page-size=8")
     options = {"prompt": [random_prompt(21), random_prompt(40)], "n": 11, "max_tokens": 60, "frequency_penalty": 1}
     assert deployment.choices(**options) == unified.choices(**options)

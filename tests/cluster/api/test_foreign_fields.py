@@ -22,7 +22,7 @@ NUMBER = {"enum": [41, 42]}
     ],
     ids=lambda value: str(value)[:30],
 )
-def test_each_spelling_of_a_form_is_enforced(fields, pattern, pair):
+def test_each_spelling_of_a_constraint_is_enforced(fields, pattern, pair):
     assert re.fullmatch(pattern, pair.complete("Hi", ignore_eos=False, **fields).text)
     assert re.fullmatch(pattern, pair.choices(HELLO, ignore_eos=False, **fields)[0][0]["message"]["content"])
 

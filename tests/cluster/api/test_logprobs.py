@@ -20,7 +20,7 @@ def oracle(tiny_logits):
 
 @both_modes
 @pytest.mark.parametrize(("length", "max_tokens"), [(1, 0), (1, 4), (2, 0), (97, 0), (97, 1), (193, 4), (300, 4)])
-def test_an_echo_scores_the_prompt_and_the_answer(length, max_tokens, stream, pair, unified, oracle):
+def test_an_echo_has_logprobs_for_the_prompt_and_the_output(length, max_tokens, stream, pair, unified, oracle):
     options = {"prompt": random_prompt(length), "echo": True, "logprobs": 3, "max_tokens": max_tokens}
     (choice,), usage = pair.choices(**options, stream=stream)
     assert ([choice], usage) == unified.choices(**options) == pair.choices(**options)
@@ -40,7 +40,7 @@ def test_an_echo_scores_the_prompt_and_the_answer(length, max_tokens, stream, pa
     pair.wait_until_clean()
 
 
-def test_scoring_alone_costs_decode_nothing_and_a_list_is_scored_in_order(pair):
+def test_prompt_logprobs_alone_cost_decode_nothing_and_a_list_keeps_its_order(pair):
     prompts, before = [random_prompt(length) for length in (50, 1, 7)], pair.metric("kv_transfer_bytes_total")
     choices, _ = pair.choices(prompts, echo=True, logprobs=1, max_tokens=0, n=2)
     alone = [pair.choices(prompt, echo=True, logprobs=1, max_tokens=0)[0][0]["logprobs"] for prompt in prompts]
@@ -58,7 +58,7 @@ def test_the_official_client_gets_the_prompt_back_with_offsets_into_the_text(pro
     assert choice.logprobs.top_logprobs[-1] == {"x": choice.logprobs.token_logprobs[-1]}
 
 
-def test_chat_logprobs_are_the_models_own_whatever_steers_the_draw(pair, oracle):
+def test_chat_logprobs_are_the_models_own_whatever_the_sampling_parameters(pair, oracle):
     request = {"model": pair.model, "messages": HELLO, "max_tokens": 6, "seed": 1, "logprobs": True, "top_logprobs": 5}
     request |= {"temperature": 0.3, "presence_penalty": 2, "logit_bias": dict.fromkeys(range(128, 200), 100)}
     (choice,) = pair.openai.chat.completions.create(**request, extra_body={"return_token_ids": True}).choices
@@ -74,13 +74,13 @@ def test_chat_logprobs_are_the_models_own_whatever_steers_the_draw(pair, oracle)
 
 
 @pytest.mark.parametrize("options", [{"top_k": 1}, {"structured_outputs": {"json": {"const": "only"}}}])
-def test_tokens_that_cannot_be_drawn_leave_the_reply_strict_json(options, pair):
+def test_tokens_that_cannot_be_sampled_leave_the_reply_strict_json(options, pair):
     body = {"messages": HELLO, "max_tokens": 6, "logprobs": True, "top_logprobs": 5, **options}
     (choice,) = strict_json(pair.http.post("/v1/chat/completions", json=body).text)["choices"]
     assert {len(entry["top_logprobs"]) for entry in choice["logprobs"]["content"]} == {5}
 
 
-def test_alternatives_need_logprobs_and_no_tokens_needs_echo(pair):
+def test_top_logprobs_need_logprobs_and_no_tokens_needs_echo(pair):
     assert_error(
         pair.http.post("/v1/chat/completions", json={"messages": HELLO, "top_logprobs": 1}), 400, "top_logprobs"
     )

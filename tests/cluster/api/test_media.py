@@ -1,4 +1,4 @@
-"""Pictures and videos, on a small SmolVLM."""
+"""Images and videos, on a small SmolVLM."""
 
 import base64
 import struct
@@ -15,12 +15,12 @@ from tests.support.media import asking, image_part, noise, video_part
 from tests.support.streams import Stream
 
 PICTURE, TILES = noise(300, 170), 3 * 2 + 1
-LATENT_PAGES = 12  # of four tiles
+LATENT_PAGES = 12  # the pages that the encoder outputs of four tiles take
 FIELD = "messages[0].content"
 
 
 class Host(ThreadingHTTPServer):
-    """It serves the picture, and whatever else its path asks for."""
+    """A local HTTP server that serves the image, or whatever else the path asks for."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -71,7 +71,7 @@ def cached(usage):
     return usage["prompt_tokens_details"]["cached_tokens"]
 
 
-def test_the_cache_tells_pictures_apart_and_knows_one_again(cluster):
+def test_the_cache_tells_images_apart_and_knows_one_again(cluster):
     words = "Some words that fill a page or two before the picture: "
     first, other, again = (
         answer(cluster, words, image_part(p), cache_salt="a") for p in (PICTURE, noise(300, 170, 1), PICTURE)
@@ -83,7 +83,7 @@ def test_the_cache_tells_pictures_apart_and_knows_one_again(cluster):
 
 
 @pytest.mark.parametrize("kind", ["image", "video"])
-def test_a_second_question_encodes_nothing_unless_it_is_another_tenants(kind, cluster):
+def test_a_second_request_encodes_nothing_unless_it_is_another_tenants(kind, cluster):
     film = media.film([noise(64, 48, seed) for seed in range(70)])
     part, pieces = (image_part(PICTURE), TILES) if kind == "image" else (video_part(film), 6)
     for words, salt, encoded in (("One", "b", pieces), ("Another", "b", 0), ("One", "c", pieces)):
@@ -94,7 +94,7 @@ def test_a_second_question_encodes_nothing_unless_it_is_another_tenants(kind, cl
     assert cluster.metric("media_encoded_total", role="decode") == 0
 
 
-def test_every_route_counts_the_pictures_tokens(cluster):
+def test_every_route_counts_the_images_tokens(cluster):
     messages, url = asking(image_part(PICTURE), "Hi"), media.data_url(media.saved(PICTURE))
     tokens = cluster.http.post("/tokenize", json={"messages": messages}).json()["tokens"]
     assert tokens.count(IMAGE) == TILES * TILE_TOKENS
@@ -120,7 +120,7 @@ def test_every_route_counts_the_pictures_tokens(cluster):
     assert (reply.status_code, reply.json()["error"]["code"]) == (400, "context_length_exceeded")
 
 
-def test_a_placeholder_that_is_spelled_out_is_no_picture(cluster):
+def test_a_placeholder_that_is_spelled_out_is_no_image(cluster):
     def count(*messages):
         return cluster.choices(list(messages), max_tokens=1)[1]["prompt_tokens"]
 
@@ -130,11 +130,11 @@ def test_a_placeholder_that_is_spelled_out_is_no_picture(cluster):
     assert count({"role": "system", "content": "<image>"}, shown) == count(shown) + len("<system>") + 1
 
 
-def test_more_pictures_at_once_than_the_pool_holds_take_turns_and_too_many_for_it_are_refused(cluster):
+def test_more_images_at_once_than_the_pool_holds_take_turns_and_too_many_for_it_are_refused(cluster):
     questions = [(image_part(noise(99, 99, seed)), image_part(noise(99, 99, seed % 3)), "?") for seed in range(8)]
     alone = [answer(cluster, *parts, max_tokens=1)[0] for parts in questions]
     with cluster.connect(asking(*questions[0]), cache_salt="d"):
-        pass  # whatever it had begun is left to the others
+        pass  # the other requests take over any encoding that this one began
     together = [cluster.background.submit(answer, cluster, *parts, max_tokens=1, cache_salt="d") for parts in questions]
     assert [each.result()[0] for each in together] == alone
 
@@ -144,7 +144,7 @@ def test_more_pictures_at_once_than_the_pool_holds_take_turns_and_too_many_for_i
 
 
 @pytest.mark.slow
-def test_choices_that_are_preempted_encode_their_picture_again(family, cluster, tmp_path):
+def test_choices_that_are_preempted_encode_their_image_again(family, cluster, tmp_path):
     request = {"n": 3, "max_tokens": 90, "logprobs": True}
     expected = cluster.choices(asking(image_part(PICTURE)), **request)
     with Deployment(family("smolvlm"), tmp_path) as small:

@@ -1,4 +1,4 @@
-"""The routes besides OpenAI's two say what those would."""
+"""The other routes give the same output as OpenAI's completions and chat routes."""
 
 import json
 
@@ -28,7 +28,7 @@ def test_generate_is_greedy_and_sixteen_tokens_long_unless_told_otherwise(pair):
     assert generate(pair, **SAMPLED, top_k=9)["generated_text"] == [pair.complete("Hello", top_k=9).text]
 
 
-def test_generate_takes_lightllms_names_for_choices_stops_and_forms(pair):
+def test_generate_takes_lightllms_names_for_choices_stops_and_constraints(pair):
     several = generate(pair, **SAMPLED, n=2, best_of=2, return_details=True)
     ids = [[token["id"] for token in tokens] for tokens in several["tokens"]]
     assert ids == [choice["token_ids"] for choice in pair.choices("Hello", n=2)[0]]

@@ -1,4 +1,4 @@
-"""A model with random weights knows no JSON, so whatever form its answers have is the grammar's doing."""
+"""A model with random weights knows no JSON, so any structure in its output comes from the grammar."""
 
 import json
 import re

@@ -80,7 +80,7 @@ def test_min_tokens_holds_back_stop_strings(stream, cluster):
     assert say(cluster, "q", stop="ck", min_tokens=2, stream=stream).text == "ui"
 
 
-def test_min_tokens_holds_back_eos_on_both_nodes_and_prefill_reads_only_the_prompt(pair, unified):
+def test_min_tokens_holds_back_eos_on_both_nodes_and_prefill_computes_only_the_prompt(pair, unified):
     options = {"prompt": [1, 2], "logit_bias": {EOS: 100}, "min_tokens": 5, "max_completion_tokens": 20}
     pair.wait_until_clean()
     before = pair.metric("tokens_computed_total", role="prefill")

@@ -1,4 +1,4 @@
-"""A model that recites calls and thoughts, with markers both as special tokens and in pieces."""
+"""A scripted model emits tool calls and reasoning, with markers both as special tokens and spelled out."""
 
 import json
 
@@ -42,7 +42,7 @@ def cluster(cache_dir, tmp_path_factory):
 
 
 def ask(cluster, cue, **options):
-    """The content, reasoning, calls and finish reason, on which a whole reply and a stream must agree."""
+    """Returns the content, reasoning, tool calls and finish reason, on which a full reply and a stream must agree."""
     request = {"model": cluster.model, "messages": [{"role": "user", "content": cue}], "seed": 1, "max_tokens": 400}
     state = ChatCompletionStreamState()
     for chunk in cluster.openai.chat.completions.create(**request | options, stream=True):
@@ -100,11 +100,11 @@ def test_a_grammar_leaves_room_for_reasoning_unless_the_prompt_has_closed_it(end
     assert ask(cluster, "x", extra_body=options) == ("no", reasoning, [], "stop")
 
 
-@pytest.mark.parametrize("form", [None, {"choice": ["Yes, it is."]}])
-def test_a_final_message_that_leaves_its_reasoning_open_goes_on_with_it(form, cluster):
+@pytest.mark.parametrize("constraint", [None, {"choice": ["Yes, it is."]}])
+def test_a_final_message_that_leaves_its_reasoning_open_goes_on_with_it(constraint, cluster):
     def continued(begun, question="Why?"):
         messages = [{"role": "user", "content": question}, {"role": "assistant", "content": begun}]
-        options = {"continue_final_message": True, "structured_outputs": form}
+        options = {"continue_final_message": True, "structured_outputs": constraint}
         return ask(cluster, "", messages=messages, extra_body=options)[:2]
 
     assert continued("<think>\nSee 5") == ("Yes, it is.", "\n\nIs it so?\n")
@@ -176,7 +176,7 @@ def test_tools_and_templates_that_cannot_work_get_400(fields, param, cluster):
     assert_error(cluster.http.post("/v1/chat/completions", json=body), 400, param)
 
 
-# The same, as /v1/responses has it.
+# The same tool, in the shape of /v1/responses.
 
 FLAT_TOOLS = [{"type": "function", **tool["function"]} for tool in TOOLS]
 

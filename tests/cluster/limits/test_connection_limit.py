@@ -17,7 +17,7 @@ from baton_common.net.endpoint import Endpoint
 from baton_common.protocol.messages import DRAIN_PATH
 from tests.support.deployment import BATON, PATIENCE_S, Deployment, eventually, frozen
 
-LIMIT, CROWD = 128, 160
+LIMIT, MANY = 128, 160
 
 
 def with_limit(soft, hard):
@@ -25,7 +25,7 @@ def with_limit(soft, hard):
     return {"program": (sys.executable, "-c", code + "os.execv(sys.argv[1], sys.argv[1:])", BATON)}
 
 
-def crowd(stack, deployment, greeting=b"", count=CROWD):
+def idle_connections(stack, deployment, greeting=b"", count=MANY):
     """Connections that send the greeting and then nothing."""
     connections = []
     for _ in range(count):
@@ -46,40 +46,42 @@ def reply_to(connection):
 
 
 def probe(deployment, path="/health", tls=False):
-    """On a new connection, as a probe comes."""
+    """Sends the request on a new connection, as a Kubernetes probe does."""
     return httpx.get(deployment.url + path, verify=tls, timeout=PATIENCE_S, trust_env=False).status_code
 
 
 @pytest.fixture(scope="module")
-def cramped(tiny_model, tmp_path_factory):
+def low_limit(tiny_model, tmp_path_factory):
     """A master whose hard limit is low, with one node."""
-    with Deployment(tiny_model, tmp_path_factory.mktemp("cramped")) as deployment:
+    with Deployment(tiny_model, tmp_path_factory.mktemp("low_limit")) as deployment:
         deployment.master("--node-timeout=600", **with_limit(LIMIT, LIMIT))
         deployment.node("unified")
         deployment.wait_for_nodes(1)
         yield deployment
 
 
-def test_requests_beyond_the_limit_get_503_while_probes_nodes_and_a_drain_get_through(cramped):
-    master, node = cramped.processes
+def test_requests_beyond_the_limit_get_503_while_probes_nodes_and_a_drain_get_through(low_limit):
+    master, node = low_limit.processes
     with ExitStack() as stack:
         with frozen(node.pid):  # so that no request ends
-            asking = [stack.enter_context(cramped.connect("Hi", max_tokens=1)) for _ in range(CROWD)]
+            asking = [stack.enter_context(low_limit.connect("Hi", max_tokens=1)) for _ in range(MANY)]
             assert reply_to(asking.pop()) == (503, "1", "too_many_connections")
-            large = cramped.post("a" * 4_000_000)  # which is still being sent when it is refused
+            large = low_limit.post("a" * 4_000_000)  # which is still being sent when it is refused
             assert (large.status_code, large.json()["error"]["type"]) == (503, "server_error")
             assert large.headers["x-request-id"]
-            (drain,) = crowd(stack, cramped, post(DRAIN_PATH, {"node": cramped.nodes()[0]["id"]}), count=1)
-            crowd(stack, cramped, count=40)
-            assert [probe(cramped, path) for path in ("/health", "/liveness", "/metrics")] == [200] * 3
-            cramped.node("unified")
-            cramped.wait_for_nodes(2)
+            (drain,) = idle_connections(
+                stack, low_limit, post(DRAIN_PATH, {"node": low_limit.nodes()[0]["id"]}), count=1
+            )
+            idle_connections(stack, low_limit, count=40)
+            assert [probe(low_limit, path) for path in ("/health", "/liveness", "/metrics")] == [200] * 3
+            low_limit.node("unified")
+            low_limit.wait_for_nodes(2)
         assert reply_to(drain) == (200, None, None)
         replies = [reply_to(connection) for connection in asking]
     assert set(replies) == {(200, None, None), (503, "1", "too_many_connections")}
     assert LIMIT // 2 < replies.count((200, None, None)) < LIMIT
     assert 1 <= master.log.count(f"the limit of {LIMIT} open files") < 50
-    assert cramped.complete("Hi").token_ids
+    assert low_limit.complete("Hi").token_ids
 
 
 @pytest.mark.parametrize(
@@ -93,22 +95,22 @@ def test_requests_beyond_the_limit_get_503_while_probes_nodes_and_a_drain_get_th
     ],
     ids=["silent", "half a request", "kept alive", "websocket"],
 )
-def test_idle_connections_make_way_and_cost_no_node_its_link(greeting, cramped):
+def test_idle_connections_make_way_and_cost_no_node_its_link(greeting, low_limit):
     with ExitStack() as stack:
-        oldest, *_ = crowd(stack, cramped, greeting)
-        assert probe(cramped) == 200
-        with cramped.connect("Hi") as connection:
+        oldest, *_ = idle_connections(stack, low_limit, greeting)
+        assert probe(low_limit) == 200
+        with low_limit.connect("Hi") as connection:
             assert reply_to(connection) == (200, None, None)
         if not greeting.startswith(b"GET"):
             assert reply_to(oldest) == (503, "1", "too_many_connections")
-    assert {node.log.count("joined the master") for node in cramped.processes[1:]} == {1}
+    assert {node.log.count("joined the master") for node in low_limit.processes[1:]} == {1}
 
 
 def test_a_low_soft_limit_is_raised_and_no_connection_is_closed(deployment):
-    server = deployment.run("config-server", f"--port={deployment.port}", **with_limit(LIMIT, 4 * CROWD))
+    server = deployment.run("config-server", f"--port={deployment.port}", **with_limit(LIMIT, 4 * MANY))
     eventually(lambda: "listening" in server.log)
     with ExitStack() as stack:
-        connections = crowd(stack, deployment)
+        connections = idle_connections(stack, deployment)
         assert probe(deployment) == 200
         for connection in connections:
             connection.sendall(b"GET /health HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n")
@@ -124,9 +126,9 @@ def test_a_config_server_outlasts_handshakes_and_requests_that_never_end(tmp_pat
         flags = f"--port={deployment.port}", f"--tls-cert={cert}", "--cluster-token=sesame"
         server = deployment.run("config-server", *flags, **with_limit(LIMIT, LIMIT))
         eventually(lambda: "listening" in server.log)
-        crowd(stack, deployment)
-        for _ in range(CROWD):
-            (plain,) = crowd(stack, deployment, count=1)
+        idle_connections(stack, deployment)
+        for _ in range(MANY):
+            (plain,) = idle_connections(stack, deployment, count=1)
             with suppress(OSError):  # on a slow machine it may be closed as idle
                 secured = stack.enter_context(tls.wrap_socket(plain, server_hostname="127.0.0.1"))
                 secured.sendall(post(LIST_PATH, {})[:-1])

@@ -1,4 +1,4 @@
-"""schemathesis, on what `/openapi.json` says."""
+"""Fuzzes the API with schemathesis, from the schemas in `/openapi.json`."""
 
 import subprocess
 import sys

@@ -10,7 +10,7 @@ BODY = '{"prompt": "Hi"}'
 
 
 def code(cluster, **headers):
-    """As a form would send it, which needs no preflight."""
+    """Sends the request as an HTML form would, which needs no preflight."""
     headers = {name.replace("_", "-"): value for name, value in headers.items()}
     reply = cluster.http.post("/tokenize", content=BODY, headers={"content-type": "text/plain", **headers})
     return reply.status_code if reply.is_success else reply.json()["error"]["code"]

@@ -9,13 +9,13 @@ TOKEN = ClusterToken("secret")
 
 def test_both_sides_prove_the_token_and_neither_sends_it():
     challenger = AuthChallenger(TOKEN, b"purpose")
-    respondent = AuthResponder(TOKEN, b"purpose", challenger.challenge)
-    challenger.check(respondent.answer)
-    respondent.check(challenger.proof(b"reply"), b"reply")
-    assert b"secret" not in challenger.challenge + respondent.answer + challenger.proof()
-    for forgery, reply in ((challenger.proof(b"reply"), b"other"), (respondent.answer[32:], b"")):
+    responder = AuthResponder(TOKEN, b"purpose", challenger.challenge)
+    challenger.check(responder.answer)
+    responder.check(challenger.proof(b"reply"), b"reply")
+    assert b"secret" not in challenger.challenge + responder.answer + challenger.proof()
+    for forgery, reply in ((challenger.proof(b"reply"), b"other"), (responder.answer[32:], b"")):
         with pytest.raises(WrongToken):
-            respondent.check(forgery, reply)
+            responder.check(forgery, reply)
 
 
 @pytest.mark.parametrize(
@@ -38,13 +38,13 @@ def test_a_routes_challenge_is_its_own_and_serves_once_and_for_a_short_time(monk
         return f"Baton {challenge.hex()}.{AuthResponder(TOKEN, b'purpose', challenge).answer.hex()}"
 
     route = ClusterTokenAuth(TOKEN)
-    spent, late, foreign = (
+    used, late, foreign = (
         answer(route.challenge()),
         answer(route.challenge()),
         answer(ClusterTokenAuth(TOKEN).challenge()),
     )
-    route.check(spent, b"purpose")
-    for authorization in (spent, foreign):
+    route.check(used, b"purpose")
+    for authorization in (used, foreign):
         with pytest.raises(WrongToken):
             route.check(authorization, b"purpose")
 

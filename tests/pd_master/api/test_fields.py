@@ -1,4 +1,4 @@
-"""What one route takes, no other ignores, and the manual has."""
+"""A field that one route takes is never ignored by another, and `docs/api.md` names every field."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from pd_master.api.dialects.chat import ChatRequest
 from pd_master.api.dialects.completions import CompletionRequest
 from pd_master.api.dialects.lightllm import GenerateParameters, GenerateRequest
 from pd_master.api.dialects.llm_generate import LlmGenerateRequest
-from pd_master.api.dialects.responses_request import ResponsesRequest
+from pd_master.api.dialects.responses import ResponsesRequest
 from pd_master.api.fields import unsupported
 
 BODIES = [ChatRequest, CompletionRequest, ResponsesRequest, GenerateRequest, GenerateParameters, LlmGenerateRequest]
@@ -23,7 +23,7 @@ def test_each_field_that_changes_an_answer_is_refused_where_it_is_not_implemente
 
 @pytest.mark.parametrize(
     "names",
-    [FIELDS, {*unsupported._ON_NO_ROUTE, *unsupported.OF_A_MESSAGE, *unsupported.OF_A_TOOL}],
+    [FIELDS, {*unsupported._ON_NO_ROUTE, *unsupported.MESSAGE_FIELDS, *unsupported.TOOL_FIELDS}],
     ids=["taken", "refused"],
 )
 def test_the_manual_names_each_field(names):

@@ -12,9 +12,10 @@ from pd_master.api.dialects.chat import ChatRequest
 from pd_master.api.dialects.completions import CompletionRequest
 from pd_master.api.dialects.lightllm import GenerateRequest
 from pd_master.api.dialects.llm_generate import LlmGenerateRequest
-from pd_master.api.dialects.responses_request import ResponsesRequest
+from pd_master.api.dialects.responses import ResponsesRequest
+from pd_master.cluster.registry import NodeRegistry
 from pd_master.errors import RequestError
-from pd_master.process import create_service
+from pd_master.serving.input_processor import InputProcessor
 
 LETTERS = "a" * 1_000_000
 
@@ -41,10 +42,12 @@ class CountingBackend:
     ids=lambda value: getattr(value, "__name__", ""),
 )
 def test_a_prompt_that_cannot_fit_is_refused_from_its_beginning(schema, body, tiny_model):
-    service = create_service(Checkpoint(ModelSettings(str(tiny_model), max_model_len=1000)), MasterSettings())
-    service.tokenizer.backend = backend = CountingBackend(service.tokenizer.backend)
+    checkpoint = Checkpoint(ModelSettings(str(tiny_model), max_model_len=1000))
+    registry = NodeRegistry(checkpoint.config_digest, checkpoint.tokenizer_digest)
+    processor = InputProcessor(checkpoint, MasterSettings(), registry, {})
+    processor.tokenizer.backend = backend = CountingBackend(processor.tokenizer.backend)
     with pytest.raises(RequestError) as caught:
-        schema.model_validate(body).question(service)
+        schema.model_validate(body).to_request(processor)
     assert caught.value.code == "context_length_exceeded"
     assert 1000 < backend.characters < 10_000
 

@@ -10,7 +10,7 @@ from baton_common.grammars import compile_grammar
 from baton_common.settings import ModelSettings
 from pd_master.chat.conversation import Conversation
 from pd_master.chat.output_format import OutputFormat
-from pd_master.chat.reasoning_parser import ReasoningParser, ReasoningState, stage_after
+from pd_master.chat.reasoning_parser import ReasoningParser, ReasoningState, reasoning_state_after
 from pd_master.chat.template import ChatTemplate
 from pd_master.chat.tool_call_parser import ToolCallParser
 from pd_master.chat.tools import HERMES, LLAMA_3, ToolSet
@@ -26,7 +26,7 @@ TURNS = [
     {"role": "assistant", "content": "", "tool_calls": [CALL, CALL]},
     *[{"role": "tool", "content": "R"}] * 2,
 ]
-CALL_TEXT = HERMES.write("count", {"n": 3})
+CALL_TEXT = HERMES.render("count", {"n": 3})
 AS_TEXT = f"[assistant]{CALL_TEXT}\n{CALL_TEXT}[user]" + "\n".join(["<tool_response>\nR\n</tool_response>"] * 2)
 DESCRIBED = ToolSet(TOOLS).describe()
 
@@ -78,12 +78,12 @@ def test_the_clients_system_message_is_kept_before_the_tools():
     assert conversation.render(template()) == f"[system]S\n\n{DESCRIBED}"
 
 
-BARE = LLAMA_3.write("count", {"n": 3})
+BARE = LLAMA_3.render("count", {"n": 3})
 NUMBER = OutputConstraint.of_schema(PARAMETERS, "format")
 
 
 @pytest.mark.parametrize(
-    ("call_format", "choice", "form", "allowed", "refused"),
+    ("call_format", "choice", "constraint", "allowed", "refused"),
     [
         (HERMES, "required", None, [CALL_TEXT, f"{CALL_TEXT}\n{CALL_TEXT}"], ["Hi", CALL_TEXT.replace('"n"', '"m"')]),
         (HERMES, "auto", None, ["Hi", f"Hi {CALL_TEXT}"], [CALL_TEXT.replace("3", "true")]),
@@ -93,11 +93,13 @@ NUMBER = OutputConstraint.of_schema(PARAMETERS, "format")
         (LLAMA_3, "auto", None, ["Hi {}", BARE], [" " + BARE.replace("3", "true")]),
     ],
 )
-def test_the_grammar_allows_what_the_request_does_and_no_more(call_format, choice, form, allowed, refused, tiny_model):
+def test_the_grammar_allows_what_the_request_does_and_no_more(
+    call_format, choice, constraint, allowed, refused, tiny_model
+):
     checkpoint = Checkpoint(ModelSettings(str(tiny_model)))
     tokenizer = Tokenizer(checkpoint, checkpoint.load_tokenizer())
     grammar, _ = OutputFormat(ReasoningState.UNDECIDED, False, ToolSet(TOOLS, choice), call_format).grammar(
-        form, tokenizer
+        constraint, tokenizer
     )
     for text in allowed + refused:
         matcher = compile_grammar(grammar, tokenizer.vocabulary)
@@ -132,13 +134,13 @@ def test_an_enforced_call_has_only_the_arguments_that_some_part_of_its_schema_li
 
     def accepts(arguments):
         matcher = compile_grammar(grammar, tokenizer.vocabulary)
-        return matcher.consume_tokens(list(HERMES.write("f", arguments).encode())) and matcher.is_accepting()
+        return matcher.consume_tokens(list(HERMES.render("f", arguments).encode())) and matcher.is_accepting()
 
     assert [number for number, arguments in enumerate(ARGUMENTS) if accepts(arguments)] == allowed
 
 
 @pytest.mark.parametrize(
-    ("prompt", "begun", "stage"),
+    ("prompt", "prefix", "reasoning_state"),
     [
         ("[user]Q[assistant]<think>\n", "", ReasoningState.OPENED),
         ("[user]Q[assistant]", "", ReasoningState.UNDECIDED),
@@ -149,17 +151,18 @@ def test_an_enforced_call_has_only_the_arguments_that_some_part_of_its_schema_li
         ("[user]Q[assistant]Write <think> so", "Write <think> so", ReasoningState.ANSWERING),
     ],
 )
-def test_only_an_opener_at_the_start_of_the_answer_leaves_reasoning_open(prompt, begun, stage):
-    assert stage_after(prompt, begun) is stage
+def test_only_an_opener_at_the_start_of_the_answer_leaves_reasoning_open(prompt, prefix, reasoning_state):
+    assert reasoning_state_after(prompt, prefix) is reasoning_state
 
 
-def parse(pieces, call_format=HERMES):
-    splitter, parser = ReasoningParser(ReasoningState.UNDECIDED), ToolCallParser(call_format, {"count"}, several=True)
-    reasoning = prose = ""
-    for number, piece in enumerate(pieces, 1):
-        thought, text = splitter.add(piece, last=number == len(pieces))
-        reasoning, prose = reasoning + thought, prose + parser.add(text, last=number == len(pieces))[0]
-    return reasoning, prose, [call.arguments for call in parser.calls]
+def parse(fragments, call_format=HERMES):
+    reasoning_parser = ReasoningParser(ReasoningState.UNDECIDED)
+    parser = ToolCallParser(call_format, {"count"}, parallel=True)
+    reasoning = content = ""
+    for number, fragment in enumerate(fragments, 1):
+        new_reasoning, text = reasoning_parser.add(fragment, last=number == len(fragments))
+        reasoning, content = reasoning + new_reasoning, content + parser.add(text, last=number == len(fragments))[0]
+    return reasoning, content, [call.arguments for call in parser.calls]
 
 
 FRAGMENTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<", "\n", " ", "a", "{", "}", '"', BARE, CALL_TEXT]

@@ -7,14 +7,14 @@ from baton_common.protocol.sampling_params import SamplingParams
 from pd_master.cluster.registry import NodeRefused
 from pd_master.errors import RequestError
 from pd_master.serving.capabilities import require_abilities
-from pd_master.serving.prompt import Prompt
 from pd_master.serving.request import FieldNames, GenerationRequest
+from pd_master.text.tokenizer import Prompt
 from tests.support.deployment import assert_error
 from tests.support.master import DRAINING, FINGERPRINT, Master, commands, delivered
 
 OTHER = {"fingerprint": replace(FINGERPRINT, backend="other"), "kv_address": NO_ADDRESS}
 PLAIN = GenerationRequest(
-    [Prompt((1,))], 1, SamplingParams(), seeded=False, names=FieldNames(grammar="response_format")
+    [Prompt((1,))], 1, SamplingParams(), seeded=False, field_names=FieldNames(grammar="response_format")
 )
 
 
@@ -22,7 +22,7 @@ PLAIN = GenerationRequest(
     ("ability", "field", "changes"),
     [
         ("logprobs", "logprobs", {"sampling": SamplingParams(top_logprobs=0)}),
-        ("logprobs", "best_of", {"candidates": 2}),
+        ("logprobs", "best_of", {"best_of": 2}),
         ("grammars", "response_format", {"sampling": SamplingParams(grammar="g")}),
         ("penalties", "repetition_penalty", {"sampling": SamplingParams(repetition_penalty=1.1)}),
         ("penalties", "presence_penalty", {"sampling": SamplingParams(presence_penalty=1)}),
@@ -30,12 +30,12 @@ PLAIN = GenerationRequest(
         ("media", "prompt", {"prompts": [Prompt((1,), media_items=(MediaItem("0" * 32, (0,), 1),))]}),
     ],
 )
-def test_a_question_that_needs_more_than_some_node_has_is_refused(ability, field, changes):
-    master, question = Master(), replace(PLAIN, **changes)
+def test_a_request_that_needs_more_than_some_node_has_is_refused(ability, field, changes):
+    master, request = Master(), replace(PLAIN, **changes)
     able, unable = (master.join("unified", abilities=each, **OTHER).info for each in (ABILITIES, ABILITIES - {ability}))
-    require_abilities(question, [able])
+    require_abilities(request, [able])
     with pytest.raises(RequestError, match="the other back end has no") as refusal:
-        require_abilities(question, [able, unable])
+        require_abilities(request, [able, unable])
     assert (refusal.value.status, refusal.value.param) == (400, field)
     require_abilities(replace(PLAIN, seeded=True, sampling=SamplingParams(temperature=0)), [unable])
 

@@ -16,21 +16,21 @@ PIECES.decoder = decoders.Sequence(
 )
 
 
-def stream(tokenizer, token_ids, before=()):
-    detokenizer = Detokenizer(tokenizer, before, {BOS, EOS} if tokenizer is BYTES else set())
+def stream(tokenizer, token_ids, prefix=()):
+    detokenizer = Detokenizer(tokenizer, prefix, {BOS, EOS} if tokenizer is BYTES else set())
     return [*map(detokenizer.add, token_ids), detokenizer.flush()]
 
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\ufffd")), st.text(), st.integers(0, 3))
-def test_text_comes_in_whole_characters_and_a_cut_one_is_dropped(text, before, cut):
+def test_text_comes_in_whole_characters_and_a_cut_one_is_dropped(text, prefix, cut):
     data = text.encode()[: -cut or None]
-    assert "".join(stream(BYTES, data, before.encode())) == data.decode(errors="ignore")
+    assert "".join(stream(BYTES, data, prefix.encode())) == data.decode(errors="ignore")
 
 
 @given(st.lists(st.integers(0, 256)), st.lists(st.integers(0, 256)), st.sampled_from([BYTES, PIECES]))
-def test_text_goes_on_after_any_run_of_bad_bytes(before, token_ids, tokenizer):
+def test_text_goes_on_after_any_run_of_bad_bytes(prefix, token_ids, tokenizer):
     ending = [WORD, WORD] if tokenizer is PIECES else b" word"
-    assert "".join(stream(tokenizer, [*token_ids, *ending], before)).endswith(" word")
+    assert "".join(stream(tokenizer, [*token_ids, *ending], prefix)).endswith(" word")
 
 
 def test_a_long_run_of_bad_bytes_or_special_tokens_is_not_held_for_ever():
@@ -39,8 +39,8 @@ def test_a_long_run_of_bad_bytes_or_special_tokens_is_not_held_for_ever():
 
 
 def test_a_continuation_keeps_its_leading_space_and_a_new_message_does_not():
-    assert "".join(stream(PIECES, [WORD, WORD], before=[WORD])) == " word word"
-    assert "".join(stream(PIECES, [WORD, WORD], before=[WORD, *"中文".encode()])) == " word word"
+    assert "".join(stream(PIECES, [WORD, WORD], prefix=[WORD])) == " word word"
+    assert "".join(stream(PIECES, [WORD, WORD], prefix=[WORD, *"中文".encode()])) == " word word"
     assert "".join(stream(PIECES, [WORD, WORD])) == "word word"
 
 
@@ -51,16 +51,16 @@ def test_text_that_shares_a_token_with_a_cut_character_is_kept():
 
 
 @given(st.lists(st.text("abc", max_size=4), min_size=1), st.text("abc", min_size=1, max_size=5))
-def test_text_ends_just_before_the_stop_string_however_it_is_split(pieces, stop):
+def test_text_ends_just_before_the_stop_string_however_it_is_split(fragments, stop):
     stops, shown = StopFilter(StopStrings([stop], {})), ""
-    for index, piece in enumerate(pieces):
-        shown += stops.add(piece, 0, last=index == len(pieces) - 1)
+    for index, fragment in enumerate(fragments):
+        shown += stops.add(fragment, 0, last=index == len(fragments) - 1)
         if stops.found:
             break
-    assert shown == "".join(pieces).partition(stop)[0]
-    assert stops.found == (stop in "".join(pieces))
+    assert shown == "".join(fragments).partition(stop)[0]
+    assert stops.found == (stop in "".join(fragments))
 
 
 def test_only_what_could_begin_a_stop_string_is_held_back():
     stops = StopFilter(StopStrings(["END", "\n\n"], {}))
-    assert [stops.add(piece, 0) for piece in ("The E", "Nt", "\n", "x\n\nEND")] == ["The ", "ENt", "", "\nx"]
+    assert [stops.add(fragment, 0) for fragment in ("The E", "Nt", "\n", "x\n\nEND")] == ["The ", "ENt", "", "\nx"]

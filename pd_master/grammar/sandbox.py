@@ -1,8 +1,7 @@
-"""A program that tries the grammar on its standard input, and is ended by a signal if that goes wrong.
+"""A subprocess that compiles the grammar on its standard input, and prints a `GrammarVerdict` as JSON.
 
-A long chain of references overflows llguidance's stack, and some schemas and GBNF take it minutes. Neither
-can be caught inside a process, so each new grammar is first compiled here, with less stack than a node
-has. The output is a `GrammarVerdict`, as JSON.
+A long chain of references overflows llguidance's stack, and some schemas and GBNF take it minutes. Neither can be
+caught inside a process, so each new grammar is first compiled here, with less stack than a node has and a CPU limit.
 """
 
 import json
@@ -21,20 +20,20 @@ _MEMORY_BYTES = 2 << 30
 
 
 class GrammarVerdict(NamedTuple):
-    objection: str | None = None
+    error: str | None = None
     translation: str | None = None  # the grammar with its GBNF as Lark, if it had any
 
 
 def try_grammar(grammar: str) -> GrammarVerdict:
     """Mistakes that llguidance itself reports are left to the master, which has the tokenizer."""
-    whole, translation = json.loads(grammar), None
-    for part in whole["grammars"]:
+    parsed, translation = json.loads(grammar), None
+    for part in parsed["grammars"]:
         if "gbnf" in part:
             try:
                 part["lark_grammar"] = gbnf_to_lark(part.pop("gbnf"))
             except Exception as error:  # its parser raises many unrelated types
                 return GrammarVerdict(f"the GBNF is wrong: {error!s:.500}")
-            translation = json.dumps(whole)
+            translation = json.dumps(parsed)
     LLMatcher.validate_grammar(translation or grammar)
     return GrammarVerdict(None, translation)
 
