@@ -1,4 +1,4 @@
-"""Baton, a language-model server that reads prompts on some nodes and writes answers on others.
+"""Baton, an OpenAI-compatible LLM server with prefill/decode disaggregation.
 
     with baton.LLM("HuggingFaceTB/SmolLM2-360M-Instruct") as llm:
         print(llm.chat("Why is the sky blue?").text)

@@ -1,9 +1,9 @@
-"""Continues one choice of a token log, in as many legs as that takes.
+"""Generates the tokens of one choice, with as many upstream requests as that takes.
 
-An engine cannot be told where in a grammar an answer stands, so the node follows the grammar itself, and `min_tokens`
-with it. The engine writes freely for as long as its tokens are allowed. One that is not ends the leg, and is drawn
-again by itself under the mask, which gives the distribution that masking from the start would have. So any engine
-enforces any grammar of Baton's, and goes on with one after a failover.
+An engine cannot be told where in a grammar the output stands, so the node tracks the grammar itself, and `min_tokens`
+with it. The engine samples freely for as long as its tokens are allowed. A token that is not allowed ends the request,
+and that position is sampled again under the mask, which gives the distribution that masking from the start would have.
+So any engine enforces any of Baton's grammars, and can continue one after a failover.
 """
 
 import asyncio
@@ -24,92 +24,93 @@ from external_node.engine_client import EngineError
 from external_node.upstream_request import UpstreamRequest, UpstreamStarted, UpstreamToken
 from model_engine.sampling.logits_processors import GrammarMask, LogitsProcessor, MinTokens
 
-_FEW_TOKENS = 1024  # a mask that allows no more is sent whole
-_MOST_BANS = 8  # under a wider one, the misses are banned one by one, up to this many
+_MAX_ALLOWED_IDS = 1024  # a mask that allows at most this many tokens is sent as a list
+_MAX_BANNED_IDS = 8  # under a wider mask, rejected tokens are banned one by one, up to this many
 
 
 class ChoiceGenerator:
-    def __init__(self, order: Generate, choice: ChoiceTokens, matcher: LLMatcher | None, vocab_size: int) -> None:
-        """Slow with a grammar, which it must follow through the answer so far."""
-        self.order = order
+    def __init__(self, command: Generate, choice: ChoiceTokens, matcher: LLMatcher | None, vocab_size: int) -> None:
+        """With a grammar this is slow, since the matcher must consume the output tokens so far."""
+        self.command = command
         self.number = choice.number
-        self.answer = list(choice.token_ids)
-        self._hashes = PageHashes(order.cache_salt)
+        self.output_ids = list(choice.token_ids)
+        self._hashes = PageHashes(command.cache_salt)
         self._vocab_size = vocab_size
-        self._grammar = [GrammarMask(matcher.deep_copy(), self.answer)] if matcher else []
-        self._misses: list[int] = []  # at the next position
-        self._is_stepping = False
+        self._grammar = [GrammarMask(matcher.deep_copy(), self.output_ids)] if matcher else []
+        self._rejected_ids: list[int] = []  # sampled for the next position, but not allowed there
+        self._is_stepping = False  # whether each request asks for a single token, under the mask
 
     def __len__(self) -> int:
-        return len(self.order.prompt) + len(self.answer)
+        return len(self.command.prompt) + len(self.output_ids)
 
     def page_hashes(self, page_size: int) -> list[str]:
-        return self._hashes.of(self.order.prompt + tuple(self.answer), page_size)
+        return self._hashes.of(self.command.prompt + tuple(self.output_ids), page_size)
 
     @property
     def is_done(self) -> bool:
-        return len(self) >= self.order.max_length or (bool(self.answer) and self.answer[-1] in self.order.stop_ids)
+        has_stopped = bool(self.output_ids) and self.output_ids[-1] in self.command.stop_ids
+        return has_stopped or len(self) >= self.command.max_length
 
-    async def write(self, adapter: EngineAdapter, seat: int) -> AsyncGenerator[UpstreamStarted | UpstreamToken]:
-        """Each token is in the answer by the time that it is yielded."""
-        allowed = await self._allowed()
+    async def generate(self, adapter: EngineAdapter, slot: int) -> AsyncGenerator[UpstreamStarted | UpstreamToken]:
+        """Each token is appended to `output_ids` before it is yielded."""
+        mask = await self._next_mask()
         while not self.is_done:
-            leg, has_drawn = self._leg(allowed, adapter.most_listed, seat), False
-            async with aclosing(adapter.draws(leg)) as items:
+            request, has_token = self._next_request(mask, adapter.max_allowed_ids, slot), False
+            async with aclosing(adapter.generate(request)) as items:
                 async for item in items:
                     if isinstance(item, UpstreamStarted):
                         yield item
                         continue
-                    has_drawn = True
-                    if not self._take(item.token_id, allowed, leg):
+                    has_token = True
+                    if not self._accept(item.token_id, mask, request):
                         break
                     yield item
                     if self.is_done:
                         return
-                    allowed = await self._allowed()
-            if not has_drawn:
-                raise EngineError("the engine ended without a token")
+                    mask = await self._next_mask()
+            if not has_token:
+                raise EngineError("the engine ended a request without returning a token")
 
-    def _take(self, token_id: int, allowed: NDArray[np.bool_] | None, leg: UpstreamRequest) -> bool:
+    def _accept(self, token_id: int, mask: NDArray[np.bool_] | None, request: UpstreamRequest) -> bool:
         if not 0 <= token_id < self._vocab_size:
             raise EngineError("the engine's token is outside the model's vocabulary")
-        if allowed is None or allowed[token_id]:
-            self.answer.append(token_id)
-            self._misses.clear()
+        if mask is None or mask[token_id]:
+            self.output_ids.append(token_id)
+            self._rejected_ids.clear()
             return True
-        if leg.only:
-            raise EngineError("the engine does not keep to the tokens that it is allowed")
-        self._misses.append(token_id)
+        if request.allowed_ids:
+            raise EngineError("the engine returned a token that the request did not allow")
+        self._rejected_ids.append(token_id)
         return False
 
-    def _leg(self, allowed: NDArray[np.bool_] | None, most_listed: int, seat: int) -> UpstreamRequest:
-        order = self.order
-        place = struct.pack("<QQQQ", order.sampling.seed, self.number, len(self), len(self._misses))
-        sampling = replace(order.sampling, seed=xxhash.xxh3_64_intdigest(place) >> 33)
-        count = order.max_length - len(self)
-        leg = UpstreamRequest(order.prompt, tuple(self.answer), count, sampling, order.stop_ids, order.cache_salt, seat)
-        if allowed is None:
-            return leg
-        only = np.flatnonzero(allowed)
-        is_narrow = len(only) <= min(_FEW_TOKENS, self._vocab_size // 2)
-        # A model that has missed a narrow place is likely to miss the next.
-        self._is_stepping = bool(self._misses) or (self._is_stepping and is_narrow)
+    def _next_request(self, mask: NDArray[np.bool_] | None, max_allowed_ids: int, slot: int) -> UpstreamRequest:
+        command, output = self.command, tuple(self.output_ids)
+        seed_input = struct.pack("<QQQQ", command.sampling.seed, self.number, len(self), len(self._rejected_ids))
+        sampling = replace(command.sampling, seed=xxhash.xxh3_64_intdigest(seed_input) >> 33)
+        left = command.max_length - len(self)
+        request = UpstreamRequest(command.prompt, output, left, sampling, command.stop_ids, command.cache_salt, slot)
+        if mask is None:
+            return request
+        allowed_ids = np.flatnonzero(mask)
+        is_narrow = len(allowed_ids) <= min(_MAX_ALLOWED_IDS, self._vocab_size // 2)
+        # After a narrow mask has rejected a token, the next narrow mask is likely to reject one too.
+        self._is_stepping = bool(self._rejected_ids) or (self._is_stepping and is_narrow)
         if not self._is_stepping:
-            return leg
-        if len(only) <= _FEW_TOKENS or len(self._misses) > _MOST_BANS:
-            return replace(leg, count=1, only=only[:most_listed].tolist())
-        return replace(leg, count=1, banned=tuple(self._misses))
+            return request
+        if len(allowed_ids) <= _MAX_ALLOWED_IDS or len(self._rejected_ids) > _MAX_BANNED_IDS:
+            return replace(request, max_tokens=1, allowed_ids=allowed_ids[:max_allowed_ids].tolist())
+        return replace(request, max_tokens=1, banned_ids=tuple(self._rejected_ids))
 
-    async def _allowed(self) -> NDArray[np.bool_] | None:
-        """At the next position. None allows every token."""
-        rules: list[LogitsProcessor] = [*self._grammar]
-        if len(self.answer) < self.order.sampling.min_tokens:
-            rules.append(MinTokens(self.order.sampling.min_tokens, self.order.stop_ids))
+    async def _next_mask(self) -> NDArray[np.bool_] | None:
+        """Which tokens are allowed at the next position. None allows every token."""
+        processors: list[LogitsProcessor] = [*self._grammar]
+        if len(self.output_ids) < self.command.sampling.min_tokens:
+            processors.append(MinTokens(self.command.sampling.min_tokens, self.command.stop_ids))
 
-        def mask() -> NDArray[np.bool_]:
+        def compute() -> NDArray[np.bool_]:
             logits = np.zeros(self._vocab_size, np.float32)
-            for rule in rules:
-                rule(logits, self.answer)
+            for processor in processors:
+                processor(logits, self.output_ids)
             return np.isfinite(logits)
 
-        return await asyncio.to_thread(mask) if rules else None
+        return await asyncio.to_thread(compute) if processors else None

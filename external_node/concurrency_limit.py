@@ -1,12 +1,12 @@
-"""Which answers the engine works on, and in what order the others follow.
+"""Decides which choices the engine works on at once, and in what order the waiting ones follow.
 
-To llama.cpp a seat is a slot, with the KV of the last answer that sat there. Its slots share one pool, and when that
-runs out it fails them all. So for such an engine an answer also waits until the pool has room for it.
+Each running choice holds a numbered slot. In llama.cpp that is a real slot, which keeps the KV of its last request.
+Its slots share one KV pool, and when that runs out it fails them all. So there a choice also waits for room in it.
 """
 
 import asyncio
 from bisect import insort
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from operator import attrgetter, eq
@@ -14,66 +14,59 @@ from typing import NamedTuple
 
 from external_node.choice_generator import ChoiceGenerator
 
-_HEADROOM_TOKENS = 256  # few answers get as long as they may, so each is given room for only so many more
+_HEADROOM_TOKENS = 256  # few outputs reach their limit, so each choice reserves only this many more tokens
 
 
 class QueuePosition(NamedTuple):
     priority: int
-    number: int
+    arrival: int
 
 
 @dataclass(eq=False)
-class _Waiter:
-    writer: ChoiceGenerator
-    turn: QueuePosition
-    seated: asyncio.Event = field(default_factory=asyncio.Event)
+class _QueuedChoice:
+    choice: ChoiceGenerator
+    position: QueuePosition
+    admitted: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class ConcurrencyLimit:
-    def __init__(self, count: int, kv_tokens: int | None, page_size: int) -> None:
-        self._kv_tokens = kv_tokens
+    def __init__(self, slots: int, kv_tokens: int | None, page_size: int) -> None:
+        self.kv_tokens = kv_tokens  # None if the engine shares out its KV cache itself
         self.page_size = page_size
-        self._free: dict[int, list[str]] = {seat: [] for seat in range(count)}  # with their pages; longest free first
-        self._taken: dict[ChoiceGenerator, int] = {}
-        self._queue: list[_Waiter] = []
-
-    @property
-    def seated(self) -> Collection[ChoiceGenerator]:
-        return self._taken
-
-    def limit_to(self, kv_tokens: int) -> None:
-        self._kv_tokens = kv_tokens
+        self.running: dict[ChoiceGenerator, int] = {}  # the slot of each
+        self._free: dict[int, list[str]] = {slot: [] for slot in range(slots)}  # their page hashes; oldest slot first
+        self._queue: list[_QueuedChoice] = []
 
     @asynccontextmanager
-    async def taken(self, writer: ChoiceGenerator, turn: QueuePosition) -> AsyncIterator[int]:
-        insort(self._queue, waiter := _Waiter(writer, turn), key=attrgetter("turn"))
+    async def acquire(self, choice: ChoiceGenerator, position: QueuePosition) -> AsyncIterator[int]:
+        insort(self._queue, queued := _QueuedChoice(choice, position), key=attrgetter("position"))
         try:
             self._admit()
-            await waiter.seated.wait()
-            yield self._taken[writer]
+            await queued.admitted.wait()
+            yield self.running[choice]
         finally:
-            if writer in self._taken:
-                self._free[self._taken.pop(writer)] = writer.page_hashes(self.page_size)
+            if choice in self.running:
+                self._free[self.running.pop(choice)] = choice.page_hashes(self.page_size)
             else:
-                self._queue.remove(waiter)
-            asyncio.get_running_loop().call_soon(self._admit)  # after one that was crowded out is back in its place
+                self._queue.remove(queued)
+            asyncio.get_running_loop().call_soon(self._admit)  # later, so that a preempted choice requeues first
 
     def _admit(self) -> None:
-        while self._queue and self._free and self._has_room_for(self._queue[0].writer):
-            waiter = self._queue.pop(0)
-            seat = self._taken[waiter.writer] = self._best_seat(waiter.writer)
-            del self._free[seat]
-            waiter.seated.set()
+        while self._queue and self._free and self._has_room_for(self._queue[0].choice):
+            queued = self._queue.pop(0)
+            slot = self.running[queued.choice] = self._best_slot(queued.choice)
+            del self._free[slot]
+            queued.admitted.set()
 
-    def _has_room_for(self, writer: ChoiceGenerator) -> bool:
-        if self._kv_tokens is None or not self._taken:
+    def _has_room_for(self, choice: ChoiceGenerator) -> bool:
+        if self.kv_tokens is None or not self.running:
             return True
-        needs = (min(len(each) + _HEADROOM_TOKENS, each.order.max_length) for each in (writer, *self._taken))
-        return sum(needs) <= self._kv_tokens
+        needs = (min(len(each) + _HEADROOM_TOKENS, each.command.max_length) for each in (choice, *self.running))
+        return sum(needs) <= self.kv_tokens
 
-    def _best_seat(self, writer: ChoiceGenerator) -> int:
-        """The one with most of its log, unless that would overwrite much for little."""
-        pages = writer.page_hashes(self.page_size)
-        shared = {seat: sum(map(eq, pages, held)) for seat, held in self._free.items()}
+    def _best_slot(self, choice: ChoiceGenerator) -> int:
+        """The free slot with the longest cached prefix, or the oldest if a short hit would overwrite a long prefix."""
+        pages = choice.page_hashes(self.page_size)
+        shared = {slot: sum(map(eq, pages, held)) for slot, held in self._free.items()}
         best = max(shared, key=shared.__getitem__)
         return best if 4 * shared[best] > len(self._free[best]) or 2 * shared[best] > len(pages) else next(iter(shared))

@@ -1,4 +1,4 @@
-"""An engine's server over HTTP, and the ways in which a call to it fails."""
+"""The HTTP client of an external engine, and the errors that its calls raise."""
 
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -10,7 +10,10 @@ import ujson
 from aiohttp.http_exceptions import HttpProcessingError
 
 from baton_common.net.endpoint import Endpoint, explain
+from baton_common.net.http import bearer_header, sse_data
 
+# What an adapter raises when it reads a reply that does not have the form that it expects.
+MALFORMED_REPLY_ERRORS = KeyError, IndexError, TypeError, ValueError, AttributeError
 _QUOTED_CHARACTERS = 500
 
 
@@ -19,7 +22,7 @@ class EngineLost(Exception):
 
 
 class EngineError(Exception):
-    """The engine could not do one thing."""
+    """One call failed. The engine itself may still be healthy."""
 
     def __init__(self, reason: str, status: int = 500) -> None:
         super().__init__(reason)
@@ -27,25 +30,22 @@ class EngineError(Exception):
 
 
 class RequestRefused(EngineError):
-    """The request is at fault."""
+    """The engine rejected the request as invalid."""
 
 
 class EngineKvFull(EngineError):
-    """The engine's KV is full. The leg can be tried again once others have made room."""
+    """The engine's KV cache is full. The request can be tried again once others have made room."""
 
 
 class EngineClient:
     def __init__(self, endpoint: Endpoint, api_key: str | None) -> None:
         self.endpoint = endpoint
-        self.heard_at = monotonic()
-        # Each call dials anew: a connection that was kept may be closed just as it is used, which looks like a death.
+        self.last_heard_at = monotonic()
+        # No keep-alive: the engine may close an idle connection just as it is reused, which would look like a crash.
         connector = aiohttp.TCPConnector(limit=0, force_close=True, ssl=endpoint.tls() or True)
-        headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        headers, no_timeout = bearer_header(api_key), aiohttp.ClientTimeout()
         self._session = aiohttp.ClientSession(
-            connector=connector,
-            headers=headers,
-            json_serialize=ujson.dumps,
-            timeout=aiohttp.ClientTimeout(),
+            connector=connector, headers=headers, json_serialize=ujson.dumps, timeout=no_timeout
         )
 
     async def __aenter__(self) -> Self:
@@ -59,47 +59,45 @@ class EngineClient:
             return await reply.text(errors="replace")
 
     async def json(self, path: str, body: Any = None) -> Any:
-        """With a body it is a POST."""
+        """Sends a GET, or a POST if there is a body."""
         async with self._call(path, body) as reply:
-            return _checked(await reply.read())
+            return _parse_reply(await reply.read())
 
     async def events(self, path: str, body: Any) -> AsyncGenerator[Any]:
-        """Closing it hangs up, which is how each engine is told to stop."""
+        """Streams a reply's events. Closing the generator disconnects, which makes every engine abort the request."""
         async with self._call(path, body) as reply:
-            rest = b""
+            rest = b""  # lines are split here, since aiohttp would limit their length
             async for received in reply.content.iter_any():
-                self.heard_at = monotonic()
+                self.last_heard_at = monotonic()
                 *lines, rest = (rest + received).split(b"\n")
-                for name, _, data in (line.partition(b":") for line in lines):
-                    if name == b"data" and data.strip() != b"[DONE]":
-                        yield _checked(data)
+                for data in filter(None, map(sse_data, lines)):
+                    yield _parse_reply(data)
 
     @asynccontextmanager
     async def _call(self, path: str, body: Any) -> AsyncIterator[aiohttp.ClientResponse]:
+        method, url = "GET" if body is None else "POST", self.endpoint.url_of(path)
         try:
-            async with self._session.request(
-                "GET" if body is None else "POST", self.endpoint.url_of(path), json=body, allow_redirects=False
-            ) as reply:
-                self.heard_at = monotonic()
+            async with self._session.request(method, url, json=body, allow_redirects=False) as reply:
+                self.last_heard_at = monotonic()
                 if reply.status != 200:
-                    raise _error(await reply.read(), reply.status)
+                    raise _parse_error(await reply.read(), reply.status)
                 yield reply
         except (aiohttp.ClientError, HttpProcessingError, OSError) as error:
             raise EngineLost(explain(error)) from error
 
 
-def _checked(data: bytes) -> Any:
+def _parse_reply(data: bytes) -> Any:
     try:
         content = ujson.loads(data)
     except ValueError:
-        raise EngineError("the engine's answer is not JSON") from None
+        raise EngineError("the engine's reply is not JSON") from None
     if isinstance(content, dict) and content.get("error"):
-        raise _error(data, 500)
+        raise _parse_error(data, 500)
     return content
 
 
-def _error(data: bytes, status: int) -> EngineError:
-    """All engines use OpenAI's form, but not on every route. Within a stream, `code` is the status."""
+def _parse_error(data: bytes, status: int) -> EngineError:
+    """All engines use OpenAI's error format, but not on every route. Within a stream, `code` is the status."""
     reason = data.decode(errors="replace") or f"status {status}"
     with suppress(ValueError, TypeError, KeyError, AttributeError):
         error = ujson.loads(data)["error"]
@@ -107,7 +105,3 @@ def _error(data: bytes, status: int) -> EngineError:
         status = error["code"] if isinstance(error.get("code"), int) else status
     reason = " ".join(reason.split())[:_QUOTED_CHARACTERS].rstrip(".")
     return (RequestRefused if status in (400, 422) else EngineError)(reason, status)
-
-
-# What reading an answer raises when it has another form than the adapter knows.
-MISREADINGS = KeyError, IndexError, TypeError, ValueError, AttributeError

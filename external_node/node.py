@@ -1,4 +1,4 @@
-"""Obeys the masters with one engine. It has no step loop: everything is a task on one event loop."""
+"""Runs the masters' commands on one external engine. There is no step loop: all work is tasks on one event loop."""
 
 import asyncio
 import secrets
@@ -8,23 +8,13 @@ from functools import lru_cache, partial
 from itertools import count
 
 from baton_common.grammars import compile_grammar
-from baton_common.protocol.messages import (
-    Abort,
-    Attempt,
-    AttemptQueued,
-    Command,
-    Drain,
-    DropChoice,
-    Event,
-    Generate,
-    NodeLoad,
-    PageCounts,
-    RoleName,
-)
+from baton_common.protocol import messages
+from baton_common.protocol.messages import Attempt, AttemptQueued, Generate, NodeLoad, PageCounts, RoleName
 from baton_common.scheduling.step_costs import StepCosts
 from baton_common.settings import NodeSettings
-from external_node.attempt_task import AttemptTask, Workshop
-from external_node.concurrency_limit import ConcurrencyLimit
+from external_node.attempt_task import AttemptTask, NodeTotals
+from external_node.choice_generator import ChoiceGenerator
+from external_node.concurrency_limit import ConcurrencyLimit, QueuePosition
 from external_node.engine import ExternalEngine
 from external_node.engine_client import EngineLost
 from external_node.prefix_tracker import PrefixTracker
@@ -32,7 +22,7 @@ from node_runtime.inbox import Inbox
 from node_runtime.link.outbox import Outbox
 
 _CACHED_GRAMMARS = 32
-_GATHER_S = 0.01
+_REPORT_DELAY_S = 0.01
 
 
 class _LoopInbox(Inbox):
@@ -51,103 +41,107 @@ class ExternalNode:
     ) -> None:
         self.inbox: Inbox = _LoopInbox(self._run_task)
         self.outbox, self.draining = Outbox(), draining
-        traits, self._settings = engine.traits, settings
-        self.max_sequences = min(settings.max_num_seqs, traits.seats or settings.max_num_seqs)
-        self._total_pages = self._pages_for(traits.kv_tokens)
-        self._shop = Workshop(
-            engine,
-            ConcurrencyLimit(self.max_sequences, traits.kv_tokens if traits.seats else None, settings.page_size),
-            PrefixTracker(0 if settings.no_prefix_cache else self._total_pages),
-            vocab_size,
-            lru_cache(_CACHED_GRAMMARS)(partial(compile_grammar, vocabulary=engine.adapter.vocabulary)),
-            self._tell,
-        )
-        self._jobs: dict[Attempt, tuple[AttemptTask, asyncio.Task[None]]] = {}
-        self._job_numbers = count()
+        self._engine, self._settings, self._vocab_size = engine, settings, vocab_size
+        slots, kv_tokens = engine.capabilities.slots, engine.capabilities.kv_tokens
+        self.max_sequences = min(settings.max_num_seqs, slots or settings.max_num_seqs)
+        self._total_pages = self._pages_for(kv_tokens)
+        self._slots = ConcurrencyLimit(self.max_sequences, kv_tokens if slots else None, settings.page_size)
+        self._prefixes = PrefixTracker(0 if settings.no_prefix_cache else self._total_pages)
+        self._compile = lru_cache(_CACHED_GRAMMARS)(partial(compile_grammar, vocabulary=engine.adapter.vocabulary))
+        self._totals = NodeTotals()
+        self._attempts: dict[Attempt, tuple[AttemptTask, asyncio.Task[None]]] = {}
+        self._arrivals = count()
         self._next_report: asyncio.TimerHandle | None = None
-        self._untold = 0
-        self._trouble: asyncio.Future[BaseException] = asyncio.Future()
+        self._unreported = 0
+        self._failure: asyncio.Future[BaseException] = asyncio.Future()
 
     async def run(self) -> None:
-        """Raises `EngineLost`, or whatever has crashed."""
+        """Waits until the node fails, and then raises `EngineLost` or the error that crashed a task."""
         try:
-            raise await self._trouble
+            raise await self._failure
         finally:
-            tasks = [task for _, task in self._jobs.values()]
+            tasks = [task for _, task in self._attempts.values()]
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    def handle(self, order: Command) -> None:
-        """A master sends no other orders to a node that moves no KV and takes no media."""
-        match order:
+    def handle(self, command: messages.Command) -> None:
+        """A master sends no other commands to a node that transfers no KV and takes no media."""
+        match command:
             case Generate():
-                self._accept(order)
-            case Abort() if order.attempt in self._jobs:
-                self._jobs[order.attempt][1].cancel()
-            case DropChoice() if order.attempt in self._jobs:
-                self._jobs[order.attempt][0].drop(order.choice)
-            case Drain():
+                self._accept(command)
+            case messages.Abort() if command.attempt in self._attempts:
+                self._attempts[command.attempt][1].cancel()
+            case messages.DropChoice() if command.attempt in self._attempts:
+                self._attempts[command.attempt][0].drop(command.choice)
+            case messages.Drain():
                 self.draining.set()
 
     def forget(self, master: str) -> None:
         self.outbox.detach(master)
-        for attempt, (_, task) in self._jobs.items():
+        for attempt, (_, task) in self._attempts.items():
             if attempt.master == master:
                 task.cancel()
-        if self._shop.engine.is_silent:
-            self._stop(EngineLost("it fell silent"))
+        if self._engine.is_silent:
+            self._fail(EngineLost("it stopped responding"))
 
     def load_for(self, master: str) -> NodeLoad:
-        """The pages are an estimate. The engine has its own, and does not say how they are used."""
-        shop, seated, total = self._shop, self._shop.seats.seated, self._total_pages
-        held = min(total, sum(self._pages_for(len(writer)) for writer in seated))
-        cached = min(total - held, len(shop.recall))
-        running = sum(len(job.open) for job, _ in self._jobs.values())
+        """The page counts are an estimate, since the engine does not report how its KV cache is used."""
+        totals, admitted, total = self._totals, self._slots.running, self._total_pages
+        held = min(total, sum(self._pages_for(len(choice)) for choice in admitted))
+        cached = min(total - held, len(self._prefixes))
+        running = sum(len(attempt_task.open_choices) for attempt_task, _ in self._attempts.values())
         return NodeLoad(
             PageCounts(total, total - held - cached, cached, held),
             running=running,
-            waiting=max(0, running - len(seated)),
+            waiting=max(0, running - len(admitted)),
             draining=self.draining.is_set(),
-            decode_s=StepCosts().decode_s(len(seated), 0),
-            tokens_computed=shop.prefill_tokens + shop.decode_tokens,
-            prefill_tokens=shop.prefill_tokens,
-            preemptions=shop.preemptions,
-            peak_memory=shop.engine.peak_memory(),
+            decode_s=StepCosts().decode_s(len(admitted), 0),
+            tokens_computed=totals.prefill_tokens + totals.decode_tokens,
+            prefill_tokens=totals.prefill_tokens,
+            preemptions=totals.preemptions,
+            peak_memory=self._engine.peak_memory(),
         )
 
-    def _accept(self, order: Generate) -> None:
-        if self._trouble.done():
+    def _accept(self, command: Generate) -> None:
+        if self._failure.done():
             return
-        if self._settings.no_prefix_cache:  # the answer's own legs still need the cache
-            order = replace(order, cache_salt=secrets.token_hex(16))
-        job = AttemptTask(order, next(self._job_numbers), self._shop)
-        self._jobs[order.attempt] = job, (task := asyncio.create_task(job.run()))
-        task.add_done_callback(partial(self._finish, order.attempt))
-        self._tell(AttemptQueued(order.attempt))
+        if self._settings.no_prefix_cache:  # the engine's cache stays on, for this attempt's own later requests
+            command = replace(command, cache_salt=secrets.token_hex(16))
+        position = QueuePosition(command.scheduling.priority, next(self._arrivals))
+        attempt_task = AttemptTask(
+            command, position, self._engine, self._slots, self._prefixes, self._totals, self._generators, self._emit
+        )
+        self._attempts[command.attempt] = attempt_task, (task := asyncio.create_task(attempt_task.run()))
+        task.add_done_callback(partial(self._finish, command.attempt))
+        self._emit(AttemptQueued(command.attempt))
+
+    def _generators(self, command: Generate) -> list[ChoiceGenerator]:
+        matcher = None if command.sampling.grammar is None else self._compile(command.sampling.grammar)
+        return [ChoiceGenerator(command, choice, matcher, self._vocab_size) for choice in command.choices]
 
     def _finish(self, attempt: Attempt, task: asyncio.Task[None]) -> None:
-        self._jobs.pop(attempt, None)
+        self._attempts.pop(attempt, None)
         if not task.cancelled() and (error := task.exception()):
-            self._stop(error)
+            self._fail(error)
         self._report_soon()
 
     def _run_task(self, task: Callable[[], object]) -> None:
         try:
             task()
         except Exception as error:
-            self._stop(error)
+            self._fail(error)
         self._report_soon()
 
-    def _stop(self, error: BaseException) -> None:
-        if not self._trouble.done():
-            self._trouble.set_result(error)
+    def _fail(self, error: BaseException) -> None:
+        if not self._failure.done():
+            self._failure.set_result(error)
 
-    def _tell(self, event: Event) -> None:
-        """The tokens of one step come singly. A report for each would take a twentieth of two cores from the engine."""
+    def _emit(self, event: messages.Event) -> None:
+        """Gathers a step's tokens, which arrive one by one. A report for each would cost the engine 5% of two cores."""
         self.outbox.add(event)
-        self._untold += 1
-        self._report_soon(0 if self._untold >= len(self._shop.seats.seated) else _GATHER_S)
+        self._unreported += 1
+        self._report_soon(0 if self._unreported >= len(self._slots.running) else _REPORT_DELAY_S)
 
     def _report_soon(self, delay_s: float = 0) -> None:
         if self._next_report and not delay_s:
@@ -156,10 +150,10 @@ class ExternalNode:
             self._next_report = asyncio.get_running_loop().call_later(delay_s, self._report)
 
     def _report(self) -> None:
-        """The node is as silent as its engine, so that a master gives up a frozen one."""
-        self._next_report, self._untold = None, 0
-        if not self._shop.engine.is_silent:
-            self.outbox.flush(self.role_name, self.load_for, self._shop.recall)
+        """Sends nothing while the engine is silent, so that a master times out a node whose engine is frozen."""
+        self._next_report, self._unreported = None, 0
+        if not self._engine.is_silent:
+            self.outbox.flush(self.role_name, self.load_for, self._prefixes)
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self._settings.page_size)

@@ -1,16 +1,16 @@
-"""What the engine's prefix cache is likely to hold, for the masters to route by. No engine tells."""
+"""Estimates what the engine's prefix cache holds, for the masters to route by. No engine reports that itself."""
 
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 
 
 class PrefixTracker:
-    """The pages that were used last, as many as its pool has."""
+    """Keeps the hashes of the most recently used pages, as many as the engine's KV cache has room for."""
 
     def __init__(self, capacity_pages: int) -> None:
         self._capacity_pages = capacity_pages
         self._hashes: OrderedDict[str, None] = OrderedDict()
-        self._changes: dict[str, bool] = {}
+        self._changes: dict[str, bool] = {}  # True for a page that was added, False for one that was evicted
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._hashes)
@@ -18,8 +18,8 @@ class PrefixTracker:
     def __len__(self) -> int:
         return len(self._hashes)
 
-    def note(self, page_hashes: Sequence[str]) -> None:
-        for page_hash in reversed(page_hashes):  # so that a log's end is forgotten before its beginning
+    def record(self, page_hashes: Sequence[str]) -> None:
+        for page_hash in reversed(page_hashes):  # so that a token log's end is evicted before its beginning
             if page_hash not in self._hashes:
                 self._hashes[page_hash], self._changes[page_hash] = None, True
             self._hashes.move_to_end(page_hash)

@@ -30,7 +30,7 @@ from node_runtime.link.master_links import MasterLinks
 
 log = logging.getLogger(__name__)
 
-_RESTART_S = 0.5
+_RESTART_DELAY_S = 0.5
 _DRAIN_POLL_S = 0.1
 _WEIGHT_SUFFIXES = ".safetensors", ".bin", ".pt"
 
@@ -49,14 +49,14 @@ class ExternalNodeProcess:
 
     def run(self) -> None:
         raise_open_files_limit()  # each request has a connection to the engine
-        source = EngineFactory(self.checkpoint, self.settings, self.backend, self.security.tls_ca)
+        factory = EngineFactory(self.checkpoint, self.settings, self.backend, self.security.tls_ca)
         fingerprint = self._fingerprint()
         self.probes.is_ready = lambda: self._is_serving and not self._draining.is_set()
         gc_tuning.settle()
 
         async def main() -> None:
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._draining.set)
-            await race(self._keep_serving(source, fingerprint), self._drain())
+            await race(self._keep_serving(factory, fingerprint), self._drain())
 
         uvloop.run(main())
 
@@ -64,30 +64,30 @@ class ExternalNodeProcess:
     def _is_serving(self) -> bool:
         return bool(self._links and self._links.serving)
 
-    async def _keep_serving(self, source: EngineFactory, fingerprint: ModelFingerprint) -> NoReturn:
-        """An engine that cannot start ends the node."""
+    async def _keep_serving(self, factory: EngineFactory, fingerprint: ModelFingerprint) -> NoReturn:
+        """Replaces each engine that is lost. If an engine cannot start, its `SetupError` ends the node."""
         while True:
-            async with source.engine() as engine:
+            async with factory.open() as engine:
                 try:
                     await self._serve(engine, fingerprint)
                 except EngineLost as error:
-                    then = "it starts again" if engine.program else "the node waits for it"
+                    then = "restarting it" if engine.process else "waiting for it to come back"
                     log.error("%s is lost (%s); %s", self.backend.backend, error, then)
-            if engine.program and (complaint := engine.program.complaint()):
-                log.error("%s had said: %s", self.backend.backend, complaint)
-            await asyncio.sleep(_RESTART_S)
+            if engine.process and (line := engine.process.first_error()):
+                log.error("%s had reported: %s", self.backend.backend, line)
+            await asyncio.sleep(_RESTART_DELAY_S)
 
     async def _serve(self, engine: ExternalEngine, fingerprint: ModelFingerprint) -> None:
         node = ExternalNode(engine, self.settings, self.checkpoint.vocab_size, self._draining)
         info, token = self._info(node, engine, fingerprint), ClusterToken(self.security.cluster_token)
-        version, capacity = f"{fingerprint.backend} {engine.traits.version}", f"{engine.traits.kv_tokens:,}"
+        version, capacity = f"{fingerprint.backend} {engine.capabilities.version}", f"{engine.capabilities.kv_tokens:,}"
         log.info("%s is ready on %s, with KV for %s tokens", info.id, version, capacity)
         config_server = ConfigServerClient(self.config_server, token) if self.config_server else None
         self._links = links = MasterLinks(self.masters, config_server, token, info, node)
 
         async def keep_linked() -> None:
             await links.run()
-            await asyncio.Future()  # it has drained
+            await asyncio.Future()  # the links have drained, and `_drain` ends the process
 
         await race(node.run(), engine.watch(), keep_linked())
 
@@ -110,21 +110,21 @@ class ExternalNodeProcess:
             host=socket.gethostname(),
             pid=os.getpid(),
             fingerprint=fingerprint,
-            numerics=f"{fingerprint.backend}/{node_id}",  # no two promise the same bits
+            numerics=f"{fingerprint.backend}/{node_id}",  # a class of its own: these engines are not bit-exact
             page_size=self.settings.page_size,
-            max_tokens=engine.traits.max_tokens,
+            max_tokens=engine.capabilities.max_tokens,
             max_sequences=node.max_sequences,
             pipeline=(),
             kv_address=NO_ADDRESS,
             caching=not self.settings.no_prefix_cache,
-            abilities=engine.traits.abilities,
-            backend_version=engine.traits.version,
+            abilities=engine.capabilities.abilities,
+            backend_version=engine.capabilities.version,
             start_s=engine.start_s,
         )
 
     def _fingerprint(self) -> ModelFingerprint:
         checkpoint, cache_folder = self.checkpoint, self.checkpoint.settings.cache_folder
-        if not (weights := checkpoint.commit):  # whose files the engine fetches itself
+        if not (weights := checkpoint.commit):  # the engine downloads a hub model, so its files are not hashed
             own = (file for file in sorted(checkpoint.folder.iterdir()) if file.suffix in _WEIGHT_SUFFIXES)
             files = [checkpoint.gguf_file] if checkpoint.gguf_file else own
             weights = xxhash.xxh3_128_hexdigest("".join(file_digest(file, cache_folder) for file in files).encode())

@@ -1,6 +1,6 @@
 """Finds the engine for `--backend auto`: one that is installed and fits the model, or the one at a URL.
 
-Refuses flags that an engine could not keep, before anything is started.
+Also refuses flags that the chosen engine could not honour, before anything is started.
 """
 
 import asyncio
@@ -14,46 +14,47 @@ from baton_common.net.endpoint import Endpoint
 from baton_common.settings import BackendName, BackendSettings, NodeSettings
 from baton_common.system import nvidia
 from external_node.adapters import ADAPTERS
-from external_node.engine_client import MISREADINGS, EngineClient, EngineError, EngineLost
+from external_node.engine_client import MALFORMED_REPLY_ERRORS, EngineClient, EngineError, EngineLost
 from external_node.engine_process import find_program
 
 _ANSWER_TIMEOUT_S = 30.0
-# Each would mislead if it were ignored, so it is refused unless the adapter maps it.
-_OPTIONAL = "tp", "pp", "dtype", "kv_tokens", "kernels", "cpu_isa", "quantization", "speculative", "n_gpu_layers"
-_OWN_ARGUMENTS = {"--host", "--port", "--api-key"}
+# Ignoring one of these would mislead the user, so each is refused unless the adapter's `settings` lists it.
+_ENGINE_SETTINGS = "tp", "pp", "dtype", "kv_tokens", "kernels", "cpu_isa", "quantization", "speculative", "n_gpu_layers"
+_RESERVED_ARGUMENTS = {"--host", "--port", "--api-key"}
 
 
-def installed_backend(checkpoint: Checkpoint, given: BackendSettings, obstacle: str) -> tuple[BackendName, str]:
-    """With the reason. `obstacle` is why Baton's own engine will not do."""
-    is_gguf, has_gpu = checkpoint.gguf_file is not None, bool(nvidia.cards())
-    fitting = [kind for kind in ADAPTERS.values() if kind.reads_gguf == is_gguf and (has_gpu or kind.suits_cpus)]
-    for kind in fitting:
-        if Path(given.backend_program).name == kind.program if given.backend_program else find_program(kind.program):
+def installed_backend(checkpoint: Checkpoint, backend: BackendSettings, reason: str) -> tuple[BackendName, str]:
+    """Returns the back end and why it was chosen. `reason` is why Baton's own engine cannot be used."""
+    is_gguf, has_gpu, program = checkpoint.gguf_file is not None, bool(nvidia.cards()), backend.backend_program
+    fitting = [each for each in ADAPTERS.values() if each.reads_gguf == is_gguf and (has_gpu or each.supports_cpu)]
+    for adapter in fitting:
+        if Path(program).name == adapter.program if program else find_program(adapter.program):
             model = "reads GGUF files" if is_gguf else f"can use this host's {'GPU' if has_gpu else 'CPU'}"
-            return kind.backend, f"it is installed and {model}, and Baton's own engine will not do: {obstacle}"
-    advice = " or ".join(f"{kind.backend} with {kind.advice}" for kind in fitting)
+            return adapter.backend, f"it is installed and {model}, and Baton's own engine will not do: {reason}"
+    hints = " or ".join(f"{adapter.backend} with {adapter.install_hint}" for adapter in fitting)
     otherwise = "" if is_gguf or has_gpu else " Without a GPU, a GGUF file of it with llama.cpp is the faster way."
-    raise SetupError(f"{obstacle}. For it, install {advice}, or name an installed one with --backend.{otherwise}")
+    raise SetupError(f"{reason}. For it, install {hints}, or name an installed one with --backend.{otherwise}")
 
 
-def running_backend(given: BackendSettings, tls_ca: Path | None) -> BackendName:
-    endpoint = Endpoint.parse(given.backend_url or "", "--backend-url", tls_ca)
+def running_backend(backend: BackendSettings, tls_ca: Path | None) -> BackendName:
+    endpoint = Endpoint.parse(backend.backend_url or "", "--backend-url", tls_ca)
 
     async def ask() -> BackendName:
-        async with EngineClient(endpoint, given.backend_api_key) as connection, asyncio.timeout(_ANSWER_TIMEOUT_S):
-            owner = (await connection.json("/v1/models"))["data"][0]["owned_by"]
-        return {kind.owner: kind.backend for kind in ADAPTERS.values()}[owner]
+        async with EngineClient(endpoint, backend.backend_api_key) as client, asyncio.timeout(_ANSWER_TIMEOUT_S):
+            owned_by = (await client.json("/v1/models"))["data"][0]["owned_by"]
+        return {adapter.owned_by: adapter.backend for adapter in ADAPTERS.values()}[owned_by]
 
     try:
         return asyncio.run(ask())
     except (EngineLost, EngineError, TimeoutError) as error:
         raise SetupError(f"Cannot ask {endpoint} which engine it is: {str(error) or 'it does not answer'}.") from error
-    except MISREADINGS as error:
+    except MALFORMED_REPLY_ERRORS as error:
         raise SetupError(f"The server at {endpoint} is none of {', '.join(ADAPTERS)}.") from error
 
 
 def check_fitness(checkpoint: Checkpoint, node: NodeSettings, backend: BackendSettings, *, is_here: bool) -> None:
-    kind, is_attached = ADAPTERS[backend.backend], backend.backend_url is not None
+    """`is_here` says that the engine would start on this host, which must then have its program."""
+    engine, adapter = backend.backend, ADAPTERS[backend.backend]
     values, defaults = asdict(node) | asdict(backend), asdict(NodeSettings()) | asdict(BackendSettings())
 
     def refuse(names: tuple[str, ...], problem: str) -> None:
@@ -61,28 +62,29 @@ def check_fitness(checkpoint: Checkpoint, node: NodeSettings, backend: BackendSe
             flag = "What follows --" if name == "backend_args" else f"--{name.replace('_', '-')}"
             raise SetupError(f"{flag} {problem}.")
 
-    if is_attached:
-        refuse((*_OPTIONAL, "backend_program", "backend_args"), "cannot change the engine at --backend-url")
+    if backend.backend_url is not None:
+        refuse((*_ENGINE_SETTINGS, "backend_program", "backend_args"), "cannot change the engine at --backend-url")
         return
     refuse(("backend_api_key",), "is for an engine at --backend-url")
-    others = tuple(name for name in _OPTIONAL if name not in kind.settings)
-    refuse(others, f"does not apply to {kind.backend}; give the engine's own flags after --")
+    others = tuple(name for name in _ENGINE_SETTINGS if name not in adapter.settings)
+    refuse(others, f"does not apply to {engine}; give the engine's own flags after --")
     if not re.fullmatch(r"auto|all|-1|[0-9]{1,6}", backend.n_gpu_layers or "auto"):
         raise SetupError(f"--n-gpu-layers is a number, auto or all, not {backend.n_gpu_layers!r}.")
-    if own := _OWN_ARGUMENTS & {each.partition("=")[0].replace("_", "-") for each in backend.backend_args or ()}:
-        raise SetupError(f"Baton sets the engine's {min(own)} itself; its own goes before --.")
-    if kind.reads_gguf and checkpoint.gguf_file is None:
-        raise SetupError(f"{kind.backend} needs a GGUF file, by its path or as OWNER/REPOSITORY/FILE.gguf on the hub.")
-    if checkpoint.gguf_file is not None and not kind.reads_gguf:
-        raise SetupError(f"{kind.backend} needs a model's folder or hub name; a GGUF file is for --backend llama-cpp.")
+    if own := _RESERVED_ARGUMENTS & {each.partition("=")[0].replace("_", "-") for each in backend.backend_args or ()}:
+        raise SetupError(f"Baton sets the engine's {min(own)} itself; to set Baton's, put the flag before --.")
+    if adapter.reads_gguf and checkpoint.gguf_file is None:
+        raise SetupError(f"{engine} needs a GGUF file, by its path or as OWNER/REPOSITORY/FILE.gguf on the hub.")
+    if checkpoint.gguf_file is not None and not adapter.reads_gguf:
+        raise SetupError(f"{engine} needs a model's folder or hub name; a GGUF file is for --backend llama-cpp.")
     if is_here:
-        program_of(backend)
+        engine_program(backend)
 
 
-def program_of(backend: BackendSettings) -> Path:
-    kind = ADAPTERS[backend.backend]
-    if program := find_program(backend.backend_program or kind.program):
+def engine_program(backend: BackendSettings) -> Path:
+    adapter = ADAPTERS[backend.backend]
+    if program := find_program(backend.backend_program or adapter.program):
         return program
     if backend.backend_program:
         raise SetupError(f"--backend-program is {backend.backend_program!r}, which is no program.")
-    raise SetupError(f"{kind.program} is not on the PATH. Install it with {kind.advice}, or give --backend-program.")
+    hint = adapter.install_hint
+    raise SetupError(f"{adapter.program} is not on the PATH. Install it with {hint}, or give --backend-program.")

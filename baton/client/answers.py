@@ -1,4 +1,4 @@
-"""One request's answer, as pieces of text and then its result."""
+"""Streams one request: yields the pieces of its text as they arrive, and then its `Result`."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -11,30 +11,29 @@ from baton.client.results import Result
 
 
 async def answer(server: ApiClient, model: str | None, request: ApiRequest) -> AsyncGenerator[str | Result]:
-    texts, thoughts, token_ids = list[str](), list[str](), list[int]()
-    asked_at, ttft_s, finish_reason, usage = perf_counter(), None, None, None
-    async with aclosing(
-        server.events(request.path, {**request.body, "model": model, "return_token_ids": True})
-    ) as chunks:
+    texts, reasoning_parts, token_ids = list[str](), list[str](), list[int]()
+    sent_at, ttft_s, finish_reason, usage = perf_counter(), None, None, None
+    body = {**request.body, "model": model, "return_token_ids": True}
+    async with aclosing(server.events(request.path, body)) as chunks:
         async for chunk in chunks:
             usage = chunk.get("usage") or usage
             for choice in chunk.get("choices") or []:
                 delta = choice.get("delta") or {}
                 token_ids += choice.get("token_ids") or []
-                thoughts.append(delta.get("reasoning_content") or "")
+                reasoning_parts.append(delta.get("reasoning_content") or "")
                 finish_reason = choice.get("finish_reason") or finish_reason
                 text = choice.get("text") or delta.get("content")
                 if ttft_s is None and (token_ids or text or finish_reason):
-                    ttft_s = perf_counter() - asked_at
+                    ttft_s = perf_counter() - sent_at
                 if text:
                     texts.append(text)
                     yield text
     if not (finish_reason and usage and ttft_s):
         raise TransientError(f"The answer from {server.url} broke off.")
-    latency_s = perf_counter() - asked_at
+    latency_s = perf_counter() - sent_at
     yield Result(
         text="".join(texts),
-        reasoning="".join(thoughts),
+        reasoning="".join(reasoning_parts),
         token_ids=token_ids,
         prompt_tokens=usage["prompt_tokens"],
         cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0,

@@ -1,21 +1,21 @@
-"""An OpenAI-compatible server, over HTTP. Each call has a connection of its own, so any event loop may make one."""
+"""A client of an OpenAI-compatible server. Each call opens its own connection, so any event loop may make one."""
 
 import json
 import os
-import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlsplit
 
 from baton.client.errors import BatonError, TransientError
 from baton.client.options import encode
+from baton_common.errors import SetupError
+from baton_common.net.http import bearer_header, client_tls_context, parse_url, sse_data
 
 if TYPE_CHECKING:
     import aiohttp
 
 _CONNECT_TIMEOUT_S = 30.0
-_BUFFER_BYTES = 1 << 20  # which bounds a line
+_BUFFER_BYTES = 1 << 20  # this also bounds the length of a line in a stream
 _QUOTED_CHARACTERS = 500
 _TRANSIENT_STATUSES = 408, 429, 502, 503, 504
 # An error in mid-stream has no status. Other servers give one as its code.
@@ -24,28 +24,28 @@ _TRANSIENT_CODES = "queue_full", "shutting_down", "no_node_available", *_TRANSIE
 
 class ApiClient:
     def __init__(self, url: str, api_key: str | None = None, tls_ca: str | os.PathLike[str] | None = None) -> None:
-        self.url = _root_of(url)
+        try:
+            self.url = parse_url(url).geturl()
+            self._tls = client_tls_context(tls_ca) if tls_ca else True
+        except SetupError as error:
+            raise BatonError(str(error)) from error
         if api_key is not None and not (api_key.isascii() and api_key.isprintable()):
-            raise BatonError("An API key is printable ASCII.")
-        self._headers = {"Content-Type": "application/json"} | (
-            {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        )
-        self._tls = _trusting(tls_ca) if tls_ca else True
+            raise BatonError("An API key must be printable ASCII.")
+        self._headers = {"Content-Type": "application/json", **bearer_header(api_key)}
 
     async def get(self, path: str) -> Any:
         async with self._call("GET", path, None, _CONNECT_TIMEOUT_S) as reply:
             return self._parse(await reply.read())
 
     async def events(self, path: str, body: Mapping[str, Any], silence_s: float | None = None) -> AsyncGenerator[Any]:
-        """The chunks of a streamed answer, the last with its usage."""
+        """Yields the chunks of a streamed reply, the last with its usage. `silence_s` bounds the wait for each."""
         streamed = {"stream": True, "stream_options": {"include_usage": True}, **body}
         content = encode({name: value for name, value in streamed.items() if value is not None})
         async with self._call("POST", path, content, silence_s) as reply:
             async for line in reply.content:
-                name, _, data = line.partition(b":")
-                if name == b"data" and data.strip() not in (b"", b"[DONE]"):
+                if data := sse_data(line):
                     if (chunk := self._parse(data)).get("error"):
-                        raise _refusal(data, None)
+                        raise _parse_error(data, None)
                     yield chunk
 
     def _parse(self, data: bytes) -> dict[str, Any]:
@@ -70,7 +70,7 @@ class ApiClient:
                 session.request(method, self.url + path, data=body, ssl=self._tls, allow_redirects=False) as reply,
             ):
                 if reply.status != 200:
-                    raise _refusal(await reply.read(), reply.status, reply.headers.get("Retry-After", ""))
+                    raise _parse_error(await reply.read(), reply.status, reply.headers.get("Retry-After", ""))
                 yield reply
         except aiohttp.ClientConnectorError as error:
             reason = os.strerror(error.errno or 0) if isinstance(error.os_error, ConnectionError) else error.os_error
@@ -82,33 +82,7 @@ class ApiClient:
             raise TransientError(f"The connection to {self.url} broke ({type(error).__name__}).") from error
 
 
-def _root_of(url: str) -> str:
-    """People give it with `/v1` and without."""
-    try:
-        parts = urlsplit(url if "://" in url else f"http://{url}")
-        if parts.username is not None:
-            raise BatonError("A URL cannot hold credentials; give an API key.")
-        if parts.query or parts.fragment:
-            raise BatonError("A URL cannot hold a query or a fragment; leave out all from its ? or #.")
-        plain = url.isprintable() and " " not in url
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and plain:
-            parts.hostname.encode("idna")
-            return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
-    except ValueError:
-        pass
-    raise BatonError(f"{url!r:.200} is not a URL such as http://127.0.0.1:8000.")
-
-
-def _trusting(ca_file: str | os.PathLike[str]) -> ssl.SSLContext:
-    try:
-        context = ssl.create_default_context(cafile=ca_file)
-    except OSError as error:
-        raise BatonError(f"Cannot read certificates from {ca_file}: {error.strerror}.") from error
-    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # so the file may hold the server's own certificate
-    return context
-
-
-def _refusal(data: bytes, status: int | None, retry_after: str = "") -> BatonError:
+def _parse_error(data: bytes, status: int | None, retry_after: str = "") -> BatonError:
     try:
         error = json.loads(data)["error"]
         message, code = str(error["message"]), error.get("code")

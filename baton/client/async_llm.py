@@ -1,4 +1,4 @@
-"""The Python API for asyncio. The blocking one is a thin cover on it."""
+"""The Python API for asyncio. The blocking `LLM` is a thin wrapper around it."""
 
 import asyncio
 import os
@@ -12,7 +12,7 @@ from baton.client.api_client import ApiClient
 from baton.client.batches import Retrier, run_all
 from baton.client.errors import BatonError
 from baton.client.local import LocalCluster
-from baton.client.options import ApiRequest, Messages, Options, Prompt, completion, conversation, either
+from baton.client.options import ApiRequest, Messages, Options, Prompt, chat_request, completion_request, either
 from baton.client.results import Result, Stats, StatsCollector
 
 
@@ -69,21 +69,21 @@ class AsyncLLM:
         self._server = None if url is None else self._connect(url)
         self._model = None if url is None or model is None else os.fspath(model)
         self._cluster = LocalCluster(model, {**flags, "api_key": api_key, "tls_ca": tls_ca}) if url is None else None
-        self._tally = StatsCollector()
+        self._collector = StatsCollector()
         self._backend: str | None = None
         self._shut_down = False
 
     @property
     def url(self) -> str:
-        """Of the master, which also serves the live page."""
+        """The master's URL, which also serves the live page."""
         if self._server is None:
             raise BatonError("The cluster has no URL until it has started.")
         return self._server.url
 
     async def __aenter__(self) -> Self:
         try:
-            await (await self._reach()).get("/v1/models")
-            await self._ask_for_backend()
+            await (await self._client()).get("/v1/models")
+            await self._fetch_backend()
         except BaseException:
             self._stop()
             raise
@@ -93,10 +93,10 @@ class AsyncLLM:
         await self.shutdown()
 
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Result:
-        return await result_of(self._items(completion(prompt, options)))
+        return await result_of(self._items(completion_request(prompt, options)))
 
     async def chat(self, messages: str | Messages, **options: Unpack[Options]) -> Result:
-        return await result_of(self._items(conversation(messages, options)))
+        return await result_of(self._items(chat_request(messages, options)))
 
     def stream(self, prompt: Prompt | Messages, **options: Unpack[Options]) -> AsyncStream:
         return AsyncStream(self._items(either(prompt, options)))
@@ -120,14 +120,14 @@ class AsyncLLM:
         outcomes: dict[int, Result | BatonError] = {}
 
         async def attempt(request: ApiRequest) -> Result:
-            result = await result_of(answer(await self._reach(), self._model, request))
-            self._tally.add(result)
+            result = await result_of(answer(await self._client(), self._model, request))
+            self._collector.add(result)
             return result
 
         def on_end(index: int, outcome: Result | BatonError) -> None:
             outcomes[index] = outcome
             if isinstance(outcome, BatonError):
-                self._tally.failed += 1
+                self._collector.failed += 1
                 if not return_errors:
                     raise BatonError(f"Prompt {index}: {outcome}", outcome.status, outcome.code) from outcome
 
@@ -135,7 +135,7 @@ class AsyncLLM:
         return [outcomes[index] for index in range(len(requests))]
 
     async def get_stats(self) -> Stats:
-        await self._ask_for_backend()
+        await self._fetch_backend()
         return await asyncio.to_thread(self._stats)
 
     async def shutdown(self) -> None:
@@ -144,14 +144,14 @@ class AsyncLLM:
     # These two block. `LLM` calls them itself, since no thread can be started while Python exits.
 
     def _stats(self) -> Stats:
-        return self._tally.stats(self._cluster.memory.sample() if self._cluster else None, self._backend)
+        return self._collector.stats(self._cluster.memory.sample() if self._cluster else None, self._backend)
 
     def _stop(self) -> None:
         self._shut_down = True
         if self._cluster is not None:
             self._cluster.stop()
 
-    async def _reach(self) -> ApiClient:
+    async def _client(self) -> ApiClient:
         if self._shut_down:
             raise BatonError("This LLM has been shut down.")
         if self._server is None:
@@ -159,18 +159,18 @@ class AsyncLLM:
             self._server = self._connect(await asyncio.wrap_future(self._cluster.url))
         return self._server
 
-    async def _ask_for_backend(self) -> None:
+    async def _fetch_backend(self) -> None:
         if self._server is not None and self._backend is None and not self._shut_down:
             with suppress(BatonError):  # the server need not be Baton's
                 self._backend = (await self._server.get("/cluster")).get("backend")
 
     async def _items(self, request: ApiRequest) -> AsyncGenerator[str | Result]:
         try:
-            async with aclosing(answer(await self._reach(), self._model, request)) as items:
+            async with aclosing(answer(await self._client(), self._model, request)) as items:
                 async for item in items:
                     if isinstance(item, Result):
-                        self._tally.add(item)
+                        self._collector.add(item)
                     yield item
         except BatonError as error:
-            self._tally.failed += error.code != "queue_full"
+            self._collector.failed += error.code != "queue_full"
             raise

@@ -1,4 +1,4 @@
-"""Many requests at once, which outlast a full queue and a server's restart."""
+"""Runs many requests at once, and retries them through a full queue or a server's restart."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
@@ -10,9 +10,9 @@ T = TypeVar("T")
 
 RETRY_TIMEOUT_S = 120.0
 
-_IN_FLIGHT = 128  # each takes a file descriptor, of which macOS allows 256
+_MAX_IN_FLIGHT = 128  # each takes a file descriptor, of which macOS allows 256
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 8.0
-_BUSY = "queue_full", "too_many_connections"  # the master is at work, and our turn will come
+_BUSY = "queue_full", "too_many_connections"  # the master is alive, so these are retried without a time limit
 
 
 class Retrier:
@@ -40,7 +40,7 @@ class Retrier:
                     left_s, answers_seen = self._timeout_s, self._answers
                 pause_s = min(max(backoff_s, error.retry_after_s), self._timeout_s)
                 if error.code not in _BUSY:
-                    if left_s <= 0 or self._has_given_up:  # or each job that follows would wait as long again
+                    if left_s <= 0 or self._has_given_up:  # later jobs must not wait out the same outage
                         self._has_given_up = True
                         raise
                     if not self._in_outage:
@@ -69,7 +69,7 @@ async def run_all(
                 outcome = error
             on_end(index, outcome)
 
-    workers = [asyncio.create_task(work()) for _ in range(_IN_FLIGHT)]
+    workers = [asyncio.create_task(work()) for _ in range(_MAX_IN_FLIGHT)]
     try:
         await asyncio.gather(*workers)
     finally:

@@ -1,4 +1,4 @@
-"""The one error of the Python API, and the kind of it that is worth another try."""
+"""The Python API's one public error, and its subclass for failures that are worth a retry."""
 
 
 class BatonError(Exception):

@@ -18,24 +18,24 @@ T = TypeVar("T")
 class Stream:
     """An answer's text, piece by piece. Closing or dropping it stops the answer."""
 
-    def __init__(self, twin: AsyncStream) -> None:
-        self._twin = twin
+    def __init__(self, inner: AsyncStream) -> None:
+        self._inner = inner
 
     @property
     def result(self) -> Result:
-        return self._twin.result
+        return self._inner.result
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> str:
         try:
-            return _wait_for(self._twin.__anext__())
+            return _wait_for(self._inner.__anext__())
         except StopAsyncIteration:
             raise StopIteration from None
 
     def close(self) -> None:
-        _wait_for(self._twin.aclose())
+        _wait_for(self._inner.aclose())
 
 
 class LLM:
@@ -57,15 +57,15 @@ class LLM:
         tls_ca: str | os.PathLike[str] | None = None,
         **flags: object,
     ) -> None:
-        self._twin = AsyncLLM(
+        self._inner = AsyncLLM(
             model, prefill=prefill, decode=decode, unified=unified, url=url, api_key=api_key, tls_ca=tls_ca, **flags
         )
-        _wait_for(self._twin.__aenter__())
+        _wait_for(self._inner.__aenter__())
 
     @property
     def url(self) -> str:
-        """Of the master, which also serves the live page."""
-        return self._twin.url
+        """The master's URL, which also serves the live page."""
+        return self._inner.url
 
     def __enter__(self) -> Self:
         return self
@@ -75,15 +75,15 @@ class LLM:
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Result:
         """Continues a text or token ids as they are, by at most 256 tokens unless `max_tokens` is given."""
-        return _wait_for(self._twin.generate(prompt, **options))
+        return _wait_for(self._inner.generate(prompt, **options))
 
     def chat(self, messages: str | Messages, **options: Unpack[Options]) -> Result:
         """Answers OpenAI-style messages, or a text as the user's only one."""
-        return _wait_for(self._twin.chat(messages, **options))
+        return _wait_for(self._inner.chat(messages, **options))
 
     def stream(self, prompt: Prompt | Messages, **options: Unpack[Options]) -> Stream:
         """Like `chat` for a list of messages, and like `generate` for anything else."""
-        return Stream(self._twin.stream(prompt, **options))
+        return Stream(self._inner.stream(prompt, **options))
 
     @overload
     def generate_batch(
@@ -104,15 +104,15 @@ class LLM:
         """
         prompts = prompts if isinstance(prompts, str) else list(prompts)  # a generator runs on the caller's thread
         if return_errors:
-            return _wait_for(self._twin.generate_batch(prompts, return_errors=True, **options))
-        return _wait_for(self._twin.generate_batch(prompts, **options))
+            return _wait_for(self._inner.generate_batch(prompts, return_errors=True, **options))
+        return _wait_for(self._inner.generate_batch(prompts, **options))
 
     def get_stats(self) -> Stats:
-        return self._twin._stats()
+        return self._inner._stats()
 
     def shutdown(self) -> None:
         """Ends the cluster if it was started here, and with it any running call. It may be called twice."""
-        self._twin._stop()
+        self._inner._stop()
 
 
 def _wait_for(call: Coroutine[Any, Any, T]) -> T:
@@ -120,12 +120,12 @@ def _wait_for(call: Coroutine[Any, Any, T]) -> T:
     try:
         return future.result()
     finally:
-        future.cancel()  # after Ctrl-C
+        future.cancel()  # stops the call if Ctrl-C has interrupted the wait
 
 
 @functools.cache
 def _loop_of(pid: int) -> asyncio.AbstractEventLoop:
-    """By process, since a fork does not inherit the thread."""
+    """Each process gets its own event loop, since a fork does not inherit the thread that runs it."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="baton", daemon=True).start()
     return loop

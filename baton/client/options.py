@@ -1,4 +1,4 @@
-"""From a call's arguments to a request."""
+"""Turns the arguments of a call to the Python API into an HTTP request."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, TypeAlias, TypedDict
 Prompt: TypeAlias = str | Sequence[int]
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 
-_GENERATED_TOKENS = 256  # the HTTP API's 16 would surprise, and a prompt's continuation need never end
+_DEFAULT_MAX_TOKENS = 256  # the HTTP API's 16 would surprise, and without a limit a completion might never end
 
 
 class Options(TypedDict, total=False):
-    """How an answer is sampled. But for `json_schema`, each is the HTTP field of its name. None is the default."""
+    """Sampling options. Except for `json_schema`, each is the HTTP field of the same name. None means the default."""
 
     max_tokens: int | None
     min_tokens: int | None
@@ -39,20 +39,20 @@ class ApiRequest(NamedTuple):
     body: dict[str, Any]
 
 
-def completion(prompt: Prompt, options: Options) -> ApiRequest:
+def completion_request(prompt: Prompt, options: Options) -> ApiRequest:
     if not isinstance(prompt, str) and not (_is_list(prompt) and all(isinstance(each, int) for each in prompt)):
         raise TypeError("a prompt is a text or a list of ints; chat takes messages, and generate_batch several prompts")
-    return ApiRequest("/v1/completions", {"prompt": prompt, "max_tokens": _GENERATED_TOKENS, **_fields(options)})
+    return ApiRequest("/v1/completions", {"prompt": prompt, "max_tokens": _DEFAULT_MAX_TOKENS, **_fields(options)})
 
 
-def conversation(messages: str | Messages, options: Options) -> ApiRequest:
+def chat_request(messages: str | Messages, options: Options) -> ApiRequest:
     turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
     return ApiRequest("/v1/chat/completions", {"messages": turns, **_fields(options)})
 
 
 def either(prompt: Any, options: Options) -> ApiRequest:
     is_chat = _is_list(prompt) and all(isinstance(each, Mapping) for each in prompt)
-    return conversation(prompt, options) if is_chat else completion(prompt, options)
+    return chat_request(prompt, options) if is_chat else completion_request(prompt, options)
 
 
 def encode(body: Mapping[str, Any]) -> bytes:

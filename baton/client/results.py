@@ -1,4 +1,4 @@
-"""What comes back: one answer, and the sums over all of them."""
+"""The result of one request, and the statistics over all of them."""
 
 from dataclasses import dataclass
 
@@ -6,22 +6,22 @@ from dataclasses import dataclass
 @dataclass(frozen=True, kw_only=True)
 class Result:
     text: str
-    reasoning: str  # what a chat model thought first
+    reasoning: str  # what a reasoning model thought before it answered
     token_ids: list[int]
     prompt_tokens: int
-    cached_tokens: int = 0  # of those, the ones that came from a prefix cache
+    cached_tokens: int = 0  # the prompt tokens that came from a prefix cache
     completion_tokens: int
     finish_reason: str  # "stop" or "length"
     ttft_s: float  # from the call to the first token
-    latency_s: float  # and to the last
-    tokens_per_second: float  # of the answer, over that time
+    latency_s: float  # from the call to the last token
+    tokens_per_second: float  # `completion_tokens` divided by `latency_s`
 
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
-    """Of one `LLM` object's calls. The means are over those that were answered, and are 0 before the first."""
+    """Statistics of one `LLM` object's requests. The means are over the answered ones, and are 0 before the first."""
 
-    requests: int  # that were answered
+    requests: int  # not counting the failed ones
     failed_requests: int
     prompt_tokens: int
     completion_tokens: int

@@ -1,1 +1,1 @@
-"""What the master and the nodes share: messages, settings, errors and logging."""
+"""What the master and the nodes share: the protocol, settings, checkpoints, networking and logging."""

@@ -6,7 +6,7 @@ class SetupError(Exception):
 
 
 class UnsupportedModel(SetupError):
-    """Baton's own engine does not run the model. Another may."""
+    """Baton's own engine does not run the model. An external engine may."""
 
 
 def first_line(error: BaseException) -> str:

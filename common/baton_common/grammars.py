@@ -10,10 +10,10 @@ from baton_common.errors import first_line
 
 log = logging.getLogger(__name__)
 
-_LIMITS = LLParserLimits(verbose_errors=False)  # or an error would quote the answer so far
+_LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error would quote the output so far
 _MAX_REASON_CHARACTERS = 1000
 _PLAIN_WORDS = {
-    "NoExtension": "no text that the model can write goes on to match it",
+    "NoExtension": "no text that the model can generate goes on to match it",
     "Failed to generate regex for": "a minimum or a maximum is too large",
 }
 
@@ -23,7 +23,7 @@ class GrammarError(Exception):
 
 
 def grammar_vocabulary(checkpoint: Checkpoint, tokenizer: Any) -> LLTokenizer | None:
-    """Building it holds the GIL for up to a second, so a process does that before it serves anyone."""
+    """Building the vocabulary holds the GIL for up to a second, so a process does that before it serves anyone."""
     backend, eos_ids = tokenizer.backend_tokenizer, sorted(checkpoint.eos_ids(tokenizer))
     try:
         if not eos_ids:
@@ -45,14 +45,10 @@ def compile_grammar(grammar: str, vocabulary: LLTokenizer | None) -> LLMatcher:
 
 
 def allowed_tokens(matcher: LLMatcher) -> bytes:
-    """One bit for each token id, lowest first."""
+    """The mask of the tokens that may come next: one bit for each token id, lowest first."""
     bits = matcher.compute_bitmask()
     if matcher.is_error():
-        raise GrammarError(_plainly(matcher.get_error()[:_MAX_REASON_CHARACTERS]))
+        error = matcher.get_error()[:_MAX_REASON_CHARACTERS]
+        plain = next((words for jargon, words in _PLAIN_WORDS.items() if jargon in error), None)
+        raise GrammarError(plain or error.replace("<non-verbose/>", ""))
     return bits
-
-
-def _plainly(error: str) -> str:
-    return next(
-        (words for jargon, words in _PLAIN_WORDS.items() if jargon in error), error.replace("<non-verbose/>", "")
-    )

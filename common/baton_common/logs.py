@@ -9,17 +9,7 @@ from datetime import UTC, datetime
 
 from baton_common.settings import LogFormat, LogSettings
 
-_CHATTY_LIBRARIES = (
-    "asyncio",
-    "filelock",
-    "httpcore",
-    "httpcore2",
-    "httpx",
-    "httpx2",
-    "numba",
-    "uvicorn",
-    "websockets",
-)
+_CHATTY_LIBRARIES = "asyncio", "filelock", "httpcore", "httpcore2", "httpx", "httpx2", "numba", "uvicorn", "websockets"
 
 
 class LogFields:
@@ -71,7 +61,7 @@ def configure_logging(process_name: str, settings: LogSettings) -> None:
 
 
 def adopt_logger(name: str) -> None:
-    """For a library that writes its log itself. Call it once that is imported."""
+    """Sends the log of a library that installs its own handlers through ours. Call it after importing the library."""
     logger = logging.getLogger(name)
     logger.handlers.clear()
     logger.propagate = True

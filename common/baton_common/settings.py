@@ -13,10 +13,8 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 GPU_UTILIZATION = 0.9
 CPU_CHUNK_TOKENS, AMX_CHUNK_TOKENS, GPU_CHUNK_TOKENS = 96, 512, 1024
 
-EXTERNAL_CONTEXT_TOKENS = 8192  # leaves an 8 GB card room for the weights
-MAX_MODEL_LEN_HELP = (
-    f"Most tokens in a prompt and its answer. Default: the model's, or {EXTERNAL_CONTEXT_TOKENS} with another engine."
-)
+EXTERNAL_CONTEXT_TOKENS = 8192  # leaves an 8 GB GPU room for the weights
+MAX_MODEL_LEN_HELP = f"Context length. Default: the model's, or {EXTERNAL_CONTEXT_TOKENS} with an external engine."
 
 T = TypeVar("T")
 
@@ -119,7 +117,7 @@ class LogSettings:
 
 @dataclass(frozen=True)
 class ModelSettings:
-    """For every process that knows the model."""
+    """Settings of every process that reads the model's files."""
 
     model: str = setting(DEFAULT_MODEL, "A Hugging Face model name, a folder or a GGUF file.", positional=True)
     revision: str | None = setting(None, "Branch, tag or commit of the model.")
@@ -135,7 +133,7 @@ class ModelSettings:
 
 @dataclass(frozen=True)
 class SecuritySettings:
-    """For every process."""
+    """Settings that every process takes."""
 
     cluster_token: str | None = secret("The secret that all of a cluster's processes share.")
     insecure: bool = setting(False, "Listen beyond loopback even without a cluster token.")
@@ -144,7 +142,7 @@ class SecuritySettings:
 
 @dataclass(frozen=True)
 class TlsSettings:
-    """For a process that serves HTTP."""
+    """Settings of a process that serves HTTP."""
 
     tls_cert: Path | None = setting(None, "Serve https with this certificate chain, in PEM.")
     tls_key: Path | None = setting(None, "The certificate's private key, if it is in a file of its own.")
@@ -152,9 +150,7 @@ class TlsSettings:
 
 @dataclass(frozen=True)
 class DiscoverySettings:
-    config_server: str | None = setting(
-        None, "Where masters announce themselves and nodes find them.", metavar="URL", once=True
-    )
+    config_server: str | None = setting(None, "Where masters register and nodes find them.", metavar="URL", once=True)
 
 
 @dataclass(frozen=True)
@@ -165,9 +161,9 @@ class ConfigServerSettings:
 
 @dataclass(frozen=True)
 class LimitSettings:
-    ttft_slo: float = setting(SloLimits.ttft_s, "Seconds within which a first token should come.", min=0.001)
+    ttft_slo: float = setting(SloLimits.ttft_s, "SLO for the time to first token (TTFT), in seconds.", min=0.001)
     itl_slo: float = setting(
-        SloLimits.itl_s, "Seconds that an answer's longest tenth of token gaps may average.", min=0.001
+        SloLimits.itl_s, "SLO for inter-token latency (ITL), in seconds: the mean of a request's worst 10%.", min=0.001
     )
 
     @property
@@ -177,9 +173,9 @@ class LimitSettings:
 
 @dataclass(frozen=True)
 class RoutingSettings(LimitSettings):
-    handoff: HandoffMode = setting(HandoffMode.DECODE_FIRST, "Reserve decode's pages before or after the prefill.")
-    selector: SelectorName = setting(SelectorName.CACHE_AWARE, "How a request's nodes are chosen.")
-    local_prefill: LocalPrefill = setting(LocalPrefill.AUTO, "Whether decode may compute a prompt's short remainder.")
+    handoff: HandoffMode = setting(HandoffMode.DECODE_FIRST, "Reserve the decoder's KV before or after prefill.")
+    selector: SelectorName = setting(SelectorName.CACHE_AWARE, "The policy that routes requests to nodes.")
+    local_prefill: LocalPrefill = setting(LocalPrefill.AUTO, "Whether a decode node may run short prefills itself.")
     auto_balance: bool = setting(False, "Switch nodes between prefill and decode as the load changes.")
 
 
@@ -187,30 +183,22 @@ class RoutingSettings(LimitSettings):
 class MasterSettings(RoutingSettings):
     host: str = setting("127.0.0.1", "Address to listen on.")
     port: int = setting(8000, "Port to listen on; 0 takes a free one.", min=0, max=65535)
-    api_key: list[str] | None = secret(
-        "What clients must send as their bearer token. Repeat for several.", several=True
-    )
+    api_key: list[str] | None = secret("The bearer token that clients must send. Repeat for several.", several=True)
     announce_url: str | None = setting(None, "This master's URL on the config server. Default: where it listens.")
     served_model_name: list[str] | None = setting(
         None, "The model's name in the API. Repeat for several. Default: MODEL.", metavar="NAME", several=True
     )
     chat_template: str | None = setting(None, "A Jinja file, or its text, to use in place of the model's template.")
-    allowed_origins: str | None = setting(
-        None, "Web origins whose pages may call the API, with commas between; or *.", joined=True
-    )
-    allowed_media_domains: str | None = setting(
-        None, "Hosts from which media may be fetched, with commas between.", joined=True
-    )
+    allowed_origins: str | None = setting(None, "Comma-separated web origins that CORS allows, or *.", joined=True)
+    allowed_media_domains: str | None = setting(None, "Comma-separated hosts to fetch media URLs from.", joined=True)
     allowed_backend_options: str | None = setting(
-        None, "The engine's own fields that a request's backend_options may set, with commas between.", joined=True
+        None, "Comma-separated fields of an external engine that a request's backend_options may set.", joined=True
     )
     video_frames: int = setting(16, "Most frames that are taken from a video, at one a second.", min=1, max=256)
     node_timeout: float = setting(10.0, "Seconds of silence after which a node counts as dead.", min=0.1)
     handoff_timeout: float = setting(30.0, "Seconds of silence after which a KV transfer is given up.", min=0.1)
     failover_timeout: float | None = setting(
-        None,
-        "Seconds that a stream waits when no node is left. Default: 30, and more for a slow engine's start.",
-        min=0,
+        None, "Seconds that a stream waits when no node is left. Default: 30, and more for a slow engine start.", min=0
     )
     shutdown_timeout: float = setting(30.0, "Seconds that running requests have to finish after SIGTERM.", min=0)
     max_queued_requests: int = setting(4096, "Requests that may wait to start; more get 429.", min=1)
@@ -220,15 +208,9 @@ class MasterSettings(RoutingSettings):
 class BackendSettings:
     """Which engine a unified node has."""
 
-    backend: str = setting(
-        BackendName.AUTO.value,
-        "The engine. auto is Baton's own, if that runs the model.",
-        metavar="|".join(BackendName),
-    )
+    backend: str = setting("auto", "The inference engine. auto prefers Baton's own.", metavar="|".join(BackendName))
     backend_program: str | None = setting(None, "The engine's program, if it is not on the PATH.", metavar="FILE")
-    backend_url: str | None = setting(
-        None, "An engine that runs already, in place of starting one.", metavar="URL", once=True
-    )
+    backend_url: str | None = setting(None, "Use a running engine, and do not start one.", metavar="URL", once=True)
     backend_api_key: str | None = secret("The API key of the engine at --backend-url.")
     backend_args: list[str] | None = setting(None, "What follows -- on the command line.", hidden=True)
     n_gpu_layers: str | None = setting(
@@ -241,25 +223,21 @@ class NodeSettings:
     threads: int | None = setting(None, "Compute threads of each node. Default: the busy nodes share the cores.", min=1)
     cores: int | None = setting(None, "Cores that the nodes of a host share. Default: all that it may use.", min=1)
     device: str = setting("auto", "A torch device. auto is cuda if torch can use such a GPU, and otherwise cpu.")
-    tp: int = setting(1, "Ranks that share each layer of a node: tensor parallelism.", min=1, max=256)
-    pp: int = setting(1, "Stages among which a node's layers are divided: pipeline parallelism.", min=1, max=256)
-    devices: str | None = setting(
-        None, "A device for each rank in turn, with commas between. Default: --device.", joined=True
-    )
+    tp: int = setting(1, "Tensor parallel size: ranks that share each layer of a node.", min=1, max=256)
+    pp: int = setting(1, "Pipeline parallel size: stages among which a node's layers are divided.", min=1, max=256)
+    devices: str | None = setting(None, "Comma-separated devices for the ranks. Default: --device.", joined=True)
     tp_master_addr: str | None = setting(
         None, "Where a node's ranks meet, on the host of rank 0. Default: a free port there.", metavar="HOST[:PORT]"
     )
-    kernels: KernelChoice = setting(KernelChoice.AUTO, "Those tuned for the device, or plain torch, which runs on any.")
+    kernels: KernelChoice = setting(KernelChoice.AUTO, "Tuned CPU or CUDA kernels, or plain torch for any device.")
     cpu_isa: CpuIsa = setting(CpuIsa.AUTO, "The CPU's matrix or dot-product instructions. auto takes the fastest.")
     dtype: Dtype = setting(Dtype.AUTO, "Precision of the weights. auto keeps the checkpoint's.")
-    quantization: Quantization = setting(Quantization.NONE, "Round the weights to integers, for speed and memory.")
-    speculative: Speculation = setting(
-        Speculation.NONE, "ngram guesses tokens ahead from the prompt. No answer changes."
-    )
-    page_size: int = setting(32, "Tokens in a KV page.", min=1, max=4096)
-    kv_tokens: int | None = setting(None, "Tokens in each node's KV pool. Default: from free memory.", min=2)
+    quantization: Quantization = setting(Quantization.NONE, "Quantize the weights, for speed and memory.")
+    speculative: Speculation = setting(Speculation.NONE, "Speculative decoding by prompt lookup. No output changes.")
+    page_size: int = setting(32, "Tokens in a page (block) of the KV cache.", min=1, max=4096)
+    kv_tokens: int | None = setting(None, "Tokens in each node's KV cache. Default: from free memory.", min=2)
     kv_memory_fraction: float = setting(
-        0.5, "Share of free memory for KV when --kv-tokens is not given; serve divides it among nodes.", min=0, max=1
+        0.5, "Share of free memory for the KV cache without --kv-tokens; serve divides it among nodes.", min=0, max=1
     )
     gpu_memory_utilization: float | None = setting(
         None,
@@ -272,17 +250,17 @@ class NodeSettings:
         20.0, "Gigabytes of packed weights to keep in --cache-dir. Those in use stay even beyond it.", min=0, max=1e9
     )
     latent_tokens: int | None = setting(
-        None, "Tokens of pictures and sounds that each node keeps encoded. Default: two contexts.", min=1
+        None, "Image and audio tokens in each node's encoder cache. Default: twice the context length.", min=1
     )
     max_num_seqs: int = setting(64, "Most sequences that a node holds at once.", min=1, max=65536)
     chunk_tokens: int | None = setting(
         None,
-        f"Most prompt tokens in one step. Default: {CPU_CHUNK_TOKENS}; {AMX_CHUNK_TOKENS} with AMX, "
+        f"Chunked prefill: most prompt tokens in one step. Default: {CPU_CHUNK_TOKENS}; {AMX_CHUNK_TOKENS} with AMX, "
         f"{GPU_CHUNK_TOKENS} on a GPU.",
         min=1,
     )
-    no_prefix_cache: bool = setting(False, "Keep no KV for later requests that begin alike.")
-    kv_transport: TransportChoice = setting(TransportChoice.AUTO, "auto is shm on one host and tcp between hosts.")
+    no_prefix_cache: bool = setting(False, "Turn off prefix caching: reuse no KV across requests.")
+    kv_transport: TransportChoice = setting(TransportChoice.AUTO, "For KV transfer. auto is shm on one host, else tcp.")
     advertise: str = setting("127.0.0.1", "Where other nodes reach this one to send KV.", metavar="HOST[:PORT]")
     kv_listen: str | None = setting(None, "Where to listen for KV. Default: --advertise.", metavar="HOST[:PORT]")
     drain_timeout: float = setting(30.0, "Seconds after which a draining node exits, whatever it still has.", min=0)

@@ -1,4 +1,4 @@
-"""One file for each engine."""
+"""An adapter for each external engine, which translates Baton's flags and requests into the engine's own."""
 
 from external_node.adapters.interface import EngineAdapter
 from external_node.adapters.llama_cpp import LlamaCppAdapter

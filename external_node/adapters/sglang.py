@@ -1,4 +1,4 @@
-"""SGLang, through `/generate`."""
+"""The adapter for SGLang, through `/generate`."""
 
 import json
 from collections.abc import AsyncGenerator, Sequence
@@ -8,25 +8,24 @@ from typing import Any
 from baton_common.protocol.messages import ABILITIES, Logprobs
 from baton_common.protocol.prefix_hash import prefix_hash
 from baton_common.settings import BackendName
-from external_node.adapters.interface import EngineAdapter, EngineCapabilities
-from external_node.adapters.launch import EngineCommand, LaunchConfig, flags
+from external_node.adapters.interface import EngineAdapter, EngineCapabilities, EngineCommand, LaunchConfig, to_flags
 from external_node.engine_client import EngineError, RequestRefused
-from external_node.upstream_request import UpstreamRequest, UpstreamStarted, UpstreamToken, score_of, summed
+from external_node.upstream_request import UpstreamRequest, UpstreamStarted, UpstreamToken, sum_biases, to_logprobs
 
-_STATIC_SHARE = 0.88  # its fraction covers weights and KV, and activations come on top
+_STATIC_FRACTION = 0.88  # its fraction covers weights and KV, and activations come on top
 
 
 class SGLangAdapter(EngineAdapter):
-    backend, program, owner = BackendName.SGLANG, "sglang", "sglang"
-    advice = "`pip install sglang`, best in an environment of its own"
+    backend, program, owned_by = BackendName.SGLANG, "sglang", "sglang"
+    install_hint = "`pip install sglang`, best in an environment of its own"
     settings = frozenset({"tp", "pp", "dtype", "kv_tokens"})
-    suits_cpus = False
-    health_path = "/model_info"  # its /health has a token written, and takes a second
+    supports_cpu = False
+    health_path = "/model_info"  # its /health generates a token, which takes a second
 
     @staticmethod
     def command(launch: LaunchConfig) -> EngineCommand:
         node, checkpoint = launch.node, launch.checkpoint
-        secret = launch.folder / "key.yaml"  # it has no variable for this, and anyone can read a command line
+        secret = launch.folder / "key.yaml"  # no environment variable sets the key, and a command line is public
         secret.write_text(json.dumps({"api-key": launch.api_key}))
         options = {
             "--model-path": launch.model,
@@ -39,7 +38,7 @@ class SGLangAdapter(EngineAdapter):
             "--device": "cpu" if "cpu" in launch.devices else None,
             "--dtype": node.dtype,
             "--context-length": launch.context_tokens,
-            "--mem-fraction-static": round(_STATIC_SHARE * launch.utilization, 3),
+            "--mem-fraction-static": round(_STATIC_FRACTION * launch.utilization, 3),
             "--max-total-tokens": node.kv_tokens,
             "--max-running-requests": node.max_num_seqs,
             "--chunked-prefill-size": node.chunk_tokens,
@@ -47,55 +46,56 @@ class SGLangAdapter(EngineAdapter):
             "--pp-size": node.pp,
             "--incremental-streaming-output": True,
         }
-        environment = {"SGLANG_RETURN_ORIGINAL_LOGPROB": "1", **launch.visible_cards}  # not scaled by the temperature
-        return EngineCommand([str(launch.program), "serve", *flags(options)], environment)
+        environment = {"SGLANG_RETURN_ORIGINAL_LOGPROB": "1", **launch.visible_gpus_env}  # not scaled by temperature
+        return EngineCommand([str(launch.program), "serve", *to_flags(options)], environment)
 
-    async def traits(self, launch: LaunchConfig | None) -> EngineCapabilities:
-        info = await self.connection.json("/server_info")
+    async def capabilities(self, launch: LaunchConfig | None) -> EngineCapabilities:
+        info = await self.client.json("/server_info")
         is_seeded = info["enable_deterministic_inference"] or not (
             info["version"].startswith("0.") or info["speculative_algorithm"]
         )
         abilities = ABILITIES - {"media"} - (set() if is_seeded else {"seeds"})
-        # Each token of a log may become part of a prompt, when the answer is continued.
+        # The input limit bounds the whole token log, since a continued request sends its output as part of the prompt.
         return EngineCapabilities(info["version"], abilities, info["max_req_input_len"], info["max_total_num_tokens"])
 
     async def tokenize(self, text: str) -> list[int]:
-        return list((await self.connection.json("/tokenize", {"prompt": text, "add_special_tokens": False}))["tokens"])
+        return list((await self.client.json("/tokenize", {"prompt": text, "add_special_tokens": False}))["tokens"])
 
-    async def draws(self, leg: UpstreamRequest) -> AsyncGenerator[UpstreamStarted | UpstreamToken]:
-        sampling, top_count = leg.sampling, leg.sampling.top_logprobs
-        lifts = [(token_id, leg.lift) for token_id in leg.only] + [(token_id, -leg.lift) for token_id in leg.banned]
+    async def generate(self, request: UpstreamRequest) -> AsyncGenerator[UpstreamStarted | UpstreamToken]:
+        sampling, top_count = request.sampling, request.sampling.top_logprobs
+        forced = [(token_id, request.forcing_bias) for token_id in request.allowed_ids]
+        banned = [(token_id, -request.forcing_bias) for token_id in request.banned_ids]
         parameters = {
-            "max_new_tokens": leg.count,
+            "max_new_tokens": request.max_tokens,
             "n": 1,
-            "ignore_eos": not leg.stop_ids,  # which would ignore these too
-            "stop_token_ids": sorted(leg.stop_ids),
+            "ignore_eos": not request.stop_ids,  # it makes the engine ignore `stop_token_ids` too
+            "stop_token_ids": sorted(request.stop_ids),
             "sampling_seed": sampling.seed,
-            **leg.filters(),
-            **leg.count_penalties(),
+            **request.sampling_fields(),
+            **request.penalty_fields(),
             "repetition_penalty": sampling.repetition_penalty,
-            "logit_bias": summed(sampling.logit_bias, leg.earned_penalties().items(), lifts) or None,
+            "logit_bias": sum_biases(sampling.logit_bias, request.penalty_biases().items(), forced, banned) or None,
         }
-        body = _request(leg.token_ids, top_count, leg.cache_salt, leg.with_options(parameters)) | {"stream": True}
+        body = _body(request.token_ids, top_count, request.cache_salt, request.with_options(parameters))
         seen = 0
-        async with aclosing(self.connection.events("/generate", body)) as events:
+        async with aclosing(self.client.events("/generate", body | {"stream": True})) as events:
             async for event in events:
-                meta = _checked(event["meta_info"])
+                meta = _raise_if_aborted(event["meta_info"])
                 if not seen:
                     yield UpstreamStarted(meta["cached_tokens"])
                 # Each list ends with what is new, whether or not the server repeats what went before.
                 for index in range(seen - meta["completion_tokens"], 0):
-                    logprobs = None if top_count is None else _score(meta, "output", index, top_count)
+                    logprobs = None if top_count is None else _logprobs(meta, "output", index, top_count)
                     yield UpstreamToken(event["output_ids"][index], logprobs)
                 seen = meta["completion_tokens"]
 
-    async def prompt_scores(self, prompt: Sequence[int], top_count: int, cache_salt: str) -> list[Logprobs]:
-        body = _request(prompt, top_count, cache_salt, {"max_new_tokens": 0}) | {"logprob_start_len": 0}
-        meta = _checked((await self.connection.json("/generate", body))["meta_info"])
-        return [_score(meta, "input", index, top_count) for index in range(1, len(prompt))]
+    async def prompt_logprobs(self, prompt: Sequence[int], top_count: int, cache_salt: str) -> list[Logprobs]:
+        body = _body(prompt, top_count, cache_salt, {"max_new_tokens": 0}) | {"logprob_start_len": 0}
+        meta = _raise_if_aborted((await self.client.json("/generate", body))["meta_info"])
+        return [_logprobs(meta, "input", index, top_count) for index in range(1, len(prompt))]
 
 
-def _request(token_ids: Sequence[int], top_count: int | None, salt: str, parameters: dict[str, Any]) -> dict[str, Any]:
+def _body(token_ids: Sequence[int], top_count: int | None, salt: str, parameters: dict[str, Any]) -> dict[str, Any]:
     return {
         "input_ids": token_ids,
         "sampling_params": parameters,
@@ -105,12 +105,12 @@ def _request(token_ids: Sequence[int], top_count: int | None, salt: str, paramet
     }
 
 
-def _checked(meta: dict[str, Any]) -> dict[str, Any]:
+def _raise_if_aborted(meta: dict[str, Any]) -> dict[str, Any]:
     if (ending := meta["finish_reason"]) and ending["type"] == "abort":
         raise (RequestRefused if ending.get("status_code") == 400 else EngineError)(str(ending.get("message")))
     return meta
 
 
-def _score(meta: dict[str, Any], side: str, index: int, top_count: int) -> Logprobs:
+def _logprobs(meta: dict[str, Any], side: str, index: int, top_count: int) -> Logprobs:
     top = meta[f"{side}_top_logprobs"][index] if top_count else ()
-    return score_of(meta[f"{side}_token_logprobs"][index][0], ((each[1], each[0]) for each in top), top_count)
+    return to_logprobs(meta[f"{side}_token_logprobs"][index][0], ((each[1], each[0]) for each in top), top_count)

@@ -1,4 +1,4 @@
-"""vLLM, through `/v1/completions` with token ids in and out."""
+"""The adapter for vLLM, through `/v1/completions` with token ids in and out."""
 
 import os
 import re
@@ -12,22 +12,21 @@ from baton_common.protocol.messages import ABILITIES, Logprobs
 from baton_common.protocol.prefix_hash import prefix_hash
 from baton_common.settings import BackendName
 from baton_common.system.host import free_memory_bytes
-from external_node.adapters.interface import EngineAdapter, EngineCapabilities
-from external_node.adapters.launch import EngineCommand, LaunchConfig, flags
+from external_node.adapters.interface import EngineAdapter, EngineCapabilities, EngineCommand, LaunchConfig, to_flags
 from external_node.engine_client import RequestRefused
-from external_node.upstream_request import UpstreamRequest, UpstreamStarted, UpstreamToken, score_of, summed
+from external_node.upstream_request import UpstreamRequest, UpstreamStarted, UpstreamToken, sum_biases, to_logprobs
 
-_MOST_LISTED = 1024  # biases, or allowed tokens. With more, its worker raises.
-_MOST_STOP_IDS = 64
-_BAN = -100.0  # the most that it takes
-_CPU_KV_GIB = 4  # or its CPU build takes nine tenths of all memory
+_MAX_LISTED_IDS = 1024  # in `logit_bias` or `allowed_token_ids`; with more, vLLM's worker raises
+_MAX_STOP_IDS = 64
+_BAN_BIAS = -100.0  # the lowest bias that vLLM accepts
+_CPU_KV_GIB = 4  # without a limit, its CPU build takes nine tenths of all memory
 
 
 class VllmAdapter(EngineAdapter):
-    backend, program, owner = BackendName.VLLM, "vllm", "vllm"
-    advice = "`pip install vllm`, best in an environment of its own"
+    backend, program, owned_by = BackendName.VLLM, "vllm", "vllm"
+    install_hint = "`pip install vllm`, best in an environment of its own"
     settings = frozenset({"tp", "pp", "dtype"})
-    most_listed = _MOST_LISTED
+    max_allowed_ids = _MAX_LISTED_IDS
     _model = ""  # the name that it serves
 
     @staticmethod
@@ -52,51 +51,51 @@ class VllmAdapter(EngineAdapter):
         kv_gib = max(1, min(_CPU_KV_GIB, int(free_memory_bytes() * node.kv_memory_fraction) >> 30))
         defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_CPU_KVCACHE_SPACE": str(kv_gib)}
         search_path = filter(None, [str(Path(__file__).with_name("vllm_path")), os.environ.get("PYTHONPATH")])
-        own = {"VLLM_API_KEY": launch.api_key, "PYTHONPATH": os.pathsep.join(search_path), **launch.visible_cards}
+        own = {"VLLM_API_KEY": launch.api_key, "PYTHONPATH": os.pathsep.join(search_path), **launch.visible_gpus_env}
         environment = {**defaults, **os.environ, **own}
-        return EngineCommand([*_server(launch.program), launch.model, *flags(options)], environment)
+        return EngineCommand([*_server_argv(launch.program), launch.model, *to_flags(options)], environment)
 
-    async def traits(self, launch: LaunchConfig | None) -> EngineCapabilities:
-        model = (await self.connection.json("/v1/models"))["data"][0]
+    async def capabilities(self, launch: LaunchConfig | None) -> EngineCapabilities:
+        model = (await self.client.json("/v1/models"))["data"][0]
         self._model, tokens = model["id"], model["max_model_len"]
-        cache = "".join(re.findall(r"^vllm:cache_config_info.*", await self.connection.text("/metrics"), re.MULTILINE))
+        cache = "".join(re.findall(r"^vllm:cache_config_info.*", await self.client.text("/metrics"), re.MULTILINE))
         labels = dict(re.findall(r'(\w+)="(\d+)"', cache))
         kv_tokens = int(labels.get("num_gpu_blocks", 0)) * int(labels.get("block_size", 0))
-        version = (await self.connection.json("/version"))["version"]
+        version = (await self.client.json("/version"))["version"]
         return EngineCapabilities(version, ABILITIES - {"media"}, tokens, max(tokens, kv_tokens))
 
     async def tokenize(self, text: str) -> list[int]:
         body = {"model": self._model, "prompt": text, "add_special_tokens": False}
-        return list((await self.connection.json("/tokenize", body))["tokens"])
+        return list((await self.client.json("/tokenize", body))["tokens"])
 
-    async def draws(self, leg: UpstreamRequest) -> AsyncGenerator[UpstreamStarted | UpstreamToken]:
-        sampling = leg.sampling
+    async def generate(self, request: UpstreamRequest) -> AsyncGenerator[UpstreamStarted | UpstreamToken]:
+        sampling, top_count = request.sampling, request.sampling.top_logprobs
         body = {
-            **self._request(leg.token_ids, sampling.top_logprobs, leg.cache_salt),
-            "max_tokens": leg.count,
+            **self._base_body(request.token_ids, top_count, request.cache_salt),
+            "max_tokens": request.max_tokens,
             "stream": True,
             "ignore_eos": True,
-            "stop_token_ids": sorted(leg.stop_ids)[:_MOST_STOP_IDS],
+            "stop_token_ids": sorted(request.stop_ids)[:_MAX_STOP_IDS],
             "seed": sampling.seed,
-            **leg.filters(),
-            **leg.count_penalties(),
+            **request.sampling_fields(),
+            **request.penalty_fields(),
             "repetition_penalty": sampling.repetition_penalty,
-            "logit_bias": _biases(leg) or None,
-            "allowed_token_ids": leg.only or None,
+            "logit_bias": _biases(request) or None,
+            "allowed_token_ids": request.allowed_ids or None,
         }
-        async with aclosing(self.connection.events("/v1/completions", leg.with_options(body))) as events:
+        async with aclosing(self.client.events("/v1/completions", request.with_options(body))) as events:
             async for event in events:
                 for choice in event["choices"]:
                     for index, token_id in enumerate(choice["token_ids"]):
-                        top_count = sampling.top_logprobs
-                        yield UpstreamToken(token_id, None if top_count is None else _score(choice, index, top_count))
+                        logprobs = None if top_count is None else _logprobs(choice, index, top_count)
+                        yield UpstreamToken(token_id, logprobs)
 
-    async def prompt_scores(self, prompt: Sequence[int], top_count: int, cache_salt: str) -> list[Logprobs]:
-        body = {**self._request(prompt, top_count, cache_salt), "echo": True, "max_tokens": 0}
-        (choice,) = (await self.connection.json("/v1/completions", body))["choices"]
-        return [_score(choice, index, top_count) for index in range(1, len(prompt))]
+    async def prompt_logprobs(self, prompt: Sequence[int], top_count: int, cache_salt: str) -> list[Logprobs]:
+        body = {**self._base_body(prompt, top_count, cache_salt), "echo": True, "max_tokens": 0}
+        (choice,) = (await self.client.json("/v1/completions", body))["choices"]
+        return [_logprobs(choice, index, top_count) for index in range(1, len(prompt))]
 
-    def _request(self, token_ids: Sequence[int], top_count: int | None, cache_salt: str) -> dict[str, Any]:
+    def _base_body(self, token_ids: Sequence[int], top_count: int | None, cache_salt: str) -> dict[str, Any]:
         return {
             "model": self._model,
             "prompt": token_ids,
@@ -104,26 +103,27 @@ class VllmAdapter(EngineAdapter):
             "logprobs": top_count,
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
-            "cache_salt": prefix_hash((), cache_salt) if cache_salt else None,  # it takes only some characters
+            "cache_salt": prefix_hash((), cache_salt) if cache_salt else None,  # vLLM refuses some characters
         }
 
 
-def _server(program: Path) -> list[str]:
-    """In the vllm-cpu package the command fails, as it looks for its version under the name vllm."""
+def _server_argv(program: Path) -> list[str]:
+    """In the vllm-cpu package the `vllm` command fails, as it looks for its version under the name vllm."""
     folder = program.resolve().parent
     if any(folder.parent.glob("lib/python*/site-packages/vllm_cpu-*.dist-info")):
         return [str(folder / "python"), "-m", "vllm.entrypoints.openai.api_server", "--model"]
     return [str(program), "serve"]
 
 
-def _biases(leg: UpstreamRequest) -> dict[int, float]:
-    own = leg.sampling.logit_bias
-    if (room := _MOST_LISTED - len(own) - len(leg.banned)) < 0:
-        raise RequestRefused(f"it takes a logit_bias for at most {_MOST_LISTED} tokens")
-    return summed(own, islice(leg.earned_penalties().items(), room)) | dict.fromkeys(leg.banned, _BAN)
+def _biases(request: UpstreamRequest) -> dict[int, float]:
+    own = request.sampling.logit_bias
+    if (room := _MAX_LISTED_IDS - len(own) - len(request.banned_ids)) < 0:
+        raise RequestRefused(f"vLLM takes a logit_bias for at most {_MAX_LISTED_IDS} tokens")
+    penalties = islice(request.penalty_biases().items(), room)
+    return sum_biases(own, penalties) | dict.fromkeys(request.banned_ids, _BAN_BIAS)
 
 
-def _score(choice: dict[str, Any], index: int, top_count: int) -> Logprobs:
+def _logprobs(choice: dict[str, Any], index: int, top_count: int) -> Logprobs:
     top = choice["logprobs"]["top_logprobs"][index].items()
     others = ((int(name.removeprefix("token_id:")), logprob) for name, logprob in top)
-    return score_of(choice["logprobs"]["token_logprobs"][index], others, top_count)
+    return to_logprobs(choice["logprobs"]["token_logprobs"][index], others, top_count)

@@ -82,9 +82,9 @@ def test_the_client_takes_a_null_for_an_absent_field():
 async def test_an_engines_null_error_is_no_failure():
     with FakeServer(lambda _: stream({"error": None}, {"error": {"message": "No.", "code": 400}})) as engine:
         engine.models["error"] = None
-        async with EngineClient(Endpoint.parse(engine.url, ""), None) as connection:
-            assert await connection.json("/v1/models") == engine.models
-            events = connection.events("/generate", {})
+        async with EngineClient(Endpoint.parse(engine.url, ""), None) as client:
+            assert await client.json("/v1/models") == engine.models
+            events = client.events("/generate", {})
             assert await anext(events) == {"error": None}
             with pytest.raises(RequestRefused, match="No"):
                 await anext(events)

@@ -7,9 +7,9 @@ from external_node.concurrency_limit import ConcurrencyLimit, QueuePosition
 from external_node.prefix_tracker import PrefixTracker
 
 
-def writer(prompt, new_tokens=10):
-    order = Generate(Attempt("m", 0, 0), tuple(prompt), len(prompt) + new_tokens, SamplingParams())
-    return ChoiceGenerator(order, ChoiceTokens(0), None, 10)
+def choice(prompt, new_tokens=10):
+    command = Generate(Attempt("m", 0, 0), tuple(prompt), len(prompt) + new_tokens, SamplingParams())
+    return ChoiceGenerator(command, ChoiceTokens(0), None, 10)
 
 
 async def settle():
@@ -17,17 +17,18 @@ async def settle():
         await asyncio.sleep(0)
 
 
-async def test_answers_wait_for_room_in_the_order_of_their_priority():
-    seats, order = ConcurrencyLimit(3, kv_tokens=100, page_size=4), []
+async def test_choices_wait_for_room_in_the_order_of_their_priority():
+    slots, order = ConcurrencyLimit(3, kv_tokens=100, page_size=4), []
 
-    async def sit(name, length, turn):
-        async with seats.taken(writer([1] * length), turn):
+    async def hold_slot(name, length, position):
+        async with slots.acquire(choice([1] * length), position):
             order.append(name)
             await asyncio.Future()
 
-    wishes = [("first", 60, 0), ("large", 50, 0), ("small", 5, 0), ("gone", 80, -2), ("urgent", 30, -1)]
+    requests = [("first", 60, 0), ("large", 50, 0), ("small", 5, 0), ("gone", 80, -2), ("urgent", 30, -1)]
     tasks = {
-        name: asyncio.create_task(sit(name, n, QueuePosition(rank, i))) for i, (name, n, rank) in enumerate(wishes)
+        name: asyncio.create_task(hold_slot(name, n, QueuePosition(rank, i)))
+        for i, (name, n, rank) in enumerate(requests)
     }
     await settle()
     assert order == ["first"]
@@ -40,20 +41,20 @@ async def test_answers_wait_for_room_in_the_order_of_their_priority():
     assert order[3:] == ["small"]
 
 
-async def test_a_follow_up_gets_its_conversations_seat_and_a_stranger_does_not():
-    seats = ConcurrencyLimit(3, None, page_size=4)
+async def test_a_follow_up_gets_its_conversations_slot_and_a_stranger_does_not():
+    slots = ConcurrencyLimit(3, None, page_size=4)
 
-    async def seat_of(prompt):
-        async with seats.taken(writer(prompt), QueuePosition(0, 0)) as seat:
-            return seat
+    async def slot_of(prompt):
+        async with slots.acquire(choice(prompt), QueuePosition(0, 0)) as slot:
+            return slot
 
     system, talk = [1] * 4, [2] * 40
-    assert [await seat_of(each) for each in (system + talk, system + [3] * 40, system + talk + [4] * 90)] == [0, 1, 0]
+    assert [await slot_of(each) for each in (system + talk, system + [3] * 40, system + talk + [4] * 90)] == [0, 1, 0]
 
 
-def test_a_logs_end_is_forgotten_before_its_beginning():
-    recall = PrefixTracker(4)
-    recall.note("abc")
-    assert recall.take_changes() == dict.fromkeys("abc", True)
-    recall.note("axy")
-    assert (set(recall), recall.take_changes()) == (set("abxy"), {"x": True, "y": True, "c": False})
+def test_a_token_logs_end_is_evicted_before_its_beginning():
+    tracker = PrefixTracker(4)
+    tracker.record("abc")
+    assert tracker.take_changes() == dict.fromkeys("abc", True)
+    tracker.record("axy")
+    assert (set(tracker), tracker.take_changes()) == (set("abxy"), {"x": True, "y": True, "c": False})

@@ -9,8 +9,8 @@ from baton_common.errors import SetupError
 from baton_common.settings import BackendSettings, ModelSettings, NodeSettings
 from baton_common.system.peak_memory import MemoryWatch
 from external_node.adapters import ADAPTERS
-from external_node.adapters.gpu_offload import GgufFootprint
-from external_node.adapters.launch import LaunchConfig
+from external_node.adapters.interface import LaunchConfig
+from external_node.adapters.llama_cpp import GgufFootprint
 from tests.support.gguf_files import Type, load_random_model, save_gguf
 
 MIB = 1 << 20
@@ -19,16 +19,16 @@ MIB = 1 << 20
 @pytest.fixture
 def command(tiny_model, file, cache_dir, install, tmp_path):
     def run(backend, output="", max_model_len=None, n_gpu_layers=None, **node):
-        kind = ADAPTERS[backend]
+        adapter = ADAPTERS[backend]
         model = ModelSettings(
-            str(file if kind.reads_gguf else tiny_model), max_model_len=max_model_len, cache_dir=cache_dir
+            str(file if adapter.reads_gguf else tiny_model), max_model_len=max_model_len, cache_dir=cache_dir
         )
         settings = NodeSettings(**node), BackendSettings(backend, n_gpu_layers=n_gpu_layers)
-        made = kind.command(
-            LaunchConfig(install(kind.program, output), Checkpoint(model), *settings, 1234, "sesame", tmp_path)
+        made = adapter.command(
+            LaunchConfig(install(adapter.program, output), Checkpoint(model), *settings, 1234, "sesame", tmp_path)
         )
-        assert "sesame" not in " ".join(made.words)
-        return {**dict(zip(made.words, made.words[1:], strict=False)), **made.environment}
+        assert "sesame" not in " ".join(made.argv)
+        return {**dict(zip(made.argv, made.argv[1:], strict=False)), **made.environment}
 
     return run
 
@@ -40,7 +40,7 @@ def test_memory_flags_become_each_engines_own(command):
     assert command("llama-cpp", **given)["--ctx-size"] == "9000"
 
 
-def test_the_defaults_fit_a_small_card_that_has_a_desktop_on_it(command, install):
+def test_the_defaults_fit_a_small_gpu_that_has_a_desktop_on_it(command, install):
     install("nvidia-smi", "0, GPU-a, 8192, 6656\n1, GPU-b, 24576, 24576")
     assert command("vllm").items() >= {"--max-model-len": "8192", "--gpu-memory-utilization": "0.75"}.items()
     assert (
@@ -92,7 +92,7 @@ def test_a_recurrent_state_limits_the_slots(tmp_path, cache_dir):
 
     file = save_gguf(load_random_model(tmp_path), tmp_path / "hybrid.gguf", architecture="jamba", amend=amend)
     footprint = GgufFootprint(**Checkpoint(ModelSettings(str(file), cache_dir=cache_dir)).gguf_footprint)
-    assert (footprint.state_bytes, footprint.affordable_slots(64)) == ([0, 256 * MIB, 0], 4)
+    assert (footprint.state_bytes, footprint.limit_slots(64)) == ([0, 256 * MIB, 0], 4)
 
 
 def test_the_peak_counts_the_engines_own_part_of_the_gpu(install):

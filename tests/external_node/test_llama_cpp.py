@@ -19,7 +19,7 @@ LONG = f"--max-model-len={CONTEXT}"
 
 class TestLlamaCpp(Suite):
     backend = "llama-cpp"
-    scores_prompts = False
+    has_prompt_logprobs = False
     option: ClassVar = {"dry_multiplier": 100}
     wrong_option: ClassVar = {"lora": "none"}
 
@@ -30,8 +30,8 @@ class TestLlamaCpp(Suite):
     def work(self, engine):
         key = {"Authorization": f"Bearer {engine.environ()['LLAMA_API_KEY']}"}
         slots = httpx.get(f"{address_of(engine)}/slots", headers=key, trust_env=False).json()
-        written = sum(each["n_decoded"] for slot in slots for each in slot.get("next_token", []))
-        return sum(slot["is_processing"] for slot in slots), written
+        decoded = sum(each["n_decoded"] for slot in slots for each in slot.get("next_token", []))
+        return sum(slot["is_processing"] for slot in slots), decoded
 
     def test_a_follow_up_is_cached_for_its_own_salt_alone(self, cluster):
         def cached(salt):
@@ -50,7 +50,7 @@ class TestLlamaCpp(Suite):
         assert shares[1] == pytest.approx(shares[0], abs=0.15)
 
     @pytest.mark.parametrize("limit", [{"top_k": 2}, {"top_p": 0.6}, {"min_p": 0.75}])
-    def test_a_token_that_is_drawn_again_passes_the_filters(self, cluster, oracle, limit):
+    def test_a_token_that_is_sampled_again_passes_the_filters(self, cluster, oracle, limit):
         logprobs = oracle(PROMPT)[-1]
         wanted = {0xE4: 30.0, ord("a"): 29.9, 0xE5: 29.5, 0xE6: 29.0}
         biases = {str(token_id): level - logprobs[token_id].item() for token_id, level in wanted.items()}
@@ -98,17 +98,17 @@ def llama_server(file, port, *flags):
 def test_streams_leave_an_engine_that_freezes_or_drains(deployment):
     deployment.serve("--backend=llama.cpp", "--unified=2", "--node-timeout=2", LONG)
 
-    def writer_of(stream):
+    def node_of(stream):
         return next(node for node in deployment.nodes() if node["id"] == stream.node_ids[-1])
 
     with endless(deployment) as stream:
-        node = writer_of(stream)
+        node = node_of(stream)
         with frozen((engine := engine_of(node)).pid):
             stream.read_beyond(node["id"])
             eventually(lambda: has_ended(engine))
         deployment.wait_for_nodes(2, without=node["id"])
     with endless(deployment) as stream:
-        engine = engine_of(node := writer_of(stream))
+        engine = engine_of(node := node_of(stream))
         assert deployment.command("drain", node["id"]).returncode == 0
         stream.read_beyond(node["id"])
         eventually(lambda: has_ended(engine))

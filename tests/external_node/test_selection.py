@@ -14,7 +14,7 @@ from tests.support.deployment import free_port
 from tests.support.gguf_files import load_random_model, save_gguf
 from tests.support.models import CONTEXT, VOCAB_SIZE
 
-CARD = "0, GPU-a, 8192, 7000"
+GPU = "0, GPU-a, 8192, 7000"
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +49,7 @@ def choose(models, cache_dir, install):
 def test_auto_goes_by_the_model_the_gpu_and_what_is_installed(choose, install, caplog, model, programs, expected):
     caplog.set_level(logging.INFO)
     for name in programs.split():
-        install(name, CARD)
+        install(name, GPU)
     assert choose(model) == expected
     assert f"the back end is {expected}, since " in caplog.text
 
@@ -64,7 +64,7 @@ def test_auto_goes_by_the_model_the_gpu_and_what_is_installed(choose, install, c
 )
 def test_when_nothing_fits_it_says_what_to_install(choose, install, model, programs, advice):
     for name in programs.split():
-        install(name, CARD)
+        install(name, GPU)
     with pytest.raises(SetupError, match=advice):
         choose(model)
 

@@ -25,7 +25,7 @@ GREEDY = {"temperature": 0}
 
 
 def engine_of(node):
-    """The process of its server."""
+    """The process of the node's external engine."""
     (engine,) = (child for child in psutil.Process(node["pid"]).children() if "--port" in child.cmdline())
     return engine
 
@@ -48,7 +48,7 @@ class Endless:
             self.node_ids += choice["node_ids"]
 
     def read_beyond(self, node_id, count=20):
-        """Until other nodes have written so many tokens."""
+        """Until other nodes have generated `count` tokens."""
         self.read_until(lambda: len(self.node_ids) >= count and node_id not in self.node_ids[-count:])
 
 
@@ -62,8 +62,8 @@ def endless(deployment, **options):
 
 class Suite:
     backend: str
-    scores_prompts = True
-    option: ClassVar[dict]  # of the engine's own, which keeps it from repeating one letter
+    has_prompt_logprobs = True
+    option: ClassVar[dict]  # a field of the engine's own, which keeps it from repeating one letter
     wrong_option: ClassVar[dict]
 
     @staticmethod
@@ -72,7 +72,7 @@ class Suite:
         raise NotImplementedError
 
     def work(self, engine):
-        """What the engine itself says: how many requests it runs, and a count that grows with the tokens it writes."""
+        """What the engine itself says: how many requests it runs, and a count that grows with the tokens it decodes."""
         raise NotImplementedError
 
     @pytest.fixture(scope="class")
@@ -93,7 +93,7 @@ class Suite:
     @pytest.fixture(scope="class")
     @classmethod
     def oracle(cls, weights, cluster):
-        """The logprobs of the token after each of these."""
+        """Maps token ids to the reference logprobs of the token after each of them."""
         return torch.no_grad()(lambda token_ids: weights[0](torch.tensor([token_ids])).logits[0].log_softmax(-1))
 
     @pytest.fixture(scope="class")
@@ -122,7 +122,7 @@ class Suite:
         assert any(0xC0 <= token_id < 0xF8 for token_id in answer.token_ids)
         assert_greedy(answer.token_ids)
 
-    def test_an_emoji_is_written_byte_by_byte(self, cluster):
+    def test_an_emoji_is_generated_byte_by_byte(self, cluster):
         answer = cluster.complete(PROMPT, stream=True, ignore_eos=False, structured_outputs={"choice": ["😀中"]})
         assert (answer.text, answer.token_ids[:-1]) == ("😀中", [*"😀中".encode()])
 
@@ -163,7 +163,10 @@ class Suite:
             logprobs -= 1.5 * torch.tensor(before, dtype=torch.long).bincount(minlength=VOCAB_SIZE)
             logprobs[: ord("A")] = logprobs[ord("Z") + 1 :] = -torch.inf
 
-        for letters in ({"logit_bias": LETTERS}, {"structured_outputs": {"regex": "[A-Z]{99}"}}):  # one leg, and many
+        for letters in (
+            {"logit_bias": LETTERS},
+            {"structured_outputs": {"regex": "[A-Z]{99}"}},
+        ):  # one request, or many
             assert_greedy(
                 cluster.complete(PROMPT, max_tokens=40, frequency_penalty=1.5, **letters, **GREEDY).token_ids, penalize
             )
@@ -176,20 +179,20 @@ class Suite:
     def test_logprobs_are_the_models_own(self, cluster, oracle):
         (choice,), _ = cluster.choices(PROMPT, logprobs=2, temperature=2, max_tokens=30)
         expected = oracle(PROMPT + choice["token_ids"])[len(PROMPT) - 1 : -1]
-        drawn = expected[range(30), choice["token_ids"]].tolist()
-        assert choice["logprobs"]["token_logprobs"] == pytest.approx(drawn, abs=TOLERANCE)
+        sampled = expected[range(30), choice["token_ids"]].tolist()
+        assert choice["logprobs"]["token_logprobs"] == pytest.approx(sampled, abs=TOLERANCE)
         best = [max(top.values()) for top in choice["logprobs"]["top_logprobs"]]
         assert best == pytest.approx(expected.max(-1).values.tolist(), abs=TOLERANCE)
 
     @pytest.mark.parametrize("max_tokens", [0, 2])
-    def test_a_prompt_is_scored_or_that_is_refused(self, cluster, oracle, max_tokens):
+    def test_prompt_logprobs_are_returned_or_refused(self, cluster, oracle, max_tokens):
         reply = cluster.post(PROMPT, echo=True, logprobs=1, max_tokens=max_tokens)
-        if not self.scores_prompts:
+        if not self.has_prompt_logprobs:
             return assert_error(reply, 400, "echo")
-        first, *scores = reply.json()["choices"][0]["logprobs"]["token_logprobs"]
+        first, *logprobs = reply.json()["choices"][0]["logprobs"]["token_logprobs"]
         expected = oracle(PROMPT)[range(len(PROMPT) - 1), PROMPT[1:]].tolist()
-        assert (first, len(scores)) == (None, len(expected) + max_tokens)
-        assert scores[: len(expected)] == pytest.approx(expected, abs=TOLERANCE)
+        assert (first, len(logprobs)) == (None, len(expected) + max_tokens)
+        assert logprobs[: len(expected)] == pytest.approx(expected, abs=TOLERANCE)
         return None
 
     def test_backend_options_reach_the_engine_if_they_are_allowed(self, cluster):

@@ -31,18 +31,13 @@ def in_capitals(body):
     return stream({"choices": [{"text": body["prompt"].upper(), "finish_reason": "stop"}]}, USAGE)
 
 
-class FakeServer(ThreadingHTTPServer):
-    """`answer` turns a POST's body into a `Reply`, or into None to hang up. `asked` keeps the bodies."""
+class LoopbackServer(ThreadingHTTPServer):
+    """Serves on a free port, on a thread of its own, for the length of a `with` block."""
 
-    request_queue_size = 256
-
-    def __init__(self, answer=in_capitals):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, handler):
+        super().__init__(("127.0.0.1", 0), handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.answer, self.asked = answer, []
-        self.models = {"data": [{"id": "m", "owned_by": "vllm"}]}
-        self.ending = threading.Event()  # for an answer that never comes
-        self.is_frozen = False  # and then no GET is answered
+        self.ending = threading.Event()  # a handler that must never answer waits for this
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
@@ -52,6 +47,18 @@ class FakeServer(ThreadingHTTPServer):
         self.ending.set()
         self.shutdown()
         self.server_close()
+
+
+class FakeServer(LoopbackServer):
+    """`answer` turns a POST's body into a `Reply`, or into None to hang up. `asked` keeps the bodies."""
+
+    request_queue_size = 256
+
+    def __init__(self, answer=in_capitals):
+        super().__init__(_Handler)
+        self.answer, self.asked = answer, []
+        self.models = {"data": [{"id": "m", "owned_by": "vllm"}]}
+        self.is_frozen = False  # a frozen server answers no GET
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -3,34 +3,27 @@
 import hashlib
 import json
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
+
+from tests.support.fake_server import LoopbackServer
 
 NAME, COMMIT = "test/tiny", "a" * 40
 
 
-class Hub(ThreadingHTTPServer):
+class Hub(LoopbackServer):
     def __init__(self, model, home):
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(_Handler)
         self.files = {file.name: file.read_bytes() for file in model.iterdir()}
-        self.environment = {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "HF_HOME": str(home)}
+        self.environment = {"HF_ENDPOINT": self.url, "HF_HOME": str(home)}
         self.stall_on = None  # a GET whose path holds this is never answered
-        self.stalling, self.closed = threading.Event(), threading.Event()
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self.closed.set()
-        self.shutdown()
-        self.server_close()
+        self.stalling = threading.Event()
 
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         if self.server.stall_on is not None and self.server.stall_on in self.path:
             self.server.stalling.set()
-            self.server.closed.wait()
+            self.server.ending.wait()
         else:
             self.wfile.write(self.do_HEAD())
 

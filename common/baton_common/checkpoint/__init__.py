@@ -38,7 +38,7 @@ class Checkpoint:
 
     @property
     def commit(self) -> str | None:
-        """Of a model's folder on the hub, whose copies are named for it."""
+        """The commit of a model from the hub, whose cached folder is named for it. None for a local or GGUF model."""
         return None if self.gguf_file or Path(self.name).expanduser().is_dir() else self.folder.name
 
     @property
@@ -87,7 +87,7 @@ class Checkpoint:
 
     @property
     def quantization_marks(self) -> list[str]:
-        """What shows that another tool has quantized the weights."""
+        """The config keys and files which show that another tool has quantized the weights."""
         configs = self.raw_config, self.raw_config.get("text_config") or {}
         files = [name for name in _QUANTIZATION_FILES if (self.folder / name).is_file()]
         return [key for key in _QUANTIZATION_KEYS if any(config.get(key) for config in configs)] + files
@@ -114,9 +114,8 @@ class Checkpoint:
     @property
     def max_model_len(self) -> int:
         trained = self._size(*_CONTEXT_NAMES, default=self.settings.max_model_len)
-        if (rope := getattr(self._text_config, "rope_parameters", None) or {}).get(
-            "rope_type"
-        ) == "yarn":  # often added by hand
+        rope = getattr(self._text_config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "yarn":  # YaRN is often added by hand, without raising the config's context length
             trained = max(trained, int((rope["factor"] or 1) * rope["original_max_position_embeddings"]))
         wanted = self.settings.max_model_len or trained
         if wanted > trained:
@@ -145,11 +144,11 @@ class Checkpoint:
         for name in {"bos_token", "eos_token"} - config.keys():  # a template may use them, and GPT-2 names neither
             if getattr(tokenizer, name) is None and isinstance(token_id := self.raw_config.get(f"{name}_id"), int):
                 setattr(tokenizer, name, tokenizer.added_tokens_decoder.get(token_id))
-        tokenizer.chat_template = self._processors_template or tokenizer.chat_template
+        tokenizer.chat_template = self._processor_template or tokenizer.chat_template
         return tokenizer
 
     def processor_config(self, part: str) -> dict[str, Any]:
-        """How files are prepared. Newer checkpoints keep that with the rest of their processor."""
+        """How images or audio are preprocessed. Newer checkpoints keep that in `processor_config.json`."""
         options: dict[str, Any] = self._optional_json(self.folder / "processor_config.json").get(part, {})
         return options or self._optional_json(self.folder / "preprocessor_config.json")
 
@@ -166,7 +165,7 @@ class Checkpoint:
     @property
     def has_chat_template(self) -> bool:
         in_config = bool(self._optional_json(self.tokenizer_folder / "tokenizer_config.json").get("chat_template"))
-        return in_config or bool(self._processors_template) or (self.tokenizer_folder / "chat_template.jinja").is_file()
+        return in_config or bool(self._processor_template) or (self.tokenizer_folder / "chat_template.jinja").is_file()
 
     @property
     def config_digest(self) -> str:
@@ -187,7 +186,7 @@ class Checkpoint:
 
     @cached_property
     def _text_config(self) -> Any:
-        """Another engine may know a model that this `transformers` does not."""
+        """Falls back to the raw config, since an external engine may know a model that this `transformers` does not."""
         from transformers import CONFIG_MAPPING
 
         has_code = self.settings.trust_remote_code and "auto_map" in self.raw_config
@@ -203,9 +202,9 @@ class Checkpoint:
         return size
 
     @property
-    def _processors_template(self) -> str | None:
+    def _processor_template(self) -> str | None:
         """A model that takes media may keep its template apart from its tokenizer."""
-        if (self.tokenizer_folder / "chat_template.jinja").is_file():  # which is the newer place
+        if (self.tokenizer_folder / "chat_template.jinja").is_file():  # the newer place, which takes precedence
             return None
         return self._optional_json(self.tokenizer_folder / "chat_template.json").get("chat_template")
 

@@ -14,8 +14,8 @@ _ANSWER_TIMEOUT_S = 10.0
 
 
 def fetch_small_files(name: str, revision: str | None, patterns: list[str]) -> Path:
-    """The snapshot's folder. When the hub does not answer, what is in the cache will do."""
-    with _explaining(name, revision), disable_progress_bars():
+    """Returns the snapshot's folder. When the hub does not answer, what is in the cache will do."""
+    with _as_setup_error(name, revision), disable_progress_bars():
         try:
             model_info(name, revision=revision, timeout=_ANSWER_TIMEOUT_S)  # the download itself would wait for ever
         except Exception:
@@ -28,24 +28,24 @@ def fetch_small_files(name: str, revision: str | None, patterns: list[str]) -> P
 def fetch_large_file(name: str, snapshot: Path, file: Path) -> None:
     """Adds the file to the snapshot if the hub has it. It runs on this thread, so that Ctrl-C stops it."""
     commit = snapshot.name
-    with _explaining(name, commit), suppress(errors.RemoteEntryNotFoundError):
+    with _as_setup_error(name, commit), suppress(errors.RemoteEntryNotFoundError):
         hf_hub_download(name, file.relative_to(snapshot).as_posix(), revision=commit)
 
 
 def fetch_gguf(name: str, revision: str | None) -> Path:
-    """`OWNER/REPOSITORY/FILE`, with the other parts of a model that is split."""
+    """Downloads `OWNER/REPOSITORY/FILE`, and the other parts too if the model is split over several files."""
     owner, repository, file = name.split("/", 2)
-    with _explaining(name, revision):
+    with _as_setup_error(name, revision):
         paths = [hf_hub_download(f"{owner}/{repository}", part, revision=revision) for part in parts_of(file)]
     return Path(paths[0])
 
 
 @contextmanager
-def _explaining(name: str, revision: str | None) -> Iterator[None]:
+def _as_setup_error(name: str, revision: str | None) -> Iterator[None]:
     try:
         yield
     except errors.HFValidationError as error:
-        raise SetupError(f"There is no folder {name}, and that is no name on the Hugging Face hub.") from error
+        raise SetupError(f"There is no folder {name}, and that is not a valid name on the Hugging Face hub.") from error
     except errors.GatedRepoError as error:
         raise SetupError(f"{name} is gated; accept its terms on the Hugging Face hub and set HF_TOKEN.") from error
     except errors.RevisionNotFoundError as error:

@@ -1,1 +1,1 @@
-"""Sockets, URLs, TLS and the cluster token."""
+"""Sockets, HTTP, TLS, discovery and the cluster token."""

@@ -40,7 +40,7 @@ class ClusterToken:
 
 
 class AuthChallenger:
-    """The listener's side."""
+    """The listener's side of the handshake."""
 
     def __init__(self, token: ClusterToken, purpose: bytes, challenge: bytes | None = None) -> None:
         self._token = token
@@ -54,12 +54,12 @@ class AuthChallenger:
         self._token.verify(signature, b"dialler", self._purpose, self.challenge, self._nonce)
 
     def proof(self, reply: bytes = b"") -> bytes:
-        """Also vouches for a reply, if there is one."""
+        """The listener's signature, which also covers `reply`. Call `check` first."""
         return self._token.sign(b"listener", self._purpose, self.challenge, self._nonce, reply)
 
 
 class AuthResponder:
-    """The dialler's side."""
+    """The dialler's side of the handshake."""
 
     def __init__(self, token: ClusterToken, purpose: bytes, challenge: object) -> None:
         if not (isinstance(challenge, bytes) and len(challenge) == CHALLENGE_BYTES):

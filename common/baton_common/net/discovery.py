@@ -1,4 +1,4 @@
-"""The config server's clients. A master announces itself again and again, and a node asks as often who has."""
+"""The client of the config server. Each second a master announces its URL there, and a node fetches the list."""
 
 import asyncio
 import logging
@@ -32,26 +32,26 @@ class ConfigServerClient:
         self._token = token
 
     async def announce(self, master: Endpoint) -> NoReturn:
-        answers = self._ask(ANNOUNCE_PATH, {"url": str(master)})
+        answers = self._poll(ANNOUNCE_PATH, {"url": str(master)})
         while True:
             await anext(answers)
 
     def listings(self) -> AsyncIterator[MasterList]:
-        return self._ask(LIST_PATH, {})
+        return self._poll(LIST_PATH, {})
 
-    async def _ask(self, path: str, content: Any) -> AsyncIterator[MasterList]:
-        """Outlasts any failure, except that a wrong token in the very first answer is taken for a wrong flag."""
-        answered, trouble = False, None
+    async def _poll(self, path: str, content: Any) -> AsyncIterator[MasterList]:
+        """Retries after any failure, except for a wrong token on the very first call, which means a wrong flag."""
+        answered, last_error = False, None
         while True:
             try:
                 data = await asyncio.to_thread(self.endpoint.call, path, content, self._token, _TIMEOUT_S)
                 listing = MASTER_LIST.decode(data)
             except CALL_ERRORS as error:
-                if isinstance(error, WrongToken) and not answered and trouble is None:
+                if isinstance(error, WrongToken) and not answered and last_error is None:
                     raise SetupError(f"The config server refused this process: {error}.") from error
-                if trouble != (trouble := first_line(error)):
-                    log.warning("waiting for the config server at %s (%s)", self.endpoint, trouble)
+                if last_error != (last_error := first_line(error)):
+                    log.warning("waiting for the config server at %s (%s)", self.endpoint, last_error)
             else:
-                answered, trouble = True, None
+                answered, last_error = True, None
                 yield listing
             await asyncio.sleep(INTERVAL_S)

@@ -14,10 +14,11 @@ from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from pathlib import Path
 from typing import Any, Self
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
-from baton_common.errors import SetupError, first_line
+from baton_common.errors import first_line
 from baton_common.net.cluster_token import AuthResponder, ClusterToken, WrongToken
+from baton_common.net.http import API_ROOT, bearer_header, client_tls_context, parse_url
 from baton_common.net.listeners import is_loopback
 from baton_common.protocol.codec import ProtocolError
 from baton_common.protocol.messages import Address
@@ -25,11 +26,8 @@ from baton_common.protocol.messages import Address
 SCHEME = "Baton"  # of `WWW-Authenticate` and `Authorization`
 PROOF_HEADER = "Authentication-Info"
 _MAX_REPLY_BYTES = 1 << 20
-_API_ROOT = "/v1"  # OpenAI's clients are given URLs that end in it, so people give those to Baton too
-_PATH_MARKS = "/%:@!$&'()*+,;="  # which a path may hold unescaped
-
-# All that a call raises.
-CALL_ERRORS = (OSError, HTTPException, ProtocolError)
+_PATH_MARKS = "/%:@!$&'()*+,;="  # the characters that a path may hold unescaped
+CALL_ERRORS = (OSError, HTTPException, ProtocolError)  # everything that `Endpoint.call` raises
 
 
 def purpose_of(path: str, body: bytes) -> bytes:
@@ -52,26 +50,14 @@ class Endpoint:
 
     @classmethod
     def parse(cls, url: str, flag: str, ca_file: Path | None = None) -> Self:
-        try:
-            parts = urlsplit(url if "://" in url else f"http://{url}")
-            # These two may hold a secret, so the URL is not repeated.
-            if parts.username is not None:
-                raise SetupError(f"{flag} cannot hold credentials; a cluster token or an API key has its own flag.")
-            if parts.query or parts.fragment:
-                raise SetupError(f"{flag} cannot hold a query or a fragment; leave out all from its ? or #.")
-            plain = url.isprintable() and " " not in url
-            if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and plain:
-                secure = parts.scheme == "https"
-                parts.hostname.encode("idna")
-                prefix = quote(parts.path, _PATH_MARKS).rstrip("/").removesuffix(_API_ROOT)
-                return cls(Address(parts.hostname, parts.port or (443 if secure else 80)), secure, ca_file, prefix)
-        except ValueError:
-            pass
-        raise SetupError(f"{flag} takes a URL such as http://127.0.0.1:8000, not {url!r:.200}.")
+        parts = parse_url(url, flag)
+        secure = parts.scheme == "https"
+        address = Address(parts.hostname or "", parts.port or (443 if secure else 80))
+        return cls(address, secure, ca_file, quote(parts.path, _PATH_MARKS))
 
     def __str__(self) -> str:
         """`parse` reads it back as the same endpoint, which is how one travels through the config server."""
-        return self.url_of(_API_ROOT if self.prefix.endswith(_API_ROOT) else "")
+        return self.url_of(API_ROOT if self.prefix.endswith(API_ROOT) else "")
 
     def url_of(self, path: str) -> str:
         return f"{'https' if self.secure else 'http'}://{self.address}{self.prefix}{path}"
@@ -79,8 +65,8 @@ class Endpoint:
     def tls(self) -> ssl.SSLContext | None:
         if not self.secure:
             return None
-        context = trusting(self.ca_file)
-        # A certificate for a public name serves this machine's own nodes too.
+        context = client_tls_context(self.ca_file)
+        # Nodes on this machine dial loopback, and must still accept a certificate for the server's public name.
         context.check_hostname = not (self.ca_file and is_loopback(self.address.host))
         return context
 
@@ -89,19 +75,19 @@ class Endpoint:
 
     def call(self, path: str, content: Any, token: ClusterToken, timeout_s: float, api_key: str | None = None) -> bytes:
         """Posts JSON to a route that may need the cluster token."""
-        body, headers = json.dumps(content).encode(), {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        body, headers = json.dumps(content).encode(), bearer_header(api_key)
         reply, data = self._request("POST", path, body, headers, timeout_s)
         scheme, _, challenge = reply.getheader("WWW-Authenticate", "").partition(" ")
         if scheme == SCHEME:
-            respondent = AuthResponder(token, purpose_of(path, body), from_hex(challenge))
-            headers = {"Authorization": f"{SCHEME} {challenge}.{respondent.answer.hex()}"}
+            responder = AuthResponder(token, purpose_of(path, body), from_hex(challenge))
+            headers = {"Authorization": f"{SCHEME} {challenge}.{responder.answer.hex()}"}
             reply, data = self._request("POST", path, body, headers, timeout_s)
             if reply.status in (200, 401):
-                respondent.check(from_hex(reply.getheader(PROOF_HEADER, "")), data)
+                responder.check(from_hex(reply.getheader(PROOF_HEADER, "")), data)
         elif reply.status == 200 and token:
             raise WrongToken
         if reply.status != 200:
-            raise ProtocolError(_complaint(reply, data))
+            raise ProtocolError(_error_message(reply, data))
         return data
 
     def _request(
@@ -117,22 +103,16 @@ class Endpoint:
 
 
 def explain(error: BaseException) -> str:
-    """Why a server could not be reached."""
+    """Says in a few words why a server could not be reached."""
     if isinstance(error, ssl.SSLCertVerificationError):
         return f"certificate verify failed: {error.verify_message.rstrip('.')}; see --tls-ca"
     return first_line(error)
 
 
-def trusting(ca_file: Path | None) -> ssl.SSLContext:
-    try:
-        context = ssl.create_default_context(cafile=ca_file)
-    except OSError as error:
-        raise SetupError(f"Cannot read certificates from {ca_file}: {first_line(error)}.") from error
-    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # so the file may hold the server's own certificate
-    return context
+trusting = client_tls_context
 
 
-def _complaint(reply: HTTPResponse, data: bytes) -> str:
+def _error_message(reply: HTTPResponse, data: bytes) -> str:
     try:
         message = str(json.loads(data)["error"]["message"])
     except (ValueError, TypeError, KeyError, RecursionError):

@@ -11,10 +11,10 @@ from baton_common.errors import SetupError
 from baton_common.protocol.messages import Address
 from baton_common.settings import NodeSettings, SecuritySettings
 
-# A peer that takes no byte for this long is cut off: a client that never reads again holds nothing for ever.
+# A peer that takes no byte for this long is cut off: a client that stops reading must not hold KV for ever.
 _STALL_TIMEOUT_MS = 600_000
 _ALL_INTERFACES = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # with the loopback address of each
-_WANTED = 65536, 10240  # the second is what macOS allows, though it calls its hard limit infinite
+_OPEN_FILE_LIMITS = 65536, 10240  # the second is what macOS allows, though it calls its hard limit infinite
 
 
 def kv_addresses(settings: NodeSettings) -> tuple[Address, Address]:
@@ -58,7 +58,7 @@ def listen(address: Address, flag: str, security: SecuritySettings) -> socket.so
     except (OSError, UnicodeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise SetupError(f"Port {address.port} on {address.host} is in use; pick another with {flag}.") from error
-        reason = str(getattr(error, "strerror", "it is no host name")).partition(" (while")[0]
+        reason = str(getattr(error, "strerror", "it is not a host name")).partition(" (while")[0]
         where = f"host {address.host!r}" + (f", port {address.port}" if address.port else "")
         raise SetupError(f"Cannot listen on {where}: {reason}.") from error
     if hasattr(socket, "TCP_USER_TIMEOUT"):
@@ -76,8 +76,8 @@ def raise_open_files_limit() -> int:
     """The usual soft limit of 1,024 is only there for `select`. Returns the limit that holds now."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft == resource.RLIM_INFINITY:
-        return _WANTED[0]
-    for wanted in _WANTED:
+        return _OPEN_FILE_LIMITS[0]
+    for wanted in _OPEN_FILE_LIMITS:
         limit = max(soft, wanted if hard == resource.RLIM_INFINITY else min(wanted, hard))
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))

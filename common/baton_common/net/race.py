@@ -1,4 +1,4 @@
-"""Jobs that belong together, of which the first to end ends all."""
+"""Runs coroutines side by side until the first of them ends."""
 
 import asyncio
 from collections.abc import Coroutine

@@ -6,39 +6,33 @@ import threading
 import time
 from collections.abc import Callable, Container
 
-from baton_common.net.cluster_token import (
-    ANSWER_BYTES,
-    CHALLENGE_BYTES,
-    PROOF_BYTES,
-    AuthChallenger,
-    AuthResponder,
-    ClusterToken,
-)
+from baton_common.net import cluster_token
+from baton_common.net.cluster_token import AuthChallenger, AuthResponder, ClusterToken
 from baton_common.protocol.codec import ProtocolError
 from baton_common.protocol.messages import Address
 
-_GREETING_TIMEOUT_S = 10.0
+_HANDSHAKE_TIMEOUT_S = 10.0
 _MAX_CONNECTIONS = 2048
 _SIZE = struct.Struct("<I")
-_PROBE_AFTER_S = 60  # or a host that vanished would hold a thread here for two hours
+_KEEPALIVE_IDLE_S = 60  # with the default, a host that vanished would hold a thread here for two hours
 
 
 def serve(listener: socket.socket, answer: Callable[[socket.socket], None]) -> None:
     """Gives each connection a thread, until the listener is shut down."""
-    room = threading.Semaphore(_MAX_CONNECTIONS)
+    free_threads = threading.Semaphore(_MAX_CONNECTIONS)
 
     def run(connection: socket.socket) -> None:
         with connection:
             answer(connection)
-        room.release()
+        free_threads.release()
 
     while listener.fileno() >= 0:
         try:
             connection, _ = listener.accept()
-        except OSError:  # such as a lack of descriptors, which passes
+        except OSError:  # such as a temporary lack of file descriptors
             time.sleep(0.1)
             continue
-        if room.acquire(blocking=False):
+        if free_threads.acquire(blocking=False):
             threading.Thread(target=run, args=(connection,), daemon=True).start()
         else:
             connection.close()
@@ -49,9 +43,10 @@ def dial(address: Address, kind: bytes, token: ClusterToken, timeout_s: float) -
     try:
         _tune(connection)
         connection.sendall(kind)
-        respondent = AuthResponder(token, _purpose(kind, address), bytes(receive(connection, CHALLENGE_BYTES)))
-        connection.sendall(respondent.answer)
-        respondent.check(bytes(receive(connection, PROOF_BYTES)))
+        challenge = bytes(receive(connection, cluster_token.CHALLENGE_BYTES))
+        responder = AuthResponder(token, _purpose(kind, address), challenge)
+        connection.sendall(responder.answer)
+        responder.check(bytes(receive(connection, cluster_token.PROOF_BYTES)))
     except BaseException:
         connection.close()
         raise
@@ -61,19 +56,19 @@ def dial(address: Address, kind: bytes, token: ClusterToken, timeout_s: float) -
 def greet(connection: socket.socket, address: Address, kinds: Container[bytes], token: ClusterToken) -> bytes:
     """The other end of `dial`, on the node that advertises `address`. Returns the connection's kind."""
     _tune(connection)
-    connection.settimeout(_GREETING_TIMEOUT_S)
+    connection.settimeout(_HANDSHAKE_TIMEOUT_S)
     if (kind := bytes(receive(connection, 1))) not in kinds:
         raise ProtocolError("the peer is not a Baton node")
     challenger = AuthChallenger(token, _purpose(kind, address))
     connection.sendall(challenger.challenge)
-    challenger.check(bytes(receive(connection, ANSWER_BYTES)))
+    challenger.check(bytes(receive(connection, cluster_token.ANSWER_BYTES)))
     connection.sendall(challenger.proof())
     connection.settimeout(None)  # a sender is rightly silent while it computes, and the master watches it
     return kind
 
 
 def _purpose(kind: bytes, address: Address) -> bytes:
-    """With the address, so that whoever takes a dead node's port cannot pass its callers on to a live one."""
+    """The address is signed too, so that whoever takes a dead node's port cannot relay its callers to a live one."""
     return b"kv " + kind + str(address).encode()
 
 
@@ -81,11 +76,11 @@ def _tune(connection: socket.socket) -> None:
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     if hasattr(socket, "TCP_KEEPIDLE"):
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _PROBE_AFTER_S)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_IDLE_S)
 
 
 def send(connection: socket.socket, data: memoryview) -> None:
-    """Like `sendall`, whose timeout bounds the whole transfer. Here it bounds a silence."""
+    """Like `sendall`, except that the socket's timeout bounds each stall, and not the whole transfer."""
     while data:
         data = data[connection.send(data) :]
 

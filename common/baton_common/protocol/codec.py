@@ -11,7 +11,7 @@ Message = TypeVar("Message")
 
 
 class ProtocolError(Exception):
-    """The peer sent something that it should not have. It costs that one connection."""
+    """The peer sent something that it should not have. Only that connection is closed."""
 
 
 class Codec(Generic[Message]):

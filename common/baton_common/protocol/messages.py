@@ -1,8 +1,10 @@
-"""What a master and a node say to each other over `/pd_register`.
+"""The messages between a master and a node, over the WebSocket at `/pd_register`.
 
 Once both have proved the cluster token, the master sends its `MasterHello`. The node's `Registration` is answered
-with `RegistrationAck`, or with a close frame that gives the reason. From then on the master sends orders, and the
-node sends a `NodeReport` after each step and, as its heartbeat, while nothing happens.
+with `RegistrationAck`, or with a close frame that gives the reason. From then on the master sends `Command`s, and the
+node sends a `NodeReport` with its `Event`s after each step and, as its heartbeat, while nothing happens.
+
+A *token log* is a prompt and its output tokens so far. The master keeps it, so that any node can continue it.
 """
 
 from dataclasses import dataclass
@@ -27,9 +29,8 @@ MAX_MESSAGE_BYTES = 64 << 20
 
 RoleName: TypeAlias = Literal["prefill", "decode", "unified"]
 Transport: TypeAlias = Literal["shm", "tcp", "nixl"]
-Ability: TypeAlias = Literal[
-    "logprobs", "prompt_logprobs", "grammars", "penalties", "seeds", "media", "backend_options"
-]
+# The features of a request that an external engine may lack. A request goes only to nodes that have those it needs.
+Ability = Literal["logprobs", "prompt_logprobs", "grammars", "penalties", "seeds", "media", "backend_options"]
 ABILITIES: frozenset[Ability] = frozenset(get_args(Ability))
 
 
@@ -37,8 +38,8 @@ class Attempt(NamedTuple):
     """One try at continuing one token log. Whatever a node says about an older try is ignored."""
 
     master: str  # the master's boot id
-    log: int
-    number: int
+    log: int  # the token log's id on that master
+    number: int  # higher for each later try, as after a failover
 
 
 class Address(NamedTuple):
@@ -54,7 +55,7 @@ NO_ADDRESS = Address("", 0)
 
 @dataclass(frozen=True, slots=True)
 class ModelFingerprint:
-    """What must be equal on two nodes for one to continue the other's work."""
+    """What must be equal on two nodes for one to continue the other's work. The first three are digests."""
 
     config: str
     tokenizer: str
@@ -68,20 +69,20 @@ class RankInfo:
     host: str
     pid: int
     device: str
-    layers: tuple[int, int]  # from, and up to
+    layers: tuple[int, int]  # its first layer, and the one after its last
     weight_bytes: int
     kv_address: Address
 
 
 class RankTime(NamedTuple):
-    """Of all its steps. To wait for another rank counts as communication."""
+    """One rank's time, summed over all its steps. Waiting for another rank counts as communication."""
 
     compute_s: Seconds
     communication_s: Seconds
 
 
 class PeakMemory(NamedTuple):
-    """Of the processes of a node's engine, where that is known."""
+    """The most memory that the processes of a node's engine have held. None means unknown."""
 
     host_bytes: NonNegativeInt | None = None
     gpu_bytes: NonNegativeInt | None = None
@@ -90,22 +91,22 @@ class PeakMemory(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class NodeInfo:
     id: Annotated[str, Field(pattern=r"^[\w-]{1,64}$")]  # new at each boot
-    role: RoleName  # until a report names another
+    role: RoleName  # at registration; a later `NodeReport` may name another
     host: str
     pid: int
     fingerprint: ModelFingerprint
-    numerics: str  # nodes that agree on this compute the same bits
+    numerics: str  # the numerics class: nodes of one class compute bit-identical results
     page_size: PositiveInt
     max_tokens: PositiveInt  # the longest token log that the node can hold
     max_sequences: PositiveInt
     pipeline: tuple[tuple[RankInfo, ...], ...]  # the ranks of each stage
-    kv_address: Address  # where the node accepts KV, which may be `NO_ADDRESS`
-    chunk_tokens: PositiveInt = CPU_CHUNK_TOKENS
-    caching: bool = True
-    recurrent: bool = False  # a prefix hit must end at a snapshot
+    kv_address: Address  # where the node accepts KV, or `NO_ADDRESS` if it transfers none
+    chunk_tokens: PositiveInt = CPU_CHUNK_TOKENS  # the most prompt tokens that it prefills in one step
+    caching: bool = True  # whether it has a prefix cache
+    recurrent: bool = False  # the model has recurrent layers, so a prefix hit must end at a snapshot of their state
     abilities: frozenset[Ability] = ABILITIES - {"backend_options"}
     backend_version: str | None = None
-    start_s: Seconds = 0.0  # how long another project's engine took to start
+    start_s: Seconds = 0.0  # how long an external engine took to start
 
     @property
     def moves_kv(self) -> bool:
@@ -116,8 +117,8 @@ class NodeInfo:
 class PageCounts:
     total: int
     free: int
-    cached: int
-    held: int
+    cached: int  # only the prefix cache keeps these, so they can be evicted
+    held: int  # in use by sequences or KV transfers
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,21 +126,21 @@ class NodeLoad:
     pages: PageCounts
     running: int = 0  # sequences in the engine, waiting ones included
     waiting: int = 0
-    transfers: int = 0
+    transfers: int = 0  # KV transfers in progress
     draining: bool = False  # the node wants to leave
-    # What this master's incoming transfers may take in all, the leases that they already have included.
+    # The capacity for this master's incoming KV transfers, including the leases that they already hold.
     room_pages: int = 0
     room_sequences: int = 0
-    speed: StepCosts = StepCosts()  # noqa: RUF009
-    decode_s: Seconds = 0.0  # the running streams' part of a step
-    backlog_s: Seconds = 0.0  # until every prompt that it has is read
-    # Totals since the node's boot.
+    speed: StepCosts = StepCosts()  # noqa: RUF009  # as the node has measured them
+    decode_s: Seconds = 0.0  # the part of a step that decoding the running streams takes
+    backlog_s: Seconds = 0.0  # the estimated time to prefill every prompt that the node has
+    # The rest are totals since the node's boot.
     prefill_s: Seconds = 0.0
-    tokens_computed: int = 0
-    prefill_tokens: int = 0  # those of them that were in chunks
+    tokens_computed: int = 0  # by prefill and decode together
+    prefill_tokens: int = 0
     preemptions: int = 0
-    tokens_drafted: int = 0
-    inputs_encoded: int = 0
+    tokens_drafted: int = 0  # by speculative decoding, whether accepted or not
+    inputs_encoded: int = 0  # image tiles and audio spectrograms
     rank_times: tuple[RankTime, ...] = ()
     peak_memory: PeakMemory = PeakMemory()  # noqa: RUF009
 
@@ -149,7 +150,7 @@ class NodeLoad:
 
 @dataclass(frozen=True, slots=True)
 class AttemptQueued:
-    """The node has the order, and its load counts it from now on."""
+    """The node has received the `Generate`, and its load counts it from now on."""
 
     attempt: Attempt
     kind: Literal["queued"] = "queued"
@@ -160,7 +161,7 @@ class AttemptStarted:
     """The attempt has left the node's queue and is being computed."""
 
     attempt: Attempt
-    position: int = 0  # the state before it was there already
+    position: int = 0  # where computing starts: the node already had the KV before this position
     kind: Literal["started"] = "started"
 
 
@@ -174,17 +175,17 @@ class Logprobs(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Token:
     attempt: Attempt
-    position: int
+    position: int  # in the token log, counting the prompt
     token_id: int
     choice: int = 0
     logprobs: Logprobs | None = None
-    from_draft: bool = False  # the token before it was guessed right, so this one took no step of its own
+    from_draft: bool = False  # the token before it was an accepted draft token, so this one took no step of its own
     kind: Literal["token"] = "token"
 
 
 @dataclass(frozen=True, slots=True)
 class PromptLogprobs:
-    """Of the prompt's tokens from `position` on."""
+    """The logprobs of some of the prompt's tokens, from `position` on."""
 
     attempt: Attempt
     position: int
@@ -194,9 +195,9 @@ class PromptLogprobs:
 
 @dataclass(frozen=True, slots=True)
 class KvStatus:
-    """How a transfer stands.
+    """The state of a KV transfer, in a handoff or a migration.
 
-    `busy` is a lack of room, which passes. `empty` means that a move found no KV, and `broken` is any other failure.
+    `busy`: the receiver has no room for now. `empty`: a migration found no KV to send. `broken`: any other failure.
     """
 
     attempt: Attempt
@@ -212,17 +213,17 @@ class AttemptFailed:
 
     attempt: Attempt
     reason: str
-    culprit: Literal["server", "grammar", "media", "request"] = "server"
+    culprit: Literal["server", "grammar", "media", "request"] = "server"  # what is at fault
     kind: Literal["failed"] = "failed"
 
 
 @dataclass(frozen=True, slots=True)
 class EncoderInputWanted:
-    """The node is about to encode this piece of one of the attempt's clips."""
+    """Asks the master for an `EncoderInput`, which the node is about to encode."""
 
     attempt: Attempt
-    digest: str
-    number: NonNegativeInt
+    digest: str  # of the `MediaItem`
+    number: NonNegativeInt  # which of that item's encoder inputs
     kind: Literal["wanted"] = "wanted"
 
 
@@ -246,7 +247,7 @@ class Registration:
 class NodeReport:
     load: NodeLoad
     events: tuple[Event, ...] = ()
-    # The names of the pages and snapshots that have entered and left the cache. A link's first reports list them all.
+    # The hashes of the pages and snapshots that entered and left the prefix cache. A link's first reports list all.
     cached: tuple[str, ...] = ()
     evicted: tuple[str, ...] = ()
     role: RoleName | None = None
@@ -255,9 +256,9 @@ class NodeReport:
 
 @dataclass(frozen=True, slots=True)
 class KvProbeResult:
-    """It does not come from the step loop, so it is no heartbeat."""
+    """The answer to a `KvProbe`. It does not come from the step loop, so it does not count as a heartbeat."""
 
-    node: str
+    node: str  # the node that was probed
     error: str | None = None
     kind: Literal["probe_result"] = "probe_result"
 
@@ -273,13 +274,13 @@ class MasterHello:
 
 @dataclass(frozen=True, slots=True)
 class RegistrationAck:
-    heartbeat_s: float
+    heartbeat_s: float  # how often an idle node must report
     timeout_s: float  # a master that is silent for so long counts as dead
     kind: Literal["welcome"] = "welcome"
 
 
 class CachedPrefix(NamedTuple):
-    """How much of a log is in a node's cache, as far as the master knows."""
+    """How much of a token log is in a node's prefix cache, as far as the master knows."""
 
     page_size: PositiveInt
     pages: NonNegativeInt
@@ -287,23 +288,23 @@ class CachedPrefix(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Handoff:
-    """Stop after one token, and send the KV to this address."""
+    """Tells a prefiller to stop after the first token, and to send the KV to the decoder at `address`."""
 
     address: Address
     mode: HandoffMode
     timeout_s: float
-    cached_prefix: CachedPrefix | None = None  # of the receiver, if that has a cache
+    cached_prefix: CachedPrefix | None = None  # what the decoder has already, if it has a prefix cache
 
 
 @dataclass(frozen=True, slots=True)
 class SchedulingParams:
     limits: SloLimits = SloLimits()  # noqa: RUF009
     priority: int = 0  # the lowest goes first
-    waited_s: float = 0.0  # before the order was sent
+    waited_s: float = 0.0  # how long the request had waited when the command was sent
 
 
 class ChoiceTokens(NamedTuple):
-    """One of a prompt's answers, as far as it has got."""
+    """The output tokens so far of one of a request's `n` choices."""
 
     number: int
     token_ids: tuple[int, ...] = ()
@@ -311,11 +312,11 @@ class ChoiceTokens(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class MediaItem:
-    """A picture, a video or a sound in a prompt. It is encoded in pieces, each for one run of placeholders."""
+    """An image, a video or audio in a prompt. Each of its encoder inputs fills one run of placeholder tokens."""
 
     digest: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
-    starts: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)]
-    input_tokens: PositiveInt
+    starts: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)]  # where each run begins in the prompt
+    input_tokens: PositiveInt  # the length of each run
 
     @property
     def end(self) -> int:
@@ -332,23 +333,23 @@ class Generate:
     sampling: SamplingParams
     choices: Annotated[tuple[ChoiceTokens, ...], Field(min_length=1)] = (ChoiceTokens(0),)
     stop_ids: frozenset[int] = frozenset()
-    cache_salt: str = ""
-    logprobs_from: PositiveInt | None = None  # the first of the prompt's positions that still needs a score
-    handoff: Handoff | None = None
+    cache_salt: str = ""  # only requests with the same salt share cached prefixes
+    logprobs_from: PositiveInt | None = None  # the first of the prompt's positions that still needs a logprob
+    handoff: Handoff | None = None  # None if this node also decodes
     scheduling: SchedulingParams = SchedulingParams()
     media_items: tuple[MediaItem, ...] = ()  # in the prompt's order
     kind: Literal["generate"] = "generate"
 
     @property
     def common_prefix(self) -> tuple[int, ...]:
-        """What the logs of all choices begin with."""
+        """The tokens that the token logs of all choices begin with."""
         columns = map(set, zip(*(choice.token_ids for choice in self.choices), strict=False))
         return self.prompt + tuple(token_id for (token_id,) in takewhile(lambda ids: len(ids) == 1, columns))
 
 
 @dataclass(frozen=True, slots=True)
 class EncoderInput:
-    """The answer to `EncoderInputWanted`: one of `baton_common.protocol.encoder_inputs`, in base 64."""
+    """The answer to `EncoderInputWanted`: `data` is in a format of `encoder_inputs`, in base 64."""
 
     attempt: Attempt
     digest: str
@@ -359,7 +360,7 @@ class EncoderInput:
 
 @dataclass(frozen=True, slots=True)
 class DropChoice:
-    """Nobody reads this choice any more, though the attempt's others go on."""
+    """Stop generating this choice. The attempt's other choices go on."""
 
     attempt: Attempt
     choice: int
@@ -387,7 +388,7 @@ class Migrate:
 
 @dataclass(frozen=True, slots=True)
 class Drain:
-    """Ask every master to take its work away, and exit once they have."""
+    """Ask every master to migrate its requests to other nodes, and exit once they have."""
 
     kind: Literal["drain"] = "drain"
 

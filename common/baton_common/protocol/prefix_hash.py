@@ -1,6 +1,6 @@
-"""The name of a prefix's KV. It depends on what was read, and not on how any node pages it.
+"""The hash that identifies a prefix's KV. It depends on the tokens and the cache salt, and not on any page size.
 
-A clip's placeholders are the same for any picture, so its digest is hashed too, just before the first of them.
+Placeholder tokens are the same for every image, so a media item's digest is hashed too, just before its first one.
 """
 
 import hashlib
@@ -15,17 +15,17 @@ _NO_TOKEN = b"\xff" * 4
 
 def prefix_hash(token_ids: Sequence[int], cache_salt: str, media_items: Sequence[MediaItem] = ()) -> str:
     digest = _salted(cache_salt)
-    _absorb(digest, token_ids, 0, len(token_ids), media_items)
+    _hash_tokens(digest, token_ids, 0, len(token_ids), media_items)
     return digest.hexdigest()[:_DIGITS]
 
 
 def snapshot_name(page_hash: str) -> str:
-    """Of a recurrent model's state at the end of that page."""
+    """The cache key of a recurrent model's state at the end of that page."""
     return f"{page_hash}+"
 
 
 class PageHashes:
-    """The prefix hash at the end of each full page of one log, which may grow between calls."""
+    """The prefix hash at the end of each full page of one token log, which may grow between calls."""
 
     def __init__(self, cache_salt: str, media_items: Sequence[MediaItem] = ()) -> None:
         self._cache_salt = cache_salt
@@ -37,7 +37,7 @@ class PageHashes:
             self._by_page_size[page_size] = _salted(self._cache_salt), []
         digest, hashes = self._by_page_size[page_size]
         for start in range(len(hashes) * page_size, len(token_ids) - page_size + 1, page_size):
-            _absorb(digest, token_ids, start, start + page_size, self._media_items)
+            _hash_tokens(digest, token_ids, start, start + page_size, self._media_items)
             hashes.append(digest.hexdigest()[:_DIGITS])
         return hashes
 
@@ -46,12 +46,12 @@ def _salted(cache_salt: str) -> "hashlib._Hash":
     return hashlib.sha256(hashlib.sha256(cache_salt.encode()).digest())
 
 
-def _absorb(
+def _hash_tokens(
     digest: "hashlib._Hash", token_ids: Sequence[int], start: int, stop: int, media_items: Sequence[MediaItem]
 ) -> None:
-    for clip in media_items:
-        if start <= (first := clip.starts[0]) < stop:
-            digest.update(_packed(token_ids[start:first]) + _NO_TOKEN + clip.digest.encode())
+    for item in media_items:
+        if start <= (first := item.starts[0]) < stop:
+            digest.update(_packed(token_ids[start:first]) + _NO_TOKEN + item.digest.encode())
             start = first
     digest.update(_packed(token_ids[start:stop]))
 

@@ -1,9 +1,8 @@
-"""How a token log's next token is chosen."""
+"""The parameters with which a request's tokens are sampled."""
 
 from dataclasses import dataclass
 
-# Below this a draw is the best token anyway, and dividing by the temperature could overflow.
-_COLDEST = 1e-5
+_MIN_TEMPERATURE = 1e-5  # below it, sampling is greedy anyway, and dividing by the temperature could overflow
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,7 +13,7 @@ class SamplingParams:
     seed: int = 0  # unsigned, 64 bits
     min_p: float = 0.0
 
-    # These change the logits before the draw: see `model_engine.sampling.logits_processors`.
+    # These change the logits before sampling: see `model_engine.sampling.logits_processors`.
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
@@ -22,9 +21,9 @@ class SamplingParams:
     grammar: str | None = None  # in llguidance's own form
     min_tokens: int = 0
 
-    top_logprobs: int | None = None  # how many of the likeliest tokens a score lists; None asks for no scores
-    backend_options: str | None = None  # a JSON object, of fields that only the node's engine knows
+    top_logprobs: int | None = None  # how many alternatives to list with each logprob; None asks for no logprobs
+    backend_options: str | None = None  # a JSON object, of fields that only an external engine knows
 
     @property
     def greedy(self) -> bool:
-        return self.temperature < _COLDEST or self.top_k == 1
+        return self.temperature < _MIN_TEMPERATURE or self.top_k == 1

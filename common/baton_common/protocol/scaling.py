@@ -41,7 +41,7 @@ class ResizeRequest:
 class ResizeResult:
     ticket: str
     counts: RoleCounts
-    obstacle: str | None = None  # why they are not those that were asked for
+    obstacle: str | None = None  # why the counts are not the requested ones
 
 
 TO_LAUNCHER = Codec[NodeList | ResizeRequest](NodeList | ResizeRequest)

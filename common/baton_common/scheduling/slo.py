@@ -1,16 +1,16 @@
-"""What it means for an answer to come in time. The master and `baton bench` judge alike."""
+"""The SLOs for TTFT and ITL. The master and `baton bench` both judge a request by these rules."""
 
 import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-# Work that is overdue gets one turn in so many. With more, an overload would make every request late.
+# Overdue requests get one turn in this many. With more turns, an overload would make every request late.
 OVERDUE_TURN = 4
 
 
 def tail_gap_s(gaps_s: Sequence[float]) -> float | None:
-    """The mean of an answer's longest tenth of gaps. A mean of all would hide a stall, and so would a percentile."""
+    """The mean of a request's longest tenth of ITLs. A mean of all would hide a stall, and so would a percentile."""
     return fmean(heapq.nlargest(max(1, len(gaps_s) // 10), gaps_s)) if gaps_s else None
 
 
@@ -21,12 +21,12 @@ class SloLimits:
 
     @property
     def overdue_s(self) -> float:
-        """A request that has waited so long is no longer passed over without end."""
+        """A request that has waited this long is overdue, and gets regular turns so that it does not starve."""
         return 3 * self.ttft_s
 
     @property
     def step_s(self) -> float:
-        """What a step with streams in it should take. The rest of the limit is for what cannot be foreseen."""
+        """The target time of a step that decodes. The rest of the ITL SLO is a margin for what cannot be foreseen."""
         return 0.8 * self.itl_s
 
     def met_by(self, ttft_s: float, gaps_s: Sequence[float]) -> bool:

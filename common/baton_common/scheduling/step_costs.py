@@ -1,4 +1,4 @@
-"""How long a step takes: a cost for each kind of work in it. Nodes, the master and the planner reckon alike."""
+"""How long a step takes: a cost for each kind of work in it. Nodes, the master and the planner share this model."""
 
 from typing import Annotated, NamedTuple, TypeAlias
 
@@ -6,15 +6,15 @@ from pydantic import Field
 
 Seconds: TypeAlias = Annotated[float, Field(ge=0, le=1e12)]  # so that no report can spoil a master's sums
 
-_LEAST_CHUNK_SHARE = 8  # so that prompts get on even beside streams that are too slow already
+_MIN_CHUNK_DIVISOR = 8  # a chunk has a minimum size, so that prefill advances even if decode misses its SLO already
 
 
 class StepWork(NamedTuple):
     steps: int = 0
     prompt_tokens: int = 0
-    prompt_pairs: int = 0  # of a prompt token and an earlier position, to which it attends
-    streams: int = 0
-    stream_positions: int = 0  # the lengths of the streams' logs
+    prompt_pairs: int = 0  # pairs of a prompt token and an earlier position to which it attends
+    streams: int = 0  # sequences that decode
+    stream_positions: int = 0  # the sum of their context lengths
 
 
 class StepCosts(NamedTuple):
@@ -37,12 +37,12 @@ class StepCosts(NamedTuple):
 
 
 class ChunkBudget(NamedTuple):
-    """How a node reads prompts beside the streams that it has now."""
+    """Chunked prefill: how many prompt tokens fit into a step beside the streams that a node is decoding."""
 
     speed: StepCosts
     max_chunk_tokens: int
-    decode_s: float = 0.0  # their part of each step
-    step_limit_s: float = 0.0  # the longest step that they can bear
+    decode_s: float = 0.0  # the part of each step that decoding takes
+    step_limit_s: float = 0.0  # the longest step that meets the streams' ITL SLOs
 
     def fitting_tokens(self, position: int) -> float:
         """How many prompt tokens, from that position on, a step has time for."""
@@ -51,10 +51,10 @@ class ChunkBudget(NamedTuple):
         return (self.step_limit_s - self.speed.step_s - self.decode_s) / self.speed.tokens_s(position, position + 1)
 
     def chunk_tokens(self, position: int) -> int:
-        least = max(1, self.max_chunk_tokens // _LEAST_CHUNK_SHARE)
+        least = max(1, self.max_chunk_tokens // _MIN_CHUNK_DIVISOR)
         return max(least, int(min(self.max_chunk_tokens, self.fitting_tokens(position))))
 
     def prefill_s(self, start: int, stop: int) -> float:
-        """Until those positions are computed, if no other prompt is in the way."""
+        """The time to prefill those positions, if no other prompt is in the way."""
         steps = -((start - stop) // self.chunk_tokens((start + stop) // 2))
         return steps * (self.speed.step_s + self.decode_s) + self.speed.tokens_s(start, stop)

@@ -1,9 +1,9 @@
-"""Files that only save time. Several processes share them, and any of them may vanish or be damaged.
+"""The cache in --cache-dir. Its files only save time: several processes share them, and any may vanish or be damaged.
 
 The cache has a folder for each kind of entry. An entry is a file or a folder that is named for a hash, together with
 the files that add a suffix to that name. Whoever adds an entry first evicts the least recently used of its kind, so a
 start that adds nothing removes nothing. A process that uses an entry holds a shared lock on its `.use` file, and
-eviction needs that lock alone. The system releases it when the process ends, however that happens.
+eviction needs it exclusively. The system releases it when the process ends, however that happens.
 """
 
 import fcntl
@@ -30,16 +30,16 @@ _FOLDERS_BYTES = 512 << 20  # for each kind whose entries are folders
 _SPARE_DISK_BYTES = 1 << 30
 _BLOCK_BYTES = 4096  # the least that a file takes of a disk
 # --cache-dir may name a folder that has the user's own files too, and those are never evicted.
-_OWN_FILE = re.compile(r"((?:[0-9a-f]{16}){1,2}(?:-[a-z0-9_-]+)?)(?:\.(?:use|seal|partial|(?:\d+\.)?lock))?")
+_ENTRY_FILE = re.compile(r"((?:[0-9a-f]{16}){1,2}(?:-[a-z0-9_-]+)?)(?:\.(?:use|seal|partial|(?:\d+\.)?lock))?")
 
-_held_folders: dict[Path, "EntryPin"] = {}
+_pinned_folders: dict[Path, "EntryPin"] = {}
 
 
 class EntryPin:
     """Keeps an entry from eviction until it is released or collected."""
 
     def __init__(self, entry: Path) -> None:
-        with _explaining(entry):
+        with _as_setup_error(entry):
             entry.parent.mkdir(parents=True, exist_ok=True)
             while (descriptor := _lock_use(entry, fcntl.LOCK_SH)) is None:
                 pass  # it was evicted while we waited
@@ -49,20 +49,20 @@ class EntryPin:
 
 @contextmanager
 def locked(entry: Path) -> Iterator[None]:
-    """The sole right to check or rebuild a cache entry."""
-    hold = EntryPin(entry)
+    """Locks a cache entry, so that only this process checks or rebuilds it."""
+    pin = EntryPin(entry)
     try:
-        with _explaining(entry), FileLock(f"{entry}.lock"):
+        with _as_setup_error(entry), FileLock(f"{entry}.lock"):
             yield
     finally:
-        hold.release()
+        pin.release()
 
 
 def evict(kind: Path, limit_bytes: int, new_bytes: int = 0) -> None:
-    """Until a new entry of that size fits both the limit and the disk, or only those that are in use are left."""
+    """Evicts from the folder `kind` until `new_bytes` fit both the limit and the disk, or all entries are in use."""
     files = defaultdict[str, list[Path]](list)
     for path in kind.iterdir():
-        if own := _OWN_FILE.fullmatch(path.name):
+        if own := _ENTRY_FILE.fullmatch(path.name):
             files[own[1]].append(path)
     usages = {name: _usage(paths) for name, paths in files.items()}
     excess_bytes = sum(usage.size_bytes for usage in usages.values()) + new_bytes - limit_bytes
@@ -90,19 +90,19 @@ def replacing(entry: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def sealed(folder: Path) -> Iterator[bool]:
-    """The sole right to a folder, and whether it is as it was last left. If not, it is empty now.
+    """Locks a folder, and yields whether it still matches its checksum. If not, it is emptied for the caller to refill.
 
-    Its files may be read at any later time, so it stays for as long as this process lives.
+    Its files may be read at any later time, so it stays pinned for as long as this process lives.
     """
     seal = folder.with_suffix(".seal")
     with locked(folder):
-        _held_folders[folder] = EntryPin(folder)
-        sound = folder.is_dir() and seal.is_file() and seal.read_bytes() == checksum(folder.rglob("*")).encode()
-        if not sound:
+        _pinned_folders[folder] = EntryPin(folder)
+        intact = folder.is_dir() and seal.is_file() and seal.read_bytes() == checksum(folder.rglob("*")).encode()
+        if not intact:
             shutil.rmtree(folder, ignore_errors=True)
             evict(folder.parent, _FOLDERS_BYTES)
             folder.mkdir(exist_ok=True)
-        yield sound
+        yield intact
         seal.write_text(checksum(folder.rglob("*")))
 
 
@@ -189,7 +189,7 @@ def _lock_use(entry: Path, operation: int) -> int | None:
 
 
 @contextmanager
-def _explaining(entry: Path) -> Iterator[None]:
+def _as_setup_error(entry: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -2,17 +2,17 @@
 
 import gc
 
-# A step of a thousand streams has several thousand objects alive at once, which are no garbage and soon go unaided.
+# A step of a thousand streams has several thousand objects alive at once, which reference counting soon frees.
 _THRESHOLDS = 30_000, 2, 2
 
 
 def collect_rarely() -> None:
-    """For a start, a fifth of which would go to the collector."""
+    """Call this as a process starts. Otherwise the collector takes a fifth of the start-up time."""
     gc.set_threshold(100_000)
 
 
 def settle() -> None:
-    """For the end of a start. Without it, every stream would wait during each full collection."""
+    """Call this once a process has started. It freezes what exists, so that full collections do not stall streams."""
     gc.collect()
     gc.freeze()
     gc.set_threshold(*_THRESHOLDS)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-# Version 2, then version 1: the limit, the usage, and the line of memory.stat that counts reclaimable bytes.
+# For cgroups v2 and then v1: the limit, the usage, and the line of memory.stat that counts reclaimable bytes.
 _MEMORY_FILES = [
     ("memory.max", "memory.current", "inactive_file"),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),

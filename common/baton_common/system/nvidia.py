@@ -9,13 +9,13 @@ _TIMEOUT_S = 10.0
 
 
 class GpuMemory(NamedTuple):
-    name: str  # by which a program selects it
+    name: str  # its UUID, by which CUDA_VISIBLE_DEVICES can select it
     total_bytes: int
     free_bytes: int
 
 
 def cards() -> list[GpuMemory]:
-    """Those that this process may use, in the order in which it numbers them."""
+    """The GPUs that this process may use, in the order in which CUDA numbers them."""
     rows = [row for row in _query("gpu", "index,uuid,memory.total,memory.free") if "".join(row[2:]).isdigit()]
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         names = filter(None, map(str.strip, visible.split(",")))

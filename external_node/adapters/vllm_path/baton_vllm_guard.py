@@ -1,4 +1,4 @@
-"""Runs inside vLLM, whose own check of the key spares routes that generate, such as `/invocations`.
+"""Runs inside vLLM, whose own check of the API key skips some routes that generate, such as `/invocations`.
 
 This folder is put on that server's search path, so it holds nothing else.
 """
@@ -15,11 +15,8 @@ class RequireKey:
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         given = dict(scope.get("headers", ())).get(b"authorization", b"")
-        if (
-            scope["type"] == "lifespan"
-            or scope["path"] in ("/health", "/metrics")
-            or hmac.compare_digest(given, self._expected)
-        ):
+        is_public = scope["type"] == "lifespan" or scope["path"] in ("/health", "/metrics")
+        if is_public or hmac.compare_digest(given, self._expected):
             await self._app(scope, receive, send)
         elif scope["type"] == "http":
             await send({"type": "http.response.start", "status": 401})

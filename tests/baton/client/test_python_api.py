@@ -117,7 +117,7 @@ def test_a_cluster_that_cannot_start_says_why_and_leaves_nothing(flags, complain
     assert psutil.Process().children() == before
 
 
-async def test_the_async_twin_starts_a_cluster_and_a_batch_outwaits_a_full_queue(scripted_model, monkeypatch):
+async def test_the_async_api_starts_a_cluster_and_a_batch_outwaits_a_full_queue(scripted_model, monkeypatch):
     monkeypatch.setenv("BATON_TLS_CERT", "of another cluster")
     before = set(psutil.Process().children(recursive=True))
     async with baton.AsyncLLM(scripted_model, unified=1, threads=1, api_key="secret", max_queued_requests=2) as llm:

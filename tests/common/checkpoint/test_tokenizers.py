@@ -11,7 +11,7 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from baton_common.checkpoint import Checkpoint
-from baton_common.checkpoint.gguf_file.pre_tokenizers import PRE_TOKENIZERS
+from baton_common.checkpoint.gguf_file.vocabulary import PRE_TOKENIZERS
 from baton_common.errors import SetupError
 from baton_common.settings import ModelSettings
 from tests.support.gguf_files import load_random_model, save_gguf

@@ -9,15 +9,15 @@ from baton_common.settings import HandoffMode
 ATTEMPT = Attempt("master", 1, 2)
 
 
-def test_an_order_arrives_exactly_as_it_was_sent():
+def test_a_command_arrives_exactly_as_it_was_sent():
     sampling = SamplingParams(
         0.1 + 0.2, 40, 1 - 2**-53, seed=2**64 - 1, repetition_penalty=5e-324, logit_bias=((3, -0.1),)
     )
     handoff = Handoff(Address("::1", 9), HandoffMode.PREFILL_FIRST, 0.5)
-    order = Generate(
+    command = Generate(
         ATTEMPT, (1, 2, 3), 10, sampling, (ChoiceTokens(1, (4,)), ChoiceTokens(5)), frozenset({7}), "sält\n", 2, handoff
     )
-    assert COMMAND.decode(COMMAND.encode(order)) == order
+    assert COMMAND.decode(COMMAND.encode(command)) == command
 
 
 def test_a_context_of_a_million_tokens_fits_one_message():

@@ -16,8 +16,8 @@ _KV_BYTES, _STATE_BYTES = 2, 4  # of one number
 def describe_footprint(file: Path, metadata: dict[str, Any], tensors: list[ReaderTensor]) -> dict[str, Any]:
     """A layer with a sliding window is counted in full."""
     tensors = [*tensors, *(tensor for part in _other_parts(file, metadata) for tensor in GGUFReader(part).tensors)]
-    sizes, blocks, recurrent = {tensor.name: int(tensor.n_bytes) for tensor in tensors}, Counter[int](), set[int]()
-    attending = set[int]()
+    sizes = {tensor.name: int(tensor.n_bytes) for tensor in tensors}
+    blocks, recurrent, attending = Counter[int](), set[int](), set[int]()
     for name, size in sizes.items():
         if found := re.match(r"blk\.(\d+)\.(.*)", name):
             blocks[int(found[1])] += size
@@ -35,9 +35,8 @@ def describe_footprint(file: Path, metadata: dict[str, Any], tensors: list[Reade
         return _KV_BYTES * size_of("attention.head_count_kv", layer, heads) * both
 
     def state_bytes(layer: int) -> int:
-        inner, state, groups, taps = (
-            size_of(f"ssm.{key}", layer) for key in ("inner_size", "state_size", "group_count", "conv_kernel")
-        )
+        keys = "inner_size", "state_size", "group_count", "conv_kernel"
+        inner, state, groups, taps = (size_of(f"ssm.{key}", layer) for key in keys)
         return _STATE_BYTES * (state * inner + max(0, taps - 1) * (inner + 2 * groups * state))
 
     layers = sorted(blocks)
@@ -45,7 +44,7 @@ def describe_footprint(file: Path, metadata: dict[str, Any], tensors: list[Reade
         "weight_bytes": [blocks[layer] for layer in layers],
         "token_bytes": [token_bytes(layer) if layer in attending else 0 for layer in layers],
         "state_bytes": [state_bytes(layer) if layer in recurrent else 0 for layer in layers],
-        "output_bytes": sizes.get("output.weight") or sizes.get("token_embd.weight", 0),  # of which a copy is made
+        "output_bytes": sizes.get("output.weight") or sizes.get("token_embd.weight", 0),  # tied weights are copied
         "vocab_size": len(metadata["tokenizer.ggml.tokens"]),
     }
 

@@ -31,18 +31,14 @@ _ROTATED_HEADS = {"attn_q": "num_attention_heads", "attn_k": "num_key_value_head
 
 
 def describe_model(metadata: dict[str, Any], tensors: list[ReaderTensor]) -> dict[str, Any]:
-    """Of a model that Baton's engine does not run, it gives the reason and what a master must know."""
+    """For a model that Baton's engine does not run, the config holds only the reason and what a master must know."""
     try:
         return _llama(metadata, tensors)
     except UnsupportedModel as obstacle:
         architecture = metadata["general.architecture"]
-        config = {
-            "architecture": architecture,
-            "obstacle": str(obstacle),
-            "vocab_size": len(metadata["tokenizer.ggml.tokens"]),
-            "max_position_embeddings": metadata[f"{architecture}.context_length"],
-        }
-        return {"config": config}
+        vocab_size, context = len(metadata["tokenizer.ggml.tokens"]), metadata[f"{architecture}.context_length"]
+        sizes = {"vocab_size": vocab_size, "max_position_embeddings": context}
+        return {"config": {"architecture": architecture, "obstacle": str(obstacle), **sizes}}
 
 
 def _llama(metadata: dict[str, Any], tensors: list[ReaderTensor]) -> dict[str, Any]:

@@ -5,13 +5,11 @@ gives llama.cpp's ids, and a file for which that is not known gets none.
 """
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
-
-from baton_common.checkpoint.gguf_file.pre_tokenizers import PRE_TOKENIZERS
 
 _PREFIX = "tokenizer.ggml."
 _SPACE = "\u2581"  # as SentencePiece writes it
@@ -26,14 +24,84 @@ _SAMPLING = {
 }
 
 
+class PreTokenizer(NamedTuple):
+    """How a byte-level vocabulary splits a text into words. A file holds only a name for it, `tokenizer.ggml.pre`."""
+
+    patterns: tuple[str, ...]  # those that it was trained with; as in llama.cpp, each splits what the last has left
+    whole_words: bool = False  # a word of the vocabulary is one token, even if no merges lead to it
+    adds_bos: bool = False  # unless the file says otherwise
+
+
+_CONTRACTION = r"'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_DIGIT, _DIGITS, _NUMBER = r"\p{N}", r"\p{N}{1,3}", r"\p{N}+"
+_GPT_2 = rf"'(?:[stmd]|[rv]e|ll)| ?\p{{L}}+| ?\p{{N}}+|{_SYMBOLS}|\s+(?!\S)"
+_BLOOM = r" ?[^(\s|.,!?…。，、।۔،)]+"  # noqa: RUF001
+_CJK = r"[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
+_ASCII_SYMBOL = r"[!-/:-@\[-`{-~]"
+
+
+def _gpt_4(number: str, word: str = r"\p{L}+", symbols: str = rf"{_SYMBOLS}[\r\n]*", spaces: str = _SPACES) -> str:
+    return f"{_CONTRACTION}|{_LEAD}{word}|{number}|{symbols}|{spaces}"
+
+
+def _by_case(number: str, ending: str = "") -> str:
+    """A capital after a small letter begins a word. llama.cpp tells the two apart only in ASCII."""
+    upper, lower = r"[\p{L}&&[^a-z]]", r"[\p{L}&&[^A-Z]]"
+    words = f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
+    return rf"{words}|{number}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
+
+
+_BY_NAMES = {
+    "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT_2, _NUMBER, "[0-9]{3}")),
+    "gpt-2 phi-2 mpt olmo jais trillion gigachat a.x-4.0 mellum exaone4 granite-docling": PreTokenizer((_GPT_2,)),
+    "smollm starcoder refact command-r codeshell exaone minerva-7b": PreTokenizer((_DIGIT, _GPT_2)),
+    "falcon": PreTokenizer((r"[\p{P}$+<=>^~|`]+", _GPT_2, "[0-9]{3}")),
+    "bloom poro-chat gpt3-finnish": PreTokenizer((_BLOOM,)),
+    "viking": PreTokenizer((_BLOOM, _DIGIT)),
+    "llama3 llama-v3 llama-bpe falcon3 falcon-h1 midm-2.0 lfm2": PreTokenizer((_gpt_4(_DIGITS),), True, True),
+    "dbrx smaug-bpe chatglm-bpe": PreTokenizer((_gpt_4(_DIGITS),)),
+    "glm4 glm5": PreTokenizer((_gpt_4(_DIGITS),), whole_words=True),
+    "minicpm5": PreTokenizer((_DIGITS, _gpt_4(_NUMBER)), whole_words=True),
+    "qwen2 deepseek-r1-qwen kormo megrez stablelm2 hunyuan solar-open grok-2": PreTokenizer((_gpt_4(_DIGIT),)),
+    "qwen35": PreTokenizer((_gpt_4(_DIGIT, r"[\p{L}\p{M}]+", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"),)),
+    "seed-coder": PreTokenizer((_gpt_4(_DIGIT, symbols=_SYMBOLS),)),
+    "bailingmoe bailingmoe2 llada-moe": PreTokenizer((_gpt_4(_DIGIT, spaces=r"\s*[\r\n]|\s+(?!\S)|\s+"),)),
+    "exaone-moe": PreTokenizer((_gpt_4(_DIGIT, r"(?:\p{L}\p{M}*(?: \p{L}\p{M}*)*)+", rf"{_SYMBOLS}[\r\n/]?"),)),
+    "tekken pixtral": PreTokenizer((_by_case(_DIGIT),), True, True),
+    "gpt-4o llama4 kanana2 minimax-m2": PreTokenizer((_by_case(_DIGITS, f"(?:{_CONTRACTION})?"),)),
+    "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, _DIGIT)),
+    "deepseek-llm": PreTokenizer(
+        (
+            r"[\r\n]",
+            r"\s?[\p{Lu}\p{Ll}\p{Lt}]+",
+            r"\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+            r"\s+\z",
+            _CJK,
+            _NUMBER,
+        )
+    ),
+    "deepseek-v3 hunyuan-dense joyai-llm": PreTokenizer(
+        (
+            _DIGITS,
+            r"[\u4e00-\u9fa5\u3040-\u30ff]+",
+            rf"{_ASCII_SYMBOL}[A-Za-z]+|[^\r\n\p{{L}}\p{{P}}\p{{S}}]?[\p{{L}}\p{{M}}]+"
+            rf"| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}",
+        )
+    ),
+}
+PRE_TOKENIZERS = {name: split for names, split in _BY_NAMES.items() for name in names.split()}
+
+
 def describe_vocabulary(metadata: dict[str, Any]) -> dict[str, Any]:
     fields = {key.removeprefix(_PREFIX): value for key, value in metadata.items() if key.startswith(_PREFIX)}
     tokens, template = fields["tokens"], metadata.get("tokenizer.chat_template")
     endings = [tokens.index(name) for name in _turn_ends(template or "") if name in tokens]
     named = {name: tokens[token_id] for name, role in _NAMED_TOKENS.items() for token_id in _ids(fields, role)}
-    files: dict[str, Any] = {
-        "generation_config": {"eos_token_id": _ids(fields, "eos", "eot", "eom") + endings, **_sampling(metadata)}
-    }
+    generation_config = {"eos_token_id": _ids(fields, "eos", "eot", "eom") + endings, **_sampling(metadata)}
+    files: dict[str, Any] = {"generation_config": generation_config}
     if (tokenizer := _tokenizer(fields, metadata.get("general.name", ""))) is not None:
         files["tokenizer"] = json.loads(tokenizer.to_str())
         files["tokenizer_config"] = {"chat_template": template, **named}
@@ -45,13 +113,13 @@ def _ids(fields: dict[str, Any], *roles: str) -> list[int]:
 
 
 def _sampling(metadata: dict[str, Any]) -> dict[str, float]:
-    """With the digits that the author wrote: 0.6, where the file's float32 is 0.60000002."""
+    """The sampling defaults, with the digits that the author wrote: 0.6, where the file's float32 is 0.60000002."""
     given = {name: metadata[full] for key, name in _SAMPLING.items() if (full := f"general.sampling.{key}") in metadata}
     return {name: float(str(np.float32(value))) if isinstance(value, float) else value for name, value in given.items()}
 
 
 def _turn_ends(template: str) -> list[str]:
-    """Many files do not mark them, since llama.cpp knows them by name. Beside <|return|>, <|end|> ends only a part."""
+    """Many files leave end-of-turn tokens unmarked, as llama.cpp knows their names. <|return|> overrules <|end|>."""
     return [name for name in _TURN_ENDS if name in template and not (name == "<|end|>" and "<|return|>" in template)]
 
 
@@ -113,20 +181,19 @@ def _with_byte_fallback(vocabulary: dict[str, int], merges: list[tuple[str, str]
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
     before, after = ([normalizers.Prepend(_SPACE)], [decoders.Strip(" ", 1)]) if prefix else ([], [])
     tokenizer.normalizer = normalizers.Sequence([*before, normalizers.Replace(" ", _SPACE)])
-    tokenizer.decoder = decoders.Sequence(
-        [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), *after]
-    )
+    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), *after]
+    tokenizer.decoder = decoders.Sequence(steps)
     return tokenizer
 
 
 def _listed_merges(fields: dict[str, Any], vocabulary: dict[str, int]) -> list[tuple[str, str]]:
-    """Each is two tokens with a space between. The first may itself be a space."""
+    """Each merge is two tokens with a space between. The first may itself be a space."""
     pairs = [(merge[: (at := merge.find(" ", 1))], merge[at + 1 :]) for merge in fields["merges"]]
     return [pair for pair in pairs if all(token in vocabulary for token in (*pair, "".join(pair)))]
 
 
 def _added_tokens(fields: dict[str, Any], model_name: str) -> list[AddedToken]:
-    """Those that are found in a text before anything else is done to it. Phi-3's swallow the space after them."""
+    """The tokens that are matched in a text before it is normalized or split. Phi-3's swallow the space after them."""
     is_phi_3 = any(name in model_name.lower() for name in ("phi-3", "phi3"))
     added = []
     for token, kind in zip(fields["tokens"], fields.get("token_type") or (), strict=False):
