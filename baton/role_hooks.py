@@ -1,7 +1,14 @@
-"""What every node can do, whichever role it has at the moment."""
+"""Every node gets the hooks of both roles, so that it can switch between them at any moment."""
 
 from decode_node.kv_import import KvImportHook
+from kv_transfer.receive.leases import LeaseTable
+from kv_transfer.send.sender import KvSenderFactory
+from model_engine.scheduling.scheduler import Scheduler
+from node_runtime.hooks.base import NodeHook
+from node_runtime.link.outbox import Outbox
 from prefill_node.kv_export import KvExportHook
 
-# In the order in which they give up pages.
-ROLE_HOOKS = KvExportHook, KvImportHook
+
+def ROLE_HOOKS(scheduler: Scheduler, senders: KvSenderFactory, leases: LeaseTable, outbox: Outbox) -> list[NodeHook]:
+    """Returns them in the order in which they give up pages when the pool runs short."""
+    return [KvExportHook(scheduler, senders, outbox.add), KvImportHook(scheduler, leases, outbox.masters)]

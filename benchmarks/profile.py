@@ -65,10 +65,10 @@ def profile(engine: Engine, load: Load) -> dict[str, list[float]]:
     programs = cast(Any, {stage.body: load.sequences * load.tokens, stage.head: load.sequences})
     for _ in range(STEPS):
         began_at = perf_counter()
-        engine.runner.execute(plan)
+        engine.runner.run(plan)
         steps.append((perf_counter() - began_at, [program.take_times() for program in programs]))
-    for span in plan:
-        span.table.release()
+    for chunk in plan:
+        chunk.table.release()
     step_s, times = min(steps, key=lambda step: step[0])
     kernels = defaultdict[str, Any](lambda: np.zeros(3))
     for rows, instructions in zip(programs.values(), times, strict=True):

@@ -1,54 +1,61 @@
-"""KV that other nodes send here, from its lease to the sequences that go on from it."""
+"""The decode side of a handoff or a migration: sequences start from the KV that another node has sent."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Container
 
 from baton_common.protocol.messages import Attempt, Generate
-from kv_transfer.receive.leases import Lease
+from kv_transfer.receive.leases import Lease, LeaseTable
+from model_engine.scheduling.scheduler import Scheduler
 from model_engine.scheduling.sequence import Sequence
 from node_runtime.hooks.base import NodeHook
 
 
 class KvImportHook(NodeHook):
+    def __init__(self, scheduler: Scheduler, leases: LeaseTable, linked_masters: Container[str]) -> None:
+        self._scheduler, self._leases, self._linked_masters = scheduler, leases, linked_masters
+
     @property
     def transfers(self) -> Collection[Attempt]:
-        return self.workplace.leases.by_attempt
+        return self._leases.by_attempt
 
-    def accept(self, command: Generate, sequence: Sequence) -> bool:
-        if (lease := self.workplace.leases.claim(command.attempt)) is None:
+    def accept(self, request: Generate, sequence: Sequence) -> bool:
+        if (lease := self._leases.claim(request.attempt)) is None:
             return False
-        for leader in _furnish(sequence, lease):
-            self.scheduler.add(leader)
+        for parent in _assign_tables(sequence, lease):
+            self._scheduler.add(parent)
         return True
 
     def abort(self, attempt: Attempt) -> None:
-        self.workplace.leases.release(attempt)
+        self._leases.release(attempt)
 
     def reclaim(self) -> bool:
-        return self.workplace.leases.revoke_youngest()
+        return self._leases.revoke_youngest()
 
     def before_step(self) -> None:
-        """Ends the leases that were granted after their master had gone, which nobody else would."""
-        for attempt in [each for each in self.transfers if each.master not in self.workplace.outbox.masters]:
+        """Ends the leases that were granted after their master had gone, since no abort will come for them."""
+        for attempt in [each for each in self.transfers if each.master not in self._linked_masters]:
             self.abort(attempt)
 
 
-def _furnish(leader: Sequence, lease: Lease) -> list[Sequence]:
-    """Gives each prefix's table to a choice that it begins, and returns the choices that lead from now on."""
-    bare = {sequence.choice: sequence for sequence in (leader, *leader.followers)}
-    leader.followers = []
-    leaders = []
+def _assign_tables(first: Sequence, lease: Lease) -> list[Sequence]:
+    """Gives each received block table to a choice that starts with its tokens, and returns the sequences to schedule.
+
+    Choices that get no table become siblings of one that they can fork from, or else compute the prompt again.
+    """
+    unassigned = {sequence.choice: sequence for sequence in (first, *first.siblings)}
+    first.siblings = []
+    parents = []
     for prefix, table in zip(lease.plan.prefixes, lease.tables, strict=True):
-        # The prefix's own choice may have ended, and a stem serves any other as well.
-        sequence = bare.get(prefix.choice) or next(iter(bare.values()), None)
-        # Scores need their rows computed, and only a sequence that waits for pages gets its clips encoded.
-        if sequence and prefix.begins(sequence) and not leader.pending_logprobs and prefix.length >= leader.media_end:
+        # The choice that it was sent for may have ended, and the KV of a common prefix serves any other as well.
+        sequence = unassigned.get(prefix.choice) or next(iter(unassigned.values()), None)
+        # Prompt logprobs need their rows computed here, and media are encoded only for sequences that wait for pages.
+        if sequence and prefix.begins(sequence) and not first.pending_logprobs and prefix.length >= first.media_end:
             sequence.table, sequence.computed = table, prefix.length
-            leaders.append(bare.pop(sequence.choice))
+            parents.append(unassigned.pop(sequence.choice))
         else:
             table.release()
-    if rest := list(bare.values()):
-        last_fork = min(leader.common_tokens, *(len(sequence.token_ids) - 1 for sequence in rest))
-        if (guide := next((sequence for sequence in leaders if sequence.computed <= last_fork), None)) is None:
-            leaders.append(guide := rest.pop(0))
-        guide.followers = rest
-    return leaders
+    if rest := list(unassigned.values()):
+        last_fork = min(first.common_tokens, *(len(sequence.token_ids) - 1 for sequence in rest))
+        if (parent := next((sequence for sequence in parents if sequence.computed <= last_fork), None)) is None:
+            parents.append(parent := rest.pop(0))
+        parent.siblings = rest
+    return parents

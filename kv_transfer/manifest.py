@@ -1,4 +1,4 @@
-"""What a transfer carries and between which ranks, in terms that mean the same on both ends."""
+"""Describes the KV that each rank holds, and works out which rank sends which heads to which."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ CHUNK_BYTES = 4 << 20
 
 
 class HeadRange(NamedTuple):
-    """Some heads of one state."""
+    """Some heads of one layer's state."""
 
     name: str
     first_head: int
@@ -26,8 +26,10 @@ class HeadRange(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class KvManifest:
+    """The heads that each rank of a node holds. Two nodes compare these to reshard between TP and PP sizes."""
+
     fingerprint: ModelFingerprint
-    ranks: tuple[tuple[HeadRange, ...], ...]  # what each holds
+    ranks: tuple[tuple[HeadRange, ...], ...]
 
     @classmethod
     def of(cls, fingerprint: ModelFingerprint, states: Iterable[Iterable[StateSpec]]) -> "KvManifest":
@@ -37,19 +39,19 @@ class KvManifest:
 
 @dataclass(frozen=True, slots=True)
 class KvChannel:
-    """What one of the sender's ranks has for one of the receiver's."""
+    """The heads that one of the sender's ranks sends to one of the receiver's, on a connection of their own."""
 
     source: NonNegativeInt
     target: NonNegativeInt
     parts: tuple[HeadRange, ...]
-    address: Address | None = None  # unless it is that of the node
+    address: Address | None = None  # the target rank's KV port, or None for the leader's
 
 
 @lru_cache(64)
 def channels_between(
     sender: KvManifest, receiver: KvManifest, addresses: tuple[Address | None, ...]
 ) -> tuple[KvChannel, ...]:
-    """Each of the receiver's heads comes from one rank that has it. There are none if the models differ."""
+    """Finds a sending rank for each of the receiver's heads. Returns no channels if the models differ."""
     holders, channels = (
         defaultdict[str, list[tuple[int, HeadRange]]](list),
         defaultdict[tuple[int, int], list[HeadRange]](list),
@@ -71,7 +73,7 @@ def channels_between(
 
 
 class ChunkLayout:
-    """The sizes of some state, as `model_engine.cache.kv_pool` lays it out."""
+    """The sizes of a channel's chunks, in the portable form of `model_engine.cache.kv_pool`."""
 
     def __init__(self, state: Iterable[StateSpec]) -> None:
         specs = list(state)
@@ -81,7 +83,7 @@ class ChunkLayout:
         self.max_chunk_bytes = max(CHUNK_BYTES, TILE * self.position_bytes, self.slot_bytes)
 
     def next_chunk(self, positions: range) -> range:
-        """Whole tiles, where it can."""
+        """Returns the first of those positions that make up one chunk: whole tiles, where it can."""
         if (to_next_tile := -positions.start % TILE) or len(positions) < TILE:
             return positions[: to_next_tile or TILE]
         return positions[: max(1, min(len(positions), CHUNK_BYTES // self.position_bytes) // TILE) * TILE]
@@ -92,5 +94,5 @@ def chunk_layout(parts: tuple[HeadRange, ...], held: tuple[StateSpec, ...]) -> C
     specs = {spec.name: spec for spec in held}
     for name, first, end in parts:
         if name not in specs or not specs[name].heads.start <= first < end <= specs[name].heads.stop:
-            raise ProtocolError("a lane names heads that its rank does not have")
+            raise ProtocolError("a channel names heads that its rank does not have")
     return ChunkLayout(specs[name].narrowed(range(first, end)) for name, first, end in parts)

@@ -1,12 +1,12 @@
 """What a sender and a receiver of KV say to each other.
 
-A transfer has a control connection between the two leaders, and a data connection for each lane: each pair
+A transfer has a control connection between the two leaders, and a data connection for each channel: each pair
 of ranks that have heads of a layer in common. A rank has one port for both kinds and for probes, told apart by their
 first byte. On each, both ends then prove the cluster token. The control connection carries three rpyc calls:
 
-    reserve(Reserve) -> granted | busy | refused
+    reserve(ReserveKv) -> granted | busy | refused
     ... chunks of what the receiver lacks, on the data connections ...
-    commit(Commit)   -> committed | busy | refused      or      cancel(Cancel)
+    commit(CommitKv)   -> committed | busy | refused      or      cancel(CancelKv)
 """
 
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ _TokenId = Annotated[int, Field(ge=0, lt=2**32)]
 
 @dataclass(frozen=True, slots=True)
 class KvPrefix:
-    """The start of one choice's log."""
+    """The leading tokens of one choice, whose KV is sent."""
 
     choice: int
     length: PositiveInt
@@ -46,7 +46,7 @@ class KvPrefix:
 
 @dataclass(frozen=True, slots=True)
 class TransferPlan:
-    """Whose KV this is. A handoff has one prefix, and a move one for each choice that has gone its own way."""
+    """Whose KV a transfer carries. A handoff has one prefix, and a migration one for each choice that has forked."""
 
     attempt: Attempt
     prefixes: Annotated[tuple[KvPrefix, ...], Field(min_length=1)]
@@ -67,7 +67,7 @@ class ReserveKv:
 class CommitKv:
     lease: str
     plan: TransferPlan
-    checksums: tuple[str, ...]  # of each lane
+    checksums: tuple[str, ...]  # one for each channel
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +79,7 @@ class CancelKv:
 class TransferReply:
     outcome: Literal["granted", "committed", "busy", "refused"]
     lease: str = ""
-    # Of a grant: the positions that the first prefix need not bring, and those that the others need not.
+    # In a grant: the first prefix's tokens that the receiver has cached, and those that the others share with it.
     held_tokens: NonNegativeInt = 0
     shared_tokens: NonNegativeInt = 0
     channels: tuple[KvChannel, ...] = ()
@@ -93,11 +93,12 @@ REPLY = Codec[TransferReply](TransferReply)
 
 
 class KvSegment(NamedTuple):
-    table: int  # that of the prefix with this index
-    positions: range | None  # None is the slot
+    table: int  # the index of the prefix, and so of its block table
+    positions: range | None  # None stands for the recurrent state
 
 
 def kv_segments(plan: TransferPlan, grant: TransferReply, layout: ChunkLayout) -> Iterator[KvSegment]:
+    """Yields what a channel carries, in order. Both of its ends follow this, so chunks need no headers."""
     for index, prefix in enumerate(plan.prefixes):
         positions = range(grant.shared_tokens if index else grant.held_tokens, prefix.length)
         if positions and layout.position_bytes:

@@ -1,1 +1,1 @@
-"""One model on one device: scheduler, cache, kernels and sampler."""
+"""The inference engine of one node: scheduler, KV cache, models, kernels and sampler."""

@@ -1,7 +1,15 @@
-"""Puts an engine together from a checkpoint and a node's settings."""
+"""The engine: one model on one node, advanced a step at a time.
 
+Without pipeline parallelism a step schedules one batch and runs it. With it, each stage has a micro-batch in flight, so
+that none stands idle: a step fills the pipeline, and then finishes the oldest micro-batch. A prompt's next chunk may
+follow its last one at once, but a decoding sequence must wait for its token, so those are divided among the batches.
+"""
+
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from time import monotonic
+from typing import NamedTuple
 
 from baton_common.protocol.messages import ModelFingerprint, RankTime
 from model_engine.cache.kv_pool import KvPool
@@ -9,19 +17,39 @@ from model_engine.execution.model_runner import ModelRunner
 from model_engine.execution.model_shard import ShardInfo
 from model_engine.models.interface import Encoder
 from model_engine.scheduling.encoder_cache import EncoderCache
-from model_engine.scheduling.scheduled_chunk import ScheduledChunk
+from model_engine.scheduling.scheduled_chunk import ScheduledChunk, StepResult
 from model_engine.scheduling.scheduler import Scheduler
 from model_engine.scheduling.step_time_estimator import StepTimeEstimator
 from model_engine.speculation.speculator import Speculator
 
 
+class StepOutput(NamedTuple):
+    chunks: list[ScheduledChunk]
+    results: list[StepResult]
+    began_at: float
+
+
+class _MicroBatch:
+    """Holds its pages while it is in flight, so that those of a sequence that is aborted meanwhile are not reused."""
+
+    def __init__(self, chunks: list[ScheduledChunk], began_at: float) -> None:
+        self.chunks = chunks
+        self.began_at = began_at
+        self._tables = [chunk.table.share() for chunk in chunks]
+        for chunk in chunks:
+            chunk.sequence.in_flight += chunk.stop - chunk.start
+
+    def release(self) -> None:
+        for chunk, table in zip(self.chunks, self._tables, strict=True):
+            chunk.sequence.in_flight -= chunk.stop - chunk.start
+            table.release()
+
+
 @dataclass(frozen=True)
 class Engine:
-    """A step is `plan`, `runner.execute`, `scheduler.commit`."""
-
     scheduler: Scheduler
     runner: ModelRunner
-    pool: KvPool  # the leader's
+    pool: KvPool  # the leader rank's
     step_times: StepTimeEstimator
     fingerprint: ModelFingerprint
     numerics: str
@@ -33,7 +61,45 @@ class Engine:
     stages: int = 1
     shards: tuple[ShardInfo, ...] = ()  # by rank
     rank_times: Callable[[], tuple[RankTime, ...]] = tuple
+    in_flight: deque[_MicroBatch] = field(default_factory=deque)
 
-    def plan(self, now: float) -> list[ScheduledChunk]:
-        plan = self.scheduler.plan(now, self.step_times.speed)
-        return self.speculator.extend(plan, self.step_times.speed) if plan and self.speculator else plan
+    def step(
+        self,
+        clock: Callable[[], float] = monotonic,
+        on_scheduled: Callable[[list[ScheduledChunk]], None] = lambda chunks: None,
+        on_progress: Callable[[], None] = lambda: None,
+        *,
+        schedule: bool = True,
+    ) -> StepOutput | None:
+        """Returns None if there was no work. `on_progress` is called every few kernels, to tell slow from stuck."""
+        # Schedule.
+        while schedule and self._has_free_stage and (chunks := self._schedule(now := clock())):
+            on_scheduled(chunks)
+            self.in_flight.append(_MicroBatch(chunks, now))
+            self.runner.launch(chunks)
+        if not self.in_flight:
+            return None
+        batch = self.in_flight.popleft()
+        aborted = {chunk.sequence for chunk in batch.chunks if chunk.sequence.table is None}
+
+        # Execute, sample and commit.
+        self.runner.execute(on_progress)
+        results = self.runner.sample(batch.chunks, aborted, on_progress)
+        batch.release()
+        self.scheduler.commit([chunk for chunk in batch.chunks if chunk.sequence not in aborted], results)
+        return StepOutput(batch.chunks, results, batch.began_at)
+
+    @property
+    def _has_free_stage(self) -> bool:
+        """A sequence in flight must not be preempted, so the pipeline empties first if the scheduler might do that."""
+        return not self.in_flight or (len(self.in_flight) < self.stages and not self.scheduler.may_preempt)
+
+    def _schedule(self, now: float) -> list[ScheduledChunk]:
+        chunks = self.scheduler.schedule(now, self.step_times.speed)
+        if chunks and self.speculator:
+            chunks = self.speculator.extend(chunks, self.step_times.speed)
+        if self.stages == 1 or self.scheduler.may_preempt:
+            return chunks
+        share = -(-sum(sequence.uncomputed == 1 for sequence in self.scheduler.running) // self.stages)
+        for_later = set([chunk.sequence for chunk in chunks if chunk.sequence.uncomputed == 1][share:])
+        return [chunk for chunk in chunks if chunk.sequence not in for_later]

@@ -26,7 +26,7 @@ from model_engine.speculation.speculator import Speculator
 log = logging.getLogger(__name__)
 
 
-_TRIAL_TOKENS = 12
+_WARM_UP_TOKENS = 12
 
 
 def load_engine(
@@ -37,7 +37,7 @@ def load_engine(
 ) -> Engine:
     comm, followers = comm or Communicator(), followers or FollowerRanks()
     own, layout = ModelShard(checkpoint, settings, comm), comm.layout
-    shards = tuple(summary for _, summary in sorted({layout.rank: own.summary, **followers.summaries()}.items()))
+    shards = tuple(info for _, info in sorted({layout.rank: own.info, **followers.shard_infos()}.items()))
     if len({shard.fingerprint for shard in shards}) > 1:
         raise SetupError("The ranks of this node hold different models; give all the same MODEL and precision.")
     size = _common_size(shards, settings, checkpoint.max_model_len)
@@ -57,8 +57,8 @@ def load_engine(
         scheduler=scheduler,
         runner=runner,
         pool=stage.pool,
-        step_times=_warm_up(runner, blocks, min(_TRIAL_TOKENS, max_tokens)),
-        fingerprint=own.summary.fingerprint,
+        step_times=_warm_up(runner, blocks, min(_WARM_UP_TOKENS, max_tokens)),
+        fingerprint=own.info.fingerprint,
         numerics=numerics if layout.tp == 1 else f"{numerics}/tp{layout.tp}",
         vocab_size=checkpoint.vocab_size,
         max_tokens=max_tokens,
@@ -72,7 +72,7 @@ def load_engine(
 
 
 def _common_size(shards: tuple[ShardInfo, ...], settings: NodeSettings, max_model_len: int) -> PoolSize:
-    """One block table serves all ranks, so their pools are alike."""
+    """One block table serves all ranks, so every rank gets the pool that the smallest can afford."""
     size = PoolSize(min(shard.room.pages for shard in shards), min(shard.room.slots for shard in shards))
     if size.pages * settings.page_size < max_model_len and settings.kv_tokens is None:
         log.warning("free memory limits a prompt and its answer to %d tokens", size.pages * settings.page_size)
@@ -92,10 +92,10 @@ def _warm_up(runner: ModelRunner, blocks: BlockManager, tokens: int) -> StepTime
     def step_s(count: int) -> float:
         sequence = Sequence.of(Generate(Attempt("warm-up", 0, 0), (0,) * count, count + 1, SamplingParams()))
         began_at = perf_counter()
-        runner.execute([ScheduledChunk(sequence, table, 0, count)])
+        runner.run([ScheduledChunk(sequence, table, 0, count)])
         return perf_counter() - began_at
 
     step_s(1)
     one_token_s, tokens_s = (min(step_s(count), step_s(count)) for count in (1, tokens))
     table.release()
-    return StepTimeEstimator.from_trials(one_token_s, tokens, tokens_s)
+    return StepTimeEstimator.from_warm_up(one_token_s, tokens, tokens_s)

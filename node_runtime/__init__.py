@@ -1,1 +1,1 @@
-"""What every node process has: the link to the master, the step loop and the heartbeat."""
+"""What every node process has: the step loop, the links to the masters, and the links between its ranks."""

@@ -1,4 +1,4 @@
-"""Turns orders into sequences. One with a grammar is prepared on another thread, so no stream waits for it."""
+"""Turns `Generate` commands into scheduled sequences, and takes them out again when they are aborted."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,56 +9,94 @@ from llguidance import LLTokenizer
 
 from baton_common.grammars import GrammarError, compile_grammar
 from baton_common.protocol.messages import Attempt, AttemptFailed, DropChoice, Generate
+from model_engine.engine import Engine
+from model_engine.scheduling.scheduler import Scheduler
 from model_engine.scheduling.sequence import Sequence
-from node_runtime.role import Role
+from node_runtime.hooks.base import NodeHook
+from node_runtime.inbox import Post
 
 _THREADS = 8  # so that a slow grammar does not hold up the quick ones
 _CACHED_GRAMMARS = 32
 
 
+def problem_with(request: Generate, engine: Engine) -> str | None:
+    """Says why the engine cannot run a request. The master checks too, but the kernels check no bounds at all."""
+    outputs = [choice.token_ids for choice in request.choices]
+    length = len(request.prompt) + max(map(len, outputs))
+    needed = request.max_length if request.handoff is None else length + 1
+    only_logprobs = length == needed == len(request.prompt) and request.logprobs_from is not None
+    if not (request.prompt and (length < needed or only_logprobs)):
+        return "the prompt is empty, or the request leaves no token to generate"
+    if needed > engine.max_tokens:
+        return f"the request needs {needed} tokens and this node holds {engine.max_tokens}; raise its --kv-tokens"
+    starts = [start for item in request.media_items for start in item.starts]
+    if starts and (not engine.encoder or starts != sorted(starts) or request.media_items[-1].end > len(request.prompt)):
+        return "the model takes no media, or the placeholders lie outside the prompt"
+    biased = [token_id for token_id, _ in request.sampling.logit_bias]
+    for token_ids in (request.prompt, *outputs, request.stop_ids, biased):
+        if token_ids and not 0 <= min(token_ids) <= max(token_ids) < engine.vocab_size:
+            return "a token id is outside the model's vocabulary"
+    return None
+
+
 @dataclass
-class _PendingRequest:
-    command: Generate
+class _CompilingRequest:
+    request: Generate
     sequence: Future[Sequence]
     drops: list[DropChoice] = field(default_factory=list)
 
 
 class RequestAdmission:
-    """Every public method runs on the step loop's thread."""
+    """Grammars are compiled on other threads, so that no stream waits for them. All else runs on the step loop's."""
 
-    def __init__(self, role: Role, vocabulary: LLTokenizer | None, fail: Callable[[AttemptFailed], None]) -> None:
-        self._role = role
-        self._fail = fail
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        hooks: list[NodeHook],
+        vocabulary: LLTokenizer | None,
+        post: Post,
+        fail: Callable[[AttemptFailed], None],
+    ) -> None:
+        self._scheduler, self._hooks, self._post, self._fail = scheduler, hooks, post, fail
         self._compile = lru_cache(_CACHED_GRAMMARS)(partial(compile_grammar, vocabulary=vocabulary))
         self._threads = ThreadPoolExecutor(_THREADS, "grammar")
-        self.pending: dict[Attempt, _PendingRequest] = {}
+        self.compiling: dict[Attempt, _CompilingRequest] = {}
 
-    def accept(self, command: Generate) -> None:
-        now = self._role.workplace.clock()
-        if (grammar := command.sampling.grammar) is None:
-            self._role.accept(command, Sequence.of(command, now=now))
+    def attempts(self) -> set[Attempt]:
+        """Every attempt for which the node holds anything."""
+        return set(self._scheduler.sequences).union(self.compiling, *(hook.transfers for hook in self._hooks))
+
+    def submit(self, request: Generate, now: float) -> None:
+        if (grammar := request.sampling.grammar) is None:
+            self._admit(request, Sequence.of(request, now=now))
             return
-        sequence = self._threads.submit(lambda: Sequence.of(command, self._compile(grammar), now))
-        self.pending[command.attempt] = _PendingRequest(command, sequence)
-        sequence.add_done_callback(lambda _: self._role.workplace.inbox.post(partial(self._finish, command.attempt)))
+        sequence = self._threads.submit(lambda: Sequence.of(request, self._compile(grammar), now))
+        self.compiling[request.attempt] = _CompilingRequest(request, sequence)
+        sequence.add_done_callback(lambda _: self._post(partial(self._on_compiled, request.attempt)))
 
     def drop(self, drop: DropChoice) -> None:
-        if preparation := self.pending.get(drop.attempt):
-            preparation.drops.append(drop)
-        else:
-            self._role.drop(drop)
+        if pending := self.compiling.get(drop.attempt):
+            pending.drops.append(drop)
+        elif sequence := self._scheduler.sequences.get(drop.attempt, {}).get(drop.choice):
+            sequence.end_at_next_token()
 
     def abort(self, attempt: Attempt) -> None:
-        if preparation := self.pending.pop(attempt, None):
-            preparation.sequence.cancel()
-        self._role.abort(attempt)
+        if pending := self.compiling.pop(attempt, None):
+            pending.sequence.cancel()
+        for hook in self._hooks:
+            hook.abort(attempt)
+        self._scheduler.remove(attempt)
 
-    def _finish(self, attempt: Attempt) -> None:
-        if (preparation := self.pending.pop(attempt, None)) is None:
+    def _admit(self, request: Generate, sequence: Sequence) -> None:
+        if not any(hook.accept(request, sequence) for hook in self._hooks):
+            self._scheduler.add(sequence)
+
+    def _on_compiled(self, attempt: Attempt) -> None:
+        if (pending := self.compiling.pop(attempt, None)) is None:
             return
         try:
-            self._role.accept(preparation.command, preparation.sequence.result())
+            self._admit(pending.request, pending.sequence.result())
         except GrammarError as error:
             self._fail(AttemptFailed(attempt, str(error), culprit="grammar"))
-        for drop in preparation.drops:
-            self._role.drop(drop)
+        for drop in pending.drops:
+            self.drop(drop)

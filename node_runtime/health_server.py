@@ -1,4 +1,4 @@
-"""A node's answers to an orchestrator: it lives from its start, and is healthy while it serves a master."""
+"""A node's `/liveness` and `/health`, for an orchestrator. It is healthy while it serves a master."""
 
 import socket
 import threading

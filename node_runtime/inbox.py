@@ -4,9 +4,10 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 T = TypeVar("T")
+Post: TypeAlias = Callable[[Callable[[], object]], None]  # runs a task on the step loop, from any thread
 
 _LONGEST_WAIT_S = 1.0  # a signal that lands on another thread is handled only when this one wakes
 

@@ -1,189 +1,180 @@
-"""The step loop, the one thread that changes the engine."""
+"""A node's step loop: it handles the masters' commands, steps the engine, and reports what came of it.
+
+This is the one thread that changes the engine. Any node can take over any stream, and a command may be on its way while
+the node's role changes. So every node has all the hooks, and a role only tells the masters what work to send.
+"""
 
 import threading
 from collections.abc import Callable
+from typing import TypeAlias
 
 from llguidance import LLTokenizer
 
-from baton_common.protocol.messages import (
-    Abort,
-    AttemptFailed,
-    AttemptQueued,
-    AttemptStarted,
-    Command,
-    Drain,
-    DropChoice,
-    EncoderInput,
-    Generate,
-    Migrate,
-    NodeLoad,
-    PageCounts,
-    PeakMemory,
-    RoleName,
-    SwitchRole,
-)
+from baton_common.protocol import messages
+from baton_common.protocol.messages import AttemptFailed, NodeLoad, PageCounts, PeakMemory, RoleName
 from baton_common.scheduling.step_costs import StepWork
-from model_engine.flights import MicroBatches
+from kv_transfer.manifest import KvManifest
+from kv_transfer.receive.leases import FollowerReceivers, LeaseTable
+from kv_transfer.send.sender import CreateSender, KvSenderFactory
+from model_engine.engine import Engine
 from model_engine.scheduling.scheduled_chunk import ScheduledChunk, work_of
-from node_runtime.admission import RequestAdmission
-from node_runtime.role import Role
+from model_engine.scheduling.scheduler import Scheduler
+from node_runtime.admission import RequestAdmission, problem_with
+from node_runtime.hooks.base import NodeHook
+from node_runtime.hooks.encoder import EncoderHook
+from node_runtime.hooks.migration import MigrationHook
+from node_runtime.inbox import Inbox
+from node_runtime.link.outbox import Outbox
+
+# Makes the hooks of the prefill and decode roles, whose packages import this one.
+RoleHooks: TypeAlias = Callable[[Scheduler, KvSenderFactory, LeaseTable, Outbox], list[NodeHook]]
 
 
 class Node:
     def __init__(
-        self, role: Role, vocabulary: LLTokenizer | None, peak_memory: Callable[[], PeakMemory] = PeakMemory
+        self,
+        role: RoleName,
+        engine: Engine,
+        inbox: Inbox,
+        role_hooks: RoleHooks,
+        create_sender: CreateSender,
+        clock: Callable[[], float],
+        followers: FollowerReceivers | None = None,
+        vocabulary: LLTokenizer | None = None,
+        peak_memory: Callable[[], PeakMemory] = PeakMemory,
     ) -> None:
-        self.role = role
-        self._peak_memory = peak_memory
-        self.inbox = role.workplace.inbox
-        self.outbox = role.workplace.outbox
-        self._engine = role.workplace.engine
-        self._clock = role.workplace.clock
-        self._prefill_s, self._prefill_tokens, self._tokens_drafted = 0.0, 0, 0
-        self._flights, self._landed_at = MicroBatches(self._engine), 0.0
-        self._intake = RequestAdmission(role, vocabulary, self._fail)
+        self.role_name, self.engine, self.inbox, self.outbox = role, engine, inbox, Outbox()
         self.draining = threading.Event()
+        self._scheduler = scheduler = engine.scheduler
+        self._clock, self._peak_memory = clock, peak_memory
+        self._prefill_s, self._prefill_tokens, self._tokens_drafted, self._last_step_ended_at = 0.0, 0, 0, 0.0
 
-    @property
-    def role_name(self) -> RoleName:
-        return self.role.name
+        pool, emit = engine.pool, self.outbox.add
+        manifest = KvManifest.of(engine.fingerprint, [shard.state for shard in engine.shards] or [pool.stores])
+        index, followers = scheduler.blocks.pages.index, followers or FollowerReceivers()
+        self.leases = LeaseTable(manifest, pool, index, scheduler.allocate, emit, followers)
+        senders = KvSenderFactory(manifest, pool, create_sender, inbox.post)
+        self._encoder = EncoderHook(scheduler, engine.encoder, engine.encoder_cache, emit, inbox.post, clock)
+        self._migration = MigrationHook(scheduler, senders, emit)
+        self._hooks = [self._encoder, *role_hooks(scheduler, senders, self.leases, self.outbox), self._migration]
+        self._admission = RequestAdmission(scheduler, self._hooks, vocabulary, inbox.post, self._fail)
+        scheduler.reclaim = lambda: any(hook.reclaim() for hook in self._hooks)
 
     @property
     def drained(self) -> bool:
-        """A master hangs up on a draining node once it has taken its work away."""
-        return self.draining.is_set() and not self.outbox.masters and not self._flights
+        """Whether the node may exit. Each master hangs up on a draining node once it has taken its work away."""
+        return self.draining.is_set() and not self.outbox.masters and not self.engine.in_flight
 
     def run(self) -> None:
-        plan: list[ScheduledChunk] = []
+        chunks: list[ScheduledChunk] = []
         while not self.drained:
-            self.inbox.run_pending(wait=not plan)
-            plan = self.step()
+            self.inbox.run_pending(wait=not chunks)
+            chunks = self.step()
 
     def step(self) -> list[ScheduledChunk]:
-        """Returns what it has computed."""
-        for duty in self.role.duties:
-            duty.before_step()
-        while self._flights.has_room and (plan := self._engine.plan(now := self._clock())):
-            plan = self._flights.share_of(plan)
-            self._announce_starts(plan)
-            if self.outbox.has_events:  # such as KV that is whole, for which a stream would wait out this step
-                self.report()
-            self._flights.launch(plan, now)
-        plan = self._land() if self._flights else []
+        """Runs one engine step between the hooks, reports it, and returns the chunks that it computed."""
+        for hook in self._hooks:
+            hook.before_step()
+        chunks = self._step_engine(schedule=True)
         self.report()
-        return plan
+        return chunks
 
-    def handle(self, command: Command) -> None:
+    def handle(self, command: messages.Command) -> None:
         match command:
-            case Abort():
-                self._intake.abort(command.attempt)
+            case messages.Generate() if problem := problem_with(command, self.engine):
+                self._fail(AttemptFailed(command.attempt, problem))
+            case messages.Generate():
+                self.outbox.add(messages.AttemptQueued(command.attempt))
+                self._admission.submit(command, self._clock())
+            case messages.EncoderInput():
+                self._encoder.receive(command)
+            case messages.DropChoice():
+                self._admission.drop(command)
+            case messages.Abort():
+                self._admission.abort(command.attempt)
                 self.outbox.heartbeat_due = True  # after a busy answer, the master waits for a fresh report
-            case DropChoice():
-                self._intake.drop(command)
-            case EncoderInput():
-                self.role.encodings.receive(command)
-            case Migrate():
-                while self._flights:  # a slot is of one position on all stages only when nothing is in flight
-                    self._land()
-                self.role.departures.start(command)
-            case Drain():
+            case messages.Migrate():
+                while self.engine.in_flight:  # until then, the stages hold recurrent states of different positions
+                    self._step_engine(schedule=False)
+                self._migration.start(command)
+            case messages.Drain():
                 self.draining.set()
-            case SwitchRole():
-                self.role.name, self.outbox.heartbeat_due = command.role, True
+            case messages.SwitchRole():
+                self.role_name, self.outbox.heartbeat_due = command.role, True
                 self.report()
-            case Generate() if reason := self._objection_to(command):
-                self._fail(AttemptFailed(command.attempt, reason))
-            case Generate():
-                self.outbox.add(AttemptQueued(command.attempt))
-                self._intake.accept(command)
 
     def forget(self, master: str) -> None:
         """Frees the work of a master whose link is lost."""
         self.outbox.detach(master)
-        for attempt in sorted(self.role.attempts() | self._intake.pending.keys()):
+        for attempt in sorted(self._admission.attempts()):
             if attempt.master == master:
-                self._intake.abort(attempt)
+                self._admission.abort(attempt)
 
     def load_for(self, master: str) -> NodeLoad:
-        scheduler, duties, pending = self._engine.scheduler, self.role.duties, len(self._intake.pending)
-        pages, (room_pages, room_sequences) = scheduler.blocks.pages, self.role.room_for(master)
-        sequences = sum(map(len, scheduler.sequences.values()))
+        """The node's load as that master should see it: what its own leases hold counts as room that it may use."""
+        scheduler, pages, leased = self._scheduler, self._scheduler.blocks.pages, self.leases.tables_of(master)
+        leased_pages = len(set[int]().union(*(table.pages for table in leased)))
+        sequences = sum(map(len, scheduler.sequences.values())) + len(self._admission.compiling)
         return NodeLoad(
             PageCounts(pages.total, pages.free, pages.cached, pages.held),
-            running=sequences + pending + sum(duty.lingering for duty in duties),
-            waiting=sequences + pending - sum(1 + len(each.followers) for each in scheduler.running),
-            transfers=sum(len(duty.transfers) for duty in duties),
+            running=sequences + sum(hook.detached_requests for hook in self._hooks),
+            waiting=sequences - sum(1 + len(each.siblings) for each in scheduler.running),
+            transfers=sum(len(hook.transfers) for hook in self._hooks),
             draining=self.draining.is_set(),
-            room_pages=room_pages,
-            room_sequences=room_sequences,
-            speed=self._engine.step_times.speed,
+            room_pages=0 if scheduler.is_reserved else scheduler.spare_pages + leased_pages,
+            room_sequences=0 if scheduler.is_reserved else scheduler.spare_slots + len(leased),
+            speed=self.engine.step_times.speed,
             decode_s=scheduler.chunk_budget.decode_s,
-            backlog_s=scheduler.waiting.backlog_s + self.role.encodings.backlog_s,
+            backlog_s=scheduler.waiting.backlog_s + self._encoder.backlog_s,
             prefill_s=self._prefill_s,
             tokens_computed=scheduler.tokens_computed,
             prefill_tokens=self._prefill_tokens,
             tokens_drafted=self._tokens_drafted,
-            inputs_encoded=self.role.encodings.inputs_encoded,
+            inputs_encoded=self._encoder.inputs_encoded,
             preemptions=scheduler.preemptions,
-            rank_times=self._engine.rank_times(),
+            rank_times=self.engine.rank_times(),
             peak_memory=self._peak_memory(),
         )
 
     def report(self) -> None:
-        blocks = self._engine.scheduler.blocks
-        self.outbox.flush(self.role.name, self.load_for, blocks.pages.index, blocks.slots.index)
+        blocks = self._scheduler.blocks
+        self.outbox.flush(self.role_name, self.load_for, blocks.pages.index, blocks.slots.index)
 
-    def note_time(self, work: StepWork, duration_s: float, steps: int = 1, overlap_s: float = 0.0) -> None:
-        """In a pipeline, a step overlaps the one before it."""
-        self._engine.step_times.record(work, duration_s)
+    def record_time(self, work: StepWork, duration_s: float, steps: int = 1, overlap_s: float = 0.0) -> None:
+        """Accounts for steps of that work. In a pipeline, `overlap_s` of each was shared with the step before."""
+        self.engine.step_times.record(work, duration_s)
         if work.prompt_tokens:
             self._prefill_tokens += steps * work.prompt_tokens
-            self._prefill_s += steps * max(0.0, duration_s - overlap_s - self._engine.scheduler.chunk_budget.decode_s)
+            self._prefill_s += steps * max(0.0, duration_s - overlap_s - self._scheduler.chunk_budget.decode_s)
 
-    def _land(self) -> list[ScheduledChunk]:
-        plan, results, began_at = self._flights.land(on_progress=self._beat)
+    def _step_engine(self, *, schedule: bool) -> list[ScheduledChunk]:
+        output = self.engine.step(self._clock, self._announce_starts, self._send_heartbeat, schedule=schedule)
+        if output is None:
+            return []
+        chunks, results, began_at = output
         for result in results:
             if isinstance(result, AttemptFailed):
                 self._fail(result)
             else:
                 self.outbox.add(result)
-        for duty in self.role.duties:
-            duty.after_step()
-        self._tokens_drafted += sum(len(chunk.draft) for chunk in plan)
-        overlap_s, self._landed_at = max(0.0, self._landed_at - began_at), self._clock()
-        self.note_time(work_of(plan), self._landed_at - began_at, overlap_s=overlap_s)
-        return plan
+        for hook in self._hooks:
+            hook.after_step()
+        self._tokens_drafted += sum(len(chunk.draft) for chunk in chunks)
+        overlap_s, self._last_step_ended_at = max(0.0, self._last_step_ended_at - began_at), self._clock()
+        self.record_time(work_of(chunks), self._last_step_ended_at - began_at, overlap_s=overlap_s)
+        return chunks
 
-    def _fail(self, failure: AttemptFailed) -> None:
-        self._intake.abort(failure.attempt)
-        self.outbox.add(failure)
-
-    def _objection_to(self, command: Generate) -> str | None:
-        """The master checks these too. The kernels check no bounds, so the node does not rely on that."""
-        answers = [choice.token_ids for choice in command.choices]
-        length = len(command.prompt) + max(map(len, answers))
-        needed = command.max_length if command.handoff is None else length + 1
-        only_scored = length == needed == len(command.prompt) and command.logprobs_from is not None
-        if not (command.prompt and (length < needed or only_scored) and needed <= self._engine.max_tokens):
-            return f"a log of {length} tokens cannot grow to {needed} on this node"
-        starts = [start for clip in command.media_items for start in clip.starts]
-        if starts and (
-            self._engine.encoder is None
-            or starts != sorted(starts)
-            or command.media_items[-1].end > len(command.prompt)
-        ):
-            return "its clips do not fit the model or the prompt"
-        biased = [token_id for token_id, _ in command.sampling.logit_bias]
-        for token_ids in (command.prompt, *answers, command.stop_ids, biased):
-            if token_ids and not 0 <= min(token_ids) <= max(token_ids) < self._engine.vocab_size:
-                return "a token id is outside the model's vocabulary"
-        return None
-
-    def _announce_starts(self, plan: list[ScheduledChunk]) -> None:
-        for sequence in [chunk.sequence for chunk in plan if not chunk.sequence.started]:
+    def _announce_starts(self, chunks: list[ScheduledChunk]) -> None:
+        for sequence in [chunk.sequence for chunk in chunks if not chunk.sequence.started]:
             sequence.started = True
-            self.outbox.add(AttemptStarted(sequence.attempt, sequence.computed))
+            self.outbox.add(messages.AttemptStarted(sequence.attempt, sequence.computed))
+        if self.outbox.has_events:  # sent before the step, or a stream whose KV has just arrived would wait it out
+            self.report()
 
-    def _beat(self) -> None:
+    def _send_heartbeat(self) -> None:
         if self.outbox.heartbeat_due:
             self.report()
+
+    def _fail(self, failure: AttemptFailed) -> None:
+        self._admission.abort(failure.attempt)
+        self.outbox.add(failure)

@@ -7,7 +7,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
@@ -22,9 +22,11 @@ from baton_common.protocol.messages import Address, NodeInfo, RankInfo, RoleName
 from baton_common.settings import NodeSettings, SecuritySettings
 from baton_common.system import gc_tuning
 from baton_common.system.peak_memory import MemoryWatch
+from kv_transfer.protocol import ReserveKv
 from kv_transfer.receive.receiver import KvReceiver
-from kv_transfer.send.rank_sender import KvEndpoint
-from kv_transfer.send.sender import KvSender
+from kv_transfer.send.outgoing_kv import OutgoingKv
+from kv_transfer.send.rank_sender import KvDestination, KvEndpoint
+from kv_transfer.send.sender import KvSender, Notify
 from kv_transfer.transport.data_connection import Transports
 from model_engine.backends import device_of
 from model_engine.engine import Engine
@@ -36,89 +38,80 @@ from node_runtime.group.leader import RankGroup
 from node_runtime.group.protocol import DrainRequested, RankHello, Shutdown
 from node_runtime.group.rendezvous import RankLaunch, Rendezvous
 from node_runtime.health_server import HealthServer
-from node_runtime.hooks.base import NodeHook
 from node_runtime.inbox import Inbox
 from node_runtime.link.master_links import MasterLinks
-from node_runtime.link.outbox import Outbox
-from node_runtime.node import Node
-from node_runtime.role import Role
-from node_runtime.workplace import Workplace
+from node_runtime.node import Node, RoleHooks
 
 log = logging.getLogger(__name__)
 
-_LAST_WORDS_S = 2.0
+_CAUSE_WAIT_S = 2.0
 
 
 class RankProcess:
-    """It goes on to `lead` or to `follow`."""
+    """One rank of a node. The leader rank goes on to `lead`, and every other to `follow`."""
 
     def __init__(
         self,
-        seat: RankLaunch,
+        launch: RankLaunch,
         checkpoint: Checkpoint,
         settings: NodeSettings,
         security: SecuritySettings,
-        probes: HealthServer,
+        health: HealthServer,
     ) -> None:
         threading.excepthook = _end_process
-        self._seat, self._settings, self._security, self._probes = seat, settings, security, probes
+        self._launch, self._settings, self._security, self._health = launch, settings, security, health
         self._checkpoint = checkpoint
-        self._kv_endpoint = KvEndpoint(
-            seat.layout.rank, ClusterToken(security.cluster_token), Transports(settings.kv_transport)
-        )
-        self._device = device_of(settings, seat.layout.rank)
+        rank, token = launch.layout.rank, ClusterToken(security.cluster_token)
+        self._kv_endpoint = KvEndpoint(rank, token, Transports(settings.kv_transport))
+        self._device = device_of(settings, rank)
         advertised, local = kv_addresses(settings)
         self._listener = listen(local, "--advertise or --kv-listen", security)
         kv_address = Address(advertised.host, advertised.port or self._listener.getsockname()[1])
         flags = {"--tp": settings.tp, "--pp": settings.pp, "--page-size": settings.page_size}
         context = {"--max-model-len": checkpoint.settings.max_model_len}
-        self._hello = RankHello(seat.layout.rank, socket.gethostname(), os.getpid(), kv_address, {**flags, **context})
+        self._hello = RankHello(rank, socket.gethostname(), os.getpid(), kv_address, {**flags, **context})
 
     def lead(
-        self, role: RoleName, duties: Iterable[type[NodeHook]], masters: list[Endpoint], config_server: Endpoint | None
+        self, role: RoleName, role_hooks: RoleHooks, masters: list[Endpoint], config_server: Endpoint | None
     ) -> NoReturn:
         kv_address, token, inbox = self._hello.kv_address, self._kv_endpoint.token, Inbox()
         peers = filter(None, [*masters, config_server])
         if is_loopback(kv_address.host) and not all(is_loopback(peer.address.host) for peer in peers):
             log.warning("nodes on other hosts cannot send KV to %s; give this node --advertise", kv_address)
-        meeting = Rendezvous(self._seat, self._security) if self._seat.layout.ranks > 1 else None
-        group = RankGroup(self._seat, meeting.gather(self._hello) if meeting else {}, inbox)
+        rendezvous = Rendezvous(self._launch, self._security) if self._launch.layout.ranks > 1 else None
+        group = RankGroup(self._launch, rendezvous.gather(self._hello) if rendezvous else {}, inbox)
 
-        with self._ending(group.dismiss):
+        with self._ending(group.shut_down):
             log.info("loading %s", self._checkpoint.name)
-            comm = meeting.comm(self._device) if meeting else None
+            comm = rendezvous.comm(self._device) if rendezvous else None
             engine = load_engine(self._checkpoint, self._settings, comm, group)
-            node = self._node(role, duties, engine, group, inbox)
-            info, leases = self._info(role, engine, group), node.role.workplace.leases
-            devices, capacity = (
-                ", ".join(shard.device for shard in engine.shards),
-                engine.scheduler.blocks.capacity_tokens,
-            )
-            log.info("%s is ready on %s, with KV for %s tokens", info.id, devices, f"{capacity:,}")
+            node = self._node(role, role_hooks, engine, group, inbox)
+            info, leases = self._info(role, engine, group), node.leases
+            devices, blocks = ", ".join(shard.device for shard in engine.shards), engine.scheduler.blocks
+            log.info("%s is ready on %s, with KV for %s tokens", info.id, devices, f"{blocks.capacity_tokens:,}")
             gc_tuning.settle()
 
-            group.on_progress, group.on_leaving = leases.note, node.draining.set
-            links = MasterLinks(
-                masters, ConfigServerClient(config_server, token) if config_server else None, token, info, node
-            )
-            self._probes.is_ready = lambda: bool(links.serving) and not node.draining.is_set()
+            group.on_progress, group.on_drain_request = leases.note, node.draining.set
+            discovery = ConfigServerClient(config_server, token) if config_server else None
+            links = MasterLinks(masters, discovery, token, info, node)
+            self._health.is_ready = lambda: bool(links.serving) and not node.draining.is_set()
             signal.signal(signal.SIGTERM, lambda *_: inbox.post(node.draining.set))
             threading.Thread(target=self._limit_drain, args=(node, group), name="drain", daemon=True).start()
             KvReceiver(kv_address, self._kv_endpoint, inbox, leases.rank_receiver, leases).start(self._listener)
             links.start()
             node.run()
         log.info("drained")
-        group.dismiss()
-        self._seat.end(None)  # without waiting for a thread that still dials or compiles
+        group.shut_down()
+        self._launch.end(None)  # without waiting for a thread that still dials or compiles
 
     def follow(self) -> NoReturn:
-        meeting = Rendezvous(self._seat, self._security)
-        follower = FollowerRank(self._seat, link := meeting.join(self._hello))
+        rendezvous = Rendezvous(self._launch, self._security)
+        follower = FollowerRank(self._launch, link := rendezvous.join(self._hello))
         with self._ending(lambda trouble: link.send(Shutdown(trouble))):
-            shard = ModelShard(self._checkpoint, self._settings, meeting.comm(self._device))
+            shard = ModelShard(self._checkpoint, self._settings, rendezvous.comm(self._device))
             rank_receiver = follower.set_up(shard, self._kv_endpoint)
             gc_tuning.settle()
-            self._probes.is_ready = lambda: True
+            self._health.is_ready = lambda: True
             signal.signal(signal.SIGTERM, lambda *_: follower.inbox.post(lambda: link.send(DrainRequested())))
             KvReceiver(self._hello.kv_address, self._kv_endpoint, follower.inbox, rank_receiver).start(self._listener)
             follower.run()
@@ -129,25 +122,17 @@ class RankProcess:
             yield
         except (SetupError, RankLost) as error:
             if isinstance(error, RankLost):
-                time.sleep(_LAST_WORDS_S)  # a link may bring the cause
+                time.sleep(_CAUSE_WAIT_S)  # the lost rank's own, better reason may still arrive on its link
             tell_others(str(error))
-            self._seat.end(str(error))
+            self._launch.end(str(error))
 
-    def _node(
-        self, role: RoleName, duties: Iterable[type[NodeHook]], engine: Engine, group: RankGroup, inbox: Inbox
-    ) -> Node:
-        workplace = Workplace(
-            engine,
-            inbox,
-            Outbox(),
-            lambda request, outgoing, to, notify: KvSender(
-                request, outgoing, to, notify, self._kv_endpoint, group.rank_senders(outgoing)
-            ),
-            time.monotonic,
-            group,
-        )
+    def _node(self, role: RoleName, role_hooks: RoleHooks, engine: Engine, group: RankGroup, inbox: Inbox) -> Node:
+        def create_sender(request: ReserveKv, outgoing: OutgoingKv, to: KvDestination, notify: Notify) -> KvSender:
+            return KvSender(request, outgoing, to, notify, self._kv_endpoint, group.rank_senders(outgoing))
+
         vocabulary = grammar_vocabulary(self._checkpoint, self._checkpoint.load_tokenizer())
-        return Node(Role(role, workplace, duties), vocabulary, MemoryWatch(os.getpid()).peak)
+        peak_memory = MemoryWatch(os.getpid()).peak
+        return Node(role, engine, inbox, role_hooks, create_sender, time.monotonic, group, vocabulary, peak_memory)
 
     def _info(self, role: RoleName, engine: Engine, group: RankGroup) -> NodeInfo:
         own, blocks, tp = self._hello, engine.scheduler.blocks, self._settings.tp
@@ -178,11 +163,11 @@ class RankProcess:
         log.info("draining")
         time.sleep(self._settings.drain_timeout)
         log.warning("leaving after --drain-timeout; the masters continue what is left on other nodes")
-        group.dismiss()
-        self._seat.end(None)
+        group.shut_down()
+        self._launch.end(None)
 
 
 def _end_process(crash: threading.ExceptHookArgs) -> NoReturn:
-    """A node that has lost a thread would look alive and serve nothing."""
+    """Exits when any thread crashes, since the node would otherwise look alive and serve nothing."""
     log.critical("a thread crashed", exc_info=crash.exc_value)
     os._exit(1)

@@ -1,9 +1,9 @@
-"""The receiver's books: room that is set aside for KV on its way.
+"""Leases: the pages that a receiver has reserved for KV on its way.
 
-A lease is its sender's until commit. Till then the sender's disconnect, the master's abort or a running
-stream's need for a page ends it. After commit it is the master's, and ends when the log that it was for
-claims it or is aborted. A lease begins with the pages of its prefix that are in the
-cache, which need not travel, and those that it brings join the cache at its commit.
+Until it is committed, a lease ends when its sender disconnects, when the master aborts the attempt, or when a running
+stream needs its pages. After the commit it ends only when its request claims it or is aborted. A lease begins with the
+pages of its prefix that are cached already, which need not travel, and the pages that arrive join the cache at the
+commit.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,9 +21,9 @@ from model_engine.cache.state import PagesAndSlot
 
 
 class FollowerReceivers:
-    """Their inflows, whose receipts are given to `Leases.note`. This node has none."""
+    """The other ranks' `RankReceiver`s, whose progress goes to `LeaseTable.note`. This base class has none."""
 
-    addresses: tuple[Address | None, ...] = (None,)  # by rank, and None for the leader
+    addresses: tuple[Address | None, ...] = (None,)  # their KV ports by rank, with None for the leader
 
     def expect(self, plan: TransferPlan, grant: TransferReply, tables: Sequence[PagesAndSlot]) -> None:
         pass
@@ -31,8 +31,8 @@ class FollowerReceivers:
     def forget(self, lease_id: str) -> None:
         pass
 
-    def catch_up(self) -> None:
-        """Waits until they know of every lease, and the step loop has their receipts. It is not for that thread."""
+    def barrier(self) -> None:
+        """Waits until they know of every lease, and have reported their progress. The step loop must not call it."""
 
 
 @dataclass(eq=False)
@@ -40,7 +40,7 @@ class Lease:
     id: str
     plan: TransferPlan
     tables: list[BlockTable]  # one for each prefix
-    hashes: list[str]  # of the first one's pages
+    hashes: list[str]  # of the first prefix's pages
     channels: int
     progress_by_channel: dict[int, ChannelProgress] = field(default_factory=dict)
     committed: bool = False
@@ -58,11 +58,11 @@ class LeaseTable:
         index: PrefixIndex,
         allocate: Callable[[int, list[int]], BlockTable | None],
         report: Callable[[KvStatus], None],
-        others: FollowerReceivers,
+        followers: FollowerReceivers,
     ) -> None:
         self.manifest = manifest
-        self.rank_receiver = RankReceiver(pool, others.addresses.index(None), self.note)
-        self.others = others
+        self.rank_receiver = RankReceiver(pool, followers.addresses.index(None), self.note)
+        self.followers = followers
         self._page_size = pool.page_size
         self._index = index
         self._allocate = allocate
@@ -71,7 +71,7 @@ class LeaseTable:
 
     def reserve(self, lease_id: str, request: ReserveKv) -> TransferReply:
         plan = request.plan
-        if not (channels := channels_between(request.manifest, self.manifest, self.others.addresses)):
+        if not (channels := channels_between(request.manifest, self.manifest, self.followers.addresses)):
             return TransferReply("refused", reason="the two nodes hold different models")
         if plan.attempt in self.by_attempt:
             return TransferReply("refused", reason="the attempt has a lease already")
@@ -86,7 +86,7 @@ class LeaseTable:
             return TransferReply("busy")
         grant = TransferReply("granted", lease_id, len(held) * page_size, shared_tokens, channels)
         self.by_attempt[plan.attempt] = Lease(lease_id, plan, tables, hashes, len(channels))
-        for rank_receiver in (self.rank_receiver, self.others):
+        for rank_receiver in (self.rank_receiver, self.followers):
             rank_receiver.expect(plan, grant, tables)
         self._report(KvStatus(plan.attempt, "receiving"))
         return grant
@@ -137,7 +137,7 @@ class LeaseTable:
         ]
 
     def claim(self, attempt: Attempt) -> Lease | None:
-        """Hands over the attempt's lease, with the duty to release its tables, if it is committed."""
+        """Returns the attempt's lease if it is committed. The caller must then release its tables."""
         if attempt in self.by_attempt and self.by_attempt[attempt].committed:
             return self.by_attempt.pop(attempt)
         self.release(attempt)
@@ -152,13 +152,13 @@ class LeaseTable:
 
     def _close(self, lease: Lease) -> None:
         self.rank_receiver.forget(lease.id)
-        self.others.forget(lease.id)
+        self.followers.forget(lease.id)
 
     def _tables_for(self, lengths: list[int], held: list[int], shared_tokens: int) -> list[BlockTable]:
-        """All or none. Each has room for one more token, for the first step."""
+        """Allocates a table for every prefix, or for none. Each has room for one more token, for the first step."""
         tables: list[BlockTable] = []
         for length in lengths:
-            table = tables[0].branch(shared_tokens, length + 1) if tables else self._allocate(length + 1, held)
+            table = tables[0].fork(shared_tokens, length + 1) if tables else self._allocate(length + 1, held)
             if table is None:
                 while tables:
                     tables.pop().release()

@@ -1,5 +1,8 @@
-"""The lanes that end at one rank. A chunk names its lease, and one that has ended takes no more, so a late chunk
-never lands in pages that have gone to someone else."""
+"""Writes incoming chunks of KV into one rank's pool.
+
+Each chunk names its lease, and a lease that has ended takes no more. So a late chunk never lands in pages that have
+gone to another sequence.
+"""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -16,13 +19,11 @@ from model_engine.cache.state import PagesAndSlot
 
 @dataclass(frozen=True, slots=True)
 class ChannelProgress:
-    """How far a lane has got."""
-
     lease: str
     channel: int
     size_bytes: int
     transport: Transport | None
-    checksum: str | None  # once it is whole
+    checksum: str | None  # set once everything has arrived
 
 
 @dataclass
@@ -49,31 +50,31 @@ class RankReceiver:
                 layout = chunk_layout(channel.parts, tuple(self._pool.stores))
                 rank_receiver[number] = _IncomingChannel(layout, tables, deque(kv_segments(plan, grant, layout)))
                 if not rank_receiver[number].awaited:
-                    self._tell(grant.lease, number, None)
+                    self._report_progress(grant.lease, number, None)
 
     def forget(self, lease_id: str) -> None:
         del self._by_lease[lease_id]
 
     def write(self, lease_id: str, channel: int, chunk: memoryview, transport: Transport) -> None:
-        """Takes the lane's next chunk. One that does not fit is dropped, and the commit then fails."""
-        if (inflow := self._by_lease.get(lease_id, {}).get(channel)) is None or not inflow.awaited:
+        """Writes the channel's next chunk. One of the wrong size is dropped, and the commit then fails."""
+        if (incoming := self._by_lease.get(lease_id, {}).get(channel)) is None or not incoming.awaited:
             return
-        layout, (index, positions) = inflow.layout, inflow.awaited[0]
+        layout, (index, positions) = incoming.layout, incoming.awaited[0]
         count, rest = divmod(len(chunk), layout.position_bytes or 1)
         if positions is None and len(chunk) == layout.slot_bytes:
-            self._pool.write_slot(layout.recurrent, inflow.tables[index], chunk)
+            self._pool.write_slot(layout.recurrent, incoming.tables[index], chunk)
         elif positions is not None and 0 < count <= len(positions) and not rest:
-            self._pool.write_positions(layout.paged, inflow.tables[index], positions[:count], chunk)
+            self._pool.write_positions(layout.paged, incoming.tables[index], positions[:count], chunk)
         else:
             return
-        inflow.awaited.popleft()
+        incoming.awaited.popleft()
         if positions and positions[count:]:
-            inflow.awaited.appendleft(KvSegment(index, positions[count:]))
-        inflow.size_bytes += len(chunk)
-        inflow.checksum.update(chunk)  # after the copy, so that a change before or during it shows
-        self._tell(lease_id, channel, transport)
+            incoming.awaited.appendleft(KvSegment(index, positions[count:]))
+        incoming.size_bytes += len(chunk)
+        incoming.checksum.update(chunk)  # after the copy, so that a change before or during it shows
+        self._report_progress(lease_id, channel, transport)
 
-    def _tell(self, lease_id: str, channel: int, transport: Transport | None) -> None:
-        inflow = self._by_lease[lease_id][channel]
-        checksum = None if inflow.awaited else inflow.checksum.hexdigest()
-        self._report(ChannelProgress(lease_id, channel, inflow.size_bytes, transport, checksum))
+    def _report_progress(self, lease_id: str, channel: int, transport: Transport | None) -> None:
+        incoming = self._by_lease[lease_id][channel]
+        checksum = None if incoming.awaited else incoming.checksum.hexdigest()
+        self._report(ChannelProgress(lease_id, channel, incoming.size_bytes, transport, checksum))

@@ -28,7 +28,7 @@ class StepLoop(Protocol):
 
 
 class KvReceiver:
-    """Only a leader has leases, and so takes control connections."""
+    """Only the leader rank has `leases`, and so only it accepts control connections."""
 
     def __init__(
         self,
@@ -59,7 +59,7 @@ class KvReceiver:
             elif self._leases:
                 self._serve_control(connection, self._leases)
         except (EOFError, OSError):
-            pass  # every connection ends so; whether that was early is for the sender to say
+            pass  # every connection ends like this, and the sender reports it if that was too early
         except Exception as error:  # rpyc's parser raises whatever its input trips over
             log.warning("closed a KV connection from %s: %r", peer, error)
 
@@ -71,12 +71,12 @@ class KvReceiver:
             reply = self._loop.call(lambda: leases.reserve(secrets.token_hex(16), request))
             if reply.lease:
                 granted.append(reply.lease)
-                leases.others.catch_up()
+                leases.followers.barrier()
             return protocol.REPLY.encode(reply)
 
         def commit(data: bytes) -> bytes:
             request = protocol.COMMIT.decode(data)
-            leases.others.catch_up()
+            leases.followers.barrier()
             return protocol.REPLY.encode(self._loop.call(lambda: leases.commit(request)))
 
         def cancel(lease_id: str) -> None:

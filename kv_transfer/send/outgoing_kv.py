@@ -1,4 +1,4 @@
-"""One rank's KV in one transfer, and the order in which it travels. Both ends of a lane follow `kv_segments`."""
+"""Reads one rank's KV for one transfer out of the pool, in chunks, as it is computed."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -13,10 +13,10 @@ def _new_memory(size_bytes: int) -> memoryview:
 
 
 class OutgoingKv:
-    """The step loop offers and releases it, while other threads read its chunks."""
+    """The step loop calls `offer` and `release`, while the channels' threads read `chunks`."""
 
     def __init__(
-        self, plan: TransferPlan, pool: KvPool, tables: Sequence[PagesAndSlot], let_go: Callable[[], None]
+        self, plan: TransferPlan, pool: KvPool, tables: Sequence[PagesAndSlot], release_tables: Callable[[], None]
     ) -> None:
         self.plan = plan
         self.tables = tables
@@ -24,11 +24,11 @@ class OutgoingKv:
         self.computed = 0
         self.released = False
         self._pool = pool
-        self._let_go = let_go  # of the tables
+        self._release_tables = release_tables
         self._slots: list[SlotCopy] = []
 
     def offer(self, computed: int) -> None:
-        """That many positions are finished. With the last, the slots are copied, since the next step changes them."""
+        """Notes that so many positions are computed. At the last, it copies the slots, which the next step changes."""
         if self.computed < self.length <= computed:
             self._slots = [self._pool.read_slot(table) for table in self.tables]
         self.computed = computed
@@ -39,7 +39,7 @@ class OutgoingKv:
     def chunks(
         self, grant: TransferReply, channel: KvChannel, room: Callable[[int], memoryview] = _new_memory
     ) -> Iterator[memoryview | None]:
-        """None stands for a chunk that is not computed yet. One that is read after the release may be anyone's."""
+        """Yields None while the next chunk is not computed. A chunk read after `release` may be another sequence's."""
         layout = self.layout(channel)
         for index, positions in kv_segments(self.plan, grant, layout):
             if positions is None:
@@ -53,12 +53,12 @@ class OutgoingKv:
                 self._pool.read_positions(layout.paged, self.tables[index], run, chunk)
                 yield chunk
                 positions = positions[len(run) :]
-        # If the receiver has it all, a commit must still not end the sender's work.
+        # Wait even if the receiver has it all cached: the commit ends the sender's work, which owes a token first.
         yield from self._until_computed(self.length)
 
     def release(self) -> None:
         self.released = True
-        self._let_go()
+        self._release_tables()
 
     def _until_computed(self, length: int) -> Iterator[None]:
         while self.computed < length:

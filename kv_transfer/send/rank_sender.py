@@ -1,4 +1,4 @@
-"""One rank's part in sending a transfer: a thread for each of its lanes, so the step loop never waits for a receiver.
+"""One rank's part in sending a transfer: a thread for each channel, so the step loop never waits for a receiver.
 
 The threads read the pool but never change it, and read only positions that are finished. The step loop may `release`
 the pages at any moment, so each chunk is checked for that after it is read and before it is sent.
@@ -21,7 +21,7 @@ from kv_transfer.protocol import TransferReply
 from kv_transfer.send.outgoing_kv import OutgoingKv
 from kv_transfer.transport.data_connection import Transports
 
-Checksums: TypeAlias = dict[int, Future[str]]  # by lane
+Checksums: TypeAlias = dict[int, Future[str]]  # by channel
 
 
 class PagesReleased(Exception):
@@ -36,7 +36,7 @@ class KvDestination:
 
 @dataclass(frozen=True)
 class KvEndpoint:
-    """What a rank's transfers share."""
+    """What all of a rank's transfers need in order to connect."""
 
     rank: int
     token: ClusterToken
@@ -69,8 +69,8 @@ class RankSender:
         def run(number: int) -> None:
             try:
                 checksums[number].set_result(self._send_channel(grant, number, destination))
-            except Exception as error:  # NIXL's have no common base
-                # Only its words: through its frames, the error itself would keep the lane's ring in a cycle.
+            except Exception as error:  # NIXL's errors have no common base
+                # Only the message is kept. The error's traceback would hold the ring buffer in a reference cycle.
                 checksums[number].set_exception(ConnectionError(first_line(error)))
 
         checksums = {
@@ -79,7 +79,7 @@ class RankSender:
             if channel.source == self._kv_endpoint.rank
         }
         for number in checksums:
-            threading.Thread(target=run, args=(number,), name="kv-lane", daemon=True).start()
+            threading.Thread(target=run, args=(number,), name="kv-channel", daemon=True).start()
         return checksums
 
     def release(self) -> None:
@@ -93,16 +93,16 @@ class RankSender:
             self._kv_endpoint.dial(destination, protocol.DATA, channel.address) as connection,
             self._kv_endpoint.transports.sending(
                 connection, grant.lease, number, outgoing.layout(channel).max_chunk_bytes
-            ) as outflow,
+            ) as writer,
         ):
-            for chunk in outgoing.chunks(grant, channel, outflow.room):
+            for chunk in outgoing.chunks(grant, channel, writer.room):
                 if outgoing.released:
                     raise PagesReleased
                 if chunk is None:
                     seen = self._wait_for_more_than(seen)
                 else:
                     checksum.update(chunk)
-                    outflow.send(chunk)
+                    writer.send(chunk)
         return checksum.hexdigest()
 
     def _wait_for_more_than(self, seen: int) -> int:

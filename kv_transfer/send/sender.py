@@ -1,22 +1,30 @@
-"""One transfer from the sender's side, on a thread of its own: reserve, have every rank ship its lanes, commit."""
+"""Sends KV to another node, on a thread for each transfer: reserve pages there, have every rank send, and commit."""
 
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import as_completed
+from functools import partial
 from typing import Literal, TypeAlias
 
 from baton_common.errors import first_line
 from baton_common.protocol.codec import ProtocolError
+from baton_common.protocol.messages import Handoff, Migrate
 from kv_transfer import protocol
-from kv_transfer.protocol import CancelKv, CommitKv, ReserveKv, TransferReply
+from kv_transfer.manifest import KvManifest
+from kv_transfer.protocol import CancelKv, CommitKv, ReserveKv, TransferPlan, TransferReply
 from kv_transfer.send.outgoing_kv import OutgoingKv
-from kv_transfer.send.rank_sender import KvDestination, KvEndpoint, RankSender, RankSendHandle
+from kv_transfer.send.rank_sender import Checksums, KvDestination, KvEndpoint, RankSender, RankSendHandle
 from kv_transfer.transport import rpc
+from model_engine.cache.block_manager import BlockTable
+from model_engine.cache.kv_pool import KvPool
+from model_engine.scheduling.sequence import Sequence
 
 log = logging.getLogger(__name__)
 
 SendStatus: TypeAlias = Literal["granted", "committed", "busy", "broken"]
+Notify: TypeAlias = Callable[[SendStatus], None]
+CreateSender: TypeAlias = Callable[[ReserveKv, OutgoingKv, KvDestination, Notify], "KvSender"]
 
 
 class KvSender:
@@ -25,22 +33,22 @@ class KvSender:
         request: ReserveKv,
         outgoing: OutgoingKv,
         destination: KvDestination,
-        notify: Callable[[SendStatus], None],
+        notify: Notify,
         kv_endpoint: KvEndpoint,
-        others: Sequence[RankSendHandle] = (),
+        followers: Iterable[RankSendHandle] = (),
     ) -> None:
         self._request = request
         self._outgoing = outgoing
         self._destination = destination
         self._notify = notify  # called on the sender's thread
         self._kv_endpoint = kv_endpoint
-        self._rank_senders = [RankSender(outgoing, kv_endpoint), *others]
+        self._rank_senders = [RankSender(outgoing, kv_endpoint), *followers]
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="kv-sender", daemon=True).start()
 
     def offer(self, computed: int) -> None:
-        """Offering all positions leads to the commit."""
+        """Lets the ranks send the first `computed` positions. Once that is all of them, the transfer commits."""
         for rank_sender in self._rank_senders if computed > self._outgoing.computed else ():
             rank_sender.offer(computed)
 
@@ -74,11 +82,38 @@ class KvSender:
             return protocol.REPLY.decode(call("commit", protocol.COMMIT.encode(commit)))
 
     def _send(self, grant: TransferReply) -> tuple[str, ...]:
-        channels = {
-            n: each
-            for rank_sender in self._rank_senders
-            for n, each in rank_sender.send(grant, self._destination).items()
-        }
-        for checksum in as_completed(channels.values()):
-            checksum.result()  # the first lane that breaks ends the wait
-        return tuple(channels[number].result() for number in sorted(channels))
+        checksums = Checksums()
+        for rank_sender in self._rank_senders:
+            checksums |= rank_sender.send(grant, self._destination)
+        for checksum in as_completed(checksums.values()):
+            checksum.result()  # raises as soon as any channel breaks
+        return tuple(checksums[number].result() for number in sorted(checksums))
+
+
+class KvSenderFactory:
+    """Prepares transfers from one node's pool. A simulation passes its own `create_sender`, which needs no sockets."""
+
+    def __init__(
+        self,
+        manifest: KvManifest,
+        pool: KvPool,
+        create_sender: CreateSender,
+        post: Callable[[Callable[[], None]], None],
+    ) -> None:
+        self._manifest, self._pool, self._create_sender, self._post = manifest, pool, create_sender, post
+
+    def create(
+        self, plan: TransferPlan, tables: dict[Sequence, BlockTable], to: Handoff | Migrate, notify: Notify
+    ) -> KvSender:
+        """The sender takes over the tables, and releases them. `notify` is called on the step loop's thread."""
+
+        def release_tables() -> None:
+            for table in tables.values():
+                table.release()
+
+        first = next(iter(tables))
+        token_ids = tuple(first.token_ids[: plan.prefixes[0].length])
+        request = ReserveKv(plan, self._manifest, token_ids, first.cache_salt, first.media_items)
+        outgoing = OutgoingKv(plan, self._pool, list(tables.values()), release_tables)
+        destination = KvDestination(to.address, to.timeout_s)
+        return self._create_sender(request, outgoing, destination, lambda status: self._post(partial(notify, status)))

@@ -1,9 +1,9 @@
-"""A lane's data connection.
+"""A channel's data connection, over shared memory, TCP or NIXL.
 
-The sender opens with its lease, its lane and what it offers, and the receiver answers with the transport's name. The
-sender puts each chunk in its ring and says where. The receiver maps that ring (shm), or has one of its own and fills
-the same place from the socket (tcp) or through NIXL. It acknowledges a chunk once that is in its pool, which frees
-the place for another.
+The sender opens with its lease, its channel and the transports that it offers, and the receiver answers with the name
+of one. The sender puts each chunk in its ring buffer and says where. The receiver maps that buffer (shm), or has one of
+its own and fills the same place from the socket (tcp) or through NIXL. It acknowledges a chunk once that is in its
+pool, which frees the place for another.
 """
 
 import mmap
@@ -33,11 +33,11 @@ from kv_transfer.transport.ring_buffer import (
     ring_bytes,
 )
 
-# Takes a lease's id, a lane's number, a chunk, how it came, and a function to call when it is no longer needed.
+# Takes a lease's id, a channel's number, a chunk, its transport, and a function to call once it is stored.
 Deliver: TypeAlias = Callable[[str, int, memoryview, Transport, Callable[[], None]], None]
 
 _PLACE = struct.Struct("<QQ")  # a chunk's offset and size
-_WRITTEN, _FETCHED = b"+", b"="  # the latter only after a read through NIXL
+_WRITTEN, _FETCHED = b"+", b"="  # acknowledgements; the second is sent only after a read through NIXL
 _MAX_HELLO_BYTES = 1 << 20
 _UNWRITTEN_CHUNKS = 64
 
@@ -47,7 +47,7 @@ class _ChannelHello:
     lease: str
     channel: int
     ring_bytes: PositiveInt
-    staging: SharedRingAddress | None = None
+    shared_ring: SharedRingAddress | None = None
     nixl: NixlOffer | None = None
 
 
@@ -66,18 +66,18 @@ class Transports:
     def sending(
         self, connection: socket.socket, lease: str, channel: int, max_chunk_bytes: int
     ) -> Iterator["ChunkWriter"]:
-        """Ends once the receiver has written all that was sent."""
+        """Yields a writer for the channel, and on exit waits until the receiver has stored all that was sent."""
         with self._rings.borrow(ring_bytes(max_chunk_bytes)) as ring:
-            staging = ring.address if self._choice in (TransportChoice.AUTO, TransportChoice.SHM) else None
+            shared_ring = ring.address if self._choice in (TransportChoice.AUTO, TransportChoice.SHM) else None
             offer = ring.agent.offer if self._choice is TransportChoice.NIXL else None
             sockets.send_frame(
-                connection, _HELLO.encode(_ChannelHello(lease, channel, len(ring.memory), staging, offer))
+                connection, _HELLO.encode(_ChannelHello(lease, channel, len(ring.memory), shared_ring, offer))
             )
             transport = sockets.receive_frame(connection, 8).decode()
             if self._choice not in (TransportChoice.AUTO, transport):
                 raise ProtocolError(f"--kv-transport is {self._choice}, but the receiver can take only {transport}")
-            yield (outflow := ChunkWriter(connection, ring, transport))
-            outflow.flush()
+            yield (writer := ChunkWriter(connection, ring, transport))
+            writer.flush()
 
     def receive(self, connection: socket.socket, max_chunk_bytes: int, deliver: Deliver) -> None:
         """Delivers chunks until the connection ends."""
@@ -92,7 +92,7 @@ class Transports:
             unwritten.release()
 
         with ExitStack() as stack:
-            transport, memory, fetch = self._way_in(connection, hello, stack)
+            transport, memory, fetch = self._open_transport(connection, hello, stack)
             stack.callback(lambda: [unwritten.acquire() for _ in range(_UNWRITTEN_CHUNKS)])
             sockets.send_frame(connection, transport.encode())
             while connection.recv(1, socket.MSG_PEEK):
@@ -103,12 +103,12 @@ class Transports:
                 unwritten.acquire()
                 deliver(hello.lease, hello.channel, memory[offset : offset + size_bytes], transport, done)
 
-    def _way_in(
+    def _open_transport(
         self, connection: socket.socket, hello: _ChannelHello, stack: ExitStack
     ) -> tuple[Transport, memoryview, Callable[[int, int], None]]:
-        """With the memory in which the chunks will be, and how to get one there."""
-        staging = None if self._choice is TransportChoice.TCP else hello.staging
-        if staging and (memory := open_shared_ring(staging, hello.ring_bytes)):
+        """Returns the transport, the memory in which chunks will be, and a function that fetches one into it."""
+        shared_ring = None if self._choice is TransportChoice.TCP else hello.shared_ring
+        if shared_ring and (memory := open_shared_ring(shared_ring, hello.ring_bytes)):
             return "shm", memory, lambda offset, size_bytes: None
         ring = stack.enter_context(self._rings.borrow(hello.ring_bytes))
         if hello.nixl is None or self._choice is not TransportChoice.NIXL:
@@ -123,7 +123,7 @@ class Transports:
 
 
 class ChunkWriter:
-    """Take `room` for a chunk, fill it, and `send` it."""
+    """To send a chunk, get its memory from `room`, fill that, and call `send`."""
 
     def __init__(self, connection: socket.socket, ring: RingBuffer, transport: str) -> None:
         self._connection = connection
@@ -135,11 +135,11 @@ class ChunkWriter:
         self._poll.register(connection, select.POLLIN)
 
     def room(self, size_bytes: int) -> memoryview:
-        """At the ring's start whenever that is free, so that as little of it as possible is ever touched."""
+        """Takes the buffer's start whenever that is free, so that as little memory as possible is ever touched."""
         while self._unwritten and self._poll.poll(0):
-            self._hear()
+            self._read_ack()
         while (place := self._free_place(size_bytes)) is None:
-            self._hear()
+            self._read_ack()
         self._place = place
         return self._ring.memory[place.start : place.stop]
 
@@ -153,7 +153,7 @@ class ChunkWriter:
 
     def flush(self) -> None:
         while self._unwritten:
-            self._hear()
+            self._read_ack()
 
     def _free_place(self, size_bytes: int) -> range | None:
         for start in (0, self._place.stop + -self._place.stop % mmap.PAGESIZE):
@@ -164,13 +164,13 @@ class ChunkWriter:
 
     def _serve_read(self) -> None:
         deadline = time.monotonic() + (self._connection.gettimeout() or 0)
-        while not (self._poll.poll(0) and self._hear() == _FETCHED):
+        while not (self._poll.poll(0) and self._read_ack() == _FETCHED):
             if time.monotonic() > deadline:
                 raise TimeoutError("the receiver does not read through NIXL")
             self._ring.agent.progress()
             time.sleep(POLL_S)
 
-    def _hear(self) -> bytes:
+    def _read_ack(self) -> bytes:
         if (word := bytes(sockets.receive(self._connection, 1))) == _WRITTEN:
             self._unwritten.popleft()
         return word

@@ -1,4 +1,4 @@
-"""A ring as NIXL knows it. A receiver's agent reads from a sender's, by RDMA where the hosts have that.
+"""Registers a ring buffer with NIXL. The receiver's agent reads from the sender's, by RDMA where the hosts have it.
 
 An agent serves one transfer at a time, on that transfer's thread. NIXL's own thread would spin on a core for good, so
 both ends drive their agents only while a chunk is on its way.
@@ -26,7 +26,7 @@ _READ_TIMEOUT_S = 60.0
 @dataclass(frozen=True, slots=True)
 class NixlOffer:
     metadata: str  # in hexadecimal
-    address: NonNegativeInt  # of the ring
+    address: NonNegativeInt  # of the ring buffer
 
 
 @cache
@@ -54,12 +54,12 @@ class NixlAgent:
         self.offer = NixlOffer(self._agent.get_agent_metadata().hex(), address)
 
     def progress(self) -> None:
-        """Without RDMA, a read gets on only while the memory's owner calls this."""
+        """Without RDMA, a read makes progress only while the memory's owner calls this."""
         self._agent.get_new_notifs()
 
     @contextmanager
     def reading(self, offer: NixlOffer) -> Iterator[Callable[[int, int], None]]:
-        """A function that copies so many bytes at an offset in that ring to the same place in this one."""
+        """Yields a function that copies so many bytes at an offset in the peer's buffer to the same place in ours."""
         peer = self._agent.add_remote_agent(bytes.fromhex(offer.metadata))
 
         def read(offset: int, size_bytes: int) -> None:

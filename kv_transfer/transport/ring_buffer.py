@@ -1,4 +1,4 @@
-"""Rings: the memory in which chunks wait between two pools.
+"""Ring buffers: the memory in which chunks wait between two pools.
 
 On Linux a ring is a file that has no name in any folder, so no crash can leave it behind, and the size of
 `/dev/shm` does not limit it. The receiver opens it through the sender's entry in `/proc`, and knows it
@@ -38,7 +38,7 @@ class SharedRingAddress:
 
 
 def ring_bytes(max_chunk_bytes: int) -> int:
-    """It bounds how far a sender may run ahead of the receiver's step loop."""
+    """A ring buffer's size, which bounds how far a sender may run ahead of the receiver's step loop."""
     return max(4 * CHUNK_BYTES, max_chunk_bytes)
 
 
@@ -68,7 +68,7 @@ class RingBuffer:
 
 
 class RingBufferPool:
-    """A few are kept, since new memory costs more to touch than a chunk costs to copy."""
+    """Keeps a few idle buffers, since new memory costs more to touch than a chunk costs to copy."""
 
     def __init__(self) -> None:
         self._idle: list[RingBuffer] = []
@@ -76,7 +76,7 @@ class RingBufferPool:
 
     @contextmanager
     def borrow(self, size_bytes: int) -> Iterator[RingBuffer]:
-        """After an error it is not used again, since the peer may still be at it."""
+        """A buffer is not reused after an error, since the peer may still be reading it."""
         with self._lock:
             if ring := next((ring for ring in reversed(self._idle) if len(ring.memory) == size_bytes), None):
                 self._idle.remove(ring)
@@ -86,7 +86,7 @@ class RingBufferPool:
 
 
 def open_shared_ring(address: SharedRingAddress, size_bytes: int) -> memoryview | None:
-    """To read from a file that has shrunk would end this process, so it must be sealed against that."""
+    """Maps the sender's buffer, or returns None. It must be sealed, since a read from a shrunk file is fatal."""
     link = Path(f"/proc/{address.pid}/fd/{address.descriptor}")
     with suppress(OSError, ValueError):
         if str(link.readlink()) == f"/memfd:baton-{address.label} (deleted)":

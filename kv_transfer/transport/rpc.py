@@ -17,7 +17,7 @@ Procedure: TypeAlias = Callable[[bytes], bytes | None]
 
 
 class _BoundedChannel(rpyc.Channel):  # type: ignore[misc]
-    """rpyc's own reads a frame of any size, inflates it without limit, and outwaits the socket's timeout."""
+    """rpyc's own channel reads a frame of any size, inflates it without limit, and ignores the socket's timeout."""
 
     def __init__(self, connection: socket.socket) -> None:
         super().__init__(rpyc.SocketStream(connection), compress=False)
@@ -62,6 +62,6 @@ def serve(connection: socket.socket, procedures: Mapping[str, Procedure]) -> Non
 
 @contextmanager
 def client(connection: socket.socket) -> Iterator[Callable[[str, bytes], object]]:
-    """A function that calls a procedure by name, and waits for as long as the socket's timeout."""
+    """Yields a function that calls a procedure by name, and waits for as long as the socket's timeout."""
     with _RpcConnection(connection, {}) as link:
         yield partial(link.sync_request, consts.HANDLE_CALL)

@@ -1,1 +1,1 @@
-"""The state that a model keeps for each sequence, and who holds which part of it."""
+"""The paged KV cache and the recurrent state slots: their memory, and who holds which part of it."""

@@ -33,7 +33,7 @@ class BlockAllocator:
         return self.total - self.available
 
     def taken_by(self, count: int, shared: Iterable[int]) -> int:
-        """By how many the available cells would fall. A shared one that is held already costs nothing."""
+        """How many available cells a table of `count` would use. A shared cell that is held already costs none."""
         return count - sum(cell not in self.index.unused for cell in shared)
 
     def take(self, count: int) -> list[int]:
@@ -62,14 +62,14 @@ class BlockAllocator:
                 self._free.append(cell)
 
     def forget(self, cell_hash: str | None) -> None:
-        """Frees the cell that is cached under it, if one is."""
+        """Frees the cell that is cached under that hash, if there is one and nobody holds it."""
         for cell in self.index.find([cell_hash or ""]):
             if cell in self.index.unused:
                 self.index.unused.move_to_end(cell, last=False)
                 self._free.append(self.index.evict())
 
     def publish(self, hashes: Iterable[str], cells: Iterable[int]) -> None:
-        """Lets others find these held cells, which will not be written again."""
+        """Enters held cells into the prefix index. They must never be written again."""
         for cell_hash, cell in zip(hashes, cells, strict=False):
             if (twin := self.index.add(cell_hash, cell)) is not None:
                 self._free.append(twin)

@@ -1,8 +1,8 @@
-"""Who holds which part of the pool.
+"""Block tables, and their allocation from the pool.
 
-A `BlockTable` is the only handle on pool memory: the pages that hold a sequence's positions, and one
-slot for its state of fixed size. Every table has a slot, whether or not the model keeps anything
-there, so the number of slots also bounds the number of sequences.
+A `BlockTable` is the only handle on pool memory: the pages that hold a sequence's KV, and one slot for its recurrent
+state. Every table has a slot even if the model has no such state, so the number of slots bounds the number of
+sequences.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from model_engine.cache.allocator import BlockAllocator
 
 
 class BlockManager:
-    """The pool's books. The bytes are in `model_engine.cache.kv_pool`."""
+    """Allocates pages and slots by number. Their bytes are in `model_engine.cache.kv_pool`."""
 
     def __init__(
         self, pages: int, page_size: int, slots: int, *, caching: bool = True, recurrent: bool = False
@@ -20,8 +20,8 @@ class BlockManager:
         self.pages = BlockAllocator(pages)
         self.slots = BlockAllocator(slots)
         self.caching = caching
-        self.recurrent = recurrent  # the model keeps state in its slot, so pages alone are not enough to go on from
-        # Copies the slot and a range of positions from one table to another. Whoever has the bytes sets it.
+        self.recurrent = recurrent  # if so, a sequence cannot continue from pages alone
+        # Copies the slot and a range of positions between tables. The loader sets it to the model runner's.
         self.copy: Callable[[BlockTable, BlockTable, range], None] = lambda source, target, positions: None
 
     @property
@@ -35,7 +35,7 @@ class BlockManager:
         return self.pages.taken_by(self.pages_for(tokens), shared)
 
     def allocate(self, tokens: int, shared: Sequence[int] = ()) -> "BlockTable | None":
-        """A table with room for that many tokens, which begins with these full pages."""
+        """Returns a table with room for that many tokens, which begins with the `shared` pages, or None."""
         if self.pages_taken_by(tokens, shared) > self.pages.available or not self.slots.available:
             return None
         self.pages.retain(shared)
@@ -46,13 +46,13 @@ class BlockManager:
 class BlockTable:
     def __init__(self, blocks: BlockManager, pages: list[int], slot: int, handles: set["BlockTable"]) -> None:
         self._blocks = blocks
-        self._handles = handles  # on this memory
+        self._handles = handles  # all the tables that share this memory
         self.pages = pages
         self.slot = slot
         handles.add(self)
 
     def grow(self, tokens: int) -> bool:
-        """Makes room for that many tokens in all, or changes nothing and says no."""
+        """Makes room for that many tokens in all, or changes nothing and returns False."""
         assert self in self._handles
         missing = self._blocks.pages_for(tokens) - len(self.pages)
         if missing > 0:
@@ -62,11 +62,11 @@ class BlockTable:
         return True
 
     def share(self) -> "BlockTable":
-        """A second handle on the same memory, which stays held until both are released."""
+        """Returns a second handle on the same memory, which stays held until both are released."""
         assert self in self._handles
         return BlockTable(self._blocks, self.pages, self.slot, self._handles)
 
-    def branch(self, kept_tokens: int, tokens: int) -> "BlockTable | None":
+    def fork(self, kept_tokens: int, tokens: int) -> "BlockTable | None":
         """A table with room for `tokens`, which starts as this one does and can then go its own way.
 
         Full pages are never written again, so they are shared. The page after them and the slot are copied.
@@ -78,7 +78,7 @@ class BlockTable:
         return table
 
     def adopt(self, first: int, pages: list[int]) -> None:
-        """Takes full pages in place of as many of its own, which are still blank."""
+        """Replaces some of its own pages, which are still blank, with cached ones."""
         assert self in self._handles
         place = slice(first, first + len(pages))
         self._blocks.pages.retain(pages)
@@ -86,13 +86,13 @@ class BlockTable:
         self.pages[place] = pages
 
     def publish(self, hashes: Sequence[str], first: int = 0) -> None:
-        """Offers finished pages to other logs."""
+        """Enters full pages into the prefix cache."""
         assert self in self._handles
         if self._blocks.caching:
             self._blocks.pages.publish(hashes, self.pages[first : first + len(hashes)])
 
     def snapshot(self, name: str) -> bool:
-        """Caches a copy of the slot, and says whether it did: not if there is one of that name, or no room."""
+        """Caches a copy of the slot, unless there is one of that name or no room, and returns whether it did."""
         assert self in self._handles
         if self._blocks.slots.index.find([name]) or (copy := self._blocks.allocate(0)) is None:
             return False
@@ -102,7 +102,7 @@ class BlockTable:
         return True
 
     def restore(self, snapshot: int) -> None:
-        """If this table was given the snapshot's own slot, the state is there already."""
+        """Copies a snapshot into the slot, unless the table was given the snapshot's own slot."""
         assert self in self._handles
         if snapshot != self.slot:
             self._blocks.slots.retain([snapshot])

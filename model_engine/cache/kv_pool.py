@@ -1,10 +1,10 @@
-"""The pool's bytes, and their portable form.
+"""The KV cache's memory, and the portable form in which it travels between nodes.
 
-The portable form is logical: some states, each whole or narrowed to some of its heads, one after another. A slot is
-their values as they are. A run of positions is, for each state, its keys and then its values, in tiles of `TILE`
-positions; a run that is no multiple of that is one tile. Neither says anything about pages, ranks or a back end's
-layout, so all may differ between a reader and a writer. A tile has the shape of a page of the default size on the
-CPU, so there it is merely copied.
+The portable form is logical: some layers' states, each whole or narrowed to some of its heads, one after another. A
+slot is their values as they are. A run of positions is, for each state, its keys and then its values, in tiles of
+`TILE` positions; a run that is no multiple of that is one tile. Neither says anything about pages, ranks or a back
+end's layout, so all of those may differ between sender and receiver. A tile has the shape of a page of the default size
+on the CPU, so there it is merely copied.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -71,7 +71,7 @@ class KvPool:
                 store.copy(from_cells, to_cells)
 
     def _whole_pages(self, table: PagesAndSlot, positions: range) -> Indices | None:
-        """If the tiles are just those."""
+        """Returns the pages of those positions if each is exactly one tile, and otherwise None."""
         if self.page_size != TILE or positions.start % TILE or positions.stop % TILE:
             return None
         return np.array(table.pages[positions.start // TILE : positions.stop // TILE], np.int64)
@@ -99,7 +99,7 @@ class KvPool:
 
 
 class SlotCopy:
-    """A slot as it was at one moment."""
+    """A copy of a slot's recurrent state, which later steps do not change."""
 
     def __init__(self, values: Mapping[StateSpec, NDArray[Any]]) -> None:
         self._by_name = {spec.name: (spec, value) for spec, value in values.items()}

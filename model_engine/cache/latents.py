@@ -1,4 +1,4 @@
-"""A paged pool for what an encoder makes of a picture, a clip or a sound.
+"""A paged pool for an encoder's outputs (latents) for images, video and audio. It is public: see docs/media.md.
 
 A page holds a fixed number of frames of one shape, and each sequence of frames has a block table. A sequence that is
 given a digest begins with the pages that are cached under it, and its own stay cached until their room is needed.
@@ -67,7 +67,7 @@ class LatentPool:
         return list(pages)
 
     def written(self, sequence_id: Hashable) -> int:
-        """How many of its frames are there."""
+        """Returns how many of the sequence's frames have been written."""
         return self._tables[sequence_id].written
 
     def append(self, sequence_id: Hashable, frames: NDArray[Any]) -> None:
@@ -81,7 +81,7 @@ class LatentPool:
         self.pages.publish(table.hashes[:finished], table.pages)
 
     def read(self, sequence_id: Hashable, start: int = 0, stop: int | None = None) -> NDArray[Any]:
-        """A copy of those frames, and by default of all that are there."""
+        """Returns a copy of those frames, and by default of all that are written."""
         table = self._tables[sequence_id]
         stop = table.written if stop is None else stop
         if not 0 <= start <= stop <= table.written:
@@ -89,6 +89,6 @@ class LatentPool:
         return self._frames[cells_of(table.pages, self.frames_per_page, start, stop)]
 
     def free_sequence(self, sequence_id: Hashable) -> None:
-        """Harmless if it has no pages."""
+        """Releases the sequence's pages, if it has any."""
         if table := self._tables.pop(sequence_id, None):
             self.pages.release(reversed(table.pages))

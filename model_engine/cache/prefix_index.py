@@ -1,9 +1,8 @@
 """Finds the pages of a prefix that has been computed before.
 
-It is a radix tree with one full page on each edge. A page's key is the hash of all the tokens up to its end, so
-the keys spell out the paths and no links are needed. A page is never written once it is full, and any number of
-logs may share it. One that nobody holds stays until its room is needed, and the longest unused goes first. A log
-lets go of its last page first, so leaves go before their trunk.
+It is a hash table over a chain of hashes: a page's key is the hash of all the tokens up to its end. A page is never
+written once it is full, and any number of sequences may share it. One that nobody holds stays until its room is needed,
+and the least recently used goes first. A sequence releases its last page first, so a prefix outlasts its continuations.
 """
 
 from collections import OrderedDict
@@ -24,7 +23,7 @@ class PrefixIndex:
         return page in self._hashes
 
     def find(self, hashes: Iterable[str]) -> list[int]:
-        """As far as they go without a gap."""
+        """Returns the pages of the leading hashes, up to the first that is not cached."""
         pages = []
         for page_hash in hashes:
             if (page := self._pages.get(page_hash)) is None:
@@ -33,7 +32,7 @@ class PrefixIndex:
         return pages
 
     def add(self, page_hash: str, page: int) -> int | None:
-        """Of two pages with the same contents it keeps one that is in use, and returns the other if that is not."""
+        """If another page has the same hash, keeps whichever is in use. Returns a page that this has left free."""
         twin = self._pages.get(page_hash)
         if twin is None:
             self._changes[page_hash] = True
@@ -52,6 +51,6 @@ class PrefixIndex:
         return page
 
     def take_changes(self) -> dict[str, bool]:
-        """Each hash that has come or gone since the last call, and whether it is here now."""
+        """Returns each hash that has been added or evicted since the last call, and whether it is cached now."""
         changes, self._changes = self._changes, {}
         return changes

@@ -1,4 +1,4 @@
-"""What a layer keeps for each sequence."""
+"""What a layer keeps for each sequence (paged KV, or a slot of recurrent state), and how back ends store it."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ Indices: TypeAlias = NDArray[np.int64]
 
 
 class StateSpec(NamedTuple):
-    """`pages` hold one value of this shape for each position, and a `slot` holds one for the whole sequence."""
+    """One layer's state. `pages` hold a value of this shape for each position, and a `slot` one for the sequence."""
 
     name: str
     kind: Literal["pages", "slot"]
@@ -24,7 +24,7 @@ class StateSpec(NamedTuple):
 
     @classmethod
     def attention(cls, name: str, kv_heads: int, head_dim: int, first_head: int = 0) -> "StateSpec":
-        """Keys, then values."""
+        """The KV of an attention layer: keys, then values."""
         return cls(name, "pages", (2, kv_heads, head_dim), "float16", 1, (1,), first_head)
 
     @property
@@ -39,7 +39,7 @@ class StateSpec(NamedTuple):
         return self._replace(shape=shape, first_head=heads.start)
 
     def index_of(self, part: "StateSpec") -> tuple[slice | Indices, ...]:
-        """Where one of its values has that narrower one."""
+        """The index that picks a narrower spec's heads out of one value of this one."""
         if part == self:
             return ()
         starts = np.cumsum([0, *self.head_widths[:-1]]) * len(self.heads)
@@ -55,7 +55,7 @@ class StateSpec(NamedTuple):
 
 
 def cells_of(pages: list[int], page_size: int, start: int, stop: int) -> Indices:
-    """Where a block table has the positions from `start` up to `stop`."""
+    """The cells (`page * page_size + offset`) in which a block table has the positions from `start` up to `stop`."""
     first_page, first_offset = divmod(start, page_size)
     used = np.array(pages[first_page : -(-stop // page_size)], np.int64)
     index, offset = np.divmod(np.arange(first_offset, first_offset + stop - start), page_size)
@@ -64,7 +64,7 @@ def cells_of(pages: list[int], page_size: int, start: int, stop: int) -> Indices
 
 
 class PagesAndSlot(Protocol):
-    """Where a sequence's state is."""
+    """The part of a block table that every rank knows."""
 
     @property
     def pages(self) -> list[int]: ...
@@ -87,7 +87,7 @@ class StateStore(Protocol):
 
 
 class PageCopier(Protocol):
-    """Between pages that each have the shape of a tile, and the portable form."""
+    """Copies between the portable form and pages that each have the shape of a tile."""
 
     def read(self, pages: Indices, into: memoryview) -> None: ...
 
@@ -104,4 +104,4 @@ class PagedStore(StateStore, Protocol):
 
     @classmethod
     def page_copier(cls, parts: Sequence[tuple[Self, slice]]) -> PageCopier | None:
-        """For those heads of those stores at once, if their layout allows it."""
+        """Returns a fast copier for those heads of those stores together, if their layout allows one."""

@@ -1,4 +1,4 @@
-"""A name for the code that a node computes with, by which the master tells which nodes give the same bits."""
+"""A digest of the code that a node computes with. It is part of the numerics class."""
 
 import sys
 from importlib import metadata, resources

@@ -22,7 +22,7 @@ class GpuFootprint(NamedTuple):
 
 
 def gpu_footprint(checkpoint: Checkpoint, weights: Weights, layout: ShardLayout, *, in_float32: bool) -> GpuFootprint:
-    """The reference kernels keep all matrices `in_float32`, and the cuda kernels only those of that precision."""
+    """The reference kernels keep all matrices `in_float32`. The cuda kernels keep 16 bits, unless stored wider."""
     tally = _WeightRecorder()
     scope = WeightScope(cast(Backend, tally), weights.names, Communicator(layout))
     model = model_family(checkpoint).build(checkpoint.config, scope, checkpoint.max_model_len)

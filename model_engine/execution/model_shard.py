@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class ShardInfo:
+    """What the leader must know of each rank's shard."""
+
     fingerprint: ModelFingerprint
     numerics: str
     device: str
@@ -29,7 +31,7 @@ class ShardInfo:
     layers: tuple[int, int]  # from, and up to
     weight_bytes: int
     state: tuple[StateSpec, ...]
-    room: PoolSize  # the largest pool that it could have
+    room: PoolSize  # the largest pool that fits beside its weights
 
 
 class ModelShard:
@@ -47,7 +49,7 @@ class ModelShard:
         backend.load_weights()
 
         layers = layout.layers(checkpoint.config.get_text_config().num_hidden_layers)
-        self.summary = ShardInfo(
+        self.info = ShardInfo(
             ModelFingerprint(checkpoint.config_digest, checkpoint.tokenizer_digest, weights.digest, weights.precision),
             f"{backend.numerics}/{build_digest()}",
             backend.device,

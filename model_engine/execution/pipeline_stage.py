@@ -1,4 +1,4 @@
-"""What one rank computes of a step. Its caller holds the back end's turn."""
+"""One rank's forward pass over its layers. The caller must hold the back end's device lock."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -36,7 +36,7 @@ class PipelineStage:
         return self._ends.embed(batch)
 
     def feed(self, x: Tensor) -> None:
-        """The leader gives the first stage its input."""
+        """Sends the leader's embeddings to every rank of the first stage."""
         for rank in range(self._layout.tp):
             if rank == self._layout.rank:
                 self._own_inputs.append(x)
@@ -55,7 +55,7 @@ class PipelineStage:
             self.comm.send(self.backend.to_numpy(self._x), layout.rank + layout.tp)
 
     def logits(self, rows: Sequence[int], on_progress: Callable[[], None]) -> Tensor:
-        """Of what it computed last. Only the leader gets them whole."""
+        """Computes the logits of those rows of the latest batch. Only the leader gets the whole vocabulary."""
         return self.comm.gather(self.head(self._x[list(rows)], self._batch, on_progress), self._vocabularies)
 
     @property

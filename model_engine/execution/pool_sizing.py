@@ -1,4 +1,4 @@
-"""How large the pool is."""
+"""Chooses the number of KV pages and state slots from the memory that the weights leave."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,10 +8,10 @@ from baton_common.settings import GPU_UTILIZATION, NodeSettings
 from model_engine.backends.interface import DeviceMemory
 from model_engine.cache.state import StateSpec
 
-DRIVER_BYTES = 512 << 20  # what a process takes of a card before its first tensor
+DRIVER_BYTES = 512 << 20  # what a process takes of a GPU before its first tensor
 _WORKSPACE_BYTES = 512 << 20  # for a step's activations and logits, and for the graphs
 _AMPLE_TOKENS = 8192
-_SLOTS_SHARE = 0.5  # of the pool, at most
+_SLOTS_SHARE = 0.5  # the most of the pool that recurrent state may take
 
 
 class PoolSize(NamedTuple):
@@ -28,7 +28,7 @@ def pool_size(
         usable_bytes, share, flag = memory.free_bytes, settings.kv_memory_fraction, ""
     else:
         ample_bytes = weight_bytes + (2 * (settings.kv_tokens or 0) or ample_tokens(max_model_len)) * token_bytes
-        usable_bytes, share = _usable_of_card(settings.gpu_memory_utilization, memory, ample_bytes), 1.0
+        usable_bytes, share = _usable_gpu_bytes(settings.gpu_memory_utilization, memory, ample_bytes), 1.0
         flag = ", raise --gpu-memory-utilization, put fewer nodes on this GPU, or span several with --tp"
     left_bytes = usable_bytes - weight_bytes
     slots = settings.max_num_seqs
@@ -49,12 +49,12 @@ def pool_size(
 
 
 def ample_tokens(max_model_len: int) -> int:
-    """A pool that holds so many is large enough for its node to share a card."""
+    """The KV tokens that a node must be left with before it shares its GPU with another."""
     return 2 * min(max_model_len, _AMPLE_TOKENS)
 
 
-def _usable_of_card(utilization: float | None, memory: DeviceMemory, ample_bytes: int) -> int:
-    """A node that was given no share leaves room for a second one, if it can do so in comfort."""
+def _usable_gpu_bytes(utilization: float | None, memory: DeviceMemory, ample_bytes: int) -> int:
+    """Without --gpu-memory-utilization, a node leaves half the GPU to a second one if its own half is ample."""
 
     def usable_bytes(share: float) -> int:
         return max(0, min(int(share * (memory.card_bytes or 0)) - DRIVER_BYTES, memory.free_bytes) - _WORKSPACE_BYTES)

@@ -1,4 +1,4 @@
-"""How tensors pass between ranks. This crew has one rank, so none does."""
+"""Passes tensors between ranks. This base class is for a node of one rank, which has none to pass."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ LONGEST_STEP_S = 300.0  # a rank that keeps another waiting for longer is lost
 
 
 class RankLost(Exception):
-    """The node cannot go on. The message is one sentence."""
+    """Another rank has died or fallen silent, so the node cannot go on. The message is one sentence."""
 
 
 class Stopwatch:
@@ -34,15 +34,15 @@ class Communicator:
         self.communication = Stopwatch()  # waiting for another rank included
 
     def sum(self, x: Tensor) -> Tensor:
-        """Over the stage's ranks, in place. All get the same bits."""
+        """All-reduces over the stage's ranks, in place. All of them get the same bits."""
         return x
 
     def gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
-        """The stage's first rank gets the columns of all, side by side."""
+        """Gives the stage's first rank the columns of all, side by side."""
         return x
 
     def send(self, x: NDArray[np.float32], rank: int) -> None:
-        """Does not wait for the other rank."""
+        """Sends activations to a rank of another stage, without waiting for it."""
         raise NotImplementedError
 
     def receive(self, shape: tuple[int, int], rank: int) -> NDArray[np.float32]:

@@ -1,4 +1,4 @@
-"""What the leader's engine asks of a node's other ranks. This one has none."""
+"""What the leader's engine asks of a node's other ranks. This base class is for a node that has none."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,10 +10,10 @@ from model_engine.scheduling.scheduled_chunk import ScheduledChunk
 
 
 class FollowerRanks:
-    """Each takes its orders in the order in which they were given."""
+    """Each follower carries out these calls in the order in which they were made."""
 
-    def summaries(self) -> dict[int, ShardInfo]:
-        """By rank. Waits until they have loaded their weights."""
+    def shard_infos(self) -> dict[int, ShardInfo]:
+        """Waits until the followers have loaded their weights, and describes each one's shard, by rank."""
         return {}
 
     def times(self) -> dict[int, RankTime]:
@@ -22,14 +22,14 @@ class FollowerRanks:
     def allocate(self, size: PoolSize) -> None:
         pass
 
-    def begin(self, plan: list[ScheduledChunk]) -> None:
-        """The last stage embeds it, and the others compute it."""
+    def launch(self, chunks: list[ScheduledChunk]) -> None:
+        """Starts a batch: the last stage embeds it, and the earlier stages compute it."""
 
-    def finish(self, on_progress: Callable[[], None]) -> None:
-        """Waits until the oldest step has reached the last stage, which then computes it."""
+    def execute(self, on_progress: Callable[[], None]) -> None:
+        """Waits until the oldest batch has reached the last stage, and has that stage's other ranks compute it."""
 
     def logits(self, rows: Sequence[int]) -> None:
-        """Of the step that was finished last."""
+        """Has the last stage's other ranks compute their part of the latest batch's logits."""
 
     def copy(self, source: PagesAndSlot, target: PagesAndSlot, positions: range) -> None:
         pass

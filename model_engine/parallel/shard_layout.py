@@ -47,7 +47,7 @@ class ShardLayout:
         return self.stage == self.pp - 1
 
     @property
-    def teammates(self) -> range:
+    def tp_group(self) -> range:
         """The ranks of its stage, itself included."""
         return range(self.stage * self.tp, (self.stage + 1) * self.tp)
 
@@ -60,7 +60,7 @@ class ShardLayout:
         return _part(count, self.tp, self.tp_rank)
 
     def heads(self, queries: int, keys: int) -> HeadRanges:
-        """Queries stay with their keys. Where there are fewer keys than ranks, several ranks hold the same one."""
+        """This rank's heads. Queries stay with their KV head, and several ranks share one if there are too few."""
         _require("--tp", self.tp, queries, "attention heads")
         group = queries // keys
         if self.tp <= keys:
@@ -76,19 +76,19 @@ class ShardLayout:
         return self.all_features(count)[self.tp_rank]
 
     def all_features(self, count: int) -> list[range]:
-        """Those of each rank of a stage. Quantized weights are cut between their groups."""
+        """The features of each rank of a stage. The cuts fall between quantization groups where they can."""
         _require("--tp", self.tp, count, "features in a layer")
         unit = GROUP if count % GROUP == 0 and count // GROUP >= self.tp else 1
         return [scaled(_part(count // unit, self.tp, index), unit) for index in range(self.tp)]
 
 
 def scaled(heads: range, width: int, offset: int = 0) -> range:
-    """The features of those heads."""
+    """Converts a range of heads to the range of their features."""
     return range(offset + heads.start * width, offset + heads.stop * width)
 
 
 def _part(count: int, parts: int, index: int) -> range:
-    """The first parts are one longer, if need be."""
+    """Divides `count` into nearly equal ranges, the longer ones first, and returns the one of that index."""
     size, extra = divmod(count, parts)
     start = index * size + min(index, extra)
     return range(start, start + size + (index < extra))

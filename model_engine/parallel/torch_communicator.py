@@ -29,18 +29,18 @@ _WITHIN_STAGE, _BETWEEN_STAGES = range(2)  # tags
 
 def create_communicator(layout: ShardLayout, store: Any, host: str, device: str) -> Communicator:
     """Returns once every rank has called it. gloo listens on `host`."""
-    with _losing():
-        store.set(f"card {layout.rank}", _card(device))
-        all_cards = [store.get(f"card {rank}") for rank in range(layout.ranks)]  # the store waits longer than gloo
-        cards = {all_cards[rank] for rank in layout.teammates} - {b"none"}
+    with _raising_rank_lost():
+        store.set(f"card {layout.rank}", _gpu_id(device))
+        all_gpu_ids = [store.get(f"card {rank}") for rank in range(layout.ranks)]  # the store waits longer than gloo
+        gpu_ids = {all_gpu_ids[rank] for rank in layout.tp_group} - {b"none"}
         return (
             _NcclCommunicator(layout, store, host, device)
-            if len(cards) == layout.tp > 1
+            if len(gpu_ids) == layout.tp > 1
             else _GlooCommunicator(layout, store, host)
         )
 
 
-def _card(device: str) -> str:
+def _gpu_id(device: str) -> str:
     if device.startswith("cuda") and distributed.is_nccl_available():
         with suppress(AssertionError, RuntimeError, ValueError):  # the back end will say what is wrong with it
             return str(torch.cuda.get_device_properties(device).uuid)
@@ -54,24 +54,24 @@ class _GlooCommunicator(Communicator):
         options = gloo._Options()
         options._devices, options._threads, options._timeout = [gloo.create_device(hostname=host)], 1, _LONGEST_STEP
         self._gloo = gloo(distributed.PrefixStore("gloo", store), layout.rank, layout.ranks, options)
-        self._others = [rank for rank in layout.teammates if rank != layout.rank]
+        self._others = [rank for rank in layout.tp_group if rank != layout.rank]
         self._sent = defaultdict[int, deque[Any]](deque)
 
     def sum(self, x: Tensor) -> Tensor:
         with self._communicating():
             own = _on_host(x)
-            terms = {rank: np.empty_like(own) if rank in self._others else own for rank in self.layout.teammates}
+            terms = {rank: np.empty_like(own) if rank in self._others else own for rank in self.layout.tp_group}
             works = [self._receiving(terms[rank], rank, _WITHIN_STAGE) for rank in self._others]
             for work in works + [self._sending(own, rank, _WITHIN_STAGE) for rank in self._others]:
                 work.wait()
-            with np.errstate(all="ignore"):  # what is not finite is noticed in the logits
+            with np.errstate(all="ignore"):  # an overflow is noticed later, in the logits
                 x[:] = _like(x, reduce(np.add, terms.values()))
         return x
 
     def gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
         with self._communicating():
             if self.layout.tp_rank:
-                self._sending(_on_host(x), self.layout.teammates[0], _WITHIN_STAGE).wait()
+                self._sending(_on_host(x), self.layout.tp_group[0], _WITHIN_STAGE).wait()
                 return x
             parts = {rank: np.empty((len(x), widths[rank - self.layout.rank]), np.float32) for rank in self._others}
             for work in [self._receiving(part, rank, _WITHIN_STAGE) for rank, part in parts.items()]:
@@ -81,7 +81,7 @@ class _GlooCommunicator(Communicator):
     def send(self, x: NDArray[np.float32], rank: int) -> None:
         with self._communicating():
             (sent := self._sent[rank]).append(self._sending(x.copy(), rank, _BETWEEN_STAGES))
-            if len(sent) > self.layout.pp:  # so its step has ended
+            if len(sent) > self.layout.pp:  # the pipeline holds no more, so the oldest has been received
                 sent.popleft().wait()
 
     def receive(self, shape: tuple[int, int], rank: int) -> NDArray[np.float32]:
@@ -91,7 +91,7 @@ class _GlooCommunicator(Communicator):
 
     @contextmanager
     def _communicating(self) -> Iterator[None]:
-        with self.communication.running(), _losing():
+        with self.communication.running(), _raising_rank_lost():
             yield
 
     def _sending(self, x: NDArray[np.float32], rank: int, tag: int) -> Any:
@@ -102,7 +102,7 @@ class _GlooCommunicator(Communicator):
 
 
 class _NcclCommunicator(_GlooCommunicator):
-    """Its calls return before the GPU has made them, so the GPU's own events time them."""
+    """NCCL's calls return before the GPU has run them, so they are timed with the GPU's own events."""
 
     def __init__(self, layout: ShardLayout, store: Any, host: str, device: str) -> None:
         super().__init__(layout, store, host)
@@ -127,7 +127,7 @@ class _NcclCommunicator(_GlooCommunicator):
     @contextmanager
     def _timed(self) -> Iterator[None]:
         began, ended = (torch.Event("cuda", enable_timing=True) for _ in range(2))
-        with _losing():
+        with _raising_rank_lost():
             began.record()
             yield
             ended.record()
@@ -138,7 +138,7 @@ class _NcclCommunicator(_GlooCommunicator):
 
 
 @contextmanager
-def _losing() -> Iterator[None]:
+def _raising_rank_lost() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:

@@ -1,11 +1,11 @@
-"""Sampling without state: the definition, in plain NumPy.
+"""The definition of sampling and of logprobs, in plain NumPy. The back ends' kernels follow it.
 
-A draw is Gumbel-max. Each token gets a uniform number, hashed from (seed, choice, position, token id),
-and the token with the largest `weight / -log(uniform)` wins, the lowest id on a tie. So a draw depends
-on nothing that a node remembers, and any node repeats it. top-k, then top-p, then min-p, each keep the
-most likely tokens, together with any that tie with the last one kept.
+Sampling is Gumbel-max, with no state. Each token gets a uniform number, hashed from (seed, choice, position, token id),
+and the token with the largest `weight / -log(uniform)` wins, the lowest id on a tie. So a sample depends on nothing
+that a node remembers, and any node repeats it. top-k, then top-p, then min-p, each keep the most likely tokens,
+together with any that tie with the last one kept.
 
-Log-probabilities, as the model itself gives them: before any steering, temperature or cut-off.
+Logprobs are the model's own: from before any logits processor, temperature or cut-off.
 """
 
 import struct
@@ -35,16 +35,16 @@ class SampleSpec:
 
 
 def uniforms(key: int, count: int) -> NDArray[np.float64]:
-    """One number strictly between 0 and 1 for each token id."""
+    """Returns one number strictly between 0 and 1 for each token id."""
     bits = np.uint64(key) + np.arange(count, dtype=np.uint64) * STRIDE
     bits = (bits ^ (bits >> 30)) * FIRST_MIX
     bits = (bits ^ (bits >> 27)) * SECOND_MIX
     return np.asarray(((bits ^ (bits >> 31)) >> 12) + 0.5, np.float64) / 2.0**52
 
 
-def sample(logits: NDArray[np.float32], draw: SampleSpec) -> int | None:
-    """The drawn token, or None if the logits describe no distribution."""
-    sampling = draw.sampling
+def sample(logits: NDArray[np.float32], spec: SampleSpec) -> int | None:
+    """Returns the sampled token, or None if the logits are not finite."""
+    sampling = spec.sampling
     if not np.isfinite(logits.max()):
         return None
     if sampling.greedy:
@@ -57,21 +57,21 @@ def sample(logits: NDArray[np.float32], draw: SampleSpec) -> int | None:
         mass = np.cumsum(weights[order])
         weights[logits < logits[order[np.searchsorted(mass, sampling.top_p * mass[-1])]]] = 0
     weights[weights < sampling.min_p] = 0
-    return int(np.argmax(weights / -np.log(uniforms(draw.key, len(logits)))))
+    return int(np.argmax(weights / -np.log(uniforms(spec.key, len(logits)))))
 
 
 def logprobs_of(logits: NDArray[np.float32], token_id: int, top_count: int) -> Logprobs | None:
-    """None if the logits describe no distribution. Among equals the lowest id comes first, as in a draw."""
+    """Returns None if the logits are not finite. Among equals the lowest id comes first, as in sampling."""
     best = logits.max()
     if not np.isfinite(best):
         return None
     gaps = logits - best
     logprobs = np.maximum(gaps - np.log(np.exp(gaps).sum()), _LEAST_LOGPROB)
-    top_ids = _likeliest(logits, min(top_count, len(logits))) if top_count else []
+    top_ids = _top_ids(logits, min(top_count, len(logits))) if top_count else []
     return Logprobs(float(logprobs[token_id]), tuple((top_id, float(logprobs[top_id])) for top_id in top_ids))
 
 
-def _likeliest(logits: NDArray[np.float32], count: int) -> list[int]:
+def _top_ids(logits: NDArray[np.float32], count: int) -> list[int]:
     candidates = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
     token_ids: list[int] = candidates[np.argsort(-logits[candidates], kind="stable")[:count]].tolist()
     return token_ids

@@ -11,73 +11,73 @@ from model_engine.scheduling.sequence import Sequence
 class NodeBackfill:
     def __init__(self, blocks: BlockManager) -> None:
         self._blocks = blocks
-        self._loans = 0
-        # Loans are numbered, so that a sequence recalls only those that were made while it waited.
-        self._lent: WeakKeyDictionary[BlockTable, int] = WeakKeyDictionary()
+        self._backfills = 0
+        # Backfills are numbered, so that a sequence preempts only those that overtook it while it waited.
+        self._backfill_number: WeakKeyDictionary[BlockTable, int] = WeakKeyDictionary()
         self._waits_since: WeakKeyDictionary[Sequence, int] = WeakKeyDictionary()
-        self._lost: WeakKeyDictionary[Sequence, int] = WeakKeyDictionary()  # the loans of passers that wait again
-        self._claim: tuple[Sequence, float] | None = None  # with the end of its grace
-        self.waiter: Sequence | None = None  # as of the last plan, like the next two
-        self.claimed = False
+        self._lost: WeakKeyDictionary[Sequence, int] = WeakKeyDictionary()  # the numbers of preempted backfills
+        self._reservation: tuple[Sequence, float] | None = None  # the blocked sequence, and the end of the grace
+        self.blocked: Sequence | None = None  # as of the last scheduling pass, like the next two
+        self.reserved = False
         self.grace_is_over = False
 
     def kept(self, total: int) -> int:
-        """The pages or slots that newcomers must leave."""
-        return 0 if self.waiter is None else backfill_reserve(total)
+        """How many of the pool's pages or slots a backfilled sequence must leave free."""
+        return 0 if self.blocked is None else backfill_reserve(total)
 
     def note_wait(self, sequence: Sequence, lost: BlockTable | None) -> None:
-        """A passer that has `lost` its table for want of room stays behind those that it had passed."""
-        self._waits_since[sequence] = self._loans
-        self._lost[sequence] = -1 if lost is None else self._lent.get(lost, -1)
+        """A backfilled sequence that has `lost` its table to preemption stays behind the ones that it had overtaken."""
+        self._waits_since[sequence] = self._backfills
+        self._lost[sequence] = -1 if lost is None else self._backfill_number.get(lost, -1)
 
     def note_table(self, table: BlockTable) -> None:
-        if self.waiter is not None:
-            self._lent[table] = self._loans
-            self._loans += 1
+        if self.blocked is not None:
+            self._backfill_number[table] = self._backfills
+            self._backfills += 1
 
-    def note_branch(self, trunk: BlockTable, branch: BlockTable) -> None:
-        if trunk in self._lent:
-            self._lent[branch] = self._lent[trunk]
+    def note_fork(self, parent: BlockTable, branch: BlockTable) -> None:
+        if parent in self._backfill_number:
+            self._backfill_number[branch] = self._backfill_number[parent]
 
-    def begin_plan(self) -> None:
-        if not self.claimed:
-            self._claim = None
-        self.waiter, self.claimed, self.grace_is_over = None, False, False
+    def begin_schedule(self) -> None:
+        if not self.reserved:
+            self._reservation = None
+        self.blocked, self.reserved, self.grace_is_over = None, False, False
 
-    def block(self, waiter: Sequence, shared: list[int], running: list[Sequence], now: float) -> None:
-        """It is the first in this plan that finds no room. `shared` are its pages that are in the cache."""
-        self.waiter = waiter
-        holders = [each for each in running if not self.has_passed(each, waiter)]
-        self.claimed = not holders or self._fits_beside(holders, waiter, shared)
-        if self.claimed:
-            if self._claim is None or self._claim[0] is not waiter:
-                self._claim = waiter, now + grace_s(waiter.limits)
-            self.grace_is_over = now >= self._claim[1] and len(holders) < len(running)
+    def block(self, blocked: Sequence, shared: list[int], running: list[Sequence], now: float) -> None:
+        """Notes the first sequence of this step that finds no room. `shared` are its pages in the prefix cache."""
+        self.blocked = blocked
+        holders = [each for each in running if not self.was_backfilled(each, blocked)]
+        self.reserved = not holders or self._fits_beside(holders, blocked, shared)
+        if self.reserved:
+            if self._reservation is None or self._reservation[0] is not blocked:
+                self._reservation = blocked, now + grace_s(blocked.limits)
+            self.grace_is_over = now >= self._reservation[1] and len(holders) < len(running)
 
-    def has_passed(self, sequence: Sequence, waiter: Sequence) -> bool:
-        loan = self._lost[sequence] if sequence.table is None else self._lent.get(sequence.table, -1)
-        return loan >= self._waits_since[waiter]
+    def was_backfilled(self, sequence: Sequence, blocked: Sequence) -> bool:
+        number = self._lost[sequence] if sequence.table is None else self._backfill_number.get(sequence.table, -1)
+        return number >= self._waits_since[blocked]
 
     def fits_without(
-        self, passers: list[Sequence], waiter: Sequence, shared: list[int], running: list[Sequence]
+        self, backfilled: list[Sequence], blocked: Sequence, shared: list[int], running: list[Sequence]
     ) -> bool:
-        """At this moment, and so with what transfers hold."""
-        blocks, others = self._blocks, set(running).difference(passers)
-        if blocks.slots.held == len(passers):
+        """Whether the blocked sequence would fit right now, transfers included, if those were preempted."""
+        blocks, others = self._blocks, set(running).difference(backfilled)
+        if blocks.slots.held == len(backfilled):
             return True
-        freed = _pages_of(passers).difference(_pages_of(others), shared)
-        growing, width = sum(each.width for each in others), choices_to_reserve(waiter.width, blocks.slots.total)
-        pages = blocks.pages_taken_by(len(waiter.token_ids), shared) + width - 1 + growing
+        freed = _pages_of(backfilled).difference(_pages_of(others), shared)
+        growing, width = sum(each.width for each in others), choices_to_reserve(blocked.width, blocks.slots.total)
+        pages = blocks.pages_taken_by(len(blocked.token_ids), shared) + width - 1 + growing
         slots = width + growing - len(others)
-        return pages <= blocks.pages.available + len(freed) and slots <= blocks.slots.available + len(passers)
+        return pages <= blocks.pages.available + len(freed) and slots <= blocks.slots.available + len(backfilled)
 
-    def _fits_beside(self, holders: list[Sequence], waiter: Sequence, shared: list[int]) -> bool:
-        """Transfers are left out, since a steady flow of them must not keep it from its claim."""
+    def _fits_beside(self, holders: list[Sequence], blocked: Sequence, shared: list[int]) -> bool:
+        """Whether it would fit beside only those. Transfers do not count, or a steady flow of them would starve it."""
         blocks, growing = self._blocks, sum(each.width for each in holders)
-        width = choices_to_reserve(waiter.width, blocks.slots.total)
+        width = choices_to_reserve(blocked.width, blocks.slots.total)
         if growing + width > blocks.slots.total:
             return False
-        own = blocks.pages_for(len(waiter.token_ids)) - len(shared) + width - 1
+        own = blocks.pages_for(len(blocked.token_ids)) - len(shared) + width - 1
         return own + len(_pages_of(holders).union(shared)) + growing <= blocks.pages.total
 
 

@@ -1,8 +1,8 @@
-"""The order in which a node reads its prompts.
+"""The order in which a node prefills.
 
-Streams that were under way come first, and then each priority. Within one, the aim is that as many first tokens as
-possible come in time. Prompts go by deadline, and whenever one would miss it, the longest so far is put last (Moore
-and Hodgson's rule). So that none is put last for ever, the oldest gets a share of the steps once it is overdue.
+Preempted streams come first, and then each priority. Within a priority, the aim is that as many requests as possible
+meet the TTFT SLO. Prompts go by deadline, and whenever one would miss it, the longest so far is put last (Moore and
+Hodgson's rule). So that none starves, the oldest gets a share of the steps once it is overdue.
 """
 
 import heapq
@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from model_engine.scheduling.sequence import Sequence
 
-_WEIGHED = 128
+_RANKED_PER_STEP = 128
 
 
 class _SortKey(NamedTuple):
@@ -26,7 +26,7 @@ class _SortKey(NamedTuple):
 
 
 class _RankedQueue:
-    """Sequences by rank, and the time that each was expected to take when it joined."""
+    """Sequences in sorted order, with the prefill time that each was expected to take when it joined."""
 
     def __init__(self) -> None:
         self.places: list[tuple[_SortKey, Sequence]] = []
@@ -45,13 +45,14 @@ class _RankedQueue:
 
 
 class PrefillQueue:
-    """It keeps the sequences that wait for pages. A step weighs only the first few whose place can still change."""
+    """The sequences that wait for pages. Each step ranks only the first few that can still be in time."""
 
     def __init__(self, prefill_s: Callable[[Sequence], float]) -> None:
         self._prefill_s = prefill_s
         self._numbers = count()
-        self._waiting: dict[Sequence, None] = {}  # as they came
-        self._hopeful, self._settled = _RankedQueue(), _RankedQueue()
+        self._waiting: dict[Sequence, None] = {}  # in order of arrival
+        self._on_time = _RankedQueue()
+        self._fixed = _RankedQueue()  # those whose place no longer changes: late ones, and preempted streams
         self.backlog_s = 0.0  # as of the last ranking
 
     def __len__(self) -> int:
@@ -64,53 +65,53 @@ class PrefillQueue:
         return sequence in self._waiting
 
     @property
-    def resuming(self) -> Iterator[Sequence]:
-        return takewhile(attrgetter("resumes"), map(itemgetter(1), self._settled.places))
+    def with_output(self) -> Iterator[Sequence]:
+        return takewhile(attrgetter("has_output"), map(itemgetter(1), self._fixed.places))
 
     def add(self, sequence: Sequence) -> None:
         self._waiting[sequence] = None
-        self._join(self._settled if sequence.resumes else self._hopeful, sequence)
+        self._join(self._fixed if sequence.has_output else self._on_time, sequence)
 
     def discard(self, sequence: Sequence) -> None:
         self._waiting.pop(sequence, None)
-        self._hopeful.discard(sequence)
-        self._settled.discard(sequence)
+        self._on_time.discard(sequence)
+        self._fixed.discard(sequence)
 
-    def overdue(self, readers: list[Sequence], now: float) -> Sequence | None:
-        oldest = min([*readers, *islice(self._waiting, 1)], key=attrgetter("asked_at"), default=None)
-        return oldest if oldest and now - oldest.asked_at > oldest.limits.overdue_s else None
+    def overdue(self, prefills: list[Sequence], now: float) -> Sequence | None:
+        oldest = min([*prefills, *islice(self._waiting, 1)], key=attrgetter("arrived_at"), default=None)
+        return oldest if oldest and now - oldest.arrived_at > oldest.limits.overdue_s else None
 
-    def rank(self, readers: list[Sequence], now: float) -> Iterator[Sequence]:
-        """Those that wait, together with the `readers` that have their pages. Nothing may be discarded meanwhile."""
-        hopeful, settled = self._hopeful, self._settled
-        while expired := [sequence for _, sequence in hopeful.places[:_WEIGHED] if sequence.due_at < now]:
+    def rank(self, prefills: list[Sequence], now: float) -> Iterator[Sequence]:
+        """Merges the waiting sequences with the running `prefills`, best first. Discard nothing while iterating."""
+        on_time, fixed = self._on_time, self._fixed
+        while expired := [sequence for _, sequence in on_time.places[:_RANKED_PER_STEP] if sequence.due_at < now]:
             for sequence in expired:
-                hopeful.discard(sequence)
-                self._join(settled, sequence)
-        near = [sequence for _, sequence in hopeful.places[:_WEIGHED]]
-        times_s = {sequence: self._prefill_s(sequence) for sequence in (*readers, *near)}
-        far_s = max(0.0, hopeful.total_s - sum(hopeful.entries[sequence][1] for sequence in near))
-        self.backlog_s = sum(times_s.values()) + far_s + settled.total_s
-        late = _hopeless(times_s, now)
+                on_time.discard(sequence)
+                self._join(fixed, sequence)
+        near = [sequence for _, sequence in on_time.places[:_RANKED_PER_STEP]]
+        times_s = {sequence: self._prefill_s(sequence) for sequence in (*prefills, *near)}
+        far_s = max(0.0, on_time.total_s - sum(on_time.entries[sequence][1] for sequence in near))
+        self.backlog_s = sum(times_s.values()) + far_s + fixed.total_s
+        late = _bound_to_be_late(times_s, now)
         ranked = sorted((_rank(each, each in late, number), each) for number, each in enumerate(times_s, -len(times_s)))
         if len(near) == len(self):
             return map(itemgetter(1), ranked)
-        return map(itemgetter(1), heapq.merge(ranked, islice(hopeful.places, _WEIGHED, None), settled.places))
+        return map(itemgetter(1), heapq.merge(ranked, islice(on_time.places, _RANKED_PER_STEP, None), fixed.places))
 
     def _join(self, line: _RankedQueue, sequence: Sequence) -> None:
-        line.add(sequence, _rank(sequence, line is self._settled, next(self._numbers)), self._prefill_s(sequence))
+        line.add(sequence, _rank(sequence, line is self._fixed, next(self._numbers)), self._prefill_s(sequence))
 
 
 def _rank(sequence: Sequence, is_late: bool, number: int) -> _SortKey:
-    is_new = not sequence.resumes
+    is_new = not sequence.has_output
     return _SortKey(is_new, sequence.priority, is_new and is_late, sequence.due_at, number)
 
 
-def _hopeless(times_s: dict[Sequence, float], now: float) -> set[Sequence]:
-    """The fewest that must be late for the others to be in time."""
+def _bound_to_be_late(times_s: dict[Sequence, float], now: float) -> set[Sequence]:
+    """Returns the fewest sequences that must miss their TTFT deadline for all the others to meet theirs."""
     late = set()
-    done_at = now + sum(time_s for sequence, time_s in times_s.items() if sequence.resumes)
-    prompts = sorted((each for each in times_s if not each.resumes), key=attrgetter("priority", "due_at"))
+    done_at = now + sum(time_s for sequence, time_s in times_s.items() if sequence.has_output)
+    prompts = sorted((each for each in times_s if not each.has_output), key=attrgetter("priority", "due_at"))
     for _, equals in groupby(prompts, attrgetter("priority")):
         longest: list[tuple[float, int, Sequence]] = []
         put_off_s = 0.0

@@ -1,10 +1,9 @@
-"""Where a recurrent model's slot is copied for later prompts.
+"""Prefix caching: what a sequence takes from the cache, and what it adds.
 
-A slot cannot be wound back, so a prefix hit ends at a snapshot. One is far larger than a page, and they live only in
-slots that no sequence needs. So they are taken where a later prompt is likeliest to part from this one: near the
-prompt's end and ever more sparsely before it, where it has itself parted from a cached one, and at its answer's end.
-
-What a sequence takes from the prefix cache, and what it gives.
+A recurrent model's state cannot be wound back, so its cache hits must end at a snapshot of that state. A snapshot is
+far larger than a page, and lives only in a state slot that no sequence needs. So snapshots are taken where a later
+prompt is likeliest to diverge from this one: near the prompt's end and ever more sparsely before it, where it has
+itself diverged from a cached prompt, and at the end of its output.
 """
 
 from dataclasses import dataclass
@@ -21,7 +20,7 @@ _PAGES_BEFORE_THE_END = 0, 2, 16, 128, 1024
 @dataclass
 class _SnapshotPlan:
     stops: set[int]
-    latest: str | None = None  # the name of the one in its answer
+    latest: str | None = None  # the name of its one snapshot among the output tokens
 
 
 class StateSnapshots:
@@ -30,7 +29,7 @@ class StateSnapshots:
         self._plans = WeakKeyDictionary[Sequence, _SnapshotPlan]()
 
     def find(self, hashes: list[str]) -> tuple[int, int | None]:
-        """How many of these pages lead to a snapshot, and its slot."""
+        """Returns how many of these pages lead up to a snapshot, and that snapshot's slot."""
         for count in range(len(hashes), 0, -1):
             for slot in self._blocks.slots.index.find([snapshot_name(hashes[count - 1])]):
                 return count, slot
@@ -40,10 +39,11 @@ class StateSnapshots:
         self._plan(sequence).stops.add(position)
 
     def next_stop(self, sequence: Sequence) -> int:
-        return min((stop for stop in self._plan(sequence).stops if stop > sequence.computed), default=sequence.goal)
+        stops = self._plan(sequence).stops
+        return min((stop for stop in stops if stop > sequence.computed), default=sequence.target_length)
 
     def take(self, sequence: Sequence, page_hash: str) -> None:
-        """If one is due at the end of this page, which is where the sequence stands."""
+        """Takes a snapshot if one is due at the end of this page, which the sequence has just filled."""
         assert sequence.table is not None
         plan, name = self._plan(sequence), snapshot_name(page_hash)
         if sequence.computed in plan.stops:
@@ -62,8 +62,8 @@ class StateSnapshots:
 
 class CacheHit(NamedTuple):
     pages: list[int]
-    snapshot: int | None = None  # the slot that goes with their end, if the model needs one
-    pages_beyond: int = 0  # that are cached too, but lead to no snapshot
+    snapshot: int | None = None  # the slot with the recurrent state at their end, if the model has one
+    pages_beyond: int = 0  # further cached pages, which lead to no snapshot
 
 
 class PrefixCache:
@@ -76,7 +76,7 @@ class PrefixCache:
         return sequence.hashes.of(sequence.token_ids, self._page_size) if self._blocks.caching else []
 
     def find(self, sequence: Sequence) -> CacheHit:
-        """What would take it on from where it is."""
+        """Finds the cached pages that continue the sequence from its computed position."""
         first, begun = divmod(sequence.computed, self._page_size)
         if begun or first >= (usable := self._usable_pages(sequence)):
             return CacheHit([])
@@ -91,7 +91,7 @@ class PrefixCache:
         return sequence.computed + len(self.find(sequence).pages) * self._page_size
 
     def skip(self, sequence: Sequence, hit: CacheHit) -> None:
-        """Its table has just been given the hit's pages."""
+        """Advances a sequence over a hit, whose pages its table has just been given."""
         assert sequence.table is not None
         sequence.computed += len(hit.pages) * self._page_size
         if hit.snapshot is not None:
@@ -99,19 +99,19 @@ class PrefixCache:
         if self._snapshots and hit.pages_beyond:
             self._snapshots.note_fork(sequence, sequence.computed + hit.pages_beyond * self._page_size)
 
-    def catch_up(self, sequence: Sequence) -> None:
-        """Skips what others have computed since it got its pages."""
+    def skip_cached(self, sequence: Sequence) -> None:
+        """Advances a running prefill over pages that other sequences have computed since it was admitted."""
         if sequence.table is not None and not sequence.in_flight and (hit := self.find(sequence)).pages:
             sequence.table.adopt(sequence.computed // self._page_size, hit.pages)
             self.skip(sequence, hit)
 
     def tokens_at_once(self, sequence: Sequence) -> int:
-        """A chunk ends where a snapshot is due, and the next waits until that is taken."""
-        stop = self._snapshots.next_stop(sequence) if self._snapshots else sequence.goal
-        return min(stop, sequence.goal) - sequence.planned
+        """The most tokens that its next chunk may have, since a chunk must end where a snapshot is due."""
+        stop = self._snapshots.next_stop(sequence) if self._snapshots else sequence.target_length
+        return min(stop, sequence.target_length) - sequence.scheduled
 
     def next_page(self, sequence: Sequence) -> str | None:
-        """The hash of the page that it computes next, if that will be full."""
+        """The hash of the page that the sequence computes next, if that page will be full."""
         hashes, page = self.hashes(sequence), sequence.computed // self._page_size
         return hashes[page] if page < len(hashes) else None
 
@@ -120,7 +120,7 @@ class PrefixCache:
         return not begun and page < self._usable_pages(sequence)
 
     def publish(self, sequence: Sequence, since: int = 0) -> None:
-        """Offers the pages that it has filled since that position."""
+        """Adds to the cache the pages that the sequence has filled since that position."""
         first, (end, begun) = since // self._page_size, divmod(sequence.computed, self._page_size)
         if first < end and sequence.table is not None:
             hashes = self.hashes(sequence)
@@ -129,8 +129,9 @@ class PrefixCache:
                 self._snapshots.take(sequence, hashes[end - 1])
 
     def _usable_pages(self, sequence: Sequence) -> int:
-        """A draw or a score needs the row before it computed."""
+        """How many pages may come from the cache. The row before a sampled token or a logprob must be computed."""
         if not self._blocks.caching:
             return 0
-        needed = min(sequence.goal, sequence.pending_logprobs.start) if sequence.pending_logprobs else sequence.goal
+        pending = sequence.pending_logprobs
+        needed = min(sequence.target_length, pending.start) if pending else sequence.target_length
         return (needed - 1) // self._page_size

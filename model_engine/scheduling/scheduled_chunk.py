@@ -1,4 +1,4 @@
-"""What the scheduler asks of a step, and what the runner answers."""
+"""The scheduler's output, and the model runner's."""
 
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -19,15 +19,15 @@ class ScheduledChunk:
     table: BlockTable
     start: int
     stop: int
-    draft: tuple[int, ...] = ()  # guesses at the tokens from `stop` on, which the step computes too
+    draft: tuple[int, ...] = ()  # draft tokens from `stop` on, which the step computes too
 
     def __post_init__(self) -> None:
-        assert not self.draft or self.stop == len(self.sequence.token_ids), "a guess would take a known token's place"
+        assert not self.draft or self.stop == len(self.sequence.token_ids), "a draft token would replace a known one"
 
     @classmethod
     def next_of(cls, sequence: Sequence, tokens: int) -> "ScheduledChunk":
         assert sequence.table is not None
-        return cls(sequence, sequence.table, sequence.planned, sequence.planned + tokens)
+        return cls(sequence, sequence.table, sequence.scheduled, sequence.scheduled + tokens)
 
     @property
     def token_ids(self) -> list[int]:
@@ -38,33 +38,33 @@ class ScheduledChunk:
         return self.stop + len(self.draft)
 
     @property
-    def is_stream(self) -> bool:
-        """Until the step is committed. A chunk of a prompt may be one token long too."""
+    def is_decode(self) -> bool:
+        """Whether it is a sequence's newest token alone. This holds only until the step is committed."""
         return self.start + 1 == self.stop == len(self.sequence.token_ids)
 
     @property
     def reached(self) -> int:
-        """How far the state is right, once the step's tokens are in the log."""
+        """The position up to which the KV is valid once the step's tokens are in the log: rejected drafts are not."""
         return min(self.end, max(self.stop, len(self.sequence.token_ids) - 1))
 
     @property
-    def drawers(self) -> list[Sequence]:
-        """Those whose next token is drawn from the row before `stop`."""
-        group = (self.sequence, *self.sequence.followers)
-        return [member for member in group if len(member.token_ids) == self.stop < member.max_length]
+    def sampling_sequences(self) -> list[Sequence]:
+        """The sequences whose next token is sampled from the row before `stop`."""
+        group = (self.sequence, *self.sequence.siblings)
+        return [each for each in group if len(each.token_ids) == self.stop < each.max_length]
 
     @property
-    def scored(self) -> range:
-        """The prompt's positions that this step scores. Each is scored by the row before it."""
+    def logprob_positions(self) -> range:
+        """The prompt positions whose logprobs this step gives. Each comes from the row before it."""
         return range(self.sequence.pending_logprobs.start, min(self.sequence.pending_logprobs.stop, self.stop + 1))
 
 
-def work_of(plan: list[ScheduledChunk]) -> StepWork:
-    tokens = pairs = streams = positions = 0
-    for chunk in plan:
-        if (count := chunk.stop - chunk.start) == 1:  # even a prompt's token costs what a stream's does, when alone
-            rows = chunk.end - chunk.start  # a guess costs as much as another stream
-            streams, positions = streams + rows, positions + rows * chunk.start
+def work_of(chunks: list[ScheduledChunk]) -> StepWork:
+    tokens = pairs = decodes = positions = 0
+    for chunk in chunks:
+        if (count := chunk.stop - chunk.start) == 1:  # a prefill of one token costs what a decode does
+            rows = chunk.end - chunk.start  # a draft token costs as much as another decode
+            decodes, positions = decodes + rows, positions + rows * chunk.start
         else:
             tokens, pairs = tokens + count, pairs + count * (chunk.start + chunk.stop) // 2
-    return StepWork(1, tokens, pairs, streams, positions)
+    return StepWork(1, tokens, pairs, decodes, positions)

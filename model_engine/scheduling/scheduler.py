@@ -1,13 +1,13 @@
-"""Which tokens each step computes.
+"""Forms each step's batch: continuous batching with chunked prefill.
 
-There are no phases. A sequence has some tokens whose state is not in the cache yet: one, while it writes an answer;
-many, while its prompt is read or after a pre-emption. Every step takes the single tokens, and shares a chunk among the
-longer remainders in the order that `triage` gives. The chunk is as large as the streams can bear. A sequence that
-catches up with its log samples a token.
+Prefill and decode are not separate phases. A sequence has some tokens whose KV is not computed yet: one while it
+decodes, and many while it prefills or after a preemption. Every step takes all the decodes, and divides a token budget
+among the prefills in the order of `prefill_queue`. The budget is as large as the decodes' ITL SLO allows. A sequence
+that has computed all of its tokens samples the next.
 
-When a running sequence needs a page and none is available, the scheduler first asks `reclaim` for one, and then
-pre-empts the youngest sequence of the lowest priority, which lets go of its pages and waits for new ones. The oldest
-of the highest is the last to go, so it always gets on.
+When a running sequence needs a page and none is available, the scheduler first asks `reclaim` for one. Then it preempts
+the youngest sequence of the lowest priority, which frees its pages and is recomputed later. The oldest sequence of the
+highest priority is the last to go, so it always makes progress.
 
 A sequence that finds no room does not hold up those that fit; `baton_common.scheduling.backfill` has the rule.
 """
@@ -28,7 +28,7 @@ from model_engine.scheduling.scheduled_chunk import ScheduledChunk, StepResult
 from model_engine.scheduling.sequence import Sequence
 
 _STEPS_AHEAD = 2  # a sequence gets its pages a step early, so that its gates can open meanwhile
-_MAX_REFUSALS = 128  # in one plan, which so need not look at all of a long queue
+_MAX_REFUSALS = 128  # backfills tried in vain in one step, so that it need not look at all of a long queue
 
 
 class Scheduler:
@@ -36,10 +36,10 @@ class Scheduler:
         self.blocks = blocks
         self.prefix_cache = PrefixCache(blocks)
         self.window_tokens = _STEPS_AHEAD * chunk_tokens
-        self.chunk_budget = ChunkBudget(StepCosts(), chunk_tokens)  # of the last plan
-        # Frees something that matters less than a running sequence, and says whether there was anything.
+        self.chunk_budget = ChunkBudget(StepCosts(), chunk_tokens)  # of the latest step
+        # Frees the pages of a KV transfer for a running sequence, and returns whether there was one.
         self.reclaim: Callable[[], bool] = lambda: False
-        self.sequences: dict[Attempt, dict[int, Sequence]] = {}  # by choice; followers are only here
+        self.sequences: dict[Attempt, dict[int, Sequence]] = {}  # by choice; unforked siblings are only here
         self.running: list[Sequence] = []
         self.waiting = PrefillQueue(self._prefill_s)
         self._backfill = NodeBackfill(blocks)
@@ -49,18 +49,22 @@ class Scheduler:
         self._steps = 0
 
     @property
-    def crowded(self) -> bool:
-        """A sequence that waits has claimed the room, so no newcomer may take any."""
-        return self._backfill.claimed
+    def is_reserved(self) -> bool:
+        """Whether a blocked sequence has reserved the free pages, so that nothing new may take any."""
+        return self._backfill.reserved
 
     @property
-    def recall_is_due(self) -> bool:
-        """The next plan may pre-empt those that have passed it, if none is in flight."""
-        return self._backfill.grace_is_over
+    def may_preempt(self) -> bool:
+        """Whether the next call of `schedule` might preempt a sequence."""
+        needed = 0
+        for sequence in self.running:  # one that has migrated here may lack pages for much of its log
+            assert sequence.table is not None
+            needed += max(1, self.blocks.pages_for(len(sequence.token_ids)) - len(sequence.table.pages))
+        return self.blocks.pages.available < needed or self._backfill.grace_is_over
 
     @property
     def spare_pages(self) -> int:
-        """What newcomers may take: each running sequence, and each follower of one, keeps a page to grow into."""
+        """The pages that new work may take. One is kept for each running sequence and each sibling to grow into."""
         pages, growing = self.blocks.pages, sum(sequence.width for sequence in self.running)
         return max(0, pages.available - growing - self._backfill.kept(pages.total))
 
@@ -70,44 +74,43 @@ class Scheduler:
         return max(0, slots.available - following - self._backfill.kept(slots.total))
 
     def allocate(self, tokens: int, shared: list[int]) -> BlockTable | None:
-        """Room for a newcomer, if there is some and nobody has claimed it."""
-        return None if self.crowded else self._allocate_spare(tokens, shared, 1)
+        """Allocates a block table for incoming KV, if there is room that nobody has reserved."""
+        return None if self.is_reserved else self._allocate_spare(tokens, shared, 1)
 
     def add(self, sequence: Sequence) -> None:
-        """A sequence that brings its own table runs at once, and any other waits."""
+        """A sequence that comes with a block table, from a KV transfer, runs at once. Any other waits for pages."""
         assert sequence.computed < len(sequence.token_ids)
         assert sequence.max_length - 1 <= self.blocks.capacity_tokens
         choices = self.sequences.setdefault(sequence.attempt, {})
-        for member in (sequence, *sequence.followers):
-            assert member.choice not in choices
-            choices[member.choice] = member
+        for each in (sequence, *sequence.siblings):
+            assert each.choice not in choices
+            choices[each.choice] = each
         if sequence.table is None:
             self._queue(sequence)
         else:
             self.running.append(sequence)
-            self._branch(sequence)
+            self._fork(sequence)
 
     def remove(self, attempt: Attempt) -> None:
         for sequence in list(self.sequences.get(attempt, {}).values()):
             self.waiting.discard(sequence)
             self._retire(sequence)
 
-    def plan(self, now: float = 0.0, speed: StepCosts | None = None) -> list[ScheduledChunk]:
-        if self.recall_is_due:
-            self._recall_passers(now)
+    def schedule(self, now: float = 0.0, speed: StepCosts | None = None) -> list[ScheduledChunk]:
+        if self._backfill.grace_is_over:
+            self._preempt_backfilled(now)
         self._grow_running()
-        streams, readers = list[Sequence](), list[Sequence]()
+        decodes, prefills = list[Sequence](), list[Sequence]()
         for sequence in self.running:
             if sequence.uncomputed > 1:
-                self.prefix_cache.catch_up(sequence)
-            (streams if sequence.uncomputed == 1 and sequence.cleared else readers).append(sequence)
-        self.chunk_budget = self._pace_beside(
-            [each for each in streams if each.resumes], speed or self.chunk_budget.speed
-        )
-        singles = [ScheduledChunk.next_of(each, 1) for each in streams if not each.in_flight]
-        return [*singles, *self._chunks(self._admit_among(readers, now))]
+                self.prefix_cache.skip_cached(sequence)
+            (decodes if sequence.uncomputed == 1 and sequence.gates_open else prefills).append(sequence)
+        self._set_chunk_budget([each for each in decodes if each.has_output], speed or self.chunk_budget.speed)
+        decode_chunks = [ScheduledChunk.next_of(each, 1) for each in decodes if not each.in_flight]
+        return [*decode_chunks, *self._prefill_chunks(self._admit_prefills(prefills, now))]
 
-    def commit(self, plan: list[ScheduledChunk], results: list[StepResult]) -> None:
+    def commit(self, chunks: list[ScheduledChunk], results: list[StepResult]) -> None:
+        """Applies a finished step: appends its tokens, caches its full pages, and retires what has ended."""
         failed = set()
         for result in results:
             match result:
@@ -118,35 +121,44 @@ class Scheduler:
                         sequence.pending_logprobs = sequence.pending_logprobs[len(result.entries) :]
                 case AttemptFailed():
                     failed.add(result.attempt)
-        for chunk in plan:
+        for chunk in chunks:
             chunk.sequence.computed = chunk.reached
             self.tokens_computed += chunk.reached - chunk.start
             self.prefix_cache.publish(chunk.sequence, since=chunk.start)
         for attempt in failed:
             self.remove(attempt)
-        for sequence in [chunk.sequence for chunk in plan if chunk.sequence.attempt not in failed]:
-            self._branch(sequence)
-            if sequence.ended and not sequence.pending_logprobs and not sequence.followers:
+        for sequence in [chunk.sequence for chunk in chunks if chunk.sequence.attempt not in failed]:
+            self._fork(sequence)
+            if sequence.ended and not sequence.pending_logprobs and not sequence.siblings:
                 self._retire(sequence)
 
-    def _branch(self, leader: Sequence) -> None:
-        """At the stem's end. Followers for whom there is no room wait, and compute it again together."""
-        if not leader.followers or leader.table is None or leader.computed < leader.common_tokens:
+    def fast_forward(self, sequence: Sequence, positions: int, sampled_ids: list[int]) -> None:
+        """Commits many steps of a running sequence at once, for a simulation that has checked that its pages fit."""
+        assert sequence.table is not None
+        sequence.token_ids += sampled_ids
+        sequence.computed += positions
+        sequence.table.grow(sequence.computed)
+        self.prefix_cache.publish(sequence, since=sequence.computed - positions)
+        self.tokens_computed += positions
+
+    def _fork(self, parent: Sequence) -> None:
+        """Forks the siblings once their common prefix is computed. Those that find no room will compute it again."""
+        if not parent.siblings or parent.table is None or parent.computed < parent.common_tokens:
             return
         left_over = []
-        for follower in leader.followers:
-            if follower.ended:
-                self._retire(follower)
-            elif table := leader.table.branch(leader.computed, len(follower.token_ids)):
-                follower.table, follower.computed, follower.started = table, leader.computed, leader.started
-                self.running.append(follower)
-                self._backfill.note_branch(leader.table, table)
+        for sibling in parent.siblings:
+            if sibling.ended:
+                self._retire(sibling)
+            elif table := parent.table.fork(parent.computed, len(sibling.token_ids)):
+                sibling.table, sibling.computed, sibling.started = table, parent.computed, parent.started
+                self.running.append(sibling)
+                self._backfill.note_fork(parent.table, table)
             else:
-                left_over.append(follower)
-        leader.followers = []
+                left_over.append(sibling)
+        parent.siblings = []
         if left_over:
-            left_over[0].followers = left_over[1:]
-            self._queue(left_over[0], lost=leader.table)
+            left_over[0].siblings = left_over[1:]
+            self._queue(left_over[0], lost=parent.table)
 
     def _queue(self, sequence: Sequence, lost: BlockTable | None = None) -> None:
         self.waiting.add(sequence)
@@ -157,9 +169,9 @@ class Scheduler:
         if not self.sequences[sequence.attempt]:
             del self.sequences[sequence.attempt]
         if sequence.table is not None:
-            self._take_pages_from(sequence)
+            self._release_pages(sequence)
 
-    def _take_pages_from(self, sequence: Sequence) -> None:
+    def _release_pages(self, sequence: Sequence) -> None:
         assert sequence.table is not None
         self.running.remove(sequence)
         self.prefix_cache.publish(sequence)
@@ -172,80 +184,84 @@ class Scheduler:
                 if not self.reclaim():
                     self._preempt(max(reversed(self.running), key=attrgetter("priority")))
 
-    def _preempt(self, sequence: Sequence, *, recalled: bool = False) -> None:
-        """One that is recalled is no passer any more, so that a line of long prompts pauses it only once."""
+    def _preempt(self, sequence: Sequence, *, for_blocked: bool = False) -> None:
+        """A sequence preempted `for_blocked` stops counting as backfilled, so many long prompts pause it only once."""
         assert not sequence.in_flight
-        lost = None if recalled else sequence.table
-        self._take_pages_from(sequence)
+        lost = None if for_blocked else sequence.table
+        self._release_pages(sequence)
         sequence.computed = 0
         self._queue(sequence, lost)
         self.preemptions += 1
 
-    def _recall_passers(self, now: float) -> None:
-        """The youngest first. None goes unless the waiter then gets its pages, or they would only take them back."""
-        waiter, backfill = self._backfill.waiter, self._backfill
-        assert waiter is not None
-        if waiter not in self.waiting or any(each.in_flight for each in self.running):
+    def _preempt_backfilled(self, now: float) -> None:
+        """Preempts backfilled sequences, youngest first, but only if that really gets the blocked one its pages."""
+        blocked, backfill = self._backfill.blocked, self._backfill
+        assert blocked is not None
+        if blocked not in self.waiting or any(each.in_flight for each in self.running):
             return
-        passers = [each for each in self.running if backfill.has_passed(each, waiter) and _can_be_recalled(each)]
-        shared = self.prefix_cache.find(waiter).pages
-        if not (backfill.fits_without(passers, waiter, shared, self.running) and _gates_admit(waiter, ahead=())):
+        backfilled = [each for each in self.running if backfill.was_backfilled(each, blocked) and _is_preemptible(each)]
+        shared = self.prefix_cache.find(blocked).pages
+        if not (backfill.fits_without(backfilled, blocked, shared, self.running) and _gates_admit(blocked, ahead=())):
             return
-        backfill.begin_plan()
-        while passers and not self._has_room_for(len(waiter.token_ids), shared, waiter.width):
-            self._preempt(passers.pop(), recalled=True)
-        self._admit(waiter, (), now)
-        if waiter.table is not None:
-            self.waiting.discard(waiter)
+        backfill.begin_schedule()
+        while backfilled and not self._has_room_for(len(blocked.token_ids), shared, blocked.width):
+            self._preempt(backfilled.pop(), for_blocked=True)
+        self._admit(blocked, (), now)
+        if blocked.table is not None:
+            self.waiting.discard(blocked)
 
-    def _pace_beside(self, streams: list[Sequence], speed: StepCosts) -> ChunkBudget:
-        decode_s = speed.decode_s(len(streams), sum(each.computed for each in streams))
-        step_limit_s = min((each.limits.step_s for each in streams), default=0.0)
-        return ChunkBudget(speed, self.chunk_budget.max_chunk_tokens, decode_s, step_limit_s)
+    def _set_chunk_budget(self, decodes: list[Sequence], speed: StepCosts) -> None:
+        decode_s = speed.decode_s(len(decodes), sum(each.computed for each in decodes))
+        step_limit_s = min((each.limits.step_s for each in decodes), default=0.0)
+        self.chunk_budget = ChunkBudget(speed, self.chunk_budget.max_chunk_tokens, decode_s, step_limit_s)
 
     def _prefill_s(self, sequence: Sequence) -> float:
-        return self.chunk_budget.prefill_s(self.prefix_cache.cached_tokens(sequence), sequence.goal)
+        return self.chunk_budget.prefill_s(self.prefix_cache.cached_tokens(sequence), sequence.target_length)
 
-    def _admit_among(self, readers: list[Sequence], now: float) -> list[Sequence]:
-        """Those that may be read, in order. A sequence gets pages for its whole log when its turn is near."""
-        ranked, overdue = self.waiting.rank(readers, now), self.waiting.overdue(readers, now)
-        self._refusals, self._steps, streams = 0, self._steps + 1, len(self.running) - len(readers)
-        self._backfill.begin_plan()
+    def _admit_prefills(self, prefills: list[Sequence], now: float) -> list[Sequence]:
+        """Returns the prefills to run, in order. A waiting sequence gets all its pages once its turn is near."""
+        ranked, overdue = self.waiting.rank(prefills, now), self.waiting.overdue(prefills, now)
+        self._refusals, self._steps, decodes = 0, self._steps + 1, len(self.running) - len(prefills)
+        self._backfill.begin_schedule()
         if overdue is not None:
             if overdue.table is None:
-                resuming = [each for each in self.waiting.resuming if not self._backfill.has_passed(each, overdue)]
-                for sequence in (*resuming, overdue):  # so that all others can only pass it
+                with_output = [
+                    each for each in self.waiting.with_output if not self._backfill.was_backfilled(each, overdue)
+                ]
+                for sequence in (*with_output, overdue):  # first, so that the rest can only backfill
                     self._admit(sequence, (), now)
             ranked = chain([overdue] if self._steps % OVERDUE_TURN == 0 else [], ranked)
-        turns, tokens_ahead = dict[Sequence, None](), 0
+        in_order, tokens_ahead = dict[Sequence, None](), 0
         for sequence in ranked:
-            if tokens_ahead >= self.window_tokens or (self._is_shut and len(turns) == len(self.running) - streams):
+            if tokens_ahead >= self.window_tokens or (
+                self._admission_closed and len(in_order) == len(self.running) - decodes
+            ):
                 break
-            self._admit(sequence, turns, now)
-            if sequence.table is not None and sequence not in turns:
-                turns[sequence] = None
-                tokens_ahead += sequence.goal - sequence.planned if sequence.cleared else 0
-        for sequence in self.running[streams + len(readers) :]:
+            self._admit(sequence, in_order, now)
+            if sequence.table is not None and sequence not in in_order:
+                in_order[sequence] = None
+                tokens_ahead += sequence.target_length - sequence.scheduled if sequence.gates_open else 0
+        for sequence in self.running[decodes + len(prefills) :]:
             self.waiting.discard(sequence)
-        return [sequence for sequence in turns if sequence.cleared]
+        return [sequence for sequence in in_order if sequence.gates_open]
 
     @property
-    def _is_shut(self) -> bool:
-        """Whether nothing more gets pages in this plan."""
-        if self._backfill.waiter is None:
+    def _admission_closed(self) -> bool:
+        """Whether no further sequence can get pages in this step."""
+        if self._backfill.blocked is None:
             return False
-        return self.crowded or self._refusals >= _MAX_REFUSALS or not (self.spare_slots and self.spare_pages)
+        return self.is_reserved or self._refusals >= _MAX_REFUSALS or not (self.spare_slots and self.spare_pages)
 
-    def _may_pass(self, sequence: Sequence) -> bool:
-        """Asked before its gates, which may start work for it."""
+    def _may_backfill(self, sequence: Sequence) -> bool:
+        """Whether it may overtake the blocked sequence. This is asked before its gates, which may start work for it."""
         shared, tokens = self.prefix_cache.find(sequence).pages, len(sequence.token_ids)
         is_brief = tokens - len(shared) * self.blocks.page_size <= self.window_tokens
-        return (is_brief or _can_be_recalled(sequence)) and self._has_room_for(tokens, shared, sequence.width)
+        return (is_brief or _is_preemptible(sequence)) and self._has_room_for(tokens, shared, sequence.width)
 
     def _admit(self, sequence: Sequence, ahead: Container[Sequence], now: float) -> None:
-        if sequence.table is not None or sequence is self._backfill.waiter or self._is_shut:
+        if sequence.table is not None or sequence is self._backfill.blocked or self._admission_closed:
             return
-        if self._backfill.waiter is not None and not self._may_pass(sequence):
+        if self._backfill.blocked is not None and not self._may_backfill(sequence):
             self._refusals += 1
             return
         if not _gates_admit(sequence, ahead):
@@ -253,19 +269,19 @@ class Scheduler:
         hit = self.prefix_cache.find(sequence)
         sequence.table = self._allocate_spare(len(sequence.token_ids), hit.pages, sequence.width)
         if sequence.table is None:
-            if self._backfill.waiter is None:
+            if self._backfill.blocked is None:
                 self._backfill.block(sequence, hit.pages, self.running, now)
             return
         self.prefix_cache.skip(sequence, hit)
         self.running.append(sequence)
         for gate in sequence.gates:
-            gate.enter(sequence.table)
+            gate.on_admitted(sequence.table)
 
-    def _chunks(self, readers: list[Sequence]) -> Iterator[ScheduledChunk]:
-        """A page that several need is computed by the first, and the others find it in the cache."""
-        budget = self.chunk_budget.chunk_tokens(readers[0].computed) if readers else 0
+    def _prefill_chunks(self, prefills: list[Sequence]) -> Iterator[ScheduledChunk]:
+        """Divides the token budget. Of sequences that need the same page, the first computes it and the others wait."""
+        budget = self.chunk_budget.chunk_tokens(prefills[0].computed) if prefills else 0
         begun = set()
-        for sequence in readers:
+        for sequence in prefills:
             page = self.prefix_cache.next_page(sequence)
             if budget and not (page in begun and self.prefix_cache.could_skip_next_page(sequence)):
                 begun.add(page)
@@ -274,7 +290,7 @@ class Scheduler:
                     budget -= tokens
 
     def _has_room_for(self, tokens: int, shared: list[int], width: int) -> bool:
-        """An empty pool takes any newcomer, even one that leaves no pages for its followers."""
+        """An empty pool takes any sequence, even one that leaves no pages for its siblings."""
         width = choices_to_reserve(width, self.blocks.slots.total)
         fits = self.blocks.pages_taken_by(tokens, shared) + width - 1 <= self.spare_pages and width <= self.spare_slots
         return fits or not self.blocks.slots.held
@@ -285,8 +301,8 @@ class Scheduler:
         return table
 
 
-def _can_be_recalled(sequence: Sequence) -> bool:
-    """One that ends with its next token may be a handoff, whose sender holds its pages too."""
+def _is_preemptible(sequence: Sequence) -> bool:
+    """A sequence that ends with its next token may be a handoff, whose sender would keep its pages held."""
     return sequence.max_length > len(sequence.token_ids) + 1
 
 

@@ -1,7 +1,7 @@
-"""One choice's token log as the engine sees it.
+"""One choice of a request, as the engine sees it.
 
-The choices of a prompt begin alike, and that stem is computed once. One sequence leads, and the others
-follow it, holding nothing. When the leader has computed the stem, they branch off with its state.
+The choices of a request (`n` > 1) begin alike, and their common prefix is computed once. One sequence, the parent,
+computes it while its siblings hold nothing. Then the siblings fork: they share its full pages and go their own ways.
 """
 
 from collections.abc import Container
@@ -19,16 +19,16 @@ from model_engine.sampling.logits_processors import LogitsProcessor, logits_proc
 
 
 class SchedulingGate(Protocol):
-    """Something besides pages that a sequence must wait for."""
+    """Something besides pages that a sequence must wait for, such as the encoder or a decode node's grant."""
 
     @property
     def is_open(self) -> bool:
-        """Whether it may be computed."""
+        """Whether the sequence may be computed."""
 
     def admits(self, ahead: Container["Sequence"]) -> bool:
-        """Whether it may take its pages now, given those that are read before it."""
+        """Whether the sequence may take its pages now, given the prefills that are `ahead` of it."""
 
-    def enter(self, table: BlockTable) -> None: ...
+    def on_admitted(self, table: BlockTable) -> None: ...
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -46,75 +46,75 @@ class Sequence:
     hashes: PageHashes
     limits: SloLimits
     priority: int
-    asked_at: float
+    arrived_at: float
     media_items: tuple[MediaItem, ...]
     gates: list[SchedulingGate] = field(default_factory=list)
-    followers: list["Sequence"] = field(default_factory=list)
-    pending_logprobs: range = range(0)  # the prompt's positions that still need a score
+    siblings: list["Sequence"] = field(default_factory=list)
+    pending_logprobs: range = range(0)  # the prompt positions that still need a logprob
     table: BlockTable | None = None
     # The one progress counter: how many positions have their state in the table, whoever computed them.
     computed: int = 0
-    in_flight: int = 0  # the positions after those, in steps that have begun
+    in_flight: int = 0  # the positions after those that are in unfinished micro-batches
     started: bool = False
 
     @classmethod
-    def of(cls, command: Generate, matcher: LLMatcher | None = None, now: float = 0.0) -> "Sequence":
-        """The leader of the order's choices. One that hands off ends after one token."""
-        common_tokens = len(command.common_prefix)
-        leader, *followers = (
+    def of(cls, request: Generate, matcher: LLMatcher | None = None, now: float = 0.0) -> "Sequence":
+        """Returns the parent of the request's choices. If the request is a handoff, they end after one token."""
+        common_tokens = len(request.common_prefix)
+        parent, *siblings = (
             cls(
-                attempt=command.attempt,
+                attempt=request.attempt,
                 choice=choice.number,
-                token_ids=[*command.prompt, *choice.token_ids],
-                prompt_tokens=len(command.prompt),
-                max_length=command.max_length if command.handoff is None else common_tokens + 1,
-                sampling=command.sampling,
-                stop_ids=command.stop_ids,
+                token_ids=[*request.prompt, *choice.token_ids],
+                prompt_tokens=len(request.prompt),
+                max_length=request.max_length if request.handoff is None else common_tokens + 1,
+                sampling=request.sampling,
+                stop_ids=request.stop_ids,
                 logits_processors=processors,
                 common_tokens=common_tokens,
-                cache_salt=command.cache_salt,
-                hashes=PageHashes(command.cache_salt, command.media_items),
-                limits=command.scheduling.limits,
-                priority=command.scheduling.priority,
-                asked_at=now - command.scheduling.waited_s,
-                media_items=command.media_items,
+                cache_salt=request.cache_salt,
+                hashes=PageHashes(request.cache_salt, request.media_items),
+                limits=request.scheduling.limits,
+                priority=request.scheduling.priority,
+                arrived_at=now - request.scheduling.waited_s,
+                media_items=request.media_items,
             )
-            for choice, processors in zip(command.choices, logits_processors(command, matcher), strict=True)
+            for choice, processors in zip(request.choices, logits_processors(request, matcher), strict=True)
         )
-        leader.followers = followers
-        if command.logprobs_from is not None:
-            leader.pending_logprobs = range(command.logprobs_from, len(command.prompt))
-        return leader
+        parent.siblings = siblings
+        if request.logprobs_from is not None:
+            parent.pending_logprobs = range(request.logprobs_from, len(request.prompt))
+        return parent
 
     @property
     def uncomputed(self) -> int:
-        return self.goal - self.computed
+        return self.target_length - self.computed
 
     @property
-    def planned(self) -> int:
+    def scheduled(self) -> int:
         return self.computed + self.in_flight
 
     @property
-    def goal(self) -> int:
-        """How far it may be computed in one go: a slot's state cannot be rewound for the followers."""
-        return self.common_tokens if self.followers else len(self.token_ids)
+    def target_length(self) -> int:
+        """How far to compute. A parent stops at the common prefix, since recurrent state cannot be rewound to fork."""
+        return self.common_tokens if self.siblings else len(self.token_ids)
 
     @property
     def width(self) -> int:
-        """How many tables it and its followers will hold. One that ends with the token after the stem needs none."""
-        return 1 + len(self.followers) if self.max_length > self.common_tokens + 1 else 1
+        """How many block tables it and its siblings will hold. Siblings that end with their next token need none."""
+        return 1 + len(self.siblings) if self.max_length > self.common_tokens + 1 else 1
 
     @property
-    def resumes(self) -> bool:
-        """Whether a client has seen the start of its answer, and now waits for the rest."""
+    def has_output(self) -> bool:
+        """Whether it has output tokens, so that its client now waits for the next one and not for the first."""
         return len(self.token_ids) > self.prompt_tokens
 
     @property
     def due_at(self) -> float:
-        return self.asked_at + self.limits.ttft_s
+        return self.arrived_at + self.limits.ttft_s
 
     @property
-    def cleared(self) -> bool:
+    def gates_open(self) -> bool:
         return not self.gates or all(gate.is_open for gate in self.gates)
 
     @property

@@ -1,4 +1,4 @@
-"""A rank that does as its leader says. As in any node, one thread changes the pool."""
+"""A rank that carries out its leader's commands. As on the leader, only one thread changes the pool."""
 
 import threading
 from collections import deque
@@ -15,7 +15,7 @@ from model_engine.backends.batch import Batch
 from model_engine.execution.model_shard import ModelShard
 from model_engine.execution.pipeline_stage import PipelineStage
 from model_engine.execution.pool_sizing import PoolSize
-from node_runtime.group import protocol as said
+from node_runtime.group import protocol
 from node_runtime.group.protocol import KvCommand, RankLink, StepCommand
 from node_runtime.group.rendezvous import RankLaunch
 from node_runtime.inbox import Inbox
@@ -24,15 +24,15 @@ _PROGRESS_S = 0.02
 
 
 class FollowerRank:
-    def __init__(self, seat: RankLaunch, link: RankLink) -> None:
+    def __init__(self, launch: RankLaunch, link: RankLink) -> None:
         self.inbox = Inbox()
-        self._seat = seat
+        self._launch = launch
         self._link = link
         self._size = Future[PoolSize]()
         threading.Thread(target=self._listen, name="leader", daemon=True).start()
 
     def set_up(self, shard: ModelShard, kv_endpoint: KvEndpoint) -> RankReceiver:
-        self._link.send(said.ShardLoaded(shard.summary))
+        self._link.send(protocol.ShardLoaded(shard.info))
         stage = shard.with_pool(self._size.result())
         self._steps, self._kv = _StepExecutor(stage, self._link), _KvExecutor(stage, kv_endpoint, self._link)
         return self._kv.rank_receiver
@@ -44,60 +44,60 @@ class FollowerRank:
     def _listen(self) -> None:
         trouble: str | None = "The leader of this node is gone, so this rank ends too."
         for message in self._link:
-            if isinstance(message, said.Shutdown):
+            if isinstance(message, protocol.Shutdown):
                 trouble = message.trouble
                 break
-            if isinstance(message, said.AllocatePool):
+            if isinstance(message, protocol.AllocatePool):
                 self._size.set_result(message.size)
             else:
                 self.inbox.post(partial(self._handle, message))
-        self._seat.end(trouble)
+        self._launch.end(trouble)
 
-    def _handle(self, command: said.Message) -> None:
+    def _handle(self, command: protocol.Message) -> None:
         if isinstance(command, StepCommand):
             self._steps.handle(command)
         elif isinstance(command, KvCommand):
             self._kv.handle(command)
         else:
-            self._link.send(said.Barrier())
+            self._link.send(protocol.Barrier())
 
 
 class _StepExecutor:
     def __init__(self, stage: PipelineStage, link: RankLink) -> None:
         self._stage = stage
         self._link = link
-        self._begun = deque[Batch]()
-        self._told_at = 0.0
+        self._launched = deque[Batch]()
+        self._reported_at = 0.0
 
     def handle(self, command: StepCommand) -> None:
         stage, is_last = self._stage, self._stage.comm.layout.is_last
         with stage.backend.device_lock, stage.busy.running():
             match command:
-                case said.BeginStep(spans) if is_last:
-                    self._begun.append(batch := Batch.of(spans, stage.pool))
+                case protocol.BeginStep(chunks) if is_last:
+                    self._launched.append(batch := Batch.of(chunks, stage.pool))
                     stage.embed(batch)
-                case said.BeginStep(spans):
-                    stage.compute(Batch.of(spans, stage.pool), self._tell_progress)
-                case said.FinishStep():
-                    stage.compute(self._begun.popleft(), lambda: None)
-                case said.ComputeLogits(rows):
+                case protocol.BeginStep(chunks):
+                    stage.compute(Batch.of(chunks, stage.pool), self._report_progress)
+                case protocol.FinishStep():
+                    stage.compute(self._launched.popleft(), lambda: None)
+                case protocol.ComputeLogits(rows):
                     stage.logits(rows, lambda: None)
-                case said.CopyState(source, target, positions):
+                case protocol.CopyState(source, target, positions):
                     stage.pool.copy(source, target, range(*positions))
-        if isinstance(command, said.FinishStep if is_last else said.BeginStep):
-            self._link.send(said.StepProgress(stage.time, computed=True))
+        if isinstance(command, protocol.FinishStep if is_last else protocol.BeginStep):
+            self._link.send(protocol.StepProgress(stage.time, computed=True))
 
-    def _tell_progress(self) -> None:
-        """The leader waits for this stage, and would otherwise seem stuck to its masters."""
-        if monotonic() > self._told_at + _PROGRESS_S:
-            self._told_at = monotonic()
-            self._link.send(said.StepProgress(self._stage.time))
+    def _report_progress(self) -> None:
+        """Tells the leader that this stage is still computing, so that it keeps sending heartbeats while it waits."""
+        if monotonic() > self._reported_at + _PROGRESS_S:
+            self._reported_at = monotonic()
+            self._link.send(protocol.StepProgress(self._stage.time))
 
 
 class _KvExecutor:
     def __init__(self, stage: PipelineStage, kv_endpoint: KvEndpoint, link: RankLink) -> None:
         self.rank_receiver = RankReceiver(
-            stage.pool, kv_endpoint.rank, lambda progress: link.send(said.KvReceived(progress))
+            stage.pool, kv_endpoint.rank, lambda progress: link.send(protocol.KvReceived(progress))
         )
         self._pool = stage.pool
         self._kv_endpoint = kv_endpoint
@@ -106,30 +106,30 @@ class _KvExecutor:
 
     def handle(self, command: KvCommand) -> None:
         match command:
-            case said.ExpectKv(plan, grant, tables):
+            case protocol.ExpectKv(plan, grant, tables):
                 self.rank_receiver.expect(plan, grant, tables)
-            case said.ForgetLease(lease):
+            case protocol.ForgetLease(lease):
                 self.rank_receiver.forget(lease)
-            case said.OpenTransfer(transfer, plan):
+            case protocol.OpenTransfer(transfer, plan):
                 self._rank_senders[transfer] = RankSender(
                     OutgoingKv(plan, self._pool, [], lambda: None), self._kv_endpoint
                 )
-            case said.KvComputed(transfer, computed, tables):
+            case protocol.KvComputed(transfer, computed, tables):
                 self._rank_senders[transfer].outgoing.tables = tables
                 self._rank_senders[transfer].offer(computed)
-            case said.SendKv(transfer, grant, destination) if transfer in self._rank_senders:
+            case protocol.SendKv(transfer, grant, destination) if transfer in self._rank_senders:
                 for channel, checksum in self._rank_senders[transfer].send(grant, destination).items():
-                    checksum.add_done_callback(partial(self._tell_shipped, transfer, channel))
-            case said.SendKv(transfer, grant):
+                    checksum.add_done_callback(partial(self._report_sent, transfer, channel))
+            case protocol.SendKv(transfer, grant):
                 for channel in [
                     number for number, each in enumerate(grant.channels) if each.source == self._kv_endpoint.rank
                 ]:
-                    self._link.send(said.KvSent(transfer, channel, None, "its pages were released"))
-            case said.CloseTransfer(transfer):
+                    self._link.send(protocol.KvSent(transfer, channel, None, "its pages were released"))
+            case protocol.CloseTransfer(transfer):
                 self._rank_senders.pop(transfer).release()
 
-    def _tell_shipped(self, transfer: int, channel: int, checksum: Future[str]) -> None:
+    def _report_sent(self, transfer: int, channel: int, checksum: Future[str]) -> None:
         if error := checksum.exception():
-            self._link.send(said.KvSent(transfer, channel, None, first_line(error)))
+            self._link.send(protocol.KvSent(transfer, channel, None, first_line(error)))
         else:
-            self._link.send(said.KvSent(transfer, channel, checksum.result()))
+            self._link.send(protocol.KvSent(transfer, channel, checksum.result()))

@@ -20,39 +20,39 @@ from model_engine.execution.pool_sizing import PoolSize
 from model_engine.parallel.communicator import LONGEST_STEP_S, RankLost
 from model_engine.parallel.followers import FollowerRanks
 from model_engine.scheduling.scheduled_chunk import ScheduledChunk
-from node_runtime.group import protocol as said
+from node_runtime.group import protocol
 from node_runtime.group.protocol import MESSAGE, ChunkCopy, Message, RankHello, RankLink, TableCopy
 from node_runtime.group.rendezvous import RankLaunch
 from node_runtime.inbox import Inbox
 
 
 class RankGroup(FollowerRanks, FollowerReceivers):
-    """With no followers, it does nothing."""
+    """The leader's links to its followers. With no followers, it does nothing."""
 
-    def __init__(self, seat: RankLaunch, joined: dict[int, tuple[RankHello, RankLink]], inbox: Inbox) -> None:
+    def __init__(self, launch: RankLaunch, joined: dict[int, tuple[RankHello, RankLink]], inbox: Inbox) -> None:
         self.hellos = {rank: hello for rank, (hello, _) in joined.items()}
-        self.addresses = tuple(self.hellos[r].kv_address if r in joined else None for r in range(seat.layout.ranks))
+        self.addresses = tuple(self.hellos[r].kv_address if r in joined else None for r in range(launch.layout.ranks))
         # What to do, on the step loop's thread, when a follower has received KV or wants to leave.
         self.on_progress: Callable[[ChannelProgress], None] = lambda progress: None
-        self.on_leaving: Callable[[], None] = lambda: None
-        self._seat, self._layout, self._inbox = seat, seat.layout, inbox
+        self.on_drain_request: Callable[[], None] = lambda: None
+        self._launch, self._layout, self._inbox = launch, launch.layout, inbox
         self._links = {rank: link for rank, (_, link) in joined.items()}
-        self._teammates = [rank for rank in seat.layout.teammates if rank in joined]
-        self._summaries = {rank: Future[ShardInfo]() for rank in joined}
+        self._tp_group = [rank for rank in launch.layout.tp_group if rank in joined]
+        self._shard_infos = {rank: Future[ShardInfo]() for rank in joined}
         self._times = dict.fromkeys(joined, RankTime(0, 0))
-        self._news = SimpleQueue[bool]()  # of the earlier stages: whether a step has left the last of them
-        self._echoes = {rank: deque[threading.Event]() for rank in joined}
+        self._stage_progress = SimpleQueue[bool]()  # from the earlier stages; True once a batch has left the last
+        self._barriers = {rank: deque[threading.Event]() for rank in joined}
         self._transfers = itertools.count()
-        self._checksums: dict[tuple[int, int], Future[str]] = {}  # by transfer and lane
-        self._dismissed = False
+        self._checksums: dict[tuple[int, int], Future[str]] = {}  # by transfer and channel
+        self._shutting_down = False
         for rank in joined:
             threading.Thread(target=self._listen, args=(rank,), name=f"rank-{rank}", daemon=True).start()
 
-    def dismiss(self, trouble: str | None = None) -> None:
-        self._dismissed = True
-        self.tell(said.Shutdown(trouble))
+    def shut_down(self, trouble: str | None = None) -> None:
+        self._shutting_down = True
+        self.broadcast(protocol.Shutdown(trouble))
 
-    def tell(self, message: Message, ranks: Iterable[int] | None = None) -> None:
+    def broadcast(self, message: Message, ranks: Iterable[int] | None = None) -> None:
         if links := [self._links[rank] for rank in (self._links if ranks is None else ranks)]:
             data = MESSAGE.encode(message)
             for link in links:
@@ -60,57 +60,61 @@ class RankGroup(FollowerRanks, FollowerReceivers):
 
     # For the engine.
 
-    def summaries(self) -> dict[int, ShardInfo]:
-        return {rank: summary.result() for rank, summary in self._summaries.items()}
+    def shard_infos(self) -> dict[int, ShardInfo]:
+        return {rank: info.result() for rank, info in self._shard_infos.items()}
 
     def times(self) -> dict[int, RankTime]:
         return dict(self._times)
 
     def allocate(self, size: PoolSize) -> None:
-        self.tell(said.AllocatePool(size))
+        self.broadcast(protocol.AllocatePool(size))
 
-    def begin(self, plan: list[ScheduledChunk]) -> None:
+    def launch(self, chunks: list[ScheduledChunk]) -> None:
         if self._links:
-            self.tell(
-                said.BeginStep([ChunkCopy(TableCopy.of(chunk.table), chunk.start, chunk.token_ids) for chunk in plan])
+            self.broadcast(
+                protocol.BeginStep(
+                    [ChunkCopy(TableCopy.of(chunk.table), chunk.start, chunk.token_ids) for chunk in chunks]
+                )
             )
 
-    def finish(self, on_progress: Callable[[], None]) -> None:
+    def execute(self, on_progress: Callable[[], None]) -> None:
         try:
-            while self._layout.stage and not self._news.get(timeout=LONGEST_STEP_S):
+            while self._layout.stage and not self._stage_progress.get(timeout=LONGEST_STEP_S):
                 on_progress()
         except Empty:
             raise RankLost(f"An earlier stage of this node has been silent for {LONGEST_STEP_S:g} s.") from None
-        self.tell(said.FinishStep(), self._teammates)
+        self.broadcast(protocol.FinishStep(), self._tp_group)
 
     def logits(self, rows: Sequence[int]) -> None:
-        self.tell(said.ComputeLogits(list(rows)), self._teammates)
+        self.broadcast(protocol.ComputeLogits(list(rows)), self._tp_group)
 
     def copy(self, source: PagesAndSlot, target: PagesAndSlot, positions: range) -> None:
-        self.tell(said.CopyState(TableCopy.of(source), TableCopy.of(target), (positions.start, positions.stop)))
+        self.broadcast(
+            protocol.CopyState(TableCopy.of(source), TableCopy.of(target), (positions.start, positions.stop))
+        )
 
     # For transfers.
 
     def expect(self, plan: TransferPlan, grant: TransferReply, tables: Sequence[PagesAndSlot]) -> None:
-        self.tell(said.ExpectKv(plan, grant, [*map(TableCopy.of, tables)]))
+        self.broadcast(protocol.ExpectKv(plan, grant, [*map(TableCopy.of, tables)]))
 
     def forget(self, lease_id: str) -> None:
-        self.tell(said.ForgetLease(lease_id))
+        self.broadcast(protocol.ForgetLease(lease_id))
 
-    def catch_up(self) -> None:
-        echoes = {rank: threading.Event() for rank in self._links}
-        for rank, echo in echoes.items():
+    def barrier(self) -> None:
+        barriers = {rank: threading.Event() for rank in self._links}
+        for rank, reached in barriers.items():
             with self._links[rank].lock:
-                self._echoes[rank].append(echo)
-                self._links[rank].send(said.Barrier())
-        for echo in echoes.values():
-            echo.wait()
+                self._barriers[rank].append(reached)
+                self._links[rank].send(protocol.Barrier())
+        for reached in barriers.values():
+            reached.wait()
 
     def rank_senders(self, outgoing: OutgoingKv) -> list[RankSendHandle]:
         return [_FollowerSenders(self, next(self._transfers), outgoing)] if self._links else []
 
     def checksums(self, transfer: int, grant: TransferReply) -> Checksums:
-        """Of the followers' lanes."""
+        """Returns a future checksum for each channel that a follower sends."""
         channels = {
             number: Future[str]() for number, channel in enumerate(grant.channels) if channel.source in self._links
         }
@@ -121,46 +125,46 @@ class RankGroup(FollowerRanks, FollowerReceivers):
         trouble = f"Rank {rank} of this node is gone, so the others end too."
         for message in self._links[rank]:
             match message:
-                case said.ShardLoaded(summary):
-                    self._summaries[rank].set_result(summary)
-                case said.StepProgress(time, computed):
+                case protocol.ShardLoaded(info):
+                    self._shard_infos[rank].set_result(info)
+                case protocol.StepProgress(time, computed):
                     self._times[rank] = time
                     if rank < self._layout.leader:
-                        self._news.put(computed and rank == self._layout.leader - self._layout.tp)
-                case said.KvReceived(progress):
+                        self._stage_progress.put(computed and rank == self._layout.leader - self._layout.tp)
+                case protocol.KvReceived(progress):
                     self._inbox.post(partial(self.on_progress, progress))
-                case said.KvSent(transfer, channel, None, reason):
+                case protocol.KvSent(transfer, channel, None, reason):
                     self._checksums.pop((transfer, channel)).set_exception(ConnectionError(f"rank {rank}: {reason}"))
-                case said.KvSent(transfer, channel, str(checksum)):
+                case protocol.KvSent(transfer, channel, str(checksum)):
                     self._checksums.pop((transfer, channel)).set_result(checksum)
-                case said.Barrier():
-                    self._echoes[rank].popleft().set()
-                case said.DrainRequested():
-                    self._inbox.post(lambda: self.on_leaving())
-                case said.Shutdown(reason):
+                case protocol.Barrier():
+                    self._barriers[rank].popleft().set()
+                case protocol.DrainRequested():
+                    self._inbox.post(lambda: self.on_drain_request())
+                case protocol.Shutdown(reason):
                     trouble = f"Rank {rank}: {reason}"
                     break
-        if not self._dismissed:
-            self.dismiss(trouble)
-            self._seat.end(trouble)
+        if not self._shutting_down:
+            self.shut_down(trouble)
+            self._launch.end(trouble)
 
 
 class _FollowerSenders:
-    """Those of all followers, for one transfer."""
+    """The `RankSender`s of all followers for one transfer, driven over their links."""
 
     def __init__(self, group: RankGroup, transfer: int, outgoing: OutgoingKv) -> None:
         self._group = group
         self._transfer = transfer
         self._tables = outgoing.tables
-        group.tell(said.OpenTransfer(transfer, outgoing.plan))
+        group.broadcast(protocol.OpenTransfer(transfer, outgoing.plan))
 
     def offer(self, computed: int) -> None:
-        self._group.tell(said.KvComputed(self._transfer, computed, [*map(TableCopy.of, self._tables)]))
+        self._group.broadcast(protocol.KvComputed(self._transfer, computed, [*map(TableCopy.of, self._tables)]))
 
     def send(self, grant: TransferReply, destination: KvDestination) -> Checksums:
         checksums = self._group.checksums(self._transfer, grant)
-        self._group.tell(said.SendKv(self._transfer, grant, destination))
+        self._group.broadcast(protocol.SendKv(self._transfer, grant, destination))
         return checksums
 
     def release(self) -> None:
-        self._group.tell(said.CloseTransfer(self._transfer))
+        self._group.broadcast(protocol.CloseTransfer(self._transfer))

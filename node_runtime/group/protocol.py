@@ -40,7 +40,7 @@ class ChunkCopy:
     token_ids: list[int]
 
 
-# Orders for the engine. `model_engine.parallel.followers` says what they mean.
+# Commands for the engine. `model_engine.parallel.followers` says what they mean.
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +51,7 @@ class AllocatePool:
 
 @dataclass(frozen=True, slots=True)
 class BeginStep:
-    spans: list[ChunkCopy]
+    chunks: list[ChunkCopy]
     kind: Literal["begin"] = "begin"
 
 
@@ -74,7 +74,7 @@ class CopyState:
     kind: Literal["copy"] = "copy"
 
 
-# Orders about KV that comes, and KV that goes.
+# Commands about incoming and outgoing KV.
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +111,7 @@ class SendKv:
     transfer: int
     grant: TransferReply
     destination: KvDestination
-    kind: Literal["ship"] = "ship"
+    kind: Literal["send"] = "send"
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,14 +135,14 @@ class RankHello:
 
 @dataclass(frozen=True, slots=True)
 class ShardLoaded:
-    summary: ShardInfo
+    info: ShardInfo
     kind: Literal["loaded"] = "loaded"
 
 
 @dataclass(frozen=True, slots=True)
 class StepProgress:
     time: RankTime
-    computed: bool = False  # a step has left it
+    computed: bool = False  # this rank has finished a batch
     kind: Literal["progress"] = "progress"
 
 
@@ -158,12 +158,12 @@ class KvSent:
     channel: int
     checksum: str | None
     trouble: str = ""
-    kind: Literal["shipped"] = "shipped"
+    kind: Literal["sent"] = "sent"
 
 
 @dataclass(frozen=True, slots=True)
 class DrainRequested:
-    """It was told to stop, so the node should drain."""
+    """The follower has got SIGTERM, so the node should drain."""
 
     kind: Literal["leaving"] = "leaving"
 
@@ -173,9 +173,9 @@ class DrainRequested:
 
 @dataclass(frozen=True, slots=True)
 class Barrier:
-    """A follower returns it once it has obeyed all earlier orders."""
+    """A follower sends it back once it has carried out all earlier commands."""
 
-    kind: Literal["echo"] = "echo"
+    kind: Literal["barrier"] = "barrier"
 
 
 @dataclass(frozen=True, slots=True)
@@ -204,7 +204,7 @@ MESSAGE = Codec[Message](Annotated[Message, Field(discriminator="kind")])
 
 @dataclass
 class RankLink:
-    """Any thread may send. That fails silently, since whoever reads the link notices its end."""
+    """Any thread may send. A failed send is silent, since whoever reads the link notices its end."""
 
     connection: socket.socket
     lock: Any = field(default_factory=threading.RLock)

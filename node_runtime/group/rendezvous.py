@@ -25,7 +25,7 @@ from model_engine.parallel.communicator import Communicator
 from model_engine.parallel.shard_layout import ShardLayout
 from node_runtime.group.protocol import KIND, RankHello, RankLink, Shutdown
 
-_PATIENCE_S = 600.0
+_TIMEOUT_S = 600.0
 
 
 @dataclass(frozen=True)
@@ -39,22 +39,22 @@ class RankLaunch:
 
 
 class Rendezvous:
-    def __init__(self, seat: RankLaunch, security: SecuritySettings) -> None:
+    def __init__(self, launch: RankLaunch, security: SecuritySettings) -> None:
         from model_engine.parallel.torch_communicator import distributed  # only now, since torch is slow to import
 
-        self._layout = seat.layout
+        self._layout = launch.layout
         self._security = security
         self._token = ClusterToken(security.cluster_token)
-        self._host = _own_host(seat.address)
-        server = {"is_master": True, "master_listen_fd": seat.listener.detach()} if seat.listener else {}
+        self._host = _own_host(launch.address)
+        server = {"is_master": True, "master_listen_fd": launch.listener.detach()} if launch.listener else {}
         try:
-            timeout = timedelta(seconds=_PATIENCE_S)
-            self._store = distributed.TCPStore(*seat.address, timeout=timeout, wait_for_workers=False, **server)
+            timeout = timedelta(seconds=_TIMEOUT_S)
+            self._store = distributed.TCPStore(*launch.address, timeout=timeout, wait_for_workers=False, **server)
         except RuntimeError as error:
-            raise SetupError(f"Cannot meet the other ranks at {seat.address}: {first_line(error)}.") from error
+            raise SetupError(f"Cannot meet the other ranks at {launch.address}: {first_line(error)}.") from error
 
     def gather(self, own: RankHello) -> dict[int, tuple[RankHello, RankLink]]:
-        """The leader's part."""
+        """On the leader: waits for every follower, and returns each one's hello and link."""
         joined, arrivals = dict[int, tuple[RankHello, RankLink]](), SimpleQueue[tuple[RankHello, RankLink]]()
 
         def greet(connection: socket.socket) -> None:
@@ -65,14 +65,14 @@ class Rendezvous:
 
         with listen(Address(self._host, 0), "--tp-master-addr", self._security) as listener:
             address = Address(*listener.getsockname()[:2])
-            threading.Thread(target=sockets.serve, args=(listener, greet), name="meeting", daemon=True).start()
+            threading.Thread(target=sockets.serve, args=(listener, greet), name="rendezvous", daemon=True).start()
             self._store.set("leader", str(address))
             while missing := sorted({*range(self._layout.ranks)} - {own.rank, *joined}):
                 try:
-                    hello, link = arrivals.get(timeout=_PATIENCE_S)
+                    hello, link = arrivals.get(timeout=_TIMEOUT_S)
                 except Empty:
-                    raise SetupError(f"Rank {missing[0]} has not come within {_PATIENCE_S:.0f} s.") from None
-                if trouble := _objection(hello, own, missing):
+                    raise SetupError(f"Rank {missing[0]} has not joined within {_TIMEOUT_S:.0f} s.") from None
+                if trouble := _mismatch(hello, own, missing):
                     link.send(Shutdown(trouble))
                     raise SetupError(trouble)
                 joined[hello.rank] = hello, link
@@ -81,10 +81,10 @@ class Rendezvous:
         return joined
 
     def join(self, own: RankHello) -> RankLink:
-        """A follower's part."""
+        """On a follower: connects to the leader."""
         try:
             address = parse_address(self._store.get("leader").decode(), "The leader")
-            link = RankLink(sockets.dial(address, KIND, self._token, _PATIENCE_S))
+            link = RankLink(sockets.dial(address, KIND, self._token, _TIMEOUT_S))
         except EOFError as error:
             raise SetupError("The node's leader hung up; give every rank the same --cluster-token.") from error
         except (RuntimeError, OSError, ProtocolError) as error:
@@ -99,8 +99,8 @@ class Rendezvous:
 
 
 def _own_host(store: Address) -> str:
-    """Waits until the store listens, since torch would fill the log with its tries."""
-    deadline = time.monotonic() + _PATIENCE_S
+    """Returns our address towards the store. It waits until that listens, or torch would log each failed try."""
+    deadline = time.monotonic() + _TIMEOUT_S
     while True:
         try:
             with socket.create_connection(store, timeout=10) as probe:
@@ -111,7 +111,7 @@ def _own_host(store: Address) -> str:
             time.sleep(0.2)
 
 
-def _objection(hello: RankHello, own: RankHello, missing: list[int]) -> str | None:
+def _mismatch(hello: RankHello, own: RankHello, missing: list[int]) -> str | None:
     for flag, value in own.flags.items():
         if hello.flags.get(flag) != value:
             return f"Ranks {own.rank} and {hello.rank} differ in {flag}; give all ranks of a node the same."

@@ -1,38 +1,36 @@
-"""Something that a node does around its engine, such as sending KV or taking it."""
+"""The points at which a feature joins a node's step loop."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from typing import TypeAlias
 
-from baton_common.protocol.messages import Attempt, Generate
+from baton_common.protocol.messages import Attempt, Event, Generate
 from model_engine.scheduling.sequence import Sequence
-from node_runtime.workplace import Workplace
+
+Emit: TypeAlias = Callable[[Event], None]  # adds an event to the next report for its master
 
 
 class NodeHook:
-    """Every method runs on the step loop's thread."""
-
-    def __init__(self, workplace: Workplace) -> None:
-        self.workplace = workplace
-        self.scheduler = workplace.engine.scheduler
+    """Every method runs on the step loop's thread, and does nothing unless a subclass overrides it."""
 
     @property
     def transfers(self) -> Collection[Attempt]:
-        """The attempts for which it holds pages."""
+        """The attempts whose KV transfers hold pages on this node."""
         return ()
 
     @property
-    def lingering(self) -> int:
-        """Logs that have left the engine, but that a master still counts on this node for."""
+    def detached_requests(self) -> int:
+        """How many requests have left the scheduler, though a master still waits for this hook's part in them."""
         return 0
 
-    def accept(self, command: Generate, sequence: Sequence) -> bool:
-        """Says whether it has given the sequence to the scheduler, in a way of its own."""
+    def accept(self, request: Generate, sequence: Sequence) -> bool:
+        """Sees each new request, and returns True if it has added the sequence to the scheduler itself."""
         return False
 
     def abort(self, attempt: Attempt) -> None:
         pass
 
     def reclaim(self) -> bool:
-        """Gives up a transfer for the sake of a running stream, and says whether it had one."""
+        """Gives up a transfer so that a running sequence can have its pages, and returns whether it had one."""
         return False
 
     def before_step(self) -> None:

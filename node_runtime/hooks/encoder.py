@@ -1,8 +1,8 @@
-"""Gets the pictures and sounds of a prompt encoded before it is read.
+"""Runs the vision or audio encoder on a prompt's media, before the prompt is prefilled.
 
-Nothing happens until a sequence's turn is near, and then only for the clips that its cached prefix does not cover. So
-a node that merely goes on from KV never sees a pixel. The pieces come from the master a few at a time, and the encoder
-has a thread of its own, so the steps go on meanwhile.
+Nothing happens until a sequence is about to be scheduled, and then only for media that its cached prefix does not
+cover. So a node that decodes from received KV never sees a pixel. The encoder's inputs are fetched from the master a
+few at a time, and the encoder has a thread of its own, so the engine keeps stepping meanwhile.
 """
 
 import base64
@@ -18,119 +18,127 @@ from baton_common.errors import first_line
 from baton_common.protocol.messages import AttemptFailed, EncoderInput, EncoderInputWanted, Generate, MediaItem
 from model_engine.cache.block_manager import BlockTable
 from model_engine.cache.latents import OutOfPages
+from model_engine.models.interface import Encoder
+from model_engine.scheduling.encoder_cache import EncoderCache
+from model_engine.scheduling.scheduler import Scheduler
 from model_engine.scheduling.sequence import Sequence
-from node_runtime.hooks.base import NodeHook
-from node_runtime.workplace import Workplace
+from node_runtime.hooks.base import Emit, NodeHook
+from node_runtime.inbox import Post
 
-_PIECES_UNDER_WAY = 3
+_MAX_JOBS = 3
 
 
 @dataclass(eq=False)
 class _EncoderJob:
     wanted: EncoderInputWanted
-    clip: MediaItem
-    rows: Future[NDArray[np.float32]] | None = None  # once the piece has come
+    item: MediaItem
+    output: Future[NDArray[np.float32]] | None = None  # set once the input has arrived
 
 
 class EncoderHook(NodeHook):
-    def __init__(self, workplace: Workplace) -> None:
-        super().__init__(workplace)
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        encoder: Encoder | None,
+        cache: EncoderCache,
+        emit: Emit,
+        post: Post,
+        clock: Callable[[], float],
+    ) -> None:
         self.inputs_encoded = 0
-        self._encoder_cache = workplace.engine.encoder_cache
+        self._scheduler, self._encoder, self._cache = scheduler, encoder, cache
+        self._emit, self._post, self._clock = emit, post, clock
         self._thread = ThreadPoolExecutor(1, "encoder")
-        self._jobs: dict[tuple[str, int], _EncoderJob] = {}  # by the clip's key and the piece's number
-        self._crowded = False  # a sequence waits for room, so none after it may take any
-        self._piece_s = 0.0
+        self._jobs: dict[tuple[str, int], _EncoderJob] = {}  # by the item's cache key and the input's number
+        self._is_full = False  # a sequence found no room in the cache in this step, so no later one may take any
+        self._input_s = 0.0  # how long the latest input took to encode
 
     @property
     def backlog_s(self) -> float:
-        return self._piece_s * sum(
-            1 for holder in self._encoder_cache.holders for _ in self._encoder_cache.missing(holder)
-        )
+        return self._input_s * sum(1 for holder in self._cache.holders for _ in self._cache.missing(holder))
 
-    def accept(self, command: Generate, sequence: Sequence) -> bool:
-        """Any of the choices may come to compute the prompt alone, so each gets a gate."""
-        for choice in (sequence, *sequence.followers) if command.media_items else ():
+    def accept(self, request: Generate, sequence: Sequence) -> bool:
+        """Gives every choice a gate, since any of them may end up prefilling the prompt alone."""
+        for choice in (sequence, *sequence.siblings) if request.media_items else ():
             choice.gates.append(_EncoderGate(partial(self._prepare, choice)))
         return False
 
-    def receive(self, piece: EncoderInput) -> None:
-        for place, job in self._jobs.items():
-            if job.rows is None and job.wanted == EncoderInputWanted(piece.attempt, piece.digest, piece.number):
-                self._start(place, job, piece.data)
+    def receive(self, sent: EncoderInput) -> None:
+        for key, job in self._jobs.items():
+            if job.output is None and job.wanted == EncoderInputWanted(sent.attempt, sent.digest, sent.number):
+                self._start(key, job, sent.data)
 
     def before_step(self) -> None:
-        """Lets go of what is not needed any more."""
-        self._crowded, live = False, self.scheduler.sequences
-        for holder in list(self._encoder_cache.holders):
+        """Releases the encoder outputs, and cancels the jobs, that no sequence needs any more."""
+        self._is_full, live = False, self._scheduler.sequences
+        for holder in list(self._cache.holders):
             if live.get(holder.attempt, {}).get(holder.choice) is not holder or holder.computed >= holder.media_end:
-                self._encoder_cache.release(holder)
-        for place, job in list(self._jobs.items()):
-            if job.wanted.attempt not in live and (job.rows is None or job.rows.cancel()):
-                del self._jobs[place]
+                self._cache.release(holder)
+        for key, job in list(self._jobs.items()):
+            if job.wanted.attempt not in live and (job.output is None or job.output.cancel()):
+                del self._jobs[key]
 
     def _prepare(self, sequence: Sequence) -> bool:
-        cached_tokens = self.scheduler.prefix_cache.cached_tokens(sequence)
+        """Asks for the inputs that the sequence still needs encoded, and returns whether it needs none."""
+        cached_tokens = self._scheduler.prefix_cache.cached_tokens(sequence)
         if cached_tokens >= sequence.media_end:
             return True
-        if not self._find_room(sequence, cached_tokens):
-            self._crowded = True
+        if not self._reserve(sequence, cached_tokens):
+            self._is_full = True
             return False
-        missing = list(self._encoder_cache.missing(sequence))
-        for key, clip, number in missing:
-            if (key, number) not in self._jobs and len(self._jobs) < _PIECES_UNDER_WAY:
-                self._jobs[key, number] = job = _EncoderJob(
-                    EncoderInputWanted(sequence.attempt, clip.digest, number), clip
-                )
-                self.workplace.outbox.add(job.wanted)
+        missing = list(self._cache.missing(sequence))
+        for key, item, number in missing:
+            if (key, number) not in self._jobs and len(self._jobs) < _MAX_JOBS:
+                wanted = EncoderInputWanted(sequence.attempt, item.digest, number)
+                self._jobs[key, number] = _EncoderJob(wanted, item)
+                self._emit(wanted)
         return not missing
 
-    def _find_room(self, sequence: Sequence, position: int) -> bool:
+    def _reserve(self, sequence: Sequence, position: int) -> bool:
         try:
-            return (not self._crowded or sequence in self._encoder_cache.holders) and self._encoder_cache.hold(
-                sequence, position
-            )
+            return (not self._is_full or sequence in self._cache.holders) and self._cache.hold(sequence, position)
         except OutOfPages as error:
             failure = AttemptFailed(sequence.attempt, f"{error}; send less, or raise --latent-tokens", culprit="media")
-            self.workplace.inbox.post(partial(self._fail, failure))  # the scheduler is in the middle of a plan
+            self._post(partial(self._fail, failure))  # later, since the scheduler is in the middle of forming a batch
             return False
 
-    def _start(self, place: tuple[str, int], job: _EncoderJob, data: str) -> None:
-        job.rows = self._thread.submit(self._encode, data, job.clip.input_tokens)
-        job.rows.add_done_callback(lambda _: self.workplace.inbox.post(partial(self._finish, place, job)))
+    def _start(self, key: tuple[str, int], job: _EncoderJob, data: str) -> None:
+        job.output = self._thread.submit(self._encode, data, job.item.input_tokens)
+        job.output.add_done_callback(lambda _: self._post(partial(self._finish, key, job)))
 
     def _encode(self, data: str, tokens: int) -> NDArray[np.float32]:
-        encoder, began_at = self.workplace.engine.encoder, self.workplace.clock()
-        assert encoder is not None
-        rows = encoder(base64.b64decode(data))
-        self._piece_s = self.workplace.clock() - began_at
+        assert self._encoder is not None
+        began_at = self._clock()
+        rows = self._encoder(base64.b64decode(data))
+        self._input_s = self._clock() - began_at
         if len(rows) != tokens:
-            raise ValueError(f"it makes {len(rows)} tokens of a piece that has {tokens} placeholders")
+            raise ValueError(f"it made {len(rows)} tokens for {tokens} placeholders")
         return rows
 
-    def _finish(self, place: tuple[str, int], job: _EncoderJob) -> None:
-        if self._jobs.get(place) is not job or job.rows is None:
+    def _finish(self, key: tuple[str, int], job: _EncoderJob) -> None:
+        if self._jobs.get(key) is not job or job.output is None:
             return
-        del self._jobs[place]
-        if error := job.rows.exception():
+        del self._jobs[key]
+        if error := job.output.exception():
             self._fail(AttemptFailed(job.wanted.attempt, f"the encoder failed: {first_line(error)}"))
         else:
             self.inputs_encoded += 1
-            self._encoder_cache.add(place[0], job.clip, place[1], job.rows.result())
+            self._cache.add(key[0], job.item, key[1], job.output.result())
 
     def _fail(self, failure: AttemptFailed) -> None:
-        """The master answers with an abort, which frees whatever else the attempt holds."""
-        self.scheduler.remove(failure.attempt)
-        self.workplace.outbox.add(failure)
+        self._scheduler.remove(failure.attempt)
+        self._emit(failure)  # the master answers with an abort, which frees whatever else the attempt holds
 
 
 @dataclass(frozen=True)
 class _EncoderGate:
+    """Keeps a sequence from taking KV pages until its media are encoded."""
+
     prepare: Callable[[], bool]
     is_open: bool = True
 
     def admits(self, ahead: Container[Sequence]) -> bool:
         return self.prepare()
 
-    def enter(self, table: BlockTable) -> None:
+    def on_admitted(self, table: BlockTable) -> None:
         pass

@@ -1,46 +1,44 @@
-"""KV that a node copies to others, when it drains or turns to prefill.
+"""Copies running streams' KV to other nodes, when this one drains or turns to prefill.
 
-The streams run on while it travels, since a finished position is never written again. So the node that takes
-a stream over computes only the few tokens that came in the meantime, and the client hardly sees a pause.
+A stream keeps decoding while its KV travels, since a finished position is never written again. So the node that takes
+it over computes only the few tokens that came in the meantime, and the client hardly sees a pause.
 """
 
 from collections.abc import Collection
 
 from baton_common.protocol.messages import Attempt, KvStatus, Migrate
 from kv_transfer.protocol import KvPrefix, TransferPlan
-from kv_transfer.send.sender import KvSender, SendStatus
-from node_runtime.hooks.base import NodeHook
-from node_runtime.workplace import Workplace
+from kv_transfer.send.sender import KvSender, KvSenderFactory, SendStatus
+from model_engine.scheduling.scheduler import Scheduler
+from node_runtime.hooks.base import Emit, NodeHook
 
 
 class MigrationHook(NodeHook):
-    def __init__(self, workplace: Workplace) -> None:
-        super().__init__(workplace)
+    def __init__(self, scheduler: Scheduler, factory: KvSenderFactory, emit: Emit) -> None:
+        self._scheduler, self._factory, self._emit = scheduler, factory, emit
         self._senders: dict[Attempt, KvSender] = {}
 
     @property
     def transfers(self) -> Collection[Attempt]:
         return self._senders
 
-    def start(self, move: Migrate) -> None:
-        self.abort(move.attempt)
-        choices = self.scheduler.sequences.get(move.attempt, {}).values()
-        tables = {
-            each: each.table.share() for each in choices if each.table and each.computed and not each.pending_logprobs
-        }
-        if not tables:
-            self.workplace.outbox.add(KvStatus(move.successor, "empty"))
+    def start(self, command: Migrate) -> None:
+        self.abort(command.attempt)
+        choices = self._scheduler.sequences.get(command.attempt, {}).values()
+        movable = [each for each in choices if each.computed and not each.pending_logprobs]
+        if not (tables := {each: each.table.share() for each in movable if each.table}):
+            self._emit(KvStatus(command.successor, "empty"))
             return
 
-        def reach(status: SendStatus) -> None:
-            if status != "granted" and self._senders.get(move.attempt) is sender:
-                self.abort(move.attempt)
+        def on_status(status: SendStatus) -> None:
+            if status != "granted" and self._senders.get(command.attempt) is sender:
+                self.abort(command.attempt)
                 if status != "committed":
-                    self.workplace.outbox.add(KvStatus(move.successor, status))
+                    self._emit(KvStatus(command.successor, status))
 
         prefixes = tuple(KvPrefix.of(sequence, sequence.computed) for sequence in tables)
-        plan = TransferPlan(move.successor, prefixes, next(iter(tables)).prompt_tokens)
-        sender = self._senders[move.attempt] = self.workplace.sender(plan, tables, move, reach)
+        plan = TransferPlan(command.successor, prefixes, next(iter(tables)).prompt_tokens)
+        sender = self._senders[command.attempt] = self._factory.create(plan, tables, command, on_status)
         sender.offer(max(prefix.length for prefix in prefixes))
         sender.start()
 

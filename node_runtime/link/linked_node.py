@@ -10,7 +10,7 @@ from node_runtime.link.outbox import Outbox
 
 
 class LinkedNode(Protocol):
-    """Its methods are called through its inbox."""
+    """The links call its methods through its inbox, and so on the node's own thread."""
 
     inbox: Inbox
     outbox: Outbox

@@ -84,11 +84,11 @@ class MasterLink:
         return messages.REGISTRATION_ACK.decode(await asyncio.wait_for(self._socket.recv(), _HANDSHAKE_TIMEOUT_S))
 
     async def serve(self, welcome: RegistrationAck) -> None:
-        """Raises when the link is lost, and frees the master's work."""
+        """Relays commands and reports. When the link is lost, it frees the master's work and raises."""
         node, loop = self._node, asyncio.get_running_loop()
         reports = asyncio.Queue[
             NodeReport | KvProbeResult
-        ]()  # a master that stops reading misses a ping, which bounds it
+        ]()  # bounded, since a master that stops reading misses a ping
 
         def send(report: NodeReport | KvProbeResult) -> None:
             loop.call_soon_threadsafe(reports.put_nowait, report)
@@ -96,16 +96,16 @@ class MasterLink:
         node.inbox.post(partial(node.outbox.attach, self.master, send))
         try:
             await race(
-                self._pass_on_orders(send),
-                self._pass_on_reports(reports),
+                self._relay_commands(send),
+                self._relay_reports(reports),
                 self._ask_for_heartbeats(welcome),
                 self._watch_master(welcome),
             )
         finally:
             node.inbox.post(partial(node.forget, self.master))
 
-    async def _pass_on_orders(self, send: Callable[[KvProbeResult], None]) -> NoReturn:
-        """A probe goes past the step loop, whose long steps would delay it. A master has one at a time on a path."""
+    async def _relay_commands(self, send: Callable[[KvProbeResult], None]) -> NoReturn:
+        """A KV probe bypasses the step loop, whose long steps would delay it. A master sends one at a time per path."""
 
         def probe(command: KvProbe) -> None:
             result = run_probe(command, self._token)
@@ -118,7 +118,7 @@ class MasterLink:
             else:
                 self._node.inbox.post(partial(self._node.handle, command))
 
-    async def _pass_on_reports(self, reports: asyncio.Queue[NodeReport | KvProbeResult]) -> NoReturn:
+    async def _relay_reports(self, reports: asyncio.Queue[NodeReport | KvProbeResult]) -> NoReturn:
         while True:
             await self._socket.send(messages.REPORT.encode(await reports.get()))
 
@@ -135,5 +135,5 @@ class MasterLink:
                 async with asyncio.timeout(welcome.timeout_s):
                     await (await self._socket.ping())
             except TimeoutError:
-                self._socket.transport.abort()  # a goodbye would wait behind what the master has not read
+                self._socket.transport.abort()  # a close frame would wait behind what the master has not read
                 raise TimeoutError("it fell silent") from None

@@ -45,7 +45,7 @@ class MasterLinks:
         self.serving: set[Endpoint] = set()  # kept up to date even if the step loop is stuck
 
     def start(self) -> None:
-        """On a thread of its own. A refusal is raised in the step loop."""
+        """Runs the links on a thread of their own. If the masters refuse the node, the step loop raises that."""
 
         def run() -> None:
             try:
@@ -77,7 +77,7 @@ class MasterLinks:
             self._dialling[endpoint] = tasks.create_task(self._keep_linked(endpoint))
 
     async def _keep_linked(self, endpoint: Endpoint) -> None:
-        """A link that stands is kept even if its master is no longer listed."""
+        """Reconnects for as long as the master is listed. A link that is up is kept even if it no longer is."""
         retry_s, trouble = _FIRST_RETRY_S, None
         while endpoint in self._given | self._listed and not self._node.draining.is_set():
             try:
@@ -108,7 +108,7 @@ class MasterLinks:
         self._refusing.discard(endpoint)
 
     def _take_refusal(self, endpoint: Endpoint, reason: str) -> None:
-        """A node that nobody wants was started wrongly. One that has served outlasts a master that was."""
+        """Ends a node that every master refuses from the start. If it has served before, the master is at fault."""
         reason = reason if reason.isprintable() else repr(reason)
         self._refusing.add(endpoint)
         if self._refusing == self._dialling.keys() and not self._has_served:

@@ -10,7 +10,7 @@ _MAX_HASHES = 20_000  # in one report
 
 
 class CacheIndex(Protocol):
-    """The names of what a cache holds."""
+    """The hashes that a prefix cache holds, which the masters route by."""
 
     def __iter__(self) -> Iterator[str]: ...
 
@@ -63,7 +63,7 @@ def _hashes(changes: dict[str, bool], present: bool) -> list[tuple[str, ...]]:
 
 
 def _portions(events: list[Event]) -> Iterator[tuple[Event, ...]]:
-    """A step can score a whole context. That would overflow one message, and stall the master that reads it."""
+    """Splits events at each `PromptLogprobs`, since a whole context's would overflow a message and stall the master."""
     start = 0
     for index, event in enumerate(events):
         if index > start and isinstance(event, PromptLogprobs):

@@ -1,22 +1,21 @@
-"""Which of an order's choices go on from the KV that was sent for it."""
+"""Which of a request's choices go on from the KV that was sent for it."""
 
 from types import SimpleNamespace
 
 import pytest
 
+from baton.role_hooks import ROLE_HOOKS
 from baton_common.protocol.messages import Attempt, ChoiceTokens, Generate
 from baton_common.protocol.prefix_hash import prefix_hash
 from baton_common.protocol.sampling_params import SamplingParams
-from decode_node.kv_import import KvImportHook
 from kv_transfer.protocol import KvPrefix, ReserveKv, TransferPlan
 from model_engine.cache.block_manager import BlockManager
 from model_engine.cache.state import StateSpec
-from model_engine.scheduling.encoder_cache import EncoderCache
+from model_engine.engine import Engine
 from model_engine.scheduling.scheduler import Scheduler
-from model_engine.scheduling.sequence import Sequence
-from node_runtime.link.outbox import Outbox
-from node_runtime.role import Role
-from node_runtime.workplace import Workplace
+from model_engine.scheduling.step_time_estimator import StepTimeEstimator
+from node_runtime.inbox import Inbox
+from node_runtime.node import Node
 
 ATTEMPT, PROMPT = Attempt("m", 0, 0), (1, 2, 3, 4, 5)
 
@@ -27,14 +26,14 @@ def scheduler():
 
 
 @pytest.fixture
-def role(scheduler):
+def node(scheduler):
     pool = SimpleNamespace(page_size=2, stores=[StateSpec.attention("layer", 1, 8)])
-    engine = SimpleNamespace(scheduler=scheduler, pool=pool, fingerprint=None, shards=(), encoder_cache=EncoderCache())
-    return Role("decode", Workplace(engine, None, Outbox(), None, None), [KvImportHook])
+    engine = Engine(scheduler, None, pool, StepTimeEstimator(), None, "", vocab_size=10, max_tokens=100)
+    return Node("decode", engine, Inbox(), ROLE_HOOKS, None, lambda: 0.0)
 
 
-def lease(role, logs):
-    leases = role.workplace.leases
+def lease(node, logs):
+    leases = node.leases
     prefixes = tuple(KvPrefix(choice, len(log), prefix_hash(log, "")) for choice, log in logs.items())
     leases.reserve("x", ReserveKv(TransferPlan(ATTEMPT, prefixes), leases.manifest, logs[0], ""))
     leases.by_attempt[ATTEMPT].committed = True
@@ -54,16 +53,17 @@ def lease(role, logs):
         ({0: PROMPT[:3]}, {0: ()}, {"logprobs_from": 2}, {0: 0}),
     ],
 )
-def test_kv_serves_only_the_logs_that_it_begins(sent, answers, options, computed, role, scheduler):
-    lease(role, sent)
+def test_kv_serves_only_the_logs_that_it_begins(sent, answers, options, computed, node, scheduler):
+    lease(node, sent)
     choices = tuple(ChoiceTokens(*choice) for choice in answers.items())
-    order = Generate(ATTEMPT, PROMPT, 20, SamplingParams(), choices, **options)
-    role.accept(order, Sequence.of(order))
+    command = Generate(ATTEMPT, PROMPT, 20, SamplingParams(), choices, **options)
+    node.handle(command)
     assert {choice: sequence.computed for choice, sequence in scheduler.sequences[ATTEMPT].items()} == computed
     scheduler.remove(ATTEMPT)
     assert scheduler.blocks.pages.held == 0
 
 
-def test_a_master_is_not_offered_the_room_that_anothers_transfer_holds(role):
-    lease(role, {0: PROMPT})
-    assert (role.room_for("m"), role.room_for("other")) == ((50, 8), (47, 7))
+def test_a_master_is_not_offered_the_room_that_anothers_transfer_holds(node):
+    lease(node, {0: PROMPT})
+    loads = node.load_for("m"), node.load_for("other")
+    assert [(load.room_pages, load.room_sequences) for load in loads] == [(50, 8), (47, 7)]

@@ -17,7 +17,7 @@ BY_HEADS = manifest([("a", 0, 3), ("b", 0, 3)], [("a", 3, 5), ("b", 3, 5)])
 BY_LAYERS = manifest([("a", 0, 5)], [("b", 0, 5)])
 
 
-def test_each_pair_of_ranks_with_heads_in_common_has_a_lane():
+def test_each_pair_of_ranks_with_heads_in_common_has_a_channel():
     assert channels_between(BY_HEADS, BY_LAYERS, (FOLLOWER, None)) == (
         KvChannel(0, 0, (HeadRange("a", 0, 3),), FOLLOWER),
         KvChannel(1, 0, (HeadRange("a", 3, 5),), FOLLOWER),
@@ -36,14 +36,14 @@ def test_a_head_that_two_ranks_hold_is_sent_once_and_received_twice():
     assert len(channels_between(once, twice, (None, FOLLOWER))) == 2
 
 
-def test_there_are_no_lanes_from_a_sender_that_lacks_a_head():
+def test_there_are_no_channels_from_a_sender_that_lacks_a_head():
     assert channels_between(manifest([("a", 0, 5), ("b", 1, 5)]), BY_LAYERS, (FOLLOWER, None)) == ()
 
 
 @pytest.mark.parametrize(
     "part", [HeadRange("x", 3, 4), HeadRange("a", 2, 4), HeadRange("a", 4, 6), HeadRange("a", 4, 4)]
 )
-def test_a_lane_may_name_only_what_its_rank_has(part):
+def test_a_channel_may_name_only_what_its_rank_has(part):
     with pytest.raises(ProtocolError):
         chunk_layout((part,), (StateSpec.attention("a", 2, 8, first_head=3),))
 

@@ -21,10 +21,7 @@ from baton_common.protocol.sampling_params import SamplingParams
 from baton_common.settings import ModelSettings, NodeSettings
 from model_engine.loader import load_engine
 from node_runtime.inbox import Inbox
-from node_runtime.link.outbox import Outbox
 from node_runtime.node import Node
-from node_runtime.role import Role
-from node_runtime.workplace import Workplace
 from tests.support.deployment import eventually
 
 PLAIN, FORMED = Attempt("m", 0, 0), Attempt("m", 1, 0)
@@ -48,8 +45,9 @@ def may_compile(monkeypatch):
 def node(tiny_model, cache_dir, may_compile):
     checkpoint = Checkpoint(ModelSettings(str(tiny_model), cache_dir=cache_dir))
     settings = NodeSettings(kv_tokens=1024, threads=1, chunk_tokens=1000)
-    role = Role("unified", Workplace(load_engine(checkpoint, settings), Inbox(), Outbox(), None, time.monotonic), [])
-    node = Node(role, grammars.grammar_vocabulary(checkpoint, checkpoint.load_tokenizer()))
+    engine = load_engine(checkpoint, settings)
+    vocabulary = grammars.grammar_vocabulary(checkpoint, checkpoint.load_tokenizer())
+    node = Node("unified", engine, Inbox(), lambda *_: [], None, time.monotonic, vocabulary=vocabulary)
     node.reports = []
     node.outbox.attach("m", node.reports.append)
     return node
@@ -104,7 +102,7 @@ def test_an_id_outside_the_vocabulary_reaches_no_kernel(options, node):
     assert ["vocabulary" in failure.reason for failure in run(node, AttemptFailed)] == [True]
 
 
-def test_one_long_steps_scores_come_in_order_in_several_reports(node):
+def test_one_long_steps_logprobs_come_in_order_in_several_reports(node):
     node.handle(Generate(PLAIN, (1,) * 200, 200, SamplingParams(top_logprobs=1), logprobs_from=10))
     assert [(part.position, len(part.entries)) for part in run(node, PromptLogprobs)] == [(10, 64), (74, 64), (138, 62)]
     assert max(sum(isinstance(each, PromptLogprobs) for each in report.events) for report in node.reports) == 1

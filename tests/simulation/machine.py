@@ -10,10 +10,7 @@ from model_engine.cache.block_manager import BlockManager
 from model_engine.engine import Engine
 from model_engine.scheduling.scheduler import Scheduler
 from model_engine.scheduling.step_time_estimator import StepTimeEstimator
-from node_runtime.link.outbox import Outbox
 from node_runtime.node import Node
-from node_runtime.role import Role
-from node_runtime.workplace import Workplace
 from tests.simulation.toy import VOCAB_SIZE, Toy
 from tests.simulation.transfer import Transfer
 
@@ -28,14 +25,13 @@ class Machine:
         pages, caching, chunk_tokens = -(-capacity_tokens // page_size), self._clock.chance(0.9), chance.randint(2, 12)
         self.blocks = BlockManager(pages, page_size, slots, caching=caching, recurrent=world.recurrent)
         toy, max_tokens = Toy(self.blocks), self.blocks.capacity_tokens
-        step_times = StepTimeEstimator.from_trials(0.02, 10, 0.04)
+        step_times = StepTimeEstimator.from_warm_up(0.02, 10, 0.04)
         engine = Engine(
             Scheduler(self.blocks, chunk_tokens), toy, toy, step_times, FINGERPRINT, "", VOCAB_SIZE, max_tokens
         )
         engine = replace(engine, stages=chance.choice([1, 1, 2, 3]))
         create_sender = partial(Transfer, world, self)
-        self.workplace = Workplace(engine, WakingInbox(self._wake), Outbox(), create_sender, lambda: self._clock.now)
-        self.node = Node(Role(role, self.workplace, ROLE_HOOKS), None)
+        self.node = Node(role, engine, WakingInbox(self._wake), ROLE_HOOKS, create_sender, lambda: self._clock.now)
         self.post = self.node.inbox.post
         address = Address("sim", number)
         sizes = page_size, max_tokens, slots, (), address, chunk_tokens
@@ -46,7 +42,7 @@ class Machine:
 
     @property
     def info(self):
-        return replace(self._info, role=self.node.role.name)
+        return replace(self._info, role=self.node.role_name)
 
     def _wake(self):
         if not self._awake:

@@ -13,9 +13,9 @@ from tests.simulation.world import SeedFailed, simulate
 
 def test_a_thousand_seeds_keep_every_invariant_and_meet_every_kind_of_trouble():
     tally = sum(map(simulate, range(1000)), Counter())
-    troubles = "FailedOver", "Moved", "HandoffBroke", "preemptions", "drains", "no_node_available", "Switched"
+    troubles = "FailedOver", "Migrated", "HandoffBroke", "preemptions", "drains", "no_node_available", "RoleSwitched"
     troubles += "KvUnreachable", "KvReachable"
-    for kind in ("Transferred", "PrefilledLocally", "cached tokens", "tokens not sent", *troubles):
+    for kind in ("KvTransferred", "PrefilledLocally", "cached tokens", "tokens not sent", *troubles):
         assert tally[kind] > 10, tally
 
 

@@ -15,8 +15,8 @@ def absorb(state, token_id):
     return (state * 31_337 + token_id + 1) % 4_294_967_291
 
 
-def draw(states, choice):
-    return (sum(states) + 7 * choice * (len(states) % 3)) % 29  # choices agree at some positions, and so share a stem
+def next_token(states, choice):
+    return (sum(states) + 7 * choice * (len(states) % 3)) % 29  # choices agree at some positions, and so share a prefix
 
 
 def true_answer(prompt, choice, max_length):
@@ -24,7 +24,7 @@ def true_answer(prompt, choice, max_length):
     while len(log) < max_length and (len(log) == len(prompt) or log[-1] != STOP):
         for token_id in log[len(states) :]:
             states.append(absorb(states[-1] if states else 0, token_id))
-        log.append(draw(states, choice))
+        log.append(next_token(states, choice))
     return log[len(prompt) :]
 
 
@@ -38,27 +38,36 @@ class Toy:
         self._cells, self._slots = [0] * blocks.capacity_tokens, [0] * blocks.slots.total
         blocks.copy = self.copy
 
-    def begin(self, plan):
+    def launch(self, chunks):
         """As a first stage would, which is ahead of the step that is being finished."""
-        for chunk in plan:
+        for chunk in chunks:
             state = self._state_before(chunk) if chunk.start else 0
             for position, token_id in enumerate(chunk.token_ids, chunk.start):
                 self._cells[self._cell(chunk.table, position)] = state = absorb(state, token_id)
             self._slots[chunk.table.slot] = state
 
-    def finish(self, plan, gone, on_progress):
-        results, plan = [], [chunk for chunk in plan if chunk.sequence not in gone]
-        for chunk in plan:
-            if scored := chunk.scored:
-                assert scored.start > chunk.start, "a score needs the row before it"
+    def execute(self, on_progress):
+        pass
+
+    def sample(self, chunks, aborted, on_progress):
+        results, chunks = [], [chunk for chunk in chunks if chunk.sequence not in aborted]
+        for chunk in chunks:
+            if logprob_positions := chunk.logprob_positions:
+                assert logprob_positions.start > chunk.start, "a logprob needs the row before it"
                 results.append(
-                    PromptLogprobs(chunk.sequence.attempt, scored.start, tuple(Logprobs(at, ()) for at in scored))
+                    PromptLogprobs(
+                        chunk.sequence.attempt,
+                        logprob_positions.start,
+                        tuple(Logprobs(at, ()) for at in logprob_positions),
+                    )
                 )
-        for chunk in plan:
-            for drawer in chunk.drawers:
-                token_id = draw(self._states(chunk.table, 0, chunk.stop), drawer.choice)
-                token = Token(drawer.attempt, chunk.stop, token_id, drawer.choice)
-                results.append(AttemptFailed(drawer.attempt, "not finite") if NOT_FINITE in drawer.token_ids else token)
+        for chunk in chunks:
+            for sequence in chunk.sampling_sequences:
+                token_id = next_token(self._states(chunk.table, 0, chunk.stop), sequence.choice)
+                token = Token(sequence.attempt, chunk.stop, token_id, sequence.choice)
+                results.append(
+                    AttemptFailed(sequence.attempt, "not finite") if NOT_FINITE in sequence.token_ids else token
+                )
         return results
 
     def read_positions(self, state, table, positions, into):

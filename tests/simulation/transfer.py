@@ -12,7 +12,7 @@ class Transfer:
         self._world, self._clock, self._source = world, world.clock, source
         self._request, self._outgoing, self._timeout_s, self._notify = request, outgoing, destination.timeout_s, notify
         self._target = world.machines[destination.address.port]
-        self._leases = self._target.workplace.leases
+        self._leases = self._target.node.leases
         self._lease_id = str(self._clock.random.random())
         self._steps = self._transfer()
         self._turns = 0  # so that a call's answer and its timeout cannot both count

@@ -78,7 +78,7 @@ class World:
         for link in self._links:
             link.check_index()
         self.tally["cached tokens"] += sum(each.cached_tokens for master in self._masters for each in master.clients)
-        self.tally["preemptions"] += sum(machine.node.role.scheduler.preemptions for machine in self.machines)
+        self.tally["preemptions"] += sum(machine.node.engine.scheduler.preemptions for machine in self.machines)
         return self.tally
 
     def mishap(self):

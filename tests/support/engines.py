@@ -12,7 +12,6 @@ from baton_common.protocol.messages import Attempt, Generate
 from baton_common.protocol.sampling_params import SamplingParams
 from baton_common.settings import CpuIsa, ModelSettings, NodeSettings
 from model_engine.backends.cpu.isa import host_isas
-from model_engine.flights import MicroBatches
 from model_engine.loader import load_engine
 from model_engine.scheduling.sequence import Sequence
 from tests.support.models import random_prompt
@@ -35,10 +34,10 @@ class Probe:
         self._logits = {}
         sample = self.backend.sample
 
-        def record(logits, draws):
-            for row, draw in zip(self.backend.to_numpy(logits), draws, strict=True):
-                self._logits.setdefault(draw.sampling.seed, []).append(row.copy())
-            return sample(logits, draws)
+        def record(logits, specs):
+            for row, spec in zip(self.backend.to_numpy(logits), specs, strict=True):
+                self._logits.setdefault(spec.sampling.seed, []).append(row.copy())
+            return sample(logits, specs)
 
         self.backend.sample = record
 
@@ -46,20 +45,18 @@ class Probe:
         """For each prompt, its token log and the logits of each new token. A prompt's index is its seed."""
         self._logits.clear()
         scheduler = self.engine.scheduler
-        orders = [
+        requests = [
             Generate(Attempt("test", seed, 0), tuple(prompt), len(prompt) + new_tokens, SamplingParams(seed=seed))
             for seed, prompt in enumerate(prompts)
         ]
         salt = secrets.token_hex(8) if cache_salt is None else cache_salt
-        sequences = [Sequence.of(replace(order, cache_salt=salt)) for order in orders]
+        sequences = [Sequence.of(replace(request, cache_salt=salt)) for request in requests]
         for sequence in sequences:
             scheduler.add(sequence)
-        flights, self.most_in_flight = MicroBatches(self.engine), 0
-        while scheduler.sequences or flights:
-            while flights.has_room and (plan := self.engine.plan(0.0)):
-                flights.launch(flights.share_of(plan), 0.0)
-            self.most_in_flight = max(self.most_in_flight, len(flights))
-            flights.land(lambda: None)
+        self.most_in_flight = 0
+        while self.engine.step(lambda: 0.0):
+            self.most_in_flight = max(self.most_in_flight, len(self.engine.in_flight) + 1)
+        assert not scheduler.sequences
         return [(sequence.token_ids, np.array(self._logits[seed])) for seed, sequence in enumerate(sequences)]
 
 

@@ -20,24 +20,24 @@ from tests.support.transfers import kv_endpoint
 
 
 def threaded_ranks(owner, checkpoint, settings):
-    """The leader's crew and followers, which end with `owner`."""
+    """The leader's communicator and followers, which end with `owner`."""
     listener = socket.create_server(("127.0.0.1", 0))
     address, leader = Address(*listener.getsockname()), settings.ranks - settings.tp
 
     def arrive(rank, end):
-        seat = RankLaunch(ShardLayout(settings.tp, settings.pp, rank), address, None if rank else listener, end)
-        return seat, Rendezvous(seat, SecuritySettings()), RankHello(rank, "", 0, address, {})
+        launch = RankLaunch(ShardLayout(settings.tp, settings.pp, rank), address, None if rank else listener, end)
+        return launch, Rendezvous(launch, SecuritySettings()), RankHello(rank, "", 0, address, {})
 
     def follow(rank):
-        seat, meeting, hello = arrive(rank, lambda _: follower.inbox.post(sys.exit))
-        follower = FollowerRank(seat, meeting.join(hello))
+        launch, rendezvous, hello = arrive(rank, lambda _: follower.inbox.post(sys.exit))
+        follower = FollowerRank(launch, rendezvous.join(hello))
         with suppress(SystemExit, SetupError):
-            follower.set_up(ModelShard(checkpoint, settings, meeting.comm("cpu")), kv_endpoint())
+            follower.set_up(ModelShard(checkpoint, settings, rendezvous.comm("cpu")), kv_endpoint())
             follower.run()
 
     for rank in {*range(settings.ranks)} - {leader}:
         threading.Thread(target=follow, args=(rank,), daemon=True).start()
-    seat, meeting, hello = arrive(leader, lambda _: None)
-    group = RankGroup(seat, meeting.gather(hello), Inbox())
+    launch, rendezvous, hello = arrive(leader, lambda _: None)
+    group = RankGroup(launch, rendezvous.gather(hello), Inbox())
     weakref.finalize(owner, group.dismiss)
-    return meeting.comm("cpu"), group
+    return rendezvous.comm("cpu"), group

@@ -26,7 +26,7 @@ class ToyModel:
         scheduler.blocks.copy = self.copy
 
     def step(self):
-        plan, tokens = self.scheduler.plan(self.now, self.speed), []
+        plan, tokens = self.scheduler.schedule(self.now, self.speed), []
         for chunk in plan:
             new = chunk.sequence.token_ids[chunk.start : chunk.stop]
             self.memory |= {self.cell(chunk.table, at): token_id for at, token_id in enumerate(new, chunk.start)}
@@ -35,7 +35,9 @@ class ToyModel:
             stored = [self.memory[self.cell(chunk.table, position)] for position in range(chunk.stop)]
             assert stored == chunk.sequence.token_ids[: chunk.stop]
             assert stored == self.slots[chunk.table.slot] or not self.scheduler.blocks.recurrent
-            tokens += [Token(s.attempt, chunk.stop, next_token(stored, s.choice), s.choice) for s in chunk.drawers]
+            tokens += [
+                Token(s.attempt, chunk.stop, next_token(stored, s.choice), s.choice) for s in chunk.sampling_sequences
+            ]
         self.scheduler.commit(plan, tokens)
         self.now += self.speed.seconds(work_of(plan)) if self.speed else 0
         return plan, tokens

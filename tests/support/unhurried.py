@@ -1,6 +1,6 @@
 """The `baton` command, with a pause in each step, as a real model would have.
 
-A stream on the tiny model would otherwise grow by a thousand tokens for each second that a test waits. Guesses are
+A stream on the tiny model would otherwise grow by a thousand tokens for each second that a test waits. Drafts are
 weighed against that pause too, and not against measured steps, by which a busy machine would decide how many are tried.
 """
 

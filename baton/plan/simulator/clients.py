@@ -22,7 +22,7 @@ class SimulatedClient:
     gaps_s: list[float] = field(default_factory=list)
 
     def take(self, at: float, tokens: int = 1, step_s: float = 0.0) -> None:
-        """That many tokens a step apart, of which the last comes at that time."""
+        """Receives that many tokens, one step apart, of which the last comes at that time."""
         if self.first_at is None:
             self.first_at = at
         else:
@@ -31,7 +31,7 @@ class SimulatedClient:
 
 
 class SimulatedPrompts:
-    """A block of a trace is one token id over and over, and so is the rest of each prompt."""
+    """Makes prompts with a trace's shared prefixes: each block is one token id repeated, and so is the rest."""
 
     def __init__(self) -> None:
         self._unused_ids = count(1)
@@ -42,9 +42,8 @@ class SimulatedPrompts:
         for block in request.blocks[: -(-request.prompt_tokens // max(1, request.block_tokens))]:
             prompt += [self._block_ids.setdefault(block, next(self._unused_ids))] * request.block_tokens
         prompt += [next(self._unused_ids)] * (request.prompt_tokens - len(prompt))
-        return TokenLog(
-            tuple(prompt[: request.prompt_tokens]), request.prompt_tokens + request.output_tokens, _SAMPLING
-        )
+        max_length = request.prompt_tokens + request.output_tokens
+        return TokenLog(tuple(prompt[: request.prompt_tokens]), max_length, _SAMPLING)
 
 
 class LatencyTally:
@@ -68,7 +67,7 @@ class LatencyTally:
         self._ended_at = client.last_at
 
     def figures(self, requests: int) -> dict[str, Any]:
-        """Under the names that `baton bench` gives them."""
+        """Returns the results, under the names that `baton bench` gives them."""
         return {
             "requests": requests,
             "failed": requests - len(self._samples["ttft_s"]),

@@ -20,7 +20,7 @@ class VirtualClock:
         self.at(self.now + delay_s, action, *arguments)
 
     def every(self, interval_s: float, action: Callable[[], object]) -> None:
-        """Until the action returns False."""
+        """Repeats the action until it returns False."""
 
         def repeat() -> None:
             if action() is not False:

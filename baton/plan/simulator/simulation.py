@@ -1,4 +1,4 @@
-"""One cluster under one load: the real dispatcher, its machines, and the wires between them."""
+"""One cluster under one load: the real dispatcher, simulated nodes, and the messages between them."""
 
 import math
 import random
@@ -21,7 +21,7 @@ from baton_common.settings import MasterSettings
 from kv_transfer.protocol import ReserveKv
 from kv_transfer.send.outgoing_kv import OutgoingKv
 from kv_transfer.send.rank_sender import KvDestination
-from node_runtime.workplace import Notify
+from kv_transfer.send.sender import Notify
 from pd_master.cluster.registry import NodeRecord, NodeRegistry
 from pd_master.errors import RequestError
 from pd_master.scheduling.actions import DeliverOutput, PrefilledLocally, RoleSwitched, SendCommand
@@ -42,20 +42,19 @@ class Simulation:
         settings = MasterSettings(**asdict(case.routing), node_timeout=math.inf, handoff_timeout=math.inf)
         settings = replace(settings, auto_balance=case.split.balanced)
         select = create_selector(settings.selector, random.Random(0))
-        self._dispatcher = Dispatcher(
-            _MASTER, settings, NodeRegistry(FINGERPRINT.config, FINGERPRINT.tokenizer), select
-        )
+        registry = NodeRegistry(FINGERPRINT.config, FINGERPRINT.tokenizer)
+        self._dispatcher = Dispatcher(_MASTER, settings, registry, select)
         self._clients: dict[int, tuple[Generation, SimulatedClient]] = {}  # by log id
         self._ticking = False
         self._facts = Counter[type]()
-        self._machines: list[SimulatedNode] = []  # by port
+        self._nodes: list[SimulatedNode] = []  # by port
         for role in case.split.roles:
-            self._start_machine(role)
+            self._start_node(role)
 
     def run(self) -> Outcome:
         case = self._case
         for request in case.requests:
-            self._clock.at(request.at_s, self._ask, request)
+            self._clock.at(request.at_s, self._submit, request)
         self._clock.run_until()
         assert not self._clients, "the simulated cluster came to a halt"
         return {
@@ -69,9 +68,9 @@ class Simulation:
             "role_switches": self._facts[RoleSwitched],
         }
 
-    def _start_machine(self, role: RoleName) -> None:
-        profile, port = self._case.profile, len(self._machines)
-        machine = SimulatedNode(self._clock, profile, role, self._transfer, self._hear_leap, caching=self._case.caching)
+    def _start_node(self, role: RoleName) -> None:
+        profile, port = self._case.profile, len(self._nodes)
+        simulated = SimulatedNode(self._clock, profile, role, self._transfer, self._on_skip, caching=self._case.caching)
         info = NodeInfo(
             id=str(port),
             role=role,
@@ -80,26 +79,27 @@ class Simulation:
             fingerprint=FINGERPRINT,
             numerics="",
             page_size=profile.page_size,
-            max_tokens=machine.workplace.engine.max_tokens,
+            max_tokens=simulated.node.engine.max_tokens,
             max_sequences=profile.max_num_seqs,
             pipeline=(),
             kv_address=Address("", port),
             chunk_tokens=profile.chunk_tokens,
             caching=self._case.caching,
         )
-        self._machines.append(machine)
-        self._dispatcher.join(node := NodeRecord(info, machine.node.load_for(_MASTER), 0.0))
-        machine.node.outbox.attach(_MASTER, partial(machine.send, self._hear, node))
+        self._nodes.append(simulated)
+        self._max_tokens = info.max_tokens
+        self._dispatcher.join(node := NodeRecord(info, simulated.node.load_for(_MASTER), 0.0))
+        simulated.node.outbox.attach(_MASTER, partial(simulated.send, self._on_message, node))
 
     def _transfer(
         self, source: SimulatedNode, request: ReserveKv, outgoing: OutgoingKv, to: KvDestination, notify: Notify
     ) -> SimulatedTransfer:
-        ends = source, self._machines[to.address.port]
+        ends = source, self._nodes[to.address.port]
         return SimulatedTransfer(self._clock, ends, request, outgoing, self._case.profile, notify)
 
-    def _ask(self, request: BenchRequest) -> None:
-        """One that is too long, or finds the queue full, is never answered."""
-        if request.prompt_tokens + request.output_tokens > self._machines[0].workplace.engine.max_tokens:
+    def _submit(self, request: BenchRequest) -> None:
+        """A request that is too long, or finds the queue full, is never answered, and so counts as failed."""
+        if request.prompt_tokens + request.output_tokens > self._max_tokens:
             return
         try:
             (generation,) = self._dispatcher.submit([self._prompts.log_for(request)], self._clock.now)
@@ -111,18 +111,18 @@ class Simulation:
             self._clock.every(_TICK_S, self._tick)
         self._act()
 
-    def _hear(self, node: NodeRecord, report: NodeReport) -> None:
+    def _on_message(self, node: NodeRecord, report: NodeReport) -> None:
         self._dispatcher.on_report(node, report, self._clock.now)
         self._act()
 
-    def _hear_leap(self, leap: FastForward) -> None:
-        tokens = [ANSWER_TOKEN_ID] * leap.steps
-        for attempt in [stream.attempt for stream in leap.streams]:
+    def _on_skip(self, skip: FastForward) -> None:
+        tokens = [ANSWER_TOKEN_ID] * skip.steps
+        for attempt in [sequence.attempt for sequence in skip.decodes]:
             if attempt.log in self._clients:
                 generation, client = self._clients[attempt.log]
                 if generation.attempt == attempt:
                     generation.log.answers[0] += tokens
-                    client.take(self._clock.now, leap.steps, leap.step_s)
+                    client.take(self._clock.now, skip.steps, skip.step_s)
 
     def _tick(self) -> bool:
         self._dispatcher.tick(self._clock.now)
@@ -135,8 +135,8 @@ class Simulation:
             if isinstance(action, SendCommand) and isinstance(action.command, KvProbe):  # no path fails here
                 self._dispatcher.on_probe_result(action.node, KvProbeResult(action.command.node), self._clock.now)
             elif isinstance(action, SendCommand):
-                machine = self._machines[action.node.info.kv_address.port]
-                self._clock.after(LATENCY_S, machine.post, partial(machine.node.handle, action.command))
+                simulated = self._nodes[action.node.info.kv_address.port]
+                self._clock.after(LATENCY_S, simulated.post, partial(simulated.node.handle, action.command))
             elif isinstance(action, DeliverOutput):
                 assert isinstance(action.item, Token), action.item
                 self._deliver(action.generation)
@@ -153,6 +153,6 @@ class Simulation:
     def _imbalance(self) -> float:
         """The most tokens that a node computed, against the mean of its role."""
         by_role: dict[RoleName, list[int]] = {}
-        for machine in self._machines:
-            by_role.setdefault(machine.node.role.name, []).append(machine.workplace.engine.scheduler.tokens_computed)
+        for simulated in self._nodes:
+            by_role.setdefault(simulated.node.role_name, []).append(simulated.scheduler.tokens_computed)
         return max((max(tokens) / fmean(tokens) for tokens in by_role.values() if any(tokens)), default=1.0)

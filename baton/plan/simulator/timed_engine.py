@@ -1,4 +1,4 @@
-"""An engine with the real scheduler and cache books, whose steps compute nothing and only take time."""
+"""An engine with the real scheduler and block manager, whose steps compute nothing and only take time."""
 
 from collections.abc import Callable
 from typing import Any, cast
@@ -22,20 +22,24 @@ class _KnownSpeed(StepTimeEstimator):
         pass
 
 
-class _Runner:
+class _TimedRunner:
     def __init__(self, profile: SpeedProfile, spend: Callable[[float], None]) -> None:
         self._speed = profile.speed
         self._spend = spend
 
-    def begin(self, plan: list[ScheduledChunk]) -> None:
+    def _nothing(self, *_: object) -> None:
         pass
 
-    def finish(self, plan: list[ScheduledChunk], gone: object, on_progress: Callable[[], None]) -> list[StepResult]:
-        self._spend(self._speed.seconds(work_of(plan)))
-        return [Token(each.attempt, chunk.stop, ANSWER_TOKEN_ID) for chunk in plan for each in chunk.drawers]
+    launch = execute = _nothing
+
+    def sample(self, chunks: list[ScheduledChunk], aborted: object, on_progress: object) -> list[StepResult]:
+        self._spend(self._speed.seconds(work_of(chunks)))
+        return [
+            Token(each.attempt, chunk.stop, ANSWER_TOKEN_ID) for chunk in chunks for each in chunk.sampling_sequences
+        ]
 
 
-class _Pool:
+class _EmptyPool:
     """A position's KV is one byte, and it is not kept."""
 
     stores = (StateSpec("kv", "pages", (1,), "uint8"),)
@@ -53,8 +57,8 @@ def timed_engine(profile: SpeedProfile, spend: Callable[[float], None], *, cachi
     blocks = BlockManager(profile.pages, profile.page_size, profile.max_num_seqs, caching=caching)
     return Engine(
         scheduler=Scheduler(blocks, profile.chunk_tokens),
-        runner=cast(Any, _Runner(profile, spend)),
-        pool=cast(Any, _Pool(profile.page_size)),
+        runner=cast(Any, _TimedRunner(profile, spend)),
+        pool=cast(Any, _EmptyPool(profile.page_size)),
         step_times=_KnownSpeed(profile.speed),
         fingerprint=FINGERPRINT,
         numerics="",

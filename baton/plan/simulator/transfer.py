@@ -1,4 +1,4 @@
-"""A transfer of KV between two machines, which never breaks."""
+"""A simulated KV transfer between two nodes, which never breaks."""
 
 from collections.abc import Callable
 
@@ -13,7 +13,7 @@ from kv_transfer.send.sender import SendStatus
 
 
 class SimulatedTransfer:
-    """Has the methods of a `Sender`. Its chunks take their time as they are computed, but are written together."""
+    """Stands in for a `KvSender`. Its chunks take their time as they are computed, but are written together."""
 
     def __init__(
         self,
@@ -26,7 +26,7 @@ class SimulatedTransfer:
     ) -> None:
         self._clock = clock
         self._source, self._target = ends
-        self._leases = self._target.workplace.leases
+        self._leases = self._target.leases
         self._lease_id = str(request.plan.attempt)
         self._request = request
         self._outgoing = outgoing
@@ -49,9 +49,9 @@ class SimulatedTransfer:
 
     def _reserve(self) -> None:
         if not self._outgoing.released:
-            self._target.send(self._hear, self._leases.reserve(self._lease_id, self._request))
+            self._target.send(self._on_message, self._leases.reserve(self._lease_id, self._request))
 
-    def _hear(self, reply: TransferReply) -> None:
+    def _on_message(self, reply: TransferReply) -> None:
         assert reply.outcome != "refused", reply.reason
         self._notify(reply.outcome)
         if reply.outcome == "granted":
@@ -63,7 +63,7 @@ class SimulatedTransfer:
         if self._grant is None:
             return
         tokens, token_s = max(0, computed - self._sent), self._profile.transfer_token_s
-        latest_tokens = min(tokens, self._profile.chunk_tokens)  # any others were ready earlier, during a leap
+        latest_tokens = min(tokens, self._profile.chunk_tokens)  # the rest was ready earlier, in skipped steps
         self._free_at = max(self._free_at + tokens * token_s, self._clock.now + latest_tokens * token_s)
         self._sent = max(self._sent, computed)
         if computed >= self._outgoing.length:
@@ -77,4 +77,4 @@ class SimulatedTransfer:
             checksum.update(chunk)
             self._leases.rank_receiver.write(self._lease_id, 0, chunk, "tcp")
         commit = CommitKv(self._lease_id, self._request.plan, (checksum.hexdigest(),))
-        self._target.send(self._hear, self._leases.commit(commit))
+        self._target.send(self._on_message, self._leases.commit(commit))

@@ -113,15 +113,15 @@ def test_roles_change_under_running_streams_which_move_and_stay_the_same(four, u
     expected = [unified.complete(prompt, max_tokens=400).token_ids for prompt in prompts]
     streams = [four.chunks(prompt, max_tokens=400) for prompt in prompts]
     begun = [[next(stream) for _ in range(3)] for stream in streams]
-    writer, reader = max(four.nodes("decode"), key=lambda node: node["running"]), four.nodes("prefill")[0]
-    for node, role in ((writer, "prefill"), (reader, "unified")):
+    decoder, prefiller = max(four.nodes("decode"), key=lambda node: node["running"]), four.nodes("prefill")[0]
+    for node, role in ((decoder, "prefill"), (prefiller, "unified")):
         assert four.http.post("/cluster/role", json={"node": node["id"], "role": role}).status_code == 200
-    assert writer["pid"] in [node["pid"] for node in four.nodes("prefill")]
+    assert decoder["pid"] in [node["pid"] for node in four.nodes("prefill")]
     for start, stream, token_ids in zip(begun, streams, expected, strict=True):
         assert Answer.of_chunks([*start, *stream]).token_ids == token_ids
     assert four.complete(prompts[0]).token_ids == expected[0][:24]
 
-    for node in (writer, reader):
+    for node in (decoder, prefiller):
         result = four.command("role", node["id"], node["role"])
         assert (result.returncode, result.stdout) == (0, f"{node['id']} is a {node['role']} node.\n"), result.stderr
     rises = [four.metric(f"{name}_total") - before.sum(f"{name}_total") for name in ("failovers", "role_switches")]

@@ -90,7 +90,7 @@ def test_kv_is_resharded_from_heads_to_layers_and_back(mixed, alone):
         switch_roles(mixed)
 
 
-def test_choices_prompt_scores_and_cached_prefixes_work_across_ranks(mixed, alone):
+def test_choices_prompt_logprobs_and_cached_prefixes_work_across_ranks(mixed, alone):
     options = {"n": 3, "echo": True, "logprobs": 0, "max_tokens": 6}
     for ours, theirs in zip(*(each.choices(PROMPT, **options)[0] for each in (mixed, alone)), strict=True):
         assert ours["token_ids"] == theirs["token_ids"]

@@ -7,7 +7,7 @@ from tests.support.models import EOS, random_prompt
 
 
 @pytest.mark.parametrize("temperature", [1, 0.7])
-def test_seeded_draws_follow_the_softmax(temperature, pair, tiny_logits):
+def test_seeded_samples_follow_the_softmax(temperature, pair, tiny_logits):
     prompt = random_prompt(9)
     choices = [
         c
@@ -35,7 +35,7 @@ def test_min_tokens_holds_back_a_forced_eos_and_prefill_still_samples_only_once(
     assert pair.metric("tokens_computed_total", role="prefill") == before + 3
 
 
-def test_greedy_draws_follow_each_penalty_and_bias(pair, tiny_logits):
+def test_greedy_samples_follow_each_penalty_and_bias(pair, tiny_logits):
     prompt, bias = random_prompt(30), {5: 2.5, 9: -3.0}
     options = {"repetition_penalty": 1.3, "presence_penalty": -1.5, "frequency_penalty": 0.4}
     answer = pair.complete(prompt, temperature=0, max_tokens=60, logit_bias=bias, **options).token_ids

@@ -90,7 +90,7 @@ def test_an_uncommitted_lease_cannot_be_claimed(target, request_for):
     assert target.blocks.pages.held == 0
 
 
-def test_choices_that_have_parted_send_and_hold_their_stem_once(source, target, request_for):
+def test_choices_that_have_forked_send_and_hold_their_common_prefix_once(source, target, request_for):
     trunk, lengths = source.filled(40), (40, 45, 38)
     tables = [trunk, *(trunk.branch(37, length) for length in lengths[1:])]
     source.pool.write_slot(FORM.recurrent, tables[1], memoryview(bytes(60)))

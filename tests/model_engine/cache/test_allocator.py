@@ -54,7 +54,7 @@ class Tables(RuleBasedStateMachine):
             table.release()
 
     @invariant()
-    def the_books_match_the_tables(self):
+    def the_counts_match_the_tables(self):
         assert self.blocks.pages.held == len(self.held())
         assert self.blocks.pages.free == PAGES - len(self.held())
         assert self.blocks.slots.held == len({table.slot for table in self.live})

@@ -7,7 +7,6 @@ from baton_common.errors import SetupError
 from baton_common.protocol.messages import Attempt, Generate
 from baton_common.protocol.sampling_params import SamplingParams
 from baton_common.settings import KernelChoice, Quantization, Speculation
-from model_engine.flights import MicroBatches
 from model_engine.parallel.shard_layout import ShardLayout
 from model_engine.scheduling.sequence import Sequence
 from tests.support.engines import Probe, assert_follows
@@ -74,26 +73,21 @@ def test_a_pipeline_that_is_short_of_pages_or_speculates_gives_the_same_tokens(t
 
 def test_an_urgent_stream_that_moves_in_with_few_pages_pre_empts_none_in_flight(tiny_model, cache_dir):
     engine = Probe(tiny_model, cache_dir, pp=2, kv_tokens=256).engine
-    scheduler, flights = engine.scheduler, MicroBatches(engine)
+    scheduler = engine.scheduler
     *others, mover = (
         Sequence.of(Generate(Attempt("test", log, 0), (log,) * length, length + 20, SamplingParams()))
         for log, length in enumerate([40, 40, 140])
     )
 
-    def step():
-        while flights.has_room and (plan := engine.plan(0.0)):
-            flights.launch(flights.share_of(plan), 0.0)
-        flights.land(lambda: None)
-
     for sequence in others:
         scheduler.add(sequence)
     for _ in range(6):
-        step()
-    assert flights
+        engine.step(lambda: 0.0)
+    assert engine.in_flight
     mover.priority, mover.table, mover.computed = -1, scheduler.allocate(31, []), 30
     scheduler.add(mover)
     while scheduler.sequences:
-        step()
+        engine.step(lambda: 0.0)
     assert (scheduler.preemptions > 0, scheduler.blocks.pages.held) == (True, 0)
 
 

@@ -60,13 +60,13 @@ def test_the_lowest_priority_value_goes_first_even_if_it_is_late_anyway(model):
 @pytest.mark.parametrize("priority", [0, 5])
 def test_an_endless_supply_of_better_prompts_starves_nobody_and_most_stay_in_time(model, priority):
     ask(model, 0, 400, priority=priority)
-    asked_at, answered_at = {}, {}
+    arrived_at, answered_at = {}, {}
     for number in range(1, 100):
-        asked_at[number] = model.now
+        arrived_at[number] = model.now
         ask(model, number, 40)
         answered_at |= dict.fromkeys([token.attempt.log for token in model.step()[1]], model.now)
     assert 9 < answered_at.pop(0) < 9 + 4 * 4.5 + 1
-    assert sum(at - asked_at[number] <= 3 for number, at in answered_at.items()) > 70
+    assert sum(at - arrived_at[number] <= 3 for number, at in answered_at.items()) > 70
 
 
 def test_chunks_shrink_to_what_the_streams_can_bear_and_grow_again_without_them(model):
@@ -93,14 +93,14 @@ def test_a_stream_of_low_priority_is_preempted_before_a_younger_one():
     [(0.08, 0.3, 300, 600), (0.035, 0.09, 0, 40), (30, 0.09, None, 200), (0.035, 30, None, 2000)],
     ids=["a later step", "the first step", "one trial", "the other trial"],
 )
-def test_a_speedometer_learns_each_cost_from_noisy_steps_and_shrugs_off_a_pause_in(
+def test_the_estimator_learns_each_cost_from_noisy_steps_and_shrugs_off_a_pause_in(
     one_token_s, tokens_s, paused_step, steps
 ):
     truth, chance = StepCosts(0.03, 0.005, 1e-6, 0.008, 4e-6), random.Random(0)
-    step_times = StepTimeEstimator.from_trials(one_token_s, 12, tokens_s)
+    step_times = StepTimeEstimator.from_warm_up(one_token_s, 12, tokens_s)
     for step in range(steps):
-        tokens, streams = chance.choice([0, 0, 20, 96]), chance.randint(1, 12)
-        work = StepWork(1, tokens, tokens * chance.randrange(2000), streams, streams * chance.randrange(2000))
+        tokens, decodes = chance.choice([0, 0, 20, 96]), chance.randint(1, 12)
+        work = StepWork(1, tokens, tokens * chance.randrange(2000), decodes, decodes * chance.randrange(2000))
         step_times.record(work, truth.seconds(work) * chance.uniform(0.9, 1.1) + 100 * (step == paused_step))
     for work in (
         StepWork(1, 96, 9600),
@@ -112,14 +112,14 @@ def test_a_speedometer_learns_each_cost_from_noisy_steps_and_shrugs_off_a_pause_
 
 
 @pytest.mark.parametrize("paused_step", range(5))
-def test_a_pause_in_the_warm_up_does_not_spoil_the_first_guess(paused_step, monkeypatch):
+def test_a_pause_in_the_warm_up_does_not_spoil_the_prior(paused_step, monkeypatch):
     durations_s = []
 
-    def execute(spans):
-        durations_s.append(0.03 + 0.005 * spans[0].stop + 30 * (len(durations_s) == paused_step))
+    def run(chunks):
+        durations_s.append(0.03 + 0.005 * chunks[0].stop + 30 * (len(durations_s) == paused_step))
 
     monkeypatch.setattr(engine, "perf_counter", lambda: sum(durations_s))
-    speed = engine._warm_up(SimpleNamespace(execute=execute), BlockManager(8, 16, 2), 12).speed
+    speed = engine._warm_up(SimpleNamespace(run=run), BlockManager(8, 16, 2), 12).speed
     assert (speed.step_s, speed.prompt_token_s) == pytest.approx((0.03, 0.005))
 
 

@@ -58,11 +58,11 @@ def test_the_only_slot_may_be_the_snapshot_itself():
     assert model.run(sequence(0, 7, 1)) == 3
 
 
-def test_a_prompt_that_needs_scores_is_computed_from_the_row_before_the_first():
+def test_a_prompt_that_needs_logprobs_is_computed_from_the_row_before_the_first():
     model = node()
     model.run(sequence(0, 20, 1))
     model.scheduler.add(sequence(0, 20, 1, logprobs_from=12))
-    assert [chunk.start for chunk in model.scheduler.plan()] == [8]
+    assert [chunk.start for chunk in model.scheduler.schedule()] == [8]
 
 
 def test_the_longest_unused_goes_first_and_from_its_end():

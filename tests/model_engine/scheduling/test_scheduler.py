@@ -43,11 +43,11 @@ def test_every_log_gets_its_own_tokens_once_and_nothing_leaks(
                 begun = [answer[: new_tokens - 1] for answer in answers]
                 begins = range(1, 1 + min(shared_tokens, prompt_tokens))
                 scheduling = SchedulingParams(priority=number % 3)
-                leader = sequence(
+                parent = sequence(
                     number, prompt_tokens, new_tokens, begun, begins, stop_ids={STOP}, scheduling=scheduling
                 )
-                logs |= {(number, member.choice): list(member.token_ids) for member in (leader, *leader.followers)}
-                scheduler.add(leader)
+                logs |= {(number, each.choice): list(each.token_ids) for each in (parent, *parent.siblings)}
+                scheduler.add(parent)
             if patience is not None and now == arrival + patience:
                 scheduler.remove(Attempt("m", number, 0))
                 aborted.add(number)
@@ -117,16 +117,16 @@ def test_a_sequence_that_brings_its_kv_computes_only_the_rest():
     arrived = sequence(0, 21, 5)
     arrived.table, arrived.computed = scheduler.allocate(21, []), 20
     scheduler.add(arrived)
-    assert [(chunk.start, chunk.stop) for chunk in scheduler.plan()] == [(20, 21)]
+    assert [(chunk.start, chunk.stop) for chunk in scheduler.schedule()] == [(20, 21)]
 
 
-def test_a_stop_id_or_a_failed_draw_ends_only_that_sequence():
+def test_a_stop_id_or_a_failed_sample_ends_only_that_sequence():
     scheduler = Scheduler(BlockManager(10, 4, 4), chunk_tokens=10)
     stops, fails, goes_on = sequence(0, 2, 5, stop_ids={9}), sequence(1, 2, 5), sequence(2, 2, 5)
     for each in (stops, fails, goes_on):
         scheduler.add(each)
     results = [Token(stops.attempt, 2, 9), AttemptFailed(fails.attempt, ""), Token(goes_on.attempt, 2, 9)]
-    scheduler.commit(scheduler.plan(), results)
+    scheduler.commit(scheduler.schedule(), results)
     assert scheduler.running == [goes_on]
 
 

@@ -29,15 +29,15 @@ class Seer:
         self._chance = chance
 
     def draft(self, sequences):
-        return [list(self._guesses(sequence)) for sequence in sequences]
+        return [list(self._drafts(sequence)) for sequence in sequences]
 
-    def _guesses(self, sequence):
+    def _drafts(self, sequence):
         for position in range(len(sequence.token_ids), len(sequence.token_ids) + 20):
             token_id = self._ids.get((sequence.attempt, sequence.choice, position), 0)
             yield DraftToken((token_id + (position % 7 == 0)) % VOCAB_SIZE, self._chance)
 
 
-def order(number=0, tokens=60, **options):
+def generate(number=0, tokens=60, **options):
     return Generate(
         Attempt("m", number, 0), PROMPT, len(PROMPT) + tokens, **{"sampling": SamplingParams(seed=1), **options}
     )
@@ -48,16 +48,16 @@ def run(tiny_model, cache_dir):
     checkpoint = Checkpoint(ModelSettings(str(tiny_model)))
     vocabulary = grammars.grammar_vocabulary(checkpoint, checkpoint.load_tokenizer())
 
-    def run(orders, drafter=None, speed=BOUND_BY_MEMORY, **settings):
+    def run(requests, drafter=None, speed=BOUND_BY_MEMORY, **settings):
         """The tokens in the order of their logs, and each step's plan."""
         engine = Probe(tiny_model, cache_dir, **{"page_size": 4, **settings}).engine
         scheduler, tokens, plans = engine.scheduler, [], []
-        for each in orders:
+        for each in requests:
             grammar = each.sampling.grammar
             scheduler.add(Sequence.of(each, grammar and grammars.compile_grammar(grammar, vocabulary)))
-        while plan := scheduler.plan():
+        while plan := scheduler.schedule():
             plans.append(Speculator(drafter, scheduler).extend(plan, speed) if drafter else plan)
-            scheduler.commit(plans[-1], results := engine.runner.execute(plans[-1]))
+            scheduler.commit(plans[-1], results := engine.runner.run(plans[-1]))
             tokens += results
         assert scheduler.blocks.pages.held == 0
         return sorted(tokens, key=lambda token: (token.attempt, token.choice, token.position)), plans
@@ -82,47 +82,50 @@ def assert_only_sooner(tokens, expected):
     ],
     ids=["greedy", "scored", "penalties", "grammar", "stops", "choices"],
 )
-def test_guesses_change_no_token_and_no_score(options, run):
-    expected, plain_steps = run([order(**options)])
-    tokens, steps = run([order(**options)], Seer(expected))
+def test_drafts_change_no_token_and_no_logprob(options, run):
+    expected, plain_steps = run([generate(**options)])
+    tokens, steps = run([generate(**options)], Seer(expected))
     assert_only_sooner(tokens, expected)
     assert len(steps) < len(plain_steps) / 3
 
 
-def test_guesses_in_a_crowded_pool_leave_no_wrong_state_in_the_cache(run):
-    orders = [order(number, sampling=SamplingParams(seed=number % 3)) for number in range(6)]
-    expected, _ = run(orders)
-    tokens, steps = run(orders, Seer(expected), kv_tokens=160)
+def test_drafts_in_a_crowded_pool_leave_no_wrong_state_in_the_cache(run):
+    requests = [generate(number, sampling=SamplingParams(seed=number % 3)) for number in range(6)]
+    expected, _ = run(requests)
+    tokens, steps = run(requests, Seer(expected), kv_tokens=160)
     assert_only_sooner(tokens, expected)
     assert any(chunk.stop - chunk.start > 1 and chunk.stop > len(PROMPT) for plan in steps for chunk in plan), (
-        "pre-empted"
+        "preempted"
     )
 
 
-def test_a_prompt_that_is_read_a_token_at_a_time_gets_no_guesses(run):
-    expected, _ = run([order()])
-    assert_only_sooner(run([order()], Seer(expected), chunk_tokens=1)[0], expected)
+def test_a_prompt_that_is_prefilled_a_token_at_a_time_gets_no_drafts(run):
+    expected, _ = run([generate()])
+    assert_only_sooner(run([generate()], Seer(expected), chunk_tokens=1)[0], expected)
 
 
-def guessed(plans):
+def drafted_counts(plans):
     return [sum(len(chunk.draft) for chunk in plan) for plan in plans]
 
 
-def test_nothing_is_guessed_where_it_would_not_pay(run):
-    expected, _ = run(orders := [order(number) for number in range(30)])
-    assert max(guessed(run(orders[:1], Seer(expected, chance=0.3))[1])) > 0
-    assert max(guessed(run(orders[:1], Seer(expected, chance=0.01))[1])) == 0
-    assert max(guessed(run(orders[:1], Seer(expected, chance=0.3), StepCosts(step_s=0.001, stream_s=0.02))[1])) == 0
-    crowded = [plan for plan in run(orders, Seer(expected, chance=0.3))[1] if len(plan) == len(orders)]
-    assert max(guessed(crowded)) == 0
+def test_nothing_is_drafted_counts_where_it_would_not_pay(run):
+    expected, _ = run(requests := [generate(number) for number in range(30)])
+    assert max(drafted_counts(run(requests[:1], Seer(expected, chance=0.3))[1])) > 0
+    assert max(drafted_counts(run(requests[:1], Seer(expected, chance=0.01))[1])) == 0
+    assert (
+        max(drafted_counts(run(requests[:1], Seer(expected, chance=0.3), StepCosts(step_s=0.001, stream_s=0.02))[1]))
+        == 0
+    )
+    crowded = [plan for plan in run(requests, Seer(expected, chance=0.3))[1] if len(plan) == len(requests)]
+    assert max(drafted_counts(crowded)) == 0
 
 
-def test_guesses_keep_a_step_within_the_limit_on_gaps(run):
+def test_drafts_keep_a_step_within_the_itl_slo(run):
     limits = SloLimits(itl_s=0.035)
     _, plans = run(
-        [order(scheduling=SchedulingParams(limits))], Seer([]), speed := StepCosts(step_s=0.01, stream_s=0.003)
+        [generate(scheduling=SchedulingParams(limits))], Seer([]), speed := StepCosts(step_s=0.01, stream_s=0.003)
     )
-    assert max(guessed(plans)) == (limits.step_s - speed.step_s) // speed.stream_s - 1
+    assert max(drafted_counts(plans)) == (limits.step_s - speed.step_s) // speed.stream_s - 1
 
 
 def lookup(drafter, sequence, count=4):
@@ -130,11 +133,11 @@ def lookup(drafter, sequence, count=4):
 
 
 def log_of(token_ids):
-    return Sequence.of(replace(order(), prompt=tuple(token_ids)))
+    return Sequence.of(replace(generate(), prompt=tuple(token_ids)))
 
 
 @pytest.mark.parametrize(
-    ("log", "guesses"),
+    ("log", "draft_tokens"),
     [
         ([1], []),
         ([1, 2, 3], []),
@@ -145,8 +148,8 @@ def log_of(token_ids):
     ],
     ids=["one token", "no match", "the longest match", "the latest match", "a loop", "ids that are no characters"],
 )
-def test_prompt_lookup_follows_a_match(log, guesses):
-    assert [guess.token_id for guess in lookup(PromptLookup(), log_of(log))] == guesses
+def test_prompt_lookup_follows_a_match(log, draft_tokens):
+    assert [drafted.token_id for drafted in lookup(PromptLookup(), log_of(log))] == draft_tokens
 
 
 def test_prompt_lookup_loses_faith_when_it_is_wrong_and_regains_it_when_the_log_copies():
