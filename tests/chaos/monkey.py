@@ -78,7 +78,7 @@ class ChaosMonkey:
         node.link.cut()
 
     def _stall(self, node):
-        with node.link.cached_prefix(), node.kv.cached_prefix():
+        with node.link.holding(), node.kv.holding():
             self._wait_around_the_timeout()
 
     def _wait_around_the_timeout(self):

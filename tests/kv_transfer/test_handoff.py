@@ -62,7 +62,7 @@ def test_pages_and_slot_arrive_whole_and_begin_to_before_all_is_computed(
 
 @pytest.mark.parametrize(("choice", "outcome"), [("auto", "committed"), ("shm", "broken")])
 def test_between_hosts_auto_takes_tcp_and_shm_fails(choice, outcome, target, start_sender, monkeypatch):
-    monkeypatch.setattr("kv_transfer.transport.data_connection.open_staging", lambda *_: None)
+    monkeypatch.setattr("kv_transfer.transport.data_connection.open_shared_ring", lambda *_: None)
     sender, _, next_status = start_sender(TransportChoice(choice))
     sender.offer(LENGTH)
     assert [next_status(), next_status()] == ["granted", outcome]
@@ -92,7 +92,8 @@ def test_the_rings_of_a_broken_transfer_go_without_the_collector_which_an_idle_n
     ending, transport, target, address, start_sender, monkeypatch, request
 ):
     monkeypatch.setattr(
-        "kv_transfer.transport.data_connection.Rings.borrow", lambda _, size_bytes: nullcontext(RingBuffer(size_bytes))
+        "kv_transfer.transport.data_connection.RingBufferPool.borrow",
+        lambda _, size_bytes: nullcontext(RingBuffer(size_bytes)),
     )
     dialled, dial = [], sockets.dial
     monkeypatch.setattr(sockets, "dial", lambda *arguments: dialled.append(dial(*arguments)) or dialled[-1])

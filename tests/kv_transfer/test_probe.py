@@ -46,7 +46,7 @@ async def test_a_busy_node_probes_a_busy_node_for_its_master(relay):
 
 @pytest.mark.parametrize("passing_bytes", [0, 9000], ids=["from the start", "at a large packet"])
 def test_a_port_that_accepts_and_then_falls_silent_fails_the_probe(relay, passing_bytes):
-    with relay.cached_prefix(passing_bytes):
+    with relay.holding(passing_bytes):
         assert run_probe(KvProbe("n", (relay.address,), 0.2), TOKEN).error == f"{relay.address}: timed out"
 
 

@@ -39,5 +39,5 @@ def threaded_ranks(owner, checkpoint, settings):
         threading.Thread(target=follow, args=(rank,), daemon=True).start()
     launch, rendezvous, hello = arrive(leader, lambda _: None)
     group = RankGroup(launch, rendezvous.gather(hello), Inbox())
-    weakref.finalize(owner, group.dismiss)
+    weakref.finalize(owner, group.shut_down)
     return rendezvous.comm("cpu"), group

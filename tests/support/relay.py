@@ -32,7 +32,7 @@ class Relay:
         self.cut()
 
     @contextmanager
-    def cached_prefix(self, from_offset=0):
+    def holding(self, from_offset=0):
         self._hold_from = from_offset
         self.is_holding.clear()
         self._flowing.clear()

@@ -152,7 +152,7 @@ def test_choices_in_mid_object_outlive_their_decode_node(deployment, unified):
         deployment.node("prefill")
         decode = deployment.node("decode", master=relay.url)
         deployment.wait_for_nodes(2)
-        with relay.cached_prefix(from_offset=50_000):  # the reports of fewer than 200 tokens
+        with relay.holding(from_offset=50_000):  # the reports of fewer than 200 tokens
             choices = deployment.background.submit(answers, deployment, **options, stream=True)
             eventually(relay.is_holding.is_set)
             decode.kill()

@@ -49,7 +49,7 @@ def at(stage, wired):
             holds.enter_context(cluster.connect([1], n=2, max_tokens=ENDLESS))
             eventually(lambda: wired.decode.entry["running"] == 2)
         elif stage != "decode":
-            holds.enter_context(wired.decode.kv.cached_prefix(NEARLY_ALL))
+            holds.enter_context(wired.decode.kv.holding(NEARLY_ALL))
         stream.open()
         reached = {
             "queue": lambda: cluster.metric("queued_requests") == 1,
@@ -90,7 +90,7 @@ def test_decode_frees_what_a_dead_prefill_node_sent_and_its_other_stream_is_not_
     with Stream(cluster, [1, 2, 3]) as other:
         other.goes_on()
         before = cluster.metrics()
-        with wired.decode.kv.cached_prefix(NEARLY_ALL):
+        with wired.decode.kv.holding(NEARLY_ALL):
             with cluster.connect(PROMPT):
                 eventually(wired.decode.kv.is_holding.is_set)
                 wired.prefill.process.send_signal(signal.SIGSTOP)  # so it never learns that its client has gone
@@ -119,7 +119,7 @@ def test_prefill_lets_go_of_what_was_bound_for_a_lost_node_and_keeps_the_rest(de
         def held():
             return deployment.nodes("prefill")[0]["pages"]["held"]
 
-        with first.kv.cached_prefix(50_000), second.kv.cached_prefix(50_000):
+        with first.kv.holding(50_000), second.kv.holding(50_000):
             answers = [deployment.submit(prompt) for prompt in (first_prompt, second_prompt)]
             eventually(lambda: deployment.metric("time_to_first_token_seconds_count") == 2)
             assert held() == 2 * (prompt_pages - 1)
@@ -131,7 +131,7 @@ def test_prefill_lets_go_of_what_was_bound_for_a_lost_node_and_keeps_the_rest(de
 
         # A node sleeps past its lease, while prefill's pages go to other prompts.
         with ExitStack() as stack:
-            stack.enter_context(second.kv.cached_prefix(50_000))
+            stack.enter_context(second.kv.holding(50_000))
             answer = deployment.submit(first_prompt)
             eventually(second.kv.is_holding.is_set)
             first.start()

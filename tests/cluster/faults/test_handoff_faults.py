@@ -35,7 +35,7 @@ def cluster(relayed):
 
 def test_the_kv_may_be_ready_before_the_first_token_is_in(relayed, cluster, unified):
     before = cluster.metric("kv_transfers_total")
-    with relayed.from_prefill.cached_prefix():
+    with relayed.from_prefill.holding():
         answer = cluster.submit(PROMPT)
         eventually(lambda: cluster.metric("kv_transfers_total") == before + 1)
         assert not answer.done()
@@ -44,7 +44,7 @@ def test_the_kv_may_be_ready_before_the_first_token_is_in(relayed, cluster, unif
 
 def test_the_first_token_goes_out_before_the_kv_is_ready(relayed, cluster, unified):
     before = cluster.metric("kv_transfers_total")
-    with relayed.from_decode.cached_prefix():
+    with relayed.from_decode.holding():
         chunks = cluster.chunks(PROMPT)
         first = next(chunks)
         assert cluster.metric("kv_transfers_total") == before
@@ -63,7 +63,7 @@ def test_altered_or_missing_kv_is_never_used(fault, relayed, cluster, unified):
 
 def test_a_stalled_transfer_is_given_up_and_the_answer_goes_on(relayed, cluster, unified):
     before = cluster.metric("kv_transfer_failures_total")
-    with relayed.kv.cached_prefix(HALFWAY):
+    with relayed.kv.holding(HALFWAY):
         assert cluster.complete(PROMPT) == unified.complete(PROMPT)
         cluster.wait_until_clean()
     assert cluster.metric("kv_transfer_failures_total") == before + 1
@@ -71,7 +71,7 @@ def test_a_stalled_transfer_is_given_up_and_the_answer_goes_on(relayed, cluster,
 
 def test_a_client_that_leaves_in_mid_transfer_frees_both_nodes_for_the_next(relayed, cluster, unified):
     other, before = random_prompt(300, seed=1), cluster.metric("kv_transfer_bytes_total")
-    with relayed.kv.cached_prefix(HALFWAY):
+    with relayed.kv.holding(HALFWAY):
         with cluster.connect(PROMPT):
             eventually(relayed.kv.is_holding.is_set)
             eventually(lambda: all(node["pages"]["held"] for node in cluster.nodes()))
@@ -85,7 +85,7 @@ def test_a_client_that_leaves_in_mid_transfer_frees_both_nodes_for_the_next(rela
 
 def test_the_mode_decides_whether_decode_is_asked_before_or_after_the_prefill(relayed, cluster, request):
     computed = cluster.metric("tokens_computed_total", role="prefill")
-    with relayed.kv.cached_prefix(), cluster.connect(PROMPT):
+    with relayed.kv.holding(), cluster.connect(PROMPT):
         eventually(relayed.kv.is_holding.is_set)
         eventually(lambda: cluster.nodes("prefill")[0]["transfers"])
         prefilled = len(PROMPT) if "prefill-first" in request.node.name else 0
@@ -100,7 +100,7 @@ def test_a_node_whose_kv_port_is_silent_is_avoided_until_it_answers(deployment, 
     with WiredNode(deployment, "decode", unhurried=True) as silent:
         deployment.wait_for_nodes(3)
         (prefill,), expected = deployment.nodes("prefill"), unified.complete(PROMPT)
-        with silent.kv.cached_prefix():  # it accepts connections, and then says nothing
+        with silent.kv.holding():  # it accepts connections, and then says nothing
             answers = [deployment.submit(PROMPT) for _ in range(6)]
             assert [answer.result() for answer in answers] == [expected] * 6
             assert deployment.metric("kv_transfer_failures_total") == 0, "a transfer was left to time out"

@@ -259,7 +259,7 @@ def test_without_the_master_nothing_looks_live_until_it_is_back(browser, cluster
 def test_a_master_that_hangs_is_noticed_before_the_request_to_it_fails(browser, cluster):
     with Relay(cluster.port) as relay, visiting(browser, relay.url) as page:
         page.evaluate("AbortSignal.timeout = () => undefined; 0")
-        with relay.cached_prefix():
+        with relay.holding():
             expect(page.locator("#state")).to_contain_text("No answer from the master")
         expect(page.locator("#state")).to_have_class("good")
 

@@ -92,7 +92,7 @@ def test_an_uncommitted_lease_cannot_be_claimed(target, request_for):
 
 def test_choices_that_have_forked_send_and_hold_their_common_prefix_once(source, target, request_for):
     trunk, lengths = source.filled(40), (40, 45, 38)
-    tables = [trunk, *(trunk.branch(37, length) for length in lengths[1:])]
+    tables = [trunk, *(trunk.fork(37, length) for length in lengths[1:])]
     source.pool.write_slot(FORM.recurrent, tables[1], memoryview(bytes(60)))
     outgoing = source.outgoing(request := request_for(*lengths, common_tokens=37), tables)
     outgoing.offer(45)
@@ -141,7 +141,7 @@ def test_choices_get_room_all_together_or_not_at_all(target, request_for):
 def test_a_branch_starts_with_the_pages_and_the_slot_and_then_goes_its_own_way(length, source):
     trunk = source.filled(length)
     state = source.chunks(trunk, length)
-    branch = trunk.branch(length, length + 1)
+    branch = trunk.fork(length, length + 1)
     assert source.chunks(branch, length) == state
     assert (branch.pages[:2] == trunk.pages[:2], branch.pages[2] in trunk.pages) == (True, False)
     trunk.release()

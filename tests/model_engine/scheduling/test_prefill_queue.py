@@ -8,7 +8,7 @@ import pytest
 from baton_common.protocol.messages import SchedulingParams
 from baton_common.scheduling.slo import SloLimits
 from baton_common.scheduling.step_costs import StepCosts, StepWork
-from model_engine import engine
+from model_engine import loader
 from model_engine.cache.block_manager import BlockManager
 from model_engine.scheduling.scheduled_chunk import work_of
 from model_engine.scheduling.scheduler import Scheduler
@@ -118,8 +118,8 @@ def test_a_pause_in_the_warm_up_does_not_spoil_the_prior(paused_step, monkeypatc
     def run(chunks):
         durations_s.append(0.03 + 0.005 * chunks[0].stop + 30 * (len(durations_s) == paused_step))
 
-    monkeypatch.setattr(engine, "perf_counter", lambda: sum(durations_s))
-    speed = engine._warm_up(SimpleNamespace(run=run), BlockManager(8, 16, 2), 12).speed
+    monkeypatch.setattr(loader, "perf_counter", lambda: sum(durations_s))
+    speed = loader._warm_up(SimpleNamespace(run=run), BlockManager(8, 16, 2), 12).speed
     assert (speed.step_s, speed.prompt_token_s) == pytest.approx((0.03, 0.005))
 
 
