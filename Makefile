@@ -99,7 +99,7 @@ format: install
 
 # make profile ARGS="--quantization int8"
 profile: install
-	@$(BIN)/python -m benchmarks.profile $(ARGS)
+	@$(BIN)/python -m benchmarks.throughput.profile $(ARGS)
 
 # make bench PEER=llama.cpp=127.0.0.1:8101 TEXT=opticks.txt TRACE=azure.csv
 bench: install

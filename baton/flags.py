@@ -14,7 +14,7 @@ import typer
 from baton_common.errors import SetupError
 
 _METAVARS = {bool: "", int: "N", float: "FLOAT", Path: "PATH"}
-_PANEL_TITLES = {"Tls": "TLS", "Limit": "SLO"}
+_PANEL_TITLES = {"Tls": "TLS", "Slo": "SLO"}
 
 
 def flag_name(field_name: str) -> str:

@@ -9,6 +9,6 @@ from node_runtime.link.outbox import Outbox
 from prefill_node.kv_export import KvExportHook
 
 
-def ROLE_HOOKS(scheduler: Scheduler, senders: KvSenderFactory, leases: LeaseTable, outbox: Outbox) -> list[NodeHook]:
+def role_hooks(scheduler: Scheduler, senders: KvSenderFactory, leases: LeaseTable, outbox: Outbox) -> list[NodeHook]:
     """Returns them in the order in which they give up pages when the pool runs short."""
     return [KvExportHook(scheduler, senders, outbox.add), KvImportHook(scheduler, leases, outbox.masters)]

@@ -19,7 +19,7 @@ _PROGRAMS = {"ip": "iproute2", "tc": "iproute2", "unshare": "util-linux", "nsent
 _SEARCH_PATH = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/sbin", "/sbin"])
 
 
-def obstacle() -> str | None:
+def why_unavailable() -> str | None:
     """Why this process cannot make hosts, or None if it can."""
     for name, package in _PROGRAMS.items():
         if shutil.which(name, path=_SEARCH_PATH) is None:

@@ -9,7 +9,7 @@ import aiohttp
 import ujson
 from aiohttp.http_exceptions import HttpProcessingError
 
-from baton_common.net.endpoint import Endpoint, explain
+from baton_common.net.endpoint import Endpoint, why_unreachable
 from baton_common.net.http import bearer_header, sse_data
 
 # What an adapter raises when it reads a reply that does not have the form that it expects.
@@ -83,7 +83,7 @@ class EngineClient:
                     raise _parse_error(await reply.read(), reply.status)
                 yield reply
         except (aiohttp.ClientError, HttpProcessingError, OSError) as error:
-            raise EngineLost(explain(error)) from error
+            raise EngineLost(why_unreachable(error)) from error
 
 
 def _parse_reply(data: bytes) -> Any:

@@ -52,7 +52,7 @@ class ExternalNodeProcess:
         factory = EngineFactory(self.checkpoint, self.settings, self.backend, self.security.tls_ca)
         fingerprint = self._fingerprint()
         self.probes.is_ready = lambda: self._is_serving and not self._draining.is_set()
-        gc_tuning.settle()
+        gc_tuning.freeze_after_startup()
 
         async def main() -> None:
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._draining.set)

@@ -25,7 +25,7 @@ _RESERVED_ARGUMENTS = {"--host", "--port", "--api-key"}
 
 def installed_backend(checkpoint: Checkpoint, backend: BackendSettings, reason: str) -> tuple[BackendName, str]:
     """Returns the back end and why it was chosen. `reason` is why Baton's own engine cannot be used."""
-    is_gguf, has_gpu, program = checkpoint.gguf_file is not None, bool(nvidia.cards()), backend.backend_program
+    is_gguf, has_gpu, program = checkpoint.gguf_file is not None, bool(nvidia.list_gpus()), backend.backend_program
     fitting = [each for each in ADAPTERS.values() if each.reads_gguf == is_gguf and (has_gpu or each.supports_cpu)]
     for adapter in fitting:
         if Path(program).name == adapter.program if program else find_program(adapter.program):
@@ -52,7 +52,7 @@ def running_backend(backend: BackendSettings, tls_ca: Path | None) -> BackendNam
         raise SetupError(f"The server at {endpoint} is none of {', '.join(ADAPTERS)}.") from error
 
 
-def check_fitness(checkpoint: Checkpoint, node: NodeSettings, backend: BackendSettings, *, is_here: bool) -> None:
+def check_backend_flags(checkpoint: Checkpoint, node: NodeSettings, backend: BackendSettings, *, is_here: bool) -> None:
     """`is_here` says that the engine would start on this host, which must then have its program."""
     engine, adapter = backend.backend, ADAPTERS[backend.backend]
     values, defaults = asdict(node) | asdict(backend), asdict(NodeSettings()) | asdict(BackendSettings())

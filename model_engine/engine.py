@@ -95,9 +95,9 @@ class Engine:
         return not self.in_flight or (len(self.in_flight) < self.stages and not self.scheduler.may_preempt)
 
     def _schedule(self, now: float) -> list[ScheduledChunk]:
-        chunks = self.scheduler.schedule(now, self.step_times.speed)
+        chunks = self.scheduler.schedule(now, self.step_times.costs)
         if chunks and self.speculator:
-            chunks = self.speculator.extend(chunks, self.step_times.speed)
+            chunks = self.speculator.extend(chunks, self.step_times.costs)
         if self.stages == 1 or self.scheduler.may_preempt:
             return chunks
         share = -(-sum(sequence.uncomputed == 1 for sequence in self.scheduler.running) // self.stages)

@@ -97,6 +97,6 @@ class RequestAdmission:
         try:
             self._admit(pending.request, pending.sequence.result())
         except GrammarError as error:
-            self._fail(AttemptFailed(attempt, str(error), culprit="grammar"))
+            self._fail(AttemptFailed(attempt, str(error), cause="grammar"))
         for drop in pending.drops:
             self.drop(drop)

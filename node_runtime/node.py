@@ -123,7 +123,7 @@ class Node:
             draining=self.draining.is_set(),
             room_pages=0 if scheduler.is_reserved else scheduler.spare_pages + leased_pages,
             room_sequences=0 if scheduler.is_reserved else scheduler.spare_slots + len(leased),
-            speed=self.engine.step_times.speed,
+            costs=self.engine.step_times.costs,
             decode_s=scheduler.chunk_budget.decode_s,
             backlog_s=scheduler.waiting.backlog_s + self._encoder.backlog_s,
             prefill_s=self._prefill_s,

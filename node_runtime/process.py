@@ -89,7 +89,7 @@ class RankProcess:
             info, leases = self._info(role, engine, group), node.leases
             devices, blocks = ", ".join(shard.device for shard in engine.shards), engine.scheduler.blocks
             log.info("%s is ready on %s, with KV for %s tokens", info.id, devices, f"{blocks.capacity_tokens:,}")
-            gc_tuning.settle()
+            gc_tuning.freeze_after_startup()
 
             group.on_progress, group.on_drain_request = leases.note, node.draining.set
             discovery = ConfigServerClient(config_server, token) if config_server else None
@@ -110,7 +110,7 @@ class RankProcess:
         with self._ending(lambda trouble: link.send(Shutdown(trouble))):
             shard = ModelShard(self._checkpoint, self._settings, rendezvous.comm(self._device))
             rank_receiver = follower.set_up(shard, self._kv_endpoint)
-            gc_tuning.settle()
+            gc_tuning.freeze_after_startup()
             self._health.is_ready = lambda: True
             signal.signal(signal.SIGTERM, lambda *_: follower.inbox.post(lambda: link.send(DrainRequested())))
             KvReceiver(self._hello.kv_address, self._kv_endpoint, follower.inbox, rank_receiver).start(self._listener)

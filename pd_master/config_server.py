@@ -20,7 +20,7 @@ from baton_common.net.listeners import local_address
 from baton_common.settings import TlsSettings
 from pd_master.api.bodies import JsonBody, parse_body
 from pd_master.api.cluster_auth import ClusterTokenAuth
-from pd_master.api.responses import json_response, shape_errors
+from pd_master.api.responses import add_error_handlers, json_response
 from pd_master.api.server import WebServer, stop_signals
 from pd_master.errors import RequestError, invalid
 
@@ -52,7 +52,7 @@ class MasterDirectory:
 
 def create_app(token: ClusterToken) -> FastAPI:
     app, auth, directory = FastAPI(openapi_url=None), ClusterTokenAuth(token), MasterDirectory()
-    shape_errors(app)
+    add_error_handlers(app)
 
     async def listing(_: bytes) -> bytes:
         return MASTER_LIST.encode(directory.listing(monotonic()))

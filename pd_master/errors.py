@@ -22,7 +22,7 @@ def unenforceable(param: str | None, reason: str) -> RequestError:
 
 
 def error_from_failure(failure: AttemptFailed) -> RequestError:
-    match failure.culprit:
+    match failure.cause:
         case "grammar":
             return unenforceable(None, failure.reason)
         case "media":

@@ -77,12 +77,12 @@ def run_master(
 
     async def serve() -> signal.Signals:
         tasks = [ConfigServerClient(config_server, token).announce(announced)] if config_server else []
-        tasks += [launcher.converse()] if launcher else []
+        tasks += [launcher.run()] if launcher else []
         async with server.running(listener):
             stopped = _until_stopped(service.in_flight, cluster, settings.shutdown_timeout)
-            return await race(stopped, cluster.keep_time(), *tasks)
+            return await race(stopped, cluster.run_ticks(), *tasks)
 
-    gc_tuning.settle()
+    gc_tuning.freeze_after_startup()
     log.info("listening at %s; waiting for nodes", bound)
     return uvloop.run(serve())
 

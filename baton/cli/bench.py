@@ -15,7 +15,7 @@ from baton.cli.passthrough import PassthroughCommand
 from baton.cli.target import ConnectionSettings, LaunchSettings, master_url, model_argument
 from baton.flags import option, with_settings
 from baton.terminal.files import json_object
-from baton_common.settings import LimitSettings
+from baton_common.settings import SloSettings
 
 app = typer.Typer()
 
@@ -27,7 +27,7 @@ PlotFile = Annotated[Path | None, option("plot", "FILE", "Also plot the curves, 
 @with_settings
 def bench(
     load: LoadSettings,
-    slo: LimitSettings,
+    slo: SloSettings,
     connection: ConnectionSettings,
     launch: LaunchSettings,
     model: Annotated[str | None, model_argument("The model to start. Default with --url: the first listed.")] = None,

@@ -85,7 +85,7 @@ def _run_node(
         return
 
     from baton.launcher.ranks import all_ranks, one_rank
-    from baton.role_hooks import ROLE_HOOKS
+    from baton.role_hooks import role_hooks
     from model_engine.backends import device_of
     from node_runtime.process import RankProcess
 
@@ -98,5 +98,5 @@ def _run_node(
         launch = one_rank(rank, settings, security, rendezvous_fd)
     process = RankProcess(launch, checkpoint, settings, security, health)
     if launch.layout.leads:
-        process.lead(role, ROLE_HOOKS, masters, config_server)
+        process.lead(role, role_hooks, masters, config_server)
     process.follow()

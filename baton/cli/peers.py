@@ -3,10 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from baton.launcher.token_file import left_token
+from baton.launcher.token_file import published_token
 from baton_common.errors import SetupError, first_line
 from baton_common.net.cluster_token import ClusterToken
-from baton_common.net.endpoint import CALL_ERRORS, Endpoint, explain, trusting
+from baton_common.net.endpoint import CALL_ERRORS, Endpoint, why_unreachable
+from baton_common.net.http import client_tls_context
 from baton_common.protocol.codec import ProtocolError
 from baton_common.settings import DiscoverySettings, SecuritySettings
 
@@ -24,7 +25,7 @@ def config_server_endpoint(discovery: DiscoverySettings, security: SecuritySetti
 
 def with_local_token(security: SecuritySettings, masters: list[Endpoint]) -> SecuritySettings:
     """Without --cluster-token, uses the token that a `baton serve` on this machine has published for a master."""
-    published = (left_token(master.address) for master in masters)
+    published = (published_token(master.address) for master in masters)
     return replace(security, cluster_token=security.cluster_token or next(filter(None, published), None))
 
 
@@ -36,10 +37,10 @@ def call_master(url: str, path: str, content: Any, security: SecuritySettings, a
     except ProtocolError as error:
         raise SetupError(f"The master at {master} refused: {first_line(error)}.") from error
     except CALL_ERRORS as error:
-        raise SetupError(f"Cannot reach a master at {master}: {explain(error)}.") from error
+        raise SetupError(f"Cannot reach a master at {master}: {why_unreachable(error)}.") from error
 
 
 def _endpoint(url: str, flag: str, security: SecuritySettings) -> Endpoint:
     if security.tls_ca is not None:
-        trusting(security.tls_ca)  # so that a bad file is reported now
+        client_tls_context(security.tls_ca)  # so that a bad file is reported now
     return Endpoint.parse(url, flag, security.tls_ca)

@@ -10,7 +10,7 @@ from baton.client.options import ApiRequest
 from baton.client.results import Result
 
 
-async def answer(server: ApiClient, model: str | None, request: ApiRequest) -> AsyncGenerator[str | Result]:
+async def stream_request(server: ApiClient, model: str | None, request: ApiRequest) -> AsyncGenerator[str | Result]:
     texts, reasoning_parts, token_ids = list[str](), list[str](), list[int]()
     sent_at, ttft_s, finish_reason, usage = perf_counter(), None, None, None
     body = {**request.body, "model": model, "return_token_ids": True}
@@ -45,6 +45,6 @@ async def answer(server: ApiClient, model: str | None, request: ApiRequest) -> A
     )
 
 
-async def result_of(items: AsyncGenerator[str | Result]) -> Result:
+async def final_result(items: AsyncGenerator[str | Result]) -> Result:
     (result,) = [item async for item in items if isinstance(item, Result)]
     return result

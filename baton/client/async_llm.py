@@ -7,12 +7,12 @@ from contextlib import aclosing, suppress
 from functools import partial
 from typing import Literal, Self, Unpack, overload
 
-from baton.client.answers import answer, result_of
+from baton.client.answers import final_result, stream_request
 from baton.client.api_client import ApiClient
 from baton.client.batches import Retrier, run_all
 from baton.client.errors import BatonError
 from baton.client.local import LocalCluster
-from baton.client.options import ApiRequest, Messages, Options, Prompt, chat_request, completion_request, either
+from baton.client.options import ApiRequest, Messages, Options, Prompt, chat_request, completion_request, request_for
 from baton.client.results import Result, Stats, StatsCollector
 
 
@@ -93,13 +93,13 @@ class AsyncLLM:
         await self.shutdown()
 
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Result:
-        return await result_of(self._items(completion_request(prompt, options)))
+        return await final_result(self._items(completion_request(prompt, options)))
 
     async def chat(self, messages: str | Messages, **options: Unpack[Options]) -> Result:
-        return await result_of(self._items(chat_request(messages, options)))
+        return await final_result(self._items(chat_request(messages, options)))
 
     def stream(self, prompt: Prompt | Messages, **options: Unpack[Options]) -> AsyncStream:
-        return AsyncStream(self._items(either(prompt, options)))
+        return AsyncStream(self._items(request_for(prompt, options)))
 
     @overload
     async def generate_batch(
@@ -116,11 +116,11 @@ class AsyncLLM:
     ) -> Sequence[Result | BatonError]:
         if isinstance(prompts, str):
             raise TypeError("generate_batch takes a list of prompts")
-        requests = [either(prompt, options) for prompt in prompts]
+        requests = [request_for(prompt, options) for prompt in prompts]
         outcomes: dict[int, Result | BatonError] = {}
 
         async def attempt(request: ApiRequest) -> Result:
-            result = await result_of(answer(await self._client(), self._model, request))
+            result = await final_result(stream_request(await self._client(), self._model, request))
             self._collector.add(result)
             return result
 
@@ -166,7 +166,7 @@ class AsyncLLM:
 
     async def _items(self, request: ApiRequest) -> AsyncGenerator[str | Result]:
         try:
-            async with aclosing(answer(await self._client(), self._model, request)) as items:
+            async with aclosing(stream_request(await self._client(), self._model, request)) as items:
                 async for item in items:
                     if isinstance(item, Result):
                         self._collector.add(item)

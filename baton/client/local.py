@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from baton.client.errors import BatonError
 from baton.launcher import parent_watch
-from baton.launcher.children import ChildSpec, describe_end, spawn
+from baton.launcher.children import ChildSpec, describe_exit, spawn
 
 _DEFAULTS = {"host": "127.0.0.1", "port": 0, "log_level": "warning"}
 _SECRETS = "api_key", "cluster_token", "backend_api_key"
@@ -54,7 +54,7 @@ class LocalCluster:
                 self.url.set_result(first.removeprefix(parent_watch.READY).strip())
                 return
             reason = first + lines.read()
-        self.url.set_exception(BatonError(reason or describe_end("serve", self._process.wait())))
+        self.url.set_exception(BatonError(reason or describe_exit("serve", self._process.wait())))
 
 
 def _variable(name: str) -> str:

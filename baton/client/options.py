@@ -50,7 +50,7 @@ def chat_request(messages: str | Messages, options: Options) -> ApiRequest:
     return ApiRequest("/v1/chat/completions", {"messages": turns, **_fields(options)})
 
 
-def either(prompt: Any, options: Options) -> ApiRequest:
+def request_for(prompt: Any, options: Options) -> ApiRequest:
     is_chat = _is_list(prompt) and all(isinstance(each, Mapping) for each in prompt)
     return chat_request(prompt, options) if is_chat else completion_request(prompt, options)
 

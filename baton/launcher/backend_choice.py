@@ -29,9 +29,9 @@ def choose_backend(
         log.log(level, "the back end is %s, since %s", backend, reason)
     chosen = replace(given, backend=backend.value)
     if backend is not BackendName.BATON:
-        from external_node.selection import check_fitness  # imported late, since it loads an HTTP client
+        from external_node.selection import check_backend_flags  # imported late, since it loads an HTTP client
 
-        check_fitness(checkpoint, node, chosen, is_here=is_here)
+        check_backend_flags(checkpoint, node, chosen, is_here=is_here)
     elif name := next((name for name, value in asdict(given).items() if value and name != "backend"), None):
         what = "What follows --" if name == "backend_args" else flag_name(name)
         raise SetupError(f"{what} is not for Baton's own engine; name another with --backend.")

@@ -56,7 +56,7 @@ class ChildProcess:
         with self._socket.makefile(errors="replace") as file:
             reason = file.read()
         status = self._process.wait()
-        return ChildExit(self.child, status, reason or describe_end(self.child.command, status))
+        return ChildExit(self.child, status, reason or describe_exit(self.child.command, status))
 
     def close(self) -> None:
         self.kill()
@@ -91,6 +91,6 @@ def killing_leftover_children() -> Iterator[None]:
                 child.wait()
 
 
-def describe_end(command: str, status: int) -> str:
+def describe_exit(command: str, status: int) -> str:
     how = f"was ended by a signal ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
     return f"The {command} process {how}."

@@ -13,7 +13,7 @@ from baton.launcher.parent_watch import report_exit_reason
 from baton_common.errors import SetupError
 from baton_common.net.listeners import kv_addresses, listen, local_address, parse_address
 from baton_common.protocol.messages import Address
-from baton_common.settings import GPU_UTILIZATION, NodeSettings, SecuritySettings
+from baton_common.settings import NodeSettings, SecuritySettings
 from model_engine.backends import device_of, require_torch
 from model_engine.parallel.shard_layout import ShardLayout
 from node_runtime.group.rendezvous import RankLaunch
@@ -73,7 +73,7 @@ def _rank_settings(node: NodeSettings, rank: int, offset: int) -> NodeSettings:
     devices = [device_of(node, each) for each in range(node.ranks)]
     sharers, utilization = devices.count(devices[rank]), node.gpu_memory_utilization
     if sharers > 1:
-        utilization = (GPU_UTILIZATION if utilization is None else utilization) / sharers
+        utilization = node.gpu_share / sharers
     node = replace(node, kv_memory_fraction=node.kv_memory_fraction / sharers, gpu_memory_utilization=utilization)
     return replace(node, advertise=advertised, kv_listen=local)
 

@@ -23,7 +23,7 @@ from baton.launcher.settings import LayoutSettings, RaySettings
 from baton.launcher.supervision.master_process import MasterProcess
 from baton.launcher.supervision.replica_set import ReplicaSet
 from baton.launcher.supervision.supervisor import Supervisor, pair_or_unified
-from baton.launcher.token_file import leaving_token
+from baton.launcher.token_file import publishing_token
 from baton.launcher.welcome import is_ready, welcome
 from baton_common.checkpoint import Checkpoint
 from baton_common.net.endpoint import Endpoint
@@ -87,7 +87,7 @@ def run_cluster(
         endpoint = for_nodes = Endpoint(local_address(listener), tls.tls_cert is not None, tls.tls_cert)
         endpoint.tls()
         if own_token is not None:
-            stack.enter_context(leaving_token(endpoint.address, own_token))
+            stack.enter_context(publishing_token(endpoint.address, own_token))
 
         def child(command: str, *groups: Any, flags: Sequence[str], inherited: tuple[int, ...] = ()) -> ChildSpec:
             groups = (*groups, discovery, security, logs)

@@ -24,7 +24,7 @@ def token_path(master: Address) -> Path:
 
 
 @contextmanager
-def leaving_token(master: Address, token: str) -> Iterator[None]:
+def publishing_token(master: Address, token: str) -> Iterator[None]:
     with ExitStack() as stack:
         try:
             path = token_path(master)
@@ -40,7 +40,7 @@ def leaving_token(master: Address, token: str) -> Iterator[None]:
         yield
 
 
-def left_token(master: Address) -> str | None:
+def published_token(master: Address) -> str | None:
     try:
         with token_path(master).open() as file:
             try:

@@ -44,7 +44,7 @@ class SpeedProfile(BaseModel):
     chunk_tokens: int = Field(default=CPU_CHUNK_TOKENS, ge=1)
 
     @property
-    def speed(self) -> StepCosts:
+    def costs(self) -> StepCosts:
         return StepCosts(*(getattr(self, name) for name in StepCosts._fields))
 
     @property

@@ -14,11 +14,11 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from baton import BatonError, Result
-from baton.client.answers import answer, result_of
+from baton.client.answers import final_result, stream_request
 from baton.client.api_client import ApiClient
 from baton.client.batches import Retrier, run_all
 from baton.client.errors import TransientError
-from baton.client.options import either
+from baton.client.options import request_for
 from baton.terminal.output_file import OutputFile, Record
 from baton.terminal.prompts import PromptLine
 from baton.terminal.text import warn
@@ -115,7 +115,7 @@ class _Batch:
     async def _generate(self, model: str | None, line: PromptLine) -> Result:
         if line.problem is not None:
             raise BatonError(line.problem)
-        return await result_of(answer(self._server, model, either(line.prompt, line.options)))
+        return await final_result(stream_request(self._server, model, request_for(line.prompt, line.options)))
 
     def _record_of(self, line: PromptLine, outcome: Result | BatonError) -> Record:
         """The output record for a line. A failure of the server is raised, so that it is not saved as a result."""

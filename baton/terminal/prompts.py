@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from baton import Options
-from baton.client.options import Messages, Prompt, either
+from baton.client.options import Messages, Prompt, request_for
 from baton.terminal.files import NOT_UNICODE, has_bad_bytes, name_of, numbered_lines, parse_object
 from baton_common.errors import SetupError
 
@@ -76,4 +76,4 @@ def _fill(line: PromptLine, fields: dict[str, Any], prompt_format: PromptFormat)
         messages = [{"role": "system", "content": prompt_format.system}, *messages]
     line.prompt = prompt_format.apply(prompt) if isinstance(prompt, str) else prompt or messages or []
     line.options = cast(Options, {**line.options, **fields})
-    either(line.prompt, line.options)  # raises on an unknown option
+    request_for(line.prompt, line.options)  # raises on an unknown option

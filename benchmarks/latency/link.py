@@ -20,7 +20,7 @@ from baton_common.checkpoint import Checkpoint
 from baton_common.settings import DEFAULT_MODEL, ModelSettings
 from baton_common.system.host import usable_cores
 from benchmarks.cluster import metric_total
-from benchmarks.namespaces import Host, Network, obstacle
+from benchmarks.namespaces import Host, Network, why_unavailable
 
 ROUNDS, PROMPT_TOKENS, MBIT_PER_S = 5, 2000, 100
 _PORT = 8000
@@ -86,7 +86,7 @@ def measure(model: str, prefill_threads: int) -> tuple[float, float]:
 
 
 def main(model: str = DEFAULT_MODEL) -> None:
-    if reason := obstacle():
+    if reason := why_unavailable():
         print(f"Not measured: {reason}")
         return
     checkpoint = Checkpoint(ModelSettings(model))

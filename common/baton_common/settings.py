@@ -160,7 +160,7 @@ class ConfigServerSettings:
 
 
 @dataclass(frozen=True)
-class LimitSettings:
+class SloSettings:
     ttft_slo: float = setting(SloLimits.ttft_s, "SLO for the time to first token (TTFT), in seconds.", min=0.001)
     itl_slo: float = setting(
         SloLimits.itl_s, "SLO for inter-token latency (ITL), in seconds: the mean of a request's worst 10%.", min=0.001
@@ -172,7 +172,7 @@ class LimitSettings:
 
 
 @dataclass(frozen=True)
-class RoutingSettings(LimitSettings):
+class RoutingSettings(SloSettings):
     handoff: HandoffMode = setting(HandoffMode.DECODE_FIRST, "Reserve the decoder's KV before or after prefill.")
     selector: SelectorName = setting(SelectorName.CACHE_AWARE, "The policy that routes requests to nodes.")
     local_prefill: LocalPrefill = setting(LocalPrefill.AUTO, "Whether a decode node may run short prefills itself.")
@@ -264,6 +264,10 @@ class NodeSettings:
     advertise: str = setting("127.0.0.1", "Where other nodes reach this one to send KV.", metavar="HOST[:PORT]")
     kv_listen: str | None = setting(None, "Where to listen for KV. Default: --advertise.", metavar="HOST[:PORT]")
     drain_timeout: float = setting(30.0, "Seconds after which a draining node exits, whatever it still has.", min=0)
+
+    @property
+    def gpu_share(self) -> float:
+        return GPU_UTILIZATION if self.gpu_memory_utilization is None else self.gpu_memory_utilization
 
     @property
     def ranks(self) -> int:

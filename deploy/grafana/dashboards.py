@@ -90,9 +90,9 @@ def requests() -> dashboard.Dashboard:
     stages = {"queue": "queue_time", "prefill": "prefill_time", "transfer": "kv_transfer"}
     failures = rate("requests_ended_total", 'outcome=~"error|rejected"')
     now = [
-        figure("Within limits", "percentunit", limits, share),
-        figure("First token, p90", "s", "TTFT, from a request's arrival.", percentile(ttft, 90)),
-        figure("Between tokens, p90", "s", "ITL, over all output tokens.", percentile(itl, 90)),
+        figure("Within SLOs", "percentunit", limits, share),
+        figure("TTFT, p90", "s", "TTFT, from a request's arrival.", percentile(ttft, 90)),
+        figure("ITL, p90", "s", "ITL, over all output tokens.", percentile(itl, 90)),
         figure("Tokens a second", "short", "Output tokens.", generated),
         figure("Queued", "short", "Requests that no node has begun.", f"sum({series('queued_requests')})"),
         figure("Nodes", "short", "Nodes of all roles.", f"sum(max by (role) ({series('nodes')}))"),
@@ -107,10 +107,10 @@ def requests() -> dashboard.Dashboard:
             {stage: mean(f"{name}_seconds") for stage, name in stages.items()},
             stacked=True,
         ),
-        chart("Time between tokens", "s", "ITL, over all output tokens.", percentiles(itl)),
+        chart("Inter-token latency", "s", "ITL, over all output tokens.", percentiles(itl)),
     ]
     traffic = [
-        chart("Share within limits", "percentunit", limits, {"within limits": share}).max(1),
+        chart("Share within SLOs", "percentunit", limits, {"within limits": share}).max(1),
         chart(
             "Tokens a second",
             "short",
@@ -131,7 +131,9 @@ def requests() -> dashboard.Dashboard:
             "Output tokens of a request in each step. Speculative decoding raises it above 1.",
             {"tokens a step": f"{generated} / ({generated} - {accepted})"},
         ),
-        chart("Guesses", "ops", "Draft tokens, proposed and accepted.", {"tried": drafted, "right": accepted}),
+        chart(
+            "Draft tokens", "ops", "Draft tokens, proposed and accepted.", {"proposed": drafted, "accepted": accepted}
+        ),
     ]
     trouble = [
         chart("Errors", "reqps", "error is 5xx, and rejected 4xx.", {"{{outcome}}": f"sum by (outcome) ({failures})"}),
@@ -139,10 +141,10 @@ def requests() -> dashboard.Dashboard:
             "Failovers",
             "ops",
             "Requests restarted after a node was lost, and requests migrated with their KV.",
-            {"failovers": f"sum({rate('failovers_total')})", "moves": f"sum({rate('moves_total')})"},
+            {"failovers": f"sum({rate('failovers_total')})", "migrations": f"sum({rate('moves_total')})"},
         ),
         chart(
-            "Pre-emptions",
+            "Preemptions",
             "ops",
             "Requests that lost their KV pages to older ones.",
             {"pre-emptions": f"max({rate('preemptions_total')})"},

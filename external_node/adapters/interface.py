@@ -14,7 +14,7 @@ from llguidance import LLTokenizer
 from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError
 from baton_common.protocol.messages import Ability, Logprobs
-from baton_common.settings import EXTERNAL_CONTEXT_TOKENS, GPU_UTILIZATION, BackendName, BackendSettings, NodeSettings
+from baton_common.settings import EXTERNAL_CONTEXT_TOKENS, BackendName, BackendSettings, NodeSettings
 from baton_common.system import nvidia
 from external_node.engine_client import EngineClient
 from external_node.upstream_request import UpstreamRequest, UpstreamStarted, UpstreamToken
@@ -61,7 +61,7 @@ class LaunchConfig:
     def gpus(self) -> list[nvidia.GpuMemory]:
         if "cpu" in self.devices:
             return []
-        gpus, numbers = nvidia.cards(), [int(name[5:]) for name in self.devices if ":" in name]
+        gpus, numbers = nvidia.list_gpus(), [int(name[5:]) for name in self.devices if ":" in name]
         if self.devices and max(numbers, default=0) >= len(gpus):
             raise SetupError(f"There is no {self.devices[-1]}: nvidia-smi lists {len(gpus)} GPUs for this process.")
         return [gpus[number] for number in dict.fromkeys(numbers)] or gpus
@@ -73,7 +73,7 @@ class LaunchConfig:
 
     @property
     def requested_utilization(self) -> float:
-        return GPU_UTILIZATION if self.node.gpu_memory_utilization is None else self.node.gpu_memory_utilization
+        return self.node.gpu_share
 
     @property
     def utilization(self) -> float:

@@ -51,7 +51,7 @@ class KvReceiver:
         kinds, peer = [protocol.DATA, protocol.PROBE, *([protocol.CONTROL] if self._leases else [])], None
         try:
             peer = connection.getpeername()[0]
-            kind = sockets.greet(connection, self._advertised, kinds, self._kv_endpoint.token)
+            kind = sockets.accept_handshake(connection, self._advertised, kinds, self._kv_endpoint.token)
             if kind == protocol.PROBE:
                 answer_probe(connection)
             elif kind == protocol.DATA:

@@ -42,7 +42,7 @@ def survey_gpus() -> GpuSurvey:
         return GpuSurvey()
     if find_spec("torch") is None:
         return GpuSurvey(problems=(f"torch is missing; {INSTALL_TORCH}",))
-    command = [sys.executable, "-P", str(Path(__file__).with_name("gpu_trial.py"))]
+    command = [sys.executable, "-P", str(Path(__file__).with_name("gpu_probe.py"))]
     try:
         probe = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_TIMEOUT_S)
     except subprocess.TimeoutExpired:
@@ -74,5 +74,5 @@ def _has_driver() -> bool:
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return bool(nvidia.cards())  # a container may have nvidia-smi without libcuda, which torch then explains
+        return bool(nvidia.list_gpus())  # a container may have nvidia-smi without libcuda, which torch then explains
     return True

@@ -33,7 +33,7 @@ class ActivationKind(Enum):
 
 class DeviceMemory(NamedTuple):
     free_bytes: int
-    card_bytes: int | None = None  # None for a device that uses the host's memory
+    total_bytes: int | None = None  # None for a device that uses the host's memory
 
 
 class LayerStack(Protocol):

@@ -135,7 +135,7 @@ class ModelRunner:
                         processor(row, cursor.output_ids)
                         on_progress()
                 except GrammarError as error:
-                    failures[cursor.sequence] = AttemptFailed(cursor.sequence.attempt, str(error), culprit="grammar")
+                    failures[cursor.sequence] = AttemptFailed(cursor.sequence.attempt, str(error), cause="grammar")
             processed[indices] = self._backend.from_numpy(rows)
         specs = [SampleSpec(each.sequence.sampling, each.position, each.sequence.choice) for each in cursors]
         sampled = zip(cursors, logits, self._backend.sample(processed, specs), strict=True)

@@ -43,7 +43,7 @@ class ModelShard:
         self._backend = backend = create_backend(settings, weights, checkpoint.settings.cache_folder, layout.rank)
         self.model = model = family.build(checkpoint.config, WeightScope(backend, weights.names, comm), context)
         room = pool_size(settings, model.state, context, backend.weight_bytes, backend.memory())
-        unused = [name for name in weights.unused if not name.startswith(model.skipped)]
+        unused = [name for name in weights.unused if not name.startswith(model.unused_prefixes)]
         if unused and layout.leads and layout.pp == 1:
             log.warning("the config leaves %d tensors unused, such as %s; answers may be wrong", len(unused), unused[0])
         backend.load_weights()

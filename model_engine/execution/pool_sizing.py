@@ -24,7 +24,7 @@ def pool_size(
 ) -> PoolSize:
     token_bytes, slot_bytes = (sum(each.size_bytes for each in state if each.kind == k) for k in ("pages", "slot"))
     page_bytes = settings.page_size * token_bytes
-    if memory.card_bytes is None:
+    if memory.total_bytes is None:
         usable_bytes, share, flag = memory.free_bytes, settings.kv_memory_fraction, ""
     else:
         ample_bytes = weight_bytes + (2 * (settings.kv_tokens or 0) or ample_tokens(max_model_len)) * token_bytes
@@ -57,7 +57,7 @@ def _usable_gpu_bytes(utilization: float | None, memory: DeviceMemory, ample_byt
     """Without --gpu-memory-utilization, a node leaves half the GPU to a second one if its own half is ample."""
 
     def usable_bytes(share: float) -> int:
-        return max(0, min(int(share * (memory.card_bytes or 0)) - DRIVER_BYTES, memory.free_bytes) - _WORKSPACE_BYTES)
+        return max(0, min(int(share * (memory.total_bytes or 0)) - DRIVER_BYTES, memory.free_bytes) - _WORKSPACE_BYTES)
 
     if utilization is None:
         utilization = GPU_UTILIZATION / 2 if usable_bytes(GPU_UTILIZATION / 2) >= ample_bytes else GPU_UTILIZATION

@@ -46,7 +46,7 @@ class Model:
     layers: Sequence[StatefulLayer]  # each maps [rows, hidden] to [rows, hidden]
     ends: EmbeddingAndHead | None  # only on the last pipeline stage
     encoder: Encoder | None = None  # only on the leader rank
-    skipped: tuple[str, ...] = ()  # name prefixes of the checkpoint's tensors that it leaves unused on purpose
+    unused_prefixes: tuple[str, ...] = ()  # name prefixes of the checkpoint's tensors that it leaves unused on purpose
 
     @property
     def state(self) -> list[StateSpec]:

@@ -29,10 +29,10 @@ def options(config: Any) -> ConfigOptions:
 
 
 def build(config: Any, root: WeightScope, max_positions: int) -> Model:
-    return descendant(config, root, max_positions, LlamaVariant(config.attention_bias, config.attention_bias))
+    return build_variant(config, root, max_positions, LlamaVariant(config.attention_bias, config.attention_bias))
 
 
-def descendant(config: Any, root: WeightScope, max_positions: int, variant: LlamaVariant) -> Model:
+def build_variant(config: Any, root: WeightScope, max_positions: int, variant: LlamaVariant) -> Model:
     model, hidden, eps = decoder_scope(config, root), config.hidden_size, config.rms_norm_eps
     head_dim = getattr(config, "head_dim", None) or hidden // config.num_attention_heads
     heads = root.layout.heads(config.num_attention_heads, config.num_key_value_heads)

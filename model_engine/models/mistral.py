@@ -13,4 +13,4 @@ def options(config: Any) -> ConfigOptions:
 
 def build(config: Any, root: WeightScope, max_positions: int) -> Model:
     variant = llama.LlamaVariant(windows=[config.sliding_window] * config.num_hidden_layers)
-    return llama.descendant(config, root, max_positions, variant)
+    return llama.build_variant(config, root, max_positions, variant)

@@ -12,7 +12,7 @@ def options(config: Any) -> ConfigOptions:
 
 
 def build(config: Any, root: WeightScope, max_positions: int) -> Model:
-    return llama.descendant(config, root, max_positions, llama.LlamaVariant(qkv_bias=True, windows=windows(config)))
+    return llama.build_variant(config, root, max_positions, llama.LlamaVariant(qkv_bias=True, windows=windows(config)))
 
 
 def windows(config: Any) -> list[int | None]:

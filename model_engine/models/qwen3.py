@@ -12,4 +12,4 @@ options = qwen2.options
 def build(config: Any, root: WeightScope, max_positions: int) -> Model:
     biased = config.attention_bias
     variant = llama.LlamaVariant(qkv_bias=biased, out_bias=biased, head_norms=True, windows=qwen2.windows(config))
-    return llama.descendant(config, root, max_positions, variant)
+    return llama.build_variant(config, root, max_positions, variant)

@@ -50,7 +50,7 @@ def build(config: Any, root: WeightScope, max_positions: int) -> Model:
         for number, layer in model.own_layers("layers", text.num_hidden_layers).items()
     ]
     whole = decoder(text, model, blocks, norm(model, "norm"), tied=config.tie_word_embeddings)
-    return replace(whole, skipped=("model.visual.", "mtp."))
+    return replace(whole, unused_prefixes=("model.visual.", "mtp."))
 
 
 def _attention(config: Any, scope: WeightScope, heads: HeadRanges, rope: Layer) -> Attention:

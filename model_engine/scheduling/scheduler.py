@@ -96,7 +96,7 @@ class Scheduler:
             self.waiting.discard(sequence)
             self._retire(sequence)
 
-    def schedule(self, now: float = 0.0, speed: StepCosts | None = None) -> list[ScheduledChunk]:
+    def schedule(self, now: float = 0.0, costs: StepCosts | None = None) -> list[ScheduledChunk]:
         if self._backfill.grace_is_over:
             self._preempt_backfilled(now)
         self._grow_running()
@@ -105,7 +105,7 @@ class Scheduler:
             if sequence.uncomputed > 1:
                 self.prefix_cache.skip_cached(sequence)
             (decodes if sequence.uncomputed == 1 and sequence.gates_open else prefills).append(sequence)
-        self._set_chunk_budget([each for each in decodes if each.has_output], speed or self.chunk_budget.speed)
+        self._set_chunk_budget([each for each in decodes if each.has_output], costs or self.chunk_budget.costs)
         decode_chunks = [ScheduledChunk.next_of(each, 1) for each in decodes if not each.in_flight]
         return [*decode_chunks, *self._prefill_chunks(self._admit_prefills(prefills, now))]
 
@@ -210,10 +210,10 @@ class Scheduler:
         if blocked.table is not None:
             self.waiting.discard(blocked)
 
-    def _set_chunk_budget(self, decodes: list[Sequence], speed: StepCosts) -> None:
-        decode_s = speed.decode_s(len(decodes), sum(each.computed for each in decodes))
+    def _set_chunk_budget(self, decodes: list[Sequence], costs: StepCosts) -> None:
+        decode_s = costs.decode_s(len(decodes), sum(each.computed for each in decodes))
         step_limit_s = min((each.limits.step_s for each in decodes), default=0.0)
-        self.chunk_budget = ChunkBudget(speed, self.chunk_budget.max_chunk_tokens, decode_s, step_limit_s)
+        self.chunk_budget = ChunkBudget(costs, self.chunk_budget.max_chunk_tokens, decode_s, step_limit_s)
 
     def _prefill_s(self, sequence: Sequence) -> float:
         return self.chunk_budget.prefill_s(self.prefix_cache.cached_tokens(sequence), sequence.target_length)

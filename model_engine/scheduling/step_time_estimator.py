@@ -19,7 +19,7 @@ _ATTENTION_POSITIONS = 4000  # at about this length, attention costs a token as 
 
 class StepTimeEstimator:
     def __init__(self, prior: StepCosts = StepCosts()) -> None:  # noqa: B008
-        self.speed = self._prior = prior
+        self.costs = self._prior = prior
         # The normal equations, for the costs as multiples of their priors.
         self._multiples = [1.0] * len(prior)
         self._products = [[0.0] * len(prior) for _ in prior]
@@ -33,7 +33,7 @@ class StepTimeEstimator:
         return cls(StepCosts(max(one_token_s - token_s, one_token_s / 10), token_s, pair_s, token_s, 2 * pair_s))
 
     def record(self, work: StepWork, duration_s: float) -> None:
-        expected_s = self.speed.seconds(work)
+        expected_s = self.costs.seconds(work)
         bounded_s = min(max(duration_s, expected_s / _MAX_SURPRISE), expected_s * _MAX_SURPRISE)
         kind, is_surprise = work.prompt_tokens > 0, bounded_s != duration_s
         was_surprised, self._was_surprised[kind] = self._was_surprised[kind], is_surprise
@@ -48,7 +48,7 @@ class StepTimeEstimator:
             self._sums[index] = kept * self._sums[index] + share * duration_s / expected_s
         for _ in range(_SWEEPS):
             self._improve()
-        self.speed = StepCosts(*(cost * multiple for cost, multiple in zip(self._prior, self._multiples, strict=True)))
+        self.costs = StepCosts(*(cost * multiple for cost, multiple in zip(self._prior, self._multiples, strict=True)))
 
     def _improve(self) -> None:
         """Runs one sweep of coordinate descent, which can keep each cost above zero."""

@@ -29,16 +29,16 @@ class Speculator:
         self._drafter = drafter
         self._scheduler = scheduler
 
-    def extend(self, chunks: list[ScheduledChunk], speed: StepCosts) -> list[ScheduledChunk]:
+    def extend(self, chunks: list[ScheduledChunk], costs: StepCosts) -> list[ScheduledChunk]:
         """Adds drafts to a batch of decodes, using only spare time and pages. Recurrent state cannot undo a draft."""
         scheduler = self._scheduler
         if not all(chunk.is_decode for chunk in chunks) or scheduler.is_reserved or scheduler.blocks.recurrent:
             return chunks
         drafts = defaultdict[int, list[int]](list)
-        tokens, step_s = float(len(chunks)), speed.seconds(work_of(chunks))
+        tokens, step_s = float(len(chunks)), costs.seconds(work_of(chunks))
         limit_s = min(chunk.sequence.limits.step_s for chunk in chunks)
         for index, drafted in self._best_first(chunks):
-            chunk, row_s = chunks[index], speed.decode_s(1, chunks[index].stop)
+            chunk, row_s = chunks[index], costs.decode_s(1, chunks[index].stop)
             if drafted.chance * step_s <= tokens * row_s or step_s + row_s > limit_s:
                 break
             if self._make_room(chunk, chunk.stop + len(drafts[index]) + 1):

@@ -59,7 +59,7 @@ class Rendezvous:
 
         def greet(connection: socket.socket) -> None:
             with suppress(EOFError, OSError, ProtocolError):
-                sockets.greet(connection, address, (KIND,), self._token)
+                sockets.accept_handshake(connection, address, (KIND,), self._token)
                 if isinstance(hello := next(iter(link := RankLink(connection.dup())), None), RankHello):
                     arrivals.put((hello, link))
 

@@ -98,7 +98,7 @@ class EncoderHook(NodeHook):
         try:
             return (not self._is_full or sequence in self._cache.holders) and self._cache.hold(sequence, position)
         except OutOfPages as error:
-            failure = AttemptFailed(sequence.attempt, f"{error}; send less, or raise --latent-tokens", culprit="media")
+            failure = AttemptFailed(sequence.attempt, f"{error}; send less, or raise --latent-tokens", cause="media")
             self._post(partial(self._fail, failure))  # later, since the scheduler is in the middle of forming a batch
             return False
 

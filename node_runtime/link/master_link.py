@@ -73,8 +73,8 @@ class MasterLink:
                 respondent = AuthResponder(token, messages.REGISTER_PATH.encode(), await socket.recv())
                 await socket.send(respondent.answer)
                 respondent.check(await socket.recv())
-                greeting = messages.MASTER_HELLO.decode(await socket.recv())
-            yield cls(socket, greeting.master, token, node)
+                hello = messages.MASTER_HELLO.decode(await socket.recv())
+            yield cls(socket, hello.master, token, node)
 
     async def register(self, info: NodeInfo) -> RegistrationAck:
         load = await asyncio.to_thread(self._node.inbox.call, partial(self._node.load_for, self.master))
@@ -83,7 +83,7 @@ class MasterLink:
         )
         return messages.REGISTRATION_ACK.decode(await asyncio.wait_for(self._socket.recv(), _HANDSHAKE_TIMEOUT_S))
 
-    async def serve(self, welcome: RegistrationAck) -> None:
+    async def serve(self, ack: RegistrationAck) -> None:
         """Relays commands and reports. When the link is lost, it frees the master's work and raises."""
         node, loop = self._node, asyncio.get_running_loop()
         reports = asyncio.Queue[
@@ -98,8 +98,8 @@ class MasterLink:
             await race(
                 self._relay_commands(send),
                 self._relay_reports(reports),
-                self._ask_for_heartbeats(welcome),
-                self._watch_master(welcome),
+                self._ask_for_heartbeats(ack),
+                self._watch_master(ack),
             )
         finally:
             node.inbox.post(partial(node.forget, self.master))
@@ -122,17 +122,17 @@ class MasterLink:
         while True:
             await self._socket.send(messages.REPORT.encode(await reports.get()))
 
-    async def _ask_for_heartbeats(self, welcome: RegistrationAck) -> NoReturn:
+    async def _ask_for_heartbeats(self, ack: RegistrationAck) -> NoReturn:
         while True:
-            await asyncio.sleep(welcome.heartbeat_s)
+            await asyncio.sleep(ack.heartbeat_s)
             self._node.outbox.heartbeat_due = True
             self._node.inbox.post(lambda: None)  # wakes an idle step loop
 
-    async def _watch_master(self, welcome: RegistrationAck) -> NoReturn:
+    async def _watch_master(self, ack: RegistrationAck) -> NoReturn:
         while True:
-            await asyncio.sleep(welcome.heartbeat_s)
+            await asyncio.sleep(ack.heartbeat_s)
             try:
-                async with asyncio.timeout(welcome.timeout_s):
+                async with asyncio.timeout(ack.timeout_s):
                     await (await self._socket.ping())
             except TimeoutError:
                 self._socket.transport.abort()  # a close frame would wait behind what the master has not read

@@ -12,7 +12,7 @@ from websockets.exceptions import ConnectionClosed, WebSocketException
 from baton_common.errors import SetupError
 from baton_common.net.cluster_token import ClusterToken
 from baton_common.net.discovery import ConfigServerClient
-from baton_common.net.endpoint import Endpoint, explain
+from baton_common.net.endpoint import Endpoint, why_unreachable
 from baton_common.protocol.codec import ProtocolError
 from baton_common.protocol.messages import REFUSED_CLOSE_CODE, NodeInfo
 from node_runtime.link.linked_node import LinkedNode
@@ -86,12 +86,12 @@ class MasterLinks:
                         raise ProtocolError("another URL leads to it too")
                     self._joined.add(link.master)
                     try:
-                        welcome = await link.register(self._info)
+                        ack = await link.register(self._info)
                         log.info("joined the master at %s", endpoint)
                         retry_s, trouble, self._has_served = _FIRST_RETRY_S, None, True
                         self._refusing.discard(endpoint)
                         self.serving.add(endpoint)
-                        await link.serve(welcome)
+                        await link.serve(ack)
                     finally:
                         self.serving.discard(endpoint)
                         self._joined.remove(link.master)
@@ -100,7 +100,7 @@ class MasterLinks:
                     self._take_refusal(endpoint, error.rcvd.reason)
                     retry_s = _RETRY_AFTER_REFUSAL_S
                 elif type(error) is not trouble and not self._node.draining.is_set():
-                    log.info("waiting for the master at %s (%s)", endpoint, explain(error))
+                    log.info("waiting for the master at %s (%s)", endpoint, why_unreachable(error))
                 trouble = type(error)
             await asyncio.sleep(retry_s)
             retry_s = min(2 * retry_s, _LONGEST_RETRY_S)

@@ -10,7 +10,7 @@ from baton_common.net.cluster_token import ClusterToken
 from baton_common.protocol.messages import DRAIN_PATH, ROLE_PATH, SCALE_PATH
 from baton_common.settings import MasterSettings
 from pd_master.api.middleware import ApiKeyMiddleware, OriginMiddleware, RequestIdMiddleware
-from pd_master.api.responses import Json, json_response, shape_errors
+from pd_master.api.responses import Json, add_error_handlers, json_response
 from pd_master.api.routes.page import page_routes
 
 _PROBE_PATHS = {"/health", "/readiness", "/liveness", "/metrics"}
@@ -27,7 +27,7 @@ def create_app(routes: list[APIRouter], settings: MasterSettings, token: Cluster
     async def openapi_document() -> Response:
         return json_response(document)
 
-    shape_errors(app)
+    add_error_handlers(app)
     open_paths = _PROBE_PATHS | {route.path for route in page.routes if isinstance(route, APIRoute)}
     if token:  # these routes ask for the cluster token, which is a stronger secret than the API key
         open_paths |= {DRAIN_PATH, ROLE_PATH, SCALE_PATH}

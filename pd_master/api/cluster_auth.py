@@ -13,7 +13,7 @@ from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 
 from baton_common.net.cluster_token import AuthChallenger, ClusterToken, WrongToken
-from baton_common.net.endpoint import PROOF_HEADER, SCHEME, from_hex, purpose_of
+from baton_common.net.endpoint import PROOF_HEADER, SCHEME, from_hex, request_digest
 from baton_common.protocol.codec import ProtocolError
 from pd_master.api.bodies import read_body
 from pd_master.api.connections import connection_of
@@ -39,7 +39,7 @@ class ClusterTokenAuth:
             body = await read_body(request, _MAX_BODY_BYTES)
         except ClientDisconnect:
             return Response(status_code=400)
-        authorization, purpose = request.headers.get("authorization", ""), purpose_of(request.scope["path"], body)
+        authorization, purpose = request.headers.get("authorization", ""), request_digest(request.scope["path"], body)
         try:
             challenger = self.check(authorization, purpose) if self._token else None
         except ProtocolError:

@@ -52,7 +52,7 @@ def error_response(error: RequestError, body: Json | None = None, headers: Mappi
     return json_response(body or error_body(error), error.status, {**retry, **(headers or {})})
 
 
-def shape_errors(app: FastAPI) -> None:
+def add_error_handlers(app: FastAPI) -> None:
     for error_type in (RequestError, HTTPException, Exception):
         app.add_exception_handler(error_type, _in_openai_shape)
 

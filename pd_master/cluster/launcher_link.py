@@ -24,18 +24,18 @@ class LauncherLink:
 
     async def resize(self, counts: RoleCounts) -> RoleCounts:
         """Returns once the cluster has that size."""
-        ticket = secrets.token_hex(8)
-        self._unsent.append(ResizeRequest(ticket, counts))
-        self._awaited[ticket] = asyncio.get_running_loop().create_future()
+        request_id = secrets.token_hex(8)
+        self._unsent.append(ResizeRequest(request_id, counts))
+        self._awaited[request_id] = asyncio.get_running_loop().create_future()
         try:
-            result = await self._awaited[ticket]
+            result = await self._awaited[request_id]
         finally:
-            del self._awaited[ticket]
-        if result.obstacle is not None:
-            raise RequestError(409, "cannot_scale", result.obstacle)
+            del self._awaited[request_id]
+        if result.error is not None:
+            raise RequestError(409, "cannot_scale", result.error)
         return result.counts
 
-    async def converse(self) -> NoReturn:
+    async def run(self) -> NoReturn:
         """Serves the socket until cancelled, and then fails the resizes that are still pending."""
         try:
             await race(self._send_updates(), self._receive_results())
@@ -58,7 +58,7 @@ class LauncherLink:
         while True:
             datagram = await asyncio.get_running_loop().sock_recv(self._socket, scaling.MAX_DATAGRAM_BYTES)
             result = scaling.TO_MASTER.decode(datagram)
-            if (future := self._awaited.get(result.ticket)) and not future.done():
+            if (future := self._awaited.get(result.request_id)) and not future.done():
                 future.set_result(result)
 
     def _node_list(self) -> NodeList:

@@ -100,9 +100,9 @@ class NodeRegistry:
         self._cluster_fingerprint = self._master_fingerprint
         self._nodes: list[NodeRecord] = []
         self._had_all_roles = False
-        self._moves_kv = True  # if the back end cannot transfer KV, its nodes can only be unified
+        self._transfers_kv = True  # if the back end cannot transfer KV, its nodes can only be unified
         self._last_decoder_max_tokens = 0
-        self.most_nodes = 0  # the most that have been joined at once
+        self.peak_nodes = 0  # the most that have been joined at once
         self.replacement_s = _REPLACEMENT_S  # how long the replacement of a lost node may take
 
     def __iter__(self) -> Iterator[NodeRecord]:
@@ -118,11 +118,11 @@ class NodeRegistry:
         for name, remedy in _REMEDIES.items():
             if fingerprint[name] != expected.get(name, fingerprint[name]):
                 raise NodeRefused(f"mismatch in {name}; {remedy}")
-        self._cluster_fingerprint, self._moves_kv = fingerprint, node.info.moves_kv
+        self._cluster_fingerprint, self._transfers_kv = fingerprint, node.info.transfers_kv
         self._nodes.append(node)
         self.note_roles()
         self.replacement_s = max(self.replacement_s, _REPLACEMENT_S + 2 * node.info.start_s)
-        self.most_nodes = max(self.most_nodes, len({known.info.id for known in self}))
+        self.peak_nodes = max(self.peak_nodes, len({known.info.id for known in self}))
 
     @property
     def backend(self) -> str | None:
@@ -147,7 +147,7 @@ class NodeRegistry:
         present = {node.info.role for node in self.available()}
         if "unified" in present or (present and self._had_all_roles):
             return []
-        if not self._moves_kv:
+        if not self._transfers_kv:
             return ["unified"]
         return [role for role in ("prefill", "decode") if role not in present]
 

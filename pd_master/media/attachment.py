@@ -18,7 +18,7 @@ class ProcessedMedia:
 
     text: str  # has a run of `input_tokens` placeholders for each encoder input
     digest: str
-    pieces: list[str]  # the encoder inputs, in base 64
+    inputs: list[str]  # the encoder inputs, in base 64
     input_tokens: int
 
     @classmethod
@@ -28,7 +28,7 @@ class ProcessedMedia:
 
     @property
     def tokens(self) -> int:
-        return len(self.pieces) * self.input_tokens
+        return len(self.inputs) * self.input_tokens
 
 
 @dataclass(eq=False)

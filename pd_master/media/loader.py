@@ -43,7 +43,7 @@ class MediaLoader:
             for field, attachment in attachments:
                 media.append(processed := await self._load_one(field, attachment))
                 attachment.url, attachment.processed = "", processed
-                held_bytes += (size_bytes := sum(map(len, processed.pieces)))
+                held_bytes += (size_bytes := sum(map(len, processed.inputs)))
                 self._held_bytes += size_bytes
                 if sum(each.tokens for each in media) > self._max_tokens:
                     problem = f"the files alone pass the maximum context length of {self._max_tokens} tokens"
@@ -52,7 +52,7 @@ class MediaLoader:
         finally:
             self._held_bytes -= held_bytes
             for processed in media:
-                processed.pieces.clear()
+                processed.inputs.clear()
 
     def _check(self, attachments: Attachments) -> None:
         kinds = self.processor.kinds if self.processor else ()

@@ -83,7 +83,7 @@ class ClusterBackfill:
         shared pages. The second, the whole pool minus what the others hold, ignores other masters' work.
         """
         log, load, gone = blocked.log, node.load, {victim.id for victim in victims}
-        needed = node.capacity_for(log.next_length, choices_to_reserve(len(log.answers), node.info.max_sequences))
+        needed = node.capacity_for(log.next_length, choices_to_reserve(len(log.outputs), node.info.max_sequences))
 
         freed = [capacity_of(victim.log, node) for victim in victims if victim.id not in node.incoming]
         promised = [room for log_id, room in node.incoming.items() if log_id not in gone]

@@ -65,14 +65,14 @@ class CostModel:
 
     def handoff_cost(self, decoder: NodeRecord) -> float:
         """A handoff waits for two of the decoder's steps: one answers the reservation, and one the commit."""
-        speed = self._decode_speed(decoder)
+        costs = self._decode_speed(decoder)
         missing_tokens = self._length - len(self._cached_hashes(decoder)) * decoder.info.page_size
-        return 2 * (speed.step_s + decoder.load.decode_s) + _TRANSFER_SHARE * missing_tokens * speed.prompt_token_s
+        return 2 * (costs.step_s + decoder.load.decode_s) + _TRANSFER_SHARE * missing_tokens * costs.prompt_token_s
 
     def decode_cost(self, decoder: NodeRecord) -> float:
         """The delay from the node's other streams. In a burst, the master's count of them is ahead of the node's."""
-        speed, others = self._decode_speed(decoder), max(len(decoder.assigned), decoder.load.running)
-        share_s = speed.step_s / _TYPICAL_STREAMS + speed.decode_s(1, self._length)
+        costs, others = self._decode_speed(decoder), max(len(decoder.assigned), decoder.load.running)
+        share_s = costs.step_s / _TYPICAL_STREAMS + costs.decode_s(1, self._length)
         return self._output_tokens * max(others * share_s, decoder.load.decode_s)
 
     def adjusted_cost(self, node: NodeRecord, cost: float) -> float:
@@ -106,17 +106,17 @@ class CostModel:
 
     def _chunk_budget(self, node: NodeRecord) -> ChunkBudget:
         trusted = node.load.prefill_tokens >= _TRUSTED_CHUNKS * node.info.chunk_tokens
-        speed = node.load.speed if trusted else self._best_known_prefill
-        return ChunkBudget(speed, node.info.chunk_tokens, node.load.decode_s, self._step_limit_s)
+        costs = node.load.costs if trusted else self._best_known_prefill
+        return ChunkBudget(costs, node.info.chunk_tokens, node.load.decode_s, self._step_limit_s)
 
     def _decode_speed(self, node: NodeRecord) -> StepCosts:
         trusted = node.load.tokens_computed - node.load.prefill_tokens >= _TRUSTED_CHUNKS * node.info.chunk_tokens
-        return node.load.speed if trusted else self._best_known_decode
+        return node.load.costs if trusted else self._best_known_decode
 
     @cached_property
     def _best_known_prefill(self) -> StepCosts:
-        return max(self._nodes, key=lambda node: node.load.prefill_tokens).load.speed
+        return max(self._nodes, key=lambda node: node.load.prefill_tokens).load.costs
 
     @cached_property
     def _best_known_decode(self) -> StepCosts:
-        return max(self._nodes, key=lambda node: node.load.tokens_computed - node.load.prefill_tokens).load.speed
+        return max(self._nodes, key=lambda node: node.load.tokens_computed - node.load.prefill_tokens).load.costs

@@ -58,13 +58,13 @@ class Dispatcher:
 
     # Calls from clients.
 
-    def require_room(self) -> None:
+    def require_queue_space(self) -> None:
         if self.queued >= self._settings.max_queued_requests:
             raise RequestError(429, "queue_full", "The queue is full; try again shortly.")
 
     def submit(self, logs: list[TokenLog], now: float) -> list[Generation]:
         """Queues the token logs of one request, one for each prompt. Either all are accepted, or none is."""
-        self.require_room()
+        self.require_queue_space()
         self._now = now
         generations = [Generation(log, messages.Attempt(self.boot_id, next(self._log_ids), 0), now) for log in logs]
         for generation in generations:
@@ -73,9 +73,9 @@ class Dispatcher:
         self._dispatch()
         return generations
 
-    def close(self, generation: Generation, choice: int) -> None:
+    def close_choice(self, generation: Generation, choice: int) -> None:
         """Ends one choice for a reason that nodes cannot see in its tokens, such as a stop string."""
-        if generation.phase is Phase.ENDED or generation.log.answers.pop(choice, None) is None:
+        if generation.phase is Phase.ENDED or generation.log.outputs.pop(choice, None) is None:
             return
         if generation.log.complete:
             self.cancel([generation])
@@ -108,7 +108,7 @@ class Dispatcher:
 
     # Calls from operators.
 
-    def switch(self, node: NodeRecord, role: RoleName) -> None:
+    def switch_role(self, node: NodeRecord, role: RoleName) -> None:
         node.requested_role = role
         self._actions.append(SendCommand(node, messages.SwitchRole(role)))
 
@@ -155,7 +155,7 @@ class Dispatcher:
         self._now = now
         self.balancer.observe(now)
         if self._settings.auto_balance and (switch := self.balancer.choose_switch(now)):
-            self.switch(*switch)
+            self.switch_role(*switch)
         self._remove_nodes([node for node in self.registry if now - node.heard_at > self._settings.node_timeout])
         for generation in [generation for generation, deadline in self._kv_deadlines.items() if now > deadline]:
             self._give_up_handoff(generation)
@@ -226,7 +226,7 @@ class Dispatcher:
                 self._requeue(generation)
 
     def _append_token(self, generation: Generation, node: NodeRecord, token: Token, now: float) -> None:
-        if token.choice in generation.log.answers:  # a closed choice runs on until its node gets the `DropChoice`
+        if token.choice in generation.log.outputs:  # a closed choice runs on until its node gets the `DropChoice`
             generation.log.append(token)
             self._actions.append(DeliverOutput(generation, token, node.info.id))
         generation.note_token(node.info, now)
@@ -288,7 +288,7 @@ class Dispatcher:
         failures = 0
         for generation in self._waiting.fitting(max_tokens):
             log, candidates = generation.log, self._candidates(generation)
-            roomy = [each for each in nodes if log.next_length <= each.max_backfill_tokens(len(log.answers))]
+            roomy = [each for each in nodes if log.next_length <= each.max_backfill_tokens(len(log.outputs))]
             candidates = replace(candidates, decoders=[each for each in candidates.decoders if each in roomy])
             if candidates.decoders:
                 route = self._router.route(log, candidates, may_hand_off=generation.may_hand_off)
@@ -318,7 +318,7 @@ class Dispatcher:
         """Empties a node that is leaving. A handoff under way may finish, and so may work with nowhere else to go."""
         for generation in self._generations_on([node]):
             decoders = self._candidates(generation).decoders
-            if decoders and (generation in self._waiting or not node.info.moves_kv):
+            if decoders and (generation in self._waiting or not node.info.transfers_kv):
                 self._requeue(generation)
             elif generation.phase is Phase.RUNNING and generation.id not in node.incoming:
                 if target := self._migrations.target_without_kv(generation, node, decoders):

@@ -111,9 +111,9 @@ class Generation:
             node.assigned[self.id] = len(self.log)
             self.nodes[node.info.id] = node.info
         if route.remote_prefiller is not None:
-            self.awaited_choices = set(self.log.answers)
+            self.awaited_choices = set(self.log.outputs)
         if route.decoder.info.role == "decode":
-            route.decoder.incoming[self.id] = route.decoder.capacity_for(len(self.log) + 1, len(self.log.answers))
+            route.decoder.incoming[self.id] = route.decoder.capacity_for(len(self.log) + 1, len(self.log.outputs))
 
     def finish_migration(self, attempt: Attempt, decoder: NodeRecord, capacity: Capacity) -> None:
         """Continues under a new attempt on the decoder that has received its KV."""

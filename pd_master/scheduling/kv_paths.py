@@ -66,7 +66,7 @@ class KvPathMonitor:
         for source, target in in_use:
             if now - (path := self._path(source, target)).worked_at > _FRESH_FOR * self._timeout_s:
                 self._probe(path, now)
-        nodes = [node for node in self._registry if node.info.moves_kv]
+        nodes = [node for node in self._registry if node.info.transfers_kv]
         prefillers = [node for node in nodes if node.info.role == "prefill"]
         for index, target in enumerate(nodes):
             due_at, turn = self._routine.get(target, (now, index + 1))

@@ -90,5 +90,5 @@ def _with_room(log: TokenLog, nodes: Iterable[NodeRecord]) -> list[NodeRecord]:
 def capacity_of(log: TokenLog, target: NodeRecord) -> Capacity:
     """Returns what the log holds on that node while it runs. Its choices share the prompt's full pages."""
     shared = len(log.prompt) // target.info.page_size
-    own = [target.pages_for(len(log.prompt) + len(output) + 1) - shared for output in log.answers.values()]
+    own = [target.pages_for(len(log.prompt) + len(output) + 1) - shared for output in log.outputs.values()]
     return Capacity(shared + sum(own), len(own))

@@ -115,7 +115,7 @@ class Router:
         prefillers = candidates.prefillers if may_hand_off and log.choices_identical else []
         ends_at_once = log.next_length == log.max_length  # only one token is wanted, so there is nothing to decode
         if prefillers and not vacated:
-            room = log.next_length, len(log.answers)
+            room = log.next_length, len(log.outputs)
             decoders = [each for each in decoders if each.info.role != "decode" or each.has_room_for(*room)]
         if not decoders and not ends_at_once:
             return None

@@ -26,16 +26,16 @@ class TokenLog:
     media_items: tuple[MediaItem, ...] = ()
     media: tuple[ProcessedMedia, ...] = ()
     choices: InitVar[int] = 1
-    answers: dict[int, list[int]] = field(init=False)  # the output tokens of each choice that has not ended
+    outputs: dict[int, list[int]] = field(init=False)  # the output tokens of each choice that has not ended
     hashes: PageHashes = field(init=False)  # the hashes of the prompt's pages, for prefix cache lookups
 
     def __post_init__(self, choices: int) -> None:
         self.hashes = PageHashes(self.cache_salt, self.media_items)
-        self.answers = {choice: [] for choice in range(choices) if self.max_length > len(self.prompt)}
+        self.outputs = {choice: [] for choice in range(choices) if self.max_length > len(self.prompt)}
 
     def __len__(self) -> int:
         """Counts the prompt and the output tokens of the longest choice."""
-        return len(self.prompt) + max(map(len, self.answers.values()), default=0)
+        return len(self.prompt) + max(map(len, self.outputs.values()), default=0)
 
     @property
     def next_length(self) -> int:
@@ -43,19 +43,19 @@ class TokenLog:
 
     @property
     def complete(self) -> bool:
-        return not self.answers and not self.pending_logprobs
+        return not self.outputs and not self.pending_logprobs
 
     @property
     def choices_identical(self) -> bool:
         """Whether all choices have the same tokens so far, so that one KV transfer serves them all."""
-        return len(set(map(tuple, self.answers.values()))) <= 1
+        return len(set(map(tuple, self.outputs.values()))) <= 1
 
     def append(self, token: Token) -> None:
-        output = self.answers[token.choice]
+        output = self.outputs[token.choice]
         _check_position(token.position, expected=len(self.prompt) + len(output))
         output.append(token.token_id)
         if token.position + 1 >= self.max_length or token.token_id in self.stop_ids:
-            del self.answers[token.choice]
+            del self.outputs[token.choice]
 
     def record_prompt_logprobs(self, logprobs: messages.PromptLogprobs) -> None:
         _check_position(logprobs.position, expected=self.pending_logprobs.start)
@@ -67,7 +67,7 @@ class TokenLog:
             self.prompt,
             min(self.max_length, max_tokens),
             self.sampling,
-            tuple(ChoiceTokens(number, tuple(output)) for number, output in self.answers.items()) or (ChoiceTokens(0),),
+            tuple(ChoiceTokens(number, tuple(output)) for number, output in self.outputs.items()) or (ChoiceTokens(0),),
             self.stop_ids,
             self.cache_salt,
             self.pending_logprobs.start if self.pending_logprobs else None,
@@ -78,8 +78,8 @@ class TokenLog:
 
     def encoder_input(self, wanted: messages.EncoderInputWanted) -> messages.EncoderInput:
         for medium in self.media:
-            if medium.digest == wanted.digest and wanted.number < len(medium.pieces):
-                return messages.EncoderInput(wanted.attempt, wanted.digest, wanted.number, medium.pieces[wanted.number])
+            if medium.digest == wanted.digest and wanted.number < len(medium.inputs):
+                return messages.EncoderInput(wanted.attempt, wanted.digest, wanted.number, medium.inputs[wanted.number])
         raise ProtocolError("the node asked for an encoder input that the prompt does not have")
 
 

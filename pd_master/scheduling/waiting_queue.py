@@ -58,7 +58,7 @@ class WaitingQueue:
         number = next(self._numbers)
         rank = self._ranks[generation] = not first, generation.log.priority, -number if first else number
         insort(self._queue, (rank, generation))
-        choices, length = self._sizes[generation] = len(generation.log.answers), generation.log.next_length
+        choices, length = self._sizes[generation] = len(generation.log.outputs), generation.log.next_length
         insort(self._by_size.setdefault(choices, []), (length, rank, generation))
 
     def mark_sent(self, generation: Generation, *, in_turn: bool = True) -> None:

@@ -28,10 +28,12 @@ class AsyncDispatcher:
     def __init__(self, dispatcher: Dispatcher, settings: MasterSettings, metrics: Metrics) -> None:
         self.boot_id = dispatcher.boot_id
         self.registry = dispatcher.registry
-        self.require_room = dispatcher.require_room
+        self.require_queue_space = dispatcher.require_queue_space
         self.wanted_nodes = dispatcher.balancer.wanted
         heartbeat_s = min(1.0, settings.node_timeout / 5)
-        self.welcome = messages.RegistrationAck(heartbeat_s, max(settings.node_timeout, _SHORTEST_MASTER_TIMEOUT_S))
+        self.registration_ack = messages.RegistrationAck(
+            heartbeat_s, max(settings.node_timeout, _SHORTEST_MASTER_TIMEOUT_S)
+        )
         self._dispatcher = dispatcher
         self._metrics = metrics
         self._streams: dict[Generation, TokenStream] = {}
@@ -57,9 +59,9 @@ class AsyncDispatcher:
             for generation in generations:
                 del self._streams[generation]
 
-    def close(self, generation: Generation, choice: int) -> None:
+    def close_choice(self, generation: Generation, choice: int) -> None:
         with self._applying_actions():
-            self._dispatcher.close(generation, choice)
+            self._dispatcher.close_choice(generation, choice)
 
     def fail_all(self, error: RequestError) -> None:
         with self._applying_actions():
@@ -74,13 +76,13 @@ class AsyncDispatcher:
         if not node.load.draining:
             raise RequestError(503, "node_lost", f"{node_id} was lost before it began to drain.")
 
-    async def switch(self, node_id: str, role: RoleName) -> None:
+    async def switch_role(self, node_id: str, role: RoleName) -> None:
         """Returns once the node has the role."""
         node = self._node(node_id)
-        if role != "unified" and not node.info.moves_kv:
+        if role != "unified" and not node.info.transfers_kv:
             raise invalid("role", f"{node_id} moves no KV, so it can only be unified")
         with self._applying_actions():
-            self._dispatcher.switch(node, role)
+            self._dispatcher.switch_role(node, role)
         while node in self.registry and node.requested_role == role:  # noqa: ASYNC110
             await asyncio.sleep(0.02)
         if node not in self.registry:
@@ -89,7 +91,7 @@ class AsyncDispatcher:
             raise RequestError(409, "role_changed", f"{node_id} was given another role meanwhile.")
 
     @contextmanager
-    def membership(self, registration: Registration) -> Iterator[tuple[NodeRecord, asyncio.Queue[Command | None]]]:
+    def registered(self, registration: Registration) -> Iterator[tuple[NodeRecord, asyncio.Queue[Command | None]]]:
         """Keeps a node registered during the block, and yields its command queue. None there means disconnect."""
         node = NodeRecord(registration.node, registration.load, monotonic())
         with self._applying_actions():
@@ -113,12 +115,12 @@ class AsyncDispatcher:
             with self._applying_actions():
                 self._dispatcher.on_report(node, report, monotonic())
 
-    async def keep_time(self) -> NoReturn:
+    async def run_ticks(self) -> NoReturn:
         while True:
             before = monotonic()
-            await asyncio.sleep(self.welcome.heartbeat_s)
+            await asyncio.sleep(self.registration_ack.heartbeat_s)
             # After a stall of our own, the nodes only seem silent, as their reports lie unread. So skip this tick.
-            if monotonic() - before < 2 * self.welcome.heartbeat_s:
+            if monotonic() - before < 2 * self.registration_ack.heartbeat_s:
                 with self._applying_actions():
                     self._dispatcher.tick(monotonic())
 

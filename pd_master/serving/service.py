@@ -67,7 +67,7 @@ class GenerationService:
     def admit(self) -> Iterator[None]:
         """Refuses a request before any work is spent on it, if the master is shutting down or its queue is full."""
         with self.in_flight.track():
-            self._cluster.require_room()
+            self._cluster.require_queue_space()
             yield
 
     @asynccontextmanager
@@ -105,7 +105,7 @@ class GenerationService:
                 if isinstance(item, Token) and added:
                     self._monitor.add_token(trace, added[0].index, at, from_draft=item.from_draft)
                     if added[0].finish_reason:
-                        self._cluster.close(stream.generations[log], item.choice)
+                        self._cluster.close_choice(stream.generations[log], item.choice)
 
 
 async def _keep_best(batches: DeltaBatches, request: GenerationRequest) -> DeltaBatches:

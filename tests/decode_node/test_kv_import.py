@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from baton.role_hooks import ROLE_HOOKS
+from baton.role_hooks import role_hooks
 from baton_common.protocol.messages import Attempt, ChoiceTokens, Generate
 from baton_common.protocol.prefix_hash import prefix_hash
 from baton_common.protocol.sampling_params import SamplingParams
@@ -29,7 +29,7 @@ def scheduler():
 def node(scheduler):
     pool = SimpleNamespace(page_size=2, stores=[StateSpec.attention("layer", 1, 8)])
     engine = Engine(scheduler, None, pool, StepTimeEstimator(), None, "", vocab_size=10, max_tokens=100)
-    return Node("decode", engine, Inbox(), ROLE_HOOKS, None, lambda: 0.0)
+    return Node("decode", engine, Inbox(), role_hooks, None, lambda: 0.0)
 
 
 def lease(node, logs):

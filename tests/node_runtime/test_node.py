@@ -89,7 +89,7 @@ def test_a_grammar_that_does_not_compile_is_blamed(node, may_compile):
     may_compile.set()
     node.handle(Generate(FORMED, (1,), 4, SamplingParams(grammar="start: missing")))
     finish_compiling(node)
-    assert [failure.culprit for failure in run(node, AttemptFailed)] == ["grammar"]
+    assert [failure.cause for failure in run(node, AttemptFailed)] == ["grammar"]
 
 
 @pytest.mark.parametrize(

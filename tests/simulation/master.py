@@ -13,7 +13,7 @@ from tests.simulation.toy import NOT_FINITE, true_answer
 class Client:
     def __init__(self, log):
         self.log = log
-        self.due = {choice: true_answer(log.prompt, choice, log.max_length) for choice in log.answers}
+        self.due = {choice: true_answer(log.prompt, choice, log.max_length) for choice in log.outputs}
         self.positions = dict.fromkeys(self.due, len(log.prompt))
         self.pending_logprobs = list(log.pending_logprobs)
         self.ended = False
@@ -106,7 +106,7 @@ class Master:
         if client.positions.get(choice, 0) > len(client.log.prompt):
             client.due[choice] = []
             client.end_if_complete()
-            self.do(self.dispatcher.close, generation, choice)
+            self.do(self.dispatcher.close_choice, generation, choice)
 
     @property
     def unfinished(self):

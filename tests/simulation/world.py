@@ -171,7 +171,7 @@ class World:
     def _switch(self, machine):
         master = self._chance.choice([master for master in self._masters if master.alive])
         for node in [node for node in master.dispatcher.registry if node.info.id == machine.info.id]:
-            master.do(master.dispatcher.switch, node, self._chance.choice(ROLES))
+            master.do(master.dispatcher.switch_role, node, self._chance.choice(ROLES))
 
     def _kill_master(self, _):
         master = self._chance.choice([master for master in self._masters if master.alive])

@@ -16,7 +16,7 @@ _TORCH = """
 import sys, threading
 from types import SimpleNamespace
 
-if not sys.argv[0].endswith("gpu_trial.py"):
+if not sys.argv[0].endswith("gpu_probe.py"):
     threading.Event().wait()  # a node that was given a GPU gets no further
 
 def answer(value):

@@ -5,13 +5,13 @@ import secrets
 
 import pytest
 
-from benchmarks.namespaces import Network, obstacle
+from benchmarks.namespaces import Network, why_unavailable
 from tests.support.deployment import BATON, Deployment
 from tests.support.relay import Relay
 
 
 def network_or_skip():
-    if reason := obstacle():
+    if reason := why_unavailable():
         pytest.skip(reason)
     return Network()
 

@@ -20,13 +20,13 @@ def next_token(token_ids, choice):
 class ToyModel:
     """Its KV is the token itself, and its slot the tokens so far. A wrong page or slot changes what it samples."""
 
-    def __init__(self, scheduler, speed=None):
-        self.scheduler, self.speed, self.now = scheduler, speed, 0.0
+    def __init__(self, scheduler, costs=None):
+        self.scheduler, self.costs, self.now = scheduler, costs, 0.0
         self.memory, self.slots = {}, {}
         scheduler.blocks.copy = self.copy
 
     def step(self):
-        plan, tokens = self.scheduler.schedule(self.now, self.speed), []
+        plan, tokens = self.scheduler.schedule(self.now, self.costs), []
         for chunk in plan:
             new = chunk.sequence.token_ids[chunk.start : chunk.stop]
             self.memory |= {self.cell(chunk.table, at): token_id for at, token_id in enumerate(new, chunk.start)}
@@ -39,7 +39,7 @@ class ToyModel:
                 Token(s.attempt, chunk.stop, next_token(stored, s.choice), s.choice) for s in chunk.sampling_sequences
             ]
         self.scheduler.commit(plan, tokens)
-        self.now += self.speed.seconds(work_of(plan)) if self.speed else 0
+        self.now += self.costs.seconds(work_of(plan)) if self.costs else 0
         return plan, tokens
 
     def run(self, *sequences):

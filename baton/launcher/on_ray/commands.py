@@ -7,7 +7,6 @@ from baton.launcher.children import ChildSpec
 from baton.launcher.on_ray.placement import Raylet, Resources
 from baton.launcher.replicas import NodeCommand, Replica
 from baton_common.protocol.messages import Address
-from baton_common.settings import GPU_UTILIZATION
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ def rank_commands(
         devices.append(f"cuda:{len(gpus)}" if host.gpus else allocation.device)
         gpus += host.gpus
     settings, children = replica.settings, []
-    utilization = GPU_UTILIZATION if settings.gpu_memory_utilization is None else settings.gpu_memory_utilization
+    utilization = settings.gpu_share
     for rank, (allocation, host) in enumerate(zip(allocations, host_infos, strict=True)):
         cores = max(1, min(host.cores, allocation.raylet.total.cpus) - allocation.reserved_cores)
         advertise = Address(allocation.advertise, 0)

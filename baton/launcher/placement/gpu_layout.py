@@ -22,7 +22,7 @@ from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError
 from baton_common.protocol.messages import RoleName
 from baton_common.protocol.scaling import RoleCounts, describe_counts
-from baton_common.settings import GPU_UTILIZATION, Dtype, KernelChoice, NodeSettings, Quantization
+from baton_common.settings import Dtype, KernelChoice, NodeSettings, Quantization
 from model_engine.backends import device_names, device_of, has_triton
 from model_engine.backends.gpus import Gpu, automatic_gpus, survey_gpus
 from model_engine.backends.interface import DeviceMemory
@@ -112,7 +112,7 @@ class _GpuPlanner:
         shared = [gpus[device] for device, ranks in use.items() if ranks > 1]
         # Nodes that start together each see the same memory as free, so their shares must add up to no more than that.
         free = (math.floor(100 * (gpu.free_bytes + DRIVER_BYTES) / gpu.total_bytes) / 100 for gpu in shared)
-        asked = GPU_UTILIZATION if node.gpu_memory_utilization is None else node.gpu_memory_utilization
+        asked = node.gpu_share
         node = replace(node, gpu_memory_utilization=min([asked, *free]))
         replicas = ClusterLayout(node, request.per_role).add_replicas([], counts)
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from baton.launcher.children import ChildProcess, ChildSpec
 from baton.launcher.placement.kv_memory import kv_share
 from baton.launcher.replicas import NodeCommand, Replica, RunningNode
-from baton_common.settings import GPU_UTILIZATION, NodeSettings
+from baton_common.settings import NodeSettings
 
 
 class _LocalNode(ChildProcess):
@@ -61,7 +61,7 @@ def divide_memory(
         if _uses_host_memory(replica):
             fraction = kv_share(settings, held, new_pools, pools)
         sharers = max((sum(gpu in _gpus(other) for other in replicas) for gpu in _gpus(replica)), default=1)
-        utilization = GPU_UTILIZATION if settings.gpu_memory_utilization is None else settings.gpu_memory_utilization
+        utilization = settings.gpu_share
         return replace(settings, kv_memory_fraction=fraction, gpu_memory_utilization=utilization / sharers)
 
     return list(map(share_of, starting))

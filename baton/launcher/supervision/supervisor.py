@@ -73,15 +73,15 @@ class Supervisor:
         try:
             self._layout.check(counts)
         except SetupError as error:
-            self._master.send_result(ResizeResult(request.ticket, self._replica_set.counts, str(error)))
+            self._master.send_result(ResizeResult(request.request_id, self._replica_set.counts, str(error)))
             return
         if self._request:
             self._finish_request("A later `baton scale` has taken over.")
-        self._request = ResizeRequest(request.ticket, counts)
+        self._request = ResizeRequest(request.request_id, counts)
 
     def _finish_request(self, failure: str | None) -> None:
         assert self._request is not None
-        self._master.send_result(ResizeResult(self._request.ticket, self._replica_set.counts, failure))
+        self._master.send_result(ResizeResult(self._request.request_id, self._replica_set.counts, failure))
         self._request = None
 
     def _keep_running(self) -> None:

@@ -29,7 +29,7 @@ class FastForward:
 
     @classmethod
     def ahead_of(
-        cls, scheduler: Scheduler, last_chunks: list[ScheduledChunk], speed: StepCosts, now: float
+        cls, scheduler: Scheduler, last_chunks: list[ScheduledChunk], costs: StepCosts, now: float
     ) -> "FastForward | None":
         """Returns the steps that can be skipped from now on, if any. `last_chunks` is empty if a message has come."""
         if not scheduler.waiting and all(each.uncomputed == 1 and each.started for each in scheduler.running):
@@ -44,8 +44,8 @@ class FastForward:
                 skip.prefill, skip.chunk_tokens = chunks[0].sequence, chunks[0].stop - chunks[0].start
         else:
             return None
-        skip.steps = skip._skippable_steps(scheduler, speed)
-        skip.step_s = speed.seconds(skip.work)
+        skip.steps = skip._skippable_steps(scheduler, costs)
+        skip.step_s = costs.seconds(skip.work)
         return skip if skip.steps > 0 else None
 
     @property
@@ -69,7 +69,7 @@ class FastForward:
         if self.prefill is not None:
             scheduler.fast_forward(self.prefill, self.steps * self.chunk_tokens, [])
 
-    def _skippable_steps(self, scheduler: Scheduler, speed: StepCosts) -> int:
+    def _skippable_steps(self, scheduler: Scheduler, costs: StepCosts) -> int:
         bounds = [sequence.max_length - len(sequence.token_ids) - 1 for sequence in self.decodes]
         if self.decodes:
             bounds.append((scheduler.blocks.pages.available // len(self.decodes) - 1) * scheduler.blocks.page_size)
@@ -77,5 +77,5 @@ class FastForward:
             # Before a handoff's last chunks, the next handoff must get its turn to reserve pages.
             kept_tokens = scheduler.window_tokens - self.chunk_tokens if prefill.gates else 1
             stale_s = _STALE_SHARE * max(prefill.limits.ttft_s, scheduler.waiting.backlog_s)
-            bounds += [(prefill.uncomputed - kept_tokens) // self.chunk_tokens, int(stale_s / speed.seconds(self.work))]
+            bounds += [(prefill.uncomputed - kept_tokens) // self.chunk_tokens, int(stale_s / costs.seconds(self.work))]
         return min(_MAX_STEPS, *bounds) if bounds else 0

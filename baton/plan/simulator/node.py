@@ -8,7 +8,7 @@ from baton.plan.profile import SpeedProfile
 from baton.plan.simulator.clock import VirtualClock
 from baton.plan.simulator.fast_forward import FastForward
 from baton.plan.simulator.timed_engine import timed_engine
-from baton.role_hooks import ROLE_HOOKS
+from baton.role_hooks import role_hooks
 from baton_common.protocol.messages import RoleName
 from model_engine.scheduling.scheduled_chunk import ScheduledChunk
 from node_runtime.inbox import Inbox
@@ -39,7 +39,7 @@ class SimulatedNode:
         caching: bool,
     ) -> None:
         self._clock = clock
-        self._speed = profile.speed
+        self._costs = profile.costs
         self._on_skip = on_skip
         self._now = 0.0  # a step is run as it begins, so this is ahead of the clock until it has ended
         self._skip: FastForward | None = None
@@ -47,7 +47,7 @@ class SimulatedNode:
         self._wake_ups = 0  # so that only the latest wake-up counts
         self._awake = False
         engine, inbox = timed_engine(profile, self._spend, caching=caching), WakingInbox(self._wake)
-        self.node = Node(role, engine, inbox, ROLE_HOOKS, partial(create_sender, self), lambda: self._now)
+        self.node = Node(role, engine, inbox, role_hooks, partial(create_sender, self), lambda: self._now)
         self.scheduler, self.leases, self.post = engine.scheduler, self.node.leases, inbox.post
 
     def send(self, action: Callable[..., object], *arguments: Any) -> None:
@@ -78,7 +78,7 @@ class SimulatedNode:
             self.send(self._on_skip, skip)
             self._skip, self._last_chunks = None, []
         self.node.inbox.run_pending(wait=False)
-        if skip := FastForward.ahead_of(scheduler, self._last_chunks, self._speed, self._now):
+        if skip := FastForward.ahead_of(scheduler, self._last_chunks, self._costs, self._now):
             if not self._last_chunks:
                 self.node.report()
             self._skip = skip

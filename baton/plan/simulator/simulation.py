@@ -121,7 +121,7 @@ class Simulation:
             if attempt.log in self._clients:
                 generation, client = self._clients[attempt.log]
                 if generation.attempt == attempt:
-                    generation.log.answers[0] += tokens
+                    generation.log.outputs[0] += tokens
                     client.take(self._clock.now, skip.steps, skip.step_s)
 
     def _tick(self) -> bool:

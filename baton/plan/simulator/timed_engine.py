@@ -24,7 +24,7 @@ class _KnownSpeed(StepTimeEstimator):
 
 class _TimedRunner:
     def __init__(self, profile: SpeedProfile, spend: Callable[[float], None]) -> None:
-        self._speed = profile.speed
+        self._costs = profile.costs
         self._spend = spend
 
     def _nothing(self, *_: object) -> None:
@@ -33,7 +33,7 @@ class _TimedRunner:
     launch = execute = _nothing
 
     def sample(self, chunks: list[ScheduledChunk], aborted: object, on_progress: object) -> list[StepResult]:
-        self._spend(self._speed.seconds(work_of(chunks)))
+        self._spend(self._costs.seconds(work_of(chunks)))
         return [
             Token(each.attempt, chunk.stop, ANSWER_TOKEN_ID) for chunk in chunks for each in chunk.sampling_sequences
         ]
@@ -59,7 +59,7 @@ def timed_engine(profile: SpeedProfile, spend: Callable[[float], None], *, cachi
         scheduler=Scheduler(blocks, profile.chunk_tokens),
         runner=cast(Any, _TimedRunner(profile, spend)),
         pool=cast(Any, _EmptyPool(profile.page_size)),
-        step_times=_KnownSpeed(profile.speed),
+        step_times=_KnownSpeed(profile.costs),
         fingerprint=FINGERPRINT,
         numerics="",
         vocab_size=2**32,

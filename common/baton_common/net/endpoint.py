@@ -30,7 +30,7 @@ _PATH_MARKS = "/%:@!$&'()*+,;="  # the characters that a path may hold unescaped
 CALL_ERRORS = (OSError, HTTPException, ProtocolError)  # everything that `Endpoint.call` raises
 
 
-def purpose_of(path: str, body: bytes) -> bytes:
+def request_digest(path: str, body: bytes) -> bytes:
     return hashlib.sha256(body).digest() + path.encode()
 
 
@@ -79,7 +79,7 @@ class Endpoint:
         reply, data = self._request("POST", path, body, headers, timeout_s)
         scheme, _, challenge = reply.getheader("WWW-Authenticate", "").partition(" ")
         if scheme == SCHEME:
-            responder = AuthResponder(token, purpose_of(path, body), from_hex(challenge))
+            responder = AuthResponder(token, request_digest(path, body), from_hex(challenge))
             headers = {"Authorization": f"{SCHEME} {challenge}.{responder.answer.hex()}"}
             reply, data = self._request("POST", path, body, headers, timeout_s)
             if reply.status in (200, 401):
@@ -102,14 +102,11 @@ class Endpoint:
                 return reply, reply.read(_MAX_REPLY_BYTES)
 
 
-def explain(error: BaseException) -> str:
+def why_unreachable(error: BaseException) -> str:
     """Says in a few words why a server could not be reached."""
     if isinstance(error, ssl.SSLCertVerificationError):
         return f"certificate verify failed: {error.verify_message.rstrip('.')}; see --tls-ca"
     return first_line(error)
-
-
-trusting = client_tls_context
 
 
 def _error_message(reply: HTTPResponse, data: bytes) -> str:

@@ -53,7 +53,9 @@ def dial(address: Address, kind: bytes, token: ClusterToken, timeout_s: float) -
     return connection
 
 
-def greet(connection: socket.socket, address: Address, kinds: Container[bytes], token: ClusterToken) -> bytes:
+def accept_handshake(
+    connection: socket.socket, address: Address, kinds: Container[bytes], token: ClusterToken
+) -> bytes:
     """The other end of `dial`, on the node that advertises `address`. Returns the connection's kind."""
     _tune(connection)
     connection.settimeout(_HANDSHAKE_TIMEOUT_S)

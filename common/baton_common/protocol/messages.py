@@ -109,7 +109,7 @@ class NodeInfo:
     start_s: Seconds = 0.0  # how long an external engine took to start
 
     @property
-    def moves_kv(self) -> bool:
+    def transfers_kv(self) -> bool:
         return self.kv_address != NO_ADDRESS
 
 
@@ -131,7 +131,7 @@ class NodeLoad:
     # The capacity for this master's incoming KV transfers, including the leases that they already hold.
     room_pages: int = 0
     room_sequences: int = 0
-    speed: StepCosts = StepCosts()  # noqa: RUF009  # as the node has measured them
+    costs: StepCosts = StepCosts()  # noqa: RUF009  # as the node has measured them
     decode_s: Seconds = 0.0  # the part of a step that decoding the running streams takes
     backlog_s: Seconds = 0.0  # the estimated time to prefill every prompt that the node has
     # The rest are totals since the node's boot.
@@ -190,7 +190,7 @@ class PromptLogprobs:
     attempt: Attempt
     position: int
     entries: tuple[Logprobs, ...]
-    kind: Literal["prompt_scores"] = "prompt_scores"
+    kind: Literal["prompt_logprobs"] = "prompt_logprobs"
 
 
 @dataclass(frozen=True, slots=True)
@@ -213,7 +213,7 @@ class AttemptFailed:
 
     attempt: Attempt
     reason: str
-    culprit: Literal["server", "grammar", "media", "request"] = "server"  # what is at fault
+    cause: Literal["server", "grammar", "media", "request"] = "server"  # what is at fault
     kind: Literal["failed"] = "failed"
 
 
@@ -269,14 +269,14 @@ class KvProbeResult:
 @dataclass(frozen=True, slots=True)
 class MasterHello:
     master: str  # the master's boot id
-    kind: Literal["greeting"] = "greeting"
+    kind: Literal["hello"] = "hello"
 
 
 @dataclass(frozen=True, slots=True)
 class RegistrationAck:
     heartbeat_s: float  # how often an idle node must report
     timeout_s: float  # a master that is silent for so long counts as dead
-    kind: Literal["welcome"] = "welcome"
+    kind: Literal["ack"] = "ack"
 
 
 class CachedPrefix(NamedTuple):
@@ -355,7 +355,7 @@ class EncoderInput:
     digest: str
     number: int
     data: str
-    kind: Literal["piece"] = "piece"
+    kind: Literal["encoder_input"] = "encoder_input"
 
 
 @dataclass(frozen=True, slots=True)
@@ -383,7 +383,7 @@ class Migrate:
     successor: Attempt
     address: Address
     timeout_s: float
-    kind: Literal["move"] = "move"
+    kind: Literal["migrate"] = "migrate"
 
 
 @dataclass(frozen=True, slots=True)

@@ -33,15 +33,15 @@ class NodeList:
 
 @dataclass(frozen=True)
 class ResizeRequest:
-    ticket: str
+    request_id: str
     counts: RoleCounts  # a role that is missing keeps its count
 
 
 @dataclass(frozen=True)
 class ResizeResult:
-    ticket: str
+    request_id: str
     counts: RoleCounts
-    obstacle: str | None = None  # why the counts are not the requested ones
+    error: str | None = None  # why the counts are not the requested ones
 
 
 TO_LAUNCHER = Codec[NodeList | ResizeRequest](NodeList | ResizeRequest)

@@ -39,7 +39,7 @@ class StepCosts(NamedTuple):
 class ChunkBudget(NamedTuple):
     """Chunked prefill: how many prompt tokens fit into a step beside the streams that a node is decoding."""
 
-    speed: StepCosts
+    costs: StepCosts
     max_chunk_tokens: int
     decode_s: float = 0.0  # the part of each step that decoding takes
     step_limit_s: float = 0.0  # the longest step that meets the streams' ITL SLOs
@@ -48,7 +48,7 @@ class ChunkBudget(NamedTuple):
         """How many prompt tokens, from that position on, a step has time for."""
         if not self.decode_s:
             return self.max_chunk_tokens
-        return (self.step_limit_s - self.speed.step_s - self.decode_s) / self.speed.tokens_s(position, position + 1)
+        return (self.step_limit_s - self.costs.step_s - self.decode_s) / self.costs.tokens_s(position, position + 1)
 
     def chunk_tokens(self, position: int) -> int:
         least = max(1, self.max_chunk_tokens // _MIN_CHUNK_DIVISOR)
@@ -57,4 +57,4 @@ class ChunkBudget(NamedTuple):
     def prefill_s(self, start: int, stop: int) -> float:
         """The time to prefill those positions, if no other prompt is in the way."""
         steps = -((start - stop) // self.chunk_tokens((start + stop) // 2))
-        return steps * (self.speed.step_s + self.decode_s) + self.speed.tokens_s(start, stop)
+        return steps * (self.costs.step_s + self.decode_s) + self.costs.tokens_s(start, stop)

@@ -89,7 +89,7 @@ def replacing(entry: Path) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def sealed(folder: Path) -> Iterator[bool]:
+def verified_folder(folder: Path) -> Iterator[bool]:
     """Locks a folder, and yields whether it still matches its checksum. If not, it is emptied for the caller to refill.
 
     Its files may be read at any later time, so it stays pinned for as long as this process lives.

@@ -11,7 +11,7 @@ def collect_rarely() -> None:
     gc.set_threshold(100_000)
 
 
-def settle() -> None:
+def freeze_after_startup() -> None:
     """Call this once a process has started. It freezes what exists, so that full collections do not stall streams."""
     gc.collect()
     gc.freeze()

@@ -14,7 +14,7 @@ class GpuMemory(NamedTuple):
     free_bytes: int
 
 
-def cards() -> list[GpuMemory]:
+def list_gpus() -> list[GpuMemory]:
     """The GPUs that this process may use, in the order in which CUDA numbers them."""
     rows = [row for row in _query("gpu", "index,uuid,memory.total,memory.free") if "".join(row[2:]).isdigit()]
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:

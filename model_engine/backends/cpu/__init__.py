@@ -62,7 +62,7 @@ def code_digest() -> str:
 def compiled_code_cache(cache_folder: Path) -> Iterator[None]:
     """Kernels that are defined inside this block are loaded from the cache, or compiled into it."""
     folder = cache_folder / "kernels" / code_digest()
-    with disk_cache.sealed(folder) as is_intact:
+    with disk_cache.verified_folder(folder) as is_intact:
         if not is_intact:
             log.info("compiling kernels for this CPU; later starts reuse them")
         numba.config.CACHE_DIR = str(folder)

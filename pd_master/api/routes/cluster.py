@@ -51,7 +51,7 @@ def status_routes(
 
     def require_readiness() -> None:
         in_flight.require_open()
-        if registry.most_nodes < expected_nodes:
+        if registry.peak_nodes < expected_nodes:
             raise unavailable(f"Only {len(registry)} of {expected_nodes} nodes have joined.")
         require_nodes(registry)
 
@@ -108,7 +108,7 @@ def control_routes(
 
     async def switch_role(body: bytes) -> bytes:
         request = parse_body(body, RoleRequest, 0)
-        await cluster.switch(request.node, request.role)
+        await cluster.switch_role(request.node, request.role)
         return encode_json({"node": request.node, "role": request.role}).encode()
 
     async def scale(body: bytes) -> bytes:
@@ -168,7 +168,7 @@ def _describe_node(node: NodeRecord) -> Json:
         "max_tokens": info.max_tokens,
         "max_num_seqs": info.max_sequences,
         "chunk_tokens": info.chunk_tokens,
-        "speed": load.speed._asdict(),
+        "speed": load.costs._asdict(),
         "tokens_computed": load.tokens_computed,
         "numerics": info.numerics,
         "kv_address": _kv_address(info.kv_address),

@@ -31,7 +31,7 @@ async def serve_node(link: WebSocket, cluster: AsyncDispatcher, token: ClusterTo
         try:
             async with asyncio.timeout(_REGISTER_TIMEOUT_S):
                 registration = await _handshake(link, cluster, token)
-            with cluster.membership(registration) as (node, commands):
+            with cluster.registered(registration) as (node, commands):
                 await _exchange_messages(link, cluster, node, commands)
         except (NodeRefused, ProtocolError) as error:
             log.warning("refused a node: %r", str(error))
@@ -53,7 +53,7 @@ async def _exchange_messages(
     link: WebSocket, cluster: AsyncDispatcher, node: NodeRecord, commands: asyncio.Queue[Command | None]
 ) -> None:
     async def send_commands() -> None:
-        await _send(link, messages.REGISTRATION_ACK.encode(cluster.welcome))
+        await _send(link, messages.REGISTRATION_ACK.encode(cluster.registration_ack))
         while (command := await commands.get()) is not None:
             await _send(link, messages.COMMAND.encode(command))
             await asyncio.sleep(0)  # one request can queue thousands of commands, and a send need not yield

@@ -10,7 +10,7 @@ import trustme
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
-from baton.launcher.token_file import leaving_token, left_token, token_path
+from baton.launcher.token_file import published_token, publishing_token, token_path
 from baton_common.net import sockets
 from baton_common.net.cluster_token import AuthResponder, ClusterToken
 from baton_common.protocol import messages
@@ -38,7 +38,7 @@ def guarded(tiny_model, tmp_path_factory):
 
 
 def token_of(cluster):
-    return left_token(Address("127.0.0.1", cluster.port))
+    return published_token(Address("127.0.0.1", cluster.port))
 
 
 def dial(cluster, **options):
@@ -72,11 +72,11 @@ def test_each_of_several_keys_and_names_works(key, name, guarded):
 
 def test_a_token_that_a_dead_launcher_left_is_not_used(cache_dir):
     master = Address("localhost", 1)
-    with leaving_token(master, "alive"):
-        assert left_token(Address("127.0.0.1", 1)) == "alive"
+    with publishing_token(master, "alive"):
+        assert published_token(Address("127.0.0.1", 1)) == "alive"
     assert not token_path(master).exists()
     token_path(master).write_text("stale")
-    assert left_token(master) is None
+    assert published_token(master) is None
 
 
 def test_the_printed_curl_line_works_with_tls_and_a_key(guarded):

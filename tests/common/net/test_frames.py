@@ -106,7 +106,7 @@ def test_no_header_passes_for_an_answer(authorization):
 @given(st.sampled_from([b"", protocol.CONTROL, protocol.DATA]), st.binary() | st.binary(min_size=64))
 def test_no_bytes_open_a_kv_port(kind, data):
     with receiving(kind + data) as connection, pytest.raises((ProtocolError, EOFError)):
-        sockets.greet(connection, ADDRESS, (protocol.CONTROL, protocol.DATA), TOKEN)
+        sockets.accept_handshake(connection, ADDRESS, (protocol.CONTROL, protocol.DATA), TOKEN)
 
 
 PLACED_CHUNKS = st.builds(

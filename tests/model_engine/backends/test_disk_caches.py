@@ -141,7 +141,7 @@ def test_the_small_kinds_of_entry_are_bounded_too(kind, tmp_path):
     old = tmp_path / kind / ("a" * 16)
     if kind in ("kernels", "gguf"):
         left_behind(old / "part", 10**9)
-        with disk_cache.sealed(tmp_path / kind / ("b" * 16)):
+        with disk_cache.verified_folder(tmp_path / kind / ("b" * 16)):
             pass
     else:
         left_behind(old, 10**9)

@@ -108,7 +108,7 @@ def test_the_estimator_learns_each_cost_from_noisy_steps_and_shrugs_off_a_pause_
         StepWork(1, 0, 0, 1, 50),
         StepWork(1, 0, 0, 12, 20_000),
     ):
-        assert step_times.speed.seconds(work) == pytest.approx(truth.seconds(work), rel=0.1)
+        assert step_times.costs.seconds(work) == pytest.approx(truth.seconds(work), rel=0.1)
 
 
 @pytest.mark.parametrize("paused_step", range(5))
@@ -119,8 +119,8 @@ def test_a_pause_in_the_warm_up_does_not_spoil_the_prior(paused_step, monkeypatc
         durations_s.append(0.03 + 0.005 * chunks[0].stop + 30 * (len(durations_s) == paused_step))
 
     monkeypatch.setattr(loader, "perf_counter", lambda: sum(durations_s))
-    speed = loader._warm_up(SimpleNamespace(run=run), BlockManager(8, 16, 2), 12).speed
-    assert (speed.step_s, speed.prompt_token_s) == pytest.approx((0.03, 0.005))
+    costs = loader._warm_up(SimpleNamespace(run=run), BlockManager(8, 16, 2), 12).costs
+    assert (costs.step_s, costs.prompt_token_s) == pytest.approx((0.03, 0.005))
 
 
 def test_a_step_weighs_few_of_a_long_queue_which_keeps_its_order_and_its_backlog(model, monkeypatch):

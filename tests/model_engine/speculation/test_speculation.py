@@ -48,7 +48,7 @@ def run(tiny_model, cache_dir):
     checkpoint = Checkpoint(ModelSettings(str(tiny_model)))
     vocabulary = grammars.grammar_vocabulary(checkpoint, checkpoint.load_tokenizer())
 
-    def run(requests, drafter=None, speed=BOUND_BY_MEMORY, **settings):
+    def run(requests, drafter=None, costs=BOUND_BY_MEMORY, **settings):
         """The tokens in the order of their logs, and each step's plan."""
         engine = Probe(tiny_model, cache_dir, **{"page_size": 4, **settings}).engine
         scheduler, tokens, plans = engine.scheduler, [], []
@@ -56,7 +56,7 @@ def run(tiny_model, cache_dir):
             grammar = each.sampling.grammar
             scheduler.add(Sequence.of(each, grammar and grammars.compile_grammar(grammar, vocabulary)))
         while plan := scheduler.schedule():
-            plans.append(Speculator(drafter, scheduler).extend(plan, speed) if drafter else plan)
+            plans.append(Speculator(drafter, scheduler).extend(plan, costs) if drafter else plan)
             scheduler.commit(plans[-1], results := engine.runner.run(plans[-1]))
             tokens += results
         assert scheduler.blocks.pages.held == 0
@@ -123,9 +123,9 @@ def test_nothing_is_drafted_counts_where_it_would_not_pay(run):
 def test_drafts_keep_a_step_within_the_itl_slo(run):
     limits = SloLimits(itl_s=0.035)
     _, plans = run(
-        [generate(scheduling=SchedulingParams(limits))], Seer([]), speed := StepCosts(step_s=0.01, stream_s=0.003)
+        [generate(scheduling=SchedulingParams(limits))], Seer([]), costs := StepCosts(step_s=0.01, stream_s=0.003)
     )
-    assert max(drafted_counts(plans)) == (limits.step_s - speed.step_s) // speed.stream_s - 1
+    assert max(drafted_counts(plans)) == (limits.step_s - costs.step_s) // costs.stream_s - 1
 
 
 def lookup(drafter, sequence, count=4):

@@ -83,7 +83,7 @@ def test_tiles_are_those_of_transformers(size, family):
     processor = load_processor("smolvlm", family("smolvlm"))
     expected = processor(text="<image>", images=[image], add_special_tokens=False, return_tensors="np")
     assert processed.text == processor.decode(expected["input_ids"][0])
-    tiles = np.array([read_tile(base64.b64decode(tile)) for tile in processed.pieces])
+    tiles = np.array([read_tile(base64.b64decode(tile)) for tile in processed.inputs])
     np.testing.assert_allclose(tiles, expected["pixel_values"][0].transpose(0, 2, 3, 1).reshape(tiles.shape), atol=1e-5)
 
 
@@ -229,4 +229,4 @@ async def test_files_are_held_only_for_their_request_and_within_a_limit(family, 
             await files.load(second).__aenter__()
         assert refusal.value.status == 429
     async with files.load(second):
-        assert [bool(each[0][1].processed.pieces) for each in (first, second)] == [False, True]
+        assert [bool(each[0][1].processed.inputs) for each in (first, second)] == [False, True]

@@ -286,7 +286,7 @@ def test_a_node_that_registers_again_replaces_its_old_link(master):
     generation = master.submit()
     new = master.join("unified", id="same")
     assert list(master.dispatcher.registry) == [new]
-    assert master.dispatcher.registry.most_nodes == 1
+    assert master.dispatcher.registry.peak_nodes == 1
     assert (generation.route.decoder, generation.attempt.number) == (new, 1)
 
 
@@ -357,10 +357,10 @@ def test_a_closed_choice_is_dropped_and_ignored_and_closing_the_last_ends_the_at
     node = master.join("unified")
     generation = master.submit(choices=2)
     attempt, _ = generation.attempt, master.actions()
-    master.dispatcher.close(generation, 0)
+    master.dispatcher.close_choice(generation, 0)
     assert master.actions() == [SendCommand(node, DropChoice(attempt, 0))]
     assert delivered(master.on_report(node, Token(attempt, 3, 41, choice=0), Token(attempt, 3, 42, choice=1))) == [42]
-    master.dispatcher.close(generation, 1)
+    master.dispatcher.close_choice(generation, 1)
     assert master.actions() == [SendCommand(node, Abort(attempt))]
 
 

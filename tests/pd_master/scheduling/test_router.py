@@ -51,7 +51,7 @@ def test_a_burst_is_spread_before_any_node_has_reported_it_and_is_not_counted_tw
 
 @pytest.mark.parametrize(("prefill_tokens", "ratio"), [(1000, 3), (10, 1)])
 def test_shares_follow_speeds_once_those_are_measured(master, prefill_tokens, ratio):
-    slow = master.join("prefill", replace(IDLE, speed=StepCosts(0.03, 0.003), prefill_tokens=prefill_tokens))
+    slow = master.join("prefill", replace(IDLE, costs=StepCosts(0.03, 0.003), prefill_tokens=prefill_tokens))
     fast = master.join("prefill", replace(IDLE, prefill_tokens=9000))
     master.join("decode")
     shares = Counter(master.submit(200, new_tokens=1).route.decoder for _ in range(200))
@@ -137,7 +137,7 @@ def test_a_node_that_switches_to_prefill_migrates_its_streams_and_gets_prompts(m
     generation = master.submit(50)
     master.on_report(first, Token(generation.attempt, 50, 7))
     second = master.join("decode")
-    master.dispatcher.switch(first, "prefill")
+    master.dispatcher.switch_role(first, "prefill")
     assert commands(master.actions(), SwitchRole) == [(first, SwitchRole("prefill"))]
 
     ((source, migrate),) = commands(master.on_report(first, role="prefill"), Migrate)

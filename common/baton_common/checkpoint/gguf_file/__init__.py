@@ -27,7 +27,7 @@ def folder_for(file: Path, cache_folder: Path) -> Path:
     code = disk_cache.checksum(Path(__file__).parent.glob("*.py"), version("tokenizers"))
     name = xxhash.xxh3_128_hexdigest(f"{disk_cache.file_digest(file, cache_folder)} {code}".encode())
     folder = cache_folder / "gguf" / name
-    with disk_cache.sealed(folder) as intact:
+    with disk_cache.verified_folder(folder) as intact:
         if not intact:
             for part, content in _describe(file).items():
                 (folder / f"{part}.json").write_text(json.dumps(content))

@@ -1,4 +1,4 @@
-"""KV from one process's pool into another's, beside a plain copy and a plain socket: `python -m benchmarks.transfer`.
+"""KV transfer between two processes, beside a plain copy and socket: `python -m benchmarks.throughput.transfer`.
 
 A transfer is timed whole, from its first connection to its commit, with a checksum at each end. The KV has the default
 model's shape, and is many times the size of the CPU's caches.
@@ -106,7 +106,7 @@ def receive_plainly(listener: socket.socket) -> NoReturn:
 
 def start_receiver(way: str, stack: ExitStack) -> Address:
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        command = [sys.executable, "-m", "benchmarks.transfer", way, str(listener.fileno())]
+        command = [sys.executable, "-m", "benchmarks.throughput.transfer", way, str(listener.fileno())]
         stack.callback(stack.enter_context(subprocess.Popen(command, pass_fds=[listener.fileno()])).kill)
         return Address(*listener.getsockname())
 

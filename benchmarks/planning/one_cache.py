@@ -1,4 +1,4 @@
-"""The hit rate of one ideal LRU prefix cache on a trace: `python -m benchmarks.one_cache TRACE TOKENS PAGE_SIZE`.
+"""An ideal LRU prefix cache on a trace: `python -m benchmarks.planning.one_cache TRACE TOKENS PAGE_SIZE`.
 
 It is the baseline for the cluster's hit rate, so it shares no code with Baton's cache.
 """

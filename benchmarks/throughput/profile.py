@@ -1,4 +1,4 @@
-"""Where a step's time goes, against what the cores can do: `python -m benchmarks.profile [MODEL] [FLAGS]`."""
+"""Each kernel's time, against the cores' peaks: `python -m benchmarks.throughput.profile [MODEL] [FLAGS]`."""
 
 import random
 from collections import defaultdict
@@ -82,7 +82,7 @@ def profile(engine: Engine, load: Load) -> dict[str, list[float]]:
 def main(model: ModelSettings, node: NodeSettings) -> None:
     import_transformers_without_torch()
     engine = load_engine(Checkpoint(model), replace(node, kernels=KernelChoice.CPU, kv_tokens=2 * LONG))
-    from benchmarks.peaks import measure_peaks  # only now do the kernels come from Baton's cache
+    from benchmarks.throughput.peaks import measure_peaks  # only now do the kernels come from Baton's cache
 
     amx = "/amx/" in engine.numerics
     peaks, kind = measure_peaks(node.threads or usable_cores(), amx=amx), "bfloat16" if amx else "float32"

@@ -1,4 +1,4 @@
-"""A trace that swings between long prompts and long outputs: `python -m benchmarks.swing > swing.jsonl`."""
+"""A trace that swings between long prompts and long outputs: `python -m benchmarks.planning.swing > swing.jsonl`."""
 
 import json
 import random

@@ -1,0 +1,1 @@
+"""Traces and baselines for judging the router and the planner."""
