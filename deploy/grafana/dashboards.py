@@ -147,7 +147,7 @@ def requests() -> dashboard.Dashboard:
             "Preemptions",
             "ops",
             "Requests that lost their KV pages to older ones.",
-            {"pre-emptions": f"max({rate('preemptions_total')})"},
+            {"preemptions": f"max({rate('preemptions_total')})"},
         ),
     ]
     rows = {"Now": now, "Latency": latency, "Traffic": traffic, "Trouble": trouble}
