@@ -14,7 +14,7 @@ from typing import Any
 
 from baton.flags import flag_name, variable_name
 from baton.launcher.placement.cluster_layout import spans_gpus
-from baton.launcher.settings import LayoutSettings, RaySettings
+from baton.launcher.settings import RaySettings, RoleParallelSettings
 from baton_common.errors import SetupError
 from baton_common.protocol.scaling import RoleCounts
 from baton_common.settings import (
@@ -27,7 +27,7 @@ from baton_common.settings import (
     NodeSettings,
 )
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 def check_model(model: ModelSettings) -> None:
@@ -45,7 +45,7 @@ def check_ray(ray: RaySettings) -> None:
         _refuse(ray, ["ray_placement", "master_cpus"], "there is no --ray-address")
 
 
-def check_per_role(per_role: LayoutSettings, counts: RoleCounts) -> None:
+def check_per_role(per_role: RoleParallelSettings, counts: RoleCounts) -> None:
     present = {role for role, count in counts.items() if count}
     for role in ("prefill", "decode"):
         if role not in present:
@@ -118,9 +118,9 @@ def check_split_variables(role: str, node: NodeSettings) -> None:
 def note_memory_flag(asked: NodeSettings, devices: Collection[str]) -> None:
     """Only warns, since with `--device auto` one command line serves hosts both with and without a GPU."""
     if all(name == "cpu" for name in devices) and _is_given(asked, "gpu_memory_utilization"):
-        log.warning("--gpu-memory-utilization has no effect on the CPU, where --kv-memory-fraction sizes the pool")
+        logger.warning("--gpu-memory-utilization has no effect on the CPU, where --kv-memory-fraction sizes the pool")
     if all(name.startswith("cuda") for name in devices) and _is_given(asked, "kv_memory_fraction"):
-        log.warning("--kv-memory-fraction has no effect on a GPU, where --gpu-memory-utilization sizes the pool")
+        logger.warning("--kv-memory-fraction has no effect on a GPU, where --gpu-memory-utilization sizes the pool")
 
 
 def unknown_variables(known: Collection[str]) -> list[str]:

@@ -25,7 +25,7 @@ def why_unavailable() -> str | None:
         if shutil.which(name, path=_SEARCH_PATH) is None:
             return f"network namespaces need `{name}`, from Linux's {package}"
     try:
-        with Network() as network:
+        with NamespaceNetwork() as network:
             network.add_host().shape(mbit_per_s=1)
     except OSError as error:
         return f"there is no right to create network namespaces, or the kernel lacks veth, bridge or tbf ({error})"
@@ -52,7 +52,7 @@ class _Namespace:
             raise OSError(f"{line}: {done.stderr.strip()}")
 
 
-class Host:
+class NamespaceHost:
     """One namespace with a link to the bridge. A command that begins with `prefix` runs on it, under the same pid."""
 
     def __init__(self, namespace: _Namespace, switch: _Namespace, number: int) -> None:
@@ -96,7 +96,7 @@ class Host:
             return thread.submit(create).result()
 
 
-class Network(ExitStack):
+class NamespaceNetwork(ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self._hosts = 0
@@ -105,6 +105,6 @@ class Network(ExitStack):
             self._switch.run("ip link add name bridge0 up type bridge")
             self.push(undo.pop_all())
 
-    def add_host(self) -> Host:
+    def add_host(self) -> NamespaceHost:
         self._hosts += 1
-        return Host(_Namespace(self), self._switch, self._hosts)
+        return NamespaceHost(_Namespace(self), self._switch, self._hosts)

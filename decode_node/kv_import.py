@@ -17,7 +17,7 @@ class KvImportHook(NodeHook):
     def transfers(self) -> Collection[Attempt]:
         return self._leases.by_attempt
 
-    def accept(self, request: Generate, sequence: Sequence) -> bool:
+    def on_request(self, request: Generate, sequence: Sequence) -> bool:
         if (lease := self._leases.claim(request.attempt)) is None:
             return False
         for parent in _assign_tables(sequence, lease):

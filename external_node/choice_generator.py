@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from baton_common.protocol.messages import ChoiceTokens, Generate
 from baton_common.protocol.prefix_hash import PageHashes
 from external_node.adapters.interface import EngineAdapter
-from external_node.engine_client import EngineError
+from external_node.engine_client import ExternalEngineError
 from external_node.upstream_request import UpstreamRequest, UpstreamStarted, UpstreamToken
 from model_engine.sampling.logits_processors import GrammarMask, LogitsProcessor, MinTokens
 
@@ -69,17 +69,17 @@ class ChoiceGenerator:
                         return
                     mask = await self._next_mask()
             if not has_token:
-                raise EngineError("the engine ended a request without returning a token")
+                raise ExternalEngineError("the engine ended a request without returning a token")
 
     def _accept(self, token_id: int, mask: NDArray[np.bool_] | None, request: UpstreamRequest) -> bool:
         if not 0 <= token_id < self._vocab_size:
-            raise EngineError("the engine's token is outside the model's vocabulary")
+            raise ExternalEngineError("the engine's token is outside the model's vocabulary")
         if mask is None or mask[token_id]:
             self.output_ids.append(token_id)
             self._rejected_ids.clear()
             return True
         if request.allowed_ids:
-            raise EngineError("the engine returned a token that the request did not allow")
+            raise ExternalEngineError("the engine returned a token that the request did not allow")
         self._rejected_ids.append(token_id)
         return False
 

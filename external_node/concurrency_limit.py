@@ -17,7 +17,7 @@ from external_node.choice_generator import ChoiceGenerator
 _HEADROOM_TOKENS = 256  # few outputs reach their limit, so each choice reserves only this many more tokens
 
 
-class QueuePosition(NamedTuple):
+class UpstreamQueueKey(NamedTuple):
     priority: int
     arrival: int
 
@@ -25,7 +25,7 @@ class QueuePosition(NamedTuple):
 @dataclass(eq=False)
 class _QueuedChoice:
     choice: ChoiceGenerator
-    position: QueuePosition
+    position: UpstreamQueueKey
     admitted: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -38,7 +38,7 @@ class ConcurrencyLimit:
         self._queue: list[_QueuedChoice] = []
 
     @asynccontextmanager
-    async def acquire(self, choice: ChoiceGenerator, position: QueuePosition) -> AsyncIterator[int]:
+    async def acquire(self, choice: ChoiceGenerator, position: UpstreamQueueKey) -> AsyncIterator[int]:
         insort(self._queue, queued := _QueuedChoice(choice, position), key=attrgetter("position"))
         try:
             self._admit()

@@ -22,12 +22,12 @@ from baton_common.protocol.messages import Address, PeakMemory
 from baton_common.settings import BackendSettings, NodeSettings
 from baton_common.system.peak_memory import MemoryWatch
 from external_node.adapters import ADAPTERS
-from external_node.adapters.interface import EngineAdapter, EngineCapabilities, LaunchConfig
-from external_node.engine_client import MALFORMED_REPLY_ERRORS, EngineClient, EngineError, EngineLost
+from external_node.adapters.interface import EngineAdapter, EngineCapabilities, EngineLaunchConfig
+from external_node.engine_client import MALFORMED_REPLY_ERRORS, EngineClient, EngineLost, ExternalEngineError
 from external_node.engine_process import EngineProcess
 from external_node.selection import engine_program
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _READY_POLL_S, _REMINDER_S = 0.1, 60.0
 _PROBE_INTERVAL_S, _MAX_SILENCE_S = 1.0, 3.0
@@ -50,7 +50,7 @@ class ExternalEngine:
     async def check_health(self) -> None:
         try:
             await self.adapter.client.text(self.adapter.health_path)
-        except EngineError as error:
+        except ExternalEngineError as error:
             raise EngineLost(f"its health check failed: {error}") from error
 
     async def watch(self) -> None:
@@ -100,24 +100,24 @@ class EngineFactory:
             found = await race(self._wait_until_ready(adapter, launch), self._log_waiting(), *failure)
             until_ready.close()
             self._is_first_engine = False
-            abilities = found.abilities if self._vocabulary else found.abilities - {"grammars"}
-            usable = replace(found, abilities=abilities, max_tokens=min(found.max_tokens, context_tokens))
+            capabilities = found.capabilities if self._vocabulary else found.capabilities - {"grammars"}
+            usable = replace(found, capabilities=capabilities, max_tokens=min(found.max_tokens, context_tokens))
             if process is None:
                 yield ExternalEngine(adapter, usable, None, 0.0, PeakMemory)
             else:
                 process.clear_output()  # errors that it printed while starting will not explain a later crash
                 yield ExternalEngine(adapter, usable, process, monotonic() - started_at, MemoryWatch(process.pid).peak)
 
-    def _launch_config(self, folder: Path) -> LaunchConfig:
+    def _launch_config(self, folder: Path) -> EngineLaunchConfig:
         program, api_key = engine_program(self._backend), secrets.token_hex(32)
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         # The key keeps out other users and web pages, and shows if a stranger has taken the port meanwhile.
-        return LaunchConfig(program, self._checkpoint, self._node, self._backend, port, api_key, folder)
+        return EngineLaunchConfig(program, self._checkpoint, self._node, self._backend, port, api_key, folder)
 
-    def _start(self, launch: LaunchConfig) -> EngineProcess:
+    def _start(self, launch: EngineLaunchConfig) -> EngineProcess:
         command, user_args = self.adapter_class.command(launch), self._backend.backend_args or ()
-        log.info("starting %s%s", shlex.join(command.argv), " and your arguments" if user_args else "")
+        logger.info("starting %s%s", shlex.join(command.argv), " and your arguments" if user_args else "")
         return EngineProcess([*command.argv, *user_args], command.environment, launch.api_key)
 
     async def _fail_on_exit(self, process: EngineProcess) -> NoReturn:
@@ -129,9 +129,9 @@ class EngineFactory:
         """A start has no timeout, since a large model may take any time to download and to load."""
         while True:
             await asyncio.sleep(_REMINDER_S)
-            log.warning("still waiting for %s to be ready", self.adapter_class.backend)
+            logger.warning("still waiting for %s to be ready", self.adapter_class.backend)
 
-    async def _wait_until_ready(self, adapter: EngineAdapter, launch: LaunchConfig | None) -> EngineCapabilities:
+    async def _wait_until_ready(self, adapter: EngineAdapter, launch: EngineLaunchConfig | None) -> EngineCapabilities:
         where = f"{self.adapter_class.backend} at {adapter.client.endpoint}"
         while True:
             try:
@@ -142,7 +142,7 @@ class EngineFactory:
             except EngineLost as error:
                 if self._endpoint and self._is_first_engine:
                     raise SetupError(f"Cannot reach {where}: {error}.") from error
-            except EngineError as error:
+            except ExternalEngineError as error:
                 if error.status != 503:  # 503 means that it is still loading
                     advice = "; give its key with --backend-api-key" if error.status == 401 and self._endpoint else ""
                     raise SetupError(f"Cannot use {where}: {error}{advice}.") from error
@@ -156,4 +156,4 @@ class EngineFactory:
         if ours.decode(await adapter.tokenize(_PLAIN_TEXT)).strip().lower() != _PLAIN_TEXT.lower():
             raise SetupError(f"The engine's vocabulary is not that of {name}; give Baton the MODEL that it runs.")
         if ours.encode(_TRICKY_TEXT, add_special_tokens=False).ids != await adapter.tokenize(_TRICKY_TEXT):
-            log.warning("the engine splits some texts unlike Baton; --tokenizer can name the model's original one")
+            logger.warning("the engine splits some texts unlike Baton; --tokenizer can name the model's original one")

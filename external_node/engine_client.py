@@ -21,7 +21,7 @@ class EngineLost(Exception):
     """The engine is gone, and all its work with it."""
 
 
-class EngineError(Exception):
+class ExternalEngineError(Exception):
     """One call failed. The engine itself may still be healthy."""
 
     def __init__(self, reason: str, status: int = 500) -> None:
@@ -29,11 +29,11 @@ class EngineError(Exception):
         self.status = status
 
 
-class RequestRefused(EngineError):
+class RequestRefused(ExternalEngineError):
     """The engine rejected the request as invalid."""
 
 
-class EngineKvFull(EngineError):
+class EngineKvFull(ExternalEngineError):
     """The engine's KV cache is full. The request can be tried again once others have made room."""
 
 
@@ -90,13 +90,13 @@ def _parse_reply(data: bytes) -> Any:
     try:
         content = ujson.loads(data)
     except ValueError:
-        raise EngineError("the engine's reply is not JSON") from None
+        raise ExternalEngineError("the engine's reply is not JSON") from None
     if isinstance(content, dict) and content.get("error"):
         raise _parse_error(data, 500)
     return content
 
 
-def _parse_error(data: bytes, status: int) -> EngineError:
+def _parse_error(data: bytes, status: int) -> ExternalEngineError:
     """All engines use OpenAI's error format, but not on every route. Within a stream, `code` is the status."""
     reason = data.decode(errors="replace") or f"status {status}"
     with suppress(ValueError, TypeError, KeyError, AttributeError):
@@ -104,4 +104,4 @@ def _parse_error(data: bytes, status: int) -> EngineError:
         reason = error if isinstance(error, str) else str(error["message"])
         status = error["code"] if isinstance(error.get("code"), int) else status
     reason = " ".join(reason.split())[:_QUOTED_CHARACTERS].rstrip(".")
-    return (RequestRefused if status in (400, 422) else EngineError)(reason, status)
+    return (RequestRefused if status in (400, 422) else ExternalEngineError)(reason, status)

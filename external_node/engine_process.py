@@ -21,7 +21,7 @@ from typing import IO, Self
 
 from baton_common.errors import SetupError
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _WATCHDOG = "/bin/sh", "-c", "read _; kill -s KILL 0"
 _EXIT_TIMEOUT_S = 3.0
@@ -101,4 +101,4 @@ class EngineProcess:
                 line = _ANSI_COLOUR.sub("", text).replace(self._secret, "***")
                 if line := "".join(each if each.isprintable() else " " for each in line).strip():
                     self._lines.append(line)
-                    log.debug("| %s", line)
+                    logger.debug("| %s", line)

@@ -12,9 +12,9 @@ from baton_common.protocol import messages
 from baton_common.protocol.messages import Attempt, AttemptQueued, Generate, NodeLoad, PageCounts, RoleName
 from baton_common.scheduling.step_costs import StepCosts
 from baton_common.settings import NodeSettings
-from external_node.attempt_task import AttemptTask, NodeTotals
+from external_node.attempt_task import AttemptTask, ExternalNodeCounters
 from external_node.choice_generator import ChoiceGenerator
-from external_node.concurrency_limit import ConcurrencyLimit, QueuePosition
+from external_node.concurrency_limit import ConcurrencyLimit, UpstreamQueueKey
 from external_node.engine import ExternalEngine
 from external_node.engine_client import EngineLost
 from external_node.prefix_tracker import PrefixTracker
@@ -25,7 +25,7 @@ _CACHED_GRAMMARS = 32
 _REPORT_DELAY_S = 0.01
 
 
-class _LoopInbox(Inbox):
+class _EventLoopInbox(Inbox):
     def __init__(self, run: Callable[[Callable[[], object]], None]) -> None:
         self._loop, self._run = asyncio.get_running_loop(), run
 
@@ -39,7 +39,7 @@ class ExternalNode:
     def __init__(
         self, engine: ExternalEngine, settings: NodeSettings, vocab_size: int, draining: asyncio.Event
     ) -> None:
-        self.inbox: Inbox = _LoopInbox(self._run_task)
+        self.inbox: Inbox = _EventLoopInbox(self._run_task)
         self.outbox, self.draining = Outbox(), draining
         self._engine, self._settings, self._vocab_size = engine, settings, vocab_size
         slots, kv_tokens = engine.capabilities.slots, engine.capabilities.kv_tokens
@@ -48,7 +48,7 @@ class ExternalNode:
         self._slots = ConcurrencyLimit(self.max_sequences, kv_tokens if slots else None, settings.page_size)
         self._prefixes = PrefixTracker(0 if settings.no_prefix_cache else self._total_pages)
         self._compile = lru_cache(_CACHED_GRAMMARS)(partial(compile_grammar, vocabulary=engine.adapter.vocabulary))
-        self._totals = NodeTotals()
+        self._totals = ExternalNodeCounters()
         self._attempts: dict[Attempt, tuple[AttemptTask, asyncio.Task[None]]] = {}
         self._arrivals = count()
         self._next_report: asyncio.TimerHandle | None = None
@@ -108,7 +108,7 @@ class ExternalNode:
             return
         if self._settings.no_prefix_cache:  # the engine's cache stays on, for this attempt's own later requests
             command = replace(command, cache_salt=secrets.token_hex(16))
-        position = QueuePosition(command.scheduling.priority, next(self._arrivals))
+        position = UpstreamQueueKey(command.scheduling.priority, next(self._arrivals))
         attempt_task = AttemptTask(
             command, position, self._engine, self._slots, self._prefixes, self._totals, self._generators, self._emit
         )

@@ -28,7 +28,7 @@ from external_node.node import ExternalNode
 from node_runtime.health_server import HealthServer
 from node_runtime.link.master_links import MasterLinks
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _RESTART_DELAY_S = 0.5
 _DRAIN_POLL_S = 0.1
@@ -72,16 +72,16 @@ class ExternalNodeProcess:
                     await self._serve(engine, fingerprint)
                 except EngineLost as error:
                     then = "restarting it" if engine.process else "waiting for it to come back"
-                    log.error("%s is lost (%s); %s", self.backend.backend, error, then)
+                    logger.error("%s is lost (%s); %s", self.backend.backend, error, then)
             if engine.process and (line := engine.process.first_error()):
-                log.error("%s had reported: %s", self.backend.backend, line)
+                logger.error("%s had reported: %s", self.backend.backend, line)
             await asyncio.sleep(_RESTART_DELAY_S)
 
     async def _serve(self, engine: ExternalEngine, fingerprint: ModelFingerprint) -> None:
         node = ExternalNode(engine, self.settings, self.checkpoint.vocab_size, self._draining)
         info, token = self._info(node, engine, fingerprint), ClusterToken(self.security.cluster_token)
         version, capacity = f"{fingerprint.backend} {engine.capabilities.version}", f"{engine.capabilities.kv_tokens:,}"
-        log.info("%s is ready on %s, with KV for %s tokens", info.id, version, capacity)
+        logger.info("%s is ready on %s, with KV for %s tokens", info.id, version, capacity)
         config_server = ConfigServerClient(self.config_server, token) if self.config_server else None
         self._links = links = MasterLinks(self.masters, config_server, token, info, node)
 
@@ -93,14 +93,14 @@ class ExternalNodeProcess:
 
     async def _drain(self) -> None:
         await self._draining.wait()
-        log.info("draining")
+        logger.info("draining")
         try:
             async with asyncio.timeout(self.settings.drain_timeout):
                 while self._is_serving:  # noqa: ASYNC110
                     await asyncio.sleep(_DRAIN_POLL_S)
-            log.info("drained")
+            logger.info("drained")
         except TimeoutError:
-            log.warning("leaving after --drain-timeout; the masters continue what is left on other nodes")
+            logger.warning("leaving after --drain-timeout; the masters continue what is left on other nodes")
 
     def _info(self, node: ExternalNode, engine: ExternalEngine, fingerprint: ModelFingerprint) -> NodeInfo:
         node_id = f"unified-{secrets.token_hex(4)}"
@@ -117,7 +117,7 @@ class ExternalNodeProcess:
             pipeline=(),
             kv_address=NO_ADDRESS,
             caching=not self.settings.no_prefix_cache,
-            abilities=engine.capabilities.abilities,
+            capabilities=engine.capabilities.capabilities,
             backend_version=engine.capabilities.version,
             start_s=engine.start_s,
         )

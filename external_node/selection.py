@@ -14,7 +14,7 @@ from baton_common.net.endpoint import Endpoint
 from baton_common.settings import BackendName, BackendSettings, NodeSettings
 from baton_common.system import nvidia
 from external_node.adapters import ADAPTERS
-from external_node.engine_client import MALFORMED_REPLY_ERRORS, EngineClient, EngineError, EngineLost
+from external_node.engine_client import MALFORMED_REPLY_ERRORS, EngineClient, EngineLost, ExternalEngineError
 from external_node.engine_process import find_program
 
 _ANSWER_TIMEOUT_S = 30.0
@@ -24,7 +24,7 @@ _RESERVED_ARGUMENTS = {"--host", "--port", "--api-key"}
 
 
 def installed_backend(checkpoint: Checkpoint, backend: BackendSettings, reason: str) -> tuple[BackendName, str]:
-    """Returns the back end and why it was chosen. `reason` is why Baton's own engine cannot be used."""
+    """Returns the backend and why it was chosen. `reason` is why Baton's own engine cannot be used."""
     is_gguf, has_gpu, program = checkpoint.gguf_file is not None, bool(nvidia.list_gpus()), backend.backend_program
     fitting = [each for each in ADAPTERS.values() if each.reads_gguf == is_gguf and (has_gpu or each.supports_cpu)]
     for adapter in fitting:
@@ -46,7 +46,7 @@ def running_backend(backend: BackendSettings, tls_ca: Path | None) -> BackendNam
 
     try:
         return asyncio.run(ask())
-    except (EngineLost, EngineError, TimeoutError) as error:
+    except (EngineLost, ExternalEngineError, TimeoutError) as error:
         raise SetupError(f"Cannot ask {endpoint} which engine it is: {str(error) or 'it does not answer'}.") from error
     except MALFORMED_REPLY_ERRORS as error:
         raise SetupError(f"The server at {endpoint} is none of {', '.join(ADAPTERS)}.") from error

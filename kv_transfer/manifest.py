@@ -72,7 +72,7 @@ def channels_between(
     )
 
 
-class ChunkLayout:
+class KvChunkLayout:
     """The sizes of a channel's chunks, in the portable form of `model_engine.cache.kv_pool`."""
 
     def __init__(self, state: Iterable[StateSpec]) -> None:
@@ -90,9 +90,9 @@ class ChunkLayout:
 
 
 @lru_cache(64)
-def chunk_layout(parts: tuple[HeadRange, ...], held: tuple[StateSpec, ...]) -> ChunkLayout:
+def chunk_layout(parts: tuple[HeadRange, ...], held: tuple[StateSpec, ...]) -> KvChunkLayout:
     specs = {spec.name: spec for spec in held}
     for name, first, end in parts:
         if name not in specs or not specs[name].heads.start <= first < end <= specs[name].heads.stop:
             raise ProtocolError("a channel names heads that its rank does not have")
-    return ChunkLayout(specs[name].narrowed(range(first, end)) for name, first, end in parts)
+    return KvChunkLayout(specs[name].narrowed(range(first, end)) for name, first, end in parts)

@@ -18,7 +18,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from baton_common.protocol.codec import Codec
 from baton_common.protocol.messages import Attempt, MediaItem
 from baton_common.protocol.prefix_hash import prefix_hash
-from kv_transfer.manifest import ChunkLayout, KvChannel, KvManifest
+from kv_transfer.manifest import KvChannel, KvChunkLayout, KvManifest
 from model_engine.scheduling.sequence import Sequence
 
 CONTROL, DATA, PROBE = b"C", b"D", b"P"
@@ -80,7 +80,7 @@ class TransferReply:
     outcome: Literal["granted", "committed", "busy", "refused"]
     lease: str = ""
     # In a grant: the first prefix's tokens that the receiver has cached, and those that the others share with it.
-    held_tokens: NonNegativeInt = 0
+    cached_tokens: NonNegativeInt = 0
     shared_tokens: NonNegativeInt = 0
     channels: tuple[KvChannel, ...] = ()
     reason: str = ""
@@ -97,10 +97,10 @@ class KvSegment(NamedTuple):
     positions: range | None  # None stands for the recurrent state
 
 
-def kv_segments(plan: TransferPlan, grant: TransferReply, layout: ChunkLayout) -> Iterator[KvSegment]:
+def kv_segments(plan: TransferPlan, grant: TransferReply, layout: KvChunkLayout) -> Iterator[KvSegment]:
     """Yields what a channel carries, in order. Both of its ends follow this, so chunks need no headers."""
     for index, prefix in enumerate(plan.prefixes):
-        positions = range(grant.shared_tokens if index else grant.held_tokens, prefix.length)
+        positions = range(grant.shared_tokens if index else grant.cached_tokens, prefix.length)
         if positions and layout.position_bytes:
             yield KvSegment(index, positions)
         if layout.slot_bytes:

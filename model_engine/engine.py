@@ -61,7 +61,7 @@ class Engine:
     stages: int = 1
     shards: tuple[ShardInfo, ...] = ()  # by rank
     rank_times: Callable[[], tuple[RankTime, ...]] = tuple
-    in_flight: deque[_MicroBatch] = field(default_factory=deque)
+    in_flight: deque[_MicroBatch] = field(default_factory=deque, init=False)
 
     def step(
         self,

@@ -7,7 +7,7 @@ from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError
 from baton_common.protocol.messages import Attempt, Generate
 from baton_common.protocol.sampling_params import SamplingParams
-from baton_common.settings import NodeSettings, Speculation
+from baton_common.settings import NodeSettings, SpeculativeMethod
 from model_engine.cache.block_manager import BlockManager
 from model_engine.engine import Engine
 from model_engine.execution.model_runner import ModelRunner
@@ -23,7 +23,7 @@ from model_engine.scheduling.step_time_estimator import StepTimeEstimator
 from model_engine.speculation.prompt_lookup import PromptLookup
 from model_engine.speculation.speculator import Speculator
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 _WARM_UP_TOKENS = 12
@@ -62,7 +62,7 @@ def load_engine(
         numerics=numerics if layout.tp == 1 else f"{numerics}/tp{layout.tp}",
         vocab_size=checkpoint.vocab_size,
         max_tokens=max_tokens,
-        speculator=Speculator(PromptLookup(), scheduler) if settings.speculative is Speculation.NGRAM else None,
+        speculator=Speculator(PromptLookup(), scheduler) if settings.speculative is SpeculativeMethod.NGRAM else None,
         encoder=encoder,
         encoder_cache=encoder_cache,
         stages=layout.pp,
@@ -75,9 +75,9 @@ def _common_size(shards: tuple[ShardInfo, ...], settings: NodeSettings, max_mode
     """One block table serves all ranks, so every rank gets the pool that the smallest can afford."""
     size = PoolSize(min(shard.room.pages for shard in shards), min(shard.room.slots for shard in shards))
     if size.pages * settings.page_size < max_model_len and settings.kv_tokens is None:
-        log.warning("free memory limits a prompt and its answer to %d tokens", size.pages * settings.page_size)
+        logger.warning("free memory limits a prompt and its answer to %d tokens", size.pages * settings.page_size)
     if size.slots < settings.max_num_seqs:
-        log.warning("free memory limits this node to %d sequences at once", size.slots)
+        logger.warning("free memory limits this node to %d sequences at once", size.slots)
     return size
 
 

@@ -88,7 +88,7 @@ class RequestAdmission:
         self._scheduler.remove(attempt)
 
     def _admit(self, request: Generate, sequence: Sequence) -> None:
-        if not any(hook.accept(request, sequence) for hook in self._hooks):
+        if not any(hook.on_request(request, sequence) for hook in self._hooks):
             self._scheduler.add(sequence)
 
     def _on_compiled(self, attempt: Attempt) -> None:

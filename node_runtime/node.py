@@ -47,7 +47,8 @@ class Node:
         self.draining = threading.Event()
         self._scheduler = scheduler = engine.scheduler
         self._clock, self._peak_memory = clock, peak_memory
-        self._prefill_s, self._prefill_tokens, self._tokens_drafted, self._last_step_ended_at = 0.0, 0, 0, 0.0
+        self._prefill_s = self._last_step_ended_at = 0.0
+        self._prefill_tokens = self._tokens_drafted = 0
 
         pool, emit = engine.pool, self.outbox.add
         manifest = KvManifest.of(engine.fingerprint, [shard.state for shard in engine.shards] or [pool.stores])
@@ -121,8 +122,8 @@ class Node:
             waiting=sequences - sum(1 + len(each.siblings) for each in scheduler.running),
             transfers=sum(len(hook.transfers) for hook in self._hooks),
             draining=self.draining.is_set(),
-            room_pages=0 if scheduler.is_reserved else scheduler.spare_pages + leased_pages,
-            room_sequences=0 if scheduler.is_reserved else scheduler.spare_slots + len(leased),
+            room_pages=0 if scheduler.free_pages_reserved else scheduler.spare_pages + leased_pages,
+            room_sequences=0 if scheduler.free_pages_reserved else scheduler.spare_slots + len(leased),
             costs=self.engine.step_times.costs,
             decode_s=scheduler.chunk_budget.decode_s,
             backlog_s=scheduler.waiting.backlog_s + self._encoder.backlog_s,
@@ -148,7 +149,7 @@ class Node:
             self._prefill_s += steps * max(0.0, duration_s - overlap_s - self._scheduler.chunk_budget.decode_s)
 
     def _step_engine(self, *, schedule: bool) -> list[ScheduledChunk]:
-        output = self.engine.step(self._clock, self._announce_starts, self._send_heartbeat, schedule=schedule)
+        output = self.engine.step(self._clock, self._announce_starts, self._report_if_heartbeat_due, schedule=schedule)
         if output is None:
             return []
         chunks, results, began_at = output
@@ -160,7 +161,8 @@ class Node:
         for hook in self._hooks:
             hook.after_step()
         self._tokens_drafted += sum(len(chunk.draft) for chunk in chunks)
-        overlap_s, self._last_step_ended_at = max(0.0, self._last_step_ended_at - began_at), self._clock()
+        overlap_s = max(0.0, self._last_step_ended_at - began_at)
+        self._last_step_ended_at = self._clock()
         self.record_time(work_of(chunks), self._last_step_ended_at - began_at, overlap_s=overlap_s)
         return chunks
 
@@ -168,10 +170,10 @@ class Node:
         for sequence in [chunk.sequence for chunk in chunks if not chunk.sequence.started]:
             sequence.started = True
             self.outbox.add(messages.AttemptStarted(sequence.attempt, sequence.computed))
-        if self.outbox.has_events:  # sent before the step, or a stream whose KV has just arrived would wait it out
+        if self.outbox.has_events:  # report now, or a KV-ready event would reach the master a step late
             self.report()
 
-    def _send_heartbeat(self) -> None:
+    def _report_if_heartbeat_due(self) -> None:
         if self.outbox.heartbeat_due:
             self.report()
 

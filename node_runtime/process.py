@@ -25,9 +25,9 @@ from baton_common.system.peak_memory import MemoryWatch
 from kv_transfer.protocol import ReserveKv
 from kv_transfer.receive.receiver import KvReceiver
 from kv_transfer.send.outgoing_kv import OutgoingKv
-from kv_transfer.send.rank_sender import KvDestination, KvEndpoint
+from kv_transfer.send.rank_sender import KvDestination, KvDialer
 from kv_transfer.send.sender import KvSender, Notify
-from kv_transfer.transport.data_connection import Transports
+from kv_transfer.transport.data_connection import TransportManager
 from model_engine.backends import device_of
 from model_engine.engine import Engine
 from model_engine.execution.model_shard import ModelShard
@@ -36,13 +36,13 @@ from model_engine.parallel.communicator import RankLost
 from node_runtime.group.follower import FollowerRank
 from node_runtime.group.leader import RankGroup
 from node_runtime.group.protocol import DrainRequested, RankHello, Shutdown
-from node_runtime.group.rendezvous import RankLaunch, Rendezvous
+from node_runtime.group.rendezvous import RankLaunchInfo, Rendezvous
 from node_runtime.health_server import HealthServer
 from node_runtime.inbox import Inbox
 from node_runtime.link.master_links import MasterLinks
 from node_runtime.node import Node, RoleHooks
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _CAUSE_WAIT_S = 2.0
 
@@ -52,7 +52,7 @@ class RankProcess:
 
     def __init__(
         self,
-        launch: RankLaunch,
+        launch: RankLaunchInfo,
         checkpoint: Checkpoint,
         settings: NodeSettings,
         security: SecuritySettings,
@@ -62,7 +62,7 @@ class RankProcess:
         self._launch, self._settings, self._security, self._health = launch, settings, security, health
         self._checkpoint = checkpoint
         rank, token = launch.layout.rank, ClusterToken(security.cluster_token)
-        self._kv_endpoint = KvEndpoint(rank, token, Transports(settings.kv_transport))
+        self._kv_endpoint = KvDialer(rank, token, TransportManager(settings.kv_transport))
         self._device = device_of(settings, rank)
         advertised, local = kv_addresses(settings)
         self._listener = listen(local, "--advertise or --kv-listen", security)
@@ -77,21 +77,21 @@ class RankProcess:
         kv_address, token, inbox = self._hello.kv_address, self._kv_endpoint.token, Inbox()
         peers = filter(None, [*masters, config_server])
         if is_loopback(kv_address.host) and not all(is_loopback(peer.address.host) for peer in peers):
-            log.warning("nodes on other hosts cannot send KV to %s; give this node --advertise", kv_address)
+            logger.warning("nodes on other hosts cannot send KV to %s; give this node --advertise", kv_address)
         rendezvous = Rendezvous(self._launch, self._security) if self._launch.layout.ranks > 1 else None
         group = RankGroup(self._launch, rendezvous.gather(self._hello) if rendezvous else {}, inbox)
 
         with self._ending(group.shut_down):
-            log.info("loading %s", self._checkpoint.name)
+            logger.info("loading %s", self._checkpoint.name)
             comm = rendezvous.comm(self._device) if rendezvous else None
             engine = load_engine(self._checkpoint, self._settings, comm, group)
             node = self._node(role, role_hooks, engine, group, inbox)
             info, leases = self._info(role, engine, group), node.leases
             devices, blocks = ", ".join(shard.device for shard in engine.shards), engine.scheduler.blocks
-            log.info("%s is ready on %s, with KV for %s tokens", info.id, devices, f"{blocks.capacity_tokens:,}")
+            logger.info("%s is ready on %s, with KV for %s tokens", info.id, devices, f"{blocks.capacity_tokens:,}")
             gc_tuning.freeze_after_startup()
 
-            group.on_progress, group.on_drain_request = leases.note, node.draining.set
+            group.on_progress, group.on_drain_request = leases.record_progress, node.draining.set
             discovery = ConfigServerClient(config_server, token) if config_server else None
             links = MasterLinks(masters, discovery, token, info, node)
             self._health.is_ready = lambda: bool(links.serving) and not node.draining.is_set()
@@ -100,7 +100,7 @@ class RankProcess:
             KvReceiver(kv_address, self._kv_endpoint, inbox, leases.rank_receiver, leases).start(self._listener)
             links.start()
             node.run()
-        log.info("drained")
+        logger.info("drained")
         group.shut_down()
         self._launch.end(None)  # without waiting for a thread that still dials or compiles
 
@@ -160,14 +160,14 @@ class RankProcess:
 
     def _limit_drain(self, node: Node, group: RankGroup) -> NoReturn:
         node.draining.wait()
-        log.info("draining")
+        logger.info("draining")
         time.sleep(self._settings.drain_timeout)
-        log.warning("leaving after --drain-timeout; the masters continue what is left on other nodes")
+        logger.warning("leaving after --drain-timeout; the masters continue what is left on other nodes")
         group.shut_down()
         self._launch.end(None)
 
 
 def _end_process(crash: threading.ExceptHookArgs) -> NoReturn:
     """Exits when any thread crashes, since the node would otherwise look alive and serve nothing."""
-    log.critical("a thread crashed", exc_info=crash.exc_value)
+    logger.critical("a thread crashed", exc_info=crash.exc_value)
     os._exit(1)

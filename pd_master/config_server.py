@@ -24,13 +24,13 @@ from pd_master.api.responses import add_error_handlers, json_response
 from pd_master.api.server import WebServer, stop_signals
 from pd_master.errors import RequestError, invalid
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _FORGET_AFTER_S = 10 * INTERVAL_S
 _MAX_MASTERS = 256
 
 
-class Announcement(JsonBody):
+class MasterAnnouncement(JsonBody):
     url: str
 
 
@@ -42,7 +42,7 @@ class MasterDirectory:
         if url not in (known := self.listing(now).masters):
             if len(known) >= _MAX_MASTERS:
                 raise RequestError(429, "too_many_masters", f"{_MAX_MASTERS} masters are listed already.")
-            log.info("listing the master at %s", url)
+            logger.info("listing the master at %s", url)
         self._heard_at[url] = now
 
     def listing(self, now: float) -> MasterList:
@@ -60,7 +60,7 @@ def create_app(token: ClusterToken) -> FastAPI:
     @app.post(ANNOUNCE_PATH)
     async def announce(request: Request) -> Response:
         async def handle(body: bytes) -> bytes:
-            directory.add(_reachable_url(parse_body(body, Announcement, 0).url, request), monotonic())
+            directory.add(_reachable_url(parse_body(body, MasterAnnouncement, 0).url, request), monotonic())
             return await listing(body)
 
         return await auth(request, handle)
@@ -82,7 +82,7 @@ def run_config_server(listener: socket.socket, tls: TlsSettings, token: ClusterT
             return await stop_signals().get()
 
     server = WebServer(create_app(token), tls)
-    log.info("listening at %s", Endpoint(local_address(listener), tls.tls_cert is not None))
+    logger.info("listening at %s", Endpoint(local_address(listener), tls.tls_cert is not None))
     return uvloop.run(serve())
 
 

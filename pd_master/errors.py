@@ -28,7 +28,7 @@ def error_from_failure(failure: AttemptFailed) -> RequestError:
         case "media":
             return invalid(None, f"The attached media is too large for the node: {failure.reason}.", "invalid_media")
         case "request":
-            return invalid(None, f"The back end refused this request: {failure.reason}.", "backend_refused")
+            return invalid(None, f"The backend refused this request: {failure.reason}.", "backend_refused")
     return RequestError(500, "generation_failed", f"Generation failed: {failure.reason}.")
 
 

@@ -36,7 +36,7 @@ from pd_master.serving.async_dispatcher import AsyncDispatcher
 from pd_master.serving.input_processor import InputProcessor
 from pd_master.serving.service import GenerationService, InFlightRequests
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 def run_master(
@@ -56,7 +56,7 @@ def run_master(
     if settings.announce_url is not None:
         announced = Endpoint.parse(settings.announce_url, "--announce-url")
     if settings.api_key and not token:
-        log.warning("--api-key does not keep anyone from joining as a node; give --cluster-token too")
+        logger.warning("--api-key does not keep anyone from joining as a node; give --cluster-token too")
 
     registry = NodeRegistry(checkpoint.config_digest, checkpoint.tokenizer_digest)
     selector = create_selector(settings.selector, random.Random())
@@ -83,7 +83,7 @@ def run_master(
             return await race(stopped, cluster.run_ticks(), *tasks)
 
     gc_tuning.freeze_after_startup()
-    log.info("listening at %s; waiting for nodes", bound)
+    logger.info("listening at %s; waiting for nodes", bound)
     return uvloop.run(serve())
 
 
@@ -92,7 +92,7 @@ async def _until_stopped(in_flight: InFlightRequests, cluster: AsyncDispatcher, 
     signals = stop_signals()
     first = await signals.get()
     if first is signal.SIGTERM and in_flight.count:
-        log.info("shutting down once %d running requests have finished", in_flight.count)
+        logger.info("shutting down once %d running requests have finished", in_flight.count)
     await race(in_flight.close(), signals.get(), asyncio.sleep(timeout_s if first is signal.SIGTERM else 0))
     cluster.fail_all(shutting_down())
     return first

@@ -38,23 +38,25 @@ class KvExport:
         self._active = active  # the node's exports that have their pages
         self._sending = False
         # The prompt's hashes in the receiver's page size, and how many of those pages it will have cached.
-        self._hashes, self._held_pages = list[str](), 0
+        self._hashes, self._cached_pages = list[str](), 0
         if handoff.cached_prefix is not None:
-            page_size, self._held_pages = handoff.cached_prefix
+            page_size, self._cached_pages = handoff.cached_prefix
             reusable_pages = (sequence.common_tokens - 1) // page_size
             self._hashes = sequence.hashes.of(sequence.token_ids, page_size)[:reusable_pages]
 
     def admits(self, ahead: Container[Sequence]) -> bool:
         """Holds the prompt back, for the sake of other exports to the same decode node, in two cases.
 
-        If an export that is prefilled earlier brings a part of this prompt, waiting for it saves sending that twice.
+        If an earlier export is sending a prefix that this prompt shares, waiting for it saves sending that twice.
         And if enough exports already wait for a grant, more would only take pages from prompts for faster nodes.
         """
         others = [each for each in self._active.values() if each._handoff.address == self._handoff.address]
-        brought_pages = [each._brings(self._hashes) for each in others if each._prefilled or each._sequence in ahead]
-        self._held_pages = max([self._held_pages, *brought_pages])
+        incoming_pages = [
+            each._cached_after(self._hashes) for each in others if each._prefilled or each._sequence in ahead
+        ]
+        self._cached_pages = max([self._cached_pages, *incoming_pages])
         ungranted_tokens = sum(each._sequence.uncomputed for each in others if not each.is_open)
-        return not any(brought_pages) and ungranted_tokens < self._window_tokens
+        return not any(incoming_pages) and ungranted_tokens < self._window_tokens
 
     def on_admitted(self, table: BlockTable) -> None:
         sequence = self._sequence
@@ -74,11 +76,11 @@ class KvExport:
             self._sending = True
             self.sender.start()
 
-    def _brings(self, hashes: list[str]) -> int:
+    def _cached_after(self, hashes: list[str]) -> int:
         """How many of those pages the receiver will have after this transfer, or 0 if it adds none of them."""
         pages = range(min(len(hashes), len(self._hashes)))
         common = bisect_left(pages, True, key=lambda page: hashes[page] != self._hashes[page])
-        return common if common > self._held_pages else 0
+        return common if common > self._cached_pages else 0
 
     @property
     def _prefilled(self) -> bool:
@@ -98,7 +100,7 @@ class KvExportHook(NodeHook):
     def detached_requests(self) -> int:
         return sum(attempt not in self._scheduler.sequences for attempt in self._active)
 
-    def accept(self, request: Generate, sequence: Sequence) -> bool:
+    def on_request(self, request: Generate, sequence: Sequence) -> bool:
         if (handoff := request.handoff) is None:
             return False
         create_sender = partial(self._factory.create, to=handoff, notify=partial(self._on_status, request.attempt))

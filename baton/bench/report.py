@@ -8,7 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from baton.bench.settings import LoadSettings
+from baton.bench.settings import BenchLoadSettings
 from baton.bench.summary import Summary
 from baton.terminal.charts import Chart, Panels, print_chart
 from baton.terminal.result_files import ResultFiles
@@ -35,7 +35,7 @@ _SPEEDS = {
 }
 
 
-def report(outputs: ResultFiles, load: LoadSettings, limits: SloLimits, summaries: list[Summary]) -> None:
+def report(outputs: ResultFiles, load: BenchLoadSettings, limits: SloLimits, summaries: list[Summary]) -> None:
     chart = Chart([(each["name"], each["rate"] or 0, each) for each in summaries], "Requests a second", _PANELS)
     _print_table(outputs.console, summaries)
     outputs.save(FORMAT_VERSION, {"load": load.describe(), "limits": asdict(limits), "results": summaries}, chart)

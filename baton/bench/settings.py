@@ -66,7 +66,7 @@ class TrafficSettings:
 
 
 @dataclass(frozen=True)
-class LoadSettings(TrafficSettings):
+class BenchLoadSettings(TrafficSettings):
     concurrency: int | None = setting(None, "Keep this many requests running, in place of a rate.", min=1)
     rounds: int = setting(1, "Times to send the load. The servers take turns.", min=1)
 

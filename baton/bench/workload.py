@@ -46,7 +46,7 @@ def at_rate(requests: list[BenchRequest], rate: float | None) -> list[BenchReque
 
 
 @dataclass(frozen=True)
-class PromptForm:
+class RandomPromptStyle:
     """One way to write a random prompt of a given length. Not every server accepts token ids."""
 
     name: str
@@ -72,8 +72,8 @@ class PromptForm:
 
 # The forms that control a prompt's token count most exactly come first.
 PROMPT_FORMS = (
-    PromptForm("token ids", range(1000, 32000)),
-    PromptForm("low token ids", range(3, 256)),
-    PromptForm("words", _WORDS.split()),
-    PromptForm("chat words", _WORDS.split(), "/v1/chat/completions"),
+    RandomPromptStyle("token ids", range(1000, 32000)),
+    RandomPromptStyle("low token ids", range(3, 256)),
+    RandomPromptStyle("words", _WORDS.split()),
+    RandomPromptStyle("chat words", _WORDS.split(), "/v1/chat/completions"),
 )

@@ -9,10 +9,10 @@ from typing import Annotated, Any
 
 import typer
 
-from baton.bench.settings import LoadSettings
+from baton.bench.settings import BenchLoadSettings
 from baton.bench.target import BenchTarget
 from baton.cli.passthrough import PassthroughCommand
-from baton.cli.target import ConnectionSettings, LaunchSettings, master_url, model_argument
+from baton.cli.target import ApiClientSettings, LocalClusterSettings, master_url, model_argument
 from baton.flags import option, with_settings
 from baton.terminal.files import json_object
 from baton_common.settings import SloSettings
@@ -26,10 +26,10 @@ PlotFile = Annotated[Path | None, option("plot", "FILE", "Also plot the curves, 
 @app.command(rich_help_panel="Use a cluster", cls=PassthroughCommand)
 @with_settings
 def bench(
-    load: LoadSettings,
+    load: BenchLoadSettings,
     slo: SloSettings,
-    connection: ConnectionSettings,
-    launch: LaunchSettings,
+    connection: ApiClientSettings,
+    launch: LocalClusterSettings,
     model: Annotated[str | None, model_argument("The model to start. Default with --url: the first listed.")] = None,
     urls: Annotated[
         list[str] | None, option("url", "[NAME=]URL", "A server; repeat to compare. Default: start a cluster.")
@@ -61,7 +61,7 @@ def bench(
 
 
 def _targets(
-    urls: list[str], bodies: list[dict[str, Any]], connection: ConnectionSettings, idle_timeout_s: float
+    urls: list[str], bodies: list[dict[str, Any]], connection: ApiClientSettings, idle_timeout_s: float
 ) -> list[BenchTarget]:
     """One target for each server and extra body, with a name that tells it from the others."""
     targets, uses = [], Counter[str]()

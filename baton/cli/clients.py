@@ -10,7 +10,7 @@ import typer
 
 from baton import LLM, AsyncLLM, Options
 from baton.cli.passthrough import PassthroughCommand
-from baton.cli.target import MODEL_HELP, ConnectionSettings, LaunchSettings, MasterUrl, master_url, model_argument
+from baton.cli.target import MODEL_HELP, ApiClientSettings, LocalClusterSettings, MasterUrl, master_url, model_argument
 from baton.client.batches import RETRY_TIMEOUT_S
 from baton.client.options import Messages
 from baton.flags import option, with_settings
@@ -46,8 +46,8 @@ class SamplingSettings:
 @with_settings
 def chat(
     sampling: SamplingSettings,
-    connection: ConnectionSettings,
-    launch: LaunchSettings,
+    connection: ApiClientSettings,
+    launch: LocalClusterSettings,
     model: Annotated[str | None, model_argument()] = None,
     url: MasterUrl = None,
     system: _System = None,
@@ -64,8 +64,8 @@ def chat(
 @with_settings
 def generate(
     sampling: SamplingSettings,
-    connection: ConnectionSettings,
-    launch: LaunchSettings,
+    connection: ApiClientSettings,
+    launch: LocalClusterSettings,
     prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help="Default: all of standard input.")] = None,
     file: Annotated[
         Path | None, option("input", "FILE", "Text or JSON Lines with a prompt on each line; - is stdin.", "-i")
@@ -82,9 +82,9 @@ def generate(
     url: MasterUrl = None,
 ) -> None:
     """Complete one prompt and print the text, or a file of prompts and print JSON Lines."""
-    from baton.terminal.batch import PrintedOutput, run_batch
+    from baton.terminal.batch import StdoutResults, run_batch
     from baton.terminal.output_file import OutputFile
-    from baton.terminal.prompts import PromptFormat, read_prompts
+    from baton.terminal.prompts import PromptFileFormat, read_prompts
 
     if prompt is not None and file is not None:
         raise SetupError("Give a PROMPT or --input, not both.")
@@ -92,10 +92,10 @@ def generate(
         raise SetupError("Give a PROMPT, --input FILE, or a prompt on standard input.")
     if output is not None and file is None:
         raise SetupError("--output keeps the answers to --input; for one prompt, redirect standard output.")
-    prompt_format, options = PromptFormat(as_chat, system), sampling.options()
+    prompt_format, options = PromptFileFormat(as_chat, system), sampling.options()
     if file is not None:
         lines = read_prompts(file, prompt_format, options)
-        results = PrintedOutput(lines) if output is None or str(output) == "-" else OutputFile(output, lines)
+        results = StdoutResults(lines) if output is None or str(output) == "-" else OutputFile(output, lines)
         with master_url(url, model, launch, connection.api_key) as master:
             raise typer.Exit(run_batch(connection.server_at(master), model if url else None, results, retry_timeout))
     if prompt is None or prompt == "-":
@@ -121,8 +121,8 @@ async def _generate_one(llm: AsyncLLM, prompt: str | Messages, options: Options)
 @app.command(rich_help_panel=_PANEL, cls=PassthroughCommand)
 @with_settings
 def status(
-    connection: ConnectionSettings,
-    launch: LaunchSettings,
+    connection: ApiClientSettings,
+    launch: LocalClusterSettings,
     model: Annotated[str | None, model_argument("Start a cluster with this model, to see what it would have.")] = None,
     url: Annotated[str | None, option("url", "URL", f"A running master. Default without MODEL: {DEFAULT_URL}")] = None,
     as_json: Annotated[bool, typer.Option("--json", metavar="", help="Print JSON in place of a table.")] = False,

@@ -15,7 +15,7 @@ from baton.cli.peers import call_master, config_server_endpoint
 from baton.cli.startup import init_process
 from baton.flags import checked_secret, option, with_settings
 from baton.launcher import parent_watch
-from baton.launcher.settings import LayoutSettings, RaySettings
+from baton.launcher.settings import RaySettings, RoleParallelSettings
 from baton_common.errors import SetupError
 from baton_common.logs import configure_logging
 from baton_common.net.cluster_token import ClusterToken
@@ -55,7 +55,7 @@ def serve(
     master: MasterSettings,
     node: NodeSettings,
     backend: BackendSettings,
-    layout: LayoutSettings,
+    layout: RoleParallelSettings,
     ray: RaySettings,
     tls: TlsSettings,
     discovery: DiscoverySettings,

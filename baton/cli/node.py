@@ -35,7 +35,7 @@ _ProbeListen = Annotated[str | None, option("probe_listen", "HOST:PORT", "Serve 
 
 
 def add_node_commands(app: typer.Typer, panel: str) -> None:
-    """Only a unified node can run another engine, so the other two commands have no back-end flags."""
+    """Only a unified node can run another engine, so the other two commands have no backend flags."""
     for role in ("prefill", "decode"):
         command = with_settings(_run_node, role=role, backend=BackendSettings(BackendName.BATON))
         app.command(role, help=ROLE_HELP[role], rich_help_panel=panel)(command)

@@ -11,7 +11,7 @@ import typer
 from baton import AsyncLLM
 from baton.bench.settings import TrafficSettings
 from baton.cli.bench import JsonFile, PlotFile
-from baton.cli.target import ConnectionSettings, LaunchSettings, MasterUrl, master_url, model_argument
+from baton.cli.target import ApiClientSettings, LocalClusterSettings, MasterUrl, master_url, model_argument
 from baton.flags import option, with_settings
 from baton_common.errors import SetupError
 from baton_common.settings import RoutingSettings
@@ -28,8 +28,8 @@ _POISSON_REQUESTS = 1000
 @app.command(rich_help_panel=_PANEL)
 @with_settings
 def profile(
-    connection: ConnectionSettings,
-    launch: LaunchSettings,
+    connection: ApiClientSettings,
+    launch: LocalClusterSettings,
     model: Annotated[str | None, model_argument()] = None,
     url: MasterUrl = None,
     no_load: Annotated[bool, option("no_load", "", "Send no requests; use the step times of past traffic.")] = False,

@@ -25,7 +25,7 @@ def model_argument(description: str = MODEL_HELP) -> Any:
 
 
 @dataclass(frozen=True)
-class ConnectionSettings:
+class ApiClientSettings:
     api_key: str | None = secret("The server's API key.")
     tls_ca: Path | None = setting(None, "Certificates to trust for https URLs, in PEM. Default: the system's.")
 
@@ -34,7 +34,7 @@ class ConnectionSettings:
 
 
 @dataclass(frozen=True)
-class LaunchSettings(BackendSettings):
+class LocalClusterSettings(BackendSettings):
     """Flags for a cluster that a client command starts. Other flags of `baton serve` work as `BATON_*` variables."""
 
     prefill: int | None = setting(None, "Number of prefill nodes, without --url.", min=0)
@@ -49,11 +49,11 @@ class LaunchSettings(BackendSettings):
 
 
 @contextmanager
-def master_url(url: str | None, model: str | None, launch: LaunchSettings, api_key: str | None) -> Iterator[str]:
+def master_url(url: str | None, model: str | None, launch: LocalClusterSettings, api_key: str | None) -> Iterator[str]:
     if url is not None:
         if launch.backend_args:
             raise SetupError(f"What follows -- is for an engine that is started here, and not for {url}.")
-        if launch != LaunchSettings(log_level=launch.log_level):
+        if launch != LocalClusterSettings(log_level=launch.log_level):
             warn(f"No cluster is started, so the flags for one are ignored; {url} is used as it is.")
         yield url
         return

@@ -11,7 +11,7 @@ from baton_common.errors import SetupError, UnsupportedModel
 from baton_common.settings import BackendName, BackendSettings, NodeSettings
 from model_engine.models import model_family
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _SPELLINGS = {each.replace("-", ""): each for each in BackendName} | {"llamaserver": BackendName.LLAMA_CPP}
 
@@ -26,7 +26,7 @@ def choose_backend(
         backend, reason = _auto_backend(checkpoint, given, tls_ca)
         # Another engine gives fewer of Baton's guarantees, so choosing one is a warning, which quiet commands show.
         level = logging.INFO if backend is BackendName.BATON else logging.WARNING
-        log.log(level, "the back end is %s, since %s", backend, reason)
+        logger.log(level, "the backend is %s, since %s", backend, reason)
     chosen = replace(given, backend=backend.value)
     if backend is not BackendName.BATON:
         from external_node.selection import check_backend_flags  # imported late, since it loads an HTTP client

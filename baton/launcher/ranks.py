@@ -16,14 +16,14 @@ from baton_common.protocol.messages import Address
 from baton_common.settings import NodeSettings, SecuritySettings
 from model_engine.backends import device_of, require_torch
 from model_engine.parallel.shard_layout import ShardLayout
-from node_runtime.group.rendezvous import RankLaunch
+from node_runtime.group.rendezvous import RankLaunchInfo
 
 _FLAG = "--tp-master-addr"
 _SEVERAL_RANKS = "A node with --tp or --pp"
 _exit_lock = threading.Lock()
 
 
-def one_rank(rank: int, settings: NodeSettings, security: SecuritySettings, descriptor: int | None) -> RankLaunch:
+def one_rank(rank: int, settings: NodeSettings, security: SecuritySettings, descriptor: int | None) -> RankLaunchInfo:
     """Runs this process as the given rank. The operator or Ray starts the other ranks."""
     if rank >= settings.ranks:
         raise SetupError(f"--rank is {rank}, but --tp and --pp make only ranks 0 to {settings.ranks - 1}.")
@@ -33,18 +33,18 @@ def one_rank(rank: int, settings: NodeSettings, security: SecuritySettings, desc
             raise SetupError(f"--rank needs {_FLAG} HOST:PORT, the same for all ranks, on the host of rank 0.")
         require_torch(_SEVERAL_RANKS)
     if rank or settings.ranks == 1:
-        return RankLaunch(shard, address, None, _exit)
+        return RankLaunchInfo(shard, address, None, _exit)
     listener = listen(address, _FLAG, security) if descriptor is None else socket.socket(fileno=descriptor)
-    return RankLaunch(shard, address, listener, _exit)
+    return RankLaunchInfo(shard, address, listener, _exit)
 
 
 def all_ranks(
     command: str, settings: NodeSettings, security: SecuritySettings, *groups: Any
-) -> tuple[RankLaunch, NodeSettings]:
+) -> tuple[RankLaunchInfo, NodeSettings]:
     """Makes this process the leader, and starts the other ranks as its children. Also returns its own settings."""
     shard = ShardLayout(settings.tp, settings.pp, settings.ranks - settings.tp)
     if shard.ranks == 1:
-        return RankLaunch(shard, Address("", 0), None, _exit), settings
+        return RankLaunchInfo(shard, Address("", 0), None, _exit), settings
     require_torch(_SEVERAL_RANKS)
     # The devices are chosen once, so that the ranks agree and do not each try every GPU.
     settings = replace(settings, devices=",".join(device_of(settings, rank) for rank in range(shard.ranks)))
@@ -60,7 +60,9 @@ def all_ranks(
     threading.Thread(target=_watch_ranks, args=(children,), name="ranks", daemon=True).start()
     if shard.rank:
         listener.close()
-    return RankLaunch(shard, address, None if shard.rank else listener, _exit), _rank_settings(settings, shard.rank, 0)
+    return RankLaunchInfo(shard, address, None if shard.rank else listener, _exit), _rank_settings(
+        settings, shard.rank, 0
+    )
 
 
 def _rendezvous(settings: NodeSettings) -> Address:

@@ -32,7 +32,7 @@ class Replica:
         return settings.devices.split(",") if settings.devices else [settings.device] * settings.ranks
 
 
-class RunningNode(Protocol):
+class NodeProcessHandle(Protocol):
     """The process or Ray actors of one node, from its start until it is closed."""
 
     def fileno(self) -> int:
@@ -51,9 +51,9 @@ class RunningNode(Protocol):
         """Kills the node, and releases its resources."""
 
 
-class Hosts(Protocol):
+class HostProvider(Protocol):
     def require_capacity(self, starting: Sequence[Replica], stopping: Sequence[Replica]) -> None:
         """Raises `NoCapacity` unless `starting` could start once `stopping` have gone."""
 
-    def start(self, starting: Sequence[Replica], replicas: Sequence[Replica]) -> list[RunningNode]:
+    def start(self, starting: Sequence[Replica], replicas: Sequence[Replica]) -> list[NodeProcessHandle]:
         """Starts all of `starting`, or raises and starts none. `replicas` is the whole cluster, including them."""

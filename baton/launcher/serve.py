@@ -18,8 +18,8 @@ from baton.launcher.on_ray.connection import ray_hosts
 from baton.launcher.placement.cluster_layout import ClusterLayout
 from baton.launcher.placement.gpu_layout import fit_to_gpus
 from baton.launcher.placement.local_hosts import LocalHosts
-from baton.launcher.replicas import Hosts
-from baton.launcher.settings import LayoutSettings, RaySettings
+from baton.launcher.replicas import HostProvider
+from baton.launcher.settings import RaySettings, RoleParallelSettings
 from baton.launcher.supervision.master_process import MasterProcess
 from baton.launcher.supervision.replica_set import ReplicaSet
 from baton.launcher.supervision.supervisor import Supervisor, pair_or_unified
@@ -45,10 +45,10 @@ from baton_common.system.host import usable_cores
 from model_engine.backends import device_names
 from model_engine.models import model_family
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
-class _Terminated(BaseException):
+class _SigtermReceived(BaseException):
     """Raised on SIGTERM, as `KeyboardInterrupt` is on SIGINT."""
 
 
@@ -58,14 +58,14 @@ def run_cluster(
     master: MasterSettings,
     node: NodeSettings,
     backend: BackendSettings,
-    per_role: LayoutSettings,
+    per_role: RoleParallelSettings,
     ray: RaySettings,
     tls: TlsSettings,
     discovery: DiscoverySettings,
     security: SecuritySettings,
     logs: LogSettings,
 ) -> None:
-    """Runs until a signal. Empty `counts` mean the back end's default nodes, or those that fit the GPUs or Ray."""
+    """Runs until a signal. Empty `counts` mean the backend's default nodes, or those that fit the GPUs or Ray."""
     unused_flags.check_model(model)
     unused_flags.check_master(master, discovery)
     unused_flags.check_ray(ray)
@@ -81,7 +81,7 @@ def run_cluster(
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, _terminate)
 
-    with suppress(KeyboardInterrupt, _Terminated), killing_leftover_children(), ExitStack() as stack:
+    with suppress(KeyboardInterrupt, _SigtermReceived), killing_leftover_children(), ExitStack() as stack:
         # Bound here, so that a busy port is known before any download, and stays ours while a master restarts.
         listener = stack.enter_context(listen(Address(master.host, master.port), "--port", security))
         endpoint = for_nodes = Endpoint(local_address(listener), tls.tls_cert is not None, tls.tls_cert)
@@ -97,13 +97,13 @@ def run_cluster(
             groups = (settings, backend) if role == "unified" else (settings,)
             return child(role, nodes_model, *groups, flags=[f"--master={for_nodes}", *flags])
 
-        hosts: Hosts = LocalHosts(node_command)
+        hosts: HostProvider = LocalHosts(node_command)
         if ray.ray_address is not None:
             bound = Address(*listener.getsockname()[:2])
             hosts, address = stack.enter_context(ray_hosts(ray, node, bound, security, node_command))
             for_nodes = replace(endpoint, address=address)
 
-        log.info("looking for %s", model.model)
+        logger.info("looking for %s", model.model)
         checkpoint, nodes_are_here = Checkpoint(model), ray.ray_address is None
         backend = choose_backend(checkpoint, node, backend, security.tls_ca, is_here=nodes_are_here)
         layout = ClusterLayout(node, per_role, backend)
@@ -118,13 +118,13 @@ def run_cluster(
         elif nodes_are_here:  # other engines cannot share cores dynamically, so each gets a fixed part
             threads = (node.cores or usable_cores()) // expected["unified"]
             node = replace(node, threads=node.threads or max(1, threads))
-        elif backend.backend == BackendName.BATON and not counts and per_role == LayoutSettings():
+        elif backend.backend == BackendName.BATON and not counts and per_role == RoleParallelSettings():
             counts = pair_or_unified(hosts, layout)
             if counts != expected:
-                log.info("the layout is one unified node, since Ray has no room for a prefill and a decode node")
+                logger.info("the layout is one unified node, since Ray has no room for a prefill and a decode node")
         layout, counts = ClusterLayout(node, per_role, backend), counts or expected
 
-        log.info("starting a master and %s", describe_counts(counts))
+        logger.info("starting a master and %s", describe_counts(counts))
         replica_set = stack.enter_context(closing(ReplicaSet(hosts)))
         fd = listener.fileno()
         command = child("master", master_model, master, tls, flags=[f"--listen-fd={fd}"], inherited=(fd,))
@@ -134,9 +134,9 @@ def run_cluster(
             supervisor.start(counts, lambda: is_ready(endpoint))
             welcome(endpoint, Checkpoint(master_model), master)
             supervisor.run()
-        except (_Terminated, KeyboardInterrupt) as stop:  # nodes stop last; the master's requests need them
+        except (_SigtermReceived, KeyboardInterrupt) as stop:  # nodes stop last; the master's requests need them
             listener.close()
-            master_process.stop(master.shutdown_timeout if isinstance(stop, _Terminated) else 0)
+            master_process.stop(master.shutdown_timeout if isinstance(stop, _SigtermReceived) else 0)
 
 
 def _fetch_model(
@@ -154,7 +154,7 @@ def _fetch_model(
         cache_dir=model.cache_dir and model.cache_dir.absolute(),
     )
     if nodes_are_here and is_own:
-        log.info("the weights are %.0f MB", sum(file.stat().st_size for file in checkpoint.weight_files) / 1e6)
+        logger.info("the weights are %.0f MB", sum(file.stat().st_size for file in checkpoint.weight_files) / 1e6)
         return here, here
     # Other hosts and other engines download a hub model themselves, so they get its name and not our path.
     there = replace(here, max_model_len=model.max_model_len)
@@ -168,4 +168,4 @@ def _is_path(name: str) -> bool:
 
 
 def _terminate(number: int, frame: FrameType | None) -> NoReturn:
-    raise _Terminated
+    raise _SigtermReceived

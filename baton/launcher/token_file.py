@@ -14,7 +14,7 @@ from pathlib import Path
 
 from baton_common.protocol.messages import Address
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 def token_path(master: Address) -> Path:
@@ -34,9 +34,11 @@ def publishing_token(master: Address, token: str) -> Iterator[None]:
             print(token, file=file, flush=True)
             Path(file.name).replace(path)
             stack.callback(path.unlink, missing_ok=True)
-            log.info("the cluster token is in %s", path)
+            logger.info("the cluster token is in %s", path)
         except (OSError, RuntimeError) as error:
-            log.warning("cannot leave the cluster token for other commands (%s); give them all --cluster-token", error)
+            logger.warning(
+                "cannot leave the cluster token for other commands (%s); give them all --cluster-token", error
+            )
         yield
 
 

@@ -13,7 +13,7 @@ from baton_common.logs import logs_json
 from baton_common.net.endpoint import CALL_ERRORS, Endpoint
 from baton_common.settings import MasterSettings
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 POLL_S = 0.1
 
@@ -41,7 +41,7 @@ def welcome(master: Endpoint, checkpoint: Checkpoint, settings: MasterSettings) 
     if (launcher := parent_watch.launcher_socket()) is not None:
         launcher.sendall(f"{parent_watch.READY}{master}\n".encode())
     elif logs_json():
-        log.info("%s", greeting)
+        logger.info("%s", greeting)
     else:
         example = _first_request(master, checkpoint, settings)
         print(f"\n{greeting}\nOpen that in a browser to watch it and to chat, or try:\n\n  {example}\n", flush=True)

@@ -31,7 +31,7 @@ _PROBES_IN_TIMEOUT, _LONGEST_PROBE_S = 4, 30.0
 _STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 
-class PrintedOutput:
+class StdoutResults:
     """Prints results to standard output in the input's order, so that the two can be laid side by side."""
 
     how_to_resume = "With --output FILE, a run can be resumed."
@@ -58,11 +58,11 @@ class PrintedOutput:
         print(json.dumps(self._held.pop(number)), flush=True)
 
 
-def run_batch(server: ApiClient, model: str | None, output: OutputFile | PrintedOutput, retry_timeout_s: float) -> int:
+def run_batch(server: ApiClient, model: str | None, output: OutputFile | StdoutResults, retry_timeout_s: float) -> int:
     """Runs every line that has no result yet, closes `output`, and returns the exit status."""
 
     async def run() -> int:
-        batch = _Batch(server, output, retry_timeout_s)
+        batch = _PromptFileRun(server, output, retry_timeout_s)
         with _stop_signals() as signals:
             try:
                 return await race(batch.run(model), _watch_server(server, retry_timeout_s), _until_stopped(signals))
@@ -74,8 +74,8 @@ def run_batch(server: ApiClient, model: str | None, output: OutputFile | Printed
     return asyncio.run(run())
 
 
-class _Batch:
-    def __init__(self, server: ApiClient, output: OutputFile | PrintedOutput, retry_timeout_s: float) -> None:
+class _PromptFileRun:
+    def __init__(self, server: ApiClient, output: OutputFile | StdoutResults, retry_timeout_s: float) -> None:
         self._server = server
         self._output = output
         self._retry_timeout_s = retry_timeout_s
@@ -88,7 +88,7 @@ class _Batch:
         lines = output.begin(model)
         if output.count:
             warn(f"{output.count} of {output.total} lines have their answers already.")
-        with _progress(hidden=isinstance(output, PrintedOutput) and sys.stdout.isatty()) as progress:
+        with _progress(hidden=isinstance(output, StdoutResults) and sys.stdout.isatty()) as progress:
             bar = progress.add_task("Generating", total=output.total, completed=output.count)
 
             def on_end(index: int, outcome: Result | BatonError) -> None:

@@ -15,7 +15,7 @@ _TABLE_SUFFIXES = ".csv", ".tsv", ".xlsx", ".xls", ".ods", ".parquet"
 
 
 @dataclass(frozen=True)
-class PromptFormat:
+class PromptFileFormat:
     as_chat: bool
     system: str | None
 
@@ -37,7 +37,7 @@ class PromptLine:
         return cast(int, self.labels["line"])
 
 
-def read_prompts(path: Path, prompt_format: PromptFormat, options: Options) -> list[PromptLine]:
+def read_prompts(path: Path, prompt_format: PromptFileFormat, options: Options) -> list[PromptLine]:
     """Without a JSON suffix, a file is still taken as JSON Lines if its first line, or most lines, look like it."""
     if path.suffix.lower() in _TABLE_SUFFIXES:  # its header, quotes and other columns would pass for prompts
         raise SetupError(f"Cannot read {path}: it is a table. Save it as JSON Lines, or as text with a prompt a line.")
@@ -60,7 +60,7 @@ def read_prompts(path: Path, prompt_format: PromptFormat, options: Options) -> l
     return lines
 
 
-def _fill(line: PromptLine, fields: dict[str, Any], prompt_format: PromptFormat) -> None:
+def _fill(line: PromptLine, fields: dict[str, Any], prompt_format: PromptFileFormat) -> None:
     fields = {name: value for name, value in fields.items() if value is not None}
     if "id" in fields:
         line.labels["id"] = fields.pop("id")

@@ -20,13 +20,13 @@ from baton_common.checkpoint import Checkpoint
 from baton_common.settings import DEFAULT_MODEL, ModelSettings
 from baton_common.system.host import usable_cores
 from benchmarks.cluster import metric_total
-from benchmarks.namespaces import Host, Network, why_unavailable
+from benchmarks.namespaces import NamespaceHost, NamespaceNetwork, why_unavailable
 
 ROUNDS, PROMPT_TOKENS, MBIT_PER_S = 5, 2000, 100
 _PORT = 8000
 
 
-class NamespacedCluster(Network):
+class NamespacedCluster(NamespaceNetwork):
     def start(self, model: str, prefill_threads: int) -> None:
         self._environment = os.environ | {"BATON_MODEL": model, "BATON_CLUSTER_TOKEN": secrets.token_hex(16)}
         self._processes: list[subprocess.Popen[bytes]] = []
@@ -49,7 +49,7 @@ class NamespacedCluster(Network):
         assert self._transfers() == transfers + 1, "the KV did not cross the link"
         return waited_s
 
-    def _run(self, host: Host, *arguments: str) -> None:
+    def _run(self, host: NamespaceHost, *arguments: str) -> None:
         command = [*host.prefix, sys.executable, "-m", "baton", *arguments, "--log-level=warning"]
         process = self.enter_context(subprocess.Popen(command, env=self._environment, stdout=subprocess.DEVNULL))
         self.callback(process.kill)

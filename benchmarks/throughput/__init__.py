@@ -1,1 +1,1 @@
-"""Tokens a second: of the engine, of other back ends, and of the master's relay."""
+"""Tokens a second: of the engine, of other backends, and of the master's relay."""

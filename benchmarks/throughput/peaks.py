@@ -20,19 +20,19 @@ _WIDE = INSTRUCTION_SET == "avx512"  # a vector takes one register, and so twice
 _STREAMS = 4
 
 
-class Peaks(NamedTuple):
+class HardwarePeaks(NamedTuple):
     flops: float
     bytes_per_second: float
 
 
-def measure_peaks(threads: int, *, amx: bool) -> Peaks:
+def measure_peaks(threads: int, *, amx: bool) -> HardwarePeaks:
     """The FLOPS are those of bfloat16 with AMX, and otherwise those of float32."""
     multiply, read = numba.njit(_multiply_tiles if amx else _multiply, nogil=True), numba.njit(_read, nogil=True)
     parts = np.ones((threads, _BYTES // 4 // threads // 1024 * 1024), np.float32)
     flops = threads * (
         _TILE_ITERATIONS * 4 * 2 * 16 * 16 * 32 if amx else _ITERATIONS * 2 * LANES * (12 if _WIDE else 6)
     )
-    return Peaks(flops / _best_s(multiply, parts), parts.nbytes / _best_s(read, parts))
+    return HardwarePeaks(flops / _best_s(multiply, parts), parts.nbytes / _best_s(read, parts))
 
 
 def _best_s(work: Callable[[Floats], float], parts: Floats) -> float:

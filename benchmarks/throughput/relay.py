@@ -25,7 +25,15 @@ from baton_common.checkpoint import Checkpoint
 from baton_common.net.cluster_token import AuthResponder, ClusterToken
 from baton_common.net.listeners import raise_open_files_limit
 from baton_common.protocol import messages
-from baton_common.protocol.messages import Address, Generate, ModelFingerprint, NodeInfo, NodeLoad, NodeReport, Token
+from baton_common.protocol.messages import (
+    Address,
+    Generate,
+    ModelFingerprint,
+    NodeInfo,
+    NodeLoad,
+    NodeReport,
+    SampledToken,
+)
 from baton_common.settings import ModelSettings
 from benchmarks.cluster import free_address
 
@@ -71,13 +79,13 @@ class ScriptedNode:
 
     async def step(self, number: int) -> None:
         tokens = (
-            Token(command.attempt, len(command.prompt) + number, self._text[(start + number) % len(self._text)])
+            SampledToken(command.attempt, len(command.prompt) + number, self._text[(start + number) % len(self._text)])
             for command, start in self._commands
         )
         await self._socket.send(messages.REPORT.encode(NodeReport(_LOAD, tuple(tokens))))
 
 
-class CountingClients:
+class TokenCountingClients:
     """Streaming clients that only count events, so that they leave the master a core."""
 
     def __init__(self) -> None:
@@ -109,7 +117,7 @@ class CountingClients:
 
 
 class _EventCounter(asyncio.Protocol):
-    def __init__(self, clients: CountingClients) -> None:
+    def __init__(self, clients: TokenCountingClients) -> None:
         self._clients = clients
         self._tail = b""
 
@@ -148,7 +156,7 @@ def is_alive(address: Address) -> bool:
     return False
 
 
-async def timed(server: ServerProcess, clients: CountingClients, tokens: int, work: Awaitable[object]) -> _Result:
+async def timed(server: ServerProcess, clients: TokenCountingClients, tokens: int, work: Awaitable[object]) -> _Result:
     began_at, spent_s = perf_counter(), server.cpu_s
     await work
     await clients.wait_for(tokens)
@@ -163,13 +171,13 @@ async def relay(master: ServerProcess, node: ScriptedNode, streams: int, tokens:
             await clients.wait_for((number - ahead + 1) * streams)
             await node.step(number)
 
-    clients = CountingClients()
+    clients = TokenCountingClients()
     await asyncio.gather(node.start(streams), clients.send_requests(master.address, streams, tokens))
     return await timed(master, clients, streams * tokens, emit())
 
 
 async def stream(bare: ServerProcess, streams: int, tokens: int) -> _Result:
-    clients = CountingClients()
+    clients = TokenCountingClients()
     return await timed(bare, clients, streams * tokens, clients.send_requests(bare.address, streams, tokens))
 
 

@@ -8,7 +8,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from baton_common.checkpoint import Checkpoint
 from baton_common.errors import first_line
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error would quote the output so far
 _MAX_REASON_CHARACTERS = 1000
@@ -31,7 +31,7 @@ def grammar_vocabulary(checkpoint: Checkpoint, tokenizer: Any) -> LLTokenizer | 
         size = max(checkpoint.vocab_size, backend.get_vocab_size())
         return LLTokenizer(backend.to_str(), n_vocab=size, eos_token=eos_ids)
     except ValueError as error:
-        log.warning("structured output will be refused: %s", first_line(error))
+        logger.warning("structured output will be refused: %s", first_line(error))
         return None
 
 

@@ -92,7 +92,7 @@ class Quantization(StrEnum):
     INT4 = "int4"
 
 
-class Speculation(StrEnum):
+class SpeculativeMethod(StrEnum):
     NONE = "none"
     NGRAM = "ngram"
 
@@ -233,7 +233,9 @@ class NodeSettings:
     cpu_isa: CpuIsa = setting(CpuIsa.AUTO, "The CPU's matrix or dot-product instructions. auto takes the fastest.")
     dtype: Dtype = setting(Dtype.AUTO, "Precision of the weights. auto keeps the checkpoint's.")
     quantization: Quantization = setting(Quantization.NONE, "Quantize the weights, for speed and memory.")
-    speculative: Speculation = setting(Speculation.NONE, "Speculative decoding by prompt lookup. No output changes.")
+    speculative: SpeculativeMethod = setting(
+        SpeculativeMethod.NONE, "Speculative decoding by prompt lookup. No output changes."
+    )
     page_size: int = setting(32, "Tokens in a page (block) of the KV cache.", min=1, max=4096)
     kv_tokens: int | None = setting(None, "Tokens in each node's KV cache. Default: from free memory.", min=2)
     kv_memory_fraction: float = setting(

@@ -13,7 +13,7 @@ from llguidance import LLTokenizer
 
 from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError
-from baton_common.protocol.messages import Ability, Logprobs
+from baton_common.protocol.messages import Capability, Logprobs
 from baton_common.settings import EXTERNAL_CONTEXT_TOKENS, BackendName, BackendSettings, NodeSettings
 from baton_common.system import nvidia
 from external_node.engine_client import EngineClient
@@ -29,7 +29,7 @@ class EngineCommand:
 
 
 @dataclass(frozen=True)
-class LaunchConfig:
+class EngineLaunchConfig:
     program: Path
     checkpoint: Checkpoint
     node: NodeSettings
@@ -54,7 +54,7 @@ class LaunchConfig:
         """The devices that --devices or --device names. If there are none, the engine chooses."""
         names = [name.strip() for name in (self.node.devices or self.node.device).split(",")]
         if other := next((name for name in names if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name)), None):
-            raise SetupError(f"With this back end a device is cpu or cuda:N, not {other!r}; it finds others itself.")
+            raise SetupError(f"With this backend a device is cpu or cuda:N, not {other!r}; it finds others itself.")
         return [name for name in names if name != "auto"]
 
     @cached_property
@@ -91,7 +91,7 @@ def to_flags(options: Mapping[str, object]) -> list[str]:
 @dataclass(frozen=True)
 class EngineCapabilities:
     version: str
-    abilities: frozenset[Ability]
+    capabilities: frozenset[Capability]
     max_tokens: int  # the longest token log
     kv_tokens: int  # the size of its KV cache
     slots: int | None = None  # how many requests it takes at once, if Baton must limit them and their tokens
@@ -115,10 +115,10 @@ class EngineAdapter(ABC):
 
     @staticmethod
     @abstractmethod
-    def command(launch: LaunchConfig) -> EngineCommand: ...
+    def command(launch: EngineLaunchConfig) -> EngineCommand: ...
 
     @abstractmethod
-    async def capabilities(self, launch: LaunchConfig | None) -> EngineCapabilities:
+    async def capabilities(self, launch: EngineLaunchConfig | None) -> EngineCapabilities:
         """Asks the running engine. `launch` is None if Baton did not start it."""
 
     @abstractmethod

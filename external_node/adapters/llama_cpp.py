@@ -19,13 +19,19 @@ from typing import Any
 from llguidance import LLTokenizer
 
 from baton_common.errors import SetupError, first_line
-from baton_common.protocol.messages import ABILITIES, Logprobs
+from baton_common.protocol.messages import CAPABILITIES, Logprobs
 from baton_common.settings import EXTERNAL_CONTEXT_TOKENS, BackendName
-from external_node.adapters.interface import EngineAdapter, EngineCapabilities, EngineCommand, LaunchConfig, to_flags
-from external_node.engine_client import EngineClient, EngineError, EngineKvFull
+from external_node.adapters.interface import (
+    EngineAdapter,
+    EngineCapabilities,
+    EngineCommand,
+    EngineLaunchConfig,
+    to_flags,
+)
+from external_node.engine_client import EngineClient, EngineKvFull, ExternalEngineError
 from external_node.upstream_request import UpstreamRequest, UpstreamStarted, UpstreamToken, sum_biases, to_logprobs
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 # The samplers in the order in which Baton applies them, with the engine's other ones for `backend_options`.
 _SAMPLERS = ["penalties", "dry", "top_n_sigma", "temperature", "top_k", "typ_p", "top_p", "min_p", "xtc"]
@@ -55,7 +61,7 @@ class LlamaCppAdapter(EngineAdapter):
         self._partial_ids = _partial_character_ids(vocabulary)
 
     @staticmethod
-    def command(launch: LaunchConfig) -> EngineCommand:
+    def command(launch: EngineLaunchConfig) -> EngineCommand:
         node, footprint = launch.node, GgufFootprint(**launch.checkpoint.gguf_footprint)
         kv_tokens, slots = _pool_tokens(launch), footprint.limit_slots(node.max_num_seqs)
         options = {
@@ -77,10 +83,12 @@ class LlamaCppAdapter(EngineAdapter):
         environment = {"LLAMA_API_KEY": launch.api_key, **launch.visible_gpus_env}
         return EngineCommand([str(launch.program), *to_flags(options)], environment)
 
-    async def capabilities(self, launch: LaunchConfig | None) -> EngineCapabilities:
+    async def capabilities(self, launch: EngineLaunchConfig | None) -> EngineCapabilities:
         props = await self.client.json("/props")
         tokens, slots = props["default_generation_settings"]["n_ctx"], props["total_slots"]
-        found = EngineCapabilities(props["build_info"], ABILITIES - {"prompt_logprobs", "media"}, tokens, tokens, slots)
+        found = EngineCapabilities(
+            props["build_info"], CAPABILITIES - {"prompt_logprobs", "media"}, tokens, tokens, slots
+        )
         if launch is None:  # the engine does not say whether each slot has that many tokens, or all share them
             return replace(found, kv_tokens=slots * tokens, min_kv_tokens=tokens)
         is_capped = tokens >= launch.checkpoint.raw_config["max_position_embeddings"]
@@ -96,7 +104,7 @@ class LlamaCppAdapter(EngineAdapter):
                 async for item in items:
                     self._salts[request.slot] = request.cache_salt
                     yield item
-        except EngineError as error:
+        except ExternalEngineError as error:
             if _KV_IS_FULL in str(error):
                 raise EngineKvFull(str(error)) from None
             raise
@@ -151,7 +159,7 @@ class LlamaCppAdapter(EngineAdapter):
             logprobs = _logprobs(await self.client.json("/completion", self._body(other, stream=False)), listed)
             if logprobs and token_id in (top := dict(logprobs.top)):
                 return Logprobs(top[token_id], logprobs.top[: request.sampling.top_logprobs])
-        raise EngineError("the engine gave no logprob for a token that it sampled")
+        raise ExternalEngineError("the engine gave no logprob for a token that it sampled")
 
     def _body(self, request: UpstreamRequest, *, stream: bool) -> dict[str, Any]:
         sampling, token_ids = request.sampling, request.token_ids
@@ -180,7 +188,7 @@ class LlamaCppAdapter(EngineAdapter):
         return request.with_options(body)
 
 
-def _pool_tokens(launch: LaunchConfig) -> int:
+def _pool_tokens(launch: EngineLaunchConfig) -> int:
     return launch.node.kv_tokens or max(launch.context_tokens, EXTERNAL_CONTEXT_TOKENS)
 
 
@@ -223,7 +231,7 @@ class GgufFootprint:
     def limit_slots(self, wanted: int) -> int:
         slots = max(1, min(wanted, _MAX_STATE_BYTES // (sum(self.state_bytes) or 1)))
         if slots < wanted:
-            log.warning("the model's recurrent state limits this node to %d sequences at once", slots)
+            logger.warning("the model's recurrent state limits this node to %d sequences at once", slots)
         return slots
 
     def layers_within(self, budget_bytes: int, kv_tokens: int, slots: int) -> int:
@@ -234,7 +242,7 @@ class GgufFootprint:
         return sum(total <= budget_bytes for total in accumulate(reversed(sizes)))
 
 
-def gpu_layers(launch: LaunchConfig, footprint: GgufFootprint, kv_tokens: int, slots: int) -> int:
+def gpu_layers(launch: EngineLaunchConfig, footprint: GgufFootprint, kv_tokens: int, slots: int) -> int:
     layers = len(footprint.weight_bytes) + 1
     if (requested := launch.backend.n_gpu_layers or "auto") != "auto":
         return layers if requested in ("all", "-1") else int(requested)
@@ -244,11 +252,11 @@ def gpu_layers(launch: LaunchConfig, footprint: GgufFootprint, kv_tokens: int, s
     budget_bytes = sum(max(0, size) for size in usable)
     fitting = footprint.layers_within(budget_bytes, kv_tokens, slots)
     level = logging.INFO if fitting == layers else logging.WARNING
-    log.log(level, "%d of %d layers fit into %.1f GB of GPU memory", fitting, layers, budget_bytes / 1e9)
+    logger.log(level, "%d of %d layers fit into %.1f GB of GPU memory", fitting, layers, budget_bytes / 1e9)
     return fitting
 
 
-def _devices(launch: LaunchConfig) -> list[tuple[int, int]]:
+def _devices(launch: EngineLaunchConfig) -> list[tuple[int, int]]:
     """The total and the free bytes of each GPU. The engine is asked, since it also knows Metal's and Vulkan's."""
     command, environment = [str(launch.program), "--list-devices"], {**os.environ, **launch.visible_gpus_env}
     try:

@@ -5,11 +5,17 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any
 
-from baton_common.protocol.messages import ABILITIES, Logprobs
+from baton_common.protocol.messages import CAPABILITIES, Logprobs
 from baton_common.protocol.prefix_hash import prefix_hash
 from baton_common.settings import BackendName
-from external_node.adapters.interface import EngineAdapter, EngineCapabilities, EngineCommand, LaunchConfig, to_flags
-from external_node.engine_client import EngineError, RequestRefused
+from external_node.adapters.interface import (
+    EngineAdapter,
+    EngineCapabilities,
+    EngineCommand,
+    EngineLaunchConfig,
+    to_flags,
+)
+from external_node.engine_client import ExternalEngineError, RequestRefused
 from external_node.upstream_request import UpstreamRequest, UpstreamStarted, UpstreamToken, sum_biases, to_logprobs
 
 _STATIC_FRACTION = 0.88  # its fraction covers weights and KV, and activations come on top
@@ -23,7 +29,7 @@ class SGLangAdapter(EngineAdapter):
     health_path = "/model_info"  # its /health generates a token, which takes a second
 
     @staticmethod
-    def command(launch: LaunchConfig) -> EngineCommand:
+    def command(launch: EngineLaunchConfig) -> EngineCommand:
         node, checkpoint = launch.node, launch.checkpoint
         secret = launch.folder / "key.yaml"  # no environment variable sets the key, and a command line is public
         secret.write_text(json.dumps({"api-key": launch.api_key}))
@@ -49,14 +55,16 @@ class SGLangAdapter(EngineAdapter):
         environment = {"SGLANG_RETURN_ORIGINAL_LOGPROB": "1", **launch.visible_gpus_env}  # not scaled by temperature
         return EngineCommand([str(launch.program), "serve", *to_flags(options)], environment)
 
-    async def capabilities(self, launch: LaunchConfig | None) -> EngineCapabilities:
+    async def capabilities(self, launch: EngineLaunchConfig | None) -> EngineCapabilities:
         info = await self.client.json("/server_info")
         is_seeded = info["enable_deterministic_inference"] or not (
             info["version"].startswith("0.") or info["speculative_algorithm"]
         )
-        abilities = ABILITIES - {"media"} - (set() if is_seeded else {"seeds"})
+        capabilities = CAPABILITIES - {"media"} - (set() if is_seeded else {"seeds"})
         # The input limit bounds the whole token log, since a continued request sends its output as part of the prompt.
-        return EngineCapabilities(info["version"], abilities, info["max_req_input_len"], info["max_total_num_tokens"])
+        return EngineCapabilities(
+            info["version"], capabilities, info["max_req_input_len"], info["max_total_num_tokens"]
+        )
 
     async def tokenize(self, text: str) -> list[int]:
         return list((await self.client.json("/tokenize", {"prompt": text, "add_special_tokens": False}))["tokens"])
@@ -107,7 +115,7 @@ def _body(token_ids: Sequence[int], top_count: int | None, salt: str, parameters
 
 def _raise_if_aborted(meta: dict[str, Any]) -> dict[str, Any]:
     if (ending := meta["finish_reason"]) and ending["type"] == "abort":
-        raise (RequestRefused if ending.get("status_code") == 400 else EngineError)(str(ending.get("message")))
+        raise (RequestRefused if ending.get("status_code") == 400 else ExternalEngineError)(str(ending.get("message")))
     return meta
 
 

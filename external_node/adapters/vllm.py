@@ -8,11 +8,17 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from baton_common.protocol.messages import ABILITIES, Logprobs
+from baton_common.protocol.messages import CAPABILITIES, Logprobs
 from baton_common.protocol.prefix_hash import prefix_hash
 from baton_common.settings import BackendName
 from baton_common.system.host import free_memory_bytes
-from external_node.adapters.interface import EngineAdapter, EngineCapabilities, EngineCommand, LaunchConfig, to_flags
+from external_node.adapters.interface import (
+    EngineAdapter,
+    EngineCapabilities,
+    EngineCommand,
+    EngineLaunchConfig,
+    to_flags,
+)
 from external_node.engine_client import RequestRefused
 from external_node.upstream_request import UpstreamRequest, UpstreamStarted, UpstreamToken, sum_biases, to_logprobs
 
@@ -30,7 +36,7 @@ class VllmAdapter(EngineAdapter):
     _model = ""  # the name that it serves
 
     @staticmethod
-    def command(launch: LaunchConfig) -> EngineCommand:
+    def command(launch: EngineLaunchConfig) -> EngineCommand:
         node, checkpoint = launch.node, launch.checkpoint
         options = {
             "--revision": checkpoint.commit,
@@ -46,7 +52,7 @@ class VllmAdapter(EngineAdapter):
             "--tensor-parallel-size": node.tp,
             "--pipeline-parallel-size": node.pp,
             "--generation-config": "vllm",
-            "--middleware": "baton_vllm_guard.RequireKey",
+            "--middleware": "baton_vllm_guard.VllmApiKeyMiddleware",
         }
         kv_gib = max(1, min(_CPU_KV_GIB, int(free_memory_bytes() * node.kv_memory_fraction) >> 30))
         defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_CPU_KVCACHE_SPACE": str(kv_gib)}
@@ -55,14 +61,14 @@ class VllmAdapter(EngineAdapter):
         environment = {**defaults, **os.environ, **own}
         return EngineCommand([*_server_argv(launch.program), launch.model, *to_flags(options)], environment)
 
-    async def capabilities(self, launch: LaunchConfig | None) -> EngineCapabilities:
+    async def capabilities(self, launch: EngineLaunchConfig | None) -> EngineCapabilities:
         model = (await self.client.json("/v1/models"))["data"][0]
         self._model, tokens = model["id"], model["max_model_len"]
         cache = "".join(re.findall(r"^vllm:cache_config_info.*", await self.client.text("/metrics"), re.MULTILINE))
         labels = dict(re.findall(r'(\w+)="(\d+)"', cache))
         kv_tokens = int(labels.get("num_gpu_blocks", 0)) * int(labels.get("block_size", 0))
         version = (await self.client.json("/version"))["version"]
-        return EngineCapabilities(version, ABILITIES - {"media"}, tokens, max(tokens, kv_tokens))
+        return EngineCapabilities(version, CAPABILITIES - {"media"}, tokens, max(tokens, kv_tokens))
 
     async def tokenize(self, text: str) -> list[int]:
         body = {"model": self._model, "prompt": text, "add_special_tokens": False}

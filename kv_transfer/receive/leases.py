@@ -21,7 +21,7 @@ from model_engine.cache.state import PagesAndSlot
 
 
 class FollowerReceivers:
-    """The other ranks' `RankReceiver`s, whose progress goes to `LeaseTable.note`. This base class has none."""
+    """The other ranks' `RankReceiver`s, which report to `LeaseTable.record_progress`. This base class has none."""
 
     addresses: tuple[Address | None, ...] = (None,)  # their KV ports by rank, with None for the leader
 
@@ -61,7 +61,7 @@ class LeaseTable:
         followers: FollowerReceivers,
     ) -> None:
         self.manifest = manifest
-        self.rank_receiver = RankReceiver(pool, followers.addresses.index(None), self.note)
+        self.rank_receiver = RankReceiver(pool, followers.addresses.index(None), self.record_progress)
         self.followers = followers
         self._page_size = pool.page_size
         self._index = index
@@ -80,18 +80,18 @@ class LeaseTable:
         if (first.length, first.hash) != (len(token_ids), prefix_hash(token_ids, salt, media_items)):
             return TransferReply("refused", reason="the token ids are not those of the prefix")
         hashes = PageHashes(salt, media_items).of(token_ids, page_size)
-        held, lengths = self._index.find(hashes), [prefix.length for prefix in plan.prefixes]
+        cached, lengths = self._index.find(hashes), [prefix.length for prefix in plan.prefixes]
         shared_tokens = min(plan.common_tokens, *lengths) // page_size * page_size
-        if not (tables := self._tables_for(lengths, held, shared_tokens)):
+        if not (tables := self._tables_for(lengths, cached, shared_tokens)):
             return TransferReply("busy")
-        grant = TransferReply("granted", lease_id, len(held) * page_size, shared_tokens, channels)
+        grant = TransferReply("granted", lease_id, len(cached) * page_size, shared_tokens, channels)
         self.by_attempt[plan.attempt] = Lease(lease_id, plan, tables, hashes, len(channels))
         for rank_receiver in (self.rank_receiver, self.followers):
             rank_receiver.expect(plan, grant, tables)
         self._report(KvStatus(plan.attempt, "receiving"))
         return grant
 
-    def note(self, progress: ChannelProgress) -> None:
+    def record_progress(self, progress: ChannelProgress) -> None:
         if lease := self._uncommitted(progress.lease):
             lease.progress_by_channel[progress.channel] = progress
             if progress.size_bytes:
@@ -100,13 +100,11 @@ class LeaseTable:
     def commit(self, request: CommitKv) -> TransferReply:
         if (lease := self._uncommitted(request.lease)) is None:
             return TransferReply("busy", reason="the lease has ended")
-        progress_by_channel = [
-            progress for _, progress in sorted(lease.progress_by_channel.items()) if progress.checksum
-        ]
+        finished = [progress for _, progress in sorted(lease.progress_by_channel.items()) if progress.checksum]
         checks = {
             "prefix": request.plan == lease.plan,
-            "length": len(progress_by_channel) == lease.channels,
-            "checksum": request.checksums == tuple(progress.checksum for progress in progress_by_channel),
+            "length": len(finished) == lease.channels,
+            "checksum": request.checksums == tuple(progress.checksum for progress in finished),
         }
         for name, passed in checks.items():
             if not passed:
@@ -115,7 +113,7 @@ class LeaseTable:
         lease.committed = True
         self._close(lease)
         lease.tables[0].publish(lease.hashes)
-        transport = max(progress_by_channel, key=lambda progress: progress.size_bytes).transport
+        transport = max(finished, key=lambda progress: progress.size_bytes).transport
         self._report(KvStatus(lease.plan.attempt, "ready", lease.received_bytes, transport))
         return TransferReply("committed")
 
@@ -154,11 +152,11 @@ class LeaseTable:
         self.rank_receiver.forget(lease.id)
         self.followers.forget(lease.id)
 
-    def _tables_for(self, lengths: list[int], held: list[int], shared_tokens: int) -> list[BlockTable]:
+    def _tables_for(self, lengths: list[int], cached: list[int], shared_tokens: int) -> list[BlockTable]:
         """Allocates a table for every prefix, or for none. Each has room for one more token, for the first step."""
         tables: list[BlockTable] = []
         for length in lengths:
-            table = tables[0].fork(shared_tokens, length + 1) if tables else self._allocate(length + 1, held)
+            table = tables[0].fork(shared_tokens, length + 1) if tables else self._allocate(length + 1, cached)
             if table is None:
                 while tables:
                     tables.pop().release()

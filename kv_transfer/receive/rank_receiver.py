@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import xxhash
 
 from baton_common.protocol.messages import Transport
-from kv_transfer.manifest import ChunkLayout, chunk_layout
+from kv_transfer.manifest import KvChunkLayout, chunk_layout
 from kv_transfer.protocol import KvSegment, TransferPlan, TransferReply, kv_segments
 from model_engine.cache.kv_pool import KvPool
 from model_engine.cache.state import PagesAndSlot
@@ -28,7 +28,7 @@ class ChannelProgress:
 
 @dataclass
 class _IncomingChannel:
-    layout: ChunkLayout
+    layout: KvChunkLayout
     tables: Sequence[PagesAndSlot]
     awaited: deque[KvSegment]
     size_bytes: int = 0
@@ -37,7 +37,7 @@ class _IncomingChannel:
 
 class RankReceiver:
     def __init__(self, pool: KvPool, rank: int, report: Callable[[ChannelProgress], None]) -> None:
-        self.max_chunk_bytes = ChunkLayout(pool.stores).max_chunk_bytes
+        self.max_chunk_bytes = KvChunkLayout(pool.stores).max_chunk_bytes
         self._pool = pool
         self._rank = rank
         self._report = report

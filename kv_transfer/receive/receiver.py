@@ -13,15 +13,15 @@ from kv_transfer import protocol
 from kv_transfer.probe import answer_probe
 from kv_transfer.receive.leases import LeaseTable
 from kv_transfer.receive.rank_receiver import RankReceiver
-from kv_transfer.send.rank_sender import KvEndpoint
+from kv_transfer.send.rank_sender import KvDialer
 from kv_transfer.transport import rpc
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 
-class StepLoop(Protocol):
+class StepLoopInbox(Protocol):
     def post(self, task: Callable[[], object]) -> None: ...
 
     def call(self, task: Callable[[], T]) -> T: ...
@@ -33,8 +33,8 @@ class KvReceiver:
     def __init__(
         self,
         advertised: Address,
-        kv_endpoint: KvEndpoint,
-        loop: StepLoop,
+        kv_endpoint: KvDialer,
+        loop: StepLoopInbox,
         rank_receiver: RankReceiver,
         leases: LeaseTable | None = None,
     ) -> None:
@@ -61,7 +61,7 @@ class KvReceiver:
         except (EOFError, OSError):
             pass  # every connection ends like this, and the sender reports it if that was too early
         except Exception as error:  # rpyc's parser raises whatever its input trips over
-            log.warning("closed a KV connection from %s: %r", peer, error)
+            logger.warning("closed a KV connection from %s: %r", peer, error)
 
     def _serve_control(self, connection: socket.socket, leases: LeaseTable) -> None:
         granted: list[str] = []

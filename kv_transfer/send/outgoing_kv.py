@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from kv_transfer.manifest import ChunkLayout, KvChannel, chunk_layout
+from kv_transfer.manifest import KvChannel, KvChunkLayout, chunk_layout
 from kv_transfer.protocol import TransferPlan, TransferReply, kv_segments
-from model_engine.cache.kv_pool import KvPool, SlotCopy
+from model_engine.cache.kv_pool import FrozenSlotState, KvPool
 from model_engine.cache.state import PagesAndSlot
 
 
@@ -25,7 +25,7 @@ class OutgoingKv:
         self.released = False
         self._pool = pool
         self._release_tables = release_tables
-        self._slots: list[SlotCopy] = []
+        self._slots: list[FrozenSlotState] = []
 
     def offer(self, computed: int) -> None:
         """Notes that so many positions are computed. At the last, it copies the slots, which the next step changes."""
@@ -33,7 +33,7 @@ class OutgoingKv:
             self._slots = [self._pool.read_slot(table) for table in self.tables]
         self.computed = computed
 
-    def layout(self, channel: KvChannel) -> ChunkLayout:
+    def layout(self, channel: KvChannel) -> KvChunkLayout:
         return chunk_layout(channel.parts, tuple(self._pool.stores))
 
     def chunks(

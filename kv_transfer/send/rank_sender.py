@@ -19,7 +19,7 @@ from baton_common.protocol.messages import Address
 from kv_transfer import protocol
 from kv_transfer.protocol import TransferReply
 from kv_transfer.send.outgoing_kv import OutgoingKv
-from kv_transfer.transport.data_connection import Transports
+from kv_transfer.transport.data_connection import TransportManager
 
 Checksums: TypeAlias = dict[int, Future[str]]  # by channel
 
@@ -35,12 +35,12 @@ class KvDestination:
 
 
 @dataclass(frozen=True)
-class KvEndpoint:
+class KvDialer:
     """What all of a rank's transfers need in order to connect."""
 
     rank: int
     token: ClusterToken
-    transports: Transports
+    transports: TransportManager
 
     def dial(self, destination: KvDestination, kind: bytes, address: Address | None = None) -> socket.socket:
         return sockets.dial(address or destination.address, kind, self.token, destination.timeout_s)
@@ -55,7 +55,7 @@ class RankSendHandle(Protocol):
 
 
 class RankSender:
-    def __init__(self, outgoing: OutgoingKv, kv_endpoint: KvEndpoint) -> None:
+    def __init__(self, outgoing: OutgoingKv, kv_endpoint: KvDialer) -> None:
         self.outgoing = outgoing
         self._kv_endpoint = kv_endpoint
         self._changed = threading.Condition()

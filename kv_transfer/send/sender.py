@@ -14,13 +14,13 @@ from kv_transfer import protocol
 from kv_transfer.manifest import KvManifest
 from kv_transfer.protocol import CancelKv, CommitKv, ReserveKv, TransferPlan, TransferReply
 from kv_transfer.send.outgoing_kv import OutgoingKv
-from kv_transfer.send.rank_sender import Checksums, KvDestination, KvEndpoint, RankSender, RankSendHandle
+from kv_transfer.send.rank_sender import Checksums, KvDestination, KvDialer, RankSender, RankSendHandle
 from kv_transfer.transport import rpc
 from model_engine.cache.block_manager import BlockTable
 from model_engine.cache.kv_pool import KvPool
 from model_engine.scheduling.sequence import Sequence
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 SendStatus: TypeAlias = Literal["granted", "committed", "busy", "broken"]
 Notify: TypeAlias = Callable[[SendStatus], None]
@@ -34,7 +34,7 @@ class KvSender:
         outgoing: OutgoingKv,
         destination: KvDestination,
         notify: Notify,
-        kv_endpoint: KvEndpoint,
+        kv_endpoint: KvDialer,
         followers: Iterable[RankSendHandle] = (),
     ) -> None:
         self._request = request
@@ -64,7 +64,7 @@ class KvSender:
             self._notify(reply.outcome)
         except Exception as error:  # rpyc raises the peer's errors, of any type
             if not self._outgoing.released:
-                log.warning("the transfer to %s broke: %r", self._destination.address, first_line(error))
+                logger.warning("the transfer to %s broke: %r", self._destination.address, first_line(error))
                 self._notify("broken")
 
     def _transfer(self) -> TransferReply:

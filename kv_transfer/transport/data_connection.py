@@ -54,7 +54,7 @@ class _ChannelHello:
 _HELLO = Codec[_ChannelHello](_ChannelHello)
 
 
-class Transports:
+class TransportManager:
     def __init__(self, choice: TransportChoice) -> None:
         self._choice = choice
         self._rings = RingBufferPool()
@@ -65,7 +65,7 @@ class Transports:
     @contextmanager
     def sending(
         self, connection: socket.socket, lease: str, channel: int, max_chunk_bytes: int
-    ) -> Iterator["ChunkWriter"]:
+    ) -> Iterator["KvChunkWriter"]:
         """Yields a writer for the channel, and on exit waits until the receiver has stored all that was sent."""
         with self._rings.borrow(ring_bytes(max_chunk_bytes)) as ring:
             shared_ring = ring.address if self._choice in (TransportChoice.AUTO, TransportChoice.SHM) else None
@@ -76,7 +76,7 @@ class Transports:
             transport = sockets.receive_frame(connection, 8).decode()
             if self._choice not in (TransportChoice.AUTO, transport):
                 raise ProtocolError(f"--kv-transport is {self._choice}, but the receiver can take only {transport}")
-            yield (writer := ChunkWriter(connection, ring, transport))
+            yield (writer := KvChunkWriter(connection, ring, transport))
             writer.flush()
 
     def receive(self, connection: socket.socket, max_chunk_bytes: int, deliver: Deliver) -> None:
@@ -122,7 +122,7 @@ class Transports:
         return "nixl", ring.memory, fetch
 
 
-class ChunkWriter:
+class KvChunkWriter:
     """To send a chunk, get its memory from `room`, fill that, and call `send`."""
 
     def __init__(self, connection: socket.socket, ring: RingBuffer, transport: str) -> None:

@@ -1,4 +1,4 @@
-"""Chooses a rank's device and back end. A back end is slow to import, so only the chosen one is imported."""
+"""Chooses a rank's device and backend. A backend is slow to import, so only the chosen one is imported."""
 
 import logging
 import os
@@ -11,12 +11,12 @@ from baton_common.system.host import usable_cores
 from model_engine.backends.core_share import CoreShare
 from model_engine.backends.gpus import INSTALL_TORCH, Gpu, automatic_gpus, survey_gpus
 from model_engine.backends.interface import Backend
-from model_engine.weights import Weights
+from model_engine.weights import WeightLoader
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
-def create_backend(settings: NodeSettings, weights: Weights, cache_folder: Path, rank: int = 0) -> Backend:
+def create_backend(settings: NodeSettings, weights: WeightLoader, cache_folder: Path, rank: int = 0) -> Backend:
     cores = CoreShare(settings.cores or usable_cores(), settings.threads, cache_folder)
     device = device_of(settings, rank)
     match _choose_kernels(settings.kernels, device):
@@ -77,7 +77,7 @@ def _choose_kernels(requested: KernelChoice, device: str) -> KernelChoice:
     if requested is tuned:
         raise SetupError(f"The {tuned} kernels {problem}; use --kernels reference.")
     require_torch(f"The {tuned} kernels {problem}, and --kernels reference")
-    log.warning("the %s kernels %s, so this node uses the slow reference kernels", tuned, problem)
+    logger.warning("the %s kernels %s, so this node uses the slow reference kernels", tuned, problem)
     return KernelChoice.REFERENCE
 
 

@@ -10,7 +10,7 @@ from model_engine.cache.kv_pool import KvPool
 from model_engine.cache.state import Indices, PagesAndSlot, StateSpec, StateStore
 
 
-class ChunkRows(Protocol):
+class BatchChunk(Protocol):
     """The part of a scheduled chunk that every rank knows."""
 
     @property
@@ -35,7 +35,7 @@ class Batch:
     stores: Mapping[StateSpec, StateStore]
 
     @classmethod
-    def of(cls, chunks: Sequence[ChunkRows], pool: KvPool) -> "Batch":
+    def of(cls, chunks: Sequence[BatchChunk], pool: KvPool) -> "Batch":
         block_tables = np.zeros((len(chunks), max(len(chunk.table.pages) for chunk in chunks)), np.int64)
         for row, chunk in zip(block_tables, chunks, strict=True):
             row[: len(chunk.table.pages)] = chunk.table.pages

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from baton_common.errors import SetupError
 from baton_common.system import nvidia
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 INSTALL_TORCH = "install it with `pip install 'baton-serve[torch]'`"
 _TIMEOUT_S = 300.0
@@ -62,11 +62,11 @@ def automatic_gpus() -> tuple[Gpu, ...]:
     usable, problems = survey_gpus()
     reasons = "; ".join(problems)
     if usable and problems:
-        log.warning("--device auto leaves out a GPU that torch cannot use: %s", reasons)
+        logger.warning("--device auto leaves out a GPU that torch cannot use: %s", reasons)
     elif any(words in reasons for words in _OCCUPIED):  # a busy GPU may come free, but a CPU node stays one
         raise SetupError(f"No GPU is free ({reasons}); stop what runs there, or give --device cpu.")
     elif problems:
-        log.warning("this host has an NVIDIA driver, but --device auto takes the CPU: %s", reasons)
+        logger.warning("this host has an NVIDIA driver, but --device auto takes the CPU: %s", reasons)
     return usable
 
 

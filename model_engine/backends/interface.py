@@ -1,9 +1,9 @@
-"""The back-end interface that model files are written against.
+"""The backend interface that model files are written against.
 
-A model asks the back end for its layers, naming the weights of each. Nothing is read until
+A model asks the backend for its layers, naming the weights of each. Nothing is read until
 `load_weights`, so the memory that a model needs is known before it is spent.
 
-Layers run only inside a `layer_stack`. A back end may call them just once, to record what they do, so they must do the
+Layers run only inside a `layer_stack`. A backend may call them just once, to record what they do, so they must do the
 same for every batch, and look at no tensor's values.
 """
 
@@ -20,7 +20,7 @@ from model_engine.cache.state import Indices, StateSpec, StateStore
 from model_engine.sampling.sampler import SampleSpec
 from model_engine.weights import Weight
 
-# `[rows, features]` in the back end's own array type. Outside a layer stack, rows may be indexed, set and added.
+# `[rows, features]` in the backend's own array type. Outside a layer stack, rows may be indexed, set and added.
 Tensor: TypeAlias = Any
 Layer: TypeAlias = Callable[[Tensor, Batch], Tensor]
 RecurrentLayer: TypeAlias = Callable[[Tensor, Tensor, Batch], Tensor]  # takes qkv and gates
@@ -55,7 +55,7 @@ class Backend(Protocol):
     device: str
     page_size: int
     chunk_tokens: int  # enough prompt tokens to keep the device busy for a step
-    numerics: str  # names everything about this back end that can change a result's bits, beyond `build_digest`
+    numerics: str  # names everything about this backend that can change a result's bits, beyond `build_digest`
 
     @property
     def device_lock(self) -> AbstractContextManager[Any]:

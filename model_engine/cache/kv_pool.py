@@ -47,9 +47,11 @@ class KvPool:
             for store, tiles in self._laid_out(state, table, positions, data):
                 store.write_tiles(*tiles)
 
-    def read_slot(self, table: PagesAndSlot) -> "SlotCopy":
+    def read_slot(self, table: PagesAndSlot) -> "FrozenSlotState":
         cells = np.array([table.slot])
-        return SlotCopy({spec: store.read(cells)[0] for spec, store in self.stores.items() if spec.kind == "slot"})
+        return FrozenSlotState(
+            {spec: store.read(cells)[0] for spec, store in self.stores.items() if spec.kind == "slot"}
+        )
 
     def write_slot(self, state: Sequence[StateSpec], table: PagesAndSlot, data: memoryview) -> None:
         cells = np.array([table.slot])
@@ -98,7 +100,7 @@ class KvPool:
             rest = rest[2 * size :]
 
 
-class SlotCopy:
+class FrozenSlotState:
     """A copy of a slot's recurrent state, which later steps do not change."""
 
     def __init__(self, values: Mapping[StateSpec, NDArray[Any]]) -> None:

@@ -1,4 +1,4 @@
-"""What a layer keeps for each sequence (paged KV, or a slot of recurrent state), and how back ends store it."""
+"""What a layer keeps for each sequence (paged KV, or a slot of recurrent state), and how backends store it."""
 
 import math
 from collections.abc import Sequence
@@ -74,7 +74,7 @@ class PagesAndSlot(Protocol):
 
 
 class StateStore(Protocol):
-    """One state's memory, in whatever layout suits the back end.
+    """One state's memory, in whatever layout suits the backend.
 
     A cell is a slot's number, or `page * page_size + offset`. Values are `[cells, *spec.shape]`.
     """

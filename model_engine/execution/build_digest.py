@@ -9,7 +9,7 @@ from baton_common.system import disk_cache
 # Whole packages, since a list of the files that matter would miss the next one to be written. To count too much costs
 # little: the master only prefers a node of the same numerics, and takes another if there is none.
 _PACKAGES = "baton_common", "model_engine", "kv_transfer", "node_runtime", "prefill_node", "decode_node"
-# They read configs, convert weights, compile kernels, and compute tables and masks. A back end names its own torch.
+# They read configs, convert weights, compile kernels, and compute tables and masks. A backend names its own torch.
 _LIBRARIES = "gguf", "llguidance", "llvmlite", "ml-dtypes", "numba", "numpy", "tokenizers", "transformers"
 
 

@@ -1,6 +1,6 @@
 """What a rank's part of a model would take of a GPU, known without torch and without loading a tensor.
 
-The model is built as a node builds it, on a back end that only notes which weights its layers ask for.
+The model is built as a node builds it, on a backend that only notes which weights its layers ask for.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from model_engine.models import model_family
 from model_engine.models.scope import WeightScope
 from model_engine.parallel.communicator import Communicator
 from model_engine.parallel.shard_layout import ShardLayout
-from model_engine.weights import Precision, Weight, Weights
+from model_engine.weights import Precision, Weight, WeightLoader
 
 
 class GpuFootprint(NamedTuple):
@@ -21,7 +21,9 @@ class GpuFootprint(NamedTuple):
     state: list[StateSpec]
 
 
-def gpu_footprint(checkpoint: Checkpoint, weights: Weights, layout: ShardLayout, *, in_float32: bool) -> GpuFootprint:
+def gpu_footprint(
+    checkpoint: Checkpoint, weights: WeightLoader, layout: ShardLayout, *, in_float32: bool
+) -> GpuFootprint:
     """The reference kernels keep all matrices `in_float32`. The cuda kernels keep 16 bits, unless stored wider."""
     tally = _WeightRecorder()
     scope = WeightScope(cast(Backend, tally), weights.names, Communicator(layout))

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 
 from baton_common.grammars import GrammarError
-from baton_common.protocol.messages import AttemptFailed, PromptLogprobs, Token
+from baton_common.protocol.messages import AttemptFailed, PromptLogprobs, SampledToken
 from model_engine.backends.batch import Batch
 from model_engine.backends.interface import Tensor
 from model_engine.cache.state import PagesAndSlot
@@ -40,7 +40,7 @@ class _DraftCursor:
     def output_ids(self) -> list[int]:
         return [*self.sequence.token_ids[self.sequence.prompt_tokens :], *self.draft[: self.accepted]]
 
-    def accepts(self, result: Token | AttemptFailed) -> bool:
+    def accepts(self, result: SampledToken | AttemptFailed) -> bool:
         if isinstance(result, AttemptFailed) or result.token_id in self.sequence.stop_ids:
             return False
         return self.accepted < len(self.draft) and self.draft[self.accepted] == result.token_id
@@ -64,7 +64,7 @@ class ModelRunner:
 
     def launch(self, chunks: list[ScheduledChunk]) -> None:
         """Embeds the batch, with encoder outputs in place of its placeholders, and sends it to the first stage."""
-        with self._backend.device_lock, self.stage.busy.running():
+        with self.stage.working():
             self._followers.launch(chunks)
             self._launched.append(batch := Batch.of(chunks, self.stage.pool))
             x = self.stage.embed(batch)
@@ -77,7 +77,7 @@ class ModelRunner:
     def execute(self, on_progress: _OnProgress) -> None:
         """Runs this rank's layers on the oldest launched batch, once the earlier stages have."""
         comm = self.stage.comm
-        with self._backend.device_lock, self.stage.busy.running():
+        with self.stage.working():
             with comm.communication.running() if comm.layout.stage else nullcontext():
                 self._followers.execute(on_progress)
             self.stage.compute(self._launched.popleft(), on_progress)
@@ -88,13 +88,16 @@ class ModelRunner:
         """Computes the logits that the batch just executed needs, and from them its tokens and prompt logprobs."""
 
         def logits_of(rows: Iterable[int]) -> Tensor:
-            self._followers.logits(rows := list(rows))
+            self._followers.request_logits(rows := list(rows))
             return self.stage.logits(rows, on_progress)
 
-        results, cursors, sampled_rows, end_row = list[StepResult](), list[_DraftCursor](), list[int](), 0
-        with self._backend.device_lock, self.stage.busy.running():
+        results: list[StepResult] = []
+        cursors: list[_DraftCursor] = []
+        sampled_rows: list[int] = []
+        end_row = 0
+        with self.stage.working():
             for chunk in chunks:
-                first_row, end_row = end_row, end_row + chunk.end - chunk.start
+                first_row, end_row = end_row, end_row + chunk.draft_stop - chunk.start
                 if chunk.sequence in aborted:
                     continue
                 if chunk.logprob_positions:
@@ -124,11 +127,12 @@ class ModelRunner:
 
     def _sample_rows(
         self, cursors: list[_DraftCursor], logits: Tensor, on_progress: _OnProgress
-    ) -> list[Token | AttemptFailed]:
+    ) -> list[SampledToken | AttemptFailed]:
         """Only rows that have logits processors, or need logprobs, are copied off the device."""
         processed, failures = logits, {}
         if indices := [index for index, cursor in enumerate(cursors) if cursor.sequence.logits_processors]:
-            processed, rows = logits + 0, self._backend.to_numpy(logits[indices])
+            processed = logits + 0  # a copy, in NumPy and torch alike, since logprobs come from the originals
+            rows = self._backend.to_numpy(logits[indices])
             for cursor, row in zip((cursors[index] for index in indices), rows, strict=True):
                 try:
                     for processor in cursor.sequence.logits_processors:
@@ -141,7 +145,7 @@ class ModelRunner:
         sampled = zip(cursors, logits, self._backend.sample(processed, specs), strict=True)
         return [failures.get(each.sequence) or self._token(each, row, token_id) for each, row, token_id in sampled]
 
-    def _token(self, cursor: _DraftCursor, logits: Tensor, token_id: int | None) -> Token | AttemptFailed:
+    def _token(self, cursor: _DraftCursor, logits: Tensor, token_id: int | None) -> SampledToken | AttemptFailed:
         sequence, logprobs = cursor.sequence, None
         if token_id is None:
             return AttemptFailed(sequence.attempt, _NOT_FINITE)
@@ -149,7 +153,7 @@ class ModelRunner:
             logprobs = logprobs_of(self._backend.to_numpy(logits), token_id, top_count)
             if logprobs is None:
                 return AttemptFailed(sequence.attempt, _NOT_FINITE)
-        return Token(sequence.attempt, cursor.position, token_id, sequence.choice, logprobs, cursor.accepted > 0)
+        return SampledToken(sequence.attempt, cursor.position, token_id, sequence.choice, logprobs, cursor.accepted > 0)
 
 
 def _prompt_logprobs(

@@ -15,9 +15,9 @@ from model_engine.execution.pool_sizing import PoolSize, pool_size
 from model_engine.models import model_family
 from model_engine.models.scope import WeightScope
 from model_engine.parallel.communicator import Communicator
-from model_engine.weights import Weights
+from model_engine.weights import WeightLoader
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,14 +38,16 @@ class ModelShard:
     def __init__(self, checkpoint: Checkpoint, settings: NodeSettings, comm: Communicator) -> None:
         family, layout, context = model_family(checkpoint), comm.layout, checkpoint.max_model_len
         name = f"-tp{layout.tp}-pp{layout.pp}-rank{layout.rank}" if layout.ranks > 1 else ""
-        weights = Weights(checkpoint, settings.dtype, settings.quantization, name)
+        weights = WeightLoader(checkpoint, settings.dtype, settings.quantization, name)
         self._checkpoint, self._comm = checkpoint, comm
         self._backend = backend = create_backend(settings, weights, checkpoint.settings.cache_folder, layout.rank)
         self.model = model = family.build(checkpoint.config, WeightScope(backend, weights.names, comm), context)
         room = pool_size(settings, model.state, context, backend.weight_bytes, backend.memory())
         unused = [name for name in weights.unused if not name.startswith(model.unused_prefixes)]
         if unused and layout.leads and layout.pp == 1:
-            log.warning("the config leaves %d tensors unused, such as %s; answers may be wrong", len(unused), unused[0])
+            logger.warning(
+                "the config leaves %d tensors unused, such as %s; answers may be wrong", len(unused), unused[0]
+            )
         backend.load_weights()
 
         layers = layout.layers(checkpoint.config.get_text_config().num_hidden_layers)

@@ -1,7 +1,8 @@
-"""One rank's forward pass over its layers. The caller must hold the back end's device lock."""
+"""One rank's forward pass over its layers."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from baton_common.protocol.messages import RankTime
 from model_engine.backends.batch import Batch
@@ -31,6 +32,12 @@ class PipelineStage:
     def time(self) -> RankTime:
         communication_s = self.comm.communication.total_s
         return RankTime(max(0.0, self.busy.total_s - communication_s), communication_s)
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Call the methods below inside this, which holds the device and counts the time."""
+        with self.backend.device_lock, self.busy.running():
+            yield
 
     def embed(self, batch: Batch) -> Tensor:
         return self._ends.embed(batch)

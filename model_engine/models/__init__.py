@@ -1,4 +1,4 @@
-"""Model families. Each file holds one family's mathematics, written against the back-end interface."""
+"""Model families. Each file holds one family's mathematics, written against the backend interface."""
 
 from baton_common.checkpoint import Checkpoint
 from baton_common.errors import UnsupportedModel

@@ -14,7 +14,7 @@ from model_engine.models.layers import Attention, TransformerBlock, decoder, dec
 from model_engine.models.layers.rotary import rope_options, rotary_table
 from model_engine.models.scope import WeightScope
 from model_engine.parallel.shard_layout import HeadRanges, scaled
-from model_engine.weights.weight import Deinterleaved, Flattened, PlusOne, Transposed
+from model_engine.weights.weight import Deinterleaved, Flattened, Transposed, UnitOffsetScale
 
 
 def options(config: Any) -> ConfigOptions:
@@ -32,7 +32,9 @@ def options(config: Any) -> ConfigOptions:
 
 def build(config: Any, root: WeightScope, max_positions: int) -> Model:
     def norm(scope: WeightScope, module: str) -> Map:
-        return root.backend.rms_norm(scope.weight(module, text.hidden_size).viewed(PlusOne()), text.rms_norm_eps)
+        return root.backend.rms_norm(
+            scope.weight(module, text.hidden_size).viewed(UnitOffsetScale()), text.rms_norm_eps
+        )
 
     text = config.get_text_config()
     model = decoder_scope(text, root)
@@ -66,7 +68,7 @@ def _attention(config: Any, scope: WeightScope, heads: HeadRanges, rope: Layer) 
         backend.linear(both.viewed(Deinterleaved(0, head_dim)), keys, values),
         backend.attention(state, len(heads.queries)),
         scope.row_parallel(scope.weight("o_proj", hidden, width), scaled(heads.queries, head_dim)),
-        head_norms(config, scope, heads, head_dim, PlusOne()),
+        head_norms(config, scope, heads, head_dim, UnitOffsetScale()),
         rope,
         lambda x, attended: sigmoid(gates(x), times=attended),
     )

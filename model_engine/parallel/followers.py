@@ -28,7 +28,7 @@ class FollowerRanks:
     def execute(self, on_progress: Callable[[], None]) -> None:
         """Waits until the oldest batch has reached the last stage, and has that stage's other ranks compute it."""
 
-    def logits(self, rows: Sequence[int]) -> None:
+    def request_logits(self, rows: Sequence[int]) -> None:
         """Has the last stage's other ranks compute their part of the latest batch's logits."""
 
     def copy(self, source: PagesAndSlot, target: PagesAndSlot, positions: range) -> None:

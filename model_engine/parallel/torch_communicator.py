@@ -42,7 +42,7 @@ def create_communicator(layout: ShardLayout, store: Any, host: str, device: str)
 
 def _gpu_id(device: str) -> str:
     if device.startswith("cuda") and distributed.is_nccl_available():
-        with suppress(AssertionError, RuntimeError, ValueError):  # the back end will say what is wrong with it
+        with suppress(AssertionError, RuntimeError, ValueError):  # the backend will say what is wrong with it
             return str(torch.cuda.get_device_properties(device).uuid)
     return "none"
 

@@ -1,4 +1,4 @@
-"""The definition of sampling and of logprobs, in plain NumPy. The back ends' kernels follow it.
+"""The definition of sampling and of logprobs, in plain NumPy. The backends' kernels follow it.
 
 Sampling is Gumbel-max, with no state. Each token gets a uniform number, hashed from (seed, choice, position, token id),
 and the token with the largest `weight / -log(uniform)` wins, the lowest id on a tie. So a sample depends on nothing

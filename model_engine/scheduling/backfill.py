@@ -25,10 +25,10 @@ class NodeBackfill:
         """How many of the pool's pages or slots a backfilled sequence must leave free."""
         return 0 if self.blocked is None else backfill_reserve(total)
 
-    def note_wait(self, sequence: Sequence, lost: BlockTable | None) -> None:
-        """A backfilled sequence that has `lost` its table to preemption stays behind the ones that it had overtaken."""
+    def note_wait(self, sequence: Sequence, previous_table: BlockTable | None) -> None:
+        """A backfilled sequence that was preempted for lack of pages stays behind the ones that it had overtaken."""
         self._waits_since[sequence] = self._backfills
-        self._lost[sequence] = -1 if lost is None else self._backfill_number.get(lost, -1)
+        self._lost[sequence] = -1 if previous_table is None else self._backfill_number.get(previous_table, -1)
 
     def note_table(self, table: BlockTable) -> None:
         if self.blocked is not None:

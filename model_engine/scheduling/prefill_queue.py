@@ -17,7 +17,7 @@ from model_engine.scheduling.sequence import Sequence
 _RANKED_PER_STEP = 128
 
 
-class _SortKey(NamedTuple):
+class _PrefillSortKey(NamedTuple):
     is_new: bool
     priority: int
     is_late: bool
@@ -29,11 +29,11 @@ class _RankedQueue:
     """Sequences in sorted order, with the prefill time that each was expected to take when it joined."""
 
     def __init__(self) -> None:
-        self.places: list[tuple[_SortKey, Sequence]] = []
-        self.entries: dict[Sequence, tuple[_SortKey, float]] = {}
+        self.places: list[tuple[_PrefillSortKey, Sequence]] = []
+        self.entries: dict[Sequence, tuple[_PrefillSortKey, float]] = {}
         self.total_s = 0.0
 
-    def add(self, sequence: Sequence, rank: _SortKey, time_s: float) -> None:
+    def add(self, sequence: Sequence, rank: _PrefillSortKey, time_s: float) -> None:
         insort(self.places, (rank, sequence))
         self.entries[sequence] = rank, time_s
         self.total_s += time_s
@@ -102,9 +102,9 @@ class PrefillQueue:
         line.add(sequence, _rank(sequence, line is self._fixed, next(self._numbers)), self._prefill_s(sequence))
 
 
-def _rank(sequence: Sequence, is_late: bool, number: int) -> _SortKey:
+def _rank(sequence: Sequence, is_late: bool, number: int) -> _PrefillSortKey:
     is_new = not sequence.has_output
-    return _SortKey(is_new, sequence.priority, is_new and is_late, sequence.due_at, number)
+    return _PrefillSortKey(is_new, sequence.priority, is_new and is_late, sequence.due_at, number)
 
 
 def _bound_to_be_late(times_s: dict[Sequence, float], now: float) -> set[Sequence]:

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from baton_common.protocol.messages import AttemptFailed, PromptLogprobs, Token
+from baton_common.protocol.messages import AttemptFailed, PromptLogprobs, SampledToken
 from baton_common.scheduling.step_costs import StepWork
 from model_engine.cache.block_manager import BlockTable
 from model_engine.scheduling.sequence import Sequence
 
-StepResult: TypeAlias = Token | PromptLogprobs | AttemptFailed
+StepResult: TypeAlias = SampledToken | PromptLogprobs | AttemptFailed
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +34,7 @@ class ScheduledChunk:
         return [*self.sequence.token_ids[self.start : self.stop], *self.draft]
 
     @property
-    def end(self) -> int:
+    def draft_stop(self) -> int:
         return self.stop + len(self.draft)
 
     @property
@@ -43,9 +43,9 @@ class ScheduledChunk:
         return self.start + 1 == self.stop == len(self.sequence.token_ids)
 
     @property
-    def reached(self) -> int:
+    def valid_stop(self) -> int:
         """The position up to which the KV is valid once the step's tokens are in the log: rejected drafts are not."""
-        return min(self.end, max(self.stop, len(self.sequence.token_ids) - 1))
+        return min(self.draft_stop, max(self.stop, len(self.sequence.token_ids) - 1))
 
     @property
     def sampling_sequences(self) -> list[Sequence]:
@@ -63,7 +63,7 @@ def work_of(chunks: list[ScheduledChunk]) -> StepWork:
     tokens = pairs = decodes = positions = 0
     for chunk in chunks:
         if (count := chunk.stop - chunk.start) == 1:  # a prefill of one token costs what a decode does
-            rows = chunk.end - chunk.start  # a draft token costs as much as another decode
+            rows = chunk.draft_stop - chunk.start  # a draft token costs as much as another decode
             decodes, positions = decodes + rows, positions + rows * chunk.start
         else:
             tokens, pairs = tokens + count, pairs + count * (chunk.start + chunk.stop) // 2

@@ -6,8 +6,8 @@ among the prefills in the order of `prefill_queue`. The budget is as large as th
 that has computed all of its tokens samples the next.
 
 When a running sequence needs a page and none is available, the scheduler first asks `reclaim` for one. Then it preempts
-the youngest sequence of the lowest priority, which frees its pages and is recomputed later. The oldest sequence of the
-highest priority is the last to go, so it always makes progress.
+the youngest of the least urgent sequences, which frees its pages and is recomputed later. The oldest of the most urgent
+is the last to go, so it always makes progress.
 
 A sequence that finds no room does not hold up those that fit; `baton_common.scheduling.backfill` has the rule.
 """
@@ -16,10 +16,10 @@ from collections.abc import Callable, Container, Iterator
 from itertools import chain
 from operator import attrgetter
 
-from baton_common.protocol.messages import Attempt, AttemptFailed, PromptLogprobs, Token
+from baton_common.protocol.messages import Attempt, AttemptFailed, PromptLogprobs, SampledToken
 from baton_common.scheduling.backfill import choices_to_reserve
 from baton_common.scheduling.slo import OVERDUE_TURN
-from baton_common.scheduling.step_costs import ChunkBudget, StepCosts
+from baton_common.scheduling.step_costs import PrefillBudget, StepCosts
 from model_engine.cache.block_manager import BlockManager, BlockTable
 from model_engine.scheduling.backfill import NodeBackfill
 from model_engine.scheduling.prefill_queue import PrefillQueue
@@ -36,7 +36,7 @@ class Scheduler:
         self.blocks = blocks
         self.prefix_cache = PrefixCache(blocks)
         self.window_tokens = _STEPS_AHEAD * chunk_tokens
-        self.chunk_budget = ChunkBudget(StepCosts(), chunk_tokens)  # of the latest step
+        self.chunk_budget = PrefillBudget(StepCosts(), chunk_tokens)  # of the latest step
         # Frees the pages of a KV transfer for a running sequence, and returns whether there was one.
         self.reclaim: Callable[[], bool] = lambda: False
         self.sequences: dict[Attempt, dict[int, Sequence]] = {}  # by choice; unforked siblings are only here
@@ -49,7 +49,7 @@ class Scheduler:
         self._steps = 0
 
     @property
-    def is_reserved(self) -> bool:
+    def free_pages_reserved(self) -> bool:
         """Whether a blocked sequence has reserved the free pages, so that nothing new may take any."""
         return self._backfill.reserved
 
@@ -75,7 +75,7 @@ class Scheduler:
 
     def allocate(self, tokens: int, shared: list[int]) -> BlockTable | None:
         """Allocates a block table for incoming KV, if there is room that nobody has reserved."""
-        return None if self.is_reserved else self._allocate_spare(tokens, shared, 1)
+        return None if self.free_pages_reserved else self._allocate_spare(tokens, shared, 1)
 
     def add(self, sequence: Sequence) -> None:
         """A sequence that comes with a block table, from a KV transfer, runs at once. Any other waits for pages."""
@@ -114,7 +114,7 @@ class Scheduler:
         failed = set()
         for result in results:
             match result:
-                case Token():
+                case SampledToken():
                     self.sequences[result.attempt][result.choice].token_ids.append(result.token_id)
                 case PromptLogprobs():
                     for sequence in self.sequences[result.attempt].values():
@@ -122,8 +122,8 @@ class Scheduler:
                 case AttemptFailed():
                     failed.add(result.attempt)
         for chunk in chunks:
-            chunk.sequence.computed = chunk.reached
-            self.tokens_computed += chunk.reached - chunk.start
+            chunk.sequence.computed = chunk.valid_stop
+            self.tokens_computed += chunk.valid_stop - chunk.start
             self.prefix_cache.publish(chunk.sequence, since=chunk.start)
         for attempt in failed:
             self.remove(attempt)
@@ -158,11 +158,11 @@ class Scheduler:
         parent.siblings = []
         if left_over:
             left_over[0].siblings = left_over[1:]
-            self._queue(left_over[0], lost=parent.table)
+            self._queue(left_over[0], previous_table=parent.table)
 
-    def _queue(self, sequence: Sequence, lost: BlockTable | None = None) -> None:
+    def _queue(self, sequence: Sequence, previous_table: BlockTable | None = None) -> None:
         self.waiting.add(sequence)
-        self._backfill.note_wait(sequence, lost)
+        self._backfill.note_wait(sequence, previous_table)
 
     def _retire(self, sequence: Sequence) -> None:
         del self.sequences[sequence.attempt][sequence.choice]
@@ -185,12 +185,12 @@ class Scheduler:
                     self._preempt(max(reversed(self.running), key=attrgetter("priority")))
 
     def _preempt(self, sequence: Sequence, *, for_blocked: bool = False) -> None:
-        """A sequence preempted `for_blocked` stops counting as backfilled, so many long prompts pause it only once."""
+        """With `for_blocked` it stops counting as backfilled, so that later blocked prompts cannot preempt it again."""
         assert not sequence.in_flight
-        lost = None if for_blocked else sequence.table
+        previous_table = None if for_blocked else sequence.table
         self._release_pages(sequence)
         sequence.computed = 0
-        self._queue(sequence, lost)
+        self._queue(sequence, previous_table)
         self.preemptions += 1
 
     def _preempt_backfilled(self, now: float) -> None:
@@ -213,7 +213,7 @@ class Scheduler:
     def _set_chunk_budget(self, decodes: list[Sequence], costs: StepCosts) -> None:
         decode_s = costs.decode_s(len(decodes), sum(each.computed for each in decodes))
         step_limit_s = min((each.limits.step_s for each in decodes), default=0.0)
-        self.chunk_budget = ChunkBudget(costs, self.chunk_budget.max_chunk_tokens, decode_s, step_limit_s)
+        self.chunk_budget = PrefillBudget(costs, self.chunk_budget.max_chunk_tokens, decode_s, step_limit_s)
 
     def _prefill_s(self, sequence: Sequence) -> float:
         return self.chunk_budget.prefill_s(self.prefix_cache.cached_tokens(sequence), sequence.target_length)
@@ -221,36 +221,41 @@ class Scheduler:
     def _admit_prefills(self, prefills: list[Sequence], now: float) -> list[Sequence]:
         """Returns the prefills to run, in order. A waiting sequence gets all its pages once its turn is near."""
         ranked, overdue = self.waiting.rank(prefills, now), self.waiting.overdue(prefills, now)
-        self._refusals, self._steps, decodes = 0, self._steps + 1, len(self.running) - len(prefills)
+        decodes = len(self.running) - len(prefills)
+        self._refusals = 0
+        self._steps += 1
         self._backfill.begin_schedule()
         if overdue is not None:
-            if overdue.table is None:
-                with_output = [
-                    each for each in self.waiting.with_output if not self._backfill.was_backfilled(each, overdue)
-                ]
-                for sequence in (*with_output, overdue):  # first, so that the rest can only backfill
-                    self._admit(sequence, (), now)
+            self._admit_overdue(overdue, now)
             ranked = chain([overdue] if self._steps % OVERDUE_TURN == 0 else [], ranked)
         in_order, tokens_ahead = dict[Sequence, None](), 0
         for sequence in ranked:
-            if tokens_ahead >= self.window_tokens or (
-                self._admission_closed and len(in_order) == len(self.running) - decodes
-            ):
+            has_every_running_prefill = len(in_order) == len(self.running) - decodes
+            if tokens_ahead >= self.window_tokens or (has_every_running_prefill and self._admission_closed):
                 break
             self._admit(sequence, in_order, now)
             if sequence.table is not None and sequence not in in_order:
                 in_order[sequence] = None
                 tokens_ahead += sequence.target_length - sequence.scheduled if sequence.gates_open else 0
-        for sequence in self.running[decodes + len(prefills) :]:
-            self.waiting.discard(sequence)
+        for newly_admitted in self.running[decodes + len(prefills) :]:
+            self.waiting.discard(newly_admitted)
         return [sequence for sequence in in_order if sequence.gates_open]
+
+    def _admit_overdue(self, overdue: Sequence, now: float) -> None:
+        """Tries it right after the preempted streams, so that if it is blocked, all other sequences only backfill."""
+        if overdue.table is None:
+            streams = [each for each in self.waiting.with_output if not self._backfill.was_backfilled(each, overdue)]
+            for sequence in (*streams, overdue):
+                self._admit(sequence, (), now)
 
     @property
     def _admission_closed(self) -> bool:
         """Whether no further sequence can get pages in this step."""
         if self._backfill.blocked is None:
             return False
-        return self.is_reserved or self._refusals >= _MAX_REFUSALS or not (self.spare_slots and self.spare_pages)
+        return (
+            self.free_pages_reserved or self._refusals >= _MAX_REFUSALS or not (self.spare_slots and self.spare_pages)
+        )
 
     def _may_backfill(self, sequence: Sequence) -> bool:
         """Whether it may overtake the blocked sequence. This is asked before its gates, which may start work for it."""

@@ -32,7 +32,7 @@ class Speculator:
     def extend(self, chunks: list[ScheduledChunk], costs: StepCosts) -> list[ScheduledChunk]:
         """Adds drafts to a batch of decodes, using only spare time and pages. Recurrent state cannot undo a draft."""
         scheduler = self._scheduler
-        if not all(chunk.is_decode for chunk in chunks) or scheduler.is_reserved or scheduler.blocks.recurrent:
+        if not all(chunk.is_decode for chunk in chunks) or scheduler.free_pages_reserved or scheduler.blocks.recurrent:
             return chunks
         drafts = defaultdict[int, list[int]](list)
         tokens, step_s = float(len(chunks)), costs.seconds(work_of(chunks))

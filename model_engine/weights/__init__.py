@@ -18,13 +18,13 @@ from model_engine.weights.safetensors_source import SafetensorsSource
 from model_engine.weights.source import Precision, WeightSource
 from model_engine.weights.weight import ShardSlice, Weight, WeightView
 
-__all__ = ["Precision", "Weight", "Weights"]
+__all__ = ["Precision", "Weight", "WeightLoader"]
 
 _OFTEN_REDUNDANT = ("inv_freq", ".attn.bias", ".attn.masked_bias")
 _COMPARED_ROWS = 4096
 
 
-class Weights:
+class WeightLoader:
     def __init__(self, checkpoint: Checkpoint, dtype: Dtype, quantization: Quantization, shard: str = "") -> None:
         self.shard = shard  # names this rank's shard, to keep the ranks' cache files apart
         self._source = _open(checkpoint)

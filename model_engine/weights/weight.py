@@ -100,7 +100,7 @@ class Deinterleaved:
 
 
 @dataclass(frozen=True)
-class PlusOne:
+class UnitOffsetScale:
     """A scale that is stored as its distance from one."""
 
     def shape(self, before: Shape) -> Shape:

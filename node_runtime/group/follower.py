@@ -10,28 +10,28 @@ from typing import NoReturn
 from baton_common.errors import first_line
 from kv_transfer.receive.rank_receiver import RankReceiver
 from kv_transfer.send.outgoing_kv import OutgoingKv
-from kv_transfer.send.rank_sender import KvEndpoint, RankSender
+from kv_transfer.send.rank_sender import KvDialer, RankSender
 from model_engine.backends.batch import Batch
 from model_engine.execution.model_shard import ModelShard
 from model_engine.execution.pipeline_stage import PipelineStage
 from model_engine.execution.pool_sizing import PoolSize
 from node_runtime.group import protocol
 from node_runtime.group.protocol import KvCommand, RankLink, StepCommand
-from node_runtime.group.rendezvous import RankLaunch
+from node_runtime.group.rendezvous import RankLaunchInfo
 from node_runtime.inbox import Inbox
 
 _PROGRESS_S = 0.02
 
 
 class FollowerRank:
-    def __init__(self, launch: RankLaunch, link: RankLink) -> None:
+    def __init__(self, launch: RankLaunchInfo, link: RankLink) -> None:
         self.inbox = Inbox()
         self._launch = launch
         self._link = link
         self._size = Future[PoolSize]()
         threading.Thread(target=self._listen, name="leader", daemon=True).start()
 
-    def set_up(self, shard: ModelShard, kv_endpoint: KvEndpoint) -> RankReceiver:
+    def set_up(self, shard: ModelShard, kv_endpoint: KvDialer) -> RankReceiver:
         self._link.send(protocol.ShardLoaded(shard.info))
         stage = shard.with_pool(self._size.result())
         self._steps, self._kv = _StepExecutor(stage, self._link), _KvExecutor(stage, kv_endpoint, self._link)
@@ -71,7 +71,7 @@ class _StepExecutor:
 
     def handle(self, command: StepCommand) -> None:
         stage, is_last = self._stage, self._stage.comm.layout.is_last
-        with stage.backend.device_lock, stage.busy.running():
+        with stage.working():
             match command:
                 case protocol.BeginStep(chunks) if is_last:
                     self._launched.append(batch := Batch.of(chunks, stage.pool))
@@ -95,7 +95,7 @@ class _StepExecutor:
 
 
 class _KvExecutor:
-    def __init__(self, stage: PipelineStage, kv_endpoint: KvEndpoint, link: RankLink) -> None:
+    def __init__(self, stage: PipelineStage, kv_endpoint: KvDialer, link: RankLink) -> None:
         self.rank_receiver = RankReceiver(
             stage.pool, kv_endpoint.rank, lambda progress: link.send(protocol.KvReceived(progress))
         )

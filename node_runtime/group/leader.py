@@ -21,15 +21,15 @@ from model_engine.parallel.communicator import LONGEST_STEP_S, RankLost
 from model_engine.parallel.followers import FollowerRanks
 from model_engine.scheduling.scheduled_chunk import ScheduledChunk
 from node_runtime.group import protocol
-from node_runtime.group.protocol import MESSAGE, ChunkCopy, Message, RankHello, RankLink, TableCopy
-from node_runtime.group.rendezvous import RankLaunch
+from node_runtime.group.protocol import MESSAGE, BlockTableMessage, ChunkMessage, Message, RankHello, RankLink
+from node_runtime.group.rendezvous import RankLaunchInfo
 from node_runtime.inbox import Inbox
 
 
 class RankGroup(FollowerRanks, FollowerReceivers):
     """The leader's links to its followers. With no followers, it does nothing."""
 
-    def __init__(self, launch: RankLaunch, joined: dict[int, tuple[RankHello, RankLink]], inbox: Inbox) -> None:
+    def __init__(self, launch: RankLaunchInfo, joined: dict[int, tuple[RankHello, RankLink]], inbox: Inbox) -> None:
         self.hellos = {rank: hello for rank, (hello, _) in joined.items()}
         self.addresses = tuple(self.hellos[r].kv_address if r in joined else None for r in range(launch.layout.ranks))
         # What to do, on the step loop's thread, when a follower has received KV or wants to leave.
@@ -73,7 +73,7 @@ class RankGroup(FollowerRanks, FollowerReceivers):
         if self._links:
             self.broadcast(
                 protocol.BeginStep(
-                    [ChunkCopy(TableCopy.of(chunk.table), chunk.start, chunk.token_ids) for chunk in chunks]
+                    [ChunkMessage(BlockTableMessage.of(chunk.table), chunk.start, chunk.token_ids) for chunk in chunks]
                 )
             )
 
@@ -85,18 +85,20 @@ class RankGroup(FollowerRanks, FollowerReceivers):
             raise RankLost(f"An earlier stage of this node has been silent for {LONGEST_STEP_S:g} s.") from None
         self.broadcast(protocol.FinishStep(), self._tp_group)
 
-    def logits(self, rows: Sequence[int]) -> None:
+    def request_logits(self, rows: Sequence[int]) -> None:
         self.broadcast(protocol.ComputeLogits(list(rows)), self._tp_group)
 
     def copy(self, source: PagesAndSlot, target: PagesAndSlot, positions: range) -> None:
         self.broadcast(
-            protocol.CopyState(TableCopy.of(source), TableCopy.of(target), (positions.start, positions.stop))
+            protocol.CopyState(
+                BlockTableMessage.of(source), BlockTableMessage.of(target), (positions.start, positions.stop)
+            )
         )
 
     # For transfers.
 
     def expect(self, plan: TransferPlan, grant: TransferReply, tables: Sequence[PagesAndSlot]) -> None:
-        self.broadcast(protocol.ExpectKv(plan, grant, [*map(TableCopy.of, tables)]))
+        self.broadcast(protocol.ExpectKv(plan, grant, [*map(BlockTableMessage.of, tables)]))
 
     def forget(self, lease_id: str) -> None:
         self.broadcast(protocol.ForgetLease(lease_id))
@@ -159,7 +161,7 @@ class _FollowerSenders:
         group.broadcast(protocol.OpenTransfer(transfer, outgoing.plan))
 
     def offer(self, computed: int) -> None:
-        self._group.broadcast(protocol.KvComputed(self._transfer, computed, [*map(TableCopy.of, self._tables)]))
+        self._group.broadcast(protocol.KvComputed(self._transfer, computed, [*map(BlockTableMessage.of, self._tables)]))
 
     def send(self, grant: TransferReply, destination: KvDestination) -> Checksums:
         checksums = self._group.checksums(self._transfer, grant)

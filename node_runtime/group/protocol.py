@@ -24,7 +24,7 @@ _SILENT_S = 10  # after about twice this, a host that answers nothing at all cou
 
 
 @dataclass(frozen=True, slots=True)
-class TableCopy:
+class BlockTableMessage:
     pages: list[int]
     slot: int
 
@@ -34,8 +34,8 @@ class TableCopy:
 
 
 @dataclass(frozen=True, slots=True)
-class ChunkCopy:
-    table: TableCopy
+class ChunkMessage:
+    table: BlockTableMessage
     start: int
     token_ids: list[int]
 
@@ -51,7 +51,7 @@ class AllocatePool:
 
 @dataclass(frozen=True, slots=True)
 class BeginStep:
-    chunks: list[ChunkCopy]
+    chunks: list[ChunkMessage]
     kind: Literal["begin"] = "begin"
 
 
@@ -68,8 +68,8 @@ class ComputeLogits:
 
 @dataclass(frozen=True, slots=True)
 class CopyState:
-    source: TableCopy
-    target: TableCopy
+    source: BlockTableMessage
+    target: BlockTableMessage
     positions: tuple[int, int]
     kind: Literal["copy"] = "copy"
 
@@ -81,7 +81,7 @@ class CopyState:
 class ExpectKv:
     plan: TransferPlan
     grant: TransferReply
-    tables: list[TableCopy]
+    tables: list[BlockTableMessage]
     kind: Literal["expect"] = "expect"
 
 
@@ -102,7 +102,7 @@ class OpenTransfer:
 class KvComputed:
     transfer: int
     computed: int
-    tables: list[TableCopy]  # which may have taken pages from the cache since the last
+    tables: list[BlockTableMessage]  # which may have taken pages from the cache since the last
     kind: Literal["offer"] = "offer"
 
 

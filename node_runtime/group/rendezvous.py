@@ -29,7 +29,7 @@ _TIMEOUT_S = 600.0
 
 
 @dataclass(frozen=True)
-class RankLaunch:
+class RankLaunchInfo:
     """What a launcher tells one rank."""
 
     layout: ShardLayout
@@ -39,7 +39,7 @@ class RankLaunch:
 
 
 class Rendezvous:
-    def __init__(self, launch: RankLaunch, security: SecuritySettings) -> None:
+    def __init__(self, launch: RankLaunchInfo, security: SecuritySettings) -> None:
         from model_engine.parallel.torch_communicator import distributed  # only now, since torch is slow to import
 
         self._layout = launch.layout

@@ -22,7 +22,7 @@ class NodeHook:
         """How many requests have left the scheduler, though a master still waits for this hook's part in them."""
         return 0
 
-    def accept(self, request: Generate, sequence: Sequence) -> bool:
+    def on_request(self, request: Generate, sequence: Sequence) -> bool:
         """Sees each new request, and returns True if it has added the sequence to the scheduler itself."""
         return False
 

@@ -57,7 +57,7 @@ class EncoderHook(NodeHook):
     def backlog_s(self) -> float:
         return self._input_s * sum(1 for holder in self._cache.holders for _ in self._cache.missing(holder))
 
-    def accept(self, request: Generate, sequence: Sequence) -> bool:
+    def on_request(self, request: Generate, sequence: Sequence) -> bool:
         """Gives every choice a gate, since any of them may end up prefilling the prompt alone."""
         for choice in (sequence, *sequence.siblings) if request.media_items else ():
             choice.gates.append(_EncoderGate(partial(self._prepare, choice)))

@@ -9,7 +9,7 @@ from node_runtime.inbox import Inbox
 from node_runtime.link.outbox import Outbox
 
 
-class LinkedNode(Protocol):
+class MasterLinkHandler(Protocol):
     """The links call its methods through its inbox, and so on the node's own thread."""
 
     inbox: Inbox

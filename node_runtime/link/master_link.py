@@ -25,7 +25,7 @@ from baton_common.protocol.messages import (
     RegistrationAck,
 )
 from kv_transfer.probe import run_probe
-from node_runtime.link.linked_node import LinkedNode
+from node_runtime.link.linked_node import MasterLinkHandler
 
 _CLOSE_TIMEOUT_S = 1.0
 _HANDSHAKE_TIMEOUT_S = 10.0
@@ -59,7 +59,7 @@ def dial(master: Endpoint) -> connect:
 
 
 class MasterLink:
-    def __init__(self, socket: ClientConnection, master: str, token: ClusterToken, node: LinkedNode) -> None:
+    def __init__(self, socket: ClientConnection, master: str, token: ClusterToken, node: MasterLinkHandler) -> None:
         self._socket = socket
         self._token = token
         self._node = node
@@ -67,12 +67,14 @@ class MasterLink:
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, endpoint: Endpoint, token: ClusterToken, node: LinkedNode) -> AsyncIterator["MasterLink"]:
+    async def open(
+        cls, endpoint: Endpoint, token: ClusterToken, node: MasterLinkHandler
+    ) -> AsyncIterator["MasterLink"]:
         async with dial(endpoint) as socket:
             async with asyncio.timeout(_HANDSHAKE_TIMEOUT_S):
-                respondent = AuthResponder(token, messages.REGISTER_PATH.encode(), await socket.recv())
-                await socket.send(respondent.answer)
-                respondent.check(await socket.recv())
+                responder = AuthResponder(token, messages.REGISTER_PATH.encode(), await socket.recv())
+                await socket.send(responder.answer)
+                responder.check(await socket.recv())
                 hello = messages.MASTER_HELLO.decode(await socket.recv())
             yield cls(socket, hello.master, token, node)
 
@@ -86,9 +88,8 @@ class MasterLink:
     async def serve(self, ack: RegistrationAck) -> None:
         """Relays commands and reports. When the link is lost, it frees the master's work and raises."""
         node, loop = self._node, asyncio.get_running_loop()
-        reports = asyncio.Queue[
-            NodeReport | KvProbeResult
-        ]()  # bounded, since a master that stops reading misses a ping
+        # The queue needs no limit: a master that stops reading misses a ping, and is dropped.
+        reports = asyncio.Queue[NodeReport | KvProbeResult]()
 
         def send(report: NodeReport | KvProbeResult) -> None:
             loop.call_soon_threadsafe(reports.put_nowait, report)

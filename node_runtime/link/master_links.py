@@ -15,10 +15,10 @@ from baton_common.net.discovery import ConfigServerClient
 from baton_common.net.endpoint import Endpoint, why_unreachable
 from baton_common.protocol.codec import ProtocolError
 from baton_common.protocol.messages import REFUSED_CLOSE_CODE, NodeInfo
-from node_runtime.link.linked_node import LinkedNode
+from node_runtime.link.linked_node import MasterLinkHandler
 from node_runtime.link.master_link import MasterLink
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _FIRST_RETRY_S, _LONGEST_RETRY_S, _RETRY_AFTER_REFUSAL_S = 0.05, 1.0, 30.0
 
@@ -30,7 +30,7 @@ class MasterLinks:
         config_server: ConfigServerClient | None,
         token: ClusterToken,
         info: NodeInfo,
-        node: LinkedNode,
+        node: MasterLinkHandler,
     ) -> None:
         self._given = set(given)
         self._config_server = config_server
@@ -87,7 +87,7 @@ class MasterLinks:
                     self._joined.add(link.master)
                     try:
                         ack = await link.register(self._info)
-                        log.info("joined the master at %s", endpoint)
+                        logger.info("joined the master at %s", endpoint)
                         retry_s, trouble, self._has_served = _FIRST_RETRY_S, None, True
                         self._refusing.discard(endpoint)
                         self.serving.add(endpoint)
@@ -100,7 +100,7 @@ class MasterLinks:
                     self._take_refusal(endpoint, error.rcvd.reason)
                     retry_s = _RETRY_AFTER_REFUSAL_S
                 elif type(error) is not trouble and not self._node.draining.is_set():
-                    log.info("waiting for the master at %s (%s)", endpoint, why_unreachable(error))
+                    logger.info("waiting for the master at %s (%s)", endpoint, why_unreachable(error))
                 trouble = type(error)
             await asyncio.sleep(retry_s)
             retry_s = min(2 * retry_s, _LONGEST_RETRY_S)
@@ -113,7 +113,7 @@ class MasterLinks:
         self._refusing.add(endpoint)
         if self._refusing == self._dialling.keys() and not self._has_served:
             raise SetupError(f"The master refused this node: {reason}.")
-        log.error("the master at %s refused this node: %s", endpoint, reason)
+        logger.error("the master at %s refused this node: %s", endpoint, reason)
 
 
 def _raise(error: Exception) -> NoReturn:

@@ -12,7 +12,7 @@ from time import monotonic
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 
-from baton_common.net.cluster_token import AuthChallenger, ClusterToken, WrongToken
+from baton_common.net.cluster_token import AuthChallenger, ClusterToken, WrongClusterToken
 from baton_common.net.endpoint import PROOF_HEADER, SCHEME, from_hex, request_digest
 from baton_common.protocol.codec import ProtocolError
 from pd_master.api.bodies import read_body
@@ -65,9 +65,9 @@ class ClusterTokenAuth:
         while self._used and self._used[oldest := next(iter(self._used))] < now:
             del self._used[oldest]
         if not secrets.compare_digest(challenge, self._signed(stamp)) or challenge in self._used:
-            raise WrongToken
+            raise WrongClusterToken
         if (expiry := _STAMP.unpack(stamp)[0]) < now:
-            raise WrongToken
+            raise WrongClusterToken
         self._used[challenge] = expiry
 
     def _signed(self, stamp: bytes) -> bytes:

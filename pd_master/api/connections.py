@@ -25,7 +25,7 @@ from pd_master.api.middleware import RequestIdMiddleware
 from pd_master.api.responses import error_response
 from pd_master.errors import RequestError
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 STATE_KEY = "connection"  # where an ASGI scope's `state` keeps its `ClientConnection`
 
@@ -157,7 +157,7 @@ class ConnectionLimiter:
     def _log_throttled(self, message: str) -> None:
         if (now := monotonic()) >= self._next_log_at:
             self._next_log_at = now + _LOG_EVERY_S
-            log.warning("%s", message)
+            logger.warning("%s", message)
 
 
 def connection_of(scope: Scope) -> ClientConnection:

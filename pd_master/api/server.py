@@ -120,9 +120,8 @@ def _tls_context(tls: TlsSettings) -> ssl.SSLContext | None:
         return None
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     try:
-        context.load_cert_chain(
-            tls.tls_cert, tls.tls_key, password=""
-        )  # without a password, OpenSSL would prompt for one
+        # Without a password, OpenSSL would prompt for one.
+        context.load_cert_chain(tls.tls_cert, tls.tls_key, password="")
     except OSError as error:
         malformed = isinstance(error, ssl.SSLError)
         problem = "they must be a certificate and its unencrypted key" if malformed else error.strerror

@@ -22,7 +22,7 @@ class ToolCall(NamedTuple):
     arguments: str  # a JSON object, just as the model wrote it
 
 
-class _State(Enum):
+class _ToolParserState(Enum):
     CONTENT = auto()
     CALL = auto()  # the held text starts with the opener, or with the space before it
     AFTER_CALL = auto()  # the closer may follow
@@ -33,7 +33,7 @@ class ToolCallParser:
         self._format = call_format
         self._names = names
         self._parallel = parallel
-        self._state = _State.CONTENT if call_format.opener else _State.CALL
+        self._state = _ToolParserState.CONTENT if call_format.opener else _ToolParserState.CALL
         self._held = ""
         self.calls: list[ToolCall] = []
 
@@ -48,13 +48,13 @@ class ToolCallParser:
         content, known, state = "", len(self.calls), None
         while state is not self._state and not self.done:
             match state := self._state:
-                case _State.CONTENT:
+                case _ToolParserState.CONTENT:
                     content += self._read_content()
-                case _State.CALL:
+                case _ToolParserState.CALL:
                     content += self._read_call(may_be_whole="}" in text)
-                case _State.AFTER_CALL:
+                case _ToolParserState.AFTER_CALL:
                     self._skip_closer()
-        if last and self._state is not _State.AFTER_CALL and (self._held.strip() or not self.calls):
+        if last and self._state is not _ToolParserState.AFTER_CALL and (self._held.strip() or not self.calls):
             content += self._held
         return content, self.calls[known:]
 
@@ -65,7 +65,7 @@ class ToolCallParser:
             return self._take(len(self._held))
         before, found, _ = self._held.partition(opener)
         if found:
-            self._state = _State.CALL
+            self._state = _ToolParserState.CALL
         else:
             before, _ = split_before_partial(before, [opener])
         return self._take(len(before.rstrip()))
@@ -81,18 +81,18 @@ class ToolCallParser:
         name = json.loads(members["name"]) if members.get("name", "").startswith('"') else None
         arguments = members.get("arguments", members.get("parameters", "{}"))
         if name not in self._names or not arguments.startswith("{"):
-            self._state = _State.CONTENT
+            self._state = _ToolParserState.CONTENT
             return text
         self.calls.append(ToolCall(len(self.calls), f"call_{secrets.token_hex(12)}", str(name), arguments))
-        self._state = _State.AFTER_CALL
+        self._state = _ToolParserState.AFTER_CALL
         return ""
 
     def _skip_closer(self) -> None:
         rest = self._held.lstrip()
         if rest.startswith(self._format.closer):
-            self._held, self._state = rest.removeprefix(self._format.closer), _State.CONTENT
+            self._held, self._state = rest.removeprefix(self._format.closer), _ToolParserState.CONTENT
         elif not self._format.closer.startswith(rest):
-            self._state = _State.CONTENT
+            self._state = _ToolParserState.CONTENT
 
     def _take(self, length: int) -> str:
         taken, self._held = self._held[:length], self._held[length:]

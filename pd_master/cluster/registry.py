@@ -21,7 +21,7 @@ class NodeRefused(Exception):
     """A node may not join the cluster. The message says why, and what to change."""
 
 
-class Capacity(NamedTuple):
+class PagesAndSequences(NamedTuple):
     pages: int
     sequences: int
 
@@ -34,7 +34,9 @@ class NodeRecord:
     load: NodeLoad
     heard_at: float
     assigned: dict[int, int] = field(default_factory=dict)  # by log id: the length of each log that is routed here
-    incoming: dict[int, Capacity] = field(default_factory=dict)  # by log id: what is reserved for logs yet to start
+    incoming: dict[int, PagesAndSequences] = field(
+        default_factory=dict
+    )  # by log id: what is reserved for logs yet to start
     busy: bool = False  # it has just refused a transfer, so its last report overstates its room
     cached: set[str] = field(default_factory=set)  # the names of the pages and snapshots that it has reported cached
     unacknowledged_s: dict[int, float] = field(default_factory=dict)  # by log id: prefill time not yet in its report
@@ -53,8 +55,21 @@ class NodeRecord:
             self.cached.clear()  # the node reports more than it can hold, and must not fill the master's memory
         if report.role == self.requested_role:
             self.requested_role = None
-        if report.role is not None and report.role != self.info.role:
+        if report.role is not None and report.role != self.role:
             self.info, self.shedding = replace(self.info, role=report.role), report.role == "prefill"
+
+    @property
+    def role(self) -> RoleName:
+        return self.info.role
+
+    @property
+    def max_tokens(self) -> int:
+        return self.info.max_tokens
+
+    @property
+    def sequences(self) -> int:
+        """How many it has or will have. In a burst, the master's own count is ahead of the node's report."""
+        return self.sequences
 
     @property
     def backlog_s(self) -> float:
@@ -71,24 +86,24 @@ class NodeRecord:
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.info.page_size)
 
-    def capacity_for(self, tokens: int, choices: int) -> Capacity:
+    def capacity_for(self, tokens: int, choices: int) -> PagesAndSequences:
         """Each choice after the first needs a page of its own. The result is capped at the node's size."""
         pages = self.pages_for(tokens) + choices - 1
-        return Capacity(min(pages, self.load.pages.total), min(choices, self.info.max_sequences))
+        return PagesAndSequences(min(pages, self.load.pages.total), min(choices, self.info.max_sequences))
 
     def has_room_for(self, tokens: int, choices: int) -> bool:
         return self.has_capacity(self.capacity_for(tokens, choices_to_reserve(choices, self.info.max_sequences)))
 
     def max_backfill_tokens(self, choices: int) -> int:
         """Returns the length of the longest log with that many choices that may be backfilled onto this node."""
-        reserve = Capacity(backfill_reserve(self.load.pages.total), backfill_reserve(self.info.max_sequences))
+        reserve = PagesAndSequences(backfill_reserve(self.load.pages.total), backfill_reserve(self.info.max_sequences))
         pages, sequences = map(sum, zip(reserve, *self.incoming.values(), strict=True))
         width = choices_to_reserve(choices, self.info.max_sequences)
         if self.busy or sequences + width > self.load.room_sequences:
             return 0
         return max(0, self.load.room_pages - pages - (width - 1)) * self.info.page_size
 
-    def has_capacity(self, needed: Capacity) -> bool:
+    def has_capacity(self, needed: PagesAndSequences) -> bool:
         pages, sequences = map(sum, zip(needed, *self.incoming.values(), strict=True))
         return not self.busy and pages <= self.load.room_pages and sequences <= self.load.room_sequences
 
@@ -100,7 +115,7 @@ class NodeRegistry:
         self._cluster_fingerprint = self._master_fingerprint
         self._nodes: list[NodeRecord] = []
         self._had_all_roles = False
-        self._transfers_kv = True  # if the back end cannot transfer KV, its nodes can only be unified
+        self._transfers_kv = True  # if the backend cannot transfer KV, its nodes can only be unified
         self._last_decoder_max_tokens = 0
         self.peak_nodes = 0  # the most that have been joined at once
         self.replacement_s = _REPLACEMENT_S  # how long the replacement of a lost node may take
@@ -126,7 +141,7 @@ class NodeRegistry:
 
     @property
     def backend(self) -> str | None:
-        """The back end that the nodes run, or that they last ran if none is left."""
+        """The backend that the nodes run, or that they last ran if none is left."""
         return self._cluster_fingerprint.get("backend")
 
     def note_roles(self) -> None:
@@ -134,17 +149,17 @@ class NodeRegistry:
 
     def remove(self, node: NodeRecord) -> None:
         self._nodes.remove(node)
-        if node.info.role != "prefill":
-            self._last_decoder_max_tokens = node.info.max_tokens
+        if node.role != "prefill":
+            self._last_decoder_max_tokens = node.max_tokens
 
     def available(self, tokens: int = 0) -> list[NodeRecord]:
         """Lists the nodes that are not draining and can hold a log of that length."""
-        return [node for node in self if not node.load.draining and node.info.max_tokens >= tokens]
+        return [node for node in self if not node.load.draining and node.max_tokens >= tokens]
 
     @property
     def missing_roles(self) -> list[str]:
         """The roles that new requests must wait for. At start-up both are needed; after that, any node will do."""
-        present = {node.info.role for node in self.available()}
+        present = {node.role for node in self.available()}
         if "unified" in present or (present and self._had_all_roles):
             return []
         if not self._transfers_kv:
@@ -154,12 +169,12 @@ class NodeRegistry:
     @property
     def max_tokens(self) -> int:
         """The longest log that is accepted. It does not shrink while the only decode node is being replaced."""
-        limits = [node.info.max_tokens for node in decoders_among(self._nodes)]
-        if all(node.info.role == "prefill" for node in self):
+        limits = [node.max_tokens for node in decoders_among(self._nodes)]
+        if all(node.role == "prefill" for node in self):
             limits.append(self._last_decoder_max_tokens)
         return max(limits)
 
 
 def decoders_among(nodes: list[NodeRecord]) -> list[NodeRecord]:
     """Returns the nodes that may decode. Prefill nodes do so only if there are no others."""
-    return [node for node in nodes if node.info.role != "prefill"] or nodes
+    return [node for node in nodes if node.role != "prefill"] or nodes

@@ -47,7 +47,7 @@ class RoleBalancer:
 
     def wanted(self) -> dict[RoleName, int]:
         """Gives an autoscaler its targets. In a mixed cluster, unified nodes stay and cover part of the demand."""
-        roles = [node.info.role for node in self._registry.available()]
+        roles = [node.role for node in self._registry.available()]
         needs = {role: demand / _TARGET_UTILIZATION for role, demand in self._demand.items()}
         total, unified = sum(needs.values()), roles.count("unified")
         if roles and unified == len(roles):
@@ -60,7 +60,7 @@ class RoleBalancer:
         since_s = {role: (now - at) / self._limits.ttft_s for role, at in self._switched_at.items()}
         if min(since_s.values()) < _COOLDOWN or any(node.requested_role for node in nodes):
             return None
-        by_role = {role: [node for node in nodes if node.info.role == role] for role in self._demand}
+        by_role = {role: [node for node in nodes if node.role == role] for role in self._demand}
         for gainer, donor in permutations(by_role):
             if len(by_role[donor]) < 2 or since_s[donor] < _REVERSAL_COOLDOWN:
                 continue

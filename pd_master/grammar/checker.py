@@ -23,9 +23,8 @@ _CACHE_SIZE = 256
 class GrammarChecker:
     def __init__(self, vocabulary: LLTokenizer | None) -> None:
         self._vocabulary = vocabulary
-        self._threads = ThreadPoolExecutor(
-            _THREADS, "grammar"
-        )  # a separate pool, so that no prompt waits behind a grammar
+        # A separate pool, so that no prompt waits behind a grammar.
+        self._threads = ThreadPoolExecutor(_THREADS, "grammar")
         self._pending: dict[bytes, asyncio.Future[GrammarVerdict]] = {}
         self._cache: OrderedDict[bytes, GrammarVerdict] = OrderedDict()  # least recently used first
 

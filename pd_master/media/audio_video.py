@@ -105,9 +105,8 @@ def load_video(data: bytes, max_frames: int, side: int) -> Video:
         if not 0 < len(index) <= _MAX_FRAMES:
             raise MediaError(f"it must have from 1 to {_MAX_FRAMES:,} frames")
         start, tick_s = index[0][0], float(stream.time_base)
-        duration = (
-            2 * index[-1][0] - index[max(0, len(index) - 2)][0] - start
-        )  # the last frame lasts as its predecessor
+        # The last frame lasts as its predecessor.
+        duration = 2 * index[-1][0] - index[max(0, len(index) - 2)][0] - start
         duration_s = duration * tick_s
         count = min(max_frames, max(_MIN_FRAMES, round(duration_s)))
         times = (start + (2 * part + 1) * duration // (2 * count) for part in range(count))

@@ -8,7 +8,7 @@ from pd_master.observability.metrics import Metrics
 from pd_master.observability.recent_requests import RecentRequests
 from pd_master.observability.request_trace import RequestTrace
 
-log = logging.getLogger("baton.requests")
+logger = logging.getLogger("baton.requests")
 
 
 class RequestMonitor:
@@ -43,4 +43,4 @@ class RequestMonitor:
         self.history.add_slo_result(met_slo, now)
         self.history.add_prompt(trace.prompt_tokens or 0, trace.cached_tokens, now)
         self.recent.end(trace, met_slo)
-        log.info(trace.fields())
+        logger.info(trace.fields())

@@ -5,8 +5,8 @@ from itertools import count, islice, pairwise
 from typing import Any
 
 from pd_master.observability.request_trace import RequestTrace
-from pd_master.scheduling.generation import Generation, StageStart
-from pd_master.scheduling.phases import Phase
+from pd_master.scheduling.generation import GenerationState, TimelineEntry
+from pd_master.scheduling.phases import GenerationPhase
 
 MAX_REQUESTS = 25  # this many running requests are listed, and as many that have ended
 _STATES = "running", "failover", "queued", "paused"  # a request shows the first state that any of its prompts is in
@@ -39,7 +39,7 @@ class RecentRequests:
 def _describe(trace: RequestTrace, number: int, until: float) -> dict[str, Any]:
     """A request with several prompts shows the first one's timeline. The queue stage includes tokenization."""
     later = trace.generations[0].timeline.marks[1:] if trace.generations else []
-    marks = [StageStart("queue", None, trace.arrived_at), *later, StageStart("queue", None, until)]
+    marks = [TimelineEntry("queue", None, trace.arrived_at), *later, TimelineEntry("queue", None, until)]
     return {
         "number": number,
         "id": trace.request_id,
@@ -62,15 +62,15 @@ def _describe(trace: RequestTrace, number: int, until: float) -> dict[str, Any]:
 def _request_state(trace: RequestTrace) -> str:
     if trace.prompt_tokens is None:  # its body is still being received or tokenized
         return "queued"
-    states = (_prompt_state(each) for each in trace.generations if each.phase is not Phase.ENDED)
+    states = (_prompt_state(each) for each in trace.generations if each.phase is not GenerationPhase.ENDED)
     return min(states, key=_STATES.index, default="running")
 
 
-def _prompt_state(generation: Generation) -> str:
+def _prompt_state(generation: GenerationState) -> str:
     """Needs both sources: the phase misses a wait in a node's own queue, and the timeline misses a requeue."""
     stage = generation.timeline.marks[-1].stage
-    if generation.phase is Phase.PAUSED:
+    if generation.phase is GenerationPhase.PAUSED:
         return "paused"
     if stage == "failover":
         return "failover"
-    return "queued" if stage == "queue" or generation.phase is Phase.QUEUED else "running"
+    return "queued" if stage == "queue" or generation.phase is GenerationPhase.QUEUED else "running"

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from baton_common.protocol.messages import Command, PromptLogprobs, Token, Transport
+from baton_common.protocol.messages import Command, PromptLogprobs, SampledToken, Transport
 from pd_master.cluster.registry import NodeRecord
 from pd_master.errors import RequestError
-from pd_master.scheduling.generation import Generation
+from pd_master.scheduling.generation import GenerationState
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,8 +24,8 @@ class DisconnectNode:
 class DeliverOutput:
     """Gives the client a generation's next token or prompt logprobs, or the error that ends it."""
 
-    generation: Generation
-    item: Token | PromptLogprobs | RequestError
+    generation: GenerationState
+    item: SampledToken | PromptLogprobs | RequestError
     node_id: str = ""  # the node that sampled the token
 
 
@@ -33,7 +33,7 @@ class DeliverOutput:
 
 
 @dataclass(frozen=True, slots=True)
-class KvTransferred:
+class KvTransferStats:
     size_bytes: int
     transport: Transport | None  # None if the receiver had all the KV cached
 
@@ -77,6 +77,13 @@ class KvReachable:
 
 
 Observation: TypeAlias = (
-    KvTransferred | FailedOver | Migrated | HandoffBroke | PrefilledLocally | RoleSwitched | KvUnreachable | KvReachable
+    KvTransferStats
+    | FailedOver
+    | Migrated
+    | HandoffBroke
+    | PrefilledLocally
+    | RoleSwitched
+    | KvUnreachable
+    | KvReachable
 )
 Action: TypeAlias = SendCommand | DisconnectNode | DeliverOutput | Observation

@@ -9,11 +9,11 @@ from baton_common.protocol.messages import Attempt
 from baton_common.scheduling.backfill import choices_to_reserve, grace_s
 from baton_common.scheduling.slo import SloLimits
 from pd_master.cluster.registry import NodeRecord
-from pd_master.scheduling.generation import Generation
+from pd_master.scheduling.generation import GenerationState
 from pd_master.scheduling.migration import capacity_of
 
 
-class _NodeClaim(NamedTuple):
+class _BackfillReservation(NamedTuple):
     blocked: Attempt
     node: NodeRecord
     due_at: float  # when the grace period ends
@@ -21,28 +21,28 @@ class _NodeClaim(NamedTuple):
 
 class BackfillPreemption(NamedTuple):
     node: NodeRecord
-    victims: list[Generation]  # these must leave the node now for the blocked request to fit; youngest first
+    victims: list[GenerationState]  # these must leave the node now for the blocked request to fit; youngest first
 
 
 class ClusterBackfill:
-    def __init__(self, limits: SloLimits, generations: Mapping[int, Generation]) -> None:
+    def __init__(self, limits: SloLimits, generations: Mapping[int, GenerationState]) -> None:
         self._grace_s = grace_s(limits)
         self._generations = generations
-        self._backfilled_at: dict[Generation, float] = {}  # an entry lasts until its request ends or is preempted
-        self._claim: _NodeClaim | None = None
+        self._backfilled_at: dict[GenerationState, float] = {}  # an entry lasts until its request ends or is preempted
+        self._claim: _BackfillReservation | None = None
 
     @property
     def claimed_node(self) -> NodeRecord | None:
         """The node that the last `review` reserved for the blocked request. Nothing may be backfilled onto it."""
         return self._claim.node if self._claim else None
 
-    def note_backfill(self, generation: Generation, now: float) -> None:
+    def note_backfill(self, generation: GenerationState, now: float) -> None:
         self._backfilled_at[generation] = now
 
-    def discard(self, generation: Generation) -> None:
+    def discard(self, generation: GenerationState) -> None:
         self._backfilled_at.pop(generation, None)
 
-    def review(self, blocked: Generation, decoders: list[NodeRecord], now: float) -> BackfillPreemption | None:
+    def review(self, blocked: GenerationState, decoders: list[NodeRecord], now: float) -> BackfillPreemption | None:
         """Claims a node where only backfilled requests keep `blocked` out, and preempts them after the grace period.
 
         A claim stands for that whole period, or a report that lags behind a request's end would let more be backfilled.
@@ -57,25 +57,27 @@ class ClusterBackfill:
             return self._preempt_fewest(victims, blocked, claim.node)
         for node, victims in by_node.items():
             if node in decoders and self._fits_without(victims, blocked, node):
-                self._claim = _NodeClaim(blocked.attempt, node, now + self._grace_s)
+                self._claim = _BackfillReservation(blocked.attempt, node, now + self._grace_s)
                 break
         return None
 
-    def _backfilled_ahead_of(self, blocked: Generation) -> dict[NodeRecord, list[Generation]]:
+    def _backfilled_ahead_of(self, blocked: GenerationState) -> dict[NodeRecord, list[GenerationState]]:
         blocked_since, by_node = blocked.last_token_at or blocked.queued_at, defaultdict(list)
         for generation, backfilled_at in reversed(self._backfilled_at.items()):
             if generation.route and backfilled_at >= blocked_since:
                 by_node[generation.route.decoder].append(generation)
         return by_node
 
-    def _preempt_fewest(self, victims: list[Generation], blocked: Generation, node: NodeRecord) -> BackfillPreemption:
+    def _preempt_fewest(
+        self, victims: list[GenerationState], blocked: GenerationState, node: NodeRecord
+    ) -> BackfillPreemption:
         counts = range(1, len(victims))
         enough = 1 + bisect_left(counts, True, key=lambda count: self._fits_without(victims[:count], blocked, node))
         for generation in victims[:enough]:
             self.discard(generation)
         return BackfillPreemption(node, victims[:enough])
 
-    def _fits_without(self, victims: list[Generation], blocked: Generation, node: NodeRecord) -> bool:
+    def _fits_without(self, victims: list[GenerationState], blocked: GenerationState, node: NodeRecord) -> bool:
         """Estimates whether `blocked` would fit on the node if the `victims` left it.
 
         The master knows the node's pages only roughly, and a wrong no could starve the blocked request. So it makes two

@@ -17,7 +17,7 @@ from functools import cached_property
 from baton_common.protocol.messages import CachedPrefix
 from baton_common.protocol.prefix_hash import snapshot_name
 from baton_common.scheduling.slo import SloLimits
-from baton_common.scheduling.step_costs import ChunkBudget, StepCosts
+from baton_common.scheduling.step_costs import PrefillBudget, StepCosts
 from pd_master.cluster.registry import NodeRecord
 from pd_master.scheduling.token_log import TokenLog
 
@@ -61,7 +61,7 @@ class CostModel:
 
     def prefill_cost(self, prefiller: NodeRecord) -> float:
         cost = prefiller.backlog_s + _WORK_WEIGHT * self.prefill_s(prefiller)
-        return _LOCAL_COST_FACTOR * cost if prefiller.info.role == "decode" else cost
+        return _LOCAL_COST_FACTOR * cost if prefiller.role == "decode" else cost
 
     def handoff_cost(self, decoder: NodeRecord) -> float:
         """A handoff waits for two of the decoder's steps: one answers the reservation, and one the commit."""
@@ -71,7 +71,7 @@ class CostModel:
 
     def decode_cost(self, decoder: NodeRecord) -> float:
         """The delay from the node's other streams. In a burst, the master's count of them is ahead of the node's."""
-        costs, others = self._decode_speed(decoder), max(len(decoder.assigned), decoder.load.running)
+        costs, others = self._decode_speed(decoder), decoder.sequences
         share_s = costs.step_s / _TYPICAL_STREAMS + costs.decode_s(1, self._length)
         return self._output_tokens * max(others * share_s, decoder.load.decode_s)
 
@@ -104,10 +104,10 @@ class CostModel:
             self._cached_by_node[node] = hashes[:hits]
         return self._cached_by_node[node]
 
-    def _chunk_budget(self, node: NodeRecord) -> ChunkBudget:
+    def _chunk_budget(self, node: NodeRecord) -> PrefillBudget:
         trusted = node.load.prefill_tokens >= _TRUSTED_CHUNKS * node.info.chunk_tokens
         costs = node.load.costs if trusted else self._best_known_prefill
-        return ChunkBudget(costs, node.info.chunk_tokens, node.load.decode_s, self._step_limit_s)
+        return PrefillBudget(costs, node.info.chunk_tokens, node.load.decode_s, self._step_limit_s)
 
     def _decode_speed(self, node: NodeRecord) -> StepCosts:
         trusted = node.load.tokens_computed - node.load.prefill_tokens >= _TRUSTED_CHUNKS * node.info.chunk_tokens

@@ -1,15 +1,24 @@
 """The master's scheduler: it takes in events and the time, and returns the actions that bring each request to its end.
 
-Whatever goes wrong, the remedy is the same: abort the attempt on its nodes, start a new attempt, and requeue the
-generation at the head of the queue. Only the next position of the current attempt is ever appended to a token log, so
-nothing that an earlier attempt still reports can reach a client.
+However a node or a transfer fails, the remedy is the same: abort the attempt on its nodes, start a new attempt, and
+requeue the generation at the head of the queue. Only the next position of the current attempt is ever appended to a
+token log, so nothing that an earlier attempt still reports can reach a client.
 """
 
 import itertools
 from dataclasses import replace
 
 from baton_common.protocol import messages
-from baton_common.protocol.messages import Abort, Event, Handoff, KvProbeResult, KvStatus, NodeReport, RoleName, Token
+from baton_common.protocol.messages import (
+    Abort,
+    Event,
+    Handoff,
+    KvProbeResult,
+    KvStatus,
+    NodeReport,
+    RoleName,
+    SampledToken,
+)
 from baton_common.settings import MasterSettings
 from pd_master.cluster.registry import NodeRecord, NodeRegistry, decoders_among
 from pd_master.cluster.role_balancer import RoleBalancer
@@ -18,10 +27,10 @@ from pd_master.scheduling import actions
 from pd_master.scheduling.actions import Action, DeliverOutput, SendCommand
 from pd_master.scheduling.backfill import ClusterBackfill
 from pd_master.scheduling.failover import decide_failover
-from pd_master.scheduling.generation import Generation
+from pd_master.scheduling.generation import GenerationState
 from pd_master.scheduling.kv_paths import KvPathMonitor
-from pd_master.scheduling.migration import Migration, Migrations
-from pd_master.scheduling.phases import Phase, PhaseTrigger
+from pd_master.scheduling.migration import Migration, MigrationTracker
+from pd_master.scheduling.phases import GenerationPhase, PhaseTrigger
 from pd_master.scheduling.router import CandidateNodes, Route, Router, Selector
 from pd_master.scheduling.token_log import TokenLog
 from pd_master.scheduling.waiting_queue import WaitingQueue
@@ -40,17 +49,17 @@ class Dispatcher:
         self._router = Router(settings, registry, select)
         self._now = 0.0  # the latest time that a caller gave
         self._log_ids = itertools.count()
-        self._generations: dict[int, Generation] = {}
-        self._waiting = WaitingQueue(settings.limits.overdue_s)
+        self._generations: dict[int, GenerationState] = {}
+        self._unstarted = WaitingQueue(settings.limits.overdue_s)
         self._backfill = ClusterBackfill(settings.limits, self._generations)
-        self._migrations = Migrations(select, settings.limits, settings.handoff_timeout)
+        self._migrations = MigrationTracker(select, settings.limits, settings.handoff_timeout)
         self._kv_paths = KvPathMonitor(registry, settings.handoff_timeout)
-        self._kv_deadlines: dict[Generation, float] = {}  # when each handoff that awaits its KV times out
+        self._kv_deadlines: dict[GenerationState, float] = {}  # when each handoff that awaits its KV times out
         self._actions: list[Action] = []
 
     @property
     def queued(self) -> int:
-        return len(self._waiting)
+        return len(self._unstarted)
 
     def take_actions(self) -> list[Action]:
         taken, self._actions = self._actions, []
@@ -62,48 +71,50 @@ class Dispatcher:
         if self.queued >= self._settings.max_queued_requests:
             raise RequestError(429, "queue_full", "The queue is full; try again shortly.")
 
-    def submit(self, logs: list[TokenLog], now: float) -> list[Generation]:
+    def submit(self, logs: list[TokenLog], now: float) -> list[GenerationState]:
         """Queues the token logs of one request, one for each prompt. Either all are accepted, or none is."""
         self.require_queue_space()
         self._now = now
-        generations = [Generation(log, messages.Attempt(self.boot_id, next(self._log_ids), 0), now) for log in logs]
+        generations = [
+            GenerationState(log, messages.Attempt(self.boot_id, next(self._log_ids), 0), now) for log in logs
+        ]
         for generation in generations:
             self._generations[generation.id] = generation
-            self._waiting.add(generation)
+            self._unstarted.add(generation)
         self._dispatch()
         return generations
 
-    def close_choice(self, generation: Generation, choice: int) -> None:
+    def close_choice(self, generation: GenerationState, choice: int) -> None:
         """Ends one choice for a reason that nodes cannot see in its tokens, such as a stop string."""
-        if generation.phase is Phase.ENDED or generation.log.outputs.pop(choice, None) is None:
+        if generation.phase is GenerationPhase.ENDED or generation.log.outputs.pop(choice, None) is None:
             return
         if generation.log.complete:
             self.cancel([generation])
-        elif generation.phase is Phase.RUNNING and generation.route is not None:
+        elif generation.phase is GenerationPhase.RUNNING and generation.route is not None:
             self._actions.append(SendCommand(generation.route.decoder, messages.DropChoice(generation.attempt, choice)))
 
-    def cancel(self, generations: list[Generation], error: RequestError | None = None) -> None:
+    def cancel(self, generations: list[GenerationState], error: RequestError | None = None) -> None:
         for generation in generations:
-            if generation.phase is not Phase.ENDED:
+            if generation.phase is not GenerationPhase.ENDED:
                 self._end(generation, error)
         self._dispatch()
 
-    def pause(self, generations: list[Generation]) -> None:
+    def pause(self, generations: list[GenerationState]) -> None:
         """Takes the generations off their nodes, and keeps them out of the queue until `resume`."""
         for generation in generations:
             if generation.route is not None:
                 self._requeue(generation)
-            if generation.phase is Phase.QUEUED:
+            if generation.phase is GenerationPhase.QUEUED:
                 generation.fire(PhaseTrigger.PAUSE)
                 generation.unschedulable_since = None
-                self._waiting.discard(generation)
+                self._unstarted.discard(generation)
         self._dispatch()
 
-    def resume(self, generations: list[Generation]) -> None:
+    def resume(self, generations: list[GenerationState]) -> None:
         for generation in generations:
-            if generation.phase is Phase.PAUSED:
+            if generation.phase is GenerationPhase.PAUSED:
                 generation.fire(PhaseTrigger.RESUME)
-                self._waiting.add(generation)
+                self._unstarted.add(generation)
         self._dispatch()
 
     # Calls from operators.
@@ -117,7 +128,7 @@ class Dispatcher:
     def join(self, node: NodeRecord) -> None:
         earlier = [known for known in self.registry if known.info.id == node.info.id]
         self.registry.add(node, has_requests=bool(self._generations))
-        self._waiting.requeue_unschedulable()
+        self._unstarted.requeue_unschedulable()
         self._remove_nodes(earlier)  # a node may reconnect before the master has seen its old link close
         self._dispatch()
 
@@ -129,14 +140,14 @@ class Dispatcher:
     def on_report(self, node: NodeRecord, report: NodeReport, now: float) -> None:
         if node not in self.registry:
             return
-        self._now, role = now, node.info.role
+        self._now, role = now, node.role
         node.update(report, now)
-        if node.info.role != role:
+        if node.role != role:
             self.registry.note_roles()
             self._actions.append(actions.RoleSwitched(node))
         for event in report.events:
-            generation = self._generations.get(event.attempt.log)
-            if generation and generation.attempt == event.attempt and event.attempt.log in node.assigned:
+            generation = self._generations.get(event.attempt.log_id)
+            if generation and generation.attempt == event.attempt and event.attempt.log_id in node.assigned:
                 self._handle_event(generation, node, event, now)
             elif generation and (migration := self._migrations.get(generation)) and migration.attempt == event.attempt:
                 self._handle_migration_event(generation, migration, event)
@@ -161,25 +172,25 @@ class Dispatcher:
             self._give_up_handoff(generation)
         self._kv_paths.tick(self._awaited_transfers().values(), now)
         self._avoid_failed_kv_paths()
-        self._waiting.end_backoffs()
+        self._unstarted.end_backoffs()
         self._dispatch()
         wait_s = self._settings.failover_timeout
-        for generation in self._waiting.expired(self.registry.replacement_s if wait_s is None else wait_s, now):
+        for generation in self._unstarted.expired(self.registry.replacement_s if wait_s is None else wait_s, now):
             which = "node that is large enough" if self.registry.available() else "prefill, decode or unified node"
             self._end(generation, unavailable(f"No {which} is left to continue this request."))
 
     # Events of an attempt.
 
-    def _handle_event(self, generation: Generation, node: NodeRecord, event: Event, now: float) -> None:
+    def _handle_event(self, generation: GenerationState, node: NodeRecord, event: Event, now: float) -> None:
         assert generation.route is not None
         match event:
-            case Token():
+            case SampledToken():
                 self._append_token(generation, node, event, now)
             case messages.AttemptQueued():
                 node.unacknowledged_s.pop(generation.id, None)
             case messages.AttemptStarted():
                 node.incoming.pop(generation.id, None)
-                self._waiting.discard(generation)
+                self._unstarted.discard(generation)
                 generation.note_start(node.info, event.position, now)
             case messages.EncoderInputWanted():
                 self._actions.append(SendCommand(node, generation.log.encoder_input(event)))
@@ -189,12 +200,12 @@ class Dispatcher:
                 if generation.log.complete:
                     self._end(generation)
             case KvStatus(state="receiving"):
-                if generation.phase is Phase.AWAITING_KV:
+                if generation.phase is GenerationPhase.AWAITING_KV:
                     self._kv_deadlines[generation] = now + self._settings.handoff_timeout
             case KvStatus(state="ready"):
                 generation.fire(PhaseTrigger.KV_READY)
                 self._kv_paths.note_commit(generation.route.prefiller, generation.route.decoder, now)
-                self._actions.append(actions.KvTransferred(event.size_bytes, event.transport))
+                self._actions.append(actions.KvTransferStats(event.size_bytes, event.transport))
                 self._start_decode_if_ready(generation, now)
             case KvStatus(state="busy"):
                 generation.route.decoder.busy = True
@@ -204,16 +215,16 @@ class Dispatcher:
             case messages.AttemptFailed():
                 self._end(generation, error_from_failure(event))
 
-    def _handle_migration_event(self, generation: Generation, migration: Migration, event: Event) -> None:
+    def _handle_migration_event(self, generation: GenerationState, migration: Migration, event: Event) -> None:
         match event:
-            case KvStatus(state="ready") if generation.log.next_length <= migration.target.info.max_tokens:
+            case KvStatus(state="ready") if generation.log.next_length <= migration.target.max_tokens:
                 self._migrations.finish(generation)
                 self._kv_paths.note_commit(migration.source, migration.target, self._now)
                 self._abort_attempt(generation)
                 generation.finish_migration(migration.attempt, migration.target, migration.capacity)
                 # The target may itself have switched to prefill during the copy.
-                migration.target.shedding |= migration.target.info.role == "prefill"
-                self._actions += [actions.KvTransferred(event.size_bytes, event.transport), actions.Migrated()]
+                migration.target.shedding |= migration.target.role == "prefill"
+                self._actions += [actions.KvTransferStats(event.size_bytes, event.transport), actions.Migrated()]
                 self._actions.append(SendCommand(migration.target, generation.command(self._limits, self._now)))
             case KvStatus(state="busy"):
                 migration.target.busy = True
@@ -225,7 +236,7 @@ class Dispatcher:
             case KvStatus(state="empty" | "ready"):
                 self._requeue(generation)
 
-    def _append_token(self, generation: Generation, node: NodeRecord, token: Token, now: float) -> None:
+    def _append_token(self, generation: GenerationState, node: NodeRecord, token: SampledToken, now: float) -> None:
         if token.choice in generation.log.outputs:  # a closed choice runs on until its node gets the `DropChoice`
             generation.log.append(token)
             self._actions.append(DeliverOutput(generation, token, node.info.id))
@@ -237,16 +248,16 @@ class Dispatcher:
             return
         elif generation.outgrows_decoder(token.position + 1):
             self._requeue(generation)
-        elif generation.phase is not Phase.RUNNING:
+        elif generation.phase is not GenerationPhase.RUNNING:
             generation.fire(PhaseTrigger.TOKEN)
-            if generation.phase is Phase.AWAITING_KV:
+            if generation.phase is GenerationPhase.AWAITING_KV:
                 self._kv_deadlines[generation] = now + self._settings.handoff_timeout
             self._start_decode_if_ready(generation, now)
 
-    def _start_decode_if_ready(self, generation: Generation, now: float) -> None:
+    def _start_decode_if_ready(self, generation: GenerationState, now: float) -> None:
         """The decoder starts once the prefiller's token and the KV have both arrived, in either order."""
         route = generation.route
-        if generation.phase is Phase.RUNNING and route is not None and route.remote_prefiller is not None:
+        if generation.phase is GenerationPhase.RUNNING and route is not None and route.remote_prefiller is not None:
             generation.finish_handoff(now)
             self._kv_deadlines.pop(generation, None)
             self._actions.append(SendCommand(route.decoder, generation.command(self._limits, now)))
@@ -257,20 +268,20 @@ class Dispatcher:
         """Sends waiting generations to nodes in order until one is blocked, and then backfills with later ones."""
         for node in [node for node in self.registry if node.load.draining or node.shedding]:
             (self._drain if node.load.draining else self._shed)(node)
-        while generation := self._waiting.head(self._now):
+        while generation := self._unstarted.head(self._now):
             candidates = self._candidates(generation)
             if not candidates.decoders:
-                self._waiting.mark_unschedulable(generation)
+                self._unstarted.mark_unschedulable(generation)
                 continue
             generation.unschedulable_since = None
             route = self._router.route(generation.log, candidates, may_hand_off=generation.may_hand_off)
             if (route := route or self._preempt_backfilled(generation, candidates)) is None:
                 self._dispatch_backfill()
                 return
-            self._waiting.mark_sent(generation)
+            self._unstarted.mark_sent(generation)
             self._send(generation, route)
 
-    def _preempt_backfilled(self, blocked: Generation, candidates: CandidateNodes) -> Route | None:
+    def _preempt_backfilled(self, blocked: GenerationState, candidates: CandidateNodes) -> Route | None:
         """Routes `blocked` without waiting for the node's report, or the preempted ones would take the room back."""
         if (preemption := self._backfill.review(blocked, candidates.decoders, self._now)) is None:
             return None
@@ -286,7 +297,7 @@ class Dispatcher:
             return max((node.max_backfill_tokens(choices) for node in nodes), default=0)
 
         failures = 0
-        for generation in self._waiting.fitting(max_tokens):
+        for generation in self._unstarted.fitting(max_tokens):
             log, candidates = generation.log, self._candidates(generation)
             roomy = [each for each in nodes if log.next_length <= each.max_backfill_tokens(len(log.outputs))]
             candidates = replace(candidates, decoders=[each for each in candidates.decoders if each in roomy])
@@ -294,22 +305,22 @@ class Dispatcher:
                 route = self._router.route(log, candidates, may_hand_off=generation.may_hand_off)
                 assert route is not None
                 generation.unschedulable_since = None
-                self._waiting.mark_sent(generation, in_turn=False)
+                self._unstarted.mark_sent(generation, in_turn=False)
                 self._backfill.note_backfill(generation, self._now)
                 self._send(generation, route)
             elif (failures := failures + 1) == _MAX_FAILED_BACKFILLS:
                 return
 
-    def _send(self, generation: Generation, route: Route) -> None:
+    def _send(self, generation: GenerationState, route: Route) -> None:
         generation.assign(route)
         handoff, mode, timeout_s = None, self._settings.handoff, self._settings.handoff_timeout
         if route.remote_prefiller is not None:
             handoff = Handoff(route.decoder.info.kv_address, mode, timeout_s, route.cached_prefix)
-        elif route.decoder.info.role == "decode":
+        elif route.decoder.role == "decode":
             self._actions.append(actions.PrefilledLocally())
         self._actions.append(SendCommand(route.prefiller, generation.command(self._limits, self._now, handoff)))
 
-    def _candidates(self, generation: Generation) -> CandidateNodes:
+    def _candidates(self, generation: GenerationState) -> CandidateNodes:
         return CandidateNodes.of(generation.log, self.registry, generation.numerics)
 
     # Taking work off a live node. migration.py decides where and when a running stream goes.
@@ -318,12 +329,12 @@ class Dispatcher:
         """Empties a node that is leaving. A handoff under way may finish, and so may work with nowhere else to go."""
         for generation in self._generations_on([node]):
             decoders = self._candidates(generation).decoders
-            if decoders and (generation in self._waiting or not node.info.transfers_kv):
+            if decoders and (generation in self._unstarted or not node.info.transfers_kv):
                 self._requeue(generation)
-            elif generation.phase is Phase.RUNNING and generation.id not in node.incoming:
+            elif generation.phase is GenerationPhase.RUNNING and generation.id not in node.incoming:
                 if target := self._migrations.target_without_kv(generation, node, decoders):
                     self._requeue(generation)
-                    self._waiting.mark_sent(generation)
+                    self._unstarted.mark_sent(generation)
                     self._send(generation, Route(target))
                 else:
                     self._actions += self._migrations.start(generation, node, decoders)
@@ -335,8 +346,12 @@ class Dispatcher:
         streams = [each for each in self._generations_on([node]) if each.route and each.route.decoder is node]
         node.shedding = bool(streams)
         for generation in streams:
-            if generation.phase is Phase.RUNNING and generation.last_token_node and generation.id not in node.incoming:
-                targets = [each for each in self._candidates(generation).decoders if each.info.role != "prefill"]
+            if (
+                generation.phase is GenerationPhase.RUNNING
+                and generation.last_token_node
+                and generation.id not in node.incoming
+            ):
+                targets = [each for each in self._candidates(generation).decoders if each.role != "prefill"]
                 self._actions += self._migrations.start(generation, node, targets)
 
     # Lost nodes and failed transfers.
@@ -351,8 +366,8 @@ class Dispatcher:
         for generation in self._generations_on(nodes):
             self._fail_over(generation, nodes)
 
-    def _fail_over(self, generation: Generation, lost: list[NodeRecord]) -> None:
-        decision = decide_failover(generation, lost, started=generation not in self._waiting)
+    def _fail_over(self, generation: GenerationState, lost: list[NodeRecord]) -> None:
+        decision = decide_failover(generation, lost, started=generation not in self._unstarted)
         outcome, generation.losses_since_token, generation.may_hand_off = decision
         if outcome == "fail":
             message = "Several nodes were lost in a row while running this request, so it is not retried again."
@@ -362,14 +377,14 @@ class Dispatcher:
         generation.timeline.fail_over()
         self._requeue(generation)
         if outcome == "retry_after_backoff":
-            self._waiting.back_off(generation)
+            self._unstarted.back_off(generation)
 
-    def _generations_on(self, nodes: list[NodeRecord]) -> list[Generation]:
+    def _generations_on(self, nodes: list[NodeRecord]) -> list[GenerationState]:
         """Returns the youngest first, so that requeueing each at the head of the queue keeps their order."""
         log_ids = {log_id for node in nodes for log_id in node.assigned}
         return [self._generations[log_id] for log_id in sorted(log_ids, reverse=True)]
 
-    def _give_up_handoff(self, generation: Generation) -> None:
+    def _give_up_handoff(self, generation: GenerationState) -> None:
         assert generation.route is not None
         generation.may_hand_off = False
         self._actions.append(actions.HandoffBroke(generation.route.decoder))
@@ -377,12 +392,12 @@ class Dispatcher:
             self._kv_paths.note_break(generation.route.remote_prefiller, generation.route.decoder, self._now)
         self._requeue(generation)
 
-    def _awaited_transfers(self) -> dict[Generation, tuple[NodeRecord, NodeRecord]]:
+    def _awaited_transfers(self) -> dict[GenerationState, tuple[NodeRecord, NodeRecord]]:
         """Returns the source and target of each KV transfer that is under way or still in a prefiller's queue."""
         return self._migrations.paths | {
             generation: (generation.route.prefiller, generation.route.decoder)
             for generation in self._generations.values()
-            if generation.route and generation.phase in (Phase.PREFILLING, Phase.AWAITING_KV)
+            if generation.route and generation.phase in (GenerationPhase.PREFILLING, GenerationPhase.AWAITING_KV)
         }
 
     def _avoid_failed_kv_paths(self) -> None:
@@ -401,22 +416,22 @@ class Dispatcher:
 
     # Ending an attempt.
 
-    def _requeue(self, generation: Generation) -> None:
+    def _requeue(self, generation: GenerationState) -> None:
         generation.fire(PhaseTrigger.REQUEUE)
         self._abort_attempt(generation)
         generation.attempt = generation.new_attempt()
-        self._waiting.add(generation, first=True)
+        self._unstarted.add(generation, first=True)
 
-    def _end(self, generation: Generation, error: RequestError | None = None) -> None:
+    def _end(self, generation: GenerationState, error: RequestError | None = None) -> None:
         generation.fire(PhaseTrigger.END)
         self._abort_attempt(generation)
         del self._generations[generation.id]
         self._backfill.discard(generation)
-        self._waiting.discard(generation)
+        self._unstarted.discard(generation)
         if error is not None:
             self._actions.append(DeliverOutput(generation, error))
 
-    def _abort_attempt(self, generation: Generation) -> None:
+    def _abort_attempt(self, generation: GenerationState) -> None:
         for node in generation.route.nodes if generation.route else []:
             if node in self.registry:
                 self._actions.append(SendCommand(node, Abort(generation.attempt)))

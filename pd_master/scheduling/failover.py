@@ -8,8 +8,8 @@ once several nodes have been lost under it with no new token in between. Each ne
 from typing import Literal, NamedTuple
 
 from pd_master.cluster.registry import NodeRecord
-from pd_master.scheduling.generation import Generation
-from pd_master.scheduling.phases import Phase
+from pd_master.scheduling.generation import GenerationState
+from pd_master.scheduling.phases import GenerationPhase
 
 _MAX_LOSSES_WITHOUT_TOKEN = 3
 
@@ -20,9 +20,9 @@ class FailoverDecision(NamedTuple):
     may_hand_off: bool
 
 
-def decide_failover(generation: Generation, lost: list[NodeRecord], *, started: bool) -> FailoverDecision:
+def decide_failover(generation: GenerationState, lost: list[NodeRecord], *, started: bool) -> FailoverDecision:
     """`started` says whether a node has begun to compute the current attempt."""
-    route, producer, losses = generation.route, generation.last_token_node, generation.losses_since_token
+    route, last_node, losses = generation.route, generation.last_token_node, generation.losses_since_token
     assert route is not None
     # A request that still waits in a live prefiller's queue has not reached its decoder, so it cannot have crashed it.
     if started or route.prefiller in lost:
@@ -31,8 +31,8 @@ def decide_failover(generation: Generation, lost: list[NodeRecord], *, started: 
     # With a handoff, the prefiller makes one token in every attempt. That token would reset the count, so a request
     # that crashes each decoder it reaches would never fail. If the decoder is lost before its own first token, the
     # request is therefore no longer handed off: one node both prefills and decodes it, and the losses add up.
-    last_token_from_prefiller = producer is not None and producer.role == "prefill"
-    decoder_took_over = generation.phase is Phase.RUNNING and route.decoder.info.role != "prefill"
+    last_token_from_prefiller = last_node is not None and last_node.role == "prefill"
+    decoder_took_over = generation.phase is GenerationPhase.RUNNING and route.decoder.role != "prefill"
     may_hand_off = generation.may_hand_off and not (decoder_took_over and last_token_from_prefiller)
 
     if losses == _MAX_LOSSES_WITHOUT_TOKEN:

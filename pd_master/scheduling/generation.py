@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from baton_common.protocol.messages import Attempt, Generate, Handoff, NodeInfo, SchedulingParams
 from baton_common.scheduling.slo import SloLimits
-from pd_master.cluster.registry import Capacity, NodeRecord
-from pd_master.scheduling.phases import Phase, PhaseTrigger, next_phase
+from pd_master.cluster.registry import NodeRecord, PagesAndSequences
+from pd_master.scheduling.phases import GenerationPhase, PhaseTrigger, next_phase
 from pd_master.scheduling.router import Route
 from pd_master.scheduling.token_log import TokenLog
 
@@ -15,7 +15,7 @@ Stage: TypeAlias = Literal["queue", "prefill", "transfer", "decode", "failover"]
 _MAX_MARKS = 64  # beyond this, a timeline overwrites its last mark
 
 
-class StageStart(NamedTuple):
+class TimelineEntry(NamedTuple):
     stage: Stage
     node: str | None
     began_at: float
@@ -25,7 +25,7 @@ class Timeline:
     """The stages that a generation has gone through, for the live page."""
 
     def __init__(self, queued_at: float) -> None:
-        self.marks = [StageStart("queue", None, queued_at)]
+        self.marks = [TimelineEntry("queue", None, queued_at)]
         self._progressed_at = queued_at
 
     def enter(self, stage: Stage, node: str | None, now: float) -> None:
@@ -33,7 +33,7 @@ class Timeline:
         self._progressed_at = now
         if (last := self.marks[-1]).stage != stage or last.node != node:
             del self.marks[_MAX_MARKS - 1 :]
-            self.marks.append(StageStart(stage, node, now))
+            self.marks.append(TimelineEntry(stage, node, now))
 
     def fail_over(self) -> None:
         """The failover stage begins at the last sign of progress, however late the node's loss was noticed."""
@@ -42,13 +42,13 @@ class Timeline:
 
 
 @dataclass(eq=False)
-class Generation:
+class GenerationState:
     """Where and how a prompt is being run, whereas its `TokenLog` holds what is generated. Nodes never see this."""
 
     log: TokenLog
     attempt: Attempt
     queued_at: float
-    phase: Phase = Phase.QUEUED
+    phase: GenerationPhase = GenerationPhase.QUEUED
     route: Route | None = None  # the nodes that hold something for the current attempt
     awaited_choices: set[int] = field(default_factory=set)  # the choices that still await the prefiller's token
     may_hand_off: bool = True
@@ -70,7 +70,7 @@ class Generation:
 
     @property
     def id(self) -> int:
-        return self.attempt.log
+        return self.attempt.log_id
 
     @property
     def numerics(self) -> str | None:
@@ -82,12 +82,12 @@ class Generation:
 
     def outgrows_decoder(self, length: int) -> bool:
         """Whether a choice of that length is unfinished, but has reached its decoder's context limit."""
-        return self.route is not None and self.route.decoder.info.max_tokens <= length < self.log.max_length
+        return self.route is not None and self.route.decoder.max_tokens <= length < self.log.max_length
 
     def command(self, limits: SloLimits, now: float, handoff: Handoff | None = None) -> Generate:
         assert self.route is not None
         scheduling = SchedulingParams(limits, self.log.priority, max(0.0, now - self.queued_at))
-        return self.log.command(self.attempt, self.route.decoder.info.max_tokens, handoff, scheduling)
+        return self.log.command(self.attempt, self.route.decoder.max_tokens, handoff, scheduling)
 
     def note_start(self, node: NodeInfo, position: int, now: float) -> None:
         if self.started_at is None:
@@ -112,10 +112,10 @@ class Generation:
             self.nodes[node.info.id] = node.info
         if route.remote_prefiller is not None:
             self.awaited_choices = set(self.log.outputs)
-        if route.decoder.info.role == "decode":
+        if route.decoder.role == "decode":
             route.decoder.incoming[self.id] = route.decoder.capacity_for(len(self.log) + 1, len(self.log.outputs))
 
-    def finish_migration(self, attempt: Attempt, decoder: NodeRecord, capacity: Capacity) -> None:
+    def finish_migration(self, attempt: Attempt, decoder: NodeRecord, capacity: PagesAndSequences) -> None:
         """Continues under a new attempt on the decoder that has received its KV."""
         self.fire(PhaseTrigger.REQUEUE)
         self.attempt = attempt

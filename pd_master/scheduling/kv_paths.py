@@ -67,10 +67,10 @@ class KvPathMonitor:
             if now - (path := self._path(source, target)).worked_at > _FRESH_FOR * self._timeout_s:
                 self._probe(path, now)
         nodes = [node for node in self._registry if node.info.transfers_kv]
-        prefillers = [node for node in nodes if node.info.role == "prefill"]
+        prefillers = [node for node in nodes if node.role == "prefill"]
         for index, target in enumerate(nodes):
             due_at, turn = self._routine.get(target, (now, index + 1))
-            senders = prefillers if prefillers and target.info.role == "decode" else nodes
+            senders = prefillers if prefillers and target.role == "decode" else nodes
             if now >= due_at and senders != [target]:
                 turn += senders[turn % len(senders)] is target
                 self._routine[target] = now + _ROUTINE_INTERVAL * self._timeout_s, turn + 1
@@ -145,8 +145,8 @@ class KvPathMonitor:
         target.unreachable_from.add(source)
         target.reached_from.clear()
         self._actions.append(KvUnreachable(source, target, reason))
-        for sender in self._registry if target.info.role == "decode" else ():
-            if sender.info.role == "prefill" and sender not in target.unreachable_from:
+        for sender in self._registry if target.role == "decode" else ():
+            if sender.role == "prefill" and sender not in target.unreachable_from:
                 self._probe(self._path(sender, target), now)
 
     def _note_success(self, path: _KvPath, now: float) -> None:

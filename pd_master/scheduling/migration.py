@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 from baton_common.protocol.messages import Abort, Attempt, Migrate
 from baton_common.scheduling.slo import SloLimits
-from pd_master.cluster.registry import Capacity, NodeRecord
+from pd_master.cluster.registry import NodeRecord, PagesAndSequences
 from pd_master.scheduling.actions import SendCommand
 from pd_master.scheduling.cost_model import CostModel
-from pd_master.scheduling.generation import Generation
+from pd_master.scheduling.generation import GenerationState
 from pd_master.scheduling.router import Selector
 from pd_master.scheduling.token_log import TokenLog
 
@@ -25,28 +25,28 @@ class Migration:
     source: NodeRecord
     target: NodeRecord
     attempt: Attempt  # the one that will run on the target
-    capacity: Capacity  # what is reserved for it there
+    capacity: PagesAndSequences  # what is reserved for it there
 
 
-class Migrations:
+class MigrationTracker:
     def __init__(self, select: Selector, limits: SloLimits, timeout_s: float) -> None:
         self._limits = limits
         self._select = select
         self._timeout_s = timeout_s
-        self._migrations: dict[Generation, Migration] = {}
+        self._migrations: dict[GenerationState, Migration] = {}
 
-    def get(self, generation: Generation) -> Migration | None:
+    def get(self, generation: GenerationState) -> Migration | None:
         return self._migrations.get(generation)
 
-    def towards(self, target: NodeRecord) -> list[Generation]:
+    def towards(self, target: NodeRecord) -> list[GenerationState]:
         return [generation for generation, migration in self._migrations.items() if migration.target is target]
 
     @property
-    def paths(self) -> dict[Generation, tuple[NodeRecord, NodeRecord]]:
+    def paths(self) -> dict[GenerationState, tuple[NodeRecord, NodeRecord]]:
         return {generation: (migration.source, migration.target) for generation, migration in self._migrations.items()}
 
     def target_without_kv(
-        self, generation: Generation, source: NodeRecord, candidates: list[NodeRecord]
+        self, generation: GenerationState, source: NodeRecord, candidates: list[NodeRecord]
     ) -> NodeRecord | None:
         """Picks a node to recompute the stream's KV, but only if the source can reach no node with room for it."""
         if generation in self._migrations or all(map(source.reaches, candidates)):
@@ -54,7 +54,7 @@ class Migrations:
         targets = _with_room(generation.log, candidates)
         return None if not targets or any(map(source.reaches, targets)) else self._best(generation.log, targets)
 
-    def start(self, generation: Generation, source: NodeRecord, candidates: list[NodeRecord]) -> list[SendCommand]:
+    def start(self, generation: GenerationState, source: NodeRecord, candidates: list[NodeRecord]) -> list[SendCommand]:
         """Starts a migration, unless the stream must wait for its turn or for a target with room."""
         outgoing = sum(each.source is source for each in self._migrations.values())
         if generation in self._migrations or outgoing >= _MAX_PER_SOURCE:
@@ -68,12 +68,12 @@ class Migrations:
         command = Migrate(generation.attempt, migration.attempt, target.info.kv_address, self._timeout_s)
         return [SendCommand(source, command)]
 
-    def finish(self, generation: Generation) -> Migration:
+    def finish(self, generation: GenerationState) -> Migration:
         migration = self._migrations.pop(generation)
         del migration.target.incoming[generation.id]
         return migration
 
-    def cancel(self, generation: Generation) -> list[SendCommand]:
+    def cancel(self, generation: GenerationState) -> list[SendCommand]:
         if generation not in self._migrations:
             return []
         migration = self.finish(generation)
@@ -87,8 +87,8 @@ def _with_room(log: TokenLog, nodes: Iterable[NodeRecord]) -> list[NodeRecord]:
     return [node for node in nodes if node.has_capacity(capacity_of(log, node))]
 
 
-def capacity_of(log: TokenLog, target: NodeRecord) -> Capacity:
+def capacity_of(log: TokenLog, target: NodeRecord) -> PagesAndSequences:
     """Returns what the log holds on that node while it runs. Its choices share the prompt's full pages."""
     shared = len(log.prompt) // target.info.page_size
     own = [target.pages_for(len(log.prompt) + len(output) + 1) - shared for output in log.outputs.values()]
-    return Capacity(shared + sum(own), len(own))
+    return PagesAndSequences(shared + sum(own), len(own))

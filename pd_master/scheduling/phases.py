@@ -5,7 +5,7 @@ from enum import StrEnum, auto
 from baton_common.protocol.codec import ProtocolError
 
 
-class Phase(StrEnum):
+class GenerationPhase(StrEnum):
     QUEUED = auto()
     PREFILLING = auto()
     AWAITING_KV = auto()  # the prefiller's token has arrived for every choice, but the KV has not
@@ -26,28 +26,28 @@ class PhaseTrigger(StrEnum):
     END = auto()
 
 
-_LEAVE_NODES = {PhaseTrigger.REQUEUE: Phase.QUEUED, PhaseTrigger.END: Phase.ENDED}
+_LEAVE_NODES = {PhaseTrigger.REQUEUE: GenerationPhase.QUEUED, PhaseTrigger.END: GenerationPhase.ENDED}
 _TRANSITIONS = {
-    Phase.QUEUED: {
-        PhaseTrigger.HAND_OFF: Phase.PREFILLING,
-        PhaseTrigger.RUN: Phase.RUNNING,
-        PhaseTrigger.PAUSE: Phase.PAUSED,
-        PhaseTrigger.END: Phase.ENDED,
+    GenerationPhase.QUEUED: {
+        PhaseTrigger.HAND_OFF: GenerationPhase.PREFILLING,
+        PhaseTrigger.RUN: GenerationPhase.RUNNING,
+        PhaseTrigger.PAUSE: GenerationPhase.PAUSED,
+        PhaseTrigger.END: GenerationPhase.ENDED,
     },
-    Phase.PREFILLING: {
-        PhaseTrigger.TOKEN: Phase.AWAITING_KV,
-        PhaseTrigger.KV_READY: Phase.AWAITING_TOKEN,
+    GenerationPhase.PREFILLING: {
+        PhaseTrigger.TOKEN: GenerationPhase.AWAITING_KV,
+        PhaseTrigger.KV_READY: GenerationPhase.AWAITING_TOKEN,
         **_LEAVE_NODES,
     },
-    Phase.AWAITING_KV: {PhaseTrigger.KV_READY: Phase.RUNNING, **_LEAVE_NODES},
-    Phase.AWAITING_TOKEN: {PhaseTrigger.TOKEN: Phase.RUNNING, **_LEAVE_NODES},
-    Phase.RUNNING: {PhaseTrigger.TOKEN: Phase.RUNNING, **_LEAVE_NODES},
-    Phase.PAUSED: {PhaseTrigger.RESUME: Phase.QUEUED, PhaseTrigger.END: Phase.ENDED},
-    Phase.ENDED: {},
+    GenerationPhase.AWAITING_KV: {PhaseTrigger.KV_READY: GenerationPhase.RUNNING, **_LEAVE_NODES},
+    GenerationPhase.AWAITING_TOKEN: {PhaseTrigger.TOKEN: GenerationPhase.RUNNING, **_LEAVE_NODES},
+    GenerationPhase.RUNNING: {PhaseTrigger.TOKEN: GenerationPhase.RUNNING, **_LEAVE_NODES},
+    GenerationPhase.PAUSED: {PhaseTrigger.RESUME: GenerationPhase.QUEUED, PhaseTrigger.END: GenerationPhase.ENDED},
+    GenerationPhase.ENDED: {},
 }
 
 
-def next_phase(phase: Phase, trigger: PhaseTrigger) -> Phase:
+def next_phase(phase: GenerationPhase, trigger: PhaseTrigger) -> GenerationPhase:
     if trigger not in _TRANSITIONS[phase]:
         raise ProtocolError(f"{trigger.name} cannot happen in phase {phase.name}")
     return _TRANSITIONS[phase][trigger]

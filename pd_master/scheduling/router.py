@@ -49,10 +49,9 @@ class LeastLoad(LeastCost):
     """Prefill nodes are compared by prompt tokens, and all others by streams."""
 
     def __call__(self, candidates: Sequence[NodeRecord], cost: Cost) -> NodeRecord:
-        if all(node.info.role == "prefill" for node in candidates):
+        if all(node.role == "prefill" for node in candidates):
             return super().__call__(candidates, lambda node: sum(node.assigned.values()))
-        # The master's own count is ahead of the node's report in a burst.
-        return super().__call__(candidates, lambda node: max(len(node.assigned), node.load.running))
+        return super().__call__(candidates, lambda node: node.sequences)
 
 
 def create_selector(name: SelectorName, randomness: random.Random) -> Selector:
@@ -93,7 +92,7 @@ class CandidateNodes:
         # Few open-ended logs get near the limit, so any node may take one, and gives it back if it outgrows the node.
         able = registry.available(log.next_length if log.open_ended else log.max_length)
         alike = [node for node in able if node.info.numerics == numerics]
-        prefillers = [node for node in registry.available(log.next_length) if node.info.role == "prefill"]
+        prefillers = [node for node in registry.available(log.next_length) if node.role == "prefill"]
         if alike:
             prefillers = [node for node in prefillers if node.info.numerics == numerics]
         return cls(decoders_among(alike or able), prefillers)
@@ -116,12 +115,12 @@ class Router:
         ends_at_once = log.next_length == log.max_length  # only one token is wanted, so there is nothing to decode
         if prefillers and not vacated:
             room = log.next_length, len(log.outputs)
-            decoders = [each for each in decoders if each.info.role != "decode" or each.has_room_for(*room)]
+            decoders = [each for each in decoders if each.role != "decode" or each.has_room_for(*room)]
         if not decoders and not ends_at_once:
             return None
         costs = CostModel(log, self._limits, self._registry, self._sessions.get(log.session_id or "", ()))
         if prefillers and ends_at_once:
-            local = [node for node in decoders if node.info.role == "unified" or self._prefills_locally(costs, node)]
+            local = [node for node in decoders if node.role == "unified" or self._prefills_locally(costs, node)]
             decoder, prefiller = self._select_prefiller(list(dict.fromkeys(prefillers + local)), costs), None
         else:
             decoder, prefiller = self._select_pair(decoders, prefillers, costs)
@@ -140,7 +139,7 @@ class Router:
         The best prefiller is the same for every decoder that it reaches, so it is chosen first. A decode node that no
         prefiller reaches would stall its streams with a long prompt, so it gets one only as a last resort.
         """
-        decode_nodes = [decoder for decoder in decoders if decoder.info.role == "decode"]
+        decode_nodes = [decoder for decoder in decoders if decoder.role == "decode"]
         cut_off = {node for node in decode_nodes if prefillers and not any(each.reaches(node) for each in prefillers)}
         decoders = [each for each in decoders if each not in cut_off or self._prefills_locally(costs, each)] or decoders
         prefillers = [each for each in prefillers if any(map(each.reaches, decode_nodes))]
@@ -148,7 +147,7 @@ class Router:
         remote_cost = costs.prefill_cost(prefiller) if prefiller else 0.0
 
         def plan_prefill(decoder: NodeRecord) -> tuple[float, NodeRecord | None]:
-            if prefiller is None or decoder.info.role != "decode" or decoder in cut_off:
+            if prefiller is None or decoder.role != "decode" or decoder in cut_off:
                 return costs.prefill_cost(decoder), None
             handoff_cost = remote_cost + costs.handoff_cost(decoder)
             if self._prefills_locally(costs, decoder) and (local_cost := costs.prefill_cost(decoder)) <= handoff_cost:

@@ -4,7 +4,15 @@ from dataclasses import InitVar, dataclass, field
 
 from baton_common.protocol import messages
 from baton_common.protocol.codec import ProtocolError
-from baton_common.protocol.messages import Attempt, ChoiceTokens, Generate, Handoff, MediaItem, SchedulingParams, Token
+from baton_common.protocol.messages import (
+    Attempt,
+    ChoiceTokens,
+    Generate,
+    Handoff,
+    MediaItem,
+    SampledToken,
+    SchedulingParams,
+)
 from baton_common.protocol.prefix_hash import PageHashes
 from baton_common.protocol.sampling_params import SamplingParams
 from pd_master.media.attachment import ProcessedMedia
@@ -12,7 +20,7 @@ from pd_master.media.attachment import ProcessedMedia
 
 @dataclass(eq=False)
 class TokenLog:
-    """What is generated: a prompt, its parameters and its output so far. Its `Generation` says where that runs."""
+    """What is generated: a prompt, its parameters and its output so far. Its `GenerationState` says where that runs."""
 
     prompt: tuple[int, ...]
     max_length: int
@@ -50,7 +58,7 @@ class TokenLog:
         """Whether all choices have the same tokens so far, so that one KV transfer serves them all."""
         return len(set(map(tuple, self.outputs.values()))) <= 1
 
-    def append(self, token: Token) -> None:
+    def append(self, token: SampledToken) -> None:
         output = self.outputs[token.choice]
         _check_position(token.position, expected=len(self.prompt) + len(output))
         output.append(token.token_id)

@@ -15,11 +15,11 @@ from pd_master.errors import RequestError, invalid
 from pd_master.observability.metrics import Metrics
 from pd_master.scheduling import actions
 from pd_master.scheduling.dispatcher import Dispatcher
-from pd_master.scheduling.generation import Generation
+from pd_master.scheduling.generation import GenerationState
 from pd_master.scheduling.token_log import TokenLog
 from pd_master.serving.token_stream import OutputBatcher, TokenStream
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _SHORTEST_MASTER_TIMEOUT_S = 5.0  # a node that gave up on a busy master too soon would lose all its streams
 
@@ -36,7 +36,7 @@ class AsyncDispatcher:
         )
         self._dispatcher = dispatcher
         self._metrics = metrics
-        self._streams: dict[Generation, TokenStream] = {}
+        self._streams: dict[GenerationState, TokenStream] = {}
         self._batcher = OutputBatcher()
         self._commands: dict[NodeRecord, asyncio.Queue[Command | None]] = {}
 
@@ -59,7 +59,7 @@ class AsyncDispatcher:
             for generation in generations:
                 del self._streams[generation]
 
-    def close_choice(self, generation: Generation, choice: int) -> None:
+    def close_choice(self, generation: GenerationState, choice: int) -> None:
         with self._applying_actions():
             self._dispatcher.close_choice(generation, choice)
 
@@ -87,7 +87,7 @@ class AsyncDispatcher:
             await asyncio.sleep(0.02)
         if node not in self.registry:
             raise RequestError(503, "node_lost", f"{node_id} has left the cluster.")
-        if node.info.role != role:
+        if node.role != role:
             raise RequestError(409, "role_changed", f"{node_id} was given another role meanwhile.")
 
     @contextmanager
@@ -97,21 +97,21 @@ class AsyncDispatcher:
         with self._applying_actions():
             self._dispatcher.join(node)
             self._commands[node] = asyncio.Queue()
-        log.info("%s joined from %r", node.info.id, node.info.host)
+        logger.info("%s joined from %r", node.info.id, node.info.host)
         try:
             yield node, self._commands[node]
         finally:
             with self._applying_actions():
                 self._dispatcher.leave(node)
             del self._commands[node]
-            log.info("%s left", node.info.id)
+            logger.info("%s left", node.info.id)
 
     def on_report(self, node: NodeRecord, report: NodeReport | KvProbeResult) -> None:
         if isinstance(report, KvProbeResult):
             with self._applying_actions():
                 self._dispatcher.on_probe_result(node, report, monotonic())
         elif node in self.registry:
-            self._metrics.count_work(node.info.role, node.load, report.load)
+            self._metrics.count_work(node.role, node.load, report.load)
             with self._applying_actions():
                 self._dispatcher.on_report(node, report, monotonic())
 
@@ -130,7 +130,7 @@ class AsyncDispatcher:
             raise RequestError(404, "node_not_found", f"There is no node {node_id!r:.100}; there are: {known}.", "node")
         return node
 
-    def _resume(self, generations: list[Generation]) -> None:
+    def _resume(self, generations: list[GenerationState]) -> None:
         with self._applying_actions():
             self._dispatcher.resume(generations)
 
@@ -140,7 +140,7 @@ class AsyncDispatcher:
         try:
             yield
         finally:
-            to_pause: list[Generation] = []
+            to_pause: list[GenerationState] = []
             for action in self._dispatcher.take_actions():
                 match action:
                     case actions.DeliverOutput():
@@ -151,10 +151,10 @@ class AsyncDispatcher:
                     case actions.DisconnectNode(node):
                         self._commands[node].put_nowait(None)
                     case actions.HandoffBroke(target):
-                        log.warning("KV did not reach %s at %s", target.info.id, target.info.kv_address)
+                        logger.warning("KV did not reach %s at %s", target.info.id, target.info.kv_address)
                         self._metrics.count(action)
                     case actions.KvUnreachable(source, target, reason):
-                        log.warning(
+                        logger.warning(
                             "%s cannot send KV to %s (%r), so requests avoid that path until it answers; "
                             "check the receiver's --advertise, and the network between them",
                             source.info.id,
@@ -162,9 +162,9 @@ class AsyncDispatcher:
                             reason[:200],
                         )
                     case actions.KvReachable(source, target):
-                        log.info("%s can send KV to %s again", source.info.id, target.info.id)
+                        logger.info("%s can send KV to %s again", source.info.id, target.info.id)
                     case actions.RoleSwitched(node):
-                        log.info("%s is a %s node now", node.info.id, node.info.role)
+                        logger.info("%s is a %s node now", node.info.id, node.role)
                         self._metrics.count(action)
                     case _:
                         self._metrics.count(action)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence, Set
 from typing import Any
 
-from baton_common.protocol.messages import Ability, NodeInfo
+from baton_common.protocol.messages import Capability, NodeInfo
 from pd_master.cluster.registry import NodeRegistry
 from pd_master.errors import invalid, unavailable
 from pd_master.serving.request import GenerationRequest
@@ -17,14 +17,14 @@ def require_nodes(registry: NodeRegistry) -> None:
         raise unavailable(f"The cluster has no {' node and no '.join(missing)} node.")
 
 
-def require_abilities(request: GenerationRequest, nodes: Sequence[NodeInfo]) -> None:
+def require_capabilities(request: GenerationRequest, nodes: Sequence[NodeInfo]) -> None:
     """Every node must be able to serve the request, since a failover can send it to any of them."""
-    for ability, field, what in _needed_abilities(request):
-        if lacking := next((node for node in nodes if ability not in node.abilities), None):
-            raise invalid(field, f"the {lacking.fingerprint.backend} back end has no {what}", "unsupported_parameter")
+    for capability, field, what in _needed_abilities(request):
+        if lacking := next((node for node in nodes if capability not in node.capabilities), None):
+            raise invalid(field, f"the {lacking.fingerprint.backend} backend has no {what}", "unsupported_parameter")
 
 
-def _needed_abilities(request: GenerationRequest) -> Iterator[tuple[Ability, str, str]]:
+def _needed_abilities(request: GenerationRequest) -> Iterator[tuple[Capability, str, str]]:
     """Yields each ability, the field that asks for it, and what an error calls it."""
     sampling = request.sampling
     if sampling.top_logprobs is not None:

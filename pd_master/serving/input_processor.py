@@ -7,7 +7,7 @@ from dataclasses import replace
 from baton_common.checkpoint import Checkpoint
 from baton_common.settings import MasterSettings
 from pd_master.chat.conversation import Conversation
-from pd_master.chat.output_format import OutputFormat
+from pd_master.chat.output_format import OutputStructure
 from pd_master.chat.template import ChatTemplate
 from pd_master.cluster.registry import NodeRegistry
 from pd_master.errors import RequestError, invalid
@@ -69,11 +69,11 @@ class InputProcessor:
 
     def encode_chat_for_generation(
         self, conversation: Conversation, constraint: OutputConstraint | None
-    ) -> tuple[Prompt, OutputFormat, str | None, str]:
+    ) -> tuple[Prompt, OutputStructure, str | None, str]:
         """Also returns how to parse the output, the grammar that it must match, and the field that asked for that."""
         text = conversation.render(self._template)
         self.tokenizer.check_fits(text, conversation.field_name)
-        output_format = OutputFormat.for_prompt(text, conversation, self._template)
+        output_format = OutputStructure.for_prompt(text, conversation, self._template)
         grammar, field = output_format.grammar(constraint, self.tokenizer)
         return conversation.encode(text, self.tokenizer), output_format, grammar, field
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence, Set
 
-from baton_common.protocol.messages import PromptLogprobs, Token
-from pd_master.chat.output_format import OutputFormat
+from baton_common.protocol.messages import PromptLogprobs, SampledToken
+from pd_master.chat.output_format import OutputStructure
 from pd_master.chat.reasoning_parser import ReasoningParser
 from pd_master.chat.tool_call_parser import ToolCall
 from pd_master.scheduling.token_log import TokenLog
@@ -54,7 +54,7 @@ class OutputProcessor:
         reason: FinishReason | None = "length" if self._log.max_length == len(self._log.prompt) else None
         return [Delta(index, self._echo.text, [], self._logprobs, reason) for index in self._indices]
 
-    def add(self, item: Token | PromptLogprobs, node_id: str) -> list[Delta]:
+    def add(self, item: SampledToken | PromptLogprobs, node_id: str) -> list[Delta]:
         if isinstance(item, PromptLogprobs):
             assert self._echo is not None
             for position, logprobs in enumerate(item.entries, item.position):
@@ -72,7 +72,7 @@ class _ChoiceOutput:
     """Passes one choice's tokens through the detokenizer, the stop filter, and the reasoning and tool call parsers."""
 
     def __init__(
-        self, fmt: OutputFormat, index: int, log: TokenLog, detokenizer: Detokenizer, stops: StopStrings, offset: int
+        self, fmt: OutputStructure, index: int, log: TokenLog, detokenizer: Detokenizer, stops: StopStrings, offset: int
     ) -> None:
         self._index = index
         self._log = log
@@ -82,7 +82,7 @@ class _ChoiceOutput:
         self._tool_parser = fmt.tool_call_parser()
         self._offset = offset
 
-    def add(self, token: Token, node_id: str) -> Delta:
+    def add(self, token: SampledToken, node_id: str) -> Delta:
         logprobs = [TokenLogprobs(token.token_id, token.logprobs, self._offset)] if token.logprobs else []
         text, reason = self._detokenize(token)
         reasoning, text = self._reasoning_parser.add(text, last=reason is not None)
@@ -93,7 +93,7 @@ class _ChoiceOutput:
                 reason = "tool_calls"
         return Delta(self._index, text, [token.token_id], logprobs, reason, reasoning, tool_calls, [node_id])
 
-    def _detokenize(self, token: Token) -> tuple[str, FinishReason | None]:
+    def _detokenize(self, token: SampledToken) -> tuple[str, FinishReason | None]:
         reason: FinishReason | None = None
         if token.token_id in self._log.stop_ids:
             text, reason = self._detokenizer.flush(), "stop"

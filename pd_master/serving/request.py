@@ -6,14 +6,14 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from baton_common.protocol.messages import Logprobs
 from baton_common.protocol.sampling_params import SamplingParams
-from pd_master.chat.output_format import OutputFormat
+from pd_master.chat.output_format import OutputStructure
 from pd_master.chat.tool_call_parser import ToolCall
 from pd_master.text.tokenizer import Prompt
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 
 
-class FieldNames(NamedTuple):
+class ClientFieldNames(NamedTuple):
     """The names that these fields have in the client's dialect, so that an error can point to the right one."""
 
     prompt: str = "prompt"
@@ -36,8 +36,8 @@ class GenerationRequest:
     priority: int = 0
     skip_special_tokens: bool = True
     continues_prompt: bool = True  # the output extends the prompt's text, rather than starting a new message
-    output_format: OutputFormat = field(default_factory=OutputFormat)
-    field_names: FieldNames = field(default_factory=FieldNames)
+    output_format: OutputStructure = field(default_factory=OutputStructure)
+    field_names: ClientFieldNames = field(default_factory=ClientFieldNames)
 
     def with_grammar(self, grammar: str | None) -> "GenerationRequest":
         return replace(self, sampling=replace(self.sampling, grammar=grammar))

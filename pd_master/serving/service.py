@@ -6,14 +6,14 @@ from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
 from statistics import fmean
 
-from baton_common.protocol.messages import Token
+from baton_common.protocol.messages import SampledToken
 from pd_master.errors import shutting_down
 from pd_master.grammar.checker import GrammarChecker
 from pd_master.observability.monitor import RequestMonitor
 from pd_master.observability.request_trace import RequestTrace
 from pd_master.scheduling.token_log import TokenLog
 from pd_master.serving.async_dispatcher import AsyncDispatcher
-from pd_master.serving.capabilities import check_backend_options, require_abilities, require_nodes
+from pd_master.serving.capabilities import check_backend_options, require_capabilities, require_nodes
 from pd_master.serving.input_processor import InputProcessor
 from pd_master.serving.output_processor import create_output_processors
 from pd_master.serving.request import Delta, DeltaBatches, GenerationRequest, by_choice
@@ -54,11 +54,15 @@ class GenerationService:
     """Joins the input processor, the dispatcher and the output processors, as vLLM's `AsyncLLM` does."""
 
     def __init__(
-        self, processor: InputProcessor, cluster: AsyncDispatcher, monitor: RequestMonitor, allowed_options: str | None
+        self,
+        processor: InputProcessor,
+        dispatcher: AsyncDispatcher,
+        monitor: RequestMonitor,
+        allowed_options: str | None,
     ) -> None:
         self.in_flight = InFlightRequests()
         self._processor = processor
-        self._cluster = cluster
+        self._dispatcher = dispatcher
         self._monitor = monitor
         self._allowed_options = {name.strip() for name in (allowed_options or "").split(",")} - {""}
         self._grammars = GrammarChecker(processor.tokenizer.vocabulary)
@@ -67,7 +71,7 @@ class GenerationService:
     def admit(self) -> Iterator[None]:
         """Refuses a request before any work is spent on it, if the master is shutting down or its queue is full."""
         with self.in_flight.track():
-            self._cluster.require_queue_space()
+            self._dispatcher.require_queue_space()
             yield
 
     @asynccontextmanager
@@ -78,9 +82,9 @@ class GenerationService:
             request = request.with_grammar(await self._grammars.check(grammar, request.field_names.grammar))
         context_tokens = self._processor.context_tokens
         logs = await asyncio.to_thread(self._processor.create_logs, request, context_tokens, trace.session_id)
-        require_nodes(self._cluster.registry)
-        require_abilities(request, [node.info for node in self._cluster.registry])
-        with self._cluster.generating([log for log in logs if not log.complete]) as stream:
+        require_nodes(self._dispatcher.registry)
+        require_capabilities(request, [node.info for node in self._dispatcher.registry])
+        with self._dispatcher.generating([log for log in logs if not log.complete]) as stream:
             trace.generations = list(stream.generations.values())
             trace.prompt_tokens = sum(len(log.prompt) for log in logs)
             batches = self._deltas(request, logs, stream, trace)
@@ -102,10 +106,10 @@ class GenerationService:
             deltas = []
             for log, item, node_id, at in await stream.take():
                 deltas += (added := processors[log].add(item, node_id))
-                if isinstance(item, Token) and added:
+                if isinstance(item, SampledToken) and added:
                     self._monitor.add_token(trace, added[0].index, at, from_draft=item.from_draft)
                     if added[0].finish_reason:
-                        self._cluster.close_choice(stream.generations[log], item.choice)
+                        self._dispatcher.close_choice(stream.generations[log], item.choice)
 
 
 async def _keep_best(batches: DeltaBatches, request: GenerationRequest) -> DeltaBatches:

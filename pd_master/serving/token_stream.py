@@ -10,10 +10,10 @@ from collections.abc import Callable
 from time import monotonic
 from typing import TypeAlias
 
-from baton_common.protocol.messages import PromptLogprobs, Token
+from baton_common.protocol.messages import PromptLogprobs, SampledToken
 from pd_master.errors import RequestError
 from pd_master.scheduling.actions import DeliverOutput
-from pd_master.scheduling.generation import Generation
+from pd_master.scheduling.generation import GenerationState
 from pd_master.scheduling.token_log import TokenLog
 
 MAX_UNREAD_TOKENS = 8192
@@ -21,11 +21,13 @@ _MAX_TAKE_TOKENS = 32
 _QUIET_TURNS = 4  # a report that waits in a socket reaches the dispatcher within this many turns of the event loop
 _LONGEST_HOLD_S = 0.1
 
-ReceivedOutput: TypeAlias = tuple[TokenLog, Token | PromptLogprobs, str, float]  # with its node's id and arrival time
+ReceivedOutput: TypeAlias = tuple[
+    TokenLog, SampledToken | PromptLogprobs, str, float
+]  # with its node's id and arrival time
 
 
 class TokenStream:
-    def __init__(self, generations: list[Generation], resume: Callable[[list[Generation]], None]) -> None:
+    def __init__(self, generations: list[GenerationState], resume: Callable[[list[GenerationState]], None]) -> None:
         self.generations = {generation.log: generation for generation in generations}
         self._resume = resume
         self._deliveries: deque[tuple[DeliverOutput, float]] = deque()
@@ -33,7 +35,7 @@ class TokenStream:
         self._unread_tokens = 0
         self._paused = False
 
-    def put(self, delivery: DeliverOutput) -> list[Generation]:
+    def put(self, delivery: DeliverOutput) -> list[GenerationState]:
         """Buffers the output, and returns the generations that must now be paused."""
         self._deliveries.append((delivery, monotonic()))
         self._unread_tokens += _token_count(delivery)

@@ -16,7 +16,7 @@ from pd_master.errors import invalid
 from pd_master.media.attachment import ProcessedMedia
 from pd_master.text.detokenizer import Detokenizer
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _ALWAYS_ENCODED_CHARACTERS = 1 << 20  # `/tokenize` is also asked about texts that do not fit the context
 _AMPLE_CHARACTERS_PER_TOKEN = 6
@@ -60,7 +60,7 @@ class Tokenizer:
         self.added_tokens: dict[int, str] = {token_id: token.content for token_id, token in added.items()}
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         if (size := self.backend.get_vocab_size()) > self.vocab_size:
-            log.warning("the tokenizer has %d tokens and the model only %d; do they match?", size, self.vocab_size)
+            logger.warning("the tokenizer has %d tokens and the model only %d; do they match?", size, self.vocab_size)
 
     def encode(self, text: str, field: str, *, add_special_tokens: bool) -> tuple[int, ...]:
         self.check_fits(text, field, _ALWAYS_ENCODED_CHARACTERS)

@@ -9,7 +9,7 @@ import pytest
 
 from baton import unused_flags
 from baton.launcher.placement.cluster_layout import ClusterLayout
-from baton.launcher.settings import LayoutSettings
+from baton.launcher.settings import RoleParallelSettings
 from baton_common.errors import SetupError
 from baton_common.settings import BackendSettings, NodeSettings
 from tests.support.deployment import Deployment, eventually, free_port, run_baton
@@ -112,7 +112,7 @@ def test_the_memory_flag_of_a_device_that_auto_did_not_take_is_named(device, fla
 
 @pytest.mark.parametrize(("nodes", "assigned"), [(1, ["cuda:0,cuda:1"]), (2, ["cuda:0", "cuda:1"])])
 def test_llama_cpp_gets_all_the_gpus_that_are_named(nodes, assigned):
-    layout = ClusterLayout(NodeSettings(devices="cuda:0,cuda:1"), LayoutSettings(), BackendSettings("llama-cpp"))
+    layout = ClusterLayout(NodeSettings(devices="cuda:0,cuda:1"), RoleParallelSettings(), BackendSettings("llama-cpp"))
     assert [replica.settings.devices for replica in layout.add_replicas([], {"unified": nodes})] == assigned
 
 

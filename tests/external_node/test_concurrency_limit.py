@@ -3,7 +3,7 @@ import asyncio
 from baton_common.protocol.messages import Attempt, ChoiceTokens, Generate
 from baton_common.protocol.sampling_params import SamplingParams
 from external_node.choice_generator import ChoiceGenerator
-from external_node.concurrency_limit import ConcurrencyLimit, QueuePosition
+from external_node.concurrency_limit import ConcurrencyLimit, UpstreamQueueKey
 from external_node.prefix_tracker import PrefixTracker
 
 
@@ -27,7 +27,7 @@ async def test_choices_wait_for_room_in_the_order_of_their_priority():
 
     requests = [("first", 60, 0), ("large", 50, 0), ("small", 5, 0), ("gone", 80, -2), ("urgent", 30, -1)]
     tasks = {
-        name: asyncio.create_task(hold_slot(name, n, QueuePosition(rank, i)))
+        name: asyncio.create_task(hold_slot(name, n, UpstreamQueueKey(rank, i)))
         for i, (name, n, rank) in enumerate(requests)
     }
     await settle()
@@ -45,7 +45,7 @@ async def test_a_follow_up_gets_its_conversations_slot_and_a_stranger_does_not()
     slots = ConcurrencyLimit(3, None, page_size=4)
 
     async def slot_of(prompt):
-        async with slots.acquire(choice(prompt), QueuePosition(0, 0)) as slot:
+        async with slots.acquire(choice(prompt), UpstreamQueueKey(0, 0)) as slot:
             return slot
 
     system, talk = [1] * 4, [2] * 40

@@ -9,7 +9,7 @@ from baton_common.errors import SetupError
 from baton_common.settings import BackendSettings, ModelSettings, NodeSettings
 from baton_common.system.peak_memory import MemoryWatch
 from external_node.adapters import ADAPTERS
-from external_node.adapters.interface import LaunchConfig
+from external_node.adapters.interface import EngineLaunchConfig
 from external_node.adapters.llama_cpp import GgufFootprint
 from tests.support.gguf_files import Type, load_random_model, save_gguf
 
@@ -25,7 +25,7 @@ def command(tiny_model, file, cache_dir, install, tmp_path):
         )
         settings = NodeSettings(**node), BackendSettings(backend, n_gpu_layers=n_gpu_layers)
         made = adapter.command(
-            LaunchConfig(install(adapter.program, output), Checkpoint(model), *settings, 1234, "sesame", tmp_path)
+            EngineLaunchConfig(install(adapter.program, output), Checkpoint(model), *settings, 1234, "sesame", tmp_path)
         )
         assert "sesame" not in " ".join(made.argv)
         return {**dict(zip(made.argv, made.argv[1:], strict=False)), **made.environment}

@@ -135,7 +135,7 @@ def test_an_engine_that_runs_already_is_attached_and_waited_for(deployment, file
         node = deployment.node("unified", url, "--backend-api-key=sesame")
         own = deployment.node("unified", "--backend=llama-cpp", url)
         deployment.wait_for_nodes(1)
-        assert "the back end is llama-cpp, since" in node.log
+        assert "the backend is llama-cpp, since" in node.log
         assert own.wait() == 1
         assert "give its key with --backend-api-key" in own.log
         with endless(deployment) as stream:
@@ -189,7 +189,7 @@ def test_python_gets_the_engine_that_a_model_needs(tmp_path, cache_dir, capfd):
         assert node["max_tokens"] == 64
     assert llm.get_stats().backend == "llama-cpp"
     assert llm.get_stats().peak_memory_bytes > 1e6
-    assert "the back end is llama-cpp, since it is installed and reads GGUF files" in capfd.readouterr().err
+    assert "the backend is llama-cpp, since it is installed and reads GGUF files" in capfd.readouterr().err
     eventually(lambda: has_ended(engine))
 
 

@@ -51,7 +51,7 @@ def test_auto_goes_by_the_model_the_gpu_and_what_is_installed(choose, install, c
     for name in programs.split():
         install(name, GPU)
     assert choose(model) == expected
-    assert f"the back end is {expected}, since " in caplog.text
+    assert f"the backend is {expected}, since " in caplog.text
 
 
 @pytest.mark.parametrize(

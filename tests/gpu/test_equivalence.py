@@ -1,4 +1,4 @@
-"""Every family on the cuda back end, beside nodes on the CPU. Without TEST_DEVICE it runs in Triton's interpreter."""
+"""Every family on the cuda backend, beside nodes on the CPU. Without TEST_DEVICE it runs in Triton's interpreter."""
 
 import numpy as np
 import pytest

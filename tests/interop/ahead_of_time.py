@@ -13,7 +13,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from baton_common.protocol.sampling_params import SamplingParams
 from model_engine.backends.cuda import kernels
-from model_engine.backends.cuda.check import STEPS, KernelCheck
+from model_engine.backends.cuda.check import STEPS, KernelSelfTest
 from model_engine.sampling.sampler import SampleSpec
 
 TARGET = GPUTarget("cuda", int(sys.argv[1]), 32)
@@ -34,11 +34,11 @@ def compile_instead(kernel, *values, grid, warmup, **options):
 JITFunction.run = compile_instead
 shapes = (15, 5, 64), (32, 8, 128), (8, 2, 256), (12, 12, 72)
 checks = [
-    KernelCheck("attend", ((heads + 2 * kv) * size,), (2, kv, size), (), (heads, None)) for heads, kv, size in shapes
+    KernelSelfTest("attend", ((heads + 2 * kv) * size,), (2, kv, size), (), (heads, None)) for heads, kv, size in shapes
 ]
 checks += [
-    KernelCheck("convolve", (6144,), (3, 6144), ((4, 6144),)),
-    KernelCheck("delta_rule", (6144, 32), (16, 128, 128), ((16,), (16,))),
+    KernelSelfTest("convolve", (6144,), (3, 6144), ((4, 6144),)),
+    KernelSelfTest("delta_rule", (6144, 32), (16, 128, 128), ((16,), (16,))),
 ]
 for check, chunks in product(checks, STEPS):
     check.passes_step(chunks, torch.device("cpu"), 32)

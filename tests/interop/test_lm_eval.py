@@ -25,7 +25,7 @@ TASKS = {
 
 @pytest.fixture(scope="module")
 def samples(cluster, tmp_path_factory):
-    """For each task, pairs of what Baton and the `hf` back end said about one document."""
+    """For each task, pairs of what Baton and the `hf` backend said about one document."""
     folder = tmp_path_factory.mktemp("tasks")
     data = folder / "questions.jsonl"
     data.write_text("".join(json.dumps({"question": q, "choices": choices}) + "\n" for q, choices in QUESTIONS))

@@ -3,7 +3,7 @@ import pytest
 
 from baton_common.protocol.codec import ProtocolError
 from baton_common.protocol.messages import Address, ModelFingerprint
-from kv_transfer.manifest import ChunkLayout, HeadRange, KvChannel, KvManifest, channels_between, chunk_layout
+from kv_transfer.manifest import HeadRange, KvChannel, KvChunkLayout, KvManifest, channels_between, chunk_layout
 from model_engine.cache.state import StateSpec
 
 FINGERPRINT, FOLLOWER = ModelFingerprint(*"ctwp"), Address("h", 1)
@@ -55,7 +55,7 @@ def test_a_state_of_several_sections_is_narrowed_in_each():
 
 
 def test_chunks_are_whole_tiles_wherever_they_can_be():
-    layout, positions, chunks = ChunkLayout([StateSpec.attention("a", 160, 64)]), range(20, 240), []
+    layout, positions, chunks = KvChunkLayout([StateSpec.attention("a", 160, 64)]), range(20, 240), []
     while positions:
         chunks.append(len(layout.next_chunk(positions)))
         positions = positions[chunks[-1] :]

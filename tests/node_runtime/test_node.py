@@ -15,7 +15,7 @@ from baton_common.protocol.messages import (
     DropChoice,
     Generate,
     PromptLogprobs,
-    Token,
+    SampledToken,
 )
 from baton_common.protocol.sampling_params import SamplingParams
 from baton_common.settings import ModelSettings, NodeSettings
@@ -69,12 +69,12 @@ def test_other_streams_go_on_while_a_grammar_is_compiled_and_a_drop_meanwhile_is
     node.handle(Generate(FORMED, (1,), 4, SamplingParams(grammar='start: "aaaaa"'), (ChoiceTokens(0), ChoiceTokens(1))))
     node.handle(Generate(PLAIN, (1,), 4, SamplingParams()))
     node.handle(DropChoice(FORMED, 0))
-    assert [token.attempt for token in run(node, Token)] == [PLAIN] * 3
+    assert [token.attempt for token in run(node, SampledToken)] == [PLAIN] * 3
     assert node.load_for("m").running == 1
 
     may_compile.set()
     finish_compiling(node)
-    assert [(token.choice, token.token_id) for token in run(node, Token)] == [(0, 97)] + [(1, 97)] * 3
+    assert [(token.choice, token.token_id) for token in run(node, SampledToken)] == [(0, 97)] + [(1, 97)] * 3
 
 
 def test_an_order_that_is_aborted_while_its_grammar_is_compiled_never_runs(node, may_compile):
@@ -82,7 +82,7 @@ def test_an_order_that_is_aborted_while_its_grammar_is_compiled_never_runs(node,
     node.handle(Abort(FORMED))
     may_compile.set()
     finish_compiling(node)
-    assert (run(node, Token), node.load_for("m").running) == ([], 0)
+    assert (run(node, SampledToken), node.load_for("m").running) == ([], 0)
 
 
 def test_a_grammar_that_does_not_compile_is_blamed(node, may_compile):

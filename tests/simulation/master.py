@@ -1,10 +1,10 @@
 """A real dispatcher, and the clients who check what it delivers."""
 
-from baton_common.protocol.messages import PromptLogprobs, Token
+from baton_common.protocol.messages import PromptLogprobs, SampledToken
 from pd_master.cluster.registry import NodeRegistry
 from pd_master.scheduling.actions import DeliverOutput, DisconnectNode, KvUnreachable, SendCommand
 from pd_master.scheduling.dispatcher import Dispatcher
-from pd_master.scheduling.phases import Phase
+from pd_master.scheduling.phases import GenerationPhase
 from pd_master.scheduling.router import create_selector
 from tests.simulation.link import HEARTBEAT_S
 from tests.simulation.toy import NOT_FINITE, true_answer
@@ -22,7 +22,7 @@ class Client:
     def take(self, item, master):
         assert not self.ended, f"{item} came after the end"
         match item:
-            case Token():
+            case SampledToken():
                 expected = self.positions[item.choice], self.due[item.choice].pop(0)
                 assert (item.position, item.token_id) == expected, f"{item} came when {expected} was due"
                 self.positions[item.choice] += 1
@@ -113,7 +113,9 @@ class Master:
         return [generation for generation, client in self.clients.items() if not client.ended]
 
     def check_is_empty(self):
-        assert all(generation.phase is Phase.ENDED for generation in self.clients), "a complete request did not end"
+        assert all(generation.phase is GenerationPhase.ENDED for generation in self.clients), (
+            "a complete request did not end"
+        )
         assert self.dispatcher.queued == 0
         for node in self.dispatcher.registry:
             assert not node.assigned

@@ -7,7 +7,7 @@ import pytest
 
 from kv_transfer.send.outgoing_kv import OutgoingKv
 from model_engine.cache.prefix_index import PrefixIndex
-from pd_master.scheduling.generation import Generation
+from pd_master.scheduling.generation import GenerationState
 from tests.simulation.world import SeedFailed, simulate
 
 
@@ -15,14 +15,14 @@ def test_a_thousand_seeds_keep_every_invariant_and_meet_every_kind_of_trouble():
     tally = sum(map(simulate, range(1000)), Counter())
     troubles = "FailedOver", "Migrated", "HandoffBroke", "preemptions", "drains", "no_node_available", "RoleSwitched"
     troubles += "KvUnreachable", "KvReachable"
-    for kind in ("KvTransferred", "PrefilledLocally", "cached tokens", "tokens not sent", *troubles):
+    for kind in ("KvTransferStats", "PrefilledLocally", "cached tokens", "tokens not sent", *troubles):
         assert tally[kind] > 10, tally
 
 
 @pytest.mark.parametrize(
     ("owner", "method", "bug"),
     [
-        (Generation, "new_attempt", lambda self: self.attempt),
+        (GenerationState, "new_attempt", lambda self: self.attempt),
         (OutgoingKv, "release", lambda self: None),
         (PrefixIndex, "evict", lambda self: self.unused.popitem(last=False)[0]),
     ],

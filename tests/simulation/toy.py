@@ -4,8 +4,8 @@ from array import array
 
 import numpy as np
 
-from baton_common.protocol.messages import AttemptFailed, Logprobs, PromptLogprobs, Token
-from model_engine.cache.kv_pool import SlotCopy
+from baton_common.protocol.messages import AttemptFailed, Logprobs, PromptLogprobs, SampledToken
+from model_engine.cache.kv_pool import FrozenSlotState
 from model_engine.cache.state import StateSpec
 
 STOP, NOT_FINITE, VOCAB_SIZE = 0, 30, 31
@@ -64,7 +64,7 @@ class Toy:
         for chunk in chunks:
             for sequence in chunk.sampling_sequences:
                 token_id = next_token(self._states(chunk.table, 0, chunk.stop), sequence.choice)
-                token = Token(sequence.attempt, chunk.stop, token_id, sequence.choice)
+                token = SampledToken(sequence.attempt, chunk.stop, token_id, sequence.choice)
                 results.append(
                     AttemptFailed(sequence.attempt, "not finite") if NOT_FINITE in sequence.token_ids else token
                 )
@@ -78,7 +78,7 @@ class Toy:
             self._cells[self._cell(table, position)] = value
 
     def read_slot(self, table):
-        return SlotCopy({self.stores[-1]: np.array([self._slots[table.slot]])})
+        return FrozenSlotState({self.stores[-1]: np.array([self._slots[table.slot]])})
 
     def write_slot(self, state, table, data):
         (self._slots[table.slot],) = data.cast("I")

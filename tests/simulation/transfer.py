@@ -69,7 +69,7 @@ class Transfer:
         if grant.outcome != "granted":
             return grant.outcome
         self._notify("granted")
-        self._world.tally["tokens not sent"] += grant.held_tokens
+        self._world.tally["tokens not sent"] += grant.cached_tokens
         for chunk in self._outgoing.chunks(grant, grant.channels[0]):
             if self._outgoing.released:
                 return None

@@ -50,7 +50,7 @@ class LoopbackServer(ThreadingHTTPServer):
 
 
 class FakeServer(LoopbackServer):
-    """`answer` turns a POST's body into a `Reply`, or into None to hang up. `asked` keeps the bodies."""
+    """`answer` turns a POST's body into a `ReplyFormatter`, or into None to hang up. `asked` keeps the bodies."""
 
     request_queue_size = 256
 

@@ -5,7 +5,7 @@ import secrets
 
 import pytest
 
-from benchmarks.namespaces import Network, why_unavailable
+from benchmarks.namespaces import NamespaceNetwork, why_unavailable
 from tests.support.deployment import BATON, Deployment
 from tests.support.relay import Relay
 
@@ -13,7 +13,7 @@ from tests.support.relay import Relay
 def network_or_skip():
     if reason := why_unavailable():
         pytest.skip(reason)
-    return Network()
+    return NamespaceNetwork()
 
 
 class SpreadDeployment(Deployment):

@@ -14,7 +14,7 @@ from model_engine.parallel.shard_layout import ShardLayout
 from node_runtime.group.follower import FollowerRank
 from node_runtime.group.leader import RankGroup
 from node_runtime.group.protocol import RankHello
-from node_runtime.group.rendezvous import RankLaunch, Rendezvous
+from node_runtime.group.rendezvous import RankLaunchInfo, Rendezvous
 from node_runtime.inbox import Inbox
 from tests.support.transfers import kv_endpoint
 
@@ -25,7 +25,7 @@ def threaded_ranks(owner, checkpoint, settings):
     address, leader = Address(*listener.getsockname()), settings.ranks - settings.tp
 
     def arrive(rank, end):
-        launch = RankLaunch(ShardLayout(settings.tp, settings.pp, rank), address, None if rank else listener, end)
+        launch = RankLaunchInfo(ShardLayout(settings.tp, settings.pp, rank), address, None if rank else listener, end)
         return launch, Rendezvous(launch, SecuritySettings()), RankHello(rank, "", 0, address, {})
 
     def follow(rank):

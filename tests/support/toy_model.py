@@ -1,6 +1,6 @@
 """A scheduler's steps, run by a model that only remembers."""
 
-from baton_common.protocol.messages import Attempt, ChoiceTokens, Generate, Token
+from baton_common.protocol.messages import Attempt, ChoiceTokens, Generate, SampledToken
 from baton_common.protocol.sampling_params import SamplingParams
 from model_engine.scheduling.scheduled_chunk import work_of
 from model_engine.scheduling.sequence import Sequence
@@ -36,7 +36,8 @@ class ToyModel:
             assert stored == chunk.sequence.token_ids[: chunk.stop]
             assert stored == self.slots[chunk.table.slot] or not self.scheduler.blocks.recurrent
             tokens += [
-                Token(s.attempt, chunk.stop, next_token(stored, s.choice), s.choice) for s in chunk.sampling_sequences
+                SampledToken(s.attempt, chunk.stop, next_token(stored, s.choice), s.choice)
+                for s in chunk.sampling_sequences
             ]
         self.scheduler.commit(plan, tokens)
         self.now += self.costs.seconds(work_of(plan)) if self.costs else 0

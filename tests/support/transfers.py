@@ -11,12 +11,12 @@ import numpy as np
 from baton_common.net.cluster_token import ClusterToken
 from baton_common.protocol.messages import Address, ModelFingerprint
 from baton_common.settings import TransportChoice
-from kv_transfer.manifest import ChunkLayout, KvManifest
+from kv_transfer.manifest import KvChunkLayout, KvManifest
 from kv_transfer.receive.leases import FollowerReceivers, LeaseTable
 from kv_transfer.receive.receiver import KvReceiver
 from kv_transfer.send.outgoing_kv import OutgoingKv
-from kv_transfer.send.rank_sender import KvEndpoint
-from kv_transfer.transport.data_connection import Transports
+from kv_transfer.send.rank_sender import KvDialer
+from kv_transfer.transport.data_connection import TransportManager
 from model_engine.backends.cpu.stores import KvStore, SlotStore
 from model_engine.cache.block_manager import BlockManager
 from model_engine.cache.kv_pool import KvPool
@@ -26,14 +26,14 @@ from node_runtime.inbox import Inbox
 # As a hybrid model would declare it: attention on both sides of a recurrent layer.
 STATE = StateSpec.attention("a", 2, 1024), StateSpec("b", "slot", (3, 5), "float32"), StateSpec.attention("c", 1, 6)
 FORM, MANIFEST = (
-    ChunkLayout(STATE),
+    KvChunkLayout(STATE),
     KvManifest.of(ModelFingerprint("config", "tokenizer", "weights", "bfloat16"), [STATE]),
 )
 TOKEN = ClusterToken("secret")
 
 
 def kv_endpoint(transport="auto"):
-    return KvEndpoint(0, TOKEN, Transports(TransportChoice(transport)))
+    return KvDialer(0, TOKEN, TransportManager(TransportChoice(transport)))
 
 
 def ring_descriptors(pid):

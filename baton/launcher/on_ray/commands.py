@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from baton.launcher.children import ChildSpec
-from baton.launcher.on_ray.placement import Raylet, Resources
+from baton.launcher.on_ray.placement import Raylet, RayResources
 from baton.launcher.replicas import NodeCommand, Replica
 from baton_common.protocol.messages import Address
 
@@ -14,7 +14,7 @@ class RankAllocation:
     """The host, device and share of memory that are reserved for one rank."""
 
     raylet: Raylet
-    resources: Resources
+    resources: RayResources
     device: str
     advertise: str
     kv_share: float

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from baton.extras import import_extra
-from baton.launcher.replicas import Hosts, NodeCommand
+from baton.launcher.replicas import HostProvider, NodeCommand
 from baton.launcher.settings import RaySettings
 from baton_common.errors import SetupError, first_line
 from baton_common.logs import adopt_logger
@@ -28,7 +28,7 @@ _VARIABLES = {
 @contextmanager
 def ray_hosts(
     settings: RaySettings, node: NodeSettings, bound: Address, security: SecuritySettings, command: NodeCommand
-) -> Iterator[tuple[Hosts, Address]]:
+) -> Iterator[tuple[HostProvider, Address]]:
     """Yields the Ray cluster's hosts, and the address at which they reach a master that listens on `bound`."""
     _check(node)
     for name, value in _VARIABLES.items():

@@ -1,4 +1,4 @@
-"""`Hosts` on Ray: tracks the cluster's free resources, and allocates them to the ranks of new nodes."""
+"""`HostProvider` on Ray: tracks the cluster's free resources, and allocates them to the ranks of new nodes."""
 
 from collections.abc import Sequence
 
@@ -7,9 +7,9 @@ from ray._private.state import available_resources_per_node  # a developer API, 
 
 from baton.launcher.on_ray.commands import RankAllocation
 from baton.launcher.on_ray.node import RESERVE_TIMEOUT_S, RayNode, reserve
-from baton.launcher.on_ray.placement import NodeShape, Raylet, Resources, place
+from baton.launcher.on_ray.placement import Raylet, RayNodeShape, RayResources, place
 from baton.launcher.placement.kv_memory import kv_share
-from baton.launcher.replicas import NodeCommand, Replica, RunningNode
+from baton.launcher.replicas import NodeCommand, NodeProcessHandle, Replica
 from baton.launcher.settings import RaySettings
 from baton_common.errors import SetupError
 from baton_common.net.listeners import is_loopback, parse_address
@@ -33,14 +33,14 @@ class RayHosts:
             )
         self.master_address = bound._replace(host=self._local.address) if bound.host in ("0.0.0.0", "::") else bound
         # A host that offers Ray no CPUs runs no ranks, so the master needs no reservation there.
-        self._for_master = Resources(cpus=settings.master_cpus if self._local.total.cpus else 0)
+        self._for_master = RayResources(cpus=settings.master_cpus if self._local.total.cpus else 0)
         if self._for_master.cpus:
             self._reserve_for_master()
 
     def require_capacity(self, starting: Sequence[Replica], stopping: Sequence[Replica]) -> None:
         self._plan(starting, stopping)
 
-    def start(self, starting: Sequence[Replica], replicas: Sequence[Replica]) -> list[RunningNode]:
+    def start(self, starting: Sequence[Replica], replicas: Sequence[Replica]) -> list[NodeProcessHandle]:
         for replica, allocations in zip(starting, self._plan(starting, []), strict=True):
             rendezvous = _rendezvous(replica) or Address(allocations[0].advertise, 0)
             self._nodes[replica] = RayNode(replica, allocations, rendezvous, self._security, self._command)
@@ -65,7 +65,7 @@ class RayHosts:
         ranks = [list(zip(raylets, shape.ranks, strict=True)) for raylets, shape in zip(placed, shapes, strict=True)]
         new_pools = [raylet.address for node in ranks for raylet, needs in node if not needs.gpus]
 
-        def allocate(replica: Replica, device: str, raylet: Raylet, needs: Resources) -> RankAllocation:
+        def allocate(replica: Replica, device: str, raylet: Raylet, needs: RayResources) -> RankAllocation:
             held = [each.kv_share for each in staying if each.raylet.address == raylet.address and each.kv_share]
             count = new_pools.count(raylet.address)
             share = 0.0 if needs.gpus else kv_share(replica.settings, held, count, len(held) + count)
@@ -77,24 +77,26 @@ class RayHosts:
             for replica, node in zip(starting, ranks, strict=True)
         ]
 
-    def _free(self, staying: Sequence[RankAllocation], freeing: Sequence[RankAllocation]) -> dict[Raylet, Resources]:
+    def _free(self, staying: Sequence[RankAllocation], freeing: Sequence[RankAllocation]) -> dict[Raylet, RayResources]:
         """The free resources of each raylet. Ray's figures lag, so they are capped by the total less our own share."""
         available, free = available_resources_per_node(), {}
         for raylet in _raylets():
             if self._loopback and not self._is_here(raylet):  # a host that joined later cannot reach the master
                 continue
             ours = [allocation.resources for allocation in staying if allocation.raylet == raylet]
-            not_ours = raylet.total - Resources.total([*ours, self._for_master] if raylet == self._local else ours)
+            not_ours = raylet.total - RayResources.total([*ours, self._for_master] if raylet == self._local else ours)
             freed = [allocation.resources for allocation in freeing if allocation.raylet == raylet]
-            reported = Resources.total([_resources(available.get(raylet.id, {})), *freed])
-            free[raylet] = Resources(min(not_ours.gpus, reported.gpus), min(not_ours.cpus, reported.cpus))
+            reported = RayResources.total([_resources(available.get(raylet.id, {})), *freed])
+            free[raylet] = RayResources(min(not_ours.gpus, reported.gpus), min(not_ours.cpus, reported.cpus))
         return free
 
-    def _shape(self, replica: Replica, addresses: set[str]) -> NodeShape:
-        ranks = [Resources(int(device == "cuda"), replica.settings.threads or 1) for device in self._devices(replica)]
+    def _shape(self, replica: Replica, addresses: set[str]) -> RayNodeShape:
+        ranks = [
+            RayResources(int(device == "cuda"), replica.settings.threads or 1) for device in self._devices(replica)
+        ]
         rendezvous = _rendezvous(replica)
         first_address = rendezvous.host if rendezvous and rendezvous.host in addresses else None
-        return NodeShape(ranks, replica.settings.tp, first_address)
+        return RayNodeShape(ranks, replica.settings.tp, first_address)
 
     def _devices(self, replica: Replica) -> list[str]:
         automatic = "cuda" if self._has_gpus and replica.settings.kernels is not KernelChoice.CPU else "cpu"
@@ -111,9 +113,9 @@ def _rendezvous(replica: Replica) -> Address | None:
 
 def _raylets() -> list[Raylet]:
     alive = [node for node in ray.nodes() if node["Alive"]]
-    raylets = [Raylet(node["NodeID"], node["NodeManagerAddress"], _resources(node["Resources"])) for node in alive]
+    raylets = [Raylet(node["NodeID"], node["NodeManagerAddress"], _resources(node["RayResources"])) for node in alive]
     return sorted(raylets, key=lambda raylet: (raylet.address, raylet.id))
 
 
-def _resources(amounts: dict[str, float]) -> Resources:
-    return Resources(int(amounts.get("GPU", 0)), int(amounts.get("CPU", 0)))
+def _resources(amounts: dict[str, float]) -> RayResources:
+    return RayResources(int(amounts.get("GPU", 0)), int(amounts.get("CPU", 0)))

@@ -15,14 +15,14 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from baton import __version__
 from baton.launcher.children import ChildExit, ChildSpec
 from baton.launcher.on_ray.commands import RankAllocation, rank_commands
-from baton.launcher.on_ray.placement import Raylet, Resources
+from baton.launcher.on_ray.placement import Raylet, RayResources
 from baton.launcher.on_ray.rank_actor import RankActor
 from baton.launcher.replicas import NodeCommand, Replica
 from baton_common.errors import SetupError, first_line
 from baton_common.protocol.messages import Address
 from baton_common.settings import SecuritySettings
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 RESERVE_TIMEOUT_S = 20
 _START_TIMEOUT_S = 120.0
@@ -32,11 +32,11 @@ _POLL_S = 0.1
 _RemoteRank = ray.remote(RankActor)
 
 
-class _Killed(Exception):
+class _RayNodeKilled(Exception):
     """Unwinds a node's thread after `kill`."""
 
 
-def reserve(bundles: Sequence[tuple[Raylet, Resources]]) -> Any:
+def reserve(bundles: Sequence[tuple[Raylet, RayResources]]) -> Any:
     """Requests a placement group with these bundles. Ray removes the group when this process exits."""
     return ray.util.placement_group(
         [{"CPU": resources.cpus, "GPU": resources.gpus} for _, resources in bundles],
@@ -92,14 +92,14 @@ class RayNode:
                 self._exit = self._watch()
             except SetupError as error:
                 self._exit = 1, str(error)
-            except _Killed:
+            except _RayNodeKilled:
                 pass
             finally:
                 self._release()
 
     def _start(self) -> None:
         role, hosts = self._replica.role, ", ".join(allocation.raylet.address for allocation in self.allocations)
-        log.info("starting a %s node on %s", role, hosts)
+        logger.info("starting a %s node on %s", role, hosts)
         self._results([self._group.ready()], RESERVE_TIMEOUT_S, f"reserve the {role} node's share of {hosts}")
         for index, allocation in enumerate(self.allocations):
             options = _RemoteRank.options(
@@ -157,7 +157,7 @@ class RayNode:
 
     def _poll(self, calls: list[Any], count: int) -> list[Any]:
         if self._killed.is_set():
-            raise _Killed
+            raise _RayNodeKilled
         return list(ray.wait(calls, num_returns=count, timeout=_POLL_S)[0])
 
     def _release(self) -> None:

@@ -11,23 +11,23 @@ from itertools import accumulate
 from typing import Self
 
 from baton.launcher.replicas import NoCapacity
-from baton.launcher.settings import Placement
+from baton.launcher.settings import RayPlacement
 
 
 @dataclass(frozen=True, order=True)
-class Resources:
+class RayResources:
     gpus: int = 0
     cpus: int = 0
 
     @classmethod
-    def total(cls, parts: Iterable["Resources"]) -> Self:
+    def total(cls, parts: Iterable["RayResources"]) -> Self:
         parts = list(parts)
         return cls(sum(part.gpus for part in parts), sum(part.cpus for part in parts))
 
-    def __sub__(self, other: "Resources") -> "Resources":
-        return Resources(self.gpus - other.gpus, self.cpus - other.cpus)
+    def __sub__(self, other: "RayResources") -> "RayResources":
+        return RayResources(self.gpus - other.gpus, self.cpus - other.cpus)
 
-    def holds(self, other: "Resources") -> bool:
+    def holds(self, other: "RayResources") -> bool:
         return other.gpus <= self.gpus and other.cpus <= self.cpus
 
     def __str__(self) -> str:
@@ -39,19 +39,21 @@ class Resources:
 class Raylet:
     id: str
     address: str
-    total: Resources
+    total: RayResources
 
 
 @dataclass(frozen=True)
-class NodeShape:
-    ranks: Sequence[Resources]
+class RayNodeShape:
+    ranks: Sequence[RayResources]
     tp: int
     first_address: str | None = None  # where rank 0 must be
 
 
-def place(shapes: Sequence[NodeShape], free: Mapping[Raylet, Resources], placement: Placement) -> list[list[Raylet]]:
+def place(
+    shapes: Sequence[RayNodeShape], free: Mapping[Raylet, RayResources], placement: RayPlacement
+) -> list[list[Raylet]]:
     """Returns, for each node, the raylet of each of its ranks. Raises `NoCapacity` unless all nodes fit."""
-    needs = [Resources.total(shape.ranks) for shape in shapes]
+    needs = [RayResources.total(shape.ranks) for shape in shapes]
     left, chosen = dict(free), {}
     for index in sorted(range(len(shapes)), key=needs.__getitem__, reverse=True):  # largest node first
         chosen[index] = _place_node(shapes[index], left, placement)
@@ -61,12 +63,12 @@ def place(shapes: Sequence[NodeShape], free: Mapping[Raylet, Resources], placeme
             pinned = f", with rank 0 on {address}" if (address := shapes[index].first_address) else ""
             raise NoCapacity(
                 f"Too few resources on Ray: {ranks} more {'rank needs' if ranks == 1 else 'ranks need'} "
-                f"{Resources.total(needs)}{pinned}, but beside --master-cpus it has {offer} free."
+                f"{RayResources.total(needs)}{pinned}, but beside --master-cpus it has {offer} free."
             )
     return [chosen[index] for index in range(len(shapes))]
 
 
-def _place_node(shape: NodeShape, free: dict[Raylet, Resources], placement: Placement) -> list[Raylet]:
+def _place_node(shape: RayNodeShape, free: dict[Raylet, RayResources], placement: RayPlacement) -> list[Raylet]:
     """Places the ranks that fit. Ties go to the emptiest host, so that one host's failure takes few nodes."""
     chosen: list[Raylet] = []
     while waiting := shape.ranks[len(chosen) :]:
@@ -75,7 +77,7 @@ def _place_node(shape: NodeShape, free: dict[Raylet, Resources], placement: Plac
         if not fitting:
             break
         in_stage = len(chosen) % shape.tp
-        if placement is Placement.SPREAD:
+        if placement is RayPlacement.SPREAD:
             of_stage, of_node = Counter(chosen[len(chosen) - in_stage :]), Counter(chosen)
             raylet, count = max(fitting, key=lambda each: (-of_stage[each], -of_node[each], free[each])), 1
         else:
@@ -86,11 +88,11 @@ def _place_node(shape: NodeShape, free: dict[Raylet, Resources], placement: Plac
                 _fitting(waiting[count - split :], free[each]) >= shape.tp for each in free.keys() - {raylet}
             ):
                 count -= split  # another host can hold all ranks of that pipeline stage
-        free[raylet] -= Resources.total(waiting[:count])
+        free[raylet] -= RayResources.total(waiting[:count])
         chosen += [raylet] * count
     return chosen
 
 
-def _fitting(ranks: Sequence[Resources], room: Resources) -> int:
+def _fitting(ranks: Sequence[RayResources], room: RayResources) -> int:
     """How many of the first `ranks` fit in `room`."""
-    return sum(left.holds(Resources()) for left in accumulate(ranks, Resources.__sub__, initial=room)) - 1
+    return sum(left.holds(RayResources()) for left in accumulate(ranks, RayResources.__sub__, initial=room)) - 1

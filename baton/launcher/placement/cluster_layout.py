@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from baton.launcher.replicas import Replica
-from baton.launcher.settings import LayoutSettings
+from baton.launcher.settings import RoleParallelSettings
 from baton_common.errors import SetupError
 from baton_common.net.listeners import kv_addresses, parse_address
 from baton_common.protocol.messages import RoleName
@@ -27,7 +27,9 @@ def spans_gpus(backend: BackendSettings, devices: Iterable[str]) -> bool:
 
 
 class ClusterLayout:
-    def __init__(self, node: NodeSettings, per_role: LayoutSettings, backend: BackendSettings | None = None) -> None:
+    def __init__(
+        self, node: NodeSettings, per_role: RoleParallelSettings, backend: BackendSettings | None = None
+    ) -> None:
         self._node = node
         self._backend = backend or BackendSettings(BackendName.BATON)
         self._of_role: dict[RoleName, NodeSettings] = {

@@ -17,7 +17,7 @@ from itertools import product
 from baton.flags import flag_name
 from baton.launcher.placement.cluster_layout import PAIR, UNIFIED, ClusterLayout
 from baton.launcher.placement.local_hosts import divide_memory
-from baton.launcher.settings import LayoutSettings
+from baton.launcher.settings import RoleParallelSettings
 from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError
 from baton_common.protocol.messages import RoleName
@@ -29,9 +29,9 @@ from model_engine.backends.interface import DeviceMemory
 from model_engine.execution.gpu_footprint import GpuFootprint, gpu_footprint
 from model_engine.execution.pool_sizing import DRIVER_BYTES, ample_tokens, describe_size, pool_size
 from model_engine.parallel.shard_layout import ShardLayout
-from model_engine.weights import Weights
+from model_engine.weights import WeightLoader
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _MAX_UTILIZATION = 0.97  # the highest --gpu-memory-utilization that an error message suggests
 
@@ -39,7 +39,7 @@ _MAX_UTILIZATION = 0.97  # the highest --gpu-memory-utilization that an error me
 @dataclass(frozen=True)
 class _RequestedLayout:
     node: NodeSettings
-    per_role: LayoutSettings
+    per_role: RoleParallelSettings
     counts: RoleCounts  # empty if the planner may choose them
     gpus: Sequence[Gpu]
 
@@ -54,7 +54,7 @@ class _GpuPlan:
 
 
 def fit_to_gpus(
-    checkpoint: Checkpoint, node: NodeSettings, per_role: LayoutSettings, counts: RoleCounts
+    checkpoint: Checkpoint, node: NodeSettings, per_role: RoleParallelSettings, counts: RoleCounts
 ) -> tuple[NodeSettings, RoleCounts]:
     """Returns the node settings with their devices chosen, and the node counts. Counts that were given are kept."""
     names = device_names(node)
@@ -80,7 +80,7 @@ def fit_to_gpus(
     else:
         reason = "a GPU is shared" if plan.is_shared else "no GPU is shared"
     placement = ", ".join(f"{role} on {'+'.join(devices)}" for role, devices in plan.devices)
-    log.info("the layout is %s; %s", placement, reason)
+    logger.info("the layout is %s; %s", placement, reason)
     return plan.node, plan.counts
 
 
@@ -100,7 +100,7 @@ class _GpuPlanner:
         return min(plans, key=lambda plan: (not plan.is_ample, not plan.is_ample and plan.is_shared), default=None)
 
     def _measure(self, dtype: Dtype, quantization: Quantization, shard: ShardLayout, in_float32: bool) -> GpuFootprint:
-        weights = Weights(self._checkpoint, dtype, quantization)
+        weights = WeightLoader(self._checkpoint, dtype, quantization)
         return gpu_footprint(self._checkpoint, weights, shard, in_float32=in_float32)
 
     def _plan(self, request: _RequestedLayout, node: NodeSettings, counts: RoleCounts) -> _GpuPlan | None:
@@ -136,7 +136,7 @@ class _GpuPlanner:
 def _candidate_counts(request: _RequestedLayout) -> list[RoleCounts]:
     if request.counts:
         return [request.counts]
-    return [PAIR, UNIFIED] if request.per_role == LayoutSettings() else [PAIR]  # --prefill-tp etc. imply a pair
+    return [PAIR, UNIFIED] if request.per_role == RoleParallelSettings() else [PAIR]  # --prefill-tp etc. imply a pair
 
 
 def _device_choices(request: _RequestedLayout) -> Iterator[NodeSettings]:
@@ -163,7 +163,7 @@ def _remedies(planner: _GpuPlanner, request: _RequestedLayout) -> Iterator[str]:
             return planner.best(changed) is not None
         return False
 
-    node, alone = request.node, replace(request, per_role=LayoutSettings(), counts=UNIFIED)
+    node, alone = request.node, replace(request, per_role=RoleParallelSettings(), counts=UNIFIED)
     anywhere = replace(node, device="auto", devices=None)
     in_the_way = ["--device", "--devices"] if node.devices or node.device not in ("auto", "cuda") else []
     in_the_way += [flag_name(name) for name, value in asdict(request.per_role).items() if value]

@@ -1,4 +1,4 @@
-"""`Hosts` on this machine: each node is one child process, which starts its own ranks."""
+"""`HostProvider` on this machine: each node is one child process, which starts its own ranks."""
 
 import socket
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from baton.launcher.children import ChildProcess, ChildSpec
 from baton.launcher.placement.kv_memory import kv_share
-from baton.launcher.replicas import NodeCommand, Replica, RunningNode
+from baton.launcher.replicas import NodeCommand, NodeProcessHandle, Replica
 from baton_common.settings import NodeSettings
 
 
@@ -33,7 +33,7 @@ class LocalHosts:
         staying = [replica for replica in self._running() if replica not in stopping]
         divide_memory(starting, [*staying, *starting], self._held(staying))
 
-    def start(self, starting: Sequence[Replica], replicas: Sequence[Replica]) -> list[RunningNode]:
+    def start(self, starting: Sequence[Replica], replicas: Sequence[Replica]) -> list[NodeProcessHandle]:
         shares = divide_memory(starting, replicas, self._held(self._running()))
         for replica, settings in zip(starting, shares, strict=True):
             self._nodes[replica] = _LocalNode(self._command(replica.role, settings, []), settings)

@@ -7,24 +7,24 @@ from contextlib import closing
 from time import monotonic
 
 from baton.launcher.children import ChildExit
-from baton.launcher.replicas import Hosts, NoCapacity, Replica, RunningNode
+from baton.launcher.replicas import HostProvider, NoCapacity, NodeProcessHandle, Replica
 from baton.launcher.supervision.restart_backoff import RestartBackoff
 from baton_common.protocol.scaling import JoinedNode, RoleCounts
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _EXIT_GRACE_S = 10.0  # a node is killed this long after --drain-timeout, which a frozen one ignores
 
 
 def log_restart(ended: ChildExit, delay_s: float) -> None:
-    log.log(logging.ERROR if ended.status else logging.INFO, "%s It starts again in %g s.", ended.reason, delay_s)
+    logger.log(logging.ERROR if ended.status else logging.INFO, "%s It starts again in %g s.", ended.reason, delay_s)
 
 
 class ReplicaSet:
-    def __init__(self, hosts: Hosts) -> None:
+    def __init__(self, hosts: HostProvider) -> None:
         self.hosts = hosts
         self.replicas: list[Replica] = []
-        self.nodes: dict[Replica, RunningNode] = {}  # includes the nodes that are stopping
+        self.nodes: dict[Replica, NodeProcessHandle] = {}  # includes the nodes that are stopping
         self.stopping: dict[Replica, float] = {}  # retired replicas, with the time at which each is killed
         self.joined: Sequence[JoinedNode] = ()  # the master's latest list of nodes
         self.never_joined: set[Replica] = set()  # replicas of which no node has joined yet
@@ -99,6 +99,6 @@ class ReplicaSet:
             self.start([replica])
         except NoCapacity as error:
             if replica not in self.awaiting_capacity:
-                log.warning("%s The %s node starts once there is room.", error, replica.role)
+                logger.warning("%s The %s node starts once there is room.", error, replica.role)
             self.awaiting_capacity.add(replica)
             self._restarts.schedule(replica, monotonic(), failed=False)

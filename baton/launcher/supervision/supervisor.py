@@ -11,13 +11,13 @@ from typing import NoReturn
 
 from baton.launcher.children import ChildExit
 from baton.launcher.placement.cluster_layout import PAIR, UNIFIED, ClusterLayout, can_serve
-from baton.launcher.replicas import Hosts, NoCapacity, Replica
+from baton.launcher.replicas import HostProvider, NoCapacity, Replica
 from baton.launcher.supervision.master_process import MasterProcess
 from baton.launcher.supervision.replica_set import ReplicaSet
 from baton_common.errors import SetupError
 from baton_common.protocol.scaling import NodeList, ResizeRequest, ResizeResult, RoleCounts, describe_counts
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _POLL_S = 0.1
 _CAPACITY_WAIT_S = 3.0  # Ray takes a moment to show released resources as free
@@ -52,7 +52,7 @@ class Supervisor:
                 self._keep_running()
 
     def _resize(self, request: ResizeRequest) -> None:
-        log.info("scaling to %s", describe_counts(request.counts))
+        logger.info("scaling to %s", describe_counts(request.counts))
         try:
             for _ in _resize_steps(self._replica_set, self._layout, request.counts):
                 self._keep_running()
@@ -62,7 +62,7 @@ class Supervisor:
             for replica in list(self._replica_set.never_joined):
                 self._replica_set.retire(replica)
             failure = f"{str(error).rstrip('.')}; the cluster has {describe_counts(self._replica_set.counts)}."
-            log.warning("cannot scale: %s", failure)
+            logger.warning("cannot scale: %s", failure)
             self._finish_request(failure)
         else:
             self._finish_request(None)
@@ -109,7 +109,7 @@ class Supervisor:
         return master.reap()
 
 
-def pair_or_unified(hosts: Hosts, layout: ClusterLayout) -> RoleCounts:
+def pair_or_unified(hosts: HostProvider, layout: ClusterLayout) -> RoleCounts:
     """A prefill and a decode node, unless only a unified one fits. If neither fits, starting the pair says why."""
 
     def fits(counts: RoleCounts) -> bool:

@@ -16,7 +16,7 @@ from baton.plan.simulator.fast_forward import FastForward
 from baton.plan.simulator.node import LATENCY_S, SimulatedNode
 from baton.plan.simulator.timed_engine import ANSWER_TOKEN_ID, FINGERPRINT
 from baton.plan.simulator.transfer import SimulatedTransfer
-from baton_common.protocol.messages import Address, KvProbe, KvProbeResult, NodeInfo, NodeReport, RoleName, Token
+from baton_common.protocol.messages import Address, KvProbe, KvProbeResult, NodeInfo, NodeReport, RoleName, SampledToken
 from baton_common.settings import MasterSettings
 from kv_transfer.protocol import ReserveKv
 from kv_transfer.send.outgoing_kv import OutgoingKv
@@ -26,8 +26,8 @@ from pd_master.cluster.registry import NodeRecord, NodeRegistry
 from pd_master.errors import RequestError
 from pd_master.scheduling.actions import DeliverOutput, PrefilledLocally, RoleSwitched, SendCommand
 from pd_master.scheduling.dispatcher import Dispatcher
-from pd_master.scheduling.generation import Generation
-from pd_master.scheduling.phases import Phase
+from pd_master.scheduling.generation import GenerationState
+from pd_master.scheduling.phases import GenerationPhase
 from pd_master.scheduling.router import create_selector
 
 Outcome: TypeAlias = dict[str, Any]
@@ -44,7 +44,7 @@ class Simulation:
         select = create_selector(settings.selector, random.Random(0))
         registry = NodeRegistry(FINGERPRINT.config, FINGERPRINT.tokenizer)
         self._dispatcher = Dispatcher(_MASTER, settings, registry, select)
-        self._clients: dict[int, tuple[Generation, SimulatedClient]] = {}  # by log id
+        self._clients: dict[int, tuple[GenerationState, SimulatedClient]] = {}  # by log id
         self._ticking = False
         self._facts = Counter[type]()
         self._nodes: list[SimulatedNode] = []  # by port
@@ -118,8 +118,8 @@ class Simulation:
     def _on_skip(self, skip: FastForward) -> None:
         tokens = [ANSWER_TOKEN_ID] * skip.steps
         for attempt in [sequence.attempt for sequence in skip.decodes]:
-            if attempt.log in self._clients:
-                generation, client = self._clients[attempt.log]
+            if attempt.log_id in self._clients:
+                generation, client = self._clients[attempt.log_id]
                 if generation.attempt == attempt:
                     generation.log.outputs[0] += tokens
                     client.take(self._clock.now, skip.steps, skip.step_s)
@@ -138,15 +138,15 @@ class Simulation:
                 simulated = self._nodes[action.node.info.kv_address.port]
                 self._clock.after(LATENCY_S, simulated.post, partial(simulated.node.handle, action.command))
             elif isinstance(action, DeliverOutput):
-                assert isinstance(action.item, Token), action.item
+                assert isinstance(action.item, SampledToken), action.item
                 self._deliver(action.generation)
             else:
                 self._facts[type(action)] += 1
 
-    def _deliver(self, generation: Generation) -> None:
+    def _deliver(self, generation: GenerationState) -> None:
         _, client = self._clients[generation.id]
         client.take(self._clock.now)
-        if generation.phase is Phase.ENDED:
+        if generation.phase is GenerationPhase.ENDED:
             del self._clients[generation.id]
             self._tally.add(client, len(generation.log.prompt), generation.cached_tokens)
 

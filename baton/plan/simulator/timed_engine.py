@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from baton.plan.profile import SpeedProfile
-from baton_common.protocol.messages import ModelFingerprint, Token
+from baton_common.protocol.messages import ModelFingerprint, SampledToken
 from baton_common.scheduling.step_costs import StepWork
 from model_engine.cache.block_manager import BlockManager
 from model_engine.cache.state import StateSpec
@@ -17,7 +17,7 @@ ANSWER_TOKEN_ID = 0
 FINGERPRINT = ModelFingerprint("", "", "", "")
 
 
-class _KnownSpeed(StepTimeEstimator):
+class _FixedStepTimes(StepTimeEstimator):
     def record(self, work: StepWork, duration_s: float) -> None:
         pass
 
@@ -35,7 +35,9 @@ class _TimedRunner:
     def sample(self, chunks: list[ScheduledChunk], aborted: object, on_progress: object) -> list[StepResult]:
         self._spend(self._costs.seconds(work_of(chunks)))
         return [
-            Token(each.attempt, chunk.stop, ANSWER_TOKEN_ID) for chunk in chunks for each in chunk.sampling_sequences
+            SampledToken(each.attempt, chunk.stop, ANSWER_TOKEN_ID)
+            for chunk in chunks
+            for each in chunk.sampling_sequences
         ]
 
 
@@ -59,7 +61,7 @@ def timed_engine(profile: SpeedProfile, spend: Callable[[float], None], *, cachi
         scheduler=Scheduler(blocks, profile.chunk_tokens),
         runner=cast(Any, _TimedRunner(profile, spend)),
         pool=cast(Any, _EmptyPool(profile.page_size)),
-        step_times=_KnownSpeed(profile.costs),
+        step_times=_FixedStepTimes(profile.costs),
         fingerprint=FINGERPRINT,
         numerics="",
         vocab_size=2**32,

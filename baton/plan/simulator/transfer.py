@@ -55,7 +55,7 @@ class SimulatedTransfer:
         assert reply.outcome != "refused", reply.reason
         self._notify(reply.outcome)
         if reply.outcome == "granted":
-            self._grant, self._sent, self._free_at = reply, reply.held_tokens, self._clock.now
+            self._grant, self._sent, self._free_at = reply, reply.cached_tokens, self._clock.now
             self._send_up_to(self._offered)
 
     def _send_up_to(self, computed: int) -> None:

@@ -19,7 +19,7 @@ CHALLENGE_BYTES = PROOF_BYTES = 32
 ANSWER_BYTES = CHALLENGE_BYTES + PROOF_BYTES
 
 
-class WrongToken(ProtocolError):
+class WrongClusterToken(ProtocolError):
     def __init__(self) -> None:
         super().__init__("the cluster token differs or is missing; give every process the same --cluster-token")
 
@@ -36,7 +36,7 @@ class ClusterToken:
 
     def verify(self, signature: object, *parts: bytes) -> None:
         if not (isinstance(signature, bytes) and hmac.compare_digest(signature, self.sign(*parts))):
-            raise WrongToken
+            raise WrongClusterToken
 
 
 class AuthChallenger:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from baton_common.errors import SetupError, first_line
-from baton_common.net.cluster_token import ClusterToken, WrongToken
+from baton_common.net.cluster_token import ClusterToken, WrongClusterToken
 from baton_common.net.endpoint import CALL_ERRORS, Endpoint
 from baton_common.protocol.codec import Codec
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 ANNOUNCE_PATH, LIST_PATH = "/masters/announce", "/masters/list"
 INTERVAL_S = 1.0
@@ -47,10 +47,10 @@ class ConfigServerClient:
                 data = await asyncio.to_thread(self.endpoint.call, path, content, self._token, _TIMEOUT_S)
                 listing = MASTER_LIST.decode(data)
             except CALL_ERRORS as error:
-                if isinstance(error, WrongToken) and not answered and last_error is None:
+                if isinstance(error, WrongClusterToken) and not answered and last_error is None:
                     raise SetupError(f"The config server refused this process: {error}.") from error
                 if last_error != (last_error := first_line(error)):
-                    log.warning("waiting for the config server at %s (%s)", self.endpoint, last_error)
+                    logger.warning("waiting for the config server at %s (%s)", self.endpoint, last_error)
             else:
                 answered, last_error = True, None
                 yield listing

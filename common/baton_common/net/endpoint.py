@@ -17,7 +17,7 @@ from typing import Any, Self
 from urllib.parse import quote
 
 from baton_common.errors import first_line
-from baton_common.net.cluster_token import AuthResponder, ClusterToken, WrongToken
+from baton_common.net.cluster_token import AuthResponder, ClusterToken, WrongClusterToken
 from baton_common.net.http import API_ROOT, bearer_header, client_tls_context, parse_url
 from baton_common.net.listeners import is_loopback
 from baton_common.protocol.codec import ProtocolError
@@ -85,7 +85,7 @@ class Endpoint:
             if reply.status in (200, 401):
                 responder.check(from_hex(reply.getheader(PROOF_HEADER, "")), data)
         elif reply.status == 200 and token:
-            raise WrongToken
+            raise WrongClusterToken
         if reply.status != 200:
             raise ProtocolError(_error_message(reply, data))
         return data

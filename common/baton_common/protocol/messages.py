@@ -29,16 +29,16 @@ MAX_MESSAGE_BYTES = 64 << 20
 
 RoleName: TypeAlias = Literal["prefill", "decode", "unified"]
 Transport: TypeAlias = Literal["shm", "tcp", "nixl"]
-# The features of a request that an external engine may lack. A request goes only to nodes that have those it needs.
-Ability = Literal["logprobs", "prompt_logprobs", "grammars", "penalties", "seeds", "media", "backend_options"]
-ABILITIES: frozenset[Ability] = frozenset(get_args(Ability))
+# The features of a request that an external engine may lack. A request that needs one is refused if any node does.
+Capability = Literal["logprobs", "prompt_logprobs", "grammars", "penalties", "seeds", "media", "backend_options"]
+CAPABILITIES: frozenset[Capability] = frozenset(get_args(Capability))
 
 
 class Attempt(NamedTuple):
     """One try at continuing one token log. Whatever a node says about an older try is ignored."""
 
     master: str  # the master's boot id
-    log: int  # the token log's id on that master
+    log_id: int  # the token log's id on that master
     number: int  # higher for each later try, as after a failover
 
 
@@ -104,7 +104,7 @@ class NodeInfo:
     chunk_tokens: PositiveInt = CPU_CHUNK_TOKENS  # the most prompt tokens that it prefills in one step
     caching: bool = True  # whether it has a prefix cache
     recurrent: bool = False  # the model has recurrent layers, so a prefix hit must end at a snapshot of their state
-    abilities: frozenset[Ability] = ABILITIES - {"backend_options"}
+    capabilities: frozenset[Capability] = CAPABILITIES - {"backend_options"}
     backend_version: str | None = None
     start_s: Seconds = 0.0  # how long an external engine took to start
 
@@ -173,7 +173,7 @@ class Logprobs(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Token:
+class SampledToken:
     attempt: Attempt
     position: int  # in the token log, counting the prompt
     token_id: int
@@ -228,7 +228,7 @@ class EncoderInputWanted:
 
 
 Event: TypeAlias = Annotated[
-    AttemptQueued | AttemptStarted | Token | PromptLogprobs | KvStatus | AttemptFailed | EncoderInputWanted,
+    AttemptQueued | AttemptStarted | SampledToken | PromptLogprobs | KvStatus | AttemptFailed | EncoderInputWanted,
     Field(discriminator="kind"),
 ]
 
@@ -299,7 +299,7 @@ class Handoff:
 @dataclass(frozen=True, slots=True)
 class SchedulingParams:
     limits: SloLimits = SloLimits()  # noqa: RUF009
-    priority: int = 0  # the lowest goes first
+    priority: int = 0  # a lower value is more urgent
     waited_s: float = 0.0  # how long the request had waited when the command was sent
 
 
@@ -388,7 +388,7 @@ class Migrate:
 
 @dataclass(frozen=True, slots=True)
 class Drain:
-    """Ask every master to migrate its requests to other nodes, and exit once they have."""
+    """Tells the node to report that it is draining, and to exit once every master has hung up."""
 
     kind: Literal["drain"] = "drain"
 

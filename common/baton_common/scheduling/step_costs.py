@@ -36,7 +36,7 @@ class StepCosts(NamedTuple):
         return (stop - start) * (self.prompt_token_s + self.prompt_pair_s * (start + stop) / 2)
 
 
-class ChunkBudget(NamedTuple):
+class PrefillBudget(NamedTuple):
     """Chunked prefill: how many prompt tokens fit into a step beside the streams that a node is decoding."""
 
     costs: StepCosts

@@ -8,7 +8,7 @@ import os
 from typing import Any
 
 
-class RequireKey:
+class VllmApiKeyMiddleware:
     def __init__(self, app: Any) -> None:
         self._app = app
         self._expected = f"Bearer {os.environ['VLLM_API_KEY']}".encode()

@@ -1,4 +1,4 @@
-"""The CPU back end: kernels that Numba compiles for this host, and keeps in a cache on disk.
+"""The CPU backend: kernels that Numba compiles for this host, and keeps in a cache on disk.
 
 Numba notices a change only in a function's own file, and loads a damaged entry without a check. So its cache lives in a
 folder that is named for all the kernels' sources, and is emptied if it no longer matches its checksum.
@@ -21,12 +21,12 @@ from model_engine.backends.cpu.isa import candidates, kernel_module
 from model_engine.backends.cpu.target import INSTRUCTION_SET
 from model_engine.backends.interface import Backend
 from model_engine.sampling import sampler
-from model_engine.weights import Precision, Weights, quantization
+from model_engine.weights import Precision, WeightLoader, quantization
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
-def create_cpu_backend(weights: Weights, settings: NodeSettings, cores: CoreShare, cache_folder: Path) -> Backend:
+def create_cpu_backend(weights: WeightLoader, settings: NodeSettings, cores: CoreShare, cache_folder: Path) -> Backend:
     isas = candidates(settings.cpu_isa, weights.matrix_precisions)
     with compiled_code_cache(cache_folder):  # these imports compile or load the kernels
         from model_engine.backends.cpu.backend import CpuBackend
@@ -41,9 +41,9 @@ def create_cpu_backend(weights: Weights, settings: NodeSettings, cores: CoreShar
     while problem := check_isa(isa := isas.pop(0), threads):
         if not isas:
             raise SetupError(f"Cannot use --cpu-isa {isa}: {problem}.")
-        log.warning("not using this CPU's %s, since %s; trying the slower %s", isa, problem, isas[0])
+        logger.warning("not using this CPU's %s, since %s; trying the slower %s", isa, problem, isas[0])
     if isa is not CpuIsa.BASELINE:
-        log.info("computing with %s", isa)
+        logger.info("computing with %s", isa)
     file = PackedWeightFile(weights, isa, cache_folder, int(settings.max_cache_gb * 1e9))
     return CpuBackend(weights, settings.page_size, cores, threads, file, isa)
 
@@ -64,6 +64,6 @@ def compiled_code_cache(cache_folder: Path) -> Iterator[None]:
     folder = cache_folder / "kernels" / code_digest()
     with disk_cache.verified_folder(folder) as is_intact:
         if not is_intact:
-            log.info("compiling kernels for this CPU; later starts reuse them")
+            logger.info("compiling kernels for this CPU; later starts reuse them")
         numba.config.CACHE_DIR = str(folder)
         yield

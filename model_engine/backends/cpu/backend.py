@@ -1,4 +1,4 @@
-"""Implements the back-end interface on the CPU. An operation computes nothing: it adds kernel calls to a trace."""
+"""Implements the backend interface on the CPU. An operation computes nothing: it adds kernel calls to a trace."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
@@ -12,9 +12,9 @@ from model_engine.backends.batch import Batch
 from model_engine.backends.core_share import CoreShare
 from model_engine.backends.cpu.isa import has_dot_products, kernel_module
 from model_engine.backends.cpu.kernels import activations, attention, recurrence, rowwise, sampling
-from model_engine.backends.cpu.kernels.jit import Floats, StepArgs
+from model_engine.backends.cpu.kernels.jit import Floats, KernelStepArgs
 from model_engine.backends.cpu.matmul_calls import Matmul, PendingSwiglu, Submatrix, split_matrix
-from model_engine.backends.cpu.packed_file import PackedArray, PackedWeightFile
+from model_engine.backends.cpu.packed_file import PackedWeightArray, PackedWeightFile
 from model_engine.backends.cpu.packing import PackedBiases, PackedKQuantMatrix, PackedMatrix, PackedVector
 from model_engine.backends.cpu.program import KernelCall, KernelProgram, SymbolicTensor, call_table
 from model_engine.backends.cpu.stores import KvStore, SlotStore
@@ -23,7 +23,7 @@ from model_engine.backends.cpu.thread_pool import ThreadPool
 from model_engine.backends.interface import Activation, ActivationKind, DeviceMemory, Layer, Linear, Map, RecurrentLayer
 from model_engine.cache.state import Indices, StateSpec, StateStore
 from model_engine.sampling.sampler import SampleSpec
-from model_engine.weights import Precision, Weight, Weights
+from model_engine.weights import Precision, Weight, WeightLoader
 
 _NO_WINDOW = 1 << 62
 
@@ -33,7 +33,13 @@ class CpuBackend:
     device_lock = nullcontext()
 
     def __init__(
-        self, weights: Weights, page_size: int, cores: CoreShare, pool: ThreadPool, file: PackedWeightFile, isa: CpuIsa
+        self,
+        weights: WeightLoader,
+        page_size: int,
+        cores: CoreShare,
+        pool: ThreadPool,
+        file: PackedWeightFile,
+        isa: CpuIsa,
     ) -> None:
         self.numerics = f"cpu/{INSTRUCTION_SET if isa is CpuIsa.BASELINE else isa}/{weights.precision}"
         # A model that is mostly in float16 or float32 keeps those digits in attention too.
@@ -163,7 +169,7 @@ class CpuBackend:
             np.empty(len(specs), np.int64),
         )
         call = KernelCall(sampling.sample, args, units_per_row=1)
-        self._threads.run(call_table([call]), StepArgs(len(specs)), on_progress=lambda: None)
+        self._threads.run(call_table([call]), KernelStepArgs(len(specs)), on_progress=lambda: None)
         return [None if token_id == sampling.NO_TOKEN else token_id for token_id in args.out.tolist()]
 
     @cached_property
@@ -174,11 +180,11 @@ class CpuBackend:
         precision = self._weights.precision_of(*(weight for part in parts for weight in part))
         return packed_matrix(self._isa, parts, precision, self._weights.group_size(precision))
 
-    def _vector(self, weight: Weight) -> PackedArray:
+    def _vector(self, weight: Weight) -> PackedWeightArray:
         self._weights.check(weight)
         return self._file.declare(PackedVector(weight))
 
-    def _matmul(self, submatrices: Iterable[Submatrix], biases: PackedArray | None = None) -> Matmul:
+    def _matmul(self, submatrices: Iterable[Submatrix], biases: PackedWeightArray | None = None) -> Matmul:
         return Matmul({each: self._file.declare(each.matrix) for each in submatrices}, biases, self._isa)
 
 
@@ -204,7 +210,9 @@ def attention_layer(isa: CpuIsa, state: StateSpec, heads: int, page_size: int, w
     return attend
 
 
-def _normalize(x: SymbolicTensor, heads: range, scale: PackedArray, eps: float, out: SymbolicTensor) -> SymbolicTensor:
+def _normalize(
+    x: SymbolicTensor, heads: range, scale: PackedWeightArray, eps: float, out: SymbolicTensor
+) -> SymbolicTensor:
     size = len(scale.array)
     args = rowwise.RmsNormArgs(x.offset, x.width, heads.start, heads.stop, size, scale.array, float(eps), out.offset)
     x.trace.add(rowwise.rms_norm, args, units_per_row=1)

@@ -11,13 +11,13 @@ from model_engine.backends.batch import Batch
 from model_engine.backends.cpu.backend import attention_layer, packed_matrix
 from model_engine.backends.cpu.isa import has_dot_products, request_amx
 from model_engine.backends.cpu.matmul_calls import Matmul, Submatrix
-from model_engine.backends.cpu.packed_file import PackedArray
+from model_engine.backends.cpu.packed_file import PackedWeightArray
 from model_engine.backends.cpu.program import KernelProgram
 from model_engine.backends.cpu.stores import KvStore
 from model_engine.backends.cpu.thread_pool import ThreadPool
 from model_engine.backends.interface import Layer
 from model_engine.cache.state import StateSpec
-from model_engine.weights import Precision, Weight, Weights
+from model_engine.weights import Precision, Weight, WeightLoader
 from model_engine.weights.quantization import BLOCK, GROUP, LONG_GROUP, KQuantBlocks, QuantizedGroups, quantize
 
 _ROWS = 3, 40  # small and large batches can take different instructions
@@ -60,7 +60,7 @@ def check_isa(isa: CpuIsa, threads: ThreadPool) -> str | None:
 def _matmul_layer(isa: CpuIsa, precision: Precision) -> Layer:
     import ml_dtypes  # noqa: F401 (it adds bfloat16 to NumPy)
 
-    matrix, packed = packed_matrix(isa, ((_MATRIX,),), precision, _GROUPS.get(precision, BLOCK)), PackedArray(0)
-    packed.array = matrix.pack(cast(Weights, _RandomWeights()))
+    matrix, packed = packed_matrix(isa, ((_MATRIX,),), precision, _GROUPS.get(precision, BLOCK)), PackedWeightArray(0)
+    packed.array = matrix.pack(cast(WeightLoader, _RandomWeights()))
     matmul = Matmul({Submatrix(matrix): packed}, None, isa)
     return lambda x, _: matmul(x)

@@ -19,15 +19,15 @@ from baton_common.system import disk_cache
 from model_engine.backends.cpu.packing import PackedBiases, PackedMatrix, PackedVector
 from model_engine.backends.cpu.target import PANEL
 from model_engine.execution.build_digest import build_digest
-from model_engine.weights import Weights
+from model_engine.weights import WeightLoader
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _ALIGNMENT_BYTES = 64
 _CHECKSUM_BYTES = 16
 
 
-class PackedArray:
+class PackedWeightArray:
     """One array of the file. `array` is set once the file is loaded."""
 
     array: NDArray[Any]
@@ -37,26 +37,26 @@ class PackedArray:
 
 
 class PackedWeightFile:
-    def __init__(self, source: Weights, isa: CpuIsa, cache_folder: Path, max_cache_bytes: int) -> None:
+    def __init__(self, source: WeightLoader, isa: CpuIsa, cache_folder: Path, max_cache_bytes: int) -> None:
         self._source = source
         self._max_cache_bytes = max_cache_bytes
         self._build = build_digest()
         self._path = cache_folder / "weights" / f"{source.digest}-{source.precision}-{isa}{PANEL}{source.shard}"
-        self._entries: dict[PackedVector | PackedBiases | PackedMatrix, PackedArray] = {}
+        self._entries: dict[PackedVector | PackedBiases | PackedMatrix, PackedWeightArray] = {}
         self.size_bytes = 0
 
-    def declare(self, recipe: PackedVector | PackedBiases | PackedMatrix) -> PackedArray:
+    def declare(self, recipe: PackedVector | PackedBiases | PackedMatrix) -> PackedWeightArray:
         if recipe not in self._entries:
-            self._entries[recipe] = PackedArray(self.size_bytes)
+            self._entries[recipe] = PackedWeightArray(self.size_bytes)
             self.size_bytes += recipe.layout.itemsize
             self.size_bytes += -self.size_bytes % _ALIGNMENT_BYTES
         return self._entries[recipe]
 
     def load(self) -> None:
-        self._pin = disk_cache.EntryPin(self._path)
+        self._pin = disk_cache.CacheEntryPin(self._path)
         with disk_cache.locked(self._path):
             if (mapping := self._map_if_intact()) is None:
-                log.info("packing %.0f MB of weights; later starts reuse them", self.size_bytes / 1e6)
+                logger.info("packing %.0f MB of weights; later starts reuse them", self.size_bytes / 1e6)
                 self._write()
                 mapping = self._map_if_intact()
         assert mapping is not None, f"{self._path} changed as it was written"

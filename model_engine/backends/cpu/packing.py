@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from model_engine.backends.cpu.kernels.tiles.k_quants import block_dtype
 from model_engine.backends.cpu.target import PANEL
 from model_engine.cache.state import Indices
-from model_engine.weights import Precision, Weight, Weights
+from model_engine.weights import Precision, Weight, WeightLoader
 from model_engine.weights.quantization import BLOCK, KQuantBlocks, QuantizedGroups
 
 _NIBBLE_SHIFTS = np.arange(0, 16, 4, dtype=np.int16)[:, None]
@@ -32,7 +32,7 @@ class PackedVector:
     def layout(self) -> np.dtype[Any]:
         return np.dtype((np.float32, self.weight.shape))
 
-    def pack(self, source: Weights) -> NDArray[Any]:
+    def pack(self, source: WeightLoader) -> NDArray[Any]:
         return source.read(self.weight).astype(np.float32)
 
 
@@ -44,7 +44,7 @@ class PackedBiases:
     def layout(self) -> np.dtype[Any]:
         return np.dtype((np.float32, (sum(weight.shape[0] for weight in self.stacked),)))
 
-    def pack(self, source: Weights) -> NDArray[Any]:
+    def pack(self, source: WeightLoader) -> NDArray[Any]:
         return source.read_biases(self.stacked)
 
 
@@ -80,7 +80,7 @@ class PackedMatrix:
         panel_bytes = PANEL * (self.padded_depth * self.precision.bits // 8 + 2 * self.groups)
         return np.dtype((np.uint8, (-(-self.width // PANEL), len(self.parts), panel_bytes)))
 
-    def pack(self, source: Weights) -> NDArray[Any]:
+    def pack(self, source: WeightLoader) -> NDArray[Any]:
         pack_part = self._pack_integers if self.precision.is_integer else self._pack_floats
         return np.stack([pack_part(source, part) for part in self.parts], axis=1)
 
@@ -110,13 +110,13 @@ class PackedMatrix:
         columns, is_interleaved = np.arange(PANEL), self.precision is Precision.BFLOAT16 and not self.for_dot_products
         return columns.reshape(2, -1).T.flatten() if is_interleaved else columns
 
-    def _pack_floats(self, source: Weights, part: tuple[Weight, ...]) -> NDArray[np.uint8]:
+    def _pack_floats(self, source: WeightLoader, part: tuple[Weight, ...]) -> NDArray[np.uint8]:
         columns = _in_panels([source.read(weight).astype(self.precision.value).view(self._word) for weight in part])
         if self.for_dot_products:
             columns = np.pad(columns, ((0, 0), (0, 0), (0, self.padded_depth - self.depth))).view(np.uint32)
         return _bytes(columns[:, self._order].transpose(0, 2, 1), leading=1)
 
-    def _pack_integers(self, source: Weights, part: tuple[Weight, ...]) -> NDArray[np.uint8]:
+    def _pack_integers(self, source: WeightLoader, part: tuple[Weight, ...]) -> NDArray[np.uint8]:
         stack = [source.read_groups(weight, self.precision) for weight in part]
         scales = _in_panels([groups.scales for groups in stack]).transpose(0, 2, 1)  # [panels, groups, PANEL]
         runs = _in_panels([groups.codes for groups in stack]).view(f"uint{8 * self._adjacent}")
@@ -154,7 +154,7 @@ class PackedKQuantMatrix(PackedMatrix):
     def layout(self) -> np.dtype[Any]:
         return np.dtype((np.uint8, (-(-self.width // PANEL), len(self.parts), self.groups * self._block.itemsize)))
 
-    def pack(self, source: Weights) -> NDArray[Any]:
+    def pack(self, source: WeightLoader) -> NDArray[Any]:
         panels = np.empty((*self.layout.shape[:2], self.groups), self._block)
         for index, part in enumerate(self.parts):
             self._pack_part(source, part, panels[:, index])
@@ -174,7 +174,7 @@ class PackedKQuantMatrix(PackedMatrix):
     def _block(self) -> np.dtype[Any]:
         return block_dtype(self.precision.bits)
 
-    def _pack_part(self, source: Weights, part: tuple[Weight, ...], panels: NDArray[Any]) -> None:
+    def _pack_part(self, source: WeightLoader, part: tuple[Weight, ...], panels: NDArray[Any]) -> None:
         stack = [source.read_blocks(weight) for weight in part]
         panels["steps"] = _in_panels([blocks.steps for blocks in stack]).transpose(0, 2, 3, 1)
         panels["scales"] = _in_panels([blocks.scales for blocks in stack]).transpose(0, 2, 3, 1)

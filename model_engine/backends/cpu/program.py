@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from model_engine.backends.batch import Batch
-from model_engine.backends.cpu.kernels.jit import ArgsStruct, Floats, StepArgs
+from model_engine.backends.cpu.kernels.jit import Floats, KernelArgsStruct, KernelStepArgs
 from model_engine.backends.cpu.kernels.work_sharing import SPENT_NS
 from model_engine.backends.cpu.kernels.workspace import pitch
 from model_engine.backends.cpu.stores import aligned_zeros
@@ -29,7 +29,7 @@ class KernelCall:
 
     def __init__(self, kernel: Any, operands: tuple[Any, ...], *, units: int = 0, units_per_row: int = 0) -> None:
         self.name: str = kernel.__name__
-        self.operands = ArgsStruct(operands)
+        self.operands = KernelArgsStruct(operands)
         self.row = kernel.address, self.operands.address, units, units_per_row, 0
 
 
@@ -92,7 +92,7 @@ class KernelProgram:
             self._workspace = aligned_zeros(size, np.float32)
         self._rows_of(self._input, rows)[:] = x
         tables, slots = batch.chunk_ids * batch.block_tables.shape[1], batch.slots[batch.chunk_ids]
-        step = StepArgs(rows, self._workspace, batch.positions, batch.cells, tables, batch.block_tables, slots)
+        step = KernelStepArgs(rows, self._workspace, batch.positions, batch.cells, tables, batch.block_tables, slots)
         done = 0
         for stop, function, buffer in trace.callbacks:
             self._threads.run(self._table[done:stop], step, on_progress)

@@ -8,7 +8,7 @@ import numpy as np
 
 from model_engine.backends.core_share import CoreShare
 from model_engine.backends.cpu.kernels import work_sharing
-from model_engine.backends.cpu.kernels.jit import ArgsStruct, StepArgs
+from model_engine.backends.cpu.kernels.jit import KernelArgsStruct, KernelStepArgs
 from model_engine.cache.state import Indices
 
 _SLICE_NS = 10_000_000  # how often a run reports progress, and checks whether another node wants its cores back
@@ -23,8 +23,8 @@ class ThreadPool:
             worker.start()
             weakref.finalize(self, worker.stop)
 
-    def run(self, table: Indices, step: StepArgs, on_progress: Callable[[], None]) -> None:
-        args, done = ArgsStruct(step), 0
+    def run(self, table: Indices, step: KernelStepArgs, on_progress: Callable[[], None]) -> None:
+        args, done = KernelArgsStruct(step), 0
         with self._cores.in_use():
             while done < len(table):
                 threads = self._cores.claim()

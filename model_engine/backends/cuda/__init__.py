@@ -1,1 +1,1 @@
-"""The back end for NVIDIA GPUs: matmuls in torch, and Triton kernels for attention, recurrent layers and sampling."""
+"""The backend for NVIDIA GPUs: matmuls in torch, and Triton kernels for attention, recurrent layers and sampling."""

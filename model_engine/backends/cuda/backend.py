@@ -1,4 +1,4 @@
-"""The reference back end, with 16-bit matrices, Triton kernels and CUDA graphs. Activations stay in float32."""
+"""The reference backend, with 16-bit matrices, Triton kernels and CUDA graphs. Activations stay in float32."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -13,25 +13,27 @@ from baton_common.errors import first_line
 from model_engine.backends.batch import Batch
 from model_engine.backends.core_share import CoreShare
 from model_engine.backends.cuda import kernels
-from model_engine.backends.cuda.check import KernelCheck, sampler_passes
+from model_engine.backends.cuda.check import KernelSelfTest, sampler_passes
 from model_engine.backends.cuda.device_batch import DeviceBatch
 from model_engine.backends.cuda.graphs import CudaGraphs
 from model_engine.backends.interface import Layer, LayerStack, Map, RecurrentLayer
 from model_engine.backends.reference import ReferenceBackend
 from model_engine.cache.state import StateSpec
 from model_engine.sampling.sampler import SampleSpec
-from model_engine.weights import Precision, Weight, Weights
+from model_engine.weights import Precision, Weight, WeightLoader
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _CHECK_VOCAB_SIZE = 5000
 
 
 class CudaBackend(ReferenceBackend):
-    def __init__(self, weights: Weights, page_size: int, cores: CoreShare, device: str, max_sequences: int) -> None:
+    def __init__(
+        self, weights: WeightLoader, page_size: int, cores: CoreShare, device: str, max_sequences: int
+    ) -> None:
         super().__init__(weights, page_size, cores, device)
         self._max_sequences = max_sequences
-        self._checks: set[KernelCheck] = set()
+        self._checks: set[KernelSelfTest] = set()
         self._conv_width = 0  # the width of the last convolution, whose output the delta rule reads
         self._use_graphs = True
         self._is_gpu = self._device.type == "cuda"
@@ -41,7 +43,7 @@ class CudaBackend(ReferenceBackend):
 
     def load_weights(self) -> None:
         if problem := self._check_kernels():
-            log.warning("%s, so this node uses the slow reference kernels", problem)
+            logger.warning("%s, so this node uses the slow reference kernels", problem)
             self.numerics += "/16-bit"
         else:
             gpu = torch.cuda.get_device_name(self._device) if self._is_gpu else "interpreter"
@@ -79,17 +81,17 @@ class CudaBackend(ReferenceBackend):
     def attention(self, state: StateSpec, heads: int, window: int | None = None) -> Layer:
         _, kv_heads, head_dim = state.shape
         qkv_width = (heads + 2 * kv_heads) * head_dim
-        self._checks.add(KernelCheck("attend", (qkv_width,), state.shape, (), (heads, window and 48)))
+        self._checks.add(KernelSelfTest("attend", (qkv_width,), state.shape, (), (heads, window and 48)))
         return super().attention(state, heads, window)
 
     def convolution(self, state: StateSpec, taps: Weight) -> Layer:
         self._conv_width = state.shape[1]
-        self._checks.add(KernelCheck("convolve", (self._conv_width,), state.shape, (taps.shape,)))
+        self._checks.add(KernelSelfTest("convolve", (self._conv_width,), state.shape, (taps.shape,)))
         return super().convolution(state, taps)
 
     def delta_rule(self, state: StateSpec, log_rates: Weight, offsets: Weight) -> RecurrentLayer:
         widths = self._conv_width, 2 * state.shape[0]
-        self._checks.add(KernelCheck("delta_rule", widths, state.shape, (log_rates.shape, offsets.shape)))
+        self._checks.add(KernelSelfTest("delta_rule", widths, state.shape, (log_rates.shape, offsets.shape)))
         return super().delta_rule(state, log_rates, offsets)
 
     def sample(self, logits: Tensor, specs: Sequence[SampleSpec]) -> list[int | None]:
@@ -128,7 +130,7 @@ class _GraphedLayers:
             try:
                 self._graphs = CudaGraphs(self._forward, x, batch, self._max_sequences)
             except RuntimeError as error:
-                log.warning("steps run without CUDA graphs, which could not be recorded (%s)", first_line(error))
+                logger.warning("steps run without CUDA graphs, which could not be recorded (%s)", first_line(error))
         if self._graphs is None or (out := self._graphs.run(x, batch)) is None:
             out = self._forward(x, DeviceBatch.of(batch, x.device))
         if x.is_cuda:  # without this, a step that samples no token would seem to take no time

@@ -25,7 +25,7 @@ _CONTEXT = 131
 
 
 @dataclass(frozen=True)
-class KernelCheck:
+class KernelSelfTest:
     """A function that both `kernels` and `mixers` have, and the shapes of the random inputs to compare them on."""
 
     name: str

@@ -1,4 +1,4 @@
-"""The back-end interface in plain torch and float32: slow, short, and the oracle for the other back ends.
+"""The backend interface in plain torch and float32: slow, short, and the oracle for the other backends.
 
 torch picks its order of summation by shape, so results here depend on the batch in their last bits.
 """
@@ -33,7 +33,7 @@ from model_engine.backends.interface import (
 from model_engine.backends.reference import mixers
 from model_engine.cache.state import Indices, PageCopier, StateSpec
 from model_engine.sampling import sampler
-from model_engine.weights import Precision, Weight, Weights
+from model_engine.weights import Precision, Weight, WeightLoader
 
 _ACTIVATIONS: dict[ActivationKind, Map] = {
     ActivationKind.SIGMOID: torch.sigmoid,
@@ -85,7 +85,7 @@ class TensorStore:
 
 
 class ReferenceBackend:
-    def __init__(self, weights: Weights, page_size: int, cores: CoreShare, device: str) -> None:
+    def __init__(self, weights: WeightLoader, page_size: int, cores: CoreShare, device: str) -> None:
         try:
             self._device = torch.ones(1, device=device).device  # runs a kernel, which a GPU may have no code for
         except (RuntimeError, AssertionError, ImportError) as error:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar, Generic, TypeVar
 
-from pd_master.api.fields.unsupported import CheckedFields
+from pd_master.api.fields.unsupported import RejectsUnsupported
 from pd_master.api.responses import Json, error_body
 from pd_master.errors import RequestError
 from pd_master.media.attachment import Attachments
@@ -13,7 +13,7 @@ from pd_master.serving.input_processor import InputProcessor
 from pd_master.serving.request import Delta, GenerationRequest
 
 
-class ModelBody(CheckedFields):
+class BodyWithModelName(RejectsUnsupported):
     """A request body that may name the model and bring files."""
 
     model: str | None = None
@@ -22,19 +22,19 @@ class ModelBody(CheckedFields):
         return []
 
 
-class GenerationBody(ModelBody):
+class GenerationRequestBody(BodyWithModelName):
     @abstractmethod
     def to_request(self, processor: InputProcessor) -> GenerationRequest:
         """Runs on a worker thread, once the attachments are loaded."""
 
 
-BodyT = TypeVar("BodyT", bound=GenerationBody)
+BodyT = TypeVar("BodyT", bound=GenerationRequestBody)
 
 
-class Reply(ABC, Generic[BodyT]):
+class ReplyFormatter(ABC, Generic[BodyT]):
     """Formats one request's deltas in a dialect. It does no I/O."""
 
-    body_type: ClassVar[type[GenerationBody]]
+    body_type: ClassVar[type[GenerationRequestBody]]
 
     def __init__(self, body: BodyT, processor: InputProcessor, trace: RequestTrace) -> None:
         self.body = body
@@ -50,7 +50,7 @@ class Reply(ABC, Generic[BodyT]):
         return error_body(error)
 
 
-class StreamedReply(Reply[BodyT]):
+class StreamFormatter(ReplyFormatter[BodyT]):
     """A reply that is sent as server-sent events if its body's `stream` is set."""
 
     terminator: ClassVar[str] = ""

@@ -8,7 +8,7 @@ from pd_master.api.dialects.openai import OpenAIReply, OpenAIRequest
 from pd_master.api.fields.sampling import NumLogprobs
 from pd_master.api.responses import Json
 from pd_master.serving.input_processor import MAX_SEQUENCES, InputProcessor, check_length
-from pd_master.serving.request import Delta, FieldNames, GenerationRequest, TokenLogprobs
+from pd_master.serving.request import ClientFieldNames, Delta, GenerationRequest, TokenLogprobs
 from pd_master.text.tokenizer import Prompt, Tokenizer
 
 
@@ -45,7 +45,9 @@ class CompletionRequest(OpenAIRequest):
     def to_request(self, processor: InputProcessor) -> GenerationRequest:
         max_tokens, field = self.max_tokens_and_field(16, may_be_zero=self.echo)
         prompts = [self._encode(prompt, processor.tokenizer) for prompt in self.prompt]
-        return self.completion_request(prompts, max_tokens, FieldNames(max_tokens=field), self.constraint(), processor)
+        return self.completion_request(
+            prompts, max_tokens, ClientFieldNames(max_tokens=field), self.constraint(), processor
+        )
 
     def num_logprobs(self) -> int | None:
         return self.logprobs

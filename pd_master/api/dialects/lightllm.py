@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, PositiveInt, PrivateAttr, model_validator
 
 from pd_master.api.bodies import JsonBody
-from pd_master.api.dialects.base import GenerationBody, Reply, StreamedReply
+from pd_master.api.dialects.base import GenerationRequestBody, ReplyFormatter, StreamFormatter
 from pd_master.api.fields.sampling import ChoiceOptions
 from pd_master.api.fields.structured_output import OptionalSchema, single_constraint
 from pd_master.api.responses import Json, error_body
@@ -17,7 +17,7 @@ from pd_master.errors import RequestError, invalid
 from pd_master.grammar.constraints import OutputConstraint
 from pd_master.media.attachment import Attachment, Attachments, Kind
 from pd_master.serving.input_processor import InputProcessor
-from pd_master.serving.request import Delta, FieldNames, GenerationRequest, by_choice, merge_deltas
+from pd_master.serving.request import ClientFieldNames, Delta, GenerationRequest, by_choice, merge_deltas
 
 _StopIds = Annotated[list[int], Field(min_length=1, max_length=100)]
 
@@ -50,7 +50,7 @@ class MultimodalFields(JsonBody):
         return self._attachments
 
 
-class GenerateParameters(ChoiceOptions):
+class LightLlmParameters(ChoiceOptions):
     do_sample: bool = False
     max_new_tokens: PositiveInt = 16
     stop_id_sequences: list[_StopIds] = Field(default=[], max_length=64)
@@ -80,15 +80,15 @@ class GenerateParameters(ChoiceOptions):
         )
 
 
-class GenerateRequest(MultimodalFields, GenerationBody):
+class LightLlmRequest(MultimodalFields, GenerationRequestBody):
     inputs: str
-    parameters: GenerateParameters = GenerateParameters()
+    parameters: LightLlmParameters = LightLlmParameters()
 
     def to_request(self, processor: InputProcessor) -> GenerationRequest:
         options, special = self.parameters, self.parameters.add_special_tokens
         processor.tokenizer.check_fits(self.inputs, "inputs")
         prompt = processor.encode_text(self.inputs, "inputs", self._attachments, add_special_tokens=special)
-        names = FieldNames("inputs", "parameters.max_new_tokens")
+        names = ClientFieldNames("inputs", "parameters.max_new_tokens")
         request = options.completion_request([prompt], options.max_new_tokens, names, options.constraint(), processor)
         sequences = options.stop_id_sequences
         processor.tokenizer.check_ids([token_id for ids in sequences for token_id in ids], "parameters.stop_sequences")
@@ -104,7 +104,7 @@ class GenerateRequest(MultimodalFields, GenerationBody):
         return self.parameters.return_details
 
 
-class GenerateStreamRequest(GenerateRequest):
+class LightLlmStreamRequest(LightLlmRequest):
     stream: bool = True
 
     def to_request(self, processor: InputProcessor) -> GenerationRequest:
@@ -118,8 +118,8 @@ class GenerateStreamRequest(GenerateRequest):
         return True
 
 
-class GenerateReply(Reply[GenerateRequest]):
-    body_type: ClassVar[type[GenerationBody]] = GenerateRequest
+class LightLlmReply(ReplyFormatter[LightLlmRequest]):
+    body_type: ClassVar[type[GenerationRequestBody]] = LightLlmRequest
 
     def full(self, deltas: list[Delta]) -> Json:
         """As in LightLLM, `generated_text` is always a list, and the other fields only if there are several choices."""
@@ -158,8 +158,8 @@ class GenerateReply(Reply[GenerateRequest]):
         return Counter()
 
 
-class GenerateStreamReply(GenerateReply, StreamedReply[GenerateRequest]):
-    body_type = GenerateStreamRequest
+class LightLlmStreamReply(LightLlmReply, StreamFormatter[LightLlmRequest]):
+    body_type = LightLlmStreamRequest
 
     def events(self, delta: Delta) -> Iterator[Json]:
         ending = {"finished": delta.finish_reason is not None, "finish_reason": delta.finish_reason}

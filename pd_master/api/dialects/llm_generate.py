@@ -4,14 +4,14 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field, PositiveInt
 
-from pd_master.api.dialects.base import GenerationBody, Reply
+from pd_master.api.dialects.base import GenerationRequestBody, ReplyFormatter
 from pd_master.api.fields.sampling import SamplingOptions
 from pd_master.api.responses import Json
 from pd_master.serving.input_processor import InputProcessor
-from pd_master.serving.request import Delta, FieldNames, GenerationRequest, merge_deltas
+from pd_master.serving.request import ClientFieldNames, Delta, GenerationRequest, merge_deltas
 
 
-class LlmGenerateRequest(GenerationBody, SamplingOptions):
+class LlmGenerateRequest(GenerationRequestBody, SamplingOptions):
     checkpoint_fields = ("top_p", "top_k", "min_p", "repetition_penalty")  # no temperature: the default is greedy
 
     prompt: str
@@ -21,11 +21,11 @@ class LlmGenerateRequest(GenerationBody, SamplingOptions):
     def to_request(self, processor: InputProcessor) -> GenerationRequest:
         processor.tokenizer.check_fits(self.prompt, "prompt")
         prompt = processor.encode_text(self.prompt, "prompt", [], add_special_tokens=True)
-        names = FieldNames(max_tokens="max_new_tokens")
+        names = ClientFieldNames(max_tokens="max_new_tokens")
         return self.completion_request([prompt], self.max_new_tokens, names, None, processor)
 
 
-class LlmGenerateReply(Reply[LlmGenerateRequest]):
+class LlmGenerateReply(ReplyFormatter[LlmGenerateRequest]):
     body_type = LlmGenerateRequest
 
     def full(self, deltas: list[Delta]) -> Json:

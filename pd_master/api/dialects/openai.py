@@ -10,7 +10,7 @@ from typing import ClassVar, TypeVar
 from pydantic import Field, NonNegativeInt
 
 from pd_master.api.bodies import JsonBody
-from pd_master.api.dialects.base import GenerationBody, StreamedReply
+from pd_master.api.dialects.base import GenerationRequestBody, StreamFormatter
 from pd_master.api.fields.sampling import ChoiceOptions
 from pd_master.api.fields.structured_output import GuidedFields, ResponseFormat, StructuredOutputs, single_constraint
 from pd_master.api.responses import Json
@@ -23,7 +23,7 @@ class StreamOptions(JsonBody):
     include_usage: bool = False
 
 
-class OpenAIRequest(GenerationBody, ChoiceOptions, GuidedFields):
+class OpenAIRequest(GenerationRequestBody, ChoiceOptions, GuidedFields):
     max_tokens: NonNegativeInt | None = None
     max_completion_tokens: NonNegativeInt | None = None
     max_new_tokens: NonNegativeInt | None = None  # lm-evaluation-harness passes on what its tasks say
@@ -58,7 +58,7 @@ class OpenAIRequest(GenerationBody, ChoiceOptions, GuidedFields):
 BodyT = TypeVar("BodyT", bound=OpenAIRequest)
 
 
-class OpenAIReply(StreamedReply[BodyT]):
+class OpenAIReply(StreamFormatter[BodyT]):
     id_prefix: ClassVar[str]
     full_object: ClassVar[str]
     chunk_object: ClassVar[str]

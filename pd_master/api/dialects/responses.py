@@ -15,13 +15,20 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PositiveInt
 
 from pd_master.api.bodies import JsonBody
-from pd_master.api.dialects.base import GenerationBody, StreamedReply
+from pd_master.api.dialects.base import GenerationRequestBody, StreamFormatter
 from pd_master.api.dialects.chat import logprob_entries
 from pd_master.api.fields.content import Content, ContentParts
-from pd_master.api.fields.messages import MAX_MESSAGES, MAX_TOOLS, AssistantToolCall, Function, Message, ToolOptions
+from pd_master.api.fields.messages import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    AssistantToolCall,
+    ChatMessage,
+    ToolFunction,
+    ToolOptions,
+)
 from pd_master.api.fields.sampling import NumLogprobs, SamplingOptions
 from pd_master.api.fields.structured_output import ResponseFormat, StructuredOutputs, single_constraint
-from pd_master.api.fields.unsupported import CheckedFields, unsupported
+from pd_master.api.fields.unsupported import RejectsUnsupported, unsupported
 from pd_master.api.responses import Json
 from pd_master.chat.conversation import Conversation
 from pd_master.chat.tool_call_parser import ToolCall
@@ -56,11 +63,11 @@ class _ToolType(JsonBody):
     type: Literal["function"]
 
 
-class FlatTool(Function, _ToolType):
+class ResponsesTool(ToolFunction, _ToolType):
     """A tool of the Responses API. Its type is checked first, so that a built-in tool is not told it lacks a name."""
 
 
-class TextOptions(CheckedFields):
+class TextOptions(RejectsUnsupported):
     format: ResponseFormat = ResponseFormat(type="text")
 
 
@@ -68,14 +75,14 @@ class ReasoningOptions(JsonBody):
     effort: str | None = None
 
 
-class ResponsesRequest(GenerationBody, SamplingOptions, ToolOptions):
+class ResponsesRequest(GenerationRequestBody, SamplingOptions, ToolOptions):
     input: Annotated[
         list[InputItem],
         Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True),
         BeforeValidator(_as_items, json_schema_input_type=str | list[InputItem]),
     ]
     instructions: str | None = None
-    tools: list[FlatTool] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
+    tools: list[ResponsesTool] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
     text: TextOptions = TextOptions()
     structured_outputs: StructuredOutputs = StructuredOutputs()
     max_output_tokens: PositiveInt | None = None
@@ -104,25 +111,25 @@ class ResponsesRequest(GenerationBody, SamplingOptions, ToolOptions):
     def num_logprobs(self) -> int | None:
         return self.top_logprobs if self.top_logprobs or "message.output_text.logprobs" in self.include else None
 
-    def _messages(self) -> list[Message]:
+    def _messages(self) -> list[ChatMessage]:
         """An assistant's reasoning, text and tool calls are separate items here, but one message for a template."""
-        messages = [Message(role="system", content=ContentParts(self.instructions))] if self.instructions else []
+        messages = [ChatMessage(role="system", content=ContentParts(self.instructions))] if self.instructions else []
         for number, item in enumerate(self.input):
             for name in _REQUIRED_FIELDS.get(item.type, ()):
                 if getattr(item, name) is None:
                     raise invalid(f"input[{number}].{name}", "Field required")
             if item.type == "function_call_output":
-                messages.append(Message(role="tool", content=item.parts, tool_call_id=item.call_id))
+                messages.append(ChatMessage(role="tool", content=item.parts, tool_call_id=item.call_id))
             elif item.type == "message" and item.role and item.role != "assistant":
-                messages.append(Message(role=item.role, content=item.parts))
+                messages.append(ChatMessage(role=item.role, content=item.parts))
             else:
                 _add_to_assistant(messages, item)
         return messages
 
 
-def _add_to_assistant(messages: list[Message], item: InputItem) -> None:
+def _add_to_assistant(messages: list[ChatMessage], item: InputItem) -> None:
     if not messages or messages[-1].role != "assistant" or (messages[-1].content.text and item.type != "function_call"):
-        messages.append(Message(role="assistant", content=ContentParts("")))
+        messages.append(ChatMessage(role="assistant", content=ContentParts("")))
     if item.type == "function_call":
         function = {"name": item.name or "", "arguments": item.arguments}
         messages[-1].tool_calls.append(AssistantToolCall.model_validate({"id": item.call_id, "function": function}))
@@ -135,7 +142,7 @@ def _add_to_assistant(messages: list[Message], item: InputItem) -> None:
 
 
 @dataclass
-class _OpenItem:
+class _OpenOutputItem:
     """The message or reasoning item that is being generated. Either kind has exactly one content part."""
 
     kind: Literal["output_text", "reasoning_text"]
@@ -153,7 +160,7 @@ class _OpenItem:
         return {"id": self.id, "type": "reasoning", "summary": [], "status": status, "content": content}
 
 
-class ResponsesReply(StreamedReply[ResponsesRequest]):
+class ResponsesReply(StreamFormatter[ResponsesRequest]):
     body_type = ResponsesRequest
 
     def __init__(self, body: ResponsesRequest, processor: InputProcessor, trace: RequestTrace) -> None:
@@ -161,7 +168,7 @@ class ResponsesReply(StreamedReply[ResponsesRequest]):
         self._id, self._created_at = _new_id("resp"), int(time.time())
         self._sequence_numbers = itertools.count()
         self._output: list[Json] = []  # the items that are closed
-        self._open: _OpenItem | None = None
+        self._open: _OpenOutputItem | None = None
         self._held_logprobs: list[TokenLogprobs] = []  # of the tokens whose text is still held back
         self._tokens = self._reasoning_tokens = 0
         self._finish_reason: FinishReason | None = None
@@ -207,7 +214,7 @@ class ResponsesReply(StreamedReply[ResponsesRequest]):
     def _append_text(self, kind: Literal["output_text", "reasoning_text"], text: str) -> Iterator[Json]:
         if self._open is None or self._open.kind != kind:
             yield from self._close("completed")
-            self._open = _OpenItem(kind, _new_id("msg" if kind == "output_text" else "rs"))
+            self._open = _OpenOutputItem(kind, _new_id("msg" if kind == "output_text" else "rs"))
             yield self._item_event("output_item.added", item=self._open.item("in_progress", []))
             yield self._part_event("content_part.added", part=self._open.part())
         logprobs, self._held_logprobs = logprob_entries(self._held_logprobs, self.tokenizer), []

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from pd_master.api.bodies import JsonBody, parse_json
 from pd_master.api.fields.content import Content
 from pd_master.api.fields.structured_output import JsonSchema
-from pd_master.api.fields.unsupported import MESSAGE_FIELDS, TOOL_FIELDS, CheckedFields
+from pd_master.api.fields.unsupported import MESSAGE_FIELDS, TOOL_FIELDS, RejectsUnsupported
 from pd_master.chat.conversation import Conversation
 from pd_master.chat.template import Turn
 from pd_master.chat.tools import ToolSet
@@ -44,7 +44,7 @@ class AssistantToolCall(JsonBody):
         return {"id": self.id, "type": self.type, "function": function}
 
 
-class Message(CheckedFields):
+class ChatMessage(RejectsUnsupported):
     refused = MESSAGE_FIELDS
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
@@ -77,7 +77,7 @@ class Message(CheckedFields):
         return turn
 
 
-class Function(CheckedFields):
+class ToolFunction(RejectsUnsupported):
     refused = TOOL_FIELDS
 
     name: FunctionName
@@ -86,14 +86,14 @@ class Function(CheckedFields):
     strict: bool = False
 
     def as_given(self) -> dict[str, Any]:
-        return self.model_dump(include=set(Function.model_fields), exclude_unset=True)
+        return self.model_dump(include=set(ToolFunction.model_fields), exclude_unset=True)
 
 
-class Tool(CheckedFields):
+class Tool(RejectsUnsupported):
     refused = TOOL_FIELDS
 
     type: Literal["function"] = "function"
-    function: Function
+    function: ToolFunction
 
 
 class ToolChoice(JsonBody):
@@ -118,7 +118,7 @@ class ToolOptions(JsonBody):
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = Field(default={})
 
-    def tool_set(self, functions: list[Function]) -> ToolSet:
+    def tool_set(self, functions: list[ToolFunction]) -> ToolSet:
         names, choice = {function.name for function in functions}, self.tool_choice
         if len(names) < len(functions):
             raise invalid("tools", "two functions have the same name")
@@ -129,7 +129,7 @@ class ToolOptions(JsonBody):
         return ToolSet(tools, choice.mode, choice.name, self.parallel_tool_calls)
 
 
-Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+Messages = Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
 
 
 class ChatOptions(ToolOptions):
@@ -138,7 +138,7 @@ class ChatOptions(ToolOptions):
     continue_final_message: bool = False
     add_special_tokens: bool | None = None
 
-    def conversation(self, messages: list[Message], processor: InputProcessor) -> Conversation:
+    def conversation(self, messages: list[ChatMessage], processor: InputProcessor) -> Conversation:
         if self.add_generation_prompt and self.continue_final_message:
             raise invalid("continue_final_message", "it cannot go with add_generation_prompt")
         return Conversation(
@@ -152,6 +152,6 @@ class ChatOptions(ToolOptions):
         )
 
 
-def attachments_in(messages: list[Message]) -> Attachments:
+def attachments_in(messages: list[ChatMessage]) -> Attachments:
     numbered = enumerate(message.content.attachments for message in messages)
     return [(f"messages[{number}].content", each) for number, attachments in numbered for each in attachments]

@@ -8,16 +8,16 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import AliasChoices, BeforeValidator, Field, NonNegativeInt, ValidationError
 
 from baton_common.protocol.sampling_params import SamplingParams
-from pd_master.api.fields.unsupported import CheckedFields
+from pd_master.api.fields.unsupported import RejectsUnsupported
 from pd_master.chat.conversation import Conversation
 from pd_master.errors import invalid
 from pd_master.grammar.constraints import OutputConstraint
 from pd_master.serving.capabilities import encode_backend_options
 from pd_master.serving.input_processor import InputProcessor
-from pd_master.serving.request import FieldNames, GenerationRequest
+from pd_master.serving.request import ClientFieldNames, GenerationRequest
 from pd_master.text.tokenizer import Prompt
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 def _as_list(value: Any) -> Any:
@@ -42,7 +42,7 @@ def _parse_logit_bias(value: Any) -> Any:
     return {int(key): bias for key, bias in value.items()}
 
 
-class SamplingOptions(CheckedFields):
+class SamplingOptions(RejectsUnsupported):
     checkpoint_fields: ClassVar[tuple[str, ...]] = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
     do_sample: bool = True
@@ -73,7 +73,7 @@ class SamplingOptions(CheckedFields):
         self,
         prompts: list[Prompt],
         max_tokens: int | None,
-        names: FieldNames,
+        names: ClientFieldNames,
         constraint: OutputConstraint | None,
         processor: InputProcessor,
     ) -> GenerationRequest:
@@ -119,7 +119,7 @@ class SamplingOptions(CheckedFields):
         processor: InputProcessor,
     ) -> GenerationRequest:
         prompt, output_format, grammar, grammar_field = processor.encode_chat_for_generation(conversation, constraint)
-        names = FieldNames(conversation.field_name, max_tokens_field, grammar_field)
+        names = ClientFieldNames(conversation.field_name, max_tokens_field, grammar_field)
         request = self.completion_request([prompt], max_tokens, names, None, processor).with_grammar(grammar)
         return replace(request, output_format=output_format, continues_prompt=conversation.continue_final_message)
 
@@ -149,8 +149,8 @@ def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, float]:
             try:
                 defaults[name] = getattr(SamplingOptions.model_validate({name: value}), name)
             except ValidationError as error:
-                log.warning("ignoring the checkpoint's %s of %.50r: %s", name, value, error.errors()[0]["msg"])
+                logger.warning("ignoring the checkpoint's %s of %.50r: %s", name, value, error.errors()[0]["msg"])
     if defaults:
         listing = ", ".join(f"{name} {value:g}" for name, value in defaults.items())
-        log.info("the checkpoint's defaults apply where a request gives none: %s", listing)
+        logger.info("the checkpoint's defaults apply where a request gives none: %s", listing)
     return defaults

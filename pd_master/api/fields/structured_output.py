@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from pd_master.api.bodies import JsonBody, parse_json
-from pd_master.api.fields.unsupported import CheckedFields
+from pd_master.api.fields.unsupported import RejectsUnsupported
 from pd_master.errors import invalid
 from pd_master.grammar.constraints import MAX_GRAMMAR_CHARACTERS, OutputConstraint
 
@@ -29,13 +29,12 @@ def _require_finite(schema: dict[str, Any]) -> dict[str, Any]:
     return schema
 
 
-JsonSchema = Annotated[
-    dict[str, Any], BeforeValidator(_parse_schema), AfterValidator(_require_finite)
-]  # an object, or its text
+# An object, or its text.
+JsonSchema = Annotated[dict[str, Any], BeforeValidator(_parse_schema), AfterValidator(_require_finite)]
 OptionalSchema = Annotated[JsonSchema | None, BeforeValidator(lambda schema: None if schema == "" else schema)]
 
 
-class NamedSchema(JsonBody):
+class NamedJsonSchema(JsonBody):
     name: str | None = None
     strict: bool | None = None  # ignored, since a schema is always enforced
     definition: JsonSchema = Field(alias="schema")
@@ -43,7 +42,7 @@ class NamedSchema(JsonBody):
 
 class ResponseFormat(JsonBody):
     type: Literal["text", "json_object", "json_schema"]
-    json_schema: NamedSchema | None = None
+    json_schema: NamedJsonSchema | None = None
     name: str | None = None
     strict: bool | None = None
     definition: JsonSchema | None = Field(default=None, alias="schema")  # where `/v1/responses` and llama.cpp have it
@@ -60,7 +59,7 @@ class ResponseFormat(JsonBody):
         return OutputConstraint.of_schema(ANY_OBJECT if schema is None else schema, field)
 
 
-class StructuredOutputs(CheckedFields):
+class StructuredOutputs(RejectsUnsupported):
     definition: JsonSchema | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None

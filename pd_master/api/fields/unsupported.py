@@ -17,7 +17,7 @@ from pd_master.api.bodies import JsonBody
 from pd_master.api.fields.content import ContentParts
 from pd_master.errors import RequestError, invalid
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 IGNORED_HEADER = "X-Ignored-Fields"
 _MAX_NAMES, _MAX_NAME_CHARACTERS = 20, 64
@@ -129,7 +129,7 @@ _EQUIVALENTS = (
 )
 
 
-class CheckedFields(JsonBody):
+class RejectsUnsupported(JsonBody):
     """A JSON object in which a field that `refused` lists gets an error, unless the class declares that field."""
 
     refused: ClassVar[Mapping[str, UnsupportedField]] = _ON_OTHER_ROUTES | _ON_NO_ROUTE
@@ -175,7 +175,7 @@ def _unknown_in(value: object, path: str) -> Iterator[str]:
         for item in value:
             yield from _unknown_in(item, f"{path[:-1]}[].")
     elif isinstance(value, JsonBody):
-        extra, known = value.model_extra or {}, value.refused if isinstance(value, CheckedFields) else ()
+        extra, known = value.model_extra or {}, value.refused if isinstance(value, RejectsUnsupported) else ()
         yield from (path + name for name in extra if name not in known)
         for name in value.model_fields_set - extra.keys():
             yield from _unknown_in(getattr(value, name), f"{path}{name}.")
@@ -184,4 +184,4 @@ def _unknown_in(value: object, path: str) -> Iterator[str]:
 @lru_cache(maxsize=1024)
 def _log_once(listing: str) -> None:
     """The cache keeps the log short, since a client sends the same fields with every request."""
-    log.warning("a request has fields that Baton ignores: %s", listing)
+    logger.warning("a request has fields that Baton ignores: %s", listing)

@@ -176,7 +176,7 @@ def _describe_node(node: NodeRecord) -> Json:
         "kv_unreachable_from": sorted(sender.info.id for sender in node.unreachable_from),
         "backend": info.fingerprint.backend,
         "backend_version": info.backend_version,
-        "abilities": sorted(info.abilities),
+        "abilities": sorted(info.capabilities),
         "peak_memory_bytes": load.peak_memory.host_bytes,
         "peak_gpu_memory_bytes": load.peak_memory.gpu_bytes,
     }

@@ -14,10 +14,10 @@ from starlette.types import Receive, Scope, Send
 
 from baton_common.net.race import race
 from pd_master.api.bodies import body_limit_bytes, body_spec, in_thread, parse_body, read_body, wait_for_disconnect
-from pd_master.api.dialects.base import GenerationBody, Reply, StreamedReply
+from pd_master.api.dialects.base import GenerationRequestBody, ReplyFormatter, StreamFormatter
 from pd_master.api.dialects.chat import ChatReply
 from pd_master.api.dialects.completions import CompletionReply
-from pd_master.api.dialects.lightllm import GenerateReply, GenerateStreamReply
+from pd_master.api.dialects.lightllm import LightLlmReply, LightLlmStreamReply
 from pd_master.api.dialects.llm_generate import LlmGenerateReply
 from pd_master.api.dialects.responses import ResponsesReply
 from pd_master.api.fields.unsupported import ignored_fields_header
@@ -36,12 +36,12 @@ _SSE_HEADERS = {
     "cache-control": "no-cache",
     "x-accel-buffering": "no",  # or nginx would hold tokens back
 }
-_DIALECTS: dict[str, tuple[type[Reply[Any]], str]] = {
+_DIALECTS: dict[str, tuple[type[ReplyFormatter[Any]], str]] = {
     "/v1/chat/completions": (ChatReply, "Answer a conversation"),
     "/v1/completions": (CompletionReply, "Continue or score prompts"),
     "/v1/responses": (ResponsesReply, "Answer a conversation, as a list of items"),
-    "/generate": (GenerateReply, "Continue a prompt, as LightLLM does"),
-    "/generate_stream": (GenerateStreamReply, "Stream a prompt's continuation, as LightLLM does"),
+    "/generate": (LightLlmReply, "Continue a prompt, as LightLLM does"),
+    "/generate_stream": (LightLlmStreamReply, "Stream a prompt's continuation, as LightLLM does"),
     "/llm_generate": (LlmGenerateReply, "Continue a prompt, and name the devices"),
 }
 
@@ -55,7 +55,7 @@ class GenerationResponse(Response):
         processor: InputProcessor,
         monitor: RequestMonitor,
         request: Request,
-        dialect: type[Reply[Any]],
+        dialect: type[ReplyFormatter[Any]],
     ) -> None:
         super().__init__()
         self._service = service
@@ -91,18 +91,18 @@ class GenerationResponse(Response):
             reply = self._dialect(body, self._processor, self._trace)
             request = await in_thread(len(data), body.to_request, self._processor)
             async with self._service.generate(request, self._trace) as batches:
-                if isinstance(reply, StreamedReply) and reply.body.stream:
+                if isinstance(reply, StreamFormatter) and reply.body.stream:
                     await self._stream(reply, batches, send)
                 else:
                     content = await _encode_full_reply(reply, batches)
                     await Response(content, 200, self._ignored_header, "application/json")(scope, receive, send)
 
-    def _parse(self, data: bytes) -> GenerationBody:
+    def _parse(self, data: bytes) -> GenerationRequestBody:
         body = parse_body(data, self._dialect.body_type, self._processor.tokenizer.max_model_len)
         self._ignored_header = ignored_fields_header(body)
         return body
 
-    async def _stream(self, reply: StreamedReply[Any], batches: DeltaBatches, send: Send) -> None:
+    async def _stream(self, reply: StreamFormatter[Any], batches: DeltaBatches, send: Send) -> None:
         """Sends server-sent events. An error that comes after the headers is sent as the last event."""
 
         def framed(events: Iterable[Json], encoder: Callable[[Any], str] = encode_json) -> str:
@@ -133,7 +133,7 @@ class GenerationResponse(Response):
         self._trace.error_code = error.code
 
 
-async def _encode_full_reply(reply: Reply[Any], batches: DeltaBatches) -> str:
+async def _encode_full_reply(reply: ReplyFormatter[Any], batches: DeltaBatches) -> str:
     deltas = [delta async for batch in batches for delta in batch]
     if _is_large(deltas):
         return await asyncio.to_thread(lambda: encode_json_in_slices(reply.full(deltas)))
@@ -148,7 +148,7 @@ def generation_routes(service: GenerationService, processor: InputProcessor, mon
     routes = APIRouter()
     created = int(time.time())
 
-    def add(path: str, dialect: type[Reply[Any]], summary: str) -> None:
+    def add(path: str, dialect: type[ReplyFormatter[Any]], summary: str) -> None:
         @routes.post(path, summary=summary, openapi_extra=body_spec(dialect.body_type))
         async def generate(request: Request) -> Response:
             return GenerationResponse(service, processor, monitor, request, dialect)

@@ -16,7 +16,7 @@ from pd_master.api.bodies import (
     read_body,
     wait_for_disconnect,
 )
-from pd_master.api.dialects.base import ModelBody
+from pd_master.api.dialects.base import BodyWithModelName
 from pd_master.api.dialects.lightllm import MultimodalFields
 from pd_master.api.fields.messages import ChatOptions, Messages, attachments_in
 from pd_master.api.fields.unsupported import PROMPT_FIELDS, ignored_fields_header, unsupported
@@ -26,14 +26,14 @@ from pd_master.media.attachment import Attachments
 from pd_master.serving.input_processor import InputProcessor
 
 
-class TokenizerBody(ModelBody):
+class TokenizerRequestBody(BodyWithModelName):
     refused = PROMPT_FIELDS  # a client may send a whole chat request, whose sampling fields do not matter here
 
     @abstractmethod
     def reply(self, processor: InputProcessor) -> Json: ...
 
 
-class TokenizeRequest(TokenizerBody, ChatOptions):
+class TokenizeRequest(TokenizerRequestBody, ChatOptions):
     prompt: str | None = None
     messages: Messages | None = None
     return_token_strs: bool = False
@@ -62,7 +62,7 @@ class TokenizeRequest(TokenizerBody, ChatOptions):
         }
 
 
-class DetokenizeRequest(TokenizerBody):
+class DetokenizeRequest(TokenizerRequestBody):
     tokens: list[int] = Field(fail_fast=True)
 
     def reply(self, processor: InputProcessor) -> Json:
@@ -70,15 +70,15 @@ class DetokenizeRequest(TokenizerBody):
         return {"prompt": processor.tokenizer.decode(self.tokens)}
 
 
-class CountParameters(JsonBody):
+class TokenCountParameters(JsonBody):
     add_special_tokens: bool = True
 
 
-class CountRequest(MultimodalFields, TokenizeRequest):
+class TokenCountRequest(MultimodalFields, TokenizeRequest):
     """The body of LightLLM's `/tokens`. Baton also takes a conversation in it."""
 
     text: str | None = None
-    parameters: CountParameters = CountParameters()
+    parameters: TokenCountParameters = TokenCountParameters()
 
     def attachments(self) -> Attachments:
         return attachments_in(self.messages or []) if self.text is None else super().attachments()
@@ -98,17 +98,17 @@ class CountRequest(MultimodalFields, TokenizeRequest):
 def tokenize_routes(processor: InputProcessor) -> APIRouter:
     routes = APIRouter()
 
-    async def respond(data: bytes, schema: type[TokenizerBody]) -> Response:
+    async def respond(data: bytes, schema: type[TokenizerRequestBody]) -> Response:
         body = await in_thread(len(data), parse_body, data, schema, processor.tokenizer.max_model_len)
         processor.require_model(body.model)
         async with processor.load_media(body.attachments()):
             return await in_thread(len(data), reply_to, body)
 
-    def reply_to(body: TokenizerBody) -> Response:
+    def reply_to(body: TokenizerRequestBody) -> Response:
         content = encode_json_in_slices(body.reply(processor), depth=1)
         return Response(content, 200, ignored_fields_header(body), "application/json")
 
-    def add(method: str, path: str, schema: type[TokenizerBody], summary: str) -> None:
+    def add(method: str, path: str, schema: type[TokenizerRequestBody], summary: str) -> None:
         documented = method == "POST"  # OpenAPI has no place for the body of a GET
         spec = body_spec(schema)
 
@@ -123,5 +123,5 @@ def tokenize_routes(processor: InputProcessor) -> APIRouter:
     add("POST", "/tokenize", TokenizeRequest, "A text or a conversation as token ids")
     add("POST", "/detokenize", DetokenizeRequest, "Token ids as text")
     for method in ("POST", "GET"):
-        add(method, "/tokens", CountRequest, "Count a text's tokens, as LightLLM does")
+        add(method, "/tokens", TokenCountRequest, "Count a text's tokens, as LightLLM does")
     return routes

@@ -3,7 +3,7 @@ from statistics import fmean, stdev
 
 import pytest
 
-from baton.bench.settings import LoadSettings
+from baton.bench.settings import BenchLoadSettings
 from baton.bench.workload import PROMPT_FORMS
 from baton_common.errors import SetupError
 from tests.support.saved_files import each_way_to_save
@@ -24,7 +24,7 @@ EXPECTED = [(0, 400, 40), (1, 1200, 1), (4, 3, 5)]
 def replay(tmp_path):
     def load(data, **flags):
         (tmp_path / "trace").write_bytes(data if isinstance(data, bytes) else data.encode())
-        (requests,) = LoadSettings(trace=tmp_path / "trace", **flags).loads().values()
+        (requests,) = BenchLoadSettings(trace=tmp_path / "trace", **flags).loads().values()
         return requests
 
     return load
@@ -91,6 +91,6 @@ def test_equal_blocks_are_equal_tokens_within_a_run_and_only_there(replay):
 
 
 def test_poisson_arrivals_have_the_rate_and_its_spread():
-    (requests,) = LoadSettings(requests=5000, rate=["4"]).loads().values()
+    (requests,) = BenchLoadSettings(requests=5000, rate=["4"]).loads().values()
     gaps_s = [later.at_s - earlier.at_s for earlier, later in pairwise(requests)]
     assert (fmean(gaps_s), stdev(gaps_s)) == pytest.approx((0.25, 0.25), rel=0.05)

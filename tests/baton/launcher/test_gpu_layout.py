@@ -12,7 +12,7 @@ import transformers as hf
 from baton.launcher.placement.cluster_layout import ClusterLayout
 from baton.launcher.placement.gpu_layout import fit_to_gpus
 from baton.launcher.placement.local_hosts import divide_memory
-from baton.launcher.settings import LayoutSettings
+from baton.launcher.settings import RoleParallelSettings
 from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError
 from baton_common.settings import Dtype, KernelChoice, ModelSettings, NodeSettings, Quantization
@@ -23,7 +23,7 @@ from model_engine.models import model_family
 from model_engine.models.scope import WeightScope
 from model_engine.parallel.communicator import Communicator
 from model_engine.parallel.shard_layout import ShardLayout
-from model_engine.weights import Weights
+from model_engine.weights import WeightLoader
 from tests.support.deployment import eventually
 from tests.support.families import FAMILIES
 from tests.support.gpu_hosts import NO_KERNEL, OLD_DRIVER, OUT_OF_MEMORY, fake_gpu, gpu_host
@@ -73,7 +73,7 @@ def started(host, large_model, tmp_path, monkeypatch):
     """Each node's role, devices and share of its GPUs' memory."""
     monkeypatch.setattr("model_engine.weights.file_digest", lambda *_: "")  # which would read all those zeros
 
-    def start(size, fake_gpus, counts=None, per_role=LayoutSettings(), max_model_len=None, **settings):  # noqa: B008
+    def start(size, fake_gpus, counts=None, per_role=RoleParallelSettings(), max_model_len=None, **settings):  # noqa: B008
         host(*fake_gpus)
         model = ModelSettings(str(large_model(size)), max_model_len=max_model_len, cache_dir=tmp_path)
         node, counts = fit_to_gpus(Checkpoint(model), NodeSettings(**settings), per_role, counts or {})
@@ -118,7 +118,12 @@ def test_serve_starts_the_layout_that_fits(size, fake_gpus, given, expected, sta
         ("32B", [fake_gpu(24)] * 4, {}, ["give --unified 1 --tp 4"]),
         ("32B", [fake_gpu(24)], {}, []),
         ("7B", [fake_gpu(24)], {"counts": {"prefill": 1, "decode": 1}}, ["give --unified 1"]),
-        ("7B", [fake_gpu(24)], {"per_role": LayoutSettings(prefill_pp=2)}, ["give --unified 1 without --prefill-pp"]),
+        (
+            "7B",
+            [fake_gpu(24)],
+            {"per_role": RoleParallelSettings(prefill_pp=2)},
+            ["give --unified 1 without --prefill-pp"],
+        ),
         ("7B", [fake_gpu(8), fake_gpu(24)], {"device": "cuda:0"}, ["give --unified 1 without --device or --devices"]),
         ("7B", [fake_gpu(24, 12)], {}, ["stop the other programs on the GPU"]),
         ("7B", [fake_gpu(24)], {"kv_tokens": 10**6}, ["lower --kv-tokens"]),
@@ -138,7 +143,7 @@ def test_the_launcher_counts_the_bytes_that_a_node_will(name, family, cache_dir)
     backend_of = pytest.importorskip("model_engine.backends.cuda.backend").CudaBackend
     checkpoint = Checkpoint(ModelSettings(str(family(name)), cache_dir=cache_dir))
     for shard, quantization in ((ShardLayout(), Quantization.NONE), (ShardLayout(2, 2, 2), Quantization.INT8)):
-        weights = Weights(checkpoint, Dtype.AUTO, quantization)
+        weights = WeightLoader(checkpoint, Dtype.AUTO, quantization)
         backend = backend_of(weights, 32, CoreShare(1, 1, cache_dir), "cpu", 1)
         scope = WeightScope(backend, weights.names, Communicator(shard))
         model = model_family(checkpoint).build(checkpoint.config, scope, checkpoint.max_model_len)

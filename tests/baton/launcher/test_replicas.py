@@ -4,12 +4,12 @@ import pytest
 
 from baton.launcher.children import ChildSpec
 from baton.launcher.on_ray.commands import HostInfo, RankAllocation, rank_commands
-from baton.launcher.on_ray.placement import NodeShape, Raylet, Resources, place
+from baton.launcher.on_ray.placement import Raylet, RayNodeShape, RayResources, place
 from baton.launcher.placement.cluster_layout import ClusterLayout
 from baton.launcher.placement.kv_memory import kv_share
 from baton.launcher.placement.local_hosts import divide_memory
 from baton.launcher.replicas import NoCapacity, Replica
-from baton.launcher.settings import LayoutSettings, Placement
+from baton.launcher.settings import RayPlacement, RoleParallelSettings
 from baton_common.errors import SetupError
 from baton_common.protocol.messages import Address
 from baton_common.settings import NodeSettings
@@ -17,17 +17,17 @@ from baton_common.settings import NodeSettings
 PAIR = {"prefill": 1, "decode": 1}
 
 
-def replicas_of(counts, per_role=LayoutSettings(), **settings):  # noqa: B008
+def replicas_of(counts, per_role=RoleParallelSettings(), **settings):  # noqa: B008
     return ClusterLayout(NodeSettings(**settings), per_role).add_replicas([], counts)
 
 
 def test_a_roles_tp_and_pp_default_to_those_of_all_nodes():
-    replicas = replicas_of(PAIR | {"unified": 1}, LayoutSettings(prefill_tp=4, decode_pp=1), tp=2, pp=3)
+    replicas = replicas_of(PAIR | {"unified": 1}, RoleParallelSettings(prefill_tp=4, decode_pp=1), tp=2, pp=3)
     assert [(replica.settings.tp, replica.settings.pp) for replica in replicas] == [(4, 3), (2, 1), (2, 3)]
 
 
 def test_devices_are_assigned_round_robin_and_a_later_node_gets_the_least_used():
-    layout = ClusterLayout(NodeSettings(devices="cuda:0, cuda:1,cuda:2"), LayoutSettings(prefill_tp=2))
+    layout = ClusterLayout(NodeSettings(devices="cuda:0, cuda:1,cuda:2"), RoleParallelSettings(prefill_tp=2))
     replicas = layout.add_replicas([], {"prefill": 2, "decode": 2})
     assert [replica.settings.devices for replica in replicas] == ["cuda:0,cuda:1", "cuda:2,cuda:0", "cuda:1", "cuda:2"]
     del replicas[2]
@@ -44,7 +44,7 @@ def test_devices_are_assigned_round_robin_and_a_later_node_gets_the_least_used()
 )
 def test_settings_that_two_nodes_cannot_have(settings, complaint):
     with pytest.raises(SetupError, match=complaint):
-        ClusterLayout(NodeSettings(**settings), LayoutSettings()).check(PAIR)
+        ClusterLayout(NodeSettings(**settings), RoleParallelSettings()).check(PAIR)
 
 
 @pytest.mark.parametrize(
@@ -79,9 +79,9 @@ def hosts(*rooms):
     return {Raylet(name, name, room): room for name, room in zip("abcd", rooms, strict=False)}
 
 
-def placed(cpus, layouts, placement=Placement.PACK, **options):
-    shapes = [NodeShape([Resources(cpus=1)] * (tp * pp), tp, **options) for tp, pp in layouts]
-    nodes = place(shapes, hosts(*(Resources(cpus=count) for count in cpus)), placement)
+def placed(cpus, layouts, placement=RayPlacement.PACK, **options):
+    shapes = [RayNodeShape([RayResources(cpus=1)] * (tp * pp), tp, **options) for tp, pp in layouts]
+    nodes = place(shapes, hosts(*(RayResources(cpus=count) for count in cpus)), placement)
     return ["".join(raylet.id for raylet in node) for node in nodes]
 
 
@@ -101,22 +101,22 @@ def test_a_group_is_packed_on_as_few_hosts_as_hold_it(cpus, layouts, expected):
 
 
 def test_a_group_is_spread_or_pinned_on_request():
-    assert placed([8, 2], [(2, 2)], Placement.SPREAD) == ["abab"]
-    assert placed([8], [(2, 1)], Placement.SPREAD) == ["aa"]
+    assert placed([8, 2], [(2, 2)], RayPlacement.SPREAD) == ["abab"]
+    assert placed([8], [(2, 1)], RayPlacement.SPREAD) == ["aa"]
     assert placed([8, 1], [(2, 1)], first_address="b") == ["ba"]
 
 
 def test_too_few_resources_are_told_in_numbers():
-    shape = NodeShape([Resources(gpus=1, cpus=2)] * 2, tp=2)
+    shape = RayNodeShape([RayResources(gpus=1, cpus=2)] * 2, tp=2)
     complaint = "2 more ranks need 4 CPUs and 2 GPUs, but .* 8 CPUs on a, 3 CPUs and 4 GPUs on b free"
     with pytest.raises(NoCapacity, match=complaint):
-        place([shape], hosts(Resources(cpus=8), Resources(gpus=4, cpus=3)), Placement.PACK)
+        place([shape], hosts(RayResources(cpus=8), RayResources(gpus=4, cpus=3)), RayPlacement.PACK)
 
 
 def test_a_rank_sees_its_nodes_gpus_on_its_host_and_takes_its_own():
-    a, b = hosts(Resources(4, 16), Resources(4, 4))
+    a, b = hosts(RayResources(4, 16), RayResources(4, 4))
     allocations = [
-        RankAllocation(host, Resources(1, 1), "cuda", host.address, 0, 2 * (host == a)) for host in (a, a, b)
+        RankAllocation(host, RayResources(1, 1), "cuda", host.address, 0, 2 * (host == a)) for host in (a, a, b)
     ]
     host_infos = [HostInfo("", "", 8, [gpu]) for gpu in "312"]
     replica = Replica("decode", NodeSettings(tp=3))

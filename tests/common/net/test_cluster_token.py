@@ -1,6 +1,6 @@
 import pytest
 
-from baton_common.net.cluster_token import AuthChallenger, AuthResponder, ClusterToken, WrongToken
+from baton_common.net.cluster_token import AuthChallenger, AuthResponder, ClusterToken, WrongClusterToken
 from pd_master.api import cluster_auth
 from pd_master.api.cluster_auth import ClusterTokenAuth
 
@@ -14,7 +14,7 @@ def test_both_sides_prove_the_token_and_neither_sends_it():
     responder.check(challenger.proof(b"reply"), b"reply")
     assert b"secret" not in challenger.challenge + responder.answer + challenger.proof()
     for forgery, reply in ((challenger.proof(b"reply"), b"other"), (responder.answer[32:], b"")):
-        with pytest.raises(WrongToken):
+        with pytest.raises(WrongClusterToken):
             responder.check(forgery, reply)
 
 
@@ -29,7 +29,7 @@ def test_both_sides_prove_the_token_and_neither_sends_it():
 )
 def test_an_answer_is_good_for_one_token_purpose_and_challenge(token, purpose, challenge):
     challenger = AuthChallenger(TOKEN, b"purpose")
-    with pytest.raises(WrongToken):
+    with pytest.raises(WrongClusterToken):
         challenger.check(AuthResponder(ClusterToken(token), purpose, challenge or challenger.challenge).answer)
 
 
@@ -45,10 +45,10 @@ def test_a_routes_challenge_is_its_own_and_serves_once_and_for_a_short_time(monk
     )
     route.check(used, b"purpose")
     for authorization in (used, foreign):
-        with pytest.raises(WrongToken):
+        with pytest.raises(WrongClusterToken):
             route.check(authorization, b"purpose")
 
     later = cluster_auth.monotonic() + 31
     monkeypatch.setattr(cluster_auth, "monotonic", lambda: later)
-    with pytest.raises(WrongToken):
+    with pytest.raises(WrongClusterToken):
         route.check(late, b"purpose")

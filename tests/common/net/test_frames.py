@@ -27,7 +27,10 @@ from pd_master.api.cluster_auth import ClusterTokenAuth
 TOKEN, ATTEMPT, ADDRESS = ClusterToken("secret"), Attempt("m", 0, 0), Address("h", 1)
 FINGERPRINT, LOAD = ModelFingerprint(*"ctwp"), NodeLoad(PageCounts(1, 1, 0, 0))
 CONTENTS = protocol.TransferPlan(ATTEMPT, (protocol.KvPrefix(0, 1, "hash"),))
-EVENTS = (messages.Token(ATTEMPT, 1, 2, logprobs=messages.Logprobs(-1, ((2, -1),))), messages.KvStatus(ATTEMPT, "busy"))
+EVENTS = (
+    messages.SampledToken(ATTEMPT, 1, 2, logprobs=messages.Logprobs(-1, ((2, -1),))),
+    messages.KvStatus(ATTEMPT, "busy"),
+)
 EXAMPLES = [
     (messages.MASTER_HELLO, messages.MasterHello("m")),
     (
@@ -127,7 +130,7 @@ def test_a_data_connection_delivers_only_bounded_chunks(data, chunks, tail):
     hello = data_connection._HELLO.encode(EXAMPLES[-2][1])
     opening = data.draw(sized(st.just(hello) | frames_like(hello)))
     with receiving(opening + chunks + tail) as connection, suppress(ProtocolError, EOFError):
-        data_connection.Transports(TransportChoice.AUTO).receive(connection, 16, deliver)
+        data_connection.TransportManager(TransportChoice.AUTO).receive(connection, 16, deliver)
 
 
 RPYC_VALUES = st.recursive(st.integers(0, 20) | st.binary(max_size=4), lambda inner: st.tuples(inner, inner))

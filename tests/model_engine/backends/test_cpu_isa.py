@@ -17,7 +17,7 @@ from model_engine.backends import create_backend
 from model_engine.backends.batch import Batch
 from model_engine.backends.cpu import isa as isa_module
 from model_engine.cache.state import StateSpec
-from model_engine.weights import Precision, Weight, Weights
+from model_engine.weights import Precision, Weight, WeightLoader
 from model_engine.weights.quantization import quantize
 from tests.support.engines import Probe, each_isa
 from tests.support.gguf_files import K_QUANTS, load_random_model, save_gguf
@@ -36,7 +36,7 @@ def bfloat16(values):
 def backend_with(tensors, isa, tiny_model, tmp_path, cache_dir, quantization=Quantization.NONE, **settings):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     save_file({name: each.astype(ml_dtypes.bfloat16) for name, each in tensors.items()}, folder / "model.safetensors")
-    weights = Weights(Checkpoint(ModelSettings(str(folder), cache_dir=cache_dir)), Dtype.AUTO, quantization)
+    weights = WeightLoader(Checkpoint(ModelSettings(str(folder), cache_dir=cache_dir)), Dtype.AUTO, quantization)
     return create_backend(NodeSettings(device="cpu", cpu_isa=isa, threads=2, **settings), weights, cache_dir)
 
 
@@ -97,7 +97,7 @@ def test_a_matmul_with_a_k_quant_is_that_of_the_files_numbers(isa, kind, tmp_pat
     sizes = {"hidden_size": 256, "intermediate_size": 2304, "head_dim": 64, "num_hidden_layers": 1}
     model = load_random_model(tmp_path / "original", **sizes)
     file = save_gguf(model, tmp_path / "model.gguf", lambda name: kind)
-    weights = Weights(Checkpoint(ModelSettings(str(file), cache_dir=cache_dir)), Dtype.AUTO, Quantization.NONE)
+    weights = WeightLoader(Checkpoint(ModelSettings(str(file), cache_dir=cache_dir)), Dtype.AUTO, Quantization.NONE)
     backend = create_backend(NodeSettings(device="cpu", cpu_isa=isa, threads=2), weights, cache_dir)
     matrices = {
         name: model.get_parameter(name).data.numpy()

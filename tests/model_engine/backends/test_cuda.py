@@ -1,4 +1,4 @@
-"""The cuda back end: in Triton's interpreter, or on the GPU under `make test-gpu`."""
+"""The cuda backend: in Triton's interpreter, or on the GPU under `make test-gpu`."""
 
 import numpy as np
 import pytest
@@ -13,17 +13,17 @@ from tests.support.models import random_prompt
 
 pytest.importorskip("triton")
 from model_engine.backends.cuda import graphs, kernels
-from model_engine.backends.cuda.check import KernelCheck
+from model_engine.backends.cuda.check import KernelSelfTest
 
 DEVICE = torch.device(CUDA_DEVICE)
 CHECKS = {
-    "uneven heads": (KernelCheck("attend", ((15 + 2 * 5) * 10,), (2, 5, 10), (), (15, None)), 7),
-    "a head for each key": (KernelCheck("attend", (3 * 2 * 64,), (2, 2, 64), (), (2, None)), 32),
-    "a window": (KernelCheck("attend", (5 * 24,), (2, 1, 24), (), (3, 21)), 16),
-    "wide heads": (KernelCheck("attend", (4 * 256,), (2, 1, 256), (), (2, None)), 1),
-    "convolution": (KernelCheck("convolve", (300,), (3, 300), ((4, 300),)), 1),
-    "short convolution": (KernelCheck("convolve", (20,), (1, 20), ((2, 20),)), 1),
-    "delta rule": (KernelCheck("delta_rule", (2 * 20 + 2 * 40, 4), (2, 20, 40), ((2,), (2,))), 1),
+    "uneven heads": (KernelSelfTest("attend", ((15 + 2 * 5) * 10,), (2, 5, 10), (), (15, None)), 7),
+    "a head for each key": (KernelSelfTest("attend", (3 * 2 * 64,), (2, 2, 64), (), (2, None)), 32),
+    "a window": (KernelSelfTest("attend", (5 * 24,), (2, 1, 24), (), (3, 21)), 16),
+    "wide heads": (KernelSelfTest("attend", (4 * 256,), (2, 1, 256), (), (2, None)), 1),
+    "convolution": (KernelSelfTest("convolve", (300,), (3, 300), ((4, 300),)), 1),
+    "short convolution": (KernelSelfTest("convolve", (20,), (1, 20), ((2, 20),)), 1),
+    "delta rule": (KernelSelfTest("delta_rule", (2 * 20 + 2 * 40, 4), (2, 20, 40), ((2,), (2,))), 1),
 }
 
 

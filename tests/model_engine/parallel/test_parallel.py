@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from baton_common.errors import SetupError
 from baton_common.protocol.messages import Attempt, Generate
 from baton_common.protocol.sampling_params import SamplingParams
-from baton_common.settings import KernelChoice, Quantization, Speculation
+from baton_common.settings import KernelChoice, Quantization, SpeculativeMethod
 from model_engine.parallel.shard_layout import ShardLayout
 from model_engine.scheduling.sequence import Sequence
 from tests.support.engines import Probe, assert_follows
@@ -67,7 +67,7 @@ def test_a_pipeline_that_is_short_of_pages_or_speculates_gives_the_same_tokens(t
     tight = Probe(tiny_model, cache_dir, pp=2, page_size=7, chunk_tokens=13, kv_tokens=200)
     assert bits(tight, new_tokens=40) == bits(alone := Probe(tiny_model, cache_dir), new_tokens=40)
     assert tight.engine.scheduler.preemptions > 0
-    guessing, prompts = Probe(tiny_model, cache_dir, pp=2, speculative=Speculation.NGRAM), [[*range(256)] * 2] * 3
+    guessing, prompts = Probe(tiny_model, cache_dir, pp=2, speculative=SpeculativeMethod.NGRAM), [[*range(256)] * 2] * 3
     assert bits(guessing, prompts) == bits(alone, prompts)
 
 

@@ -7,7 +7,7 @@ from baton_common.settings import KernelChoice, ModelSettings, NodeSettings
 from model_engine.backends import create_backend
 from model_engine.sampling import sampler
 from model_engine.sampling.sampler import SampleSpec
-from model_engine.weights import Weights
+from model_engine.weights import WeightLoader
 
 CHANCES = np.array([0.05, 0.4, 0.1, 0.3, 0.15])
 LOGITS = np.log(CHANCES).astype(np.float32)
@@ -17,7 +17,7 @@ LOGITS = np.log(CHANCES).astype(np.float32)
 def cpu_sample(tiny_model, cache_dir):
     settings = NodeSettings(kernels=KernelChoice.CPU)
     checkpoint = Checkpoint(ModelSettings(str(tiny_model), cache_dir=cache_dir))
-    backend = create_backend(settings, Weights(checkpoint, settings.dtype, settings.quantization), cache_dir)
+    backend = create_backend(settings, WeightLoader(checkpoint, settings.dtype, settings.quantization), cache_dir)
     return lambda logits, spec: backend.sample(logits[None], [spec])[0]
 
 

@@ -31,7 +31,7 @@ def ask(model, number, tokens, new_tokens=1, priority=0, ttft_s=3.0):
 def first_tokens(model):
     times = {}
     while model.scheduler.sequences:
-        times |= {token.attempt.log: model.now for token in model.step()[1] if token.attempt.log not in times}
+        times |= {token.attempt.log_id: model.now for token in model.step()[1] if token.attempt.log_id not in times}
     return times
 
 
@@ -64,7 +64,7 @@ def test_an_endless_supply_of_better_prompts_starves_nobody_and_most_stay_in_tim
     for number in range(1, 100):
         arrived_at[number] = model.now
         ask(model, number, 40)
-        answered_at |= dict.fromkeys([token.attempt.log for token in model.step()[1]], model.now)
+        answered_at |= dict.fromkeys([token.attempt.log_id for token in model.step()[1]], model.now)
     assert 9 < answered_at.pop(0) < 9 + 4 * 4.5 + 1
     assert sum(at - arrived_at[number] <= 3 for number, at in answered_at.items()) > 70
 
@@ -85,7 +85,7 @@ def test_a_stream_of_low_priority_is_preempted_before_a_younger_one():
     ask(model, 1, 4, new_tokens=16)
     while not scheduler.preemptions:
         model.step()
-    assert [each.attempt.log for each in scheduler.running] == [1]
+    assert [each.attempt.log_id for each in scheduler.running] == [1]
 
 
 @pytest.mark.parametrize(
@@ -141,4 +141,4 @@ def test_a_stream_that_lost_its_kv_goes_before_an_overdue_prompt_that_waits_for_
     while model.now < 10:
         model.step()
     scheduler.add(sequence(2, 10, 5, answers=[(1, 2)], now=model.now))
-    assert [token.attempt.log for token in model.step()[1]] == [0, 2]
+    assert [token.attempt.log_id for token in model.step()[1]] == [0, 2]

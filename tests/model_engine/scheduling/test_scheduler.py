@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton_common.protocol.messages import Attempt, AttemptFailed, SchedulingParams, Token
+from baton_common.protocol.messages import Attempt, AttemptFailed, SampledToken, SchedulingParams
 from model_engine.cache.block_manager import BlockManager
 from model_engine.scheduling.scheduler import Scheduler
 from tests.support.toy_model import ToyModel, next_token, sequence
@@ -61,8 +61,8 @@ def test_every_log_gets_its_own_tokens_once_and_nothing_leaks(
         assert sum(chunk.stop - chunk.start for chunk in plan if chunk.stop - chunk.start > 1) <= chunk_tokens
         assert blocks.pages.held == len({page for running in scheduler.running for page in running.table.pages})
         for token in tokens:
-            log = logs[token.attempt.log, token.choice]
-            assert token.attempt.log not in aborted
+            log = logs[token.attempt.log_id, token.choice]
+            assert token.attempt.log_id not in aborted
             assert log[-1] != STOP
             assert (token.position, token.token_id) == (len(log), next_token(log, token.choice))
             log.append(token.token_id)
@@ -125,7 +125,7 @@ def test_a_stop_id_or_a_failed_sample_ends_only_that_sequence():
     stops, fails, goes_on = sequence(0, 2, 5, stop_ids={9}), sequence(1, 2, 5), sequence(2, 2, 5)
     for each in (stops, fails, goes_on):
         scheduler.add(each)
-    results = [Token(stops.attempt, 2, 9), AttemptFailed(fails.attempt, ""), Token(goes_on.attempt, 2, 9)]
+    results = [SampledToken(stops.attempt, 2, 9), AttemptFailed(fails.attempt, ""), SampledToken(goes_on.attempt, 2, 9)]
     scheduler.commit(scheduler.schedule(), results)
     assert scheduler.running == [goes_on]
 
@@ -134,4 +134,4 @@ def test_streams_from_a_lost_node_go_ahead_of_prompts_that_wait():
     model = ToyModel(scheduler := Scheduler(BlockManager(50, 2, 1), 10))
     for number, answer in enumerate([(), (), (7,), (), (7,)]):
         scheduler.add(sequence(number, 3, 1 + len(answer), [answer]))
-    assert [token.attempt.log for _ in range(5) for token in model.step()[1]] == [2, 4, 0, 1, 3]
+    assert [token.attempt.log_id for _ in range(5) for token in model.step()[1]] == [2, 4, 0, 1, 3]

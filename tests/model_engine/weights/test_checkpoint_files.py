@@ -10,7 +10,7 @@ from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError
 from baton_common.settings import Dtype, ModelSettings, Quantization
 from model_engine.models import model_family
-from model_engine.weights import Weights
+from model_engine.weights import WeightLoader
 from tests.support.engines import Probe, assert_follows
 from tests.support.families import load_oracle
 from tests.support.models import save_random_model
@@ -25,7 +25,7 @@ def without_weights(folder, to):
 
 
 def weights_of(folder):
-    return Weights(Checkpoint(ModelSettings(str(folder))), Dtype.AUTO, Quantization.NONE)
+    return WeightLoader(Checkpoint(ModelSettings(str(folder))), Dtype.AUTO, Quantization.NONE)
 
 
 def test_a_stored_head_is_used_though_the_config_ties_it(tiny_model, tmp_path, cache_dir):

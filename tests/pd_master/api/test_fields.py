@@ -6,12 +6,12 @@ import pytest
 
 from pd_master.api.dialects.chat import ChatRequest
 from pd_master.api.dialects.completions import CompletionRequest
-from pd_master.api.dialects.lightllm import GenerateParameters, GenerateRequest
+from pd_master.api.dialects.lightllm import LightLlmParameters, LightLlmRequest
 from pd_master.api.dialects.llm_generate import LlmGenerateRequest
 from pd_master.api.dialects.responses import ResponsesRequest
 from pd_master.api.fields import unsupported
 
-BODIES = [ChatRequest, CompletionRequest, ResponsesRequest, GenerateRequest, GenerateParameters, LlmGenerateRequest]
+BODIES = [ChatRequest, CompletionRequest, ResponsesRequest, LightLlmRequest, LightLlmParameters, LlmGenerateRequest]
 FIELDS = {name for body in BODIES for name in body.model_fields} - {"stop_id_sequences"}
 PROMPTS = {"prompt", "messages", "input", "inputs"}  # a route refuses a body that lacks its own
 HARMLESS = {"model", "metadata", "include", "stream_options", "parallel_tool_calls", "priority"}

@@ -10,7 +10,7 @@ from baton_common.settings import MasterSettings, ModelSettings
 from pd_master.api.bodies import in_thread
 from pd_master.api.dialects.chat import ChatRequest
 from pd_master.api.dialects.completions import CompletionRequest
-from pd_master.api.dialects.lightllm import GenerateRequest
+from pd_master.api.dialects.lightllm import LightLlmRequest
 from pd_master.api.dialects.llm_generate import LlmGenerateRequest
 from pd_master.api.dialects.responses import ResponsesRequest
 from pd_master.cluster.registry import NodeRegistry
@@ -36,7 +36,7 @@ class CountingBackend:
         (CompletionRequest, {"prompt": LETTERS}),
         (ChatRequest, {"messages": [{"role": "user", "content": LETTERS}]}),
         (ResponsesRequest, {"input": LETTERS}),
-        (GenerateRequest, {"inputs": LETTERS}),
+        (LightLlmRequest, {"inputs": LETTERS}),
         (LlmGenerateRequest, {"prompt": LETTERS}),
     ],
     ids=lambda value: getattr(value, "__name__", ""),

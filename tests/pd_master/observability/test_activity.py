@@ -1,6 +1,6 @@
 import pytest
 
-from baton_common.protocol.messages import AttemptStarted, KvStatus, Token
+from baton_common.protocol.messages import AttemptStarted, KvStatus, SampledToken
 from baton_common.scheduling.slo import SloLimits
 from pd_master.observability.latency_history import SLOT_S, SLOTS, LatencyHistory
 from pd_master.observability.recent_requests import MAX_REQUESTS, RecentRequests
@@ -67,7 +67,7 @@ def test_a_request_is_running_only_while_a_node_works_on_one_of_its_prompts():
     _, second = request.generations = [master.submit(), master.submit()]
     request.prompt_tokens = 6
     assert state() == "queued"
-    master.on_report(prefill, AttemptStarted(second.attempt, 0), Token(second.attempt, 3, 42))
+    master.on_report(prefill, AttemptStarted(second.attempt, 0), SampledToken(second.attempt, 3, 42))
     assert state() == "running"
 
     master.dispatcher.cancel(request.generations[:1])

@@ -14,13 +14,13 @@ from baton_common.protocol.messages import (
     Logprobs,
     Migrate,
     PromptLogprobs,
-    Token,
+    SampledToken,
 )
 from baton_common.settings import SelectorName
 from pd_master.cluster.registry import NodeRefused
 from pd_master.errors import RequestError
 from pd_master.scheduling.actions import DisconnectNode, FailedOver, SendCommand
-from pd_master.scheduling.phases import Phase
+from pd_master.scheduling.phases import GenerationPhase
 from tests.support.master import DRAINING, EOS, FINGERPRINT, IDLE, Master, commands, delivered
 
 
@@ -33,7 +33,7 @@ def master():
 def test_decode_goes_on_once_both_the_token_and_the_kv_are_in(master, token_first):
     prefill, decode = master.join("prefill"), master.join("decode")
     attempt = master.submit().attempt
-    reports = [(prefill, Token(attempt, 3, 42)), (decode, KvStatus(attempt, "ready"))]
+    reports = [(prefill, SampledToken(attempt, 3, 42)), (decode, KvStatus(attempt, "ready"))]
     first, second = (master.on_report(*report) for report in (reports if token_first else reversed(reports)))
 
     assert delivered(first if token_first else second) == [42]
@@ -50,7 +50,7 @@ def test_a_log_that_ends_at_its_first_token_never_reaches_decode(master):
 
     attempt = master.submit().attempt
     master.on_report(decode, KvStatus(attempt, "ready"))
-    actions = master.on_report(prefill, Token(attempt, 3, EOS))
+    actions = master.on_report(prefill, SampledToken(attempt, 3, EOS))
     assert not commands(actions, Generate)
     assert (decode, Abort(attempt)) in commands(actions, Abort)
 
@@ -61,10 +61,10 @@ def test_the_wait_for_kv_times_silence_and_then_decode_computes_the_log_itself()
     generation = master.submit()
     attempt = generation.attempt
     master.dispatcher.tick(500)  # time in the prefiller's queue does not count
-    master.on_report(prefill, Token(attempt, 3, 42), now=500)
+    master.on_report(prefill, SampledToken(attempt, 3, 42), now=500)
     master.on_report(decode, KvStatus(attempt, "receiving"), now=509)
     master.dispatcher.tick(518)
-    assert generation.phase is Phase.AWAITING_KV
+    assert generation.phase is GenerationPhase.AWAITING_KV
 
     master.dispatcher.tick(520)
     actions = master.actions()
@@ -77,26 +77,26 @@ def test_what_an_older_attempt_says_is_ignored_and_its_node_told_to_free_it(mast
     prefill, decode = master.join("prefill"), master.join("decode")
     old = master.submit().attempt
     master.on_report(prefill, KvStatus(old, "broken"))
-    assert master.on_report(decode, Token(old, 3, 42)) == [SendCommand(decode, Abort(old))]
+    assert master.on_report(decode, SampledToken(old, 3, 42)) == [SendCommand(decode, Abort(old))]
 
 
 def test_a_token_out_of_turn_is_a_protocol_error(master):
     node = master.join("unified")
     generation = master.submit()
     with pytest.raises(ProtocolError, match="position 4"):
-        master.on_report(node, Token(generation.attempt, 4, 42))
+        master.on_report(node, SampledToken(generation.attempt, 4, 42))
     assert len(generation.log) == 3
 
 
 def test_requests_wait_in_order_for_room_on_decode_and_a_refused_one_goes_first(master):
     prefill, decode = master.join("prefill"), master.join("decode")
     first, large, medium = master.submit(600), master.submit(600), master.submit(300)
-    assert [command.attempt.log for _, command in commands(master.actions(), Generate)] == [first.id]
+    assert [command.attempt.log_id for _, command in commands(master.actions(), Generate)] == [first.id]
 
     assert not commands(master.on_report(prefill, KvStatus(first.attempt, "busy")), Generate)
-    assert [command.attempt.log for _, command in commands(master.on_report(decode), Generate)] == [first.id]
+    assert [command.attempt.log_id for _, command in commands(master.on_report(decode), Generate)] == [first.id]
     master.dispatcher.cancel([first])
-    assert [command.attempt.log for _, command in commands(master.actions(), Generate)] == [large.id, medium.id]
+    assert [command.attempt.log_id for _, command in commands(master.actions(), Generate)] == [large.id, medium.id]
 
 
 def test_a_prompt_that_no_prefill_node_fits_is_computed_on_decode(master):
@@ -110,7 +110,7 @@ def test_a_log_without_a_limit_may_go_to_a_small_node_and_leaves_when_it_outgrow
     small, large = master.join("unified", max_tokens=5), master.join("unified")
     generation = master.submit(3, 997, open_ended=True)
     assert [(node, command.max_length) for node, command in commands(master.actions(), Generate)] == [(small, 5)]
-    actions = master.on_report(small, Token(generation.attempt, 3, 41), Token(generation.attempt, 4, 42))
+    actions = master.on_report(small, SampledToken(generation.attempt, 3, 41), SampledToken(generation.attempt, 4, 42))
     assert delivered(actions) == [41, 42]
     ((node, command),) = commands(actions, Generate)
     assert (node, command.common_prefix, command.max_length) == (large, (1, 1, 1, 41, 42), 1000)
@@ -120,7 +120,7 @@ def test_a_log_without_a_limit_may_go_to_a_small_node_and_leaves_when_it_outgrow
 def test_a_silent_node_is_lost_and_its_log_goes_on_elsewhere():
     master = Master(node_timeout=10)
     silent, generation, other = master.join("unified"), master.submit(), master.join("unified")
-    master.on_report(silent, Token(generation.attempt, 3, 42), now=1)
+    master.on_report(silent, SampledToken(generation.attempt, 3, 42), now=1)
     master.on_report(other, now=9)
     master.dispatcher.tick(12)
     assert list(master.dispatcher.registry) == [other]
@@ -135,7 +135,7 @@ def test_a_request_fails_when_it_has_seen_three_nodes_go_with_no_token_in_betwee
     generation = master.submit()
     for loss in range(3):
         if loss == token_after:
-            master.on_report(generation.route.decoder, Token(generation.attempt, 3, 42))
+            master.on_report(generation.route.decoder, SampledToken(generation.attempt, 3, 42))
         master.dispatcher.leave(generation.route.decoder)
         master.pass_backoff()
     assert [error.code for error in delivered(master.actions())] == errors
@@ -144,7 +144,7 @@ def test_a_request_fails_when_it_has_seen_three_nodes_go_with_no_token_in_betwee
 def test_a_request_that_kills_decode_nodes_is_not_saved_by_the_prefillers_tokens(master):
     prefill, *_ = master.join("prefill"), *(master.join("decode") for _ in range(4))
     generation = master.submit()
-    master.on_report(prefill, AttemptStarted(generation.attempt), Token(generation.attempt, 3, 42))
+    master.on_report(prefill, AttemptStarted(generation.attempt), SampledToken(generation.attempt, 3, 42))
     master.on_report(generation.route.decoder, KvStatus(generation.attempt, "ready"))
     for _ in range(3):
         assert generation.route.remote_prefiller is None
@@ -187,7 +187,7 @@ def test_a_request_in_a_prefillers_queue_is_not_blamed_for_decode_nodes_that_nev
     for _ in range(5):
         master.join("decode")
         master.dispatcher.leave(generation.route.decoder)
-    assert (generation.phase, delivered(master.actions())) == (Phase.PREFILLING, [])
+    assert (generation.phase, delivered(master.actions())) == (GenerationPhase.PREFILLING, [])
 
 
 def test_a_log_without_a_node_waits_a_bounded_time_and_holds_up_nobody():
@@ -198,7 +198,7 @@ def test_a_log_without_a_node_waits_a_bounded_time_and_holds_up_nobody():
     small = master.join("unified", max_tokens=50)
     assert master.submit().route.decoder is small
     master.dispatcher.tick(109)
-    assert (long.phase, delivered(master.actions())) == (Phase.QUEUED, [])
+    assert (long.phase, delivered(master.actions())) == (GenerationPhase.QUEUED, [])
     master.dispatcher.tick(110)
     assert [error.status for error in delivered(master.actions())] == [503]
 
@@ -218,7 +218,7 @@ def test_a_waiting_log_goes_to_the_next_node_that_joins_with_the_same_weights(ma
 
 def test_a_log_goes_on_in_the_same_numerics_class(master):
     first, generation = master.join("decode", numerics="a"), master.submit()
-    master.on_report(first, Token(generation.attempt, 3, 42))
+    master.on_report(first, SampledToken(generation.attempt, 3, 42))
     master.join("prefill", numerics="b"), master.join("decode", numerics="b")
     alike = master.join("decode", replace(IDLE, running=9), numerics="a")
     master.dispatcher.leave(first)
@@ -230,7 +230,7 @@ def test_a_log_goes_on_in_the_same_numerics_class(master):
 
 def test_a_paused_log_holds_no_node_and_no_place_in_the_queue(master):
     node, generation = master.join("unified"), master.submit()
-    master.on_report(node, Token(first := generation.attempt, 3, 42))
+    master.on_report(node, SampledToken(first := generation.attempt, 3, 42))
     master.dispatcher.pause([generation])
     assert (master.actions(), master.dispatcher.queued) == ([SendCommand(node, Abort(first))], 0)
     master.dispatcher.resume([generation])
@@ -241,7 +241,7 @@ def test_a_paused_log_holds_no_node_and_no_place_in_the_queue(master):
 def migrating(master):
     """A stream whose node has been told to migrate it."""
     source, generation = master.join("decode"), master.submit()
-    master.on_report(source, AttemptStarted(generation.attempt), Token(generation.attempt, 3, 41))
+    master.on_report(source, AttemptStarted(generation.attempt), SampledToken(generation.attempt, 3, 41))
     assert not master.on_report(source, load=DRAINING), "it has nowhere to go yet"
     target = master.join("decode")
     ((_, migrate),) = commands(master.actions(), Migrate)
@@ -250,7 +250,7 @@ def migrating(master):
 
 def test_a_stream_runs_on_while_it_migrates_and_its_node_is_then_let_go(master, migrating):
     source, target, _, migrate = migrating
-    assert delivered(master.on_report(source, Token(migrate.attempt, 4, 42), load=DRAINING)) == [42]
+    assert delivered(master.on_report(source, SampledToken(migrate.attempt, 4, 42), load=DRAINING)) == [42]
     actions = master.on_report(target, KvStatus(migrate.successor, "ready"))
     ((node, command),) = commands(actions, Generate)
     assert (node, command.attempt, command.common_prefix) == (target, migrate.successor, (1, 1, 1, 41, 42))
@@ -306,7 +306,7 @@ def test_the_queue_is_bounded():
     with pytest.raises(RequestError, match="queue is full"):
         master.submit()
     master.dispatcher.cancel([first])
-    assert master.submit().phase is Phase.RUNNING
+    assert master.submit().phase is GenerationPhase.RUNNING
 
 
 @pytest.mark.parametrize("field", ["config", "tokenizer", "weights", "precision"])
@@ -337,16 +337,17 @@ def test_choices_go_to_decode_together_once_each_has_its_token(master):
     attempt = master.submit(choices=3).attempt
     master.on_report(decode, KvStatus(attempt, "ready"))
     assert not commands(
-        master.on_report(prefill, Token(attempt, 3, 41, choice=0), Token(attempt, 3, EOS, choice=1)), Generate
+        master.on_report(prefill, SampledToken(attempt, 3, 41, choice=0), SampledToken(attempt, 3, EOS, choice=1)),
+        Generate,
     )
-    ((node, command),) = commands(master.on_report(prefill, Token(attempt, 3, 43, choice=2)), Generate)
+    ((node, command),) = commands(master.on_report(prefill, SampledToken(attempt, 3, 43, choice=2)), Generate)
     assert (node, command.choices) == (decode, (ChoiceTokens(0, (41,)), ChoiceTokens(2, (43,))))
 
 
 def test_choices_that_have_diverged_go_on_without_a_handoff_each_from_its_own_place(master):
     prefill, decode = master.join("prefill"), master.join("decode")
     attempt = master.submit(choices=2).attempt
-    master.on_report(prefill, Token(attempt, 3, 41, choice=0))
+    master.on_report(prefill, SampledToken(attempt, 3, 41, choice=0))
     master.join("prefill")
     master.dispatcher.leave(prefill)
     ((node, command),) = commands(master.actions(), Generate)
@@ -359,7 +360,9 @@ def test_a_closed_choice_is_dropped_and_ignored_and_closing_the_last_ends_the_at
     attempt, _ = generation.attempt, master.actions()
     master.dispatcher.close_choice(generation, 0)
     assert master.actions() == [SendCommand(node, DropChoice(attempt, 0))]
-    assert delivered(master.on_report(node, Token(attempt, 3, 41, choice=0), Token(attempt, 3, 42, choice=1))) == [42]
+    assert delivered(
+        master.on_report(node, SampledToken(attempt, 3, 41, choice=0), SampledToken(attempt, 3, 42, choice=1))
+    ) == [42]
     master.dispatcher.close_choice(generation, 1)
     assert master.actions() == [SendCommand(node, Abort(attempt))]
 
@@ -367,9 +370,13 @@ def test_a_closed_choice_is_dropped_and_ignored_and_closing_the_last_ends_the_at
 def test_each_choice_counts_against_decodes_room_but_many_wait_only_for_a_quarter_of_it(master):
     master.join("prefill"), master.join("decode")
     first, second, wide = master.submit(choices=70), master.submit(choices=10), master.submit(choices=128)
-    assert (first.phase, second.phase, wide.phase) == (Phase.PREFILLING, Phase.PREFILLING, Phase.QUEUED)
+    assert (first.phase, second.phase, wide.phase) == (
+        GenerationPhase.PREFILLING,
+        GenerationPhase.PREFILLING,
+        GenerationPhase.QUEUED,
+    )
     master.dispatcher.cancel([second])
-    assert wide.phase is Phase.PREFILLING
+    assert wide.phase is GenerationPhase.PREFILLING
 
 
 def test_prompt_logprobs_go_on_from_where_a_lost_node_left_them_and_need_no_token(master):
@@ -379,4 +386,4 @@ def test_prompt_logprobs_go_on_from_where_a_lost_node_left_them_and_need_no_toke
     master.dispatcher.leave(first)
     assert [(node, command.logprobs_from) for node, command in commands(master.actions(), Generate)] == [(second, 3)]
     master.on_report(second, PromptLogprobs(generation.attempt, 3, (logprobs,)))
-    assert generation.phase is Phase.ENDED
+    assert generation.phase is GenerationPhase.ENDED

@@ -14,10 +14,10 @@ from baton_common.protocol.messages import (
     KvStatus,
     Migrate,
     RankInfo,
-    Token,
+    SampledToken,
 )
 from pd_master.scheduling.actions import KvReachable, KvUnreachable
-from pd_master.scheduling.phases import Phase
+from pd_master.scheduling.phases import GenerationPhase
 from tests.support.master import DRAINING, Master, commands
 
 
@@ -123,7 +123,9 @@ def test_a_path_that_passes_probes_but_no_transfer_is_left_unused_for_a_while(ma
     for generation in generations[:2]:
         master.on_report(prefill, KvStatus(generation.attempt, "broken"), now=master.now)
     master.run(30)
-    assert [each.phase for each in generations[2:]] == [Phase.PREFILLING] * 3, "those two may have had one cause"
+    assert [each.phase for each in generations[2:]] == [GenerationPhase.PREFILLING] * 3, (
+        "those two may have had one cause"
+    )
 
     master.on_report(prefill, KvStatus(generations[2].attempt, "broken"), now=master.now)
     assert [each.route.nodes for each in generations] == [[decode]] * 5
@@ -136,7 +138,7 @@ def test_a_path_that_passes_probes_but_no_transfer_is_left_unused_for_a_while(ma
 @pytest.mark.parametrize("has_other", [True, False])
 def test_a_drain_migrates_its_streams_past_a_silent_port_or_without_their_kv(master, has_other):
     source, generation = master.join("decode"), master.submit()
-    master.on_report(source, AttemptStarted(generation.attempt), Token(generation.attempt, 3, 41))
+    master.on_report(source, AttemptStarted(generation.attempt), SampledToken(generation.attempt, 3, 41))
     master.silence(silent := master.join("decode"))
     ((_, migrate),) = commands(master.on_report(source, load=DRAINING), Migrate)
     if has_other:

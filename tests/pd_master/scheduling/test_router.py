@@ -5,7 +5,15 @@ from dataclasses import replace
 
 import pytest
 
-from baton_common.protocol.messages import AttemptQueued, AttemptStarted, Generate, KvStatus, Migrate, SwitchRole, Token
+from baton_common.protocol.messages import (
+    AttemptQueued,
+    AttemptStarted,
+    Generate,
+    KvStatus,
+    Migrate,
+    SampledToken,
+    SwitchRole,
+)
 from baton_common.protocol.prefix_hash import PageHashes
 from baton_common.scheduling.step_costs import StepCosts
 from baton_common.settings import LocalPrefill, SelectorName
@@ -123,7 +131,7 @@ def test_the_masters_queue_goes_by_priority_but_gives_an_overdue_log_its_turn(ma
 
     def dispatch_order(now):
         generations = [master.submit(50, priority=priority) for priority in (1, 0, 0, -1, 0, 0, 0)]
-        sent = [command.attempt.log for _, command in commands(master.on_report(decode, now=now), Generate)]
+        sent = [command.attempt.log_id for _, command in commands(master.on_report(decode, now=now), Generate)]
         master.dispatcher.cancel(generations)
         master.on_report(decode, load=full, now=now)
         return [log_id - generations[0].id for log_id in sent]
@@ -135,7 +143,7 @@ def test_the_masters_queue_goes_by_priority_but_gives_an_overdue_log_its_turn(ma
 def test_a_node_that_switches_to_prefill_migrates_its_streams_and_gets_prompts(master):
     first = master.join("unified")
     generation = master.submit(50)
-    master.on_report(first, Token(generation.attempt, 50, 7))
+    master.on_report(first, SampledToken(generation.attempt, 50, 7))
     second = master.join("decode")
     master.dispatcher.switch_role(first, "prefill")
     assert commands(master.actions(), SwitchRole) == [(first, SwitchRole("prefill"))]
@@ -149,7 +157,7 @@ def test_a_node_that_switches_to_prefill_migrates_its_streams_and_gets_prompts(m
 def test_a_stream_migrates_again_if_its_target_switched_to_prefill_meanwhile(master):
     first = master.join("unified")
     generation = master.submit(50)
-    master.on_report(first, Token(generation.attempt, 50, 7))
+    master.on_report(first, SampledToken(generation.attempt, 50, 7))
     second = master.join("decode")
     ((_, migrate),) = commands(master.on_report(first, role="prefill"), Migrate)
     master.on_report(second, role="prefill")

@@ -2,24 +2,24 @@ from dataclasses import replace
 
 import pytest
 
-from baton_common.protocol.messages import ABILITIES, NO_ADDRESS, AttemptStarted, Generate, MediaItem, Migrate
+from baton_common.protocol.messages import CAPABILITIES, NO_ADDRESS, AttemptStarted, Generate, MediaItem, Migrate
 from baton_common.protocol.sampling_params import SamplingParams
 from pd_master.cluster.registry import NodeRefused
 from pd_master.errors import RequestError
-from pd_master.serving.capabilities import require_abilities
-from pd_master.serving.request import FieldNames, GenerationRequest
+from pd_master.serving.capabilities import require_capabilities
+from pd_master.serving.request import ClientFieldNames, GenerationRequest
 from pd_master.text.tokenizer import Prompt
 from tests.support.deployment import assert_error
 from tests.support.master import DRAINING, FINGERPRINT, Master, commands, delivered
 
 OTHER = {"fingerprint": replace(FINGERPRINT, backend="other"), "kv_address": NO_ADDRESS}
 PLAIN = GenerationRequest(
-    [Prompt((1,))], 1, SamplingParams(), seeded=False, field_names=FieldNames(grammar="response_format")
+    [Prompt((1,))], 1, SamplingParams(), seeded=False, field_names=ClientFieldNames(grammar="response_format")
 )
 
 
 @pytest.mark.parametrize(
-    ("ability", "field", "changes"),
+    ("capability", "field", "changes"),
     [
         ("logprobs", "logprobs", {"sampling": SamplingParams(top_logprobs=0)}),
         ("logprobs", "best_of", {"best_of": 2}),
@@ -30,14 +30,16 @@ PLAIN = GenerationRequest(
         ("media", "prompt", {"prompts": [Prompt((1,), media_items=(MediaItem("0" * 32, (0,), 1),))]}),
     ],
 )
-def test_a_request_that_needs_more_than_some_node_has_is_refused(ability, field, changes):
+def test_a_request_that_needs_more_than_some_node_has_is_refused(capability, field, changes):
     master, request = Master(), replace(PLAIN, **changes)
-    able, unable = (master.join("unified", abilities=each, **OTHER).info for each in (ABILITIES, ABILITIES - {ability}))
-    require_abilities(request, [able])
-    with pytest.raises(RequestError, match="the other back end has no") as refusal:
-        require_abilities(request, [able, unable])
+    able, unable = (
+        master.join("unified", capabilities=each, **OTHER).info for each in (CAPABILITIES, CAPABILITIES - {capability})
+    )
+    require_capabilities(request, [able])
+    with pytest.raises(RequestError, match="the other backend has no") as refusal:
+        require_capabilities(request, [able, unable])
     assert (refusal.value.status, refusal.value.param) == (400, field)
-    require_abilities(replace(PLAIN, seeded=True, sampling=SamplingParams(temperature=0)), [unable])
+    require_capabilities(replace(PLAIN, seeded=True, sampling=SamplingParams(temperature=0)), [unable])
 
 
 def test_batons_own_engine_names_itself_and_has_no_options(unified):

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from baton_common.protocol.messages import Attempt, Token
+from baton_common.protocol.messages import Attempt, SampledToken
 from pd_master.errors import RequestError, unavailable
 from pd_master.scheduling.actions import DeliverOutput
 from pd_master.serving.token_stream import OutputBatcher, TokenStream
@@ -19,7 +19,7 @@ def clock(monkeypatch):
 
 
 def token(position):
-    return DeliverOutput(GENERATION, Token(Attempt("m", 0, 0), position, 0))
+    return DeliverOutput(GENERATION, SampledToken(Attempt("m", 0, 0), position, 0))
 
 
 def positions(outputs):

@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from model_engine.backends.cpu.kernels.jit import Floats, HalvesAt, Pointer, StepArgs, kernel, routine
+from model_engine.backends.cpu.kernels.jit import Floats, HalvesAt, KernelStepArgs, Pointer, kernel, routine
 from model_engine.backends.cpu.kernels.tiles import FLOAT16
 from model_engine.backends.cpu.kernels.tiles.floats import multiply_tile
 from model_engine.backends.cpu.kernels.vectors import (
@@ -133,13 +133,13 @@ def _add_values(
 
 
 @routine
-def visible_to(op: AttentionArgs, step: StepArgs, query: int) -> Range:
+def visible_to(op: AttentionArgs, step: KernelStepArgs, query: int) -> Range:
     end = step.positions[query // op.group] + 1
     return max(0, end - op.window), end
 
 
 @routine
-def _attend_rows(op: AttentionArgs, step: StepArgs, head: int, first_row: int, end_row: int) -> None:
+def _attend_rows(op: AttentionArgs, step: KernelStepArgs, head: int, first_row: int, end_row: int) -> None:
     """Attends for rows that all belong to one chunk. Query `i` belongs to row `i // group`."""
     queries = np.empty((TILE_ROWS, op.head_dim), np.float32)
     scores = np.empty((TILE_ROWS, pitch(step.positions[end_row - 1] + PANEL + 1)), np.float32)
@@ -165,7 +165,7 @@ def _attend_rows(op: AttentionArgs, step: StepArgs, head: int, first_row: int, e
 
 
 @routine
-def rows_in_chunk(step: StepArgs, row: int, limit: int) -> int:
+def rows_in_chunk(step: KernelStepArgs, row: int, limit: int) -> int:
     """How many rows from `row` on belong to the same chunk, up to `limit`."""
     count = 1
     while count < min(limit, step.rows - row) and step.tables[row + count] == step.tables[row]:

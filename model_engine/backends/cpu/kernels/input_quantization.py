@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from model_engine.backends.cpu.kernels.jit import Floats, Pointer, StepArgs, kernel, routine
+from model_engine.backends.cpu.kernels.jit import Floats, KernelStepArgs, Pointer, kernel, routine
 from model_engine.backends.cpu.kernels.vectors import (
     LANES,
     advance,
@@ -55,7 +55,7 @@ class QuantizeArgs(NamedTuple):
 
 
 @routine
-def _padded(op: QuantizeArgs, step: StepArgs, row: int, buffer: Floats) -> Pointer:
+def _padded(op: QuantizeArgs, step: KernelStepArgs, row: int, buffer: Floats) -> Pointer:
     x, out = advance(row_of(step, op.x, op.width, row), op.skipped), aligned(buffer)
     if op.features == op.depth and not op.rotates:
         return x

@@ -25,7 +25,7 @@ IndicesAt: TypeAlias = Annotated[Any, types.int64]
 KeysAt: TypeAlias = Annotated[Any, types.uint64]
 
 
-class StepArgs(NamedTuple):
+class KernelStepArgs(NamedTuple):
     """The arguments that change from one step to the next. Every kernel gets them beside its own."""
 
     rows: int
@@ -37,7 +37,7 @@ class StepArgs(NamedTuple):
     slots: IndicesAt = 0  # for each row, its sequence's state slot
 
 
-class ArgsStruct:
+class KernelArgsStruct:
     """A named tuple, packed as the C struct that a kernel reads. It keeps the tuple's arrays alive."""
 
     def __init__(self, values: tuple[Any, ...]) -> None:
@@ -50,7 +50,7 @@ class ArgsStruct:
 
 def kernel(operands: type) -> Callable[[Callable[..., None]], Any]:
     """A kernel `(operands, step, first, end)` does that range of units of work. It is compiled or loaded at import."""
-    signature = types.void(_pointer_to(operands), _pointer_to(StepArgs), types.int64, types.int64)
+    signature = types.void(_pointer_to(operands), _pointer_to(KernelStepArgs), types.int64, types.int64)
     return cast(Callable[..., Any], numba.cfunc(signature, cache=True, error_model="numpy"))
 
 

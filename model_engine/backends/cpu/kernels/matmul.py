@@ -7,7 +7,7 @@ each tile prefetches its share of the next panel.
 from typing import NamedTuple
 
 from model_engine.backends.cpu.kernels.activations import silu
-from model_engine.backends.cpu.kernels.jit import BytesAt, FloatsAt, Pointer, StepArgs, Vector, kernel, routine
+from model_engine.backends.cpu.kernels.jit import BytesAt, FloatsAt, KernelStepArgs, Pointer, Vector, kernel, routine
 from model_engine.backends.cpu.kernels.tiles import INT4, INT8, Q4_K
 from model_engine.backends.cpu.kernels.tiles.floats import multiply_tile
 from model_engine.backends.cpu.kernels.tiles.integers import multiply_integers
@@ -80,7 +80,7 @@ def write_out(op: MatmulArgs, row: Pointer, column: int, value: Vector) -> None:
 
 
 @routine
-def _finish_rows(op: MatmulArgs, step: StepArgs, first_row: int, rows: int, sums: Pointer, column: int) -> None:
+def _finish_rows(op: MatmulArgs, step: KernelStepArgs, first_row: int, rows: int, sums: Pointer, column: int) -> None:
     for row in range(rows):
         out, x = row_of(step, op.out, op.out_width, first_row + row), row_of(step, op.x, op.x_width, first_row + row)
         scale = splat(x[op.x_width - 1] if INT8 <= op.encoding <= INT4 else 1)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from model_engine.backends.cpu.kernels.activations import silu
-from model_engine.backends.cpu.kernels.jit import Floats, FloatsAt, Pointer, StepArgs, kernel, routine
+from model_engine.backends.cpu.kernels.jit import Floats, FloatsAt, KernelStepArgs, Pointer, kernel, routine
 from model_engine.backends.cpu.kernels.vectors import LANES, address, advance, fma, load, splat, store, sum_of_squares
 from model_engine.backends.cpu.kernels.workspace import row_of
 
@@ -56,17 +56,17 @@ class DeltaRuleArgs(NamedTuple):
 
 
 @routine
-def _query(op: DeltaRuleArgs, step: StepArgs, head: int, row: int) -> Pointer:
+def _query(op: DeltaRuleArgs, step: KernelStepArgs, head: int, row: int) -> Pointer:
     return advance(row_of(step, op.qkv, op.width, row), head * op.key_heads // op.heads * op.key_dim)
 
 
 @routine
-def _key(op: DeltaRuleArgs, step: StepArgs, head: int, row: int) -> Pointer:
+def _key(op: DeltaRuleArgs, step: KernelStepArgs, head: int, row: int) -> Pointer:
     return advance(_query(op, step, head, row), op.key_heads * op.key_dim)
 
 
 @routine
-def _factors(op: DeltaRuleArgs, step: StepArgs, head: int, row: int) -> tuple[float, float, float, float]:
+def _factors(op: DeltaRuleArgs, step: KernelStepArgs, head: int, row: int) -> tuple[float, float, float, float]:
     """One token's factors for the state, for `key @ state`, for the update to the state, and for `query @ state`."""
     gates = row_of(step, op.gates, 2 * op.heads, row)
     a, b = np.float64(gates[op.heads + head] + op.offsets[head]), np.float64(gates[head])
@@ -78,7 +78,9 @@ def _factors(op: DeltaRuleArgs, step: StepArgs, head: int, row: int) -> tuple[fl
 
 
 @routine
-def _run_band(op: DeltaRuleArgs, step: StepArgs, head: int, first: int, factors: Floats, band: Any, col: int) -> None:
+def _run_band(
+    op: DeltaRuleArgs, step: KernelStepArgs, head: int, first: int, factors: Floats, band: Any, col: int
+) -> None:
     """Runs a chunk's tokens through a band. The pass that applies one token also multiplies by the next one's key."""
     (start, stride), left, key = band, op.value_dim - col, _key(op, step, head, first)
     low, high = splat(0), splat(0)  # the band's two halves of `key @ state`
@@ -115,7 +117,7 @@ def _band_at(op: DeltaRuleArgs, bands: Pointer, feature: int, column: int) -> Po
 
 
 @routine
-def _recur(op: DeltaRuleArgs, step: StepArgs, head: int, first: int, end: int, bands: Pointer) -> None:
+def _recur(op: DeltaRuleArgs, step: KernelStepArgs, head: int, first: int, end: int, bands: Pointer) -> None:
     """The state's columns are independent, so it is cut into bands that each stay in the first-level cache."""
     state = advance(op.slots, (step.slots[first] * op.heads + head) * op.key_dim * op.value_dim)
     kept_columns, factors = op.value_dim if step.positions[first] else 0, np.empty((end - first, 4), np.float32)

@@ -4,7 +4,7 @@ A tensor's `offset` counts the floats per row of all the tensors before it. So o
 a small batch stays close together in memory.
 """
 
-from model_engine.backends.cpu.kernels.jit import Pointer, StepArgs, jitable, routine
+from model_engine.backends.cpu.kernels.jit import KernelStepArgs, Pointer, jitable, routine
 from model_engine.backends.cpu.kernels.vectors import LANES, advance
 
 
@@ -24,5 +24,5 @@ def scale_index(depth: int, group: int, offsets: int) -> int:
 
 
 @routine
-def row_of(step: StepArgs, offset: int, width: int, row: int) -> Pointer:
+def row_of(step: KernelStepArgs, offset: int, width: int, row: int) -> Pointer:
     return advance(step.workspace, offset * step.rows + row * pitch(width))

@@ -61,7 +61,7 @@ def block_dtype(bits: int) -> np.dtype[Any]:
 _Q4_K_BYTES, _Q5_K_BYTES, _Q6_K_BYTES = (block_dtype(bits).itemsize for bits in (4, 5, 6))
 
 
-class BlockLayout:
+class KQuantBlockLayout:
     """Where a block's parts begin, in bytes."""
 
     def __init__(self, encoding: int) -> None:
@@ -82,7 +82,9 @@ def x_scale_at(x: Pointer, encoding: int, depth: int, block: int) -> Pointer:
     return advance(x, scale_index(depth, block, 16 if encoding == Q6_K else 8))
 
 
-def emit_weights(builder: Any, layout: BlockLayout, block: Any, run: Any, half: int) -> tuple[list[Any], list[Any]]:
+def emit_weights(
+    builder: Any, layout: KQuantBlockLayout, block: Any, run: Any, half: int
+) -> tuple[list[Any], list[Any]]:
     """Loads a run of 32 features for half of the columns: a vector of codes for each quad, and each group's scales."""
 
     def at(start: int, step: int, vector: Any) -> Any:
@@ -125,7 +127,7 @@ def _make_add_run(vnni: bool) -> Any:
         """Adds a run of 32 features to each row's exact sums. The weights stay in registers while the rows pass."""
 
         def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> None:
-            layout, (_, block, run, rows, _, _, totals) = BlockLayout(encoding.literal_value), args
+            layout, (_, block, run, rows, _, _, totals) = KQuantBlockLayout(encoding.literal_value), args
             left, scale, size = TileOperand(builder, args[4]), TileOperand(builder, args[5]), 8 // layout.groups_in_32
             weights = [emit_weights(builder, layout, block, run, half) for half in range(2)]
             with cgutils.for_range(builder, rows) as row:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from model_engine.backends.cpu.kernels.attention import AttentionArgs, Range, block_at, rows_in_chunk, visible_to
-from model_engine.backends.cpu.kernels.jit import Emitter, Floats, Pointer, StepArgs, intrinsic, kernel, routine
+from model_engine.backends.cpu.kernels.jit import Emitter, Floats, KernelStepArgs, Pointer, intrinsic, kernel, routine
 from model_engine.backends.cpu.kernels.tiles import FLOATS, INTS
 from model_engine.backends.cpu.kernels.vectors import (
     LANES,
@@ -42,7 +42,7 @@ _SCORES_PITCH = pitch(_BLOCK)
 _HEADROOM = 8  # powers of two above a query's largest score, so that its sums are seldom rescaled
 
 
-class _Buffers(NamedTuple):
+class _AttentionBuffers(NamedTuple):
     """One thread's scratch memory. Rows have `depth` features: the head's size, rounded up to whole panels."""
 
     depth: int
@@ -69,7 +69,7 @@ def _pairs_of(_: Any, firsts: Any, seconds: Any) -> Emitter:
 
 
 @routine
-def _gather_keys(op: AttentionArgs, pages: Pointer, head: int, seen: Range, buf: _Buffers) -> None:
+def _gather_keys(op: AttentionArgs, pages: Pointer, head: int, seen: Range, buf: _AttentionBuffers) -> None:
     """Copies the keys of `seen` into panels, and meanwhile prefetches the same positions' values."""
     at = seen[0]
     while at < seen[1]:
@@ -95,7 +95,7 @@ def _values_at(op: AttentionArgs, pages: Pointer, head: int, position: int) -> P
 
 
 @routine
-def _gather_values(op: AttentionArgs, pages: Pointer, head: int, seen: Range, end: int, buf: _Buffers) -> None:
+def _gather_values(op: AttentionArgs, pages: Pointer, head: int, seen: Range, end: int, buf: _AttentionBuffers) -> None:
     """Copies values into panels, padded with zeros since a zero weight would not hide a NaN. Prefetches keys."""
     at, panel_size = seen[0] // PANEL * PANEL, buf.kept // 2 * PANEL
     while at < -(-seen[1] // PANEL) * PANEL:
@@ -127,7 +127,7 @@ def _gather_values(op: AttentionArgs, pages: Pointer, head: int, seen: Range, en
 
 
 @routine
-def _softmax(buf: _Buffers, query: int, scale: np.float32, visible: Range, covered: Range) -> None:
+def _softmax(buf: _AttentionBuffers, query: int, scale: np.float32, visible: Range, covered: Range) -> None:
     """Turns a query's scores into softmax's numerators. The ranges are within the block."""
     scores, totals = advance(buf.scores, query % _TILE * _SCORES_PITCH), advance(buf.totals, query * LANES)
     for hidden in range(covered[0], min(visible[0], covered[1])):
@@ -151,7 +151,7 @@ def _softmax(buf: _Buffers, query: int, scale: np.float32, visible: Range, cover
 
 
 @routine
-def _score(op: AttentionArgs, tile: Range, positions: Range, buf: _Buffers) -> None:
+def _score(op: AttentionArgs, tile: Range, positions: Range, buf: _AttentionBuffers) -> None:
     pairs = buf.depth // 2
     for at in range(positions[0] // PANEL * PANEL, positions[1], PANEL):
         queries, keys = (advance(buf.queries, tile[0] * pairs), pairs), advance(buf.keys, (at & buf.kept - 1) * pairs)
@@ -160,7 +160,9 @@ def _score(op: AttentionArgs, tile: Range, positions: Range, buf: _Buffers) -> N
 
 
 @routine
-def _softmax_tile(op: AttentionArgs, step: StepArgs, first: int, tile: Range, positions: Range, buf: _Buffers) -> None:
+def _softmax_tile(
+    op: AttentionArgs, step: KernelStepArgs, first: int, tile: Range, positions: Range, buf: _AttentionBuffers
+) -> None:
     scale, start = np.float32(math.log2(math.e) / math.sqrt(op.head_dim)), positions[0] // _BLOCK * _BLOCK
     covered = positions[0] // PANEL * PANEL - start, -(-positions[1] // PANEL) * PANEL - start
     for query in range(tile[0], tile[1]):
@@ -169,7 +171,7 @@ def _softmax_tile(op: AttentionArgs, step: StepArgs, first: int, tile: Range, po
 
 
 @routine
-def _add_values(op: AttentionArgs, tile: Range, positions: Range, buf: _Buffers) -> None:
+def _add_values(op: AttentionArgs, tile: Range, positions: Range, buf: _AttentionBuffers) -> None:
     low, high = positions[0] // PANEL * PANEL, -(-positions[1] // PANEL) * PANEL
     weights = advance(buf.scores, low % _BLOCK // 2), _SCORES_PITCH
     for feature in range(0, buf.depth, PANEL):
@@ -179,7 +181,9 @@ def _add_values(op: AttentionArgs, tile: Range, positions: Range, buf: _Buffers)
 
 
 @routine
-def _attend_block(op: AttentionArgs, step: StepArgs, head: int, queries: Range, seen: Range, buf: _Buffers) -> None:
+def _attend_block(
+    op: AttentionArgs, step: KernelStepArgs, head: int, queries: Range, seen: Range, buf: _AttentionBuffers
+) -> None:
     """Several tiles of queries share the whole block's panels. A single tile gathers a few positions at a time."""
     first, count, pages = queries[0], queries[1] - queries[0], advance(step.pages, step.tables[queries[0] // op.group])
     end = visible_to(op, step, queries[1] - 1)[1]
@@ -207,7 +211,9 @@ def _attend_block(op: AttentionArgs, step: StepArgs, head: int, queries: Range, 
 
 
 @routine
-def _attend_queries(op: AttentionArgs, step: StepArgs, head: int, first: int, count: int, buf: _Buffers) -> None:
+def _attend_queries(
+    op: AttentionArgs, step: KernelStepArgs, head: int, first: int, count: int, buf: _AttentionBuffers
+) -> None:
     """Attends for queries that all belong to one chunk. Query `i` belongs to row `i // group`."""
     for query in range(count):
         row, in_group = divmod(first + query, op.group)
@@ -229,18 +235,18 @@ def _attend_queries(op: AttentionArgs, step: StepArgs, head: int, first: int, co
 
 
 @routine
-def _buffers(memory: Pointer, depth: int, kept: int) -> _Buffers:
+def _buffers(memory: Pointer, depth: int, kept: int) -> _AttentionBuffers:
     sums = advance(memory, _QUERIES * depth // 2)
     totals = advance(sums, _QUERIES * depth)
     peaks = advance(totals, _QUERIES * LANES)
     scores = advance(peaks, _QUERIES)
     keys = advance(scores, _TILE * _SCORES_PITCH)
     values = advance(keys, _BLOCK * depth // 2 if kept == _BLOCK else 0)
-    return _Buffers(depth, kept, memory, sums, totals, peaks, scores, keys, values)
+    return _AttentionBuffers(depth, kept, memory, sums, totals, peaks, scores, keys, values)
 
 
 @routine
-def _attend_units(op: AttentionArgs, step: StepArgs, first: int, end: int, depth: int, memory: Floats) -> None:
+def _attend_units(op: AttentionArgs, step: KernelStepArgs, first: int, end: int, depth: int, memory: Floats) -> None:
     tile_rows = 0
     while first < end:
         head, row = divmod(first, step.rows)

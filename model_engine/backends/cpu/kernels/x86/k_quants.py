@@ -12,7 +12,7 @@ from numba import types
 from model_engine.backends.cpu.kernels.jit import Emitter, Pointer, Rows, intrinsic, routine
 from model_engine.backends.cpu.kernels.tiles import FLOATS, INTS, Q4_K, Q5_K, Q6_K
 from model_engine.backends.cpu.kernels.tiles.k_quants import (
-    BlockLayout,
+    KQuantBlockLayout,
     add_block,
     block_bytes,
     clear,
@@ -55,7 +55,7 @@ def _split(builder: Any, bits: int, quad: Any, scale: Any) -> tuple[Any, Any]:
 @intrinsic
 def _write_run(_: Any, encoding: Any, block: Any, run: Any, parts: Any) -> Emitter:
     def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> None:
-        layout, (_, block, run, parts) = BlockLayout(encoding.literal_value), args
+        layout, (_, block, run, parts) = KQuantBlockLayout(encoding.literal_value), args
         for half in range(2):
             quads, scales = emit_weights(builder, layout, block, run, half)
             start = builder.gep(parts, [builder.add(INT64(half * _PARTS), builder.mul(run, INT64(16 * LANES)))])

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from model_engine.backends.cpu.kernels.jit import Pointer, Rows, StepArgs, Vector, kernel, routine
+from model_engine.backends.cpu.kernels.jit import KernelStepArgs, Pointer, Rows, Vector, kernel, routine
 from model_engine.backends.cpu.kernels.matmul import PREFETCH_LEAD_BYTES, MatmulArgs, write_out
 from model_engine.backends.cpu.kernels.tiles import BFLOAT16, INT4, Q4_K, Q6_K
 from model_engine.backends.cpu.kernels.tiles.k_quants import make_multiply_blocks
@@ -82,7 +82,7 @@ def _gated(sums: Pointer, scale: Vector) -> Vector:
 
 
 @routine
-def _finish_rows(op: MatmulArgs, step: StepArgs, first_row: int, rows: int, sums: Pointer, column: int) -> None:
+def _finish_rows(op: MatmulArgs, step: KernelStepArgs, first_row: int, rows: int, sums: Pointer, column: int) -> None:
     scale = splat(1 / 16 if op.encoding == INT4 else 1)
     out, stride = row_of(step, op.out, op.out_width, first_row), pitch(op.out_width)
     if op.rounds_out:
@@ -98,7 +98,9 @@ def _finish_rows(op: MatmulArgs, step: StepArgs, first_row: int, rows: int, sums
 
 
 @routine
-def _multiply_units(op: MatmulArgs, step: StepArgs, on_amx: bool, first: int, end: int, wide: NDArray[Any]) -> None:
+def _multiply_units(
+    op: MatmulArgs, step: KernelStepArgs, on_amx: bool, first: int, end: int, wide: NDArray[Any]
+) -> None:
     """Work items are (block of rows, panel) pairs. There is a unit for each panel, so a unit is `blocks` items."""
     tall, sums, panels = 2 * amx.ROWS, scratch(_ALL_SUMS), -(-op.width // PANEL)
     row_bytes = op.depth * (2 if op.encoding == BFLOAT16 else 1)
