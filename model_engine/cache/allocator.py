@@ -32,6 +32,9 @@ class BlockAllocator:
     def held(self) -> int:
         return self.total - self.available
 
+    def find(self, hashes: Iterable[str]) -> list[int]:
+        return self.index.find(hashes)
+
     def taken_by(self, count: int, shared: Iterable[int]) -> int:
         """How many available cells a table of `count` would use. A shared cell that is held already costs none."""
         return count - sum(cell not in self.index.unused for cell in shared)

@@ -94,7 +94,7 @@ class BlockTable:
     def snapshot(self, name: str) -> bool:
         """Caches a copy of the slot, unless there is one of that name or no room, and returns whether it did."""
         assert self in self._handles
-        if self._blocks.slots.index.find([name]) or (copy := self._blocks.allocate(0)) is None:
+        if self._blocks.slots.find([name]) or (copy := self._blocks.allocate(0)) is None:
             return False
         self._blocks.copy(self, copy, range(0))
         self._blocks.slots.publish([name], [copy.slot])

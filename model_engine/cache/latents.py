@@ -56,7 +56,7 @@ class LatentPool:
             raise ValueError("a sequence must have at least one frame")
         count = self.pages_for(num_frames)
         hashes = [] if digest is None else [f"{digest}/{num_frames}/{page}" for page in range(count)]
-        found = self.pages.index.find(hashes)
+        found = self.pages.find(hashes)
         if (needed := self.pages.taken_by(count, found)) > self.pages.available:
             raise OutOfPages(needed, self.pages.available)
         self.pages.retain(found)

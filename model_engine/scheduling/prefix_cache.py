@@ -31,7 +31,7 @@ class StateSnapshots:
     def find(self, hashes: list[str]) -> tuple[int, int | None]:
         """Returns how many of these pages lead up to a snapshot, and that snapshot's slot."""
         for count in range(len(hashes), 0, -1):
-            for slot in self._blocks.slots.index.find([snapshot_name(hashes[count - 1])]):
+            for slot in self._blocks.slots.find([snapshot_name(hashes[count - 1])]):
                 return count, slot
         return 0, None
 
@@ -81,7 +81,7 @@ class PrefixCache:
         if begun or first >= (usable := self._usable_pages(sequence)):
             return CacheHit([])
         hashes = self.hashes(sequence)
-        pages = self._blocks.pages.index.find(hashes[page] for page in range(first, usable))
+        pages = self._blocks.pages.find(hashes[page] for page in range(first, usable))
         if self._snapshots is None:
             return CacheHit(pages)
         count, snapshot = self._snapshots.find(hashes[first : first + len(pages)])

@@ -70,7 +70,8 @@ class _StepExecutor:
         self._reported_at = 0.0
 
     def handle(self, command: StepCommand) -> None:
-        stage, is_last = self._stage, self._stage.comm.layout.is_last
+        stage = self._stage
+        is_last = stage.comm.layout.is_last
         with stage.working():
             match command:
                 case protocol.BeginStep(chunks) if is_last:

@@ -59,6 +59,10 @@ class NodeRecord:
             self.info, self.shedding = replace(self.info, role=report.role), report.role == "prefill"
 
     @property
+    def id(self) -> str:
+        return self.info.id
+
+    @property
     def role(self) -> RoleName:
         return self.info.role
 
@@ -69,7 +73,7 @@ class NodeRecord:
     @property
     def sequences(self) -> int:
         """How many it has or will have. In a burst, the master's own count is ahead of the node's report."""
-        return self.sequences
+        return max(len(self.assigned), self.load.running)
 
     @property
     def backlog_s(self) -> float:
@@ -137,7 +141,7 @@ class NodeRegistry:
         self._nodes.append(node)
         self.note_roles()
         self.replacement_s = max(self.replacement_s, _REPLACEMENT_S + 2 * node.info.start_s)
-        self.peak_nodes = max(self.peak_nodes, len({known.info.id for known in self}))
+        self.peak_nodes = max(self.peak_nodes, len({known.id for known in self}))
 
     @property
     def backend(self) -> str | None:

@@ -167,20 +167,20 @@ class _ClusterGauges(Collector):
         ):
             gauge = GaugeMetricFamily(f"baton_node_{name}", description, labels=["node", "role"])
             for node, value in zip(nodes, values, strict=True):
-                gauge.add_metric([node.info.id, node.role], value)
+                gauge.add_metric([node.id, node.role], value)
             yield gauge
 
         pages = GaugeMetricFamily("baton_node_pages", "KV pages by state.", labels=["node", "role", "state"])
         for node in nodes:
             for state, count in asdict(node.load.pages).items():
                 if state != "total":
-                    pages.add_metric([node.info.id, node.role, state], count)
+                    pages.add_metric([node.id, node.role, state], count)
         yield pages
 
         labels = ["node", "role", "rank", "part"]
         times = CounterMetricFamily("baton_rank_step_seconds", "Each rank's time in steps, by part.", labels=labels)
         for node in nodes:
             for rank, time in enumerate(node.load.rank_times):
-                times.add_metric([node.info.id, node.role, str(rank), "compute"], time.compute_s)
-                times.add_metric([node.info.id, node.role, str(rank), "communication"], time.communication_s)
+                times.add_metric([node.id, node.role, str(rank), "compute"], time.compute_s)
+                times.add_metric([node.id, node.role, str(rank), "communication"], time.communication_s)
         yield times

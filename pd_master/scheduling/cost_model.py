@@ -77,7 +77,7 @@ class CostModel:
 
     def adjusted_cost(self, node: NodeRecord, cost: float) -> float:
         """Discounts `cost` for session affinity, and adds a penalty for the node's recent work."""
-        discount = _SESSION_DISCOUNT if node.info.id in self._session_nodes else 0
+        discount = _SESSION_DISCOUNT if node.id in self._session_nodes else 0
         return (1 - discount) * cost + _RECENT_WEIGHT * node.recent_work_s
 
     def suits_local_prefill(self, decoder: NodeRecord) -> bool:

@@ -126,7 +126,7 @@ class Dispatcher:
     # Calls from nodes.
 
     def join(self, node: NodeRecord) -> None:
-        earlier = [known for known in self.registry if known.info.id == node.info.id]
+        earlier = [known for known in self.registry if known.id == node.id]
         self.registry.add(node, has_requests=bool(self._generations))
         self._unstarted.requeue_unschedulable()
         self._remove_nodes(earlier)  # a node may reconnect before the master has seen its old link close
@@ -239,7 +239,7 @@ class Dispatcher:
     def _append_token(self, generation: GenerationState, node: NodeRecord, token: SampledToken, now: float) -> None:
         if token.choice in generation.log.outputs:  # a closed choice runs on until its node gets the `DropChoice`
             generation.log.append(token)
-            self._actions.append(DeliverOutput(generation, token, node.info.id))
+            self._actions.append(DeliverOutput(generation, token, node.id))
         generation.note_token(node.info, now)
         generation.awaited_choices.discard(token.choice)
         if generation.log.complete:

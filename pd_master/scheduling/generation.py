@@ -98,7 +98,7 @@ class GenerationState:
     def note_token(self, node: NodeInfo, now: float) -> None:
         assert self.route is not None
         self.losses_since_token, self.last_token_at, self.last_token_node = 0, now, node
-        self.timeline.enter("transfer" if self.route.remote_prefiller else "decode", self.route.decoder.info.id, now)
+        self.timeline.enter("transfer" if self.route.remote_prefiller else "decode", self.route.decoder.id, now)
 
     def fire(self, trigger: PhaseTrigger) -> None:
         self.phase = next_phase(self.phase, trigger)
@@ -109,7 +109,7 @@ class GenerationState:
         route.prefiller.unacknowledged_s[self.id] = route.prefill_s
         for node in route.nodes:
             node.assigned[self.id] = len(self.log)
-            self.nodes[node.info.id] = node.info
+            self.nodes[node.id] = node.info
         if route.remote_prefiller is not None:
             self.awaited_choices = set(self.log.outputs)
         if route.decoder.role == "decode":
@@ -127,7 +127,7 @@ class GenerationState:
         assert self.route.remote_prefiller is not None
         assert self.last_token_at is not None
         self.transfer_s = now - self.last_token_at
-        self.timeline.enter("decode", self.route.decoder.info.id, now)
+        self.timeline.enter("decode", self.route.decoder.id, now)
         del self.route.remote_prefiller.assigned[self.id]
         self.route = Route(self.route.decoder)
 

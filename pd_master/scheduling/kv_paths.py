@@ -79,7 +79,7 @@ class KvPathMonitor:
                 self._probe(min(failed, key=lambda path: path.probed_at), now)
 
     def on_probe_result(self, source: NodeRecord, result: KvProbeResult, now: float) -> None:
-        target = next((node for node in self._paths if node.info.id == result.node), None)
+        target = next((node for node in self._paths if node.id == result.node), None)
         if target is None or (path := self._paths[target].get(source)) is None:
             return
         path.probing, path.error = False, result.error

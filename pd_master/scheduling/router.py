@@ -175,6 +175,6 @@ class Router:
             route.decoder.recent_work_s += costs.handoff_cost(route.decoder)
         if log.session_id:
             self._sessions.pop(log.session_id, None)
-            self._sessions[log.session_id] = [node.info.id for node in route.nodes]
+            self._sessions[log.session_id] = [node.id for node in route.nodes]
             if len(self._sessions) > _MAX_SESSIONS:
                 self._sessions.popitem(last=False)

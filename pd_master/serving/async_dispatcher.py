@@ -97,14 +97,14 @@ class AsyncDispatcher:
         with self._applying_actions():
             self._dispatcher.join(node)
             self._commands[node] = asyncio.Queue()
-        logger.info("%s joined from %r", node.info.id, node.info.host)
+        logger.info("%s joined from %r", node.id, node.info.host)
         try:
             yield node, self._commands[node]
         finally:
             with self._applying_actions():
                 self._dispatcher.leave(node)
             del self._commands[node]
-            logger.info("%s left", node.info.id)
+            logger.info("%s left", node.id)
 
     def on_report(self, node: NodeRecord, report: NodeReport | KvProbeResult) -> None:
         if isinstance(report, KvProbeResult):
@@ -125,8 +125,8 @@ class AsyncDispatcher:
                     self._dispatcher.tick(monotonic())
 
     def _node(self, node_id: str) -> NodeRecord:
-        if (node := next((node for node in self.registry if node.info.id == node_id), None)) is None:
-            known = ", ".join(node.info.id for node in self.registry) or "none"
+        if (node := next((node for node in self.registry if node.id == node_id), None)) is None:
+            known = ", ".join(node.id for node in self.registry) or "none"
             raise RequestError(404, "node_not_found", f"There is no node {node_id!r:.100}; there are: {known}.", "node")
         return node
 
@@ -151,20 +151,20 @@ class AsyncDispatcher:
                     case actions.DisconnectNode(node):
                         self._commands[node].put_nowait(None)
                     case actions.HandoffBroke(target):
-                        logger.warning("KV did not reach %s at %s", target.info.id, target.info.kv_address)
+                        logger.warning("KV did not reach %s at %s", target.id, target.info.kv_address)
                         self._metrics.count(action)
                     case actions.KvUnreachable(source, target, reason):
                         logger.warning(
                             "%s cannot send KV to %s (%r), so requests avoid that path until it answers; "
                             "check the receiver's --advertise, and the network between them",
-                            source.info.id,
-                            target.info.id,
+                            source.id,
+                            target.id,
                             reason[:200],
                         )
                     case actions.KvReachable(source, target):
-                        logger.info("%s can send KV to %s again", source.info.id, target.info.id)
+                        logger.info("%s can send KV to %s again", source.id, target.id)
                     case actions.RoleSwitched(node):
-                        logger.info("%s is a %s node now", node.info.id, node.role)
+                        logger.info("%s is a %s node now", node.id, node.role)
                         self._metrics.count(action)
                     case _:
                         self._metrics.count(action)

@@ -135,7 +135,7 @@ class Simulation:
             if isinstance(action, SendCommand) and isinstance(action.command, KvProbe):  # no path fails here
                 self._dispatcher.on_probe_result(action.node, KvProbeResult(action.command.node), self._clock.now)
             elif isinstance(action, SendCommand):
-                simulated = self._nodes[action.node.info.kv_address.port]
+                simulated = self._nodes[int(action.node.id)]
                 self._clock.after(LATENCY_S, simulated.post, partial(simulated.node.handle, action.command))
             elif isinstance(action, DeliverOutput):
                 assert isinstance(action.item, SampledToken), action.item

@@ -173,7 +173,7 @@ def _describe_node(node: NodeRecord) -> Json:
         "numerics": info.numerics,
         "kv_address": _kv_address(info.kv_address),
         "kv_reachable": node.kv_reachable,
-        "kv_unreachable_from": sorted(sender.info.id for sender in node.unreachable_from),
+        "kv_unreachable_from": sorted(sender.id for sender in node.unreachable_from),
         "backend": info.fingerprint.backend,
         "backend_version": info.backend_version,
         "abilities": sorted(info.capabilities),

@@ -58,7 +58,7 @@ async def _exchange_messages(
             await _send(link, messages.COMMAND.encode(command))
             await asyncio.sleep(0)  # one request can queue thousands of commands, and a send need not yield
         if not node.load.draining:
-            logger.warning("dropped %s: it was silent for longer than --node-timeout, or it reconnected", node.info.id)
+            logger.warning("dropped %s: it was silent for longer than --node-timeout, or it reconnected", node.id)
 
     async def receive_reports() -> NoReturn:
         while True:
@@ -67,7 +67,7 @@ async def _exchange_messages(
     try:
         await race(send_commands(), receive_reports())
     except ProtocolError as error:
-        logger.warning("dropped %s: %r", node.info.id, str(error))
+        logger.warning("dropped %s: %r", node.id, str(error))
 
 
 async def _send(link: WebSocket, data: bytes) -> None:
