@@ -18,10 +18,10 @@ from baton.launcher.settings import RaySettings, RoleParallelSettings
 from baton_common.errors import SetupError
 from baton_common.protocol.scaling import RoleCounts
 from baton_common.settings import (
-    BackendName,
-    BackendSettings,
     DiscoverySettings,
-    KernelChoice,
+    EngineChoiceSettings,
+    EngineKind,
+    KernelBackendName,
     MasterSettings,
     ModelSettings,
     NodeSettings,
@@ -53,33 +53,33 @@ def check_per_role(per_role: RoleParallelSettings, counts: RoleCounts) -> None:
             _refuse(per_role, [f"{role}_tp", f"{role}_pp"], reason)
 
 
-def check_routing(master: MasterSettings, backend: BackendSettings) -> None:
+def check_routing(master: MasterSettings, backend: EngineChoiceSettings) -> None:
     """Checks a master's flags against its engine. Nodes of any role may join later, but none with another engine."""
-    if backend.backend == BackendName.BATON:
+    if backend.backend == EngineKind.BATON:
         _refuse(master, ["allowed_backend_options"], "Baton's own engine takes no backend_options")
     else:
         _refuse(master, ["handoff", "auto_balance"], f"with {backend.backend} all nodes are unified")
 
 
-def check_node(node: NodeSettings, backend: BackendSettings, most_ranks: int, *, on_ray: bool = False) -> None:
+def check_node(node: NodeSettings, backend: EngineChoiceSettings, most_ranks: int, *, on_ray: bool = False) -> None:
     """Checks a node's flags. `external_node.selection` checks those that only some other engines support."""
     if node.devices and not any(node.device in (name, name.partition(":")[0]) for name in _devices(node)):
         _refuse(node, ["device"], f"--devices is {node.devices}")
-    if backend.backend == BackendName.BATON:
+    if backend.backend == EngineKind.BATON:
         if most_ranks == 1:
             _refuse(node, ["tp_master_addr"], "without --tp or --pp a node has one rank")
     else:
         _check_other_engine(node, backend, on_ray=on_ray)
     only_gpus = all(name.startswith("cuda") for name in _devices(node))
-    if node.kernels in (KernelChoice.CUDA, KernelChoice.REFERENCE) or only_gpus:
+    if node.kernels in (KernelBackendName.CUDA, KernelBackendName.REFERENCE) or only_gpus:
         _refuse(node, ["cpu_isa"], "the cpu kernels are not used")
-    if all(name == "cpu" for name in _devices(node)) or node.kernels is KernelChoice.CPU:
+    if all(name == "cpu" for name in _devices(node)) or node.kernels is KernelBackendName.CPU:
         _refuse(node, ["gpu_memory_utilization"], "no GPU is used; on a CPU, give --kv-memory-fraction or --kv-tokens")
     elif only_gpus:
         _refuse(node, ["kv_memory_fraction"], "the KV is on a GPU; give --gpu-memory-utilization or --kv-tokens")
 
 
-def _check_other_engine(node: NodeSettings, backend: BackendSettings, *, on_ray: bool) -> None:
+def _check_other_engine(node: NodeSettings, backend: EngineChoiceSettings, *, on_ray: bool) -> None:
     # --advertise is allowed, since the Helm chart gives it to every node.
     _refuse(node, ["kv_transport", "kv_listen"], f"with {backend.backend} no KV moves")
     _refuse(node, ["tp_master_addr", "latent_tokens"], f"it is for Baton's own engine, and not for {backend.backend}")
@@ -88,13 +88,13 @@ def _check_other_engine(node: NodeSettings, backend: BackendSettings, *, on_ray:
         hardware = ["devices", "device", "gpu_memory_utilization", "kv_memory_fraction"]
         _refuse(node, [*threads, *hardware, "chunk_tokens"], "the engine at --backend-url is already running")
         return
-    if backend.backend != BackendName.LLAMA_CPP:
+    if backend.backend != EngineKind.LLAMA_CPP:
         _refuse(node, threads, f"{backend.backend} counts its own threads")
-    if backend.backend != BackendName.VLLM:
+    if backend.backend != EngineKind.VLLM:
         _refuse(node, ["kv_memory_fraction"], f"the pool of {backend.backend} is sized by --kv-tokens")
 
 
-def check_devices_are_used(node: NodeSettings, backend: BackendSettings) -> None:
+def check_devices_are_used(node: NodeSettings, backend: EngineChoiceSettings) -> None:
     """Only for a standalone node. Under `baton serve`, spare devices are for nodes that `baton scale` adds."""
     spare = _devices(node)[node.ranks :]
     if spare and not spans_gpus(backend, _devices(node)):
@@ -105,9 +105,9 @@ def check_devices_are_used(node: NodeSettings, backend: BackendSettings) -> None
 
 def check_split_variables(role: str, node: NodeSettings) -> None:
     """Refuses `BATON_*` variables that seem to apply to a prefill or decode node, but that its command ignores."""
-    for field in fields(BackendSettings):
+    for field in fields(EngineChoiceSettings):
         variable = variable_name(field.name)
-        if os.environ.get(variable, "").lower() not in ("", BackendName.AUTO, BackendName.BATON):
+        if os.environ.get(variable, "").lower() not in ("", EngineKind.AUTO, EngineKind.BATON):
             raise SetupError(f"{variable} would have no effect, since only `baton unified` runs another engine.")
     for name, value in (("tp", node.tp), ("pp", node.pp)):
         variable = variable_name(f"{role}_{name}")

@@ -32,7 +32,7 @@ def why_unavailable() -> str | None:
     return None
 
 
-class _Namespace:
+class _NetworkNamespace:
     def __init__(self, owner: ExitStack) -> None:
         command, pipe = ["unshare", "--net", "sh", "-c", "echo inside; exec cat"], subprocess.PIPE
         holder = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, text=True)
@@ -55,7 +55,7 @@ class _Namespace:
 class NamespaceHost:
     """One namespace with a link to the bridge. A command that begins with `prefix` runs on it, under the same pid."""
 
-    def __init__(self, namespace: _Namespace, switch: _Namespace, number: int) -> None:
+    def __init__(self, namespace: _NetworkNamespace, switch: _NetworkNamespace, number: int) -> None:
         self._namespace, self._switch, self._port = namespace, switch, f"port{number}"
         self.address = f"10.0.0.{number}"
         self.prefix = namespace.prefix
@@ -101,10 +101,10 @@ class NamespaceNetwork(ExitStack):
         super().__init__()
         self._hosts = 0
         with ExitStack() as undo:
-            self._switch = _Namespace(undo)
+            self._switch = _NetworkNamespace(undo)
             self._switch.run("ip link add name bridge0 up type bridge")
             self.push(undo.pop_all())
 
     def add_host(self) -> NamespaceHost:
         self._hosts += 1
-        return NamespaceHost(_Namespace(self), self._switch, self._hosts)
+        return NamespaceHost(_NetworkNamespace(self), self._switch, self._hosts)

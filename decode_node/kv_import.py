@@ -2,14 +2,14 @@
 
 from collections.abc import Collection, Container
 
-from baton_common.protocol.messages import Attempt, Generate
+from baton_common.protocol.messages import Attempt, GenerateCommand
 from kv_transfer.receive.leases import Lease, LeaseTable
 from model_engine.scheduling.scheduler import Scheduler
 from model_engine.scheduling.sequence import Sequence
-from node_runtime.hooks.base import NodeHook
+from node_runtime.hooks.base import StepLoopHook
 
 
-class KvImportHook(NodeHook):
+class KvImportHook(StepLoopHook):
     def __init__(self, scheduler: Scheduler, leases: LeaseTable, linked_masters: Container[str]) -> None:
         self._scheduler, self._leases, self._linked_masters = scheduler, leases, linked_masters
 
@@ -17,7 +17,7 @@ class KvImportHook(NodeHook):
     def transfers(self) -> Collection[Attempt]:
         return self._leases.by_attempt
 
-    def on_request(self, request: Generate, sequence: Sequence) -> bool:
+    def on_request(self, request: GenerateCommand, sequence: Sequence) -> bool:
         if (lease := self._leases.claim(request.attempt)) is None:
             return False
         for parent in _assign_tables(sequence, lease):

@@ -17,19 +17,21 @@ import xxhash
 from llguidance import LLMatcher
 from numpy.typing import NDArray
 
-from baton_common.protocol.messages import ChoiceTokens, Generate
+from baton_common.protocol.messages import ChoiceTokens, GenerateCommand
 from baton_common.protocol.prefix_hash import PageHashes
-from external_node.adapters.interface import EngineAdapter
+from external_node.adapters.interface import ExternalEngineAdapter
 from external_node.engine_client import ExternalEngineError
-from external_node.upstream_request import UpstreamRequest, UpstreamStarted, UpstreamToken
+from external_node.upstream_request import ExternalEngineRequest, ExternalEngineToken, ExternalRequestStarted
 from model_engine.sampling.logits_processors import GrammarMask, LogitsProcessor, MinTokens
 
 _MAX_ALLOWED_IDS = 1024  # a mask that allows at most this many tokens is sent as a list
 _MAX_BANNED_IDS = 8  # under a wider mask, rejected tokens are banned one by one, up to this many
 
 
-class ChoiceGenerator:
-    def __init__(self, command: Generate, choice: ChoiceTokens, matcher: LLMatcher | None, vocab_size: int) -> None:
+class ExternalChoiceRunner:
+    def __init__(
+        self, command: GenerateCommand, choice: ChoiceTokens, matcher: LLMatcher | None, vocab_size: int
+    ) -> None:
         """With a grammar this is slow, since the matcher must consume the output tokens so far."""
         self.command = command
         self.number = choice.number
@@ -51,14 +53,16 @@ class ChoiceGenerator:
         has_stopped = bool(self.output_ids) and self.output_ids[-1] in self.command.stop_ids
         return has_stopped or len(self) >= self.command.max_length
 
-    async def generate(self, adapter: EngineAdapter, slot: int) -> AsyncGenerator[UpstreamStarted | UpstreamToken]:
+    async def generate(
+        self, adapter: ExternalEngineAdapter, slot: int
+    ) -> AsyncGenerator[ExternalRequestStarted | ExternalEngineToken]:
         """Each token is appended to `output_ids` before it is yielded."""
         mask = await self._next_mask()
         while not self.is_done:
             request, has_token = self._next_request(mask, adapter.max_allowed_ids, slot), False
             async with aclosing(adapter.generate(request)) as items:
                 async for item in items:
-                    if isinstance(item, UpstreamStarted):
+                    if isinstance(item, ExternalRequestStarted):
                         yield item
                         continue
                     has_token = True
@@ -71,7 +75,7 @@ class ChoiceGenerator:
             if not has_token:
                 raise ExternalEngineError("the engine ended a request without returning a token")
 
-    def _accept(self, token_id: int, mask: NDArray[np.bool_] | None, request: UpstreamRequest) -> bool:
+    def _accept(self, token_id: int, mask: NDArray[np.bool_] | None, request: ExternalEngineRequest) -> bool:
         if not 0 <= token_id < self._vocab_size:
             raise ExternalEngineError("the engine's token is outside the model's vocabulary")
         if mask is None or mask[token_id]:
@@ -83,12 +87,14 @@ class ChoiceGenerator:
         self._rejected_ids.append(token_id)
         return False
 
-    def _next_request(self, mask: NDArray[np.bool_] | None, max_allowed_ids: int, slot: int) -> UpstreamRequest:
+    def _next_request(self, mask: NDArray[np.bool_] | None, max_allowed_ids: int, slot: int) -> ExternalEngineRequest:
         command, output = self.command, tuple(self.output_ids)
         seed_input = struct.pack("<QQQQ", command.sampling.seed, self.number, len(self), len(self._rejected_ids))
         sampling = replace(command.sampling, seed=xxhash.xxh3_64_intdigest(seed_input) >> 33)
         left = command.max_length - len(self)
-        request = UpstreamRequest(command.prompt, output, left, sampling, command.stop_ids, command.cache_salt, slot)
+        request = ExternalEngineRequest(
+            command.prompt, output, left, sampling, command.stop_ids, command.cache_salt, slot
+        )
         if mask is None:
             return request
         allowed_ids = np.flatnonzero(mask)

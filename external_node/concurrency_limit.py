@@ -12,33 +12,33 @@ from dataclasses import dataclass, field
 from operator import attrgetter, eq
 from typing import NamedTuple
 
-from external_node.choice_generator import ChoiceGenerator
+from external_node.choice_generator import ExternalChoiceRunner
 
 _HEADROOM_TOKENS = 256  # few outputs reach their limit, so each choice reserves only this many more tokens
 
 
-class UpstreamQueueKey(NamedTuple):
+class ConcurrencyQueueKey(NamedTuple):
     priority: int
     arrival: int
 
 
 @dataclass(eq=False)
 class _QueuedChoice:
-    choice: ChoiceGenerator
-    position: UpstreamQueueKey
+    choice: ExternalChoiceRunner
+    position: ConcurrencyQueueKey
     admitted: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class ConcurrencyLimit:
+class ExternalConcurrencyLimit:
     def __init__(self, slots: int, kv_tokens: int | None, page_size: int) -> None:
         self.kv_tokens = kv_tokens  # None if the engine shares out its KV cache itself
         self.page_size = page_size
-        self.running: dict[ChoiceGenerator, int] = {}  # the slot of each
+        self.running: dict[ExternalChoiceRunner, int] = {}  # the slot of each
         self._free: dict[int, list[str]] = {slot: [] for slot in range(slots)}  # their page hashes; oldest slot first
         self._queue: list[_QueuedChoice] = []
 
     @asynccontextmanager
-    async def acquire(self, choice: ChoiceGenerator, position: UpstreamQueueKey) -> AsyncIterator[int]:
+    async def acquire(self, choice: ExternalChoiceRunner, position: ConcurrencyQueueKey) -> AsyncIterator[int]:
         insort(self._queue, queued := _QueuedChoice(choice, position), key=attrgetter("position"))
         try:
             self._admit()
@@ -58,13 +58,13 @@ class ConcurrencyLimit:
             del self._free[slot]
             queued.admitted.set()
 
-    def _has_room_for(self, choice: ChoiceGenerator) -> bool:
+    def _has_room_for(self, choice: ExternalChoiceRunner) -> bool:
         if self.kv_tokens is None or not self.running:
             return True
         needs = (min(len(each) + _HEADROOM_TOKENS, each.command.max_length) for each in (choice, *self.running))
         return sum(needs) <= self.kv_tokens
 
-    def _best_slot(self, choice: ChoiceGenerator) -> int:
+    def _best_slot(self, choice: ExternalChoiceRunner) -> int:
         """The free slot with the longest cached prefix, or the oldest if a short hit would overwrite a long prefix."""
         pages = choice.page_hashes(self.page_size)
         shared = {slot: sum(map(eq, pages, held)) for slot, held in self._free.items()}

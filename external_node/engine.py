@@ -16,15 +16,20 @@ from typing import NoReturn
 from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError
 from baton_common.grammars import grammar_vocabulary
-from baton_common.net.endpoint import Endpoint
+from baton_common.net.endpoint import HttpEndpoint
 from baton_common.net.race import race
 from baton_common.protocol.messages import Address, PeakMemory
-from baton_common.settings import BackendSettings, NodeSettings
-from baton_common.system.peak_memory import MemoryWatch
+from baton_common.settings import EngineChoiceSettings, NodeSettings
+from baton_common.system.peak_memory import PeakMemorySampler
 from external_node.adapters import ADAPTERS
-from external_node.adapters.interface import EngineAdapter, EngineCapabilities, EngineLaunchConfig
-from external_node.engine_client import MALFORMED_REPLY_ERRORS, EngineClient, EngineLost, ExternalEngineError
-from external_node.engine_process import EngineProcess
+from external_node.adapters.interface import ExternalEngineAdapter, ExternalEngineInfo, ExternalLaunchConfig
+from external_node.engine_client import (
+    MALFORMED_REPLY_ERRORS,
+    ExternalEngineClient,
+    ExternalEngineError,
+    ExternalEngineLost,
+)
+from external_node.engine_process import ExternalEngineProcess
 from external_node.selection import engine_program
 
 logger = logging.getLogger(__name__)
@@ -37,9 +42,9 @@ _TRICKY_TEXT = "It's 12345 +  x_y(3.14);\n\n\tCafé, camelCase 你好 I'LL"
 
 @dataclass(frozen=True)
 class ExternalEngine:
-    adapter: EngineAdapter
-    capabilities: EngineCapabilities
-    process: EngineProcess | None  # None for an engine at --backend-url
+    adapter: ExternalEngineAdapter
+    capabilities: ExternalEngineInfo
+    process: ExternalEngineProcess | None  # None for an engine at --backend-url
     start_s: float
     peak_memory: Callable[[], PeakMemory]
 
@@ -51,14 +56,14 @@ class ExternalEngine:
         try:
             await self.adapter.client.text(self.adapter.health_path)
         except ExternalEngineError as error:
-            raise EngineLost(f"its health check failed: {error}") from error
+            raise ExternalEngineLost(f"its health check failed: {error}") from error
 
     async def watch(self) -> None:
-        """Raises `EngineLost` once the engine exits or fails a health check."""
+        """Raises `ExternalEngineLost` once the engine exits or fails a health check."""
         await race(self._probe(), *([self._watch_exit(self.process)] if self.process else []))
 
-    async def _watch_exit(self, process: EngineProcess) -> NoReturn:
-        raise EngineLost(f"it {await process.wait()}")
+    async def _watch_exit(self, process: ExternalEngineProcess) -> NoReturn:
+        raise ExternalEngineLost(f"it {await process.wait()}")
 
     async def _probe(self) -> NoReturn:
         """Checks on an idle engine, so that only a frozen one is ever silent for long."""
@@ -68,16 +73,16 @@ class ExternalEngine:
                 await self.check_health()
 
 
-class EngineFactory:
+class ExternalEngineFactory:
     """Gives a node its engine, and a new one whenever the last was lost."""
 
     def __init__(
-        self, checkpoint: Checkpoint, node: NodeSettings, backend: BackendSettings, tls_ca: Path | None
+        self, checkpoint: Checkpoint, node: NodeSettings, backend: EngineChoiceSettings, tls_ca: Path | None
     ) -> None:
         self.adapter_class = ADAPTERS[backend.backend]
         self._checkpoint, self._node, self._backend = checkpoint, node, backend
         url = backend.backend_url
-        self._endpoint = None if url is None else Endpoint.parse(url, "--backend-url", tls_ca)
+        self._endpoint = None if url is None else HttpEndpoint.parse(url, "--backend-url", tls_ca)
         self._tokenizer = checkpoint.load_tokenizer()
         self._vocabulary = grammar_vocabulary(checkpoint, self._tokenizer)
         self._is_first_engine = True
@@ -92,9 +97,9 @@ class EngineFactory:
                 folder = until_ready.enter_context(tempfile.TemporaryDirectory(prefix="baton-"))
                 launch = self._launch_config(Path(folder))
                 process = stack.enter_context(self._start(launch))
-                endpoint, api_key = Endpoint(Address("127.0.0.1", launch.port)), launch.api_key
+                endpoint, api_key = HttpEndpoint(Address("127.0.0.1", launch.port)), launch.api_key
                 context_tokens = launch.context_tokens
-            client = await stack.enter_async_context(EngineClient(endpoint, api_key))
+            client = await stack.enter_async_context(ExternalEngineClient(endpoint, api_key))
             adapter = self.adapter_class(client, self._vocabulary)
             failure = [self._fail_on_exit(process)] if process else []
             found = await race(self._wait_until_ready(adapter, launch), self._log_waiting(), *failure)
@@ -106,21 +111,23 @@ class EngineFactory:
                 yield ExternalEngine(adapter, usable, None, 0.0, PeakMemory)
             else:
                 process.clear_output()  # errors that it printed while starting will not explain a later crash
-                yield ExternalEngine(adapter, usable, process, monotonic() - started_at, MemoryWatch(process.pid).peak)
+                yield ExternalEngine(
+                    adapter, usable, process, monotonic() - started_at, PeakMemorySampler(process.pid).peak
+                )
 
-    def _launch_config(self, folder: Path) -> EngineLaunchConfig:
+    def _launch_config(self, folder: Path) -> ExternalLaunchConfig:
         program, api_key = engine_program(self._backend), secrets.token_hex(32)
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         # The key keeps out other users and web pages, and shows if a stranger has taken the port meanwhile.
-        return EngineLaunchConfig(program, self._checkpoint, self._node, self._backend, port, api_key, folder)
+        return ExternalLaunchConfig(program, self._checkpoint, self._node, self._backend, port, api_key, folder)
 
-    def _start(self, launch: EngineLaunchConfig) -> EngineProcess:
+    def _start(self, launch: ExternalLaunchConfig) -> ExternalEngineProcess:
         command, user_args = self.adapter_class.command(launch), self._backend.backend_args or ()
         logger.info("starting %s%s", shlex.join(command.argv), " and your arguments" if user_args else "")
-        return EngineProcess([*command.argv, *user_args], command.environment, launch.api_key)
+        return ExternalEngineProcess([*command.argv, *user_args], command.environment, launch.api_key)
 
-    async def _fail_on_exit(self, process: EngineProcess) -> NoReturn:
+    async def _fail_on_exit(self, process: ExternalEngineProcess) -> NoReturn:
         how = await process.wait()
         reason = (process.first_error() or process.last_line).rstrip(".")
         raise SetupError(f"{self.adapter_class.program} {how}: {reason}. --log-level debug shows all its output.")
@@ -131,7 +138,9 @@ class EngineFactory:
             await asyncio.sleep(_REMINDER_S)
             logger.warning("still waiting for %s to be ready", self.adapter_class.backend)
 
-    async def _wait_until_ready(self, adapter: EngineAdapter, launch: EngineLaunchConfig | None) -> EngineCapabilities:
+    async def _wait_until_ready(
+        self, adapter: ExternalEngineAdapter, launch: ExternalLaunchConfig | None
+    ) -> ExternalEngineInfo:
         where = f"{self.adapter_class.backend} at {adapter.client.endpoint}"
         while True:
             try:
@@ -139,7 +148,7 @@ class EngineFactory:
                 capabilities = await adapter.capabilities(launch)
                 await self._compare_tokenizers(adapter)
                 return capabilities
-            except EngineLost as error:
+            except ExternalEngineLost as error:
                 if self._endpoint and self._is_first_engine:
                     raise SetupError(f"Cannot reach {where}: {error}.") from error
             except ExternalEngineError as error:
@@ -150,7 +159,7 @@ class EngineFactory:
                 raise SetupError(f"Cannot use {where}: its replies match no version that Baton knows.") from error
             await asyncio.sleep(_READY_POLL_S)
 
-    async def _compare_tokenizers(self, adapter: EngineAdapter) -> None:
+    async def _compare_tokenizers(self, adapter: ExternalEngineAdapter) -> None:
         """Baton and the engine exchange only token ids, so nothing else would reveal that their vocabularies differ."""
         ours, name = self._tokenizer.backend_tokenizer, self._checkpoint.name
         if ours.decode(await adapter.tokenize(_PLAIN_TEXT)).strip().lower() != _PLAIN_TEXT.lower():

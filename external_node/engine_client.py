@@ -9,7 +9,7 @@ import aiohttp
 import ujson
 from aiohttp.http_exceptions import HttpProcessingError
 
-from baton_common.net.endpoint import Endpoint, why_unreachable
+from baton_common.net.endpoint import HttpEndpoint, why_unreachable
 from baton_common.net.http import bearer_header, sse_data
 
 # What an adapter raises when it reads a reply that does not have the form that it expects.
@@ -17,7 +17,7 @@ MALFORMED_REPLY_ERRORS = KeyError, IndexError, TypeError, ValueError, AttributeE
 _QUOTED_CHARACTERS = 500
 
 
-class EngineLost(Exception):
+class ExternalEngineLost(Exception):
     """The engine is gone, and all its work with it."""
 
 
@@ -29,16 +29,16 @@ class ExternalEngineError(Exception):
         self.status = status
 
 
-class RequestRefused(ExternalEngineError):
+class ExternalEngineRefusal(ExternalEngineError):
     """The engine rejected the request as invalid."""
 
 
-class EngineKvFull(ExternalEngineError):
+class ExternalKvFullError(ExternalEngineError):
     """The engine's KV cache is full. The request can be tried again once others have made room."""
 
 
-class EngineClient:
-    def __init__(self, endpoint: Endpoint, api_key: str | None) -> None:
+class ExternalEngineClient:
+    def __init__(self, endpoint: HttpEndpoint, api_key: str | None) -> None:
         self.endpoint = endpoint
         self.last_heard_at = monotonic()
         # No keep-alive: the engine may close an idle connection just as it is reused, which would look like a crash.
@@ -83,7 +83,7 @@ class EngineClient:
                     raise _parse_error(await reply.read(), reply.status)
                 yield reply
         except (aiohttp.ClientError, HttpProcessingError, OSError) as error:
-            raise EngineLost(why_unreachable(error)) from error
+            raise ExternalEngineLost(why_unreachable(error)) from error
 
 
 def _parse_reply(data: bytes) -> Any:
@@ -104,4 +104,4 @@ def _parse_error(data: bytes, status: int) -> ExternalEngineError:
         reason = error if isinstance(error, str) else str(error["message"])
         status = error["code"] if isinstance(error.get("code"), int) else status
     reason = " ".join(reason.split())[:_QUOTED_CHARACTERS].rstrip(".")
-    return (RequestRefused if status in (400, 422) else ExternalEngineError)(reason, status)
+    return (ExternalEngineRefusal if status in (400, 422) else ExternalEngineError)(reason, status)

@@ -37,7 +37,7 @@ def find_program(name: str) -> Path | None:
     return Path(found).absolute() if found else None
 
 
-class EngineProcess:
+class ExternalEngineProcess:
     """A running engine. Its output is logged at the debug level, with `secret` masked."""
 
     def __init__(self, command: Sequence[str], environment: Mapping[str, str], secret: str) -> None:

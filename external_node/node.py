@@ -9,23 +9,23 @@ from itertools import count
 
 from baton_common.grammars import compile_grammar
 from baton_common.protocol import messages
-from baton_common.protocol.messages import Attempt, AttemptQueued, Generate, NodeLoad, PageCounts, RoleName
+from baton_common.protocol.messages import Attempt, AttemptQueued, GenerateCommand, NodeLoad, PageCounts, RoleName
 from baton_common.scheduling.step_costs import StepCosts
 from baton_common.settings import NodeSettings
-from external_node.attempt_task import AttemptTask, ExternalNodeCounters
-from external_node.choice_generator import ChoiceGenerator
-from external_node.concurrency_limit import ConcurrencyLimit, UpstreamQueueKey
+from external_node.attempt_task import ExternalAttemptTask, ExternalNodeCounters
+from external_node.choice_generator import ExternalChoiceRunner
+from external_node.concurrency_limit import ConcurrencyQueueKey, ExternalConcurrencyLimit
 from external_node.engine import ExternalEngine
-from external_node.engine_client import EngineLost
-from external_node.prefix_tracker import PrefixTracker
-from node_runtime.inbox import Inbox
-from node_runtime.link.outbox import Outbox
+from external_node.engine_client import ExternalEngineLost
+from external_node.prefix_tracker import PrefixCacheEstimate
+from node_runtime.inbox import StepLoopInbox
+from node_runtime.link.outbox import ReportOutbox
 
 _CACHED_GRAMMARS = 32
 _REPORT_DELAY_S = 0.01
 
 
-class _EventLoopInbox(Inbox):
+class _EventLoopInbox(StepLoopInbox):
     def __init__(self, run: Callable[[Callable[[], object]], None]) -> None:
         self._loop, self._run = asyncio.get_running_loop(), run
 
@@ -39,24 +39,24 @@ class ExternalNode:
     def __init__(
         self, engine: ExternalEngine, settings: NodeSettings, vocab_size: int, draining: asyncio.Event
     ) -> None:
-        self.inbox: Inbox = _EventLoopInbox(self._run_task)
-        self.outbox, self.draining = Outbox(), draining
+        self.inbox: StepLoopInbox = _EventLoopInbox(self._run_task)
+        self.outbox, self.draining = ReportOutbox(), draining
         self._engine, self._settings, self._vocab_size = engine, settings, vocab_size
         slots, kv_tokens = engine.capabilities.slots, engine.capabilities.kv_tokens
         self.max_sequences = min(settings.max_num_seqs, slots or settings.max_num_seqs)
         self._total_pages = self._pages_for(kv_tokens)
-        self._slots = ConcurrencyLimit(self.max_sequences, kv_tokens if slots else None, settings.page_size)
-        self._prefixes = PrefixTracker(0 if settings.no_prefix_cache else self._total_pages)
+        self._slots = ExternalConcurrencyLimit(self.max_sequences, kv_tokens if slots else None, settings.page_size)
+        self._prefixes = PrefixCacheEstimate(0 if settings.no_prefix_cache else self._total_pages)
         self._compile = lru_cache(_CACHED_GRAMMARS)(partial(compile_grammar, vocabulary=engine.adapter.vocabulary))
         self._totals = ExternalNodeCounters()
-        self._attempts: dict[Attempt, tuple[AttemptTask, asyncio.Task[None]]] = {}
+        self._attempts: dict[Attempt, tuple[ExternalAttemptTask, asyncio.Task[None]]] = {}
         self._arrivals = count()
         self._next_report: asyncio.TimerHandle | None = None
         self._unreported = 0
         self._failure: asyncio.Future[BaseException] = asyncio.Future()
 
     async def run(self) -> None:
-        """Waits until the node fails, and then raises `EngineLost` or the error that crashed a task."""
+        """Waits until the node fails, and then raises `ExternalEngineLost` or the error that crashed a task."""
         try:
             raise await self._failure
         finally:
@@ -68,13 +68,13 @@ class ExternalNode:
     def handle(self, command: messages.Command) -> None:
         """A master sends no other commands to a node that transfers no KV and takes no media."""
         match command:
-            case Generate():
+            case GenerateCommand():
                 self._accept(command)
-            case messages.Abort() if command.attempt in self._attempts:
+            case messages.AbortCommand() if command.attempt in self._attempts:
                 self._attempts[command.attempt][1].cancel()
-            case messages.DropChoice() if command.attempt in self._attempts:
+            case messages.DropChoiceCommand() if command.attempt in self._attempts:
                 self._attempts[command.attempt][0].drop(command.choice)
-            case messages.Drain():
+            case messages.DrainCommand():
                 self.draining.set()
 
     def forget(self, master: str) -> None:
@@ -83,7 +83,7 @@ class ExternalNode:
             if attempt.master == master:
                 task.cancel()
         if self._engine.is_silent:
-            self._fail(EngineLost("it stopped responding"))
+            self._fail(ExternalEngineLost("it stopped responding"))
 
     def load_for(self, master: str) -> NodeLoad:
         """The page counts are an estimate, since the engine does not report how its KV cache is used."""
@@ -103,22 +103,22 @@ class ExternalNode:
             peak_memory=self._engine.peak_memory(),
         )
 
-    def _accept(self, command: Generate) -> None:
+    def _accept(self, command: GenerateCommand) -> None:
         if self._failure.done():
             return
         if self._settings.no_prefix_cache:  # the engine's cache stays on, for this attempt's own later requests
             command = replace(command, cache_salt=secrets.token_hex(16))
-        position = UpstreamQueueKey(command.scheduling.priority, next(self._arrivals))
-        attempt_task = AttemptTask(
+        position = ConcurrencyQueueKey(command.scheduling.priority, next(self._arrivals))
+        attempt_task = ExternalAttemptTask(
             command, position, self._engine, self._slots, self._prefixes, self._totals, self._generators, self._emit
         )
         self._attempts[command.attempt] = attempt_task, (task := asyncio.create_task(attempt_task.run()))
         task.add_done_callback(partial(self._finish, command.attempt))
         self._emit(AttemptQueued(command.attempt))
 
-    def _generators(self, command: Generate) -> list[ChoiceGenerator]:
+    def _generators(self, command: GenerateCommand) -> list[ExternalChoiceRunner]:
         matcher = None if command.sampling.grammar is None else self._compile(command.sampling.grammar)
-        return [ChoiceGenerator(command, choice, matcher, self._vocab_size) for choice in command.choices]
+        return [ExternalChoiceRunner(command, choice, matcher, self._vocab_size) for choice in command.choices]
 
     def _finish(self, attempt: Attempt, task: asyncio.Task[None]) -> None:
         self._attempts.pop(attempt, None)

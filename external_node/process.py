@@ -15,15 +15,15 @@ import xxhash
 from baton_common.checkpoint import Checkpoint
 from baton_common.net.cluster_token import ClusterToken
 from baton_common.net.discovery import ConfigServerClient
-from baton_common.net.endpoint import Endpoint
+from baton_common.net.endpoint import HttpEndpoint
 from baton_common.net.listeners import raise_open_files_limit
 from baton_common.net.race import race
 from baton_common.protocol.messages import NO_ADDRESS, ModelFingerprint, NodeInfo
-from baton_common.settings import BackendSettings, NodeSettings, SecuritySettings
+from baton_common.settings import EngineChoiceSettings, NodeSettings, SecuritySettings
 from baton_common.system import gc_tuning
 from baton_common.system.disk_cache import file_digest
-from external_node.engine import EngineFactory, ExternalEngine
-from external_node.engine_client import EngineLost
+from external_node.engine import ExternalEngine, ExternalEngineFactory
+from external_node.engine_client import ExternalEngineLost
 from external_node.node import ExternalNode
 from node_runtime.health_server import HealthServer
 from node_runtime.link.master_links import MasterLinks
@@ -39,17 +39,17 @@ _WEIGHT_SUFFIXES = ".safetensors", ".bin", ".pt"
 class ExternalNodeProcess:
     checkpoint: Checkpoint
     settings: NodeSettings
-    backend: BackendSettings
+    backend: EngineChoiceSettings
     security: SecuritySettings
-    masters: list[Endpoint]
-    config_server: Endpoint | None
+    masters: list[HttpEndpoint]
+    config_server: HttpEndpoint | None
     probes: HealthServer
     _draining: asyncio.Event = field(default_factory=asyncio.Event)
     _links: MasterLinks | None = None
 
     def run(self) -> None:
         raise_open_files_limit()  # each request has a connection to the engine
-        factory = EngineFactory(self.checkpoint, self.settings, self.backend, self.security.tls_ca)
+        factory = ExternalEngineFactory(self.checkpoint, self.settings, self.backend, self.security.tls_ca)
         fingerprint = self._fingerprint()
         self.probes.is_ready = lambda: self._is_serving and not self._draining.is_set()
         gc_tuning.freeze_after_startup()
@@ -64,13 +64,13 @@ class ExternalNodeProcess:
     def _is_serving(self) -> bool:
         return bool(self._links and self._links.serving)
 
-    async def _keep_serving(self, factory: EngineFactory, fingerprint: ModelFingerprint) -> NoReturn:
+    async def _keep_serving(self, factory: ExternalEngineFactory, fingerprint: ModelFingerprint) -> NoReturn:
         """Replaces each engine that is lost. If an engine cannot start, its `SetupError` ends the node."""
         while True:
             async with factory.open() as engine:
                 try:
                     await self._serve(engine, fingerprint)
-                except EngineLost as error:
+                except ExternalEngineLost as error:
                     then = "restarting it" if engine.process else "waiting for it to come back"
                     logger.error("%s is lost (%s); %s", self.backend.backend, error, then)
             if engine.process and (line := engine.process.first_error()):

@@ -10,11 +10,16 @@ from pathlib import Path
 
 from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError
-from baton_common.net.endpoint import Endpoint
-from baton_common.settings import BackendName, BackendSettings, NodeSettings
+from baton_common.net.endpoint import HttpEndpoint
+from baton_common.settings import EngineChoiceSettings, EngineKind, NodeSettings
 from baton_common.system import nvidia
 from external_node.adapters import ADAPTERS
-from external_node.engine_client import MALFORMED_REPLY_ERRORS, EngineClient, EngineLost, ExternalEngineError
+from external_node.engine_client import (
+    MALFORMED_REPLY_ERRORS,
+    ExternalEngineClient,
+    ExternalEngineError,
+    ExternalEngineLost,
+)
 from external_node.engine_process import find_program
 
 _ANSWER_TIMEOUT_S = 30.0
@@ -23,7 +28,7 @@ _ENGINE_SETTINGS = "tp", "pp", "dtype", "kv_tokens", "kernels", "cpu_isa", "quan
 _RESERVED_ARGUMENTS = {"--host", "--port", "--api-key"}
 
 
-def installed_backend(checkpoint: Checkpoint, backend: BackendSettings, reason: str) -> tuple[BackendName, str]:
+def installed_backend(checkpoint: Checkpoint, backend: EngineChoiceSettings, reason: str) -> tuple[EngineKind, str]:
     """Returns the backend and why it was chosen. `reason` is why Baton's own engine cannot be used."""
     is_gguf, has_gpu, program = checkpoint.gguf_file is not None, bool(nvidia.list_gpus()), backend.backend_program
     fitting = [each for each in ADAPTERS.values() if each.reads_gguf == is_gguf and (has_gpu or each.supports_cpu)]
@@ -36,26 +41,31 @@ def installed_backend(checkpoint: Checkpoint, backend: BackendSettings, reason: 
     raise SetupError(f"{reason}. For it, install {hints}, or name an installed one with --backend.{otherwise}")
 
 
-def running_backend(backend: BackendSettings, tls_ca: Path | None) -> BackendName:
-    endpoint = Endpoint.parse(backend.backend_url or "", "--backend-url", tls_ca)
+def running_backend(backend: EngineChoiceSettings, tls_ca: Path | None) -> EngineKind:
+    endpoint = HttpEndpoint.parse(backend.backend_url or "", "--backend-url", tls_ca)
 
-    async def ask() -> BackendName:
-        async with EngineClient(endpoint, backend.backend_api_key) as client, asyncio.timeout(_ANSWER_TIMEOUT_S):
+    async def ask() -> EngineKind:
+        async with (
+            ExternalEngineClient(endpoint, backend.backend_api_key) as client,
+            asyncio.timeout(_ANSWER_TIMEOUT_S),
+        ):
             owned_by = (await client.json("/v1/models"))["data"][0]["owned_by"]
         return {adapter.owned_by: adapter.backend for adapter in ADAPTERS.values()}[owned_by]
 
     try:
         return asyncio.run(ask())
-    except (EngineLost, ExternalEngineError, TimeoutError) as error:
+    except (ExternalEngineLost, ExternalEngineError, TimeoutError) as error:
         raise SetupError(f"Cannot ask {endpoint} which engine it is: {str(error) or 'it does not answer'}.") from error
     except MALFORMED_REPLY_ERRORS as error:
         raise SetupError(f"The server at {endpoint} is none of {', '.join(ADAPTERS)}.") from error
 
 
-def check_backend_flags(checkpoint: Checkpoint, node: NodeSettings, backend: BackendSettings, *, is_here: bool) -> None:
+def check_backend_flags(
+    checkpoint: Checkpoint, node: NodeSettings, backend: EngineChoiceSettings, *, is_here: bool
+) -> None:
     """`is_here` says that the engine would start on this host, which must then have its program."""
     engine, adapter = backend.backend, ADAPTERS[backend.backend]
-    values, defaults = asdict(node) | asdict(backend), asdict(NodeSettings()) | asdict(BackendSettings())
+    values, defaults = asdict(node) | asdict(backend), asdict(NodeSettings()) | asdict(EngineChoiceSettings())
 
     def refuse(names: tuple[str, ...], problem: str) -> None:
         if name := next((name for name in names if values[name] != defaults[name]), None):
@@ -80,7 +90,7 @@ def check_backend_flags(checkpoint: Checkpoint, node: NodeSettings, backend: Bac
         engine_program(backend)
 
 
-def engine_program(backend: BackendSettings) -> Path:
+def engine_program(backend: EngineChoiceSettings) -> Path:
     adapter = ADAPTERS[backend.backend]
     if program := find_program(backend.backend_program or adapter.program):
         return program

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 from baton_common.protocol.messages import Logprobs
 from baton_common.protocol.sampling_params import SamplingParams
-from external_node.engine_client import RequestRefused
+from external_node.engine_client import ExternalEngineRefusal
 
 _FORCING_BIAS = 1000.0  # far more than any two logits differ by, even with a request's own biases
 _MIN_LOGPROB = -9999.0
 
 
 @dataclass(frozen=True)
-class UpstreamRequest:
+class ExternalEngineRequest:
     prompt: tuple[int, ...]
     output_ids: tuple[int, ...]  # the output so far, which the engine gets as part of the prompt
     max_tokens: int
@@ -61,16 +61,16 @@ class UpstreamRequest:
     def with_options(self, fields: dict[str, Any]) -> dict[str, Any]:
         options = json.loads(self.sampling.backend_options or "{}")
         if taken := sorted(options.keys() & fields.keys()):
-            raise RequestRefused(f"Baton sets {taken[0]} itself, so backend_options cannot set it")
+            raise ExternalEngineRefusal(f"Baton sets {taken[0]} itself, so backend_options cannot set it")
         return {**options, **fields}
 
 
-class UpstreamToken(NamedTuple):
+class ExternalEngineToken(NamedTuple):
     token_id: int
     logprobs: Logprobs | None = None
 
 
-class UpstreamStarted(NamedTuple):
+class ExternalRequestStarted(NamedTuple):
     """The engine has started on the request, and found `cached_tokens` of its tokens in the prefix cache."""
 
     cached_tokens: int

@@ -11,7 +11,7 @@ from pydantic import NonNegativeInt
 from baton_common.protocol.codec import ProtocolError
 from baton_common.protocol.messages import Address, ModelFingerprint
 from model_engine.cache.kv_pool import TILE
-from model_engine.cache.state import StateSpec
+from model_engine.cache.state import LayerCacheSpec
 
 CHUNK_BYTES = 4 << 20
 
@@ -25,14 +25,14 @@ class HeadRange(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class KvManifest:
+class KvHeadManifest:
     """The heads that each rank of a node holds. Two nodes compare these to reshard between TP and PP sizes."""
 
     fingerprint: ModelFingerprint
     ranks: tuple[tuple[HeadRange, ...], ...]
 
     @classmethod
-    def of(cls, fingerprint: ModelFingerprint, states: Iterable[Iterable[StateSpec]]) -> "KvManifest":
+    def of(cls, fingerprint: ModelFingerprint, states: Iterable[Iterable[LayerCacheSpec]]) -> "KvHeadManifest":
         ranks = (tuple(HeadRange(spec.name, spec.heads.start, spec.heads.stop) for spec in state) for state in states)
         return cls(fingerprint, tuple(ranks))
 
@@ -49,7 +49,7 @@ class KvChannel:
 
 @lru_cache(64)
 def channels_between(
-    sender: KvManifest, receiver: KvManifest, addresses: tuple[Address | None, ...]
+    sender: KvHeadManifest, receiver: KvHeadManifest, addresses: tuple[Address | None, ...]
 ) -> tuple[KvChannel, ...]:
     """Finds a sending rank for each of the receiver's heads. Returns no channels if the models differ."""
     holders, channels = (
@@ -75,7 +75,7 @@ def channels_between(
 class KvChunkLayout:
     """The sizes of a channel's chunks, in the portable form of `model_engine.cache.kv_pool`."""
 
-    def __init__(self, state: Iterable[StateSpec]) -> None:
+    def __init__(self, state: Iterable[LayerCacheSpec]) -> None:
         specs = list(state)
         self.paged, self.recurrent = ([spec for spec in specs if spec.kind == kind] for kind in ("pages", "slot"))
         self.position_bytes = sum(spec.size_bytes for spec in self.paged)
@@ -90,7 +90,7 @@ class KvChunkLayout:
 
 
 @lru_cache(64)
-def chunk_layout(parts: tuple[HeadRange, ...], held: tuple[StateSpec, ...]) -> KvChunkLayout:
+def chunk_layout(parts: tuple[HeadRange, ...], held: tuple[LayerCacheSpec, ...]) -> KvChunkLayout:
     specs = {spec.name: spec for spec in held}
     for name, first, end in parts:
         if name not in specs or not specs[name].heads.start <= first < end <= specs[name].heads.stop:

@@ -6,14 +6,14 @@ from baton_common.errors import first_line
 from baton_common.net import sockets
 from baton_common.net.cluster_token import ClusterToken
 from baton_common.protocol.codec import ProtocolError
-from baton_common.protocol.messages import KvProbe, KvProbeResult
+from baton_common.protocol.messages import KvProbeResult, ProbeKvCommand
 from kv_transfer.protocol import PROBE
 
 _PAYLOAD_BYTES = 16 << 10  # more than a jumbo frame, since a link with a wrong MTU passes the handshake
 _ANSWER_TIMEOUT_S = 10.0  # on such a link the prober's close is lost too, behind the payload
 
 
-def run_probe(probe: KvProbe, token: ClusterToken) -> KvProbeResult:
+def run_probe(probe: ProbeKvCommand, token: ClusterToken) -> KvProbeResult:
     for address in probe.addresses:
         try:
             with sockets.dial(address, PROBE, token, probe.timeout_s) as connection:

@@ -4,9 +4,9 @@ A transfer has a control connection between the two leaders, and a data connecti
 of ranks that have heads of a layer in common. A rank has one port for both kinds and for probes, told apart by their
 first byte. On each, both ends then prove the cluster token. The control connection carries three rpyc calls:
 
-    reserve(ReserveKv) -> granted | busy | refused
+    reserve -> granted | busy | refused
     ... chunks of what the receiver lacks, on the data connections ...
-    commit(CommitKv)   -> committed | busy | refused      or      cancel(CancelKv)
+    commit  -> committed | busy | refused      or      cancel
 """
 
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from baton_common.protocol.codec import Codec
 from baton_common.protocol.messages import Attempt, MediaItem
 from baton_common.protocol.prefix_hash import prefix_hash
-from kv_transfer.manifest import KvChannel, KvChunkLayout, KvManifest
+from kv_transfer.manifest import KvChannel, KvChunkLayout, KvHeadManifest
 from model_engine.scheduling.sequence import Sequence
 
 CONTROL, DATA, PROBE = b"C", b"D", b"P"
@@ -54,9 +54,9 @@ class TransferPlan:
 
 
 @dataclass(frozen=True, slots=True)
-class ReserveKv:
+class ReserveKvMessage:
     plan: TransferPlan
-    manifest: KvManifest
+    manifest: KvHeadManifest
     # The first prefix in full, so that the receiver can look for it in its cache.
     token_ids: tuple[_TokenId, ...]
     cache_salt: str
@@ -64,14 +64,14 @@ class ReserveKv:
 
 
 @dataclass(frozen=True, slots=True)
-class CommitKv:
+class CommitKvMessage:
     lease: str
     plan: TransferPlan
     checksums: tuple[str, ...]  # one for each channel
 
 
 @dataclass(frozen=True, slots=True)
-class CancelKv:
+class CancelKvMessage:
     lease: str
 
 
@@ -86,9 +86,9 @@ class TransferReply:
     reason: str = ""
 
 
-RESERVE = Codec[ReserveKv](ReserveKv)
-COMMIT = Codec[CommitKv](CommitKv)
-CANCEL = Codec[CancelKv](CancelKv)
+RESERVE = Codec[ReserveKvMessage](ReserveKvMessage)
+COMMIT = Codec[CommitKvMessage](CommitKvMessage)
+CANCEL = Codec[CancelKvMessage](CancelKvMessage)
 REPLY = Codec[TransferReply](TransferReply)
 
 

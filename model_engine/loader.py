@@ -5,14 +5,14 @@ from time import perf_counter
 
 from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError
-from baton_common.protocol.messages import Attempt, Generate
+from baton_common.protocol.messages import Attempt, GenerateCommand
 from baton_common.protocol.sampling_params import SamplingParams
 from baton_common.settings import NodeSettings, SpeculativeMethod
 from model_engine.cache.block_manager import BlockManager
 from model_engine.engine import Engine
 from model_engine.execution.model_runner import ModelRunner
 from model_engine.execution.model_shard import ModelShard, ShardInfo
-from model_engine.execution.pool_sizing import PoolSize
+from model_engine.execution.pool_sizing import KvPoolSize
 from model_engine.parallel.communicator import Communicator
 from model_engine.parallel.followers import FollowerRanks
 from model_engine.scheduling.encoder_cache import EncoderCache
@@ -71,9 +71,9 @@ def load_engine(
     )
 
 
-def _common_size(shards: tuple[ShardInfo, ...], settings: NodeSettings, max_model_len: int) -> PoolSize:
+def _common_size(shards: tuple[ShardInfo, ...], settings: NodeSettings, max_model_len: int) -> KvPoolSize:
     """One block table serves all ranks, so every rank gets the pool that the smallest can afford."""
-    size = PoolSize(min(shard.room.pages for shard in shards), min(shard.room.slots for shard in shards))
+    size = KvPoolSize(min(shard.room.pages for shard in shards), min(shard.room.slots for shard in shards))
     if size.pages * settings.page_size < max_model_len and settings.kv_tokens is None:
         logger.warning("free memory limits a prompt and its answer to %d tokens", size.pages * settings.page_size)
     if size.slots < settings.max_num_seqs:
@@ -90,7 +90,7 @@ def _warm_up(runner: ModelRunner, blocks: BlockManager, tokens: int) -> StepTime
     assert table is not None
 
     def step_s(count: int) -> float:
-        sequence = Sequence.of(Generate(Attempt("warm-up", 0, 0), (0,) * count, count + 1, SamplingParams()))
+        sequence = Sequence.of(GenerateCommand(Attempt("warm-up", 0, 0), (0,) * count, count + 1, SamplingParams()))
         began_at = perf_counter()
         runner.run([ScheduledChunk(sequence, table, 0, count)])
         return perf_counter() - began_at

@@ -1,4 +1,4 @@
-"""Turns `Generate` commands into scheduled sequences, and takes them out again when they are aborted."""
+"""Turns `GenerateCommand` commands into scheduled sequences, and takes them out again when they are aborted."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,18 +8,18 @@ from functools import lru_cache, partial
 from llguidance import LLTokenizer
 
 from baton_common.grammars import GrammarError, compile_grammar
-from baton_common.protocol.messages import Attempt, AttemptFailed, DropChoice, Generate
+from baton_common.protocol.messages import Attempt, AttemptFailed, DropChoiceCommand, GenerateCommand
 from model_engine.engine import Engine
 from model_engine.scheduling.scheduler import Scheduler
 from model_engine.scheduling.sequence import Sequence
-from node_runtime.hooks.base import NodeHook
+from node_runtime.hooks.base import StepLoopHook
 from node_runtime.inbox import Post
 
 _THREADS = 8  # so that a slow grammar does not hold up the quick ones
 _CACHED_GRAMMARS = 32
 
 
-def problem_with(request: Generate, engine: Engine) -> str | None:
+def problem_with(request: GenerateCommand, engine: Engine) -> str | None:
     """Says why the engine cannot run a request. The master checks too, but the kernels check no bounds at all."""
     outputs = [choice.token_ids for choice in request.choices]
     length = len(request.prompt) + max(map(len, outputs))
@@ -41,18 +41,18 @@ def problem_with(request: Generate, engine: Engine) -> str | None:
 
 @dataclass
 class _CompilingRequest:
-    request: Generate
+    request: GenerateCommand
     sequence: Future[Sequence]
-    drops: list[DropChoice] = field(default_factory=list)
+    drops: list[DropChoiceCommand] = field(default_factory=list)
 
 
-class RequestAdmission:
+class NodeRequestAdmission:
     """Grammars are compiled on other threads, so that no stream waits for them. All else runs on the step loop's."""
 
     def __init__(
         self,
         scheduler: Scheduler,
-        hooks: list[NodeHook],
+        hooks: list[StepLoopHook],
         vocabulary: LLTokenizer | None,
         post: Post,
         fail: Callable[[AttemptFailed], None],
@@ -66,7 +66,7 @@ class RequestAdmission:
         """Every attempt for which the node holds anything."""
         return set(self._scheduler.sequences).union(self.compiling, *(hook.transfers for hook in self._hooks))
 
-    def submit(self, request: Generate, now: float) -> None:
+    def submit(self, request: GenerateCommand, now: float) -> None:
         if (grammar := request.sampling.grammar) is None:
             self._admit(request, Sequence.of(request, now=now))
             return
@@ -74,7 +74,7 @@ class RequestAdmission:
         self.compiling[request.attempt] = _CompilingRequest(request, sequence)
         sequence.add_done_callback(lambda _: self._post(partial(self._on_compiled, request.attempt)))
 
-    def drop(self, drop: DropChoice) -> None:
+    def drop(self, drop: DropChoiceCommand) -> None:
         if pending := self.compiling.get(drop.attempt):
             pending.drops.append(drop)
         elif sequence := self._scheduler.sequences.get(drop.attempt, {}).get(drop.choice):
@@ -87,7 +87,7 @@ class RequestAdmission:
             hook.abort(attempt)
         self._scheduler.remove(attempt)
 
-    def _admit(self, request: Generate, sequence: Sequence) -> None:
+    def _admit(self, request: GenerateCommand, sequence: Sequence) -> None:
         if not any(hook.on_request(request, sequence) for hook in self._hooks):
             self._scheduler.add(sequence)
 

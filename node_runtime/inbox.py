@@ -12,7 +12,7 @@ Post: TypeAlias = Callable[[Callable[[], object]], None]  # runs a task on the s
 _LONGEST_WAIT_S = 1.0  # a signal that lands on another thread is handled only when this one wakes
 
 
-class Inbox:
+class StepLoopInbox:
     def __init__(self) -> None:
         self._tasks: SimpleQueue[Callable[[], object]] = SimpleQueue()
 

@@ -13,21 +13,21 @@ from llguidance import LLTokenizer
 from baton_common.protocol import messages
 from baton_common.protocol.messages import AttemptFailed, NodeLoad, PageCounts, PeakMemory, RoleName
 from baton_common.scheduling.step_costs import StepWork
-from kv_transfer.manifest import KvManifest
+from kv_transfer.manifest import KvHeadManifest
 from kv_transfer.receive.leases import FollowerReceivers, LeaseTable
 from kv_transfer.send.sender import CreateSender, KvSenderFactory
 from model_engine.engine import Engine
 from model_engine.scheduling.scheduled_chunk import ScheduledChunk, work_of
 from model_engine.scheduling.scheduler import Scheduler
-from node_runtime.admission import RequestAdmission, problem_with
-from node_runtime.hooks.base import NodeHook
+from node_runtime.admission import NodeRequestAdmission, problem_with
+from node_runtime.hooks.base import StepLoopHook
 from node_runtime.hooks.encoder import EncoderHook
 from node_runtime.hooks.migration import MigrationHook
-from node_runtime.inbox import Inbox
-from node_runtime.link.outbox import Outbox
+from node_runtime.inbox import StepLoopInbox
+from node_runtime.link.outbox import ReportOutbox
 
 # Makes the hooks of the prefill and decode roles, whose packages import this one.
-RoleHooks: TypeAlias = Callable[[Scheduler, KvSenderFactory, LeaseTable, Outbox], list[NodeHook]]
+RoleHooks: TypeAlias = Callable[[Scheduler, KvSenderFactory, LeaseTable, ReportOutbox], list[StepLoopHook]]
 
 
 class Node:
@@ -35,7 +35,7 @@ class Node:
         self,
         role: RoleName,
         engine: Engine,
-        inbox: Inbox,
+        inbox: StepLoopInbox,
         role_hooks: RoleHooks,
         create_sender: CreateSender,
         clock: Callable[[], float],
@@ -43,7 +43,7 @@ class Node:
         vocabulary: LLTokenizer | None = None,
         peak_memory: Callable[[], PeakMemory] = PeakMemory,
     ) -> None:
-        self.role_name, self.engine, self.inbox, self.outbox = role, engine, inbox, Outbox()
+        self.role_name, self.engine, self.inbox, self.outbox = role, engine, inbox, ReportOutbox()
         self.draining = threading.Event()
         self._scheduler = scheduler = engine.scheduler
         self._clock, self._peak_memory = clock, peak_memory
@@ -51,14 +51,14 @@ class Node:
         self._prefill_tokens = self._tokens_drafted = 0
 
         pool, emit = engine.pool, self.outbox.add
-        manifest = KvManifest.of(engine.fingerprint, [shard.state for shard in engine.shards] or [pool.stores])
+        manifest = KvHeadManifest.of(engine.fingerprint, [shard.state for shard in engine.shards] or [pool.stores])
         index, followers = scheduler.blocks.pages.index, followers or FollowerReceivers()
         self.leases = LeaseTable(manifest, pool, index, scheduler.allocate, emit, followers)
         senders = KvSenderFactory(manifest, pool, create_sender, inbox.post)
         self._encoder = EncoderHook(scheduler, engine.encoder, engine.encoder_cache, emit, inbox.post, clock)
         self._migration = MigrationHook(scheduler, senders, emit)
         self._hooks = [self._encoder, *role_hooks(scheduler, senders, self.leases, self.outbox), self._migration]
-        self._admission = RequestAdmission(scheduler, self._hooks, vocabulary, inbox.post, self._fail)
+        self._admission = NodeRequestAdmission(scheduler, self._hooks, vocabulary, inbox.post, self._fail)
         scheduler.reclaim = lambda: any(hook.reclaim() for hook in self._hooks)
 
     @property
@@ -82,25 +82,25 @@ class Node:
 
     def handle(self, command: messages.Command) -> None:
         match command:
-            case messages.Generate() if problem := problem_with(command, self.engine):
+            case messages.GenerateCommand() if problem := problem_with(command, self.engine):
                 self._fail(AttemptFailed(command.attempt, problem))
-            case messages.Generate():
+            case messages.GenerateCommand():
                 self.outbox.add(messages.AttemptQueued(command.attempt))
                 self._admission.submit(command, self._clock())
             case messages.EncoderInput():
                 self._encoder.receive(command)
-            case messages.DropChoice():
+            case messages.DropChoiceCommand():
                 self._admission.drop(command)
-            case messages.Abort():
+            case messages.AbortCommand():
                 self._admission.abort(command.attempt)
                 self.outbox.heartbeat_due = True  # after a busy answer, the master waits for a fresh report
-            case messages.Migrate():
+            case messages.MigrateCommand():
                 while self.engine.in_flight:  # until then, the stages hold recurrent states of different positions
                     self._step_engine(schedule=False)
                 self._migration.start(command)
-            case messages.Drain():
+            case messages.DrainCommand():
                 self.draining.set()
-            case messages.SwitchRole():
+            case messages.SwitchRoleCommand():
                 self.role_name, self.outbox.heartbeat_due = command.role, True
                 self.report()
 

@@ -16,18 +16,18 @@ from baton_common.errors import SetupError
 from baton_common.grammars import grammar_vocabulary
 from baton_common.net.cluster_token import ClusterToken
 from baton_common.net.discovery import ConfigServerClient
-from baton_common.net.endpoint import Endpoint
+from baton_common.net.endpoint import HttpEndpoint
 from baton_common.net.listeners import is_loopback, kv_addresses, listen
 from baton_common.protocol.messages import Address, NodeInfo, RankInfo, RoleName
 from baton_common.settings import NodeSettings, SecuritySettings
 from baton_common.system import gc_tuning
-from baton_common.system.peak_memory import MemoryWatch
-from kv_transfer.protocol import ReserveKv
+from baton_common.system.peak_memory import PeakMemorySampler
+from kv_transfer.protocol import ReserveKvMessage
 from kv_transfer.receive.receiver import KvReceiver
 from kv_transfer.send.outgoing_kv import OutgoingKv
 from kv_transfer.send.rank_sender import KvDestination, KvDialer
 from kv_transfer.send.sender import KvSender, Notify
-from kv_transfer.transport.data_connection import TransportManager
+from kv_transfer.transport.data_connection import KvTransports
 from model_engine.backends import device_of
 from model_engine.engine import Engine
 from model_engine.execution.model_shard import ModelShard
@@ -35,10 +35,10 @@ from model_engine.loader import load_engine
 from model_engine.parallel.communicator import RankLost
 from node_runtime.group.follower import FollowerRank
 from node_runtime.group.leader import RankGroup
-from node_runtime.group.protocol import DrainRequested, RankHello, Shutdown
+from node_runtime.group.protocol import RankDrainRequest, RankHello, ShutdownFollower
 from node_runtime.group.rendezvous import RankLaunchInfo, Rendezvous
 from node_runtime.health_server import HealthServer
-from node_runtime.inbox import Inbox
+from node_runtime.inbox import StepLoopInbox
 from node_runtime.link.master_links import MasterLinks
 from node_runtime.node import Node, RoleHooks
 
@@ -62,7 +62,7 @@ class RankProcess:
         self._launch, self._settings, self._security, self._health = launch, settings, security, health
         self._checkpoint = checkpoint
         rank, token = launch.layout.rank, ClusterToken(security.cluster_token)
-        self._kv_endpoint = KvDialer(rank, token, TransportManager(settings.kv_transport))
+        self._kv_endpoint = KvDialer(rank, token, KvTransports(settings.kv_transport))
         self._device = device_of(settings, rank)
         advertised, local = kv_addresses(settings)
         self._listener = listen(local, "--advertise or --kv-listen", security)
@@ -72,9 +72,9 @@ class RankProcess:
         self._hello = RankHello(rank, socket.gethostname(), os.getpid(), kv_address, {**flags, **context})
 
     def lead(
-        self, role: RoleName, role_hooks: RoleHooks, masters: list[Endpoint], config_server: Endpoint | None
+        self, role: RoleName, role_hooks: RoleHooks, masters: list[HttpEndpoint], config_server: HttpEndpoint | None
     ) -> NoReturn:
-        kv_address, token, inbox = self._hello.kv_address, self._kv_endpoint.token, Inbox()
+        kv_address, token, inbox = self._hello.kv_address, self._kv_endpoint.token, StepLoopInbox()
         peers = filter(None, [*masters, config_server])
         if is_loopback(kv_address.host) and not all(is_loopback(peer.address.host) for peer in peers):
             logger.warning("nodes on other hosts cannot send KV to %s; give this node --advertise", kv_address)
@@ -107,12 +107,12 @@ class RankProcess:
     def follow(self) -> NoReturn:
         rendezvous = Rendezvous(self._launch, self._security)
         follower = FollowerRank(self._launch, link := rendezvous.join(self._hello))
-        with self._ending(lambda trouble: link.send(Shutdown(trouble))):
+        with self._ending(lambda trouble: link.send(ShutdownFollower(trouble))):
             shard = ModelShard(self._checkpoint, self._settings, rendezvous.comm(self._device))
             rank_receiver = follower.set_up(shard, self._kv_endpoint)
             gc_tuning.freeze_after_startup()
             self._health.is_ready = lambda: True
-            signal.signal(signal.SIGTERM, lambda *_: follower.inbox.post(lambda: link.send(DrainRequested())))
+            signal.signal(signal.SIGTERM, lambda *_: follower.inbox.post(lambda: link.send(RankDrainRequest())))
             KvReceiver(self._hello.kv_address, self._kv_endpoint, follower.inbox, rank_receiver).start(self._listener)
             follower.run()
 
@@ -126,12 +126,16 @@ class RankProcess:
             tell_others(str(error))
             self._launch.end(str(error))
 
-    def _node(self, role: RoleName, role_hooks: RoleHooks, engine: Engine, group: RankGroup, inbox: Inbox) -> Node:
-        def create_sender(request: ReserveKv, outgoing: OutgoingKv, to: KvDestination, notify: Notify) -> KvSender:
+    def _node(
+        self, role: RoleName, role_hooks: RoleHooks, engine: Engine, group: RankGroup, inbox: StepLoopInbox
+    ) -> Node:
+        def create_sender(
+            request: ReserveKvMessage, outgoing: OutgoingKv, to: KvDestination, notify: Notify
+        ) -> KvSender:
             return KvSender(request, outgoing, to, notify, self._kv_endpoint, group.rank_senders(outgoing))
 
         vocabulary = grammar_vocabulary(self._checkpoint, self._checkpoint.load_tokenizer())
-        peak_memory = MemoryWatch(os.getpid()).peak
+        peak_memory = PeakMemorySampler(os.getpid()).peak
         return Node(role, engine, inbox, role_hooks, create_sender, time.monotonic, group, vocabulary, peak_memory)
 
     def _info(self, role: RoleName, engine: Engine, group: RankGroup) -> NodeInfo:

@@ -15,7 +15,7 @@ from fastapi import FastAPI, Request, Response
 from baton_common.errors import SetupError
 from baton_common.net.cluster_token import ClusterToken
 from baton_common.net.discovery import ANNOUNCE_PATH, INTERVAL_S, LIST_PATH, MASTER_LIST, MasterList
-from baton_common.net.endpoint import Endpoint
+from baton_common.net.endpoint import HttpEndpoint
 from baton_common.net.listeners import local_address
 from baton_common.settings import TlsSettings
 from pd_master.api.bodies import JsonBody, parse_body
@@ -82,14 +82,14 @@ def run_config_server(listener: socket.socket, tls: TlsSettings, token: ClusterT
             return await stop_signals().get()
 
     server = WebServer(create_app(token), tls)
-    logger.info("listening at %s", Endpoint(local_address(listener), tls.tls_cert is not None))
+    logger.info("listening at %s", HttpEndpoint(local_address(listener), tls.tls_cert is not None))
     return uvloop.run(serve())
 
 
 def _reachable_url(url: str, request: Request) -> str:
     """A master that listens on every interface is listed under the address that it called from."""
     try:
-        endpoint = Endpoint.parse(url, "it")
+        endpoint = HttpEndpoint.parse(url, "it")
     except SetupError as error:
         raise invalid("url", str(error)) from error
     if endpoint.address.host in ("0.0.0.0", "::") and request.client is not None:

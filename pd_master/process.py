@@ -13,7 +13,7 @@ import uvloop
 from baton_common.checkpoint import Checkpoint
 from baton_common.net.cluster_token import ClusterToken
 from baton_common.net.discovery import ConfigServerClient
-from baton_common.net.endpoint import Endpoint
+from baton_common.net.endpoint import HttpEndpoint
 from baton_common.net.listeners import is_loopback
 from baton_common.net.race import race
 from baton_common.protocol.messages import Address
@@ -29,7 +29,7 @@ from pd_master.cluster.launcher_link import LauncherLink
 from pd_master.cluster.registry import NodeRegistry
 from pd_master.errors import shutting_down
 from pd_master.observability.metrics import Metrics
-from pd_master.observability.monitor import RequestMonitor
+from pd_master.observability.monitor import RequestStatsRecorder
 from pd_master.scheduling.dispatcher import Dispatcher
 from pd_master.scheduling.router import create_selector
 from pd_master.serving.async_dispatcher import AsyncDispatcher
@@ -45,16 +45,16 @@ def run_master(
     tls: TlsSettings,
     token: ClusterToken,
     listener: socket.socket,
-    config_server: Endpoint | None,
+    config_server: HttpEndpoint | None,
     expected_nodes: int,
     launcher_line: socket.socket | None = None,
 ) -> signal.Signals:
     """Serves until a signal stops the master, and returns that signal."""
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     secure = tls.tls_cert is not None
-    announced = bound = Endpoint(Address(*listener.getsockname()[:2]), secure)
+    announced = bound = HttpEndpoint(Address(*listener.getsockname()[:2]), secure)
     if settings.announce_url is not None:
-        announced = Endpoint.parse(settings.announce_url, "--announce-url")
+        announced = HttpEndpoint.parse(settings.announce_url, "--announce-url")
     if settings.api_key and not token:
         logger.warning("--api-key does not keep anyone from joining as a node; give --cluster-token too")
 
@@ -62,7 +62,7 @@ def run_master(
     selector = create_selector(settings.selector, random.Random())
     dispatcher = Dispatcher(secrets.token_hex(4), settings, registry, selector)
     metrics = Metrics(dispatcher, settings.limits)
-    cluster, monitor = AsyncDispatcher(dispatcher, settings, metrics), RequestMonitor(metrics, settings.limits)
+    cluster, monitor = AsyncDispatcher(dispatcher, settings, metrics), RequestStatsRecorder(metrics, settings.limits)
     processor = InputProcessor(checkpoint, settings, registry, sampling_defaults(checkpoint.generation_config))
     service = GenerationService(processor, cluster, monitor, settings.allowed_backend_options)
     launcher = LauncherLink(launcher_line, registry) if launcher_line else None

@@ -8,17 +8,17 @@ from bisect import bisect_left
 from collections.abc import Callable, Collection, Container
 from functools import partial
 
-from baton_common.protocol.messages import Attempt, Generate, Handoff, KvStatus
+from baton_common.protocol.messages import Attempt, GenerateCommand, Handoff, KvStatus
 from baton_common.settings import HandoffMode
 from kv_transfer.protocol import KvPrefix, TransferPlan
 from kv_transfer.send.sender import KvSender, KvSenderFactory, SendStatus
 from model_engine.cache.block_manager import BlockTable
 from model_engine.scheduling.scheduler import Scheduler
 from model_engine.scheduling.sequence import Sequence
-from node_runtime.hooks.base import Emit, NodeHook
+from node_runtime.hooks.base import Emit, StepLoopHook
 
 
-class KvExport:
+class KvExportTask:
     """Sends one prompt's KV. It is also the sequence's scheduling gate, which in `decode-first` opens with the grant.
 
     The export has its own handle on the pages, so they outlive the sequence until they are sent.
@@ -29,7 +29,7 @@ class KvExport:
         handoff: Handoff,
         sequence: Sequence,
         create_sender: Callable[[TransferPlan, dict[Sequence, BlockTable]], KvSender],
-        active: dict[Attempt, "KvExport"],
+        active: dict[Attempt, "KvExportTask"],
         window_tokens: int,
     ) -> None:
         self.is_open = handoff.mode is HandoffMode.PREFILL_FIRST
@@ -87,10 +87,10 @@ class KvExport:
         return self._sequence.computed == self._sequence.common_tokens
 
 
-class KvExportHook(NodeHook):
+class KvExportHook(StepLoopHook):
     def __init__(self, scheduler: Scheduler, factory: KvSenderFactory, emit: Emit) -> None:
         self._scheduler, self._factory, self._emit = scheduler, factory, emit
-        self._active: dict[Attempt, KvExport] = {}
+        self._active: dict[Attempt, KvExportTask] = {}
 
     @property
     def transfers(self) -> Collection[Attempt]:
@@ -100,11 +100,13 @@ class KvExportHook(NodeHook):
     def detached_requests(self) -> int:
         return sum(attempt not in self._scheduler.sequences for attempt in self._active)
 
-    def on_request(self, request: Generate, sequence: Sequence) -> bool:
+    def on_request(self, request: GenerateCommand, sequence: Sequence) -> bool:
         if (handoff := request.handoff) is None:
             return False
         create_sender = partial(self._factory.create, to=handoff, notify=partial(self._on_status, request.attempt))
-        sequence.gates.append(KvExport(handoff, sequence, create_sender, self._active, self._scheduler.window_tokens))
+        sequence.gates.append(
+            KvExportTask(handoff, sequence, create_sender, self._active, self._scheduler.window_tokens)
+        )
         self._scheduler.add(sequence)
         return True
 

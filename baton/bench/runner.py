@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from baton.bench.summary import BenchRound, Summary, summarize
-from baton.bench.target import BenchTarget, RequestTiming
+from baton.bench.target import BenchRequestResult, BenchTarget
 from baton.bench.workload import BenchRequest
 from baton.terminal.text import one_line
 from baton_common.net.listeners import raise_open_files_limit
@@ -22,13 +22,16 @@ from baton_common.scheduling.slo import SloLimits
 
 
 async def send_round(
-    target: BenchTarget, requests: list[BenchRequest], concurrency: int | None, on_end: Callable[[RequestTiming], None]
+    target: BenchTarget,
+    requests: list[BenchRequest],
+    concurrency: int | None,
+    on_end: Callable[[BenchRequestResult], None],
 ) -> BenchRound:
     """Sends one round. With `concurrency`, the loop is closed: at most that many requests run at once."""
     raise_open_files_limit()
     slots, salt, began_at = asyncio.Semaphore(concurrency or len(requests)), secrets.token_hex(8), perf_counter()
 
-    async def send_one(request: BenchRequest) -> RequestTiming:
+    async def send_one(request: BenchRequest) -> BenchRequestResult:
         async with slots:
             prompt = target.form.prompt_for(request, salt)
             send_lag_s = 0.0 if concurrency else perf_counter() - began_at - request.at_s
@@ -60,7 +63,7 @@ class BenchRun:
             total = rounds * len(self._targets) * sum(map(len, self._loads.values()))
             task = progress.add_task("", total=total, failed=0)
 
-            def count(timing: RequestTiming) -> None:
+            def count(timing: BenchRequestResult) -> None:
                 progress.update(task, advance=1, failed=progress.tasks[0].fields["failed"] + bool(timing.error))
 
             for rate, requests in list(self._loads.items()) * rounds:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from baton.bench.target import BenchTarget, RequestTiming
+from baton.bench.target import BenchRequestResult, BenchTarget
 from baton_common.scheduling.slo import SloLimits, tail_gap_s
 
 Summary: TypeAlias = dict[str, Any]
@@ -16,7 +16,7 @@ Summary: TypeAlias = dict[str, Any]
 
 @dataclass(frozen=True)
 class BenchRound:
-    timings: list[RequestTiming]
+    timings: list[BenchRequestResult]
     duration_s: float  # from the first request's start to the last one's end
 
 
@@ -27,10 +27,10 @@ def summarize(target: BenchTarget, rate: float | None, rounds: list[BenchRound],
     streams = [timing for timing in succeeded if timing.times_s[-1] > timing.times_s[0]]
     speeds = [(timing.output_tokens - 1) / (timing.times_s[-1] - timing.times_s[0]) for timing in streams]
 
-    def meets_slo(timing: RequestTiming) -> bool:
+    def meets_slo(timing: BenchRequestResult) -> bool:
         return timing.error is None and limits.met_by(timing.times_s[0], timing.gaps_s)
 
-    def per_second(amount: Callable[[RequestTiming], float]) -> list[float]:
+    def per_second(amount: Callable[[BenchRequestResult], float]) -> list[float]:
         return [sum(map(amount, each.timings)) / each.duration_s for each in rounds]
 
     output_speeds = per_second(lambda timing: timing.output_tokens)

@@ -17,7 +17,7 @@ _WARM_UP = BenchRequest(0, 32, 8)
 
 
 @dataclass(slots=True)
-class RequestTiming:
+class BenchRequestResult:
     request: BenchRequest
     send_lag_s: float = 0.0  # how far behind schedule the request was sent
     times_s: "array[float]" = field(default_factory=lambda: array("d"))  # from the send to each chunk with text
@@ -53,9 +53,9 @@ class BenchTarget:
         clearest = next((each for each in reversed(refusals) if each.status != 404), refusals[0])
         raise BatonError(f"{self.server.url} refused a first request: {clearest}")
 
-    async def send(self, request: BenchRequest, prompt: Mapping[str, Any]) -> RequestTiming:
+    async def send(self, request: BenchRequest, prompt: Mapping[str, Any]) -> BenchRequestResult:
         options = {"model": self.model, "max_tokens": request.output_tokens, "temperature": 0, "ignore_eos": True}
-        timing, sent_at, usage, finished = RequestTiming(request), perf_counter(), None, False
+        timing, sent_at, usage, finished = BenchRequestResult(request), perf_counter(), None, False
         try:
             body = {**options, **prompt, **self.extra_body}
             async with aclosing(self.server.events(self.form.path, body, self._idle_timeout_s)) as chunks:

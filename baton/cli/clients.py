@@ -26,7 +26,7 @@ _System = Annotated[str | None, option("system", "TEXT", "A system message to be
 
 
 @dataclass(frozen=True)
-class SamplingSettings:
+class CliSamplingSettings:
     max_tokens: int | None = setting(None, "Most output tokens. Default: 256, and no limit in a chat.", min=1)
     temperature: float = setting(0.7, "Sampling temperature; 0 is greedy decoding.", min=0)
     top_p: float | None = setting(None, "Nucleus sampling: the probability mass to sample from.", min=0, max=1)
@@ -45,7 +45,7 @@ class SamplingSettings:
 @app.command(rich_help_panel=_PANEL, cls=PassthroughCommand)
 @with_settings
 def chat(
-    sampling: SamplingSettings,
+    sampling: CliSamplingSettings,
     connection: ApiClientSettings,
     launch: LocalClusterSettings,
     model: Annotated[str | None, model_argument()] = None,
@@ -63,7 +63,7 @@ def chat(
 @app.command(rich_help_panel=_PANEL, cls=PassthroughCommand)
 @with_settings
 def generate(
-    sampling: SamplingSettings,
+    sampling: CliSamplingSettings,
     connection: ApiClientSettings,
     launch: LocalClusterSettings,
     prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help="Default: all of standard input.")] = None,
@@ -82,9 +82,9 @@ def generate(
     url: MasterUrl = None,
 ) -> None:
     """Complete one prompt and print the text, or a file of prompts and print JSON Lines."""
-    from baton.terminal.batch import StdoutResults, run_batch
-    from baton.terminal.output_file import OutputFile
-    from baton.terminal.prompts import PromptFileFormat, read_prompts
+    from baton.terminal.batch import StdoutResultWriter, run_batch
+    from baton.terminal.output_file import ResultFileWriter
+    from baton.terminal.prompts import PromptChatWrapper, read_prompts
 
     if prompt is not None and file is not None:
         raise SetupError("Give a PROMPT or --input, not both.")
@@ -92,10 +92,10 @@ def generate(
         raise SetupError("Give a PROMPT, --input FILE, or a prompt on standard input.")
     if output is not None and file is None:
         raise SetupError("--output keeps the answers to --input; for one prompt, redirect standard output.")
-    prompt_format, options = PromptFileFormat(as_chat, system), sampling.options()
+    prompt_format, options = PromptChatWrapper(as_chat, system), sampling.options()
     if file is not None:
         lines = read_prompts(file, prompt_format, options)
-        results = StdoutResults(lines) if output is None or str(output) == "-" else OutputFile(output, lines)
+        results = StdoutResultWriter(lines) if output is None or str(output) == "-" else ResultFileWriter(output, lines)
         with master_url(url, model, launch, connection.api_key) as master:
             raise typer.Exit(run_batch(connection.server_at(master), model if url else None, results, retry_timeout))
     if prompt is None or prompt == "-":

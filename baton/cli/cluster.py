@@ -19,15 +19,15 @@ from baton.launcher.settings import RaySettings, RoleParallelSettings
 from baton_common.errors import SetupError
 from baton_common.logs import configure_logging
 from baton_common.net.cluster_token import ClusterToken
-from baton_common.net.endpoint import Endpoint
+from baton_common.net.endpoint import HttpEndpoint
 from baton_common.net.listeners import listen, local_address
 from baton_common.protocol.messages import DRAIN_PATH, ROLE_PATH, SCALE_PATH, Address
 from baton_common.protocol.scaling import RoleCounts, describe_counts
 from baton_common.settings import (
     DEFAULT_URL,
-    BackendSettings,
     ConfigServerSettings,
     DiscoverySettings,
+    EngineChoiceSettings,
     LogSettings,
     MasterSettings,
     ModelSettings,
@@ -54,7 +54,7 @@ def serve(
     model: ModelSettings,
     master: MasterSettings,
     node: NodeSettings,
-    backend: BackendSettings,
+    backend: EngineChoiceSettings,
     layout: RoleParallelSettings,
     ray: RaySettings,
     tls: TlsSettings,
@@ -99,7 +99,7 @@ def master(
     listener = listen(address, "--port", security) if listen_fd is None else socket.socket(fileno=listen_fd)
     checkpoint, token = Checkpoint(model), ClusterToken(security.cluster_token)
     if listen_fd is None:  # under `baton serve`, the launcher prints the ready message
-        endpoint = Endpoint(local_address(listener), tls.tls_cert is not None, tls.tls_cert)
+        endpoint = HttpEndpoint(local_address(listener), tls.tls_cert is not None, tls.tls_cert)
         threading.Thread(target=welcome_when_ready, args=(endpoint, checkpoint, settings), daemon=True).start()
     launcher = None if launcher_fd is None else socket.socket(fileno=launcher_fd)
     _exit_after(run_master(checkpoint, settings, tls, token, listener, config_server, expected_nodes, launcher))

@@ -15,9 +15,9 @@ from baton_common.errors import SetupError
 from baton_common.protocol.messages import RoleName
 from baton_common.settings import (
     DEFAULT_URL,
-    BackendName,
-    BackendSettings,
     DiscoverySettings,
+    EngineChoiceSettings,
+    EngineKind,
     LogSettings,
     ModelSettings,
     NodeSettings,
@@ -37,7 +37,7 @@ _ProbeListen = Annotated[str | None, option("probe_listen", "HOST:PORT", "Serve 
 def add_node_commands(app: typer.Typer, panel: str) -> None:
     """Only a unified node can run another engine, so the other two commands have no backend flags."""
     for role in ("prefill", "decode"):
-        command = with_settings(_run_node, role=role, backend=BackendSettings(BackendName.BATON))
+        command = with_settings(_run_node, role=role, backend=EngineChoiceSettings(EngineKind.BATON))
         app.command(role, help=ROLE_HELP[role], rich_help_panel=panel)(command)
     command = with_settings(_run_node, role="unified")
     app.command("unified", help=ROLE_HELP["unified"], rich_help_panel=panel, cls=PassthroughCommand)(command)
@@ -47,7 +47,7 @@ def _run_node(
     role: RoleName,
     model: ModelSettings,
     settings: NodeSettings,
-    backend: BackendSettings,
+    backend: EngineChoiceSettings,
     discovery: DiscoverySettings,
     security: SecuritySettings,
     logs: LogSettings,
@@ -69,13 +69,13 @@ def _run_node(
     masters = master_endpoints(urls or ([] if config_server else [DEFAULT_URL]), "--master", security)
     security = with_local_token(security, masters)
     health, checkpoint = HealthServer(probe_listen, security), Checkpoint(model)
-    if rank is not None and backend.backend == BackendName.AUTO:
-        backend = replace(backend, backend=BackendName.BATON)
+    if rank is not None and backend.backend == EngineKind.AUTO:
+        backend = replace(backend, backend=EngineKind.BATON)
     backend = choose_backend(checkpoint, settings, backend, security.tls_ca)
     if is_standalone:
         unused_flags.check_node(settings, backend, settings.ranks)
         unused_flags.check_devices_are_used(settings, backend)
-    if backend.backend != BackendName.BATON:
+    if backend.backend != EngineKind.BATON:
         from external_node.process import ExternalNodeProcess
 
         if rank is not None:

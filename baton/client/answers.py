@@ -6,11 +6,11 @@ from time import perf_counter
 
 from baton.client.api_client import ApiClient
 from baton.client.errors import TransientError
-from baton.client.options import ClientRequest
+from baton.client.options import ClientApiCall
 from baton.client.results import Result
 
 
-async def stream_request(server: ApiClient, model: str | None, request: ClientRequest) -> AsyncGenerator[str | Result]:
+async def stream_request(server: ApiClient, model: str | None, request: ClientApiCall) -> AsyncGenerator[str | Result]:
     texts, reasoning_parts, token_ids = list[str](), list[str](), list[int]()
     sent_at, ttft_s, finish_reason, usage = perf_counter(), None, None, None
     body = {**request.body, "model": model, "return_token_ids": True}

@@ -12,8 +12,8 @@ from baton.client.api_client import ApiClient
 from baton.client.batches import Retrier, run_all
 from baton.client.errors import BatonError
 from baton.client.local import LocalCluster
-from baton.client.options import ClientRequest, Messages, Options, Prompt, chat_request, completion_request, request_for
-from baton.client.results import Result, Stats, StatsCollector
+from baton.client.options import ClientApiCall, Messages, Options, Prompt, chat_request, completion_request, request_for
+from baton.client.results import ClientStatsCollector, Result, Stats
 
 
 class AsyncStream:
@@ -69,7 +69,7 @@ class AsyncLLM:
         self._server = None if url is None else self._connect(url)
         self._model = None if url is None or model is None else os.fspath(model)
         self._cluster = LocalCluster(model, {**flags, "api_key": api_key, "tls_ca": tls_ca}) if url is None else None
-        self._collector = StatsCollector()
+        self._collector = ClientStatsCollector()
         self._backend: str | None = None
         self._shut_down = False
 
@@ -119,7 +119,7 @@ class AsyncLLM:
         requests = [request_for(prompt, options) for prompt in prompts]
         outcomes: dict[int, Result | BatonError] = {}
 
-        async def attempt(request: ClientRequest) -> Result:
+        async def attempt(request: ClientApiCall) -> Result:
             result = await final_result(stream_request(await self._client(), self._model, request))
             self._collector.add(result)
             return result
@@ -164,7 +164,7 @@ class AsyncLLM:
             with suppress(BatonError):  # the server need not be Baton's
                 self._backend = (await self._server.get("/cluster")).get("backend")
 
-    async def _items(self, request: ClientRequest) -> AsyncGenerator[str | Result]:
+    async def _items(self, request: ClientApiCall) -> AsyncGenerator[str | Result]:
         try:
             async with aclosing(stream_request(await self._client(), self._model, request)) as items:
                 async for item in items:

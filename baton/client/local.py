@@ -24,7 +24,7 @@ _EXIT_TIMEOUT_S = 10.0
 class LocalCluster:
     def __init__(self, model: str | os.PathLike[str] | None, flags: Mapping[str, object]) -> None:
         """Starts the cluster without waiting for it. The future `url` is set once it is ready."""
-        from baton_common.system.peak_memory import MemoryWatch  # here, so that `import baton` loads no pydantic
+        from baton_common.system.peak_memory import PeakMemorySampler  # here, so that `import baton` loads no pydantic
 
         environment: dict[str, str | None] = {_variable(name): None for name in _NOT_INHERITED}
         environment |= {_variable(name): None for name, value in flags.items() if value is False}
@@ -39,7 +39,7 @@ class LocalCluster:
         ]
         arguments += [] if model is None else ["--", os.fspath(model)]
         self._link, self._process = spawn(ChildSpec("serve", arguments, environment))
-        self.memory = MemoryWatch(self._process.pid, pss=True, start=False)
+        self.memory = PeakMemorySampler(self._process.pid, pss=True, start=False)
         self.url = Future[str]()
         self.url.set_running_or_notify_cancel()  # so that a caller who gives up does not cancel it for all
         self.stop = weakref.finalize(self, _stop, self._link, self._process, self.url, self.memory.sample)

@@ -34,23 +34,23 @@ class Options(TypedDict, total=False):
     json_schema: Mapping[str, Any] | None
 
 
-class ClientRequest(NamedTuple):
+class ClientApiCall(NamedTuple):
     path: str
     body: dict[str, Any]
 
 
-def completion_request(prompt: Prompt, options: Options) -> ClientRequest:
+def completion_request(prompt: Prompt, options: Options) -> ClientApiCall:
     if not isinstance(prompt, str) and not (_is_list(prompt) and all(isinstance(each, int) for each in prompt)):
         raise TypeError("a prompt is a text or a list of ints; chat takes messages, and generate_batch several prompts")
-    return ClientRequest("/v1/completions", {"prompt": prompt, "max_tokens": _DEFAULT_MAX_TOKENS, **_fields(options)})
+    return ClientApiCall("/v1/completions", {"prompt": prompt, "max_tokens": _DEFAULT_MAX_TOKENS, **_fields(options)})
 
 
-def chat_request(messages: str | Messages, options: Options) -> ClientRequest:
+def chat_request(messages: str | Messages, options: Options) -> ClientApiCall:
     turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-    return ClientRequest("/v1/chat/completions", {"messages": turns, **_fields(options)})
+    return ClientApiCall("/v1/chat/completions", {"messages": turns, **_fields(options)})
 
 
-def request_for(prompt: Any, options: Options) -> ClientRequest:
+def request_for(prompt: Any, options: Options) -> ClientApiCall:
     is_chat = _is_list(prompt) and all(isinstance(each, Mapping) for each in prompt)
     return chat_request(prompt, options) if is_chat else completion_request(prompt, options)
 

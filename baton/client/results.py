@@ -32,7 +32,7 @@ class Stats:
     backend: str | None = None  # the nodes' engine, once the master has named it
 
 
-class StatsCollector:
+class ClientStatsCollector:
     def __init__(self) -> None:
         self.failed = 0
         self._answered = self._prompt_tokens = self._completion_tokens = 0

@@ -8,27 +8,32 @@ from pathlib import Path
 from baton.flags import flag_name
 from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError, UnsupportedModel
-from baton_common.settings import BackendName, BackendSettings, NodeSettings
+from baton_common.settings import EngineChoiceSettings, EngineKind, NodeSettings
 from model_engine.models import model_family
 
 logger = logging.getLogger(__name__)
 
-_SPELLINGS = {each.replace("-", ""): each for each in BackendName} | {"llamaserver": BackendName.LLAMA_CPP}
+_SPELLINGS = {each.replace("-", ""): each for each in EngineKind} | {"llamaserver": EngineKind.LLAMA_CPP}
 
 
 def choose_backend(
-    checkpoint: Checkpoint, node: NodeSettings, given: BackendSettings, tls_ca: Path | None, *, is_here: bool = True
-) -> BackendSettings:
+    checkpoint: Checkpoint,
+    node: NodeSettings,
+    given: EngineChoiceSettings,
+    tls_ca: Path | None,
+    *,
+    is_here: bool = True,
+) -> EngineChoiceSettings:
     """Resolves `auto`, and checks that the other flags suit the engine. `is_here` is false if it runs on Ray."""
     if (backend := _SPELLINGS.get(re.sub(r"[\W_]", "", given.backend.lower()))) is None:
-        raise SetupError(f"--backend is one of {', '.join(BackendName)}, not {given.backend!r}.")
-    if backend is BackendName.AUTO:
+        raise SetupError(f"--backend is one of {', '.join(EngineKind)}, not {given.backend!r}.")
+    if backend is EngineKind.AUTO:
         backend, reason = _auto_backend(checkpoint, given, tls_ca)
         # Another engine gives fewer of Baton's guarantees, so choosing one is a warning, which quiet commands show.
-        level = logging.INFO if backend is BackendName.BATON else logging.WARNING
+        level = logging.INFO if backend is EngineKind.BATON else logging.WARNING
         logger.log(level, "the backend is %s, since %s", backend, reason)
     chosen = replace(given, backend=backend.value)
-    if backend is not BackendName.BATON:
+    if backend is not EngineKind.BATON:
         from external_node.selection import check_backend_flags  # imported late, since it loads an HTTP client
 
         check_backend_flags(checkpoint, node, chosen, is_here=is_here)
@@ -38,17 +43,17 @@ def choose_backend(
     return chosen
 
 
-def _auto_backend(checkpoint: Checkpoint, given: BackendSettings, tls_ca: Path | None) -> tuple[BackendName, str]:
+def _auto_backend(checkpoint: Checkpoint, given: EngineChoiceSettings, tls_ca: Path | None) -> tuple[EngineKind, str]:
     if given.backend_url is not None:
         from external_node.selection import running_backend
 
         return running_backend(given, tls_ca), "that is what answers at --backend-url"
     if given.n_gpu_layers is not None:
-        return BackendName.LLAMA_CPP, "no other engine has --n-gpu-layers"
+        return EngineKind.LLAMA_CPP, "no other engine has --n-gpu-layers"
     try:
         model_family(checkpoint)
     except UnsupportedModel as error:
         from external_node.selection import installed_backend
 
         return installed_backend(checkpoint, given, str(error).rstrip("."))
-    return BackendName.BATON, "Baton's own engine runs this model"
+    return EngineKind.BATON, "Baton's own engine runs this model"

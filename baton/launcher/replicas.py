@@ -13,12 +13,12 @@ from baton_common.settings import NodeSettings
 NodeCommand: TypeAlias = Callable[[RoleName, NodeSettings, Sequence[str]], ChildSpec]
 
 
-class NoCapacity(SetupError):
+class NoHostCapacity(SetupError):
     """The hosts cannot take the nodes now. They may later."""
 
 
 @dataclass(frozen=True, eq=False)
-class Replica:
+class NodeReplica:
     """A node that should exist. It outlives restarts, and keeps its first role even if its node switches role."""
 
     role: RoleName
@@ -52,8 +52,8 @@ class NodeProcessHandle(Protocol):
 
 
 class HostProvider(Protocol):
-    def require_capacity(self, starting: Sequence[Replica], stopping: Sequence[Replica]) -> None:
-        """Raises `NoCapacity` unless `starting` could start once `stopping` have gone."""
+    def require_capacity(self, starting: Sequence[NodeReplica], stopping: Sequence[NodeReplica]) -> None:
+        """Raises `NoHostCapacity` unless `starting` could start once `stopping` have gone."""
 
-    def start(self, starting: Sequence[Replica], replicas: Sequence[Replica]) -> list[NodeProcessHandle]:
+    def start(self, starting: Sequence[NodeReplica], replicas: Sequence[NodeReplica]) -> list[NodeProcessHandle]:
         """Starts all of `starting`, or raises and starts none. `replicas` is the whole cluster, including them."""

@@ -15,9 +15,9 @@ from baton.flags import to_arguments, to_environment
 from baton.launcher.backend_choice import choose_backend
 from baton.launcher.children import ChildSpec, killing_leftover_children
 from baton.launcher.on_ray.connection import ray_hosts
-from baton.launcher.placement.cluster_layout import ClusterLayout
+from baton.launcher.placement.cluster_layout import ReplicaPlacer
 from baton.launcher.placement.gpu_layout import fit_to_gpus
-from baton.launcher.placement.local_hosts import LocalHosts
+from baton.launcher.placement.local_hosts import LocalHostProvider
 from baton.launcher.replicas import HostProvider
 from baton.launcher.settings import RaySettings, RoleParallelSettings
 from baton.launcher.supervision.master_process import MasterProcess
@@ -26,14 +26,14 @@ from baton.launcher.supervision.supervisor import Supervisor, pair_or_unified
 from baton.launcher.token_file import publishing_token
 from baton.launcher.welcome import is_ready, welcome
 from baton_common.checkpoint import Checkpoint
-from baton_common.net.endpoint import Endpoint
+from baton_common.net.endpoint import HttpEndpoint
 from baton_common.net.listeners import listen, local_address
 from baton_common.protocol.messages import Address, RoleName
 from baton_common.protocol.scaling import RoleCounts, describe_counts
 from baton_common.settings import (
-    BackendName,
-    BackendSettings,
     DiscoverySettings,
+    EngineChoiceSettings,
+    EngineKind,
     LogSettings,
     MasterSettings,
     ModelSettings,
@@ -57,7 +57,7 @@ def run_cluster(
     model: ModelSettings,
     master: MasterSettings,
     node: NodeSettings,
-    backend: BackendSettings,
+    backend: EngineChoiceSettings,
     per_role: RoleParallelSettings,
     ray: RaySettings,
     tls: TlsSettings,
@@ -70,7 +70,7 @@ def run_cluster(
     unused_flags.check_master(master, discovery)
     unused_flags.check_ray(ray)
     if counts:  # checked now, so that a mistake is reported before any download
-        ClusterLayout(node, per_role).check(counts)
+        ReplicaPlacer(node, per_role).check(counts)
         unused_flags.check_per_role(per_role, counts)
     master = replace(master, served_model_name=master.served_model_name or [model.model])
     # No token is generated with a config server, since it and its other clients could not know the token.
@@ -84,7 +84,7 @@ def run_cluster(
     with suppress(KeyboardInterrupt, _SigtermReceived), killing_leftover_children(), ExitStack() as stack:
         # Bound here, so that a busy port is known before any download, and stays ours while a master restarts.
         listener = stack.enter_context(listen(Address(master.host, master.port), "--port", security))
-        endpoint = for_nodes = Endpoint(local_address(listener), tls.tls_cert is not None, tls.tls_cert)
+        endpoint = for_nodes = HttpEndpoint(local_address(listener), tls.tls_cert is not None, tls.tls_cert)
         endpoint.tls()
         if own_token is not None:
             stack.enter_context(publishing_token(endpoint.address, own_token))
@@ -97,7 +97,7 @@ def run_cluster(
             groups = (settings, backend) if role == "unified" else (settings,)
             return child(role, nodes_model, *groups, flags=[f"--master={for_nodes}", *flags])
 
-        hosts: HostProvider = LocalHosts(node_command)
+        hosts: HostProvider = LocalHostProvider(node_command)
         if ray.ray_address is not None:
             bound = Address(*listener.getsockname()[:2])
             hosts, address = stack.enter_context(ray_hosts(ray, node, bound, security, node_command))
@@ -106,23 +106,23 @@ def run_cluster(
         logger.info("looking for %s", model.model)
         checkpoint, nodes_are_here = Checkpoint(model), ray.ray_address is None
         backend = choose_backend(checkpoint, node, backend, security.tls_ca, is_here=nodes_are_here)
-        layout = ClusterLayout(node, per_role, backend)
+        layout = ReplicaPlacer(node, per_role, backend)
         layout.check(expected := counts or layout.default_counts)
         unused_flags.check_per_role(per_role, expected)
         unused_flags.check_routing(master, backend)
         unused_flags.check_node(node, backend, layout.most_ranks(expected), on_ray=not nodes_are_here)
         master_model, nodes_model = _fetch_model(checkpoint, backend, nodes_are_here=nodes_are_here)
-        if nodes_are_here and backend.backend == BackendName.BATON:
+        if nodes_are_here and backend.backend == EngineKind.BATON:
             asked, (node, counts) = node, fit_to_gpus(checkpoint, node, per_role, counts)
             unused_flags.note_memory_flag(asked, device_names(node))
         elif nodes_are_here:  # other engines cannot share cores dynamically, so each gets a fixed part
             threads = (node.cores or usable_cores()) // expected["unified"]
             node = replace(node, threads=node.threads or max(1, threads))
-        elif backend.backend == BackendName.BATON and not counts and per_role == RoleParallelSettings():
+        elif backend.backend == EngineKind.BATON and not counts and per_role == RoleParallelSettings():
             counts = pair_or_unified(hosts, layout)
             if counts != expected:
                 logger.info("the layout is one unified node, since Ray has no room for a prefill and a decode node")
-        layout, counts = ClusterLayout(node, per_role, backend), counts or expected
+        layout, counts = ReplicaPlacer(node, per_role, backend), counts or expected
 
         logger.info("starting a master and %s", describe_counts(counts))
         replica_set = stack.enter_context(closing(ReplicaSet(hosts)))
@@ -140,10 +140,10 @@ def run_cluster(
 
 
 def _fetch_model(
-    checkpoint: Checkpoint, backend: BackendSettings, *, nodes_are_here: bool
+    checkpoint: Checkpoint, backend: EngineChoiceSettings, *, nodes_are_here: bool
 ) -> tuple[ModelSettings, ModelSettings]:
     """Downloads the model once, and returns settings for the master and for the nodes, pinned to one revision."""
-    model, is_own = checkpoint.settings, backend.backend == BackendName.BATON
+    model, is_own = checkpoint.settings, backend.backend == EngineKind.BATON
     if is_own:
         model_family(checkpoint)
     here = replace(

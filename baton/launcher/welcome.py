@@ -10,7 +10,7 @@ from baton.launcher import parent_watch
 from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError
 from baton_common.logs import logs_json
-from baton_common.net.endpoint import CALL_ERRORS, Endpoint
+from baton_common.net.endpoint import CALL_ERRORS, HttpEndpoint
 from baton_common.settings import MasterSettings
 
 logger = logging.getLogger(__name__)
@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 POLL_S = 0.1
 
 
-def is_ready(master: Endpoint) -> bool:
+def is_ready(master: HttpEndpoint) -> bool:
     try:
         return master.status_of("/health", timeout_s=1) == 200
     except ssl.SSLCertVerificationError as error:
@@ -27,7 +27,7 @@ def is_ready(master: Endpoint) -> bool:
         return False
 
 
-def welcome_when_ready(master: Endpoint, checkpoint: Checkpoint, settings: MasterSettings) -> None:
+def welcome_when_ready(master: HttpEndpoint, checkpoint: Checkpoint, settings: MasterSettings) -> None:
     try:
         while not is_ready(master):
             time.sleep(POLL_S)
@@ -36,7 +36,7 @@ def welcome_when_ready(master: Endpoint, checkpoint: Checkpoint, settings: Maste
     welcome(master, checkpoint, settings)
 
 
-def welcome(master: Endpoint, checkpoint: Checkpoint, settings: MasterSettings) -> None:
+def welcome(master: HttpEndpoint, checkpoint: Checkpoint, settings: MasterSettings) -> None:
     greeting = f"Baton is serving {', '.join(settings.served_model_name or [checkpoint.name])} at {master}"
     if (launcher := parent_watch.launcher_socket()) is not None:
         launcher.sendall(f"{parent_watch.READY}{master}\n".encode())
@@ -47,7 +47,7 @@ def welcome(master: Endpoint, checkpoint: Checkpoint, settings: MasterSettings) 
         print(f"\n{greeting}\nOpen that in a browser to watch it and to chat, or try:\n\n  {example}\n", flush=True)
 
 
-def _first_request(master: Endpoint, checkpoint: Checkpoint, settings: MasterSettings) -> str:
+def _first_request(master: HttpEndpoint, checkpoint: Checkpoint, settings: MasterSettings) -> str:
     chat = {"messages": [{"role": "user", "content": "Hello"}], "temperature": 0, "max_tokens": 32}
     can_chat = settings.chat_template or checkpoint.has_chat_template
     route, body = ("chat/completions", chat) if can_chat else ("completions", {"prompt": "Hello"})

@@ -13,7 +13,7 @@ from rich.progress import Progress
 from baton.bench.workload import BenchRequest, at_rate
 from baton.plan.case import SimulationCase
 from baton.plan.simulator.simulation import Outcome
-from baton.plan.simulator.workers import SimulationPool
+from baton.plan.simulator.workers import SimulatorProcessPool
 from baton_common.scheduling.slo import SloLimits
 from baton_common.system.host import usable_cores
 
@@ -25,7 +25,7 @@ def sweep(cases: list[SimulationCase], *, exhaustive: bool) -> list[Outcome]:
     """Cases with the same rate and number of nodes must be adjacent in `cases`."""
     groups = [list(group) for _, group in groupby(cases, lambda case: (case.rate, case.split.nodes))]
     console, outcomes = Console(stderr=True), list[Outcome]()
-    with SimulationPool(usable_cores()) as workers, Progress(console=console, transient=True) as progress:
+    with SimulatorProcessPool(usable_cores()) as workers, Progress(console=console, transient=True) as progress:
 
         def simulate(label: str, batch: list[SimulationCase]) -> list[Outcome]:
             return list(progress.track(workers.simulate(batch), len(batch), description=label))

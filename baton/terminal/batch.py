@@ -19,8 +19,8 @@ from baton.client.api_client import ApiClient
 from baton.client.batches import Retrier, run_all
 from baton.client.errors import TransientError
 from baton.client.options import request_for
-from baton.terminal.output_file import OutputFile, Record
-from baton.terminal.prompts import PromptLine
+from baton.terminal.output_file import Record, ResultFileWriter
+from baton.terminal.prompts import PromptFileLine
 from baton.terminal.text import warn
 from baton_common.net.race import race
 
@@ -31,20 +31,20 @@ _PROBES_IN_TIMEOUT, _LONGEST_PROBE_S = 4, 30.0
 _STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 
-class StdoutResults:
+class StdoutResultWriter:
     """Prints results to standard output in the input's order, so that the two can be laid side by side."""
 
     how_to_resume = "With --output FILE, a run can be resumed."
 
-    def __init__(self, lines: list[PromptLine]) -> None:
+    def __init__(self, lines: list[PromptFileLine]) -> None:
         self._unprinted = deque(lines)
         self._held: dict[int, Record] = {}  # results that wait for an earlier line to finish
         self.count, self.total = 0, len(lines)
 
-    def begin(self, model: str | None) -> list[PromptLine]:
+    def begin(self, model: str | None) -> list[PromptFileLine]:
         return list(self._unprinted)
 
-    def add(self, line: PromptLine, outcome: Record) -> None:
+    def add(self, line: PromptFileLine, outcome: Record) -> None:
         self._held[line.number] = line.labels | outcome
         self.count += 1
         while self._unprinted and self._unprinted[0].number in self._held:
@@ -58,7 +58,9 @@ class StdoutResults:
         print(json.dumps(self._held.pop(number)), flush=True)
 
 
-def run_batch(server: ApiClient, model: str | None, output: OutputFile | StdoutResults, retry_timeout_s: float) -> int:
+def run_batch(
+    server: ApiClient, model: str | None, output: ResultFileWriter | StdoutResultWriter, retry_timeout_s: float
+) -> int:
     """Runs every line that has no result yet, closes `output`, and returns the exit status."""
 
     async def run() -> int:
@@ -75,7 +77,9 @@ def run_batch(server: ApiClient, model: str | None, output: OutputFile | StdoutR
 
 
 class _PromptFileRun:
-    def __init__(self, server: ApiClient, output: OutputFile | StdoutResults, retry_timeout_s: float) -> None:
+    def __init__(
+        self, server: ApiClient, output: ResultFileWriter | StdoutResultWriter, retry_timeout_s: float
+    ) -> None:
         self._server = server
         self._output = output
         self._retry_timeout_s = retry_timeout_s
@@ -88,7 +92,7 @@ class _PromptFileRun:
         lines = output.begin(model)
         if output.count:
             warn(f"{output.count} of {output.total} lines have their answers already.")
-        with _progress(hidden=isinstance(output, StdoutResults) and sys.stdout.isatty()) as progress:
+        with _progress(hidden=isinstance(output, StdoutResultWriter) and sys.stdout.isatty()) as progress:
             bar = progress.add_task("Generating", total=output.total, completed=output.count)
 
             def on_end(index: int, outcome: Result | BatonError) -> None:
@@ -112,12 +116,12 @@ class _PromptFileRun:
                 return name
         return None
 
-    async def _generate(self, model: str | None, line: PromptLine) -> Result:
+    async def _generate(self, model: str | None, line: PromptFileLine) -> Result:
         if line.problem is not None:
             raise BatonError(line.problem)
         return await final_result(stream_request(self._server, model, request_for(line.prompt, line.options)))
 
-    def _record_of(self, line: PromptLine, outcome: Result | BatonError) -> Record:
+    def _record_of(self, line: PromptFileLine, outcome: Result | BatonError) -> Record:
         """The output record for a line. A failure of the server is raised, so that it is not saved as a result."""
         if isinstance(outcome, Result):
             return {name: getattr(outcome, name) for name in _FIELDS}

@@ -17,7 +17,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
-from baton.terminal.prompts import PromptLine
+from baton.terminal.prompts import PromptFileLine
 from baton_common.errors import SetupError
 
 Record: TypeAlias = dict[str, Any]
@@ -26,10 +26,10 @@ _VERSION = 1
 _RECORD_PREFIX = b'{"version": %d, "line": ' % _VERSION  # every record begins with these bytes
 
 
-class OutputFile:
+class ResultFileWriter:
     how_to_resume = "The same command resumes."
 
-    def __init__(self, path: Path, lines: list[PromptLine]) -> None:
+    def __init__(self, path: Path, lines: list[PromptFileLine]) -> None:
         """Locks and reads the file before any request is sent. A file that is refused is left unchanged."""
         self.path, self.total = path, len(lines)
         self._lines = {line.number: line for line in lines}
@@ -47,7 +47,7 @@ class OutputFile:
                 self._file.close()
                 raise
 
-    def begin(self, model: str | None) -> list[PromptLine]:
+    def begin(self, model: str | None) -> list[PromptFileLine]:
         """Returns the lines that are still to be answered, among them those that failed before."""
         for record in self._records.values():
             if record.get("model") != model:
@@ -59,7 +59,7 @@ class OutputFile:
         self._has_begun = True
         return [line for number, line in self._lines.items() if number not in self._records]
 
-    def add(self, line: PromptLine, outcome: Record) -> None:
+    def add(self, line: PromptFileLine, outcome: Record) -> None:
         record = {"version": _VERSION, **line.labels, **outcome, "model": self._model, "request_hash": _hash_of(line)}
         with self._naming_errors():
             _write(self._file, [record])
@@ -157,7 +157,7 @@ class OutputFile:
             raise SetupError(f"Cannot write {self.path}: {error.strerror}.") from error
 
 
-def _hash_of(line: PromptLine) -> str:
+def _hash_of(line: PromptFileLine) -> str:
     """The hash is part of the file format, so a change here needs a new `_VERSION`."""
     options = {name: value for name, value in line.options.items() if value is not None}
     asked = json.dumps([line.labels.get("id"), line.prompt, options], sort_keys=True)

@@ -15,7 +15,7 @@ _TABLE_SUFFIXES = ".csv", ".tsv", ".xlsx", ".xls", ".ods", ".parquet"
 
 
 @dataclass(frozen=True)
-class PromptFileFormat:
+class PromptChatWrapper:
     as_chat: bool
     system: str | None
 
@@ -26,7 +26,7 @@ class PromptFileFormat:
 
 
 @dataclass
-class PromptLine:
+class PromptFileLine:
     labels: dict[str, Any]  # copied to the line's result: its number, and its id if it has one
     prompt: Prompt | Messages = ""
     options: Options = field(default_factory=lambda: Options())
@@ -37,7 +37,7 @@ class PromptLine:
         return cast(int, self.labels["line"])
 
 
-def read_prompts(path: Path, prompt_format: PromptFileFormat, options: Options) -> list[PromptLine]:
+def read_prompts(path: Path, prompt_format: PromptChatWrapper, options: Options) -> list[PromptFileLine]:
     """Without a JSON suffix, a file is still taken as JSON Lines if its first line, or most lines, look like it."""
     if path.suffix.lower() in _TABLE_SUFFIXES:  # its header, quotes and other columns would pass for prompts
         raise SetupError(f"Cannot read {path}: it is a table. Save it as JSON Lines, or as text with a prompt a line.")
@@ -49,7 +49,7 @@ def read_prompts(path: Path, prompt_format: PromptFileFormat, options: Options) 
     is_json = path.suffix.lower() in _JSON_SUFFIXES or objects[0] or 2 * sum(objects) > len(objects)
     if is_json and (first in ("{", "[") or first.startswith("[{")):
         raise SetupError(f"Cannot read {name_of(path)}: JSON Lines has one whole object on each line, and no array.")
-    lines = [PromptLine({"line": number}, options=options) for number, _ in texts]
+    lines = [PromptFileLine({"line": number}, options=options) for number, _ in texts]
     for line, (_, text) in zip(lines, texts, strict=True):
         try:
             if has_bad_bytes(text):
@@ -60,7 +60,7 @@ def read_prompts(path: Path, prompt_format: PromptFileFormat, options: Options) 
     return lines
 
 
-def _fill(line: PromptLine, fields: dict[str, Any], prompt_format: PromptFileFormat) -> None:
+def _fill(line: PromptFileLine, fields: dict[str, Any], prompt_format: PromptChatWrapper) -> None:
     fields = {name: value for name, value in fields.items() if value is not None}
     if "id" in fields:
         line.labels["id"] = fields.pop("id")

@@ -26,7 +26,7 @@ ROUNDS, PROMPT_TOKENS, MBIT_PER_S = 5, 2000, 100
 _PORT = 8000
 
 
-class NamespacedCluster(NamespaceNetwork):
+class NetnsCluster(NamespaceNetwork):
     def start(self, model: str, prefill_threads: int) -> None:
         self._environment = os.environ | {"BATON_MODEL": model, "BATON_CLUSTER_TOKEN": secrets.token_hex(16)}
         self._processes: list[subprocess.Popen[bytes]] = []
@@ -76,7 +76,7 @@ class NamespacedCluster(NamespaceNetwork):
 def measure(model: str, prefill_threads: int) -> tuple[float, float]:
     """The median time to the second token, on the unshaped link and on the slow one."""
     waits_s: dict[int | None, list[float]] = {None: [], MBIT_PER_S: []}
-    with NamespacedCluster() as cluster:
+    with NetnsCluster() as cluster:
         cluster.start(model, prefill_threads)
         cluster.second_token_s()  # the pools' memory is committed on first use
         for rate in [*waits_s] * ROUNDS:

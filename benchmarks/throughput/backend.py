@@ -11,18 +11,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from baton.bench.target import BenchTarget
-from baton_common.net.endpoint import CALL_ERRORS, Endpoint
+from baton_common.net.endpoint import CALL_ERRORS, HttpEndpoint
 from baton_common.system.host import usable_cores
 from benchmarks.cluster import baton_target, free_address, target_at
-from benchmarks.throughput.speed import Workload, measure
+from benchmarks.throughput.speed import SpeedBenchWorkload, measure
 
 ROUNDS, SLOTS, KV_TOKENS = 5, 16, 32768
-PREFILL, ONE, MANY = Workload(1, 512, 1, 3), Workload(1, 32, 64, 3), Workload(SLOTS, 16, 64, 1)
+PREFILL, ONE, MANY = (
+    SpeedBenchWorkload(1, 512, 1, 3),
+    SpeedBenchWorkload(1, 32, 64, 3),
+    SpeedBenchWorkload(SLOTS, 16, 64, 1),
+)
 
 
 @contextmanager
 def bare_engine(file: str) -> Iterator[BenchTarget]:
-    endpoint = Endpoint(free_address())
+    endpoint = HttpEndpoint(free_address())
     flags = f"--port {endpoint.address.port} -t {usable_cores()} -np {SLOTS} -c {KV_TOKENS} --cache-ram 0 -kvu"
     with subprocess.Popen(["llama-server", "-m", file, *flags.split()], stderr=subprocess.DEVNULL) as server:
         try:

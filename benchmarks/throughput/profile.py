@@ -12,9 +12,9 @@ import typer
 from baton.cli.startup import import_transformers_without_torch
 from baton.flags import with_settings
 from baton_common.checkpoint import Checkpoint
-from baton_common.protocol.messages import Attempt, Generate
+from baton_common.protocol.messages import Attempt, GenerateCommand
 from baton_common.protocol.sampling_params import SamplingParams
-from baton_common.settings import KernelChoice, ModelSettings, NodeSettings
+from baton_common.settings import KernelBackendName, ModelSettings, NodeSettings
 from baton_common.system.host import usable_cores
 from model_engine.engine import Engine
 from model_engine.loader import load_engine
@@ -25,19 +25,19 @@ STEPS = 15
 SHORT, LONG = 128, 4000  # tokens of context
 
 
-class ProfiledLoad(NamedTuple):
+class ProfiledBatchShape(NamedTuple):
     name: str
     sequences: int
     tokens: int  # of each
     position: int
 
 
-def plan_for(engine: Engine, load: ProfiledLoad) -> list[ScheduledChunk]:
+def plan_for(engine: Engine, load: ProfiledBatchShape) -> list[ScheduledChunk]:
     plan, length = [], load.position + load.tokens
     for number in range(load.sequences):
         prompt = tuple(random.choices(range(engine.vocab_size), k=length))
         sequence = Sequence.of(
-            Generate(Attempt("profile", number, 0), prompt, length + 1, SamplingParams(temperature=0))
+            GenerateCommand(Attempt("profile", number, 0), prompt, length + 1, SamplingParams(temperature=0))
         )
         table = engine.scheduler.blocks.allocate(length)
         assert table is not None
@@ -48,7 +48,7 @@ def plan_for(engine: Engine, load: ProfiledLoad) -> list[ScheduledChunk]:
     return plan
 
 
-def work_of(kernel: str, op: Any, load: ProfiledLoad, rows: int) -> tuple[float, float]:
+def work_of(kernel: str, op: Any, load: ProfiledBatchShape, rows: int) -> tuple[float, float]:
     """The arithmetic that an instruction needs, and the bytes that must come from memory."""
     if kernel == "multiply":
         return 2 * rows * op.depth * op.width * op.parts, op.panels.nbytes
@@ -59,7 +59,7 @@ def work_of(kernel: str, op: Any, load: ProfiledLoad, rows: int) -> tuple[float,
     return 0, 0
 
 
-def profile(engine: Engine, load: ProfiledLoad) -> dict[str, list[float]]:
+def profile(engine: Engine, load: ProfiledBatchShape) -> dict[str, list[float]]:
     """Seconds, arithmetic and bytes for each kernel, in the fastest of some steps."""
     plan, steps, stage = plan_for(engine, load), [], engine.runner.stage
     programs = cast(Any, {stage.body: load.sequences * load.tokens, stage.head: load.sequences})
@@ -81,7 +81,7 @@ def profile(engine: Engine, load: ProfiledLoad) -> dict[str, list[float]]:
 @with_settings
 def main(model: ModelSettings, node: NodeSettings) -> None:
     import_transformers_without_torch()
-    engine = load_engine(Checkpoint(model), replace(node, kernels=KernelChoice.CPU, kv_tokens=2 * LONG))
+    engine = load_engine(Checkpoint(model), replace(node, kernels=KernelBackendName.CPU, kv_tokens=2 * LONG))
     from benchmarks.throughput.peaks import measure_peaks  # only now do the kernels come from Baton's cache
 
     amx = "/amx/" in engine.numerics
@@ -89,10 +89,10 @@ def main(model: ModelSettings, node: NodeSettings) -> None:
     print(f"Peaks: {peaks.flops / 1e9:.0f} GFLOP/s in {kind}, and {peaks.bytes_per_second / 1e9:.1f} GB/s")
     for position in (SHORT, LONG):
         loads = [
-            ProfiledLoad("A chunk", 1, engine.scheduler.chunk_budget.max_chunk_tokens, position),
-            ProfiledLoad("One stream", 1, 1, position),
+            ProfiledBatchShape("A chunk", 1, engine.scheduler.chunk_budget.max_chunk_tokens, position),
+            ProfiledBatchShape("One stream", 1, 1, position),
         ]
-        for load in [*loads, ProfiledLoad("16 streams", 16, 1, position)][: 3 if position == SHORT else 2]:
+        for load in [*loads, ProfiledBatchShape("16 streams", 16, 1, position)][: 3 if position == SHORT else 2]:
             if load.position + load.tokens >= engine.max_tokens:
                 continue
             print(

@@ -27,7 +27,7 @@ from baton_common.net.listeners import raise_open_files_limit
 from baton_common.protocol import messages
 from baton_common.protocol.messages import (
     Address,
-    Generate,
+    GenerateCommand,
     ModelFingerprint,
     NodeInfo,
     NodeLoad,
@@ -52,7 +52,9 @@ class ScriptedNode:
     def __init__(self, socket: ClientConnection, text: list[int]) -> None:
         self._socket = socket
         self._text = text
-        self._commands: list[tuple[Generate, int]] = []  # each with the offset in the text where its output begins
+        self._commands: list[
+            tuple[GenerateCommand, int]
+        ] = []  # each with the offset in the text where its output begins
 
     @classmethod
     @asynccontextmanager
@@ -72,7 +74,7 @@ class ScriptedNode:
     async def start(self, streams: int) -> None:
         self._commands = []
         while len(self._commands) < streams:
-            if isinstance(command := messages.COMMAND.decode(await self._socket.recv()), Generate):
+            if isinstance(command := messages.COMMAND.decode(await self._socket.recv()), GenerateCommand):
                 self._commands.append((command, random.randrange(len(self._text))))
                 started = messages.AttemptStarted(command.attempt)
                 await self._socket.send(messages.REPORT.encode(NodeReport(_LOAD, (started,))))
@@ -97,7 +99,7 @@ class TokenCountingClients:
         body = json.dumps({"prompt": "Once upon a time", "max_tokens": tokens, "ignore_eos": True, "stream": True})
         headers = f"Host: {address}\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
         for _stream in range(streams):
-            transport, _ = await asyncio.get_running_loop().create_connection(lambda: _EventCounter(self), *address)
+            transport, _ = await asyncio.get_running_loop().create_connection(lambda: _SseEventCounter(self), *address)
             self._transports.append(transport)
         for transport in self._transports:
             transport.write(f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n{body}".encode())
@@ -116,7 +118,7 @@ class TokenCountingClients:
             transport.close()
 
 
-class _EventCounter(asyncio.Protocol):
+class _SseEventCounter(asyncio.Protocol):
     def __init__(self, clients: TokenCountingClients) -> None:
         self._clients = clients
         self._tail = b""
@@ -128,7 +130,7 @@ class _EventCounter(asyncio.Protocol):
         self._clients.count(data.count(_EVENT))
 
 
-class ServerProcess(NamedTuple):
+class BenchServerProcess(NamedTuple):
     address: Address
     process: psutil.Process
 
@@ -138,14 +140,14 @@ class ServerProcess(NamedTuple):
 
 
 @contextmanager
-def started(*arguments: str) -> Iterator[ServerProcess]:
+def started(*arguments: str) -> Iterator[BenchServerProcess]:
     """Runs `python -m` with these arguments and a free port as the last one, and waits until the server is alive."""
     address = free_address()
     with subprocess.Popen([sys.executable, "-m", *arguments, str(address.port)], stdout=subprocess.DEVNULL) as process:
         try:
             while process.poll() is None and not is_alive(address):
                 sleep(0.2)
-            yield ServerProcess(address, psutil.Process(process.pid))
+            yield BenchServerProcess(address, psutil.Process(process.pid))
         finally:
             process.terminate()
 
@@ -156,7 +158,9 @@ def is_alive(address: Address) -> bool:
     return False
 
 
-async def timed(server: ServerProcess, clients: TokenCountingClients, tokens: int, work: Awaitable[object]) -> _Result:
+async def timed(
+    server: BenchServerProcess, clients: TokenCountingClients, tokens: int, work: Awaitable[object]
+) -> _Result:
     began_at, spent_s = perf_counter(), server.cpu_s
     await work
     await clients.wait_for(tokens)
@@ -165,7 +169,7 @@ async def timed(server: ServerProcess, clients: TokenCountingClients, tokens: in
     return result
 
 
-async def relay(master: ServerProcess, node: ScriptedNode, streams: int, tokens: int, ahead: int) -> _Result:
+async def relay(master: BenchServerProcess, node: ScriptedNode, streams: int, tokens: int, ahead: int) -> _Result:
     async def emit() -> None:
         for number in range(tokens):
             await clients.wait_for((number - ahead + 1) * streams)
@@ -176,12 +180,12 @@ async def relay(master: ServerProcess, node: ScriptedNode, streams: int, tokens:
     return await timed(master, clients, streams * tokens, emit())
 
 
-async def stream(bare: ServerProcess, streams: int, tokens: int) -> _Result:
+async def stream(bare: BenchServerProcess, streams: int, tokens: int) -> _Result:
     clients = TokenCountingClients()
     return await timed(bare, clients, streams * tokens, clients.send_requests(bare.address, streams, tokens))
 
 
-async def measure(master: ServerProcess, bare: ServerProcess) -> None:
+async def measure(master: BenchServerProcess, bare: BenchServerProcess) -> None:
     checkpoint = Checkpoint(ModelSettings())
     text = checkpoint.load_tokenizer().encode((Path(__file__).parents[2] / "LICENSE").read_text())
     rounds: dict[tuple[int, int], list[list[_Result]]] = {load: [] for load in LOADS}

@@ -19,7 +19,7 @@ CLUSTERS = {
 }
 
 
-class Workload(NamedTuple):
+class SpeedBenchWorkload(NamedTuple):
     streams: int
     prompt_tokens: int
     output_tokens: int
@@ -29,10 +29,15 @@ class Workload(NamedTuple):
         return float(self.prompt_tokens / summary["ttft_s"]["p50"])
 
 
-LOADS = Workload(1, 512, 1, 7), Workload(1, 32, 64, 7), Workload(16, 16, 64, 5), Workload(1, 4096, 64, 3)
+LOADS = (
+    SpeedBenchWorkload(1, 512, 1, 7),
+    SpeedBenchWorkload(1, 32, 64, 7),
+    SpeedBenchWorkload(16, 16, 64, 5),
+    SpeedBenchWorkload(1, 4096, 64, 3),
+)
 
 
-def measure(targets: list[BenchTarget], load: Workload) -> list[Summary]:
+def measure(targets: list[BenchTarget], load: SpeedBenchWorkload) -> list[Summary]:
     benchmark = BenchRun(targets, {None: [BenchRequest(0, load.prompt_tokens, load.output_tokens)] * load.streams})
     asyncio.run(benchmark.run(None, load.rounds, None))
     summaries = benchmark.summaries(SloLimits())

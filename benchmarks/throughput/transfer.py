@@ -25,35 +25,35 @@ from baton_common.net.cluster_token import ClusterToken
 from baton_common.protocol.messages import Address, Attempt, KvStatus, ModelFingerprint
 from baton_common.protocol.prefix_hash import prefix_hash
 from baton_common.settings import NodeSettings, TransportChoice
-from kv_transfer.manifest import KvChunkLayout, KvManifest
-from kv_transfer.protocol import KvPrefix, ReserveKv, TransferPlan
+from kv_transfer.manifest import KvChunkLayout, KvHeadManifest
+from kv_transfer.protocol import KvPrefix, ReserveKvMessage, TransferPlan
 from kv_transfer.receive.leases import FollowerReceivers, LeaseTable
 from kv_transfer.receive.receiver import KvReceiver
 from kv_transfer.send.outgoing_kv import OutgoingKv
 from kv_transfer.send.rank_sender import KvDestination, KvDialer
 from kv_transfer.send.sender import KvSender, SendStatus
-from kv_transfer.transport.data_connection import TransportManager
-from model_engine.backends.cpu.stores import KvStore
+from kv_transfer.transport.data_connection import KvTransports
+from model_engine.backends.cpu.stores import CpuPagedKvStore
 from model_engine.cache.block_manager import BlockManager
 from model_engine.cache.kv_pool import KvPool
-from model_engine.cache.state import StateSpec
-from node_runtime.inbox import Inbox
+from model_engine.cache.state import LayerCacheSpec
+from node_runtime.inbox import StepLoopInbox
 
 ROUNDS, TOKENS = 41, 8192
-STATE = [StateSpec.attention(f"layer {number}", 5, 64) for number in range(32)]
+STATE = [LayerCacheSpec.attention(f"layer {number}", 5, 64) for number in range(32)]
 SIZE_BYTES = TOKENS * KvChunkLayout(STATE).position_bytes
-MANIFEST = KvManifest.of(ModelFingerprint("", "", "", ""), [STATE])
+MANIFEST = KvHeadManifest.of(ModelFingerprint("", "", "", ""), [STATE])
 _PLAIN = "plain"
 
 
-class TransferEndpoint:
+class BenchTransferPeer:
     def __init__(self, transport: str) -> None:
         page_size = NodeSettings.page_size
         pages = TOKENS // page_size + 1
         self.blocks = BlockManager(pages, page_size, slots=2)
-        self.pool = KvPool({spec: KvStore(spec, pages, page_size) for spec in STATE}, page_size)
+        self.pool = KvPool({spec: CpuPagedKvStore(spec, pages, page_size) for spec in STATE}, page_size)
         self.kv_endpoint = KvDialer(
-            0, ClusterToken(os.environ["BATON_CLUSTER_TOKEN"]), TransportManager(TransportChoice(transport))
+            0, ClusterToken(os.environ["BATON_CLUSTER_TOKEN"]), KvTransports(TransportChoice(transport))
         )
 
     def sending(self, address: Address, data: memoryview) -> Callable[[], None]:
@@ -65,7 +65,7 @@ class TransferEndpoint:
             salt, milestones = secrets.token_hex(8), SimpleQueue[SendStatus]()
             plan = TransferPlan(Attempt(salt, 0, 0), (KvPrefix(0, TOKENS, prefix_hash(token_ids, salt)),))
             request, outgoing = (
-                ReserveKv(plan, MANIFEST, token_ids, salt),
+                ReserveKvMessage(plan, MANIFEST, token_ids, salt),
                 OutgoingKv(plan, self.pool, [table], lambda: None),
             )
             sender = KvSender(request, outgoing, KvDestination(address, 60), milestones.put, self.kv_endpoint)
@@ -81,7 +81,7 @@ class TransferEndpoint:
                 assert (status.size_bytes, status.transport) == (SIZE_BYTES, transport)
                 leases.release(status.attempt)
 
-        blocks, inbox = self.blocks, Inbox()
+        blocks, inbox = self.blocks, StepLoopInbox()
         leases = LeaseTable(MANIFEST, self.pool, blocks.pages.index, blocks.allocate, report, FollowerReceivers())
         KvReceiver(Address(*listener.getsockname()), self.kv_endpoint, inbox, leases.rank_receiver, leases).start(
             listener
@@ -127,7 +127,7 @@ def main() -> None:
         ways: dict[str, Callable[[], None]] = {
             "A plain memory copy": partial(np.copyto, np.empty_like(source), source),
             "A plain socket": partial(send_plainly, start_receiver(_PLAIN, stack), source.data),
-            **{name: TransferEndpoint(name).sending(start_receiver(name, stack), source.data) for name in baselines},
+            **{name: BenchTransferPeer(name).sending(start_receiver(name, stack), source.data) for name in baselines},
         }
         # The first rounds commit the memory.
         _, _, *rounds = ({name: gigabytes_per_s(move) for name, move in ways.items()} for _ in range(2 + ROUNDS))
@@ -142,7 +142,7 @@ def serve(way: str, descriptor: str) -> NoReturn:
     listener = socket.socket(fileno=int(descriptor))
     if way == _PLAIN:
         receive_plainly(listener)
-    TransferEndpoint(way).receive(listener, way)
+    BenchTransferPeer(way).receive(listener, way)
 
 
 if __name__ == "__main__":

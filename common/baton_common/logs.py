@@ -24,7 +24,7 @@ class LogFields:
         return " ".join(f"{name}={json.dumps(value)}" for name, value in self.values.items())
 
 
-class _JsonFormatter(logging.Formatter):
+class _JsonLogFormatter(logging.Formatter):
     def __init__(self, process_name: str) -> None:
         super().__init__()
         self._process_name = process_name
@@ -54,7 +54,7 @@ def configure_logging(process_name: str, settings: LogSettings) -> None:
     for library in _CHATTY_LIBRARIES:
         logging.getLogger(library).setLevel(max(logging.WARNING, logging.root.level))
     if settings.log_format is LogFormat.JSON:
-        logging.root.handlers[0].setFormatter(_JsonFormatter(process_name))
+        logging.root.handlers[0].setFormatter(_JsonLogFormatter(process_name))
         logging.captureWarnings(True)
         sys.excepthook = lambda _, error, __: logging.getLogger("baton").critical("crashed", exc_info=error)
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -68,4 +68,4 @@ def adopt_logger(name: str) -> None:
 
 
 def logs_json() -> bool:
-    return any(isinstance(handler.formatter, _JsonFormatter) for handler in logging.root.handlers)
+    return any(isinstance(handler.formatter, _JsonLogFormatter) for handler in logging.root.handlers)

@@ -37,12 +37,12 @@ class HandoffMode(StrEnum):
     PREFILL_FIRST = "prefill-first"
 
 
-class LocalPrefill(StrEnum):
+class LocalPrefillMode(StrEnum):
     AUTO = "auto"
     NEVER = "never"
 
 
-class SelectorName(StrEnum):
+class RoutingPolicyName(StrEnum):
     CACHE_AWARE = "cache-aware"
     LEAST_LOAD = "least-load"
     ROUND_ROBIN = "round-robin"
@@ -56,7 +56,7 @@ class TransportChoice(StrEnum):
     NIXL = "nixl"
 
 
-class BackendName(StrEnum):
+class EngineKind(StrEnum):
     AUTO = "auto"
     BATON = "baton"
     LLAMA_CPP = "llama-cpp"
@@ -64,7 +64,7 @@ class BackendName(StrEnum):
     SGLANG = "sglang"
 
 
-class KernelChoice(StrEnum):
+class KernelBackendName(StrEnum):
     AUTO = "auto"
     CPU = "cpu"
     CUDA = "cuda"
@@ -174,8 +174,10 @@ class SloSettings:
 @dataclass(frozen=True)
 class RoutingSettings(SloSettings):
     handoff: HandoffMode = setting(HandoffMode.DECODE_FIRST, "Reserve the decoder's KV before or after prefill.")
-    selector: SelectorName = setting(SelectorName.CACHE_AWARE, "The policy that routes requests to nodes.")
-    local_prefill: LocalPrefill = setting(LocalPrefill.AUTO, "Whether a decode node may run short prefills itself.")
+    selector: RoutingPolicyName = setting(RoutingPolicyName.CACHE_AWARE, "The policy that routes requests to nodes.")
+    local_prefill: LocalPrefillMode = setting(
+        LocalPrefillMode.AUTO, "Whether a decode node may run short prefills itself."
+    )
     auto_balance: bool = setting(False, "Switch nodes between prefill and decode as the load changes.")
 
 
@@ -205,10 +207,10 @@ class MasterSettings(RoutingSettings):
 
 
 @dataclass(frozen=True)
-class BackendSettings:
+class EngineChoiceSettings:
     """Which engine a unified node has."""
 
-    backend: str = setting("auto", "The inference engine. auto prefers Baton's own.", metavar="|".join(BackendName))
+    backend: str = setting("auto", "The inference engine. auto prefers Baton's own.", metavar="|".join(EngineKind))
     backend_program: str | None = setting(None, "The engine's program, if it is not on the PATH.", metavar="FILE")
     backend_url: str | None = setting(None, "Use a running engine, and do not start one.", metavar="URL", once=True)
     backend_api_key: str | None = secret("The API key of the engine at --backend-url.")
@@ -229,7 +231,9 @@ class NodeSettings:
     tp_master_addr: str | None = setting(
         None, "Where a node's ranks meet, on the host of rank 0. Default: a free port there.", metavar="HOST[:PORT]"
     )
-    kernels: KernelChoice = setting(KernelChoice.AUTO, "Tuned CPU or CUDA kernels, or plain torch for any device.")
+    kernels: KernelBackendName = setting(
+        KernelBackendName.AUTO, "Tuned CPU or CUDA kernels, or plain torch for any device."
+    )
     cpu_isa: CpuIsa = setting(CpuIsa.AUTO, "The CPU's matrix or dot-product instructions. auto takes the fastest.")
     dtype: Dtype = setting(Dtype.AUTO, "Precision of the weights. auto keeps the checkpoint's.")
     quantization: Quantization = setting(Quantization.NONE, "Quantize the weights, for speed and memory.")

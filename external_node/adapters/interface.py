@@ -14,26 +14,26 @@ from llguidance import LLTokenizer
 from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError
 from baton_common.protocol.messages import Capability, Logprobs
-from baton_common.settings import EXTERNAL_CONTEXT_TOKENS, BackendName, BackendSettings, NodeSettings
+from baton_common.settings import EXTERNAL_CONTEXT_TOKENS, EngineChoiceSettings, EngineKind, NodeSettings
 from baton_common.system import nvidia
-from external_node.engine_client import EngineClient
-from external_node.upstream_request import UpstreamRequest, UpstreamStarted, UpstreamToken
+from external_node.engine_client import ExternalEngineClient
+from external_node.upstream_request import ExternalEngineRequest, ExternalEngineToken, ExternalRequestStarted
 
 _SPARE_BYTES = 512 << 20  # of a GPU's free memory, which the driver takes before the engine measures it
 
 
 @dataclass(frozen=True)
-class EngineCommand:
+class EngineCommandLine:
     argv: Sequence[str]
     environment: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class EngineLaunchConfig:
+class ExternalLaunchConfig:
     program: Path
     checkpoint: Checkpoint
     node: NodeSettings
-    backend: BackendSettings
+    backend: EngineChoiceSettings
     port: int
     api_key: str
     folder: Path  # a private temporary folder, removed once the engine is ready
@@ -89,7 +89,7 @@ def to_flags(options: Mapping[str, object]) -> list[str]:
 
 
 @dataclass(frozen=True)
-class EngineCapabilities:
+class ExternalEngineInfo:
     version: str
     capabilities: frozenset[Capability]
     max_tokens: int  # the longest token log
@@ -98,8 +98,8 @@ class EngineCapabilities:
     min_kv_tokens: int | None = None  # if `kv_tokens` is a guess: the size to assume once the cache has run full
 
 
-class EngineAdapter(ABC):
-    backend: ClassVar[BackendName]
+class ExternalEngineAdapter(ABC):
+    backend: ClassVar[EngineKind]
     program: ClassVar[str]
     install_hint: ClassVar[str]  # how the user installs it
     owned_by: ClassVar[str]  # that field in its `/v1/models`, which identifies an engine at --backend-url
@@ -109,16 +109,16 @@ class EngineAdapter(ABC):
     health_path: ClassVar[str] = "/health"  # a route that is cheap enough to poll every second
     max_allowed_ids: ClassVar[int] = sys.maxsize  # the longest `allowed_ids` that a request may have
 
-    def __init__(self, client: EngineClient, vocabulary: LLTokenizer | None) -> None:
+    def __init__(self, client: ExternalEngineClient, vocabulary: LLTokenizer | None) -> None:
         self.client = client
         self.vocabulary = vocabulary
 
     @staticmethod
     @abstractmethod
-    def command(launch: EngineLaunchConfig) -> EngineCommand: ...
+    def command(launch: ExternalLaunchConfig) -> EngineCommandLine: ...
 
     @abstractmethod
-    async def capabilities(self, launch: EngineLaunchConfig | None) -> EngineCapabilities:
+    async def capabilities(self, launch: ExternalLaunchConfig | None) -> ExternalEngineInfo:
         """Asks the running engine. `launch` is None if Baton did not start it."""
 
     @abstractmethod
@@ -126,7 +126,7 @@ class EngineAdapter(ABC):
         """The engine's own token ids for the text, with no special tokens added."""
 
     @abstractmethod
-    def generate(self, request: UpstreamRequest) -> AsyncGenerator[UpstreamStarted | UpstreamToken]:
+    def generate(self, request: ExternalEngineRequest) -> AsyncGenerator[ExternalRequestStarted | ExternalEngineToken]:
         """Yields at least one token, but may end before `max_tokens` or a stop id. Closing it aborts the request."""
 
     async def prompt_logprobs(self, prompt: Sequence[int], top_count: int, cache_salt: str) -> list[Logprobs]:

@@ -20,16 +20,22 @@ from llguidance import LLTokenizer
 
 from baton_common.errors import SetupError, first_line
 from baton_common.protocol.messages import CAPABILITIES, Logprobs
-from baton_common.settings import EXTERNAL_CONTEXT_TOKENS, BackendName
+from baton_common.settings import EXTERNAL_CONTEXT_TOKENS, EngineKind
 from external_node.adapters.interface import (
-    EngineAdapter,
-    EngineCapabilities,
-    EngineCommand,
-    EngineLaunchConfig,
+    EngineCommandLine,
+    ExternalEngineAdapter,
+    ExternalEngineInfo,
+    ExternalLaunchConfig,
     to_flags,
 )
-from external_node.engine_client import EngineClient, EngineKvFull, ExternalEngineError
-from external_node.upstream_request import UpstreamRequest, UpstreamStarted, UpstreamToken, sum_biases, to_logprobs
+from external_node.engine_client import ExternalEngineClient, ExternalEngineError, ExternalKvFullError
+from external_node.upstream_request import (
+    ExternalEngineRequest,
+    ExternalEngineToken,
+    ExternalRequestStarted,
+    sum_biases,
+    to_logprobs,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -50,18 +56,18 @@ _BATCH_TOKENS = 512  # the engine sets aside logits for this many tokens
 _MAX_STATE_BYTES = 1 << 30  # of a recurrent model, in all its slots
 
 
-class LlamaCppAdapter(EngineAdapter):
-    backend, program, owned_by, reads_gguf = BackendName.LLAMA_CPP, "llama-server", "llamacpp", True
+class LlamaCppAdapter(ExternalEngineAdapter):
+    backend, program, owned_by, reads_gguf = EngineKind.LLAMA_CPP, "llama-server", "llamacpp", True
     install_hint = "`brew install llama.cpp` or `conda install -c conda-forge llama.cpp`"
     settings = frozenset({"kv_tokens", "n_gpu_layers"})
 
-    def __init__(self, client: EngineClient, vocabulary: LLTokenizer | None) -> None:
+    def __init__(self, client: ExternalEngineClient, vocabulary: LLTokenizer | None) -> None:
         super().__init__(client, vocabulary)
         self._salts: dict[int, str] = {}  # the cache salt of each slot's KV, since the engine itself has no salts
         self._partial_ids = _partial_character_ids(vocabulary)
 
     @staticmethod
-    def command(launch: EngineLaunchConfig) -> EngineCommand:
+    def command(launch: ExternalLaunchConfig) -> EngineCommandLine:
         node, footprint = launch.node, GgufFootprint(**launch.checkpoint.gguf_footprint)
         kv_tokens, slots = _pool_tokens(launch), footprint.limit_slots(node.max_num_seqs)
         options = {
@@ -81,12 +87,12 @@ class LlamaCppAdapter(EngineAdapter):
             "--n-gpu-layers": gpu_layers(launch, footprint, kv_tokens, slots),
         }
         environment = {"LLAMA_API_KEY": launch.api_key, **launch.visible_gpus_env}
-        return EngineCommand([str(launch.program), *to_flags(options)], environment)
+        return EngineCommandLine([str(launch.program), *to_flags(options)], environment)
 
-    async def capabilities(self, launch: EngineLaunchConfig | None) -> EngineCapabilities:
+    async def capabilities(self, launch: ExternalLaunchConfig | None) -> ExternalEngineInfo:
         props = await self.client.json("/props")
         tokens, slots = props["default_generation_settings"]["n_ctx"], props["total_slots"]
-        found = EngineCapabilities(
+        found = ExternalEngineInfo(
             props["build_info"], CAPABILITIES - {"prompt_logprobs", "media"}, tokens, tokens, slots
         )
         if launch is None:  # the engine does not say whether each slot has that many tokens, or all share them
@@ -97,7 +103,9 @@ class LlamaCppAdapter(EngineAdapter):
     async def tokenize(self, text: str) -> list[int]:
         return list((await self.client.json("/tokenize", {"content": text}))["tokens"])
 
-    async def generate(self, request: UpstreamRequest) -> AsyncGenerator[UpstreamStarted | UpstreamToken]:
+    async def generate(
+        self, request: ExternalEngineRequest
+    ) -> AsyncGenerator[ExternalRequestStarted | ExternalEngineToken]:
         streams = request.max_tokens > 1 and self._partial_ids.isdisjoint(request.output_ids[-_UNSTREAMED_TOKENS:])
         try:
             async with aclosing(self._stream(request) if streams else self._unstreamed(request)) as items:
@@ -106,20 +114,22 @@ class LlamaCppAdapter(EngineAdapter):
                     yield item
         except ExternalEngineError as error:
             if _KV_IS_FULL in str(error):
-                raise EngineKvFull(str(error)) from None
+                raise ExternalKvFullError(str(error)) from None
             raise
 
-    async def _stream(self, request: UpstreamRequest) -> AsyncGenerator[UpstreamStarted | UpstreamToken]:
+    async def _stream(
+        self, request: ExternalEngineRequest
+    ) -> AsyncGenerator[ExternalRequestStarted | ExternalEngineToken]:
         seen: list[int] = []
         async with aclosing(self.client.events("/completion", self._body(request, stream=True))) as events:
             async for event in events:
                 if progress := event.get("prompt_progress"):
-                    yield UpstreamStarted(progress["cache"])
+                    yield ExternalRequestStarted(progress["cache"])
                 elif event["tokens_predicted"] > len(seen) + len(event["tokens"]):
                     break
                 elif event["tokens"]:
                     seen += event["tokens"]
-                    yield UpstreamToken(seen[-1], _logprobs(event, request.sampling.top_logprobs))
+                    yield ExternalEngineToken(seen[-1], _logprobs(event, request.sampling.top_logprobs))
             else:
                 return
         again = replace(request, output_ids=(*request.output_ids, *seen), max_tokens=1)
@@ -128,7 +138,7 @@ class LlamaCppAdapter(EngineAdapter):
         async for item in self._unstreamed(replace(again, sampling=sampling, allowed_ids=allowed_ids)):
             yield item
 
-    async def _candidates(self, request: UpstreamRequest) -> list[int]:
+    async def _candidates(self, request: ExternalEngineRequest) -> list[int]:
         """The tokens that the stream may have left out: the partial ones that pass top-k, top-p and min-p."""
         sampling = request.sampling
         if request.is_greedy or (sampling.top_k, sampling.top_p, sampling.min_p) == (0, 1, 0):
@@ -140,17 +150,19 @@ class LlamaCppAdapter(EngineAdapter):
         passing = (each["id"] for each in reply["completion_probabilities"][0]["top_probs"] if each["prob"])
         return [*(self._partial_ids.intersection(passing) or self._partial_ids)]
 
-    async def _unstreamed(self, request: UpstreamRequest) -> AsyncGenerator[UpstreamStarted | UpstreamToken]:
+    async def _unstreamed(
+        self, request: ExternalEngineRequest
+    ) -> AsyncGenerator[ExternalRequestStarted | ExternalEngineToken]:
         top_count = request.sampling.top_logprobs
         request = replace(request, max_tokens=min(request.max_tokens, _UNSTREAMED_TOKENS if top_count is None else 1))
         reply = await self.client.json("/completion", self._body(request, stream=False))
-        yield UpstreamStarted(reply["timings/cache_n"])
+        yield ExternalRequestStarted(reply["timings/cache_n"])
         has_logprobs = top_count is None or "completion_probabilities" in reply
         for token_id in reply["tokens"]:
             logprobs = _logprobs(reply, top_count) if has_logprobs else await self._fetch_logprobs(request, token_id)
-            yield UpstreamToken(token_id, logprobs)
+            yield ExternalEngineToken(token_id, logprobs)
 
-    async def _fetch_logprobs(self, request: UpstreamRequest, token_id: int) -> Logprobs:
+    async def _fetch_logprobs(self, request: ExternalEngineRequest, token_id: int) -> Logprobs:
         """The engine gives no logprobs for a partial token, but lists it among the alternatives to a whole one."""
         whole = next(other for other in count() if other not in self._partial_ids)
         for listed in (64, 4096, 1 << 30):
@@ -161,7 +173,7 @@ class LlamaCppAdapter(EngineAdapter):
                 return Logprobs(top[token_id], logprobs.top[: request.sampling.top_logprobs])
         raise ExternalEngineError("the engine gave no logprob for a token that it sampled")
 
-    def _body(self, request: UpstreamRequest, *, stream: bool) -> dict[str, Any]:
+    def _body(self, request: ExternalEngineRequest, *, stream: bool) -> dict[str, Any]:
         sampling, token_ids = request.sampling, request.token_ids
         is_penalized = sampling.repetition_penalty != 1 or any(request.penalty_fields().values())
         body = {
@@ -188,11 +200,11 @@ class LlamaCppAdapter(EngineAdapter):
         return request.with_options(body)
 
 
-def _pool_tokens(launch: EngineLaunchConfig) -> int:
+def _pool_tokens(launch: ExternalLaunchConfig) -> int:
     return launch.node.kv_tokens or max(launch.context_tokens, EXTERNAL_CONTEXT_TOKENS)
 
 
-def _biases(request: UpstreamRequest) -> dict[int, float]:
+def _biases(request: ExternalEngineRequest) -> dict[int, float]:
     """The engine's frequency penalty counts the prompt, which a bias refunds. Its repeat penalty divides biases too."""
     frequency, seen, penalty = request.sampling.frequency_penalty, set(request.token_ids), _repeat_penalty(request)
     refunds = ((each, frequency * times) for each, times in Counter(request.prompt if frequency else ()).items())
@@ -201,7 +213,7 @@ def _biases(request: UpstreamRequest) -> dict[int, float]:
     return sum_biases(request.sampling.logit_bias, scaled)
 
 
-def _repeat_penalty(request: UpstreamRequest) -> float:
+def _repeat_penalty(request: ExternalEngineRequest) -> float:
     """Clamped so that float32 does not overflow. The bounds are far beyond what changes an output."""
     return min(max(request.sampling.repetition_penalty, 1e-6), 1e6)
 
@@ -242,7 +254,7 @@ class GgufFootprint:
         return sum(total <= budget_bytes for total in accumulate(reversed(sizes)))
 
 
-def gpu_layers(launch: EngineLaunchConfig, footprint: GgufFootprint, kv_tokens: int, slots: int) -> int:
+def gpu_layers(launch: ExternalLaunchConfig, footprint: GgufFootprint, kv_tokens: int, slots: int) -> int:
     layers = len(footprint.weight_bytes) + 1
     if (requested := launch.backend.n_gpu_layers or "auto") != "auto":
         return layers if requested in ("all", "-1") else int(requested)
@@ -256,7 +268,7 @@ def gpu_layers(launch: EngineLaunchConfig, footprint: GgufFootprint, kv_tokens: 
     return fitting
 
 
-def _devices(launch: EngineLaunchConfig) -> list[tuple[int, int]]:
+def _devices(launch: ExternalLaunchConfig) -> list[tuple[int, int]]:
     """The total and the free bytes of each GPU. The engine is asked, since it also knows Metal's and Vulkan's."""
     command, environment = [str(launch.program), "--list-devices"], {**os.environ, **launch.visible_gpus_env}
     try:

@@ -7,29 +7,35 @@ from typing import Any
 
 from baton_common.protocol.messages import CAPABILITIES, Logprobs
 from baton_common.protocol.prefix_hash import prefix_hash
-from baton_common.settings import BackendName
+from baton_common.settings import EngineKind
 from external_node.adapters.interface import (
-    EngineAdapter,
-    EngineCapabilities,
-    EngineCommand,
-    EngineLaunchConfig,
+    EngineCommandLine,
+    ExternalEngineAdapter,
+    ExternalEngineInfo,
+    ExternalLaunchConfig,
     to_flags,
 )
-from external_node.engine_client import ExternalEngineError, RequestRefused
-from external_node.upstream_request import UpstreamRequest, UpstreamStarted, UpstreamToken, sum_biases, to_logprobs
+from external_node.engine_client import ExternalEngineError, ExternalEngineRefusal
+from external_node.upstream_request import (
+    ExternalEngineRequest,
+    ExternalEngineToken,
+    ExternalRequestStarted,
+    sum_biases,
+    to_logprobs,
+)
 
 _STATIC_FRACTION = 0.88  # its fraction covers weights and KV, and activations come on top
 
 
-class SGLangAdapter(EngineAdapter):
-    backend, program, owned_by = BackendName.SGLANG, "sglang", "sglang"
+class SGLangAdapter(ExternalEngineAdapter):
+    backend, program, owned_by = EngineKind.SGLANG, "sglang", "sglang"
     install_hint = "`pip install sglang`, best in an environment of its own"
     settings = frozenset({"tp", "pp", "dtype", "kv_tokens"})
     supports_cpu = False
     health_path = "/model_info"  # its /health generates a token, which takes a second
 
     @staticmethod
-    def command(launch: EngineLaunchConfig) -> EngineCommand:
+    def command(launch: ExternalLaunchConfig) -> EngineCommandLine:
         node, checkpoint = launch.node, launch.checkpoint
         secret = launch.folder / "key.yaml"  # no environment variable sets the key, and a command line is public
         secret.write_text(json.dumps({"api-key": launch.api_key}))
@@ -53,23 +59,25 @@ class SGLangAdapter(EngineAdapter):
             "--incremental-streaming-output": True,
         }
         environment = {"SGLANG_RETURN_ORIGINAL_LOGPROB": "1", **launch.visible_gpus_env}  # not scaled by temperature
-        return EngineCommand([str(launch.program), "serve", *to_flags(options)], environment)
+        return EngineCommandLine([str(launch.program), "serve", *to_flags(options)], environment)
 
-    async def capabilities(self, launch: EngineLaunchConfig | None) -> EngineCapabilities:
+    async def capabilities(self, launch: ExternalLaunchConfig | None) -> ExternalEngineInfo:
         info = await self.client.json("/server_info")
         is_seeded = info["enable_deterministic_inference"] or not (
             info["version"].startswith("0.") or info["speculative_algorithm"]
         )
         capabilities = CAPABILITIES - {"media"} - (set() if is_seeded else {"seeds"})
         # The input limit bounds the whole token log, since a continued request sends its output as part of the prompt.
-        return EngineCapabilities(
+        return ExternalEngineInfo(
             info["version"], capabilities, info["max_req_input_len"], info["max_total_num_tokens"]
         )
 
     async def tokenize(self, text: str) -> list[int]:
         return list((await self.client.json("/tokenize", {"prompt": text, "add_special_tokens": False}))["tokens"])
 
-    async def generate(self, request: UpstreamRequest) -> AsyncGenerator[UpstreamStarted | UpstreamToken]:
+    async def generate(
+        self, request: ExternalEngineRequest
+    ) -> AsyncGenerator[ExternalRequestStarted | ExternalEngineToken]:
         sampling, top_count = request.sampling, request.sampling.top_logprobs
         forced = [(token_id, request.forcing_bias) for token_id in request.allowed_ids]
         banned = [(token_id, -request.forcing_bias) for token_id in request.banned_ids]
@@ -90,11 +98,11 @@ class SGLangAdapter(EngineAdapter):
             async for event in events:
                 meta = _raise_if_aborted(event["meta_info"])
                 if not seen:
-                    yield UpstreamStarted(meta["cached_tokens"])
+                    yield ExternalRequestStarted(meta["cached_tokens"])
                 # Each list ends with what is new, whether or not the server repeats what went before.
                 for index in range(seen - meta["completion_tokens"], 0):
                     logprobs = None if top_count is None else _logprobs(meta, "output", index, top_count)
-                    yield UpstreamToken(event["output_ids"][index], logprobs)
+                    yield ExternalEngineToken(event["output_ids"][index], logprobs)
                 seen = meta["completion_tokens"]
 
     async def prompt_logprobs(self, prompt: Sequence[int], top_count: int, cache_salt: str) -> list[Logprobs]:
@@ -115,7 +123,9 @@ def _body(token_ids: Sequence[int], top_count: int | None, salt: str, parameters
 
 def _raise_if_aborted(meta: dict[str, Any]) -> dict[str, Any]:
     if (ending := meta["finish_reason"]) and ending["type"] == "abort":
-        raise (RequestRefused if ending.get("status_code") == 400 else ExternalEngineError)(str(ending.get("message")))
+        raise (ExternalEngineRefusal if ending.get("status_code") == 400 else ExternalEngineError)(
+            str(ending.get("message"))
+        )
     return meta
 
 

@@ -10,17 +10,23 @@ from typing import Any
 
 from baton_common.protocol.messages import CAPABILITIES, Logprobs
 from baton_common.protocol.prefix_hash import prefix_hash
-from baton_common.settings import BackendName
+from baton_common.settings import EngineKind
 from baton_common.system.host import free_memory_bytes
 from external_node.adapters.interface import (
-    EngineAdapter,
-    EngineCapabilities,
-    EngineCommand,
-    EngineLaunchConfig,
+    EngineCommandLine,
+    ExternalEngineAdapter,
+    ExternalEngineInfo,
+    ExternalLaunchConfig,
     to_flags,
 )
-from external_node.engine_client import RequestRefused
-from external_node.upstream_request import UpstreamRequest, UpstreamStarted, UpstreamToken, sum_biases, to_logprobs
+from external_node.engine_client import ExternalEngineRefusal
+from external_node.upstream_request import (
+    ExternalEngineRequest,
+    ExternalEngineToken,
+    ExternalRequestStarted,
+    sum_biases,
+    to_logprobs,
+)
 
 _MAX_LISTED_IDS = 1024  # in `logit_bias` or `allowed_token_ids`; with more, vLLM's worker raises
 _MAX_STOP_IDS = 64
@@ -28,15 +34,15 @@ _BAN_BIAS = -100.0  # the lowest bias that vLLM accepts
 _CPU_KV_GIB = 4  # without a limit, its CPU build takes nine tenths of all memory
 
 
-class VllmAdapter(EngineAdapter):
-    backend, program, owned_by = BackendName.VLLM, "vllm", "vllm"
+class VllmAdapter(ExternalEngineAdapter):
+    backend, program, owned_by = EngineKind.VLLM, "vllm", "vllm"
     install_hint = "`pip install vllm`, best in an environment of its own"
     settings = frozenset({"tp", "pp", "dtype"})
     max_allowed_ids = _MAX_LISTED_IDS
     _model = ""  # the name that it serves
 
     @staticmethod
-    def command(launch: EngineLaunchConfig) -> EngineCommand:
+    def command(launch: ExternalLaunchConfig) -> EngineCommandLine:
         node, checkpoint = launch.node, launch.checkpoint
         options = {
             "--revision": checkpoint.commit,
@@ -59,22 +65,24 @@ class VllmAdapter(EngineAdapter):
         search_path = filter(None, [str(Path(__file__).with_name("vllm_path")), os.environ.get("PYTHONPATH")])
         own = {"VLLM_API_KEY": launch.api_key, "PYTHONPATH": os.pathsep.join(search_path), **launch.visible_gpus_env}
         environment = {**defaults, **os.environ, **own}
-        return EngineCommand([*_server_argv(launch.program), launch.model, *to_flags(options)], environment)
+        return EngineCommandLine([*_server_argv(launch.program), launch.model, *to_flags(options)], environment)
 
-    async def capabilities(self, launch: EngineLaunchConfig | None) -> EngineCapabilities:
+    async def capabilities(self, launch: ExternalLaunchConfig | None) -> ExternalEngineInfo:
         model = (await self.client.json("/v1/models"))["data"][0]
         self._model, tokens = model["id"], model["max_model_len"]
         cache = "".join(re.findall(r"^vllm:cache_config_info.*", await self.client.text("/metrics"), re.MULTILINE))
         labels = dict(re.findall(r'(\w+)="(\d+)"', cache))
         kv_tokens = int(labels.get("num_gpu_blocks", 0)) * int(labels.get("block_size", 0))
         version = (await self.client.json("/version"))["version"]
-        return EngineCapabilities(version, CAPABILITIES - {"media"}, tokens, max(tokens, kv_tokens))
+        return ExternalEngineInfo(version, CAPABILITIES - {"media"}, tokens, max(tokens, kv_tokens))
 
     async def tokenize(self, text: str) -> list[int]:
         body = {"model": self._model, "prompt": text, "add_special_tokens": False}
         return list((await self.client.json("/tokenize", body))["tokens"])
 
-    async def generate(self, request: UpstreamRequest) -> AsyncGenerator[UpstreamStarted | UpstreamToken]:
+    async def generate(
+        self, request: ExternalEngineRequest
+    ) -> AsyncGenerator[ExternalRequestStarted | ExternalEngineToken]:
         sampling, top_count = request.sampling, request.sampling.top_logprobs
         body = {
             **self._base_body(request.token_ids, top_count, request.cache_salt),
@@ -94,7 +102,7 @@ class VllmAdapter(EngineAdapter):
                 for choice in event["choices"]:
                     for index, token_id in enumerate(choice["token_ids"]):
                         logprobs = None if top_count is None else _logprobs(choice, index, top_count)
-                        yield UpstreamToken(token_id, logprobs)
+                        yield ExternalEngineToken(token_id, logprobs)
 
     async def prompt_logprobs(self, prompt: Sequence[int], top_count: int, cache_salt: str) -> list[Logprobs]:
         body = {**self._base_body(prompt, top_count, cache_salt), "echo": True, "max_tokens": 0}
@@ -121,10 +129,10 @@ def _server_argv(program: Path) -> list[str]:
     return [str(program), "serve"]
 
 
-def _biases(request: UpstreamRequest) -> dict[int, float]:
+def _biases(request: ExternalEngineRequest) -> dict[int, float]:
     own = request.sampling.logit_bias
     if (room := _MAX_LISTED_IDS - len(own) - len(request.banned_ids)) < 0:
-        raise RequestRefused(f"vLLM takes a logit_bias for at most {_MAX_LISTED_IDS} tokens")
+        raise ExternalEngineRefusal(f"vLLM takes a logit_bias for at most {_MAX_LISTED_IDS} tokens")
     penalties = islice(request.penalty_biases().items(), room)
     return sum_biases(own, penalties) | dict.fromkeys(request.banned_ids, _BAN_BIAS)
 

@@ -11,17 +11,17 @@ from dataclasses import dataclass, field
 
 from baton_common.protocol.messages import Address, Attempt, KvStatus
 from baton_common.protocol.prefix_hash import PageHashes, prefix_hash
-from kv_transfer.manifest import KvManifest, channels_between
-from kv_transfer.protocol import CommitKv, ReserveKv, TransferPlan, TransferReply
-from kv_transfer.receive.rank_receiver import ChannelProgress, RankReceiver
+from kv_transfer.manifest import KvHeadManifest, channels_between
+from kv_transfer.protocol import CommitKvMessage, ReserveKvMessage, TransferPlan, TransferReply
+from kv_transfer.receive.rank_receiver import KvReceiveProgress, RankKvReceiver
 from model_engine.cache.block_manager import BlockTable
 from model_engine.cache.kv_pool import KvPool
-from model_engine.cache.prefix_index import PrefixIndex
+from model_engine.cache.prefix_index import PrefixCacheIndex
 from model_engine.cache.state import PagesAndSlot
 
 
 class FollowerReceivers:
-    """The other ranks' `RankReceiver`s, which report to `LeaseTable.record_progress`. This base class has none."""
+    """The other ranks' `RankKvReceiver`s, which report to `LeaseTable.record_progress`. This base class has none."""
 
     addresses: tuple[Address | None, ...] = (None,)  # their KV ports by rank, with None for the leader
 
@@ -42,7 +42,7 @@ class Lease:
     tables: list[BlockTable]  # one for each prefix
     hashes: list[str]  # of the first prefix's pages
     channels: int
-    progress_by_channel: dict[int, ChannelProgress] = field(default_factory=dict)
+    progress_by_channel: dict[int, KvReceiveProgress] = field(default_factory=dict)
     committed: bool = False
 
     @property
@@ -53,15 +53,15 @@ class Lease:
 class LeaseTable:
     def __init__(
         self,
-        manifest: KvManifest,
+        manifest: KvHeadManifest,
         pool: KvPool,
-        index: PrefixIndex,
+        index: PrefixCacheIndex,
         allocate: Callable[[int, list[int]], BlockTable | None],
         report: Callable[[KvStatus], None],
         followers: FollowerReceivers,
     ) -> None:
         self.manifest = manifest
-        self.rank_receiver = RankReceiver(pool, followers.addresses.index(None), self.record_progress)
+        self.rank_receiver = RankKvReceiver(pool, followers.addresses.index(None), self.record_progress)
         self.followers = followers
         self._page_size = pool.page_size
         self._index = index
@@ -69,7 +69,7 @@ class LeaseTable:
         self._report = report
         self.by_attempt: dict[Attempt, Lease] = {}
 
-    def reserve(self, lease_id: str, request: ReserveKv) -> TransferReply:
+    def reserve(self, lease_id: str, request: ReserveKvMessage) -> TransferReply:
         plan = request.plan
         if not (channels := channels_between(request.manifest, self.manifest, self.followers.addresses)):
             return TransferReply("refused", reason="the two nodes hold different models")
@@ -91,13 +91,13 @@ class LeaseTable:
         self._report(KvStatus(plan.attempt, "receiving"))
         return grant
 
-    def record_progress(self, progress: ChannelProgress) -> None:
+    def record_progress(self, progress: KvReceiveProgress) -> None:
         if lease := self._uncommitted(progress.lease):
             lease.progress_by_channel[progress.channel] = progress
             if progress.size_bytes:
                 self._report(KvStatus(lease.plan.attempt, "receiving"))
 
-    def commit(self, request: CommitKv) -> TransferReply:
+    def commit(self, request: CommitKvMessage) -> TransferReply:
         if (lease := self._uncommitted(request.lease)) is None:
             return TransferReply("busy", reason="the lease has ended")
         finished = [progress for _, progress in sorted(lease.progress_by_channel.items()) if progress.checksum]

@@ -18,7 +18,7 @@ from model_engine.cache.state import PagesAndSlot
 
 
 @dataclass(frozen=True, slots=True)
-class ChannelProgress:
+class KvReceiveProgress:
     lease: str
     channel: int
     size_bytes: int
@@ -35,8 +35,8 @@ class _IncomingChannel:
     checksum: xxhash.xxh3_128 = field(default_factory=xxhash.xxh3_128)
 
 
-class RankReceiver:
-    def __init__(self, pool: KvPool, rank: int, report: Callable[[ChannelProgress], None]) -> None:
+class RankKvReceiver:
+    def __init__(self, pool: KvPool, rank: int, report: Callable[[KvReceiveProgress], None]) -> None:
         self.max_chunk_bytes = KvChunkLayout(pool.stores).max_chunk_bytes
         self._pool = pool
         self._rank = rank
@@ -77,4 +77,4 @@ class RankReceiver:
     def _report_progress(self, lease_id: str, channel: int, transport: Transport | None) -> None:
         incoming = self._by_lease[lease_id][channel]
         checksum = None if incoming.awaited else incoming.checksum.hexdigest()
-        self._report(ChannelProgress(lease_id, channel, incoming.size_bytes, transport, checksum))
+        self._report(KvReceiveProgress(lease_id, channel, incoming.size_bytes, transport, checksum))

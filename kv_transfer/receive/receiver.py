@@ -12,7 +12,7 @@ from baton_common.protocol.messages import Address, Transport
 from kv_transfer import protocol
 from kv_transfer.probe import answer_probe
 from kv_transfer.receive.leases import LeaseTable
-from kv_transfer.receive.rank_receiver import RankReceiver
+from kv_transfer.receive.rank_receiver import RankKvReceiver
 from kv_transfer.send.rank_sender import KvDialer
 from kv_transfer.transport import rpc
 
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-class StepLoopInbox(Protocol):
+class TaskInbox(Protocol):
     def post(self, task: Callable[[], object]) -> None: ...
 
     def call(self, task: Callable[[], T]) -> T: ...
@@ -34,8 +34,8 @@ class KvReceiver:
         self,
         advertised: Address,
         kv_endpoint: KvDialer,
-        loop: StepLoopInbox,
-        rank_receiver: RankReceiver,
+        loop: TaskInbox,
+        rank_receiver: RankKvReceiver,
         leases: LeaseTable | None = None,
     ) -> None:
         self._advertised = advertised

@@ -19,12 +19,12 @@ from baton_common.protocol.messages import Address
 from kv_transfer import protocol
 from kv_transfer.protocol import TransferReply
 from kv_transfer.send.outgoing_kv import OutgoingKv
-from kv_transfer.transport.data_connection import TransportManager
+from kv_transfer.transport.data_connection import KvTransports
 
 Checksums: TypeAlias = dict[int, Future[str]]  # by channel
 
 
-class PagesReleased(Exception):
+class PagesReleasedError(Exception):
     pass
 
 
@@ -40,13 +40,13 @@ class KvDialer:
 
     rank: int
     token: ClusterToken
-    transports: TransportManager
+    transports: KvTransports
 
     def dial(self, destination: KvDestination, kind: bytes, address: Address | None = None) -> socket.socket:
         return sockets.dial(address or destination.address, kind, self.token, destination.timeout_s)
 
 
-class RankSendHandle(Protocol):
+class RankKvSendHandle(Protocol):
     def offer(self, computed: int) -> None: ...
 
     def send(self, grant: TransferReply, destination: KvDestination) -> Checksums: ...
@@ -54,7 +54,7 @@ class RankSendHandle(Protocol):
     def release(self) -> None: ...
 
 
-class RankSender:
+class RankKvSender:
     def __init__(self, outgoing: OutgoingKv, kv_endpoint: KvDialer) -> None:
         self.outgoing = outgoing
         self._kv_endpoint = kv_endpoint
@@ -97,7 +97,7 @@ class RankSender:
         ):
             for chunk in outgoing.chunks(grant, channel, writer.room):
                 if outgoing.released:
-                    raise PagesReleased
+                    raise PagesReleasedError
                 if chunk is None:
                     seen = self._wait_for_more_than(seen)
                 else:

@@ -9,12 +9,12 @@ from typing import Literal, TypeAlias
 
 from baton_common.errors import first_line
 from baton_common.protocol.codec import ProtocolError
-from baton_common.protocol.messages import Handoff, Migrate
+from baton_common.protocol.messages import Handoff, MigrateCommand
 from kv_transfer import protocol
-from kv_transfer.manifest import KvManifest
-from kv_transfer.protocol import CancelKv, CommitKv, ReserveKv, TransferPlan, TransferReply
+from kv_transfer.manifest import KvHeadManifest
+from kv_transfer.protocol import CancelKvMessage, CommitKvMessage, ReserveKvMessage, TransferPlan, TransferReply
 from kv_transfer.send.outgoing_kv import OutgoingKv
-from kv_transfer.send.rank_sender import Checksums, KvDestination, KvDialer, RankSender, RankSendHandle
+from kv_transfer.send.rank_sender import Checksums, KvDestination, KvDialer, RankKvSender, RankKvSendHandle
 from kv_transfer.transport import rpc
 from model_engine.cache.block_manager import BlockTable
 from model_engine.cache.kv_pool import KvPool
@@ -24,25 +24,25 @@ logger = logging.getLogger(__name__)
 
 SendStatus: TypeAlias = Literal["granted", "committed", "busy", "broken"]
 Notify: TypeAlias = Callable[[SendStatus], None]
-CreateSender: TypeAlias = Callable[[ReserveKv, OutgoingKv, KvDestination, Notify], "KvSender"]
+CreateSender: TypeAlias = Callable[[ReserveKvMessage, OutgoingKv, KvDestination, Notify], "KvSender"]
 
 
 class KvSender:
     def __init__(
         self,
-        request: ReserveKv,
+        request: ReserveKvMessage,
         outgoing: OutgoingKv,
         destination: KvDestination,
         notify: Notify,
         kv_endpoint: KvDialer,
-        followers: Iterable[RankSendHandle] = (),
+        followers: Iterable[RankKvSendHandle] = (),
     ) -> None:
         self._request = request
         self._outgoing = outgoing
         self._destination = destination
         self._notify = notify  # called on the sender's thread
         self._kv_endpoint = kv_endpoint
-        self._rank_senders = [RankSender(outgoing, kv_endpoint), *followers]
+        self._rank_senders = [RankKvSender(outgoing, kv_endpoint), *followers]
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="kv-sender", daemon=True).start()
@@ -74,10 +74,10 @@ class KvSender:
                 return grant
             self._notify("granted")
             try:
-                commit = CommitKv(grant.lease, self._request.plan, self._send(grant))
+                commit = CommitKvMessage(grant.lease, self._request.plan, self._send(grant))
             except Exception:
                 if self._outgoing.released:
-                    call("cancel", protocol.CANCEL.encode(CancelKv(grant.lease)))
+                    call("cancel", protocol.CANCEL.encode(CancelKvMessage(grant.lease)))
                 raise
             return protocol.REPLY.decode(call("commit", protocol.COMMIT.encode(commit)))
 
@@ -95,7 +95,7 @@ class KvSenderFactory:
 
     def __init__(
         self,
-        manifest: KvManifest,
+        manifest: KvHeadManifest,
         pool: KvPool,
         create_sender: CreateSender,
         post: Callable[[Callable[[], None]], None],
@@ -103,7 +103,7 @@ class KvSenderFactory:
         self._manifest, self._pool, self._create_sender, self._post = manifest, pool, create_sender, post
 
     def create(
-        self, plan: TransferPlan, tables: dict[Sequence, BlockTable], to: Handoff | Migrate, notify: Notify
+        self, plan: TransferPlan, tables: dict[Sequence, BlockTable], to: Handoff | MigrateCommand, notify: Notify
     ) -> KvSender:
         """The sender takes over the tables, and releases them. `notify` is called on the step loop's thread."""
 
@@ -113,7 +113,7 @@ class KvSenderFactory:
 
         first = next(iter(tables))
         token_ids = tuple(first.token_ids[: plan.prefixes[0].length])
-        request = ReserveKv(plan, self._manifest, token_ids, first.cache_salt, first.media_items)
+        request = ReserveKvMessage(plan, self._manifest, token_ids, first.cache_salt, first.media_items)
         outgoing = OutgoingKv(plan, self._pool, list(tables.values()), release_tables)
         destination = KvDestination(to.address, to.timeout_s)
         return self._create_sender(request, outgoing, destination, lambda status: self._post(partial(notify, status)))

@@ -43,7 +43,7 @@ _UNWRITTEN_CHUNKS = 64
 
 
 @dataclass(frozen=True, slots=True)
-class _ChannelHello:
+class _KvChannelHello:
     lease: str
     channel: int
     ring_bytes: PositiveInt
@@ -51,10 +51,10 @@ class _ChannelHello:
     nixl: NixlOffer | None = None
 
 
-_HELLO = Codec[_ChannelHello](_ChannelHello)
+_HELLO = Codec[_KvChannelHello](_KvChannelHello)
 
 
-class TransportManager:
+class KvTransports:
     def __init__(self, choice: TransportChoice) -> None:
         self._choice = choice
         self._rings = RingBufferPool()
@@ -71,7 +71,7 @@ class TransportManager:
             shared_ring = ring.address if self._choice in (TransportChoice.AUTO, TransportChoice.SHM) else None
             offer = ring.agent.offer if self._choice is TransportChoice.NIXL else None
             sockets.send_frame(
-                connection, _HELLO.encode(_ChannelHello(lease, channel, len(ring.memory), shared_ring, offer))
+                connection, _HELLO.encode(_KvChannelHello(lease, channel, len(ring.memory), shared_ring, offer))
             )
             transport = sockets.receive_frame(connection, 8).decode()
             if self._choice not in (TransportChoice.AUTO, transport):
@@ -104,7 +104,7 @@ class TransportManager:
                 deliver(hello.lease, hello.channel, memory[offset : offset + size_bytes], transport, done)
 
     def _open_transport(
-        self, connection: socket.socket, hello: _ChannelHello, stack: ExitStack
+        self, connection: socket.socket, hello: _KvChannelHello, stack: ExitStack
     ) -> tuple[Transport, memoryview, Callable[[int, int], None]]:
         """Returns the transport, the memory in which chunks will be, and a function that fetches one into it."""
         shared_ring = None if self._choice is TransportChoice.TCP else hello.shared_ring

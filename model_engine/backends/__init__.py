@@ -6,10 +6,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from baton_common.errors import SetupError
-from baton_common.settings import KernelChoice, NodeSettings
+from baton_common.settings import KernelBackendName, NodeSettings
 from baton_common.system.host import usable_cores
 from model_engine.backends.core_share import CoreShare
-from model_engine.backends.gpus import INSTALL_TORCH, Gpu, automatic_gpus, survey_gpus
+from model_engine.backends.gpus import INSTALL_TORCH, CudaDeviceMemory, automatic_gpus, survey_gpus
 from model_engine.backends.interface import Backend
 from model_engine.weights import WeightLoader
 
@@ -20,11 +20,11 @@ def create_backend(settings: NodeSettings, weights: WeightLoader, cache_folder: 
     cores = CoreShare(settings.cores or usable_cores(), settings.threads, cache_folder)
     device = device_of(settings, rank)
     match _choose_kernels(settings.kernels, device):
-        case KernelChoice.CPU:
+        case KernelBackendName.CPU:
             from model_engine.backends.cpu import create_cpu_backend
 
             return create_cpu_backend(weights, settings, cores, cache_folder)
-        case KernelChoice.CUDA:
+        case KernelBackendName.CUDA:
             from model_engine.backends.cuda.backend import CudaBackend
 
             return CudaBackend(weights, settings.page_size, cores, device, settings.max_num_seqs)
@@ -42,9 +42,9 @@ def device_names(settings: NodeSettings) -> list[str]:
 
 def device_of(settings: NodeSettings, rank: int) -> str:
     """The rank's device. Ranks that are given no particular GPU take the host's usable ones in turn."""
-    names, gpus = device_names(settings), tuple[Gpu, ...]()
+    names, gpus = device_names(settings), tuple[CudaDeviceMemory, ...]()
     device = names[rank % len(names)]
-    if device == "auto" and settings.kernels is not KernelChoice.CPU:
+    if device == "auto" and settings.kernels is not KernelBackendName.CPU:
         gpus = automatic_gpus()
     elif device == "cuda" and settings.ranks > 1:
         gpus = survey_gpus().usable
@@ -63,22 +63,22 @@ def has_triton() -> bool:
     return find_spec("triton") is not None
 
 
-def _choose_kernels(requested: KernelChoice, device: str) -> KernelChoice:
+def _choose_kernels(requested: KernelBackendName, device: str) -> KernelBackendName:
     if device != "cpu":
         require_torch(f"--device {device}")
-    elif requested in (KernelChoice.CUDA, KernelChoice.REFERENCE):
+    elif requested in (KernelBackendName.CUDA, KernelBackendName.REFERENCE):
         require_torch(f"--kernels {requested}")
-    if requested is KernelChoice.REFERENCE:
+    if requested is KernelBackendName.REFERENCE:
         return requested
-    default = KernelChoice.CUDA if device.startswith("cuda") else KernelChoice.CPU
-    tuned = default if requested is KernelChoice.AUTO else requested
-    if (problem := _cuda_problem(device) if tuned is KernelChoice.CUDA else _cpu_problem(device)) is None:
+    default = KernelBackendName.CUDA if device.startswith("cuda") else KernelBackendName.CPU
+    tuned = default if requested is KernelBackendName.AUTO else requested
+    if (problem := _cuda_problem(device) if tuned is KernelBackendName.CUDA else _cpu_problem(device)) is None:
         return tuned
     if requested is tuned:
         raise SetupError(f"The {tuned} kernels {problem}; use --kernels reference.")
     require_torch(f"The {tuned} kernels {problem}, and --kernels reference")
     logger.warning("the %s kernels %s, so this node uses the slow reference kernels", tuned, problem)
-    return KernelChoice.REFERENCE
+    return KernelBackendName.REFERENCE
 
 
 def _cpu_problem(device: str) -> str | None:

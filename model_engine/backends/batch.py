@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from model_engine.cache.kv_pool import KvPool
-from model_engine.cache.state import Indices, PagesAndSlot, StateSpec, StateStore
+from model_engine.cache.state import Indices, LayerCacheSpec, LayerCacheStore, PagesAndSlot
 
 
 class BatchChunk(Protocol):
@@ -32,7 +32,7 @@ class Batch:
     row_bounds: Indices  # [chunks + 1], chunk i has the rows from row_bounds[i] up to row_bounds[i + 1]
     block_tables: Indices  # [chunks, pages], padded with zeros
     slots: Indices  # [chunks], each sequence's state slot
-    stores: Mapping[StateSpec, StateStore]
+    stores: Mapping[LayerCacheSpec, LayerCacheStore]
 
     @classmethod
     def of(cls, chunks: Sequence[BatchChunk], pool: KvPool) -> "Batch":
@@ -54,7 +54,7 @@ class Batch:
         )
 
     @classmethod
-    def for_encoder(cls, rows: int, page_size: int, stores: Mapping[StateSpec, StateStore]) -> "Batch":
+    def for_encoder(cls, rows: int, page_size: int, stores: Mapping[LayerCacheSpec, LayerCacheStore]) -> "Batch":
         """A batch for bidirectional attention: every row is given the last position, and so attends to all rows."""
         zeros = np.zeros(rows, np.int64)
         return cls(

@@ -33,7 +33,7 @@ class CoreShare:
         self._threads = threads or 0
         self._cache_folder = cache_folder
         path = cache_folder / "cores" / _file_name()
-        self._pin = disk_cache.CacheEntryPin(path)
+        self._pin = disk_cache.DiskCachePin(path)
         with disk_cache.locked(path), path.open("a+b") as file:
             if not file.tell():  # every new container has a host name of its own, and so adds a file
                 disk_cache.evict(path.parent, disk_cache.SMALL_FILES_BYTES)

@@ -25,39 +25,39 @@ _TIMEOUT_S = 300.0
 _OCCUPIED = "out of memory", "busy or unavailable"  # CUDA's errors for a GPU that other programs have taken
 
 
-class Gpu(NamedTuple):
+class CudaDeviceMemory(NamedTuple):
     device: str
     free_bytes: int
     total_bytes: int
 
 
-class GpuSurvey(NamedTuple):
-    usable: tuple[Gpu, ...] = ()
+class DetectedGpus(NamedTuple):
+    usable: tuple[CudaDeviceMemory, ...] = ()
     problems: tuple[str, ...] = ()  # why the other GPUs cannot be used
 
 
 @cache
-def survey_gpus() -> GpuSurvey:
+def survey_gpus() -> DetectedGpus:
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not _has_driver():
-        return GpuSurvey()
+        return DetectedGpus()
     if find_spec("torch") is None:
-        return GpuSurvey(problems=(f"torch is missing; {INSTALL_TORCH}",))
+        return DetectedGpus(problems=(f"torch is missing; {INSTALL_TORCH}",))
     command = [sys.executable, "-P", str(Path(__file__).with_name("gpu_probe.py"))]
     try:
         probe = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_TIMEOUT_S)
     except subprocess.TimeoutExpired:
-        return GpuSurvey(problems=(f"CUDA gave no answer in {_TIMEOUT_S:.0f} s",))
+        return DetectedGpus(problems=(f"CUDA gave no answer in {_TIMEOUT_S:.0f} s",))
     if probe.returncode:
         lines = probe.stderr.strip().splitlines() or [f"torch ended with status {probe.returncode}"]
-        return GpuSurvey(problems=(lines[-1].rstrip("."),))
+        return DetectedGpus(problems=(lines[-1].rstrip("."),))
     gpus = json.loads(probe.stdout.splitlines()[-1])
     errors = {gpu["device"]: gpu["error"].partition("\n")[0] for gpu in gpus if "error" in gpu}
-    usable = tuple(Gpu(**gpu) for gpu in gpus if "error" not in gpu)
-    return GpuSurvey(usable, tuple(f"{device} says {error}" for device, error in errors.items()))
+    usable = tuple(CudaDeviceMemory(**gpu) for gpu in gpus if "error" not in gpu)
+    return DetectedGpus(usable, tuple(f"{device} says {error}" for device, error in errors.items()))
 
 
 @cache
-def automatic_gpus() -> tuple[Gpu, ...]:
+def automatic_gpus() -> tuple[CudaDeviceMemory, ...]:
     """The GPUs that `--device auto` may take. The user is told, once, of any that cannot be used."""
     usable, problems = survey_gpus()
     reasons = "; ".join(problems)

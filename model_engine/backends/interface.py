@@ -16,9 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from model_engine.backends.batch import Batch
-from model_engine.cache.state import Indices, StateSpec, StateStore
+from model_engine.cache.state import Indices, LayerCacheSpec, LayerCacheStore
 from model_engine.sampling.sampler import SampleSpec
-from model_engine.weights import Weight
+from model_engine.weights import WeightSpec
 
 # `[rows, features]` in the backend's own array type. Outside a layer stack, rows may be indexed, set and added.
 Tensor: TypeAlias = Any
@@ -69,8 +69,8 @@ class Backend(Protocol):
 
     def load_weights(self) -> None: ...
 
-    def store(self, spec: StateSpec, count: int) -> StateStore:
-        """Allocates that many pages or state slots for one `StateSpec`."""
+    def store(self, spec: LayerCacheSpec, count: int) -> LayerCacheStore:
+        """Allocates that many pages or state slots for one `LayerCacheSpec`."""
 
     def layer_stack(self, layers: Sequence[Layer]) -> LayerStack:
         """Returns a callable that runs the layers one after another."""
@@ -81,40 +81,40 @@ class Backend(Protocol):
     def host_callback(self, function: Map) -> Map:
         """Wraps a function that, unlike a layer, is called at every run with real values, to change them in place."""
 
-    def embedding(self, table: Weight) -> Callable[[Indices], Tensor]: ...
+    def embedding(self, table: WeightSpec) -> Callable[[Indices], Tensor]: ...
 
-    def linear(self, *stacked: Weight) -> Linear:
+    def linear(self, *stacked: WeightSpec) -> Linear:
         """One fused matmul with several matrices, whose outputs lie side by side."""
 
-    def swiglu(self, gate: Weight, up: Weight) -> Map:
+    def swiglu(self, gate: WeightSpec, up: WeightSpec) -> Map:
         """`silu(x @ gate.T) * (x @ up.T)`. The result may only be passed straight to one `linear`."""
 
     def activation(self, kind: ActivationKind) -> Activation: ...
 
-    def rms_norm(self, scale: Weight, eps: float) -> Map: ...
+    def rms_norm(self, scale: WeightSpec, eps: float) -> Map: ...
 
-    def head_norm(self, scale: Weight, eps: float, heads: range) -> Map:
+    def head_norm(self, scale: WeightSpec, eps: float, heads: range) -> Map:
         """The RMS norm of each of those heads, in place. A head is as wide as the scale."""
 
-    def layer_norm(self, scale: Weight, eps: float) -> Map:
+    def layer_norm(self, scale: WeightSpec, eps: float) -> Map:
         """The bias is `scale.bias`."""
 
     def rope(self, table: NDArray[np.float32], heads: int, head_dim: int) -> Layer:
         """Rotates the first `heads` heads of a row in place: the features that the table covers, paired by halves."""
 
-    def attention(self, state: StateSpec, heads: int, window: int | None = None) -> Layer:
+    def attention(self, state: LayerCacheSpec, heads: int, window: int | None = None) -> Layer:
         """Takes rows of queries, keys and values, stores the keys and values, and attends to the KV cache.
 
         A row sees the positions up to its own, and with a sliding window only the last `window` of them.
         """
 
-    def convolution(self, state: StateSpec, taps: Weight) -> Layer:
+    def convolution(self, state: LayerCacheSpec, taps: WeightSpec) -> Layer:
         """SiLU of a causal depthwise convolution. The state slot holds the previous input rows, oldest first.
 
         `taps` is `[width, features]`, and the slot `[width - 1, features]`. A slot counts as zeros at position 0.
         """
 
-    def delta_rule(self, state: StateSpec, log_rates: Weight, offsets: Weight) -> RecurrentLayer:
+    def delta_rule(self, state: LayerCacheSpec, log_rates: WeightSpec, offsets: WeightSpec) -> RecurrentLayer:
         """The gated delta rule (Yang, Kautz and Hatamizadeh, 2024). The state is `[heads, key_dim, value_dim]`.
 
         A row of `gates` is `b` for each head, then `a`. Several heads may share a query and a key, which are scaled

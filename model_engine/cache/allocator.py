@@ -5,13 +5,13 @@ A cell is *held* while it has a reference. After that it is *cached* if the inde
 
 from collections.abc import Iterable
 
-from model_engine.cache.prefix_index import PrefixIndex
+from model_engine.cache.prefix_index import PrefixCacheIndex
 
 
 class BlockAllocator:
     def __init__(self, total: int) -> None:
         self.total = total
-        self.index = PrefixIndex()
+        self.index = PrefixCacheIndex()
         self._references = [0] * total
         # A stack, so that used cells are used again and the untouched rest of a pool costs no memory.
         self._free = list(reversed(range(total)))

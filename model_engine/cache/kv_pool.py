@@ -14,13 +14,21 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from model_engine.cache.state import Indices, PageCopier, PagedStore, PagesAndSlot, StateSpec, StateStore, cells_of
+from model_engine.cache.state import (
+    Indices,
+    LayerCacheSpec,
+    LayerCacheStore,
+    PageCopier,
+    PagedStore,
+    PagesAndSlot,
+    cells_of,
+)
 
 TILE = 32
 
 
 class KvPool:
-    def __init__(self, stores: Mapping[StateSpec, StateStore], page_size: int) -> None:
+    def __init__(self, stores: Mapping[LayerCacheSpec, LayerCacheStore], page_size: int) -> None:
         self.stores = stores
         self.page_size = page_size
         self._by_name = {spec.name: (spec, store) for spec, store in stores.items()}
@@ -30,7 +38,7 @@ class KvPool:
         return cells_of(table.pages, self.page_size, start, stop)
 
     def read_positions(
-        self, state: Collection[StateSpec], table: PagesAndSlot, positions: range, into: memoryview
+        self, state: Collection[LayerCacheSpec], table: PagesAndSlot, positions: range, into: memoryview
     ) -> None:
         if (pages := self._whole_pages(table, positions)) is not None and (copier := self._copier(tuple(state))):
             copier.read(pages, into)
@@ -39,7 +47,7 @@ class KvPool:
                 store.read_tiles(*tiles)
 
     def write_positions(
-        self, state: Collection[StateSpec], table: PagesAndSlot, positions: range, data: memoryview
+        self, state: Collection[LayerCacheSpec], table: PagesAndSlot, positions: range, data: memoryview
     ) -> None:
         if (pages := self._whole_pages(table, positions)) is not None and (copier := self._copier(tuple(state))):
             copier.write(pages, data)
@@ -53,7 +61,7 @@ class KvPool:
             {spec: store.read(cells)[0] for spec, store in self.stores.items() if spec.kind == "slot"}
         )
 
-    def write_slot(self, state: Sequence[StateSpec], table: PagesAndSlot, data: memoryview) -> None:
+    def write_slot(self, state: Sequence[LayerCacheSpec], table: PagesAndSlot, data: memoryview) -> None:
         cells = np.array([table.slot])
         for part, values in _values(state, data):
             spec, store = self._by_name[part.name]
@@ -78,16 +86,16 @@ class KvPool:
             return None
         return np.array(table.pages[positions.start // TILE : positions.stop // TILE], np.int64)
 
-    def _new_copier(self, state: tuple[StateSpec, ...]) -> PageCopier | None:
+    def _new_copier(self, state: tuple[LayerCacheSpec, ...]) -> PageCopier | None:
         parts = list(map(self._place_of, state))
         return parts[0][0].page_copier(parts)
 
-    def _place_of(self, part: StateSpec) -> tuple[PagedStore, slice]:
+    def _place_of(self, part: LayerCacheSpec) -> tuple[PagedStore, slice]:
         spec, store = self._by_name[part.name]
         return cast(PagedStore, store), slice(part.heads.start - spec.first_head, part.heads.stop - spec.first_head)
 
     def _laid_out(
-        self, state: Collection[StateSpec], table: PagesAndSlot, positions: range, data: memoryview
+        self, state: Collection[LayerCacheSpec], table: PagesAndSlot, positions: range, data: memoryview
     ) -> Iterator[tuple[PagedStore, tuple[Indices, slice, NDArray[Any], NDArray[Any]]]]:
         width = len(positions) if len(positions) % TILE else TILE
         cells, rest = self.cells(table, positions.start, positions.stop).reshape(-1, width), np.frombuffer(data, "<u2")
@@ -103,16 +111,16 @@ class KvPool:
 class FrozenSlotState:
     """A copy of a slot's recurrent state, which later steps do not change."""
 
-    def __init__(self, values: Mapping[StateSpec, NDArray[Any]]) -> None:
+    def __init__(self, values: Mapping[LayerCacheSpec, NDArray[Any]]) -> None:
         self._by_name = {spec.name: (spec, value) for spec, value in values.items()}
 
-    def read(self, state: Sequence[StateSpec], into: memoryview) -> None:
+    def read(self, state: Sequence[LayerCacheSpec], into: memoryview) -> None:
         for part, values in _values(state, into):
             spec, whole = self._by_name[part.name]
             values[:] = whole[spec.index_of(part)]
 
 
-def _values(state: Sequence[StateSpec], data: memoryview) -> Iterator[tuple[StateSpec, NDArray[Any]]]:
+def _values(state: Sequence[LayerCacheSpec], data: memoryview) -> Iterator[tuple[LayerCacheSpec, NDArray[Any]]]:
     for spec in state:
         yield spec, np.frombuffer(data[: spec.size_bytes], np.dtype(spec.dtype).newbyteorder("<")).reshape(spec.shape)
         data = data[spec.size_bytes :]

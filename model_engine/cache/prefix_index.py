@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 
 
-class PrefixIndex:
+class PrefixCacheIndex:
     def __init__(self) -> None:
         self._pages: dict[str, int] = {}
         self._hashes: dict[int, str] = {}

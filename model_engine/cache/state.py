@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 Indices: TypeAlias = NDArray[np.int64]
 
 
-class StateSpec(NamedTuple):
+class LayerCacheSpec(NamedTuple):
     """One layer's state. `pages` hold a value of this shape for each position, and a `slot` one for the sequence."""
 
     name: str
@@ -23,7 +23,7 @@ class StateSpec(NamedTuple):
     first_head: int = 0
 
     @classmethod
-    def attention(cls, name: str, kv_heads: int, head_dim: int, first_head: int = 0) -> "StateSpec":
+    def attention(cls, name: str, kv_heads: int, head_dim: int, first_head: int = 0) -> "LayerCacheSpec":
         """The KV of an attention layer: keys, then values."""
         return cls(name, "pages", (2, kv_heads, head_dim), "float16", 1, (1,), first_head)
 
@@ -32,13 +32,13 @@ class StateSpec(NamedTuple):
         count = self.shape[self.axis] // sum(self.head_widths) if self.head_widths else 1
         return range(self.first_head, self.first_head + count)
 
-    def narrowed(self, heads: range) -> "StateSpec":
+    def narrowed(self, heads: range) -> "LayerCacheSpec":
         if heads == self.heads:
             return self
         shape = *self.shape[: self.axis], len(heads) * sum(self.head_widths), *self.shape[self.axis + 1 :]
         return self._replace(shape=shape, first_head=heads.start)
 
-    def index_of(self, part: "StateSpec") -> tuple[slice | Indices, ...]:
+    def index_of(self, part: "LayerCacheSpec") -> tuple[slice | Indices, ...]:
         """The index that picks a narrower spec's heads out of one value of this one."""
         if part == self:
             return ()
@@ -73,7 +73,7 @@ class PagesAndSlot(Protocol):
     def slot(self) -> int: ...
 
 
-class StateStore(Protocol):
+class LayerCacheStore(Protocol):
     """One state's memory, in whatever layout suits the backend.
 
     A cell is a slot's number, or `page * page_size + offset`. Values are `[cells, *spec.shape]`.
@@ -94,7 +94,7 @@ class PageCopier(Protocol):
     def write(self, pages: Indices, data: memoryview) -> None: ...
 
 
-class PagedStore(StateStore, Protocol):
+class PagedStore(LayerCacheStore, Protocol):
     """Cells are `[tiles, positions]`, keys `[tiles, heads, head_dim, positions]`, and values
     `[tiles, heads, positions, head_dim]`. The last two are float16's bits, as uint16."""
 

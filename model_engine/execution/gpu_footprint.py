@@ -8,17 +8,17 @@ from typing import Any, NamedTuple, cast
 
 from baton_common.checkpoint import Checkpoint
 from model_engine.backends.interface import Backend
-from model_engine.cache.state import StateSpec
+from model_engine.cache.state import LayerCacheSpec
 from model_engine.models import model_family
 from model_engine.models.scope import WeightScope
 from model_engine.parallel.communicator import Communicator
 from model_engine.parallel.shard_layout import ShardLayout
-from model_engine.weights import Precision, Weight, WeightLoader
+from model_engine.weights import WeightLoader, WeightPrecision, WeightSpec
 
 
 class GpuFootprint(NamedTuple):
     weight_bytes: int
-    state: list[StateSpec]
+    state: list[LayerCacheSpec]
 
 
 def gpu_footprint(
@@ -30,7 +30,7 @@ def gpu_footprint(
     model = model_family(checkpoint).build(checkpoint.config, scope, checkpoint.max_model_len)
     size_bytes = 4 * sum(vector.size for vector in tally.vectors)
     for stack in tally.stacks:
-        is_wide = in_float32 or weights.precision_of(*stack) is Precision.FLOAT32
+        is_wide = in_float32 or weights.precision_of(*stack) is WeightPrecision.FLOAT32
         size_bytes += (4 if is_wide else 2) * sum(matrix.size for matrix in stack)
     return GpuFootprint(size_bytes, model.state)
 
@@ -39,10 +39,10 @@ class _WeightRecorder:
     page_size = 1
 
     def __init__(self) -> None:
-        self.stacks: set[tuple[Weight, ...]] = set()  # a set, since a tied head is the embedding's own matrix
-        self.vectors: set[Weight] = set()
+        self.stacks: set[tuple[WeightSpec, ...]] = set()  # a set, since a tied head is the embedding's own matrix
+        self.vectors: set[WeightSpec] = set()
 
-    def linear(self, *stacked: Weight) -> None:
+    def linear(self, *stacked: WeightSpec) -> None:
         self.stacks.add(stacked)
 
     embedding = swiglu = linear
@@ -51,7 +51,7 @@ class _WeightRecorder:
         """Every other operation keeps its weights, and their biases, in float32."""
 
         def note(*arguments: Any) -> None:
-            for weight in (each for each in arguments if isinstance(each, Weight)):
+            for weight in (each for each in arguments if isinstance(each, WeightSpec)):
                 self.vectors.update(filter(None, (weight, weight.bias)))
 
         return note

@@ -8,10 +8,10 @@ from baton_common.protocol.messages import ModelFingerprint
 from baton_common.settings import NodeSettings
 from model_engine.backends import create_backend
 from model_engine.cache.kv_pool import KvPool
-from model_engine.cache.state import StateSpec
+from model_engine.cache.state import LayerCacheSpec
 from model_engine.execution.build_digest import build_digest
 from model_engine.execution.pipeline_stage import PipelineStage
-from model_engine.execution.pool_sizing import PoolSize, pool_size
+from model_engine.execution.pool_sizing import KvPoolSize, pool_size
 from model_engine.models import model_family
 from model_engine.models.scope import WeightScope
 from model_engine.parallel.communicator import Communicator
@@ -30,8 +30,8 @@ class ShardInfo:
     chunk_tokens: int
     layers: tuple[int, int]  # from, and up to
     weight_bytes: int
-    state: tuple[StateSpec, ...]
-    room: PoolSize  # the largest pool that fits beside its weights
+    state: tuple[LayerCacheSpec, ...]
+    room: KvPoolSize  # the largest pool that fits beside its weights
 
 
 class ModelShard:
@@ -62,7 +62,7 @@ class ModelShard:
             room,
         )
 
-    def with_pool(self, size: PoolSize) -> PipelineStage:
+    def with_pool(self, size: KvPoolSize) -> PipelineStage:
         backend, counts = self._backend, {"pages": size.pages, "slot": size.slots}
         pool = KvPool({spec: backend.store(spec, counts[spec.kind]) for spec in self.model.state}, backend.page_size)
         hidden = self._checkpoint.config.get_text_config().hidden_size

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from baton_common.errors import SetupError
 from baton_common.settings import GPU_UTILIZATION, NodeSettings
 from model_engine.backends.interface import DeviceMemory
-from model_engine.cache.state import StateSpec
+from model_engine.cache.state import LayerCacheSpec
 
 DRIVER_BYTES = 512 << 20  # what a process takes of a GPU before its first tensor
 _WORKSPACE_BYTES = 512 << 20  # for a step's activations and logits, and for the graphs
@@ -14,14 +14,14 @@ _AMPLE_TOKENS = 8192
 _SLOTS_SHARE = 0.5  # the most of the pool that recurrent state may take
 
 
-class PoolSize(NamedTuple):
+class KvPoolSize(NamedTuple):
     pages: int
     slots: int
 
 
 def pool_size(
-    settings: NodeSettings, state: Sequence[StateSpec], max_model_len: int, weight_bytes: int, memory: DeviceMemory
-) -> PoolSize:
+    settings: NodeSettings, state: Sequence[LayerCacheSpec], max_model_len: int, weight_bytes: int, memory: DeviceMemory
+) -> KvPoolSize:
     token_bytes, slot_bytes = (sum(each.size_bytes for each in state if each.kind == k) for k in ("pages", "slot"))
     page_bytes = settings.page_size * token_bytes
     if memory.total_bytes is None:
@@ -45,7 +45,7 @@ def pool_size(
             f"Too little memory: the weights need {describe_size(weight_bytes)} and the KV pool "
             f"{describe_size(pool_bytes)}, but {describe_size(usable_bytes)} is free; {advice}{flag}."
         )
-    return PoolSize(pages, slots)
+    return KvPoolSize(pages, slots)
 
 
 def ample_tokens(max_model_len: int) -> int:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from model_engine.backends.batch import Batch
 from model_engine.backends.interface import Map, Tensor
-from model_engine.cache.state import StateSpec
+from model_engine.cache.state import LayerCacheSpec
 from model_engine.models.scope import WeightScope
 
 # For each setting that changes the mathematics: the config's value, and the values that Baton implements.
@@ -18,7 +18,7 @@ ConfigOptions: TypeAlias = dict[str, tuple[Any, Collection[Any]]]
 
 class StatefulLayer(Protocol):
     @property
-    def state(self) -> Sequence[StateSpec]:
+    def state(self) -> Sequence[LayerCacheSpec]:
         """The KV or recurrent state that the layer keeps for each sequence."""
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor: ...
@@ -49,7 +49,7 @@ class Model:
     unused_prefixes: tuple[str, ...] = ()  # name prefixes of the checkpoint's tensors that it leaves unused on purpose
 
     @property
-    def state(self) -> list[StateSpec]:
+    def state(self) -> list[LayerCacheSpec]:
         return [spec for layer in self.layers for spec in layer.state]
 
 

@@ -10,7 +10,7 @@ from model_engine.models.layers import Attention, TransformerBlock, decoder, dec
 from model_engine.models.layers.rotary import rope_options, rotary_table
 from model_engine.models.scope import WeightScope
 from model_engine.parallel.shard_layout import HeadRanges, scaled
-from model_engine.weights import Weight
+from model_engine.weights import WeightSpec
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def _attention(
     variant: LlamaVariant,
     window: int | None,
 ) -> Attention:
-    def projection(module: str, width: int, own: range) -> Weight:
+    def projection(module: str, width: int, own: range) -> WeightSpec:
         return scope.weight(module, width, hidden, biases=width * variant.qkv_bias).rows(scaled(own, head_dim))
 
     hidden, state = config.hidden_size, scope.kv_state(heads, head_dim)

@@ -8,13 +8,13 @@ from typing import Any
 
 from model_engine.backends.batch import Batch
 from model_engine.backends.interface import ActivationKind, Layer, Map, Tensor
-from model_engine.cache.state import StateSpec
+from model_engine.cache.state import LayerCacheSpec
 from model_engine.models.interface import ConfigOptions, Model, layer_options
 from model_engine.models.layers import Attention, TransformerBlock, decoder, decoder_scope, gated_mlp, head_norms
 from model_engine.models.layers.rotary import rope_options, rotary_table
 from model_engine.models.scope import WeightScope
 from model_engine.parallel.shard_layout import HeadRanges, scaled
-from model_engine.weights.weight import Deinterleaved, Flattened, Transposed, UnitOffsetScale
+from model_engine.weights.weight import DeinterleavedWeight, FlattenedFilters, TransposedWeight, UnitOffsetScale
 
 
 def options(config: Any) -> ConfigOptions:
@@ -62,10 +62,13 @@ def _attention(config: Any, scope: WeightScope, heads: HeadRanges, rope: Layer) 
     # q_proj holds each head's query, and then that head's gate.
     both = scope.weight("q_proj", 2 * width, hidden).rows(scaled(heads.queries, 2 * head_dim))
     keys, values = (scope.weight(f"{part}_proj", kv_width, hidden).rows(scaled(heads.keys, head_dim)) for part in "kv")
-    gates, sigmoid = backend.linear(both.viewed(Deinterleaved(1, head_dim))), backend.activation(ActivationKind.SIGMOID)
+    gates, sigmoid = (
+        backend.linear(both.viewed(DeinterleavedWeight(1, head_dim))),
+        backend.activation(ActivationKind.SIGMOID),
+    )
     return Attention(
         [state],
-        backend.linear(both.viewed(Deinterleaved(0, head_dim)), keys, values),
+        backend.linear(both.viewed(DeinterleavedWeight(0, head_dim)), keys, values),
         backend.attention(state, len(heads.queries)),
         scope.row_parallel(scope.weight("o_proj", hidden, width), scaled(heads.queries, head_dim)),
         head_norms(config, scope, heads, head_dim, UnitOffsetScale()),
@@ -84,9 +87,9 @@ class DeltaNet:
         features, widths = 2 * keys_width + heads * value_dim, (key_dim, key_dim, group * value_dim)
         qkv = [scaled(own_keys, width, index * keys_width) for index, width in enumerate(widths)]
         conv_shape, delta_shape = (taps - 1, sum(map(len, qkv))), (len(own), key_dim, value_dim)
-        conv = StateSpec(f"{scope.prefix}recent", "slot", conv_shape, "float32", 1, widths, own_keys.start)
-        delta = StateSpec(f"{scope.prefix}memory", "slot", delta_shape, "float32", 0, (group,), own_keys.start)
-        filters = scope.weight("conv1d", features, 1, taps).rows(*qkv).viewed(Flattened(), Transposed())
+        conv = LayerCacheSpec(f"{scope.prefix}recent", "slot", conv_shape, "float32", 1, widths, own_keys.start)
+        delta = LayerCacheSpec(f"{scope.prefix}memory", "slot", delta_shape, "float32", 0, (group,), own_keys.start)
+        filters = scope.weight("conv1d", features, 1, taps).rows(*qkv).viewed(FlattenedFilters(), TransposedWeight())
 
         self.state = [conv, delta]
         self._qkv = backend.linear(scope.weight("in_proj_qkv", features, hidden).rows(*qkv))

@@ -7,10 +7,10 @@ import numpy as np
 
 from baton_common.errors import SetupError
 from model_engine.backends.interface import Backend, Linear, Map, Tensor
-from model_engine.cache.state import Indices, StateSpec
+from model_engine.cache.state import Indices, LayerCacheSpec
 from model_engine.parallel.communicator import Communicator
 from model_engine.parallel.shard_layout import HeadRanges, ShardLayout
-from model_engine.weights import Weight
+from model_engine.weights import WeightSpec
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class WeightScope:
     names: Collection[str]  # of all the checkpoint's tensors
     comm: Communicator
     prefix: str = ""
-    sensitive: bool = False  # see `Weight.sensitive`
+    sensitive: bool = False  # see `WeightSpec.sensitive`
 
     @property
     def layout(self) -> ShardLayout:
@@ -47,10 +47,10 @@ class WeightScope:
     def as_sensitive(self) -> "WeightScope":
         return replace(self, sensitive=True)
 
-    def tensor(self, name: str, *shape: int) -> Weight:
-        return Weight(self.prefix + name, shape, self.sensitive)
+    def tensor(self, name: str, *shape: int) -> WeightSpec:
+        return WeightSpec(self.prefix + name, shape, self.sensitive)
 
-    def weight(self, module: str, *shape: int, biases: int = 0) -> Weight:
+    def weight(self, module: str, *shape: int, biases: int = 0) -> WeightSpec:
         bias = self.tensor(f"{module}.bias", biases) if biases else None
         return replace(self.tensor(f"{module}.weight", *shape), bias=bias)
 
@@ -59,7 +59,7 @@ class WeightScope:
         weights = [self.weight(module, width, depth, biases=width * biased) for module, width in widths.items()]
         return self.backend.linear(*weights)
 
-    def row_parallel(self, weight: Weight, features: range) -> Linear:
+    def row_parallel(self, weight: WeightSpec, features: range) -> Linear:
         """A matmul whose input features are split over the ranks, then an all-reduce. Residual and bias count once."""
         if self.layout.tp == 1:
             return self.backend.linear(weight)
@@ -67,10 +67,10 @@ class WeightScope:
         partial = self.backend.linear(replace(weight.columns(features), bias=weight.bias if is_first else None))
         return lambda x, residual=None: all_reduce(partial(x, residual if is_first else None))
 
-    def vocab_shard(self, table: Weight) -> Weight:
+    def vocab_shard(self, table: WeightSpec) -> WeightSpec:
         return table.rows(self.layout.features(table.shape[0]))
 
-    def embedding(self, table: Weight) -> Callable[[Indices], Tensor]:
+    def embedding(self, table: WeightSpec) -> Callable[[Indices], Tensor]:
         """A vocabulary-parallel embedding: each rank looks up the tokens in its shard, and the results are summed."""
         own, look_up = self.layout.features(table.shape[0]), self.backend.embedding(self.vocab_shard(table))
 
@@ -82,8 +82,8 @@ class WeightScope:
 
         return embed if self.layout.tp > 1 else look_up
 
-    def kv_state(self, heads: HeadRanges, head_dim: int) -> StateSpec:
-        return StateSpec.attention(self.prefix, len(heads.keys), head_dim, heads.keys.start)
+    def kv_state(self, heads: HeadRanges, head_dim: int) -> LayerCacheSpec:
+        return LayerCacheSpec.attention(self.prefix, len(heads.keys), head_dim, heads.keys.start)
 
     def rms_norm(self, module: str, size: int, eps: float) -> Map:
         return self.backend.rms_norm(self.weight(module, size), eps)

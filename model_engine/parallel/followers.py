@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from baton_common.protocol.messages import RankTime
 from model_engine.cache.state import PagesAndSlot
 from model_engine.execution.model_shard import ShardInfo
-from model_engine.execution.pool_sizing import PoolSize
+from model_engine.execution.pool_sizing import KvPoolSize
 from model_engine.scheduling.scheduled_chunk import ScheduledChunk
 
 
@@ -19,7 +19,7 @@ class FollowerRanks:
     def times(self) -> dict[int, RankTime]:
         return {}
 
-    def allocate(self, size: PoolSize) -> None:
+    def allocate(self, size: KvPoolSize) -> None:
         pass
 
     def launch(self, chunks: list[ScheduledChunk]) -> None:

@@ -12,7 +12,7 @@ from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from baton_common.grammars import allowed_tokens
-from baton_common.protocol.messages import Generate
+from baton_common.protocol.messages import GenerateCommand
 
 Logits: TypeAlias = NDArray[np.float32]
 LogitsProcessor: TypeAlias = Callable[[Logits, list[int]], None]  # changes the logits in place, given the output so far
@@ -22,7 +22,7 @@ _LARGEST_LOGIT = 1e30  # penalized logits are clipped to it, so that the sampler
 _CEILINGS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.inf, -np.inf).astype(np.float32)
 
 
-def logits_processors(request: Generate, matcher: LLMatcher | None) -> list[list[LogitsProcessor]]:
+def logits_processors(request: GenerateCommand, matcher: LLMatcher | None) -> list[list[LogitsProcessor]]:
     """Returns each choice's processors, in the order in which they apply. `matcher` is at the grammar's start."""
     sampling = request.sampling
     first: list[LogitsProcessor] = []

@@ -8,7 +8,7 @@ from model_engine.cache.block_manager import BlockManager, BlockTable
 from model_engine.scheduling.sequence import Sequence
 
 
-class NodeBackfill:
+class SchedulerBackfill:
     def __init__(self, blocks: BlockManager) -> None:
         self._blocks = blocks
         self._backfills = 0

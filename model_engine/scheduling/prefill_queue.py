@@ -25,7 +25,7 @@ class _PrefillSortKey(NamedTuple):
     number: int
 
 
-class _RankedQueue:
+class _SortedSequences:
     """Sequences in sorted order, with the prefill time that each was expected to take when it joined."""
 
     def __init__(self) -> None:
@@ -44,15 +44,15 @@ class _RankedQueue:
             self.total_s = self.total_s - entry[1] if self.places else 0.0
 
 
-class PrefillQueue:
+class PrefillWaitingQueue:
     """The sequences that wait for pages. Each step ranks only the first few that can still be in time."""
 
     def __init__(self, prefill_s: Callable[[Sequence], float]) -> None:
         self._prefill_s = prefill_s
         self._numbers = count()
         self._waiting: dict[Sequence, None] = {}  # in order of arrival
-        self._on_time = _RankedQueue()
-        self._fixed = _RankedQueue()  # those whose place no longer changes: late ones, and preempted streams
+        self._on_time = _SortedSequences()
+        self._fixed = _SortedSequences()  # those whose place no longer changes: late ones, and preempted streams
         self.backlog_s = 0.0  # as of the last ranking
 
     def __len__(self) -> int:
@@ -98,7 +98,7 @@ class PrefillQueue:
             return map(itemgetter(1), ranked)
         return map(itemgetter(1), heapq.merge(ranked, islice(on_time.places, _RANKED_PER_STEP, None), fixed.places))
 
-    def _join(self, line: _RankedQueue, sequence: Sequence) -> None:
+    def _join(self, line: _SortedSequences, sequence: Sequence) -> None:
         line.add(sequence, _rank(sequence, line is self._fixed, next(self._numbers)), self._prefill_s(sequence))
 
 

@@ -18,7 +18,7 @@ _PAGES_BEFORE_THE_END = 0, 2, 16, 128, 1024
 
 
 @dataclass
-class _SnapshotPlan:
+class _StateSnapshotPlan:
     stops: set[int]
     latest: str | None = None  # the name of its one snapshot among the output tokens
 
@@ -26,7 +26,7 @@ class _SnapshotPlan:
 class StateSnapshots:
     def __init__(self, blocks: BlockManager) -> None:
         self._blocks = blocks
-        self._plans = WeakKeyDictionary[Sequence, _SnapshotPlan]()
+        self._plans = WeakKeyDictionary[Sequence, _StateSnapshotPlan]()
 
     def find(self, hashes: list[str]) -> tuple[int, int | None]:
         """Returns how many of these pages lead up to a snapshot, and that snapshot's slot."""
@@ -52,11 +52,11 @@ class StateSnapshots:
             self._blocks.slots.forget(plan.latest)
             plan.latest = name if sequence.table.snapshot(name) else None
 
-    def _plan(self, sequence: Sequence) -> _SnapshotPlan:
+    def _plan(self, sequence: Sequence) -> _StateSnapshotPlan:
         if sequence not in self._plans:
             page_size = self._blocks.page_size
             last = (sequence.prompt_tokens - 1) // page_size
-            self._plans[sequence] = _SnapshotPlan({(last - back) * page_size for back in _PAGES_BEFORE_THE_END})
+            self._plans[sequence] = _StateSnapshotPlan({(last - back) * page_size for back in _PAGES_BEFORE_THE_END})
         return self._plans[sequence]
 
 

@@ -21,8 +21,8 @@ from baton_common.scheduling.backfill import choices_to_reserve
 from baton_common.scheduling.slo import OVERDUE_TURN
 from baton_common.scheduling.step_costs import PrefillBudget, StepCosts
 from model_engine.cache.block_manager import BlockManager, BlockTable
-from model_engine.scheduling.backfill import NodeBackfill
-from model_engine.scheduling.prefill_queue import PrefillQueue
+from model_engine.scheduling.backfill import SchedulerBackfill
+from model_engine.scheduling.prefill_queue import PrefillWaitingQueue
 from model_engine.scheduling.prefix_cache import PrefixCache
 from model_engine.scheduling.scheduled_chunk import ScheduledChunk, StepResult
 from model_engine.scheduling.sequence import Sequence
@@ -41,8 +41,8 @@ class Scheduler:
         self.reclaim: Callable[[], bool] = lambda: False
         self.sequences: dict[Attempt, dict[int, Sequence]] = {}  # by choice; unforked siblings are only here
         self.running: list[Sequence] = []
-        self.waiting = PrefillQueue(self._prefill_s)
-        self._backfill = NodeBackfill(blocks)
+        self.waiting = PrefillWaitingQueue(self._prefill_s)
+        self._backfill = SchedulerBackfill(blocks)
         self._refusals = 0
         self.tokens_computed = 0
         self.preemptions = 0

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from llguidance import LLMatcher
 
-from baton_common.protocol.messages import Attempt, Generate, MediaItem
+from baton_common.protocol.messages import Attempt, GenerateCommand, MediaItem
 from baton_common.protocol.prefix_hash import PageHashes
 from baton_common.protocol.sampling_params import SamplingParams
 from baton_common.scheduling.slo import SloLimits
@@ -58,7 +58,7 @@ class Sequence:
     started: bool = False
 
     @classmethod
-    def of(cls, request: Generate, matcher: LLMatcher | None = None, now: float = 0.0) -> "Sequence":
+    def of(cls, request: GenerateCommand, matcher: LLMatcher | None = None, now: float = 0.0) -> "Sequence":
         """Returns the parent of the request's choices. If the request is a handoff, they end after one token."""
         common_tokens = len(request.common_prefix)
         parent, *siblings = (

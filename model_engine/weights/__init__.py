@@ -15,10 +15,10 @@ from baton_common.settings import Dtype, Quantization
 from baton_common.system.disk_cache import file_digest
 from model_engine.weights.quantization import BLOCK, GROUP, LONG_GROUP, KQuantBlocks, QuantizedGroups, quantize
 from model_engine.weights.safetensors_source import SafetensorsSource
-from model_engine.weights.source import Precision, WeightSource
-from model_engine.weights.weight import ShardSlice, Weight, WeightView
+from model_engine.weights.source import WeightPrecision, WeightSource
+from model_engine.weights.weight import ShardSlice, WeightSpec, WeightTransform
 
-__all__ = ["Precision", "Weight", "WeightLoader"]
+__all__ = ["WeightLoader", "WeightPrecision", "WeightSpec"]
 
 _OFTEN_REDUNDANT = ("inv_freq", ".attn.bias", ".attn.masked_bias")
 _COMPARED_ROWS = 4096
@@ -31,9 +31,9 @@ class WeightLoader:
         self._used: set[str] = set()
         self._has_integers = any(each.precision and each.precision.is_integer for each in self._source.tensors.values())
         if quantization is not Quantization.NONE:
-            self._requested: Precision | None = Precision(quantization.value)
+            self._requested: WeightPrecision | None = WeightPrecision(quantization.value)
         else:
-            self._requested = None if dtype is Dtype.AUTO else Precision(dtype.value)
+            self._requested = None if dtype is Dtype.AUTO else WeightPrecision(dtype.value)
         self.precision: str = self._requested or self._stored_precision()
         digests = [file_digest(file, checkpoint.settings.cache_folder) for file in checkpoint.weight_files]
         shards = [f"{name} {file.name}" for name, file in sorted(checkpoint.weight_map.items())]
@@ -47,15 +47,15 @@ class WeightLoader:
         return [name for name in self.names if name not in self._used and not name.endswith(_OFTEN_REDUNDANT)]
 
     @property
-    def main_precision(self) -> Precision:
-        return Precision(self.precision.removeprefix("mostly-"))
+    def main_precision(self) -> WeightPrecision:
+        return WeightPrecision(self.precision.removeprefix("mostly-"))
 
     @property
-    def matrix_precisions(self) -> set[Precision]:
+    def matrix_precisions(self) -> set[WeightPrecision]:
         stored = {each.precision for each in self._source.tensors.values() if each.precision and len(each.shape) > 1}
         return {self._requested} if self._requested else stored
 
-    def check(self, weight: Weight) -> None:
+    def check(self, weight: WeightSpec) -> None:
         self._used.add(weight.name)
         stored = self._source.tensors.get(weight.name)
         if stored is None:
@@ -67,18 +67,18 @@ class WeightLoader:
         if weight.bias is not None:
             self.check(weight.bias)
 
-    def precision_of(self, *matrices: Weight) -> Precision:
+    def precision_of(self, *matrices: WeightSpec) -> WeightPrecision:
         """The one precision in which to multiply by all of these."""
         for weight in matrices:
             self.check(weight)
-        if self._requested is Precision.INT4 and any(weight.sensitive for weight in matrices):
-            return Precision.INT8
+        if self._requested is WeightPrecision.INT4 and any(weight.sensitive for weight in matrices):
+            return WeightPrecision.INT8
         stored = {precision for weight in matrices if (precision := self._source.tensors[weight.name].precision)}
         if len(stored) > 1 or not all(_in_groups(view, BLOCK) for weight in matrices for view in weight.views):
-            stored = {Precision.FLOAT16 if precision.is_k_quant else precision for precision in stored}
+            stored = {WeightPrecision.FLOAT16 if precision.is_k_quant else precision for precision in stored}
         return self._requested or _common(stored)
 
-    def read(self, weight: Weight) -> NDArray[Any]:
+    def read(self, weight: WeightSpec) -> NDArray[Any]:
         """Reads a weight as floats, rounded to `--dtype` if that was given."""
         import ml_dtypes  # noqa: F401 (it adds bfloat16 to NumPy, and is too slow to import at every start)
 
@@ -90,18 +90,18 @@ class WeightLoader:
             values = view(values)
         return values
 
-    def read_biases(self, stacked: tuple[Weight, ...]) -> NDArray[np.float32]:
+    def read_biases(self, stacked: tuple[WeightSpec, ...]) -> NDArray[np.float32]:
         """Reads the weights' biases into one vector, with zeros for a weight that has none."""
         biases = [self.read(each.bias) if each.bias else np.zeros(each.shape[0]) for each in stacked]
         return np.concatenate([bias.astype(np.float32) for bias in biases])
 
-    def group_size(self, precision: Precision) -> int:
+    def group_size(self, precision: WeightPrecision) -> int:
         """How many weights share a scale. A file's own integers keep their groups, as does whatever may join them."""
         if precision.is_k_quant:
             return BLOCK
-        return LONG_GROUP if precision is Precision.INT8 and not self._has_integers else GROUP
+        return LONG_GROUP if precision is WeightPrecision.INT8 and not self._has_integers else GROUP
 
-    def read_groups(self, weight: Weight, precision: Precision) -> QuantizedGroups:
+    def read_groups(self, weight: WeightSpec, precision: WeightPrecision) -> QuantizedGroups:
         stored = self._source.tensors[weight.name].precision
         cuts = [_in_groups(view, GROUP) for view in weight.views]
         if not (stored and stored.is_integer and stored.bits <= precision.bits and all(cuts)):
@@ -111,7 +111,7 @@ class WeightLoader:
             groups = QuantizedGroups(*map(cut, groups))
         return groups
 
-    def read_blocks(self, weight: Weight) -> KQuantBlocks:
+    def read_blocks(self, weight: WeightSpec) -> KQuantBlocks:
         blocks = self._source.read_blocks(weight.name)
         for cut in filter(None, (_in_groups(view, BLOCK) for view in weight.views)):
             blocks = KQuantBlocks(*map(cut, blocks))
@@ -126,14 +126,16 @@ class WeightLoader:
             return None
         rows = range(tensors[head].shape[0])
         for start in rows[::_COMPARED_ROWS]:
-            parts = (Weight(name, tensors[name].shape).rows(rows[start:][:_COMPARED_ROWS]) for name in (head, table))
+            parts = (
+                WeightSpec(name, tensors[name].shape).rows(rows[start:][:_COMPARED_ROWS]) for name in (head, table)
+            )
             if len({self.read(part).tobytes() for part in parts}) > 1:
                 return None
         return head
 
     def _stored_precision(self) -> str:
         """The checkpoint's precision. A mixture is "mostly-X", since asking for X itself would round the rest."""
-        sizes = Counter[Precision | None]()
+        sizes = Counter[WeightPrecision | None]()
         for name, stored in self._source.tensors.items():
             if not name.endswith("inv_freq"):
                 sizes[stored.precision] += math.prod(stored.shape)
@@ -150,7 +152,7 @@ def _open(checkpoint: Checkpoint) -> WeightSource:
     return GgufSource(checkpoint.gguf_file, checkpoint.gguf_index)
 
 
-def _in_groups(view: WeightView, size: int) -> ShardSlice | None:
+def _in_groups(view: WeightTransform, size: int) -> ShardSlice | None:
     """The same view, as a slice of a matrix's groups of `size` weights, or None if it does not keep them whole."""
     match view:
         case ShardSlice(0):
@@ -160,8 +162,8 @@ def _in_groups(view: WeightView, size: int) -> ShardSlice | None:
     return None
 
 
-def _common(precisions: set[Precision]) -> Precision:
+def _common(precisions: set[WeightPrecision]) -> WeightPrecision:
     """The widest precision, or float32 if the range of bfloat16 and the digits of another must both be kept."""
-    if len(precisions) > 1 and Precision.BFLOAT16 in precisions:
-        return Precision.FLOAT32
+    if len(precisions) > 1 and WeightPrecision.BFLOAT16 in precisions:
+        return WeightPrecision.FLOAT32
     return max(precisions, key=lambda precision: precision.bits)

@@ -10,11 +10,21 @@ from numpy.typing import NDArray
 
 from baton_common.errors import SetupError
 from model_engine.weights.quantization import BLOCK, GROUP, KQuantBlocks, QuantizedGroups
-from model_engine.weights.source import Precision, StoredTensor
+from model_engine.weights.source import StoredTensor, WeightPrecision
 from model_engine.weights.weight import ShardSlice
 
-_PRECISIONS = {"BF16": Precision.BFLOAT16, "F32": Precision.FLOAT32, "Q8_0": Precision.INT8, "Q4_0": Precision.INT4}
-_PRECISIONS |= {"Q5_0": Precision.INT8, "Q4_K": Precision.Q4_K, "Q5_K": Precision.Q5_K, "Q6_K": Precision.Q6_K}
+_PRECISIONS = {
+    "BF16": WeightPrecision.BFLOAT16,
+    "F32": WeightPrecision.FLOAT32,
+    "Q8_0": WeightPrecision.INT8,
+    "Q4_0": WeightPrecision.INT4,
+}
+_PRECISIONS |= {
+    "Q5_0": WeightPrecision.INT8,
+    "Q4_K": WeightPrecision.Q4_K,
+    "Q5_K": WeightPrecision.Q5_K,
+    "Q6_K": WeightPrecision.Q6_K,
+}
 
 
 class GgufSource:
@@ -23,7 +33,9 @@ class GgufSource:
         self._file = file
         self._index = index
         self.tensors = {
-            name: StoredTensor(tuple(entry["shape"]), entry["type"], _PRECISIONS.get(entry["type"], Precision.FLOAT16))
+            name: StoredTensor(
+                tuple(entry["shape"]), entry["type"], _PRECISIONS.get(entry["type"], WeightPrecision.FLOAT16)
+            )
             for name, entry in index.items()
         }
 
@@ -48,7 +60,7 @@ class GgufSource:
     def read_blocks(self, name: str) -> KQuantBlocks:
         rows, stored = self._rows(name), self.tensors[name]
         blocks = rows.reshape(len(rows), stored.shape[1] // BLOCK, -1)
-        if stored.precision is Precision.Q6_K:
+        if stored.precision is WeightPrecision.Q6_K:
             low, high, scales, steps = np.split(blocks, [128, 192, 208], axis=2)
             codes = _unpack(low, 4, 64) | _unpack(high, 2, 32) << 4
             return KQuantBlocks(codes, scales.view(np.int8), steps.view(np.float16))

@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from baton_common.errors import SetupError, first_line
-from model_engine.weights.source import Precision, StoredTensor
+from model_engine.weights.source import StoredTensor, WeightPrecision
 from model_engine.weights.weight import ShardSlice
 
-_PRECISIONS = {"BF16": Precision.BFLOAT16, "F16": Precision.FLOAT16, "F32": Precision.FLOAT32}
+_PRECISIONS = {"BF16": WeightPrecision.BFLOAT16, "F16": WeightPrecision.FLOAT16, "F32": WeightPrecision.FLOAT32}
 
 
 class SafetensorsSource:

@@ -11,7 +11,7 @@ from model_engine.weights.quantization import KQuantBlocks, QuantizedGroups
 from model_engine.weights.weight import ShardSlice
 
 
-class Precision(StrEnum):
+class WeightPrecision(StrEnum):
     """The types of weight that the kernels can multiply by."""
 
     BFLOAT16 = "bfloat16"
@@ -44,7 +44,7 @@ class Precision(StrEnum):
 class StoredTensor:
     shape: tuple[int, ...]
     format: str  # the file's own name for it
-    precision: Precision | None  # the one that holds it with little or no loss; None if it cannot be read
+    precision: WeightPrecision | None  # the one that holds it with little or no loss; None if it cannot be read
 
 
 class WeightSource(Protocol):

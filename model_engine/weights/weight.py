@@ -10,19 +10,19 @@ from numpy.typing import NDArray
 Shape: TypeAlias = tuple[int, ...]
 
 
-class WeightView(Protocol):
+class WeightTransform(Protocol):
     def shape(self, before: Shape) -> Shape: ...
 
     def __call__(self, values: NDArray[Any]) -> NDArray[Any]: ...
 
 
 @dataclass(frozen=True, slots=True)
-class Weight:
+class WeightSpec:
     name: str
     stored_shape: Shape
     sensitive: bool = False  # its rounding costs much accuracy, so it stays int8 under `--quantization int4`
-    bias: "Weight | None" = None  # the bias that goes with this matrix or scale
-    views: tuple[WeightView, ...] = ()
+    bias: "WeightSpec | None" = None  # the bias that goes with this matrix or scale
+    views: tuple[WeightTransform, ...] = ()
 
     @property
     def shape(self) -> Shape:
@@ -35,17 +35,17 @@ class Weight:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def viewed(self, *views: WeightView) -> "Weight":
+    def viewed(self, *views: WeightTransform) -> "WeightSpec":
         return replace(self, views=self.views + views)
 
-    def rows(self, *runs: range) -> "Weight":
+    def rows(self, *runs: range) -> "WeightSpec":
         """Keeps only those runs of rows, one after another, and the same of the bias."""
         return replace(self._cut(ShardSlice(0, runs)), bias=self.bias and self.bias.rows(*runs))
 
-    def columns(self, run: range) -> "Weight":
+    def columns(self, run: range) -> "WeightSpec":
         return self._cut(ShardSlice(1, (run,)))
 
-    def _cut(self, cut: "ShardSlice") -> "Weight":
+    def _cut(self, cut: "ShardSlice") -> "WeightSpec":
         return self if cut.shape(self.shape) == self.shape else self.viewed(cut)
 
 
@@ -66,7 +66,7 @@ class ShardSlice:
 
 
 @dataclass(frozen=True)
-class Transposed:
+class TransposedWeight:
     def shape(self, before: Shape) -> Shape:
         return before[::-1]
 
@@ -75,7 +75,7 @@ class Transposed:
 
 
 @dataclass(frozen=True)
-class Flattened:
+class FlattenedFilters:
     """A convolution's filters as the rows of a matrix."""
 
     def shape(self, before: Shape) -> Shape:
@@ -86,7 +86,7 @@ class Flattened:
 
 
 @dataclass(frozen=True)
-class Deinterleaved:
+class DeinterleavedWeight:
     """One of two matrices that are stored interleaved, `run` rows at a time."""
 
     which: int

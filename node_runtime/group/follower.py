@@ -8,33 +8,33 @@ from time import monotonic
 from typing import NoReturn
 
 from baton_common.errors import first_line
-from kv_transfer.receive.rank_receiver import RankReceiver
+from kv_transfer.receive.rank_receiver import RankKvReceiver
 from kv_transfer.send.outgoing_kv import OutgoingKv
-from kv_transfer.send.rank_sender import KvDialer, RankSender
+from kv_transfer.send.rank_sender import KvDialer, RankKvSender
 from model_engine.backends.batch import Batch
 from model_engine.execution.model_shard import ModelShard
 from model_engine.execution.pipeline_stage import PipelineStage
-from model_engine.execution.pool_sizing import PoolSize
+from model_engine.execution.pool_sizing import KvPoolSize
 from node_runtime.group import protocol
 from node_runtime.group.protocol import KvCommand, RankLink, StepCommand
 from node_runtime.group.rendezvous import RankLaunchInfo
-from node_runtime.inbox import Inbox
+from node_runtime.inbox import StepLoopInbox
 
 _PROGRESS_S = 0.02
 
 
 class FollowerRank:
     def __init__(self, launch: RankLaunchInfo, link: RankLink) -> None:
-        self.inbox = Inbox()
+        self.inbox = StepLoopInbox()
         self._launch = launch
         self._link = link
-        self._size = Future[PoolSize]()
+        self._size = Future[KvPoolSize]()
         threading.Thread(target=self._listen, name="leader", daemon=True).start()
 
-    def set_up(self, shard: ModelShard, kv_endpoint: KvDialer) -> RankReceiver:
+    def set_up(self, shard: ModelShard, kv_endpoint: KvDialer) -> RankKvReceiver:
         self._link.send(protocol.ShardLoaded(shard.info))
         stage = shard.with_pool(self._size.result())
-        self._steps, self._kv = _StepExecutor(stage, self._link), _KvExecutor(stage, kv_endpoint, self._link)
+        self._steps, self._kv = _StepExecutor(stage, self._link), _FollowerKvHandler(stage, kv_endpoint, self._link)
         return self._kv.rank_receiver
 
     def run(self) -> NoReturn:
@@ -44,10 +44,10 @@ class FollowerRank:
     def _listen(self) -> None:
         trouble: str | None = "The leader of this node is gone, so this rank ends too."
         for message in self._link:
-            if isinstance(message, protocol.Shutdown):
+            if isinstance(message, protocol.ShutdownFollower):
                 trouble = message.trouble
                 break
-            if isinstance(message, protocol.AllocatePool):
+            if isinstance(message, protocol.AllocateKvPoolCommand):
                 self._size.set_result(message.size)
             else:
                 self.inbox.post(partial(self._handle, message))
@@ -59,7 +59,7 @@ class FollowerRank:
         elif isinstance(command, KvCommand):
             self._kv.handle(command)
         else:
-            self._link.send(protocol.Barrier())
+            self._link.send(protocol.RankBarrierMessage())
 
 
 class _StepExecutor:
@@ -74,59 +74,59 @@ class _StepExecutor:
         is_last = stage.comm.layout.is_last
         with stage.working():
             match command:
-                case protocol.BeginStep(chunks) if is_last:
+                case protocol.BeginStepCommand(chunks) if is_last:
                     self._launched.append(batch := Batch.of(chunks, stage.pool))
                     stage.embed(batch)
-                case protocol.BeginStep(chunks):
+                case protocol.BeginStepCommand(chunks):
                     stage.compute(Batch.of(chunks, stage.pool), self._report_progress)
-                case protocol.FinishStep():
+                case protocol.FinishStepCommand():
                     stage.compute(self._launched.popleft(), lambda: None)
-                case protocol.ComputeLogits(rows):
+                case protocol.ComputeLogitsCommand(rows):
                     stage.logits(rows, lambda: None)
-                case protocol.CopyState(source, target, positions):
+                case protocol.CopyStateCommand(source, target, positions):
                     stage.pool.copy(source, target, range(*positions))
-        if isinstance(command, protocol.FinishStep if is_last else protocol.BeginStep):
-            self._link.send(protocol.StepProgress(stage.time, computed=True))
+        if isinstance(command, protocol.FinishStepCommand if is_last else protocol.BeginStepCommand):
+            self._link.send(protocol.RankStepReport(stage.time, computed=True))
 
     def _report_progress(self) -> None:
         """Tells the leader that this stage is still computing, so that it keeps sending heartbeats while it waits."""
         if monotonic() > self._reported_at + _PROGRESS_S:
             self._reported_at = monotonic()
-            self._link.send(protocol.StepProgress(self._stage.time))
+            self._link.send(protocol.RankStepReport(self._stage.time))
 
 
-class _KvExecutor:
+class _FollowerKvHandler:
     def __init__(self, stage: PipelineStage, kv_endpoint: KvDialer, link: RankLink) -> None:
-        self.rank_receiver = RankReceiver(
+        self.rank_receiver = RankKvReceiver(
             stage.pool, kv_endpoint.rank, lambda progress: link.send(protocol.KvReceived(progress))
         )
         self._pool = stage.pool
         self._kv_endpoint = kv_endpoint
         self._link = link
-        self._rank_senders: dict[int, RankSender] = {}
+        self._rank_senders: dict[int, RankKvSender] = {}
 
     def handle(self, command: KvCommand) -> None:
         match command:
-            case protocol.ExpectKv(plan, grant, tables):
+            case protocol.ExpectKvCommand(plan, grant, tables):
                 self.rank_receiver.expect(plan, grant, tables)
-            case protocol.ForgetLease(lease):
+            case protocol.ForgetLeaseCommand(lease):
                 self.rank_receiver.forget(lease)
-            case protocol.OpenTransfer(transfer, plan):
-                self._rank_senders[transfer] = RankSender(
+            case protocol.OpenTransferCommand(transfer, plan):
+                self._rank_senders[transfer] = RankKvSender(
                     OutgoingKv(plan, self._pool, [], lambda: None), self._kv_endpoint
                 )
-            case protocol.KvComputed(transfer, computed, tables):
+            case protocol.OfferKvCommand(transfer, computed, tables):
                 self._rank_senders[transfer].outgoing.tables = tables
                 self._rank_senders[transfer].offer(computed)
-            case protocol.SendKv(transfer, grant, destination) if transfer in self._rank_senders:
+            case protocol.SendKvCommand(transfer, grant, destination) if transfer in self._rank_senders:
                 for channel, checksum in self._rank_senders[transfer].send(grant, destination).items():
                     checksum.add_done_callback(partial(self._report_sent, transfer, channel))
-            case protocol.SendKv(transfer, grant):
+            case protocol.SendKvCommand(transfer, grant):
                 for channel in [
                     number for number, each in enumerate(grant.channels) if each.source == self._kv_endpoint.rank
                 ]:
                     self._link.send(protocol.KvSent(transfer, channel, None, "its pages were released"))
-            case protocol.CloseTransfer(transfer):
+            case protocol.CloseTransferCommand(transfer):
                 self._rank_senders.pop(transfer).release()
 
     def _report_sent(self, transfer: int, channel: int, checksum: Future[str]) -> None:

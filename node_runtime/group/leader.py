@@ -11,29 +11,31 @@ from queue import Empty, SimpleQueue
 from baton_common.protocol.messages import RankTime
 from kv_transfer.protocol import TransferPlan, TransferReply
 from kv_transfer.receive.leases import FollowerReceivers
-from kv_transfer.receive.rank_receiver import ChannelProgress
+from kv_transfer.receive.rank_receiver import KvReceiveProgress
 from kv_transfer.send.outgoing_kv import OutgoingKv
-from kv_transfer.send.rank_sender import Checksums, KvDestination, RankSendHandle
+from kv_transfer.send.rank_sender import Checksums, KvDestination, RankKvSendHandle
 from model_engine.cache.state import PagesAndSlot
 from model_engine.execution.model_shard import ShardInfo
-from model_engine.execution.pool_sizing import PoolSize
+from model_engine.execution.pool_sizing import KvPoolSize
 from model_engine.parallel.communicator import LONGEST_STEP_S, RankLost
 from model_engine.parallel.followers import FollowerRanks
 from model_engine.scheduling.scheduled_chunk import ScheduledChunk
 from node_runtime.group import protocol
-from node_runtime.group.protocol import MESSAGE, BlockTableMessage, ChunkMessage, Message, RankHello, RankLink
+from node_runtime.group.protocol import MESSAGE, BlockTableMessage, Message, RankHello, RankLink, ScheduledChunkMessage
 from node_runtime.group.rendezvous import RankLaunchInfo
-from node_runtime.inbox import Inbox
+from node_runtime.inbox import StepLoopInbox
 
 
 class RankGroup(FollowerRanks, FollowerReceivers):
     """The leader's links to its followers. With no followers, it does nothing."""
 
-    def __init__(self, launch: RankLaunchInfo, joined: dict[int, tuple[RankHello, RankLink]], inbox: Inbox) -> None:
+    def __init__(
+        self, launch: RankLaunchInfo, joined: dict[int, tuple[RankHello, RankLink]], inbox: StepLoopInbox
+    ) -> None:
         self.hellos = {rank: hello for rank, (hello, _) in joined.items()}
         self.addresses = tuple(self.hellos[r].kv_address if r in joined else None for r in range(launch.layout.ranks))
         # What to do, on the step loop's thread, when a follower has received KV or wants to leave.
-        self.on_progress: Callable[[ChannelProgress], None] = lambda progress: None
+        self.on_progress: Callable[[KvReceiveProgress], None] = lambda progress: None
         self.on_drain_request: Callable[[], None] = lambda: None
         self._launch, self._layout, self._inbox = launch, launch.layout, inbox
         self._links = {rank: link for rank, (_, link) in joined.items()}
@@ -50,7 +52,7 @@ class RankGroup(FollowerRanks, FollowerReceivers):
 
     def shut_down(self, trouble: str | None = None) -> None:
         self._shutting_down = True
-        self.broadcast(protocol.Shutdown(trouble))
+        self.broadcast(protocol.ShutdownFollower(trouble))
 
     def broadcast(self, message: Message, ranks: Iterable[int] | None = None) -> None:
         if links := [self._links[rank] for rank in (self._links if ranks is None else ranks)]:
@@ -66,14 +68,17 @@ class RankGroup(FollowerRanks, FollowerReceivers):
     def times(self) -> dict[int, RankTime]:
         return dict(self._times)
 
-    def allocate(self, size: PoolSize) -> None:
-        self.broadcast(protocol.AllocatePool(size))
+    def allocate(self, size: KvPoolSize) -> None:
+        self.broadcast(protocol.AllocateKvPoolCommand(size))
 
     def launch(self, chunks: list[ScheduledChunk]) -> None:
         if self._links:
             self.broadcast(
-                protocol.BeginStep(
-                    [ChunkMessage(BlockTableMessage.of(chunk.table), chunk.start, chunk.token_ids) for chunk in chunks]
+                protocol.BeginStepCommand(
+                    [
+                        ScheduledChunkMessage(BlockTableMessage.of(chunk.table), chunk.start, chunk.token_ids)
+                        for chunk in chunks
+                    ]
                 )
             )
 
@@ -83,14 +88,14 @@ class RankGroup(FollowerRanks, FollowerReceivers):
                 on_progress()
         except Empty:
             raise RankLost(f"An earlier stage of this node has been silent for {LONGEST_STEP_S:g} s.") from None
-        self.broadcast(protocol.FinishStep(), self._tp_group)
+        self.broadcast(protocol.FinishStepCommand(), self._tp_group)
 
     def request_logits(self, rows: Sequence[int]) -> None:
-        self.broadcast(protocol.ComputeLogits(list(rows)), self._tp_group)
+        self.broadcast(protocol.ComputeLogitsCommand(list(rows)), self._tp_group)
 
     def copy(self, source: PagesAndSlot, target: PagesAndSlot, positions: range) -> None:
         self.broadcast(
-            protocol.CopyState(
+            protocol.CopyStateCommand(
                 BlockTableMessage.of(source), BlockTableMessage.of(target), (positions.start, positions.stop)
             )
         )
@@ -98,21 +103,21 @@ class RankGroup(FollowerRanks, FollowerReceivers):
     # For transfers.
 
     def expect(self, plan: TransferPlan, grant: TransferReply, tables: Sequence[PagesAndSlot]) -> None:
-        self.broadcast(protocol.ExpectKv(plan, grant, [*map(BlockTableMessage.of, tables)]))
+        self.broadcast(protocol.ExpectKvCommand(plan, grant, [*map(BlockTableMessage.of, tables)]))
 
     def forget(self, lease_id: str) -> None:
-        self.broadcast(protocol.ForgetLease(lease_id))
+        self.broadcast(protocol.ForgetLeaseCommand(lease_id))
 
     def barrier(self) -> None:
         barriers = {rank: threading.Event() for rank in self._links}
         for rank, reached in barriers.items():
             with self._links[rank].lock:
                 self._barriers[rank].append(reached)
-                self._links[rank].send(protocol.Barrier())
+                self._links[rank].send(protocol.RankBarrierMessage())
         for reached in barriers.values():
             reached.wait()
 
-    def rank_senders(self, outgoing: OutgoingKv) -> list[RankSendHandle]:
+    def rank_senders(self, outgoing: OutgoingKv) -> list[RankKvSendHandle]:
         return [_FollowerSenders(self, next(self._transfers), outgoing)] if self._links else []
 
     def checksums(self, transfer: int, grant: TransferReply) -> Checksums:
@@ -129,7 +134,7 @@ class RankGroup(FollowerRanks, FollowerReceivers):
             match message:
                 case protocol.ShardLoaded(info):
                     self._shard_infos[rank].set_result(info)
-                case protocol.StepProgress(time, computed):
+                case protocol.RankStepReport(time, computed):
                     self._times[rank] = time
                     if rank < self._layout.leader:
                         self._stage_progress.put(computed and rank == self._layout.leader - self._layout.tp)
@@ -139,11 +144,11 @@ class RankGroup(FollowerRanks, FollowerReceivers):
                     self._checksums.pop((transfer, channel)).set_exception(ConnectionError(f"rank {rank}: {reason}"))
                 case protocol.KvSent(transfer, channel, str(checksum)):
                     self._checksums.pop((transfer, channel)).set_result(checksum)
-                case protocol.Barrier():
+                case protocol.RankBarrierMessage():
                     self._barriers[rank].popleft().set()
-                case protocol.DrainRequested():
+                case protocol.RankDrainRequest():
                     self._inbox.post(lambda: self.on_drain_request())
-                case protocol.Shutdown(reason):
+                case protocol.ShutdownFollower(reason):
                     trouble = f"Rank {rank}: {reason}"
                     break
         if not self._shutting_down:
@@ -152,21 +157,23 @@ class RankGroup(FollowerRanks, FollowerReceivers):
 
 
 class _FollowerSenders:
-    """The `RankSender`s of all followers for one transfer, driven over their links."""
+    """The `RankKvSender`s of all followers for one transfer, driven over their links."""
 
     def __init__(self, group: RankGroup, transfer: int, outgoing: OutgoingKv) -> None:
         self._group = group
         self._transfer = transfer
         self._tables = outgoing.tables
-        group.broadcast(protocol.OpenTransfer(transfer, outgoing.plan))
+        group.broadcast(protocol.OpenTransferCommand(transfer, outgoing.plan))
 
     def offer(self, computed: int) -> None:
-        self._group.broadcast(protocol.KvComputed(self._transfer, computed, [*map(BlockTableMessage.of, self._tables)]))
+        self._group.broadcast(
+            protocol.OfferKvCommand(self._transfer, computed, [*map(BlockTableMessage.of, self._tables)])
+        )
 
     def send(self, grant: TransferReply, destination: KvDestination) -> Checksums:
         checksums = self._group.checksums(self._transfer, grant)
-        self._group.broadcast(protocol.SendKv(self._transfer, grant, destination))
+        self._group.broadcast(protocol.SendKvCommand(self._transfer, grant, destination))
         return checksums
 
     def release(self) -> None:
-        self._group.broadcast(protocol.CloseTransfer(self._transfer))
+        self._group.broadcast(protocol.CloseTransferCommand(self._transfer))

@@ -13,11 +13,11 @@ from baton_common.net import sockets
 from baton_common.protocol.codec import Codec, ProtocolError
 from baton_common.protocol.messages import MAX_MESSAGE_BYTES, Address, RankTime
 from kv_transfer.protocol import TransferPlan, TransferReply
-from kv_transfer.receive.rank_receiver import ChannelProgress
+from kv_transfer.receive.rank_receiver import KvReceiveProgress
 from kv_transfer.send.rank_sender import KvDestination
 from model_engine.cache.state import PagesAndSlot
 from model_engine.execution.model_shard import ShardInfo
-from model_engine.execution.pool_sizing import PoolSize
+from model_engine.execution.pool_sizing import KvPoolSize
 
 KIND = b"G"  # of the link, for `baton_common.net.sockets`
 _SILENT_S = 10  # after about twice this, a host that answers nothing at all counts as gone
@@ -34,7 +34,7 @@ class BlockTableMessage:
 
 
 @dataclass(frozen=True, slots=True)
-class ChunkMessage:
+class ScheduledChunkMessage:
     table: BlockTableMessage
     start: int
     token_ids: list[int]
@@ -44,30 +44,30 @@ class ChunkMessage:
 
 
 @dataclass(frozen=True, slots=True)
-class AllocatePool:
-    size: PoolSize
+class AllocateKvPoolCommand:
+    size: KvPoolSize
     kind: Literal["allocate"] = "allocate"
 
 
 @dataclass(frozen=True, slots=True)
-class BeginStep:
-    chunks: list[ChunkMessage]
+class BeginStepCommand:
+    chunks: list[ScheduledChunkMessage]
     kind: Literal["begin"] = "begin"
 
 
 @dataclass(frozen=True, slots=True)
-class FinishStep:
+class FinishStepCommand:
     kind: Literal["finish"] = "finish"
 
 
 @dataclass(frozen=True, slots=True)
-class ComputeLogits:
+class ComputeLogitsCommand:
     rows: list[int]
     kind: Literal["logits"] = "logits"
 
 
 @dataclass(frozen=True, slots=True)
-class CopyState:
+class CopyStateCommand:
     source: BlockTableMessage
     target: BlockTableMessage
     positions: tuple[int, int]
@@ -78,7 +78,7 @@ class CopyState:
 
 
 @dataclass(frozen=True, slots=True)
-class ExpectKv:
+class ExpectKvCommand:
     plan: TransferPlan
     grant: TransferReply
     tables: list[BlockTableMessage]
@@ -86,20 +86,20 @@ class ExpectKv:
 
 
 @dataclass(frozen=True, slots=True)
-class ForgetLease:
+class ForgetLeaseCommand:
     lease: str
     kind: Literal["forget"] = "forget"
 
 
 @dataclass(frozen=True, slots=True)
-class OpenTransfer:
+class OpenTransferCommand:
     transfer: int
     plan: TransferPlan
     kind: Literal["hold"] = "hold"
 
 
 @dataclass(frozen=True, slots=True)
-class KvComputed:
+class OfferKvCommand:
     transfer: int
     computed: int
     tables: list[BlockTableMessage]  # which may have taken pages from the cache since the last
@@ -107,7 +107,7 @@ class KvComputed:
 
 
 @dataclass(frozen=True, slots=True)
-class SendKv:
+class SendKvCommand:
     transfer: int
     grant: TransferReply
     destination: KvDestination
@@ -115,7 +115,7 @@ class SendKv:
 
 
 @dataclass(frozen=True, slots=True)
-class CloseTransfer:
+class CloseTransferCommand:
     transfer: int
     kind: Literal["release"] = "release"
 
@@ -140,7 +140,7 @@ class ShardLoaded:
 
 
 @dataclass(frozen=True, slots=True)
-class StepProgress:
+class RankStepReport:
     time: RankTime
     computed: bool = False  # this rank has finished a batch
     kind: Literal["progress"] = "progress"
@@ -148,7 +148,7 @@ class StepProgress:
 
 @dataclass(frozen=True, slots=True)
 class KvReceived:
-    progress: ChannelProgress
+    progress: KvReceiveProgress
     kind: Literal["received"] = "received"
 
 
@@ -162,7 +162,7 @@ class KvSent:
 
 
 @dataclass(frozen=True, slots=True)
-class DrainRequested:
+class RankDrainRequest:
     """The follower has got SIGTERM, so the node should drain."""
 
     kind: Literal["leaving"] = "leaving"
@@ -172,32 +172,34 @@ class DrainRequested:
 
 
 @dataclass(frozen=True, slots=True)
-class Barrier:
+class RankBarrierMessage:
     """A follower sends it back once it has carried out all earlier commands."""
 
     kind: Literal["barrier"] = "barrier"
 
 
 @dataclass(frozen=True, slots=True)
-class Shutdown:
+class ShutdownFollower:
     trouble: str | None = None  # one sentence
     kind: Literal["end"] = "end"
 
 
-StepCommand: TypeAlias = BeginStep | FinishStep | ComputeLogits | CopyState
-KvCommand: TypeAlias = ExpectKv | ForgetLease | OpenTransfer | KvComputed | SendKv | CloseTransfer
+StepCommand: TypeAlias = BeginStepCommand | FinishStepCommand | ComputeLogitsCommand | CopyStateCommand
+KvCommand: TypeAlias = (
+    ExpectKvCommand | ForgetLeaseCommand | OpenTransferCommand | OfferKvCommand | SendKvCommand | CloseTransferCommand
+)
 Message: TypeAlias = (
-    AllocatePool
+    AllocateKvPoolCommand
     | StepCommand
     | KvCommand
     | RankHello
     | ShardLoaded
-    | StepProgress
+    | RankStepReport
     | KvReceived
     | KvSent
-    | DrainRequested
-    | Barrier
-    | Shutdown
+    | RankDrainRequest
+    | RankBarrierMessage
+    | ShutdownFollower
 )
 MESSAGE = Codec[Message](Annotated[Message, Field(discriminator="kind")])
 

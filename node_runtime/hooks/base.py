@@ -3,13 +3,13 @@
 from collections.abc import Callable, Collection
 from typing import TypeAlias
 
-from baton_common.protocol.messages import Attempt, Event, Generate
+from baton_common.protocol.messages import Attempt, Event, GenerateCommand
 from model_engine.scheduling.sequence import Sequence
 
 Emit: TypeAlias = Callable[[Event], None]  # adds an event to the next report for its master
 
 
-class NodeHook:
+class StepLoopHook:
     """Every method runs on the step loop's thread, and does nothing unless a subclass overrides it."""
 
     @property
@@ -22,7 +22,7 @@ class NodeHook:
         """How many requests have left the scheduler, though a master still waits for this hook's part in them."""
         return 0
 
-    def on_request(self, request: Generate, sequence: Sequence) -> bool:
+    def on_request(self, request: GenerateCommand, sequence: Sequence) -> bool:
         """Sees each new request, and returns True if it has added the sequence to the scheduler itself."""
         return False
 

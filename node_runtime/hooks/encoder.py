@@ -15,14 +15,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from baton_common.errors import first_line
-from baton_common.protocol.messages import AttemptFailed, EncoderInput, EncoderInputWanted, Generate, MediaItem
+from baton_common.protocol.messages import AttemptFailed, EncoderInput, EncoderInputWanted, GenerateCommand, MediaItem
 from model_engine.cache.block_manager import BlockTable
 from model_engine.cache.latents import OutOfPages
 from model_engine.models.interface import Encoder
 from model_engine.scheduling.encoder_cache import EncoderCache
 from model_engine.scheduling.scheduler import Scheduler
 from model_engine.scheduling.sequence import Sequence
-from node_runtime.hooks.base import Emit, NodeHook
+from node_runtime.hooks.base import Emit, StepLoopHook
 from node_runtime.inbox import Post
 
 _MAX_JOBS = 3
@@ -35,7 +35,7 @@ class _EncoderJob:
     output: Future[NDArray[np.float32]] | None = None  # set once the input has arrived
 
 
-class EncoderHook(NodeHook):
+class EncoderHook(StepLoopHook):
     def __init__(
         self,
         scheduler: Scheduler,
@@ -57,10 +57,10 @@ class EncoderHook(NodeHook):
     def backlog_s(self) -> float:
         return self._input_s * sum(1 for holder in self._cache.holders for _ in self._cache.missing(holder))
 
-    def on_request(self, request: Generate, sequence: Sequence) -> bool:
+    def on_request(self, request: GenerateCommand, sequence: Sequence) -> bool:
         """Gives every choice a gate, since any of them may end up prefilling the prompt alone."""
         for choice in (sequence, *sequence.siblings) if request.media_items else ():
-            choice.gates.append(_EncoderGate(partial(self._prepare, choice)))
+            choice.gates.append(_AwaitMediaGate(partial(self._prepare, choice)))
         return False
 
     def receive(self, sent: EncoderInput) -> None:
@@ -131,7 +131,7 @@ class EncoderHook(NodeHook):
 
 
 @dataclass(frozen=True)
-class _EncoderGate:
+class _AwaitMediaGate:
     """Keeps a sequence from taking KV pages until its media are encoded."""
 
     prepare: Callable[[], bool]

@@ -6,14 +6,14 @@ it over computes only the few tokens that came in the meantime, and the client h
 
 from collections.abc import Collection
 
-from baton_common.protocol.messages import Attempt, KvStatus, Migrate
+from baton_common.protocol.messages import Attempt, KvStatus, MigrateCommand
 from kv_transfer.protocol import KvPrefix, TransferPlan
 from kv_transfer.send.sender import KvSender, KvSenderFactory, SendStatus
 from model_engine.scheduling.scheduler import Scheduler
-from node_runtime.hooks.base import Emit, NodeHook
+from node_runtime.hooks.base import Emit, StepLoopHook
 
 
-class MigrationHook(NodeHook):
+class MigrationHook(StepLoopHook):
     def __init__(self, scheduler: Scheduler, factory: KvSenderFactory, emit: Emit) -> None:
         self._scheduler, self._factory, self._emit = scheduler, factory, emit
         self._senders: dict[Attempt, KvSender] = {}
@@ -22,7 +22,7 @@ class MigrationHook(NodeHook):
     def transfers(self) -> Collection[Attempt]:
         return self._senders
 
-    def start(self, command: Migrate) -> None:
+    def start(self, command: MigrateCommand) -> None:
         self.abort(command.attempt)
         choices = self._scheduler.sequences.get(command.attempt, {}).values()
         movable = [each for each in choices if each.computed and not each.pending_logprobs]

@@ -5,15 +5,15 @@ import threading
 from typing import Protocol
 
 from baton_common.protocol.messages import Command, NodeLoad, RoleName
-from node_runtime.inbox import Inbox
-from node_runtime.link.outbox import Outbox
+from node_runtime.inbox import StepLoopInbox
+from node_runtime.link.outbox import ReportOutbox
 
 
 class MasterLinkHandler(Protocol):
     """The links call its methods through its inbox, and so on the node's own thread."""
 
-    inbox: Inbox
-    outbox: Outbox
+    inbox: StepLoopInbox
+    outbox: ReportOutbox
 
     @property
     def draining(self) -> threading.Event | asyncio.Event: ...

@@ -11,16 +11,16 @@ from typing import NoReturn
 from websockets.asyncio.client import ClientConnection, connect
 
 from baton_common.net.cluster_token import AuthResponder, ClusterToken
-from baton_common.net.endpoint import Endpoint
+from baton_common.net.endpoint import HttpEndpoint
 from baton_common.net.race import race
 from baton_common.protocol import messages
 from baton_common.protocol.messages import (
     MAX_MESSAGE_BYTES,
     REGISTER_PATH,
-    KvProbe,
     KvProbeResult,
     NodeInfo,
     NodeReport,
+    ProbeKvCommand,
     Registration,
     RegistrationAck,
 )
@@ -45,7 +45,7 @@ class _AbortingConnection(ClientConnection):
             self.transport.abort()
 
 
-def dial(master: Endpoint) -> connect:
+def dial(master: HttpEndpoint) -> connect:
     return _ConnectWithoutRedirects(
         master.url_of(REGISTER_PATH).replace("http", "ws", 1),
         ssl=master.tls(),
@@ -68,7 +68,7 @@ class MasterLink:
     @classmethod
     @asynccontextmanager
     async def open(
-        cls, endpoint: Endpoint, token: ClusterToken, node: MasterLinkHandler
+        cls, endpoint: HttpEndpoint, token: ClusterToken, node: MasterLinkHandler
     ) -> AsyncIterator["MasterLink"]:
         async with dial(endpoint) as socket:
             async with asyncio.timeout(_HANDSHAKE_TIMEOUT_S):
@@ -108,13 +108,13 @@ class MasterLink:
     async def _relay_commands(self, send: Callable[[KvProbeResult], None]) -> NoReturn:
         """A KV probe bypasses the step loop, whose long steps would delay it. A master sends one at a time per path."""
 
-        def probe(command: KvProbe) -> None:
+        def probe(command: ProbeKvCommand) -> None:
             result = run_probe(command, self._token)
             with suppress(RuntimeError):  # the event loop has ended, since the node is leaving
                 send(result)
 
         while True:
-            if isinstance(command := messages.COMMAND.decode(await self._socket.recv()), KvProbe):
+            if isinstance(command := messages.COMMAND.decode(await self._socket.recv()), ProbeKvCommand):
                 threading.Thread(target=probe, args=(command,), name="kv-probe", daemon=True).start()
             else:
                 self._node.inbox.post(partial(self._node.handle, command))

@@ -12,7 +12,7 @@ from websockets.exceptions import ConnectionClosed, WebSocketException
 from baton_common.errors import SetupError
 from baton_common.net.cluster_token import ClusterToken
 from baton_common.net.discovery import ConfigServerClient
-from baton_common.net.endpoint import Endpoint, why_unreachable
+from baton_common.net.endpoint import HttpEndpoint, why_unreachable
 from baton_common.protocol.codec import ProtocolError
 from baton_common.protocol.messages import REFUSED_CLOSE_CODE, NodeInfo
 from node_runtime.link.linked_node import MasterLinkHandler
@@ -26,7 +26,7 @@ _FIRST_RETRY_S, _LONGEST_RETRY_S, _RETRY_AFTER_REFUSAL_S = 0.05, 1.0, 30.0
 class MasterLinks:
     def __init__(
         self,
-        given: list[Endpoint],
+        given: list[HttpEndpoint],
         config_server: ConfigServerClient | None,
         token: ClusterToken,
         info: NodeInfo,
@@ -37,12 +37,12 @@ class MasterLinks:
         self._token = token
         self._info = info
         self._node = node
-        self._listed: set[Endpoint] = set()
-        self._dialling: dict[Endpoint, asyncio.Task[None]] = {}
-        self._refusing: set[Endpoint] = set()
+        self._listed: set[HttpEndpoint] = set()
+        self._dialling: dict[HttpEndpoint, asyncio.Task[None]] = {}
+        self._refusing: set[HttpEndpoint] = set()
         self._joined: set[str] = set()  # by boot id, since two URLs can lead to one master
         self._has_served = False
-        self.serving: set[Endpoint] = set()  # kept up to date even if the step loop is stuck
+        self.serving: set[HttpEndpoint] = set()  # kept up to date even if the step loop is stuck
 
     def start(self) -> None:
         """Runs the links on a thread of their own. If the masters refuse the node, the step loop raises that."""
@@ -69,14 +69,14 @@ class MasterLinks:
             self._listed = set()
             for url in listing.masters:
                 with suppress(SetupError):
-                    self._listed.add(Endpoint.parse(url, "", config_server.endpoint.ca_file))
+                    self._listed.add(HttpEndpoint.parse(url, "", config_server.endpoint.ca_file))
             self._dial_new(tasks)
 
     def _dial_new(self, tasks: asyncio.TaskGroup) -> None:
         for endpoint in (self._given | self._listed) - self._dialling.keys():
             self._dialling[endpoint] = tasks.create_task(self._keep_linked(endpoint))
 
-    async def _keep_linked(self, endpoint: Endpoint) -> None:
+    async def _keep_linked(self, endpoint: HttpEndpoint) -> None:
         """Reconnects for as long as the master is listed. A link that is up is kept even if it no longer is."""
         retry_s, trouble = _FIRST_RETRY_S, None
         while endpoint in self._given | self._listed and not self._node.draining.is_set():
@@ -107,7 +107,7 @@ class MasterLinks:
         del self._dialling[endpoint]
         self._refusing.discard(endpoint)
 
-    def _take_refusal(self, endpoint: Endpoint, reason: str) -> None:
+    def _take_refusal(self, endpoint: HttpEndpoint, reason: str) -> None:
         """Ends a node that every master refuses from the start. If it has served before, the master is at fault."""
         reason = reason if reason.isprintable() else repr(reason)
         self._refusing.add(endpoint)

@@ -8,7 +8,7 @@ from pd_master.chat.template import ChatTemplate, Turn
 from pd_master.chat.tools import HERMES, ToolCallFormat, ToolSet
 from pd_master.errors import invalid
 from pd_master.media.placeholders import MEDIA_MARK, PlaceholderInserter
-from pd_master.text.tokenizer import Prompt, Tokenizer
+from pd_master.text.tokenizer import TokenizedPrompt, Tokenizer
 
 
 @dataclass(frozen=True)
@@ -48,10 +48,10 @@ class Conversation:
         )
         return escaper.finish(rendered)
 
-    def encode(self, rendered: str, tokenizer: Tokenizer) -> Prompt:
+    def encode(self, rendered: str, tokenizer: Tokenizer) -> TokenizedPrompt:
         if self.inserter is not None:
             return self.inserter.encode(rendered, self.field_name, add_special_tokens=self.add_special_tokens)
-        return Prompt(tokenizer.encode(rendered, self.field_name, add_special_tokens=self.add_special_tokens))
+        return TokenizedPrompt(tokenizer.encode(rendered, self.field_name, add_special_tokens=self.add_special_tokens))
 
     def _escaped_turns(self, escaper: ControlTokenEscaper) -> list[Turn]:
         """Only system messages and a final message that is continued are trusted to keep all their control tokens."""

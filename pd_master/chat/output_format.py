@@ -14,7 +14,7 @@ _NO_TOOLS = ToolSet([])
 
 
 @dataclass(frozen=True)
-class OutputStructure:
+class ReasoningAndToolFormat:
     """The default is plain text, in which neither reasoning nor tool calls are looked for."""
 
     reasoning_state: ReasoningState = ReasoningState.ANSWERING  # the state at the end of the prompt
@@ -23,7 +23,7 @@ class OutputStructure:
     call_format: ToolCallFormat = HERMES
 
     @classmethod
-    def for_prompt(cls, prompt: str, conversation: Conversation, template: ChatTemplate) -> "OutputStructure":
+    def for_prompt(cls, prompt: str, conversation: Conversation, template: ChatTemplate) -> "ReasoningAndToolFormat":
         last = conversation.turns[-1]
         continued = conversation.continue_final_message and last["role"] == "assistant"
         prefix = [last.get("reasoning_content", ""), last["content"]] if continued else []

@@ -17,11 +17,11 @@ _REMEDIES = {  # for each field of a node's fingerprint, in the order in which t
 }
 
 
-class NodeRefused(Exception):
+class RegistrationRefused(Exception):
     """A node may not join the cluster. The message says why, and what to change."""
 
 
-class PagesAndSequences(NamedTuple):
+class ReservedCapacity(NamedTuple):
     pages: int
     sequences: int
 
@@ -34,7 +34,7 @@ class NodeRecord:
     load: NodeLoad
     heard_at: float
     assigned: dict[int, int] = field(default_factory=dict)  # by log id: the length of each log that is routed here
-    incoming: dict[int, PagesAndSequences] = field(
+    incoming: dict[int, ReservedCapacity] = field(
         default_factory=dict
     )  # by log id: what is reserved for logs yet to start
     busy: bool = False  # it has just refused a transfer, so its last report overstates its room
@@ -90,24 +90,24 @@ class NodeRecord:
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.info.page_size)
 
-    def capacity_for(self, tokens: int, choices: int) -> PagesAndSequences:
+    def capacity_for(self, tokens: int, choices: int) -> ReservedCapacity:
         """Each choice after the first needs a page of its own. The result is capped at the node's size."""
         pages = self.pages_for(tokens) + choices - 1
-        return PagesAndSequences(min(pages, self.load.pages.total), min(choices, self.info.max_sequences))
+        return ReservedCapacity(min(pages, self.load.pages.total), min(choices, self.info.max_sequences))
 
     def has_room_for(self, tokens: int, choices: int) -> bool:
         return self.has_capacity(self.capacity_for(tokens, choices_to_reserve(choices, self.info.max_sequences)))
 
     def max_backfill_tokens(self, choices: int) -> int:
         """Returns the length of the longest log with that many choices that may be backfilled onto this node."""
-        reserve = PagesAndSequences(backfill_reserve(self.load.pages.total), backfill_reserve(self.info.max_sequences))
+        reserve = ReservedCapacity(backfill_reserve(self.load.pages.total), backfill_reserve(self.info.max_sequences))
         pages, sequences = map(sum, zip(reserve, *self.incoming.values(), strict=True))
         width = choices_to_reserve(choices, self.info.max_sequences)
         if self.busy or sequences + width > self.load.room_sequences:
             return 0
         return max(0, self.load.room_pages - pages - (width - 1)) * self.info.page_size
 
-    def has_capacity(self, needed: PagesAndSequences) -> bool:
+    def has_capacity(self, needed: ReservedCapacity) -> bool:
         pages, sequences = map(sum, zip(needed, *self.incoming.values(), strict=True))
         return not self.busy and pages <= self.load.room_pages and sequences <= self.load.room_sequences
 
@@ -136,7 +136,7 @@ class NodeRegistry:
         expected = self._cluster_fingerprint if self._nodes or has_requests else self._master_fingerprint
         for name, remedy in _REMEDIES.items():
             if fingerprint[name] != expected.get(name, fingerprint[name]):
-                raise NodeRefused(f"mismatch in {name}; {remedy}")
+                raise RegistrationRefused(f"mismatch in {name}; {remedy}")
         self._cluster_fingerprint, self._transfers_kv = fingerprint, node.info.transfers_kv
         self._nodes.append(node)
         self.note_roles()

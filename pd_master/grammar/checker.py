@@ -13,7 +13,7 @@ from llguidance import LLTokenizer
 from baton_common.grammars import GrammarError, compile_grammar
 from pd_master.errors import RequestError, unenforceable
 from pd_master.grammar import sandbox
-from pd_master.grammar.sandbox import GrammarVerdict
+from pd_master.grammar.sandbox import GrammarCompileResult
 
 _THREADS = 4
 _MAX_PENDING = 256
@@ -25,8 +25,8 @@ class GrammarChecker:
         self._vocabulary = vocabulary
         # A separate pool, so that no prompt waits behind a grammar.
         self._threads = ThreadPoolExecutor(_THREADS, "grammar")
-        self._pending: dict[bytes, asyncio.Future[GrammarVerdict]] = {}
-        self._cache: OrderedDict[bytes, GrammarVerdict] = OrderedDict()  # least recently used first
+        self._pending: dict[bytes, asyncio.Future[GrammarCompileResult]] = {}
+        self._cache: OrderedDict[bytes, GrammarCompileResult] = OrderedDict()  # least recently used first
 
     async def check(self, grammar: str, field: str) -> str:
         """Returns the grammar as the nodes take it, with any GBNF translated, or raises a `RequestError`."""
@@ -41,7 +41,7 @@ class GrammarChecker:
             raise unenforceable(field, error)
         return translation or grammar
 
-    def _start(self, key: bytes, grammar: str) -> asyncio.Future[GrammarVerdict]:
+    def _start(self, key: bytes, grammar: str) -> asyncio.Future[GrammarCompileResult]:
         """Concurrent requests with the same grammar share one check."""
         if key not in self._pending:
             if len(self._pending) >= _MAX_PENDING:
@@ -50,17 +50,17 @@ class GrammarChecker:
             self._pending[key].add_done_callback(lambda _: self._pending.pop(key))
         return self._pending[key]
 
-    def _compile(self, grammar: str) -> GrammarVerdict:
+    def _compile(self, grammar: str) -> GrammarCompileResult:
         command = [sys.executable, "-P", "-m", sandbox.__name__]
         outcome = subprocess.run(command, input=grammar.encode(), capture_output=True)
         if outcome.returncode < 0:
-            return GrammarVerdict(f"it is too deep, or too large to compile within {sandbox.CPU_LIMIT_S} s")
+            return GrammarCompileResult(f"it is too deep, or too large to compile within {sandbox.CPU_LIMIT_S} s")
         if not outcome.stdout:
             raise RuntimeError(f"the process that checks grammars could not run: {outcome.stderr[-500:]!r}")
-        verdict = GrammarVerdict(*json.loads(outcome.stdout))
+        verdict = GrammarCompileResult(*json.loads(outcome.stdout))
         if verdict.error is None:
             try:
                 compile_grammar(verdict.translation or grammar, self._vocabulary)
             except GrammarError as error:
-                return GrammarVerdict(str(error))
+                return GrammarCompileResult(str(error))
         return verdict

@@ -1,4 +1,4 @@
-"""A subprocess that compiles the grammar on its standard input, and prints a `GrammarVerdict` as JSON.
+"""A subprocess that compiles the grammar on its standard input, and prints a `GrammarCompileResult` as JSON.
 
 A long chain of references overflows llguidance's stack, and some schemas and GBNF take it minutes. Neither can be
 caught inside a process, so each new grammar is first compiled here, with less stack than a node has and a CPU limit.
@@ -19,12 +19,12 @@ _STACK_BYTES = 2 << 20
 _MEMORY_BYTES = 2 << 30
 
 
-class GrammarVerdict(NamedTuple):
+class GrammarCompileResult(NamedTuple):
     error: str | None = None
     translation: str | None = None  # the grammar with its GBNF as Lark, if it had any
 
 
-def try_grammar(grammar: str) -> GrammarVerdict:
+def try_grammar(grammar: str) -> GrammarCompileResult:
     """Mistakes that llguidance itself reports are left to the master, which has the tokenizer."""
     parsed, translation = json.loads(grammar), None
     for part in parsed["grammars"]:
@@ -32,10 +32,10 @@ def try_grammar(grammar: str) -> GrammarVerdict:
             try:
                 part["lark_grammar"] = gbnf_to_lark(part.pop("gbnf"))
             except Exception as error:  # its parser raises many unrelated types
-                return GrammarVerdict(f"the GBNF is wrong: {error!s:.500}")
+                return GrammarCompileResult(f"the GBNF is wrong: {error!s:.500}")
             translation = json.dumps(parsed)
     LLMatcher.validate_grammar(translation or grammar)
-    return GrammarVerdict(None, translation)
+    return GrammarCompileResult(None, translation)
 
 
 def main() -> None:

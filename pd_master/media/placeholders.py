@@ -11,7 +11,7 @@ from typing import Any
 from baton_common.protocol.messages import MediaItem
 from pd_master.errors import invalid
 from pd_master.media.attachment import Attachments, MediaProcessor
-from pd_master.text.tokenizer import Prompt, Tokenizer
+from pd_master.text.tokenizer import TokenizedPrompt, Tokenizer
 
 MEDIA_MARK, _ESCAPED = (f"\ufdd0{secrets.token_hex(16)}\ufdd0" for _ in range(2))
 
@@ -32,7 +32,7 @@ class PlaceholderInserter:
             parts += [{"type": self._processor.part_type}, {"type": "text", "text": text}]
         return [part for part in parts if part.get("text") != ""] if rest else first
 
-    def encode(self, text: str, field: str, *, add_special_tokens: bool) -> Prompt:
+    def encode(self, text: str, field: str, *, add_special_tokens: bool) -> TokenizedPrompt:
         """Expands and tokenizes a text that has one placeholder for each file, and locates the media items in it."""
         between = text.split(self.placeholder) if self.placeholder else [text]
         if len(between) != len(self.media) + 1:
@@ -50,4 +50,4 @@ class PlaceholderInserter:
             starts = positions[consumed : consumed + file.tokens : file.input_tokens]
             media_items.append(MediaItem(file.digest, tuple(starts), file.input_tokens))
             consumed += file.tokens
-        return Prompt(token_ids, media_items=tuple(media_items), media=tuple(self.media))
+        return TokenizedPrompt(token_ids, media_items=tuple(media_items), media=tuple(self.media))

@@ -32,12 +32,12 @@ class LatencyHistogram(Counter[int]):
 
 
 @dataclass
-class _LatencyBucket:
+class _LatencyTimeSlice:
     ttft: LatencyHistogram = field(default_factory=LatencyHistogram)
     itl: LatencyHistogram = field(default_factory=LatencyHistogram)
     counts: Counter[str] = field(default_factory=Counter)
 
-    def merge(self, other: "_LatencyBucket") -> None:
+    def merge(self, other: "_LatencyTimeSlice") -> None:
         self.ttft.update(other.ttft)
         self.itl.update(other.itl)
         self.counts.update(other.counts)
@@ -49,7 +49,7 @@ class _LatencyBucket:
 
 class LatencyHistory:
     def __init__(self) -> None:
-        self._slots: dict[int, _LatencyBucket] = {}
+        self._slots: dict[int, _LatencyTimeSlice] = {}
 
     def add_token(self, ttft_s: float | None, itl_s: float | None, at: float) -> None:
         slot = self._slot_at(at)
@@ -72,8 +72,8 @@ class LatencyHistory:
     def describe(self, now: float) -> dict[str, Any]:
         """Lists the slots oldest first. The last one is still filling."""
         current = int(now // SLOT_S)
-        slots = [self._slots.get(number) or _LatencyBucket() for number in range(current - SLOTS + 1, current + 1)]
-        minute = _LatencyBucket()
+        slots = [self._slots.get(number) or _LatencyTimeSlice() for number in range(current - SLOTS + 1, current + 1)]
+        minute = _LatencyTimeSlice()
         for slot in slots[-_RECENT_SLOTS:]:
             minute.merge(slot)
         minute_s = now - (current - _RECENT_SLOTS + 1) * SLOT_S
@@ -83,9 +83,9 @@ class LatencyHistory:
             "slots": [slot.describe() for slot in slots],
         }
 
-    def _slot_at(self, at: float) -> _LatencyBucket:
+    def _slot_at(self, at: float) -> _LatencyTimeSlice:
         number = int(at // SLOT_S)
         if number not in self._slots:
             self._slots = {kept: slot for kept, slot in self._slots.items() if kept > number - SLOTS}
-            self._slots[number] = _LatencyBucket()
+            self._slots[number] = _LatencyTimeSlice()
         return self._slots[number]

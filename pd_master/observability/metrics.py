@@ -83,19 +83,19 @@ class Metrics:
 
     def count(self, observation: actions.Observation) -> None:
         match observation:
-            case actions.KvTransferStats(size_bytes, transport):
+            case actions.KvTransferredEvent(size_bytes, transport):
                 if transport is not None:
                     self._transfers.labels(transport).inc()
                     self._transfer_bytes.inc(size_bytes)
-            case actions.HandoffBroke():
+            case actions.HandoffBrokeEvent():
                 self._broken.inc()
-            case actions.FailedOver():
+            case actions.FailoverEvent():
                 self._failovers.inc()
-            case actions.Migrated():
+            case actions.MigratedEvent():
                 self._migrations.inc()
-            case actions.PrefilledLocally():
+            case actions.LocalPrefillEvent():
                 self._local_prefills.inc()
-            case actions.RoleSwitched():
+            case actions.RoleSwitchedEvent():
                 self._switches.inc()
 
     def count_work(self, role: RoleName, before: NodeLoad, after: NodeLoad) -> None:

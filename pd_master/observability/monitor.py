@@ -11,7 +11,7 @@ from pd_master.observability.request_trace import RequestTrace
 logger = logging.getLogger("baton.requests")
 
 
-class RequestMonitor:
+class RequestStatsRecorder:
     def __init__(self, metrics: Metrics, limits: SloLimits) -> None:
         self.metrics = metrics
         self.limits = limits

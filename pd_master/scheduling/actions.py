@@ -6,7 +6,7 @@ from typing import TypeAlias
 from baton_common.protocol.messages import Command, PromptLogprobs, SampledToken, Transport
 from pd_master.cluster.registry import NodeRecord
 from pd_master.errors import RequestError
-from pd_master.scheduling.generation import GenerationState
+from pd_master.scheduling.generation import RequestDispatchState
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +24,7 @@ class DisconnectNode:
 class DeliverOutput:
     """Gives the client a generation's next token or prompt logprobs, or the error that ends it."""
 
-    generation: GenerationState
+    generation: RequestDispatchState
     item: SampledToken | PromptLogprobs | RequestError
     node_id: str = ""  # the node that sampled the token
 
@@ -33,33 +33,33 @@ class DeliverOutput:
 
 
 @dataclass(frozen=True, slots=True)
-class KvTransferStats:
+class KvTransferredEvent:
     size_bytes: int
     transport: Transport | None  # None if the receiver had all the KV cached
 
 
 @dataclass(frozen=True, slots=True)
-class FailedOver:
+class FailoverEvent:
     """A generation was requeued because one of its nodes was lost."""
 
 
 @dataclass(frozen=True, slots=True)
-class Migrated:
+class MigratedEvent:
     """A running generation went to another node together with its KV."""
 
 
 @dataclass(frozen=True, slots=True)
-class HandoffBroke:
+class HandoffBrokeEvent:
     target: NodeRecord
 
 
 @dataclass(frozen=True, slots=True)
-class PrefilledLocally:
+class LocalPrefillEvent:
     """A decode node was given a prompt to prefill itself, with no handoff."""
 
 
 @dataclass(frozen=True, slots=True)
-class RoleSwitched:
+class RoleSwitchedEvent:
     node: NodeRecord
 
 
@@ -77,12 +77,12 @@ class KvReachable:
 
 
 Observation: TypeAlias = (
-    KvTransferStats
-    | FailedOver
-    | Migrated
-    | HandoffBroke
-    | PrefilledLocally
-    | RoleSwitched
+    KvTransferredEvent
+    | FailoverEvent
+    | MigratedEvent
+    | HandoffBrokeEvent
+    | LocalPrefillEvent
+    | RoleSwitchedEvent
     | KvUnreachable
     | KvReachable
 )

@@ -33,7 +33,7 @@ _TYPICAL_STREAMS = 8
 _TRUSTED_CHUNKS = 4  # a node's own speed is trusted after this much work
 
 
-class CostModel:
+class RoutingCostModel:
     def __init__(
         self, log: TokenLog, limits: SloLimits, nodes: Iterable[NodeRecord], session_nodes: Container[str] = ()
     ) -> None:

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from baton_common.protocol import messages
 from baton_common.protocol.messages import (
-    Abort,
+    AbortCommand,
     Event,
     Handoff,
     KvProbeResult,
@@ -25,15 +25,15 @@ from pd_master.cluster.role_balancer import RoleBalancer
 from pd_master.errors import RequestError, error_from_failure, unavailable
 from pd_master.scheduling import actions
 from pd_master.scheduling.actions import Action, DeliverOutput, SendCommand
-from pd_master.scheduling.backfill import ClusterBackfill
+from pd_master.scheduling.backfill import DispatcherBackfill
 from pd_master.scheduling.failover import decide_failover
-from pd_master.scheduling.generation import GenerationState
+from pd_master.scheduling.generation import RequestDispatchState
 from pd_master.scheduling.kv_paths import KvPathMonitor
 from pd_master.scheduling.migration import Migration, MigrationTracker
-from pd_master.scheduling.phases import GenerationPhase, PhaseTrigger
+from pd_master.scheduling.phases import GenerationPhase, GenerationPhaseEvent
 from pd_master.scheduling.router import CandidateNodes, Route, Router, Selector
 from pd_master.scheduling.token_log import TokenLog
-from pd_master.scheduling.waiting_queue import WaitingQueue
+from pd_master.scheduling.waiting_queue import MasterWaitingQueue
 
 # This bounds a round of backfill. A try fails if the room was just taken, or is on a node that the request cannot use.
 _MAX_FAILED_BACKFILLS = 64
@@ -49,12 +49,12 @@ class Dispatcher:
         self._router = Router(settings, registry, select)
         self._now = 0.0  # the latest time that a caller gave
         self._log_ids = itertools.count()
-        self._generations: dict[int, GenerationState] = {}
-        self._unstarted = WaitingQueue(settings.limits.overdue_s)
-        self._backfill = ClusterBackfill(settings.limits, self._generations)
+        self._generations: dict[int, RequestDispatchState] = {}
+        self._unstarted = MasterWaitingQueue(settings.limits.overdue_s)
+        self._backfill = DispatcherBackfill(settings.limits, self._generations)
         self._migrations = MigrationTracker(select, settings.limits, settings.handoff_timeout)
         self._kv_paths = KvPathMonitor(registry, settings.handoff_timeout)
-        self._kv_deadlines: dict[GenerationState, float] = {}  # when each handoff that awaits its KV times out
+        self._kv_deadlines: dict[RequestDispatchState, float] = {}  # when each handoff that awaits its KV times out
         self._actions: list[Action] = []
 
     @property
@@ -71,12 +71,12 @@ class Dispatcher:
         if self.queued >= self._settings.max_queued_requests:
             raise RequestError(429, "queue_full", "The queue is full; try again shortly.")
 
-    def submit(self, logs: list[TokenLog], now: float) -> list[GenerationState]:
+    def submit(self, logs: list[TokenLog], now: float) -> list[RequestDispatchState]:
         """Queues the token logs of one request, one for each prompt. Either all are accepted, or none is."""
         self.require_queue_space()
         self._now = now
         generations = [
-            GenerationState(log, messages.Attempt(self.boot_id, next(self._log_ids), 0), now) for log in logs
+            RequestDispatchState(log, messages.Attempt(self.boot_id, next(self._log_ids), 0), now) for log in logs
         ]
         for generation in generations:
             self._generations[generation.id] = generation
@@ -84,36 +84,38 @@ class Dispatcher:
         self._dispatch()
         return generations
 
-    def close_choice(self, generation: GenerationState, choice: int) -> None:
+    def close_choice(self, generation: RequestDispatchState, choice: int) -> None:
         """Ends one choice for a reason that nodes cannot see in its tokens, such as a stop string."""
         if generation.phase is GenerationPhase.ENDED or generation.log.outputs.pop(choice, None) is None:
             return
         if generation.log.complete:
             self.cancel([generation])
         elif generation.phase is GenerationPhase.RUNNING and generation.route is not None:
-            self._actions.append(SendCommand(generation.route.decoder, messages.DropChoice(generation.attempt, choice)))
+            self._actions.append(
+                SendCommand(generation.route.decoder, messages.DropChoiceCommand(generation.attempt, choice))
+            )
 
-    def cancel(self, generations: list[GenerationState], error: RequestError | None = None) -> None:
+    def cancel(self, generations: list[RequestDispatchState], error: RequestError | None = None) -> None:
         for generation in generations:
             if generation.phase is not GenerationPhase.ENDED:
                 self._end(generation, error)
         self._dispatch()
 
-    def pause(self, generations: list[GenerationState]) -> None:
+    def pause(self, generations: list[RequestDispatchState]) -> None:
         """Takes the generations off their nodes, and keeps them out of the queue until `resume`."""
         for generation in generations:
             if generation.route is not None:
                 self._requeue(generation)
             if generation.phase is GenerationPhase.QUEUED:
-                generation.fire(PhaseTrigger.PAUSE)
+                generation.fire(GenerationPhaseEvent.PAUSE)
                 generation.unschedulable_since = None
                 self._unstarted.discard(generation)
         self._dispatch()
 
-    def resume(self, generations: list[GenerationState]) -> None:
+    def resume(self, generations: list[RequestDispatchState]) -> None:
         for generation in generations:
             if generation.phase is GenerationPhase.PAUSED:
-                generation.fire(PhaseTrigger.RESUME)
+                generation.fire(GenerationPhaseEvent.RESUME)
                 self._unstarted.add(generation)
         self._dispatch()
 
@@ -121,7 +123,7 @@ class Dispatcher:
 
     def switch_role(self, node: NodeRecord, role: RoleName) -> None:
         node.requested_role = role
-        self._actions.append(SendCommand(node, messages.SwitchRole(role)))
+        self._actions.append(SendCommand(node, messages.SwitchRoleCommand(role)))
 
     # Calls from nodes.
 
@@ -144,7 +146,7 @@ class Dispatcher:
         node.update(report, now)
         if node.role != role:
             self.registry.note_roles()
-            self._actions.append(actions.RoleSwitched(node))
+            self._actions.append(actions.RoleSwitchedEvent(node))
         for event in report.events:
             generation = self._generations.get(event.attempt.log_id)
             if generation and generation.attempt == event.attempt and event.attempt.log_id in node.assigned:
@@ -152,7 +154,7 @@ class Dispatcher:
             elif generation and (migration := self._migrations.get(generation)) and migration.attempt == event.attempt:
                 self._handle_migration_event(generation, migration, event)
             else:  # the attempt is stale, but its abort may have overtaken its KV reservation, so abort it again
-                self._actions.append(SendCommand(node, Abort(event.attempt)))
+                self._actions.append(SendCommand(node, AbortCommand(event.attempt)))
         self._avoid_failed_kv_paths()
         self._dispatch()
 
@@ -181,7 +183,7 @@ class Dispatcher:
 
     # Events of an attempt.
 
-    def _handle_event(self, generation: GenerationState, node: NodeRecord, event: Event, now: float) -> None:
+    def _handle_event(self, generation: RequestDispatchState, node: NodeRecord, event: Event, now: float) -> None:
         assert generation.route is not None
         match event:
             case SampledToken():
@@ -203,9 +205,9 @@ class Dispatcher:
                 if generation.phase is GenerationPhase.AWAITING_KV:
                     self._kv_deadlines[generation] = now + self._settings.handoff_timeout
             case KvStatus(state="ready"):
-                generation.fire(PhaseTrigger.KV_READY)
+                generation.fire(GenerationPhaseEvent.KV_READY)
                 self._kv_paths.note_commit(generation.route.prefiller, generation.route.decoder, now)
-                self._actions.append(actions.KvTransferStats(event.size_bytes, event.transport))
+                self._actions.append(actions.KvTransferredEvent(event.size_bytes, event.transport))
                 self._start_decode_if_ready(generation, now)
             case KvStatus(state="busy"):
                 generation.route.decoder.busy = True
@@ -215,7 +217,7 @@ class Dispatcher:
             case messages.AttemptFailed():
                 self._end(generation, error_from_failure(event))
 
-    def _handle_migration_event(self, generation: GenerationState, migration: Migration, event: Event) -> None:
+    def _handle_migration_event(self, generation: RequestDispatchState, migration: Migration, event: Event) -> None:
         match event:
             case KvStatus(state="ready") if generation.log.next_length <= migration.target.max_tokens:
                 self._migrations.finish(generation)
@@ -224,20 +226,27 @@ class Dispatcher:
                 generation.finish_migration(migration.attempt, migration.target, migration.capacity)
                 # The target may itself have switched to prefill during the copy.
                 migration.target.shedding |= migration.target.role == "prefill"
-                self._actions += [actions.KvTransferStats(event.size_bytes, event.transport), actions.Migrated()]
+                self._actions += [
+                    actions.KvTransferredEvent(event.size_bytes, event.transport),
+                    actions.MigratedEvent(),
+                ]
                 self._actions.append(SendCommand(migration.target, generation.command(self._limits, self._now)))
             case KvStatus(state="busy"):
                 migration.target.busy = True
                 self._actions += self._migrations.cancel(generation)
             case KvStatus(state="broken"):
-                self._actions.append(actions.HandoffBroke(migration.target))
+                self._actions.append(actions.HandoffBrokeEvent(migration.target))
                 self._kv_paths.note_break(migration.source, migration.target, self._now)
                 self._requeue(generation)
             case KvStatus(state="empty" | "ready"):
                 self._requeue(generation)
 
-    def _append_token(self, generation: GenerationState, node: NodeRecord, token: SampledToken, now: float) -> None:
-        if token.choice in generation.log.outputs:  # a closed choice runs on until its node gets the `DropChoice`
+    def _append_token(
+        self, generation: RequestDispatchState, node: NodeRecord, token: SampledToken, now: float
+    ) -> None:
+        if (
+            token.choice in generation.log.outputs
+        ):  # a closed choice runs on until its node gets the `DropChoiceCommand`
             generation.log.append(token)
             self._actions.append(DeliverOutput(generation, token, node.id))
         generation.note_token(node.info, now)
@@ -249,12 +258,12 @@ class Dispatcher:
         elif generation.outgrows_decoder(token.position + 1):
             self._requeue(generation)
         elif generation.phase is not GenerationPhase.RUNNING:
-            generation.fire(PhaseTrigger.TOKEN)
+            generation.fire(GenerationPhaseEvent.TOKEN)
             if generation.phase is GenerationPhase.AWAITING_KV:
                 self._kv_deadlines[generation] = now + self._settings.handoff_timeout
             self._start_decode_if_ready(generation, now)
 
-    def _start_decode_if_ready(self, generation: GenerationState, now: float) -> None:
+    def _start_decode_if_ready(self, generation: RequestDispatchState, now: float) -> None:
         """The decoder starts once the prefiller's token and the KV have both arrived, in either order."""
         route = generation.route
         if generation.phase is GenerationPhase.RUNNING and route is not None and route.remote_prefiller is not None:
@@ -281,7 +290,7 @@ class Dispatcher:
             self._unstarted.mark_sent(generation)
             self._send(generation, route)
 
-    def _preempt_backfilled(self, blocked: GenerationState, candidates: CandidateNodes) -> Route | None:
+    def _preempt_backfilled(self, blocked: RequestDispatchState, candidates: CandidateNodes) -> Route | None:
         """Routes `blocked` without waiting for the node's report, or the preempted ones would take the room back."""
         if (preemption := self._backfill.review(blocked, candidates.decoders, self._now)) is None:
             return None
@@ -311,16 +320,16 @@ class Dispatcher:
             elif (failures := failures + 1) == _MAX_FAILED_BACKFILLS:
                 return
 
-    def _send(self, generation: GenerationState, route: Route) -> None:
+    def _send(self, generation: RequestDispatchState, route: Route) -> None:
         generation.assign(route)
         handoff, mode, timeout_s = None, self._settings.handoff, self._settings.handoff_timeout
         if route.remote_prefiller is not None:
             handoff = Handoff(route.decoder.info.kv_address, mode, timeout_s, route.cached_prefix)
         elif route.decoder.role == "decode":
-            self._actions.append(actions.PrefilledLocally())
+            self._actions.append(actions.LocalPrefillEvent())
         self._actions.append(SendCommand(route.prefiller, generation.command(self._limits, self._now, handoff)))
 
-    def _candidates(self, generation: GenerationState) -> CandidateNodes:
+    def _candidates(self, generation: RequestDispatchState) -> CandidateNodes:
         return CandidateNodes.of(generation.log, self.registry, generation.numerics)
 
     # Taking work off a live node. migration.py decides where and when a running stream goes.
@@ -366,33 +375,33 @@ class Dispatcher:
         for generation in self._generations_on(nodes):
             self._fail_over(generation, nodes)
 
-    def _fail_over(self, generation: GenerationState, lost: list[NodeRecord]) -> None:
+    def _fail_over(self, generation: RequestDispatchState, lost: list[NodeRecord]) -> None:
         decision = decide_failover(generation, lost, started=generation not in self._unstarted)
         outcome, generation.losses_since_token, generation.may_hand_off = decision
         if outcome == "fail":
             message = "Several nodes were lost in a row while running this request, so it is not retried again."
             self._end(generation, RequestError(500, "nodes_lost", message))
             return
-        self._actions.append(actions.FailedOver())
+        self._actions.append(actions.FailoverEvent())
         generation.timeline.fail_over()
         self._requeue(generation)
         if outcome == "retry_after_backoff":
             self._unstarted.back_off(generation)
 
-    def _generations_on(self, nodes: list[NodeRecord]) -> list[GenerationState]:
+    def _generations_on(self, nodes: list[NodeRecord]) -> list[RequestDispatchState]:
         """Returns the youngest first, so that requeueing each at the head of the queue keeps their order."""
         log_ids = {log_id for node in nodes for log_id in node.assigned}
         return [self._generations[log_id] for log_id in sorted(log_ids, reverse=True)]
 
-    def _give_up_handoff(self, generation: GenerationState) -> None:
+    def _give_up_handoff(self, generation: RequestDispatchState) -> None:
         assert generation.route is not None
         generation.may_hand_off = False
-        self._actions.append(actions.HandoffBroke(generation.route.decoder))
+        self._actions.append(actions.HandoffBrokeEvent(generation.route.decoder))
         if generation.route.remote_prefiller is not None:
             self._kv_paths.note_break(generation.route.remote_prefiller, generation.route.decoder, self._now)
         self._requeue(generation)
 
-    def _awaited_transfers(self) -> dict[GenerationState, tuple[NodeRecord, NodeRecord]]:
+    def _awaited_transfers(self) -> dict[RequestDispatchState, tuple[NodeRecord, NodeRecord]]:
         """Returns the source and target of each KV transfer that is under way or still in a prefiller's queue."""
         return self._migrations.paths | {
             generation: (generation.route.prefiller, generation.route.decoder)
@@ -416,14 +425,14 @@ class Dispatcher:
 
     # Ending an attempt.
 
-    def _requeue(self, generation: GenerationState) -> None:
-        generation.fire(PhaseTrigger.REQUEUE)
+    def _requeue(self, generation: RequestDispatchState) -> None:
+        generation.fire(GenerationPhaseEvent.REQUEUE)
         self._abort_attempt(generation)
         generation.attempt = generation.new_attempt()
         self._unstarted.add(generation, first=True)
 
-    def _end(self, generation: GenerationState, error: RequestError | None = None) -> None:
-        generation.fire(PhaseTrigger.END)
+    def _end(self, generation: RequestDispatchState, error: RequestError | None = None) -> None:
+        generation.fire(GenerationPhaseEvent.END)
         self._abort_attempt(generation)
         del self._generations[generation.id]
         self._backfill.discard(generation)
@@ -431,10 +440,10 @@ class Dispatcher:
         if error is not None:
             self._actions.append(DeliverOutput(generation, error))
 
-    def _abort_attempt(self, generation: GenerationState) -> None:
+    def _abort_attempt(self, generation: RequestDispatchState) -> None:
         for node in generation.route.nodes if generation.route else []:
             if node in self.registry:
-                self._actions.append(SendCommand(node, Abort(generation.attempt)))
+                self._actions.append(SendCommand(node, AbortCommand(generation.attempt)))
         self._actions += self._migrations.cancel(generation)
         generation.unassign()
         self._kv_deadlines.pop(generation, None)

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
-from baton_common.protocol.messages import Attempt, Generate, Handoff, NodeInfo, SchedulingParams
+from baton_common.protocol.messages import Attempt, GenerateCommand, Handoff, NodeInfo, SchedulingParams
 from baton_common.scheduling.slo import SloLimits
-from pd_master.cluster.registry import NodeRecord, PagesAndSequences
-from pd_master.scheduling.phases import GenerationPhase, PhaseTrigger, next_phase
+from pd_master.cluster.registry import NodeRecord, ReservedCapacity
+from pd_master.scheduling.phases import GenerationPhase, GenerationPhaseEvent, next_phase
 from pd_master.scheduling.router import Route
 from pd_master.scheduling.token_log import TokenLog
 
@@ -21,7 +21,7 @@ class TimelineEntry(NamedTuple):
     began_at: float
 
 
-class Timeline:
+class GenerationTimeline:
     """The stages that a generation has gone through, for the live page."""
 
     def __init__(self, queued_at: float) -> None:
@@ -42,7 +42,7 @@ class Timeline:
 
 
 @dataclass(eq=False)
-class GenerationState:
+class RequestDispatchState:
     """Where and how a prompt is being run, whereas its `TokenLog` holds what is generated. Nodes never see this."""
 
     log: TokenLog
@@ -63,10 +63,10 @@ class GenerationState:
     cached_tokens: int = 0  # the prefix cache hit of the first attempt to start
     last_token_at: float | None = None
     transfer_s: float | None = None  # how long the KV was awaited after the prefiller's token
-    timeline: Timeline = field(init=False)
+    timeline: GenerationTimeline = field(init=False)
 
     def __post_init__(self) -> None:
-        self.timeline = Timeline(self.queued_at)
+        self.timeline = GenerationTimeline(self.queued_at)
 
     @property
     def id(self) -> int:
@@ -84,7 +84,7 @@ class GenerationState:
         """Whether a choice of that length is unfinished, but has reached its decoder's context limit."""
         return self.route is not None and self.route.decoder.max_tokens <= length < self.log.max_length
 
-    def command(self, limits: SloLimits, now: float, handoff: Handoff | None = None) -> Generate:
+    def command(self, limits: SloLimits, now: float, handoff: Handoff | None = None) -> GenerateCommand:
         assert self.route is not None
         scheduling = SchedulingParams(limits, self.log.priority, max(0.0, now - self.queued_at))
         return self.log.command(self.attempt, self.route.decoder.max_tokens, handoff, scheduling)
@@ -100,11 +100,11 @@ class GenerationState:
         self.losses_since_token, self.last_token_at, self.last_token_node = 0, now, node
         self.timeline.enter("transfer" if self.route.remote_prefiller else "decode", self.route.decoder.id, now)
 
-    def fire(self, trigger: PhaseTrigger) -> None:
+    def fire(self, trigger: GenerationPhaseEvent) -> None:
         self.phase = next_phase(self.phase, trigger)
 
     def assign(self, route: Route) -> None:
-        self.fire(PhaseTrigger.RUN if route.remote_prefiller is None else PhaseTrigger.HAND_OFF)
+        self.fire(GenerationPhaseEvent.RUN if route.remote_prefiller is None else GenerationPhaseEvent.HAND_OFF)
         self.route = route
         route.prefiller.unacknowledged_s[self.id] = route.prefill_s
         for node in route.nodes:
@@ -115,9 +115,9 @@ class GenerationState:
         if route.decoder.role == "decode":
             route.decoder.incoming[self.id] = route.decoder.capacity_for(len(self.log) + 1, len(self.log.outputs))
 
-    def finish_migration(self, attempt: Attempt, decoder: NodeRecord, capacity: PagesAndSequences) -> None:
+    def finish_migration(self, attempt: Attempt, decoder: NodeRecord, capacity: ReservedCapacity) -> None:
         """Continues under a new attempt on the decoder that has received its KV."""
-        self.fire(PhaseTrigger.REQUEUE)
+        self.fire(GenerationPhaseEvent.REQUEUE)
         self.attempt = attempt
         self.assign(Route(decoder))
         decoder.incoming[self.id] = capacity

@@ -13,7 +13,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from baton_common.protocol.messages import KvProbe, KvProbeResult
+from baton_common.protocol.messages import KvProbeResult, ProbeKvCommand
 from pd_master.cluster.registry import NodeRecord, NodeRegistry
 from pd_master.scheduling.actions import Action, KvReachable, KvUnreachable, SendCommand
 
@@ -127,7 +127,7 @@ class KvPathMonitor:
             path.unanswered_s, path.counted_at, path.error = 0.0, now, None
             self._unanswered[path] = None
         addresses = dict.fromkeys([info.kv_address, *(rank.kv_address for stage in info.pipeline for rank in stage)])
-        self._actions.append(SendCommand(path.source, KvProbe(info.id, tuple(addresses), self._timeout_s)))
+        self._actions.append(SendCommand(path.source, ProbeKvCommand(info.id, tuple(addresses), self._timeout_s)))
 
     def _evaluate(self, path: _KvPath, now: float) -> None:
         if min(path.source.heard_at, path.target.heard_at) > path.counted_at:

@@ -7,12 +7,12 @@ the copy is complete, so a migration that is refused or loses its target costs t
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from baton_common.protocol.messages import Abort, Attempt, Migrate
+from baton_common.protocol.messages import AbortCommand, Attempt, MigrateCommand
 from baton_common.scheduling.slo import SloLimits
-from pd_master.cluster.registry import NodeRecord, PagesAndSequences
+from pd_master.cluster.registry import NodeRecord, ReservedCapacity
 from pd_master.scheduling.actions import SendCommand
-from pd_master.scheduling.cost_model import CostModel
-from pd_master.scheduling.generation import GenerationState
+from pd_master.scheduling.cost_model import RoutingCostModel
+from pd_master.scheduling.generation import RequestDispatchState
 from pd_master.scheduling.router import Selector
 from pd_master.scheduling.token_log import TokenLog
 
@@ -25,7 +25,7 @@ class Migration:
     source: NodeRecord
     target: NodeRecord
     attempt: Attempt  # the one that will run on the target
-    capacity: PagesAndSequences  # what is reserved for it there
+    capacity: ReservedCapacity  # what is reserved for it there
 
 
 class MigrationTracker:
@@ -33,20 +33,20 @@ class MigrationTracker:
         self._limits = limits
         self._select = select
         self._timeout_s = timeout_s
-        self._migrations: dict[GenerationState, Migration] = {}
+        self._migrations: dict[RequestDispatchState, Migration] = {}
 
-    def get(self, generation: GenerationState) -> Migration | None:
+    def get(self, generation: RequestDispatchState) -> Migration | None:
         return self._migrations.get(generation)
 
-    def towards(self, target: NodeRecord) -> list[GenerationState]:
+    def towards(self, target: NodeRecord) -> list[RequestDispatchState]:
         return [generation for generation, migration in self._migrations.items() if migration.target is target]
 
     @property
-    def paths(self) -> dict[GenerationState, tuple[NodeRecord, NodeRecord]]:
+    def paths(self) -> dict[RequestDispatchState, tuple[NodeRecord, NodeRecord]]:
         return {generation: (migration.source, migration.target) for generation, migration in self._migrations.items()}
 
     def target_without_kv(
-        self, generation: GenerationState, source: NodeRecord, candidates: list[NodeRecord]
+        self, generation: RequestDispatchState, source: NodeRecord, candidates: list[NodeRecord]
     ) -> NodeRecord | None:
         """Picks a node to recompute the stream's KV, but only if the source can reach no node with room for it."""
         if generation in self._migrations or all(map(source.reaches, candidates)):
@@ -54,7 +54,9 @@ class MigrationTracker:
         targets = _with_room(generation.log, candidates)
         return None if not targets or any(map(source.reaches, targets)) else self._best(generation.log, targets)
 
-    def start(self, generation: GenerationState, source: NodeRecord, candidates: list[NodeRecord]) -> list[SendCommand]:
+    def start(
+        self, generation: RequestDispatchState, source: NodeRecord, candidates: list[NodeRecord]
+    ) -> list[SendCommand]:
         """Starts a migration, unless the stream must wait for its turn or for a target with room."""
         outgoing = sum(each.source is source for each in self._migrations.values())
         if generation in self._migrations or outgoing >= _MAX_PER_SOURCE:
@@ -65,30 +67,30 @@ class MigrationTracker:
         migration = Migration(source, target, generation.new_attempt(), capacity_of(generation.log, target))
         self._migrations[generation] = migration
         target.incoming[generation.id] = migration.capacity
-        command = Migrate(generation.attempt, migration.attempt, target.info.kv_address, self._timeout_s)
+        command = MigrateCommand(generation.attempt, migration.attempt, target.info.kv_address, self._timeout_s)
         return [SendCommand(source, command)]
 
-    def finish(self, generation: GenerationState) -> Migration:
+    def finish(self, generation: RequestDispatchState) -> Migration:
         migration = self._migrations.pop(generation)
         del migration.target.incoming[generation.id]
         return migration
 
-    def cancel(self, generation: GenerationState) -> list[SendCommand]:
+    def cancel(self, generation: RequestDispatchState) -> list[SendCommand]:
         if generation not in self._migrations:
             return []
         migration = self.finish(generation)
-        return [SendCommand(migration.target, Abort(migration.attempt))]
+        return [SendCommand(migration.target, AbortCommand(migration.attempt))]
 
     def _best(self, log: TokenLog, targets: list[NodeRecord]) -> NodeRecord:
-        return self._select(targets, CostModel(log, self._limits, targets).decode_cost)
+        return self._select(targets, RoutingCostModel(log, self._limits, targets).decode_cost)
 
 
 def _with_room(log: TokenLog, nodes: Iterable[NodeRecord]) -> list[NodeRecord]:
     return [node for node in nodes if node.has_capacity(capacity_of(log, node))]
 
 
-def capacity_of(log: TokenLog, target: NodeRecord) -> PagesAndSequences:
+def capacity_of(log: TokenLog, target: NodeRecord) -> ReservedCapacity:
     """Returns what the log holds on that node while it runs. Its choices share the prompt's full pages."""
     shared = len(log.prompt) // target.info.page_size
     own = [target.pages_for(len(log.prompt) + len(output) + 1) - shared for output in log.outputs.values()]
-    return PagesAndSequences(shared + sum(own), len(own))
+    return ReservedCapacity(shared + sum(own), len(own))

@@ -15,7 +15,7 @@ class GenerationPhase(StrEnum):
     ENDED = auto()
 
 
-class PhaseTrigger(StrEnum):
+class GenerationPhaseEvent(StrEnum):
     HAND_OFF = auto()
     RUN = auto()
     TOKEN = auto()
@@ -26,28 +26,31 @@ class PhaseTrigger(StrEnum):
     END = auto()
 
 
-_LEAVE_NODES = {PhaseTrigger.REQUEUE: GenerationPhase.QUEUED, PhaseTrigger.END: GenerationPhase.ENDED}
+_LEAVE_NODES = {GenerationPhaseEvent.REQUEUE: GenerationPhase.QUEUED, GenerationPhaseEvent.END: GenerationPhase.ENDED}
 _TRANSITIONS = {
     GenerationPhase.QUEUED: {
-        PhaseTrigger.HAND_OFF: GenerationPhase.PREFILLING,
-        PhaseTrigger.RUN: GenerationPhase.RUNNING,
-        PhaseTrigger.PAUSE: GenerationPhase.PAUSED,
-        PhaseTrigger.END: GenerationPhase.ENDED,
+        GenerationPhaseEvent.HAND_OFF: GenerationPhase.PREFILLING,
+        GenerationPhaseEvent.RUN: GenerationPhase.RUNNING,
+        GenerationPhaseEvent.PAUSE: GenerationPhase.PAUSED,
+        GenerationPhaseEvent.END: GenerationPhase.ENDED,
     },
     GenerationPhase.PREFILLING: {
-        PhaseTrigger.TOKEN: GenerationPhase.AWAITING_KV,
-        PhaseTrigger.KV_READY: GenerationPhase.AWAITING_TOKEN,
+        GenerationPhaseEvent.TOKEN: GenerationPhase.AWAITING_KV,
+        GenerationPhaseEvent.KV_READY: GenerationPhase.AWAITING_TOKEN,
         **_LEAVE_NODES,
     },
-    GenerationPhase.AWAITING_KV: {PhaseTrigger.KV_READY: GenerationPhase.RUNNING, **_LEAVE_NODES},
-    GenerationPhase.AWAITING_TOKEN: {PhaseTrigger.TOKEN: GenerationPhase.RUNNING, **_LEAVE_NODES},
-    GenerationPhase.RUNNING: {PhaseTrigger.TOKEN: GenerationPhase.RUNNING, **_LEAVE_NODES},
-    GenerationPhase.PAUSED: {PhaseTrigger.RESUME: GenerationPhase.QUEUED, PhaseTrigger.END: GenerationPhase.ENDED},
+    GenerationPhase.AWAITING_KV: {GenerationPhaseEvent.KV_READY: GenerationPhase.RUNNING, **_LEAVE_NODES},
+    GenerationPhase.AWAITING_TOKEN: {GenerationPhaseEvent.TOKEN: GenerationPhase.RUNNING, **_LEAVE_NODES},
+    GenerationPhase.RUNNING: {GenerationPhaseEvent.TOKEN: GenerationPhase.RUNNING, **_LEAVE_NODES},
+    GenerationPhase.PAUSED: {
+        GenerationPhaseEvent.RESUME: GenerationPhase.QUEUED,
+        GenerationPhaseEvent.END: GenerationPhase.ENDED,
+    },
     GenerationPhase.ENDED: {},
 }
 
 
-def next_phase(phase: GenerationPhase, trigger: PhaseTrigger) -> GenerationPhase:
+def next_phase(phase: GenerationPhase, trigger: GenerationPhaseEvent) -> GenerationPhase:
     if trigger not in _TRANSITIONS[phase]:
         raise ProtocolError(f"{trigger.name} cannot happen in phase {phase.name}")
     return _TRANSITIONS[phase][trigger]

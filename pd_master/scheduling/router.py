@@ -9,9 +9,9 @@ from typing import TypeAlias
 from weakref import WeakKeyDictionary
 
 from baton_common.protocol.messages import CachedPrefix
-from baton_common.settings import LocalPrefill, RoutingSettings, SelectorName
+from baton_common.settings import LocalPrefillMode, RoutingPolicyName, RoutingSettings
 from pd_master.cluster.registry import NodeRecord, NodeRegistry, decoders_among
-from pd_master.scheduling.cost_model import CostModel
+from pd_master.scheduling.cost_model import RoutingCostModel
 from pd_master.scheduling.token_log import TokenLog
 
 Cost: TypeAlias = Callable[[NodeRecord], float]  # what the token log would cost on a node; see `cost_model`
@@ -54,12 +54,12 @@ class LeastLoad(LeastCost):
         return super().__call__(candidates, lambda node: node.sequences)
 
 
-def create_selector(name: SelectorName, randomness: random.Random) -> Selector:
-    selectors: dict[SelectorName, Selector] = {
-        SelectorName.CACHE_AWARE: LeastCost(),
-        SelectorName.LEAST_LOAD: LeastLoad(),
-        SelectorName.ROUND_ROBIN: RoundRobin(),
-        SelectorName.RANDOM: lambda candidates, cost: randomness.choice(candidates),
+def create_selector(name: RoutingPolicyName, randomness: random.Random) -> Selector:
+    selectors: dict[RoutingPolicyName, Selector] = {
+        RoutingPolicyName.CACHE_AWARE: LeastCost(),
+        RoutingPolicyName.LEAST_LOAD: LeastLoad(),
+        RoutingPolicyName.ROUND_ROBIN: RoundRobin(),
+        RoutingPolicyName.RANDOM: lambda candidates, cost: randomness.choice(candidates),
     }
     return selectors[name]
 
@@ -101,7 +101,7 @@ class CandidateNodes:
 class Router:
     def __init__(self, settings: RoutingSettings, registry: NodeRegistry, select: Selector) -> None:
         self._limits = settings.limits
-        self._local_prefill_allowed = settings.local_prefill is LocalPrefill.AUTO
+        self._local_prefill_allowed = settings.local_prefill is LocalPrefillMode.AUTO
         self._registry = registry
         self._select = select
         self._sessions: OrderedDict[str, list[str]] = OrderedDict()  # the node ids of each session's last route
@@ -118,7 +118,7 @@ class Router:
             decoders = [each for each in decoders if each.role != "decode" or each.has_room_for(*room)]
         if not decoders and not ends_at_once:
             return None
-        costs = CostModel(log, self._limits, self._registry, self._sessions.get(log.session_id or "", ()))
+        costs = RoutingCostModel(log, self._limits, self._registry, self._sessions.get(log.session_id or "", ()))
         if prefillers and ends_at_once:
             local = [node for node in decoders if node.role == "unified" or self._prefills_locally(costs, node)]
             decoder, prefiller = self._select_prefiller(list(dict.fromkeys(prefillers + local)), costs), None
@@ -128,11 +128,11 @@ class Router:
         self._remember(log, route, costs)
         return route
 
-    def _select_prefiller(self, nodes: list[NodeRecord], costs: CostModel) -> NodeRecord:
+    def _select_prefiller(self, nodes: list[NodeRecord], costs: RoutingCostModel) -> NodeRecord:
         return self._select(nodes, lambda node: costs.adjusted_cost(node, costs.prefill_cost(node)))
 
     def _select_pair(
-        self, decoders: list[NodeRecord], prefillers: list[NodeRecord], costs: CostModel
+        self, decoders: list[NodeRecord], prefillers: list[NodeRecord], costs: RoutingCostModel
     ) -> tuple[NodeRecord, NodeRecord | None]:
         """Returns a decoder and its remote prefiller, if it needs one.
 
@@ -163,10 +163,10 @@ class Router:
             sender = self._select_prefiller([each for each in prefillers if each.reaches(decoder)], costs)
         return decoder, sender
 
-    def _prefills_locally(self, costs: CostModel, decoder: NodeRecord) -> bool:
+    def _prefills_locally(self, costs: RoutingCostModel, decoder: NodeRecord) -> bool:
         return self._local_prefill_allowed and costs.suits_local_prefill(decoder)
 
-    def _remember(self, log: TokenLog, route: Route, costs: CostModel) -> None:
+    def _remember(self, log: TokenLog, route: Route, costs: RoutingCostModel) -> None:
         decay = 1 - 1 / (_RECENT_LOGS * len(self._registry))
         for node in self._registry:
             node.recent_work_s *= decay

@@ -7,7 +7,7 @@ from baton_common.protocol.codec import ProtocolError
 from baton_common.protocol.messages import (
     Attempt,
     ChoiceTokens,
-    Generate,
+    GenerateCommand,
     Handoff,
     MediaItem,
     SampledToken,
@@ -20,7 +20,7 @@ from pd_master.media.attachment import ProcessedMedia
 
 @dataclass(eq=False)
 class TokenLog:
-    """What is generated: a prompt, its parameters and its output so far. Its `GenerationState` says where that runs."""
+    """What is generated: a prompt, its parameters and its output so far. Its `RequestDispatchState` says where that runs."""
 
     prompt: tuple[int, ...]
     max_length: int
@@ -69,8 +69,10 @@ class TokenLog:
         _check_position(logprobs.position, expected=self.pending_logprobs.start)
         self.pending_logprobs = self.pending_logprobs[len(logprobs.entries) :]
 
-    def command(self, attempt: Attempt, max_tokens: int, handoff: Handoff | None, params: SchedulingParams) -> Generate:
-        return Generate(
+    def command(
+        self, attempt: Attempt, max_tokens: int, handoff: Handoff | None, params: SchedulingParams
+    ) -> GenerateCommand:
+        return GenerateCommand(
             attempt,
             self.prompt,
             min(self.max_length, max_tokens),

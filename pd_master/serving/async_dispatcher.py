@@ -15,9 +15,9 @@ from pd_master.errors import RequestError, invalid
 from pd_master.observability.metrics import Metrics
 from pd_master.scheduling import actions
 from pd_master.scheduling.dispatcher import Dispatcher
-from pd_master.scheduling.generation import GenerationState
+from pd_master.scheduling.generation import RequestDispatchState
 from pd_master.scheduling.token_log import TokenLog
-from pd_master.serving.token_stream import OutputBatcher, TokenStream
+from pd_master.serving.token_stream import StreamWakeBatcher, TokenStream
 
 logger = logging.getLogger(__name__)
 
@@ -36,8 +36,8 @@ class AsyncDispatcher:
         )
         self._dispatcher = dispatcher
         self._metrics = metrics
-        self._streams: dict[GenerationState, TokenStream] = {}
-        self._batcher = OutputBatcher()
+        self._streams: dict[RequestDispatchState, TokenStream] = {}
+        self._batcher = StreamWakeBatcher()
         self._commands: dict[NodeRecord, asyncio.Queue[Command | None]] = {}
 
     @property
@@ -59,7 +59,7 @@ class AsyncDispatcher:
             for generation in generations:
                 del self._streams[generation]
 
-    def close_choice(self, generation: GenerationState, choice: int) -> None:
+    def close_choice(self, generation: RequestDispatchState, choice: int) -> None:
         with self._applying_actions():
             self._dispatcher.close_choice(generation, choice)
 
@@ -70,7 +70,7 @@ class AsyncDispatcher:
     async def drain(self, node_id: str) -> None:
         """Returns once the node has left."""
         node = self._node(node_id)
-        self._commands[node].put_nowait(messages.Drain())
+        self._commands[node].put_nowait(messages.DrainCommand())
         while node in self.registry:  # noqa: ASYNC110
             await asyncio.sleep(0.02)
         if not node.load.draining:
@@ -130,7 +130,7 @@ class AsyncDispatcher:
             raise RequestError(404, "node_not_found", f"There is no node {node_id!r:.100}; there are: {known}.", "node")
         return node
 
-    def _resume(self, generations: list[GenerationState]) -> None:
+    def _resume(self, generations: list[RequestDispatchState]) -> None:
         with self._applying_actions():
             self._dispatcher.resume(generations)
 
@@ -140,7 +140,7 @@ class AsyncDispatcher:
         try:
             yield
         finally:
-            to_pause: list[GenerationState] = []
+            to_pause: list[RequestDispatchState] = []
             for action in self._dispatcher.take_actions():
                 match action:
                     case actions.DeliverOutput():
@@ -150,7 +150,7 @@ class AsyncDispatcher:
                         self._commands[node].put_nowait(command)
                     case actions.DisconnectNode(node):
                         self._commands[node].put_nowait(None)
-                    case actions.HandoffBroke(target):
+                    case actions.HandoffBrokeEvent(target):
                         logger.warning("KV did not reach %s at %s", target.id, target.info.kv_address)
                         self._metrics.count(action)
                     case actions.KvUnreachable(source, target, reason):
@@ -163,7 +163,7 @@ class AsyncDispatcher:
                         )
                     case actions.KvReachable(source, target):
                         logger.info("%s can send KV to %s again", source.id, target.id)
-                    case actions.RoleSwitched(node):
+                    case actions.RoleSwitchedEvent(node):
                         logger.info("%s is a %s node now", node.id, node.role)
                         self._metrics.count(action)
                     case _:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from baton_common.checkpoint import Checkpoint
 from baton_common.settings import MasterSettings
 from pd_master.chat.conversation import Conversation
-from pd_master.chat.output_format import OutputStructure
+from pd_master.chat.output_format import ReasoningAndToolFormat
 from pd_master.chat.template import ChatTemplate
 from pd_master.cluster.registry import NodeRegistry
 from pd_master.errors import RequestError, invalid
@@ -17,7 +17,7 @@ from pd_master.media.loader import MediaLoader
 from pd_master.media.placeholders import PlaceholderInserter
 from pd_master.scheduling.token_log import TokenLog
 from pd_master.serving.request import GenerationRequest
-from pd_master.text.tokenizer import Prompt, Tokenizer
+from pd_master.text.tokenizer import TokenizedPrompt, Tokenizer
 
 MAX_SEQUENCES = 2048
 _MAX_ECHOED_ENTRIES = 4_000_000  # enough for a context of 128k with 20 top logprobs
@@ -56,24 +56,26 @@ class InputProcessor:
         processor = self._media_processor
         return PlaceholderInserter(processor, self.tokenizer, attachments) if attachments and processor else None
 
-    def encode_text(self, text: str, field: str, attachments: Attachments, *, add_special_tokens: bool) -> Prompt:
+    def encode_text(
+        self, text: str, field: str, attachments: Attachments, *, add_special_tokens: bool
+    ) -> TokenizedPrompt:
         """The files go where the text has the model's placeholder, or before the text if it has none."""
         if (inserter := self.placeholder_inserter(attachments)) is None:
-            return Prompt(self.tokenizer.encode(text, field, add_special_tokens=add_special_tokens))
+            return TokenizedPrompt(self.tokenizer.encode(text, field, add_special_tokens=add_special_tokens))
         if inserter.placeholder not in text:
             text = inserter.placeholder * len(attachments) + text
         return inserter.encode(text, field, add_special_tokens=add_special_tokens)
 
-    def encode_chat(self, conversation: Conversation) -> Prompt:
+    def encode_chat(self, conversation: Conversation) -> TokenizedPrompt:
         return conversation.encode(conversation.render(self._template), self.tokenizer)
 
     def encode_chat_for_generation(
         self, conversation: Conversation, constraint: OutputConstraint | None
-    ) -> tuple[Prompt, OutputStructure, str | None, str]:
+    ) -> tuple[TokenizedPrompt, ReasoningAndToolFormat, str | None, str]:
         """Also returns how to parse the output, the grammar that it must match, and the field that asked for that."""
         text = conversation.render(self._template)
         self.tokenizer.check_fits(text, conversation.field_name)
-        output_format = OutputStructure.for_prompt(text, conversation, self._template)
+        output_format = ReasoningAndToolFormat.for_prompt(text, conversation, self._template)
         grammar, field = output_format.grammar(constraint, self.tokenizer)
         return conversation.encode(text, self.tokenizer), output_format, grammar, field
 

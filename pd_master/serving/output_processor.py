@@ -3,7 +3,7 @@
 from collections.abc import Sequence, Set
 
 from baton_common.protocol.messages import PromptLogprobs, SampledToken
-from pd_master.chat.output_format import OutputStructure
+from pd_master.chat.output_format import ReasoningAndToolFormat
 from pd_master.chat.reasoning_parser import ReasoningParser
 from pd_master.chat.tool_call_parser import ToolCall
 from pd_master.scheduling.token_log import TokenLog
@@ -42,10 +42,12 @@ class OutputProcessor:
         self._logprobs = [TokenLogprobs(log.prompt[0], None, 0)] if request.sampling.top_logprobs is not None else []
         prefix = log.prompt if request.continues_prompt else ()
         offset = len(self._echo.text) if self._echo else 0
-        self._unfinished: dict[int, _ChoiceOutput] = {}
+        self._unfinished: dict[int, _ChoiceOutputProcessor] = {}
         for choice, index in enumerate(self._indices):
             detokenizer = Detokenizer(tokenizer.backend, prefix, hidden_ids)
-            self._unfinished[choice] = _ChoiceOutput(request.output_format, index, log, detokenizer, stops, offset)
+            self._unfinished[choice] = _ChoiceOutputProcessor(
+                request.output_format, index, log, detokenizer, stops, offset
+            )
 
     def echo(self) -> list[Delta]:
         """Returns the echoed prompt for each choice, or nothing while some of the prompt's logprobs are missing."""
@@ -68,11 +70,17 @@ class OutputProcessor:
         return [delta]
 
 
-class _ChoiceOutput:
+class _ChoiceOutputProcessor:
     """Passes one choice's tokens through the detokenizer, the stop filter, and the reasoning and tool call parsers."""
 
     def __init__(
-        self, fmt: OutputStructure, index: int, log: TokenLog, detokenizer: Detokenizer, stops: StopStrings, offset: int
+        self,
+        fmt: ReasoningAndToolFormat,
+        index: int,
+        log: TokenLog,
+        detokenizer: Detokenizer,
+        stops: StopStrings,
+        offset: int,
     ) -> None:
         self._index = index
         self._log = log

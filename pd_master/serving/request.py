@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from baton_common.protocol.messages import Logprobs
 from baton_common.protocol.sampling_params import SamplingParams
-from pd_master.chat.output_format import OutputStructure
+from pd_master.chat.output_format import ReasoningAndToolFormat
 from pd_master.chat.tool_call_parser import ToolCall
-from pd_master.text.tokenizer import Prompt
+from pd_master.text.tokenizer import TokenizedPrompt
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 
@@ -23,7 +23,7 @@ class ClientFieldNames(NamedTuple):
 
 @dataclass(frozen=True)
 class GenerationRequest:
-    prompts: list[Prompt]
+    prompts: list[TokenizedPrompt]
     max_tokens: int | None  # None takes all the context that is left
     sampling: SamplingParams
     seeded: bool = True  # if not, each prompt gets a random seed
@@ -36,7 +36,7 @@ class GenerationRequest:
     priority: int = 0
     skip_special_tokens: bool = True
     continues_prompt: bool = True  # the output extends the prompt's text, rather than starting a new message
-    output_format: OutputStructure = field(default_factory=OutputStructure)
+    output_format: ReasoningAndToolFormat = field(default_factory=ReasoningAndToolFormat)
     field_names: ClientFieldNames = field(default_factory=ClientFieldNames)
 
     def with_grammar(self, grammar: str | None) -> "GenerationRequest":

@@ -9,7 +9,7 @@ from statistics import fmean
 from baton_common.protocol.messages import SampledToken
 from pd_master.errors import shutting_down
 from pd_master.grammar.checker import GrammarChecker
-from pd_master.observability.monitor import RequestMonitor
+from pd_master.observability.monitor import RequestStatsRecorder
 from pd_master.observability.request_trace import RequestTrace
 from pd_master.scheduling.token_log import TokenLog
 from pd_master.serving.async_dispatcher import AsyncDispatcher
@@ -57,7 +57,7 @@ class GenerationService:
         self,
         processor: InputProcessor,
         dispatcher: AsyncDispatcher,
-        monitor: RequestMonitor,
+        monitor: RequestStatsRecorder,
         allowed_options: str | None,
     ) -> None:
         self.in_flight = InFlightRequests()

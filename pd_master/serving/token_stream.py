@@ -13,7 +13,7 @@ from typing import TypeAlias
 from baton_common.protocol.messages import PromptLogprobs, SampledToken
 from pd_master.errors import RequestError
 from pd_master.scheduling.actions import DeliverOutput
-from pd_master.scheduling.generation import GenerationState
+from pd_master.scheduling.generation import RequestDispatchState
 from pd_master.scheduling.token_log import TokenLog
 
 MAX_UNREAD_TOKENS = 8192
@@ -27,7 +27,9 @@ ReceivedOutput: TypeAlias = tuple[
 
 
 class TokenStream:
-    def __init__(self, generations: list[GenerationState], resume: Callable[[list[GenerationState]], None]) -> None:
+    def __init__(
+        self, generations: list[RequestDispatchState], resume: Callable[[list[RequestDispatchState]], None]
+    ) -> None:
         self.generations = {generation.log: generation for generation in generations}
         self._resume = resume
         self._deliveries: deque[tuple[DeliverOutput, float]] = deque()
@@ -35,7 +37,7 @@ class TokenStream:
         self._unread_tokens = 0
         self._paused = False
 
-    def put(self, delivery: DeliverOutput) -> list[GenerationState]:
+    def put(self, delivery: DeliverOutput) -> list[RequestDispatchState]:
         """Buffers the output, and returns the generations that must now be paused."""
         self._deliveries.append((delivery, monotonic()))
         self._unread_tokens += _token_count(delivery)
@@ -75,7 +77,7 @@ def _token_count(delivery: DeliverOutput) -> int:
     return len(delivery.item.entries) if isinstance(delivery.item, PromptLogprobs) else 1
 
 
-class OutputBatcher:
+class StreamWakeBatcher:
     """Wakes streams only once no more node reports are coming in, since a wake-up and a write cost more than a token.
 
     While the master keeps up, that is at once. If it falls behind, each write carries several tokens, so it catches up.

@@ -40,7 +40,7 @@ class PromptEcho(NamedTuple):
     offsets: list[int]  # where each token starts in the text
 
 
-class Prompt(NamedTuple):
+class TokenizedPrompt(NamedTuple):
     token_ids: tuple[int, ...]
     echo: PromptEcho | None = None  # if set, the text of each choice starts with it
     media_items: tuple[MediaItem, ...] = ()

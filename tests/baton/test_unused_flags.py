@@ -8,10 +8,10 @@ import psutil
 import pytest
 
 from baton import unused_flags
-from baton.launcher.placement.cluster_layout import ClusterLayout
+from baton.launcher.placement.cluster_layout import ReplicaPlacer
 from baton.launcher.settings import RoleParallelSettings
 from baton_common.errors import SetupError
-from baton_common.settings import BackendSettings, NodeSettings
+from baton_common.settings import EngineChoiceSettings, NodeSettings
 from tests.support.deployment import Deployment, eventually, free_port, run_baton
 from tests.support.gguf_files import load_random_model, save_gguf
 
@@ -59,7 +59,9 @@ def test_another_engine_has_no_prefill_or_decode_flags(flag, tmp_path, cache_dir
 
 def check_node(backend, **given):
     node = NodeSettings(**given)
-    backend = BackendSettings("vllm", backend_url="h:1") if backend == "attached" else BackendSettings(backend)
+    backend = (
+        EngineChoiceSettings("vllm", backend_url="h:1") if backend == "attached" else EngineChoiceSettings(backend)
+    )
     unused_flags.check_node(node, backend, node.ranks)
     unused_flags.check_devices_are_used(node, backend)
 
@@ -112,7 +114,9 @@ def test_the_memory_flag_of_a_device_that_auto_did_not_take_is_named(device, fla
 
 @pytest.mark.parametrize(("nodes", "assigned"), [(1, ["cuda:0,cuda:1"]), (2, ["cuda:0", "cuda:1"])])
 def test_llama_cpp_gets_all_the_gpus_that_are_named(nodes, assigned):
-    layout = ClusterLayout(NodeSettings(devices="cuda:0,cuda:1"), RoleParallelSettings(), BackendSettings("llama-cpp"))
+    layout = ReplicaPlacer(
+        NodeSettings(devices="cuda:0,cuda:1"), RoleParallelSettings(), EngineChoiceSettings("llama-cpp")
+    )
     assert [replica.settings.devices for replica in layout.add_replicas([], {"unified": nodes})] == assigned
 
 

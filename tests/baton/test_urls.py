@@ -4,9 +4,9 @@ import pytest
 
 import baton
 from baton_common.errors import SetupError
-from baton_common.net.endpoint import Endpoint
-from baton_common.settings import BackendName, BackendSettings
-from external_node.engine_client import EngineClient, RequestRefused
+from baton_common.net.endpoint import HttpEndpoint
+from baton_common.settings import EngineChoiceSettings, EngineKind
+from external_node.engine_client import ExternalEngineClient, ExternalEngineRefusal
 from external_node.selection import running_backend
 from tests.support.deployment import eventually, free_port, run_baton
 from tests.support.fake_server import USAGE, FakeServer, stream
@@ -35,15 +35,15 @@ def test_a_cluster_with_a_token_works_through_a_proxy_that_strips_a_prefix(deplo
 @pytest.mark.parametrize("ending", ["", "/", "/v1"])
 def test_an_engine_is_reached_under_its_path(ending):
     with FakeServer() as engine, prefix_proxy({"/caf%C3%A9": engine.server_port}) as proxy:
-        assert running_backend(BackendSettings(backend_url=f"{proxy}/café{ending}"), None) == BackendName.VLLM
+        assert running_backend(EngineChoiceSettings(backend_url=f"{proxy}/café{ending}"), None) == EngineKind.VLLM
 
 
 @pytest.mark.parametrize(
     ("path", "route"), [("", "/x"), ("/v1/", "/x"), ("/a%20b/", "/a%20b/x"), ("/v1/v1", "/v1/x"), ("/av1", "/av1/x")]
 )
 def test_a_url_means_the_same_after_it_has_been_announced(path, route):
-    endpoint = Endpoint.parse(f"https://127.0.0.1{path}", "")
-    assert Endpoint.parse(str(endpoint), "") == endpoint
+    endpoint = HttpEndpoint.parse(f"https://127.0.0.1{path}", "")
+    assert HttpEndpoint.parse(str(endpoint), "") == endpoint
     assert endpoint.url_of("/x") == f"https://127.0.0.1:443{route}"
 
 
@@ -58,7 +58,7 @@ def test_a_url_means_the_same_after_it_has_been_announced(path, route):
 )
 def test_a_part_that_cannot_be_honoured_is_refused_and_not_repeated(url, part):
     with pytest.raises(SetupError, match=f"^--master .*{part}") as flag:
-        Endpoint.parse(url, "--master")
+        HttpEndpoint.parse(url, "--master")
     with pytest.raises(baton.BatonError, match=part) as argument:
         baton.AsyncLLM(url=url)
     assert "secret" not in f"{flag.value} {argument.value}"
@@ -82,9 +82,9 @@ def test_the_client_takes_a_null_for_an_absent_field():
 async def test_an_engines_null_error_is_no_failure():
     with FakeServer(lambda _: stream({"error": None}, {"error": {"message": "No.", "code": 400}})) as engine:
         engine.models["error"] = None
-        async with EngineClient(Endpoint.parse(engine.url, ""), None) as client:
+        async with ExternalEngineClient(HttpEndpoint.parse(engine.url, ""), None) as client:
             assert await client.json("/v1/models") == engine.models
             events = client.events("/generate", {})
             assert await anext(events) == {"error": None}
-            with pytest.raises(RequestRefused, match="No"):
+            with pytest.raises(ExternalEngineRefusal, match="No"):
                 await anext(events)

@@ -5,16 +5,16 @@ from types import SimpleNamespace
 import pytest
 
 from baton.role_hooks import role_hooks
-from baton_common.protocol.messages import Attempt, ChoiceTokens, Generate
+from baton_common.protocol.messages import Attempt, ChoiceTokens, GenerateCommand
 from baton_common.protocol.prefix_hash import prefix_hash
 from baton_common.protocol.sampling_params import SamplingParams
-from kv_transfer.protocol import KvPrefix, ReserveKv, TransferPlan
+from kv_transfer.protocol import KvPrefix, ReserveKvMessage, TransferPlan
 from model_engine.cache.block_manager import BlockManager
-from model_engine.cache.state import StateSpec
+from model_engine.cache.state import LayerCacheSpec
 from model_engine.engine import Engine
 from model_engine.scheduling.scheduler import Scheduler
 from model_engine.scheduling.step_time_estimator import StepTimeEstimator
-from node_runtime.inbox import Inbox
+from node_runtime.inbox import StepLoopInbox
 from node_runtime.node import Node
 
 ATTEMPT, PROMPT = Attempt("m", 0, 0), (1, 2, 3, 4, 5)
@@ -27,15 +27,15 @@ def scheduler():
 
 @pytest.fixture
 def node(scheduler):
-    pool = SimpleNamespace(page_size=2, stores=[StateSpec.attention("layer", 1, 8)])
+    pool = SimpleNamespace(page_size=2, stores=[LayerCacheSpec.attention("layer", 1, 8)])
     engine = Engine(scheduler, None, pool, StepTimeEstimator(), None, "", vocab_size=10, max_tokens=100)
-    return Node("decode", engine, Inbox(), role_hooks, None, lambda: 0.0)
+    return Node("decode", engine, StepLoopInbox(), role_hooks, None, lambda: 0.0)
 
 
 def lease(node, logs):
     leases = node.leases
     prefixes = tuple(KvPrefix(choice, len(log), prefix_hash(log, "")) for choice, log in logs.items())
-    leases.reserve("x", ReserveKv(TransferPlan(ATTEMPT, prefixes), leases.manifest, logs[0], ""))
+    leases.reserve("x", ReserveKvMessage(TransferPlan(ATTEMPT, prefixes), leases.manifest, logs[0], ""))
     leases.by_attempt[ATTEMPT].committed = True
 
 
@@ -56,7 +56,7 @@ def lease(node, logs):
 def test_kv_serves_only_the_logs_that_it_begins(sent, answers, options, computed, node, scheduler):
     lease(node, sent)
     choices = tuple(ChoiceTokens(*choice) for choice in answers.items())
-    command = Generate(ATTEMPT, PROMPT, 20, SamplingParams(), choices, **options)
+    command = GenerateCommand(ATTEMPT, PROMPT, 20, SamplingParams(), choices, **options)
     node.handle(command)
     assert {choice: sequence.computed for choice, sequence in scheduler.sequences[ATTEMPT].items()} == computed
     scheduler.remove(ATTEMPT)

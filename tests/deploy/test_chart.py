@@ -5,7 +5,7 @@ from functools import cache
 import kubernetes_validate
 import pytest
 
-from baton_common.net.endpoint import Endpoint
+from baton_common.net.endpoint import HttpEndpoint
 from baton_common.net.listeners import parse_address
 from deploy.grafana import dashboards
 from tests.deploy.containers import Release, helm
@@ -108,10 +108,10 @@ def test_every_container_parses_and_listens_where_it_is_sought(case, flags):
         else:
             assert (given["host"], given["port"]) == ("::" if ":" in pod_ip(case) else "0.0.0.0", port)
         if role == "master":
-            assert Endpoint.parse(given["announce_url"], "").address == (pod_ip(case), port)
+            assert HttpEndpoint.parse(given["announce_url"], "").address == (pod_ip(case), port)
         if role != "config-server":
             address = discovery["metadata"]["name"], discovery["spec"]["ports"][0]["port"]
-            assert Endpoint.parse(*given["config_server"], "").address == address
+            assert HttpEndpoint.parse(*given["config_server"], "").address == address
 
 
 @each_case

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from baton_common.net.endpoint import Endpoint
+from baton_common.net.endpoint import HttpEndpoint
 from tests.deploy.containers import COMPOSE, DEPLOY, Container, composed
 from tests.support.programs import program
 
@@ -52,7 +52,7 @@ def test_every_service_parses_is_probed_where_it_listens_and_has_time_to_stop(na
     assert int(COMPOSE[name]["stop_grace_period"].removesuffix("s")) > stop_s
     if name != "master":
         assert given["advertise"] == name
-        assert [Endpoint.parse(url, "").address for url in given["urls"]] == [("master", master["port"])]
+        assert [HttpEndpoint.parse(url, "").address for url in given["urls"]] == [("master", master["port"])]
 
 
 def test_prometheus_accepts_what_is_mounted(tmp_path):
@@ -66,7 +66,7 @@ def test_prometheus_accepts_what_is_mounted(tmp_path):
 def test_grafana_is_pointed_at_prometheus_and_the_dashboards():
     files, provisioning = mounts("grafana"), Path("/etc/grafana/provisioning")
     (source,) = yaml.safe_load(files[provisioning / "datasources/baton.yml"].read_text())["datasources"]
-    service, port = Endpoint.parse(source["url"], "").address
+    service, port = HttpEndpoint.parse(source["url"], "").address
     assert COMPOSE[service]["ports"][0].endswith(f":{port}")
     (provider,) = yaml.safe_load(files[provisioning / "dashboards/baton.yml"].read_text())["providers"]
     assert list(files[Path(provider["options"]["path"])].glob("*.json"))

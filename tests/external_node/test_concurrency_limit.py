@@ -1,15 +1,15 @@
 import asyncio
 
-from baton_common.protocol.messages import Attempt, ChoiceTokens, Generate
+from baton_common.protocol.messages import Attempt, ChoiceTokens, GenerateCommand
 from baton_common.protocol.sampling_params import SamplingParams
-from external_node.choice_generator import ChoiceGenerator
-from external_node.concurrency_limit import ConcurrencyLimit, UpstreamQueueKey
-from external_node.prefix_tracker import PrefixTracker
+from external_node.choice_generator import ExternalChoiceRunner
+from external_node.concurrency_limit import ConcurrencyQueueKey, ExternalConcurrencyLimit
+from external_node.prefix_tracker import PrefixCacheEstimate
 
 
 def choice(prompt, new_tokens=10):
-    command = Generate(Attempt("m", 0, 0), tuple(prompt), len(prompt) + new_tokens, SamplingParams())
-    return ChoiceGenerator(command, ChoiceTokens(0), None, 10)
+    command = GenerateCommand(Attempt("m", 0, 0), tuple(prompt), len(prompt) + new_tokens, SamplingParams())
+    return ExternalChoiceRunner(command, ChoiceTokens(0), None, 10)
 
 
 async def settle():
@@ -18,7 +18,7 @@ async def settle():
 
 
 async def test_choices_wait_for_room_in_the_order_of_their_priority():
-    slots, order = ConcurrencyLimit(3, kv_tokens=100, page_size=4), []
+    slots, order = ExternalConcurrencyLimit(3, kv_tokens=100, page_size=4), []
 
     async def hold_slot(name, length, position):
         async with slots.acquire(choice([1] * length), position):
@@ -27,7 +27,7 @@ async def test_choices_wait_for_room_in_the_order_of_their_priority():
 
     requests = [("first", 60, 0), ("large", 50, 0), ("small", 5, 0), ("gone", 80, -2), ("urgent", 30, -1)]
     tasks = {
-        name: asyncio.create_task(hold_slot(name, n, UpstreamQueueKey(rank, i)))
+        name: asyncio.create_task(hold_slot(name, n, ConcurrencyQueueKey(rank, i)))
         for i, (name, n, rank) in enumerate(requests)
     }
     await settle()
@@ -42,10 +42,10 @@ async def test_choices_wait_for_room_in_the_order_of_their_priority():
 
 
 async def test_a_follow_up_gets_its_conversations_slot_and_a_stranger_does_not():
-    slots = ConcurrencyLimit(3, None, page_size=4)
+    slots = ExternalConcurrencyLimit(3, None, page_size=4)
 
     async def slot_of(prompt):
-        async with slots.acquire(choice(prompt), UpstreamQueueKey(0, 0)) as slot:
+        async with slots.acquire(choice(prompt), ConcurrencyQueueKey(0, 0)) as slot:
             return slot
 
     system, talk = [1] * 4, [2] * 40
@@ -53,7 +53,7 @@ async def test_a_follow_up_gets_its_conversations_slot_and_a_stranger_does_not()
 
 
 def test_a_token_logs_end_is_evicted_before_its_beginning():
-    tracker = PrefixTracker(4)
+    tracker = PrefixCacheEstimate(4)
     tracker.record("abc")
     assert tracker.take_changes() == dict.fromkeys("abc", True)
     tracker.record("axy")

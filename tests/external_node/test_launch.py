@@ -6,10 +6,10 @@ import pytest
 
 from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError
-from baton_common.settings import BackendSettings, ModelSettings, NodeSettings
-from baton_common.system.peak_memory import MemoryWatch
+from baton_common.settings import EngineChoiceSettings, ModelSettings, NodeSettings
+from baton_common.system.peak_memory import PeakMemorySampler
 from external_node.adapters import ADAPTERS
-from external_node.adapters.interface import EngineLaunchConfig
+from external_node.adapters.interface import ExternalLaunchConfig
 from external_node.adapters.llama_cpp import GgufFootprint
 from tests.support.gguf_files import Type, load_random_model, save_gguf
 
@@ -23,9 +23,11 @@ def command(tiny_model, file, cache_dir, install, tmp_path):
         model = ModelSettings(
             str(file if adapter.reads_gguf else tiny_model), max_model_len=max_model_len, cache_dir=cache_dir
         )
-        settings = NodeSettings(**node), BackendSettings(backend, n_gpu_layers=n_gpu_layers)
+        settings = NodeSettings(**node), EngineChoiceSettings(backend, n_gpu_layers=n_gpu_layers)
         made = adapter.command(
-            EngineLaunchConfig(install(adapter.program, output), Checkpoint(model), *settings, 1234, "sesame", tmp_path)
+            ExternalLaunchConfig(
+                install(adapter.program, output), Checkpoint(model), *settings, 1234, "sesame", tmp_path
+            )
         )
         assert "sesame" not in " ".join(made.argv)
         return {**dict(zip(made.argv, made.argv[1:], strict=False)), **made.environment}
@@ -97,4 +99,4 @@ def test_a_recurrent_state_limits_the_slots(tmp_path, cache_dir):
 
 def test_the_peak_counts_the_engines_own_part_of_the_gpu(install):
     install("nvidia-smi", f"{os.getpid()}, 700\n1, 5000\n2, [N/A]")
-    assert MemoryWatch(os.getpid()).peak().gpu_bytes == 700 * MIB
+    assert PeakMemorySampler(os.getpid()).peak().gpu_bytes == 700 * MIB

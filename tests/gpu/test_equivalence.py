@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from baton_common.settings import KernelChoice
+from baton_common.settings import KernelBackendName
 from tests.support.deployment import Deployment, eventually
 from tests.support.devices import CUDA_DEVICE
 from tests.support.engines import Probe
@@ -20,7 +20,7 @@ PATIENT = "--node-timeout=170", "--handoff-timeout=170"
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_checkpoints_own_precision_stays_near_the_cpu(name, family, cache_dir):
     prompts = [random_prompt(length) for length in (1, 33, 70)]
-    probe = Probe(family(name), cache_dir, kernels=KernelChoice.CUDA, device=CUDA_DEVICE, max_num_seqs=4)
+    probe = Probe(family(name), cache_dir, kernels=KernelBackendName.CUDA, device=CUDA_DEVICE, max_num_seqs=4)
     assert probe.engine.numerics.startswith("cuda/")
     cpu = Probe(family(name), cache_dir)
     for token_ids, logits in probe.generate(prompts, 3):

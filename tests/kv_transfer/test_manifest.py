@@ -3,14 +3,14 @@ import pytest
 
 from baton_common.protocol.codec import ProtocolError
 from baton_common.protocol.messages import Address, ModelFingerprint
-from kv_transfer.manifest import HeadRange, KvChannel, KvChunkLayout, KvManifest, channels_between, chunk_layout
-from model_engine.cache.state import StateSpec
+from kv_transfer.manifest import HeadRange, KvChannel, KvChunkLayout, KvHeadManifest, channels_between, chunk_layout
+from model_engine.cache.state import LayerCacheSpec
 
 FINGERPRINT, FOLLOWER = ModelFingerprint(*"ctwp"), Address("h", 1)
 
 
 def manifest(*ranks):
-    return KvManifest(FINGERPRINT, tuple(tuple(HeadRange(*part) for part in parts) for parts in ranks))
+    return KvHeadManifest(FINGERPRINT, tuple(tuple(HeadRange(*part) for part in parts) for parts in ranks))
 
 
 BY_HEADS = manifest([("a", 0, 3), ("b", 0, 3)], [("a", 3, 5), ("b", 3, 5)])
@@ -45,17 +45,17 @@ def test_there_are_no_channels_from_a_sender_that_lacks_a_head():
 )
 def test_a_channel_may_name_only_what_its_rank_has(part):
     with pytest.raises(ProtocolError):
-        chunk_layout((part,), (StateSpec.attention("a", 2, 8, first_head=3),))
+        chunk_layout((part,), (LayerCacheSpec.attention("a", 2, 8, first_head=3),))
 
 
 def test_a_state_of_several_sections_is_narrowed_in_each():
-    spec = StateSpec("qkv", "slot", (1, 9), "float32", axis=1, head_widths=(1, 2), first_head=4)
+    spec = LayerCacheSpec("qkv", "slot", (1, 9), "float32", axis=1, head_widths=(1, 2), first_head=4)
     part = spec.narrowed(range(5, 7))
     assert (part.shape, np.arange(9)[None][spec.index_of(part)].tolist()) == ((1, 6), [[1, 2, 5, 6, 7, 8]])
 
 
 def test_chunks_are_whole_tiles_wherever_they_can_be():
-    layout, positions, chunks = KvChunkLayout([StateSpec.attention("a", 160, 64)]), range(20, 240), []
+    layout, positions, chunks = KvChunkLayout([LayerCacheSpec.attention("a", 160, 64)]), range(20, 240), []
     while positions:
         chunks.append(len(layout.next_chunk(positions)))
         positions = positions[chunks[-1] :]

@@ -8,19 +8,19 @@ import pytest
 from baton_common import grammars
 from baton_common.checkpoint import Checkpoint
 from baton_common.protocol.messages import (
-    Abort,
+    AbortCommand,
     Attempt,
     AttemptFailed,
     ChoiceTokens,
-    DropChoice,
-    Generate,
+    DropChoiceCommand,
+    GenerateCommand,
     PromptLogprobs,
     SampledToken,
 )
 from baton_common.protocol.sampling_params import SamplingParams
 from baton_common.settings import ModelSettings, NodeSettings
 from model_engine.loader import load_engine
-from node_runtime.inbox import Inbox
+from node_runtime.inbox import StepLoopInbox
 from node_runtime.node import Node
 from tests.support.deployment import eventually
 
@@ -47,7 +47,7 @@ def node(tiny_model, cache_dir, may_compile):
     settings = NodeSettings(kv_tokens=1024, threads=1, chunk_tokens=1000)
     engine = load_engine(checkpoint, settings)
     vocabulary = grammars.grammar_vocabulary(checkpoint, checkpoint.load_tokenizer())
-    node = Node("unified", engine, Inbox(), lambda *_: [], None, time.monotonic, vocabulary=vocabulary)
+    node = Node("unified", engine, StepLoopInbox(), lambda *_: [], None, time.monotonic, vocabulary=vocabulary)
     node.reports = []
     node.outbox.attach("m", node.reports.append)
     return node
@@ -66,9 +66,11 @@ def run(node, kind):
 
 
 def test_other_streams_go_on_while_a_grammar_is_compiled_and_a_drop_meanwhile_is_kept(node, may_compile):
-    node.handle(Generate(FORMED, (1,), 4, SamplingParams(grammar='start: "aaaaa"'), (ChoiceTokens(0), ChoiceTokens(1))))
-    node.handle(Generate(PLAIN, (1,), 4, SamplingParams()))
-    node.handle(DropChoice(FORMED, 0))
+    node.handle(
+        GenerateCommand(FORMED, (1,), 4, SamplingParams(grammar='start: "aaaaa"'), (ChoiceTokens(0), ChoiceTokens(1)))
+    )
+    node.handle(GenerateCommand(PLAIN, (1,), 4, SamplingParams()))
+    node.handle(DropChoiceCommand(FORMED, 0))
     assert [token.attempt for token in run(node, SampledToken)] == [PLAIN] * 3
     assert node.load_for("m").running == 1
 
@@ -78,8 +80,8 @@ def test_other_streams_go_on_while_a_grammar_is_compiled_and_a_drop_meanwhile_is
 
 
 def test_an_order_that_is_aborted_while_its_grammar_is_compiled_never_runs(node, may_compile):
-    node.handle(Generate(FORMED, (1,), 4, SamplingParams(grammar='start: "a"')))
-    node.handle(Abort(FORMED))
+    node.handle(GenerateCommand(FORMED, (1,), 4, SamplingParams(grammar='start: "a"')))
+    node.handle(AbortCommand(FORMED))
     may_compile.set()
     finish_compiling(node)
     assert (run(node, SampledToken), node.load_for("m").running) == ([], 0)
@@ -87,7 +89,7 @@ def test_an_order_that_is_aborted_while_its_grammar_is_compiled_never_runs(node,
 
 def test_a_grammar_that_does_not_compile_is_blamed(node, may_compile):
     may_compile.set()
-    node.handle(Generate(FORMED, (1,), 4, SamplingParams(grammar="start: missing")))
+    node.handle(GenerateCommand(FORMED, (1,), 4, SamplingParams(grammar="start: missing")))
     finish_compiling(node)
     assert [failure.cause for failure in run(node, AttemptFailed)] == ["grammar"]
 
@@ -98,12 +100,12 @@ def test_a_grammar_that_does_not_compile_is_blamed(node, may_compile):
     ids=["stop", "answer", "bias"],
 )
 def test_an_id_outside_the_vocabulary_reaches_no_kernel(options, node):
-    node.handle(Generate(PLAIN, (1,), 4, **{"sampling": SamplingParams(), **options}))
+    node.handle(GenerateCommand(PLAIN, (1,), 4, **{"sampling": SamplingParams(), **options}))
     assert ["vocabulary" in failure.reason for failure in run(node, AttemptFailed)] == [True]
 
 
 def test_one_long_steps_logprobs_come_in_order_in_several_reports(node):
-    node.handle(Generate(PLAIN, (1,) * 200, 200, SamplingParams(top_logprobs=1), logprobs_from=10))
+    node.handle(GenerateCommand(PLAIN, (1,) * 200, 200, SamplingParams(top_logprobs=1), logprobs_from=10))
     assert [(part.position, len(part.entries)) for part in run(node, PromptLogprobs)] == [(10, 64), (74, 64), (138, 62)]
     assert max(sum(isinstance(each, PromptLogprobs) for each in report.events) for report in node.reports) == 1
     assert node.load_for("m").pages.held == 0

@@ -10,8 +10,8 @@ from baton.plan.profile import SpeedProfile
 from baton.plan.simulator.clients import LatencyTally, SimulatedPrompts
 from baton.plan.simulator.simulation import Simulation
 from baton_common.protocol.sampling_params import SamplingParams
-from baton_common.settings import HandoffMode, LocalPrefill, RoutingSettings
-from kv_transfer.receive.rank_receiver import RankReceiver
+from baton_common.settings import HandoffMode, LocalPrefillMode, RoutingSettings
+from kv_transfer.receive.rank_receiver import RankKvReceiver
 from pd_master.scheduling.token_log import TokenLog
 
 PROFILE = SpeedProfile(version=1, step_s=0.04, prompt_token_s=0.004, stream_s=0.004, kv_tokens=65536)
@@ -36,9 +36,9 @@ def play(request, monkeypatch):
         monkeypatch.setattr(
             LatencyTally, "add", lambda _, client, *__: waits_s.append(client.first_at - client.asked_at)
         )
-        write = RankReceiver.write
-        monkeypatch.setattr(RankReceiver, "write", lambda *given: (sent.append(len(given[3])), write(*given)))
-        routing = RoutingSettings(handoff=request.param, local_prefill=LocalPrefill.NEVER)
+        write = RankKvReceiver.write
+        monkeypatch.setattr(RankKvReceiver, "write", lambda *given: (sent.append(len(given[3])), write(*given)))
+        routing = RoutingSettings(handoff=request.param, local_prefill=LocalPrefillMode.NEVER)
         requests = [BenchRequest(at_s, len(prompt), new) for at_s, prompt, new, _ in asks]
         Simulation(SimulationCase(RoleSplit(1, 1), None, requests, PROFILE, routing, caching)).run()
         return waits_s, sum(sent)

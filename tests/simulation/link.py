@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from baton_common.protocol.messages import KvProbe, KvProbeResult
+from baton_common.protocol.messages import KvProbeResult, ProbeKvCommand
 from pd_master.cluster.registry import NodeRecord
 from tests.simulation.clock import Pipe
 
@@ -22,7 +22,7 @@ class Link:
         return not (self._attached or self.ended)
 
     def command(self, command):
-        if isinstance(command, KvProbe):
+        if isinstance(command, ProbeKvCommand):
             self._down.send(self._probe, command)
         else:
             self._down.send(self.machine.post, partial(self.machine.node.handle, command))

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from baton.plan.simulator.node import WakingInbox
+from baton.plan.simulator.node import SimulatedInbox
 from baton.role_hooks import role_hooks
 from baton_common.protocol.messages import Address, ModelFingerprint, NodeInfo
 from model_engine.cache.block_manager import BlockManager
@@ -31,7 +31,7 @@ class Machine:
         )
         engine = replace(engine, stages=chance.choice([1, 1, 2, 3]))
         create_sender = partial(Transfer, world, self)
-        self.node = Node(role, engine, WakingInbox(self._wake), role_hooks, create_sender, lambda: self._clock.now)
+        self.node = Node(role, engine, SimulatedInbox(self._wake), role_hooks, create_sender, lambda: self._clock.now)
         self.post = self.node.inbox.post
         address = Address("sim", number)
         sizes = page_size, max_tokens, slots, (), address, chunk_tokens

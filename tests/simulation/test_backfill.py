@@ -13,7 +13,7 @@ from baton.plan.case import RoleSplit, SimulationCase
 from baton.plan.profile import SpeedProfile
 from baton.plan.simulator import simulation
 from baton.plan.simulator.clients import SimulatedClient
-from baton.plan.simulator.fast_forward import FastForward
+from baton.plan.simulator.fast_forward import SkippedSimulationSteps
 from baton_common.settings import RoutingSettings
 
 PROFILE = SpeedProfile(version=1, step_s=0.05, prompt_token_s=1e-5, stream_s=1e-6, kv_tokens=16384, chunk_tokens=4096)
@@ -34,7 +34,7 @@ def run(monkeypatch):
         simulation.Simulation(SimulationCase(split, None, requests, profile, RoutingSettings(ttft_slo=TTFT_S))).run()
         return clients
 
-    monkeypatch.setattr(FastForward, "ahead_of", lambda *_: None)
+    monkeypatch.setattr(SkippedSimulationSteps, "ahead_of", lambda *_: None)
     return run
 
 

@@ -6,25 +6,33 @@ from collections import Counter
 import pytest
 
 from kv_transfer.send.outgoing_kv import OutgoingKv
-from model_engine.cache.prefix_index import PrefixIndex
-from pd_master.scheduling.generation import GenerationState
+from model_engine.cache.prefix_index import PrefixCacheIndex
+from pd_master.scheduling.generation import RequestDispatchState
 from tests.simulation.world import SeedFailed, simulate
 
 
 def test_a_thousand_seeds_keep_every_invariant_and_meet_every_kind_of_trouble():
     tally = sum(map(simulate, range(1000)), Counter())
-    troubles = "FailedOver", "Migrated", "HandoffBroke", "preemptions", "drains", "no_node_available", "RoleSwitched"
+    troubles = (
+        "FailoverEvent",
+        "MigratedEvent",
+        "HandoffBrokeEvent",
+        "preemptions",
+        "drains",
+        "no_node_available",
+        "RoleSwitchedEvent",
+    )
     troubles += "KvUnreachable", "KvReachable"
-    for kind in ("KvTransferStats", "PrefilledLocally", "cached tokens", "tokens not sent", *troubles):
+    for kind in ("KvTransferredEvent", "LocalPrefillEvent", "cached tokens", "tokens not sent", *troubles):
         assert tally[kind] > 10, tally
 
 
 @pytest.mark.parametrize(
     ("owner", "method", "bug"),
     [
-        (GenerationState, "new_attempt", lambda self: self.attempt),
+        (RequestDispatchState, "new_attempt", lambda self: self.attempt),
         (OutgoingKv, "release", lambda self: None),
-        (PrefixIndex, "evict", lambda self: self.unused.popitem(last=False)[0]),
+        (PrefixCacheIndex, "evict", lambda self: self.unused.popitem(last=False)[0]),
     ],
     ids=["attempts do not count up", "a sender keeps its pages", "an evicted page is still found"],
 )

@@ -6,7 +6,7 @@ import numpy as np
 
 from baton_common.protocol.messages import AttemptFailed, Logprobs, PromptLogprobs, SampledToken
 from model_engine.cache.kv_pool import FrozenSlotState
-from model_engine.cache.state import StateSpec
+from model_engine.cache.state import LayerCacheSpec
 
 STOP, NOT_FINITE, VOCAB_SIZE = 0, 30, 31
 
@@ -33,7 +33,7 @@ class Toy:
 
     def __init__(self, blocks):
         self._recurrent = blocks.recurrent
-        self.stores = [StateSpec(kind, kind, (1,), "uint32") for kind in ("pages", "slot")[: 1 + blocks.recurrent]]
+        self.stores = [LayerCacheSpec(kind, kind, (1,), "uint32") for kind in ("pages", "slot")[: 1 + blocks.recurrent]]
         self.page_size = blocks.page_size
         self._cells, self._slots = [0] * blocks.capacity_tokens, [0] * blocks.slots.total
         blocks.copy = self.copy

@@ -2,7 +2,7 @@
 
 import xxhash
 
-from kv_transfer.protocol import CommitKv
+from kv_transfer.protocol import CommitKvMessage
 
 
 class Transfer:
@@ -80,7 +80,7 @@ class Transfer:
             checksum.update(chunk)
             arriving = memoryview(bytes(len(chunk))) if self._world.mishap() else chunk
             yield self._call(self._leases.rank_receiver.write, grant.lease, 0, arriving, "tcp")
-        commit = CommitKv(grant.lease, request.plan, (checksum.hexdigest(),))
+        commit = CommitKvMessage(grant.lease, request.plan, (checksum.hexdigest(),))
         reply = yield self._call(self._leases.commit, commit)
         return reply.outcome
 

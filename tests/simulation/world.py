@@ -6,9 +6,9 @@ the model are not. Faults come during a storm; after it, every request must end 
 
 from collections import Counter
 
-from baton_common.protocol.messages import Drain
+from baton_common.protocol.messages import DrainCommand
 from baton_common.protocol.sampling_params import SamplingParams
-from baton_common.settings import HandoffMode, LocalPrefill, MasterSettings, SelectorName
+from baton_common.settings import HandoffMode, LocalPrefillMode, MasterSettings, RoutingPolicyName
 from pd_master.scheduling.token_log import TokenLog
 from tests.simulation.clock import Clock
 from tests.simulation.link import TIMEOUT_S, Link
@@ -42,8 +42,8 @@ class World:
         self._said = [()]  # logs with which later prompts may begin
         self._settings = MasterSettings(
             handoff=chance.choice(list(HandoffMode)),
-            selector=chance.choice(list(SelectorName)),
-            local_prefill=chance.choice(list(LocalPrefill)),
+            selector=chance.choice(list(RoutingPolicyName)),
+            local_prefill=chance.choice(list(LocalPrefillMode)),
             auto_balance=self.clock.chance(0.3),
             ttft_slo=chance.choice([0.05, 0.3, 10]),
             itl_slo=chance.choice([0.03, 0.3]),
@@ -166,7 +166,7 @@ class World:
 
     def _drain(self, machine):
         if machine.node.outbox.masters and not any(link.machine is machine and link.joining for link in self._links):
-            machine.post(lambda: machine.node.handle(Drain()))
+            machine.post(lambda: machine.node.handle(DrainCommand()))
 
     def _switch(self, machine):
         master = self._chance.choice([master for master in self._masters if master.alive])

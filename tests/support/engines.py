@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from baton_common.checkpoint import Checkpoint
-from baton_common.protocol.messages import Attempt, Generate
+from baton_common.protocol.messages import Attempt, GenerateCommand
 from baton_common.protocol.sampling_params import SamplingParams
 from baton_common.settings import CpuIsa, ModelSettings, NodeSettings
 from model_engine.backends.cpu.isa import host_isas
@@ -46,7 +46,9 @@ class Probe:
         self._logits.clear()
         scheduler = self.engine.scheduler
         requests = [
-            Generate(Attempt("test", seed, 0), tuple(prompt), len(prompt) + new_tokens, SamplingParams(seed=seed))
+            GenerateCommand(
+                Attempt("test", seed, 0), tuple(prompt), len(prompt) + new_tokens, SamplingParams(seed=seed)
+            )
             for seed, prompt in enumerate(prompts)
         ]
         salt = secrets.token_hex(8) if cache_salt is None else cache_salt

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from baton_common.protocol.messages import Address, ModelFingerprint, NodeInfo, NodeLoad, NodeReport, PageCounts
 from baton_common.protocol.sampling_params import SamplingParams
-from baton_common.settings import LocalPrefill, MasterSettings
+from baton_common.settings import LocalPrefillMode, MasterSettings
 from pd_master.cluster.registry import NodeRecord, NodeRegistry
 from pd_master.scheduling.actions import DeliverOutput, SendCommand
 from pd_master.scheduling.dispatcher import Dispatcher
@@ -23,7 +23,7 @@ class Master:
     """A dispatcher, with the test as its clients, its nodes and its clock."""
 
     def __init__(self, **settings):
-        settings = MasterSettings(**{"node_timeout": 1000, "local_prefill": LocalPrefill.NEVER, **settings})
+        settings = MasterSettings(**{"node_timeout": 1000, "local_prefill": LocalPrefillMode.NEVER, **settings})
         select = create_selector(settings.selector, random.Random(0))
         self.dispatcher = Dispatcher("m", settings, NodeRegistry("c", "t"), select)
         self.numbers = itertools.count()

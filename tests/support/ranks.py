@@ -15,7 +15,7 @@ from node_runtime.group.follower import FollowerRank
 from node_runtime.group.leader import RankGroup
 from node_runtime.group.protocol import RankHello
 from node_runtime.group.rendezvous import RankLaunchInfo, Rendezvous
-from node_runtime.inbox import Inbox
+from node_runtime.inbox import StepLoopInbox
 from tests.support.transfers import kv_endpoint
 
 
@@ -38,6 +38,6 @@ def threaded_ranks(owner, checkpoint, settings):
     for rank in {*range(settings.ranks)} - {leader}:
         threading.Thread(target=follow, args=(rank,), daemon=True).start()
     launch, rendezvous, hello = arrive(leader, lambda _: None)
-    group = RankGroup(launch, rendezvous.gather(hello), Inbox())
+    group = RankGroup(launch, rendezvous.gather(hello), StepLoopInbox())
     weakref.finalize(owner, group.shut_down)
     return rendezvous.comm("cpu"), group

@@ -1,6 +1,6 @@
 """A scheduler's steps, run by a model that only remembers."""
 
-from baton_common.protocol.messages import Attempt, ChoiceTokens, Generate, SampledToken
+from baton_common.protocol.messages import Attempt, ChoiceTokens, GenerateCommand, SampledToken
 from baton_common.protocol.sampling_params import SamplingParams
 from model_engine.scheduling.scheduled_chunk import work_of
 from model_engine.scheduling.sequence import Sequence
@@ -9,7 +9,9 @@ from model_engine.scheduling.sequence import Sequence
 def sequence(number, prompt_tokens, new_tokens, answers=((),), begins=(), now=0.0, **options):
     prompt = (*begins, *(1000 * number + position + 1 for position in range(len(begins), prompt_tokens)))
     choices = tuple(ChoiceTokens(choice, tuple(answer)) for choice, answer in enumerate(answers))
-    order = Generate(Attempt("m", number, 0), prompt, len(prompt) + new_tokens, SamplingParams(), choices, **options)
+    order = GenerateCommand(
+        Attempt("m", number, 0), prompt, len(prompt) + new_tokens, SamplingParams(), choices, **options
+    )
     return Sequence.of(order, now=now)
 
 

@@ -11,29 +11,33 @@ import numpy as np
 from baton_common.net.cluster_token import ClusterToken
 from baton_common.protocol.messages import Address, ModelFingerprint
 from baton_common.settings import TransportChoice
-from kv_transfer.manifest import KvChunkLayout, KvManifest
+from kv_transfer.manifest import KvChunkLayout, KvHeadManifest
 from kv_transfer.receive.leases import FollowerReceivers, LeaseTable
 from kv_transfer.receive.receiver import KvReceiver
 from kv_transfer.send.outgoing_kv import OutgoingKv
 from kv_transfer.send.rank_sender import KvDialer
-from kv_transfer.transport.data_connection import TransportManager
-from model_engine.backends.cpu.stores import KvStore, SlotStore
+from kv_transfer.transport.data_connection import KvTransports
+from model_engine.backends.cpu.stores import CpuPagedKvStore, RecurrentStateStore
 from model_engine.cache.block_manager import BlockManager
 from model_engine.cache.kv_pool import KvPool
-from model_engine.cache.state import StateSpec
-from node_runtime.inbox import Inbox
+from model_engine.cache.state import LayerCacheSpec
+from node_runtime.inbox import StepLoopInbox
 
 # As a hybrid model would declare it: attention on both sides of a recurrent layer.
-STATE = StateSpec.attention("a", 2, 1024), StateSpec("b", "slot", (3, 5), "float32"), StateSpec.attention("c", 1, 6)
+STATE = (
+    LayerCacheSpec.attention("a", 2, 1024),
+    LayerCacheSpec("b", "slot", (3, 5), "float32"),
+    LayerCacheSpec.attention("c", 1, 6),
+)
 FORM, MANIFEST = (
     KvChunkLayout(STATE),
-    KvManifest.of(ModelFingerprint("config", "tokenizer", "weights", "bfloat16"), [STATE]),
+    KvHeadManifest.of(ModelFingerprint("config", "tokenizer", "weights", "bfloat16"), [STATE]),
 )
 TOKEN = ClusterToken("secret")
 
 
 def kv_endpoint(transport="auto"):
-    return KvDialer(0, TOKEN, TransportManager(TransportChoice(transport)))
+    return KvDialer(0, TOKEN, KvTransports(TransportChoice(transport)))
 
 
 def ring_descriptors(pid):
@@ -54,7 +58,9 @@ class End:
     def __post_init__(self):
         self.blocks = blocks = BlockManager(self.pages, self.page_size, slots=4)
         stores = {
-            spec: KvStore(spec, self.pages, self.page_size) if spec.kind == "pages" else SlotStore(spec, 4)
+            spec: CpuPagedKvStore(spec, self.pages, self.page_size)
+            if spec.kind == "pages"
+            else RecurrentStateStore(spec, 4)
             for spec in STATE
         }
         self.pool = KvPool(stores, self.page_size)
@@ -80,7 +86,7 @@ class End:
 
     @contextmanager
     def receiving(self, transport="auto"):
-        inbox, done = Inbox(), threading.Event()
+        inbox, done = StepLoopInbox(), threading.Event()
 
         def step_loop():
             while not done.is_set():

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from baton.launcher.children import ChildSpec
 from baton.launcher.on_ray.placement import Raylet, RayResources
-from baton.launcher.replicas import NodeCommand, Replica
+from baton.launcher.replicas import NodeCommand, NodeReplica
 from baton_common.protocol.messages import Address
 
 
@@ -32,7 +32,7 @@ class HostInfo:
 
 
 def rank_commands(
-    replica: Replica,
+    replica: NodeReplica,
     allocations: Sequence[RankAllocation],
     host_infos: Sequence[HostInfo],
     rendezvous: Address | None,

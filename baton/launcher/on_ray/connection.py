@@ -50,9 +50,9 @@ def ray_hosts(
     finally:
         signal.signal(signal.SIGTERM, on_sigterm)  # ray.init has replaced the handler
     try:
-        from baton.launcher.on_ray.hosts import RayHosts
+        from baton.launcher.on_ray.hosts import RayHostProvider
 
-        hosts = RayHosts(settings, bound, security, command)
+        hosts = RayHostProvider(settings, bound, security, command)
         yield hosts, hosts.master_address
     finally:
         ray.shutdown()

@@ -6,22 +6,22 @@ import ray
 from ray._private.state import available_resources_per_node  # a developer API, with no public counterpart
 
 from baton.launcher.on_ray.commands import RankAllocation
-from baton.launcher.on_ray.node import RESERVE_TIMEOUT_S, RayNode, reserve
+from baton.launcher.on_ray.node import RESERVE_TIMEOUT_S, RayNodeHandle, reserve
 from baton.launcher.on_ray.placement import Raylet, RayNodeShape, RayResources, place
 from baton.launcher.placement.kv_memory import kv_share
-from baton.launcher.replicas import NodeCommand, NodeProcessHandle, Replica
+from baton.launcher.replicas import NodeCommand, NodeProcessHandle, NodeReplica
 from baton.launcher.settings import RaySettings
 from baton_common.errors import SetupError
 from baton_common.net.listeners import is_loopback, parse_address
 from baton_common.protocol.messages import Address
-from baton_common.settings import KernelChoice, SecuritySettings
+from baton_common.settings import KernelBackendName, SecuritySettings
 
 
-class RayHosts:
+class RayHostProvider:
     def __init__(self, settings: RaySettings, bound: Address, security: SecuritySettings, command: NodeCommand) -> None:
         """`bound` is where the master listens."""
         self._settings, self._security, self._command = settings, security, command
-        self._nodes: dict[Replica, RayNode] = {}
+        self._nodes: dict[NodeReplica, RayNodeHandle] = {}
         raylets, own_id = _raylets(), ray.get_runtime_context().get_node_id()
         self._local = next(raylet for raylet in raylets if raylet.id == own_id)
         self._has_gpus = any(raylet.total.gpus for raylet in raylets)
@@ -37,13 +37,13 @@ class RayHosts:
         if self._for_master.cpus:
             self._reserve_for_master()
 
-    def require_capacity(self, starting: Sequence[Replica], stopping: Sequence[Replica]) -> None:
+    def require_capacity(self, starting: Sequence[NodeReplica], stopping: Sequence[NodeReplica]) -> None:
         self._plan(starting, stopping)
 
-    def start(self, starting: Sequence[Replica], replicas: Sequence[Replica]) -> list[NodeProcessHandle]:
+    def start(self, starting: Sequence[NodeReplica], replicas: Sequence[NodeReplica]) -> list[NodeProcessHandle]:
         for replica, allocations in zip(starting, self._plan(starting, []), strict=True):
             rendezvous = _rendezvous(replica) or Address(allocations[0].advertise, 0)
-            self._nodes[replica] = RayNode(replica, allocations, rendezvous, self._security, self._command)
+            self._nodes[replica] = RayNodeHandle(replica, allocations, rendezvous, self._security, self._command)
         return [self._nodes[replica] for replica in starting]
 
     def _reserve_for_master(self) -> None:
@@ -54,7 +54,7 @@ class RayHosts:
                 f"Too few resources on Ray: --master-cpus is {wanted.cpus}, but {local.address} has {free} free."
             )
 
-    def _plan(self, starting: Sequence[Replica], stopping: Sequence[Replica]) -> list[list[RankAllocation]]:
+    def _plan(self, starting: Sequence[NodeReplica], stopping: Sequence[NodeReplica]) -> list[list[RankAllocation]]:
         self._nodes = {replica: node for replica, node in self._nodes.items() if not node.closed}
         nodes = self._nodes.items()
         staying = [each for replica, node in nodes if replica not in stopping for each in node.allocations]
@@ -65,7 +65,7 @@ class RayHosts:
         ranks = [list(zip(raylets, shape.ranks, strict=True)) for raylets, shape in zip(placed, shapes, strict=True)]
         new_pools = [raylet.address for node in ranks for raylet, needs in node if not needs.gpus]
 
-        def allocate(replica: Replica, device: str, raylet: Raylet, needs: RayResources) -> RankAllocation:
+        def allocate(replica: NodeReplica, device: str, raylet: Raylet, needs: RayResources) -> RankAllocation:
             held = [each.kv_share for each in staying if each.raylet.address == raylet.address and each.kv_share]
             count = new_pools.count(raylet.address)
             share = 0.0 if needs.gpus else kv_share(replica.settings, held, count, len(held) + count)
@@ -90,7 +90,7 @@ class RayHosts:
             free[raylet] = RayResources(min(not_ours.gpus, reported.gpus), min(not_ours.cpus, reported.cpus))
         return free
 
-    def _shape(self, replica: Replica, addresses: set[str]) -> RayNodeShape:
+    def _shape(self, replica: NodeReplica, addresses: set[str]) -> RayNodeShape:
         ranks = [
             RayResources(int(device == "cuda"), replica.settings.threads or 1) for device in self._devices(replica)
         ]
@@ -98,15 +98,15 @@ class RayHosts:
         first_address = rendezvous.host if rendezvous and rendezvous.host in addresses else None
         return RayNodeShape(ranks, replica.settings.tp, first_address)
 
-    def _devices(self, replica: Replica) -> list[str]:
-        automatic = "cuda" if self._has_gpus and replica.settings.kernels is not KernelChoice.CPU else "cpu"
+    def _devices(self, replica: NodeReplica) -> list[str]:
+        automatic = "cuda" if self._has_gpus and replica.settings.kernels is not KernelBackendName.CPU else "cpu"
         return [automatic if device == "auto" else device for device in replica.devices]
 
     def _is_here(self, raylet: Raylet) -> bool:
         return raylet.address == self._local.address or is_loopback(raylet.address)
 
 
-def _rendezvous(replica: Replica) -> Address | None:
+def _rendezvous(replica: NodeReplica) -> Address | None:
     text = replica.settings.tp_master_addr
     return parse_address(text, "--tp-master-addr") if text and replica.settings.ranks > 1 else None
 

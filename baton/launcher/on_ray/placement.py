@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Self
 
-from baton.launcher.replicas import NoCapacity
+from baton.launcher.replicas import NoHostCapacity
 from baton.launcher.settings import RayPlacement
 
 
@@ -52,7 +52,7 @@ class RayNodeShape:
 def place(
     shapes: Sequence[RayNodeShape], free: Mapping[Raylet, RayResources], placement: RayPlacement
 ) -> list[list[Raylet]]:
-    """Returns, for each node, the raylet of each of its ranks. Raises `NoCapacity` unless all nodes fit."""
+    """Returns, for each node, the raylet of each of its ranks. Raises `NoHostCapacity` unless all nodes fit."""
     needs = [RayResources.total(shape.ranks) for shape in shapes]
     left, chosen = dict(free), {}
     for index in sorted(range(len(shapes)), key=needs.__getitem__, reverse=True):  # largest node first
@@ -61,7 +61,7 @@ def place(
             ranks = sum(len(shape.ranks) for shape in shapes)
             offer = ", ".join(f"{room} on {raylet.address}" for raylet, room in free.items()) or "nothing"
             pinned = f", with rank 0 on {address}" if (address := shapes[index].first_address) else ""
-            raise NoCapacity(
+            raise NoHostCapacity(
                 f"Too few resources on Ray: {ranks} more {'rank needs' if ranks == 1 else 'ranks need'} "
                 f"{RayResources.total(needs)}{pinned}, but beside --master-cpus it has {offer} free."
             )

@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
-from baton.launcher.replicas import Replica
+from baton.launcher.replicas import NodeReplica
 from baton.launcher.settings import RoleParallelSettings
 from baton_common.errors import SetupError
 from baton_common.net.listeners import kv_addresses, parse_address
 from baton_common.protocol.messages import RoleName
 from baton_common.protocol.scaling import RoleCounts
-from baton_common.settings import BackendName, BackendSettings, NodeSettings
+from baton_common.settings import EngineChoiceSettings, EngineKind, NodeSettings
 
 PAIR: RoleCounts = {"prefill": 1, "decode": 1}
 UNIFIED: RoleCounts = {"unified": 1}
@@ -21,17 +21,17 @@ def can_serve(roles: Iterable[RoleName]) -> bool:
     return "unified" in present or {"prefill", "decode"} <= present
 
 
-def spans_gpus(backend: BackendSettings, devices: Iterable[str]) -> bool:
+def spans_gpus(backend: EngineChoiceSettings, devices: Iterable[str]) -> bool:
     """Whether one process uses all these GPUs. llama.cpp has no ranks, and splits a model among GPUs itself."""
-    return backend.backend == BackendName.LLAMA_CPP and all(name.startswith("cuda:") for name in devices)
+    return backend.backend == EngineKind.LLAMA_CPP and all(name.startswith("cuda:") for name in devices)
 
 
-class ClusterLayout:
+class ReplicaPlacer:
     def __init__(
-        self, node: NodeSettings, per_role: RoleParallelSettings, backend: BackendSettings | None = None
+        self, node: NodeSettings, per_role: RoleParallelSettings, backend: EngineChoiceSettings | None = None
     ) -> None:
         self._node = node
-        self._backend = backend or BackendSettings(BackendName.BATON)
+        self._backend = backend or EngineChoiceSettings(EngineKind.BATON)
         self._of_role: dict[RoleName, NodeSettings] = {
             "prefill": replace(node, tp=per_role.prefill_tp or node.tp, pp=per_role.prefill_pp or node.pp),
             "decode": replace(node, tp=per_role.decode_tp or node.tp, pp=per_role.decode_pp or node.pp),
@@ -43,13 +43,13 @@ class ClusterLayout:
 
     @property
     def default_counts(self) -> RoleCounts:
-        return PAIR if self._backend.backend == BackendName.BATON else UNIFIED
+        return PAIR if self._backend.backend == EngineKind.BATON else UNIFIED
 
     def most_ranks(self, counts: RoleCounts) -> int:
         return max(self._of_role[role].ranks for role, count in counts.items() if count)
 
     def check(self, counts: RoleCounts) -> None:
-        if self._backend.backend != BackendName.BATON and (counts.get("prefill") or counts.get("decode")):
+        if self._backend.backend != EngineKind.BATON and (counts.get("prefill") or counts.get("decode")):
             raise SetupError(f"With {self._backend.backend} no KV moves, so all nodes are --unified ones.")
         if self._backend.backend_url is not None and sum(counts.values()) > 1:
             raise SetupError("The engine at --backend-url makes one node; join others with `baton unified`.")
@@ -62,7 +62,7 @@ class ClusterLayout:
         if rendezvous is not None and parse_address(rendezvous, "--tp-master-addr").port and groups > 1:
             raise SetupError("Several nodes cannot share a port; give --tp-master-addr only a host.")
 
-    def add_replicas(self, replicas: list[Replica], counts: RoleCounts) -> list[Replica]:
+    def add_replicas(self, replicas: list[NodeReplica], counts: RoleCounts) -> list[NodeReplica]:
         """The replicas to add to reach `counts`. Each rank gets the least used device, so they go round robin."""
         use = Counter(index for replica in replicas for index in replica.device_indices)
 
@@ -77,5 +77,5 @@ class ClusterLayout:
             wanted = share if spans_gpus(self._backend, self._devices) else settings.ranks
             indices = tuple(next_device() for _ in range(wanted if self._devices else 0))
             devices = ",".join(self._devices[index] for index in indices)
-            added.append(Replica(role, replace(settings, devices=devices or None), indices))
+            added.append(NodeReplica(role, replace(settings, devices=devices or None), indices))
         return added

@@ -15,16 +15,16 @@ from functools import cache
 from itertools import product
 
 from baton.flags import flag_name
-from baton.launcher.placement.cluster_layout import PAIR, UNIFIED, ClusterLayout
+from baton.launcher.placement.cluster_layout import PAIR, UNIFIED, ReplicaPlacer
 from baton.launcher.placement.local_hosts import divide_memory
 from baton.launcher.settings import RoleParallelSettings
 from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError
 from baton_common.protocol.messages import RoleName
 from baton_common.protocol.scaling import RoleCounts, describe_counts
-from baton_common.settings import Dtype, KernelChoice, NodeSettings, Quantization
+from baton_common.settings import Dtype, KernelBackendName, NodeSettings, Quantization
 from model_engine.backends import device_names, device_of, has_triton
-from model_engine.backends.gpus import Gpu, automatic_gpus, survey_gpus
+from model_engine.backends.gpus import CudaDeviceMemory, automatic_gpus, survey_gpus
 from model_engine.backends.interface import DeviceMemory
 from model_engine.execution.gpu_footprint import GpuFootprint, gpu_footprint
 from model_engine.execution.pool_sizing import DRIVER_BYTES, ample_tokens, describe_size, pool_size
@@ -41,7 +41,7 @@ class _RequestedLayout:
     node: NodeSettings
     per_role: RoleParallelSettings
     counts: RoleCounts  # empty if the planner may choose them
-    gpus: Sequence[Gpu]
+    gpus: Sequence[CudaDeviceMemory]
 
 
 @dataclass(frozen=True)
@@ -58,11 +58,11 @@ def fit_to_gpus(
 ) -> tuple[NodeSettings, RoleCounts]:
     """Returns the node settings with their devices chosen, and the node counts. Counts that were given are kept."""
     names = device_names(node)
-    if node.kernels is not KernelChoice.CPU and "auto" in names and not automatic_gpus():
+    if node.kernels is not KernelBackendName.CPU and "auto" in names and not automatic_gpus():
         # Name the CPU explicitly, or each node would probe the GPUs again and repeat the warning.
         names = ["cpu" if name == "auto" else name for name in names]
         node = replace(node, devices=",".join(names)) if node.devices else replace(node, device="cpu")
-    wants_gpus = node.kernels is not KernelChoice.CPU and any(name.startswith(("auto", "cuda")) for name in names)
+    wants_gpus = node.kernels is not KernelBackendName.CPU and any(name.startswith(("auto", "cuda")) for name in names)
     if not (wants_gpus and survey_gpus().usable):  # the node itself reports an unusable device
         return node, counts or PAIR
 
@@ -90,7 +90,7 @@ class _GpuPlanner:
         self._footprint = cache(self._measure)
 
     def footprint(self, node: NodeSettings, shard: ShardLayout) -> GpuFootprint:
-        in_float32 = node.kernels is KernelChoice.REFERENCE or not has_triton()
+        in_float32 = node.kernels is KernelBackendName.REFERENCE or not has_triton()
         return self._footprint(node.dtype, node.quantization, shard, in_float32)
 
     def best(self, request: _RequestedLayout) -> _GpuPlan | None:
@@ -106,7 +106,7 @@ class _GpuPlanner:
     def _plan(self, request: _RequestedLayout, node: NodeSettings, counts: RoleCounts) -> _GpuPlan | None:
         """Sizes the KV pools of one candidate. Returns None if a node would refuse to start."""
         gpus = {gpu.device: gpu for gpu in request.gpus}
-        replicas = ClusterLayout(node, request.per_role).add_replicas([], counts)
+        replicas = ReplicaPlacer(node, request.per_role).add_replicas([], counts)
         devices = [(replica.role, _devices_of(replica.settings)) for replica in replicas]
         use = Counter(device for _, own in devices for device in own if device in gpus)
         shared = [gpus[device] for device, ranks in use.items() if ranks > 1]
@@ -114,7 +114,7 @@ class _GpuPlanner:
         free = (math.floor(100 * (gpu.free_bytes + DRIVER_BYTES) / gpu.total_bytes) / 100 for gpu in shared)
         asked = node.gpu_share
         node = replace(node, gpu_memory_utilization=min([asked, *free]))
-        replicas = ClusterLayout(node, request.per_role).add_replicas([], counts)
+        replicas = ReplicaPlacer(node, request.per_role).add_replicas([], counts)
 
         context, tokens = self._checkpoint.max_model_len, list[int]()
         for settings, (_, own) in zip(divide_memory(replicas, replicas, []), devices, strict=True):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from baton.launcher.replicas import NoCapacity
+from baton.launcher.replicas import NoHostCapacity
 from baton_common.settings import NodeSettings
 
 _LEAST_PART = 0.05  # a pool that would get less than this part of an even share is refused
@@ -20,7 +20,7 @@ def kv_share(settings: NodeSettings, held: Sequence[float], starting: int, pools
         return fair
     share = min(fair, max((fraction - sum(held)) / starting, (1 - sum(held)) / (starting + 1)))
     if share < _LEAST_PART * fair:
-        raise NoCapacity(
+        raise NoHostCapacity(
             f"The running nodes' pools may take {sum(held):.0%} of their host's free memory, which leaves too little "
             "for another; start with --kv-tokens, or a lower --kv-memory-fraction."
         )

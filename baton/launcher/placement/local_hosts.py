@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from baton.launcher.children import ChildProcess, ChildSpec
 from baton.launcher.placement.kv_memory import kv_share
-from baton.launcher.replicas import NodeCommand, NodeProcessHandle, Replica
+from baton.launcher.replicas import NodeCommand, NodeProcessHandle, NodeReplica
 from baton_common.settings import NodeSettings
 
 
-class _LocalNode(ChildProcess):
+class _LocalNodeProcess(ChildProcess):
     def __init__(self, child: ChildSpec, settings: NodeSettings) -> None:
         super().__init__(child)
         self.settings = settings
@@ -24,31 +24,31 @@ class _LocalNode(ChildProcess):
         self.closed = True
 
 
-class LocalHosts:
+class LocalHostProvider:
     def __init__(self, command: NodeCommand) -> None:
         self._command = command
-        self._nodes: dict[Replica, _LocalNode] = {}
+        self._nodes: dict[NodeReplica, _LocalNodeProcess] = {}
 
-    def require_capacity(self, starting: Sequence[Replica], stopping: Sequence[Replica]) -> None:
+    def require_capacity(self, starting: Sequence[NodeReplica], stopping: Sequence[NodeReplica]) -> None:
         staying = [replica for replica in self._running() if replica not in stopping]
         divide_memory(starting, [*staying, *starting], self._held(staying))
 
-    def start(self, starting: Sequence[Replica], replicas: Sequence[Replica]) -> list[NodeProcessHandle]:
+    def start(self, starting: Sequence[NodeReplica], replicas: Sequence[NodeReplica]) -> list[NodeProcessHandle]:
         shares = divide_memory(starting, replicas, self._held(self._running()))
         for replica, settings in zip(starting, shares, strict=True):
-            self._nodes[replica] = _LocalNode(self._command(replica.role, settings, []), settings)
+            self._nodes[replica] = _LocalNodeProcess(self._command(replica.role, settings, []), settings)
         return [self._nodes[replica] for replica in starting]
 
-    def _running(self) -> list[Replica]:
+    def _running(self) -> list[NodeReplica]:
         self._nodes = {replica: node for replica, node in self._nodes.items() if not node.closed}
         return list(self._nodes)
 
-    def _held(self, replicas: Sequence[Replica]) -> list[float]:
+    def _held(self, replicas: Sequence[NodeReplica]) -> list[float]:
         return [self._nodes[replica].settings.kv_memory_fraction for replica in replicas if _uses_host_memory(replica)]
 
 
 def divide_memory(
-    starting: Sequence[Replica], replicas: Sequence[Replica], held: Sequence[float]
+    starting: Sequence[NodeReplica], replicas: Sequence[NodeReplica], held: Sequence[float]
 ) -> list[NodeSettings]:
     """The settings of each starting node, with its share of memory. `held` counts only for the host's memory.
 
@@ -56,7 +56,7 @@ def divide_memory(
     """
     new_pools, pools = sum(map(_uses_host_memory, starting)), sum(map(_uses_host_memory, replicas))
 
-    def share_of(replica: Replica) -> NodeSettings:
+    def share_of(replica: NodeReplica) -> NodeSettings:
         settings, fraction = replica.settings, replica.settings.kv_memory_fraction
         if _uses_host_memory(replica):
             fraction = kv_share(settings, held, new_pools, pools)
@@ -67,10 +67,10 @@ def divide_memory(
     return list(map(share_of, starting))
 
 
-def _uses_host_memory(replica: Replica) -> bool:
+def _uses_host_memory(replica: NodeReplica) -> bool:
     return not all(device.startswith("cuda") for device in replica.devices)
 
 
-def _gpus(replica: Replica) -> set[str]:
+def _gpus(replica: NodeReplica) -> set[str]:
     """The numbers of the replica's GPUs. A device without a number, such as `auto`, may be GPU 0."""
     return {device.partition(":")[2] or "0" for device in replica.devices if device != "cpu"}

@@ -14,8 +14,8 @@ from baton_common.protocol.scaling import (
     MAX_DATAGRAM_BYTES,
     TO_LAUNCHER,
     TO_MASTER,
+    LauncherResizeMessage,
     NodeList,
-    ResizeRequest,
     ResizeResult,
 )
 
@@ -44,7 +44,7 @@ class MasterProcess:
         self.channel.close()
         self._child_end.close()
 
-    def messages(self) -> Iterator[NodeList | ResizeRequest]:
+    def messages(self) -> Iterator[NodeList | LauncherResizeMessage]:
         with suppress(BlockingIOError):
             while True:
                 yield TO_LAUNCHER.decode(self.channel.recv(MAX_DATAGRAM_BYTES))

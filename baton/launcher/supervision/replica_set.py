@@ -7,9 +7,9 @@ from contextlib import closing
 from time import monotonic
 
 from baton.launcher.children import ChildExit
-from baton.launcher.replicas import HostProvider, NoCapacity, NodeProcessHandle, Replica
+from baton.launcher.replicas import HostProvider, NodeProcessHandle, NodeReplica, NoHostCapacity
 from baton.launcher.supervision.restart_backoff import RestartBackoff
-from baton_common.protocol.scaling import JoinedNode, RoleCounts
+from baton_common.protocol.scaling import NodeListEntry, RoleCounts
 
 logger = logging.getLogger(__name__)
 
@@ -23,26 +23,26 @@ def log_restart(ended: ChildExit, delay_s: float) -> None:
 class ReplicaSet:
     def __init__(self, hosts: HostProvider) -> None:
         self.hosts = hosts
-        self.replicas: list[Replica] = []
-        self.nodes: dict[Replica, NodeProcessHandle] = {}  # includes the nodes that are stopping
-        self.stopping: dict[Replica, float] = {}  # retired replicas, with the time at which each is killed
-        self.joined: Sequence[JoinedNode] = ()  # the master's latest list of nodes
-        self.never_joined: set[Replica] = set()  # replicas of which no node has joined yet
-        self.failures: dict[Replica, str] = {}  # why a replica's last node ended before it had joined
-        self._ids: dict[Replica, str] = {}
-        self._restarts = RestartBackoff[Replica]()
-        self.awaiting_capacity: set[Replica] = set()
+        self.replicas: list[NodeReplica] = []
+        self.nodes: dict[NodeReplica, NodeProcessHandle] = {}  # includes the nodes that are stopping
+        self.stopping: dict[NodeReplica, float] = {}  # retired replicas, with the time at which each is killed
+        self.joined: Sequence[NodeListEntry] = ()  # the master's latest list of nodes
+        self.never_joined: set[NodeReplica] = set()  # replicas of which no node has joined yet
+        self.failures: dict[NodeReplica, str] = {}  # why a replica's last node ended before it had joined
+        self._ids: dict[NodeReplica, str] = {}
+        self._restarts = RestartBackoff[NodeReplica]()
+        self.awaiting_capacity: set[NodeReplica] = set()
 
     @property
     def counts(self) -> RoleCounts:
         counts = Counter(replica.role for replica in self.replicas)
         return {"prefill": counts["prefill"], "decode": counts["decode"], "unified": counts["unified"]}
 
-    def joined_node(self, replica: Replica) -> JoinedNode | None:
+    def joined_node(self, replica: NodeReplica) -> NodeListEntry | None:
         """The replica's node, if it has joined the master and is not draining."""
         return next((node for node in self.joined if node.id == self._ids.get(replica) and not node.draining), None)
 
-    def update_joined(self, joined: Sequence[JoinedNode]) -> None:
+    def update_joined(self, joined: Sequence[NodeListEntry]) -> None:
         self.joined = joined
         for replica in self.nodes:  # a process whose engine has died comes back under a new id
             for node in joined:
@@ -50,7 +50,7 @@ class ReplicaSet:
                     self._ids[replica] = node.id
                     self.never_joined.discard(replica)
 
-    def start(self, starting: Sequence[Replica]) -> None:
+    def start(self, starting: Sequence[NodeReplica]) -> None:
         """Starts a node for each replica, or raises and starts none. A replica may be new, or its node has exited."""
         added = [replica for replica in starting if replica not in self.replicas]
         self.nodes |= zip(starting, self.hosts.start(starting, self.replicas + added), strict=True)
@@ -58,7 +58,7 @@ class ReplicaSet:
         self.never_joined.update(added)
         self.awaiting_capacity.difference_update(starting)
 
-    def retire(self, replica: Replica) -> None:
+    def retire(self, replica: NodeReplica) -> None:
         self.replicas.remove(replica)
         self._restarts.forget(replica)
         self.never_joined.discard(replica)
@@ -67,7 +67,7 @@ class ReplicaSet:
             self.stopping[replica] = monotonic() + replica.settings.drain_timeout + _EXIT_GRACE_S
             node.terminate()
 
-    def reap(self, replica: Replica) -> None:
+    def reap(self, replica: NodeReplica) -> None:
         """Cleans up after the replica's node has exited, and schedules a restart if one is wanted."""
         with closing(self.nodes.pop(replica)) as node:
             ended = node.wait()
@@ -94,10 +94,10 @@ class ReplicaSet:
         for node in self.nodes.values():
             node.close()
 
-    def _restart(self, replica: Replica) -> None:
+    def _restart(self, replica: NodeReplica) -> None:
         try:
             self.start([replica])
-        except NoCapacity as error:
+        except NoHostCapacity as error:
             if replica not in self.awaiting_capacity:
                 logger.warning("%s The %s node starts once there is room.", error, replica.role)
             self.awaiting_capacity.add(replica)

@@ -10,12 +10,12 @@ from time import monotonic, sleep
 from typing import NoReturn
 
 from baton.launcher.children import ChildExit
-from baton.launcher.placement.cluster_layout import PAIR, UNIFIED, ClusterLayout, can_serve
-from baton.launcher.replicas import HostProvider, NoCapacity, Replica
+from baton.launcher.placement.cluster_layout import PAIR, UNIFIED, ReplicaPlacer, can_serve
+from baton.launcher.replicas import HostProvider, NodeReplica, NoHostCapacity
 from baton.launcher.supervision.master_process import MasterProcess
 from baton.launcher.supervision.replica_set import ReplicaSet
 from baton_common.errors import SetupError
-from baton_common.protocol.scaling import NodeList, ResizeRequest, ResizeResult, RoleCounts, describe_counts
+from baton_common.protocol.scaling import LauncherResizeMessage, NodeList, ResizeResult, RoleCounts, describe_counts
 
 logger = logging.getLogger(__name__)
 
@@ -24,11 +24,11 @@ _CAPACITY_WAIT_S = 3.0  # Ray takes a moment to show released resources as free
 
 
 class Supervisor:
-    def __init__(self, master: MasterProcess, replica_set: ReplicaSet, layout: ClusterLayout) -> None:
+    def __init__(self, master: MasterProcess, replica_set: ReplicaSet, layout: ReplicaPlacer) -> None:
         self._master = master
         self._replica_set = replica_set
         self._layout = layout
-        self._request: ResizeRequest | None = None
+        self._request: LauncherResizeMessage | None = None
 
     def start(self, counts: RoleCounts, is_ready: Callable[[], bool]) -> None:
         """Starts the nodes and waits until the cluster is ready. A failure now is likely a wrong flag, so it raises."""
@@ -51,7 +51,7 @@ class Supervisor:
             else:
                 self._keep_running()
 
-    def _resize(self, request: ResizeRequest) -> None:
+    def _resize(self, request: LauncherResizeMessage) -> None:
         logger.info("scaling to %s", describe_counts(request.counts))
         try:
             for _ in _resize_steps(self._replica_set, self._layout, request.counts):
@@ -67,7 +67,7 @@ class Supervisor:
         else:
             self._finish_request(None)
 
-    def _accept_request(self, request: ResizeRequest) -> None:
+    def _accept_request(self, request: LauncherResizeMessage) -> None:
         """A valid request replaces one that is in progress, so a node that never joins cannot block resizing."""
         counts = (self._request.counts if self._request else self._replica_set.counts) | request.counts
         try:
@@ -77,7 +77,7 @@ class Supervisor:
             return
         if self._request:
             self._finish_request("A later `baton scale` has taken over.")
-        self._request = ResizeRequest(request.request_id, counts)
+        self._request = LauncherResizeMessage(request.request_id, counts)
 
     def _finish_request(self, failure: str | None) -> None:
         assert self._request is not None
@@ -109,13 +109,13 @@ class Supervisor:
         return master.reap()
 
 
-def pair_or_unified(hosts: HostProvider, layout: ClusterLayout) -> RoleCounts:
+def pair_or_unified(hosts: HostProvider, layout: ReplicaPlacer) -> RoleCounts:
     """A prefill and a decode node, unless only a unified one fits. If neither fits, starting the pair says why."""
 
     def fits(counts: RoleCounts) -> bool:
         try:
             hosts.require_capacity(layout.add_replicas([], counts), [])
-        except NoCapacity:
+        except NoHostCapacity:
             return False
         return True
 
@@ -127,7 +127,7 @@ def pair_or_unified(hosts: HostProvider, layout: ClusterLayout) -> RoleCounts:
     return PAIR
 
 
-def _resize_steps(replica_set: ReplicaSet, layout: ClusterLayout, counts: RoleCounts) -> Iterator[None]:
+def _resize_steps(replica_set: ReplicaSet, layout: ReplicaPlacer, counts: RoleCounts) -> Iterator[None]:
     """Surplus nodes stop first, to make room, unless the cluster cannot serve without them until new ones join."""
     surplus = _surplus(replica_set, counts)
     kept = [replica for replica in replica_set.replicas if replica not in surplus]
@@ -141,10 +141,10 @@ def _resize_steps(replica_set: ReplicaSet, layout: ClusterLayout, counts: RoleCo
     yield from _start_and_join(replica_set, wanted)
 
 
-def _surplus(replica_set: ReplicaSet, counts: RoleCounts) -> list[Replica]:
+def _surplus(replica_set: ReplicaSet, counts: RoleCounts) -> list[NodeReplica]:
     """The replicas to retire: first those not serving, then those whose node has switched role, then the newest."""
 
-    def keep_rank(replica: Replica) -> tuple[bool, bool, bool]:
+    def keep_rank(replica: NodeReplica) -> tuple[bool, bool, bool]:
         node = replica_set.joined_node(replica)
         return replica in replica_set.nodes, node is not None, node is not None and node.role == replica.role
 
@@ -153,7 +153,7 @@ def _surplus(replica_set: ReplicaSet, counts: RoleCounts) -> list[Replica]:
     return [replica for role, count in counts.items() for replica in by_role[role][count:]]
 
 
-def _retire(replica_set: ReplicaSet, replicas: list[Replica]) -> Iterator[None]:
+def _retire(replica_set: ReplicaSet, replicas: list[NodeReplica]) -> Iterator[None]:
     ids = {node.id for replica in replicas if (node := replica_set.joined_node(replica))}
     for replica in replicas:
         replica_set.retire(replica)
@@ -161,7 +161,7 @@ def _retire(replica_set: ReplicaSet, replicas: list[Replica]) -> Iterator[None]:
         yield
 
 
-def _start_and_join(replica_set: ReplicaSet, replicas: list[Replica]) -> Iterator[None]:
+def _start_and_join(replica_set: ReplicaSet, replicas: list[NodeReplica]) -> Iterator[None]:
     """Waits until each replica's node has joined. Raises if one exits before that, or finds no capacity."""
     replica_set.failures.clear()
     yield from _start(replica_set, replicas)
@@ -173,12 +173,12 @@ def _start_and_join(replica_set: ReplicaSet, replicas: list[Replica]) -> Iterato
             yield from _start(replica_set, replicas)
 
 
-def _start(replica_set: ReplicaSet, replicas: list[Replica]) -> Iterator[None]:
+def _start(replica_set: ReplicaSet, replicas: list[NodeReplica]) -> Iterator[None]:
     deadline = monotonic() + _CAPACITY_WAIT_S
     while True:
         try:
             return replica_set.start([replica for replica in replicas if replica not in replica_set.nodes])
-        except NoCapacity:
+        except NoHostCapacity:
             if monotonic() > deadline:
                 raise
         yield

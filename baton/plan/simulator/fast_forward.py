@@ -19,7 +19,7 @@ _MAX_STEPS, _STALE_SHARE = 128, 0.2
 
 
 @dataclass
-class FastForward:
+class SkippedSimulationSteps:
     began_at: float
     decodes: list[Sequence]
     prefill: Sequence | None = None
@@ -30,7 +30,7 @@ class FastForward:
     @classmethod
     def ahead_of(
         cls, scheduler: Scheduler, last_chunks: list[ScheduledChunk], costs: StepCosts, now: float
-    ) -> "FastForward | None":
+    ) -> "SkippedSimulationSteps | None":
         """Returns the steps that can be skipped from now on, if any. `last_chunks` is empty if a message has come."""
         if not scheduler.waiting and all(each.uncomputed == 1 and each.started for each in scheduler.running):
             skip = cls(now, list(scheduler.running))

@@ -6,18 +6,18 @@ from typing import Any
 
 from baton.plan.profile import SpeedProfile
 from baton.plan.simulator.clock import VirtualClock
-from baton.plan.simulator.fast_forward import FastForward
+from baton.plan.simulator.fast_forward import SkippedSimulationSteps
 from baton.plan.simulator.timed_engine import timed_engine
 from baton.role_hooks import role_hooks
 from baton_common.protocol.messages import RoleName
 from model_engine.scheduling.scheduled_chunk import ScheduledChunk
-from node_runtime.inbox import Inbox
+from node_runtime.inbox import StepLoopInbox
 from node_runtime.node import Node
 
 LATENCY_S = 0.001  # of any message
 
 
-class WakingInbox(Inbox):
+class SimulatedInbox(StepLoopInbox):
     def __init__(self, wake: Callable[[], None]) -> None:
         super().__init__()
         self._wake = wake
@@ -34,7 +34,7 @@ class SimulatedNode:
         profile: SpeedProfile,
         role: RoleName,
         create_sender: Callable[..., Any],
-        on_skip: Callable[[FastForward], None],
+        on_skip: Callable[[SkippedSimulationSteps], None],
         *,
         caching: bool,
     ) -> None:
@@ -42,11 +42,11 @@ class SimulatedNode:
         self._costs = profile.costs
         self._on_skip = on_skip
         self._now = 0.0  # a step is run as it begins, so this is ahead of the clock until it has ended
-        self._skip: FastForward | None = None
+        self._skip: SkippedSimulationSteps | None = None
         self._last_chunks: list[ScheduledChunk] = []  # unless a message has come since
         self._wake_ups = 0  # so that only the latest wake-up counts
         self._awake = False
-        engine, inbox = timed_engine(profile, self._spend, caching=caching), WakingInbox(self._wake)
+        engine, inbox = timed_engine(profile, self._spend, caching=caching), SimulatedInbox(self._wake)
         self.node = Node(role, engine, inbox, role_hooks, partial(create_sender, self), lambda: self._now)
         self.scheduler, self.leases, self.post = engine.scheduler, self.node.leases, inbox.post
 
@@ -78,7 +78,7 @@ class SimulatedNode:
             self.send(self._on_skip, skip)
             self._skip, self._last_chunks = None, []
         self.node.inbox.run_pending(wait=False)
-        if skip := FastForward.ahead_of(scheduler, self._last_chunks, self._costs, self._now):
+        if skip := SkippedSimulationSteps.ahead_of(scheduler, self._last_chunks, self._costs, self._now):
             if not self._last_chunks:
                 self.node.report()
             self._skip = skip

@@ -12,21 +12,29 @@ from baton.bench.workload import BenchRequest
 from baton.plan.case import SimulationCase
 from baton.plan.simulator.clients import LatencyTally, SimulatedClient, SimulatedPrompts
 from baton.plan.simulator.clock import VirtualClock
-from baton.plan.simulator.fast_forward import FastForward
+from baton.plan.simulator.fast_forward import SkippedSimulationSteps
 from baton.plan.simulator.node import LATENCY_S, SimulatedNode
 from baton.plan.simulator.timed_engine import ANSWER_TOKEN_ID, FINGERPRINT
 from baton.plan.simulator.transfer import SimulatedTransfer
-from baton_common.protocol.messages import Address, KvProbe, KvProbeResult, NodeInfo, NodeReport, RoleName, SampledToken
+from baton_common.protocol.messages import (
+    Address,
+    KvProbeResult,
+    NodeInfo,
+    NodeReport,
+    ProbeKvCommand,
+    RoleName,
+    SampledToken,
+)
 from baton_common.settings import MasterSettings
-from kv_transfer.protocol import ReserveKv
+from kv_transfer.protocol import ReserveKvMessage
 from kv_transfer.send.outgoing_kv import OutgoingKv
 from kv_transfer.send.rank_sender import KvDestination
 from kv_transfer.send.sender import Notify
 from pd_master.cluster.registry import NodeRecord, NodeRegistry
 from pd_master.errors import RequestError
-from pd_master.scheduling.actions import DeliverOutput, PrefilledLocally, RoleSwitched, SendCommand
+from pd_master.scheduling.actions import DeliverOutput, LocalPrefillEvent, RoleSwitchedEvent, SendCommand
 from pd_master.scheduling.dispatcher import Dispatcher
-from pd_master.scheduling.generation import GenerationState
+from pd_master.scheduling.generation import RequestDispatchState
 from pd_master.scheduling.phases import GenerationPhase
 from pd_master.scheduling.router import create_selector
 
@@ -44,7 +52,7 @@ class Simulation:
         select = create_selector(settings.selector, random.Random(0))
         registry = NodeRegistry(FINGERPRINT.config, FINGERPRINT.tokenizer)
         self._dispatcher = Dispatcher(_MASTER, settings, registry, select)
-        self._clients: dict[int, tuple[GenerationState, SimulatedClient]] = {}  # by log id
+        self._clients: dict[int, tuple[RequestDispatchState, SimulatedClient]] = {}  # by log id
         self._ticking = False
         self._facts = Counter[type]()
         self._nodes: list[SimulatedNode] = []  # by port
@@ -64,8 +72,8 @@ class Simulation:
             "rate": case.rate,
             **self._tally.figures(len(case.requests)),
             "busiest_node": None if case.split.balanced else self._imbalance(),
-            "local_prefills": self._facts[PrefilledLocally],
-            "role_switches": self._facts[RoleSwitched],
+            "local_prefills": self._facts[LocalPrefillEvent],
+            "role_switches": self._facts[RoleSwitchedEvent],
         }
 
     def _start_node(self, role: RoleName) -> None:
@@ -92,7 +100,7 @@ class Simulation:
         simulated.node.outbox.attach(_MASTER, partial(simulated.send, self._on_message, node))
 
     def _transfer(
-        self, source: SimulatedNode, request: ReserveKv, outgoing: OutgoingKv, to: KvDestination, notify: Notify
+        self, source: SimulatedNode, request: ReserveKvMessage, outgoing: OutgoingKv, to: KvDestination, notify: Notify
     ) -> SimulatedTransfer:
         ends = source, self._nodes[to.address.port]
         return SimulatedTransfer(self._clock, ends, request, outgoing, self._case.profile, notify)
@@ -115,7 +123,7 @@ class Simulation:
         self._dispatcher.on_report(node, report, self._clock.now)
         self._act()
 
-    def _on_skip(self, skip: FastForward) -> None:
+    def _on_skip(self, skip: SkippedSimulationSteps) -> None:
         tokens = [ANSWER_TOKEN_ID] * skip.steps
         for attempt in [sequence.attempt for sequence in skip.decodes]:
             if attempt.log_id in self._clients:
@@ -132,7 +140,7 @@ class Simulation:
 
     def _act(self) -> None:
         for action in self._dispatcher.take_actions():
-            if isinstance(action, SendCommand) and isinstance(action.command, KvProbe):  # no path fails here
+            if isinstance(action, SendCommand) and isinstance(action.command, ProbeKvCommand):  # no path fails here
                 self._dispatcher.on_probe_result(action.node, KvProbeResult(action.command.node), self._clock.now)
             elif isinstance(action, SendCommand):
                 simulated = self._nodes[int(action.node.id)]
@@ -143,7 +151,7 @@ class Simulation:
             else:
                 self._facts[type(action)] += 1
 
-    def _deliver(self, generation: GenerationState) -> None:
+    def _deliver(self, generation: RequestDispatchState) -> None:
         _, client = self._clients[generation.id]
         client.take(self._clock.now)
         if generation.phase is GenerationPhase.ENDED:

@@ -7,7 +7,7 @@ from baton.plan.profile import SpeedProfile
 from baton_common.protocol.messages import ModelFingerprint, SampledToken
 from baton_common.scheduling.step_costs import StepWork
 from model_engine.cache.block_manager import BlockManager
-from model_engine.cache.state import StateSpec
+from model_engine.cache.state import LayerCacheSpec
 from model_engine.engine import Engine
 from model_engine.scheduling.scheduled_chunk import ScheduledChunk, StepResult, work_of
 from model_engine.scheduling.scheduler import Scheduler
@@ -22,7 +22,7 @@ class _FixedStepTimes(StepTimeEstimator):
         pass
 
 
-class _TimedRunner:
+class _SimulatedRunner:
     def __init__(self, profile: SpeedProfile, spend: Callable[[float], None]) -> None:
         self._costs = profile.costs
         self._spend = spend
@@ -41,10 +41,10 @@ class _TimedRunner:
         ]
 
 
-class _EmptyPool:
+class _SimulatedKvPool:
     """A position's KV is one byte, and it is not kept."""
 
-    stores = (StateSpec("kv", "pages", (1,), "uint8"),)
+    stores = (LayerCacheSpec("kv", "pages", (1,), "uint8"),)
 
     def __init__(self, page_size: int) -> None:
         self.page_size = page_size
@@ -59,8 +59,8 @@ def timed_engine(profile: SpeedProfile, spend: Callable[[float], None], *, cachi
     blocks = BlockManager(profile.pages, profile.page_size, profile.max_num_seqs, caching=caching)
     return Engine(
         scheduler=Scheduler(blocks, profile.chunk_tokens),
-        runner=cast(Any, _TimedRunner(profile, spend)),
-        pool=cast(Any, _EmptyPool(profile.page_size)),
+        runner=cast(Any, _SimulatedRunner(profile, spend)),
+        pool=cast(Any, _SimulatedKvPool(profile.page_size)),
         step_times=_FixedStepTimes(profile.costs),
         fingerprint=FINGERPRINT,
         numerics="",

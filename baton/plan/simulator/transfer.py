@@ -7,7 +7,7 @@ import xxhash
 from baton.plan.profile import SpeedProfile
 from baton.plan.simulator.clock import VirtualClock
 from baton.plan.simulator.node import SimulatedNode
-from kv_transfer.protocol import CommitKv, ReserveKv, TransferReply
+from kv_transfer.protocol import CommitKvMessage, ReserveKvMessage, TransferReply
 from kv_transfer.send.outgoing_kv import OutgoingKv
 from kv_transfer.send.sender import SendStatus
 
@@ -19,7 +19,7 @@ class SimulatedTransfer:
         self,
         clock: VirtualClock,
         ends: tuple[SimulatedNode, SimulatedNode],
-        request: ReserveKv,
+        request: ReserveKvMessage,
         outgoing: OutgoingKv,
         profile: SpeedProfile,
         notify: Callable[[SendStatus], None],
@@ -76,5 +76,5 @@ class SimulatedTransfer:
             assert chunk is not None
             checksum.update(chunk)
             self._leases.rank_receiver.write(self._lease_id, 0, chunk, "tcp")
-        commit = CommitKv(self._lease_id, self._request.plan, (checksum.hexdigest(),))
+        commit = CommitKvMessage(self._lease_id, self._request.plan, (checksum.hexdigest(),))
         self._target.send(self._on_message, self._leases.commit(commit))

@@ -21,7 +21,7 @@ _CASE = Codec[SimulationCase](SimulationCase)
 _WORTH_A_PROCESS = 2000  # requests
 
 
-class SimulationPool:
+class SimulatorProcessPool:
     def __init__(self, count: int) -> None:
         self._count = count
         self._threads = ThreadPoolExecutor(count)

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from baton_common.errors import SetupError, first_line
 from baton_common.net.cluster_token import ClusterToken, WrongClusterToken
-from baton_common.net.endpoint import CALL_ERRORS, Endpoint
+from baton_common.net.endpoint import CALL_ERRORS, HttpEndpoint
 from baton_common.protocol.codec import Codec
 
 logger = logging.getLogger(__name__)
@@ -27,11 +27,11 @@ MASTER_LIST = Codec[MasterList](MasterList)
 
 
 class ConfigServerClient:
-    def __init__(self, endpoint: Endpoint, token: ClusterToken) -> None:
+    def __init__(self, endpoint: HttpEndpoint, token: ClusterToken) -> None:
         self.endpoint = endpoint
         self._token = token
 
-    async def announce(self, master: Endpoint) -> NoReturn:
+    async def announce(self, master: HttpEndpoint) -> NoReturn:
         answers = self._poll(ANNOUNCE_PATH, {"url": str(master)})
         while True:
             await anext(answers)

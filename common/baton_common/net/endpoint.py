@@ -27,7 +27,7 @@ SCHEME = "Baton"  # of `WWW-Authenticate` and `Authorization`
 PROOF_HEADER = "Authentication-Info"
 _MAX_REPLY_BYTES = 1 << 20
 _PATH_MARKS = "/%:@!$&'()*+,;="  # the characters that a path may hold unescaped
-CALL_ERRORS = (OSError, HTTPException, ProtocolError)  # everything that `Endpoint.call` raises
+CALL_ERRORS = (OSError, HTTPException, ProtocolError)  # everything that `HttpEndpoint.call` raises
 
 
 def request_digest(path: str, body: bytes) -> bytes:
@@ -42,7 +42,7 @@ def from_hex(text: str) -> bytes:
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class HttpEndpoint:
     address: Address
     secure: bool = False
     ca_file: Path | None = None

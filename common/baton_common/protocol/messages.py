@@ -24,7 +24,7 @@ DRAIN_PATH = "/cluster/drain"
 ROLE_PATH = "/cluster/role"
 SCALE_PATH = "/cluster/scale"
 REFUSED_CLOSE_CODE = 4000
-# A `Generate` spends at most eight bytes on a token, so this fits a context of eight million.
+# A `GenerateCommand` spends at most eight bytes on a token, so this fits a context of eight million.
 MAX_MESSAGE_BYTES = 64 << 20
 
 RoleName: TypeAlias = Literal["prefill", "decode", "unified"]
@@ -150,7 +150,7 @@ class NodeLoad:
 
 @dataclass(frozen=True, slots=True)
 class AttemptQueued:
-    """The node has received the `Generate`, and its load counts it from now on."""
+    """The node has received the `GenerateCommand`, and its load counts it from now on."""
 
     attempt: Attempt
     kind: Literal["queued"] = "queued"
@@ -256,7 +256,7 @@ class NodeReport:
 
 @dataclass(frozen=True, slots=True)
 class KvProbeResult:
-    """The answer to a `KvProbe`. It does not come from the step loop, so it does not count as a heartbeat."""
+    """The answer to a `ProbeKvCommand`. It does not come from the step loop, so it does not count as a heartbeat."""
 
     node: str  # the node that was probed
     error: str | None = None
@@ -324,7 +324,7 @@ class MediaItem:
 
 
 @dataclass(frozen=True, slots=True)
-class Generate:
+class GenerateCommand:
     """A node's one operation: add tokens to each choice until its log is `max_length` long or ends in a stop id."""
 
     attempt: Attempt
@@ -359,7 +359,7 @@ class EncoderInput:
 
 
 @dataclass(frozen=True, slots=True)
-class DropChoice:
+class DropChoiceCommand:
     """Stop generating this choice. The attempt's other choices go on."""
 
     attempt: Attempt
@@ -368,7 +368,7 @@ class DropChoice:
 
 
 @dataclass(frozen=True, slots=True)
-class Abort:
+class AbortCommand:
     """Free whatever the attempt holds. Harmless if it holds nothing."""
 
     attempt: Attempt
@@ -376,7 +376,7 @@ class Abort:
 
 
 @dataclass(frozen=True, slots=True)
-class Migrate:
+class MigrateCommand:
     """Go on with the attempt, and meanwhile send a copy of its KV to the node that will run its successor."""
 
     attempt: Attempt
@@ -387,14 +387,14 @@ class Migrate:
 
 
 @dataclass(frozen=True, slots=True)
-class Drain:
+class DrainCommand:
     """Tells the node to report that it is draining, and to exit once every master has hung up."""
 
     kind: Literal["drain"] = "drain"
 
 
 @dataclass(frozen=True, slots=True)
-class SwitchRole:
+class SwitchRoleCommand:
     """Take this role, and tell every master."""
 
     role: RoleName
@@ -402,7 +402,7 @@ class SwitchRole:
 
 
 @dataclass(frozen=True, slots=True)
-class KvProbe:
+class ProbeKvCommand:
     """Try the KV port of each of that node's ranks, and answer with a `KvProbeResult`."""
 
     node: str
@@ -412,7 +412,15 @@ class KvProbe:
 
 
 Command: TypeAlias = Annotated[
-    Generate | EncoderInput | DropChoice | Abort | Migrate | Drain | SwitchRole | KvProbe, Field(discriminator="kind")
+    GenerateCommand
+    | EncoderInput
+    | DropChoiceCommand
+    | AbortCommand
+    | MigrateCommand
+    | DrainCommand
+    | SwitchRoleCommand
+    | ProbeKvCommand,
+    Field(discriminator="kind"),
 ]
 
 MASTER_HELLO = Codec[MasterHello](MasterHello)

@@ -1,6 +1,6 @@
 """What a master and the `baton serve` that started it say to each other, one message to a datagram.
 
-The master sends a `NodeList` whenever its nodes change, and passes each `ResizeRequest` on. The launcher
+The master sends a `NodeList` whenever its nodes change, and passes each `LauncherResizeMessage` on. The launcher
 answers with a `ResizeResult`. The socket outlives a master, so a ticket tells which request an answer belongs to.
 """
 
@@ -18,7 +18,7 @@ RoleCounts: TypeAlias = dict[RoleName, int]
 
 
 @dataclass(frozen=True)
-class JoinedNode:
+class NodeListEntry:
     id: str
     role: RoleName
     host: str
@@ -28,11 +28,11 @@ class JoinedNode:
 
 @dataclass(frozen=True)
 class NodeList:
-    nodes: tuple[JoinedNode, ...]
+    nodes: tuple[NodeListEntry, ...]
 
 
 @dataclass(frozen=True)
-class ResizeRequest:
+class LauncherResizeMessage:
     request_id: str
     counts: RoleCounts  # a role that is missing keeps its count
 
@@ -44,7 +44,7 @@ class ResizeResult:
     error: str | None = None  # why the counts are not the requested ones
 
 
-TO_LAUNCHER = Codec[NodeList | ResizeRequest](NodeList | ResizeRequest)
+TO_LAUNCHER = Codec[NodeList | LauncherResizeMessage](NodeList | LauncherResizeMessage)
 TO_MASTER = Codec[ResizeResult](ResizeResult)
 
 

@@ -32,10 +32,10 @@ _BLOCK_BYTES = 4096  # the least that a file takes of a disk
 # --cache-dir may name a folder that has the user's own files too, and those are never evicted.
 _ENTRY_FILE = re.compile(r"((?:[0-9a-f]{16}){1,2}(?:-[a-z0-9_-]+)?)(?:\.(?:use|seal|partial|(?:\d+\.)?lock))?")
 
-_pinned_folders: dict[Path, "CacheEntryPin"] = {}
+_pinned_folders: dict[Path, "DiskCachePin"] = {}
 
 
-class CacheEntryPin:
+class DiskCachePin:
     """Keeps an entry from eviction until it is released or collected."""
 
     def __init__(self, entry: Path) -> None:
@@ -50,7 +50,7 @@ class CacheEntryPin:
 @contextmanager
 def locked(entry: Path) -> Iterator[None]:
     """Locks a cache entry, so that only this process checks or rebuilds it."""
-    pin = CacheEntryPin(entry)
+    pin = DiskCachePin(entry)
     try:
         with _as_setup_error(entry), FileLock(f"{entry}.lock"):
             yield
@@ -96,7 +96,7 @@ def verified_folder(folder: Path) -> Iterator[bool]:
     """
     seal = folder.with_suffix(".seal")
     with locked(folder):
-        _pinned_folders[folder] = CacheEntryPin(folder)
+        _pinned_folders[folder] = DiskCachePin(folder)
         intact = folder.is_dir() and seal.is_file() and seal.read_bytes() == checksum(folder.rglob("*")).encode()
         if not intact:
             shutil.rmtree(folder, ignore_errors=True)
@@ -139,18 +139,18 @@ def file_digest(path: Path, cache_folder: Path) -> str:
         return digest
 
 
-class _DiskUsage(NamedTuple):
+class _CacheEntryUsage(NamedTuple):
     used_at_ns: int
     size_bytes: int
 
 
-def _usage(paths: Iterable[Path]) -> _DiskUsage:
+def _usage(paths: Iterable[Path]) -> _CacheEntryUsage:
     used_at_ns = size_bytes = 0
     for path in paths:
         with suppress(OSError):  # another process may be evicting it
             used_at_ns = max(used_at_ns, path.stat().st_mtime_ns)
             size_bytes += sum(max(each.stat().st_size, _BLOCK_BYTES) for each in (path, *path.rglob("*")))
-    return _DiskUsage(used_at_ns, size_bytes)
+    return _CacheEntryUsage(used_at_ns, size_bytes)
 
 
 def _remove_if_unused(entry: Path, files: Iterable[Path]) -> bool:

@@ -16,7 +16,7 @@ _PSS_INTERVAL_S = 5.0  # a PSS sample walks every page, and KV pools never shrin
 _SAMPLES_PER_SURVEY = 15  # listing the processes and asking the GPU driver cost far more than an RSS sample
 
 
-class MemoryWatch:
+class PeakMemorySampler:
     """Samples, on a thread that ends with the process, the sum of each process's peak RSS and their GPU memory.
 
     With `pss` it samples only PSS, which counts once the weights that several nodes share. Only Linux has PSS.

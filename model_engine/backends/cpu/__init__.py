@@ -21,7 +21,7 @@ from model_engine.backends.cpu.isa import candidates, kernel_module
 from model_engine.backends.cpu.target import INSTRUCTION_SET
 from model_engine.backends.interface import Backend
 from model_engine.sampling import sampler
-from model_engine.weights import Precision, WeightLoader, quantization
+from model_engine.weights import WeightLoader, WeightPrecision, quantization
 
 logger = logging.getLogger(__name__)
 
@@ -34,8 +34,8 @@ def create_cpu_backend(weights: WeightLoader, settings: NodeSettings, cores: Cor
         from model_engine.backends.cpu.packed_file import PackedWeightFile
         from model_engine.backends.cpu.thread_pool import ThreadPool
 
-        kernel_module("matmul", isas[0], Precision.INT8)  # every ISA but the baseline has dot products for int8
-        kernel_module("attention", isas[0], Precision.BFLOAT16)
+        kernel_module("matmul", isas[0], WeightPrecision.INT8)  # every ISA but the baseline has dot products for int8
+        kernel_module("attention", isas[0], WeightPrecision.BFLOAT16)
 
     threads = ThreadPool(cores)
     while problem := check_isa(isa := isas.pop(0), threads):

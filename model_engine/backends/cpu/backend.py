@@ -13,17 +13,17 @@ from model_engine.backends.core_share import CoreShare
 from model_engine.backends.cpu.isa import has_dot_products, kernel_module
 from model_engine.backends.cpu.kernels import activations, attention, recurrence, rowwise, sampling
 from model_engine.backends.cpu.kernels.jit import Floats, KernelStepArgs
-from model_engine.backends.cpu.matmul_calls import Matmul, PendingSwiglu, Submatrix, split_matrix
+from model_engine.backends.cpu.matmul_calls import CpuLinear, MatmulWeightPart, PendingSwiglu, split_matrix
 from model_engine.backends.cpu.packed_file import PackedWeightArray, PackedWeightFile
 from model_engine.backends.cpu.packing import PackedBiases, PackedKQuantMatrix, PackedMatrix, PackedVector
-from model_engine.backends.cpu.program import KernelCall, KernelProgram, SymbolicTensor, call_table
-from model_engine.backends.cpu.stores import KvStore, SlotStore
+from model_engine.backends.cpu.program import KernelCall, SymbolicTensor, TracedLayerStack, call_table
+from model_engine.backends.cpu.stores import CpuPagedKvStore, RecurrentStateStore
 from model_engine.backends.cpu.target import INSTRUCTION_SET
 from model_engine.backends.cpu.thread_pool import ThreadPool
 from model_engine.backends.interface import Activation, ActivationKind, DeviceMemory, Layer, Linear, Map, RecurrentLayer
-from model_engine.cache.state import Indices, StateSpec, StateStore
+from model_engine.cache.state import Indices, LayerCacheSpec, LayerCacheStore
 from model_engine.sampling.sampler import SampleSpec
-from model_engine.weights import Precision, Weight, WeightLoader
+from model_engine.weights import WeightLoader, WeightPrecision, WeightSpec
 
 _NO_WINDOW = 1 << 62
 
@@ -62,29 +62,31 @@ class CpuBackend:
     def load_weights(self) -> None:
         self._file.load()
 
-    def store(self, spec: StateSpec, count: int) -> StateStore:
-        return KvStore(spec, count, self.page_size) if spec.kind == "pages" else SlotStore(spec, count)
+    def store(self, spec: LayerCacheSpec, count: int) -> LayerCacheStore:
+        return (
+            CpuPagedKvStore(spec, count, self.page_size) if spec.kind == "pages" else RecurrentStateStore(spec, count)
+        )
 
-    def layer_stack(self, layers: Sequence[Layer]) -> KernelProgram:
-        return KernelProgram(layers, self._threads)
+    def layer_stack(self, layers: Sequence[Layer]) -> TracedLayerStack:
+        return TracedLayerStack(layers, self._threads)
 
-    def encoder_stack(self, layers: Sequence[Layer]) -> KernelProgram:
-        return KernelProgram(layers, self._encoder_threads)
+    def encoder_stack(self, layers: Sequence[Layer]) -> TracedLayerStack:
+        return TracedLayerStack(layers, self._encoder_threads)
 
     def host_callback(self, function: Map) -> Map:
         return lambda x: x.trace.add_callback(function, x)
 
-    def embedding(self, table: Weight) -> Callable[[Indices], Floats]:
+    def embedding(self, table: WeightSpec) -> Callable[[Indices], Floats]:
         matrix = self._matrix((table,))
         packed = self._file.declare(matrix)
         return lambda token_ids: matrix.unpack_rows(packed.array, token_ids)
 
-    def linear(self, *stacked: Weight) -> Linear:
+    def linear(self, *stacked: WeightSpec) -> Linear:
         biases = self._file.declare(PackedBiases(stacked)) if any(weight.bias for weight in stacked) else None
         return self._matmul(split_matrix(stacked, self._weights.precision_of, self._matrix), biases)
 
-    def swiglu(self, gate: Weight, up: Weight) -> Map:
-        return partial(PendingSwiglu, self._matmul([Submatrix(self._matrix((gate,), (up,)))]))
+    def swiglu(self, gate: WeightSpec, up: WeightSpec) -> Map:
+        return partial(PendingSwiglu, self._matmul([MatmulWeightPart(self._matrix((gate,), (up,)))]))
 
     def activation(self, kind: ActivationKind) -> Activation:
         def activate(x: SymbolicTensor, times: SymbolicTensor | None = None) -> SymbolicTensor:
@@ -94,15 +96,15 @@ class CpuBackend:
 
         return activate
 
-    def rms_norm(self, scale: Weight, eps: float) -> Map:
+    def rms_norm(self, scale: WeightSpec, eps: float) -> Map:
         packed = self._vector(scale)
         return lambda x: _normalize(x, range(1), packed, eps, x.trace.tensor(x.width))
 
-    def head_norm(self, scale: Weight, eps: float, heads: range) -> Map:
+    def head_norm(self, scale: WeightSpec, eps: float, heads: range) -> Map:
         packed = self._vector(scale)
         return lambda x: _normalize(x, heads, packed, eps, x)
 
-    def layer_norm(self, scale: Weight, eps: float) -> Map:
+    def layer_norm(self, scale: WeightSpec, eps: float) -> Map:
         scales, biases = self._vector(scale), self._file.declare(PackedBiases((scale,)))
 
         def normalize(x: SymbolicTensor) -> SymbolicTensor:
@@ -121,10 +123,10 @@ class CpuBackend:
 
         return rotate
 
-    def attention(self, state: StateSpec, heads: int, window: int | None = None) -> Layer:
+    def attention(self, state: LayerCacheSpec, heads: int, window: int | None = None) -> Layer:
         return attention_layer(self._main_isa, state, heads, self.page_size, window)
 
-    def convolution(self, state: StateSpec, taps: Weight) -> Layer:
+    def convolution(self, state: LayerCacheSpec, taps: WeightSpec) -> Layer:
         packed = self._vector(taps)
 
         def convolve(x: SymbolicTensor, batch: Batch) -> SymbolicTensor:
@@ -134,7 +136,7 @@ class CpuBackend:
 
         return convolve
 
-    def delta_rule(self, state: StateSpec, log_rates: Weight, offsets: Weight) -> RecurrentLayer:
+    def delta_rule(self, state: LayerCacheSpec, log_rates: WeightSpec, offsets: WeightSpec) -> RecurrentLayer:
         heads, key_dim, value_dim = state.shape
         packed = self._vector(log_rates), self._vector(offsets)
 
@@ -176,31 +178,33 @@ class CpuBackend:
     def _encoder_threads(self) -> ThreadPool:
         return ThreadPool(self._cores.sibling())
 
-    def _matrix(self, *parts: tuple[Weight, ...]) -> PackedMatrix:
+    def _matrix(self, *parts: tuple[WeightSpec, ...]) -> PackedMatrix:
         precision = self._weights.precision_of(*(weight for part in parts for weight in part))
         return packed_matrix(self._isa, parts, precision, self._weights.group_size(precision))
 
-    def _vector(self, weight: Weight) -> PackedWeightArray:
+    def _vector(self, weight: WeightSpec) -> PackedWeightArray:
         self._weights.check(weight)
         return self._file.declare(PackedVector(weight))
 
-    def _matmul(self, submatrices: Iterable[Submatrix], biases: PackedWeightArray | None = None) -> Matmul:
-        return Matmul({each: self._file.declare(each.matrix) for each in submatrices}, biases, self._isa)
+    def _matmul(self, submatrices: Iterable[MatmulWeightPart], biases: PackedWeightArray | None = None) -> CpuLinear:
+        return CpuLinear({each: self._file.declare(each.matrix) for each in submatrices}, biases, self._isa)
 
 
-def packed_matrix(isa: CpuIsa, parts: tuple[tuple[Weight, ...], ...], precision: Precision, group: int) -> PackedMatrix:
+def packed_matrix(
+    isa: CpuIsa, parts: tuple[tuple[WeightSpec, ...], ...], precision: WeightPrecision, group: int
+) -> PackedMatrix:
     kind = PackedKQuantMatrix if precision.is_k_quant else PackedMatrix
     return kind(parts, precision, group, has_dot_products(isa, precision))
 
 
-def attention_layer(isa: CpuIsa, state: StateSpec, heads: int, page_size: int, window: int | None = None) -> Layer:
+def attention_layer(isa: CpuIsa, state: LayerCacheSpec, heads: int, page_size: int, window: int | None = None) -> Layer:
     _, kv_heads, head_dim = state.shape
     shape = kv_heads, head_dim, page_size, heads // kv_heads, window or _NO_WINDOW
-    kernel = kernel_module("attention", isa, Precision.BFLOAT16).attend
+    kernel = kernel_module("attention", isa, WeightPrecision.BFLOAT16).attend
 
     def attend(qkv: SymbolicTensor, batch: Batch) -> SymbolicTensor:
         store, out = batch.stores[state], qkv.trace.tensor(heads * head_dim)
-        assert isinstance(store, KvStore)
+        assert isinstance(store, CpuPagedKvStore)
         pages = store.keys, store.values
         args = attention.AttentionArgs(qkv.offset, qkv.width, *pages, *shape, out.offset, isa is CpuIsa.AMX)
         qkv.trace.add(attention.store_kv, args, units=kv_heads)
@@ -219,7 +223,7 @@ def _normalize(
     return out
 
 
-def _slots(batch: Batch, state: StateSpec) -> Floats:
+def _slots(batch: Batch, state: LayerCacheSpec) -> Floats:
     store = batch.stores[state]
-    assert isinstance(store, SlotStore)
+    assert isinstance(store, RecurrentStateStore)
     return store.array

@@ -10,31 +10,31 @@ from baton_common.settings import CpuIsa
 from model_engine.backends.batch import Batch
 from model_engine.backends.cpu.backend import attention_layer, packed_matrix
 from model_engine.backends.cpu.isa import has_dot_products, request_amx
-from model_engine.backends.cpu.matmul_calls import Matmul, Submatrix
+from model_engine.backends.cpu.matmul_calls import CpuLinear, MatmulWeightPart
 from model_engine.backends.cpu.packed_file import PackedWeightArray
-from model_engine.backends.cpu.program import KernelProgram
-from model_engine.backends.cpu.stores import KvStore
+from model_engine.backends.cpu.program import TracedLayerStack
+from model_engine.backends.cpu.stores import CpuPagedKvStore
 from model_engine.backends.cpu.thread_pool import ThreadPool
 from model_engine.backends.interface import Layer
-from model_engine.cache.state import StateSpec
-from model_engine.weights import Precision, Weight, WeightLoader
+from model_engine.cache.state import LayerCacheSpec
+from model_engine.weights import WeightLoader, WeightPrecision, WeightSpec
 from model_engine.weights.quantization import BLOCK, GROUP, LONG_GROUP, KQuantBlocks, QuantizedGroups, quantize
 
 _ROWS = 3, 40  # small and large batches can take different instructions
 _HEADS, _HEAD_DIM, _PAGE_SIZE = 6, 32, 16
-_MATRIX = Weight("check", (32, (_HEADS + 2) * _HEAD_DIM))
-_GROUPS = {Precision.INT8: LONG_GROUP, Precision.INT4: GROUP}
+_MATRIX = WeightSpec("check", (32, (_HEADS + 2) * _HEAD_DIM))
+_GROUPS = {WeightPrecision.INT8: LONG_GROUP, WeightPrecision.INT4: GROUP}
 _TOLERANCE = 0.05  # relative to the largest result; rounding errors reach a fifth of this
 
 
 class _RandomWeights:
-    def read(self, weight: Weight) -> NDArray[Any]:
+    def read(self, weight: WeightSpec) -> NDArray[Any]:
         return np.random.default_rng(0).normal(size=weight.shape).astype(np.float32)
 
-    def read_groups(self, weight: Weight, precision: Precision) -> QuantizedGroups:
+    def read_groups(self, weight: WeightSpec, precision: WeightPrecision) -> QuantizedGroups:
         return quantize(self.read(weight), precision.bits, _GROUPS[precision])
 
-    def read_blocks(self, weight: Weight) -> KQuantBlocks:
+    def read_blocks(self, weight: WeightSpec) -> KQuantBlocks:
         codes = np.random.default_rng(0).integers(0, 16, (weight.shape[0], 1, BLOCK), np.uint8)
         return KQuantBlocks(codes, codes[..., :16].view(np.int8), np.ones((len(codes), 1, 1), np.float16))
 
@@ -43,24 +43,24 @@ def check_isa(isa: CpuIsa, threads: ThreadPool) -> str | None:
     """Returns why the ISA cannot be used, or None if it can."""
     if isa is CpuIsa.AMX and not request_amx():
         return "the operating system does not allow it (Linux does from 5.16 on)"
-    state, pair = StateSpec.attention("check", 1, _HEAD_DIM), (isa, CpuIsa.BASELINE)
-    precisions = [precision for precision in Precision if has_dot_products(isa, precision)]
+    state, pair = LayerCacheSpec.attention("check", 1, _HEAD_DIM), (isa, CpuIsa.BASELINE)
+    precisions = [precision for precision in WeightPrecision if has_dot_products(isa, precision)]
     layers = {f"{precision} matmul": [_matmul_layer(each, precision) for each in pair] for precision in precisions}
-    if has_dot_products(isa, Precision.BFLOAT16):
+    if has_dot_products(isa, WeightPrecision.BFLOAT16):
         layers["attention"] = [attention_layer(each, state, _HEADS, _PAGE_SIZE) for each in pair]
     for (name, both), rows in itertools.product(layers.items(), _ROWS):
         x = np.random.default_rng(1).normal(size=(rows, _MATRIX.shape[1])).astype(np.float32)
-        batch = Batch.for_encoder(rows, _PAGE_SIZE, {state: KvStore(state, -(-rows // _PAGE_SIZE), _PAGE_SIZE)})
-        result, expected = (KernelProgram([layer], threads)(x, batch, lambda: None) for layer in both)
+        batch = Batch.for_encoder(rows, _PAGE_SIZE, {state: CpuPagedKvStore(state, -(-rows // _PAGE_SIZE), _PAGE_SIZE)})
+        result, expected = (TracedLayerStack([layer], threads)(x, batch, lambda: None) for layer in both)
         if not np.abs(result - expected).max() <= _TOLERANCE * np.abs(expected).max():
             return f"its {name} gives wrong results"
     return None
 
 
-def _matmul_layer(isa: CpuIsa, precision: Precision) -> Layer:
+def _matmul_layer(isa: CpuIsa, precision: WeightPrecision) -> Layer:
     import ml_dtypes  # noqa: F401 (it adds bfloat16 to NumPy)
 
     matrix, packed = packed_matrix(isa, ((_MATRIX,),), precision, _GROUPS.get(precision, BLOCK)), PackedWeightArray(0)
     packed.array = matrix.pack(cast(WeightLoader, _RandomWeights()))
-    matmul = Matmul({Submatrix(matrix): packed}, None, isa)
+    matmul = CpuLinear({MatmulWeightPart(matrix): packed}, None, isa)
     return lambda x, _: matmul(x)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from baton_common.errors import SetupError
 from baton_common.settings import CpuIsa
 from model_engine.backends.cpu.target import FEATURES, INSTRUCTION_SET
-from model_engine.weights import Precision
+from model_engine.weights import WeightPrecision
 
 # Fastest first. Each ISA also uses the instructions of those after it.
 _NEEDED_FEATURES = {
@@ -24,7 +24,7 @@ def host_isas() -> list[CpuIsa]:
     return [*offered, CpuIsa.BASELINE]
 
 
-def candidates(requested: CpuIsa, precisions: set[Precision]) -> list[CpuIsa]:
+def candidates(requested: CpuIsa, precisions: set[WeightPrecision]) -> list[CpuIsa]:
     """The ISAs to try, in order. One that no weight could use becomes the baseline, to share its numerics class."""
     if requested not in (CpuIsa.AUTO, *host_isas()):
         raise SetupError(f"This CPU cannot run --cpu-isa {requested}; it has {', '.join(host_isas())}.")
@@ -34,14 +34,14 @@ def candidates(requested: CpuIsa, precisions: set[Precision]) -> list[CpuIsa]:
     return [isa if any(has_dot_products(isa, each) for each in precisions) else CpuIsa.BASELINE for isa in isas]
 
 
-def has_dot_products(isa: CpuIsa, precision: Precision) -> bool:
+def has_dot_products(isa: CpuIsa, precision: WeightPrecision) -> bool:
     """Whether the ISA multiplies such weights. Float16 and float32 take the portable kernels, to keep all digits."""
-    if precision is Precision.BFLOAT16:
+    if precision is WeightPrecision.BFLOAT16:
         return isa in (CpuIsa.AMX, CpuIsa.AVX512_BF16)
     return precision.is_quantized and isa is not CpuIsa.BASELINE
 
 
-def kernel_module(name: Literal["attention", "matmul"], isa: CpuIsa, precision: Precision) -> Any:
+def kernel_module(name: Literal["attention", "matmul"], isa: CpuIsa, precision: WeightPrecision) -> Any:
     """The x86 or the portable module. Its first import compiles it, and must be inside `compiled_code_cache`."""
     package = "kernels.x86" if has_dot_products(isa, precision) else "kernels"
     return import_module(f"model_engine.backends.cpu.{package}.{name}")

@@ -14,16 +14,16 @@ from model_engine.backends.cpu.kernels.workspace import scale_index
 from model_engine.backends.cpu.packed_file import PackedWeightArray
 from model_engine.backends.cpu.packing import PackedMatrix
 from model_engine.backends.cpu.program import SymbolicTensor
-from model_engine.weights import Precision, Weight
+from model_engine.weights import WeightPrecision, WeightSpec
 from model_engine.weights.quantization import BLOCK, LONG_GROUP
 
 # For quantized inputs: how many features share an offset, and the factor that turns their codes' sum into it.
-_OFFSETS = {Precision.Q4_K: (32, -1), Precision.Q5_K: (32, -1), Precision.Q6_K: (16, -32)}
+_OFFSETS = {WeightPrecision.Q4_K: (32, -1), WeightPrecision.Q5_K: (32, -1), WeightPrecision.Q6_K: (16, -32)}
 _MAX_DEPTH = 2048
-_Stack: TypeAlias = tuple[Weight, ...]
+_Stack: TypeAlias = tuple[WeightSpec, ...]
 
 
-class Submatrix(NamedTuple):
+class MatmulWeightPart(NamedTuple):
     """The part of a matrix that one kernel call multiplies by."""
 
     matrix: PackedMatrix
@@ -32,8 +32,8 @@ class Submatrix(NamedTuple):
 
 
 def split_matrix(
-    stacked: _Stack, precision_of: Callable[[Weight], Precision], matrix_of: Callable[[_Stack], PackedMatrix]
-) -> Iterator[Submatrix]:
+    stacked: _Stack, precision_of: Callable[[WeightSpec], WeightPrecision], matrix_of: Callable[[_Stack], PackedMatrix]
+) -> Iterator[MatmulWeightPart]:
     """Splits by precision if all are quantized, and by depth so that the cache holds many rows of input."""
     stacks, column = [stacked], 0
     if all(precision_of(weight).is_quantized for weight in stacked):
@@ -44,20 +44,22 @@ def split_matrix(
         count = -(-whole.depth // _MAX_DEPTH) if whole.for_dot_products and whole.depth > whole.width else 1
         features, size = range(whole.depth), -(-whole.depth // (count * BLOCK)) * BLOCK
         for at in features[::size]:
-            yield Submatrix(matrix_of(tuple(weight.columns(features[at : at + size]) for weight in stack)), at, column)
+            yield MatmulWeightPart(
+                matrix_of(tuple(weight.columns(features[at : at + size]) for weight in stack)), at, column
+            )
         column += whole.width
 
 
 class PendingSwiglu(NamedTuple):
     """A SwiGLU that is traced only by the matmul that reads it, so that its wide result can be written as bfloat16."""
 
-    matmul: "Matmul"
+    matmul: "CpuLinear"
     x: SymbolicTensor
 
 
 @dataclass(frozen=True)
-class Matmul:
-    submatrices: dict[Submatrix, PackedWeightArray]
+class CpuLinear:
+    submatrices: dict[MatmulWeightPart, PackedWeightArray]
     biases: PackedWeightArray | None
     isa: CpuIsa
 
@@ -94,7 +96,9 @@ class Matmul:
 
     @property
     def _takes_bfloat16(self) -> bool:
-        return all(each.for_dot_products and each.precision is Precision.BFLOAT16 for each, *_ in self.submatrices)
+        return all(
+            each.for_dot_products and each.precision is WeightPrecision.BFLOAT16 for each, *_ in self.submatrices
+        )
 
     def _input(self, x: SymbolicTensor | PendingSwiglu) -> SymbolicTensor:
         if isinstance(x, PendingSwiglu) and self._takes_bfloat16 and x.matmul._takes_bfloat16:
@@ -109,7 +113,7 @@ def _bfloat16_width(features: int) -> int:
 
 
 def _in_bfloat16(x: SymbolicTensor, isa: CpuIsa) -> SymbolicTensor:
-    x86, out = kernel_module("matmul", isa, Precision.BFLOAT16), x.trace.tensor(_bfloat16_width(x.width))
+    x86, out = kernel_module("matmul", isa, WeightPrecision.BFLOAT16), x.trace.tensor(_bfloat16_width(x.width))
     x.trace.add(x86.round_to_bfloat16, x86.Bfloat16CastArgs(x.offset, x.width, out.offset, out.width), units_per_row=1)
     return out
 

@@ -53,7 +53,7 @@ class PackedWeightFile:
         return self._entries[recipe]
 
     def load(self) -> None:
-        self._pin = disk_cache.CacheEntryPin(self._path)
+        self._pin = disk_cache.DiskCachePin(self._path)
         with disk_cache.locked(self._path):
             if (mapping := self._map_if_intact()) is None:
                 logger.info("packing %.0f MB of weights; later starts reuse them", self.size_bytes / 1e6)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from model_engine.backends.cpu.kernels.tiles.k_quants import block_dtype
 from model_engine.backends.cpu.target import PANEL
 from model_engine.cache.state import Indices
-from model_engine.weights import Precision, Weight, WeightLoader
+from model_engine.weights import WeightLoader, WeightPrecision, WeightSpec
 from model_engine.weights.quantization import BLOCK, KQuantBlocks, QuantizedGroups
 
 _NIBBLE_SHIFTS = np.arange(0, 16, 4, dtype=np.int16)[:, None]
@@ -26,7 +26,7 @@ _AMX_DEPTH = 64  # the most features that one AMX instruction multiplies
 class PackedVector:
     """A small tensor, widened to float32."""
 
-    weight: Weight
+    weight: WeightSpec
 
     @property
     def layout(self) -> np.dtype[Any]:
@@ -38,7 +38,7 @@ class PackedVector:
 
 @dataclass(frozen=True)
 class PackedBiases:
-    stacked: tuple[Weight, ...]
+    stacked: tuple[WeightSpec, ...]
 
     @property
     def layout(self) -> np.dtype[Any]:
@@ -52,8 +52,8 @@ class PackedBiases:
 class PackedMatrix:
     """A matrix as `[panels, parts, bytes]`. A part is a stack of weights, and only SwiGLU has two: gate and up."""
 
-    parts: tuple[tuple[Weight, ...], ...]
-    precision: Precision
+    parts: tuple[tuple[WeightSpec, ...], ...]
+    precision: WeightPrecision
     group: int  # features that share a float16 scale, if they are quantized
     for_dot_products: bool  # laid out for `kernels.x86`
 
@@ -91,7 +91,7 @@ class PackedMatrix:
             return self._unpack_groups(panels[:, 0], panel, column).values(self.depth)
         words = panels.view(self._word).reshape(len(panels), -1, PANEL, self._adjacent)
         bits = words[panel, :, np.argsort(self._order)[column]].reshape(len(rows), -1)[:, : self.depth]
-        if self.precision is Precision.BFLOAT16:
+        if self.precision is WeightPrecision.BFLOAT16:
             return (bits.astype(np.uint32) << 16).view(np.float32)
         return np.ascontiguousarray(bits.view(self.precision.value), np.float32)
 
@@ -107,24 +107,27 @@ class PackedMatrix:
     @property
     def _order(self) -> Indices:
         """The order in which a panel's columns are stored in each of its rows."""
-        columns, is_interleaved = np.arange(PANEL), self.precision is Precision.BFLOAT16 and not self.for_dot_products
+        columns, is_interleaved = (
+            np.arange(PANEL),
+            self.precision is WeightPrecision.BFLOAT16 and not self.for_dot_products,
+        )
         return columns.reshape(2, -1).T.flatten() if is_interleaved else columns
 
-    def _pack_floats(self, source: WeightLoader, part: tuple[Weight, ...]) -> NDArray[np.uint8]:
+    def _pack_floats(self, source: WeightLoader, part: tuple[WeightSpec, ...]) -> NDArray[np.uint8]:
         columns = _in_panels([source.read(weight).astype(self.precision.value).view(self._word) for weight in part])
         if self.for_dot_products:
             columns = np.pad(columns, ((0, 0), (0, 0), (0, self.padded_depth - self.depth))).view(np.uint32)
         return _bytes(columns[:, self._order].transpose(0, 2, 1), leading=1)
 
-    def _pack_integers(self, source: WeightLoader, part: tuple[Weight, ...]) -> NDArray[np.uint8]:
+    def _pack_integers(self, source: WeightLoader, part: tuple[WeightSpec, ...]) -> NDArray[np.uint8]:
         stack = [source.read_groups(weight, self.precision) for weight in part]
         scales = _in_panels([groups.scales for groups in stack]).transpose(0, 2, 1)  # [panels, groups, PANEL]
         runs = _in_panels([groups.codes for groups in stack]).view(f"uint{8 * self._adjacent}")
         codes = _bytes(runs.transpose(0, 2, 3, 1), leading=2)
-        if self.precision is Precision.INT4 and self.for_dot_products:
+        if self.precision is WeightPrecision.INT4 and self.for_dot_products:
             rows = codes.reshape(*codes.shape[:2], -1, 2, 4 * PANEL)
             codes = _bytes(rows[..., 0, :] & 15 | rows[..., 1, :] << 4, leading=2)
-        elif self.precision is Precision.INT4:
+        elif self.precision is WeightPrecision.INT4:
             nibbles = codes.reshape(*codes.shape[:2], -1, 4, PANEL).astype(np.int16) & 15
             codes = _bytes(np.bitwise_or.reduce(nibbles << _NIBBLE_SHIFTS, axis=3), leading=2)
         whole_groups = _bytes(np.concatenate([_bytes(scales, leading=2), codes], axis=2), leading=1)
@@ -137,13 +140,13 @@ class PackedMatrix:
         panel, column = panel[:, None, None], column[:, None, None]
         start = group * PANEL * (2 + self.group * self.precision.bits // 8)
         code, nibble = (run * PANEL + column) * self._adjacent + within, 0  # its index if each code had a byte
-        if self.precision is Precision.INT4 and self.for_dot_products:
+        if self.precision is WeightPrecision.INT4 and self.for_dot_products:
             code, nibble = code // (8 * PANEL) * 4 * PANEL + code % (4 * PANEL), code // (4 * PANEL) % 2
-        elif self.precision is Precision.INT4:
+        elif self.precision is WeightPrecision.INT4:
             nibble = code // PANEL % 2
             code = code // (4 * PANEL) * 2 * PANEL + code % PANEL * 2 + code // (2 * PANEL) % 2
         codes = panels[panel, np.minimum(start + 2 * PANEL + code, panels.shape[1] - 1)].view(np.int8)
-        if self.precision is Precision.INT4:
+        if self.precision is WeightPrecision.INT4:
             codes = (codes << (4 - 4 * nibble)).astype(np.int8) >> 4
         return QuantizedGroups(codes, panels.view(np.float16)[panel, start // 2 + column][..., 0])
 
@@ -174,7 +177,7 @@ class PackedKQuantMatrix(PackedMatrix):
     def _block(self) -> np.dtype[Any]:
         return block_dtype(self.precision.bits)
 
-    def _pack_part(self, source: WeightLoader, part: tuple[Weight, ...], panels: NDArray[Any]) -> None:
+    def _pack_part(self, source: WeightLoader, part: tuple[WeightSpec, ...], panels: NDArray[Any]) -> None:
         stack = [source.read_blocks(weight) for weight in part]
         panels["steps"] = _in_panels([blocks.steps for blocks in stack]).transpose(0, 2, 3, 1)
         panels["scales"] = _in_panels([blocks.scales for blocks in stack]).transpose(0, 2, 3, 1)

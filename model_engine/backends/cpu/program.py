@@ -77,7 +77,7 @@ class KernelTrace:
         return x
 
 
-class KernelProgram:
+class TracedLayerStack:
     """A layer stack. It is traced at its first run, once weights and KV pool have addresses, and is tied to them."""
 
     def __init__(self, layers: Sequence[Layer], threads: ThreadPool) -> None:

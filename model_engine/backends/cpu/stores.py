@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 
 from model_engine.backends.cpu.kernels.page_copy import LINE_BYTES, read_pages, write_pages
 from model_engine.backends.cpu.target import PANEL
-from model_engine.cache.state import Indices, PageCopier, StateSpec
+from model_engine.cache.state import Indices, LayerCacheSpec, PageCopier
 
 
-class KvStore:
+class CpuPagedKvStore:
     """Keys and values in float16. Each page of each head is laid out as the right-hand side of a matmul."""
 
-    def __init__(self, spec: StateSpec, pages: int, page_size: int) -> None:
+    def __init__(self, spec: LayerCacheSpec, pages: int, page_size: int) -> None:
         _, heads, head_dim = spec.shape
         self._page_size = page_size
         size = pages * heads * head_dim * page_size
@@ -72,8 +72,8 @@ class _PageCopier:
         return np.frombuffer(chunk, np.uint8).ctypes.data
 
 
-class SlotStore:
-    def __init__(self, spec: StateSpec, slots: int) -> None:
+class RecurrentStateStore:
+    def __init__(self, spec: LayerCacheSpec, slots: int) -> None:
         assert spec.dtype == "float32"
         self.array = aligned_zeros(slots * math.prod(spec.shape), np.float32).reshape(slots, *spec.shape)
 

@@ -18,7 +18,7 @@ class ThreadPool:
     def __init__(self, cores: CoreShare) -> None:
         self._cores = cores
         self._job = np.zeros(work_sharing.job_words(cores.max_threads), np.int64)
-        self._workers = [_WorkerThread(self._job, number) for number in range(1, cores.max_threads)]
+        self._workers = [_KernelThread(self._job, number) for number in range(1, cores.max_threads)]
         for worker in self._workers:
             worker.start()
             weakref.finalize(self, worker.stop)
@@ -34,7 +34,7 @@ class ThreadPool:
                 on_progress()
 
 
-class _WorkerThread(threading.Thread):
+class _KernelThread(threading.Thread):
     def __init__(self, job: Indices, number: int) -> None:
         super().__init__(name=f"kernels-{number}", daemon=True)
         self._job = job

@@ -18,9 +18,9 @@ from model_engine.backends.cuda.device_batch import DeviceBatch
 from model_engine.backends.cuda.graphs import CudaGraphs
 from model_engine.backends.interface import Layer, LayerStack, Map, RecurrentLayer
 from model_engine.backends.reference import ReferenceBackend
-from model_engine.cache.state import StateSpec
+from model_engine.cache.state import LayerCacheSpec
 from model_engine.sampling.sampler import SampleSpec
-from model_engine.weights import Precision, Weight, WeightLoader
+from model_engine.weights import WeightLoader, WeightPrecision, WeightSpec
 
 logger = logging.getLogger(__name__)
 
@@ -78,18 +78,18 @@ class CudaBackend(ReferenceBackend):
         self._use_graphs = False  # a CUDA graph would not replay the callback
         return function
 
-    def attention(self, state: StateSpec, heads: int, window: int | None = None) -> Layer:
+    def attention(self, state: LayerCacheSpec, heads: int, window: int | None = None) -> Layer:
         _, kv_heads, head_dim = state.shape
         qkv_width = (heads + 2 * kv_heads) * head_dim
         self._checks.add(KernelSelfTest("attend", (qkv_width,), state.shape, (), (heads, window and 48)))
         return super().attention(state, heads, window)
 
-    def convolution(self, state: StateSpec, taps: Weight) -> Layer:
+    def convolution(self, state: LayerCacheSpec, taps: WeightSpec) -> Layer:
         self._conv_width = state.shape[1]
         self._checks.add(KernelSelfTest("convolve", (self._conv_width,), state.shape, (taps.shape,)))
         return super().convolution(state, taps)
 
-    def delta_rule(self, state: StateSpec, log_rates: Weight, offsets: Weight) -> RecurrentLayer:
+    def delta_rule(self, state: LayerCacheSpec, log_rates: WeightSpec, offsets: WeightSpec) -> RecurrentLayer:
         widths = self._conv_width, 2 * state.shape[0]
         self._checks.add(KernelSelfTest("delta_rule", widths, state.shape, (log_rates.shape, offsets.shape)))
         return super().delta_rule(state, log_rates, offsets)
@@ -97,10 +97,10 @@ class CudaBackend(ReferenceBackend):
     def sample(self, logits: Tensor, specs: Sequence[SampleSpec]) -> list[int | None]:
         return kernels.sample(logits, specs) if self._mixers is kernels else super().sample(logits, specs)
 
-    def _dtype(self, precision: Precision) -> torch.dtype:
-        if precision is Precision.FLOAT32:
+    def _dtype(self, precision: WeightPrecision) -> torch.dtype:
+        if precision is WeightPrecision.FLOAT32:
             return torch.float32
-        needs_digits = precision is Precision.FLOAT16 or precision.is_k_quant
+        needs_digits = precision is WeightPrecision.FLOAT16 or precision.is_k_quant
         return torch.bfloat16 if self._has_bfloat16 and not needs_digits else torch.float16
 
     def _check_kernels(self) -> str | None:

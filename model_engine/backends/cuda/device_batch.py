@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from model_engine.backends.batch import Batch
-from model_engine.cache.state import Indices, StateSpec, StateStore
+from model_engine.cache.state import Indices, LayerCacheSpec, LayerCacheStore
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class DeviceBatch:
     tables: Tensor  # for each chunk, where its block table begins in `pages`
     pages: Tensor
     max_query_len: int  # the rows of the longest chunk
-    stores: Mapping[StateSpec, StateStore]
+    stores: Mapping[LayerCacheSpec, LayerCacheStore]
 
     @classmethod
     def of(cls, batch: Batch, device: torch.device, padding: int = 0, memory: Tensor | None = None) -> "DeviceBatch":

@@ -31,9 +31,9 @@ from model_engine.backends.interface import (
     RecurrentLayer,
 )
 from model_engine.backends.reference import mixers
-from model_engine.cache.state import Indices, PageCopier, StateSpec
+from model_engine.cache.state import Indices, LayerCacheSpec, PageCopier
 from model_engine.sampling import sampler
-from model_engine.weights import Precision, Weight, WeightLoader
+from model_engine.weights import WeightLoader, WeightPrecision, WeightSpec
 
 _ACTIVATIONS: dict[ActivationKind, Map] = {
     ActivationKind.SIGMOID: torch.sigmoid,
@@ -43,10 +43,12 @@ _ACTIVATIONS: dict[ActivationKind, Map] = {
 }
 
 
-class TensorStore:
+class TorchStateStore:
     """One state's memory on a torch device. Copies to and from CUDA go through pinned memory, which torch caches."""
 
-    def __init__(self, spec: StateSpec, cells: int, device: torch.device, lock: AbstractContextManager[Any]) -> None:
+    def __init__(
+        self, spec: LayerCacheSpec, cells: int, device: torch.device, lock: AbstractContextManager[Any]
+    ) -> None:
         self._device_lock = lock
         self.tensor = torch.empty((cells, *spec.shape), dtype=getattr(torch, spec.dtype), device=device)
 
@@ -98,10 +100,10 @@ class ReferenceBackend:
         self._cores = cores
         self._weights = weights
         self._mixers: Any = mixers  # `CudaBackend` puts its Triton kernels here
-        self._stacks: dict[tuple[Weight, ...], Precision] = {}
-        self._vectors: set[Weight] = set()
-        self._tensors: dict[tuple[Weight, ...] | Weight, Tensor] = {}
-        self._biases: dict[tuple[Weight, ...], Tensor] = {}
+        self._stacks: dict[tuple[WeightSpec, ...], WeightPrecision] = {}
+        self._vectors: set[WeightSpec] = set()
+        self._tensors: dict[tuple[WeightSpec, ...] | WeightSpec, Tensor] = {}
+        self._biases: dict[tuple[WeightSpec, ...], Tensor] = {}
 
     @property
     def weight_bytes(self) -> int:
@@ -126,9 +128,9 @@ class ReferenceBackend:
             if any(weight.bias for weight in stack):
                 self._biases[stack] = self.from_numpy(self._weights.read_biases(stack))
 
-    def store(self, spec: StateSpec, count: int) -> TensorStore:
+    def store(self, spec: LayerCacheSpec, count: int) -> TorchStateStore:
         cells = count * self.page_size if spec.kind == "pages" else count
-        return TensorStore(spec, cells, self._device, self.device_lock)
+        return TorchStateStore(spec, cells, self._device, self.device_lock)
 
     def layer_stack(self, layers: Sequence[Layer]) -> LayerStack:
         return partial(_run, layers, self._cores)
@@ -139,11 +141,11 @@ class ReferenceBackend:
     def host_callback(self, function: Map) -> Map:
         return function
 
-    def embedding(self, table: Weight) -> Callable[[Indices], Tensor]:
+    def embedding(self, table: WeightSpec) -> Callable[[Indices], Tensor]:
         self._stacks[table,] = self._weights.precision_of(table)
         return lambda token_ids: self._tensors[table,][token_ids].float()
 
-    def linear(self, *stacked: Weight) -> Linear:
+    def linear(self, *stacked: WeightSpec) -> Linear:
         self._stacks[stacked] = self._weights.precision_of(*stacked)
 
         def multiply(x: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -155,18 +157,18 @@ class ReferenceBackend:
 
         return multiply
 
-    def swiglu(self, gate: Weight, up: Weight) -> Map:
+    def swiglu(self, gate: WeightSpec, up: WeightSpec) -> Map:
         both, silu = self.linear(gate, up), self.activation(ActivationKind.SILU)
         return lambda x: silu(*both(x).chunk(2, dim=1))
 
     def activation(self, kind: ActivationKind) -> Activation:
         return lambda x, times=None: _ACTIVATIONS[kind](x) if times is None else _ACTIVATIONS[kind](x) * times
 
-    def rms_norm(self, scale: Weight, eps: float) -> Map:
+    def rms_norm(self, scale: WeightSpec, eps: float) -> Map:
         self._declare(scale)
         return lambda x: functional.rms_norm(x, scale.shape, self._tensors[scale], eps)
 
-    def head_norm(self, scale: Weight, eps: float, heads: range) -> Map:
+    def head_norm(self, scale: WeightSpec, eps: float, heads: range) -> Map:
         norm, features = self.rms_norm(scale, eps), slice(heads.start * scale.size, heads.stop * scale.size)
 
         def normalize(x: Tensor) -> Tensor:
@@ -175,7 +177,7 @@ class ReferenceBackend:
 
         return normalize
 
-    def layer_norm(self, scale: Weight, eps: float) -> Map:
+    def layer_norm(self, scale: WeightSpec, eps: float) -> Map:
         bias = scale.bias
         assert bias is not None
         self._declare(scale, bias)
@@ -193,15 +195,15 @@ class ReferenceBackend:
 
         return rotate
 
-    def attention(self, state: StateSpec, heads: int, window: int | None = None) -> Layer:
+    def attention(self, state: LayerCacheSpec, heads: int, window: int | None = None) -> Layer:
         pages = -1, self.page_size, *state.shape
         return lambda qkv, batch: self._mixers.attend(qkv, batch, _memory(batch, state).view(pages), heads, window)
 
-    def convolution(self, state: StateSpec, taps: Weight) -> Layer:
+    def convolution(self, state: LayerCacheSpec, taps: WeightSpec) -> Layer:
         self._declare(taps)
         return lambda x, batch: self._mixers.convolve(x, batch, _memory(batch, state), self._tensors[taps])
 
-    def delta_rule(self, state: StateSpec, log_rates: Weight, offsets: Weight) -> RecurrentLayer:
+    def delta_rule(self, state: LayerCacheSpec, log_rates: WeightSpec, offsets: WeightSpec) -> RecurrentLayer:
         self._declare(log_rates, offsets)
         return lambda qkv, gates, batch: self._mixers.delta_rule(
             qkv, gates, batch, _memory(batch, state), self._tensors[log_rates], self._tensors[offsets]
@@ -220,16 +222,16 @@ class ReferenceBackend:
     def _encoder_cores(self) -> CoreShare:
         return self._cores.sibling()
 
-    def _dtype(self, precision: Precision) -> torch.dtype:
+    def _dtype(self, precision: WeightPrecision) -> torch.dtype:
         """The type in which a matrix of that precision is kept and multiplied."""
         return torch.float32
 
-    def _declare(self, *vectors: Weight) -> None:
+    def _declare(self, *vectors: WeightSpec) -> None:
         for weight in vectors:
             self._weights.check(weight)
             self._vectors.add(weight)
 
-    def _read(self, weight: Weight, precision: Precision) -> NDArray[np.float32]:
+    def _read(self, weight: WeightSpec, precision: WeightPrecision) -> NDArray[np.float32]:
         if precision.is_integer:
             return self._weights.read_groups(weight, precision).values(weight.shape[1])
         return self._weights.read(weight).astype(np.float32)
@@ -244,7 +246,7 @@ def _run(layers: Sequence[Layer], cores: CoreShare, x: Tensor, batch: Batch, on_
     return x
 
 
-def _memory(batch: Batch, state: StateSpec) -> Tensor:
+def _memory(batch: Batch, state: LayerCacheSpec) -> Tensor:
     store = batch.stores[state]
-    assert isinstance(store, TensorStore)
+    assert isinstance(store, TorchStateStore)
     return store.tensor

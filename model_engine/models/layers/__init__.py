@@ -6,11 +6,11 @@ from typing import Any, Protocol, TypeAlias
 
 from model_engine.backends.batch import Batch
 from model_engine.backends.interface import Activation, ActivationKind, Layer, Linear, Map, Tensor
-from model_engine.cache.state import StateSpec
+from model_engine.cache.state import LayerCacheSpec
 from model_engine.models.interface import EmbeddingAndHead, Model
 from model_engine.models.scope import WeightScope
 from model_engine.parallel.shard_layout import HeadRanges
-from model_engine.weights.weight import Shape, Weight, WeightView
+from model_engine.weights.weight import Shape, WeightSpec, WeightTransform
 
 # By the names that configs have for them.
 ACTIVATIONS = {"gelu": ActivationKind.GELU, "silu": ActivationKind.SILU} | dict.fromkeys(
@@ -24,7 +24,7 @@ class TokenMixer(Protocol):
     """The part of a block that mixes information across tokens: attention, or a recurrent layer."""
 
     @property
-    def state(self) -> Sequence[StateSpec]: ...
+    def state(self) -> Sequence[LayerCacheSpec]: ...
 
     def __call__(self, x: Tensor, batch: Batch, residual: Tensor) -> Tensor: ...
 
@@ -37,7 +37,7 @@ class TransformerBlock:
     mlp: Mlp
 
     @property
-    def state(self) -> Sequence[StateSpec]:
+    def state(self) -> Sequence[LayerCacheSpec]:
         return self.mixer.state
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
@@ -47,7 +47,7 @@ class TransformerBlock:
 
 @dataclass(frozen=True)
 class Attention:
-    state: Sequence[StateSpec]
+    state: Sequence[LayerCacheSpec]
     qkv: Linear
     attend: Layer
     out: Linear
@@ -63,7 +63,7 @@ class Attention:
         return self.out(self.gate(x, attended) if self.gate else attended, residual)
 
 
-def head_norms(config: Any, scope: WeightScope, heads: HeadRanges, head_dim: int, *views: WeightView) -> list[Map]:
+def head_norms(config: Any, scope: WeightScope, heads: HeadRanges, head_dim: int, *views: WeightTransform) -> list[Map]:
     """QK-norm: an RMS norm of each query head and each key head."""
     queries = len(heads.queries)
     return [
@@ -84,7 +84,7 @@ def gated_mlp(config: Any, scope: WeightScope) -> Mlp:
     return lambda x, residual: down(swiglu(x), residual)
 
 
-def token_tables(scope: WeightScope, module: str, shape: Shape, *, tied: bool) -> tuple[Weight, Weight]:
+def token_tables(scope: WeightScope, module: str, shape: Shape, *, tied: bool) -> tuple[WeightSpec, WeightSpec]:
     """The embedding and the LM head. If they are tied and only one is stored, it serves as both."""
     table = scope.as_sensitive().weight(module, *shape)
     if tied and not any(name.endswith("lm_head.weight") for name in scope.names):

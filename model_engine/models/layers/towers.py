@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from model_engine.backends.batch import Batch
 from model_engine.backends.interface import Backend, Layer, Map
-from model_engine.cache.state import StateSpec
+from model_engine.cache.state import LayerCacheSpec
 from model_engine.models.layers import ACTIVATIONS, Attention, Mlp, plain_mlp
 from model_engine.models.scope import WeightScope
 
@@ -18,7 +18,7 @@ RowsMap: TypeAlias = Callable[[Rows], Rows]
 
 
 def sequential(
-    backend: Backend, layers: Sequence[Layer], scratch: StateSpec | None = None, max_rows: int = 0
+    backend: Backend, layers: Sequence[Layer], scratch: LayerCacheSpec | None = None, max_rows: int = 0
 ) -> RowsMap:
     """Runs layers on NumPy rows, with bidirectional attention. Each layer in turn keeps its KV in `scratch`."""
     layer_stack = backend.encoder_stack(layers)
@@ -52,8 +52,10 @@ def learned_positions(scope: WeightScope, module: str, count: int, hidden: int) 
     return table
 
 
-def scratch_for(config: Any) -> StateSpec:
-    return StateSpec.attention("scratch", config.num_attention_heads, config.hidden_size // config.num_attention_heads)
+def scratch_for(config: Any) -> LayerCacheSpec:
+    return LayerCacheSpec.attention(
+        "scratch", config.num_attention_heads, config.hidden_size // config.num_attention_heads
+    )
 
 
 def attention(config: Any, scope: WeightScope, *, key_bias: bool) -> Attention:

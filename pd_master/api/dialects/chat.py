@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import cached_property
 
-from pd_master.api.dialects.openai import OpenAIReply, OpenAIRequest
+from pd_master.api.dialects.openai import OpenAIFormatter, OpenAIRequest
 from pd_master.api.fields.messages import ChatOptions, Messages, attachments_in
 from pd_master.api.fields.sampling import NumLogprobs
 from pd_master.api.responses import Json
@@ -34,7 +34,7 @@ class ChatRequest(OpenAIRequest, ChatOptions):
         return self.top_logprobs if self.logprobs else None
 
 
-class ChatReply(OpenAIReply[ChatRequest]):
+class ChatFormatter(OpenAIFormatter[ChatRequest]):
     body_type = ChatRequest
     id_prefix, full_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 

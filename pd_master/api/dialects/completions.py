@@ -4,12 +4,12 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, PlainValidator
 
-from pd_master.api.dialects.openai import OpenAIReply, OpenAIRequest
+from pd_master.api.dialects.openai import OpenAIFormatter, OpenAIRequest
 from pd_master.api.fields.sampling import NumLogprobs
 from pd_master.api.responses import Json
 from pd_master.serving.input_processor import MAX_SEQUENCES, InputProcessor, check_length
 from pd_master.serving.request import ClientFieldNames, Delta, GenerationRequest, TokenLogprobs
-from pd_master.text.tokenizer import Prompt, Tokenizer
+from pd_master.text.tokenizer import TokenizedPrompt, Tokenizer
 
 
 def _is_token_ids(value: Any) -> bool:
@@ -52,17 +52,17 @@ class CompletionRequest(OpenAIRequest):
     def num_logprobs(self) -> int | None:
         return self.logprobs
 
-    def _encode(self, prompt: str | list[int], tokenizer: Tokenizer) -> Prompt:
+    def _encode(self, prompt: str | list[int], tokenizer: Tokenizer) -> TokenizedPrompt:
         special = self.add_special_tokens
         if isinstance(prompt, str):
             tokenizer.check_fits(prompt, "prompt")
         ids = tokenizer.encode(prompt, "prompt", add_special_tokens=special) if isinstance(prompt, str) else prompt
         check_length(len(ids), tokenizer.max_model_len, "prompt")  # fail before time is spent on the next prompt
         tokenizer.check_ids(ids, "prompt")
-        return Prompt(tuple(ids), tokenizer.echo(prompt, add_special_tokens=special) if self.echo else None)
+        return TokenizedPrompt(tuple(ids), tokenizer.echo(prompt, add_special_tokens=special) if self.echo else None)
 
 
-class CompletionReply(OpenAIReply[CompletionRequest]):
+class CompletionFormatter(OpenAIFormatter[CompletionRequest]):
     body_type = CompletionRequest
     id_prefix, full_object, chunk_object = "cmpl", "text_completion", "text_completion"
 

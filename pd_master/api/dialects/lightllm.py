@@ -30,15 +30,15 @@ class MultimodalFile(JsonBody):
         return Attachment(kind, self.data) if self.type == "url" else Attachment.of_base64(kind, self.data)
 
 
-class MultimodalParams(JsonBody):
+class LightLlmMediaParams(JsonBody):
     images: list[MultimodalFile] = Field(default=[], fail_fast=True)
     audios: list[MultimodalFile] = Field(default=[], fail_fast=True)
 
 
-class MultimodalFields(JsonBody):
+class LightLlmMediaFields(JsonBody):
     """LightLLM's way of sending files beside a plain prompt."""
 
-    multimodal_params: MultimodalParams = MultimodalParams()
+    multimodal_params: LightLlmMediaParams = LightLlmMediaParams()
     _attachments: Attachments = PrivateAttr()
 
     def model_post_init(self, _: object) -> None:
@@ -80,7 +80,7 @@ class LightLlmParameters(ChoiceOptions):
         )
 
 
-class LightLlmRequest(MultimodalFields, GenerationRequestBody):
+class LightLlmRequest(LightLlmMediaFields, GenerationRequestBody):
     inputs: str
     parameters: LightLlmParameters = LightLlmParameters()
 
@@ -118,7 +118,7 @@ class LightLlmStreamRequest(LightLlmRequest):
         return True
 
 
-class LightLlmReply(ReplyFormatter[LightLlmRequest]):
+class LightLlmFormatter(ReplyFormatter[LightLlmRequest]):
     body_type: ClassVar[type[GenerationRequestBody]] = LightLlmRequest
 
     def full(self, deltas: list[Delta]) -> Json:
@@ -158,7 +158,7 @@ class LightLlmReply(ReplyFormatter[LightLlmRequest]):
         return Counter()
 
 
-class LightLlmStreamReply(LightLlmReply, StreamFormatter[LightLlmRequest]):
+class LightLlmStreamFormatter(LightLlmFormatter, StreamFormatter[LightLlmRequest]):
     body_type = LightLlmStreamRequest
 
     def events(self, delta: Delta) -> Iterator[Json]:

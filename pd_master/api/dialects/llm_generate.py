@@ -25,7 +25,7 @@ class LlmGenerateRequest(GenerationRequestBody, SamplingOptions):
         return self.completion_request([prompt], self.max_new_tokens, names, None, processor)
 
 
-class LlmGenerateReply(ReplyFormatter[LlmGenerateRequest]):
+class LlmGenerateFormatter(ReplyFormatter[LlmGenerateRequest]):
     body_type = LlmGenerateRequest
 
     def full(self, deltas: list[Delta]) -> Json:

@@ -58,7 +58,7 @@ class OpenAIRequest(GenerationRequestBody, ChoiceOptions, GuidedFields):
 BodyT = TypeVar("BodyT", bound=OpenAIRequest)
 
 
-class OpenAIReply(StreamFormatter[BodyT]):
+class OpenAIFormatter(StreamFormatter[BodyT]):
     id_prefix: ClassVar[str]
     full_object: ClassVar[str]
     chunk_object: ClassVar[str]

@@ -67,7 +67,7 @@ class ResponsesTool(ToolFunction, _ToolType):
     """A tool of the Responses API. Its type is checked first, so that a built-in tool is not told it lacks a name."""
 
 
-class TextOptions(RejectsUnsupported):
+class ResponsesTextOptions(RejectsUnsupported):
     format: ResponseFormat = ResponseFormat(type="text")
 
 
@@ -83,7 +83,7 @@ class ResponsesRequest(GenerationRequestBody, SamplingOptions, ToolOptions):
     ]
     instructions: str | None = None
     tools: list[ResponsesTool] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
-    text: TextOptions = TextOptions()
+    text: ResponsesTextOptions = ResponsesTextOptions()
     structured_outputs: StructuredOutputs = StructuredOutputs()
     max_output_tokens: PositiveInt | None = None
     top_logprobs: NumLogprobs = 0
@@ -160,7 +160,7 @@ class _OpenOutputItem:
         return {"id": self.id, "type": "reasoning", "summary": [], "status": status, "content": content}
 
 
-class ResponsesReply(StreamFormatter[ResponsesRequest]):
+class ResponsesFormatter(StreamFormatter[ResponsesRequest]):
     body_type = ResponsesRequest
 
     def __init__(self, body: ResponsesRequest, processor: InputProcessor, trace: RequestTrace) -> None:

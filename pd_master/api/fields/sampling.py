@@ -15,7 +15,7 @@ from pd_master.grammar.constraints import OutputConstraint
 from pd_master.serving.capabilities import encode_backend_options
 from pd_master.serving.input_processor import InputProcessor
 from pd_master.serving.request import ClientFieldNames, GenerationRequest
-from pd_master.text.tokenizer import Prompt
+from pd_master.text.tokenizer import TokenizedPrompt
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ class SamplingOptions(RejectsUnsupported):
 
     def completion_request(
         self,
-        prompts: list[Prompt],
+        prompts: list[TokenizedPrompt],
         max_tokens: int | None,
         names: ClientFieldNames,
         constraint: OutputConstraint | None,

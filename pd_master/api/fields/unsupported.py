@@ -23,13 +23,13 @@ IGNORED_HEADER = "X-Ignored-Fields"
 _MAX_NAMES, _MAX_NAME_CHARACTERS = 20, 64
 
 
-class UnsupportedField(NamedTuple):
+class UnsupportedFieldRule(NamedTuple):
     neutral: tuple[object, ...] = ()  # the values that change nothing
     instead: str = ""  # Baton's own field for the purpose
 
 
-def _fields(names: str, *neutral: object, instead: str = "") -> dict[str, UnsupportedField]:
-    return dict.fromkeys(names.split(), UnsupportedField(neutral, instead))
+def _fields(names: str, *neutral: object, instead: str = "") -> dict[str, UnsupportedFieldRule]:
+    return dict.fromkeys(names.split(), UnsupportedFieldRule(neutral, instead))
 
 
 _ON_OTHER_ROUTES = {
@@ -132,7 +132,7 @@ _EQUIVALENTS = (
 class RejectsUnsupported(JsonBody):
     """A JSON object in which a field that `refused` lists gets an error, unless the class declares that field."""
 
-    refused: ClassVar[Mapping[str, UnsupportedField]] = _ON_OTHER_ROUTES | _ON_NO_ROUTE
+    refused: ClassVar[Mapping[str, UnsupportedFieldRule]] = _ON_OTHER_ROUTES | _ON_NO_ROUTE
 
     @model_validator(mode="before")
     @classmethod

@@ -20,7 +20,7 @@ from pd_master.api.routes.node_link import serve_node
 from pd_master.cluster.launcher_link import LauncherLink
 from pd_master.cluster.registry import NodeRecord
 from pd_master.errors import RequestError, invalid, unavailable
-from pd_master.observability.monitor import RequestMonitor
+from pd_master.observability.monitor import RequestStatsRecorder
 from pd_master.serving.async_dispatcher import AsyncDispatcher
 from pd_master.serving.capabilities import require_nodes
 from pd_master.serving.service import InFlightRequests
@@ -44,7 +44,11 @@ class ScaleRequest(JsonBody):
 
 
 def status_routes(
-    cluster: AsyncDispatcher, monitor: RequestMonitor, in_flight: InFlightRequests, model_name: str, expected_nodes: int
+    cluster: AsyncDispatcher,
+    monitor: RequestStatsRecorder,
+    in_flight: InFlightRequests,
+    model_name: str,
+    expected_nodes: int,
 ) -> APIRouter:
     """`/health` and `/readiness` fail until `expected_nodes` nodes have been in the cluster at the same time."""
     routes, registry = APIRouter(), cluster.registry

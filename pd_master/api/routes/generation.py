@@ -15,16 +15,16 @@ from starlette.types import Receive, Scope, Send
 from baton_common.net.race import race
 from pd_master.api.bodies import body_limit_bytes, body_spec, in_thread, parse_body, read_body, wait_for_disconnect
 from pd_master.api.dialects.base import GenerationRequestBody, ReplyFormatter, StreamFormatter
-from pd_master.api.dialects.chat import ChatReply
-from pd_master.api.dialects.completions import CompletionReply
-from pd_master.api.dialects.lightllm import LightLlmReply, LightLlmStreamReply
-from pd_master.api.dialects.llm_generate import LlmGenerateReply
-from pd_master.api.dialects.responses import ResponsesReply
+from pd_master.api.dialects.chat import ChatFormatter
+from pd_master.api.dialects.completions import CompletionFormatter
+from pd_master.api.dialects.lightllm import LightLlmFormatter, LightLlmStreamFormatter
+from pd_master.api.dialects.llm_generate import LlmGenerateFormatter
+from pd_master.api.dialects.responses import ResponsesFormatter
 from pd_master.api.fields.unsupported import ignored_fields_header
 from pd_master.api.middleware import MAX_ID_CHARACTERS
 from pd_master.api.responses import Json, encode_json, encode_json_in_slices, error_response, json_response
 from pd_master.errors import RequestError
-from pd_master.observability.monitor import RequestMonitor
+from pd_master.observability.monitor import RequestStatsRecorder
 from pd_master.observability.request_trace import RequestTrace
 from pd_master.serving.input_processor import InputProcessor
 from pd_master.serving.request import Delta, DeltaBatches
@@ -37,12 +37,12 @@ _SSE_HEADERS = {
     "x-accel-buffering": "no",  # or nginx would hold tokens back
 }
 _DIALECTS: dict[str, tuple[type[ReplyFormatter[Any]], str]] = {
-    "/v1/chat/completions": (ChatReply, "Answer a conversation"),
-    "/v1/completions": (CompletionReply, "Continue or score prompts"),
-    "/v1/responses": (ResponsesReply, "Answer a conversation, as a list of items"),
-    "/generate": (LightLlmReply, "Continue a prompt, as LightLLM does"),
-    "/generate_stream": (LightLlmStreamReply, "Stream a prompt's continuation, as LightLLM does"),
-    "/llm_generate": (LlmGenerateReply, "Continue a prompt, and name the devices"),
+    "/v1/chat/completions": (ChatFormatter, "Answer a conversation"),
+    "/v1/completions": (CompletionFormatter, "Continue or score prompts"),
+    "/v1/responses": (ResponsesFormatter, "Answer a conversation, as a list of items"),
+    "/generate": (LightLlmFormatter, "Continue a prompt, as LightLLM does"),
+    "/generate_stream": (LightLlmStreamFormatter, "Stream a prompt's continuation, as LightLLM does"),
+    "/llm_generate": (LlmGenerateFormatter, "Continue a prompt, and name the devices"),
 }
 
 
@@ -53,7 +53,7 @@ class GenerationResponse(Response):
         self,
         service: GenerationService,
         processor: InputProcessor,
-        monitor: RequestMonitor,
+        monitor: RequestStatsRecorder,
         request: Request,
         dialect: type[ReplyFormatter[Any]],
     ) -> None:
@@ -144,7 +144,9 @@ def _is_large(deltas: list[Delta]) -> bool:
     return len(deltas) > _LARGE_BATCH_TOKENS or sum([len(delta.logprobs) for delta in deltas]) > _LARGE_BATCH_TOKENS
 
 
-def generation_routes(service: GenerationService, processor: InputProcessor, monitor: RequestMonitor) -> APIRouter:
+def generation_routes(
+    service: GenerationService, processor: InputProcessor, monitor: RequestStatsRecorder
+) -> APIRouter:
     routes = APIRouter()
     created = int(time.time())
 

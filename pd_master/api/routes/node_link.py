@@ -13,7 +13,7 @@ from baton_common.protocol import messages
 from baton_common.protocol.codec import ProtocolError
 from baton_common.protocol.messages import Command, MasterHello, Registration
 from pd_master.api import server
-from pd_master.cluster.registry import NodeRecord, NodeRefused
+from pd_master.cluster.registry import NodeRecord, RegistrationRefused
 from pd_master.serving.async_dispatcher import AsyncDispatcher
 
 logger = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ async def serve_node(link: WebSocket, dispatcher: AsyncDispatcher, token: Cluste
                 registration = await _handshake(link, dispatcher, token)
             with dispatcher.registered(registration) as (node, commands):
                 await _exchange_messages(link, dispatcher, node, commands)
-        except (NodeRefused, ProtocolError) as error:
+        except (RegistrationRefused, ProtocolError) as error:
             logger.warning("refused a node: %r", str(error))
             reason = str(error).encode("ascii", "replace")[:_CLOSE_REASON_BYTES].decode()
             await link.close(messages.REFUSED_CLOSE_CODE, reason)

@@ -17,7 +17,7 @@ from pd_master.api.bodies import (
     wait_for_disconnect,
 )
 from pd_master.api.dialects.base import BodyWithModelName
-from pd_master.api.dialects.lightllm import MultimodalFields
+from pd_master.api.dialects.lightllm import LightLlmMediaFields
 from pd_master.api.fields.messages import ChatOptions, Messages, attachments_in
 from pd_master.api.fields.unsupported import PROMPT_FIELDS, ignored_fields_header, unsupported
 from pd_master.api.responses import Json, encode_json_in_slices
@@ -74,7 +74,7 @@ class TokenCountParameters(JsonBody):
     add_special_tokens: bool = True
 
 
-class TokenCountRequest(MultimodalFields, TokenizeRequest):
+class TokenCountRequest(LightLlmMediaFields, TokenizeRequest):
     """The body of LightLLM's `/tokens`. Baton also takes a conversation in it."""
 
     text: str | None = None

@@ -9,7 +9,7 @@ import pytest
 
 from baton import BatonError
 from baton.bench.summary import BenchRound, summarize
-from baton.bench.target import RequestTiming
+from baton.bench.target import BenchRequestResult
 from baton.bench.workload import PROMPT_FORMS, BenchRequest
 from baton.terminal.charts import ChartImage
 from baton_common.errors import SetupError
@@ -82,13 +82,13 @@ def test_two_servers_at_two_rates_get_a_table_curves_json_and_a_plot(pair, unifi
 
 def test_the_figures_are_what_the_manual_says():
     def timing(*times_s):
-        return RequestTiming(
+        return BenchRequestResult(
             BenchRequest(0, 10, 21), 0, array("d", times_s), 10, output_tokens=len(times_s), cached_tokens=4
         )
 
     even, slow_start = timing(*(1 + at / 10 for at in range(21))), timing(3, 3.1)
     stalled = timing(*(1 + at / 10 for at in range(20)), 3.5)  # its longest tenth averages 0.35 s
-    failed = RequestTiming(BenchRequest(0, 10, 21), error=BatonError("no"))
+    failed = BenchRequestResult(BenchRequest(0, 10, 21), error=BatonError("no"))
     target = SimpleNamespace(name="", server=SimpleNamespace(url=""), model="", form=PROMPT_FORMS[0], extra_body={})
     summary = summarize(target, None, [BenchRound([even, slow_start, stalled, failed], 4.0)], SloLimits(2, 0.3))
     assert summary["ttft_s"] == pytest.approx({"p50": 1, "p90": 2.6, "p99": 2.96})

@@ -9,13 +9,13 @@ import pytest
 import torch
 import transformers as hf
 
-from baton.launcher.placement.cluster_layout import ClusterLayout
+from baton.launcher.placement.cluster_layout import ReplicaPlacer
 from baton.launcher.placement.gpu_layout import fit_to_gpus
 from baton.launcher.placement.local_hosts import divide_memory
 from baton.launcher.settings import RoleParallelSettings
 from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError
-from baton_common.settings import Dtype, KernelChoice, ModelSettings, NodeSettings, Quantization
+from baton_common.settings import Dtype, KernelBackendName, ModelSettings, NodeSettings, Quantization
 from model_engine.backends import device_of, gpus
 from model_engine.backends.core_share import CoreShare
 from model_engine.execution.gpu_footprint import gpu_footprint
@@ -77,7 +77,7 @@ def started(host, large_model, tmp_path, monkeypatch):
         host(*fake_gpus)
         model = ModelSettings(str(large_model(size)), max_model_len=max_model_len, cache_dir=tmp_path)
         node, counts = fit_to_gpus(Checkpoint(model), NodeSettings(**settings), per_role, counts or {})
-        replicas = ClusterLayout(node, per_role).add_replicas([], counts)
+        replicas = ReplicaPlacer(node, per_role).add_replicas([], counts)
         return ", ".join(
             f"{replica.role} {'+'.join(replica.devices)} {share.gpu_memory_utilization:g}"
             for replica, share in zip(replicas, divide_memory(replicas, replicas, []), strict=True)
@@ -98,7 +98,7 @@ def started(host, large_model, tmp_path, monkeypatch):
         ("7B", [fake_gpu(37)], {}, "prefill cuda:0 0.45, decode cuda:0 0.45"),
         ("7B", [fake_gpu(37)], {"max_model_len": 32768}, "unified cuda:0 0.9"),
         ("7B", [H100], {"kv_tokens": 600_000}, "unified cuda:0 0.9"),
-        ("7B", [fake_gpu(48)], {"kernels": KernelChoice.REFERENCE}, "unified cuda:0 0.9"),
+        ("7B", [fake_gpu(48)], {"kernels": KernelBackendName.REFERENCE}, "unified cuda:0 0.9"),
         ("7B", [fake_gpu(8), H100], {}, "prefill cuda:1 0.45, decode cuda:1 0.45"),
         ("7B", [fake_gpu(24, 20), NO_KERNEL, fake_gpu(24)], {}, "unified cuda:2 0.9"),
         ("1.5B", [fake_gpu(24, 6)], {}, "prefill cuda:0 0.375, decode cuda:0 0.375"),

@@ -5,10 +5,10 @@ import pytest
 from baton.launcher.children import ChildSpec
 from baton.launcher.on_ray.commands import HostInfo, RankAllocation, rank_commands
 from baton.launcher.on_ray.placement import Raylet, RayNodeShape, RayResources, place
-from baton.launcher.placement.cluster_layout import ClusterLayout
+from baton.launcher.placement.cluster_layout import ReplicaPlacer
 from baton.launcher.placement.kv_memory import kv_share
 from baton.launcher.placement.local_hosts import divide_memory
-from baton.launcher.replicas import NoCapacity, Replica
+from baton.launcher.replicas import NodeReplica, NoHostCapacity
 from baton.launcher.settings import RayPlacement, RoleParallelSettings
 from baton_common.errors import SetupError
 from baton_common.protocol.messages import Address
@@ -18,7 +18,7 @@ PAIR = {"prefill": 1, "decode": 1}
 
 
 def replicas_of(counts, per_role=RoleParallelSettings(), **settings):  # noqa: B008
-    return ClusterLayout(NodeSettings(**settings), per_role).add_replicas([], counts)
+    return ReplicaPlacer(NodeSettings(**settings), per_role).add_replicas([], counts)
 
 
 def test_a_roles_tp_and_pp_default_to_those_of_all_nodes():
@@ -27,7 +27,7 @@ def test_a_roles_tp_and_pp_default_to_those_of_all_nodes():
 
 
 def test_devices_are_assigned_round_robin_and_a_later_node_gets_the_least_used():
-    layout = ClusterLayout(NodeSettings(devices="cuda:0, cuda:1,cuda:2"), RoleParallelSettings(prefill_tp=2))
+    layout = ReplicaPlacer(NodeSettings(devices="cuda:0, cuda:1,cuda:2"), RoleParallelSettings(prefill_tp=2))
     replicas = layout.add_replicas([], {"prefill": 2, "decode": 2})
     assert [replica.settings.devices for replica in replicas] == ["cuda:0,cuda:1", "cuda:2,cuda:0", "cuda:1", "cuda:2"]
     del replicas[2]
@@ -44,7 +44,7 @@ def test_devices_are_assigned_round_robin_and_a_later_node_gets_the_least_used()
 )
 def test_settings_that_two_nodes_cannot_have(settings, complaint):
     with pytest.raises(SetupError, match=complaint):
-        ClusterLayout(NodeSettings(**settings), RoleParallelSettings()).check(PAIR)
+        ReplicaPlacer(NodeSettings(**settings), RoleParallelSettings()).check(PAIR)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_pools_that_come_later_never_add_up_to_more_than_there_is():
     assert held[2:4] == [0.5 / 3, 0.5 / 4]
     assert sum(held) < 1
     assert kv_share(NodeSettings(kv_memory_fraction=1), [0.5], 1, 2) == 0.5, "a node that starts again"
-    with pytest.raises(NoCapacity, match="100% of their host's free memory"):
+    with pytest.raises(NoHostCapacity, match="100% of their host's free memory"):
         kv_share(NodeSettings(kv_memory_fraction=1), [0.5, 0.5], 1, 3)
     assert kv_share(NodeSettings(kv_memory_fraction=1, kv_tokens=64), [0.5, 0.5], 1, 3) > 0
 
@@ -109,7 +109,7 @@ def test_a_group_is_spread_or_pinned_on_request():
 def test_too_few_resources_are_told_in_numbers():
     shape = RayNodeShape([RayResources(gpus=1, cpus=2)] * 2, tp=2)
     complaint = "2 more ranks need 4 CPUs and 2 GPUs, but .* 8 CPUs on a, 3 CPUs and 4 GPUs on b free"
-    with pytest.raises(NoCapacity, match=complaint):
+    with pytest.raises(NoHostCapacity, match=complaint):
         place([shape], hosts(RayResources(cpus=8), RayResources(gpus=4, cpus=3)), RayPlacement.PACK)
 
 
@@ -119,7 +119,7 @@ def test_a_rank_sees_its_nodes_gpus_on_its_host_and_takes_its_own():
         RankAllocation(host, RayResources(1, 1), "cuda", host.address, 0, 2 * (host == a)) for host in (a, a, b)
     ]
     host_infos = [HostInfo("", "", 8, [gpu]) for gpu in "312"]
-    replica = Replica("decode", NodeSettings(tp=3))
+    replica = NodeReplica("decode", NodeSettings(tp=3))
 
     def command(role, settings, flags):
         return ChildSpec(role, [*flags, settings.devices, settings.cores, settings.tp_master_addr], {})

@@ -9,10 +9,10 @@ from baton.bench.workload import BenchRequest, poisson
 from baton.plan.case import RoleSplit, SimulationCase
 from baton.plan.profile import SpeedProfile, read_profile
 from baton.plan.simulator import workers
-from baton.plan.simulator.fast_forward import FastForward
+from baton.plan.simulator.fast_forward import SkippedSimulationSteps
 from baton.plan.simulator.simulation import Simulation
 from baton_common.errors import SetupError
-from baton_common.settings import RoutingSettings, SelectorName
+from baton_common.settings import RoutingPolicyName, RoutingSettings
 from tests.support.deployment import run_baton
 
 FIELDS = {"version": 1, "step_s": 0.02, "prompt_token_s": 0.001, "stream_s": 0.002, "kv_tokens": 20000}
@@ -50,7 +50,7 @@ def test_leaping_over_steps_changes_no_figure(split, kv_tokens, prompt_tokens, m
     requests = poisson([BenchRequest(0, prompt_tokens, 200)] * 100, 2, 0)
     profile = SpeedProfile(**FIELDS | {"kv_tokens": kv_tokens}, transfer_token_s=0.0003)
     leaping = simulate(split, requests, profile)
-    monkeypatch.setattr(FastForward, "ahead_of", lambda *_: None)
+    monkeypatch.setattr(SkippedSimulationSteps, "ahead_of", lambda *_: None)
     stepping = simulate(split, requests, profile)
     for name in ("ttft_s", "itl_s", "latency_s"):
         assert leaping[name]["p50"] == pytest.approx(stepping[name]["p50"], rel=0.05)
@@ -64,7 +64,7 @@ def test_cache_aware_routing_finds_conversations_again_and_round_robin_does_not(
     ]
     aware, blind = (
         simulate(RoleSplit(4, 2), poisson(turns, 3, 0), selector=selector)
-        for selector in (SelectorName.CACHE_AWARE, SelectorName.ROUND_ROBIN)
+        for selector in (RoutingPolicyName.CACHE_AWARE, RoutingPolicyName.ROUND_ROBIN)
     )
     assert aware["cached_share"] > 0.9 * 10 / 15 > 2 * blind["cached_share"]
     assert aware["busiest_node"] < 1.5

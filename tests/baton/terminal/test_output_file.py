@@ -5,8 +5,8 @@ from contextlib import closing
 
 import pytest
 
-from baton.terminal.output_file import OutputFile
-from baton.terminal.prompts import PromptLine
+from baton.terminal.output_file import ResultFileWriter
+from baton.terminal.prompts import PromptFileLine
 from baton_common.errors import SetupError
 
 
@@ -16,12 +16,12 @@ def path(tmp_path):
 
 
 def lines_of(prompts, **options):
-    return [PromptLine({"line": number}, prompt, options) for number, prompt in enumerate(prompts, 1)]
+    return [PromptFileLine({"line": number}, prompt, options) for number, prompt in enumerate(prompts, 1)]
 
 
 def run(path, prompts, only=None, model="m", **options):
     """Answers the lines that are left, or those of them in `only`, last first. Returns the numbers of all left."""
-    with closing(OutputFile(path, lines_of(prompts, **options))) as output:
+    with closing(ResultFileWriter(path, lines_of(prompts, **options))) as output:
         left = output.begin(model)
         for line in reversed(left):
             if only is None or line.number in only:
@@ -52,7 +52,7 @@ def test_a_file_that_was_cut_at_any_byte_loses_only_the_torn_answer(path):
 
 def test_an_answer_after_a_torn_line_is_readable_before_the_run_ends(path):
     path.write_bytes(b'{"version": 1, "li')
-    with closing(OutputFile(path, lines_of("a"))) as output:
+    with closing(ResultFileWriter(path, lines_of("a"))) as output:
         output.add(*output.begin("m"), {"text": "x"})
         assert texts(path) == [(1, "x")]
 
@@ -65,7 +65,7 @@ def test_answers_follow_their_prompts_when_lines_are_added_or_moved(path):
 
 
 def test_a_line_that_failed_is_asked_again_and_may_be_mended(path):
-    with closing(OutputFile(path, lines_of("ab"))) as output:
+    with closing(ResultFileWriter(path, lines_of("ab"))) as output:
         for line in output.begin("m"):
             output.add(line, {"error": "No."})
     assert run(path, "ac") == [1, 2]
@@ -115,7 +115,7 @@ def test_a_file_that_an_editor_has_saved_again_is_resumed(path):
 
 
 def test_a_second_run_is_refused_before_and_after_the_first_has_begun(path):
-    with closing(OutputFile(path, lines_of("a"))) as first:
+    with closing(ResultFileWriter(path, lines_of("a"))) as first:
         with pytest.raises(SetupError, match="Another run"):
             run(path, "a")
         first.begin("m")

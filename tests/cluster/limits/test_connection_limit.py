@@ -13,7 +13,7 @@ import trustme
 
 from baton_common.net.cluster_token import ClusterToken
 from baton_common.net.discovery import LIST_PATH, MASTER_LIST
-from baton_common.net.endpoint import Endpoint
+from baton_common.net.endpoint import HttpEndpoint
 from baton_common.protocol.messages import DRAIN_PATH
 from tests.support.deployment import BATON, PATIENCE_S, Deployment, eventually, frozen
 
@@ -133,5 +133,7 @@ def test_a_config_server_outlasts_handshakes_and_requests_that_never_end(tmp_pat
                 secured = stack.enter_context(tls.wrap_socket(plain, server_hostname="127.0.0.1"))
                 secured.sendall(post(LIST_PATH, {})[:-1])
         assert probe(deployment, tls=tls) == 200
-        listing = Endpoint.parse(deployment.url, "", ca_file).call(LIST_PATH, {}, ClusterToken("sesame"), PATIENCE_S)
+        listing = HttpEndpoint.parse(deployment.url, "", ca_file).call(
+            LIST_PATH, {}, ClusterToken("sesame"), PATIENCE_S
+        )
         assert MASTER_LIST.decode(listing).masters == ()

@@ -18,10 +18,10 @@ from baton_common.protocol.messages import Address, Attempt, ModelFingerprint, N
 from baton_common.protocol.sampling_params import SamplingParams
 from baton_common.settings import TransportChoice
 from kv_transfer import protocol
-from kv_transfer.manifest import HeadRange, KvChannel, KvManifest
+from kv_transfer.manifest import HeadRange, KvChannel, KvHeadManifest
 from kv_transfer.transport import data_connection, rpc
 from kv_transfer.transport.ring_buffer import SharedRingAddress
-from model_engine.cache.state import StateSpec
+from model_engine.cache.state import LayerCacheSpec
 from pd_master.api.cluster_auth import ClusterTokenAuth
 
 TOKEN, ATTEMPT, ADDRESS = ClusterToken("secret"), Attempt("m", 0, 0), Address("h", 1)
@@ -41,20 +41,22 @@ EXAMPLES = [
     (messages.REPORT, messages.NodeReport(LOAD, EVENTS)),
     (
         messages.COMMAND,
-        messages.Generate(ATTEMPT, (1,), 2, SamplingParams(logit_bias=((1, 1),)), stop_ids=frozenset({3})),
+        messages.GenerateCommand(ATTEMPT, (1,), 2, SamplingParams(logit_bias=((1, 1),)), stop_ids=frozenset({3})),
     ),
-    (messages.COMMAND, messages.Migrate(ATTEMPT, ATTEMPT, ADDRESS, 1)),
+    (messages.COMMAND, messages.MigrateCommand(ATTEMPT, ATTEMPT, ADDRESS, 1)),
     (
         protocol.RESERVE,
-        protocol.ReserveKv(CONTENTS, KvManifest.of(FINGERPRINT, [[StateSpec.attention("a", 1, 1)]]), (1,), ""),
+        protocol.ReserveKvMessage(
+            CONTENTS, KvHeadManifest.of(FINGERPRINT, [[LayerCacheSpec.attention("a", 1, 1)]]), (1,), ""
+        ),
     ),
-    (protocol.COMMIT, protocol.CommitKv("lease", CONTENTS, ("sum",))),
-    (protocol.CANCEL, protocol.CancelKv("lease")),
+    (protocol.COMMIT, protocol.CommitKvMessage("lease", CONTENTS, ("sum",))),
+    (protocol.CANCEL, protocol.CancelKvMessage("lease")),
     (
         protocol.REPLY,
         protocol.TransferReply("granted", "lease", channels=(KvChannel(0, 1, (HeadRange("a", 0, 1),), ADDRESS),)),
     ),
-    (data_connection._HELLO, data_connection._ChannelHello("lease", 0, 64, SharedRingAddress(1, 2, "label"))),
+    (data_connection._HELLO, data_connection._KvChannelHello("lease", 0, 64, SharedRingAddress(1, 2, "label"))),
     (discovery.MASTER_LIST, discovery.MasterList(("http://h:1",))),
 ]
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8)
@@ -130,7 +132,7 @@ def test_a_data_connection_delivers_only_bounded_chunks(data, chunks, tail):
     hello = data_connection._HELLO.encode(EXAMPLES[-2][1])
     opening = data.draw(sized(st.just(hello) | frames_like(hello)))
     with receiving(opening + chunks + tail) as connection, suppress(ProtocolError, EOFError):
-        data_connection.TransportManager(TransportChoice.AUTO).receive(connection, 16, deliver)
+        data_connection.KvTransports(TransportChoice.AUTO).receive(connection, 16, deliver)
 
 
 RPYC_VALUES = st.recursive(st.integers(0, 20) | st.binary(max_size=4), lambda inner: st.tuples(inner, inner))

@@ -1,7 +1,15 @@
 import pytest
 
 from baton_common.protocol.codec import ProtocolError
-from baton_common.protocol.messages import COMMAND, MAX_MESSAGE_BYTES, Address, Attempt, ChoiceTokens, Generate, Handoff
+from baton_common.protocol.messages import (
+    COMMAND,
+    MAX_MESSAGE_BYTES,
+    Address,
+    Attempt,
+    ChoiceTokens,
+    GenerateCommand,
+    Handoff,
+)
 from baton_common.protocol.prefix_hash import prefix_hash
 from baton_common.protocol.sampling_params import SamplingParams
 from baton_common.settings import HandoffMode
@@ -14,14 +22,16 @@ def test_a_command_arrives_exactly_as_it_was_sent():
         0.1 + 0.2, 40, 1 - 2**-53, seed=2**64 - 1, repetition_penalty=5e-324, logit_bias=((3, -0.1),)
     )
     handoff = Handoff(Address("::1", 9), HandoffMode.PREFILL_FIRST, 0.5)
-    command = Generate(
+    command = GenerateCommand(
         ATTEMPT, (1, 2, 3), 10, sampling, (ChoiceTokens(1, (4,)), ChoiceTokens(5)), frozenset({7}), "sält\n", 2, handoff
     )
     assert COMMAND.decode(COMMAND.encode(command)) == command
 
 
 def test_a_context_of_a_million_tokens_fits_one_message():
-    assert len(COMMAND.encode(Generate(ATTEMPT, (250_000,) * 2**20, 2**21, SamplingParams()))) < MAX_MESSAGE_BYTES
+    assert (
+        len(COMMAND.encode(GenerateCommand(ATTEMPT, (250_000,) * 2**20, 2**21, SamplingParams()))) < MAX_MESSAGE_BYTES
+    )
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 import xxhash
 
 from baton_common.protocol.messages import KvStatus
-from kv_transfer.protocol import CommitKv
+from kv_transfer.protocol import CommitKvMessage
 from tests.support.transfers import FORM
 
 
@@ -17,7 +17,7 @@ def send(target, lease, request, chunks, claimed_chunks=None):
     for chunk in chunks:
         target.leases.rank_receiver.write(lease, 0, chunk, "tcp")
     checksum = xxhash.xxh3_128_hexdigest(b"".join(claimed_chunks or chunks))
-    return target.leases.commit(CommitKv(lease, request.plan, (checksum,)))
+    return target.leases.commit(CommitKvMessage(lease, request.plan, (checksum,)))
 
 
 def test_a_grant_includes_room_for_the_first_step(target, request_for):

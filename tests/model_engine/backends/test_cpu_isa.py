@@ -16,8 +16,8 @@ from baton_common.settings import CpuIsa, Dtype, ModelSettings, NodeSettings, Qu
 from model_engine.backends import create_backend
 from model_engine.backends.batch import Batch
 from model_engine.backends.cpu import isa as isa_module
-from model_engine.cache.state import StateSpec
-from model_engine.weights import Precision, Weight, WeightLoader
+from model_engine.cache.state import LayerCacheSpec
+from model_engine.weights import WeightLoader, WeightPrecision, WeightSpec
 from model_engine.weights.quantization import quantize
 from tests.support.engines import Probe, each_isa
 from tests.support.gguf_files import K_QUANTS, load_random_model, save_gguf
@@ -81,7 +81,7 @@ def test_a_matmul_is_that_of_the_rounded_numbers(isa, quantization, tiny_model, 
     tensors = {f"{shape}": bfloat16(random.normal(size=shape)) for shape in SHAPES}
     tensors |= {f"bias {shape}": bfloat16(random.normal(size=shape[0])) for shape in SHAPES}
     backend = backend_with(tensors, isa, tiny_model, tmp_path, cache_dir, quantization)
-    weights = [Weight(f"{shape}", shape, bias=Weight(f"bias {shape}", shape[:1])) for shape in SHAPES]
+    weights = [WeightSpec(f"{shape}", shape, bias=WeightSpec(f"bias {shape}", shape[:1])) for shape in SHAPES]
     layers = [(weight, backend.linear(weight), backend.embedding(weight)) for weight in weights]
     backend.load_weights()
     for weight, linear, embedding in layers:
@@ -103,7 +103,7 @@ def test_a_matmul_with_a_k_quant_is_that_of_the_files_numbers(isa, kind, tmp_pat
         name: model.get_parameter(name).data.numpy()
         for name in ("lm_head.weight", "model.layers.0.mlp.down_proj.weight")
     }
-    declared = [Weight(name, matrix.shape) for name, matrix in matrices.items()]
+    declared = [WeightSpec(name, matrix.shape) for name, matrix in matrices.items()]
     layers = [(matrices[weight.name], backend.linear(weight), backend.embedding(weight)) for weight in declared]
     backend.load_weights()
     for matrix, linear, embedding in layers:
@@ -117,7 +117,7 @@ def test_a_matmul_with_a_k_quant_is_that_of_the_files_numbers(isa, kind, tmp_pat
 @each_isa
 def test_a_row_that_is_not_finite_shows_it_and_harms_no_other(isa, flaw, quantization, tiny_model, tmp_path, cache_dir):
     backend = backend_with({"w": np.ones((40, 200))}, isa, tiny_model, tmp_path, cache_dir, quantization)
-    linear = backend.linear(Weight("w", (40, 200)))
+    linear = backend.linear(WeightSpec("w", (40, 200)))
     backend.load_weights()
     x = np.ones((50, 200), np.float32)
     x[1, 150] = flaw
@@ -133,7 +133,7 @@ def test_attention_is_that_of_the_rounded_numbers(
     isa, heads, kv_heads, head_dim, page_size, window, tiny_model, tmp_path, cache_dir
 ):
     backend = backend_with({"w": np.ones(1)}, isa, tiny_model, tmp_path, cache_dir, page_size=page_size)
-    state, random, tokens = StateSpec.attention("kv", kv_heads, head_dim), np.random.default_rng(0), 600
+    state, random, tokens = LayerCacheSpec.attention("kv", kv_heads, head_dim), np.random.default_rng(0), 600
     positions, pages = np.arange(tokens), random.permutation(tokens // page_size + 1)
     stores = {state: backend.store(state, len(pages))}
     cells = pages[positions // page_size] * page_size + positions % page_size
@@ -196,7 +196,7 @@ def test_bfloat16_dot_products_are_the_default_only_on_amd(monkeypatch):
     for own, expected in ((set(), ["baseline", "avx512-vnni"]), ({"sse4a"}, ["avx512-bf16"] * 2)):
         monkeypatch.setattr(isa_module, "FEATURES", {"avx512vnni", "avx512bf16"} | own)
         assert [
-            isa_module.candidates(CpuIsa.AUTO, {each})[0] for each in (Precision.BFLOAT16, Precision.INT8)
+            isa_module.candidates(CpuIsa.AUTO, {each})[0] for each in (WeightPrecision.BFLOAT16, WeightPrecision.INT8)
         ] == expected
 
 

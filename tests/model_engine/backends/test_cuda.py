@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from baton_common.protocol.sampling_params import SamplingParams
-from baton_common.settings import Dtype, KernelChoice
+from baton_common.settings import Dtype, KernelBackendName
 from model_engine.sampling import sampler
 from tests.support.devices import CUDA_DEVICE
 from tests.support.engines import Probe
@@ -29,7 +29,7 @@ CHECKS = {
 
 def probe_of(folder, cache_dir, **settings):
     return Probe(
-        folder, cache_dir, **{"kernels": KernelChoice.CUDA, "device": CUDA_DEVICE, "max_num_seqs": 4, **settings}
+        folder, cache_dir, **{"kernels": KernelBackendName.CUDA, "device": CUDA_DEVICE, "max_num_seqs": 4, **settings}
     )
 
 
@@ -66,7 +66,7 @@ def test_steps_that_are_padded_for_a_graph_follow_the_reference(family, cache_di
     monkeypatch.setattr(graphs.CudaGraphs, "run", count)
     prompts = [random_prompt(length) for length in (1, 3, 20)]
     probe = probe_of(family("qwen3.5"), cache_dir, dtype=Dtype.FLOAT32, page_size=8)
-    plain = Probe(family("qwen3.5"), cache_dir, kernels=KernelChoice.REFERENCE)
+    plain = Probe(family("qwen3.5"), cache_dir, kernels=KernelBackendName.REFERENCE)
     for (_, logits), (_, expected) in zip(probe.generate(prompts, 4), plain.generate(prompts, 4), strict=True):
         np.testing.assert_allclose(logits, expected, atol=0.02)
     assert probe.engine.numerics.startswith("cuda/")

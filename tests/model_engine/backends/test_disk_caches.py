@@ -7,11 +7,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from baton_common.settings import CpuIsa, Dtype, KernelChoice, Quantization
+from baton_common.settings import CpuIsa, Dtype, KernelBackendName, Quantization
 from baton_common.system import disk_cache
 from model_engine.backends.core_share import CoreShare
 from model_engine.backends.cpu.packed_file import PackedWeightFile
-from model_engine.weights import Precision
+from model_engine.weights import WeightPrecision
 from tests.support.deployment import Deployment
 from tests.support.engines import Probe
 from tests.support.models import random_prompt, save_random_model
@@ -110,7 +110,7 @@ def test_a_full_disk_evicts_weights_that_are_within_the_limit(tiny_model, warm_c
     assert not old.exists()
 
 
-@pytest.mark.parametrize("precision", Precision)
+@pytest.mark.parametrize("precision", WeightPrecision)
 def test_weights_of_every_precision_are_evicted(precision, tmp_path):
     weights = SimpleNamespace(digest="a" * 32, precision=f"mostly-{precision}", shard="-tp2-pp1-rank0")
     PackedWeightFile(weights, CpuIsa.AVX512_BF16, tmp_path, 1000).load()
@@ -151,7 +151,7 @@ def test_the_small_kinds_of_entry_are_bounded_too(kind, tmp_path):
     assert len(entries(tmp_path / kind)) == 1
 
 
-@pytest.mark.parametrize("kernels", [KernelChoice.CPU, KernelChoice.REFERENCE])
+@pytest.mark.parametrize("kernels", [KernelBackendName.CPU, KernelBackendName.REFERENCE])
 def test_a_build_that_could_give_other_bits_has_other_numerics(kernels, tiny_model, warm_cache, monkeypatch):
     def numerics():
         return Probe(tiny_model, warm_cache, kernels=kernels).engine.numerics

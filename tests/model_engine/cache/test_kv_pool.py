@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 from baton_common.errors import SetupError
-from baton_common.settings import KernelChoice, NodeSettings
+from baton_common.settings import KernelBackendName, NodeSettings
 from model_engine.backends.interface import DeviceMemory
-from model_engine.cache.state import StateSpec
+from model_engine.cache.state import LayerCacheSpec
 from model_engine.execution.pool_sizing import pool_size
 from tests.support.engines import Probe
 from tests.support.models import KV_BYTES_PER_TOKEN, random_prompt
 
-STATE = [StateSpec.attention("layer", kv_heads=2, head_dim=125)]  # 1,000 bytes a token
+STATE = [LayerCacheSpec.attention("layer", kv_heads=2, head_dim=125)]  # 1,000 bytes a token
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ def test_the_portable_form_is_the_same_for_every_back_end_and_page_size(position
         return bytearray(aligned)
 
     exported = []
-    for settings in ({"page_size": 5}, {"page_size": 32}, {"page_size": 3, "kernels": KernelChoice.REFERENCE}):
+    for settings in ({"page_size": 5}, {"page_size": 32}, {"page_size": 3, "kernels": KernelBackendName.REFERENCE}):
         probe = Probe(tiny_model, cache_dir, no_prefix_cache=True, **settings)
         probe.generate([random_prompt(100)], 1)
         pool, table = probe.engine.pool, probe.engine.scheduler.allocate(100, [])  # the pages just given back
@@ -65,7 +65,10 @@ def test_too_little_memory_is_refused_with_the_numbers(kv_tokens, weight_bytes, 
 
 
 GB = 1 << 30
-QWEN3_5 = [StateSpec.attention("six layers", 12, 256), StateSpec("eighteen layers", "slot", (5_050_368,), "float32")]
+QWEN3_5 = [
+    LayerCacheSpec.attention("six layers", 12, 256),
+    LayerCacheSpec("eighteen layers", "slot", (5_050_368,), "float32"),
+]
 
 
 @pytest.mark.parametrize("utilization", [None, 0.45], ids=["by hand", "by serve"])

@@ -8,14 +8,14 @@ from safetensors.torch import load_file, save_file
 
 from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError
-from baton_common.settings import KernelChoice, ModelSettings, Quantization
+from baton_common.settings import KernelBackendName, ModelSettings, Quantization
 from model_engine.models import model_family
 from tests.support.engines import Probe, assert_follows
 from tests.support.families import FAMILIES, load_oracle
 from tests.support.models import random_prompt
 
 
-@pytest.mark.parametrize("kernels", [KernelChoice.CPU, KernelChoice.REFERENCE])
+@pytest.mark.parametrize("kernels", [KernelBackendName.CPU, KernelBackendName.REFERENCE])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_logits_follow_transformers_and_every_tensor_is_accounted_for(name, kernels, family, cache_dir, caplog):
     with caplog.at_level(logging.WARNING, "model_engine"):
@@ -40,7 +40,7 @@ def test_pages_chunks_threads_neighbours_and_preemption_change_no_bit(name, fami
 def test_rearranged_weights_are_quantized_alike_by_both_back_ends(name, family, cache_dir):
     probes = [
         Probe(family(name), cache_dir, kernels=k, quantization=Quantization.INT4)
-        for k in KernelChoice
+        for k in KernelBackendName
         if k in ("cpu", "reference")
     ]
     tuned, plain = (probe.generate([random_prompt(50)], 1)[0][1] for probe in probes)

@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from baton_common.settings import Dtype, KernelChoice
+from baton_common.settings import Dtype, KernelBackendName
 from tests.support.engines import Probe, assert_follows
 from tests.support.models import save_random_model
 
@@ -14,7 +14,7 @@ SHAPES = {
 }
 
 
-@pytest.mark.parametrize("kernels", [KernelChoice.CPU, KernelChoice.REFERENCE])
+@pytest.mark.parametrize("kernels", [KernelBackendName.CPU, KernelBackendName.REFERENCE])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_logits_follow_transformers(shape, kernels, tmp_path, cache_dir):
     folder = save_random_model(tmp_path, **SHAPES[shape])

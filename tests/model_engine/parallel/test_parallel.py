@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from baton_common.errors import SetupError
-from baton_common.protocol.messages import Attempt, Generate
+from baton_common.protocol.messages import Attempt, GenerateCommand
 from baton_common.protocol.sampling_params import SamplingParams
-from baton_common.settings import KernelChoice, Quantization, SpeculativeMethod
+from baton_common.settings import KernelBackendName, Quantization, SpeculativeMethod
 from model_engine.parallel.shard_layout import ShardLayout
 from model_engine.scheduling.sequence import Sequence
 from tests.support.engines import Probe, assert_follows
@@ -45,7 +45,11 @@ def test_every_family_follows_transformers_on_two_stages_of_two_ranks(name, fami
 
 @pytest.mark.parametrize(
     ("name", "settings"),
-    [("llama2", {"tp": 5}), ("qwen3.5", {"tp": 3}), ("qwen3.5", {"tp": 2, "pp": 3, "kernels": KernelChoice.REFERENCE})],
+    [
+        ("llama2", {"tp": 5}),
+        ("qwen3.5", {"tp": 3}),
+        ("qwen3.5", {"tp": 2, "pp": 3, "kernels": KernelBackendName.REFERENCE}),
+    ],
     ids=["more ranks than keys", "hybrid", "torch"],
 )
 def test_heads_need_not_divide_evenly(name, settings, family, cache_dir):
@@ -75,7 +79,7 @@ def test_an_urgent_stream_that_moves_in_with_few_pages_pre_empts_none_in_flight(
     engine = Probe(tiny_model, cache_dir, pp=2, kv_tokens=256).engine
     scheduler = engine.scheduler
     *others, mover = (
-        Sequence.of(Generate(Attempt("test", log, 0), (log,) * length, length + 20, SamplingParams()))
+        Sequence.of(GenerateCommand(Attempt("test", log, 0), (log,) * length, length + 20, SamplingParams()))
         for log, length in enumerate([40, 40, 140])
     )
 

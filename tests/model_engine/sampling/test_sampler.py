@@ -3,7 +3,7 @@ import pytest
 
 from baton_common.checkpoint import Checkpoint
 from baton_common.protocol.sampling_params import SamplingParams
-from baton_common.settings import KernelChoice, ModelSettings, NodeSettings
+from baton_common.settings import KernelBackendName, ModelSettings, NodeSettings
 from model_engine.backends import create_backend
 from model_engine.sampling import sampler
 from model_engine.sampling.sampler import SampleSpec
@@ -15,7 +15,7 @@ LOGITS = np.log(CHANCES).astype(np.float32)
 
 @pytest.fixture(scope="module")
 def cpu_sample(tiny_model, cache_dir):
-    settings = NodeSettings(kernels=KernelChoice.CPU)
+    settings = NodeSettings(kernels=KernelBackendName.CPU)
     checkpoint = Checkpoint(ModelSettings(str(tiny_model), cache_dir=cache_dir))
     backend = create_backend(settings, WeightLoader(checkpoint, settings.dtype, settings.quantization), cache_dir)
     return lambda logits, spec: backend.sample(logits[None], [spec])[0]

@@ -6,7 +6,7 @@ import pytest
 
 from baton_common import grammars
 from baton_common.checkpoint import Checkpoint
-from baton_common.protocol.messages import Attempt, ChoiceTokens, Generate, SchedulingParams
+from baton_common.protocol.messages import Attempt, ChoiceTokens, GenerateCommand, SchedulingParams
 from baton_common.protocol.sampling_params import SamplingParams
 from baton_common.scheduling.slo import SloLimits
 from baton_common.scheduling.step_costs import StepCosts
@@ -38,7 +38,7 @@ class Seer:
 
 
 def generate(number=0, tokens=60, **options):
-    return Generate(
+    return GenerateCommand(
         Attempt("m", number, 0), PROMPT, len(PROMPT) + tokens, **{"sampling": SamplingParams(seed=1), **options}
     )
 

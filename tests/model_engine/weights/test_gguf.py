@@ -4,7 +4,7 @@ import torch
 
 from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError
-from baton_common.settings import CpuIsa, Dtype, KernelChoice, ModelSettings, Quantization
+from baton_common.settings import CpuIsa, Dtype, KernelBackendName, ModelSettings, Quantization
 from model_engine.weights.quantization import quantize
 from tests.support.deployment import Deployment
 from tests.support.engines import Probe, assert_follows
@@ -40,7 +40,7 @@ def test_each_type_gives_the_logits_of_its_weights(kind, precision, model, file,
     assert_follows(model, probe, tolerance=0.04 if kind is Type.Q5_1 else 0.02)
 
 
-@pytest.mark.parametrize("kernels", [KernelChoice.CPU, KernelChoice.REFERENCE])
+@pytest.mark.parametrize("kernels", [KernelBackendName.CPU, KernelBackendName.REFERENCE])
 def test_types_may_be_mixed_even_within_one_matmul(kernels, tmp_path, file, cache_dir):
     model = load_random_model(tmp_path / "tied", tie_word_embeddings=True)
     kinds = {"k_proj": Type.Q8_0, "up_proj": Type.F16, "embed_tokens": Type.Q8_0}
@@ -53,7 +53,7 @@ def test_types_may_be_mixed_even_within_one_matmul(kernels, tmp_path, file, cach
     [
         ({"cpu_isa": CpuIsa.AUTO}, 0.3),
         ({"tp": 2}, 0.3),  # it cuts through blocks
-        ({"kernels": KernelChoice.REFERENCE}, 0.02),
+        ({"kernels": KernelBackendName.REFERENCE}, 0.02),
         ({"dtype": Dtype.FLOAT32}, 0.02),
         ({"quantization": Quantization.INT8}, 0.02),
     ],

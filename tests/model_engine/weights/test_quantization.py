@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from baton_common.settings import KernelChoice, Quantization
+from baton_common.settings import KernelBackendName, Quantization
 from model_engine.weights.quantization import GROUP, quantize
 from tests.support.engines import Probe, assert_follows, each_isa
 from tests.support.models import random_prompt, save_random_model
@@ -25,7 +25,7 @@ def test_rounding_is_close_and_a_large_weight_spoils_only_its_own_group(bits, er
     assert not values[7].any()
 
 
-@pytest.mark.parametrize("kernels", [KernelChoice.CPU, KernelChoice.REFERENCE])
+@pytest.mark.parametrize("kernels", [KernelBackendName.CPU, KernelBackendName.REFERENCE])
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("quantization", INTEGERS)
 def test_logits_follow_transformers_with_the_same_rounded_weights(quantization, tied, kernels, tmp_path, cache_dir):

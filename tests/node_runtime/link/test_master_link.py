@@ -8,7 +8,7 @@ import trustme
 from websockets.asyncio.server import serve
 from websockets.exceptions import ConnectionClosed
 
-from baton_common.net.endpoint import Endpoint
+from baton_common.net.endpoint import HttpEndpoint
 from node_runtime.link.master_link import dial
 from tests.support.deployment import eventually
 
@@ -27,7 +27,7 @@ async def test_a_master_that_hangs_up_before_it_has_read_everything_is_only_a_lo
                 pass
 
     async with serve(read_when_told, "127.0.0.1", 0, ssl=tls if scheme == "https" else None) as server:
-        master = Endpoint.parse(f"{scheme}://127.0.0.1:{server.sockets[0].getsockname()[1]}", "", ca_file)
+        master = HttpEndpoint.parse(f"{scheme}://127.0.0.1:{server.sockets[0].getsockname()[1]}", "", ca_file)
         async with dial(master) as socket:
             far_end = await accepted.get()
             while not socket.transport.get_write_buffer_size():

@@ -9,7 +9,7 @@ from baton_common.checkpoint import Checkpoint
 from baton_common.grammars import compile_grammar
 from baton_common.settings import ModelSettings
 from pd_master.chat.conversation import Conversation
-from pd_master.chat.output_format import OutputStructure
+from pd_master.chat.output_format import ReasoningAndToolFormat
 from pd_master.chat.reasoning_parser import ReasoningParser, ReasoningState, reasoning_state_after
 from pd_master.chat.template import ChatTemplate
 from pd_master.chat.tool_call_parser import ToolCallParser
@@ -98,7 +98,7 @@ def test_the_grammar_allows_what_the_request_does_and_no_more(
 ):
     checkpoint = Checkpoint(ModelSettings(str(tiny_model)))
     tokenizer = Tokenizer(checkpoint, checkpoint.load_tokenizer())
-    grammar, _ = OutputStructure(ReasoningState.UNDECIDED, False, ToolSet(TOOLS, choice), call_format).grammar(
+    grammar, _ = ReasoningAndToolFormat(ReasoningState.UNDECIDED, False, ToolSet(TOOLS, choice), call_format).grammar(
         constraint, tokenizer
     )
     for text in allowed + refused:
@@ -130,7 +130,7 @@ def test_an_enforced_call_has_only_the_arguments_that_some_part_of_its_schema_li
     checkpoint = Checkpoint(ModelSettings(str(tiny_model)))
     tokenizer = Tokenizer(checkpoint, checkpoint.load_tokenizer())
     tool_set = ToolSet([{"type": "function", "function": {"name": "f", "parameters": parameters}}], "required")
-    grammar, _ = OutputStructure(tool_set=tool_set).grammar(None, tokenizer)
+    grammar, _ = ReasoningAndToolFormat(tool_set=tool_set).grammar(None, tokenizer)
 
     def accepts(arguments):
         matcher = compile_grammar(grammar, tokenizer.vocabulary)

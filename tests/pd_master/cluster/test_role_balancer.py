@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from baton_common.protocol.messages import SwitchRole
+from baton_common.protocol.messages import SwitchRoleCommand
 from tests.support.master import IDLE, Master, commands
 
 
@@ -18,7 +18,7 @@ def run(master, seconds, prompts, streams, start=0):
             decode_s = (role != "prefill") * streams(now) / roles[role] * 0.23
             master.on_report(node, load=replace(IDLE, prefill_s=prefill_s, decode_s=decode_s), now=now)
         master.dispatcher.tick(now)
-        for node, command in commands(master.actions(), SwitchRole):
+        for node, command in commands(master.actions(), SwitchRoleCommand):
             master.on_report(node, load=node.load, now=now, role=command.role)
             history.append(sum(each.info.role == "prefill" for each in nodes))
     return history

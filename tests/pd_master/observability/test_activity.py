@@ -5,7 +5,7 @@ from baton_common.scheduling.slo import SloLimits
 from pd_master.observability.latency_history import SLOT_S, SLOTS, LatencyHistory
 from pd_master.observability.recent_requests import MAX_REQUESTS, RecentRequests
 from pd_master.observability.request_trace import RequestTrace
-from pd_master.scheduling.generation import Timeline
+from pd_master.scheduling.generation import GenerationTimeline
 from tests.support.master import Master
 
 
@@ -84,7 +84,7 @@ def test_a_request_is_running_only_while_a_node_works_on_one_of_its_prompts():
 
 
 def test_a_failover_begins_at_the_last_token_and_a_timeline_is_bounded():
-    timeline = Timeline(0)
+    timeline = GenerationTimeline(0)
     for at in (1, 2, 3):
         timeline.enter("decode", "a", at)
     timeline.fail_over()

@@ -5,21 +5,21 @@ import pytest
 
 from baton_common.protocol.codec import ProtocolError
 from baton_common.protocol.messages import (
-    Abort,
+    AbortCommand,
     AttemptStarted,
     ChoiceTokens,
-    DropChoice,
-    Generate,
+    DropChoiceCommand,
+    GenerateCommand,
     KvStatus,
     Logprobs,
-    Migrate,
+    MigrateCommand,
     PromptLogprobs,
     SampledToken,
 )
-from baton_common.settings import SelectorName
-from pd_master.cluster.registry import NodeRefused
+from baton_common.settings import RoutingPolicyName
+from pd_master.cluster.registry import RegistrationRefused
 from pd_master.errors import RequestError
-from pd_master.scheduling.actions import DisconnectNode, FailedOver, SendCommand
+from pd_master.scheduling.actions import DisconnectNode, FailoverEvent, SendCommand
 from pd_master.scheduling.phases import GenerationPhase
 from tests.support.master import DRAINING, EOS, FINGERPRINT, IDLE, Master, commands, delivered
 
@@ -37,8 +37,8 @@ def test_decode_goes_on_once_both_the_token_and_the_kv_are_in(master, token_firs
     first, second = (master.on_report(*report) for report in (reports if token_first else reversed(reports)))
 
     assert delivered(first if token_first else second) == [42]
-    assert not commands(first, Generate)
-    ((node, command),) = commands(second, Generate)
+    assert not commands(first, GenerateCommand)
+    ((node, command),) = commands(second, GenerateCommand)
     assert (node, command.attempt, command.common_prefix, command.handoff) == (decode, attempt, (1, 1, 1, 42), None)
     assert not prefill.assigned
 
@@ -46,13 +46,15 @@ def test_decode_goes_on_once_both_the_token_and_the_kv_are_in(master, token_firs
 def test_a_log_that_ends_at_its_first_token_never_reaches_decode(master):
     prefill, decode = master.join("prefill"), master.join("decode")
     master.submit(new_tokens=1)
-    assert [(node, command.handoff) for node, command in commands(master.actions(), Generate)] == [(prefill, None)]
+    assert [(node, command.handoff) for node, command in commands(master.actions(), GenerateCommand)] == [
+        (prefill, None)
+    ]
 
     attempt = master.submit().attempt
     master.on_report(decode, KvStatus(attempt, "ready"))
     actions = master.on_report(prefill, SampledToken(attempt, 3, EOS))
-    assert not commands(actions, Generate)
-    assert (decode, Abort(attempt)) in commands(actions, Abort)
+    assert not commands(actions, GenerateCommand)
+    assert (decode, AbortCommand(attempt)) in commands(actions, AbortCommand)
 
 
 def test_the_wait_for_kv_times_silence_and_then_decode_computes_the_log_itself():
@@ -68,8 +70,8 @@ def test_the_wait_for_kv_times_silence_and_then_decode_computes_the_log_itself()
 
     master.dispatcher.tick(520)
     actions = master.actions()
-    assert commands(actions, Abort) == [(prefill, Abort(attempt)), (decode, Abort(attempt))]
-    ((node, command),) = commands(actions, Generate)
+    assert commands(actions, AbortCommand) == [(prefill, AbortCommand(attempt)), (decode, AbortCommand(attempt))]
+    ((node, command),) = commands(actions, GenerateCommand)
     assert (node, command.attempt.number, command.common_prefix) == (decode, 1, (1, 1, 1, 42))
 
 
@@ -77,7 +79,7 @@ def test_what_an_older_attempt_says_is_ignored_and_its_node_told_to_free_it(mast
     prefill, decode = master.join("prefill"), master.join("decode")
     old = master.submit().attempt
     master.on_report(prefill, KvStatus(old, "broken"))
-    assert master.on_report(decode, SampledToken(old, 3, 42)) == [SendCommand(decode, Abort(old))]
+    assert master.on_report(decode, SampledToken(old, 3, 42)) == [SendCommand(decode, AbortCommand(old))]
 
 
 def test_a_token_out_of_turn_is_a_protocol_error(master):
@@ -91,28 +93,33 @@ def test_a_token_out_of_turn_is_a_protocol_error(master):
 def test_requests_wait_in_order_for_room_on_decode_and_a_refused_one_goes_first(master):
     prefill, decode = master.join("prefill"), master.join("decode")
     first, large, medium = master.submit(600), master.submit(600), master.submit(300)
-    assert [command.attempt.log_id for _, command in commands(master.actions(), Generate)] == [first.id]
+    assert [command.attempt.log_id for _, command in commands(master.actions(), GenerateCommand)] == [first.id]
 
-    assert not commands(master.on_report(prefill, KvStatus(first.attempt, "busy")), Generate)
-    assert [command.attempt.log_id for _, command in commands(master.on_report(decode), Generate)] == [first.id]
+    assert not commands(master.on_report(prefill, KvStatus(first.attempt, "busy")), GenerateCommand)
+    assert [command.attempt.log_id for _, command in commands(master.on_report(decode), GenerateCommand)] == [first.id]
     master.dispatcher.cancel([first])
-    assert [command.attempt.log_id for _, command in commands(master.actions(), Generate)] == [large.id, medium.id]
+    assert [command.attempt.log_id for _, command in commands(master.actions(), GenerateCommand)] == [
+        large.id,
+        medium.id,
+    ]
 
 
 def test_a_prompt_that_no_prefill_node_fits_is_computed_on_decode(master):
     master.join("prefill", max_tokens=50)
     decode = master.join("decode")
     master.submit(50)
-    assert [(node, command.handoff) for node, command in commands(master.actions(), Generate)] == [(decode, None)]
+    assert [(node, command.handoff) for node, command in commands(master.actions(), GenerateCommand)] == [
+        (decode, None)
+    ]
 
 
 def test_a_log_without_a_limit_may_go_to_a_small_node_and_leaves_when_it_outgrows_it(master):
     small, large = master.join("unified", max_tokens=5), master.join("unified")
     generation = master.submit(3, 997, open_ended=True)
-    assert [(node, command.max_length) for node, command in commands(master.actions(), Generate)] == [(small, 5)]
+    assert [(node, command.max_length) for node, command in commands(master.actions(), GenerateCommand)] == [(small, 5)]
     actions = master.on_report(small, SampledToken(generation.attempt, 3, 41), SampledToken(generation.attempt, 4, 42))
     assert delivered(actions) == [41, 42]
-    ((node, command),) = commands(actions, Generate)
+    ((node, command),) = commands(actions, GenerateCommand)
     assert (node, command.common_prefix, command.max_length) == (large, (1, 1, 1, 41, 42), 1000)
     assert {master.submit(3, 997).route.decoder for _ in range(4)} == {large}
 
@@ -124,7 +131,7 @@ def test_a_silent_node_is_lost_and_its_log_goes_on_elsewhere():
     master.on_report(other, now=9)
     master.dispatcher.tick(12)
     assert list(master.dispatcher.registry) == [other]
-    ((node, command),) = commands(master.actions(), Generate)
+    ((node, command),) = commands(master.actions(), GenerateCommand)
     assert (node, command.common_prefix) == (other, (1, 1, 1, 42))
 
 
@@ -207,7 +214,7 @@ def test_a_waiting_log_goes_to_the_next_node_that_joins_with_the_same_weights(ma
     node, generation = master.join("unified"), master.submit()
     master.dispatcher.leave(node)
     other_weights = replace(FINGERPRINT, weights="other")
-    with pytest.raises(NodeRefused, match="weights"):
+    with pytest.raises(RegistrationRefused, match="weights"):
         master.join("prefill", fingerprint=other_weights)
     assert master.join("prefill") is generation.route.decoder
 
@@ -232,9 +239,9 @@ def test_a_paused_log_holds_no_node_and_no_place_in_the_queue(master):
     node, generation = master.join("unified"), master.submit()
     master.on_report(node, SampledToken(first := generation.attempt, 3, 42))
     master.dispatcher.pause([generation])
-    assert (master.actions(), master.dispatcher.queued) == ([SendCommand(node, Abort(first))], 0)
+    assert (master.actions(), master.dispatcher.queued) == ([SendCommand(node, AbortCommand(first))], 0)
     master.dispatcher.resume([generation])
-    assert [command.common_prefix for _, command in commands(master.actions(), Generate)] == [(1, 1, 1, 42)]
+    assert [command.common_prefix for _, command in commands(master.actions(), GenerateCommand)] == [(1, 1, 1, 42)]
 
 
 @pytest.fixture
@@ -244,7 +251,7 @@ def migrating(master):
     master.on_report(source, AttemptStarted(generation.attempt), SampledToken(generation.attempt, 3, 41))
     assert not master.on_report(source, load=DRAINING), "it has nowhere to go yet"
     target = master.join("decode")
-    ((_, migrate),) = commands(master.actions(), Migrate)
+    ((_, migrate),) = commands(master.actions(), MigrateCommand)
     return source, target, generation, migrate
 
 
@@ -252,16 +259,16 @@ def test_a_stream_runs_on_while_it_migrates_and_its_node_is_then_let_go(master, 
     source, target, _, migrate = migrating
     assert delivered(master.on_report(source, SampledToken(migrate.attempt, 4, 42), load=DRAINING)) == [42]
     actions = master.on_report(target, KvStatus(migrate.successor, "ready"))
-    ((node, command),) = commands(actions, Generate)
+    ((node, command),) = commands(actions, GenerateCommand)
     assert (node, command.attempt, command.common_prefix) == (target, migrate.successor, (1, 1, 1, 41, 42))
-    assert commands(actions, Abort) == [(source, Abort(migrate.attempt))]
-    assert (actions[-1], FailedOver() in actions) == (DisconnectNode(source), False)
+    assert commands(actions, AbortCommand) == [(source, AbortCommand(migrate.attempt))]
+    assert (actions[-1], FailoverEvent() in actions) == (DisconnectNode(source), False)
 
 
 def test_a_migration_that_is_refused_or_loses_its_target_costs_the_stream_nothing(master, migrating):
     source, target, generation, migrate = migrating
     master.on_report(source, KvStatus(migrate.successor, "busy"), load=DRAINING)
-    ((_, again),) = commands(master.on_report(target), Migrate)
+    ((_, again),) = commands(master.on_report(target), MigrateCommand)
     assert again.successor != migrate.successor
     master.dispatcher.leave(target)
     assert (generation.attempt, generation.route.decoder) == (migrate.attempt, source)
@@ -312,22 +319,22 @@ def test_the_queue_is_bounded():
 @pytest.mark.parametrize("field", ["config", "tokenizer", "weights", "precision"])
 def test_a_node_that_differs_is_refused_with_the_field_named(master, field):
     master.join("prefill")
-    with pytest.raises(NodeRefused, match=field):
+    with pytest.raises(RegistrationRefused, match=field):
         master.join("decode", fingerprint=replace(FINGERPRINT, **{field: "other"}))
 
 
-@pytest.mark.parametrize("selector", SelectorName)
+@pytest.mark.parametrize("selector", RoutingPolicyName)
 def test_each_selector_spreads_a_burst_over_both_roles(selector):
     master = Master(selector=selector)
     nodes = [master.join(role) for role in ("prefill", "prefill", "decode", "decode")]
     shares = Counter(node for _ in range(100) for node in master.submit().route.nodes)
-    spread = 15 if selector is SelectorName.RANDOM else 0
+    spread = 15 if selector is RoutingPolicyName.RANDOM else 0
     assert all(abs(shares[node] - 50) <= spread for node in nodes)
 
 
 @pytest.mark.parametrize(("selector", "turns"), [("least-load", [0, 1, 1, 1]), ("round-robin", [0, 1, 0, 1])])
 def test_least_load_avoids_the_node_with_the_long_prompt_and_round_robin_does_not(selector, turns):
-    master = Master(selector=SelectorName(selector))
+    master = Master(selector=RoutingPolicyName(selector))
     prefillers, _ = [master.join("prefill"), master.join("prefill")], master.join("decode")
     assert [prefillers.index(master.submit(length).route.remote_prefiller) for length in (500, 5, 5, 5)] == turns
 
@@ -338,9 +345,9 @@ def test_choices_go_to_decode_together_once_each_has_its_token(master):
     master.on_report(decode, KvStatus(attempt, "ready"))
     assert not commands(
         master.on_report(prefill, SampledToken(attempt, 3, 41, choice=0), SampledToken(attempt, 3, EOS, choice=1)),
-        Generate,
+        GenerateCommand,
     )
-    ((node, command),) = commands(master.on_report(prefill, SampledToken(attempt, 3, 43, choice=2)), Generate)
+    ((node, command),) = commands(master.on_report(prefill, SampledToken(attempt, 3, 43, choice=2)), GenerateCommand)
     assert (node, command.choices) == (decode, (ChoiceTokens(0, (41,)), ChoiceTokens(2, (43,))))
 
 
@@ -350,7 +357,7 @@ def test_choices_that_have_diverged_go_on_without_a_handoff_each_from_its_own_pl
     master.on_report(prefill, SampledToken(attempt, 3, 41, choice=0))
     master.join("prefill")
     master.dispatcher.leave(prefill)
-    ((node, command),) = commands(master.actions(), Generate)
+    ((node, command),) = commands(master.actions(), GenerateCommand)
     assert (node, command.handoff, command.choices) == (decode, None, (ChoiceTokens(0, (41,)), ChoiceTokens(1, ())))
 
 
@@ -359,12 +366,12 @@ def test_a_closed_choice_is_dropped_and_ignored_and_closing_the_last_ends_the_at
     generation = master.submit(choices=2)
     attempt, _ = generation.attempt, master.actions()
     master.dispatcher.close_choice(generation, 0)
-    assert master.actions() == [SendCommand(node, DropChoice(attempt, 0))]
+    assert master.actions() == [SendCommand(node, DropChoiceCommand(attempt, 0))]
     assert delivered(
         master.on_report(node, SampledToken(attempt, 3, 41, choice=0), SampledToken(attempt, 3, 42, choice=1))
     ) == [42]
     master.dispatcher.close_choice(generation, 1)
-    assert master.actions() == [SendCommand(node, Abort(attempt))]
+    assert master.actions() == [SendCommand(node, AbortCommand(attempt))]
 
 
 def test_each_choice_counts_against_decodes_room_but_many_wait_only_for_a_quarter_of_it(master):
@@ -384,6 +391,8 @@ def test_prompt_logprobs_go_on_from_where_a_lost_node_left_them_and_need_no_toke
     generation = master.submit(4, 0, pending_logprobs=range(1, 4))
     master.on_report(first, PromptLogprobs(generation.attempt, 1, (logprobs, logprobs)))
     master.dispatcher.leave(first)
-    assert [(node, command.logprobs_from) for node, command in commands(master.actions(), Generate)] == [(second, 3)]
+    assert [(node, command.logprobs_from) for node, command in commands(master.actions(), GenerateCommand)] == [
+        (second, 3)
+    ]
     master.on_report(second, PromptLogprobs(generation.attempt, 3, (logprobs,)))
     assert generation.phase is GenerationPhase.ENDED

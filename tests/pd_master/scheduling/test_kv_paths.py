@@ -5,14 +5,14 @@ import itertools
 import pytest
 
 from baton_common.protocol.messages import (
-    Abort,
+    AbortCommand,
     Address,
     AttemptStarted,
-    Generate,
-    KvProbe,
+    GenerateCommand,
     KvProbeResult,
     KvStatus,
-    Migrate,
+    MigrateCommand,
+    ProbeKvCommand,
     RankInfo,
     SampledToken,
 )
@@ -40,7 +40,7 @@ class ProbedMaster(Master):
             self.dispatcher.tick(self.now)
             while actions := self.actions():
                 seen += actions
-                for source, probe in commands(actions, KvProbe):
+                for source, probe in commands(actions, ProbeKvCommand):
                     path = source, nodes[probe.node]
                     error = "timed out" if path in self.silent or set(path) & set(frozen) else None
                     self.dispatcher.on_probe_result(source, KvProbeResult(probe.node, error), self.now)
@@ -140,20 +140,20 @@ def test_a_drain_migrates_its_streams_past_a_silent_port_or_without_their_kv(mas
     source, generation = master.join("decode"), master.submit()
     master.on_report(source, AttemptStarted(generation.attempt), SampledToken(generation.attempt, 3, 41))
     master.silence(silent := master.join("decode"))
-    ((_, migrate),) = commands(master.on_report(source, load=DRAINING), Migrate)
+    ((_, migrate),) = commands(master.on_report(source, load=DRAINING), MigrateCommand)
     if has_other:
         master.join("decode", kv_address=Address("other", 1))
     actions = master.run(5)
-    assert (silent, Abort(migrate.successor)) in commands(actions, Abort)
-    assert [migrate.address.host for _, migrate in commands(actions, Migrate)] == ["other"] * has_other
-    assert [node for node, _ in commands(actions, Generate)] == [silent] * (not has_other)
+    assert (silent, AbortCommand(migrate.successor)) in commands(actions, AbortCommand)
+    assert [migrate.address.host for _, migrate in commands(actions, MigrateCommand)] == ["other"] * has_other
+    assert [node for node, _ in commands(actions, GenerateCommand)] == [silent] * (not has_other)
 
 
 def test_a_probe_names_every_rank_and_goes_to_no_node_without_a_port(master):
     ranks = tuple(RankInfo("h", 1, "cpu", (0, 1), 0, Address("h", port)) for port in (1, 2))
     prefill, _ = master.join("prefill"), master.join("decode", id="wide", pipeline=(ranks,))
     master.join("unified", id="portless", kv_address=Address("", 0))
-    probes = commands(master.run(20), KvProbe)
+    probes = commands(master.run(20), ProbeKvCommand)
     assert {(source.info.id, probe.node, len(probe.addresses)) for source, probe in probes} == {
         (prefill.info.id, "wide", 2),
         ("wide", prefill.info.id, 1),
@@ -162,12 +162,12 @@ def test_a_probe_names_every_rank_and_goes_to_no_node_without_a_port(master):
 
 def test_the_probes_of_a_large_cluster_grow_with_its_nodes_and_not_with_their_pairs(master):
     prefillers, decoders = ([master.join(role) for _ in range(50)] for role in ("prefill", "decode"))
-    assert len(commands(master.run(10), KvProbe)) == 2 * 100
+    assert len(commands(master.run(10), ProbeKvCommand)) == 2 * 100
 
     master.silent = set(itertools.product(prefillers, decoders[:1]))
     master.run(15)
     assert decoders[0].unreachable_from == set(prefillers)
-    assert len(commands(master.run(10), KvProbe)) <= 2 * 100 + 10
+    assert len(commands(master.run(10), ProbeKvCommand)) <= 2 * 100 + 10
 
     master.silent.clear()
     master.run(1)

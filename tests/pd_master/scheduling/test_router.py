@@ -8,15 +8,15 @@ import pytest
 from baton_common.protocol.messages import (
     AttemptQueued,
     AttemptStarted,
-    Generate,
+    GenerateCommand,
     KvStatus,
-    Migrate,
+    MigrateCommand,
     SampledToken,
-    SwitchRole,
+    SwitchRoleCommand,
 )
 from baton_common.protocol.prefix_hash import PageHashes
 from baton_common.scheduling.step_costs import StepCosts
-from baton_common.settings import LocalPrefill, SelectorName
+from baton_common.settings import LocalPrefillMode, RoutingPolicyName
 from tests.support.master import IDLE, Master, commands
 
 SYSTEM = tuple(range(2, 302))
@@ -24,7 +24,7 @@ SYSTEM = tuple(range(2, 302))
 
 @pytest.fixture
 def master():
-    return Master(local_prefill=LocalPrefill.AUTO)
+    return Master(local_prefill=LocalPrefillMode.AUTO)
 
 
 def hashes(token_ids=SYSTEM, salt=""):
@@ -80,7 +80,7 @@ def test_a_session_stays_with_its_nodes_among_equals(master):
     assert len({nodes_of(None) for _ in range(8)}) > 1
 
 
-@pytest.mark.parametrize("selector", list(SelectorName))
+@pytest.mark.parametrize("selector", list(RoutingPolicyName))
 @pytest.mark.parametrize(
     ("prompt_tokens", "begins", "decode_s", "local"),
     [
@@ -94,14 +94,14 @@ def test_a_session_stays_with_its_nodes_among_equals(master):
     ],
 )
 def test_decode_prefills_only_a_short_remainder_itself(selector, prompt_tokens, begins, decode_s, local):
-    for mode in LocalPrefill:
+    for mode in LocalPrefillMode:
         master = Master(local_prefill=mode, selector=selector)
         prefill, decode = master.join("prefill"), master.join("decode")
         master.on_report(decode, load=replace(IDLE, decode_s=decode_s), cached=hashes())
         route = master.submit(prompt_tokens, begins=begins).route
         assert (route.decoder, route.remote_prefiller) == (
             decode,
-            None if local and mode is LocalPrefill.AUTO else prefill,
+            None if local and mode is LocalPrefillMode.AUTO else prefill,
         )
 
 
@@ -131,7 +131,7 @@ def test_the_masters_queue_goes_by_priority_but_gives_an_overdue_log_its_turn(ma
 
     def dispatch_order(now):
         generations = [master.submit(50, priority=priority) for priority in (1, 0, 0, -1, 0, 0, 0)]
-        sent = [command.attempt.log_id for _, command in commands(master.on_report(decode, now=now), Generate)]
+        sent = [command.attempt.log_id for _, command in commands(master.on_report(decode, now=now), GenerateCommand)]
         master.dispatcher.cancel(generations)
         master.on_report(decode, load=full, now=now)
         return [log_id - generations[0].id for log_id in sent]
@@ -146,9 +146,9 @@ def test_a_node_that_switches_to_prefill_migrates_its_streams_and_gets_prompts(m
     master.on_report(first, SampledToken(generation.attempt, 50, 7))
     second = master.join("decode")
     master.dispatcher.switch_role(first, "prefill")
-    assert commands(master.actions(), SwitchRole) == [(first, SwitchRole("prefill"))]
+    assert commands(master.actions(), SwitchRoleCommand) == [(first, SwitchRoleCommand("prefill"))]
 
-    ((source, migrate),) = commands(master.on_report(first, role="prefill"), Migrate)
+    ((source, migrate),) = commands(master.on_report(first, role="prefill"), MigrateCommand)
     master.on_report(second, KvStatus(migrate.successor, "ready"))
     assert (source, generation.route.nodes, first.shedding) == (first, [second], False)
     assert master.submit(50).route.nodes == [first, second]
@@ -159,11 +159,11 @@ def test_a_stream_migrates_again_if_its_target_switched_to_prefill_meanwhile(mas
     generation = master.submit(50)
     master.on_report(first, SampledToken(generation.attempt, 50, 7))
     second = master.join("decode")
-    ((_, migrate),) = commands(master.on_report(first, role="prefill"), Migrate)
+    ((_, migrate),) = commands(master.on_report(first, role="prefill"), MigrateCommand)
     master.on_report(second, role="prefill")
     master.join("decode")
     master.on_report(second, KvStatus(migrate.successor, "ready"))
-    ((source, _),) = commands(master.on_report(second, AttemptStarted(migrate.successor)), Migrate)
+    ((source, _),) = commands(master.on_report(second, AttemptStarted(migrate.successor)), MigrateCommand)
     assert source is second
 
 

@@ -2,19 +2,26 @@ from dataclasses import replace
 
 import pytest
 
-from baton_common.protocol.messages import CAPABILITIES, NO_ADDRESS, AttemptStarted, Generate, MediaItem, Migrate
+from baton_common.protocol.messages import (
+    CAPABILITIES,
+    NO_ADDRESS,
+    AttemptStarted,
+    GenerateCommand,
+    MediaItem,
+    MigrateCommand,
+)
 from baton_common.protocol.sampling_params import SamplingParams
-from pd_master.cluster.registry import NodeRefused
+from pd_master.cluster.registry import RegistrationRefused
 from pd_master.errors import RequestError
 from pd_master.serving.capabilities import require_capabilities
 from pd_master.serving.request import ClientFieldNames, GenerationRequest
-from pd_master.text.tokenizer import Prompt
+from pd_master.text.tokenizer import TokenizedPrompt
 from tests.support.deployment import assert_error
 from tests.support.master import DRAINING, FINGERPRINT, Master, commands, delivered
 
 OTHER = {"fingerprint": replace(FINGERPRINT, backend="other"), "kv_address": NO_ADDRESS}
 PLAIN = GenerationRequest(
-    [Prompt((1,))], 1, SamplingParams(), seeded=False, field_names=ClientFieldNames(grammar="response_format")
+    [TokenizedPrompt((1,))], 1, SamplingParams(), seeded=False, field_names=ClientFieldNames(grammar="response_format")
 )
 
 
@@ -27,7 +34,7 @@ PLAIN = GenerationRequest(
         ("penalties", "repetition_penalty", {"sampling": SamplingParams(repetition_penalty=1.1)}),
         ("penalties", "presence_penalty", {"sampling": SamplingParams(presence_penalty=1)}),
         ("seeds", "seed", {"seeded": True}),
-        ("media", "prompt", {"prompts": [Prompt((1,), media_items=(MediaItem("0" * 32, (0,), 1),))]}),
+        ("media", "prompt", {"prompts": [TokenizedPrompt((1,), media_items=(MediaItem("0" * 32, (0,), 1),))]}),
     ],
 )
 def test_a_request_that_needs_more_than_some_node_has_is_refused(capability, field, changes):
@@ -53,7 +60,7 @@ def test_batons_own_engine_names_itself_and_has_no_options(unified):
 def test_a_cluster_has_one_engine():
     master = Master()
     master.join("unified", **OTHER)
-    with pytest.raises(NodeRefused, match="mismatch in backend"):
+    with pytest.raises(RegistrationRefused, match="mismatch in backend"):
         master.join("unified", fingerprint=replace(FINGERPRINT, weights="differ too"))
 
 
@@ -62,7 +69,10 @@ def test_a_draining_node_without_kv_to_move_gives_its_streams_back():
     leaving, generation = master.join("unified", **OTHER), master.submit()
     staying = master.join("unified", **OTHER)
     actions = master.on_report(leaving, AttemptStarted(generation.attempt), load=DRAINING)
-    assert ([node for node, _ in commands(actions, Generate)], commands(actions, Migrate)) == ([staying], [])
+    assert ([node for node, _ in commands(actions, GenerateCommand)], commands(actions, MigrateCommand)) == (
+        [staying],
+        [],
+    )
 
 
 def test_a_stream_waits_longer_for_an_engine_that_is_slow_to_start():

@@ -6,7 +6,7 @@ import pytest
 from baton_common.protocol.messages import Attempt, SampledToken
 from pd_master.errors import RequestError, unavailable
 from pd_master.scheduling.actions import DeliverOutput
-from pd_master.serving.token_stream import OutputBatcher, TokenStream
+from pd_master.serving.token_stream import StreamWakeBatcher, TokenStream
 
 GENERATION = SimpleNamespace(log=None)
 
@@ -30,7 +30,7 @@ def positions(outputs):
 async def test_tokens_are_held_only_while_more_keep_coming_and_not_for_long(
     turns_apart, seconds_apart, together, clock
 ):
-    batcher, stream = OutputBatcher(), TokenStream([], resume=None)
+    batcher, stream = StreamWakeBatcher(), TokenStream([], resume=None)
     taking = asyncio.create_task(stream.take())
     await asyncio.sleep(0)
     for position in range(9):

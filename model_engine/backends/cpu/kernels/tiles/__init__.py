@@ -4,7 +4,7 @@ from llvmlite import ir
 
 from model_engine.backends.cpu.target import PANEL
 
-# How the weights are stored, named as in `Precision`. Kernels compare these numbers, so their order matters.
+# How the weights are stored, named as in `WeightPrecision`. Kernels compare these numbers, so their order matters.
 BFLOAT16, FLOAT16, FLOAT32, INT8, INT4, Q4_K, Q5_K, Q6_K = ENCODINGS = range(8)
 
 HALF = PANEL // 2  # a row of a panel is two vectors of this many lanes
