@@ -21,7 +21,7 @@ from baton_common.protocol.messages import ChoiceTokens, GenerateCommand
 from baton_common.protocol.prefix_hash import PageHashes
 from external_node.adapters.interface import ExternalEngineAdapter
 from external_node.engine_client import ExternalEngineError
-from external_node.upstream_request import ExternalEngineRequest, ExternalEngineToken, ExternalRequestStarted
+from external_node.upstream_request import ExternalPrefillStart, ExternalRequest, ExternalToken
 from model_engine.sampling.logits_processors import GrammarMask, LogitsProcessor, MinTokens
 
 _MAX_ALLOWED_IDS = 1024  # a mask that allows at most this many tokens is sent as a list
@@ -55,14 +55,14 @@ class ExternalChoiceRunner:
 
     async def generate(
         self, adapter: ExternalEngineAdapter, slot: int
-    ) -> AsyncGenerator[ExternalRequestStarted | ExternalEngineToken]:
+    ) -> AsyncGenerator[ExternalPrefillStart | ExternalToken]:
         """Each token is appended to `output_ids` before it is yielded."""
         mask = await self._next_mask()
         while not self.is_done:
             request, has_token = self._next_request(mask, adapter.max_allowed_ids, slot), False
             async with aclosing(adapter.generate(request)) as items:
                 async for item in items:
-                    if isinstance(item, ExternalRequestStarted):
+                    if isinstance(item, ExternalPrefillStart):
                         yield item
                         continue
                     has_token = True
@@ -75,7 +75,7 @@ class ExternalChoiceRunner:
             if not has_token:
                 raise ExternalEngineError("the engine ended a request without returning a token")
 
-    def _accept(self, token_id: int, mask: NDArray[np.bool_] | None, request: ExternalEngineRequest) -> bool:
+    def _accept(self, token_id: int, mask: NDArray[np.bool_] | None, request: ExternalRequest) -> bool:
         if not 0 <= token_id < self._vocab_size:
             raise ExternalEngineError("the engine's token is outside the model's vocabulary")
         if mask is None or mask[token_id]:
@@ -87,14 +87,12 @@ class ExternalChoiceRunner:
         self._rejected_ids.append(token_id)
         return False
 
-    def _next_request(self, mask: NDArray[np.bool_] | None, max_allowed_ids: int, slot: int) -> ExternalEngineRequest:
+    def _next_request(self, mask: NDArray[np.bool_] | None, max_allowed_ids: int, slot: int) -> ExternalRequest:
         command, output = self.command, tuple(self.output_ids)
         seed_input = struct.pack("<QQQQ", command.sampling.seed, self.number, len(self), len(self._rejected_ids))
         sampling = replace(command.sampling, seed=xxhash.xxh3_64_intdigest(seed_input) >> 33)
         left = command.max_length - len(self)
-        request = ExternalEngineRequest(
-            command.prompt, output, left, sampling, command.stop_ids, command.cache_salt, slot
-        )
+        request = ExternalRequest(command.prompt, output, left, sampling, command.stop_ids, command.cache_salt, slot)
         if mask is None:
             return request
         allowed_ids = np.flatnonzero(mask)

@@ -16,7 +16,7 @@ _MIN_LOGPROB = -9999.0
 
 
 @dataclass(frozen=True)
-class ExternalEngineRequest:
+class ExternalRequest:
     prompt: tuple[int, ...]
     output_ids: tuple[int, ...]  # the output so far, which the engine gets as part of the prompt
     max_tokens: int
@@ -65,12 +65,12 @@ class ExternalEngineRequest:
         return {**options, **fields}
 
 
-class ExternalEngineToken(NamedTuple):
+class ExternalToken(NamedTuple):
     token_id: int
     logprobs: Logprobs | None = None
 
 
-class ExternalRequestStarted(NamedTuple):
+class ExternalPrefillStart(NamedTuple):
     """The engine has started on the request, and found `cached_tokens` of its tokens in the prefix cache."""
 
     cached_tokens: int

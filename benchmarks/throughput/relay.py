@@ -25,15 +25,7 @@ from baton_common.checkpoint import Checkpoint
 from baton_common.net.cluster_token import AuthResponder, ClusterToken
 from baton_common.net.listeners import raise_open_files_limit
 from baton_common.protocol import messages
-from baton_common.protocol.messages import (
-    Address,
-    GenerateCommand,
-    ModelFingerprint,
-    NodeInfo,
-    NodeLoad,
-    NodeReport,
-    SampledToken,
-)
+from baton_common.protocol.messages import Address, GenerateCommand, NodeInfo, NodeLoad, NodeReport, SampledToken
 from baton_common.settings import ModelSettings
 from benchmarks.cluster import free_address
 
@@ -59,7 +51,7 @@ class ScriptedNode:
     @classmethod
     @asynccontextmanager
     async def joined(cls, address: Address, checkpoint: Checkpoint, text: list[int]) -> AsyncIterator["ScriptedNode"]:
-        fingerprint = ModelFingerprint(checkpoint.config_digest, checkpoint.tokenizer_digest, "", "")
+        fingerprint = messages.ModelFingerprint(checkpoint.config_digest, checkpoint.tokenizer_digest, "", "")
         info = NodeInfo("scripted", "unified", "", os.getpid(), fingerprint, "", 32, _AMPLE, _AMPLE, (), address)
         url = f"ws://{address}{messages.REGISTER_PATH}"
         async with connect(url, compression=None, proxy=None, ping_interval=None) as socket:

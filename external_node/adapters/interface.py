@@ -17,7 +17,7 @@ from baton_common.protocol.messages import Capability, Logprobs
 from baton_common.settings import EXTERNAL_CONTEXT_TOKENS, EngineChoiceSettings, EngineKind, NodeSettings
 from baton_common.system import nvidia
 from external_node.engine_client import ExternalEngineClient
-from external_node.upstream_request import ExternalEngineRequest, ExternalEngineToken, ExternalRequestStarted
+from external_node.upstream_request import ExternalPrefillStart, ExternalRequest, ExternalToken
 
 _SPARE_BYTES = 512 << 20  # of a GPU's free memory, which the driver takes before the engine measures it
 
@@ -126,7 +126,7 @@ class ExternalEngineAdapter(ABC):
         """The engine's own token ids for the text, with no special tokens added."""
 
     @abstractmethod
-    def generate(self, request: ExternalEngineRequest) -> AsyncGenerator[ExternalRequestStarted | ExternalEngineToken]:
+    def generate(self, request: ExternalRequest) -> AsyncGenerator[ExternalPrefillStart | ExternalToken]:
         """Yields at least one token, but may end before `max_tokens` or a stop id. Closing it aborts the request."""
 
     async def prompt_logprobs(self, prompt: Sequence[int], top_count: int, cache_salt: str) -> list[Logprobs]:

@@ -30,9 +30,9 @@ from external_node.adapters.interface import (
 )
 from external_node.engine_client import ExternalEngineClient, ExternalEngineError, ExternalKvFullError
 from external_node.upstream_request import (
-    ExternalEngineRequest,
-    ExternalEngineToken,
-    ExternalRequestStarted,
+    ExternalPrefillStart,
+    ExternalRequest,
+    ExternalToken,
     sum_biases,
     to_logprobs,
 )
@@ -103,9 +103,7 @@ class LlamaCppAdapter(ExternalEngineAdapter):
     async def tokenize(self, text: str) -> list[int]:
         return list((await self.client.json("/tokenize", {"content": text}))["tokens"])
 
-    async def generate(
-        self, request: ExternalEngineRequest
-    ) -> AsyncGenerator[ExternalRequestStarted | ExternalEngineToken]:
+    async def generate(self, request: ExternalRequest) -> AsyncGenerator[ExternalPrefillStart | ExternalToken]:
         streams = request.max_tokens > 1 and self._partial_ids.isdisjoint(request.output_ids[-_UNSTREAMED_TOKENS:])
         try:
             async with aclosing(self._stream(request) if streams else self._unstreamed(request)) as items:
@@ -117,19 +115,17 @@ class LlamaCppAdapter(ExternalEngineAdapter):
                 raise ExternalKvFullError(str(error)) from None
             raise
 
-    async def _stream(
-        self, request: ExternalEngineRequest
-    ) -> AsyncGenerator[ExternalRequestStarted | ExternalEngineToken]:
+    async def _stream(self, request: ExternalRequest) -> AsyncGenerator[ExternalPrefillStart | ExternalToken]:
         seen: list[int] = []
         async with aclosing(self.client.events("/completion", self._body(request, stream=True))) as events:
             async for event in events:
                 if progress := event.get("prompt_progress"):
-                    yield ExternalRequestStarted(progress["cache"])
+                    yield ExternalPrefillStart(progress["cache"])
                 elif event["tokens_predicted"] > len(seen) + len(event["tokens"]):
                     break
                 elif event["tokens"]:
                     seen += event["tokens"]
-                    yield ExternalEngineToken(seen[-1], _logprobs(event, request.sampling.top_logprobs))
+                    yield ExternalToken(seen[-1], _logprobs(event, request.sampling.top_logprobs))
             else:
                 return
         again = replace(request, output_ids=(*request.output_ids, *seen), max_tokens=1)
@@ -138,7 +134,7 @@ class LlamaCppAdapter(ExternalEngineAdapter):
         async for item in self._unstreamed(replace(again, sampling=sampling, allowed_ids=allowed_ids)):
             yield item
 
-    async def _candidates(self, request: ExternalEngineRequest) -> list[int]:
+    async def _candidates(self, request: ExternalRequest) -> list[int]:
         """The tokens that the stream may have left out: the partial ones that pass top-k, top-p and min-p."""
         sampling = request.sampling
         if request.is_greedy or (sampling.top_k, sampling.top_p, sampling.min_p) == (0, 1, 0):
@@ -150,19 +146,17 @@ class LlamaCppAdapter(ExternalEngineAdapter):
         passing = (each["id"] for each in reply["completion_probabilities"][0]["top_probs"] if each["prob"])
         return [*(self._partial_ids.intersection(passing) or self._partial_ids)]
 
-    async def _unstreamed(
-        self, request: ExternalEngineRequest
-    ) -> AsyncGenerator[ExternalRequestStarted | ExternalEngineToken]:
+    async def _unstreamed(self, request: ExternalRequest) -> AsyncGenerator[ExternalPrefillStart | ExternalToken]:
         top_count = request.sampling.top_logprobs
         request = replace(request, max_tokens=min(request.max_tokens, _UNSTREAMED_TOKENS if top_count is None else 1))
         reply = await self.client.json("/completion", self._body(request, stream=False))
-        yield ExternalRequestStarted(reply["timings/cache_n"])
+        yield ExternalPrefillStart(reply["timings/cache_n"])
         has_logprobs = top_count is None or "completion_probabilities" in reply
         for token_id in reply["tokens"]:
             logprobs = _logprobs(reply, top_count) if has_logprobs else await self._fetch_logprobs(request, token_id)
-            yield ExternalEngineToken(token_id, logprobs)
+            yield ExternalToken(token_id, logprobs)
 
-    async def _fetch_logprobs(self, request: ExternalEngineRequest, token_id: int) -> Logprobs:
+    async def _fetch_logprobs(self, request: ExternalRequest, token_id: int) -> Logprobs:
         """The engine gives no logprobs for a partial token, but lists it among the alternatives to a whole one."""
         whole = next(other for other in count() if other not in self._partial_ids)
         for listed in (64, 4096, 1 << 30):
@@ -173,7 +167,7 @@ class LlamaCppAdapter(ExternalEngineAdapter):
                 return Logprobs(top[token_id], logprobs.top[: request.sampling.top_logprobs])
         raise ExternalEngineError("the engine gave no logprob for a token that it sampled")
 
-    def _body(self, request: ExternalEngineRequest, *, stream: bool) -> dict[str, Any]:
+    def _body(self, request: ExternalRequest, *, stream: bool) -> dict[str, Any]:
         sampling, token_ids = request.sampling, request.token_ids
         is_penalized = sampling.repetition_penalty != 1 or any(request.penalty_fields().values())
         body = {
@@ -204,7 +198,7 @@ def _pool_tokens(launch: ExternalLaunchConfig) -> int:
     return launch.node.kv_tokens or max(launch.context_tokens, EXTERNAL_CONTEXT_TOKENS)
 
 
-def _biases(request: ExternalEngineRequest) -> dict[int, float]:
+def _biases(request: ExternalRequest) -> dict[int, float]:
     """The engine's frequency penalty counts the prompt, which a bias refunds. Its repeat penalty divides biases too."""
     frequency, seen, penalty = request.sampling.frequency_penalty, set(request.token_ids), _repeat_penalty(request)
     refunds = ((each, frequency * times) for each, times in Counter(request.prompt if frequency else ()).items())
@@ -213,7 +207,7 @@ def _biases(request: ExternalEngineRequest) -> dict[int, float]:
     return sum_biases(request.sampling.logit_bias, scaled)
 
 
-def _repeat_penalty(request: ExternalEngineRequest) -> float:
+def _repeat_penalty(request: ExternalRequest) -> float:
     """Clamped so that float32 does not overflow. The bounds are far beyond what changes an output."""
     return min(max(request.sampling.repetition_penalty, 1e-6), 1e6)
 

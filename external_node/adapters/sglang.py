@@ -17,9 +17,9 @@ from external_node.adapters.interface import (
 )
 from external_node.engine_client import ExternalEngineError, ExternalEngineRefusal
 from external_node.upstream_request import (
-    ExternalEngineRequest,
-    ExternalEngineToken,
-    ExternalRequestStarted,
+    ExternalPrefillStart,
+    ExternalRequest,
+    ExternalToken,
     sum_biases,
     to_logprobs,
 )
@@ -75,9 +75,7 @@ class SGLangAdapter(ExternalEngineAdapter):
     async def tokenize(self, text: str) -> list[int]:
         return list((await self.client.json("/tokenize", {"prompt": text, "add_special_tokens": False}))["tokens"])
 
-    async def generate(
-        self, request: ExternalEngineRequest
-    ) -> AsyncGenerator[ExternalRequestStarted | ExternalEngineToken]:
+    async def generate(self, request: ExternalRequest) -> AsyncGenerator[ExternalPrefillStart | ExternalToken]:
         sampling, top_count = request.sampling, request.sampling.top_logprobs
         forced = [(token_id, request.forcing_bias) for token_id in request.allowed_ids]
         banned = [(token_id, -request.forcing_bias) for token_id in request.banned_ids]
@@ -98,11 +96,11 @@ class SGLangAdapter(ExternalEngineAdapter):
             async for event in events:
                 meta = _raise_if_aborted(event["meta_info"])
                 if not seen:
-                    yield ExternalRequestStarted(meta["cached_tokens"])
+                    yield ExternalPrefillStart(meta["cached_tokens"])
                 # Each list ends with what is new, whether or not the server repeats what went before.
                 for index in range(seen - meta["completion_tokens"], 0):
                     logprobs = None if top_count is None else _logprobs(meta, "output", index, top_count)
-                    yield ExternalEngineToken(event["output_ids"][index], logprobs)
+                    yield ExternalToken(event["output_ids"][index], logprobs)
                 seen = meta["completion_tokens"]
 
     async def prompt_logprobs(self, prompt: Sequence[int], top_count: int, cache_salt: str) -> list[Logprobs]:

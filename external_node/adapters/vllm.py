@@ -21,9 +21,9 @@ from external_node.adapters.interface import (
 )
 from external_node.engine_client import ExternalEngineRefusal
 from external_node.upstream_request import (
-    ExternalEngineRequest,
-    ExternalEngineToken,
-    ExternalRequestStarted,
+    ExternalPrefillStart,
+    ExternalRequest,
+    ExternalToken,
     sum_biases,
     to_logprobs,
 )
@@ -80,9 +80,7 @@ class VllmAdapter(ExternalEngineAdapter):
         body = {"model": self._model, "prompt": text, "add_special_tokens": False}
         return list((await self.client.json("/tokenize", body))["tokens"])
 
-    async def generate(
-        self, request: ExternalEngineRequest
-    ) -> AsyncGenerator[ExternalRequestStarted | ExternalEngineToken]:
+    async def generate(self, request: ExternalRequest) -> AsyncGenerator[ExternalPrefillStart | ExternalToken]:
         sampling, top_count = request.sampling, request.sampling.top_logprobs
         body = {
             **self._base_body(request.token_ids, top_count, request.cache_salt),
@@ -102,7 +100,7 @@ class VllmAdapter(ExternalEngineAdapter):
                 for choice in event["choices"]:
                     for index, token_id in enumerate(choice["token_ids"]):
                         logprobs = None if top_count is None else _logprobs(choice, index, top_count)
-                        yield ExternalEngineToken(token_id, logprobs)
+                        yield ExternalToken(token_id, logprobs)
 
     async def prompt_logprobs(self, prompt: Sequence[int], top_count: int, cache_salt: str) -> list[Logprobs]:
         body = {**self._base_body(prompt, top_count, cache_salt), "echo": True, "max_tokens": 0}
@@ -129,7 +127,7 @@ def _server_argv(program: Path) -> list[str]:
     return [str(program), "serve"]
 
 
-def _biases(request: ExternalEngineRequest) -> dict[int, float]:
+def _biases(request: ExternalRequest) -> dict[int, float]:
     own = request.sampling.logit_bias
     if (room := _MAX_LISTED_IDS - len(own) - len(request.banned_ids)) < 0:
         raise ExternalEngineRefusal(f"vLLM takes a logit_bias for at most {_MAX_LISTED_IDS} tokens")

@@ -13,18 +13,8 @@ from model_engine.weights.quantization import BLOCK, GROUP, KQuantBlocks, Quanti
 from model_engine.weights.source import StoredTensor, WeightPrecision
 from model_engine.weights.weight import ShardSlice
 
-_PRECISIONS = {
-    "BF16": WeightPrecision.BFLOAT16,
-    "F32": WeightPrecision.FLOAT32,
-    "Q8_0": WeightPrecision.INT8,
-    "Q4_0": WeightPrecision.INT4,
-}
-_PRECISIONS |= {
-    "Q5_0": WeightPrecision.INT8,
-    "Q4_K": WeightPrecision.Q4_K,
-    "Q5_K": WeightPrecision.Q5_K,
-    "Q6_K": WeightPrecision.Q6_K,
-}
+_PRECISIONS = {"BF16": "bfloat16", "F32": "float32", "Q8_0": "int8", "Q5_0": "int8", "Q4_0": "int4"}
+_PRECISIONS |= {"Q4_K": "q4_k", "Q5_K": "q5_k", "Q6_K": "q6_k"}
 
 
 class GgufSource:
@@ -34,7 +24,7 @@ class GgufSource:
         self._index = index
         self.tensors = {
             name: StoredTensor(
-                tuple(entry["shape"]), entry["type"], _PRECISIONS.get(entry["type"], WeightPrecision.FLOAT16)
+                tuple(entry["shape"]), entry["type"], WeightPrecision(_PRECISIONS.get(entry["type"], "float16"))
             )
             for name, entry in index.items()
         }

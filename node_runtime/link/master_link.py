@@ -14,16 +14,7 @@ from baton_common.net.cluster_token import AuthResponder, ClusterToken
 from baton_common.net.endpoint import HttpEndpoint
 from baton_common.net.race import race
 from baton_common.protocol import messages
-from baton_common.protocol.messages import (
-    MAX_MESSAGE_BYTES,
-    REGISTER_PATH,
-    KvProbeResult,
-    NodeInfo,
-    NodeReport,
-    ProbeKvCommand,
-    Registration,
-    RegistrationAck,
-)
+from baton_common.protocol.messages import REGISTER_PATH, KvProbeResult, NodeReport, ProbeKvCommand, RegistrationAck
 from kv_transfer.probe import run_probe
 from node_runtime.link.linked_node import MasterLinkHandler
 
@@ -49,7 +40,7 @@ def dial(master: HttpEndpoint) -> connect:
     return _ConnectWithoutRedirects(
         master.url_of(REGISTER_PATH).replace("http", "ws", 1),
         ssl=master.tls(),
-        max_size=MAX_MESSAGE_BYTES,
+        max_size=messages.MAX_MESSAGE_BYTES,
         compression=None,
         proxy=None,
         ping_interval=None,
@@ -78,10 +69,10 @@ class MasterLink:
                 hello = messages.MASTER_HELLO.decode(await socket.recv())
             yield cls(socket, hello.master, token, node)
 
-    async def register(self, info: NodeInfo) -> RegistrationAck:
+    async def register(self, info: messages.NodeInfo) -> RegistrationAck:
         load = await asyncio.to_thread(self._node.inbox.call, partial(self._node.load_for, self.master))
         await self._socket.send(
-            messages.REGISTRATION.encode(Registration(replace(info, role=self._node.role_name), load))
+            messages.REGISTRATION.encode(messages.Registration(replace(info, role=self._node.role_name), load))
         )
         return messages.REGISTRATION_ACK.decode(await asyncio.wait_for(self._socket.recv(), _HANDSHAKE_TIMEOUT_S))
 

@@ -5,7 +5,7 @@ from itertools import count, islice, pairwise
 from typing import Any
 
 from pd_master.observability.request_trace import RequestTrace
-from pd_master.scheduling.generation import RequestDispatchState, TimelineEntry
+from pd_master.scheduling.generation import DispatchState, TimelineEntry
 from pd_master.scheduling.phases import GenerationPhase
 
 MAX_REQUESTS = 25  # this many running requests are listed, and as many that have ended
@@ -66,7 +66,7 @@ def _request_state(trace: RequestTrace) -> str:
     return min(states, key=_STATES.index, default="running")
 
 
-def _prompt_state(generation: RequestDispatchState) -> str:
+def _prompt_state(generation: DispatchState) -> str:
     """Needs both sources: the phase misses a wait in a node's own queue, and the timeline misses a requeue."""
     stage = generation.timeline.marks[-1].stage
     if generation.phase is GenerationPhase.PAUSED:

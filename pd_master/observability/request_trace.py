@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from baton_common.logs import LogFields
 from baton_common.protocol.messages import NodeInfo
 from baton_common.scheduling.slo import SloLimits
-from pd_master.scheduling.generation import RequestDispatchState
+from pd_master.scheduling.generation import DispatchState
 
 
 @dataclass(eq=False)
@@ -17,7 +17,7 @@ class RequestTrace:
     arrived_at: float
     outcome: str = "disconnected"  # until something else ends it: a finish reason, `rejected` or `error`
     error_code: str | None = None
-    generations: list[RequestDispatchState] = field(default_factory=list)
+    generations: list[DispatchState] = field(default_factory=list)
     prompt_tokens: int | None = None  # known once the request is accepted
     completion_tokens: int = 0
     accepted_tokens: int = 0  # the completion tokens that speculative decoding gave without a step of their own

@@ -6,7 +6,7 @@ from typing import TypeAlias
 from baton_common.protocol.messages import Command, PromptLogprobs, SampledToken, Transport
 from pd_master.cluster.registry import NodeRecord
 from pd_master.errors import RequestError
-from pd_master.scheduling.generation import RequestDispatchState
+from pd_master.scheduling.generation import DispatchState
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +24,7 @@ class DisconnectNode:
 class DeliverOutput:
     """Gives the client a generation's next token or prompt logprobs, or the error that ends it."""
 
-    generation: RequestDispatchState
+    generation: DispatchState
     item: SampledToken | PromptLogprobs | RequestError
     node_id: str = ""  # the node that sampled the token
 

@@ -9,7 +9,7 @@ from baton_common.protocol.messages import Attempt
 from baton_common.scheduling.backfill import choices_to_reserve, grace_s
 from baton_common.scheduling.slo import SloLimits
 from pd_master.cluster.registry import NodeRecord
-from pd_master.scheduling.generation import RequestDispatchState
+from pd_master.scheduling.generation import DispatchState
 from pd_master.scheduling.migration import capacity_of
 
 
@@ -21,16 +21,14 @@ class _BackfillReservation(NamedTuple):
 
 class BackfillPreemption(NamedTuple):
     node: NodeRecord
-    victims: list[RequestDispatchState]  # these must leave the node now for the blocked request to fit; youngest first
+    victims: list[DispatchState]  # these must leave the node now for the blocked request to fit; youngest first
 
 
 class DispatcherBackfill:
-    def __init__(self, limits: SloLimits, generations: Mapping[int, RequestDispatchState]) -> None:
+    def __init__(self, limits: SloLimits, generations: Mapping[int, DispatchState]) -> None:
         self._grace_s = grace_s(limits)
         self._generations = generations
-        self._backfilled_at: dict[
-            RequestDispatchState, float
-        ] = {}  # an entry lasts until its request ends or is preempted
+        self._backfilled_at: dict[DispatchState, float] = {}  # an entry lasts until its request ends or is preempted
         self._claim: _BackfillReservation | None = None
 
     @property
@@ -38,15 +36,13 @@ class DispatcherBackfill:
         """The node that the last `review` reserved for the blocked request. Nothing may be backfilled onto it."""
         return self._claim.node if self._claim else None
 
-    def note_backfill(self, generation: RequestDispatchState, now: float) -> None:
+    def note_backfill(self, generation: DispatchState, now: float) -> None:
         self._backfilled_at[generation] = now
 
-    def discard(self, generation: RequestDispatchState) -> None:
+    def discard(self, generation: DispatchState) -> None:
         self._backfilled_at.pop(generation, None)
 
-    def review(
-        self, blocked: RequestDispatchState, decoders: list[NodeRecord], now: float
-    ) -> BackfillPreemption | None:
+    def review(self, blocked: DispatchState, decoders: list[NodeRecord], now: float) -> BackfillPreemption | None:
         """Claims a node where only backfilled requests keep `blocked` out, and preempts them after the grace period.
 
         A claim stands for that whole period, or a report that lags behind a request's end would let more be backfilled.
@@ -65,7 +61,7 @@ class DispatcherBackfill:
                 break
         return None
 
-    def _backfilled_ahead_of(self, blocked: RequestDispatchState) -> dict[NodeRecord, list[RequestDispatchState]]:
+    def _backfilled_ahead_of(self, blocked: DispatchState) -> dict[NodeRecord, list[DispatchState]]:
         blocked_since, by_node = blocked.last_token_at or blocked.queued_at, defaultdict(list)
         for generation, backfilled_at in reversed(self._backfilled_at.items()):
             if generation.route and backfilled_at >= blocked_since:
@@ -73,7 +69,7 @@ class DispatcherBackfill:
         return by_node
 
     def _preempt_fewest(
-        self, victims: list[RequestDispatchState], blocked: RequestDispatchState, node: NodeRecord
+        self, victims: list[DispatchState], blocked: DispatchState, node: NodeRecord
     ) -> BackfillPreemption:
         counts = range(1, len(victims))
         enough = 1 + bisect_left(counts, True, key=lambda count: self._fits_without(victims[:count], blocked, node))
@@ -81,9 +77,7 @@ class DispatcherBackfill:
             self.discard(generation)
         return BackfillPreemption(node, victims[:enough])
 
-    def _fits_without(
-        self, victims: list[RequestDispatchState], blocked: RequestDispatchState, node: NodeRecord
-    ) -> bool:
+    def _fits_without(self, victims: list[DispatchState], blocked: DispatchState, node: NodeRecord) -> bool:
         """Estimates whether `blocked` would fit on the node if the `victims` left it.
 
         The master knows the node's pages only roughly, and a wrong no could starve the blocked request. So it makes two

@@ -9,16 +9,7 @@ import itertools
 from dataclasses import replace
 
 from baton_common.protocol import messages
-from baton_common.protocol.messages import (
-    AbortCommand,
-    Event,
-    Handoff,
-    KvProbeResult,
-    KvStatus,
-    NodeReport,
-    RoleName,
-    SampledToken,
-)
+from baton_common.protocol.messages import AbortCommand, Event, Handoff, KvStatus, NodeReport, RoleName, SampledToken
 from baton_common.settings import MasterSettings
 from pd_master.cluster.registry import NodeRecord, NodeRegistry, decoders_among
 from pd_master.cluster.role_balancer import RoleBalancer
@@ -27,7 +18,7 @@ from pd_master.scheduling import actions
 from pd_master.scheduling.actions import Action, DeliverOutput, SendCommand
 from pd_master.scheduling.backfill import DispatcherBackfill
 from pd_master.scheduling.failover import decide_failover
-from pd_master.scheduling.generation import RequestDispatchState
+from pd_master.scheduling.generation import DispatchState
 from pd_master.scheduling.kv_paths import KvPathMonitor
 from pd_master.scheduling.migration import Migration, MigrationTracker
 from pd_master.scheduling.phases import GenerationPhase, GenerationPhaseEvent
@@ -49,12 +40,12 @@ class Dispatcher:
         self._router = Router(settings, registry, select)
         self._now = 0.0  # the latest time that a caller gave
         self._log_ids = itertools.count()
-        self._generations: dict[int, RequestDispatchState] = {}
+        self._generations: dict[int, DispatchState] = {}
         self._unstarted = MasterWaitingQueue(settings.limits.overdue_s)
         self._backfill = DispatcherBackfill(settings.limits, self._generations)
         self._migrations = MigrationTracker(select, settings.limits, settings.handoff_timeout)
         self._kv_paths = KvPathMonitor(registry, settings.handoff_timeout)
-        self._kv_deadlines: dict[RequestDispatchState, float] = {}  # when each handoff that awaits its KV times out
+        self._kv_deadlines: dict[DispatchState, float] = {}  # when each handoff that awaits its KV times out
         self._actions: list[Action] = []
 
     @property
@@ -71,20 +62,18 @@ class Dispatcher:
         if self.queued >= self._settings.max_queued_requests:
             raise RequestError(429, "queue_full", "The queue is full; try again shortly.")
 
-    def submit(self, logs: list[TokenLog], now: float) -> list[RequestDispatchState]:
+    def submit(self, logs: list[TokenLog], now: float) -> list[DispatchState]:
         """Queues the token logs of one request, one for each prompt. Either all are accepted, or none is."""
         self.require_queue_space()
         self._now = now
-        generations = [
-            RequestDispatchState(log, messages.Attempt(self.boot_id, next(self._log_ids), 0), now) for log in logs
-        ]
+        generations = [DispatchState(log, messages.Attempt(self.boot_id, next(self._log_ids), 0), now) for log in logs]
         for generation in generations:
             self._generations[generation.id] = generation
             self._unstarted.add(generation)
         self._dispatch()
         return generations
 
-    def close_choice(self, generation: RequestDispatchState, choice: int) -> None:
+    def close_choice(self, generation: DispatchState, choice: int) -> None:
         """Ends one choice for a reason that nodes cannot see in its tokens, such as a stop string."""
         if generation.phase is GenerationPhase.ENDED or generation.log.outputs.pop(choice, None) is None:
             return
@@ -95,13 +84,13 @@ class Dispatcher:
                 SendCommand(generation.route.decoder, messages.DropChoiceCommand(generation.attempt, choice))
             )
 
-    def cancel(self, generations: list[RequestDispatchState], error: RequestError | None = None) -> None:
+    def cancel(self, generations: list[DispatchState], error: RequestError | None = None) -> None:
         for generation in generations:
             if generation.phase is not GenerationPhase.ENDED:
                 self._end(generation, error)
         self._dispatch()
 
-    def pause(self, generations: list[RequestDispatchState]) -> None:
+    def pause(self, generations: list[DispatchState]) -> None:
         """Takes the generations off their nodes, and keeps them out of the queue until `resume`."""
         for generation in generations:
             if generation.route is not None:
@@ -112,7 +101,7 @@ class Dispatcher:
                 self._unstarted.discard(generation)
         self._dispatch()
 
-    def resume(self, generations: list[RequestDispatchState]) -> None:
+    def resume(self, generations: list[DispatchState]) -> None:
         for generation in generations:
             if generation.phase is GenerationPhase.PAUSED:
                 generation.fire(GenerationPhaseEvent.RESUME)
@@ -158,7 +147,7 @@ class Dispatcher:
         self._avoid_failed_kv_paths()
         self._dispatch()
 
-    def on_probe_result(self, node: NodeRecord, result: KvProbeResult, now: float) -> None:
+    def on_probe_result(self, node: NodeRecord, result: messages.KvProbeResult, now: float) -> None:
         self._kv_paths.on_probe_result(node, result, now)
         self._avoid_failed_kv_paths()
 
@@ -183,7 +172,7 @@ class Dispatcher:
 
     # Events of an attempt.
 
-    def _handle_event(self, generation: RequestDispatchState, node: NodeRecord, event: Event, now: float) -> None:
+    def _handle_event(self, generation: DispatchState, node: NodeRecord, event: Event, now: float) -> None:
         assert generation.route is not None
         match event:
             case SampledToken():
@@ -217,7 +206,7 @@ class Dispatcher:
             case messages.AttemptFailed():
                 self._end(generation, error_from_failure(event))
 
-    def _handle_migration_event(self, generation: RequestDispatchState, migration: Migration, event: Event) -> None:
+    def _handle_migration_event(self, generation: DispatchState, migration: Migration, event: Event) -> None:
         match event:
             case KvStatus(state="ready") if generation.log.next_length <= migration.target.max_tokens:
                 self._migrations.finish(generation)
@@ -241,9 +230,7 @@ class Dispatcher:
             case KvStatus(state="empty" | "ready"):
                 self._requeue(generation)
 
-    def _append_token(
-        self, generation: RequestDispatchState, node: NodeRecord, token: SampledToken, now: float
-    ) -> None:
+    def _append_token(self, generation: DispatchState, node: NodeRecord, token: SampledToken, now: float) -> None:
         if (
             token.choice in generation.log.outputs
         ):  # a closed choice runs on until its node gets the `DropChoiceCommand`
@@ -263,7 +250,7 @@ class Dispatcher:
                 self._kv_deadlines[generation] = now + self._settings.handoff_timeout
             self._start_decode_if_ready(generation, now)
 
-    def _start_decode_if_ready(self, generation: RequestDispatchState, now: float) -> None:
+    def _start_decode_if_ready(self, generation: DispatchState, now: float) -> None:
         """The decoder starts once the prefiller's token and the KV have both arrived, in either order."""
         route = generation.route
         if generation.phase is GenerationPhase.RUNNING and route is not None and route.remote_prefiller is not None:
@@ -290,7 +277,7 @@ class Dispatcher:
             self._unstarted.mark_sent(generation)
             self._send(generation, route)
 
-    def _preempt_backfilled(self, blocked: RequestDispatchState, candidates: CandidateNodes) -> Route | None:
+    def _preempt_backfilled(self, blocked: DispatchState, candidates: CandidateNodes) -> Route | None:
         """Routes `blocked` without waiting for the node's report, or the preempted ones would take the room back."""
         if (preemption := self._backfill.review(blocked, candidates.decoders, self._now)) is None:
             return None
@@ -320,7 +307,7 @@ class Dispatcher:
             elif (failures := failures + 1) == _MAX_FAILED_BACKFILLS:
                 return
 
-    def _send(self, generation: RequestDispatchState, route: Route) -> None:
+    def _send(self, generation: DispatchState, route: Route) -> None:
         generation.assign(route)
         handoff, mode, timeout_s = None, self._settings.handoff, self._settings.handoff_timeout
         if route.remote_prefiller is not None:
@@ -329,7 +316,7 @@ class Dispatcher:
             self._actions.append(actions.LocalPrefillEvent())
         self._actions.append(SendCommand(route.prefiller, generation.command(self._limits, self._now, handoff)))
 
-    def _candidates(self, generation: RequestDispatchState) -> CandidateNodes:
+    def _candidates(self, generation: DispatchState) -> CandidateNodes:
         return CandidateNodes.of(generation.log, self.registry, generation.numerics)
 
     # Taking work off a live node. migration.py decides where and when a running stream goes.
@@ -375,7 +362,7 @@ class Dispatcher:
         for generation in self._generations_on(nodes):
             self._fail_over(generation, nodes)
 
-    def _fail_over(self, generation: RequestDispatchState, lost: list[NodeRecord]) -> None:
+    def _fail_over(self, generation: DispatchState, lost: list[NodeRecord]) -> None:
         decision = decide_failover(generation, lost, started=generation not in self._unstarted)
         outcome, generation.losses_since_token, generation.may_hand_off = decision
         if outcome == "fail":
@@ -388,12 +375,12 @@ class Dispatcher:
         if outcome == "retry_after_backoff":
             self._unstarted.back_off(generation)
 
-    def _generations_on(self, nodes: list[NodeRecord]) -> list[RequestDispatchState]:
+    def _generations_on(self, nodes: list[NodeRecord]) -> list[DispatchState]:
         """Returns the youngest first, so that requeueing each at the head of the queue keeps their order."""
         log_ids = {log_id for node in nodes for log_id in node.assigned}
         return [self._generations[log_id] for log_id in sorted(log_ids, reverse=True)]
 
-    def _give_up_handoff(self, generation: RequestDispatchState) -> None:
+    def _give_up_handoff(self, generation: DispatchState) -> None:
         assert generation.route is not None
         generation.may_hand_off = False
         self._actions.append(actions.HandoffBrokeEvent(generation.route.decoder))
@@ -401,7 +388,7 @@ class Dispatcher:
             self._kv_paths.note_break(generation.route.remote_prefiller, generation.route.decoder, self._now)
         self._requeue(generation)
 
-    def _awaited_transfers(self) -> dict[RequestDispatchState, tuple[NodeRecord, NodeRecord]]:
+    def _awaited_transfers(self) -> dict[DispatchState, tuple[NodeRecord, NodeRecord]]:
         """Returns the source and target of each KV transfer that is under way or still in a prefiller's queue."""
         return self._migrations.paths | {
             generation: (generation.route.prefiller, generation.route.decoder)
@@ -425,13 +412,13 @@ class Dispatcher:
 
     # Ending an attempt.
 
-    def _requeue(self, generation: RequestDispatchState) -> None:
+    def _requeue(self, generation: DispatchState) -> None:
         generation.fire(GenerationPhaseEvent.REQUEUE)
         self._abort_attempt(generation)
         generation.attempt = generation.new_attempt()
         self._unstarted.add(generation, first=True)
 
-    def _end(self, generation: RequestDispatchState, error: RequestError | None = None) -> None:
+    def _end(self, generation: DispatchState, error: RequestError | None = None) -> None:
         generation.fire(GenerationPhaseEvent.END)
         self._abort_attempt(generation)
         del self._generations[generation.id]
@@ -440,7 +427,7 @@ class Dispatcher:
         if error is not None:
             self._actions.append(DeliverOutput(generation, error))
 
-    def _abort_attempt(self, generation: RequestDispatchState) -> None:
+    def _abort_attempt(self, generation: DispatchState) -> None:
         for node in generation.route.nodes if generation.route else []:
             if node in self.registry:
                 self._actions.append(SendCommand(node, AbortCommand(generation.attempt)))

@@ -8,7 +8,7 @@ once several nodes have been lost under it with no new token in between. Each ne
 from typing import Literal, NamedTuple
 
 from pd_master.cluster.registry import NodeRecord
-from pd_master.scheduling.generation import RequestDispatchState
+from pd_master.scheduling.generation import DispatchState
 from pd_master.scheduling.phases import GenerationPhase
 
 _MAX_LOSSES_WITHOUT_TOKEN = 3
@@ -20,7 +20,7 @@ class FailoverDecision(NamedTuple):
     may_hand_off: bool
 
 
-def decide_failover(generation: RequestDispatchState, lost: list[NodeRecord], *, started: bool) -> FailoverDecision:
+def decide_failover(generation: DispatchState, lost: list[NodeRecord], *, started: bool) -> FailoverDecision:
     """`started` says whether a node has begun to compute the current attempt."""
     route, last_node, losses = generation.route, generation.last_token_node, generation.losses_since_token
     assert route is not None

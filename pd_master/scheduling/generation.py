@@ -42,7 +42,7 @@ class GenerationTimeline:
 
 
 @dataclass(eq=False)
-class RequestDispatchState:
+class DispatchState:
     """Where and how a prompt is being run, whereas its `TokenLog` holds what is generated. Nodes never see this."""
 
     log: TokenLog

@@ -12,7 +12,7 @@ from baton_common.scheduling.slo import SloLimits
 from pd_master.cluster.registry import NodeRecord, ReservedCapacity
 from pd_master.scheduling.actions import SendCommand
 from pd_master.scheduling.cost_model import RoutingCostModel
-from pd_master.scheduling.generation import RequestDispatchState
+from pd_master.scheduling.generation import DispatchState
 from pd_master.scheduling.router import Selector
 from pd_master.scheduling.token_log import TokenLog
 
@@ -33,20 +33,20 @@ class MigrationTracker:
         self._limits = limits
         self._select = select
         self._timeout_s = timeout_s
-        self._migrations: dict[RequestDispatchState, Migration] = {}
+        self._migrations: dict[DispatchState, Migration] = {}
 
-    def get(self, generation: RequestDispatchState) -> Migration | None:
+    def get(self, generation: DispatchState) -> Migration | None:
         return self._migrations.get(generation)
 
-    def towards(self, target: NodeRecord) -> list[RequestDispatchState]:
+    def towards(self, target: NodeRecord) -> list[DispatchState]:
         return [generation for generation, migration in self._migrations.items() if migration.target is target]
 
     @property
-    def paths(self) -> dict[RequestDispatchState, tuple[NodeRecord, NodeRecord]]:
+    def paths(self) -> dict[DispatchState, tuple[NodeRecord, NodeRecord]]:
         return {generation: (migration.source, migration.target) for generation, migration in self._migrations.items()}
 
     def target_without_kv(
-        self, generation: RequestDispatchState, source: NodeRecord, candidates: list[NodeRecord]
+        self, generation: DispatchState, source: NodeRecord, candidates: list[NodeRecord]
     ) -> NodeRecord | None:
         """Picks a node to recompute the stream's KV, but only if the source can reach no node with room for it."""
         if generation in self._migrations or all(map(source.reaches, candidates)):
@@ -54,9 +54,7 @@ class MigrationTracker:
         targets = _with_room(generation.log, candidates)
         return None if not targets or any(map(source.reaches, targets)) else self._best(generation.log, targets)
 
-    def start(
-        self, generation: RequestDispatchState, source: NodeRecord, candidates: list[NodeRecord]
-    ) -> list[SendCommand]:
+    def start(self, generation: DispatchState, source: NodeRecord, candidates: list[NodeRecord]) -> list[SendCommand]:
         """Starts a migration, unless the stream must wait for its turn or for a target with room."""
         outgoing = sum(each.source is source for each in self._migrations.values())
         if generation in self._migrations or outgoing >= _MAX_PER_SOURCE:
@@ -70,12 +68,12 @@ class MigrationTracker:
         command = MigrateCommand(generation.attempt, migration.attempt, target.info.kv_address, self._timeout_s)
         return [SendCommand(source, command)]
 
-    def finish(self, generation: RequestDispatchState) -> Migration:
+    def finish(self, generation: DispatchState) -> Migration:
         migration = self._migrations.pop(generation)
         del migration.target.incoming[generation.id]
         return migration
 
-    def cancel(self, generation: RequestDispatchState) -> list[SendCommand]:
+    def cancel(self, generation: DispatchState) -> list[SendCommand]:
         if generation not in self._migrations:
             return []
         migration = self.finish(generation)

@@ -4,15 +4,7 @@ from dataclasses import InitVar, dataclass, field
 
 from baton_common.protocol import messages
 from baton_common.protocol.codec import ProtocolError
-from baton_common.protocol.messages import (
-    Attempt,
-    ChoiceTokens,
-    GenerateCommand,
-    Handoff,
-    MediaItem,
-    SampledToken,
-    SchedulingParams,
-)
+from baton_common.protocol.messages import Attempt, ChoiceTokens, GenerateCommand, Handoff, MediaItem, SampledToken
 from baton_common.protocol.prefix_hash import PageHashes
 from baton_common.protocol.sampling_params import SamplingParams
 from pd_master.media.attachment import ProcessedMedia
@@ -20,7 +12,7 @@ from pd_master.media.attachment import ProcessedMedia
 
 @dataclass(eq=False)
 class TokenLog:
-    """What is generated: a prompt, its parameters and its output so far. Its `RequestDispatchState` says where that runs."""
+    """What is generated: a prompt, its parameters and its output so far. Its `DispatchState` says where that runs."""
 
     prompt: tuple[int, ...]
     max_length: int
@@ -70,7 +62,7 @@ class TokenLog:
         self.pending_logprobs = self.pending_logprobs[len(logprobs.entries) :]
 
     def command(
-        self, attempt: Attempt, max_tokens: int, handoff: Handoff | None, params: SchedulingParams
+        self, attempt: Attempt, max_tokens: int, handoff: Handoff | None, params: messages.SchedulingParams
     ) -> GenerateCommand:
         return GenerateCommand(
             attempt,

@@ -15,7 +15,7 @@ from pd_master.errors import RequestError, invalid
 from pd_master.observability.metrics import Metrics
 from pd_master.scheduling import actions
 from pd_master.scheduling.dispatcher import Dispatcher
-from pd_master.scheduling.generation import RequestDispatchState
+from pd_master.scheduling.generation import DispatchState
 from pd_master.scheduling.token_log import TokenLog
 from pd_master.serving.token_stream import StreamWakeBatcher, TokenStream
 
@@ -36,7 +36,7 @@ class AsyncDispatcher:
         )
         self._dispatcher = dispatcher
         self._metrics = metrics
-        self._streams: dict[RequestDispatchState, TokenStream] = {}
+        self._streams: dict[DispatchState, TokenStream] = {}
         self._batcher = StreamWakeBatcher()
         self._commands: dict[NodeRecord, asyncio.Queue[Command | None]] = {}
 
@@ -59,7 +59,7 @@ class AsyncDispatcher:
             for generation in generations:
                 del self._streams[generation]
 
-    def close_choice(self, generation: RequestDispatchState, choice: int) -> None:
+    def close_choice(self, generation: DispatchState, choice: int) -> None:
         with self._applying_actions():
             self._dispatcher.close_choice(generation, choice)
 
@@ -130,7 +130,7 @@ class AsyncDispatcher:
             raise RequestError(404, "node_not_found", f"There is no node {node_id!r:.100}; there are: {known}.", "node")
         return node
 
-    def _resume(self, generations: list[RequestDispatchState]) -> None:
+    def _resume(self, generations: list[DispatchState]) -> None:
         with self._applying_actions():
             self._dispatcher.resume(generations)
 
@@ -140,7 +140,7 @@ class AsyncDispatcher:
         try:
             yield
         finally:
-            to_pause: list[RequestDispatchState] = []
+            to_pause: list[DispatchState] = []
             for action in self._dispatcher.take_actions():
                 match action:
                     case actions.DeliverOutput():

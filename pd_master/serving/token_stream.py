@@ -13,7 +13,7 @@ from typing import TypeAlias
 from baton_common.protocol.messages import PromptLogprobs, SampledToken
 from pd_master.errors import RequestError
 from pd_master.scheduling.actions import DeliverOutput
-from pd_master.scheduling.generation import RequestDispatchState
+from pd_master.scheduling.generation import DispatchState
 from pd_master.scheduling.token_log import TokenLog
 
 MAX_UNREAD_TOKENS = 8192
@@ -27,9 +27,7 @@ ReceivedOutput: TypeAlias = tuple[
 
 
 class TokenStream:
-    def __init__(
-        self, generations: list[RequestDispatchState], resume: Callable[[list[RequestDispatchState]], None]
-    ) -> None:
+    def __init__(self, generations: list[DispatchState], resume: Callable[[list[DispatchState]], None]) -> None:
         self.generations = {generation.log: generation for generation in generations}
         self._resume = resume
         self._deliveries: deque[tuple[DeliverOutput, float]] = deque()
@@ -37,7 +35,7 @@ class TokenStream:
         self._unread_tokens = 0
         self._paused = False
 
-    def put(self, delivery: DeliverOutput) -> list[RequestDispatchState]:
+    def put(self, delivery: DeliverOutput) -> list[DispatchState]:
         """Buffers the output, and returns the generations that must now be paused."""
         self._deliveries.append((delivery, monotonic()))
         self._unread_tokens += _token_count(delivery)

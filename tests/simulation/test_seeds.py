@@ -7,7 +7,7 @@ import pytest
 
 from kv_transfer.send.outgoing_kv import OutgoingKv
 from model_engine.cache.prefix_index import PrefixCacheIndex
-from pd_master.scheduling.generation import RequestDispatchState
+from pd_master.scheduling.generation import DispatchState
 from tests.simulation.world import SeedFailed, simulate
 
 
@@ -30,7 +30,7 @@ def test_a_thousand_seeds_keep_every_invariant_and_meet_every_kind_of_trouble():
 @pytest.mark.parametrize(
     ("owner", "method", "bug"),
     [
-        (RequestDispatchState, "new_attempt", lambda self: self.attempt),
+        (DispatchState, "new_attempt", lambda self: self.attempt),
         (OutgoingKv, "release", lambda self: None),
         (PrefixCacheIndex, "evict", lambda self: self.unused.popitem(last=False)[0]),
     ],

@@ -10,14 +10,8 @@ from typing import Self
 from baton.launcher.children import ChildExit, ChildProcess, ChildSpec
 from baton.launcher.supervision.replica_set import log_restart
 from baton.launcher.supervision.restart_backoff import RestartBackoff
-from baton_common.protocol.scaling import (
-    MAX_DATAGRAM_BYTES,
-    TO_LAUNCHER,
-    TO_MASTER,
-    LauncherResizeMessage,
-    NodeList,
-    ResizeResult,
-)
+from baton_common.protocol import scaling
+from baton_common.protocol.scaling import MAX_DATAGRAM_BYTES, TO_LAUNCHER, TO_MASTER, NodeList, ResizeResult
 
 
 class MasterProcess:
@@ -44,7 +38,7 @@ class MasterProcess:
         self.channel.close()
         self._child_end.close()
 
-    def messages(self) -> Iterator[NodeList | LauncherResizeMessage]:
+    def messages(self) -> Iterator[NodeList | scaling.LauncherResizeMessage]:
         with suppress(BlockingIOError):
             while True:
                 yield TO_LAUNCHER.decode(self.channel.recv(MAX_DATAGRAM_BYTES))

@@ -16,15 +16,8 @@ from baton.plan.simulator.fast_forward import SkippedSimulationSteps
 from baton.plan.simulator.node import LATENCY_S, SimulatedNode
 from baton.plan.simulator.timed_engine import ANSWER_TOKEN_ID, FINGERPRINT
 from baton.plan.simulator.transfer import SimulatedTransfer
-from baton_common.protocol.messages import (
-    Address,
-    KvProbeResult,
-    NodeInfo,
-    NodeReport,
-    ProbeKvCommand,
-    RoleName,
-    SampledToken,
-)
+from baton_common.protocol import messages
+from baton_common.protocol.messages import Address, KvProbeResult, NodeInfo, NodeReport, RoleName, SampledToken
 from baton_common.settings import MasterSettings
 from kv_transfer.protocol import ReserveKvMessage
 from kv_transfer.send.outgoing_kv import OutgoingKv
@@ -34,7 +27,7 @@ from pd_master.cluster.registry import NodeRecord, NodeRegistry
 from pd_master.errors import RequestError
 from pd_master.scheduling.actions import DeliverOutput, LocalPrefillEvent, RoleSwitchedEvent, SendCommand
 from pd_master.scheduling.dispatcher import Dispatcher
-from pd_master.scheduling.generation import RequestDispatchState
+from pd_master.scheduling.generation import DispatchState
 from pd_master.scheduling.phases import GenerationPhase
 from pd_master.scheduling.router import create_selector
 
@@ -52,7 +45,7 @@ class Simulation:
         select = create_selector(settings.selector, random.Random(0))
         registry = NodeRegistry(FINGERPRINT.config, FINGERPRINT.tokenizer)
         self._dispatcher = Dispatcher(_MASTER, settings, registry, select)
-        self._clients: dict[int, tuple[RequestDispatchState, SimulatedClient]] = {}  # by log id
+        self._clients: dict[int, tuple[DispatchState, SimulatedClient]] = {}  # by log id
         self._ticking = False
         self._facts = Counter[type]()
         self._nodes: list[SimulatedNode] = []  # by port
@@ -140,7 +133,9 @@ class Simulation:
 
     def _act(self) -> None:
         for action in self._dispatcher.take_actions():
-            if isinstance(action, SendCommand) and isinstance(action.command, ProbeKvCommand):  # no path fails here
+            if isinstance(action, SendCommand) and isinstance(
+                action.command, messages.ProbeKvCommand
+            ):  # no path fails here
                 self._dispatcher.on_probe_result(action.node, KvProbeResult(action.command.node), self._clock.now)
             elif isinstance(action, SendCommand):
                 simulated = self._nodes[int(action.node.id)]
@@ -151,7 +146,7 @@ class Simulation:
             else:
                 self._facts[type(action)] += 1
 
-    def _deliver(self, generation: RequestDispatchState) -> None:
+    def _deliver(self, generation: DispatchState) -> None:
         _, client = self._clients[generation.id]
         client.take(self._clock.now)
         if generation.phase is GenerationPhase.ENDED:

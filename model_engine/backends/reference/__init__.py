@@ -18,18 +18,10 @@ from torch.nn import functional
 from baton_common.errors import SetupError, first_line
 from baton_common.settings import CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS
 from baton_common.system.host import free_memory_bytes
+from model_engine.backends import interface
 from model_engine.backends.batch import Batch
 from model_engine.backends.core_share import CoreShare
-from model_engine.backends.interface import (
-    Activation,
-    ActivationKind,
-    DeviceMemory,
-    Layer,
-    LayerStack,
-    Linear,
-    Map,
-    RecurrentLayer,
-)
+from model_engine.backends.interface import Activation, ActivationKind, DeviceMemory, Layer, LayerStack, Linear, Map
 from model_engine.backends.reference import mixers
 from model_engine.cache.state import Indices, LayerCacheSpec, PageCopier
 from model_engine.sampling import sampler
@@ -203,7 +195,7 @@ class ReferenceBackend:
         self._declare(taps)
         return lambda x, batch: self._mixers.convolve(x, batch, _memory(batch, state), self._tensors[taps])
 
-    def delta_rule(self, state: LayerCacheSpec, log_rates: WeightSpec, offsets: WeightSpec) -> RecurrentLayer:
+    def delta_rule(self, state: LayerCacheSpec, log_rates: WeightSpec, offsets: WeightSpec) -> interface.RecurrentLayer:
         self._declare(log_rates, offsets)
         return lambda qkv, gates, batch: self._mixers.delta_rule(
             qkv, gates, batch, _memory(batch, state), self._tensors[log_rates], self._tensors[offsets]

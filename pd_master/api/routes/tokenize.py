@@ -7,15 +7,8 @@ from pydantic import Field
 from starlette.requests import ClientDisconnect
 
 from baton_common.net.race import race
-from pd_master.api.bodies import (
-    JsonBody,
-    body_limit_bytes,
-    body_spec,
-    in_thread,
-    parse_body,
-    read_body,
-    wait_for_disconnect,
-)
+from pd_master.api import bodies
+from pd_master.api.bodies import JsonBody, body_limit_bytes, body_spec, in_thread, parse_body, read_body
 from pd_master.api.dialects.base import BodyWithModelName
 from pd_master.api.dialects.lightllm import LightLlmMediaFields
 from pd_master.api.fields.messages import ChatOptions, Messages, attachments_in
@@ -118,7 +111,9 @@ def tokenize_routes(processor: InputProcessor) -> APIRouter:
                 data = await read_body(request, body_limit_bytes(processor.takes_media))
             except ClientDisconnect:
                 return Response(status_code=400)
-            return await race(respond(data, schema), wait_for_disconnect(request.receive)) or Response(status_code=400)
+            return await race(respond(data, schema), bodies.wait_for_disconnect(request.receive)) or Response(
+                status_code=400
+            )
 
     add("POST", "/tokenize", TokenizeRequest, "A text or a conversation as token ids")
     add("POST", "/detokenize", DetokenizeRequest, "Token ids as text")
