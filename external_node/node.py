@@ -12,7 +12,7 @@ from baton_common.protocol import messages
 from baton_common.protocol.messages import Attempt, AttemptQueued, GenerateCommand, NodeLoad, PageCounts, RoleName
 from baton_common.scheduling.step_costs import StepCosts
 from baton_common.settings import NodeSettings
-from external_node.attempt_task import ExternalAttemptTask, ExternalNodeCounters
+from external_node.attempt_task import ExternalAttemptTask, ExternalWorkTally
 from external_node.choice_generator import ExternalChoiceRunner
 from external_node.concurrency_limit import ConcurrencyQueueKey, ExternalConcurrencyLimit
 from external_node.engine import ExternalEngine
@@ -48,7 +48,7 @@ class ExternalNode:
         self._slots = ExternalConcurrencyLimit(self.max_sequences, kv_tokens if slots else None, settings.page_size)
         self._prefixes = PrefixCacheEstimate(0 if settings.no_prefix_cache else self._total_pages)
         self._compile = lru_cache(_CACHED_GRAMMARS)(partial(compile_grammar, vocabulary=engine.adapter.vocabulary))
-        self._totals = ExternalNodeCounters()
+        self._totals = ExternalWorkTally()
         self._attempts: dict[Attempt, tuple[ExternalAttemptTask, asyncio.Task[None]]] = {}
         self._arrivals = count()
         self._next_report: asyncio.TimerHandle | None = None

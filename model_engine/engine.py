@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import NamedTuple
 
-from baton_common.protocol.messages import ModelFingerprint, RankTime
-from model_engine.cache.kv_pool import KvPool
+from baton_common.protocol.messages import ModelFingerprint, RankTotals
+from model_engine.cache.kv_pool import KvStorage
 from model_engine.execution.model_runner import ModelRunner
 from model_engine.execution.model_shard import ShardInfo
 from model_engine.models.interface import Encoder
@@ -49,7 +49,7 @@ class _MicroBatch:
 class Engine:
     scheduler: Scheduler
     runner: ModelRunner
-    pool: KvPool  # the leader rank's
+    pool: KvStorage  # the leader rank's
     step_times: StepTimeEstimator
     fingerprint: ModelFingerprint
     numerics: str
@@ -60,7 +60,7 @@ class Engine:
     encoder_cache: EncoderCache = field(default_factory=EncoderCache)
     stages: int = 1
     shards: tuple[ShardInfo, ...] = ()  # by rank
-    rank_times: Callable[[], tuple[RankTime, ...]] = tuple
+    rank_times: Callable[[], tuple[RankTotals, ...]] = tuple
     in_flight: deque[_MicroBatch] = field(default_factory=deque, init=False)
 
     def step(

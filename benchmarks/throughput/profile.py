@@ -25,14 +25,14 @@ STEPS = 15
 SHORT, LONG = 128, 4000  # tokens of context
 
 
-class ProfiledBatchShape(NamedTuple):
+class KernelProfileBatch(NamedTuple):
     name: str
     sequences: int
     tokens: int  # of each
     position: int
 
 
-def plan_for(engine: Engine, load: ProfiledBatchShape) -> list[ScheduledChunk]:
+def plan_for(engine: Engine, load: KernelProfileBatch) -> list[ScheduledChunk]:
     plan, length = [], load.position + load.tokens
     for number in range(load.sequences):
         prompt = tuple(random.choices(range(engine.vocab_size), k=length))
@@ -48,7 +48,7 @@ def plan_for(engine: Engine, load: ProfiledBatchShape) -> list[ScheduledChunk]:
     return plan
 
 
-def work_of(kernel: str, op: Any, load: ProfiledBatchShape, rows: int) -> tuple[float, float]:
+def work_of(kernel: str, op: Any, load: KernelProfileBatch, rows: int) -> tuple[float, float]:
     """The arithmetic that an instruction needs, and the bytes that must come from memory."""
     if kernel == "multiply":
         return 2 * rows * op.depth * op.width * op.parts, op.panels.nbytes
@@ -59,7 +59,7 @@ def work_of(kernel: str, op: Any, load: ProfiledBatchShape, rows: int) -> tuple[
     return 0, 0
 
 
-def profile(engine: Engine, load: ProfiledBatchShape) -> dict[str, list[float]]:
+def profile(engine: Engine, load: KernelProfileBatch) -> dict[str, list[float]]:
     """Seconds, arithmetic and bytes for each kernel, in the fastest of some steps."""
     plan, steps, stage = plan_for(engine, load), [], engine.runner.stage
     programs = cast(Any, {stage.body: load.sequences * load.tokens, stage.head: load.sequences})
@@ -89,10 +89,10 @@ def main(model: ModelSettings, node: NodeSettings) -> None:
     print(f"Peaks: {peaks.flops / 1e9:.0f} GFLOP/s in {kind}, and {peaks.bytes_per_second / 1e9:.1f} GB/s")
     for position in (SHORT, LONG):
         loads = [
-            ProfiledBatchShape("A chunk", 1, engine.scheduler.chunk_budget.max_chunk_tokens, position),
-            ProfiledBatchShape("One stream", 1, 1, position),
+            KernelProfileBatch("A chunk", 1, engine.scheduler.chunk_budget.max_chunk_tokens, position),
+            KernelProfileBatch("One stream", 1, 1, position),
         ]
-        for load in [*loads, ProfiledBatchShape("16 streams", 16, 1, position)][: 3 if position == SHORT else 2]:
+        for load in [*loads, KernelProfileBatch("16 streams", 16, 1, position)][: 3 if position == SHORT else 2]:
             if load.position + load.tokens >= engine.max_tokens:
                 continue
             print(

@@ -35,7 +35,7 @@ from kv_transfer.send.sender import KvSender, SendStatus
 from kv_transfer.transport.data_connection import KvTransports
 from model_engine.backends.cpu.stores import CpuPagedKvStore
 from model_engine.cache.block_manager import BlockManager
-from model_engine.cache.kv_pool import KvPool
+from model_engine.cache.kv_pool import KvStorage
 from model_engine.cache.state import LayerCacheSpec
 from node_runtime.inbox import StepLoopInbox
 
@@ -51,7 +51,7 @@ class BenchTransferPeer:
         page_size = NodeSettings.page_size
         pages = TOKENS // page_size + 1
         self.blocks = BlockManager(pages, page_size, slots=2)
-        self.pool = KvPool({spec: CpuPagedKvStore(spec, pages, page_size) for spec in STATE}, page_size)
+        self.pool = KvStorage({spec: CpuPagedKvStore(spec, pages, page_size) for spec in STATE}, page_size)
         self.kv_endpoint = KvDialer(
             0, ClusterToken(os.environ["BATON_CLUSTER_TOKEN"]), KvTransports(TransportChoice(transport))
         )

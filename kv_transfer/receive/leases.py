@@ -15,7 +15,7 @@ from kv_transfer.manifest import KvHeadManifest, channels_between
 from kv_transfer.protocol import CommitKvMessage, ReserveKvMessage, TransferPlan, TransferReply
 from kv_transfer.receive.rank_receiver import KvReceiveProgress, RankKvReceiver
 from model_engine.cache.block_manager import BlockTable
-from model_engine.cache.kv_pool import KvPool
+from model_engine.cache.kv_pool import KvStorage
 from model_engine.cache.prefix_index import PrefixCacheIndex
 from model_engine.cache.state import PagesAndSlot
 
@@ -54,7 +54,7 @@ class LeaseTable:
     def __init__(
         self,
         manifest: KvHeadManifest,
-        pool: KvPool,
+        pool: KvStorage,
         index: PrefixCacheIndex,
         allocate: Callable[[int, list[int]], BlockTable | None],
         report: Callable[[KvStatus], None],

@@ -13,7 +13,7 @@ import xxhash
 from baton_common.protocol.messages import Transport
 from kv_transfer.manifest import KvChunkLayout, chunk_layout
 from kv_transfer.protocol import KvSegment, TransferPlan, TransferReply, kv_segments
-from model_engine.cache.kv_pool import KvPool
+from model_engine.cache.kv_pool import KvStorage
 from model_engine.cache.state import PagesAndSlot
 
 
@@ -36,7 +36,7 @@ class _IncomingChannel:
 
 
 class RankKvReceiver:
-    def __init__(self, pool: KvPool, rank: int, report: Callable[[KvReceiveProgress], None]) -> None:
+    def __init__(self, pool: KvStorage, rank: int, report: Callable[[KvReceiveProgress], None]) -> None:
         self.max_chunk_bytes = KvChunkLayout(pool.stores).max_chunk_bytes
         self._pool = pool
         self._rank = rank

@@ -17,7 +17,7 @@ from kv_transfer.send.outgoing_kv import OutgoingKv
 from kv_transfer.send.rank_sender import Checksums, KvDestination, KvDialer, RankKvSender, RankKvSendHandle
 from kv_transfer.transport import rpc
 from model_engine.cache.block_manager import BlockTable
-from model_engine.cache.kv_pool import KvPool
+from model_engine.cache.kv_pool import KvStorage
 from model_engine.scheduling.sequence import Sequence
 
 logger = logging.getLogger(__name__)
@@ -96,7 +96,7 @@ class KvSenderFactory:
     def __init__(
         self,
         manifest: KvHeadManifest,
-        pool: KvPool,
+        pool: KvStorage,
         create_sender: CreateSender,
         post: Callable[[Callable[[], None]], None],
     ) -> None:

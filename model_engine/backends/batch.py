@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from model_engine.cache.kv_pool import KvPool
+from model_engine.cache.kv_pool import KvStorage
 from model_engine.cache.state import Indices, LayerCacheSpec, LayerCacheStore, PagesAndSlot
 
 
@@ -35,7 +35,7 @@ class Batch:
     stores: Mapping[LayerCacheSpec, LayerCacheStore]
 
     @classmethod
-    def of(cls, chunks: Sequence[BatchChunk], pool: KvPool) -> "Batch":
+    def of(cls, chunks: Sequence[BatchChunk], pool: KvStorage) -> "Batch":
         block_tables = np.zeros((len(chunks), max(len(chunk.table.pages) for chunk in chunks)), np.int64)
         for row, chunk in zip(block_tables, chunks, strict=True):
             row[: len(chunk.table.pages)] = chunk.table.pages

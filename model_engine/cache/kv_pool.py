@@ -27,7 +27,7 @@ from model_engine.cache.state import (
 TILE = 32
 
 
-class KvPool:
+class KvStorage:
     def __init__(self, stores: Mapping[LayerCacheSpec, LayerCacheStore], page_size: int) -> None:
         self.stores = stores
         self.page_size = page_size

@@ -7,7 +7,7 @@ from baton_common.checkpoint import Checkpoint
 from baton_common.protocol.messages import ModelFingerprint
 from baton_common.settings import NodeSettings
 from model_engine.backends import create_backend
-from model_engine.cache.kv_pool import KvPool
+from model_engine.cache.kv_pool import KvStorage
 from model_engine.cache.state import LayerCacheSpec
 from model_engine.execution.build_digest import build_digest
 from model_engine.execution.pipeline_stage import PipelineStage
@@ -64,6 +64,6 @@ class ModelShard:
 
     def with_pool(self, size: KvPoolSize) -> PipelineStage:
         backend, counts = self._backend, {"pages": size.pages, "slot": size.slots}
-        pool = KvPool({spec: backend.store(spec, counts[spec.kind]) for spec in self.model.state}, backend.page_size)
+        pool = KvStorage({spec: backend.store(spec, counts[spec.kind]) for spec in self.model.state}, backend.page_size)
         hidden = self._checkpoint.config.get_text_config().hidden_size
         return PipelineStage(self.model, backend, pool, self._comm, hidden, self._checkpoint.vocab_size)

@@ -4,17 +4,17 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from baton_common.protocol.messages import RankTime
+from baton_common.protocol.messages import RankTotals
 from model_engine.backends.batch import Batch
 from model_engine.backends.interface import Backend, Tensor
-from model_engine.cache.kv_pool import KvPool
+from model_engine.cache.kv_pool import KvStorage
 from model_engine.models.interface import EmbeddingAndHead, Model
 from model_engine.parallel.communicator import Communicator, Stopwatch
 
 
 class PipelineStage:
     def __init__(
-        self, model: Model, backend: Backend, pool: KvPool, comm: Communicator, hidden: int, vocab_size: int
+        self, model: Model, backend: Backend, pool: KvStorage, comm: Communicator, hidden: int, vocab_size: int
     ) -> None:
         self.backend = backend
         self.pool = pool
@@ -29,9 +29,9 @@ class PipelineStage:
         self._own_inputs = deque[Tensor]()
 
     @property
-    def time(self) -> RankTime:
+    def time(self) -> RankTotals:
         communication_s = self.comm.communication.total_s
-        return RankTime(max(0.0, self.busy.total_s - communication_s), communication_s)
+        return RankTotals(max(0.0, self.busy.total_s - communication_s), communication_s)
 
     @contextmanager
     def working(self) -> Iterator[None]:

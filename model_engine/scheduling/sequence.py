@@ -18,7 +18,7 @@ from model_engine.cache.block_manager import BlockTable
 from model_engine.sampling.logits_processors import LogitsProcessor, logits_processors
 
 
-class SchedulingGate(Protocol):
+class SequenceGate(Protocol):
     """Something besides pages that a sequence must wait for, such as the encoder or a decode node's grant."""
 
     @property
@@ -48,7 +48,7 @@ class Sequence:
     priority: int
     arrived_at: float
     media_items: tuple[MediaItem, ...]
-    gates: list[SchedulingGate] = field(default_factory=list)
+    gates: list[SequenceGate] = field(default_factory=list)
     siblings: list["Sequence"] = field(default_factory=list)
     pending_logprobs: range = range(0)  # the prompt positions that still need a logprob
     table: BlockTable | None = None

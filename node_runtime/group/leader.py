@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from functools import partial
 from queue import Empty, SimpleQueue
 
-from baton_common.protocol.messages import RankTime
+from baton_common.protocol.messages import RankTotals
 from kv_transfer.protocol import TransferPlan, TransferReply
 from kv_transfer.receive.leases import FollowerReceivers
 from kv_transfer.receive.rank_receiver import KvReceiveProgress
@@ -41,7 +41,7 @@ class RankGroup(FollowerRanks, FollowerReceivers):
         self._links = {rank: link for rank, (_, link) in joined.items()}
         self._tp_group = [rank for rank in launch.layout.tp_group if rank in joined]
         self._shard_infos = {rank: Future[ShardInfo]() for rank in joined}
-        self._times = dict.fromkeys(joined, RankTime(0, 0))
+        self._times = dict.fromkeys(joined, RankTotals(0, 0))
         self._stage_progress = SimpleQueue[bool]()  # from the earlier stages; True once a batch has left the last
         self._barriers = {rank: deque[threading.Event]() for rank in joined}
         self._transfers = itertools.count()
@@ -65,7 +65,7 @@ class RankGroup(FollowerRanks, FollowerReceivers):
     def shard_infos(self) -> dict[int, ShardInfo]:
         return {rank: info.result() for rank, info in self._shard_infos.items()}
 
-    def times(self) -> dict[int, RankTime]:
+    def times(self) -> dict[int, RankTotals]:
         return dict(self._times)
 
     def allocate(self, size: KvPoolSize) -> None:

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from baton_common.net import sockets
 from baton_common.protocol.codec import Codec, ProtocolError
-from baton_common.protocol.messages import MAX_MESSAGE_BYTES, Address, RankTime
+from baton_common.protocol.messages import MAX_MESSAGE_BYTES, Address, RankTotals
 from kv_transfer.protocol import TransferPlan, TransferReply
 from kv_transfer.receive.rank_receiver import KvReceiveProgress
 from kv_transfer.send.rank_sender import KvDestination
@@ -141,7 +141,7 @@ class ShardLoaded:
 
 @dataclass(frozen=True, slots=True)
 class RankStepReport:
-    time: RankTime
+    time: RankTotals
     computed: bool = False  # this rank has finished a batch
     kind: Literal["progress"] = "progress"
 

@@ -19,7 +19,7 @@ from kv_transfer.send.rank_sender import KvDialer
 from kv_transfer.transport.data_connection import KvTransports
 from model_engine.backends.cpu.stores import CpuPagedKvStore, RecurrentStateStore
 from model_engine.cache.block_manager import BlockManager
-from model_engine.cache.kv_pool import KvPool
+from model_engine.cache.kv_pool import KvStorage
 from model_engine.cache.state import LayerCacheSpec
 from node_runtime.inbox import StepLoopInbox
 
@@ -63,7 +63,7 @@ class End:
             else RecurrentStateStore(spec, 4)
             for spec in STATE
         }
-        self.pool = KvPool(stores, self.page_size)
+        self.pool = KvStorage(stores, self.page_size)
         blocks.copy = self.pool.copy
         self.leases = LeaseTable(
             MANIFEST, self.pool, blocks.pages.index, blocks.allocate, self.reports.append, FollowerReceivers()

@@ -74,7 +74,7 @@ class RankInfo:
     kv_address: Address
 
 
-class RankTime(NamedTuple):
+class RankTotals(NamedTuple):
     """One rank's time, summed over all its steps. Waiting for another rank counts as communication."""
 
     compute_s: Seconds
@@ -141,7 +141,7 @@ class NodeLoad:
     preemptions: int = 0
     tokens_drafted: int = 0  # by speculative decoding, whether accepted or not
     inputs_encoded: int = 0  # image tiles and audio spectrograms
-    rank_times: tuple[RankTime, ...] = ()
+    rank_times: tuple[RankTotals, ...] = ()
     peak_memory: PeakMemory = PeakMemory()  # noqa: RUF009
 
 

@@ -13,7 +13,7 @@ from model_engine.backends.core_share import CoreShare
 from model_engine.backends.cpu.isa import has_dot_products, kernel_module
 from model_engine.backends.cpu.kernels import activations, attention, recurrence, rowwise, sampling
 from model_engine.backends.cpu.kernels.jit import Floats, KernelStepArgs
-from model_engine.backends.cpu.matmul_calls import CpuLinear, MatmulWeightPart, PendingSwiglu, split_matrix
+from model_engine.backends.cpu.matmul_calls import CpuLinear, KernelCallWeights, PendingSwiglu, split_matrix
 from model_engine.backends.cpu.packed_file import PackedWeightArray, PackedWeightFile
 from model_engine.backends.cpu.packing import PackedBiases, PackedKQuantMatrix, PackedMatrix, PackedVector
 from model_engine.backends.cpu.program import KernelCall, SymbolicTensor, TracedLayerStack, call_table
@@ -86,7 +86,7 @@ class CpuBackend:
         return self._matmul(split_matrix(stacked, self._weights.precision_of, self._matrix), biases)
 
     def swiglu(self, gate: WeightSpec, up: WeightSpec) -> Map:
-        return partial(PendingSwiglu, self._matmul([MatmulWeightPart(self._matrix((gate,), (up,)))]))
+        return partial(PendingSwiglu, self._matmul([KernelCallWeights(self._matrix((gate,), (up,)))]))
 
     def activation(self, kind: ActivationKind) -> Activation:
         def activate(x: SymbolicTensor, times: SymbolicTensor | None = None) -> SymbolicTensor:
@@ -186,7 +186,7 @@ class CpuBackend:
         self._weights.check(weight)
         return self._file.declare(PackedVector(weight))
 
-    def _matmul(self, submatrices: Iterable[MatmulWeightPart], biases: PackedWeightArray | None = None) -> CpuLinear:
+    def _matmul(self, submatrices: Iterable[KernelCallWeights], biases: PackedWeightArray | None = None) -> CpuLinear:
         return CpuLinear({each: self._file.declare(each.matrix) for each in submatrices}, biases, self._isa)
 
 

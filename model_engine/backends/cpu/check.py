@@ -10,7 +10,7 @@ from baton_common.settings import CpuIsa
 from model_engine.backends.batch import Batch
 from model_engine.backends.cpu.backend import attention_layer, packed_matrix
 from model_engine.backends.cpu.isa import has_dot_products, request_amx
-from model_engine.backends.cpu.matmul_calls import CpuLinear, MatmulWeightPart
+from model_engine.backends.cpu.matmul_calls import CpuLinear, KernelCallWeights
 from model_engine.backends.cpu.packed_file import PackedWeightArray
 from model_engine.backends.cpu.program import TracedLayerStack
 from model_engine.backends.cpu.stores import CpuPagedKvStore
@@ -62,5 +62,5 @@ def _matmul_layer(isa: CpuIsa, precision: WeightPrecision) -> Layer:
 
     matrix, packed = packed_matrix(isa, ((_MATRIX,),), precision, _GROUPS.get(precision, BLOCK)), PackedWeightArray(0)
     packed.array = matrix.pack(cast(WeightLoader, _RandomWeights()))
-    matmul = CpuLinear({MatmulWeightPart(matrix): packed}, None, isa)
+    matmul = CpuLinear({KernelCallWeights(matrix): packed}, None, isa)
     return lambda x, _: matmul(x)

@@ -23,7 +23,7 @@ _MAX_DEPTH = 2048
 _Stack: TypeAlias = tuple[WeightSpec, ...]
 
 
-class MatmulWeightPart(NamedTuple):
+class KernelCallWeights(NamedTuple):
     """The part of a matrix that one kernel call multiplies by."""
 
     matrix: PackedMatrix
@@ -33,7 +33,7 @@ class MatmulWeightPart(NamedTuple):
 
 def split_matrix(
     stacked: _Stack, precision_of: Callable[[WeightSpec], WeightPrecision], matrix_of: Callable[[_Stack], PackedMatrix]
-) -> Iterator[MatmulWeightPart]:
+) -> Iterator[KernelCallWeights]:
     """Splits by precision if all are quantized, and by depth so that the cache holds many rows of input."""
     stacks, column = [stacked], 0
     if all(precision_of(weight).is_quantized for weight in stacked):
@@ -44,7 +44,7 @@ def split_matrix(
         count = -(-whole.depth // _MAX_DEPTH) if whole.for_dot_products and whole.depth > whole.width else 1
         features, size = range(whole.depth), -(-whole.depth // (count * BLOCK)) * BLOCK
         for at in features[::size]:
-            yield MatmulWeightPart(
+            yield KernelCallWeights(
                 matrix_of(tuple(weight.columns(features[at : at + size]) for weight in stack)), at, column
             )
         column += whole.width
@@ -59,7 +59,7 @@ class PendingSwiglu(NamedTuple):
 
 @dataclass(frozen=True)
 class CpuLinear:
-    submatrices: dict[MatmulWeightPart, PackedWeightArray]
+    submatrices: dict[KernelCallWeights, PackedWeightArray]
     biases: PackedWeightArray | None
     isa: CpuIsa
 
