@@ -17,7 +17,7 @@ from external_node.choice_generator import ExternalChoiceRunner
 from external_node.concurrency_limit import ConcurrencyQueueKey, ExternalConcurrencyLimit
 from external_node.engine import ExternalEngine
 from external_node.engine_client import ExternalEngineLost
-from external_node.prefix_tracker import PrefixCacheEstimate
+from external_node.prefix_tracker import ExternalPrefixTracker
 from node_runtime.inbox import StepLoopInbox
 from node_runtime.link.outbox import ReportOutbox
 
@@ -46,7 +46,7 @@ class ExternalNode:
         self.max_sequences = min(settings.max_num_seqs, slots or settings.max_num_seqs)
         self._total_pages = self._pages_for(kv_tokens)
         self._slots = ExternalConcurrencyLimit(self.max_sequences, kv_tokens if slots else None, settings.page_size)
-        self._prefixes = PrefixCacheEstimate(0 if settings.no_prefix_cache else self._total_pages)
+        self._prefixes = ExternalPrefixTracker(0 if settings.no_prefix_cache else self._total_pages)
         self._compile = lru_cache(_CACHED_GRAMMARS)(partial(compile_grammar, vocabulary=engine.adapter.vocabulary))
         self._totals = ExternalWorkTally()
         self._attempts: dict[Attempt, tuple[ExternalAttemptTask, asyncio.Task[None]]] = {}

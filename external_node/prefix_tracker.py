@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 
 
-class PrefixCacheEstimate:
+class ExternalPrefixTracker:
     """Keeps the hashes of the most recently used pages, as many as the engine's KV cache has room for."""
 
     def __init__(self, capacity_pages: int) -> None:

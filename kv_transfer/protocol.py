@@ -15,7 +15,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from baton_common.protocol.codec import Codec
+from baton_common.protocol.codec import MessageCodec
 from baton_common.protocol.messages import Attempt, MediaItem
 from baton_common.protocol.prefix_hash import prefix_hash
 from kv_transfer.manifest import KvChannel, KvChunkLayout, KvHeadManifest
@@ -26,7 +26,7 @@ _TokenId = Annotated[int, Field(ge=0, lt=2**32)]
 
 
 @dataclass(frozen=True, slots=True)
-class KvPrefix:
+class TransferPrefix:
     """The leading tokens of one choice, whose KV is sent."""
 
     choice: int
@@ -34,28 +34,28 @@ class KvPrefix:
     hash: str
 
     @classmethod
-    def of(cls, sequence: Sequence, length: int) -> "KvPrefix":
+    def of(cls, sequence: Sequence, length: int) -> "TransferPrefix":
         return cls(
             sequence.choice, length, prefix_hash(sequence.token_ids[:length], sequence.cache_salt, sequence.media_items)
         )
 
     def begins(self, sequence: Sequence) -> bool:
         """Whether the log starts with this prefix, and has a token after it to compute."""
-        return self.length < len(sequence.token_ids) and self.hash == KvPrefix.of(sequence, self.length).hash
+        return self.length < len(sequence.token_ids) and self.hash == TransferPrefix.of(sequence, self.length).hash
 
 
 @dataclass(frozen=True, slots=True)
-class TransferPlan:
+class KvTransferContents:
     """Whose KV a transfer carries. A handoff has one prefix, and a migration one for each choice that has forked."""
 
     attempt: Attempt
-    prefixes: Annotated[tuple[KvPrefix, ...], Field(min_length=1)]
+    prefixes: Annotated[tuple[TransferPrefix, ...], Field(min_length=1)]
     common_tokens: NonNegativeInt = 0  # the prefixes are the same this far
 
 
 @dataclass(frozen=True, slots=True)
 class ReserveKvMessage:
-    plan: TransferPlan
+    plan: KvTransferContents
     manifest: KvHeadManifest
     # The first prefix in full, so that the receiver can look for it in its cache.
     token_ids: tuple[_TokenId, ...]
@@ -66,7 +66,7 @@ class ReserveKvMessage:
 @dataclass(frozen=True, slots=True)
 class CommitKvMessage:
     lease: str
-    plan: TransferPlan
+    plan: KvTransferContents
     checksums: tuple[str, ...]  # one for each channel
 
 
@@ -86,10 +86,10 @@ class TransferReply:
     reason: str = ""
 
 
-RESERVE = Codec[ReserveKvMessage](ReserveKvMessage)
-COMMIT = Codec[CommitKvMessage](CommitKvMessage)
-CANCEL = Codec[CancelKvMessage](CancelKvMessage)
-REPLY = Codec[TransferReply](TransferReply)
+RESERVE = MessageCodec[ReserveKvMessage](ReserveKvMessage)
+COMMIT = MessageCodec[CommitKvMessage](CommitKvMessage)
+CANCEL = MessageCodec[CancelKvMessage](CancelKvMessage)
+REPLY = MessageCodec[TransferReply](TransferReply)
 
 
 class KvSegment(NamedTuple):
@@ -97,7 +97,7 @@ class KvSegment(NamedTuple):
     positions: range | None  # None stands for the recurrent state
 
 
-def kv_segments(plan: TransferPlan, grant: TransferReply, layout: KvChunkLayout) -> Iterator[KvSegment]:
+def kv_segments(plan: KvTransferContents, grant: TransferReply, layout: KvChunkLayout) -> Iterator[KvSegment]:
     """Yields what a channel carries, in order. Both of its ends follow this, so chunks need no headers."""
     for index, prefix in enumerate(plan.prefixes):
         positions = range(grant.shared_tokens if index else grant.cached_tokens, prefix.length)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import NamedTuple
 
-from baton_common.protocol.messages import ModelFingerprint, RankTotals
+from baton_common.protocol.messages import ModelFingerprint, RankTimeTotals
 from model_engine.cache.kv_pool import KvStorage
 from model_engine.execution.model_runner import ModelRunner
 from model_engine.execution.model_shard import ShardInfo
@@ -60,7 +60,7 @@ class Engine:
     encoder_cache: EncoderCache = field(default_factory=EncoderCache)
     stages: int = 1
     shards: tuple[ShardInfo, ...] = ()  # by rank
-    rank_times: Callable[[], tuple[RankTotals, ...]] = tuple
+    rank_times: Callable[[], tuple[RankTimeTotals, ...]] = tuple
     in_flight: deque[_MicroBatch] = field(default_factory=deque, init=False)
 
     def step(

@@ -18,7 +18,7 @@ from baton_common.net.cluster_token import ClusterToken
 from baton_common.net.discovery import ConfigServerClient
 from baton_common.net.endpoint import HttpEndpoint
 from baton_common.net.listeners import is_loopback, kv_addresses, listen
-from baton_common.protocol.messages import Address, NodeInfo, RankInfo, RoleName
+from baton_common.protocol.messages import Address, NodeInfo, RankProcessInfo, RoleName
 from baton_common.settings import NodeSettings, SecuritySettings
 from baton_common.system import gc_tuning
 from baton_common.system.peak_memory import PeakMemorySampler
@@ -35,7 +35,7 @@ from model_engine.loader import load_engine
 from model_engine.parallel.communicator import RankLost
 from node_runtime.group.follower import FollowerRank
 from node_runtime.group.leader import RankGroup
-from node_runtime.group.protocol import RankDrainRequest, RankHello, ShutdownFollower
+from node_runtime.group.protocol import FollowerWantsDrain, RankHello, RankShutdown
 from node_runtime.group.rendezvous import RankLaunchInfo, Rendezvous
 from node_runtime.health_server import HealthServer
 from node_runtime.inbox import StepLoopInbox
@@ -107,12 +107,12 @@ class RankProcess:
     def follow(self) -> NoReturn:
         rendezvous = Rendezvous(self._launch, self._security)
         follower = FollowerRank(self._launch, link := rendezvous.join(self._hello))
-        with self._ending(lambda trouble: link.send(ShutdownFollower(trouble))):
+        with self._ending(lambda trouble: link.send(RankShutdown(trouble))):
             shard = ModelShard(self._checkpoint, self._settings, rendezvous.comm(self._device))
             rank_receiver = follower.set_up(shard, self._kv_endpoint)
             gc_tuning.freeze_after_startup()
             self._health.is_ready = lambda: True
-            signal.signal(signal.SIGTERM, lambda *_: follower.inbox.post(lambda: link.send(RankDrainRequest())))
+            signal.signal(signal.SIGTERM, lambda *_: follower.inbox.post(lambda: link.send(FollowerWantsDrain())))
             KvReceiver(self._hello.kv_address, self._kv_endpoint, follower.inbox, rank_receiver).start(self._listener)
             follower.run()
 
@@ -142,7 +142,7 @@ class RankProcess:
         own, blocks, tp = self._hello, engine.scheduler.blocks, self._settings.tp
         hellos = (group.hellos.get(rank, own) for rank in range(len(engine.shards)))
         ranks = tuple(
-            RankInfo(hello.host, hello.pid, shard.device, shard.layers, shard.weight_bytes, hello.kv_address)
+            RankProcessInfo(hello.host, hello.pid, shard.device, shard.layers, shard.weight_bytes, hello.kv_address)
             for hello, shard in zip(hellos, engine.shards, strict=True)
         )
         return NodeInfo(

@@ -8,9 +8,9 @@ from bisect import bisect_left
 from collections.abc import Callable, Collection, Container
 from functools import partial
 
-from baton_common.protocol.messages import Attempt, GenerateCommand, Handoff, KvStatus
+from baton_common.protocol.messages import Attempt, GenerateCommand, Handoff, KvTransferStatus
 from baton_common.settings import HandoffMode
-from kv_transfer.protocol import KvPrefix, TransferPlan
+from kv_transfer.protocol import KvTransferContents, TransferPrefix
 from kv_transfer.send.sender import KvSender, KvSenderFactory, SendStatus
 from model_engine.cache.block_manager import BlockTable
 from model_engine.scheduling.scheduler import Scheduler
@@ -28,7 +28,7 @@ class KvExportTask:
         self,
         handoff: Handoff,
         sequence: Sequence,
-        create_sender: Callable[[TransferPlan, dict[Sequence, BlockTable]], KvSender],
+        create_sender: Callable[[KvTransferContents, dict[Sequence, BlockTable]], KvSender],
         active: dict[Attempt, "KvExportTask"],
         window_tokens: int,
     ) -> None:
@@ -61,7 +61,7 @@ class KvExportTask:
     def on_admitted(self, table: BlockTable) -> None:
         sequence = self._sequence
         self._active[sequence.attempt] = self
-        plan = TransferPlan(sequence.attempt, (KvPrefix.of(sequence, sequence.common_tokens),))
+        plan = KvTransferContents(sequence.attempt, (TransferPrefix.of(sequence, sequence.common_tokens),))
         self.sender = self._create_sender(plan, {sequence: table.share()})
         self.send_computed()
 
@@ -135,4 +135,4 @@ class KvExportHook(StepLoopHook):
             return
         self.abort(attempt)
         if status != "committed":
-            self._emit(KvStatus(attempt, status))
+            self._emit(KvTransferStatus(attempt, status))

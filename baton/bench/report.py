@@ -11,7 +11,7 @@ from rich.table import Column, Table
 from baton.bench.settings import BenchLoadSettings
 from baton.bench.summary import Summary
 from baton.terminal.charts import Chart, Panels, print_chart
-from baton.terminal.result_files import ResultFiles
+from baton.terminal.result_files import BenchReportFiles
 from baton.terminal.text import duration, one_line
 from baton_common.scheduling.slo import SloLimits
 
@@ -35,7 +35,7 @@ _SPEEDS = {
 }
 
 
-def report(outputs: ResultFiles, load: BenchLoadSettings, limits: SloLimits, summaries: list[Summary]) -> None:
+def report(outputs: BenchReportFiles, load: BenchLoadSettings, limits: SloLimits, summaries: list[Summary]) -> None:
     chart = Chart([(each["name"], each["rate"] or 0, each) for each in summaries], "Requests a second", _PANELS)
     _print_table(outputs.console, summaries)
     outputs.save(FORMAT_VERSION, {"load": load.describe(), "limits": asdict(limits), "results": summaries}, chart)

@@ -11,7 +11,7 @@ import typer
 
 from baton.bench.settings import BenchLoadSettings
 from baton.bench.target import BenchTarget
-from baton.cli.passthrough import PassthroughCommand
+from baton.cli.passthrough import PassthroughCliCommand
 from baton.cli.target import ApiClientSettings, LocalClusterSettings, master_url, model_argument
 from baton.flags import option, with_settings
 from baton.terminal.files import json_object
@@ -23,7 +23,7 @@ JsonFile = Annotated[Path | None, option("output", "FILE", "Also write the resul
 PlotFile = Annotated[Path | None, option("plot", "FILE", "Also plot the curves, as .png, .svg or .pdf.")]
 
 
-@app.command(rich_help_panel="Use a cluster", cls=PassthroughCommand)
+@app.command(rich_help_panel="Use a cluster", cls=PassthroughCliCommand)
 @with_settings
 def bench(
     load: BenchLoadSettings,
@@ -45,9 +45,9 @@ def bench(
     """Measure the TTFT, ITL, throughput and goodput of any OpenAI-compatible server."""
     from baton.bench.report import report
     from baton.bench.runner import BenchRun
-    from baton.terminal.result_files import ResultFiles
+    from baton.terminal.result_files import BenchReportFiles
 
-    loads, outputs = load.loads(), ResultFiles(json_file, plot_file)
+    loads, outputs = load.loads(), BenchReportFiles(json_file, plot_file)
     bodies = [json_object(body, "--extra-body") for body in extra_bodies or ["{}"]]
     with ExitStack() as stack:
         servers = urls or [f"baton={stack.enter_context(master_url(None, model, launch, connection.api_key))}"]

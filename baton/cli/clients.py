@@ -9,7 +9,7 @@ from typing import Annotated, cast
 import typer
 
 from baton import LLM, AsyncLLM, Options
-from baton.cli.passthrough import PassthroughCommand
+from baton.cli.passthrough import PassthroughCliCommand
 from baton.cli.target import MODEL_HELP, ApiClientSettings, LocalClusterSettings, MasterUrl, master_url, model_argument
 from baton.client.batches import RETRY_TIMEOUT_S
 from baton.client.options import Messages
@@ -42,7 +42,7 @@ class CliSamplingSettings:
         return cast(Options, {**asdict(self), "json_schema": schema})
 
 
-@app.command(rich_help_panel=_PANEL, cls=PassthroughCommand)
+@app.command(rich_help_panel=_PANEL, cls=PassthroughCliCommand)
 @with_settings
 def chat(
     sampling: CliSamplingSettings,
@@ -60,7 +60,7 @@ def chat(
         run_chat(LLM(model if url else None, url=master, **asdict(connection)), system, options)
 
 
-@app.command(rich_help_panel=_PANEL, cls=PassthroughCommand)
+@app.command(rich_help_panel=_PANEL, cls=PassthroughCliCommand)
 @with_settings
 def generate(
     sampling: CliSamplingSettings,
@@ -84,7 +84,7 @@ def generate(
     """Complete one prompt and print the text, or a file of prompts and print JSON Lines."""
     from baton.terminal.batch import StdoutResultWriter, run_batch
     from baton.terminal.output_file import ResultFileWriter
-    from baton.terminal.prompts import PromptChatWrapper, read_prompts
+    from baton.terminal.prompts import CliChatMessageBuilder, read_prompts
 
     if prompt is not None and file is not None:
         raise SetupError("Give a PROMPT or --input, not both.")
@@ -92,7 +92,7 @@ def generate(
         raise SetupError("Give a PROMPT, --input FILE, or a prompt on standard input.")
     if output is not None and file is None:
         raise SetupError("--output keeps the answers to --input; for one prompt, redirect standard output.")
-    prompt_format, options = PromptChatWrapper(as_chat, system), sampling.options()
+    prompt_format, options = CliChatMessageBuilder(as_chat, system), sampling.options()
     if file is not None:
         lines = read_prompts(file, prompt_format, options)
         results = StdoutResultWriter(lines) if output is None or str(output) == "-" else ResultFileWriter(output, lines)
@@ -118,7 +118,7 @@ async def _generate_one(llm: AsyncLLM, prompt: str | Messages, options: Options)
         warn("The model added nothing to the prompt; give --chat to have it answer the prompt.")
 
 
-@app.command(rich_help_panel=_PANEL, cls=PassthroughCommand)
+@app.command(rich_help_panel=_PANEL, cls=PassthroughCliCommand)
 @with_settings
 def status(
     connection: ApiClientSettings,

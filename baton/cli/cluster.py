@@ -10,7 +10,7 @@ import typer
 
 from baton import unused_flags
 from baton.cli.node import ROLE_HELP, add_node_commands
-from baton.cli.passthrough import PassthroughCommand
+from baton.cli.passthrough import PassthroughCliCommand
 from baton.cli.peers import call_master, config_server_endpoint
 from baton.cli.startup import init_process
 from baton.flags import checked_secret, option, with_settings
@@ -48,7 +48,7 @@ def _count(role: str) -> Any:
     return option(role, "N", f"Number of {role} nodes.", min=0)
 
 
-@app.command(rich_help_panel=_PANEL, cls=PassthroughCommand)
+@app.command(rich_help_panel=_PANEL, cls=PassthroughCliCommand)
 @with_settings
 def serve(
     model: ModelSettings,

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from baton import unused_flags
-from baton.cli.passthrough import PassthroughCommand
+from baton.cli.passthrough import PassthroughCliCommand
 from baton.cli.peers import config_server_endpoint, master_endpoints, with_local_token
 from baton.cli.startup import init_process
 from baton.flags import option, with_settings
@@ -40,7 +40,7 @@ def add_node_commands(app: typer.Typer, panel: str) -> None:
         command = with_settings(_run_node, role=role, backend=EngineChoiceSettings(EngineKind.BATON))
         app.command(role, help=ROLE_HELP[role], rich_help_panel=panel)(command)
     command = with_settings(_run_node, role="unified")
-    app.command("unified", help=ROLE_HELP["unified"], rich_help_panel=panel, cls=PassthroughCommand)(command)
+    app.command("unified", help=ROLE_HELP["unified"], rich_help_panel=panel, cls=PassthroughCliCommand)(command)
 
 
 def _run_node(

@@ -10,7 +10,7 @@ from baton.flags import flag_name, variable_name
 from baton_common.settings import EngineChoiceSettings
 
 
-class PassthroughCommand(TyperCommand):
+class PassthroughCliCommand(TyperCommand):
     """As in any command, `--` may also escape a MODEL or PROMPT, so the first word after it can be that argument."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:

@@ -37,9 +37,9 @@ def profile(
 ) -> None:
     """Measure a node's prefill and decode speed, as a profile for `baton plan`."""
     from baton.plan.profile import FORMAT_VERSION, measure_profile, send_profiling_load
-    from baton.terminal.result_files import ResultFiles
+    from baton.terminal.result_files import BenchReportFiles
 
-    outputs = ResultFiles(json_file)
+    outputs = BenchReportFiles(json_file)
     with master_url(url, model, launch, connection.api_key) as master:
         server = connection.server_at(master)
         if not no_load:
@@ -69,13 +69,13 @@ def plan(
     from baton.plan.profile import read_profile
     from baton.plan.sweep import sweep
     from baton.terminal.charts import print_chart
-    from baton.terminal.result_files import ResultFiles
+    from baton.terminal.result_files import BenchReportFiles
 
     if not (traffic.trace or traffic.rate):
         raise SetupError("Give a load: --trace FILE, or --rate with --prompt-tokens and --output-tokens.")
     if not traffic.trace:
         traffic = replace(traffic, requests=traffic.requests or _POISSON_REQUESTS)
-    node, outputs = read_profile(profile_file), ResultFiles(json_file, plot_file)
+    node, outputs = read_profile(profile_file), BenchReportFiles(json_file, plot_file)
     chosen = _splits(_listed(nodes), _listed(splits), balanced=routing.auto_balance)
     loads = traffic.loads().items()
     cases = [SimulationCase(split, *load, node, routing, not no_prefix_cache) for load in loads for split in chosen]

@@ -9,7 +9,7 @@ from typing import Literal, Self, Unpack, overload
 
 from baton.client.answers import final_result, stream_request
 from baton.client.api_client import ApiClient
-from baton.client.batches import Retrier, run_all
+from baton.client.batches import ClientRetrier, run_all
 from baton.client.errors import BatonError
 from baton.client.local import LocalCluster
 from baton.client.options import ClientApiCall, Messages, Options, Prompt, chat_request, completion_request, request_for
@@ -131,7 +131,7 @@ class AsyncLLM:
                 if not return_errors:
                     raise BatonError(f"Prompt {index}: {outcome}", outcome.status, outcome.code) from outcome
 
-        await run_all((partial(attempt, request) for request in requests), Retrier(), on_end)
+        await run_all((partial(attempt, request) for request in requests), ClientRetrier(), on_end)
         return [outcomes[index] for index in range(len(requests))]
 
     async def get_stats(self) -> Stats:

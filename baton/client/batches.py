@@ -15,7 +15,7 @@ _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 8.0
 _BUSY = "queue_full", "too_many_connections"  # the master is alive, so these are retried without a time limit
 
 
-class Retrier:
+class ClientRetrier:
     """Gives a job up once it has paused for `timeout_s` in all, and no other job has been answered meanwhile.
 
     The time that an attempt takes does not count, so a long answer may be cut by one restart and then by another.
@@ -56,7 +56,7 @@ class Retrier:
 
 
 async def run_all(
-    jobs: Iterable[Callable[[], Awaitable[T]]], retrier: Retrier, on_end: Callable[[int, T | BatonError], None]
+    jobs: Iterable[Callable[[], Awaitable[T]]], retrier: ClientRetrier, on_end: Callable[[int, T | BatonError], None]
 ) -> None:
     """`on_end` gets a job's index and outcome the moment that it ends. If it raises, the other jobs are cancelled."""
     remaining = enumerate(jobs)

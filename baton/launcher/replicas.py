@@ -18,7 +18,7 @@ class NoHostCapacity(SetupError):
 
 
 @dataclass(frozen=True, eq=False)
-class NodeReplica:
+class SupervisedNode:
     """A node that should exist. It outlives restarts, and keeps its first role even if its node switches role."""
 
     role: RoleName
@@ -52,8 +52,8 @@ class NodeProcessHandle(Protocol):
 
 
 class HostProvider(Protocol):
-    def require_capacity(self, starting: Sequence[NodeReplica], stopping: Sequence[NodeReplica]) -> None:
+    def require_capacity(self, starting: Sequence[SupervisedNode], stopping: Sequence[SupervisedNode]) -> None:
         """Raises `NoHostCapacity` unless `starting` could start once `stopping` have gone."""
 
-    def start(self, starting: Sequence[NodeReplica], replicas: Sequence[NodeReplica]) -> list[NodeProcessHandle]:
+    def start(self, starting: Sequence[SupervisedNode], replicas: Sequence[SupervisedNode]) -> list[NodeProcessHandle]:
         """Starts all of `starting`, or raises and starts none. `replicas` is the whole cluster, including them."""

@@ -21,7 +21,7 @@ from baton.launcher.placement.local_hosts import LocalHostProvider
 from baton.launcher.replicas import HostProvider
 from baton.launcher.settings import RaySettings, RoleParallelSettings
 from baton.launcher.supervision.master_process import MasterProcess
-from baton.launcher.supervision.replica_set import ReplicaSet
+from baton.launcher.supervision.replica_set import SupervisedNodeSet
 from baton.launcher.supervision.supervisor import Supervisor, pair_or_unified
 from baton.launcher.token_file import publishing_token
 from baton.launcher.welcome import is_ready, welcome
@@ -125,7 +125,7 @@ def run_cluster(
         layout, counts = ReplicaPlacer(node, per_role, backend), counts or expected
 
         logger.info("starting a master and %s", describe_counts(counts))
-        replica_set = stack.enter_context(closing(ReplicaSet(hosts)))
+        replica_set = stack.enter_context(closing(SupervisedNodeSet(hosts)))
         fd = listener.fileno()
         command = child("master", master_model, master, tls, flags=[f"--listen-fd={fd}"], inherited=(fd,))
         master_process = stack.enter_context(MasterProcess(command, sum(counts.values())))

@@ -16,7 +16,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from baton import BatonError, Result
 from baton.client.answers import final_result, stream_request
 from baton.client.api_client import ApiClient
-from baton.client.batches import Retrier, run_all
+from baton.client.batches import ClientRetrier, run_all
 from baton.client.errors import TransientError
 from baton.client.options import request_for
 from baton.terminal.output_file import Record, ResultFileWriter
@@ -83,7 +83,7 @@ class _PromptFileRun:
         self._server = server
         self._output = output
         self._retry_timeout_s = retry_timeout_s
-        self._retrier = Retrier(retry_timeout_s, lambda error: warn(f"{error} Trying again."))
+        self._retrier = ClientRetrier(retry_timeout_s, lambda error: warn(f"{error} Trying again."))
         self._failed = 0
 
     async def run(self, model: str | None) -> int:

@@ -15,7 +15,7 @@ _TABLE_SUFFIXES = ".csv", ".tsv", ".xlsx", ".xls", ".ods", ".parquet"
 
 
 @dataclass(frozen=True)
-class PromptChatWrapper:
+class CliChatMessageBuilder:
     as_chat: bool
     system: str | None
 
@@ -37,7 +37,7 @@ class PromptFileLine:
         return cast(int, self.labels["line"])
 
 
-def read_prompts(path: Path, prompt_format: PromptChatWrapper, options: Options) -> list[PromptFileLine]:
+def read_prompts(path: Path, prompt_format: CliChatMessageBuilder, options: Options) -> list[PromptFileLine]:
     """Without a JSON suffix, a file is still taken as JSON Lines if its first line, or most lines, look like it."""
     if path.suffix.lower() in _TABLE_SUFFIXES:  # its header, quotes and other columns would pass for prompts
         raise SetupError(f"Cannot read {path}: it is a table. Save it as JSON Lines, or as text with a prompt a line.")
@@ -60,7 +60,7 @@ def read_prompts(path: Path, prompt_format: PromptChatWrapper, options: Options)
     return lines
 
 
-def _fill(line: PromptFileLine, fields: dict[str, Any], prompt_format: PromptChatWrapper) -> None:
+def _fill(line: PromptFileLine, fields: dict[str, Any], prompt_format: CliChatMessageBuilder) -> None:
     fields = {name: value for name, value in fields.items() if value is not None}
     if "id" in fields:
         line.labels["id"] = fields.pop("id")

@@ -13,7 +13,7 @@ from baton.terminal.charts import Chart, ChartImage
 from baton_common.errors import SetupError
 
 
-class ResultFiles:
+class BenchReportFiles:
     def __init__(self, json_file: Path | None, plot_file: Path | None = None) -> None:
         """Checks the paths before the work begins, so that no run is lost to a wrong one."""
         self._json_file = json_file

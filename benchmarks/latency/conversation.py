@@ -15,7 +15,7 @@ OPENING_TOKENS, MESSAGE_TOKENS, OUTPUT_TOKENS = 1700, 25, 50  # so that the last
 _REPORT_S = 0.5  # time for the nodes' last reports to reach the master
 
 
-class ChatTurnMeasurement(NamedTuple):
+class BenchTurnMeasurement(NamedTuple):
     ttft_s: float
     computed_tokens: float
     sent_bytes: float
@@ -27,14 +27,14 @@ def work_done(url: str) -> tuple[float, float]:
     return metric_total(metrics, "baton_tokens_computed_total"), metric_total(metrics, "baton_kv_transfer_bytes_total")
 
 
-def take_turn(url: str, history: list[int]) -> tuple[ChatTurnMeasurement, list[int]]:
+def take_turn(url: str, history: list[int]) -> tuple[BenchTurnMeasurement, list[int]]:
     before = work_done(url)
     result = LLM(url=url).generate(history, max_tokens=OUTPUT_TOKENS, ignore_eos=True, temperature=0)
     computed, sent = (now - then for now, then in zip(work_done(url), before, strict=True))
-    return ChatTurnMeasurement(result.ttft_s, computed - (OUTPUT_TOKENS - 1), sent), result.token_ids
+    return BenchTurnMeasurement(result.ttft_s, computed - (OUTPUT_TOKENS - 1), sent), result.token_ids
 
 
-def last_turns(warm_url: str, cold_url: str) -> tuple[ChatTurnMeasurement, ChatTurnMeasurement]:
+def last_turns(warm_url: str, cold_url: str) -> tuple[BenchTurnMeasurement, BenchTurnMeasurement]:
     history = random.choices(range(1000, 40000), k=OPENING_TOKENS)
     for _ in range(TURNS - 1):
         history += take_turn(warm_url, history)[1] + random.choices(range(1000, 40000), k=MESSAGE_TOKENS)

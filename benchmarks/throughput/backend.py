@@ -14,13 +14,13 @@ from baton.bench.target import BenchTarget
 from baton_common.net.endpoint import CALL_ERRORS, HttpEndpoint
 from baton_common.system.host import usable_cores
 from benchmarks.cluster import baton_target, free_address, target_at
-from benchmarks.throughput.speed import SpeedBenchWorkload, measure
+from benchmarks.throughput.speed import ThroughputBenchLoad, measure
 
 ROUNDS, SLOTS, KV_TOKENS = 5, 16, 32768
 PREFILL, ONE, MANY = (
-    SpeedBenchWorkload(1, 512, 1, 3),
-    SpeedBenchWorkload(1, 32, 64, 3),
-    SpeedBenchWorkload(SLOTS, 16, 64, 1),
+    ThroughputBenchLoad(1, 512, 1, 3),
+    ThroughputBenchLoad(1, 32, 64, 3),
+    ThroughputBenchLoad(SLOTS, 16, 64, 1),
 )
 
 

@@ -79,7 +79,7 @@ class ScriptedNode:
         await self._socket.send(messages.REPORT.encode(NodeReport(_LOAD, tuple(tokens))))
 
 
-class TokenCountingClients:
+class RelayBenchClients:
     """Streaming clients that only count events, so that they leave the master a core."""
 
     def __init__(self) -> None:
@@ -111,7 +111,7 @@ class TokenCountingClients:
 
 
 class _SseEventCounter(asyncio.Protocol):
-    def __init__(self, clients: TokenCountingClients) -> None:
+    def __init__(self, clients: RelayBenchClients) -> None:
         self._clients = clients
         self._tail = b""
 
@@ -151,7 +151,7 @@ def is_alive(address: Address) -> bool:
 
 
 async def timed(
-    server: BenchServerProcess, clients: TokenCountingClients, tokens: int, work: Awaitable[object]
+    server: BenchServerProcess, clients: RelayBenchClients, tokens: int, work: Awaitable[object]
 ) -> _Result:
     began_at, spent_s = perf_counter(), server.cpu_s
     await work
@@ -167,13 +167,13 @@ async def relay(master: BenchServerProcess, node: ScriptedNode, streams: int, to
             await clients.wait_for((number - ahead + 1) * streams)
             await node.step(number)
 
-    clients = TokenCountingClients()
+    clients = RelayBenchClients()
     await asyncio.gather(node.start(streams), clients.send_requests(master.address, streams, tokens))
     return await timed(master, clients, streams * tokens, emit())
 
 
 async def stream(bare: BenchServerProcess, streams: int, tokens: int) -> _Result:
-    clients = TokenCountingClients()
+    clients = RelayBenchClients()
     return await timed(bare, clients, streams * tokens, clients.send_requests(bare.address, streams, tokens))
 
 

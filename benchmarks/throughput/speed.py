@@ -19,7 +19,7 @@ CLUSTERS = {
 }
 
 
-class SpeedBenchWorkload(NamedTuple):
+class ThroughputBenchLoad(NamedTuple):
     streams: int
     prompt_tokens: int
     output_tokens: int
@@ -30,14 +30,14 @@ class SpeedBenchWorkload(NamedTuple):
 
 
 LOADS = (
-    SpeedBenchWorkload(1, 512, 1, 7),
-    SpeedBenchWorkload(1, 32, 64, 7),
-    SpeedBenchWorkload(16, 16, 64, 5),
-    SpeedBenchWorkload(1, 4096, 64, 3),
+    ThroughputBenchLoad(1, 512, 1, 7),
+    ThroughputBenchLoad(1, 32, 64, 7),
+    ThroughputBenchLoad(16, 16, 64, 5),
+    ThroughputBenchLoad(1, 4096, 64, 3),
 )
 
 
-def measure(targets: list[BenchTarget], load: SpeedBenchWorkload) -> list[Summary]:
+def measure(targets: list[BenchTarget], load: ThroughputBenchLoad) -> list[Summary]:
     benchmark = BenchRun(targets, {None: [BenchRequest(0, load.prompt_tokens, load.output_tokens)] * load.streams})
     asyncio.run(benchmark.run(None, load.rounds, None))
     summaries = benchmark.summaries(SloLimits())

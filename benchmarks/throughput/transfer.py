@@ -22,11 +22,11 @@ import numpy as np
 
 from baton_common.net import sockets
 from baton_common.net.cluster_token import ClusterToken
-from baton_common.protocol.messages import Address, Attempt, KvStatus, ModelFingerprint
+from baton_common.protocol.messages import Address, Attempt, KvTransferStatus, ModelFingerprint
 from baton_common.protocol.prefix_hash import prefix_hash
 from baton_common.settings import NodeSettings, TransportChoice
 from kv_transfer.manifest import KvChunkLayout, KvHeadManifest
-from kv_transfer.protocol import KvPrefix, ReserveKvMessage, TransferPlan
+from kv_transfer.protocol import KvTransferContents, ReserveKvMessage, TransferPrefix
 from kv_transfer.receive.leases import FollowerReceivers, LeaseTable
 from kv_transfer.receive.receiver import KvReceiver
 from kv_transfer.send.outgoing_kv import OutgoingKv
@@ -63,7 +63,7 @@ class BenchTransferPeer:
 
         def send() -> None:
             salt, milestones = secrets.token_hex(8), SimpleQueue[SendStatus]()
-            plan = TransferPlan(Attempt(salt, 0, 0), (KvPrefix(0, TOKENS, prefix_hash(token_ids, salt)),))
+            plan = KvTransferContents(Attempt(salt, 0, 0), (TransferPrefix(0, TOKENS, prefix_hash(token_ids, salt)),))
             request, outgoing = (
                 ReserveKvMessage(plan, MANIFEST, token_ids, salt),
                 OutgoingKv(plan, self.pool, [table], lambda: None),
@@ -76,7 +76,7 @@ class BenchTransferPeer:
         return send
 
     def receive(self, listener: socket.socket, transport: str) -> NoReturn:
-        def report(status: KvStatus) -> None:
+        def report(status: KvTransferStatus) -> None:
             if status.state == "ready":
                 assert (status.size_bytes, status.transport) == (SIZE_BYTES, transport)
                 leases.release(status.attempt)

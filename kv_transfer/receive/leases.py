@@ -9,10 +9,10 @@ commit.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from baton_common.protocol.messages import Address, Attempt, KvStatus
+from baton_common.protocol.messages import Address, Attempt, KvTransferStatus
 from baton_common.protocol.prefix_hash import PageHashes, prefix_hash
 from kv_transfer.manifest import KvHeadManifest, channels_between
-from kv_transfer.protocol import CommitKvMessage, ReserveKvMessage, TransferPlan, TransferReply
+from kv_transfer.protocol import CommitKvMessage, KvTransferContents, ReserveKvMessage, TransferReply
 from kv_transfer.receive.rank_receiver import KvReceiveProgress, RankKvReceiver
 from model_engine.cache.block_manager import BlockTable
 from model_engine.cache.kv_pool import KvStorage
@@ -25,7 +25,7 @@ class FollowerReceivers:
 
     addresses: tuple[Address | None, ...] = (None,)  # their KV ports by rank, with None for the leader
 
-    def expect(self, plan: TransferPlan, grant: TransferReply, tables: Sequence[PagesAndSlot]) -> None:
+    def expect(self, plan: KvTransferContents, grant: TransferReply, tables: Sequence[PagesAndSlot]) -> None:
         pass
 
     def forget(self, lease_id: str) -> None:
@@ -38,7 +38,7 @@ class FollowerReceivers:
 @dataclass(eq=False)
 class Lease:
     id: str
-    plan: TransferPlan
+    plan: KvTransferContents
     tables: list[BlockTable]  # one for each prefix
     hashes: list[str]  # of the first prefix's pages
     channels: int
@@ -57,7 +57,7 @@ class LeaseTable:
         pool: KvStorage,
         index: PrefixCacheIndex,
         allocate: Callable[[int, list[int]], BlockTable | None],
-        report: Callable[[KvStatus], None],
+        report: Callable[[KvTransferStatus], None],
         followers: FollowerReceivers,
     ) -> None:
         self.manifest = manifest
@@ -88,14 +88,14 @@ class LeaseTable:
         self.by_attempt[plan.attempt] = Lease(lease_id, plan, tables, hashes, len(channels))
         for rank_receiver in (self.rank_receiver, self.followers):
             rank_receiver.expect(plan, grant, tables)
-        self._report(KvStatus(plan.attempt, "receiving"))
+        self._report(KvTransferStatus(plan.attempt, "receiving"))
         return grant
 
     def record_progress(self, progress: KvReceiveProgress) -> None:
         if lease := self._uncommitted(progress.lease):
             lease.progress_by_channel[progress.channel] = progress
             if progress.size_bytes:
-                self._report(KvStatus(lease.plan.attempt, "receiving"))
+                self._report(KvTransferStatus(lease.plan.attempt, "receiving"))
 
     def commit(self, request: CommitKvMessage) -> TransferReply:
         if (lease := self._uncommitted(request.lease)) is None:
@@ -114,7 +114,7 @@ class LeaseTable:
         self._close(lease)
         lease.tables[0].publish(lease.hashes)
         transport = max(finished, key=lambda progress: progress.size_bytes).transport
-        self._report(KvStatus(lease.plan.attempt, "ready", lease.received_bytes, transport))
+        self._report(KvTransferStatus(lease.plan.attempt, "ready", lease.received_bytes, transport))
         return TransferReply("committed")
 
     def cancel(self, lease_id: str) -> None:
@@ -125,7 +125,7 @@ class LeaseTable:
         for attempt, lease in reversed(self.by_attempt.items()):
             if not lease.committed:
                 self.release(attempt)
-                self._report(KvStatus(attempt, "busy"))
+                self._report(KvTransferStatus(attempt, "busy"))
                 return True
         return False
 

@@ -12,7 +12,7 @@ import xxhash
 
 from baton_common.protocol.messages import Transport
 from kv_transfer.manifest import KvChunkLayout, chunk_layout
-from kv_transfer.protocol import KvSegment, TransferPlan, TransferReply, kv_segments
+from kv_transfer.protocol import KvSegment, KvTransferContents, TransferReply, kv_segments
 from model_engine.cache.kv_pool import KvStorage
 from model_engine.cache.state import PagesAndSlot
 
@@ -43,7 +43,7 @@ class RankKvReceiver:
         self._report = report
         self._by_lease: dict[str, dict[int, _IncomingChannel]] = {}
 
-    def expect(self, plan: TransferPlan, grant: TransferReply, tables: Sequence[PagesAndSlot]) -> None:
+    def expect(self, plan: KvTransferContents, grant: TransferReply, tables: Sequence[PagesAndSlot]) -> None:
         rank_receiver = self._by_lease[grant.lease] = {}
         for number, channel in enumerate(grant.channels):
             if channel.target == self._rank:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from kv_transfer.manifest import KvChannel, KvChunkLayout, chunk_layout
-from kv_transfer.protocol import TransferPlan, TransferReply, kv_segments
+from kv_transfer.protocol import KvTransferContents, TransferReply, kv_segments
 from model_engine.cache.kv_pool import FrozenSlotState, KvStorage
 from model_engine.cache.state import PagesAndSlot
 
@@ -16,7 +16,11 @@ class OutgoingKv:
     """The step loop calls `offer` and `release`, while the channels' threads read `chunks`."""
 
     def __init__(
-        self, plan: TransferPlan, pool: KvStorage, tables: Sequence[PagesAndSlot], release_tables: Callable[[], None]
+        self,
+        plan: KvTransferContents,
+        pool: KvStorage,
+        tables: Sequence[PagesAndSlot],
+        release_tables: Callable[[], None],
     ) -> None:
         self.plan = plan
         self.tables = tables

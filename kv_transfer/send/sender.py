@@ -12,7 +12,7 @@ from baton_common.protocol.codec import ProtocolError
 from baton_common.protocol.messages import Handoff, MigrateCommand
 from kv_transfer import protocol
 from kv_transfer.manifest import KvHeadManifest
-from kv_transfer.protocol import CancelKvMessage, CommitKvMessage, ReserveKvMessage, TransferPlan, TransferReply
+from kv_transfer.protocol import CancelKvMessage, CommitKvMessage, KvTransferContents, ReserveKvMessage, TransferReply
 from kv_transfer.send.outgoing_kv import OutgoingKv
 from kv_transfer.send.rank_sender import Checksums, KvDestination, KvDialer, RankKvSender, RankKvSendHandle
 from kv_transfer.transport import rpc
@@ -103,7 +103,7 @@ class KvSenderFactory:
         self._manifest, self._pool, self._create_sender, self._post = manifest, pool, create_sender, post
 
     def create(
-        self, plan: TransferPlan, tables: dict[Sequence, BlockTable], to: Handoff | MigrateCommand, notify: Notify
+        self, plan: KvTransferContents, tables: dict[Sequence, BlockTable], to: Handoff | MigrateCommand, notify: Notify
     ) -> KvSender:
         """The sender takes over the tables, and releases them. `notify` is called on the step loop's thread."""
 

@@ -21,13 +21,13 @@ from typing import TypeAlias
 from pydantic import PositiveInt
 
 from baton_common.net import sockets
-from baton_common.protocol.codec import Codec, ProtocolError
+from baton_common.protocol.codec import MessageCodec, ProtocolError
 from baton_common.protocol.messages import Transport
 from baton_common.settings import TransportChoice
 from kv_transfer.transport.nixl_agent import POLL_S, NixlOffer
 from kv_transfer.transport.ring_buffer import (
-    RingBuffer,
-    RingBufferPool,
+    KvRingBuffer,
+    KvRingBufferPool,
     SharedRingAddress,
     open_shared_ring,
     ring_bytes,
@@ -51,13 +51,13 @@ class _KvChannelHello:
     nixl: NixlOffer | None = None
 
 
-_HELLO = Codec[_KvChannelHello](_KvChannelHello)
+_HELLO = MessageCodec[_KvChannelHello](_KvChannelHello)
 
 
 class KvTransports:
     def __init__(self, choice: TransportChoice) -> None:
         self._choice = choice
-        self._rings = RingBufferPool()
+        self._rings = KvRingBufferPool()
         if choice is TransportChoice.NIXL:  # so that a node which cannot use it does not start
             with self._rings.borrow(ring_bytes(0)) as ring:
                 ring.agent.progress()
@@ -125,7 +125,7 @@ class KvTransports:
 class KvChunkWriter:
     """To send a chunk, get its memory from `room`, fill that, and call `send`."""
 
-    def __init__(self, connection: socket.socket, ring: RingBuffer, transport: str) -> None:
+    def __init__(self, connection: socket.socket, ring: KvRingBuffer, transport: str) -> None:
         self._connection = connection
         self._ring = ring
         self._transport = transport

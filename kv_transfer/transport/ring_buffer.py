@@ -49,7 +49,7 @@ def _create_memfd(name: str) -> int:
     return int(descriptor)
 
 
-class RingBuffer:
+class KvRingBuffer:
     def __init__(self, size_bytes: int) -> None:
         self.address: SharedRingAddress | None = None
         with suppress(AttributeError, OSError):
@@ -67,20 +67,20 @@ class RingBuffer:
         return NixlAgent(self.memory)
 
 
-class RingBufferPool:
+class KvRingBufferPool:
     """Keeps a few idle buffers, since new memory costs more to touch than a chunk costs to copy."""
 
     def __init__(self) -> None:
-        self._idle: list[RingBuffer] = []
+        self._idle: list[KvRingBuffer] = []
         self._lock = threading.Lock()
 
     @contextmanager
-    def borrow(self, size_bytes: int) -> Iterator[RingBuffer]:
+    def borrow(self, size_bytes: int) -> Iterator[KvRingBuffer]:
         """A buffer is not reused after an error, since the peer may still be reading it."""
         with self._lock:
             if ring := next((ring for ring in reversed(self._idle) if len(ring.memory) == size_bytes), None):
                 self._idle.remove(ring)
-        yield (ring := ring or RingBuffer(size_bytes))
+        yield (ring := ring or KvRingBuffer(size_bytes))
         with self._lock:
             self._idle = [*self._idle, ring][-IDLE_RINGS:]
 

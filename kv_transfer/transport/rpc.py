@@ -16,7 +16,7 @@ from baton_common.protocol.messages import MAX_MESSAGE_BYTES
 Procedure: TypeAlias = Callable[[bytes], bytes | None]
 
 
-class _BoundedChannel(rpyc.Channel):  # type: ignore[misc]
+class _BoundedRpycChannel(rpyc.Channel):  # type: ignore[misc]
     """rpyc's own channel reads a frame of any size, inflates it without limit, and ignores the socket's timeout."""
 
     def __init__(self, connection: socket.socket) -> None:
@@ -30,12 +30,12 @@ class _BoundedChannel(rpyc.Channel):  # type: ignore[misc]
         return bytes(sockets.receive(self._connection, size_bytes + len(self.FLUSHER))[:size_bytes])
 
 
-class _RpcConnection(rpyc.Connection):  # type: ignore[misc]
+class _KvRpcConnection(rpyc.Connection):  # type: ignore[misc]
     """A call names its procedure, and no object. That spares the two round trips in which rpyc would fetch one."""
 
     def __init__(self, connection: socket.socket, procedures: Mapping[str, Procedure]) -> None:
         config = {"include_local_traceback": False, "sync_request_timeout": connection.gettimeout()}
-        super().__init__(rpyc.VoidService(), _BoundedChannel(connection), config)
+        super().__init__(rpyc.VoidService(), _BoundedRpycChannel(connection), config)
         self._procedures = procedures
 
     @classmethod
@@ -57,11 +57,11 @@ class _RpcConnection(rpyc.Connection):  # type: ignore[misc]
 
 def serve(connection: socket.socket, procedures: Mapping[str, Procedure]) -> None:
     """Answers calls until the connection ends."""
-    _RpcConnection(connection, procedures).serve_all()
+    _KvRpcConnection(connection, procedures).serve_all()
 
 
 @contextmanager
 def client(connection: socket.socket) -> Iterator[Callable[[str, bytes], object]]:
     """Yields a function that calls a procedure by name, and waits for as long as the socket's timeout."""
-    with _RpcConnection(connection, {}) as link:
+    with _KvRpcConnection(connection, {}) as link:
         yield partial(link.sync_request, consts.HANDLE_CALL)

@@ -9,7 +9,7 @@ from baton_common.errors import SetupError
 from baton_common.settings import KernelBackendName, NodeSettings
 from baton_common.system.host import usable_cores
 from model_engine.backends.core_share import CoreShare
-from model_engine.backends.gpus import INSTALL_TORCH, CudaDeviceMemory, automatic_gpus, survey_gpus
+from model_engine.backends.gpus import INSTALL_TORCH, UsableGpu, automatic_gpus, survey_gpus
 from model_engine.backends.interface import Backend
 from model_engine.weights import WeightLoader
 
@@ -42,7 +42,7 @@ def device_names(settings: NodeSettings) -> list[str]:
 
 def device_of(settings: NodeSettings, rank: int) -> str:
     """The rank's device. Ranks that are given no particular GPU take the host's usable ones in turn."""
-    names, gpus = device_names(settings), tuple[CudaDeviceMemory, ...]()
+    names, gpus = device_names(settings), tuple[UsableGpu, ...]()
     device = names[rank % len(names)]
     if device == "auto" and settings.kernels is not KernelBackendName.CPU:
         gpus = automatic_gpus()

@@ -25,14 +25,14 @@ _TIMEOUT_S = 300.0
 _OCCUPIED = "out of memory", "busy or unavailable"  # CUDA's errors for a GPU that other programs have taken
 
 
-class CudaDeviceMemory(NamedTuple):
+class UsableGpu(NamedTuple):
     device: str
     free_bytes: int
     total_bytes: int
 
 
 class DetectedGpus(NamedTuple):
-    usable: tuple[CudaDeviceMemory, ...] = ()
+    usable: tuple[UsableGpu, ...] = ()
     problems: tuple[str, ...] = ()  # why the other GPUs cannot be used
 
 
@@ -52,12 +52,12 @@ def survey_gpus() -> DetectedGpus:
         return DetectedGpus(problems=(lines[-1].rstrip("."),))
     gpus = json.loads(probe.stdout.splitlines()[-1])
     errors = {gpu["device"]: gpu["error"].partition("\n")[0] for gpu in gpus if "error" in gpu}
-    usable = tuple(CudaDeviceMemory(**gpu) for gpu in gpus if "error" not in gpu)
+    usable = tuple(UsableGpu(**gpu) for gpu in gpus if "error" not in gpu)
     return DetectedGpus(usable, tuple(f"{device} says {error}" for device, error in errors.items()))
 
 
 @cache
-def automatic_gpus() -> tuple[CudaDeviceMemory, ...]:
+def automatic_gpus() -> tuple[UsableGpu, ...]:
     """The GPUs that `--device auto` may take. The user is told, once, of any that cannot be used."""
     usable, problems = survey_gpus()
     reasons = "; ".join(problems)

@@ -23,7 +23,7 @@ class OutOfPages(MemoryError):
 
 
 @dataclass
-class _LatentBlockTable:
+class _LatentPoolEntry:
     pages: list[int]
     hashes: list[str]
     num_frames: int
@@ -40,7 +40,7 @@ class LatentPool:
         self.frames_per_page = frames_per_page
         self.frame_shape = tuple(frame_shape)
         self._frames = np.zeros((num_pages * frames_per_page, *frame_shape), dtype)  # committed as it is first used
-        self._tables: dict[Hashable, _LatentBlockTable] = {}
+        self._tables: dict[Hashable, _LatentPoolEntry] = {}
 
     def __contains__(self, sequence_id: Hashable) -> bool:
         return sequence_id in self._tables
@@ -61,7 +61,7 @@ class LatentPool:
             raise OutOfPages(needed, self.pages.available)
         self.pages.retain(found)
         pages = [*found, *self.pages.take(count - len(found))]
-        self._tables[sequence_id] = _LatentBlockTable(
+        self._tables[sequence_id] = _LatentPoolEntry(
             pages, hashes, num_frames, min(num_frames, len(found) * self.frames_per_page)
         )
         return list(pages)

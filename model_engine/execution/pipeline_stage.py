@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from baton_common.protocol.messages import RankTotals
+from baton_common.protocol.messages import RankTimeTotals
 from model_engine.backends.batch import Batch
 from model_engine.backends.interface import Backend, Tensor
 from model_engine.cache.kv_pool import KvStorage
@@ -29,9 +29,9 @@ class PipelineStage:
         self._own_inputs = deque[Tensor]()
 
     @property
-    def time(self) -> RankTotals:
+    def time(self) -> RankTimeTotals:
         communication_s = self.comm.communication.total_s
-        return RankTotals(max(0.0, self.busy.total_s - communication_s), communication_s)
+        return RankTimeTotals(max(0.0, self.busy.total_s - communication_s), communication_s)
 
     @contextmanager
     def working(self) -> Iterator[None]:

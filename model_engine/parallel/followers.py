@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from baton_common.protocol.messages import RankTotals
+from baton_common.protocol.messages import RankTimeTotals
 from model_engine.cache.state import PagesAndSlot
 from model_engine.execution.model_shard import ShardInfo
 from model_engine.execution.pool_sizing import KvPoolSize
@@ -16,7 +16,7 @@ class FollowerRanks:
         """Waits until the followers have loaded their weights, and describes each one's shard, by rank."""
         return {}
 
-    def times(self) -> dict[int, RankTotals]:
+    def times(self) -> dict[int, RankTimeTotals]:
         return {}
 
     def allocate(self, size: KvPoolSize) -> None:

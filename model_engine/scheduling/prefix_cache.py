@@ -60,7 +60,7 @@ class StateSnapshots:
         return self._plans[sequence]
 
 
-class CacheHit(NamedTuple):
+class PrefixCacheHit(NamedTuple):
     pages: list[int]
     snapshot: int | None = None  # the slot with the recurrent state at their end, if the model has one
     pages_beyond: int = 0  # further cached pages, which lead to no snapshot
@@ -75,22 +75,22 @@ class PrefixCache:
     def hashes(self, sequence: Sequence) -> list[str]:
         return sequence.hashes.of(sequence.token_ids, self._page_size) if self._blocks.caching else []
 
-    def find(self, sequence: Sequence) -> CacheHit:
+    def find(self, sequence: Sequence) -> PrefixCacheHit:
         """Finds the cached pages that continue the sequence from its computed position."""
         first, begun = divmod(sequence.computed, self._page_size)
         if begun or first >= (usable := self._usable_pages(sequence)):
-            return CacheHit([])
+            return PrefixCacheHit([])
         hashes = self.hashes(sequence)
         pages = self._blocks.pages.find(hashes[page] for page in range(first, usable))
         if self._snapshots is None:
-            return CacheHit(pages)
+            return PrefixCacheHit(pages)
         count, snapshot = self._snapshots.find(hashes[first : first + len(pages)])
-        return CacheHit(pages[:count], snapshot, len(pages) - count)
+        return PrefixCacheHit(pages[:count], snapshot, len(pages) - count)
 
     def cached_tokens(self, sequence: Sequence) -> int:
         return sequence.computed + len(self.find(sequence).pages) * self._page_size
 
-    def skip(self, sequence: Sequence, hit: CacheHit) -> None:
+    def skip(self, sequence: Sequence, hit: PrefixCacheHit) -> None:
         """Advances a sequence over a hit, whose pages its table has just been given."""
         assert sequence.table is not None
         sequence.computed += len(hit.pages) * self._page_size

@@ -34,7 +34,8 @@ class FollowerRank:
     def set_up(self, shard: ModelShard, kv_endpoint: KvDialer) -> RankKvReceiver:
         self._link.send(protocol.ShardLoaded(shard.info))
         stage = shard.with_pool(self._size.result())
-        self._steps, self._kv = _StepExecutor(stage, self._link), _FollowerKvHandler(stage, kv_endpoint, self._link)
+        self._steps = _FollowerStepHandler(stage, self._link)
+        self._kv = _FollowerKvHandler(stage, kv_endpoint, self._link)
         return self._kv.rank_receiver
 
     def run(self) -> NoReturn:
@@ -44,7 +45,7 @@ class FollowerRank:
     def _listen(self) -> None:
         trouble: str | None = "The leader of this node is gone, so this rank ends too."
         for message in self._link:
-            if isinstance(message, protocol.ShutdownFollower):
+            if isinstance(message, protocol.RankShutdown):
                 trouble = message.trouble
                 break
             if isinstance(message, protocol.AllocateKvPoolCommand):
@@ -62,7 +63,7 @@ class FollowerRank:
             self._link.send(protocol.RankBarrierMessage())
 
 
-class _StepExecutor:
+class _FollowerStepHandler:
     def __init__(self, stage: PipelineStage, link: RankLink) -> None:
         self._stage = stage
         self._link = link
@@ -98,7 +99,7 @@ class _StepExecutor:
 class _FollowerKvHandler:
     def __init__(self, stage: PipelineStage, kv_endpoint: KvDialer, link: RankLink) -> None:
         self.rank_receiver = RankKvReceiver(
-            stage.pool, kv_endpoint.rank, lambda progress: link.send(protocol.KvReceived(progress))
+            stage.pool, kv_endpoint.rank, lambda progress: link.send(protocol.RankKvReceived(progress))
         )
         self._pool = stage.pool
         self._kv_endpoint = kv_endpoint
@@ -107,7 +108,7 @@ class _FollowerKvHandler:
 
     def handle(self, command: KvCommand) -> None:
         match command:
-            case protocol.ExpectKvCommand(plan, grant, tables):
+            case protocol.RankExpectKv(plan, grant, tables):
                 self.rank_receiver.expect(plan, grant, tables)
             case protocol.ForgetLeaseCommand(lease):
                 self.rank_receiver.forget(lease)
@@ -115,22 +116,22 @@ class _FollowerKvHandler:
                 self._rank_senders[transfer] = RankKvSender(
                     OutgoingKv(plan, self._pool, [], lambda: None), self._kv_endpoint
                 )
-            case protocol.OfferKvCommand(transfer, computed, tables):
+            case protocol.RankOfferKv(transfer, computed, tables):
                 self._rank_senders[transfer].outgoing.tables = tables
                 self._rank_senders[transfer].offer(computed)
-            case protocol.SendKvCommand(transfer, grant, destination) if transfer in self._rank_senders:
+            case protocol.RankSendKv(transfer, grant, destination) if transfer in self._rank_senders:
                 for channel, checksum in self._rank_senders[transfer].send(grant, destination).items():
                     checksum.add_done_callback(partial(self._report_sent, transfer, channel))
-            case protocol.SendKvCommand(transfer, grant):
+            case protocol.RankSendKv(transfer, grant):
                 for channel in [
                     number for number, each in enumerate(grant.channels) if each.source == self._kv_endpoint.rank
                 ]:
-                    self._link.send(protocol.KvSent(transfer, channel, None, "its pages were released"))
+                    self._link.send(protocol.RankKvSent(transfer, channel, None, "its pages were released"))
             case protocol.CloseTransferCommand(transfer):
                 self._rank_senders.pop(transfer).release()
 
     def _report_sent(self, transfer: int, channel: int, checksum: Future[str]) -> None:
         if error := checksum.exception():
-            self._link.send(protocol.KvSent(transfer, channel, None, first_line(error)))
+            self._link.send(protocol.RankKvSent(transfer, channel, None, first_line(error)))
         else:
-            self._link.send(protocol.KvSent(transfer, channel, checksum.result()))
+            self._link.send(protocol.RankKvSent(transfer, channel, checksum.result()))

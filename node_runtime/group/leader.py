@@ -8,8 +8,8 @@ from concurrent.futures import Future
 from functools import partial
 from queue import Empty, SimpleQueue
 
-from baton_common.protocol.messages import RankTotals
-from kv_transfer.protocol import TransferPlan, TransferReply
+from baton_common.protocol.messages import RankTimeTotals
+from kv_transfer.protocol import KvTransferContents, TransferReply
 from kv_transfer.receive.leases import FollowerReceivers
 from kv_transfer.receive.rank_receiver import KvReceiveProgress
 from kv_transfer.send.outgoing_kv import OutgoingKv
@@ -41,7 +41,7 @@ class RankGroup(FollowerRanks, FollowerReceivers):
         self._links = {rank: link for rank, (_, link) in joined.items()}
         self._tp_group = [rank for rank in launch.layout.tp_group if rank in joined]
         self._shard_infos = {rank: Future[ShardInfo]() for rank in joined}
-        self._times = dict.fromkeys(joined, RankTotals(0, 0))
+        self._times = dict.fromkeys(joined, RankTimeTotals(0, 0))
         self._stage_progress = SimpleQueue[bool]()  # from the earlier stages; True once a batch has left the last
         self._barriers = {rank: deque[threading.Event]() for rank in joined}
         self._transfers = itertools.count()
@@ -52,7 +52,7 @@ class RankGroup(FollowerRanks, FollowerReceivers):
 
     def shut_down(self, trouble: str | None = None) -> None:
         self._shutting_down = True
-        self.broadcast(protocol.ShutdownFollower(trouble))
+        self.broadcast(protocol.RankShutdown(trouble))
 
     def broadcast(self, message: Message, ranks: Iterable[int] | None = None) -> None:
         if links := [self._links[rank] for rank in (self._links if ranks is None else ranks)]:
@@ -65,7 +65,7 @@ class RankGroup(FollowerRanks, FollowerReceivers):
     def shard_infos(self) -> dict[int, ShardInfo]:
         return {rank: info.result() for rank, info in self._shard_infos.items()}
 
-    def times(self) -> dict[int, RankTotals]:
+    def times(self) -> dict[int, RankTimeTotals]:
         return dict(self._times)
 
     def allocate(self, size: KvPoolSize) -> None:
@@ -102,8 +102,8 @@ class RankGroup(FollowerRanks, FollowerReceivers):
 
     # For transfers.
 
-    def expect(self, plan: TransferPlan, grant: TransferReply, tables: Sequence[PagesAndSlot]) -> None:
-        self.broadcast(protocol.ExpectKvCommand(plan, grant, [*map(BlockTableMessage.of, tables)]))
+    def expect(self, plan: KvTransferContents, grant: TransferReply, tables: Sequence[PagesAndSlot]) -> None:
+        self.broadcast(protocol.RankExpectKv(plan, grant, [*map(BlockTableMessage.of, tables)]))
 
     def forget(self, lease_id: str) -> None:
         self.broadcast(protocol.ForgetLeaseCommand(lease_id))
@@ -138,17 +138,17 @@ class RankGroup(FollowerRanks, FollowerReceivers):
                     self._times[rank] = time
                     if rank < self._layout.leader:
                         self._stage_progress.put(computed and rank == self._layout.leader - self._layout.tp)
-                case protocol.KvReceived(progress):
+                case protocol.RankKvReceived(progress):
                     self._inbox.post(partial(self.on_progress, progress))
-                case protocol.KvSent(transfer, channel, None, reason):
+                case protocol.RankKvSent(transfer, channel, None, reason):
                     self._checksums.pop((transfer, channel)).set_exception(ConnectionError(f"rank {rank}: {reason}"))
-                case protocol.KvSent(transfer, channel, str(checksum)):
+                case protocol.RankKvSent(transfer, channel, str(checksum)):
                     self._checksums.pop((transfer, channel)).set_result(checksum)
                 case protocol.RankBarrierMessage():
                     self._barriers[rank].popleft().set()
-                case protocol.RankDrainRequest():
+                case protocol.FollowerWantsDrain():
                     self._inbox.post(lambda: self.on_drain_request())
-                case protocol.ShutdownFollower(reason):
+                case protocol.RankShutdown(reason):
                     trouble = f"Rank {rank}: {reason}"
                     break
         if not self._shutting_down:
@@ -167,12 +167,12 @@ class _FollowerSenders:
 
     def offer(self, computed: int) -> None:
         self._group.broadcast(
-            protocol.OfferKvCommand(self._transfer, computed, [*map(BlockTableMessage.of, self._tables)])
+            protocol.RankOfferKv(self._transfer, computed, [*map(BlockTableMessage.of, self._tables)])
         )
 
     def send(self, grant: TransferReply, destination: KvDestination) -> Checksums:
         checksums = self._group.checksums(self._transfer, grant)
-        self._group.broadcast(protocol.SendKvCommand(self._transfer, grant, destination))
+        self._group.broadcast(protocol.RankSendKv(self._transfer, grant, destination))
         return checksums
 
     def release(self) -> None:

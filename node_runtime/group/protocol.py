@@ -10,9 +10,9 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 from pydantic import Field
 
 from baton_common.net import sockets
-from baton_common.protocol.codec import Codec, ProtocolError
-from baton_common.protocol.messages import MAX_MESSAGE_BYTES, Address, RankTotals
-from kv_transfer.protocol import TransferPlan, TransferReply
+from baton_common.protocol.codec import MessageCodec, ProtocolError
+from baton_common.protocol.messages import MAX_MESSAGE_BYTES, Address, RankTimeTotals
+from kv_transfer.protocol import KvTransferContents, TransferReply
 from kv_transfer.receive.rank_receiver import KvReceiveProgress
 from kv_transfer.send.rank_sender import KvDestination
 from model_engine.cache.state import PagesAndSlot
@@ -78,8 +78,8 @@ class CopyStateCommand:
 
 
 @dataclass(frozen=True, slots=True)
-class ExpectKvCommand:
-    plan: TransferPlan
+class RankExpectKv:
+    plan: KvTransferContents
     grant: TransferReply
     tables: list[BlockTableMessage]
     kind: Literal["expect"] = "expect"
@@ -94,12 +94,12 @@ class ForgetLeaseCommand:
 @dataclass(frozen=True, slots=True)
 class OpenTransferCommand:
     transfer: int
-    plan: TransferPlan
+    plan: KvTransferContents
     kind: Literal["hold"] = "hold"
 
 
 @dataclass(frozen=True, slots=True)
-class OfferKvCommand:
+class RankOfferKv:
     transfer: int
     computed: int
     tables: list[BlockTableMessage]  # which may have taken pages from the cache since the last
@@ -107,7 +107,7 @@ class OfferKvCommand:
 
 
 @dataclass(frozen=True, slots=True)
-class SendKvCommand:
+class RankSendKv:
     transfer: int
     grant: TransferReply
     destination: KvDestination
@@ -141,19 +141,19 @@ class ShardLoaded:
 
 @dataclass(frozen=True, slots=True)
 class RankStepReport:
-    time: RankTotals
+    time: RankTimeTotals
     computed: bool = False  # this rank has finished a batch
     kind: Literal["progress"] = "progress"
 
 
 @dataclass(frozen=True, slots=True)
-class KvReceived:
+class RankKvReceived:
     progress: KvReceiveProgress
     kind: Literal["received"] = "received"
 
 
 @dataclass(frozen=True, slots=True)
-class KvSent:
+class RankKvSent:
     transfer: int
     channel: int
     checksum: str | None
@@ -162,7 +162,7 @@ class KvSent:
 
 
 @dataclass(frozen=True, slots=True)
-class RankDrainRequest:
+class FollowerWantsDrain:
     """The follower has got SIGTERM, so the node should drain."""
 
     kind: Literal["leaving"] = "leaving"
@@ -179,14 +179,14 @@ class RankBarrierMessage:
 
 
 @dataclass(frozen=True, slots=True)
-class ShutdownFollower:
+class RankShutdown:
     trouble: str | None = None  # one sentence
     kind: Literal["end"] = "end"
 
 
 StepCommand: TypeAlias = BeginStepCommand | FinishStepCommand | ComputeLogitsCommand | CopyStateCommand
 KvCommand: TypeAlias = (
-    ExpectKvCommand | ForgetLeaseCommand | OpenTransferCommand | OfferKvCommand | SendKvCommand | CloseTransferCommand
+    RankExpectKv | ForgetLeaseCommand | OpenTransferCommand | RankOfferKv | RankSendKv | CloseTransferCommand
 )
 Message: TypeAlias = (
     AllocateKvPoolCommand
@@ -195,13 +195,13 @@ Message: TypeAlias = (
     | RankHello
     | ShardLoaded
     | RankStepReport
-    | KvReceived
-    | KvSent
-    | RankDrainRequest
+    | RankKvReceived
+    | RankKvSent
+    | FollowerWantsDrain
     | RankBarrierMessage
-    | ShutdownFollower
+    | RankShutdown
 )
-MESSAGE = Codec[Message](Annotated[Message, Field(discriminator="kind")])
+MESSAGE = MessageCodec[Message](Annotated[Message, Field(discriminator="kind")])
 
 
 @dataclass

@@ -23,7 +23,7 @@ from baton_common.protocol.messages import Address
 from baton_common.settings import SecuritySettings
 from model_engine.parallel.communicator import Communicator
 from model_engine.parallel.shard_layout import ShardLayout
-from node_runtime.group.protocol import KIND, RankHello, RankLink, ShutdownFollower
+from node_runtime.group.protocol import KIND, RankHello, RankLink, RankShutdown
 
 _TIMEOUT_S = 600.0
 
@@ -73,7 +73,7 @@ class Rendezvous:
                 except Empty:
                     raise SetupError(f"Rank {missing[0]} has not joined within {_TIMEOUT_S:.0f} s.") from None
                 if trouble := _mismatch(hello, own, missing):
-                    link.send(ShutdownFollower(trouble))
+                    link.send(RankShutdown(trouble))
                     raise SetupError(trouble)
                 joined[hello.rank] = hello, link
             with suppress(OSError):

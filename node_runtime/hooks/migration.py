@@ -6,8 +6,8 @@ it over computes only the few tokens that came in the meantime, and the client h
 
 from collections.abc import Collection
 
-from baton_common.protocol.messages import Attempt, KvStatus, MigrateCommand
-from kv_transfer.protocol import KvPrefix, TransferPlan
+from baton_common.protocol.messages import Attempt, KvTransferStatus, MigrateCommand
+from kv_transfer.protocol import KvTransferContents, TransferPrefix
 from kv_transfer.send.sender import KvSender, KvSenderFactory, SendStatus
 from model_engine.scheduling.scheduler import Scheduler
 from node_runtime.hooks.base import Emit, StepLoopHook
@@ -27,17 +27,17 @@ class MigrationHook(StepLoopHook):
         choices = self._scheduler.sequences.get(command.attempt, {}).values()
         movable = [each for each in choices if each.computed and not each.pending_logprobs]
         if not (tables := {each: each.table.share() for each in movable if each.table}):
-            self._emit(KvStatus(command.successor, "empty"))
+            self._emit(KvTransferStatus(command.successor, "empty"))
             return
 
         def on_status(status: SendStatus) -> None:
             if status != "granted" and self._senders.get(command.attempt) is sender:
                 self.abort(command.attempt)
                 if status != "committed":
-                    self._emit(KvStatus(command.successor, status))
+                    self._emit(KvTransferStatus(command.successor, status))
 
-        prefixes = tuple(KvPrefix.of(sequence, sequence.computed) for sequence in tables)
-        plan = TransferPlan(command.successor, prefixes, next(iter(tables)).prompt_tokens)
+        prefixes = tuple(TransferPrefix.of(sequence, sequence.computed) for sequence in tables)
+        plan = KvTransferContents(command.successor, prefixes, next(iter(tables)).prompt_tokens)
         sender = self._senders[command.attempt] = self._factory.create(plan, tables, command, on_status)
         sender.offer(max(prefix.length for prefix in prefixes))
         sender.start()

@@ -9,7 +9,7 @@ from baton_common.protocol.messages import Event, NodeLoad, NodeReport, PromptLo
 _MAX_HASHES = 20_000  # in one report
 
 
-class PrefixHashSource(Protocol):
+class CachedPrefixHashes(Protocol):
     """The hashes that a prefix cache holds, which the masters route by."""
 
     def __iter__(self) -> Iterator[str]: ...
@@ -43,7 +43,7 @@ class ReportOutbox:
     def add(self, event: Event) -> None:
         self._events.setdefault(event.attempt.master, []).append(event)
 
-    def flush(self, role: RoleName, load_for: Callable[[str], NodeLoad], *indexes: PrefixHashSource) -> None:
+    def flush(self, role: RoleName, load_for: Callable[[str], NodeLoad], *indexes: CachedPrefixHashes) -> None:
         due, self.heartbeat_due = self.heartbeat_due, False
         changes = {name: present for index in indexes for name, present in index.take_changes().items()}
         for master, send in self._links.items():

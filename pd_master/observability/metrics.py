@@ -83,19 +83,19 @@ class Metrics:
 
     def count(self, observation: actions.Observation) -> None:
         match observation:
-            case actions.KvTransferredEvent(size_bytes, transport):
+            case actions.KvTransferMetric(size_bytes, transport):
                 if transport is not None:
                     self._transfers.labels(transport).inc()
                     self._transfer_bytes.inc(size_bytes)
-            case actions.HandoffBrokeEvent():
+            case actions.HandoffFailureMetric():
                 self._broken.inc()
-            case actions.FailoverEvent():
+            case actions.FailoverMetric():
                 self._failovers.inc()
-            case actions.MigratedEvent():
+            case actions.MigrationMetric():
                 self._migrations.inc()
-            case actions.LocalPrefillEvent():
+            case actions.LocalPrefillMetric():
                 self._local_prefills.inc()
-            case actions.RoleSwitchedEvent():
+            case actions.RoleSwitchMetric():
                 self._switches.inc()
 
     def count_work(self, role: RoleName, before: NodeLoad, after: NodeLoad) -> None:

@@ -10,7 +10,7 @@ from pd_master.scheduling.generation import DispatchState
 
 
 @dataclass(frozen=True, slots=True)
-class SendCommand:
+class SendToNode:
     node: NodeRecord
     command: Command
 
@@ -33,57 +33,57 @@ class DeliverOutput:
 
 
 @dataclass(frozen=True, slots=True)
-class KvTransferredEvent:
+class KvTransferMetric:
     size_bytes: int
     transport: Transport | None  # None if the receiver had all the KV cached
 
 
 @dataclass(frozen=True, slots=True)
-class FailoverEvent:
+class FailoverMetric:
     """A generation was requeued because one of its nodes was lost."""
 
 
 @dataclass(frozen=True, slots=True)
-class MigratedEvent:
+class MigrationMetric:
     """A running generation went to another node together with its KV."""
 
 
 @dataclass(frozen=True, slots=True)
-class HandoffBrokeEvent:
+class HandoffFailureMetric:
     target: NodeRecord
 
 
 @dataclass(frozen=True, slots=True)
-class LocalPrefillEvent:
+class LocalPrefillMetric:
     """A decode node was given a prompt to prefill itself, with no handoff."""
 
 
 @dataclass(frozen=True, slots=True)
-class RoleSwitchedEvent:
+class RoleSwitchMetric:
     node: NodeRecord
 
 
 @dataclass(frozen=True, slots=True)
-class KvUnreachable:
+class KvPathDownEvent:
     source: NodeRecord
     target: NodeRecord
     reason: str
 
 
 @dataclass(frozen=True, slots=True)
-class KvReachable:
+class KvPathUpEvent:
     source: NodeRecord
     target: NodeRecord
 
 
 Observation: TypeAlias = (
-    KvTransferredEvent
-    | FailoverEvent
-    | MigratedEvent
-    | HandoffBrokeEvent
-    | LocalPrefillEvent
-    | RoleSwitchedEvent
-    | KvUnreachable
-    | KvReachable
+    KvTransferMetric
+    | FailoverMetric
+    | MigrationMetric
+    | HandoffFailureMetric
+    | LocalPrefillMetric
+    | RoleSwitchMetric
+    | KvPathDownEvent
+    | KvPathUpEvent
 )
-Action: TypeAlias = SendCommand | DisconnectNode | DeliverOutput | Observation
+Action: TypeAlias = SendToNode | DisconnectNode | DeliverOutput | Observation

@@ -9,20 +9,20 @@ import itertools
 from dataclasses import replace
 
 from baton_common.protocol import messages
-from baton_common.protocol.messages import AbortCommand, Event, Handoff, KvStatus, NodeReport, RoleName, SampledToken
+from baton_common.protocol.messages import AbortCommand, Event, KvTransferStatus, NodeReport, RoleName, SampledToken
 from baton_common.settings import MasterSettings
 from pd_master.cluster.registry import NodeRecord, NodeRegistry, decoders_among
 from pd_master.cluster.role_balancer import RoleBalancer
 from pd_master.errors import RequestError, error_from_failure, unavailable
 from pd_master.scheduling import actions
-from pd_master.scheduling.actions import Action, DeliverOutput, SendCommand
+from pd_master.scheduling.actions import Action, DeliverOutput, SendToNode
 from pd_master.scheduling.backfill import DispatcherBackfill
 from pd_master.scheduling.failover import decide_failover
 from pd_master.scheduling.generation import DispatchState
 from pd_master.scheduling.kv_paths import KvPathMonitor
-from pd_master.scheduling.migration import Migration, MigrationTracker
+from pd_master.scheduling.migration import MigrationTracker, PendingMigration
 from pd_master.scheduling.phases import GenerationPhase, GenerationPhaseEvent
-from pd_master.scheduling.router import CandidateNodes, Route, Router, Selector
+from pd_master.scheduling.router import CandidateNodes, NodeRoute, Router, Selector
 from pd_master.scheduling.token_log import TokenLog
 from pd_master.scheduling.waiting_queue import MasterWaitingQueue
 
@@ -81,7 +81,7 @@ class Dispatcher:
             self.cancel([generation])
         elif generation.phase is GenerationPhase.RUNNING and generation.route is not None:
             self._actions.append(
-                SendCommand(generation.route.decoder, messages.DropChoiceCommand(generation.attempt, choice))
+                SendToNode(generation.route.decoder, messages.DropChoiceCommand(generation.attempt, choice))
             )
 
     def cancel(self, generations: list[DispatchState], error: RequestError | None = None) -> None:
@@ -112,7 +112,7 @@ class Dispatcher:
 
     def switch_role(self, node: NodeRecord, role: RoleName) -> None:
         node.requested_role = role
-        self._actions.append(SendCommand(node, messages.SwitchRoleCommand(role)))
+        self._actions.append(SendToNode(node, messages.SwitchRoleCommand(role)))
 
     # Calls from nodes.
 
@@ -135,7 +135,7 @@ class Dispatcher:
         node.update(report, now)
         if node.role != role:
             self.registry.note_roles()
-            self._actions.append(actions.RoleSwitchedEvent(node))
+            self._actions.append(actions.RoleSwitchMetric(node))
         for event in report.events:
             generation = self._generations.get(event.attempt.log_id)
             if generation and generation.attempt == event.attempt and event.attempt.log_id in node.assigned:
@@ -143,7 +143,7 @@ class Dispatcher:
             elif generation and (migration := self._migrations.get(generation)) and migration.attempt == event.attempt:
                 self._handle_migration_event(generation, migration, event)
             else:  # the attempt is stale, but its abort may have overtaken its KV reservation, so abort it again
-                self._actions.append(SendCommand(node, AbortCommand(event.attempt)))
+                self._actions.append(SendToNode(node, AbortCommand(event.attempt)))
         self._avoid_failed_kv_paths()
         self._dispatch()
 
@@ -184,50 +184,48 @@ class Dispatcher:
                 self._unstarted.discard(generation)
                 generation.note_start(node.info, event.position, now)
             case messages.EncoderInputWanted():
-                self._actions.append(SendCommand(node, generation.log.encoder_input(event)))
+                self._actions.append(SendToNode(node, generation.log.encoder_input(event)))
             case messages.PromptLogprobs():
                 generation.log.record_prompt_logprobs(event)
                 self._actions.append(DeliverOutput(generation, event))
                 if generation.log.complete:
                     self._end(generation)
-            case KvStatus(state="receiving"):
+            case KvTransferStatus(state="receiving"):
                 if generation.phase is GenerationPhase.AWAITING_KV:
                     self._kv_deadlines[generation] = now + self._settings.handoff_timeout
-            case KvStatus(state="ready"):
+            case KvTransferStatus(state="ready"):
                 generation.fire(GenerationPhaseEvent.KV_READY)
                 self._kv_paths.note_commit(generation.route.prefiller, generation.route.decoder, now)
-                self._actions.append(actions.KvTransferredEvent(event.size_bytes, event.transport))
+                self._actions.append(actions.KvTransferMetric(event.size_bytes, event.transport))
                 self._start_decode_if_ready(generation, now)
-            case KvStatus(state="busy"):
+            case KvTransferStatus(state="busy"):
                 generation.route.decoder.busy = True
                 self._requeue(generation)
-            case KvStatus(state="broken"):
+            case KvTransferStatus(state="broken"):
                 self._give_up_handoff(generation)
             case messages.AttemptFailed():
                 self._end(generation, error_from_failure(event))
 
-    def _handle_migration_event(self, generation: DispatchState, migration: Migration, event: Event) -> None:
+    def _handle_migration_event(self, generation: DispatchState, migration: PendingMigration, event: Event) -> None:
         match event:
-            case KvStatus(state="ready") if generation.log.next_length <= migration.target.max_tokens:
+            case KvTransferStatus(state="ready") if generation.log.next_length <= migration.target.max_tokens:
                 self._migrations.finish(generation)
                 self._kv_paths.note_commit(migration.source, migration.target, self._now)
                 self._abort_attempt(generation)
                 generation.finish_migration(migration.attempt, migration.target, migration.capacity)
                 # The target may itself have switched to prefill during the copy.
                 migration.target.shedding |= migration.target.role == "prefill"
-                self._actions += [
-                    actions.KvTransferredEvent(event.size_bytes, event.transport),
-                    actions.MigratedEvent(),
-                ]
-                self._actions.append(SendCommand(migration.target, generation.command(self._limits, self._now)))
-            case KvStatus(state="busy"):
+                self._actions.append(actions.KvTransferMetric(event.size_bytes, event.transport))
+                self._actions.append(actions.MigrationMetric())
+                self._actions.append(SendToNode(migration.target, generation.command(self._limits, self._now)))
+            case KvTransferStatus(state="busy"):
                 migration.target.busy = True
                 self._actions += self._migrations.cancel(generation)
-            case KvStatus(state="broken"):
-                self._actions.append(actions.HandoffBrokeEvent(migration.target))
+            case KvTransferStatus(state="broken"):
+                self._actions.append(actions.HandoffFailureMetric(migration.target))
                 self._kv_paths.note_break(migration.source, migration.target, self._now)
                 self._requeue(generation)
-            case KvStatus(state="empty" | "ready"):
+            case KvTransferStatus(state="empty" | "ready"):
                 self._requeue(generation)
 
     def _append_token(self, generation: DispatchState, node: NodeRecord, token: SampledToken, now: float) -> None:
@@ -256,7 +254,7 @@ class Dispatcher:
         if generation.phase is GenerationPhase.RUNNING and route is not None and route.remote_prefiller is not None:
             generation.finish_handoff(now)
             self._kv_deadlines.pop(generation, None)
-            self._actions.append(SendCommand(route.decoder, generation.command(self._limits, now)))
+            self._actions.append(SendToNode(route.decoder, generation.command(self._limits, now)))
 
     # Dispatch.
 
@@ -277,7 +275,7 @@ class Dispatcher:
             self._unstarted.mark_sent(generation)
             self._send(generation, route)
 
-    def _preempt_backfilled(self, blocked: DispatchState, candidates: CandidateNodes) -> Route | None:
+    def _preempt_backfilled(self, blocked: DispatchState, candidates: CandidateNodes) -> NodeRoute | None:
         """Routes `blocked` without waiting for the node's report, or the preempted ones would take the room back."""
         if (preemption := self._backfill.review(blocked, candidates.decoders, self._now)) is None:
             return None
@@ -307,14 +305,14 @@ class Dispatcher:
             elif (failures := failures + 1) == _MAX_FAILED_BACKFILLS:
                 return
 
-    def _send(self, generation: DispatchState, route: Route) -> None:
+    def _send(self, generation: DispatchState, route: NodeRoute) -> None:
         generation.assign(route)
         handoff, mode, timeout_s = None, self._settings.handoff, self._settings.handoff_timeout
         if route.remote_prefiller is not None:
-            handoff = Handoff(route.decoder.info.kv_address, mode, timeout_s, route.cached_prefix)
+            handoff = messages.Handoff(route.decoder.info.kv_address, mode, timeout_s, route.cached_prefix)
         elif route.decoder.role == "decode":
-            self._actions.append(actions.LocalPrefillEvent())
-        self._actions.append(SendCommand(route.prefiller, generation.command(self._limits, self._now, handoff)))
+            self._actions.append(actions.LocalPrefillMetric())
+        self._actions.append(SendToNode(route.prefiller, generation.command(self._limits, self._now, handoff)))
 
     def _candidates(self, generation: DispatchState) -> CandidateNodes:
         return CandidateNodes.of(generation.log, self.registry, generation.numerics)
@@ -331,7 +329,7 @@ class Dispatcher:
                 if target := self._migrations.target_without_kv(generation, node, decoders):
                     self._requeue(generation)
                     self._unstarted.mark_sent(generation)
-                    self._send(generation, Route(target))
+                    self._send(generation, NodeRoute(target))
                 else:
                     self._actions += self._migrations.start(generation, node, decoders)
         if not (node.assigned or node.load.running):  # `running` includes other masters' work, which must be gone too
@@ -369,7 +367,7 @@ class Dispatcher:
             message = "Several nodes were lost in a row while running this request, so it is not retried again."
             self._end(generation, RequestError(500, "nodes_lost", message))
             return
-        self._actions.append(actions.FailoverEvent())
+        self._actions.append(actions.FailoverMetric())
         generation.timeline.fail_over()
         self._requeue(generation)
         if outcome == "retry_after_backoff":
@@ -383,7 +381,7 @@ class Dispatcher:
     def _give_up_handoff(self, generation: DispatchState) -> None:
         assert generation.route is not None
         generation.may_hand_off = False
-        self._actions.append(actions.HandoffBrokeEvent(generation.route.decoder))
+        self._actions.append(actions.HandoffFailureMetric(generation.route.decoder))
         if generation.route.remote_prefiller is not None:
             self._kv_paths.note_break(generation.route.remote_prefiller, generation.route.decoder, self._now)
         self._requeue(generation)
@@ -400,7 +398,7 @@ class Dispatcher:
         """Reroutes all the transfers on a failed KV path at once, so that each need not wait for its own timeout."""
         path_actions = self._kv_paths.take_actions()
         self._actions += path_actions
-        if not any(isinstance(action, actions.KvUnreachable) for action in path_actions):
+        if not any(isinstance(action, actions.KvPathDownEvent) for action in path_actions):
             return
         for generation, (source, target) in reversed(self._awaited_transfers().items()):
             if source.reaches(target):
@@ -430,7 +428,7 @@ class Dispatcher:
     def _abort_attempt(self, generation: DispatchState) -> None:
         for node in generation.route.nodes if generation.route else []:
             if node in self.registry:
-                self._actions.append(SendCommand(node, AbortCommand(generation.attempt)))
+                self._actions.append(SendToNode(node, AbortCommand(generation.attempt)))
         self._actions += self._migrations.cancel(generation)
         generation.unassign()
         self._kv_deadlines.pop(generation, None)

@@ -7,7 +7,7 @@ from baton_common.protocol.messages import Attempt, GenerateCommand, Handoff, No
 from baton_common.scheduling.slo import SloLimits
 from pd_master.cluster.registry import NodeRecord, ReservedCapacity
 from pd_master.scheduling.phases import GenerationPhase, GenerationPhaseEvent, next_phase
-from pd_master.scheduling.router import Route
+from pd_master.scheduling.router import NodeRoute
 from pd_master.scheduling.token_log import TokenLog
 
 Stage: TypeAlias = Literal["queue", "prefill", "transfer", "decode", "failover"]
@@ -49,7 +49,7 @@ class DispatchState:
     attempt: Attempt
     queued_at: float
     phase: GenerationPhase = GenerationPhase.QUEUED
-    route: Route | None = None  # the nodes that hold something for the current attempt
+    route: NodeRoute | None = None  # the nodes that hold something for the current attempt
     awaited_choices: set[int] = field(default_factory=set)  # the choices that still await the prefiller's token
     may_hand_off: bool = True
     losses_since_token: int = 0  # how many nodes were lost under it since its latest token; see failover.py
@@ -103,7 +103,7 @@ class DispatchState:
     def fire(self, trigger: GenerationPhaseEvent) -> None:
         self.phase = next_phase(self.phase, trigger)
 
-    def assign(self, route: Route) -> None:
+    def assign(self, route: NodeRoute) -> None:
         self.fire(GenerationPhaseEvent.RUN if route.remote_prefiller is None else GenerationPhaseEvent.HAND_OFF)
         self.route = route
         route.prefiller.unacknowledged_s[self.id] = route.prefill_s
@@ -119,7 +119,7 @@ class DispatchState:
         """Continues under a new attempt on the decoder that has received its KV."""
         self.fire(GenerationPhaseEvent.REQUEUE)
         self.attempt = attempt
-        self.assign(Route(decoder))
+        self.assign(NodeRoute(decoder))
         decoder.incoming[self.id] = capacity
 
     def finish_handoff(self, now: float) -> None:
@@ -129,7 +129,7 @@ class DispatchState:
         self.transfer_s = now - self.last_token_at
         self.timeline.enter("decode", self.route.decoder.id, now)
         del self.route.remote_prefiller.assigned[self.id]
-        self.route = Route(self.route.decoder)
+        self.route = NodeRoute(self.route.decoder)
 
     def unassign(self) -> None:
         for node in self.route.nodes if self.route else []:

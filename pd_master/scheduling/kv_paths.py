@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from baton_common.protocol.messages import KvProbeResult, ProbeKvCommand
 from pd_master.cluster.registry import NodeRecord, NodeRegistry
-from pd_master.scheduling.actions import Action, KvReachable, KvUnreachable, SendCommand
+from pd_master.scheduling.actions import Action, KvPathDownEvent, KvPathUpEvent, SendToNode
 
 _PROBE_TIMEOUT_S = 4.0  # TCP sends a lost SYN again after one second and after three
 # The next three are multiples of the probe timeout.
@@ -108,7 +108,7 @@ class KvPathMonitor:
             target.unreachable_from.discard(node)
             target.reached_from.discard(node)
         self._unanswered = {path: None for path in self._unanswered if node not in (path.source, path.target)}
-        self._actions = [each for each in self._actions if not (isinstance(each, SendCommand) and each.node is node)]
+        self._actions = [each for each in self._actions if not (isinstance(each, SendToNode) and each.node is node)]
 
     def _path(self, source: NodeRecord, target: NodeRecord) -> _KvPath:
         paths = self._paths.setdefault(target, {})
@@ -127,7 +127,7 @@ class KvPathMonitor:
             path.unanswered_s, path.counted_at, path.error = 0.0, now, None
             self._unanswered[path] = None
         addresses = dict.fromkeys([info.kv_address, *(rank.kv_address for stage in info.pipeline for rank in stage)])
-        self._actions.append(SendCommand(path.source, ProbeKvCommand(info.id, tuple(addresses), self._timeout_s)))
+        self._actions.append(SendToNode(path.source, ProbeKvCommand(info.id, tuple(addresses), self._timeout_s)))
 
     def _evaluate(self, path: _KvPath, now: float) -> None:
         if min(path.source.heard_at, path.target.heard_at) > path.counted_at:
@@ -144,7 +144,7 @@ class KvPathMonitor:
         self._unanswered.pop(path, None)
         target.unreachable_from.add(source)
         target.reached_from.clear()
-        self._actions.append(KvUnreachable(source, target, reason))
+        self._actions.append(KvPathDownEvent(source, target, reason))
         for sender in self._registry if target.role == "decode" else ():
             if sender.role == "prefill" and sender not in target.unreachable_from:
                 self._probe(self._path(sender, target), now)
@@ -158,6 +158,6 @@ class KvPathMonitor:
         target.reached_from.add(source)
         if path.unreachable:
             target.unreachable_from.remove(source)
-            self._actions.append(KvReachable(source, target))
+            self._actions.append(KvPathUpEvent(source, target))
             for other in self._unreachable_paths(target):
                 self._probe(other, now)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from baton_common.protocol.messages import AbortCommand, Attempt, MigrateCommand
 from baton_common.scheduling.slo import SloLimits
 from pd_master.cluster.registry import NodeRecord, ReservedCapacity
-from pd_master.scheduling.actions import SendCommand
+from pd_master.scheduling.actions import SendToNode
 from pd_master.scheduling.cost_model import RoutingCostModel
 from pd_master.scheduling.generation import DispatchState
 from pd_master.scheduling.router import Selector
@@ -21,7 +21,7 @@ _MAX_PER_SOURCE = 2
 
 
 @dataclass(frozen=True)
-class Migration:
+class PendingMigration:
     source: NodeRecord
     target: NodeRecord
     attempt: Attempt  # the one that will run on the target
@@ -33,9 +33,9 @@ class MigrationTracker:
         self._limits = limits
         self._select = select
         self._timeout_s = timeout_s
-        self._migrations: dict[DispatchState, Migration] = {}
+        self._migrations: dict[DispatchState, PendingMigration] = {}
 
-    def get(self, generation: DispatchState) -> Migration | None:
+    def get(self, generation: DispatchState) -> PendingMigration | None:
         return self._migrations.get(generation)
 
     def towards(self, target: NodeRecord) -> list[DispatchState]:
@@ -54,7 +54,7 @@ class MigrationTracker:
         targets = _with_room(generation.log, candidates)
         return None if not targets or any(map(source.reaches, targets)) else self._best(generation.log, targets)
 
-    def start(self, generation: DispatchState, source: NodeRecord, candidates: list[NodeRecord]) -> list[SendCommand]:
+    def start(self, generation: DispatchState, source: NodeRecord, candidates: list[NodeRecord]) -> list[SendToNode]:
         """Starts a migration, unless the stream must wait for its turn or for a target with room."""
         outgoing = sum(each.source is source for each in self._migrations.values())
         if generation in self._migrations or outgoing >= _MAX_PER_SOURCE:
@@ -62,22 +62,22 @@ class MigrationTracker:
         if not (targets := _with_room(generation.log, filter(source.reaches, candidates))):
             return []
         target = self._best(generation.log, targets)
-        migration = Migration(source, target, generation.new_attempt(), capacity_of(generation.log, target))
+        migration = PendingMigration(source, target, generation.new_attempt(), capacity_of(generation.log, target))
         self._migrations[generation] = migration
         target.incoming[generation.id] = migration.capacity
         command = MigrateCommand(generation.attempt, migration.attempt, target.info.kv_address, self._timeout_s)
-        return [SendCommand(source, command)]
+        return [SendToNode(source, command)]
 
-    def finish(self, generation: DispatchState) -> Migration:
+    def finish(self, generation: DispatchState) -> PendingMigration:
         migration = self._migrations.pop(generation)
         del migration.target.incoming[generation.id]
         return migration
 
-    def cancel(self, generation: DispatchState) -> list[SendCommand]:
+    def cancel(self, generation: DispatchState) -> list[SendToNode]:
         if generation not in self._migrations:
             return []
         migration = self.finish(generation)
-        return [SendCommand(migration.target, AbortCommand(migration.attempt))]
+        return [SendToNode(migration.target, AbortCommand(migration.attempt))]
 
     def _best(self, log: TokenLog, targets: list[NodeRecord]) -> NodeRecord:
         return self._select(targets, RoutingCostModel(log, self._limits, targets).decode_cost)

@@ -65,7 +65,7 @@ def create_selector(name: RoutingPolicyName, randomness: random.Random) -> Selec
 
 
 @dataclass(frozen=True)
-class Route:
+class NodeRoute:
     decoder: NodeRecord
     # This node prefills the log, samples one token and hands the KV off. Without it, the decoder does its own prefill.
     remote_prefiller: NodeRecord | None = None
@@ -108,7 +108,7 @@ class Router:
 
     def route(
         self, log: TokenLog, candidates: CandidateNodes, *, may_hand_off: bool, vacated: bool = False
-    ) -> Route | None:
+    ) -> NodeRoute | None:
         """Returns None if every decoder is full. `vacated` says that a preemption has made room, not yet reported."""
         decoders = candidates.decoders
         prefillers = candidates.prefillers if may_hand_off and log.choices_identical else []
@@ -124,7 +124,7 @@ class Router:
             decoder, prefiller = self._select_prefiller(list(dict.fromkeys(prefillers + local)), costs), None
         else:
             decoder, prefiller = self._select_pair(decoders, prefillers, costs)
-        route = Route(decoder, prefiller, costs.prefill_s(prefiller or decoder), costs.cached_prefix(decoder))
+        route = NodeRoute(decoder, prefiller, costs.prefill_s(prefiller or decoder), costs.cached_prefix(decoder))
         self._remember(log, route, costs)
         return route
 
@@ -166,7 +166,7 @@ class Router:
     def _prefills_locally(self, costs: RoutingCostModel, decoder: NodeRecord) -> bool:
         return self._local_prefill_allowed and costs.suits_local_prefill(decoder)
 
-    def _remember(self, log: TokenLog, route: Route, costs: RoutingCostModel) -> None:
+    def _remember(self, log: TokenLog, route: NodeRoute, costs: RoutingCostModel) -> None:
         decay = 1 - 1 / (_RECENT_LOGS * len(self._registry))
         for node in self._registry:
             node.recent_work_s *= decay

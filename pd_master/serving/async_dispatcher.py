@@ -146,14 +146,14 @@ class AsyncDispatcher:
                     case actions.DeliverOutput():
                         to_pause += (stream := self._streams[action.generation]).put(action)
                         self._batcher.schedule_wake(stream)
-                    case actions.SendCommand(node, command):
+                    case actions.SendToNode(node, command):
                         self._commands[node].put_nowait(command)
                     case actions.DisconnectNode(node):
                         self._commands[node].put_nowait(None)
-                    case actions.HandoffBrokeEvent(target):
+                    case actions.HandoffFailureMetric(target):
                         logger.warning("KV did not reach %s at %s", target.id, target.info.kv_address)
                         self._metrics.count(action)
-                    case actions.KvUnreachable(source, target, reason):
+                    case actions.KvPathDownEvent(source, target, reason):
                         logger.warning(
                             "%s cannot send KV to %s (%r), so requests avoid that path until it answers; "
                             "check the receiver's --advertise, and the network between them",
@@ -161,9 +161,9 @@ class AsyncDispatcher:
                             target.id,
                             reason[:200],
                         )
-                    case actions.KvReachable(source, target):
+                    case actions.KvPathUpEvent(source, target):
                         logger.info("%s can send KV to %s again", source.id, target.id)
-                    case actions.RoleSwitchedEvent(node):
+                    case actions.RoleSwitchMetric(node):
                         logger.info("%s is a %s node now", node.id, node.role)
                         self._metrics.count(action)
                     case _:

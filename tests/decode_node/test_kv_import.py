@@ -8,7 +8,7 @@ from baton.role_hooks import role_hooks
 from baton_common.protocol.messages import Attempt, ChoiceTokens, GenerateCommand
 from baton_common.protocol.prefix_hash import prefix_hash
 from baton_common.protocol.sampling_params import SamplingParams
-from kv_transfer.protocol import KvPrefix, ReserveKvMessage, TransferPlan
+from kv_transfer.protocol import KvTransferContents, ReserveKvMessage, TransferPrefix
 from model_engine.cache.block_manager import BlockManager
 from model_engine.cache.state import LayerCacheSpec
 from model_engine.engine import Engine
@@ -34,8 +34,8 @@ def node(scheduler):
 
 def lease(node, logs):
     leases = node.leases
-    prefixes = tuple(KvPrefix(choice, len(log), prefix_hash(log, "")) for choice, log in logs.items())
-    leases.reserve("x", ReserveKvMessage(TransferPlan(ATTEMPT, prefixes), leases.manifest, logs[0], ""))
+    prefixes = tuple(TransferPrefix(choice, len(log), prefix_hash(log, "")) for choice, log in logs.items())
+    leases.reserve("x", ReserveKvMessage(KvTransferContents(ATTEMPT, prefixes), leases.manifest, logs[0], ""))
     leases.by_attempt[ATTEMPT].committed = True
 
 

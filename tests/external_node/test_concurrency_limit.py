@@ -4,7 +4,7 @@ from baton_common.protocol.messages import Attempt, ChoiceTokens, GenerateComman
 from baton_common.protocol.sampling_params import SamplingParams
 from external_node.choice_generator import ExternalChoiceRunner
 from external_node.concurrency_limit import ConcurrencyQueueKey, ExternalConcurrencyLimit
-from external_node.prefix_tracker import PrefixCacheEstimate
+from external_node.prefix_tracker import ExternalPrefixTracker
 
 
 def choice(prompt, new_tokens=10):
@@ -53,7 +53,7 @@ async def test_a_follow_up_gets_its_conversations_slot_and_a_stranger_does_not()
 
 
 def test_a_token_logs_end_is_evicted_before_its_beginning():
-    tracker = PrefixCacheEstimate(4)
+    tracker = ExternalPrefixTracker(4)
     tracker.record("abc")
     assert tracker.take_changes() == dict.fromkeys("abc", True)
     tracker.record("axy")

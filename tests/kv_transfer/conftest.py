@@ -2,7 +2,7 @@ import pytest
 
 from baton_common.protocol.messages import Attempt
 from baton_common.protocol.prefix_hash import prefix_hash
-from kv_transfer.protocol import KvPrefix, ReserveKvMessage, TransferPlan
+from kv_transfer.protocol import KvTransferContents, ReserveKvMessage, TransferPrefix
 from tests.support.transfers import MANIFEST, End
 
 
@@ -20,9 +20,14 @@ def target():
 def request_for():
     def request(*lengths, log=0, common_tokens=0, salt=None):
         salt = str(log) if salt is None else salt
-        prefixes = (KvPrefix(choice, length, prefix_hash(range(length), salt)) for choice, length in enumerate(lengths))
+        prefixes = (
+            TransferPrefix(choice, length, prefix_hash(range(length), salt)) for choice, length in enumerate(lengths)
+        )
         return ReserveKvMessage(
-            TransferPlan(Attempt("m", log, 0), tuple(prefixes), common_tokens), MANIFEST, tuple(range(lengths[0])), salt
+            KvTransferContents(Attempt("m", log, 0), tuple(prefixes), common_tokens),
+            MANIFEST,
+            tuple(range(lengths[0])),
+            salt,
         )
 
     return request

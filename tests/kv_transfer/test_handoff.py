@@ -11,13 +11,13 @@ from queue import SimpleQueue
 import pytest
 
 from baton_common.net import sockets
-from baton_common.protocol.messages import Address, KvStatus
+from baton_common.protocol.messages import Address, KvTransferStatus
 from baton_common.settings import TransportChoice
 from kv_transfer import protocol
 from kv_transfer.send.rank_sender import KvDestination
 from kv_transfer.send.sender import KvSender
 from kv_transfer.transport import rpc
-from kv_transfer.transport.ring_buffer import RingBuffer, open_shared_ring
+from kv_transfer.transport.ring_buffer import KvRingBuffer, open_shared_ring
 from tests.support.deployment import PATIENCE_S, eventually
 from tests.support.relay import Relay
 from tests.support.transfers import FORM, TOKEN, kv_endpoint, ring_descriptors
@@ -57,7 +57,7 @@ def test_pages_and_slot_arrive_whole_and_begin_to_before_all_is_computed(
     assert next_status() == "committed"
     assert target.chunks(lease.tables[0], LENGTH) == source.chunks(table, LENGTH)
     size_bytes = LENGTH * FORM.position_bytes + FORM.slot_bytes
-    assert target.reports[-1] == KvStatus(lease.plan.attempt, "ready", size_bytes, transport)
+    assert target.reports[-1] == KvTransferStatus(lease.plan.attempt, "ready", size_bytes, transport)
 
 
 @pytest.mark.parametrize(("choice", "outcome"), [("auto", "committed"), ("shm", "broken")])
@@ -92,8 +92,8 @@ def test_the_rings_of_a_broken_transfer_go_without_the_collector_which_an_idle_n
     ending, transport, target, address, start_sender, monkeypatch, request
 ):
     monkeypatch.setattr(
-        "kv_transfer.transport.data_connection.RingBufferPool.borrow",
-        lambda _, size_bytes: nullcontext(RingBuffer(size_bytes)),
+        "kv_transfer.transport.data_connection.KvRingBufferPool.borrow",
+        lambda _, size_bytes: nullcontext(KvRingBuffer(size_bytes)),
     )
     dialled, dial = [], sockets.dial
     monkeypatch.setattr(sockets, "dial", lambda *arguments: dialled.append(dial(*arguments)) or dialled[-1])
@@ -163,7 +163,7 @@ def test_junk_costs_only_its_own_connection(kind, junk, address, start_sender):
 
 
 def test_a_ring_is_private_nameless_cannot_shrink_and_is_opened_only_by_its_label(tmp_path):
-    ring = RingBuffer(100)
+    ring = KvRingBuffer(100)
     ring.memory[:2], address = b"hi", ring.address
     assert open_shared_ring(address, 100)[:2] == b"hi"
     assert (stat.S_IMODE(os.fstat(address.descriptor).st_mode), os.fstat(address.descriptor).st_nlink) == (0o600, 0)

@@ -7,7 +7,7 @@ import pytest
 from baton.bench.workload import BenchRequest
 from baton.plan.case import RoleSplit, SimulationCase
 from baton.plan.profile import SpeedProfile
-from baton.plan.simulator.clients import LatencyTally, SimulatedPrompts
+from baton.plan.simulator.clients import SimulatedLatencyTally, SimulatedPrompts
 from baton.plan.simulator.simulation import Simulation
 from baton_common.protocol.sampling_params import SamplingParams
 from baton_common.settings import HandoffMode, LocalPrefillMode, RoutingSettings
@@ -34,7 +34,7 @@ def play(request, monkeypatch):
         )
         monkeypatch.setattr(SimulatedPrompts, "log_for", lambda *_: next(logs))
         monkeypatch.setattr(
-            LatencyTally, "add", lambda _, client, *__: waits_s.append(client.first_at - client.asked_at)
+            SimulatedLatencyTally, "add", lambda _, client, *__: waits_s.append(client.first_at - client.asked_at)
         )
         write = RankKvReceiver.write
         monkeypatch.setattr(RankKvReceiver, "write", lambda *given: (sent.append(len(given[3])), write(*given)))

@@ -2,7 +2,7 @@
 
 from baton_common.protocol.messages import PromptLogprobs, SampledToken
 from pd_master.cluster.registry import NodeRegistry
-from pd_master.scheduling.actions import DeliverOutput, DisconnectNode, KvUnreachable, SendCommand
+from pd_master.scheduling.actions import DeliverOutput, DisconnectNode, KvPathDownEvent, SendToNode
 from pd_master.scheduling.dispatcher import Dispatcher
 from pd_master.scheduling.phases import GenerationPhase
 from pd_master.scheduling.router import create_selector
@@ -60,7 +60,7 @@ class Master:
         method(*arguments)
         for action in self.dispatcher.take_actions():
             match action:
-                case SendCommand(node, command):
+                case SendToNode(node, command):
                     self._links[node].command(command)
                 case DeliverOutput(generation, item):
                     self._tally[getattr(item, "code", type(item).__name__)] += 1
@@ -69,8 +69,8 @@ class Master:
                     self._links.pop(node).close()
                     for client in self.clients.values():
                         client.losses += 1
-                case KvUnreachable(source, target, reason):
-                    self._tally["KvUnreachable"] += 1
+                case KvPathDownEvent(source, target, reason):
+                    self._tally["KvPathDownEvent"] += 1
                     ends = (self._world.machines[node.info.kv_address.port] for node in (source, target))
                     assert "breaking" in reason or self._world.was_faulty(*ends), "a healthy path was taken for silent"
                 case _:

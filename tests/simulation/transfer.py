@@ -6,7 +6,7 @@ from kv_transfer.protocol import CommitKvMessage
 
 
 class Transfer:
-    """Has the methods of `kv_transfer.send.sender.Sender`."""
+    """Has the methods of `KvSender`."""
 
     def __init__(self, world, source, request, outgoing, destination, notify):
         self._world, self._clock, self._source = world, world.clock, source

@@ -8,7 +8,7 @@ from baton_common.protocol.messages import Address, ModelFingerprint, NodeInfo, 
 from baton_common.protocol.sampling_params import SamplingParams
 from baton_common.settings import LocalPrefillMode, MasterSettings
 from pd_master.cluster.registry import NodeRecord, NodeRegistry
-from pd_master.scheduling.actions import DeliverOutput, SendCommand
+from pd_master.scheduling.actions import DeliverOutput, SendToNode
 from pd_master.scheduling.dispatcher import Dispatcher
 from pd_master.scheduling.router import create_selector
 from pd_master.scheduling.token_log import TokenLog
@@ -55,7 +55,7 @@ class Master:
 
 
 def commands(actions, kind):
-    return [(a.node, a.command) for a in actions if isinstance(a, SendCommand) and isinstance(a.command, kind)]
+    return [(a.node, a.command) for a in actions if isinstance(a, SendToNode) and isinstance(a.command, kind)]
 
 
 def delivered(actions):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from baton.launcher.children import ChildSpec
 from baton.launcher.on_ray.placement import Raylet, RayResources
-from baton.launcher.replicas import NodeCommand, NodeReplica
+from baton.launcher.replicas import NodeCommand, SupervisedNode
 from baton_common.protocol.messages import Address
 
 
@@ -22,7 +22,7 @@ class RankAllocation:
 
 
 @dataclass(frozen=True)
-class HostInfo:
+class RayHostInfo:
     """What a rank's actor reports about its host."""
 
     version: str
@@ -32,9 +32,9 @@ class HostInfo:
 
 
 def rank_commands(
-    replica: NodeReplica,
+    replica: SupervisedNode,
     allocations: Sequence[RankAllocation],
-    host_infos: Sequence[HostInfo],
+    host_infos: Sequence[RayHostInfo],
     rendezvous: Address | None,
     command: NodeCommand,
 ) -> list[ChildSpec]:

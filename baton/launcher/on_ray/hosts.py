@@ -7,9 +7,9 @@ from ray._private.state import available_resources_per_node  # a developer API, 
 
 from baton.launcher.on_ray.commands import RankAllocation
 from baton.launcher.on_ray.node import RESERVE_TIMEOUT_S, RayNodeHandle, reserve
-from baton.launcher.on_ray.placement import Raylet, RayNodeShape, RayResources, place
+from baton.launcher.on_ray.placement import Raylet, RayNodeDemand, RayResources, place
 from baton.launcher.placement.kv_memory import kv_share
-from baton.launcher.replicas import NodeCommand, NodeProcessHandle, NodeReplica
+from baton.launcher.replicas import NodeCommand, NodeProcessHandle, SupervisedNode
 from baton.launcher.settings import RaySettings
 from baton_common.errors import SetupError
 from baton_common.net.listeners import is_loopback, parse_address
@@ -21,7 +21,7 @@ class RayHostProvider:
     def __init__(self, settings: RaySettings, bound: Address, security: SecuritySettings, command: NodeCommand) -> None:
         """`bound` is where the master listens."""
         self._settings, self._security, self._command = settings, security, command
-        self._nodes: dict[NodeReplica, RayNodeHandle] = {}
+        self._nodes: dict[SupervisedNode, RayNodeHandle] = {}
         raylets, own_id = _raylets(), ray.get_runtime_context().get_node_id()
         self._local = next(raylet for raylet in raylets if raylet.id == own_id)
         self._has_gpus = any(raylet.total.gpus for raylet in raylets)
@@ -37,10 +37,10 @@ class RayHostProvider:
         if self._for_master.cpus:
             self._reserve_for_master()
 
-    def require_capacity(self, starting: Sequence[NodeReplica], stopping: Sequence[NodeReplica]) -> None:
+    def require_capacity(self, starting: Sequence[SupervisedNode], stopping: Sequence[SupervisedNode]) -> None:
         self._plan(starting, stopping)
 
-    def start(self, starting: Sequence[NodeReplica], replicas: Sequence[NodeReplica]) -> list[NodeProcessHandle]:
+    def start(self, starting: Sequence[SupervisedNode], replicas: Sequence[SupervisedNode]) -> list[NodeProcessHandle]:
         for replica, allocations in zip(starting, self._plan(starting, []), strict=True):
             rendezvous = _rendezvous(replica) or Address(allocations[0].advertise, 0)
             self._nodes[replica] = RayNodeHandle(replica, allocations, rendezvous, self._security, self._command)
@@ -54,7 +54,9 @@ class RayHostProvider:
                 f"Too few resources on Ray: --master-cpus is {wanted.cpus}, but {local.address} has {free} free."
             )
 
-    def _plan(self, starting: Sequence[NodeReplica], stopping: Sequence[NodeReplica]) -> list[list[RankAllocation]]:
+    def _plan(
+        self, starting: Sequence[SupervisedNode], stopping: Sequence[SupervisedNode]
+    ) -> list[list[RankAllocation]]:
         self._nodes = {replica: node for replica, node in self._nodes.items() if not node.closed}
         nodes = self._nodes.items()
         staying = [each for replica, node in nodes if replica not in stopping for each in node.allocations]
@@ -65,7 +67,7 @@ class RayHostProvider:
         ranks = [list(zip(raylets, shape.ranks, strict=True)) for raylets, shape in zip(placed, shapes, strict=True)]
         new_pools = [raylet.address for node in ranks for raylet, needs in node if not needs.gpus]
 
-        def allocate(replica: NodeReplica, device: str, raylet: Raylet, needs: RayResources) -> RankAllocation:
+        def allocate(replica: SupervisedNode, device: str, raylet: Raylet, needs: RayResources) -> RankAllocation:
             held = [each.kv_share for each in staying if each.raylet.address == raylet.address and each.kv_share]
             count = new_pools.count(raylet.address)
             share = 0.0 if needs.gpus else kv_share(replica.settings, held, count, len(held) + count)
@@ -90,15 +92,15 @@ class RayHostProvider:
             free[raylet] = RayResources(min(not_ours.gpus, reported.gpus), min(not_ours.cpus, reported.cpus))
         return free
 
-    def _shape(self, replica: NodeReplica, addresses: set[str]) -> RayNodeShape:
+    def _shape(self, replica: SupervisedNode, addresses: set[str]) -> RayNodeDemand:
         ranks = [
             RayResources(int(device == "cuda"), replica.settings.threads or 1) for device in self._devices(replica)
         ]
         rendezvous = _rendezvous(replica)
         first_address = rendezvous.host if rendezvous and rendezvous.host in addresses else None
-        return RayNodeShape(ranks, replica.settings.tp, first_address)
+        return RayNodeDemand(ranks, replica.settings.tp, first_address)
 
-    def _devices(self, replica: NodeReplica) -> list[str]:
+    def _devices(self, replica: SupervisedNode) -> list[str]:
         automatic = "cuda" if self._has_gpus and replica.settings.kernels is not KernelBackendName.CPU else "cpu"
         return [automatic if device == "auto" else device for device in replica.devices]
 
@@ -106,7 +108,7 @@ class RayHostProvider:
         return raylet.address == self._local.address or is_loopback(raylet.address)
 
 
-def _rendezvous(replica: NodeReplica) -> Address | None:
+def _rendezvous(replica: SupervisedNode) -> Address | None:
     text = replica.settings.tp_master_addr
     return parse_address(text, "--tp-master-addr") if text and replica.settings.ranks > 1 else None
 

@@ -17,7 +17,7 @@ from baton.launcher.children import ChildExit, ChildSpec
 from baton.launcher.on_ray.commands import RankAllocation, rank_commands
 from baton.launcher.on_ray.placement import Raylet, RayResources
 from baton.launcher.on_ray.rank_actor import RankActor
-from baton.launcher.replicas import NodeCommand, NodeReplica
+from baton.launcher.replicas import NodeCommand, SupervisedNode
 from baton_common.errors import SetupError, first_line
 from baton_common.protocol.messages import Address
 from baton_common.settings import SecuritySettings
@@ -47,7 +47,7 @@ def reserve(bundles: Sequence[tuple[Raylet, RayResources]]) -> Any:
 class RayNodeHandle:
     def __init__(
         self,
-        replica: NodeReplica,
+        replica: SupervisedNode,
         allocations: Sequence[RankAllocation],
         rendezvous: Address,
         security: SecuritySettings,

@@ -43,14 +43,14 @@ class Raylet:
 
 
 @dataclass(frozen=True)
-class RayNodeShape:
+class RayNodeDemand:
     ranks: Sequence[RayResources]
     tp: int
     first_address: str | None = None  # where rank 0 must be
 
 
 def place(
-    shapes: Sequence[RayNodeShape], free: Mapping[Raylet, RayResources], placement: RayPlacement
+    shapes: Sequence[RayNodeDemand], free: Mapping[Raylet, RayResources], placement: RayPlacement
 ) -> list[list[Raylet]]:
     """Returns, for each node, the raylet of each of its ranks. Raises `NoHostCapacity` unless all nodes fit."""
     needs = [RayResources.total(shape.ranks) for shape in shapes]
@@ -68,7 +68,7 @@ def place(
     return [chosen[index] for index in range(len(shapes))]
 
 
-def _place_node(shape: RayNodeShape, free: dict[Raylet, RayResources], placement: RayPlacement) -> list[Raylet]:
+def _place_node(shape: RayNodeDemand, free: dict[Raylet, RayResources], placement: RayPlacement) -> list[Raylet]:
     """Places the ranks that fit. Ties go to the emptiest host, so that one host's failure takes few nodes."""
     chosen: list[Raylet] = []
     while waiting := shape.ranks[len(chosen) :]:

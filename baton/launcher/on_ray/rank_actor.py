@@ -8,7 +8,7 @@ import ray
 
 from baton import __version__
 from baton.launcher.children import ChildProcess, ChildSpec
-from baton.launcher.on_ray.commands import HostInfo
+from baton.launcher.on_ray.commands import RayHostInfo
 from baton_common.errors import SetupError
 from baton_common.net.listeners import listen
 from baton_common.protocol.messages import Address
@@ -23,8 +23,8 @@ class RankActor:
         self._rendezvous: socket.socket | None = None
         self._process: ChildProcess | None = None
 
-    def host_info(self) -> HostInfo:
-        return HostInfo(__version__, socket.gethostname(), usable_cores(), [str(gpu) for gpu in ray.get_gpu_ids()])
+    def host_info(self) -> RayHostInfo:
+        return RayHostInfo(__version__, socket.gethostname(), usable_cores(), [str(gpu) for gpu in ray.get_gpu_ids()])
 
     def open_rendezvous(self, address: Address, security: SecuritySettings) -> Address | SetupError:
         """Listens for the other ranks. An error is returned, since Ray would wrap a raised one in a traceback."""

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
-from baton.launcher.replicas import NodeReplica
+from baton.launcher.replicas import SupervisedNode
 from baton.launcher.settings import RoleParallelSettings
 from baton_common.errors import SetupError
 from baton_common.net.listeners import kv_addresses, parse_address
@@ -62,7 +62,7 @@ class ReplicaPlacer:
         if rendezvous is not None and parse_address(rendezvous, "--tp-master-addr").port and groups > 1:
             raise SetupError("Several nodes cannot share a port; give --tp-master-addr only a host.")
 
-    def add_replicas(self, replicas: list[NodeReplica], counts: RoleCounts) -> list[NodeReplica]:
+    def add_replicas(self, replicas: list[SupervisedNode], counts: RoleCounts) -> list[SupervisedNode]:
         """The replicas to add to reach `counts`. Each rank gets the least used device, so they go round robin."""
         use = Counter(index for replica in replicas for index in replica.device_indices)
 
@@ -77,5 +77,5 @@ class ReplicaPlacer:
             wanted = share if spans_gpus(self._backend, self._devices) else settings.ranks
             indices = tuple(next_device() for _ in range(wanted if self._devices else 0))
             devices = ",".join(self._devices[index] for index in indices)
-            added.append(NodeReplica(role, replace(settings, devices=devices or None), indices))
+            added.append(SupervisedNode(role, replace(settings, devices=devices or None), indices))
         return added

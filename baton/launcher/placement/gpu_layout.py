@@ -24,7 +24,7 @@ from baton_common.protocol.messages import RoleName
 from baton_common.protocol.scaling import RoleCounts, describe_counts
 from baton_common.settings import Dtype, KernelBackendName, NodeSettings, Quantization
 from model_engine.backends import device_names, device_of, has_triton
-from model_engine.backends.gpus import CudaDeviceMemory, automatic_gpus, survey_gpus
+from model_engine.backends.gpus import UsableGpu, automatic_gpus, survey_gpus
 from model_engine.backends.interface import DeviceMemory
 from model_engine.execution.gpu_footprint import GpuFootprint, gpu_footprint
 from model_engine.execution.pool_sizing import DRIVER_BYTES, ample_tokens, describe_size, pool_size
@@ -37,15 +37,15 @@ _MAX_UTILIZATION = 0.97  # the highest --gpu-memory-utilization that an error me
 
 
 @dataclass(frozen=True)
-class _RequestedLayout:
+class _RequestedGpuLayout:
     node: NodeSettings
     per_role: RoleParallelSettings
     counts: RoleCounts  # empty if the planner may choose them
-    gpus: Sequence[CudaDeviceMemory]
+    gpus: Sequence[UsableGpu]
 
 
 @dataclass(frozen=True)
-class _GpuPlan:
+class _NodeGpuAssignment:
     node: NodeSettings
     counts: RoleCounts
     devices: list[tuple[RoleName, list[str]]]  # each node's role, and the devices of its ranks
@@ -66,7 +66,7 @@ def fit_to_gpus(
     if not (wants_gpus and survey_gpus().usable):  # the node itself reports an unusable device
         return node, counts or PAIR
 
-    planner, request = _GpuPlanner(checkpoint), _RequestedLayout(node, per_role, counts, survey_gpus().usable)
+    planner, request = _GpuLayoutPlanner(checkpoint), _RequestedGpuLayout(node, per_role, counts, survey_gpus().usable)
     weights = describe_size(planner.footprint(node, ShardLayout()).weight_bytes)
     if (plan := planner.best(request)) is None:
         free = ", ".join(f"{describe_size(gpu.free_bytes)} on {gpu.device}" for gpu in request.gpus)
@@ -84,7 +84,7 @@ def fit_to_gpus(
     return plan.node, plan.counts
 
 
-class _GpuPlanner:
+class _GpuLayoutPlanner:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self._footprint = cache(self._measure)
@@ -93,7 +93,7 @@ class _GpuPlanner:
         in_float32 = node.kernels is KernelBackendName.REFERENCE or not has_triton()
         return self._footprint(node.dtype, node.quantization, shard, in_float32)
 
-    def best(self, request: _RequestedLayout) -> _GpuPlan | None:
+    def best(self, request: _RequestedGpuLayout) -> _NodeGpuAssignment | None:
         candidates = product(_candidate_counts(request), _device_choices(request))
         plans = [plan for counts, node in candidates if (plan := self._plan(request, node, counts))]
         # Where memory is short, a second copy of the weights is the worst use for it.
@@ -103,7 +103,7 @@ class _GpuPlanner:
         weights = WeightLoader(self._checkpoint, dtype, quantization)
         return gpu_footprint(self._checkpoint, weights, shard, in_float32=in_float32)
 
-    def _plan(self, request: _RequestedLayout, node: NodeSettings, counts: RoleCounts) -> _GpuPlan | None:
+    def _plan(self, request: _RequestedGpuLayout, node: NodeSettings, counts: RoleCounts) -> _NodeGpuAssignment | None:
         """Sizes the KV pools of one candidate. Returns None if a node would refuse to start."""
         gpus = {gpu.device: gpu for gpu in request.gpus}
         replicas = ReplicaPlacer(node, request.per_role).add_replicas([], counts)
@@ -130,16 +130,16 @@ class _GpuPlanner:
                     return None
         wanted = max(ample_tokens(context), self._checkpoint.settings.max_model_len or 0)
         wanted = node.kv_tokens or min(wanted, node.max_num_seqs * context)
-        return _GpuPlan(node, counts, devices, bool(shared), all(count >= wanted for count in tokens))
+        return _NodeGpuAssignment(node, counts, devices, bool(shared), all(count >= wanted for count in tokens))
 
 
-def _candidate_counts(request: _RequestedLayout) -> list[RoleCounts]:
+def _candidate_counts(request: _RequestedGpuLayout) -> list[RoleCounts]:
     if request.counts:
         return [request.counts]
     return [PAIR, UNIFIED] if request.per_role == RoleParallelSettings() else [PAIR]  # --prefill-tp etc. imply a pair
 
 
-def _device_choices(request: _RequestedLayout) -> Iterator[NodeSettings]:
+def _device_choices(request: _RequestedGpuLayout) -> Iterator[NodeSettings]:
     """Yields settings for all GPUs, emptiest first, and then for ever fewer, unless the operator named devices."""
     if request.node.devices is not None or request.node.device not in ("auto", "cuda"):
         yield request.node
@@ -155,10 +155,10 @@ def _devices_of(node: NodeSettings) -> list[str]:
     return ["cuda:0" if device == "cuda" else device for device in devices]
 
 
-def _remedies(planner: _GpuPlanner, request: _RequestedLayout) -> Iterator[str]:
+def _remedies(planner: _GpuLayoutPlanner, request: _RequestedGpuLayout) -> Iterator[str]:
     """Yields advice for an error message: the changes that make this model fit, then two that suit any model."""
 
-    def fits(changed: _RequestedLayout) -> bool:
+    def fits(changed: _RequestedGpuLayout) -> bool:
         with suppress(SetupError):  # the model cannot be sharded that way
             return planner.best(changed) is not None
         return False

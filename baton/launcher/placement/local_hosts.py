@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from baton.launcher.children import ChildProcess, ChildSpec
 from baton.launcher.placement.kv_memory import kv_share
-from baton.launcher.replicas import NodeCommand, NodeProcessHandle, NodeReplica
+from baton.launcher.replicas import NodeCommand, NodeProcessHandle, SupervisedNode
 from baton_common.settings import NodeSettings
 
 
@@ -27,28 +27,28 @@ class _LocalNodeProcess(ChildProcess):
 class LocalHostProvider:
     def __init__(self, command: NodeCommand) -> None:
         self._command = command
-        self._nodes: dict[NodeReplica, _LocalNodeProcess] = {}
+        self._nodes: dict[SupervisedNode, _LocalNodeProcess] = {}
 
-    def require_capacity(self, starting: Sequence[NodeReplica], stopping: Sequence[NodeReplica]) -> None:
+    def require_capacity(self, starting: Sequence[SupervisedNode], stopping: Sequence[SupervisedNode]) -> None:
         staying = [replica for replica in self._running() if replica not in stopping]
         divide_memory(starting, [*staying, *starting], self._held(staying))
 
-    def start(self, starting: Sequence[NodeReplica], replicas: Sequence[NodeReplica]) -> list[NodeProcessHandle]:
+    def start(self, starting: Sequence[SupervisedNode], replicas: Sequence[SupervisedNode]) -> list[NodeProcessHandle]:
         shares = divide_memory(starting, replicas, self._held(self._running()))
         for replica, settings in zip(starting, shares, strict=True):
             self._nodes[replica] = _LocalNodeProcess(self._command(replica.role, settings, []), settings)
         return [self._nodes[replica] for replica in starting]
 
-    def _running(self) -> list[NodeReplica]:
+    def _running(self) -> list[SupervisedNode]:
         self._nodes = {replica: node for replica, node in self._nodes.items() if not node.closed}
         return list(self._nodes)
 
-    def _held(self, replicas: Sequence[NodeReplica]) -> list[float]:
+    def _held(self, replicas: Sequence[SupervisedNode]) -> list[float]:
         return [self._nodes[replica].settings.kv_memory_fraction for replica in replicas if _uses_host_memory(replica)]
 
 
 def divide_memory(
-    starting: Sequence[NodeReplica], replicas: Sequence[NodeReplica], held: Sequence[float]
+    starting: Sequence[SupervisedNode], replicas: Sequence[SupervisedNode], held: Sequence[float]
 ) -> list[NodeSettings]:
     """The settings of each starting node, with its share of memory. `held` counts only for the host's memory.
 
@@ -56,7 +56,7 @@ def divide_memory(
     """
     new_pools, pools = sum(map(_uses_host_memory, starting)), sum(map(_uses_host_memory, replicas))
 
-    def share_of(replica: NodeReplica) -> NodeSettings:
+    def share_of(replica: SupervisedNode) -> NodeSettings:
         settings, fraction = replica.settings, replica.settings.kv_memory_fraction
         if _uses_host_memory(replica):
             fraction = kv_share(settings, held, new_pools, pools)
@@ -67,10 +67,10 @@ def divide_memory(
     return list(map(share_of, starting))
 
 
-def _uses_host_memory(replica: NodeReplica) -> bool:
+def _uses_host_memory(replica: SupervisedNode) -> bool:
     return not all(device.startswith("cuda") for device in replica.devices)
 
 
-def _gpus(replica: NodeReplica) -> set[str]:
+def _gpus(replica: SupervisedNode) -> set[str]:
     """The numbers of the replica's GPUs. A device without a number, such as `auto`, may be GPU 0."""
     return {device.partition(":")[2] or "0" for device in replica.devices if device != "cpu"}

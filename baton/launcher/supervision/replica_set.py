@@ -7,7 +7,7 @@ from contextlib import closing
 from time import monotonic
 
 from baton.launcher.children import ChildExit
-from baton.launcher.replicas import HostProvider, NodeProcessHandle, NodeReplica, NoHostCapacity
+from baton.launcher.replicas import HostProvider, NodeProcessHandle, NoHostCapacity, SupervisedNode
 from baton.launcher.supervision.restart_backoff import RestartBackoff
 from baton_common.protocol.scaling import NodeListEntry, RoleCounts
 
@@ -20,25 +20,25 @@ def log_restart(ended: ChildExit, delay_s: float) -> None:
     logger.log(logging.ERROR if ended.status else logging.INFO, "%s It starts again in %g s.", ended.reason, delay_s)
 
 
-class ReplicaSet:
+class SupervisedNodeSet:
     def __init__(self, hosts: HostProvider) -> None:
         self.hosts = hosts
-        self.replicas: list[NodeReplica] = []
-        self.nodes: dict[NodeReplica, NodeProcessHandle] = {}  # includes the nodes that are stopping
-        self.stopping: dict[NodeReplica, float] = {}  # retired replicas, with the time at which each is killed
+        self.replicas: list[SupervisedNode] = []
+        self.nodes: dict[SupervisedNode, NodeProcessHandle] = {}  # includes the nodes that are stopping
+        self.stopping: dict[SupervisedNode, float] = {}  # retired replicas, with the time at which each is killed
         self.joined: Sequence[NodeListEntry] = ()  # the master's latest list of nodes
-        self.never_joined: set[NodeReplica] = set()  # replicas of which no node has joined yet
-        self.failures: dict[NodeReplica, str] = {}  # why a replica's last node ended before it had joined
-        self._ids: dict[NodeReplica, str] = {}
-        self._restarts = RestartBackoff[NodeReplica]()
-        self.awaiting_capacity: set[NodeReplica] = set()
+        self.never_joined: set[SupervisedNode] = set()  # replicas of which no node has joined yet
+        self.failures: dict[SupervisedNode, str] = {}  # why a replica's last node ended before it had joined
+        self._ids: dict[SupervisedNode, str] = {}
+        self._restarts = RestartBackoff[SupervisedNode]()
+        self.awaiting_capacity: set[SupervisedNode] = set()
 
     @property
     def counts(self) -> RoleCounts:
         counts = Counter(replica.role for replica in self.replicas)
         return {"prefill": counts["prefill"], "decode": counts["decode"], "unified": counts["unified"]}
 
-    def joined_node(self, replica: NodeReplica) -> NodeListEntry | None:
+    def joined_node(self, replica: SupervisedNode) -> NodeListEntry | None:
         """The replica's node, if it has joined the master and is not draining."""
         return next((node for node in self.joined if node.id == self._ids.get(replica) and not node.draining), None)
 
@@ -50,7 +50,7 @@ class ReplicaSet:
                     self._ids[replica] = node.id
                     self.never_joined.discard(replica)
 
-    def start(self, starting: Sequence[NodeReplica]) -> None:
+    def start(self, starting: Sequence[SupervisedNode]) -> None:
         """Starts a node for each replica, or raises and starts none. A replica may be new, or its node has exited."""
         added = [replica for replica in starting if replica not in self.replicas]
         self.nodes |= zip(starting, self.hosts.start(starting, self.replicas + added), strict=True)
@@ -58,7 +58,7 @@ class ReplicaSet:
         self.never_joined.update(added)
         self.awaiting_capacity.difference_update(starting)
 
-    def retire(self, replica: NodeReplica) -> None:
+    def retire(self, replica: SupervisedNode) -> None:
         self.replicas.remove(replica)
         self._restarts.forget(replica)
         self.never_joined.discard(replica)
@@ -67,7 +67,7 @@ class ReplicaSet:
             self.stopping[replica] = monotonic() + replica.settings.drain_timeout + _EXIT_GRACE_S
             node.terminate()
 
-    def reap(self, replica: NodeReplica) -> None:
+    def reap(self, replica: SupervisedNode) -> None:
         """Cleans up after the replica's node has exited, and schedules a restart if one is wanted."""
         with closing(self.nodes.pop(replica)) as node:
             ended = node.wait()
@@ -94,7 +94,7 @@ class ReplicaSet:
         for node in self.nodes.values():
             node.close()
 
-    def _restart(self, replica: NodeReplica) -> None:
+    def _restart(self, replica: SupervisedNode) -> None:
         try:
             self.start([replica])
         except NoHostCapacity as error:

@@ -11,9 +11,9 @@ from typing import NoReturn
 
 from baton.launcher.children import ChildExit
 from baton.launcher.placement.cluster_layout import PAIR, UNIFIED, ReplicaPlacer, can_serve
-from baton.launcher.replicas import HostProvider, NodeReplica, NoHostCapacity
+from baton.launcher.replicas import HostProvider, NoHostCapacity, SupervisedNode
 from baton.launcher.supervision.master_process import MasterProcess
-from baton.launcher.supervision.replica_set import ReplicaSet
+from baton.launcher.supervision.replica_set import SupervisedNodeSet
 from baton_common.errors import SetupError
 from baton_common.protocol.scaling import LauncherResizeMessage, NodeList, ResizeResult, RoleCounts, describe_counts
 
@@ -24,7 +24,7 @@ _CAPACITY_WAIT_S = 3.0  # Ray takes a moment to show released resources as free
 
 
 class Supervisor:
-    def __init__(self, master: MasterProcess, replica_set: ReplicaSet, layout: ReplicaPlacer) -> None:
+    def __init__(self, master: MasterProcess, replica_set: SupervisedNodeSet, layout: ReplicaPlacer) -> None:
         self._master = master
         self._replica_set = replica_set
         self._layout = layout
@@ -127,7 +127,7 @@ def pair_or_unified(hosts: HostProvider, layout: ReplicaPlacer) -> RoleCounts:
     return PAIR
 
 
-def _resize_steps(replica_set: ReplicaSet, layout: ReplicaPlacer, counts: RoleCounts) -> Iterator[None]:
+def _resize_steps(replica_set: SupervisedNodeSet, layout: ReplicaPlacer, counts: RoleCounts) -> Iterator[None]:
     """Surplus nodes stop first, to make room, unless the cluster cannot serve without them until new ones join."""
     surplus = _surplus(replica_set, counts)
     kept = [replica for replica in replica_set.replicas if replica not in surplus]
@@ -141,10 +141,10 @@ def _resize_steps(replica_set: ReplicaSet, layout: ReplicaPlacer, counts: RoleCo
     yield from _start_and_join(replica_set, wanted)
 
 
-def _surplus(replica_set: ReplicaSet, counts: RoleCounts) -> list[NodeReplica]:
+def _surplus(replica_set: SupervisedNodeSet, counts: RoleCounts) -> list[SupervisedNode]:
     """The replicas to retire: first those not serving, then those whose node has switched role, then the newest."""
 
-    def keep_rank(replica: NodeReplica) -> tuple[bool, bool, bool]:
+    def keep_rank(replica: SupervisedNode) -> tuple[bool, bool, bool]:
         node = replica_set.joined_node(replica)
         return replica in replica_set.nodes, node is not None, node is not None and node.role == replica.role
 
@@ -153,7 +153,7 @@ def _surplus(replica_set: ReplicaSet, counts: RoleCounts) -> list[NodeReplica]:
     return [replica for role, count in counts.items() for replica in by_role[role][count:]]
 
 
-def _retire(replica_set: ReplicaSet, replicas: list[NodeReplica]) -> Iterator[None]:
+def _retire(replica_set: SupervisedNodeSet, replicas: list[SupervisedNode]) -> Iterator[None]:
     ids = {node.id for replica in replicas if (node := replica_set.joined_node(replica))}
     for replica in replicas:
         replica_set.retire(replica)
@@ -161,7 +161,7 @@ def _retire(replica_set: ReplicaSet, replicas: list[NodeReplica]) -> Iterator[No
         yield
 
 
-def _start_and_join(replica_set: ReplicaSet, replicas: list[NodeReplica]) -> Iterator[None]:
+def _start_and_join(replica_set: SupervisedNodeSet, replicas: list[SupervisedNode]) -> Iterator[None]:
     """Waits until each replica's node has joined. Raises if one exits before that, or finds no capacity."""
     replica_set.failures.clear()
     yield from _start(replica_set, replicas)
@@ -173,7 +173,7 @@ def _start_and_join(replica_set: ReplicaSet, replicas: list[NodeReplica]) -> Ite
             yield from _start(replica_set, replicas)
 
 
-def _start(replica_set: ReplicaSet, replicas: list[NodeReplica]) -> Iterator[None]:
+def _start(replica_set: SupervisedNodeSet, replicas: list[SupervisedNode]) -> Iterator[None]:
     deadline = monotonic() + _CAPACITY_WAIT_S
     while True:
         try:

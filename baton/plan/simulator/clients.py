@@ -46,7 +46,7 @@ class SimulatedPrompts:
         return TokenLog(tuple(prompt[: request.prompt_tokens]), max_length, _SAMPLING)
 
 
-class LatencyTally:
+class SimulatedLatencyTally:
     def __init__(self, limits: SloLimits) -> None:
         self._limits = limits
         self._samples = {name: array("d") for name in ("ttft_s", "itl_s", "tail_gap_s", "latency_s")}

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from baton.bench.workload import BenchRequest
 from baton.plan.case import SimulationCase
-from baton.plan.simulator.clients import LatencyTally, SimulatedClient, SimulatedPrompts
+from baton.plan.simulator.clients import SimulatedClient, SimulatedLatencyTally, SimulatedPrompts
 from baton.plan.simulator.clock import VirtualClock
 from baton.plan.simulator.fast_forward import SkippedSimulationSteps
 from baton.plan.simulator.node import LATENCY_S, SimulatedNode
@@ -25,7 +25,7 @@ from kv_transfer.send.rank_sender import KvDestination
 from kv_transfer.send.sender import Notify
 from pd_master.cluster.registry import NodeRecord, NodeRegistry
 from pd_master.errors import RequestError
-from pd_master.scheduling.actions import DeliverOutput, LocalPrefillEvent, RoleSwitchedEvent, SendCommand
+from pd_master.scheduling.actions import DeliverOutput, LocalPrefillMetric, RoleSwitchMetric, SendToNode
 from pd_master.scheduling.dispatcher import Dispatcher
 from pd_master.scheduling.generation import DispatchState
 from pd_master.scheduling.phases import GenerationPhase
@@ -39,7 +39,8 @@ _MASTER, _TICK_S = "master", 1.0
 class Simulation:
     def __init__(self, case: SimulationCase) -> None:
         self._case = case
-        self._clock, self._prompts, self._tally = VirtualClock(), SimulatedPrompts(), LatencyTally(case.routing.limits)
+        self._clock, self._prompts = VirtualClock(), SimulatedPrompts()
+        self._tally = SimulatedLatencyTally(case.routing.limits)
         settings = MasterSettings(**asdict(case.routing), node_timeout=math.inf, handoff_timeout=math.inf)
         settings = replace(settings, auto_balance=case.split.balanced)
         select = create_selector(settings.selector, random.Random(0))
@@ -65,8 +66,8 @@ class Simulation:
             "rate": case.rate,
             **self._tally.figures(len(case.requests)),
             "busiest_node": None if case.split.balanced else self._imbalance(),
-            "local_prefills": self._facts[LocalPrefillEvent],
-            "role_switches": self._facts[RoleSwitchedEvent],
+            "local_prefills": self._facts[LocalPrefillMetric],
+            "role_switches": self._facts[RoleSwitchMetric],
         }
 
     def _start_node(self, role: RoleName) -> None:
@@ -133,11 +134,9 @@ class Simulation:
 
     def _act(self) -> None:
         for action in self._dispatcher.take_actions():
-            if isinstance(action, SendCommand) and isinstance(
-                action.command, messages.ProbeKvCommand
-            ):  # no path fails here
+            if isinstance(action, SendToNode) and isinstance(action.command, messages.ProbeKvCommand):  # all paths work
                 self._dispatcher.on_probe_result(action.node, KvProbeResult(action.command.node), self._clock.now)
-            elif isinstance(action, SendCommand):
+            elif isinstance(action, SendToNode):
                 simulated = self._nodes[int(action.node.id)]
                 self._clock.after(LATENCY_S, simulated.post, partial(simulated.node.handle, action.command))
             elif isinstance(action, DeliverOutput):

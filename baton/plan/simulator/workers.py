@@ -14,10 +14,10 @@ from typing import Self
 from baton.plan.case import SimulationCase
 from baton.plan.simulator.simulation import Outcome, Simulation
 from baton_common.errors import SetupError
-from baton_common.protocol.codec import Codec
+from baton_common.protocol.codec import MessageCodec
 from baton_common.system import gc_tuning
 
-_CASE = Codec[SimulationCase](SimulationCase)
+_CASE = MessageCodec[SimulationCase](SimulationCase)
 _WORTH_A_PROCESS = 2000  # requests
 
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from baton_common.errors import SetupError, first_line
 from baton_common.net.cluster_token import ClusterToken, WrongClusterToken
 from baton_common.net.endpoint import CALL_ERRORS, HttpEndpoint
-from baton_common.protocol.codec import Codec
+from baton_common.protocol.codec import MessageCodec
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ class MasterList:
     masters: tuple[str, ...]  # their URLs
 
 
-MASTER_LIST = Codec[MasterList](MasterList)
+MASTER_LIST = MessageCodec[MasterList](MasterList)
 
 
 class ConfigServerClient:

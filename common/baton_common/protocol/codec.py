@@ -14,7 +14,7 @@ class ProtocolError(Exception):
     """The peer sent something that it should not have. Only that connection is closed."""
 
 
-class Codec(Generic[Message]):
+class MessageCodec(Generic[Message]):
     def __init__(self, message_type: Any) -> None:
         self._adapter: TypeAdapter[Message] = TypeAdapter(message_type)
 

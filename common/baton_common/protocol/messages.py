@@ -13,7 +13,7 @@ from typing import Annotated, Literal, NamedTuple, TypeAlias, get_args
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from baton_common.protocol.codec import Codec
+from baton_common.protocol.codec import MessageCodec
 from baton_common.protocol.sampling_params import SamplingParams
 from baton_common.scheduling.slo import SloLimits
 from baton_common.scheduling.step_costs import Seconds, StepCosts
@@ -65,7 +65,7 @@ class ModelFingerprint:
 
 
 @dataclass(frozen=True, slots=True)
-class RankInfo:
+class RankProcessInfo:
     host: str
     pid: int
     device: str
@@ -74,7 +74,7 @@ class RankInfo:
     kv_address: Address
 
 
-class RankTotals(NamedTuple):
+class RankTimeTotals(NamedTuple):
     """One rank's time, summed over all its steps. Waiting for another rank counts as communication."""
 
     compute_s: Seconds
@@ -99,7 +99,7 @@ class NodeInfo:
     page_size: PositiveInt
     max_tokens: PositiveInt  # the longest token log that the node can hold
     max_sequences: PositiveInt
-    pipeline: tuple[tuple[RankInfo, ...], ...]  # the ranks of each stage
+    pipeline: tuple[tuple[RankProcessInfo, ...], ...]  # the ranks of each stage
     kv_address: Address  # where the node accepts KV, or `NO_ADDRESS` if it transfers none
     chunk_tokens: PositiveInt = CPU_CHUNK_TOKENS  # the most prompt tokens that it prefills in one step
     caching: bool = True  # whether it has a prefix cache
@@ -141,7 +141,7 @@ class NodeLoad:
     preemptions: int = 0
     tokens_drafted: int = 0  # by speculative decoding, whether accepted or not
     inputs_encoded: int = 0  # image tiles and audio spectrograms
-    rank_times: tuple[RankTotals, ...] = ()
+    rank_times: tuple[RankTimeTotals, ...] = ()
     peak_memory: PeakMemory = PeakMemory()  # noqa: RUF009
 
 
@@ -194,7 +194,7 @@ class PromptLogprobs:
 
 
 @dataclass(frozen=True, slots=True)
-class KvStatus:
+class KvTransferStatus:
     """The state of a KV transfer, in a handoff or a migration.
 
     `busy`: the receiver has no room for now. `empty`: a migration found no KV to send. `broken`: any other failure.
@@ -228,7 +228,13 @@ class EncoderInputWanted:
 
 
 Event: TypeAlias = Annotated[
-    AttemptQueued | AttemptStarted | SampledToken | PromptLogprobs | KvStatus | AttemptFailed | EncoderInputWanted,
+    AttemptQueued
+    | AttemptStarted
+    | SampledToken
+    | PromptLogprobs
+    | KvTransferStatus
+    | AttemptFailed
+    | EncoderInputWanted,
     Field(discriminator="kind"),
 ]
 
@@ -423,8 +429,8 @@ Command: TypeAlias = Annotated[
     Field(discriminator="kind"),
 ]
 
-MASTER_HELLO = Codec[MasterHello](MasterHello)
-REGISTRATION = Codec[Registration](Registration)
-REPORT = Codec[NodeReport | KvProbeResult](Annotated[NodeReport | KvProbeResult, Field(discriminator="kind")])
-REGISTRATION_ACK = Codec[RegistrationAck](RegistrationAck)
-COMMAND = Codec[Command](Command)
+MASTER_HELLO = MessageCodec[MasterHello](MasterHello)
+REGISTRATION = MessageCodec[Registration](Registration)
+REPORT = MessageCodec[NodeReport | KvProbeResult](Annotated[NodeReport | KvProbeResult, Field(discriminator="kind")])
+REGISTRATION_ACK = MessageCodec[RegistrationAck](RegistrationAck)
+COMMAND = MessageCodec[Command](Command)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from baton_common.protocol.codec import Codec
+from baton_common.protocol.codec import MessageCodec
 from baton_common.protocol.messages import RoleName
 
 MAX_DATAGRAM_BYTES = 1 << 20
@@ -44,8 +44,8 @@ class ResizeResult:
     error: str | None = None  # why the counts are not the requested ones
 
 
-TO_LAUNCHER = Codec[NodeList | LauncherResizeMessage](NodeList | LauncherResizeMessage)
-TO_MASTER = Codec[ResizeResult](ResizeResult)
+TO_LAUNCHER = MessageCodec[NodeList | LauncherResizeMessage](NodeList | LauncherResizeMessage)
+TO_MASTER = MessageCodec[ResizeResult](ResizeResult)
 
 
 def describe_counts(counts: Mapping[RoleName, int]) -> str:

@@ -139,18 +139,18 @@ def file_digest(path: Path, cache_folder: Path) -> str:
         return digest
 
 
-class _CacheEntryUsage(NamedTuple):
+class _DiskCacheEntryUsage(NamedTuple):
     used_at_ns: int
     size_bytes: int
 
 
-def _usage(paths: Iterable[Path]) -> _CacheEntryUsage:
+def _usage(paths: Iterable[Path]) -> _DiskCacheEntryUsage:
     used_at_ns = size_bytes = 0
     for path in paths:
         with suppress(OSError):  # another process may be evicting it
             used_at_ns = max(used_at_ns, path.stat().st_mtime_ns)
             size_bytes += sum(max(each.stat().st_size, _BLOCK_BYTES) for each in (path, *path.rglob("*")))
-    return _CacheEntryUsage(used_at_ns, size_bytes)
+    return _DiskCacheEntryUsage(used_at_ns, size_bytes)
 
 
 def _remove_if_unused(entry: Path, files: Iterable[Path]) -> bool:

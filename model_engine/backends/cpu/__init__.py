@@ -32,12 +32,12 @@ def create_cpu_backend(weights: WeightLoader, settings: NodeSettings, cores: Cor
         from model_engine.backends.cpu.backend import CpuBackend
         from model_engine.backends.cpu.check import check_isa
         from model_engine.backends.cpu.packed_file import PackedWeightFile
-        from model_engine.backends.cpu.thread_pool import ThreadPool
+        from model_engine.backends.cpu.thread_pool import KernelThreadPool
 
         kernel_module("matmul", isas[0], WeightPrecision.INT8)  # every ISA but the baseline has dot products for int8
         kernel_module("attention", isas[0], WeightPrecision.BFLOAT16)
 
-    threads = ThreadPool(cores)
+    threads = KernelThreadPool(cores)
     while problem := check_isa(isa := isas.pop(0), threads):
         if not isas:
             raise SetupError(f"Cannot use --cpu-isa {isa}: {problem}.")

@@ -19,7 +19,7 @@ from model_engine.backends.cpu.packing import PackedBiases, PackedKQuantMatrix, 
 from model_engine.backends.cpu.program import KernelCall, SymbolicTensor, TracedLayerStack, call_table
 from model_engine.backends.cpu.stores import CpuPagedKvStore, RecurrentStateStore
 from model_engine.backends.cpu.target import INSTRUCTION_SET
-from model_engine.backends.cpu.thread_pool import ThreadPool
+from model_engine.backends.cpu.thread_pool import KernelThreadPool
 from model_engine.backends.interface import Activation, ActivationKind, DeviceMemory, Layer, Linear, Map, RecurrentLayer
 from model_engine.cache.state import Indices, LayerCacheSpec, LayerCacheStore
 from model_engine.sampling.sampler import SampleSpec
@@ -37,7 +37,7 @@ class CpuBackend:
         weights: WeightLoader,
         page_size: int,
         cores: CoreShare,
-        pool: ThreadPool,
+        pool: KernelThreadPool,
         file: PackedWeightFile,
         isa: CpuIsa,
     ) -> None:
@@ -175,8 +175,8 @@ class CpuBackend:
         return [None if token_id == sampling.NO_TOKEN else token_id for token_id in args.out.tolist()]
 
     @cached_property
-    def _encoder_threads(self) -> ThreadPool:
-        return ThreadPool(self._cores.sibling())
+    def _encoder_threads(self) -> KernelThreadPool:
+        return KernelThreadPool(self._cores.sibling())
 
     def _matrix(self, *parts: tuple[WeightSpec, ...]) -> PackedMatrix:
         precision = self._weights.precision_of(*(weight for part in parts for weight in part))

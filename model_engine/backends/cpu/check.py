@@ -14,7 +14,7 @@ from model_engine.backends.cpu.matmul_calls import CpuLinear, KernelCallWeights
 from model_engine.backends.cpu.packed_file import PackedWeightArray
 from model_engine.backends.cpu.program import TracedLayerStack
 from model_engine.backends.cpu.stores import CpuPagedKvStore
-from model_engine.backends.cpu.thread_pool import ThreadPool
+from model_engine.backends.cpu.thread_pool import KernelThreadPool
 from model_engine.backends.interface import Layer
 from model_engine.cache.state import LayerCacheSpec
 from model_engine.weights import WeightLoader, WeightPrecision, WeightSpec
@@ -39,7 +39,7 @@ class _RandomWeights:
         return KQuantBlocks(codes, codes[..., :16].view(np.int8), np.ones((len(codes), 1, 1), np.float16))
 
 
-def check_isa(isa: CpuIsa, threads: ThreadPool) -> str | None:
+def check_isa(isa: CpuIsa, threads: KernelThreadPool) -> str | None:
     """Returns why the ISA cannot be used, or None if it can."""
     if isa is CpuIsa.AMX and not request_amx():
         return "the operating system does not allow it (Linux does from 5.16 on)"

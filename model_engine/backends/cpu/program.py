@@ -17,7 +17,7 @@ from model_engine.backends.cpu.kernels.jit import Floats, KernelArgsStruct, Kern
 from model_engine.backends.cpu.kernels.work_sharing import SPENT_NS
 from model_engine.backends.cpu.kernels.workspace import pitch
 from model_engine.backends.cpu.stores import aligned_zeros
-from model_engine.backends.cpu.thread_pool import ThreadPool
+from model_engine.backends.cpu.thread_pool import KernelThreadPool
 from model_engine.backends.interface import Layer, Map
 from model_engine.cache.state import Indices
 
@@ -34,7 +34,7 @@ class KernelCall:
 
 
 def call_table(calls: Sequence[KernelCall]) -> Indices:
-    """The table that `ThreadPool.run` takes. It holds addresses, and so is valid only while the calls live."""
+    """The table that `KernelThreadPool.run` takes. It holds addresses, and so is valid only while the calls live."""
     return np.array([call.row for call in calls], np.int64)
 
 
@@ -42,22 +42,22 @@ def call_table(calls: Sequence[KernelCall]) -> Indices:
 class SymbolicTensor:
     """Stands for a tensor of any number of rows."""
 
-    trace: "KernelTrace"
+    trace: "KernelCallRecorder"
     offset: int  # in the workspace, as `kernels.workspace` counts it
     width: int
 
 
-class _BufferSlice(NamedTuple):
+class _TracedTensorLocation(NamedTuple):
     """Where a symbolic tensor lies. Unlike the tensor itself, it does not keep that memory from being reused."""
 
     offset: int
     width: int
 
 
-class KernelTrace:
+class KernelCallRecorder:
     def __init__(self) -> None:
         self.calls: list[KernelCall] = []
-        self.callbacks: list[tuple[int, Map, _BufferSlice]] = []  # each runs before the call with that index
+        self.callbacks: list[tuple[int, Map, _TracedTensorLocation]] = []  # each runs before the call with that index
         self.floats_per_row = 0
         self._free: defaultdict[int, list[int]] = defaultdict(list)
 
@@ -73,18 +73,18 @@ class KernelTrace:
         self.calls.append(KernelCall(kernel, operands, units=units, units_per_row=units_per_row))
 
     def add_callback(self, function: Map, x: SymbolicTensor) -> SymbolicTensor:
-        self.callbacks.append((len(self.calls), function, _BufferSlice(x.offset, x.width)))
+        self.callbacks.append((len(self.calls), function, _TracedTensorLocation(x.offset, x.width)))
         return x
 
 
 class TracedLayerStack:
     """A layer stack. It is traced at its first run, once weights and KV pool have addresses, and is tied to them."""
 
-    def __init__(self, layers: Sequence[Layer], threads: ThreadPool) -> None:
+    def __init__(self, layers: Sequence[Layer], threads: KernelThreadPool) -> None:
         self._layers = layers
         self._threads = threads
         self._workspace = aligned_zeros(0, np.float32)
-        self._trace: KernelTrace | None = None
+        self._trace: KernelCallRecorder | None = None
 
     def __call__(self, x: Floats, batch: Batch, on_progress: Callable[[], None]) -> Floats:
         trace, rows = self._trace or self._record(x.shape[1], batch), len(x)
@@ -107,13 +107,13 @@ class TracedLayerStack:
         times_s, self._table[:, SPENT_NS] = self._table[:, SPENT_NS] / 1e9, 0
         return list(zip(self._trace.calls, times_s.tolist(), strict=True))
 
-    def _record(self, width: int, batch: Batch) -> KernelTrace:
-        self._trace = trace = KernelTrace()
+    def _record(self, width: int, batch: Batch) -> KernelCallRecorder:
+        self._trace = trace = KernelCallRecorder()
         self._input = self._output = trace.tensor(width)
         for layer in self._layers:
             self._output = layer(self._output, batch)
         self._table = call_table(trace.calls)
         return trace
 
-    def _rows_of(self, x: SymbolicTensor | _BufferSlice, rows: int) -> Floats:
+    def _rows_of(self, x: SymbolicTensor | _TracedTensorLocation, rows: int) -> Floats:
         return self._workspace[x.offset * rows :][: rows * pitch(x.width)].reshape(rows, -1)[:, : x.width]

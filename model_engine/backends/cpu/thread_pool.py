@@ -14,7 +14,7 @@ from model_engine.cache.state import Indices
 _SLICE_NS = 10_000_000  # how often a run reports progress, and checks whether another node wants its cores back
 
 
-class ThreadPool:
+class KernelThreadPool:
     def __init__(self, cores: CoreShare) -> None:
         self._cores = cores
         self._job = np.zeros(work_sharing.job_words(cores.max_threads), np.int64)

@@ -35,7 +35,7 @@ _ACTIVATIONS: dict[ActivationKind, Map] = {
 }
 
 
-class TorchStateStore:
+class TorchLayerCacheStore:
     """One state's memory on a torch device. Copies to and from CUDA go through pinned memory, which torch caches."""
 
     def __init__(
@@ -120,9 +120,9 @@ class ReferenceBackend:
             if any(weight.bias for weight in stack):
                 self._biases[stack] = self.from_numpy(self._weights.read_biases(stack))
 
-    def store(self, spec: LayerCacheSpec, count: int) -> TorchStateStore:
+    def store(self, spec: LayerCacheSpec, count: int) -> TorchLayerCacheStore:
         cells = count * self.page_size if spec.kind == "pages" else count
-        return TorchStateStore(spec, cells, self._device, self.device_lock)
+        return TorchLayerCacheStore(spec, cells, self._device, self.device_lock)
 
     def layer_stack(self, layers: Sequence[Layer]) -> LayerStack:
         return partial(_run, layers, self._cores)
@@ -240,5 +240,5 @@ def _run(layers: Sequence[Layer], cores: CoreShare, x: Tensor, batch: Batch, on_
 
 def _memory(batch: Batch, state: LayerCacheSpec) -> Tensor:
     store = batch.stores[state]
-    assert isinstance(store, TorchStateStore)
+    assert isinstance(store, TorchLayerCacheStore)
     return store.tensor

@@ -22,7 +22,7 @@ from pd_master.serving.request import ClientFieldNames, Delta, GenerationRequest
 _StopIds = Annotated[list[int], Field(min_length=1, max_length=100)]
 
 
-class MultimodalFile(JsonBody):
+class LightLlmMediaFile(JsonBody):
     type: Literal["base64", "url"]
     data: str
 
@@ -31,8 +31,8 @@ class MultimodalFile(JsonBody):
 
 
 class LightLlmMediaParams(JsonBody):
-    images: list[MultimodalFile] = Field(default=[], fail_fast=True)
-    audios: list[MultimodalFile] = Field(default=[], fail_fast=True)
+    images: list[LightLlmMediaFile] = Field(default=[], fail_fast=True)
+    audios: list[LightLlmMediaFile] = Field(default=[], fail_fast=True)
 
 
 class LightLlmMediaFields(JsonBody):

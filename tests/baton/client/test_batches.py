@@ -10,7 +10,7 @@ from functools import partial
 import pytest
 
 import baton
-from baton.client.batches import Retrier, run_all
+from baton.client.batches import ClientRetrier, run_all
 from baton.client.errors import TransientError
 from tests.support.deployment import BATON, PATIENCE_S, eventually, run_baton
 from tests.support.fake_server import FakeServer, Reply, error, in_capitals, refusal, stream
@@ -168,12 +168,12 @@ async def test_once_the_server_is_given_up_the_jobs_that_follow_do_not_wait_for_
         raise TransientError("Gone.")
 
     outcomes = {}
-    await run_all([fail] * 1000, Retrier(10), outcomes.__setitem__)
+    await run_all([fail] * 1000, ClientRetrier(10), outcomes.__setitem__)
     assert (len(outcomes), sum(pauses)) == (1000, 128 * 10)
 
 
 async def test_a_job_is_not_given_up_while_others_are_answered(pauses):
-    retrier, failures = Retrier(2), iter(range(10))
+    retrier, failures = ClientRetrier(2), iter(range(10))
 
     async def unlucky():
         await retrier.run(partial(asyncio.sleep, 0))

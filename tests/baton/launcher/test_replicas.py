@@ -3,12 +3,12 @@
 import pytest
 
 from baton.launcher.children import ChildSpec
-from baton.launcher.on_ray.commands import HostInfo, RankAllocation, rank_commands
-from baton.launcher.on_ray.placement import Raylet, RayNodeShape, RayResources, place
+from baton.launcher.on_ray.commands import RankAllocation, RayHostInfo, rank_commands
+from baton.launcher.on_ray.placement import Raylet, RayNodeDemand, RayResources, place
 from baton.launcher.placement.cluster_layout import ReplicaPlacer
 from baton.launcher.placement.kv_memory import kv_share
 from baton.launcher.placement.local_hosts import divide_memory
-from baton.launcher.replicas import NodeReplica, NoHostCapacity
+from baton.launcher.replicas import NoHostCapacity, SupervisedNode
 from baton.launcher.settings import RayPlacement, RoleParallelSettings
 from baton_common.errors import SetupError
 from baton_common.protocol.messages import Address
@@ -80,7 +80,7 @@ def hosts(*rooms):
 
 
 def placed(cpus, layouts, placement=RayPlacement.PACK, **options):
-    shapes = [RayNodeShape([RayResources(cpus=1)] * (tp * pp), tp, **options) for tp, pp in layouts]
+    shapes = [RayNodeDemand([RayResources(cpus=1)] * (tp * pp), tp, **options) for tp, pp in layouts]
     nodes = place(shapes, hosts(*(RayResources(cpus=count) for count in cpus)), placement)
     return ["".join(raylet.id for raylet in node) for node in nodes]
 
@@ -107,7 +107,7 @@ def test_a_group_is_spread_or_pinned_on_request():
 
 
 def test_too_few_resources_are_told_in_numbers():
-    shape = RayNodeShape([RayResources(gpus=1, cpus=2)] * 2, tp=2)
+    shape = RayNodeDemand([RayResources(gpus=1, cpus=2)] * 2, tp=2)
     complaint = "2 more ranks need 4 CPUs and 2 GPUs, but .* 8 CPUs on a, 3 CPUs and 4 GPUs on b free"
     with pytest.raises(NoHostCapacity, match=complaint):
         place([shape], hosts(RayResources(cpus=8), RayResources(gpus=4, cpus=3)), RayPlacement.PACK)
@@ -118,8 +118,8 @@ def test_a_rank_sees_its_nodes_gpus_on_its_host_and_takes_its_own():
     allocations = [
         RankAllocation(host, RayResources(1, 1), "cuda", host.address, 0, 2 * (host == a)) for host in (a, a, b)
     ]
-    host_infos = [HostInfo("", "", 8, [gpu]) for gpu in "312"]
-    replica = NodeReplica("decode", NodeSettings(tp=3))
+    host_infos = [RayHostInfo("", "", 8, [gpu]) for gpu in "312"]
+    replica = SupervisedNode("decode", NodeSettings(tp=3))
 
     def command(role, settings, flags):
         return ChildSpec(role, [*flags, settings.devices, settings.cores, settings.tp_master_addr], {})

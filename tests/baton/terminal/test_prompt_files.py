@@ -1,7 +1,7 @@
 import pytest
 
 from baton.terminal.files import json_object
-from baton.terminal.prompts import PromptChatWrapper, read_prompts
+from baton.terminal.prompts import CliChatMessageBuilder, read_prompts
 from baton_common.errors import SetupError
 from tests.support.saved_files import each_way_to_save
 
@@ -10,7 +10,7 @@ PROMPTS = ["Grüße 😀", "  a\u2028b\x0cc ", "{not json"]
 
 def read(file, data):
     file.write_bytes(data)
-    return read_prompts(file, PromptChatWrapper(as_chat=False, system=None), {"seed": 1})
+    return read_prompts(file, CliChatMessageBuilder(as_chat=False, system=None), {"seed": 1})
 
 
 @each_way_to_save

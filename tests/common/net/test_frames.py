@@ -26,10 +26,10 @@ from pd_master.api.cluster_auth import ClusterTokenAuth
 
 TOKEN, ATTEMPT, ADDRESS = ClusterToken("secret"), Attempt("m", 0, 0), Address("h", 1)
 FINGERPRINT, LOAD = ModelFingerprint(*"ctwp"), NodeLoad(PageCounts(1, 1, 0, 0))
-CONTENTS = protocol.TransferPlan(ATTEMPT, (protocol.KvPrefix(0, 1, "hash"),))
+CONTENTS = protocol.KvTransferContents(ATTEMPT, (protocol.TransferPrefix(0, 1, "hash"),))
 EVENTS = (
     messages.SampledToken(ATTEMPT, 1, 2, logprobs=messages.Logprobs(-1, ((2, -1),))),
-    messages.KvStatus(ATTEMPT, "busy"),
+    messages.KvTransferStatus(ATTEMPT, "busy"),
 )
 EXAMPLES = [
     (messages.MASTER_HELLO, messages.MasterHello("m")),

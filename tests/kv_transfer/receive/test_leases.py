@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import xxhash
 
-from baton_common.protocol.messages import KvStatus
+from baton_common.protocol.messages import KvTransferStatus
 from kv_transfer.protocol import CommitKvMessage
 from tests.support.transfers import FORM
 
@@ -80,7 +80,7 @@ def test_only_an_uncommitted_lease_can_be_cancelled_or_revoked(target, request_f
     send(target, "done", done, chunks)
     target.leases.cancel("done")
     assert [target.leases.revoke_youngest() for _ in range(2)] == [True, False]
-    assert target.reports[-1] == KvStatus(open_request.plan.attempt, "busy")
+    assert target.reports[-1] == KvTransferStatus(open_request.plan.attempt, "busy")
     assert list(target.leases.by_attempt) == [done.plan.attempt]
 
 

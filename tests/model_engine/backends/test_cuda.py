@@ -12,7 +12,7 @@ from tests.support.engines import Probe
 from tests.support.models import random_prompt
 
 pytest.importorskip("triton")
-from model_engine.backends.cuda import graphs, kernels
+from model_engine.backends.cuda import backend, kernels
 from model_engine.backends.cuda.check import KernelSelfTest
 
 DEVICE = torch.device(CUDA_DEVICE)
@@ -56,14 +56,14 @@ def test_the_sampling_kernel_picks_what_the_definition_does():
 
 @pytest.mark.slow
 def test_steps_that_are_padded_for_a_graph_follow_the_reference(family, cache_dir, monkeypatch):
-    replayed, run = [], graphs.CudaGraphs.run
+    replayed, run = [], backend.CudaGraphs.run
 
     def count(self, x, batch):
         out = run(self, x, batch)
         replayed.extend([len(x)] * (out is not None))
         return out
 
-    monkeypatch.setattr(graphs.CudaGraphs, "run", count)
+    monkeypatch.setattr(backend.CudaGraphs, "run", count)
     prompts = [random_prompt(length) for length in (1, 3, 20)]
     probe = probe_of(family("qwen3.5"), cache_dir, dtype=Dtype.FLOAT32, page_size=8)
     plain = Probe(family("qwen3.5"), cache_dir, kernels=KernelBackendName.REFERENCE)

@@ -1,6 +1,6 @@
 import pytest
 
-from baton_common.protocol.messages import AttemptStarted, KvStatus, SampledToken
+from baton_common.protocol.messages import AttemptStarted, KvTransferStatus, SampledToken
 from baton_common.scheduling.slo import SloLimits
 from pd_master.observability.latency_history import SLOT_S, SLOTS, LatencyHistory
 from pd_master.observability.recent_requests import MAX_REQUESTS, RecentRequests
@@ -71,7 +71,7 @@ def test_a_request_is_running_only_while_a_node_works_on_one_of_its_prompts():
     assert state() == "running"
 
     master.dispatcher.cancel(request.generations[:1])
-    master.on_report(decode, KvStatus(second.attempt, "busy"))
+    master.on_report(decode, KvTransferStatus(second.attempt, "busy"))
     assert state() == "queued"
     master.dispatcher.pause([second])
     assert state() == "paused"

@@ -10,7 +10,7 @@ from baton_common.protocol.messages import (
     ChoiceTokens,
     DropChoiceCommand,
     GenerateCommand,
-    KvStatus,
+    KvTransferStatus,
     Logprobs,
     MigrateCommand,
     PromptLogprobs,
@@ -19,7 +19,7 @@ from baton_common.protocol.messages import (
 from baton_common.settings import RoutingPolicyName
 from pd_master.cluster.registry import RegistrationRefused
 from pd_master.errors import RequestError
-from pd_master.scheduling.actions import DisconnectNode, FailoverEvent, SendCommand
+from pd_master.scheduling.actions import DisconnectNode, FailoverMetric, SendToNode
 from pd_master.scheduling.phases import GenerationPhase
 from tests.support.master import DRAINING, EOS, FINGERPRINT, IDLE, Master, commands, delivered
 
@@ -33,7 +33,7 @@ def master():
 def test_decode_goes_on_once_both_the_token_and_the_kv_are_in(master, token_first):
     prefill, decode = master.join("prefill"), master.join("decode")
     attempt = master.submit().attempt
-    reports = [(prefill, SampledToken(attempt, 3, 42)), (decode, KvStatus(attempt, "ready"))]
+    reports = [(prefill, SampledToken(attempt, 3, 42)), (decode, KvTransferStatus(attempt, "ready"))]
     first, second = (master.on_report(*report) for report in (reports if token_first else reversed(reports)))
 
     assert delivered(first if token_first else second) == [42]
@@ -51,7 +51,7 @@ def test_a_log_that_ends_at_its_first_token_never_reaches_decode(master):
     ]
 
     attempt = master.submit().attempt
-    master.on_report(decode, KvStatus(attempt, "ready"))
+    master.on_report(decode, KvTransferStatus(attempt, "ready"))
     actions = master.on_report(prefill, SampledToken(attempt, 3, EOS))
     assert not commands(actions, GenerateCommand)
     assert (decode, AbortCommand(attempt)) in commands(actions, AbortCommand)
@@ -64,7 +64,7 @@ def test_the_wait_for_kv_times_silence_and_then_decode_computes_the_log_itself()
     attempt = generation.attempt
     master.dispatcher.tick(500)  # time in the prefiller's queue does not count
     master.on_report(prefill, SampledToken(attempt, 3, 42), now=500)
-    master.on_report(decode, KvStatus(attempt, "receiving"), now=509)
+    master.on_report(decode, KvTransferStatus(attempt, "receiving"), now=509)
     master.dispatcher.tick(518)
     assert generation.phase is GenerationPhase.AWAITING_KV
 
@@ -78,8 +78,8 @@ def test_the_wait_for_kv_times_silence_and_then_decode_computes_the_log_itself()
 def test_what_an_older_attempt_says_is_ignored_and_its_node_told_to_free_it(master):
     prefill, decode = master.join("prefill"), master.join("decode")
     old = master.submit().attempt
-    master.on_report(prefill, KvStatus(old, "broken"))
-    assert master.on_report(decode, SampledToken(old, 3, 42)) == [SendCommand(decode, AbortCommand(old))]
+    master.on_report(prefill, KvTransferStatus(old, "broken"))
+    assert master.on_report(decode, SampledToken(old, 3, 42)) == [SendToNode(decode, AbortCommand(old))]
 
 
 def test_a_token_out_of_turn_is_a_protocol_error(master):
@@ -95,7 +95,7 @@ def test_requests_wait_in_order_for_room_on_decode_and_a_refused_one_goes_first(
     first, large, medium = master.submit(600), master.submit(600), master.submit(300)
     assert [command.attempt.log_id for _, command in commands(master.actions(), GenerateCommand)] == [first.id]
 
-    assert not commands(master.on_report(prefill, KvStatus(first.attempt, "busy")), GenerateCommand)
+    assert not commands(master.on_report(prefill, KvTransferStatus(first.attempt, "busy")), GenerateCommand)
     assert [command.attempt.log_id for _, command in commands(master.on_report(decode), GenerateCommand)] == [first.id]
     master.dispatcher.cancel([first])
     assert [command.attempt.log_id for _, command in commands(master.actions(), GenerateCommand)] == [
@@ -152,7 +152,7 @@ def test_a_request_that_kills_decode_nodes_is_not_saved_by_the_prefillers_tokens
     prefill, *_ = master.join("prefill"), *(master.join("decode") for _ in range(4))
     generation = master.submit()
     master.on_report(prefill, AttemptStarted(generation.attempt), SampledToken(generation.attempt, 3, 42))
-    master.on_report(generation.route.decoder, KvStatus(generation.attempt, "ready"))
+    master.on_report(generation.route.decoder, KvTransferStatus(generation.attempt, "ready"))
     for _ in range(3):
         assert generation.route.remote_prefiller is None
         master.dispatcher.leave(generation.route.decoder)
@@ -239,7 +239,7 @@ def test_a_paused_log_holds_no_node_and_no_place_in_the_queue(master):
     node, generation = master.join("unified"), master.submit()
     master.on_report(node, SampledToken(first := generation.attempt, 3, 42))
     master.dispatcher.pause([generation])
-    assert (master.actions(), master.dispatcher.queued) == ([SendCommand(node, AbortCommand(first))], 0)
+    assert (master.actions(), master.dispatcher.queued) == ([SendToNode(node, AbortCommand(first))], 0)
     master.dispatcher.resume([generation])
     assert [command.common_prefix for _, command in commands(master.actions(), GenerateCommand)] == [(1, 1, 1, 42)]
 
@@ -258,16 +258,16 @@ def migrating(master):
 def test_a_stream_runs_on_while_it_migrates_and_its_node_is_then_let_go(master, migrating):
     source, target, _, migrate = migrating
     assert delivered(master.on_report(source, SampledToken(migrate.attempt, 4, 42), load=DRAINING)) == [42]
-    actions = master.on_report(target, KvStatus(migrate.successor, "ready"))
+    actions = master.on_report(target, KvTransferStatus(migrate.successor, "ready"))
     ((node, command),) = commands(actions, GenerateCommand)
     assert (node, command.attempt, command.common_prefix) == (target, migrate.successor, (1, 1, 1, 41, 42))
     assert commands(actions, AbortCommand) == [(source, AbortCommand(migrate.attempt))]
-    assert (actions[-1], FailoverEvent() in actions) == (DisconnectNode(source), False)
+    assert (actions[-1], FailoverMetric() in actions) == (DisconnectNode(source), False)
 
 
 def test_a_migration_that_is_refused_or_loses_its_target_costs_the_stream_nothing(master, migrating):
     source, target, generation, migrate = migrating
-    master.on_report(source, KvStatus(migrate.successor, "busy"), load=DRAINING)
+    master.on_report(source, KvTransferStatus(migrate.successor, "busy"), load=DRAINING)
     ((_, again),) = commands(master.on_report(target), MigrateCommand)
     assert again.successor != migrate.successor
     master.dispatcher.leave(target)
@@ -277,7 +277,7 @@ def test_a_migration_that_is_refused_or_loses_its_target_costs_the_stream_nothin
 @pytest.mark.parametrize("state", ["broken", "empty"])
 def test_without_its_kv_a_stream_leaves_all_the_same(master, migrating, state):
     source, target, generation, migrate = migrating
-    master.on_report(source, KvStatus(migrate.successor, state), load=DRAINING)
+    master.on_report(source, KvTransferStatus(migrate.successor, state), load=DRAINING)
     assert (generation.route.decoder, list(master.dispatcher.registry)) == (target, [target])
 
 
@@ -302,7 +302,7 @@ def test_a_request_that_is_requeued_counts_as_queued_again(master):
     generation = master.submit()
     master.on_report(prefill, AttemptStarted(generation.attempt), now=2)
     assert master.dispatcher.queued == 0
-    master.on_report(prefill, KvStatus(generation.attempt, "busy"))
+    master.on_report(prefill, KvTransferStatus(generation.attempt, "busy"))
     assert (master.dispatcher.queued, generation.started_at) == (1, 2)
 
 
@@ -342,7 +342,7 @@ def test_least_load_avoids_the_node_with_the_long_prompt_and_round_robin_does_no
 def test_choices_go_to_decode_together_once_each_has_its_token(master):
     prefill, decode = master.join("prefill"), master.join("decode")
     attempt = master.submit(choices=3).attempt
-    master.on_report(decode, KvStatus(attempt, "ready"))
+    master.on_report(decode, KvTransferStatus(attempt, "ready"))
     assert not commands(
         master.on_report(prefill, SampledToken(attempt, 3, 41, choice=0), SampledToken(attempt, 3, EOS, choice=1)),
         GenerateCommand,
@@ -366,12 +366,12 @@ def test_a_closed_choice_is_dropped_and_ignored_and_closing_the_last_ends_the_at
     generation = master.submit(choices=2)
     attempt, _ = generation.attempt, master.actions()
     master.dispatcher.close_choice(generation, 0)
-    assert master.actions() == [SendCommand(node, DropChoiceCommand(attempt, 0))]
+    assert master.actions() == [SendToNode(node, DropChoiceCommand(attempt, 0))]
     assert delivered(
         master.on_report(node, SampledToken(attempt, 3, 41, choice=0), SampledToken(attempt, 3, 42, choice=1))
     ) == [42]
     master.dispatcher.close_choice(generation, 1)
-    assert master.actions() == [SendCommand(node, AbortCommand(attempt))]
+    assert master.actions() == [SendToNode(node, AbortCommand(attempt))]
 
 
 def test_each_choice_counts_against_decodes_room_but_many_wait_only_for_a_quarter_of_it(master):

@@ -10,13 +10,13 @@ from baton_common.protocol.messages import (
     AttemptStarted,
     GenerateCommand,
     KvProbeResult,
-    KvStatus,
+    KvTransferStatus,
     MigrateCommand,
     ProbeKvCommand,
-    RankInfo,
+    RankProcessInfo,
     SampledToken,
 )
-from pd_master.scheduling.actions import KvReachable, KvUnreachable
+from pd_master.scheduling.actions import KvPathDownEvent, KvPathUpEvent
 from pd_master.scheduling.phases import GenerationPhase
 from tests.support.master import DRAINING, Master, commands
 
@@ -61,13 +61,13 @@ def test_all_that_are_bound_for_a_silent_port_go_elsewhere_at_once_and_it_is_tak
     generations = [master.submit() for _ in range(8)]
     assert {each.route.decoder for each in generations} == {silent, healthy}
 
-    assert KvUnreachable(prefill, silent, "timed out") in master.run(5)
+    assert KvPathDownEvent(prefill, silent, "timed out") in master.run(5)
     generations += [master.submit() for _ in range(8)]
     assert [each.route.nodes for each in generations] == [[prefill, healthy]] * 16
     assert (silent.kv_reachable, healthy.kv_reachable) == (False, True)
 
     master.silent.clear()
-    assert KvReachable(prefill, silent) in master.run(1)
+    assert KvPathUpEvent(prefill, silent) in master.run(1)
     assert (silent.kv_reachable, master.submit().route.nodes) == (True, [prefill, silent])
 
 
@@ -104,7 +104,7 @@ def test_a_host_that_stalls_is_no_silent_path(master, end):
     nodes = master.join("prefill"), master.join("decode")
     generation = master.submit()
     actions = master.run(2) + master.run(60, frozen=[nodes[end]]) + master.run(5)
-    assert not [action for action in actions if isinstance(action, KvUnreachable)]
+    assert not [action for action in actions if isinstance(action, KvPathDownEvent)]
     assert generation.attempt.number == 0
 
 
@@ -121,13 +121,13 @@ def test_a_path_that_passes_probes_but_no_transfer_is_left_unused_for_a_while(ma
     prefill, decode = master.join("prefill"), master.join("decode")
     generations = [master.submit() for _ in range(5)]
     for generation in generations[:2]:
-        master.on_report(prefill, KvStatus(generation.attempt, "broken"), now=master.now)
+        master.on_report(prefill, KvTransferStatus(generation.attempt, "broken"), now=master.now)
     master.run(30)
     assert [each.phase for each in generations[2:]] == [GenerationPhase.PREFILLING] * 3, (
         "those two may have had one cause"
     )
 
-    master.on_report(prefill, KvStatus(generations[2].attempt, "broken"), now=master.now)
+    master.on_report(prefill, KvTransferStatus(generations[2].attempt, "broken"), now=master.now)
     assert [each.route.nodes for each in generations] == [[decode]] * 5
     master.run(29)
     assert not decode.kv_reachable
@@ -150,7 +150,7 @@ def test_a_drain_migrates_its_streams_past_a_silent_port_or_without_their_kv(mas
 
 
 def test_a_probe_names_every_rank_and_goes_to_no_node_without_a_port(master):
-    ranks = tuple(RankInfo("h", 1, "cpu", (0, 1), 0, Address("h", port)) for port in (1, 2))
+    ranks = tuple(RankProcessInfo("h", 1, "cpu", (0, 1), 0, Address("h", port)) for port in (1, 2))
     prefill, _ = master.join("prefill"), master.join("decode", id="wide", pipeline=(ranks,))
     master.join("unified", id="portless", kv_address=Address("", 0))
     probes = commands(master.run(20), ProbeKvCommand)

@@ -9,7 +9,7 @@ from baton_common.protocol.messages import (
     AttemptQueued,
     AttemptStarted,
     GenerateCommand,
-    KvStatus,
+    KvTransferStatus,
     MigrateCommand,
     SampledToken,
     SwitchRoleCommand,
@@ -149,7 +149,7 @@ def test_a_node_that_switches_to_prefill_migrates_its_streams_and_gets_prompts(m
     assert commands(master.actions(), SwitchRoleCommand) == [(first, SwitchRoleCommand("prefill"))]
 
     ((source, migrate),) = commands(master.on_report(first, role="prefill"), MigrateCommand)
-    master.on_report(second, KvStatus(migrate.successor, "ready"))
+    master.on_report(second, KvTransferStatus(migrate.successor, "ready"))
     assert (source, generation.route.nodes, first.shedding) == (first, [second], False)
     assert master.submit(50).route.nodes == [first, second]
 
@@ -162,7 +162,7 @@ def test_a_stream_migrates_again_if_its_target_switched_to_prefill_meanwhile(mas
     ((_, migrate),) = commands(master.on_report(first, role="prefill"), MigrateCommand)
     master.on_report(second, role="prefill")
     master.join("decode")
-    master.on_report(second, KvStatus(migrate.successor, "ready"))
+    master.on_report(second, KvTransferStatus(migrate.successor, "ready"))
     ((source, _),) = commands(master.on_report(second, AttemptStarted(migrate.successor)), MigrateCommand)
     assert source is second
 
