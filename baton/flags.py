@@ -3,6 +3,7 @@
 import functools
 import inspect
 import os
+import re
 from collections.abc import Callable
 from dataclasses import Field, fields, is_dataclass
 from enum import EnumType
@@ -14,7 +15,7 @@ import typer
 from baton_common.errors import SetupError
 
 _METAVARS = {bool: "", int: "N", float: "FLOAT", Path: "PATH"}
-_PANEL_TITLES = {"Tls": "TLS", "Slo": "SLO"}
+_ACRONYMS = "Api", "Cli", "Slo", "Tls"
 
 
 def flag_name(field_name: str) -> str:
@@ -120,7 +121,8 @@ def _parameter(field: Field[Any], group: Any) -> inspect.Parameter:
         flag = typer.Argument(**options, metavar=field.name.upper())
     else:
         options.setdefault("metavar", _metavar((get_args(field.type) or [field.type])[0]))
-        title = group.__name__.removesuffix("Settings")
-        flag = typer.Option(flag_name(field.name), **options, rich_help_panel=_PANEL_TITLES.get(title, title))
+        words = re.findall("[A-Z][a-z]*", group.__name__.removesuffix("Settings"))
+        title = " ".join(word.upper() if word in _ACRONYMS else word for word in words)
+        flag = typer.Option(flag_name(field.name), **options, rich_help_panel=title)
     annotation = Annotated[list[str] | None if is_repeated else field.type, flag]  # type: ignore[valid-type]
     return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)

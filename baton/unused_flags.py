@@ -19,8 +19,8 @@ from baton_common.errors import SetupError
 from baton_common.protocol.scaling import RoleCounts
 from baton_common.settings import (
     DiscoverySettings,
-    EngineChoiceSettings,
     EngineKind,
+    ExternalEngineSettings,
     KernelBackendName,
     MasterSettings,
     ModelSettings,
@@ -53,7 +53,7 @@ def check_per_role(per_role: RoleParallelSettings, counts: RoleCounts) -> None:
             _refuse(per_role, [f"{role}_tp", f"{role}_pp"], reason)
 
 
-def check_routing(master: MasterSettings, backend: EngineChoiceSettings) -> None:
+def check_routing(master: MasterSettings, backend: ExternalEngineSettings) -> None:
     """Checks a master's flags against its engine. Nodes of any role may join later, but none with another engine."""
     if backend.backend == EngineKind.BATON:
         _refuse(master, ["allowed_backend_options"], "Baton's own engine takes no backend_options")
@@ -61,7 +61,7 @@ def check_routing(master: MasterSettings, backend: EngineChoiceSettings) -> None
         _refuse(master, ["handoff", "auto_balance"], f"with {backend.backend} all nodes are unified")
 
 
-def check_node(node: NodeSettings, backend: EngineChoiceSettings, most_ranks: int, *, on_ray: bool = False) -> None:
+def check_node(node: NodeSettings, backend: ExternalEngineSettings, most_ranks: int, *, on_ray: bool = False) -> None:
     """Checks a node's flags. `external_node.selection` checks those that only some other engines support."""
     if node.devices and not any(node.device in (name, name.partition(":")[0]) for name in _devices(node)):
         _refuse(node, ["device"], f"--devices is {node.devices}")
@@ -79,7 +79,7 @@ def check_node(node: NodeSettings, backend: EngineChoiceSettings, most_ranks: in
         _refuse(node, ["kv_memory_fraction"], "the KV is on a GPU; give --gpu-memory-utilization or --kv-tokens")
 
 
-def _check_other_engine(node: NodeSettings, backend: EngineChoiceSettings, *, on_ray: bool) -> None:
+def _check_other_engine(node: NodeSettings, backend: ExternalEngineSettings, *, on_ray: bool) -> None:
     # --advertise is allowed, since the Helm chart gives it to every node.
     _refuse(node, ["kv_transport", "kv_listen"], f"with {backend.backend} no KV moves")
     _refuse(node, ["tp_master_addr", "latent_tokens"], f"it is for Baton's own engine, and not for {backend.backend}")
@@ -94,7 +94,7 @@ def _check_other_engine(node: NodeSettings, backend: EngineChoiceSettings, *, on
         _refuse(node, ["kv_memory_fraction"], f"the pool of {backend.backend} is sized by --kv-tokens")
 
 
-def check_devices_are_used(node: NodeSettings, backend: EngineChoiceSettings) -> None:
+def check_devices_are_used(node: NodeSettings, backend: ExternalEngineSettings) -> None:
     """Only for a standalone node. Under `baton serve`, spare devices are for nodes that `baton scale` adds."""
     spare = _devices(node)[node.ranks :]
     if spare and not spans_gpus(backend, _devices(node)):
@@ -105,7 +105,7 @@ def check_devices_are_used(node: NodeSettings, backend: EngineChoiceSettings) ->
 
 def check_split_variables(role: str, node: NodeSettings) -> None:
     """Refuses `BATON_*` variables that seem to apply to a prefill or decode node, but that its command ignores."""
-    for field in fields(EngineChoiceSettings):
+    for field in fields(ExternalEngineSettings):
         variable = variable_name(field.name)
         if os.environ.get(variable, "").lower() not in ("", EngineKind.AUTO, EngineKind.BATON):
             raise SetupError(f"{variable} would have no effect, since only `baton unified` runs another engine.")

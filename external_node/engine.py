@@ -19,7 +19,7 @@ from baton_common.grammars import grammar_vocabulary
 from baton_common.net.endpoint import HttpEndpoint
 from baton_common.net.race import race
 from baton_common.protocol.messages import Address, PeakMemory
-from baton_common.settings import EngineChoiceSettings, NodeSettings
+from baton_common.settings import ExternalEngineSettings, NodeSettings
 from baton_common.system.peak_memory import PeakMemorySampler
 from external_node.adapters import ADAPTERS
 from external_node.adapters.interface import ExternalEngineAdapter, ExternalEngineInfo, ExternalLaunchConfig
@@ -77,7 +77,7 @@ class ExternalEngineFactory:
     """Gives a node its engine, and a new one whenever the last was lost."""
 
     def __init__(
-        self, checkpoint: Checkpoint, node: NodeSettings, backend: EngineChoiceSettings, tls_ca: Path | None
+        self, checkpoint: Checkpoint, node: NodeSettings, backend: ExternalEngineSettings, tls_ca: Path | None
     ) -> None:
         self.adapter_class = ADAPTERS[backend.backend]
         self._checkpoint, self._node, self._backend = checkpoint, node, backend

@@ -19,7 +19,7 @@ from baton_common.net.endpoint import HttpEndpoint
 from baton_common.net.listeners import raise_open_files_limit
 from baton_common.net.race import race
 from baton_common.protocol.messages import NO_ADDRESS, ModelFingerprint, NodeInfo
-from baton_common.settings import EngineChoiceSettings, NodeSettings, SecuritySettings
+from baton_common.settings import ExternalEngineSettings, NodeSettings, SecuritySettings
 from baton_common.system import gc_tuning
 from baton_common.system.disk_cache import file_digest
 from external_node.engine import ExternalEngine, ExternalEngineFactory
@@ -39,7 +39,7 @@ _WEIGHT_SUFFIXES = ".safetensors", ".bin", ".pt"
 class ExternalNodeProcess:
     checkpoint: Checkpoint
     settings: NodeSettings
-    backend: EngineChoiceSettings
+    backend: ExternalEngineSettings
     security: SecuritySettings
     masters: list[HttpEndpoint]
     config_server: HttpEndpoint | None

@@ -11,7 +11,7 @@ from pathlib import Path
 from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError
 from baton_common.net.endpoint import HttpEndpoint
-from baton_common.settings import EngineChoiceSettings, EngineKind, NodeSettings
+from baton_common.settings import EngineKind, ExternalEngineSettings, NodeSettings
 from baton_common.system import nvidia
 from external_node.adapters import ADAPTERS
 from external_node.engine_client import (
@@ -28,7 +28,7 @@ _ENGINE_SETTINGS = "tp", "pp", "dtype", "kv_tokens", "kernels", "cpu_isa", "quan
 _RESERVED_ARGUMENTS = {"--host", "--port", "--api-key"}
 
 
-def installed_backend(checkpoint: Checkpoint, backend: EngineChoiceSettings, reason: str) -> tuple[EngineKind, str]:
+def installed_backend(checkpoint: Checkpoint, backend: ExternalEngineSettings, reason: str) -> tuple[EngineKind, str]:
     """Returns the backend and why it was chosen. `reason` is why Baton's own engine cannot be used."""
     is_gguf, has_gpu, program = checkpoint.gguf_file is not None, bool(nvidia.list_gpus()), backend.backend_program
     fitting = [each for each in ADAPTERS.values() if each.reads_gguf == is_gguf and (has_gpu or each.supports_cpu)]
@@ -41,7 +41,7 @@ def installed_backend(checkpoint: Checkpoint, backend: EngineChoiceSettings, rea
     raise SetupError(f"{reason}. For it, install {hints}, or name an installed one with --backend.{otherwise}")
 
 
-def running_backend(backend: EngineChoiceSettings, tls_ca: Path | None) -> EngineKind:
+def running_backend(backend: ExternalEngineSettings, tls_ca: Path | None) -> EngineKind:
     endpoint = HttpEndpoint.parse(backend.backend_url or "", "--backend-url", tls_ca)
 
     async def ask() -> EngineKind:
@@ -61,11 +61,11 @@ def running_backend(backend: EngineChoiceSettings, tls_ca: Path | None) -> Engin
 
 
 def check_backend_flags(
-    checkpoint: Checkpoint, node: NodeSettings, backend: EngineChoiceSettings, *, is_here: bool
+    checkpoint: Checkpoint, node: NodeSettings, backend: ExternalEngineSettings, *, is_here: bool
 ) -> None:
     """`is_here` says that the engine would start on this host, which must then have its program."""
     engine, adapter = backend.backend, ADAPTERS[backend.backend]
-    values, defaults = asdict(node) | asdict(backend), asdict(NodeSettings()) | asdict(EngineChoiceSettings())
+    values, defaults = asdict(node) | asdict(backend), asdict(NodeSettings()) | asdict(ExternalEngineSettings())
 
     def refuse(names: tuple[str, ...], problem: str) -> None:
         if name := next((name for name in names if values[name] != defaults[name]), None):
@@ -90,7 +90,7 @@ def check_backend_flags(
         engine_program(backend)
 
 
-def engine_program(backend: EngineChoiceSettings) -> Path:
+def engine_program(backend: ExternalEngineSettings) -> Path:
     adapter = ADAPTERS[backend.backend]
     if program := find_program(backend.backend_program or adapter.program):
         return program

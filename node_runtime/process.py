@@ -47,7 +47,7 @@ logger = logging.getLogger(__name__)
 _CAUSE_WAIT_S = 2.0
 
 
-class RankProcess:
+class RankRuntime:
     """One rank of a node. The leader rank goes on to `lead`, and every other to `follow`."""
 
     def __init__(

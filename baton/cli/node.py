@@ -16,8 +16,8 @@ from baton_common.protocol.messages import RoleName
 from baton_common.settings import (
     DEFAULT_URL,
     DiscoverySettings,
-    EngineChoiceSettings,
     EngineKind,
+    ExternalEngineSettings,
     LogSettings,
     ModelSettings,
     NodeSettings,
@@ -37,7 +37,7 @@ _ProbeListen = Annotated[str | None, option("probe_listen", "HOST:PORT", "Serve 
 def add_node_commands(app: typer.Typer, panel: str) -> None:
     """Only a unified node can run another engine, so the other two commands have no backend flags."""
     for role in ("prefill", "decode"):
-        command = with_settings(_run_node, role=role, backend=EngineChoiceSettings(EngineKind.BATON))
+        command = with_settings(_run_node, role=role, backend=ExternalEngineSettings(EngineKind.BATON))
         app.command(role, help=ROLE_HELP[role], rich_help_panel=panel)(command)
     command = with_settings(_run_node, role="unified")
     app.command("unified", help=ROLE_HELP["unified"], rich_help_panel=panel, cls=PassthroughCliCommand)(command)
@@ -47,7 +47,7 @@ def _run_node(
     role: RoleName,
     model: ModelSettings,
     settings: NodeSettings,
-    backend: EngineChoiceSettings,
+    backend: ExternalEngineSettings,
     discovery: DiscoverySettings,
     security: SecuritySettings,
     logs: LogSettings,
@@ -87,7 +87,7 @@ def _run_node(
     from baton.launcher.ranks import all_ranks, one_rank
     from baton.role_hooks import role_hooks
     from model_engine.backends import device_of
-    from node_runtime.process import RankProcess
+    from node_runtime.process import RankRuntime
 
     if is_standalone:
         own_ranks = range(settings.ranks) if rank is None else [rank]
@@ -96,7 +96,7 @@ def _run_node(
         launch, settings = all_ranks(role, settings, security, model, logs)
     else:
         launch = one_rank(rank, settings, security, rendezvous_fd)
-    process = RankProcess(launch, checkpoint, settings, security, health)
+    process = RankRuntime(launch, checkpoint, settings, security, health)
     if launch.layout.leads:
         process.lead(role, role_hooks, masters, config_server)
     process.follow()

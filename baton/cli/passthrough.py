@@ -7,7 +7,7 @@ from typing import Any
 from typer.core import TyperArgument, TyperCommand
 
 from baton.flags import flag_name, variable_name
-from baton_common.settings import EngineChoiceSettings
+from baton_common.settings import ExternalEngineSettings
 
 
 class PassthroughCliCommand(TyperCommand):
@@ -29,5 +29,5 @@ class PassthroughCliCommand(TyperCommand):
 
 def _names_an_engine(values: dict[str, Any]) -> bool:
     return any(
-        field.name in values or variable_name(field.name) in os.environ for field in fields(EngineChoiceSettings)
+        field.name in values or variable_name(field.name) in os.environ for field in fields(ExternalEngineSettings)
     )

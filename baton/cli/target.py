@@ -14,7 +14,7 @@ from baton.client.local import LocalCluster
 from baton.flags import option, variable_name
 from baton.terminal.text import one_line, warn
 from baton_common.errors import SetupError
-from baton_common.settings import DEFAULT_MODEL, MAX_MODEL_LEN_HELP, EngineChoiceSettings, LogLevel, secret, setting
+from baton_common.settings import DEFAULT_MODEL, MAX_MODEL_LEN_HELP, ExternalEngineSettings, LogLevel, secret, setting
 
 MODEL_HELP = f"A Hugging Face name, a folder or a GGUF file to start a cluster with. Default: {DEFAULT_MODEL}"
 MasterUrl = Annotated[str | None, option("url", "URL", "A running master. Default: start a cluster.")]
@@ -34,7 +34,7 @@ class ApiClientSettings:
 
 
 @dataclass(frozen=True)
-class LocalClusterSettings(EngineChoiceSettings):
+class LocalClusterSettings(ExternalEngineSettings):
     """Flags for a cluster that a client command starts. Other flags of `baton serve` work as `BATON_*` variables."""
 
     prefill: int | None = setting(None, "Number of prefill nodes, without --url.", min=0)

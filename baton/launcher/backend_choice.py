@@ -8,7 +8,7 @@ from pathlib import Path
 from baton.flags import flag_name
 from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError, UnsupportedModel
-from baton_common.settings import EngineChoiceSettings, EngineKind, NodeSettings
+from baton_common.settings import EngineKind, ExternalEngineSettings, NodeSettings
 from model_engine.models import model_family
 
 logger = logging.getLogger(__name__)
@@ -19,11 +19,11 @@ _SPELLINGS = {each.replace("-", ""): each for each in EngineKind} | {"llamaserve
 def choose_backend(
     checkpoint: Checkpoint,
     node: NodeSettings,
-    given: EngineChoiceSettings,
+    given: ExternalEngineSettings,
     tls_ca: Path | None,
     *,
     is_here: bool = True,
-) -> EngineChoiceSettings:
+) -> ExternalEngineSettings:
     """Resolves `auto`, and checks that the other flags suit the engine. `is_here` is false if it runs on Ray."""
     if (backend := _SPELLINGS.get(re.sub(r"[\W_]", "", given.backend.lower()))) is None:
         raise SetupError(f"--backend is one of {', '.join(EngineKind)}, not {given.backend!r}.")
@@ -43,7 +43,7 @@ def choose_backend(
     return chosen
 
 
-def _auto_backend(checkpoint: Checkpoint, given: EngineChoiceSettings, tls_ca: Path | None) -> tuple[EngineKind, str]:
+def _auto_backend(checkpoint: Checkpoint, given: ExternalEngineSettings, tls_ca: Path | None) -> tuple[EngineKind, str]:
     if given.backend_url is not None:
         from external_node.selection import running_backend
 

@@ -32,8 +32,8 @@ from baton_common.protocol.messages import Address, RoleName
 from baton_common.protocol.scaling import RoleCounts, describe_counts
 from baton_common.settings import (
     DiscoverySettings,
-    EngineChoiceSettings,
     EngineKind,
+    ExternalEngineSettings,
     LogSettings,
     MasterSettings,
     ModelSettings,
@@ -57,7 +57,7 @@ def run_cluster(
     model: ModelSettings,
     master: MasterSettings,
     node: NodeSettings,
-    backend: EngineChoiceSettings,
+    backend: ExternalEngineSettings,
     per_role: RoleParallelSettings,
     ray: RaySettings,
     tls: TlsSettings,
@@ -140,7 +140,7 @@ def run_cluster(
 
 
 def _fetch_model(
-    checkpoint: Checkpoint, backend: EngineChoiceSettings, *, nodes_are_here: bool
+    checkpoint: Checkpoint, backend: ExternalEngineSettings, *, nodes_are_here: bool
 ) -> tuple[ModelSettings, ModelSettings]:
     """Downloads the model once, and returns settings for the master and for the nodes, pinned to one revision."""
     model, is_own = checkpoint.settings, backend.backend == EngineKind.BATON

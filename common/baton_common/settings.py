@@ -207,7 +207,7 @@ class MasterSettings(RoutingSettings):
 
 
 @dataclass(frozen=True)
-class EngineChoiceSettings:
+class ExternalEngineSettings:
     """Which engine a unified node has."""
 
     backend: str = setting("auto", "The inference engine. auto prefers Baton's own.", metavar="|".join(EngineKind))

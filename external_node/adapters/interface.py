@@ -14,7 +14,7 @@ from llguidance import LLTokenizer
 from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError
 from baton_common.protocol.messages import Capability, Logprobs
-from baton_common.settings import EXTERNAL_CONTEXT_TOKENS, EngineChoiceSettings, EngineKind, NodeSettings
+from baton_common.settings import EXTERNAL_CONTEXT_TOKENS, EngineKind, ExternalEngineSettings, NodeSettings
 from baton_common.system import nvidia
 from external_node.engine_client import ExternalEngineClient
 from external_node.upstream_request import ExternalPrefillStart, ExternalRequest, ExternalToken
@@ -33,7 +33,7 @@ class ExternalLaunchConfig:
     program: Path
     checkpoint: Checkpoint
     node: NodeSettings
-    backend: EngineChoiceSettings
+    backend: ExternalEngineSettings
     port: int
     api_key: str
     folder: Path  # a private temporary folder, removed once the engine is ready

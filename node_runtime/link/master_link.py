@@ -14,7 +14,7 @@ from baton_common.net.cluster_token import AuthResponder, ClusterToken
 from baton_common.net.endpoint import HttpEndpoint
 from baton_common.net.race import race
 from baton_common.protocol import messages
-from baton_common.protocol.messages import REGISTER_PATH, KvProbeResult, NodeReport, ProbeKvCommand, RegistrationAck
+from baton_common.protocol.messages import REGISTER_PATH, KvPortProbeResult, NodeReport, ProbeKvPorts, RegistrationAck
 from kv_transfer.probe import run_probe
 from node_runtime.link.linked_node import MasterLinkHandler
 
@@ -80,9 +80,9 @@ class MasterLink:
         """Relays commands and reports. When the link is lost, it frees the master's work and raises."""
         node, loop = self._node, asyncio.get_running_loop()
         # The queue needs no limit: a master that stops reading misses a ping, and is dropped.
-        reports = asyncio.Queue[NodeReport | KvProbeResult]()
+        reports = asyncio.Queue[NodeReport | KvPortProbeResult]()
 
-        def send(report: NodeReport | KvProbeResult) -> None:
+        def send(report: NodeReport | KvPortProbeResult) -> None:
             loop.call_soon_threadsafe(reports.put_nowait, report)
 
         node.inbox.post(partial(node.outbox.attach, self.master, send))
@@ -96,21 +96,21 @@ class MasterLink:
         finally:
             node.inbox.post(partial(node.forget, self.master))
 
-    async def _relay_commands(self, send: Callable[[KvProbeResult], None]) -> NoReturn:
+    async def _relay_commands(self, send: Callable[[KvPortProbeResult], None]) -> NoReturn:
         """A KV probe bypasses the step loop, whose long steps would delay it. A master sends one at a time per path."""
 
-        def probe(command: ProbeKvCommand) -> None:
+        def probe(command: ProbeKvPorts) -> None:
             result = run_probe(command, self._token)
             with suppress(RuntimeError):  # the event loop has ended, since the node is leaving
                 send(result)
 
         while True:
-            if isinstance(command := messages.COMMAND.decode(await self._socket.recv()), ProbeKvCommand):
+            if isinstance(command := messages.COMMAND.decode(await self._socket.recv()), ProbeKvPorts):
                 threading.Thread(target=probe, args=(command,), name="kv-probe", daemon=True).start()
             else:
                 self._node.inbox.post(partial(self._node.handle, command))
 
-    async def _relay_reports(self, reports: asyncio.Queue[NodeReport | KvProbeResult]) -> NoReturn:
+    async def _relay_reports(self, reports: asyncio.Queue[NodeReport | KvPortProbeResult]) -> NoReturn:
         while True:
             await self._socket.send(messages.REPORT.encode(await reports.get()))
 

@@ -7,7 +7,13 @@ from typing import NoReturn
 
 from baton_common.net.race import race
 from baton_common.protocol import scaling
-from baton_common.protocol.scaling import LauncherResizeMessage, NodeList, NodeListEntry, ResizeResult, RoleCounts
+from baton_common.protocol.scaling import (
+    ListedNode,
+    NodeListMessage,
+    ResizeMessage,
+    ResizeResult,
+    RoleCounts,
+)
 from pd_master.cluster.registry import NodeRegistry
 from pd_master.errors import RequestError, shutting_down
 
@@ -19,13 +25,13 @@ class LauncherLink:
         sock.setblocking(False)
         self._socket = sock
         self._registry = registry
-        self._unsent: list[LauncherResizeMessage] = []
+        self._unsent: list[ResizeMessage] = []
         self._awaited: dict[str, asyncio.Future[ResizeResult]] = {}
 
     async def resize(self, counts: RoleCounts) -> RoleCounts:
         """Returns once the cluster has that size."""
         request_id = secrets.token_hex(8)
-        self._unsent.append(LauncherResizeMessage(request_id, counts))
+        self._unsent.append(ResizeMessage(request_id, counts))
         self._awaited[request_id] = asyncio.get_running_loop().create_future()
         try:
             result = await self._awaited[request_id]
@@ -61,7 +67,7 @@ class LauncherLink:
             if (future := self._awaited.get(result.request_id)) and not future.done():
                 future.set_result(result)
 
-    def _node_list(self) -> NodeList:
+    def _node_list(self) -> NodeListMessage:
         nodes = [(node.info, node.load.draining) for node in self._registry]
-        joined = (NodeListEntry(info.id, info.role, info.host, info.pid, draining) for info, draining in nodes)
-        return NodeList(tuple(joined))
+        joined = (ListedNode(info.id, info.role, info.host, info.pid, draining) for info, draining in nodes)
+        return NodeListMessage(tuple(joined))

@@ -6,7 +6,7 @@ from typing import Any
 
 from pd_master.observability.request_trace import RequestTrace
 from pd_master.scheduling.generation import DispatchState, TimelineEntry
-from pd_master.scheduling.phases import GenerationPhase
+from pd_master.scheduling.phases import DispatchPhase
 
 MAX_REQUESTS = 25  # this many running requests are listed, and as many that have ended
 _STATES = "running", "failover", "queued", "paused"  # a request shows the first state that any of its prompts is in
@@ -62,15 +62,15 @@ def _describe(trace: RequestTrace, number: int, until: float) -> dict[str, Any]:
 def _request_state(trace: RequestTrace) -> str:
     if trace.prompt_tokens is None:  # its body is still being received or tokenized
         return "queued"
-    states = (_prompt_state(each) for each in trace.generations if each.phase is not GenerationPhase.ENDED)
+    states = (_prompt_state(each) for each in trace.generations if each.phase is not DispatchPhase.ENDED)
     return min(states, key=_STATES.index, default="running")
 
 
 def _prompt_state(generation: DispatchState) -> str:
     """Needs both sources: the phase misses a wait in a node's own queue, and the timeline misses a requeue."""
     stage = generation.timeline.marks[-1].stage
-    if generation.phase is GenerationPhase.PAUSED:
+    if generation.phase is DispatchPhase.PAUSED:
         return "paused"
     if stage == "failover":
         return "failover"
-    return "queued" if stage == "queue" or generation.phase is GenerationPhase.QUEUED else "running"
+    return "queued" if stage == "queue" or generation.phase is DispatchPhase.QUEUED else "running"

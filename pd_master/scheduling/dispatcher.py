@@ -21,7 +21,7 @@ from pd_master.scheduling.failover import decide_failover
 from pd_master.scheduling.generation import DispatchState
 from pd_master.scheduling.kv_paths import KvPathMonitor
 from pd_master.scheduling.migration import MigrationTracker, PendingMigration
-from pd_master.scheduling.phases import GenerationPhase, GenerationPhaseEvent
+from pd_master.scheduling.phases import DispatchPhase, DispatchPhaseTrigger
 from pd_master.scheduling.router import CandidateNodes, NodeRoute, Router, Selector
 from pd_master.scheduling.token_log import TokenLog
 from pd_master.scheduling.waiting_queue import MasterWaitingQueue
@@ -75,18 +75,18 @@ class Dispatcher:
 
     def close_choice(self, generation: DispatchState, choice: int) -> None:
         """Ends one choice for a reason that nodes cannot see in its tokens, such as a stop string."""
-        if generation.phase is GenerationPhase.ENDED or generation.log.outputs.pop(choice, None) is None:
+        if generation.phase is DispatchPhase.ENDED or generation.log.outputs.pop(choice, None) is None:
             return
         if generation.log.complete:
             self.cancel([generation])
-        elif generation.phase is GenerationPhase.RUNNING and generation.route is not None:
+        elif generation.phase is DispatchPhase.RUNNING and generation.route is not None:
             self._actions.append(
                 SendToNode(generation.route.decoder, messages.DropChoiceCommand(generation.attempt, choice))
             )
 
     def cancel(self, generations: list[DispatchState], error: RequestError | None = None) -> None:
         for generation in generations:
-            if generation.phase is not GenerationPhase.ENDED:
+            if generation.phase is not DispatchPhase.ENDED:
                 self._end(generation, error)
         self._dispatch()
 
@@ -95,16 +95,16 @@ class Dispatcher:
         for generation in generations:
             if generation.route is not None:
                 self._requeue(generation)
-            if generation.phase is GenerationPhase.QUEUED:
-                generation.fire(GenerationPhaseEvent.PAUSE)
+            if generation.phase is DispatchPhase.QUEUED:
+                generation.fire(DispatchPhaseTrigger.PAUSE)
                 generation.unschedulable_since = None
                 self._unstarted.discard(generation)
         self._dispatch()
 
     def resume(self, generations: list[DispatchState]) -> None:
         for generation in generations:
-            if generation.phase is GenerationPhase.PAUSED:
-                generation.fire(GenerationPhaseEvent.RESUME)
+            if generation.phase is DispatchPhase.PAUSED:
+                generation.fire(DispatchPhaseTrigger.RESUME)
                 self._unstarted.add(generation)
         self._dispatch()
 
@@ -147,7 +147,7 @@ class Dispatcher:
         self._avoid_failed_kv_paths()
         self._dispatch()
 
-    def on_probe_result(self, node: NodeRecord, result: messages.KvProbeResult, now: float) -> None:
+    def on_probe_result(self, node: NodeRecord, result: messages.KvPortProbeResult, now: float) -> None:
         self._kv_paths.on_probe_result(node, result, now)
         self._avoid_failed_kv_paths()
 
@@ -191,10 +191,10 @@ class Dispatcher:
                 if generation.log.complete:
                     self._end(generation)
             case KvTransferStatus(state="receiving"):
-                if generation.phase is GenerationPhase.AWAITING_KV:
+                if generation.phase is DispatchPhase.AWAITING_KV:
                     self._kv_deadlines[generation] = now + self._settings.handoff_timeout
             case KvTransferStatus(state="ready"):
-                generation.fire(GenerationPhaseEvent.KV_READY)
+                generation.fire(DispatchPhaseTrigger.KV_READY)
                 self._kv_paths.note_commit(generation.route.prefiller, generation.route.decoder, now)
                 self._actions.append(actions.KvTransferMetric(event.size_bytes, event.transport))
                 self._start_decode_if_ready(generation, now)
@@ -242,16 +242,16 @@ class Dispatcher:
             return
         elif generation.outgrows_decoder(token.position + 1):
             self._requeue(generation)
-        elif generation.phase is not GenerationPhase.RUNNING:
-            generation.fire(GenerationPhaseEvent.TOKEN)
-            if generation.phase is GenerationPhase.AWAITING_KV:
+        elif generation.phase is not DispatchPhase.RUNNING:
+            generation.fire(DispatchPhaseTrigger.TOKEN)
+            if generation.phase is DispatchPhase.AWAITING_KV:
                 self._kv_deadlines[generation] = now + self._settings.handoff_timeout
             self._start_decode_if_ready(generation, now)
 
     def _start_decode_if_ready(self, generation: DispatchState, now: float) -> None:
         """The decoder starts once the prefiller's token and the KV have both arrived, in either order."""
         route = generation.route
-        if generation.phase is GenerationPhase.RUNNING and route is not None and route.remote_prefiller is not None:
+        if generation.phase is DispatchPhase.RUNNING and route is not None and route.remote_prefiller is not None:
             generation.finish_handoff(now)
             self._kv_deadlines.pop(generation, None)
             self._actions.append(SendToNode(route.decoder, generation.command(self._limits, now)))
@@ -325,7 +325,7 @@ class Dispatcher:
             decoders = self._candidates(generation).decoders
             if decoders and (generation in self._unstarted or not node.info.transfers_kv):
                 self._requeue(generation)
-            elif generation.phase is GenerationPhase.RUNNING and generation.id not in node.incoming:
+            elif generation.phase is DispatchPhase.RUNNING and generation.id not in node.incoming:
                 if target := self._migrations.target_without_kv(generation, node, decoders):
                     self._requeue(generation)
                     self._unstarted.mark_sent(generation)
@@ -341,7 +341,7 @@ class Dispatcher:
         node.shedding = bool(streams)
         for generation in streams:
             if (
-                generation.phase is GenerationPhase.RUNNING
+                generation.phase is DispatchPhase.RUNNING
                 and generation.last_token_node
                 and generation.id not in node.incoming
             ):
@@ -391,7 +391,7 @@ class Dispatcher:
         return self._migrations.paths | {
             generation: (generation.route.prefiller, generation.route.decoder)
             for generation in self._generations.values()
-            if generation.route and generation.phase in (GenerationPhase.PREFILLING, GenerationPhase.AWAITING_KV)
+            if generation.route and generation.phase in (DispatchPhase.PREFILLING, DispatchPhase.AWAITING_KV)
         }
 
     def _avoid_failed_kv_paths(self) -> None:
@@ -411,13 +411,13 @@ class Dispatcher:
     # Ending an attempt.
 
     def _requeue(self, generation: DispatchState) -> None:
-        generation.fire(GenerationPhaseEvent.REQUEUE)
+        generation.fire(DispatchPhaseTrigger.REQUEUE)
         self._abort_attempt(generation)
         generation.attempt = generation.new_attempt()
         self._unstarted.add(generation, first=True)
 
     def _end(self, generation: DispatchState, error: RequestError | None = None) -> None:
-        generation.fire(GenerationPhaseEvent.END)
+        generation.fire(DispatchPhaseTrigger.END)
         self._abort_attempt(generation)
         del self._generations[generation.id]
         self._backfill.discard(generation)

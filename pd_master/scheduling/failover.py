@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from pd_master.cluster.registry import NodeRecord
 from pd_master.scheduling.generation import DispatchState
-from pd_master.scheduling.phases import GenerationPhase
+from pd_master.scheduling.phases import DispatchPhase
 
 _MAX_LOSSES_WITHOUT_TOKEN = 3
 
@@ -32,7 +32,7 @@ def decide_failover(generation: DispatchState, lost: list[NodeRecord], *, starte
     # that crashes each decoder it reaches would never fail. If the decoder is lost before its own first token, the
     # request is therefore no longer handed off: one node both prefills and decodes it, and the losses add up.
     last_token_from_prefiller = last_node is not None and last_node.role == "prefill"
-    decoder_took_over = generation.phase is GenerationPhase.RUNNING and route.decoder.role != "prefill"
+    decoder_took_over = generation.phase is DispatchPhase.RUNNING and route.decoder.role != "prefill"
     may_hand_off = generation.may_hand_off and not (decoder_took_over and last_token_from_prefiller)
 
     if losses == _MAX_LOSSES_WITHOUT_TOKEN:

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from baton_common.protocol.messages import Attempt, GenerateCommand, Handoff, NodeInfo, SchedulingParams
 from baton_common.scheduling.slo import SloLimits
 from pd_master.cluster.registry import NodeRecord, ReservedCapacity
-from pd_master.scheduling.phases import GenerationPhase, GenerationPhaseEvent, next_phase
+from pd_master.scheduling.phases import DispatchPhase, DispatchPhaseTrigger, next_phase
 from pd_master.scheduling.router import NodeRoute
 from pd_master.scheduling.token_log import TokenLog
 
@@ -48,7 +48,7 @@ class DispatchState:
     log: TokenLog
     attempt: Attempt
     queued_at: float
-    phase: GenerationPhase = GenerationPhase.QUEUED
+    phase: DispatchPhase = DispatchPhase.QUEUED
     route: NodeRoute | None = None  # the nodes that hold something for the current attempt
     awaited_choices: set[int] = field(default_factory=set)  # the choices that still await the prefiller's token
     may_hand_off: bool = True
@@ -100,11 +100,11 @@ class DispatchState:
         self.losses_since_token, self.last_token_at, self.last_token_node = 0, now, node
         self.timeline.enter("transfer" if self.route.remote_prefiller else "decode", self.route.decoder.id, now)
 
-    def fire(self, trigger: GenerationPhaseEvent) -> None:
+    def fire(self, trigger: DispatchPhaseTrigger) -> None:
         self.phase = next_phase(self.phase, trigger)
 
     def assign(self, route: NodeRoute) -> None:
-        self.fire(GenerationPhaseEvent.RUN if route.remote_prefiller is None else GenerationPhaseEvent.HAND_OFF)
+        self.fire(DispatchPhaseTrigger.RUN if route.remote_prefiller is None else DispatchPhaseTrigger.HAND_OFF)
         self.route = route
         route.prefiller.unacknowledged_s[self.id] = route.prefill_s
         for node in route.nodes:
@@ -117,7 +117,7 @@ class DispatchState:
 
     def finish_migration(self, attempt: Attempt, decoder: NodeRecord, capacity: ReservedCapacity) -> None:
         """Continues under a new attempt on the decoder that has received its KV."""
-        self.fire(GenerationPhaseEvent.REQUEUE)
+        self.fire(DispatchPhaseTrigger.REQUEUE)
         self.attempt = attempt
         self.assign(NodeRoute(decoder))
         decoder.incoming[self.id] = capacity

@@ -13,7 +13,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from baton_common.protocol.messages import KvProbeResult, ProbeKvCommand
+from baton_common.protocol.messages import KvPortProbeResult, ProbeKvPorts
 from pd_master.cluster.registry import NodeRecord, NodeRegistry
 from pd_master.scheduling.actions import Action, KvPathDownEvent, KvPathUpEvent, SendToNode
 
@@ -78,7 +78,7 @@ class KvPathMonitor:
             if (failed := self._unreachable_paths(target)) and not any(path.probing for path in failed):
                 self._probe(min(failed, key=lambda path: path.probed_at), now)
 
-    def on_probe_result(self, source: NodeRecord, result: KvProbeResult, now: float) -> None:
+    def on_probe_result(self, source: NodeRecord, result: KvPortProbeResult, now: float) -> None:
         target = next((node for node in self._paths if node.id == result.node), None)
         if target is None or (path := self._paths[target].get(source)) is None:
             return
@@ -127,7 +127,7 @@ class KvPathMonitor:
             path.unanswered_s, path.counted_at, path.error = 0.0, now, None
             self._unanswered[path] = None
         addresses = dict.fromkeys([info.kv_address, *(rank.kv_address for stage in info.pipeline for rank in stage)])
-        self._actions.append(SendToNode(path.source, ProbeKvCommand(info.id, tuple(addresses), self._timeout_s)))
+        self._actions.append(SendToNode(path.source, ProbeKvPorts(info.id, tuple(addresses), self._timeout_s)))
 
     def _evaluate(self, path: _KvPath, now: float) -> None:
         if min(path.source.heard_at, path.target.heard_at) > path.counted_at:

@@ -5,7 +5,7 @@ from enum import StrEnum, auto
 from baton_common.protocol.codec import ProtocolError
 
 
-class GenerationPhase(StrEnum):
+class DispatchPhase(StrEnum):
     QUEUED = auto()
     PREFILLING = auto()
     AWAITING_KV = auto()  # the prefiller's token has arrived for every choice, but the KV has not
@@ -15,7 +15,7 @@ class GenerationPhase(StrEnum):
     ENDED = auto()
 
 
-class GenerationPhaseEvent(StrEnum):
+class DispatchPhaseTrigger(StrEnum):
     HAND_OFF = auto()
     RUN = auto()
     TOKEN = auto()
@@ -26,31 +26,31 @@ class GenerationPhaseEvent(StrEnum):
     END = auto()
 
 
-_LEAVE_NODES = {GenerationPhaseEvent.REQUEUE: GenerationPhase.QUEUED, GenerationPhaseEvent.END: GenerationPhase.ENDED}
+_LEAVE_NODES = {DispatchPhaseTrigger.REQUEUE: DispatchPhase.QUEUED, DispatchPhaseTrigger.END: DispatchPhase.ENDED}
 _TRANSITIONS = {
-    GenerationPhase.QUEUED: {
-        GenerationPhaseEvent.HAND_OFF: GenerationPhase.PREFILLING,
-        GenerationPhaseEvent.RUN: GenerationPhase.RUNNING,
-        GenerationPhaseEvent.PAUSE: GenerationPhase.PAUSED,
-        GenerationPhaseEvent.END: GenerationPhase.ENDED,
+    DispatchPhase.QUEUED: {
+        DispatchPhaseTrigger.HAND_OFF: DispatchPhase.PREFILLING,
+        DispatchPhaseTrigger.RUN: DispatchPhase.RUNNING,
+        DispatchPhaseTrigger.PAUSE: DispatchPhase.PAUSED,
+        DispatchPhaseTrigger.END: DispatchPhase.ENDED,
     },
-    GenerationPhase.PREFILLING: {
-        GenerationPhaseEvent.TOKEN: GenerationPhase.AWAITING_KV,
-        GenerationPhaseEvent.KV_READY: GenerationPhase.AWAITING_TOKEN,
+    DispatchPhase.PREFILLING: {
+        DispatchPhaseTrigger.TOKEN: DispatchPhase.AWAITING_KV,
+        DispatchPhaseTrigger.KV_READY: DispatchPhase.AWAITING_TOKEN,
         **_LEAVE_NODES,
     },
-    GenerationPhase.AWAITING_KV: {GenerationPhaseEvent.KV_READY: GenerationPhase.RUNNING, **_LEAVE_NODES},
-    GenerationPhase.AWAITING_TOKEN: {GenerationPhaseEvent.TOKEN: GenerationPhase.RUNNING, **_LEAVE_NODES},
-    GenerationPhase.RUNNING: {GenerationPhaseEvent.TOKEN: GenerationPhase.RUNNING, **_LEAVE_NODES},
-    GenerationPhase.PAUSED: {
-        GenerationPhaseEvent.RESUME: GenerationPhase.QUEUED,
-        GenerationPhaseEvent.END: GenerationPhase.ENDED,
+    DispatchPhase.AWAITING_KV: {DispatchPhaseTrigger.KV_READY: DispatchPhase.RUNNING, **_LEAVE_NODES},
+    DispatchPhase.AWAITING_TOKEN: {DispatchPhaseTrigger.TOKEN: DispatchPhase.RUNNING, **_LEAVE_NODES},
+    DispatchPhase.RUNNING: {DispatchPhaseTrigger.TOKEN: DispatchPhase.RUNNING, **_LEAVE_NODES},
+    DispatchPhase.PAUSED: {
+        DispatchPhaseTrigger.RESUME: DispatchPhase.QUEUED,
+        DispatchPhaseTrigger.END: DispatchPhase.ENDED,
     },
-    GenerationPhase.ENDED: {},
+    DispatchPhase.ENDED: {},
 }
 
 
-def next_phase(phase: GenerationPhase, trigger: GenerationPhaseEvent) -> GenerationPhase:
+def next_phase(phase: DispatchPhase, trigger: DispatchPhaseTrigger) -> DispatchPhase:
     if trigger not in _TRANSITIONS[phase]:
         raise ProtocolError(f"{trigger.name} cannot happen in phase {phase.name}")
     return _TRANSITIONS[phase][trigger]

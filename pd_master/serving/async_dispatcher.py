@@ -8,7 +8,7 @@ from time import monotonic
 from typing import NoReturn
 
 from baton_common.protocol import messages
-from baton_common.protocol.messages import Command, KvProbeResult, NodeReport, Registration, RoleName
+from baton_common.protocol.messages import Command, KvPortProbeResult, NodeReport, Registration, RoleName
 from baton_common.settings import MasterSettings
 from pd_master.cluster.registry import NodeRecord
 from pd_master.errors import RequestError, invalid
@@ -106,8 +106,8 @@ class AsyncDispatcher:
             del self._commands[node]
             logger.info("%s left", node.id)
 
-    def on_report(self, node: NodeRecord, report: NodeReport | KvProbeResult) -> None:
-        if isinstance(report, KvProbeResult):
+    def on_report(self, node: NodeRecord, report: NodeReport | KvPortProbeResult) -> None:
+        if isinstance(report, KvPortProbeResult):
             with self._applying_actions():
                 self._dispatcher.on_probe_result(node, report, monotonic())
         elif node in self.registry:

@@ -11,7 +11,7 @@ from baton import unused_flags
 from baton.launcher.placement.cluster_layout import ReplicaPlacer
 from baton.launcher.settings import RoleParallelSettings
 from baton_common.errors import SetupError
-from baton_common.settings import EngineChoiceSettings, NodeSettings
+from baton_common.settings import ExternalEngineSettings, NodeSettings
 from tests.support.deployment import Deployment, eventually, free_port, run_baton
 from tests.support.gguf_files import load_random_model, save_gguf
 
@@ -60,7 +60,7 @@ def test_another_engine_has_no_prefill_or_decode_flags(flag, tmp_path, cache_dir
 def check_node(backend, **given):
     node = NodeSettings(**given)
     backend = (
-        EngineChoiceSettings("vllm", backend_url="h:1") if backend == "attached" else EngineChoiceSettings(backend)
+        ExternalEngineSettings("vllm", backend_url="h:1") if backend == "attached" else ExternalEngineSettings(backend)
     )
     unused_flags.check_node(node, backend, node.ranks)
     unused_flags.check_devices_are_used(node, backend)
@@ -115,7 +115,7 @@ def test_the_memory_flag_of_a_device_that_auto_did_not_take_is_named(device, fla
 @pytest.mark.parametrize(("nodes", "assigned"), [(1, ["cuda:0,cuda:1"]), (2, ["cuda:0", "cuda:1"])])
 def test_llama_cpp_gets_all_the_gpus_that_are_named(nodes, assigned):
     layout = ReplicaPlacer(
-        NodeSettings(devices="cuda:0,cuda:1"), RoleParallelSettings(), EngineChoiceSettings("llama-cpp")
+        NodeSettings(devices="cuda:0,cuda:1"), RoleParallelSettings(), ExternalEngineSettings("llama-cpp")
     )
     assert [replica.settings.devices for replica in layout.add_replicas([], {"unified": nodes})] == assigned
 

@@ -5,7 +5,7 @@ import pytest
 import baton
 from baton_common.errors import SetupError
 from baton_common.net.endpoint import HttpEndpoint
-from baton_common.settings import EngineChoiceSettings, EngineKind
+from baton_common.settings import EngineKind, ExternalEngineSettings
 from external_node.engine_client import ExternalEngineClient, ExternalEngineRefusal
 from external_node.selection import running_backend
 from tests.support.deployment import eventually, free_port, run_baton
@@ -35,7 +35,7 @@ def test_a_cluster_with_a_token_works_through_a_proxy_that_strips_a_prefix(deplo
 @pytest.mark.parametrize("ending", ["", "/", "/v1"])
 def test_an_engine_is_reached_under_its_path(ending):
     with FakeServer() as engine, prefix_proxy({"/caf%C3%A9": engine.server_port}) as proxy:
-        assert running_backend(EngineChoiceSettings(backend_url=f"{proxy}/café{ending}"), None) == EngineKind.VLLM
+        assert running_backend(ExternalEngineSettings(backend_url=f"{proxy}/café{ending}"), None) == EngineKind.VLLM
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 
 from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError
-from baton_common.settings import EngineChoiceSettings, ModelSettings, NodeSettings
+from baton_common.settings import ExternalEngineSettings, ModelSettings, NodeSettings
 from baton_common.system.peak_memory import PeakMemorySampler
 from external_node.adapters import ADAPTERS
 from external_node.adapters.interface import ExternalLaunchConfig
@@ -23,7 +23,7 @@ def command(tiny_model, file, cache_dir, install, tmp_path):
         model = ModelSettings(
             str(file if adapter.reads_gguf else tiny_model), max_model_len=max_model_len, cache_dir=cache_dir
         )
-        settings = NodeSettings(**node), EngineChoiceSettings(backend, n_gpu_layers=n_gpu_layers)
+        settings = NodeSettings(**node), ExternalEngineSettings(backend, n_gpu_layers=n_gpu_layers)
         made = adapter.command(
             ExternalLaunchConfig(
                 install(adapter.program, output), Checkpoint(model), *settings, 1234, "sesame", tmp_path

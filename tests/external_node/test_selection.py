@@ -9,7 +9,7 @@ from baton.cli.main import app
 from baton.launcher.backend_choice import choose_backend
 from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError
-from baton_common.settings import EngineChoiceSettings, ModelSettings, NodeSettings, Quantization
+from baton_common.settings import ExternalEngineSettings, ModelSettings, NodeSettings, Quantization
 from tests.support.deployment import free_port
 from tests.support.gguf_files import load_random_model, save_gguf
 from tests.support.models import CONTEXT, VOCAB_SIZE
@@ -30,7 +30,7 @@ def models(tmp_path_factory, tiny_model, file):
 def choose(models, cache_dir, install):
     def run(model, node=None, **given):
         checkpoint = Checkpoint(ModelSettings(str(models[model]), cache_dir=cache_dir))
-        return choose_backend(checkpoint, NodeSettings(**node or {}), EngineChoiceSettings(**given), None).backend
+        return choose_backend(checkpoint, NodeSettings(**node or {}), ExternalEngineSettings(**given), None).backend
 
     return run
 

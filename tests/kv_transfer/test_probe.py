@@ -9,7 +9,7 @@ from websockets.asyncio.client import connect
 from websockets.asyncio.server import serve
 
 from baton_common.net.cluster_token import ClusterToken
-from baton_common.protocol.messages import COMMAND, REPORT, Address, KvProbeResult, ProbeKvCommand, RegistrationAck
+from baton_common.protocol.messages import COMMAND, REPORT, Address, KvPortProbeResult, ProbeKvPorts, RegistrationAck
 from kv_transfer.probe import run_probe
 from kv_transfer.receive.receiver import KvReceiver
 from node_runtime.inbox import StepLoopInbox
@@ -33,24 +33,24 @@ async def test_a_busy_node_probes_a_busy_node_for_its_master(relay):
     results = asyncio.Queue()
 
     async def master(link):
-        await link.send(COMMAND.encode(ProbeKvCommand("other", (relay.address,), PATIENCE_S)))
+        await link.send(COMMAND.encode(ProbeKvPorts("other", (relay.address,), PATIENCE_S)))
         results.put_nowait(REPORT.decode(await link.recv()))
         await link.wait_closed()
 
     node, port = SimpleNamespace(inbox=StepLoopInbox(), outbox=ReportOutbox(), forget=print), free_port()
     async with serve(master, "127.0.0.1", port), connect(f"ws://127.0.0.1:{port}", proxy=None) as link:
         serving = asyncio.create_task(MasterLink(link, "m", TOKEN, node).serve(RegistrationAck(PATIENCE_S, PATIENCE_S)))
-        assert await asyncio.wait_for(results.get(), PATIENCE_S) == KvProbeResult("other")
+        assert await asyncio.wait_for(results.get(), PATIENCE_S) == KvPortProbeResult("other")
         serving.cancel()
 
 
 @pytest.mark.parametrize("passing_bytes", [0, 9000], ids=["from the start", "at a large packet"])
 def test_a_port_that_accepts_and_then_falls_silent_fails_the_probe(relay, passing_bytes):
     with relay.holding(passing_bytes):
-        assert run_probe(ProbeKvCommand("n", (relay.address,), 0.2), TOKEN).error == f"{relay.address}: timed out"
+        assert run_probe(ProbeKvPorts("n", (relay.address,), 0.2), TOKEN).error == f"{relay.address}: timed out"
 
 
 def test_a_probe_fails_if_any_rank_refuses_or_the_token_differs(relay):
     closed = Address("127.0.0.1", free_port())
-    assert run_probe(ProbeKvCommand("n", (relay.address, closed), PATIENCE_S), TOKEN).error.startswith(str(closed))
-    assert run_probe(ProbeKvCommand("n", (relay.address,), PATIENCE_S), ClusterToken("other")).error
+    assert run_probe(ProbeKvPorts("n", (relay.address, closed), PATIENCE_S), TOKEN).error.startswith(str(closed))
+    assert run_probe(ProbeKvPorts("n", (relay.address,), PATIENCE_S), ClusterToken("other")).error

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from baton_common.protocol.messages import KvProbeResult, ProbeKvCommand
+from baton_common.protocol.messages import KvPortProbeResult, ProbeKvPorts
 from pd_master.cluster.registry import NodeRecord
 from tests.simulation.clock import Pipe
 
@@ -22,7 +22,7 @@ class Link:
         return not (self._attached or self.ended)
 
     def command(self, command):
-        if isinstance(command, ProbeKvCommand):
+        if isinstance(command, ProbeKvPorts):
             self._down.send(self._probe, command)
         else:
             self._down.send(self.machine.post, partial(self.machine.node.handle, command))
@@ -52,7 +52,7 @@ class Link:
         wait_s = max(0.0, target.frozen_until - clock.now) + clock.latency()
         fails = wait_s > probe.timeout_s or not target.alive or self._world.is_silent(self.machine, target)
         done_at = max(clock.now + (probe.timeout_s if fails else wait_s), self.machine.frozen_until)
-        result = KvProbeResult(probe.node, "timed out" if fails else None)
+        result = KvPortProbeResult(probe.node, "timed out" if fails else None)
         clock.at(done_at, self._up.send, self.master.on_probe_result, self._record, result)
 
     def _register(self, load):

@@ -4,7 +4,7 @@ from baton_common.protocol.messages import PromptLogprobs, SampledToken
 from pd_master.cluster.registry import NodeRegistry
 from pd_master.scheduling.actions import DeliverOutput, DisconnectNode, KvPathDownEvent, SendToNode
 from pd_master.scheduling.dispatcher import Dispatcher
-from pd_master.scheduling.phases import GenerationPhase
+from pd_master.scheduling.phases import DispatchPhase
 from pd_master.scheduling.router import create_selector
 from tests.simulation.link import HEARTBEAT_S
 from tests.simulation.toy import NOT_FINITE, true_answer
@@ -113,7 +113,7 @@ class Master:
         return [generation for generation, client in self.clients.items() if not client.ended]
 
     def check_is_empty(self):
-        assert all(generation.phase is GenerationPhase.ENDED for generation in self.clients), (
+        assert all(generation.phase is DispatchPhase.ENDED for generation in self.clients), (
             "a complete request did not end"
         )
         assert self.dispatcher.queued == 0

@@ -10,7 +10,7 @@ from baton_common.errors import SetupError
 from baton_common.net.listeners import kv_addresses, parse_address
 from baton_common.protocol.messages import RoleName
 from baton_common.protocol.scaling import RoleCounts
-from baton_common.settings import EngineChoiceSettings, EngineKind, NodeSettings
+from baton_common.settings import EngineKind, ExternalEngineSettings, NodeSettings
 
 PAIR: RoleCounts = {"prefill": 1, "decode": 1}
 UNIFIED: RoleCounts = {"unified": 1}
@@ -21,17 +21,17 @@ def can_serve(roles: Iterable[RoleName]) -> bool:
     return "unified" in present or {"prefill", "decode"} <= present
 
 
-def spans_gpus(backend: EngineChoiceSettings, devices: Iterable[str]) -> bool:
+def spans_gpus(backend: ExternalEngineSettings, devices: Iterable[str]) -> bool:
     """Whether one process uses all these GPUs. llama.cpp has no ranks, and splits a model among GPUs itself."""
     return backend.backend == EngineKind.LLAMA_CPP and all(name.startswith("cuda:") for name in devices)
 
 
 class ReplicaPlacer:
     def __init__(
-        self, node: NodeSettings, per_role: RoleParallelSettings, backend: EngineChoiceSettings | None = None
+        self, node: NodeSettings, per_role: RoleParallelSettings, backend: ExternalEngineSettings | None = None
     ) -> None:
         self._node = node
-        self._backend = backend or EngineChoiceSettings(EngineKind.BATON)
+        self._backend = backend or ExternalEngineSettings(EngineKind.BATON)
         self._of_role: dict[RoleName, NodeSettings] = {
             "prefill": replace(node, tp=per_role.prefill_tp or node.tp, pp=per_role.prefill_pp or node.pp),
             "decode": replace(node, tp=per_role.decode_tp or node.tp, pp=per_role.decode_pp or node.pp),

@@ -11,7 +11,7 @@ from baton.launcher.children import ChildExit, ChildProcess, ChildSpec
 from baton.launcher.supervision.replica_set import log_restart
 from baton.launcher.supervision.restart_backoff import RestartBackoff
 from baton_common.protocol import scaling
-from baton_common.protocol.scaling import MAX_DATAGRAM_BYTES, TO_LAUNCHER, TO_MASTER, NodeList, ResizeResult
+from baton_common.protocol.scaling import MAX_DATAGRAM_BYTES, TO_LAUNCHER, TO_MASTER, NodeListMessage, ResizeResult
 
 
 class MasterProcess:
@@ -38,7 +38,7 @@ class MasterProcess:
         self.channel.close()
         self._child_end.close()
 
-    def messages(self) -> Iterator[NodeList | scaling.LauncherResizeMessage]:
+    def messages(self) -> Iterator[NodeListMessage | scaling.ResizeMessage]:
         with suppress(BlockingIOError):
             while True:
                 yield TO_LAUNCHER.decode(self.channel.recv(MAX_DATAGRAM_BYTES))

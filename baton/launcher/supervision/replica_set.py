@@ -9,7 +9,7 @@ from time import monotonic
 from baton.launcher.children import ChildExit
 from baton.launcher.replicas import HostProvider, NodeProcessHandle, NoHostCapacity, SupervisedNode
 from baton.launcher.supervision.restart_backoff import RestartBackoff
-from baton_common.protocol.scaling import NodeListEntry, RoleCounts
+from baton_common.protocol.scaling import ListedNode, RoleCounts
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ class SupervisedNodeSet:
         self.replicas: list[SupervisedNode] = []
         self.nodes: dict[SupervisedNode, NodeProcessHandle] = {}  # includes the nodes that are stopping
         self.stopping: dict[SupervisedNode, float] = {}  # retired replicas, with the time at which each is killed
-        self.joined: Sequence[NodeListEntry] = ()  # the master's latest list of nodes
+        self.joined: Sequence[ListedNode] = ()  # the master's latest list of nodes
         self.never_joined: set[SupervisedNode] = set()  # replicas of which no node has joined yet
         self.failures: dict[SupervisedNode, str] = {}  # why a replica's last node ended before it had joined
         self._ids: dict[SupervisedNode, str] = {}
@@ -38,11 +38,11 @@ class SupervisedNodeSet:
         counts = Counter(replica.role for replica in self.replicas)
         return {"prefill": counts["prefill"], "decode": counts["decode"], "unified": counts["unified"]}
 
-    def joined_node(self, replica: SupervisedNode) -> NodeListEntry | None:
+    def joined_node(self, replica: SupervisedNode) -> ListedNode | None:
         """The replica's node, if it has joined the master and is not draining."""
         return next((node for node in self.joined if node.id == self._ids.get(replica) and not node.draining), None)
 
-    def update_joined(self, joined: Sequence[NodeListEntry]) -> None:
+    def update_joined(self, joined: Sequence[ListedNode]) -> None:
         self.joined = joined
         for replica in self.nodes:  # a process whose engine has died comes back under a new id
             for node in joined:

@@ -15,7 +15,13 @@ from baton.launcher.replicas import HostProvider, NoHostCapacity, SupervisedNode
 from baton.launcher.supervision.master_process import MasterProcess
 from baton.launcher.supervision.replica_set import SupervisedNodeSet
 from baton_common.errors import SetupError
-from baton_common.protocol.scaling import LauncherResizeMessage, NodeList, ResizeResult, RoleCounts, describe_counts
+from baton_common.protocol.scaling import (
+    NodeListMessage,
+    ResizeMessage,
+    ResizeResult,
+    RoleCounts,
+    describe_counts,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +34,7 @@ class Supervisor:
         self._master = master
         self._replica_set = replica_set
         self._layout = layout
-        self._request: LauncherResizeMessage | None = None
+        self._request: ResizeMessage | None = None
 
     def start(self, counts: RoleCounts, is_ready: Callable[[], bool]) -> None:
         """Starts the nodes and waits until the cluster is ready. A failure now is likely a wrong flag, so it raises."""
@@ -51,7 +57,7 @@ class Supervisor:
             else:
                 self._keep_running()
 
-    def _resize(self, request: LauncherResizeMessage) -> None:
+    def _resize(self, request: ResizeMessage) -> None:
         logger.info("scaling to %s", describe_counts(request.counts))
         try:
             for _ in _resize_steps(self._replica_set, self._layout, request.counts):
@@ -67,7 +73,7 @@ class Supervisor:
         else:
             self._finish_request(None)
 
-    def _accept_request(self, request: LauncherResizeMessage) -> None:
+    def _accept_request(self, request: ResizeMessage) -> None:
         """A valid request replaces one that is in progress, so a node that never joins cannot block resizing."""
         counts = (self._request.counts if self._request else self._replica_set.counts) | request.counts
         try:
@@ -77,7 +83,7 @@ class Supervisor:
             return
         if self._request:
             self._finish_request("A later `baton scale` has taken over.")
-        self._request = LauncherResizeMessage(request.request_id, counts)
+        self._request = ResizeMessage(request.request_id, counts)
 
     def _finish_request(self, failure: str | None) -> None:
         assert self._request is not None
@@ -96,7 +102,7 @@ class Supervisor:
             poll.register(source.fileno(), select.POLLIN)
         readable = {descriptor for descriptor, _ in poll.poll(1000 * _POLL_S)}
         for message in master.messages():
-            if isinstance(message, NodeList):
+            if isinstance(message, NodeListMessage):
                 replica_set.update_joined(message.nodes)
             else:
                 self._accept_request(message)

@@ -17,7 +17,7 @@ from baton.plan.simulator.node import LATENCY_S, SimulatedNode
 from baton.plan.simulator.timed_engine import ANSWER_TOKEN_ID, FINGERPRINT
 from baton.plan.simulator.transfer import SimulatedTransfer
 from baton_common.protocol import messages
-from baton_common.protocol.messages import Address, KvProbeResult, NodeInfo, NodeReport, RoleName, SampledToken
+from baton_common.protocol.messages import Address, KvPortProbeResult, NodeInfo, NodeReport, RoleName, SampledToken
 from baton_common.settings import MasterSettings
 from kv_transfer.protocol import ReserveKvMessage
 from kv_transfer.send.outgoing_kv import OutgoingKv
@@ -28,7 +28,7 @@ from pd_master.errors import RequestError
 from pd_master.scheduling.actions import DeliverOutput, LocalPrefillMetric, RoleSwitchMetric, SendToNode
 from pd_master.scheduling.dispatcher import Dispatcher
 from pd_master.scheduling.generation import DispatchState
-from pd_master.scheduling.phases import GenerationPhase
+from pd_master.scheduling.phases import DispatchPhase
 from pd_master.scheduling.router import create_selector
 
 Outcome: TypeAlias = dict[str, Any]
@@ -134,8 +134,8 @@ class Simulation:
 
     def _act(self) -> None:
         for action in self._dispatcher.take_actions():
-            if isinstance(action, SendToNode) and isinstance(action.command, messages.ProbeKvCommand):  # all paths work
-                self._dispatcher.on_probe_result(action.node, KvProbeResult(action.command.node), self._clock.now)
+            if isinstance(action, SendToNode) and isinstance(action.command, messages.ProbeKvPorts):  # all paths work
+                self._dispatcher.on_probe_result(action.node, KvPortProbeResult(action.command.node), self._clock.now)
             elif isinstance(action, SendToNode):
                 simulated = self._nodes[int(action.node.id)]
                 self._clock.after(LATENCY_S, simulated.post, partial(simulated.node.handle, action.command))
@@ -148,7 +148,7 @@ class Simulation:
     def _deliver(self, generation: DispatchState) -> None:
         _, client = self._clients[generation.id]
         client.take(self._clock.now)
-        if generation.phase is GenerationPhase.ENDED:
+        if generation.phase is DispatchPhase.ENDED:
             del self._clients[generation.id]
             self._tally.add(client, len(generation.log.prompt), generation.cached_tokens)
 

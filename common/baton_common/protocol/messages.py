@@ -261,8 +261,8 @@ class NodeReport:
 
 
 @dataclass(frozen=True, slots=True)
-class KvProbeResult:
-    """The answer to a `ProbeKvCommand`. It does not come from the step loop, so it does not count as a heartbeat."""
+class KvPortProbeResult:
+    """The answer to a `ProbeKvPorts`. It does not come from the step loop, so it does not count as a heartbeat."""
 
     node: str  # the node that was probed
     error: str | None = None
@@ -408,8 +408,8 @@ class SwitchRoleCommand:
 
 
 @dataclass(frozen=True, slots=True)
-class ProbeKvCommand:
-    """Try the KV port of each of that node's ranks, and answer with a `KvProbeResult`."""
+class ProbeKvPorts:
+    """Try the KV port of each of that node's ranks, and answer with a `KvPortProbeResult`."""
 
     node: str
     addresses: tuple[Address, ...]
@@ -425,12 +425,14 @@ Command: TypeAlias = Annotated[
     | MigrateCommand
     | DrainCommand
     | SwitchRoleCommand
-    | ProbeKvCommand,
+    | ProbeKvPorts,
     Field(discriminator="kind"),
 ]
 
 MASTER_HELLO = MessageCodec[MasterHello](MasterHello)
 REGISTRATION = MessageCodec[Registration](Registration)
-REPORT = MessageCodec[NodeReport | KvProbeResult](Annotated[NodeReport | KvProbeResult, Field(discriminator="kind")])
+REPORT = MessageCodec[NodeReport | KvPortProbeResult](
+    Annotated[NodeReport | KvPortProbeResult, Field(discriminator="kind")]
+)
 REGISTRATION_ACK = MessageCodec[RegistrationAck](RegistrationAck)
 COMMAND = MessageCodec[Command](Command)

@@ -1,6 +1,6 @@
 """What a master and the `baton serve` that started it say to each other, one message to a datagram.
 
-The master sends a `NodeList` whenever its nodes change, and passes each `LauncherResizeMessage` on. The launcher
+The master sends a `NodeListMessage` whenever its nodes change, and passes each `ResizeMessage` on. The launcher
 answers with a `ResizeResult`. The socket outlives a master, so a ticket tells which request an answer belongs to.
 """
 
@@ -18,7 +18,7 @@ RoleCounts: TypeAlias = dict[RoleName, int]
 
 
 @dataclass(frozen=True)
-class NodeListEntry:
+class ListedNode:
     id: str
     role: RoleName
     host: str
@@ -27,12 +27,12 @@ class NodeListEntry:
 
 
 @dataclass(frozen=True)
-class NodeList:
-    nodes: tuple[NodeListEntry, ...]
+class NodeListMessage:
+    nodes: tuple[ListedNode, ...]
 
 
 @dataclass(frozen=True)
-class LauncherResizeMessage:
+class ResizeMessage:
     request_id: str
     counts: RoleCounts  # a role that is missing keeps its count
 
@@ -44,7 +44,7 @@ class ResizeResult:
     error: str | None = None  # why the counts are not the requested ones
 
 
-TO_LAUNCHER = MessageCodec[NodeList | LauncherResizeMessage](NodeList | LauncherResizeMessage)
+TO_LAUNCHER = MessageCodec[NodeListMessage | ResizeMessage](NodeListMessage | ResizeMessage)
 TO_MASTER = MessageCodec[ResizeResult](ResizeResult)
 
 

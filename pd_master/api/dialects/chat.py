@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from pd_master.api.dialects.openai import OpenAIFormatter, OpenAIRequest
-from pd_master.api.fields.messages import ChatRequestOptions, Messages, attachments_in
+from pd_master.api.fields.messages import ChatPromptOptions, Messages, attachments_in
 from pd_master.api.fields.sampling import NumLogprobs
 from pd_master.api.responses import Json
 from pd_master.chat.tool_call_parser import ToolCall
@@ -15,7 +15,7 @@ from pd_master.serving.request import Delta, GenerationRequest, TokenLogprobs
 from pd_master.text.tokenizer import Tokenizer
 
 
-class ChatRequest(OpenAIRequest, ChatRequestOptions):
+class ChatRequest(OpenAIRequest, ChatPromptOptions):
     messages: Messages
     logprobs: bool = False
     top_logprobs: NumLogprobs = 0

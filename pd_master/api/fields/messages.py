@@ -132,7 +132,7 @@ class ToolOptions(JsonBody):
 Messages = Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
 
 
-class ChatRequestOptions(ToolOptions):
+class ChatPromptOptions(ToolOptions):
     tools: list[Tool] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False

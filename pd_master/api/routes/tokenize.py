@@ -11,7 +11,7 @@ from pd_master.api import bodies
 from pd_master.api.bodies import JsonBody, body_limit_bytes, body_spec, in_thread, parse_body, read_body
 from pd_master.api.dialects.base import BodyWithModelName
 from pd_master.api.dialects.lightllm import LightLlmMediaFields
-from pd_master.api.fields.messages import ChatRequestOptions, Messages, attachments_in
+from pd_master.api.fields.messages import ChatPromptOptions, Messages, attachments_in
 from pd_master.api.fields.unsupported import PROMPT_FIELDS, ignored_fields_header, unsupported
 from pd_master.api.responses import Json, encode_json_in_slices
 from pd_master.errors import invalid
@@ -26,7 +26,7 @@ class TokenizerRequestBody(BodyWithModelName):
     def reply(self, processor: InputProcessor) -> Json: ...
 
 
-class TokenizeRequest(TokenizerRequestBody, ChatRequestOptions):
+class TokenizeRequest(TokenizerRequestBody, ChatPromptOptions):
     prompt: str | None = None
     messages: Messages | None = None
     return_token_strs: bool = False

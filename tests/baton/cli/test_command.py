@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -75,6 +76,7 @@ def test_help_shows_no_python_type_for_a_flag(command):
     result = CliRunner().invoke(app, [*command.split(), "--help"])
     assert (result.exit_code, "--help" in result.output) == (0, True)
     assert not [text for text in ("<bool>", " range>", "<list[", "<path>") if text in result.output]
+    assert not re.search("─ [A-Z][a-z]+[A-Z]", result.output), "a panel's title is a class name"
 
 
 @pytest.mark.slow

@@ -20,7 +20,7 @@ from baton_common.settings import RoutingPolicyName
 from pd_master.cluster.registry import RegistrationRefused
 from pd_master.errors import RequestError
 from pd_master.scheduling.actions import DisconnectNode, FailoverMetric, SendToNode
-from pd_master.scheduling.phases import GenerationPhase
+from pd_master.scheduling.phases import DispatchPhase
 from tests.support.master import DRAINING, EOS, FINGERPRINT, IDLE, Master, commands, delivered
 
 
@@ -66,7 +66,7 @@ def test_the_wait_for_kv_times_silence_and_then_decode_computes_the_log_itself()
     master.on_report(prefill, SampledToken(attempt, 3, 42), now=500)
     master.on_report(decode, KvTransferStatus(attempt, "receiving"), now=509)
     master.dispatcher.tick(518)
-    assert generation.phase is GenerationPhase.AWAITING_KV
+    assert generation.phase is DispatchPhase.AWAITING_KV
 
     master.dispatcher.tick(520)
     actions = master.actions()
@@ -194,7 +194,7 @@ def test_a_request_in_a_prefillers_queue_is_not_blamed_for_decode_nodes_that_nev
     for _ in range(5):
         master.join("decode")
         master.dispatcher.leave(generation.route.decoder)
-    assert (generation.phase, delivered(master.actions())) == (GenerationPhase.PREFILLING, [])
+    assert (generation.phase, delivered(master.actions())) == (DispatchPhase.PREFILLING, [])
 
 
 def test_a_log_without_a_node_waits_a_bounded_time_and_holds_up_nobody():
@@ -205,7 +205,7 @@ def test_a_log_without_a_node_waits_a_bounded_time_and_holds_up_nobody():
     small = master.join("unified", max_tokens=50)
     assert master.submit().route.decoder is small
     master.dispatcher.tick(109)
-    assert (long.phase, delivered(master.actions())) == (GenerationPhase.QUEUED, [])
+    assert (long.phase, delivered(master.actions())) == (DispatchPhase.QUEUED, [])
     master.dispatcher.tick(110)
     assert [error.status for error in delivered(master.actions())] == [503]
 
@@ -313,7 +313,7 @@ def test_the_queue_is_bounded():
     with pytest.raises(RequestError, match="queue is full"):
         master.submit()
     master.dispatcher.cancel([first])
-    assert master.submit().phase is GenerationPhase.RUNNING
+    assert master.submit().phase is DispatchPhase.RUNNING
 
 
 @pytest.mark.parametrize("field", ["config", "tokenizer", "weights", "precision"])
@@ -378,12 +378,12 @@ def test_each_choice_counts_against_decodes_room_but_many_wait_only_for_a_quarte
     master.join("prefill"), master.join("decode")
     first, second, wide = master.submit(choices=70), master.submit(choices=10), master.submit(choices=128)
     assert (first.phase, second.phase, wide.phase) == (
-        GenerationPhase.PREFILLING,
-        GenerationPhase.PREFILLING,
-        GenerationPhase.QUEUED,
+        DispatchPhase.PREFILLING,
+        DispatchPhase.PREFILLING,
+        DispatchPhase.QUEUED,
     )
     master.dispatcher.cancel([second])
-    assert wide.phase is GenerationPhase.PREFILLING
+    assert wide.phase is DispatchPhase.PREFILLING
 
 
 def test_prompt_logprobs_go_on_from_where_a_lost_node_left_them_and_need_no_token(master):
@@ -395,4 +395,4 @@ def test_prompt_logprobs_go_on_from_where_a_lost_node_left_them_and_need_no_toke
         (second, 3)
     ]
     master.on_report(second, PromptLogprobs(generation.attempt, 3, (logprobs,)))
-    assert generation.phase is GenerationPhase.ENDED
+    assert generation.phase is DispatchPhase.ENDED

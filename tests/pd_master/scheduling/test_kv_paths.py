@@ -9,15 +9,15 @@ from baton_common.protocol.messages import (
     Address,
     AttemptStarted,
     GenerateCommand,
-    KvProbeResult,
+    KvPortProbeResult,
     KvTransferStatus,
     MigrateCommand,
-    ProbeKvCommand,
+    ProbeKvPorts,
     RankProcessInfo,
     SampledToken,
 )
 from pd_master.scheduling.actions import KvPathDownEvent, KvPathUpEvent
-from pd_master.scheduling.phases import GenerationPhase
+from pd_master.scheduling.phases import DispatchPhase
 from tests.support.master import DRAINING, Master, commands
 
 
@@ -40,10 +40,10 @@ class ProbedMaster(Master):
             self.dispatcher.tick(self.now)
             while actions := self.actions():
                 seen += actions
-                for source, probe in commands(actions, ProbeKvCommand):
+                for source, probe in commands(actions, ProbeKvPorts):
                     path = source, nodes[probe.node]
                     error = "timed out" if path in self.silent or set(path) & set(frozen) else None
-                    self.dispatcher.on_probe_result(source, KvProbeResult(probe.node, error), self.now)
+                    self.dispatcher.on_probe_result(source, KvPortProbeResult(probe.node, error), self.now)
         return seen
 
     def silence(self, target):
@@ -123,7 +123,7 @@ def test_a_path_that_passes_probes_but_no_transfer_is_left_unused_for_a_while(ma
     for generation in generations[:2]:
         master.on_report(prefill, KvTransferStatus(generation.attempt, "broken"), now=master.now)
     master.run(30)
-    assert [each.phase for each in generations[2:]] == [GenerationPhase.PREFILLING] * 3, (
+    assert [each.phase for each in generations[2:]] == [DispatchPhase.PREFILLING] * 3, (
         "those two may have had one cause"
     )
 
@@ -153,7 +153,7 @@ def test_a_probe_names_every_rank_and_goes_to_no_node_without_a_port(master):
     ranks = tuple(RankProcessInfo("h", 1, "cpu", (0, 1), 0, Address("h", port)) for port in (1, 2))
     prefill, _ = master.join("prefill"), master.join("decode", id="wide", pipeline=(ranks,))
     master.join("unified", id="portless", kv_address=Address("", 0))
-    probes = commands(master.run(20), ProbeKvCommand)
+    probes = commands(master.run(20), ProbeKvPorts)
     assert {(source.info.id, probe.node, len(probe.addresses)) for source, probe in probes} == {
         (prefill.info.id, "wide", 2),
         ("wide", prefill.info.id, 1),
@@ -162,12 +162,12 @@ def test_a_probe_names_every_rank_and_goes_to_no_node_without_a_port(master):
 
 def test_the_probes_of_a_large_cluster_grow_with_its_nodes_and_not_with_their_pairs(master):
     prefillers, decoders = ([master.join(role) for _ in range(50)] for role in ("prefill", "decode"))
-    assert len(commands(master.run(10), ProbeKvCommand)) == 2 * 100
+    assert len(commands(master.run(10), ProbeKvPorts)) == 2 * 100
 
     master.silent = set(itertools.product(prefillers, decoders[:1]))
     master.run(15)
     assert decoders[0].unreachable_from == set(prefillers)
-    assert len(commands(master.run(10), ProbeKvCommand)) <= 2 * 100 + 10
+    assert len(commands(master.run(10), ProbeKvPorts)) <= 2 * 100 + 10
 
     master.silent.clear()
     master.run(1)
