@@ -26,7 +26,7 @@ _TokenId = Annotated[int, Field(ge=0, lt=2**32)]
 
 
 @dataclass(frozen=True, slots=True)
-class TransferPrefix:
+class KvPrefixInfo:
     """The leading tokens of one choice, whose KV is sent."""
 
     choice: int
@@ -34,14 +34,14 @@ class TransferPrefix:
     hash: str
 
     @classmethod
-    def of(cls, sequence: Sequence, length: int) -> "TransferPrefix":
+    def of(cls, sequence: Sequence, length: int) -> "KvPrefixInfo":
         return cls(
             sequence.choice, length, prefix_hash(sequence.token_ids[:length], sequence.cache_salt, sequence.media_items)
         )
 
     def begins(self, sequence: Sequence) -> bool:
         """Whether the log starts with this prefix, and has a token after it to compute."""
-        return self.length < len(sequence.token_ids) and self.hash == TransferPrefix.of(sequence, self.length).hash
+        return self.length < len(sequence.token_ids) and self.hash == KvPrefixInfo.of(sequence, self.length).hash
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +49,7 @@ class KvTransferContents:
     """Whose KV a transfer carries. A handoff has one prefix, and a migration one for each choice that has forked."""
 
     attempt: Attempt
-    prefixes: Annotated[tuple[TransferPrefix, ...], Field(min_length=1)]
+    prefixes: Annotated[tuple[KvPrefixInfo, ...], Field(min_length=1)]
     common_tokens: NonNegativeInt = 0  # the prefixes are the same this far
 
 

@@ -30,7 +30,7 @@ from node_runtime.link.outbox import ReportOutbox
 RoleHooks: TypeAlias = Callable[[Scheduler, KvSenderFactory, LeaseTable, ReportOutbox], list[StepLoopHook]]
 
 
-class Node:
+class NodeStepLoop:
     def __init__(
         self,
         role: RoleName,

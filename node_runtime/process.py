@@ -40,7 +40,7 @@ from node_runtime.group.rendezvous import RankLaunchInfo, Rendezvous
 from node_runtime.health_server import HealthServer
 from node_runtime.inbox import StepLoopInbox
 from node_runtime.link.master_links import MasterLinks
-from node_runtime.node import Node, RoleHooks
+from node_runtime.node import NodeStepLoop, RoleHooks
 
 logger = logging.getLogger(__name__)
 
@@ -128,7 +128,7 @@ class RankRuntime:
 
     def _node(
         self, role: RoleName, role_hooks: RoleHooks, engine: Engine, group: RankGroup, inbox: StepLoopInbox
-    ) -> Node:
+    ) -> NodeStepLoop:
         def create_sender(
             request: ReserveKvMessage, outgoing: OutgoingKv, to: KvDestination, notify: Notify
         ) -> KvSender:
@@ -136,7 +136,9 @@ class RankRuntime:
 
         vocabulary = grammar_vocabulary(self._checkpoint, self._checkpoint.load_tokenizer())
         peak_memory = PeakMemorySampler(os.getpid()).peak
-        return Node(role, engine, inbox, role_hooks, create_sender, time.monotonic, group, vocabulary, peak_memory)
+        return NodeStepLoop(
+            role, engine, inbox, role_hooks, create_sender, time.monotonic, group, vocabulary, peak_memory
+        )
 
     def _info(self, role: RoleName, engine: Engine, group: RankGroup) -> NodeInfo:
         own, blocks, tp = self._hello, engine.scheduler.blocks, self._settings.tp
@@ -162,7 +164,7 @@ class RankRuntime:
             recurrent=blocks.recurrent,
         )
 
-    def _limit_drain(self, node: Node, group: RankGroup) -> NoReturn:
+    def _limit_drain(self, node: NodeStepLoop, group: RankGroup) -> NoReturn:
         node.draining.wait()
         logger.info("draining")
         time.sleep(self._settings.drain_timeout)

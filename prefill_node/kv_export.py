@@ -10,7 +10,7 @@ from functools import partial
 
 from baton_common.protocol.messages import Attempt, GenerateCommand, Handoff, KvTransferStatus
 from baton_common.settings import HandoffMode
-from kv_transfer.protocol import KvTransferContents, TransferPrefix
+from kv_transfer.protocol import KvPrefixInfo, KvTransferContents
 from kv_transfer.send.sender import KvSender, KvSenderFactory, SendStatus
 from model_engine.cache.block_manager import BlockTable
 from model_engine.scheduling.scheduler import Scheduler
@@ -61,7 +61,7 @@ class KvExportTask:
     def on_admitted(self, table: BlockTable) -> None:
         sequence = self._sequence
         self._active[sequence.attempt] = self
-        plan = KvTransferContents(sequence.attempt, (TransferPrefix.of(sequence, sequence.common_tokens),))
+        plan = KvTransferContents(sequence.attempt, (KvPrefixInfo.of(sequence, sequence.common_tokens),))
         self.sender = self._create_sender(plan, {sequence: table.share()})
         self.send_computed()
 

@@ -26,7 +26,7 @@ from baton_common.protocol.messages import Address, Attempt, KvTransferStatus, M
 from baton_common.protocol.prefix_hash import prefix_hash
 from baton_common.settings import NodeSettings, TransportChoice
 from kv_transfer.manifest import KvChunkLayout, KvHeadManifest
-from kv_transfer.protocol import KvTransferContents, ReserveKvMessage, TransferPrefix
+from kv_transfer.protocol import KvPrefixInfo, KvTransferContents, ReserveKvMessage
 from kv_transfer.receive.leases import FollowerReceivers, LeaseTable
 from kv_transfer.receive.receiver import KvReceiver
 from kv_transfer.send.outgoing_kv import OutgoingKv
@@ -63,7 +63,7 @@ class BenchTransferPeer:
 
         def send() -> None:
             salt, milestones = secrets.token_hex(8), SimpleQueue[SendStatus]()
-            plan = KvTransferContents(Attempt(salt, 0, 0), (TransferPrefix(0, TOKENS, prefix_hash(token_ids, salt)),))
+            plan = KvTransferContents(Attempt(salt, 0, 0), (KvPrefixInfo(0, TOKENS, prefix_hash(token_ids, salt)),))
             request, outgoing = (
                 ReserveKvMessage(plan, MANIFEST, token_ids, salt),
                 OutgoingKv(plan, self.pool, [table], lambda: None),

@@ -21,21 +21,10 @@ from llguidance import LLTokenizer
 from baton_common.errors import SetupError, first_line
 from baton_common.protocol.messages import CAPABILITIES, Logprobs
 from baton_common.settings import EXTERNAL_CONTEXT_TOKENS, EngineKind
-from external_node.adapters.interface import (
-    EngineCommandLine,
-    ExternalEngineAdapter,
-    ExternalEngineInfo,
-    ExternalLaunchConfig,
-    to_flags,
-)
+from external_node.adapters import interface
+from external_node.adapters.interface import EngineCommandLine, ExternalEngineInfo, ExternalLaunchConfig, to_flags
 from external_node.engine_client import ExternalEngineClient, ExternalEngineError, ExternalKvFullError
-from external_node.upstream_request import (
-    ExternalPrefillStart,
-    ExternalRequest,
-    ExternalToken,
-    sum_biases,
-    to_logprobs,
-)
+from external_node.upstream_request import ExternalPrefillStart, ExternalRequest, ExternalToken, sum_biases, to_logprobs
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +45,7 @@ _BATCH_TOKENS = 512  # the engine sets aside logits for this many tokens
 _MAX_STATE_BYTES = 1 << 30  # of a recurrent model, in all its slots
 
 
-class LlamaCppAdapter(ExternalEngineAdapter):
+class LlamaCppAdapter(interface.ExternalEngineAdapter):
     backend, program, owned_by, reads_gguf = EngineKind.LLAMA_CPP, "llama-server", "llamacpp", True
     install_hint = "`brew install llama.cpp` or `conda install -c conda-forge llama.cpp`"
     settings = frozenset({"kv_tokens", "n_gpu_layers"})

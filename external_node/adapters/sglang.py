@@ -8,26 +8,15 @@ from typing import Any
 from baton_common.protocol.messages import CAPABILITIES, Logprobs
 from baton_common.protocol.prefix_hash import prefix_hash
 from baton_common.settings import EngineKind
-from external_node.adapters.interface import (
-    EngineCommandLine,
-    ExternalEngineAdapter,
-    ExternalEngineInfo,
-    ExternalLaunchConfig,
-    to_flags,
-)
+from external_node.adapters import interface
+from external_node.adapters.interface import EngineCommandLine, ExternalEngineInfo, ExternalLaunchConfig, to_flags
 from external_node.engine_client import ExternalEngineError, ExternalEngineRefusal
-from external_node.upstream_request import (
-    ExternalPrefillStart,
-    ExternalRequest,
-    ExternalToken,
-    sum_biases,
-    to_logprobs,
-)
+from external_node.upstream_request import ExternalPrefillStart, ExternalRequest, ExternalToken, sum_biases, to_logprobs
 
 _STATIC_FRACTION = 0.88  # its fraction covers weights and KV, and activations come on top
 
 
-class SGLangAdapter(ExternalEngineAdapter):
+class SGLangAdapter(interface.ExternalEngineAdapter):
     backend, program, owned_by = EngineKind.SGLANG, "sglang", "sglang"
     install_hint = "`pip install sglang`, best in an environment of its own"
     settings = frozenset({"tp", "pp", "dtype", "kv_tokens"})

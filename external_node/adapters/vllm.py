@@ -12,21 +12,10 @@ from baton_common.protocol.messages import CAPABILITIES, Logprobs
 from baton_common.protocol.prefix_hash import prefix_hash
 from baton_common.settings import EngineKind
 from baton_common.system.host import free_memory_bytes
-from external_node.adapters.interface import (
-    EngineCommandLine,
-    ExternalEngineAdapter,
-    ExternalEngineInfo,
-    ExternalLaunchConfig,
-    to_flags,
-)
+from external_node.adapters import interface
+from external_node.adapters.interface import EngineCommandLine, ExternalEngineInfo, ExternalLaunchConfig, to_flags
 from external_node.engine_client import ExternalEngineRefusal
-from external_node.upstream_request import (
-    ExternalPrefillStart,
-    ExternalRequest,
-    ExternalToken,
-    sum_biases,
-    to_logprobs,
-)
+from external_node.upstream_request import ExternalPrefillStart, ExternalRequest, ExternalToken, sum_biases, to_logprobs
 
 _MAX_LISTED_IDS = 1024  # in `logit_bias` or `allowed_token_ids`; with more, vLLM's worker raises
 _MAX_STOP_IDS = 64
@@ -34,7 +23,7 @@ _BAN_BIAS = -100.0  # the lowest bias that vLLM accepts
 _CPU_KV_GIB = 4  # without a limit, its CPU build takes nine tenths of all memory
 
 
-class VllmAdapter(ExternalEngineAdapter):
+class VllmAdapter(interface.ExternalEngineAdapter):
     backend, program, owned_by = EngineKind.VLLM, "vllm", "vllm"
     install_hint = "`pip install vllm`, best in an environment of its own"
     settings = frozenset({"tp", "pp", "dtype"})

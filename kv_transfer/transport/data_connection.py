@@ -24,14 +24,9 @@ from baton_common.net import sockets
 from baton_common.protocol.codec import MessageCodec, ProtocolError
 from baton_common.protocol.messages import Transport
 from baton_common.settings import TransportChoice
+from kv_transfer.transport import ring_buffer
 from kv_transfer.transport.nixl_agent import POLL_S, NixlOffer
-from kv_transfer.transport.ring_buffer import (
-    KvRingBuffer,
-    KvRingBufferPool,
-    SharedRingAddress,
-    open_shared_ring,
-    ring_bytes,
-)
+from kv_transfer.transport.ring_buffer import KvRingBuffer, KvRingBufferPool, open_shared_ring, ring_bytes
 
 # Takes a lease's id, a channel's number, a chunk, its transport, and a function to call once it is stored.
 Deliver: TypeAlias = Callable[[str, int, memoryview, Transport, Callable[[], None]], None]
@@ -47,7 +42,7 @@ class _KvChannelHello:
     lease: str
     channel: int
     ring_bytes: PositiveInt
-    shared_ring: SharedRingAddress | None = None
+    shared_ring: ring_buffer.SharedRingAddress | None = None
     nixl: NixlOffer | None = None
 
 

@@ -6,7 +6,7 @@ from model_engine.models.interface import ConfigOptions, EmbeddingAndHead, Model
 from model_engine.models.layers import ACTIVATIONS, Attention, TransformerBlock, plain_mlp, token_tables
 from model_engine.models.scope import WeightScope
 from model_engine.parallel.shard_layout import scaled
-from model_engine.weights.weight import TransposedWeight, WeightSpec
+from model_engine.weights.weight import TransposeTransform, WeightSpec
 
 
 def options(config: Any) -> ConfigOptions:
@@ -34,7 +34,7 @@ def build(config: Any, root: WeightScope, max_positions: int) -> Model:
 
 def _block(config: Any, layer: WeightScope) -> TransformerBlock:
     def matrix(module: str, depth: int, width: int) -> WeightSpec:
-        return layer.weight(module, depth, width, biases=width).viewed(TransposedWeight())
+        return layer.weight(module, depth, width, biases=width).viewed(TransposeTransform())
 
     backend, hidden, inner = layer.backend, config.n_embd, config.n_inner or 4 * config.n_embd
     heads, head_dim = layer.layout.heads(config.n_head, config.n_head), hidden // config.n_head

@@ -16,7 +16,7 @@ from model_engine.models import qwen2
 from model_engine.models.interface import ConfigOptions, Model
 from model_engine.models.layers import ACTIVATIONS, TransformerBlock, towers
 from model_engine.models.scope import WeightScope
-from model_engine.weights.weight import FlattenedFilters
+from model_engine.weights.weight import FlattenFiltersTransform
 
 _EPS = 1e-5
 _TOKENS_PER_SECOND = 25
@@ -41,7 +41,7 @@ def build(config: Any, root: WeightScope, max_positions: int) -> Model:
 class AudioEncoder:
     def __init__(self, config: Any, root: WeightScope) -> None:
         def convolution(module: str, depth: int) -> towers.RowsMap:
-            filters = tower.weight(module, hidden, depth, 3, biases=hidden).viewed(FlattenedFilters())
+            filters = tower.weight(module, hidden, depth, 3, biases=hidden).viewed(FlattenFiltersTransform())
             return towers.rowwise(backend, backend.linear(filters), backend.activation(ActivationKind.GELU))
 
         model = root.containing("audio_tower.conv1").as_sensitive()

@@ -14,7 +14,12 @@ from model_engine.models.layers import Attention, TransformerBlock, decoder, dec
 from model_engine.models.layers.rotary import rope_options, rotary_table
 from model_engine.models.scope import WeightScope
 from model_engine.parallel.shard_layout import HeadRanges, scaled
-from model_engine.weights.weight import DeinterleavedWeight, FlattenedFilters, TransposedWeight, UnitOffsetScale
+from model_engine.weights.weight import (
+    DeinterleaveTransform,
+    FlattenFiltersTransform,
+    TransposeTransform,
+    UnitOffsetScale,
+)
 
 
 def options(config: Any) -> ConfigOptions:
@@ -63,12 +68,12 @@ def _attention(config: Any, scope: WeightScope, heads: HeadRanges, rope: Layer) 
     both = scope.weight("q_proj", 2 * width, hidden).rows(scaled(heads.queries, 2 * head_dim))
     keys, values = (scope.weight(f"{part}_proj", kv_width, hidden).rows(scaled(heads.keys, head_dim)) for part in "kv")
     gates, sigmoid = (
-        backend.linear(both.viewed(DeinterleavedWeight(1, head_dim))),
+        backend.linear(both.viewed(DeinterleaveTransform(1, head_dim))),
         backend.activation(ActivationKind.SIGMOID),
     )
     return Attention(
         [state],
-        backend.linear(both.viewed(DeinterleavedWeight(0, head_dim)), keys, values),
+        backend.linear(both.viewed(DeinterleaveTransform(0, head_dim)), keys, values),
         backend.attention(state, len(heads.queries)),
         scope.row_parallel(scope.weight("o_proj", hidden, width), scaled(heads.queries, head_dim)),
         head_norms(config, scope, heads, head_dim, UnitOffsetScale()),
@@ -89,7 +94,9 @@ class DeltaNet:
         conv_shape, delta_shape = (taps - 1, sum(map(len, qkv))), (len(own), key_dim, value_dim)
         conv = LayerCacheSpec(f"{scope.prefix}recent", "slot", conv_shape, "float32", 1, widths, own_keys.start)
         delta = LayerCacheSpec(f"{scope.prefix}memory", "slot", delta_shape, "float32", 0, (group,), own_keys.start)
-        filters = scope.weight("conv1d", features, 1, taps).rows(*qkv).viewed(FlattenedFilters(), TransposedWeight())
+        filters = (
+            scope.weight("conv1d", features, 1, taps).rows(*qkv).viewed(FlattenFiltersTransform(), TransposeTransform())
+        )
 
         self.state = [conv, delta]
         self._qkv = backend.linear(scope.weight("in_proj_qkv", features, hidden).rows(*qkv))

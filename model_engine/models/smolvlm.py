@@ -9,7 +9,7 @@ from model_engine.models import llama
 from model_engine.models.interface import ConfigOptions, Model
 from model_engine.models.layers import ACTIVATIONS, TransformerBlock, towers
 from model_engine.models.scope import WeightScope
-from model_engine.weights.weight import FlattenedFilters
+from model_engine.weights.weight import FlattenFiltersTransform
 
 
 def options(config: Any) -> ConfigOptions:
@@ -38,7 +38,7 @@ class VisionEncoder:
         self.frame_shape = (self._side // self._merged) ** 2, config.text_config.hidden_size
 
         filters = tower.weight("embeddings.patch_embedding", hidden, 3, self._patch, self._patch, biases=hidden)
-        self._embed = towers.rowwise(backend, backend.linear(filters.viewed(FlattenedFilters())))
+        self._embed = towers.rowwise(backend, backend.linear(filters.viewed(FlattenFiltersTransform())))
         self._positions = towers.learned_positions(tower, "embeddings.position_embedding", self._side**2, hidden)
         blocks = [
             TransformerBlock(

@@ -66,7 +66,7 @@ class ShardSlice:
 
 
 @dataclass(frozen=True)
-class TransposedWeight:
+class TransposeTransform:
     def shape(self, before: Shape) -> Shape:
         return before[::-1]
 
@@ -75,7 +75,7 @@ class TransposedWeight:
 
 
 @dataclass(frozen=True)
-class FlattenedFilters:
+class FlattenFiltersTransform:
     """A convolution's filters as the rows of a matrix."""
 
     def shape(self, before: Shape) -> Shape:
@@ -86,7 +86,7 @@ class FlattenedFilters:
 
 
 @dataclass(frozen=True)
-class DeinterleavedWeight:
+class DeinterleaveTransform:
     """One of two matrices that are stored interleaved, `run` rows at a time."""
 
     which: int

@@ -7,7 +7,7 @@ it over computes only the few tokens that came in the meantime, and the client h
 from collections.abc import Collection
 
 from baton_common.protocol.messages import Attempt, KvTransferStatus, MigrateCommand
-from kv_transfer.protocol import KvTransferContents, TransferPrefix
+from kv_transfer.protocol import KvPrefixInfo, KvTransferContents
 from kv_transfer.send.sender import KvSender, KvSenderFactory, SendStatus
 from model_engine.scheduling.scheduler import Scheduler
 from node_runtime.hooks.base import Emit, StepLoopHook
@@ -36,7 +36,7 @@ class MigrationHook(StepLoopHook):
                 if status != "committed":
                     self._emit(KvTransferStatus(command.successor, status))
 
-        prefixes = tuple(TransferPrefix.of(sequence, sequence.computed) for sequence in tables)
+        prefixes = tuple(KvPrefixInfo.of(sequence, sequence.computed) for sequence in tables)
         plan = KvTransferContents(command.successor, prefixes, next(iter(tables)).prompt_tokens)
         sender = self._senders[command.attempt] = self._factory.create(plan, tables, command, on_status)
         sender.offer(max(prefix.length for prefix in prefixes))

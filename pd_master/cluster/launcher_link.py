@@ -7,13 +7,7 @@ from typing import NoReturn
 
 from baton_common.net.race import race
 from baton_common.protocol import scaling
-from baton_common.protocol.scaling import (
-    ListedNode,
-    NodeListMessage,
-    ResizeMessage,
-    ResizeResult,
-    RoleCounts,
-)
+from baton_common.protocol.scaling import ListedNode, NodeListMessage, ResizeMessage, ResizeResult, RoleCounts
 from pd_master.cluster.registry import NodeRegistry
 from pd_master.errors import RequestError, shutting_down
 

@@ -21,7 +21,7 @@ from pd_master.scheduling.failover import decide_failover
 from pd_master.scheduling.generation import DispatchState
 from pd_master.scheduling.kv_paths import KvPathMonitor
 from pd_master.scheduling.migration import MigrationTracker, PendingMigration
-from pd_master.scheduling.phases import DispatchPhase, DispatchPhaseTrigger
+from pd_master.scheduling.phases import DispatchPhase, PhaseChangeCause
 from pd_master.scheduling.router import CandidateNodes, NodeRoute, Router, Selector
 from pd_master.scheduling.token_log import TokenLog
 from pd_master.scheduling.waiting_queue import MasterWaitingQueue
@@ -96,7 +96,7 @@ class Dispatcher:
             if generation.route is not None:
                 self._requeue(generation)
             if generation.phase is DispatchPhase.QUEUED:
-                generation.fire(DispatchPhaseTrigger.PAUSE)
+                generation.fire(PhaseChangeCause.PAUSE)
                 generation.unschedulable_since = None
                 self._unstarted.discard(generation)
         self._dispatch()
@@ -104,7 +104,7 @@ class Dispatcher:
     def resume(self, generations: list[DispatchState]) -> None:
         for generation in generations:
             if generation.phase is DispatchPhase.PAUSED:
-                generation.fire(DispatchPhaseTrigger.RESUME)
+                generation.fire(PhaseChangeCause.RESUME)
                 self._unstarted.add(generation)
         self._dispatch()
 
@@ -194,7 +194,7 @@ class Dispatcher:
                 if generation.phase is DispatchPhase.AWAITING_KV:
                     self._kv_deadlines[generation] = now + self._settings.handoff_timeout
             case KvTransferStatus(state="ready"):
-                generation.fire(DispatchPhaseTrigger.KV_READY)
+                generation.fire(PhaseChangeCause.KV_READY)
                 self._kv_paths.note_commit(generation.route.prefiller, generation.route.decoder, now)
                 self._actions.append(actions.KvTransferMetric(event.size_bytes, event.transport))
                 self._start_decode_if_ready(generation, now)
@@ -243,7 +243,7 @@ class Dispatcher:
         elif generation.outgrows_decoder(token.position + 1):
             self._requeue(generation)
         elif generation.phase is not DispatchPhase.RUNNING:
-            generation.fire(DispatchPhaseTrigger.TOKEN)
+            generation.fire(PhaseChangeCause.TOKEN)
             if generation.phase is DispatchPhase.AWAITING_KV:
                 self._kv_deadlines[generation] = now + self._settings.handoff_timeout
             self._start_decode_if_ready(generation, now)
@@ -411,13 +411,13 @@ class Dispatcher:
     # Ending an attempt.
 
     def _requeue(self, generation: DispatchState) -> None:
-        generation.fire(DispatchPhaseTrigger.REQUEUE)
+        generation.fire(PhaseChangeCause.REQUEUE)
         self._abort_attempt(generation)
         generation.attempt = generation.new_attempt()
         self._unstarted.add(generation, first=True)
 
     def _end(self, generation: DispatchState, error: RequestError | None = None) -> None:
-        generation.fire(DispatchPhaseTrigger.END)
+        generation.fire(PhaseChangeCause.END)
         self._abort_attempt(generation)
         del self._generations[generation.id]
         self._backfill.discard(generation)

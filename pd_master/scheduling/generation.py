@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from baton_common.protocol.messages import Attempt, GenerateCommand, Handoff, NodeInfo, SchedulingParams
 from baton_common.scheduling.slo import SloLimits
 from pd_master.cluster.registry import NodeRecord, ReservedCapacity
-from pd_master.scheduling.phases import DispatchPhase, DispatchPhaseTrigger, next_phase
+from pd_master.scheduling.phases import DispatchPhase, PhaseChangeCause, next_phase
 from pd_master.scheduling.router import NodeRoute
 from pd_master.scheduling.token_log import TokenLog
 
@@ -100,11 +100,11 @@ class DispatchState:
         self.losses_since_token, self.last_token_at, self.last_token_node = 0, now, node
         self.timeline.enter("transfer" if self.route.remote_prefiller else "decode", self.route.decoder.id, now)
 
-    def fire(self, trigger: DispatchPhaseTrigger) -> None:
+    def fire(self, trigger: PhaseChangeCause) -> None:
         self.phase = next_phase(self.phase, trigger)
 
     def assign(self, route: NodeRoute) -> None:
-        self.fire(DispatchPhaseTrigger.RUN if route.remote_prefiller is None else DispatchPhaseTrigger.HAND_OFF)
+        self.fire(PhaseChangeCause.RUN if route.remote_prefiller is None else PhaseChangeCause.HAND_OFF)
         self.route = route
         route.prefiller.unacknowledged_s[self.id] = route.prefill_s
         for node in route.nodes:
@@ -117,7 +117,7 @@ class DispatchState:
 
     def finish_migration(self, attempt: Attempt, decoder: NodeRecord, capacity: ReservedCapacity) -> None:
         """Continues under a new attempt on the decoder that has received its KV."""
-        self.fire(DispatchPhaseTrigger.REQUEUE)
+        self.fire(PhaseChangeCause.REQUEUE)
         self.attempt = attempt
         self.assign(NodeRoute(decoder))
         decoder.incoming[self.id] = capacity

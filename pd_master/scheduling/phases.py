@@ -15,7 +15,7 @@ class DispatchPhase(StrEnum):
     ENDED = auto()
 
 
-class DispatchPhaseTrigger(StrEnum):
+class PhaseChangeCause(StrEnum):
     HAND_OFF = auto()
     RUN = auto()
     TOKEN = auto()
@@ -26,31 +26,31 @@ class DispatchPhaseTrigger(StrEnum):
     END = auto()
 
 
-_LEAVE_NODES = {DispatchPhaseTrigger.REQUEUE: DispatchPhase.QUEUED, DispatchPhaseTrigger.END: DispatchPhase.ENDED}
+_LEAVE_NODES = {PhaseChangeCause.REQUEUE: DispatchPhase.QUEUED, PhaseChangeCause.END: DispatchPhase.ENDED}
 _TRANSITIONS = {
     DispatchPhase.QUEUED: {
-        DispatchPhaseTrigger.HAND_OFF: DispatchPhase.PREFILLING,
-        DispatchPhaseTrigger.RUN: DispatchPhase.RUNNING,
-        DispatchPhaseTrigger.PAUSE: DispatchPhase.PAUSED,
-        DispatchPhaseTrigger.END: DispatchPhase.ENDED,
+        PhaseChangeCause.HAND_OFF: DispatchPhase.PREFILLING,
+        PhaseChangeCause.RUN: DispatchPhase.RUNNING,
+        PhaseChangeCause.PAUSE: DispatchPhase.PAUSED,
+        PhaseChangeCause.END: DispatchPhase.ENDED,
     },
     DispatchPhase.PREFILLING: {
-        DispatchPhaseTrigger.TOKEN: DispatchPhase.AWAITING_KV,
-        DispatchPhaseTrigger.KV_READY: DispatchPhase.AWAITING_TOKEN,
+        PhaseChangeCause.TOKEN: DispatchPhase.AWAITING_KV,
+        PhaseChangeCause.KV_READY: DispatchPhase.AWAITING_TOKEN,
         **_LEAVE_NODES,
     },
-    DispatchPhase.AWAITING_KV: {DispatchPhaseTrigger.KV_READY: DispatchPhase.RUNNING, **_LEAVE_NODES},
-    DispatchPhase.AWAITING_TOKEN: {DispatchPhaseTrigger.TOKEN: DispatchPhase.RUNNING, **_LEAVE_NODES},
-    DispatchPhase.RUNNING: {DispatchPhaseTrigger.TOKEN: DispatchPhase.RUNNING, **_LEAVE_NODES},
+    DispatchPhase.AWAITING_KV: {PhaseChangeCause.KV_READY: DispatchPhase.RUNNING, **_LEAVE_NODES},
+    DispatchPhase.AWAITING_TOKEN: {PhaseChangeCause.TOKEN: DispatchPhase.RUNNING, **_LEAVE_NODES},
+    DispatchPhase.RUNNING: {PhaseChangeCause.TOKEN: DispatchPhase.RUNNING, **_LEAVE_NODES},
     DispatchPhase.PAUSED: {
-        DispatchPhaseTrigger.RESUME: DispatchPhase.QUEUED,
-        DispatchPhaseTrigger.END: DispatchPhase.ENDED,
+        PhaseChangeCause.RESUME: DispatchPhase.QUEUED,
+        PhaseChangeCause.END: DispatchPhase.ENDED,
     },
     DispatchPhase.ENDED: {},
 }
 
 
-def next_phase(phase: DispatchPhase, trigger: DispatchPhaseTrigger) -> DispatchPhase:
+def next_phase(phase: DispatchPhase, trigger: PhaseChangeCause) -> DispatchPhase:
     if trigger not in _TRANSITIONS[phase]:
         raise ProtocolError(f"{trigger.name} cannot happen in phase {phase.name}")
     return _TRANSITIONS[phase][trigger]

@@ -8,14 +8,14 @@ from baton.role_hooks import role_hooks
 from baton_common.protocol.messages import Attempt, ChoiceTokens, GenerateCommand
 from baton_common.protocol.prefix_hash import prefix_hash
 from baton_common.protocol.sampling_params import SamplingParams
-from kv_transfer.protocol import KvTransferContents, ReserveKvMessage, TransferPrefix
+from kv_transfer.protocol import KvPrefixInfo, KvTransferContents, ReserveKvMessage
 from model_engine.cache.block_manager import BlockManager
 from model_engine.cache.state import LayerCacheSpec
 from model_engine.engine import Engine
 from model_engine.scheduling.scheduler import Scheduler
 from model_engine.scheduling.step_time_estimator import StepTimeEstimator
 from node_runtime.inbox import StepLoopInbox
-from node_runtime.node import Node
+from node_runtime.node import NodeStepLoop
 
 ATTEMPT, PROMPT = Attempt("m", 0, 0), (1, 2, 3, 4, 5)
 
@@ -29,12 +29,12 @@ def scheduler():
 def node(scheduler):
     pool = SimpleNamespace(page_size=2, stores=[LayerCacheSpec.attention("layer", 1, 8)])
     engine = Engine(scheduler, None, pool, StepTimeEstimator(), None, "", vocab_size=10, max_tokens=100)
-    return Node("decode", engine, StepLoopInbox(), role_hooks, None, lambda: 0.0)
+    return NodeStepLoop("decode", engine, StepLoopInbox(), role_hooks, None, lambda: 0.0)
 
 
 def lease(node, logs):
     leases = node.leases
-    prefixes = tuple(TransferPrefix(choice, len(log), prefix_hash(log, "")) for choice, log in logs.items())
+    prefixes = tuple(KvPrefixInfo(choice, len(log), prefix_hash(log, "")) for choice, log in logs.items())
     leases.reserve("x", ReserveKvMessage(KvTransferContents(ATTEMPT, prefixes), leases.manifest, logs[0], ""))
     leases.by_attempt[ATTEMPT].committed = True
 

@@ -2,7 +2,7 @@ import pytest
 
 from baton_common.protocol.messages import Attempt
 from baton_common.protocol.prefix_hash import prefix_hash
-from kv_transfer.protocol import KvTransferContents, ReserveKvMessage, TransferPrefix
+from kv_transfer.protocol import KvPrefixInfo, KvTransferContents, ReserveKvMessage
 from tests.support.transfers import MANIFEST, End
 
 
@@ -21,7 +21,7 @@ def request_for():
     def request(*lengths, log=0, common_tokens=0, salt=None):
         salt = str(log) if salt is None else salt
         prefixes = (
-            TransferPrefix(choice, length, prefix_hash(range(length), salt)) for choice, length in enumerate(lengths)
+            KvPrefixInfo(choice, length, prefix_hash(range(length), salt)) for choice, length in enumerate(lengths)
         )
         return ReserveKvMessage(
             KvTransferContents(Attempt("m", log, 0), tuple(prefixes), common_tokens),

@@ -21,7 +21,7 @@ from baton_common.protocol.sampling_params import SamplingParams
 from baton_common.settings import ModelSettings, NodeSettings
 from model_engine.loader import load_engine
 from node_runtime.inbox import StepLoopInbox
-from node_runtime.node import Node
+from node_runtime.node import NodeStepLoop
 from tests.support.deployment import eventually
 
 PLAIN, FORMED = Attempt("m", 0, 0), Attempt("m", 1, 0)
@@ -47,7 +47,7 @@ def node(tiny_model, cache_dir, may_compile):
     settings = NodeSettings(kv_tokens=1024, threads=1, chunk_tokens=1000)
     engine = load_engine(checkpoint, settings)
     vocabulary = grammars.grammar_vocabulary(checkpoint, checkpoint.load_tokenizer())
-    node = Node("unified", engine, StepLoopInbox(), lambda *_: [], None, time.monotonic, vocabulary=vocabulary)
+    node = NodeStepLoop("unified", engine, StepLoopInbox(), lambda *_: [], None, time.monotonic, vocabulary=vocabulary)
     node.reports = []
     node.outbox.attach("m", node.reports.append)
     return node

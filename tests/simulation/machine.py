@@ -10,7 +10,7 @@ from model_engine.cache.block_manager import BlockManager
 from model_engine.engine import Engine
 from model_engine.scheduling.scheduler import Scheduler
 from model_engine.scheduling.step_time_estimator import StepTimeEstimator
-from node_runtime.node import Node
+from node_runtime.node import NodeStepLoop
 from tests.simulation.toy import VOCAB_SIZE, Toy
 from tests.simulation.transfer import Transfer
 
@@ -31,7 +31,9 @@ class Machine:
         )
         engine = replace(engine, stages=chance.choice([1, 1, 2, 3]))
         create_sender = partial(Transfer, world, self)
-        self.node = Node(role, engine, SimulatedInbox(self._wake), role_hooks, create_sender, lambda: self._clock.now)
+        self.node = NodeStepLoop(
+            role, engine, SimulatedInbox(self._wake), role_hooks, create_sender, lambda: self._clock.now
+        )
         self.post = self.node.inbox.post
         address = Address("sim", number)
         sizes = page_size, max_tokens, slots, (), address, chunk_tokens

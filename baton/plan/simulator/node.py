@@ -12,7 +12,7 @@ from baton.role_hooks import role_hooks
 from baton_common.protocol.messages import RoleName
 from model_engine.scheduling.scheduled_chunk import ScheduledChunk
 from node_runtime.inbox import StepLoopInbox
-from node_runtime.node import Node
+from node_runtime.node import NodeStepLoop
 
 LATENCY_S = 0.001  # of any message
 
@@ -47,7 +47,7 @@ class SimulatedNode:
         self._wake_ups = 0  # so that only the latest wake-up counts
         self._awake = False
         engine, inbox = timed_engine(profile, self._spend, caching=caching), SimulatedInbox(self._wake)
-        self.node = Node(role, engine, inbox, role_hooks, partial(create_sender, self), lambda: self._now)
+        self.node = NodeStepLoop(role, engine, inbox, role_hooks, partial(create_sender, self), lambda: self._now)
         self.scheduler, self.leases, self.post = engine.scheduler, self.node.leases, inbox.post
 
     def send(self, action: Callable[..., object], *arguments: Any) -> None:

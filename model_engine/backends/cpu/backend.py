@@ -14,7 +14,7 @@ from model_engine.backends.cpu.isa import has_dot_products, kernel_module
 from model_engine.backends.cpu.kernels import activations, attention, recurrence, rowwise, sampling
 from model_engine.backends.cpu.kernels.jit import Floats, KernelStepArgs
 from model_engine.backends.cpu.matmul_calls import CpuLinear, KernelCallWeights, PendingSwiglu, split_matrix
-from model_engine.backends.cpu.packed_file import PackedWeightArray, PackedWeightFile
+from model_engine.backends.cpu.packed_file import PackedFileEntry, PackedWeightFile
 from model_engine.backends.cpu.packing import PackedBiases, PackedKQuantMatrix, PackedMatrix, PackedVector
 from model_engine.backends.cpu.program import KernelCall, SymbolicTensor, TracedLayerStack, call_table
 from model_engine.backends.cpu.stores import CpuPagedKvStore, RecurrentStateStore
@@ -182,11 +182,11 @@ class CpuBackend:
         precision = self._weights.precision_of(*(weight for part in parts for weight in part))
         return packed_matrix(self._isa, parts, precision, self._weights.group_size(precision))
 
-    def _vector(self, weight: WeightSpec) -> PackedWeightArray:
+    def _vector(self, weight: WeightSpec) -> PackedFileEntry:
         self._weights.check(weight)
         return self._file.declare(PackedVector(weight))
 
-    def _matmul(self, submatrices: Iterable[KernelCallWeights], biases: PackedWeightArray | None = None) -> CpuLinear:
+    def _matmul(self, submatrices: Iterable[KernelCallWeights], biases: PackedFileEntry | None = None) -> CpuLinear:
         return CpuLinear({each: self._file.declare(each.matrix) for each in submatrices}, biases, self._isa)
 
 
@@ -215,7 +215,7 @@ def attention_layer(isa: CpuIsa, state: LayerCacheSpec, heads: int, page_size: i
 
 
 def _normalize(
-    x: SymbolicTensor, heads: range, scale: PackedWeightArray, eps: float, out: SymbolicTensor
+    x: SymbolicTensor, heads: range, scale: PackedFileEntry, eps: float, out: SymbolicTensor
 ) -> SymbolicTensor:
     size = len(scale.array)
     args = rowwise.RmsNormArgs(x.offset, x.width, heads.start, heads.stop, size, scale.array, float(eps), out.offset)

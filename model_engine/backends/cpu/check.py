@@ -11,7 +11,7 @@ from model_engine.backends.batch import Batch
 from model_engine.backends.cpu.backend import attention_layer, packed_matrix
 from model_engine.backends.cpu.isa import has_dot_products, request_amx
 from model_engine.backends.cpu.matmul_calls import CpuLinear, KernelCallWeights
-from model_engine.backends.cpu.packed_file import PackedWeightArray
+from model_engine.backends.cpu.packed_file import PackedFileEntry
 from model_engine.backends.cpu.program import TracedLayerStack
 from model_engine.backends.cpu.stores import CpuPagedKvStore
 from model_engine.backends.cpu.thread_pool import KernelThreadPool
@@ -60,7 +60,7 @@ def check_isa(isa: CpuIsa, threads: KernelThreadPool) -> str | None:
 def _matmul_layer(isa: CpuIsa, precision: WeightPrecision) -> Layer:
     import ml_dtypes  # noqa: F401 (it adds bfloat16 to NumPy)
 
-    matrix, packed = packed_matrix(isa, ((_MATRIX,),), precision, _GROUPS.get(precision, BLOCK)), PackedWeightArray(0)
+    matrix, packed = packed_matrix(isa, ((_MATRIX,),), precision, _GROUPS.get(precision, BLOCK)), PackedFileEntry(0)
     packed.array = matrix.pack(cast(WeightLoader, _RandomWeights()))
     matmul = CpuLinear({KernelCallWeights(matrix): packed}, None, isa)
     return lambda x, _: matmul(x)

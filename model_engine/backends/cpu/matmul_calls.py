@@ -11,7 +11,7 @@ from model_engine.backends.cpu.kernels import tiles
 from model_engine.backends.cpu.kernels.input_quantization import QuantizeArgs, quantize
 from model_engine.backends.cpu.kernels.matmul import MatmulArgs
 from model_engine.backends.cpu.kernels.workspace import scale_index
-from model_engine.backends.cpu.packed_file import PackedWeightArray
+from model_engine.backends.cpu.packed_file import PackedFileEntry
 from model_engine.backends.cpu.packing import PackedMatrix
 from model_engine.backends.cpu.program import SymbolicTensor
 from model_engine.weights import WeightPrecision, WeightSpec
@@ -59,8 +59,8 @@ class PendingSwiglu(NamedTuple):
 
 @dataclass(frozen=True)
 class CpuLinear:
-    submatrices: dict[KernelCallWeights, PackedWeightArray]
-    biases: PackedWeightArray | None
+    submatrices: dict[KernelCallWeights, PackedFileEntry]
+    biases: PackedFileEntry | None
     isa: CpuIsa
 
     def __call__(

@@ -27,7 +27,7 @@ _ALIGNMENT_BYTES = 64
 _CHECKSUM_BYTES = 16
 
 
-class PackedWeightArray:
+class PackedFileEntry:
     """One array of the file. `array` is set once the file is loaded."""
 
     array: NDArray[Any]
@@ -42,12 +42,12 @@ class PackedWeightFile:
         self._max_cache_bytes = max_cache_bytes
         self._build = build_digest()
         self._path = cache_folder / "weights" / f"{source.digest}-{source.precision}-{isa}{PANEL}{source.shard}"
-        self._entries: dict[PackedVector | PackedBiases | PackedMatrix, PackedWeightArray] = {}
+        self._entries: dict[PackedVector | PackedBiases | PackedMatrix, PackedFileEntry] = {}
         self.size_bytes = 0
 
-    def declare(self, recipe: PackedVector | PackedBiases | PackedMatrix) -> PackedWeightArray:
+    def declare(self, recipe: PackedVector | PackedBiases | PackedMatrix) -> PackedFileEntry:
         if recipe not in self._entries:
-            self._entries[recipe] = PackedWeightArray(self.size_bytes)
+            self._entries[recipe] = PackedFileEntry(self.size_bytes)
             self.size_bytes += recipe.layout.itemsize
             self.size_bytes += -self.size_bytes % _ALIGNMENT_BYTES
         return self._entries[recipe]

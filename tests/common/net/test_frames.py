@@ -26,7 +26,7 @@ from pd_master.api.cluster_auth import ClusterTokenAuth
 
 TOKEN, ATTEMPT, ADDRESS = ClusterToken("secret"), Attempt("m", 0, 0), Address("h", 1)
 FINGERPRINT, LOAD = ModelFingerprint(*"ctwp"), NodeLoad(PageCounts(1, 1, 0, 0))
-CONTENTS = protocol.KvTransferContents(ATTEMPT, (protocol.TransferPrefix(0, 1, "hash"),))
+CONTENTS = protocol.KvTransferContents(ATTEMPT, (protocol.KvPrefixInfo(0, 1, "hash"),))
 EVENTS = (
     messages.SampledToken(ATTEMPT, 1, 2, logprobs=messages.Logprobs(-1, ((2, -1),))),
     messages.KvTransferStatus(ATTEMPT, "busy"),
