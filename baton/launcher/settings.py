@@ -6,7 +6,7 @@ from enum import StrEnum
 from baton_common.settings import setting
 
 
-class RayPlacement(StrEnum):
+class RayPlacementStrategy(StrEnum):
     PACK = "pack"
     SPREAD = "spread"
 
@@ -22,7 +22,7 @@ class RoleParallelSettings:
 @dataclass(frozen=True)
 class RaySettings:
     ray_address: str | None = setting(None, "Run the nodes on this Ray cluster.", metavar="auto|HOST:PORT")
-    ray_placement: RayPlacement = setting(
-        RayPlacement.PACK, "Put a node's ranks on as few hosts as possible, or as many."
+    ray_placement: RayPlacementStrategy = setting(
+        RayPlacementStrategy.PACK, "Put a node's ranks on as few hosts as possible, or as many."
     )
     master_cpus: int = setting(1, "Cores of this host that Ray and the nodes leave to the master.", min=0)

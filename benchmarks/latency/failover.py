@@ -28,7 +28,7 @@ LOADS = [(1, 64), (1, 512), (1, 2000), (8, 64)]  # streams, and tokens in each p
 TOKENS_BEFORE = 8
 
 
-class FailoverCluster(ExitStack):
+class FailoverBenchCluster(ExitStack):
     def __init__(self) -> None:
         super().__init__()
         address = free_address()
@@ -93,7 +93,7 @@ class FailoverPause(NamedTuple):
 
 
 def measure_pause(
-    cluster: FailoverCluster, stop_signal: signal.Signals, streams: int, prompt_tokens: int
+    cluster: FailoverBenchCluster, stop_signal: signal.Signals, streams: int, prompt_tokens: int
 ) -> FailoverPause:
     def wait_for_tokens(counts: list[int]) -> None:
         while any(len(times) < count + TOKENS_BEFORE for times, count in zip(all_times, counts, strict=True)):
@@ -122,7 +122,7 @@ def spread(values: list[float]) -> str:
 def main() -> None:
     print("| streams | prompt | usual gap | tokens recomputed | recompute | SIGKILL | beyond recompute | drain |")
     print("|---" * 8 + "|")
-    with FailoverCluster() as cluster:
+    with FailoverBenchCluster() as cluster:
         for load in LOADS:
             rounds = []
             for _ in range(ROUNDS):

@@ -15,10 +15,10 @@ from model_engine.models.layers.rotary import rope_options, rotary_table
 from model_engine.models.scope import WeightScope
 from model_engine.parallel.shard_layout import HeadRanges, scaled
 from model_engine.weights.weight import (
+    AddOneTransform,
     DeinterleaveTransform,
     FlattenFiltersTransform,
     TransposeTransform,
-    UnitOffsetScale,
 )
 
 
@@ -38,7 +38,7 @@ def options(config: Any) -> ConfigOptions:
 def build(config: Any, root: WeightScope, max_positions: int) -> Model:
     def norm(scope: WeightScope, module: str) -> Map:
         return root.backend.rms_norm(
-            scope.weight(module, text.hidden_size).viewed(UnitOffsetScale()), text.rms_norm_eps
+            scope.weight(module, text.hidden_size).viewed(AddOneTransform()), text.rms_norm_eps
         )
 
     text = config.get_text_config()
@@ -76,7 +76,7 @@ def _attention(config: Any, scope: WeightScope, heads: HeadRanges, rope: Layer) 
         backend.linear(both.viewed(DeinterleaveTransform(0, head_dim)), keys, values),
         backend.attention(state, len(heads.queries)),
         scope.row_parallel(scope.weight("o_proj", hidden, width), scaled(heads.queries, head_dim)),
-        head_norms(config, scope, heads, head_dim, UnitOffsetScale()),
+        head_norms(config, scope, heads, head_dim, AddOneTransform()),
         rope,
         lambda x, attended: sigmoid(gates(x), times=attended),
     )

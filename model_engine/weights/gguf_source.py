@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from baton_common.errors import SetupError
 from model_engine.weights.quantization import BLOCK, GROUP, KQuantBlocks, QuantizedGroups
-from model_engine.weights.source import StoredTensor, WeightPrecision
+from model_engine.weights.source import StoredTensorInfo, WeightPrecision
 from model_engine.weights.weight import ShardSlice
 
 _PRECISIONS = {"BF16": "bfloat16", "F32": "float32", "Q8_0": "int8", "Q5_0": "int8", "Q4_0": "int4"}
@@ -23,7 +23,7 @@ class GgufSource:
         self._file = file
         self._index = index
         self.tensors = {
-            name: StoredTensor(
+            name: StoredTensorInfo(
                 tuple(entry["shape"]), entry["type"], WeightPrecision(_PRECISIONS.get(entry["type"], "float16"))
             )
             for name, entry in index.items()

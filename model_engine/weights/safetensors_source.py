@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from baton_common.errors import SetupError, first_line
-from model_engine.weights.source import StoredTensor, WeightPrecision
+from model_engine.weights.source import StoredTensorInfo, WeightPrecision
 from model_engine.weights.weight import ShardSlice
 
 _PRECISIONS = {"BF16": WeightPrecision.BFLOAT16, "F16": WeightPrecision.FLOAT16, "F32": WeightPrecision.FLOAT32}
@@ -17,7 +17,7 @@ _PRECISIONS = {"BF16": WeightPrecision.BFLOAT16, "F16": WeightPrecision.FLOAT16,
 class SafetensorsSource:
     def __init__(self, files: list[Path], weight_map: Mapping[str, Path]) -> None:
         """A shard may still hold an old copy of a tensor that `weight_map` has in another."""
-        self.tensors: dict[str, StoredTensor] = {}
+        self.tensors: dict[str, StoredTensorInfo] = {}
         self._files: dict[str, Path] = {}
         for path in files:
             tensors = {name: each for name, each in _list_tensors(path).items() if weight_map.get(name, path) == path}
@@ -35,12 +35,12 @@ class SafetensorsSource:
     read_blocks = read_groups
 
 
-def _list_tensors(path: Path) -> dict[str, StoredTensor]:
+def _list_tensors(path: Path) -> dict[str, StoredTensorInfo]:
     try:
         with safe_open(path, "numpy") as file:
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
             return {
-                name: StoredTensor(tuple(part.get_shape()), part.get_dtype(), _PRECISIONS.get(part.get_dtype()))
+                name: StoredTensorInfo(tuple(part.get_shape()), part.get_dtype(), _PRECISIONS.get(part.get_dtype()))
                 for name, part in slices.items()
             }
     except (SafetensorError, OSError) as error:

@@ -41,7 +41,7 @@ class WeightPrecision(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class StoredTensor:
+class StoredTensorInfo:
     shape: tuple[int, ...]
     format: str  # the file's own name for it
     precision: WeightPrecision | None  # the one that holds it with little or no loss; None if it cannot be read
@@ -51,7 +51,7 @@ class WeightSource(Protocol):
     """Tensors go by their names in `transformers`."""
 
     @property
-    def tensors(self) -> Mapping[str, StoredTensor]: ...
+    def tensors(self) -> Mapping[str, StoredTensorInfo]: ...
 
     def read(self, name: str, cut: ShardSlice | None = None) -> NDArray[Any]:
         """Reads a tensor, or a slice of it, as floats."""

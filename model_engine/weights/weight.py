@@ -100,7 +100,7 @@ class DeinterleaveTransform:
 
 
 @dataclass(frozen=True)
-class UnitOffsetScale:
+class AddOneTransform:
     """A scale that is stored as its distance from one."""
 
     def shape(self, before: Shape) -> Shape:

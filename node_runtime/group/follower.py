@@ -116,7 +116,7 @@ class _FollowerKvHandler:
                 self._rank_senders[transfer] = RankKvSender(
                     OutgoingKv(plan, self._pool, [], lambda: None), self._kv_endpoint
                 )
-            case protocol.RankOfferKv(transfer, computed, tables):
+            case protocol.RankKvComputed(transfer, computed, tables):
                 self._rank_senders[transfer].outgoing.tables = tables
                 self._rank_senders[transfer].offer(computed)
             case protocol.RankSendKv(transfer, grant, destination) if transfer in self._rank_senders:

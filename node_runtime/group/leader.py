@@ -167,7 +167,7 @@ class _FollowerSenders:
 
     def offer(self, computed: int) -> None:
         self._group.broadcast(
-            protocol.RankOfferKv(self._transfer, computed, [*map(BlockTableMessage.of, self._tables)])
+            protocol.RankKvComputed(self._transfer, computed, [*map(BlockTableMessage.of, self._tables)])
         )
 
     def send(self, grant: TransferReply, destination: KvDestination) -> Checksums:

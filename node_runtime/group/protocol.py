@@ -99,7 +99,7 @@ class OpenTransferCommand:
 
 
 @dataclass(frozen=True, slots=True)
-class RankOfferKv:
+class RankKvComputed:
     transfer: int
     computed: int
     tables: list[BlockTableMessage]  # which may have taken pages from the cache since the last
@@ -186,7 +186,7 @@ class RankShutdown:
 
 StepCommand: TypeAlias = BeginStepCommand | FinishStepCommand | ComputeLogitsCommand | CopyStateCommand
 KvCommand: TypeAlias = (
-    RankExpectKv | ForgetLeaseCommand | OpenTransferCommand | RankOfferKv | RankSendKv | CloseTransferCommand
+    RankExpectKv | ForgetLeaseCommand | OpenTransferCommand | RankKvComputed | RankSendKv | CloseTransferCommand
 )
 Message: TypeAlias = (
     AllocateKvPoolCommand

@@ -20,7 +20,7 @@ _MAX_PENDING = 256
 _CACHE_SIZE = 256
 
 
-class GrammarChecker:
+class GrammarValidator:
     def __init__(self, vocabulary: LLTokenizer | None) -> None:
         self._vocabulary = vocabulary
         # A separate pool, so that no prompt waits behind a grammar.

@@ -83,19 +83,19 @@ class Metrics:
 
     def count(self, observation: actions.Observation) -> None:
         match observation:
-            case actions.KvTransferMetric(size_bytes, transport):
+            case actions.TransferObserved(size_bytes, transport):
                 if transport is not None:
                     self._transfers.labels(transport).inc()
                     self._transfer_bytes.inc(size_bytes)
-            case actions.HandoffFailureMetric():
+            case actions.HandoffBreakObserved():
                 self._broken.inc()
-            case actions.FailoverMetric():
+            case actions.FailoverObserved():
                 self._failovers.inc()
-            case actions.MigrationMetric():
+            case actions.MigrationObserved():
                 self._migrations.inc()
-            case actions.LocalPrefillMetric():
+            case actions.LocalPrefillObserved():
                 self._local_prefills.inc()
-            case actions.RoleSwitchMetric():
+            case actions.RoleSwitchObserved():
                 self._switches.inc()
 
     def count_work(self, role: RoleName, before: NodeLoad, after: NodeLoad) -> None:

@@ -33,33 +33,33 @@ class DeliverOutput:
 
 
 @dataclass(frozen=True, slots=True)
-class KvTransferMetric:
+class TransferObserved:
     size_bytes: int
     transport: Transport | None  # None if the receiver had all the KV cached
 
 
 @dataclass(frozen=True, slots=True)
-class FailoverMetric:
+class FailoverObserved:
     """A generation was requeued because one of its nodes was lost."""
 
 
 @dataclass(frozen=True, slots=True)
-class MigrationMetric:
+class MigrationObserved:
     """A running generation went to another node together with its KV."""
 
 
 @dataclass(frozen=True, slots=True)
-class HandoffFailureMetric:
+class HandoffBreakObserved:
     target: NodeRecord
 
 
 @dataclass(frozen=True, slots=True)
-class LocalPrefillMetric:
+class LocalPrefillObserved:
     """A decode node was given a prompt to prefill itself, with no handoff."""
 
 
 @dataclass(frozen=True, slots=True)
-class RoleSwitchMetric:
+class RoleSwitchObserved:
     node: NodeRecord
 
 
@@ -77,12 +77,12 @@ class KvPathUpEvent:
 
 
 Observation: TypeAlias = (
-    KvTransferMetric
-    | FailoverMetric
-    | MigrationMetric
-    | HandoffFailureMetric
-    | LocalPrefillMetric
-    | RoleSwitchMetric
+    TransferObserved
+    | FailoverObserved
+    | MigrationObserved
+    | HandoffBreakObserved
+    | LocalPrefillObserved
+    | RoleSwitchObserved
     | KvPathDownEvent
     | KvPathUpEvent
 )

@@ -19,7 +19,7 @@ class _BackfillReservation(NamedTuple):
     due_at: float  # when the grace period ends
 
 
-class BackfillPreemption(NamedTuple):
+class BackfillVictims(NamedTuple):
     node: NodeRecord
     victims: list[DispatchState]  # these must leave the node now for the blocked request to fit; youngest first
 
@@ -42,7 +42,7 @@ class DispatcherBackfill:
     def discard(self, generation: DispatchState) -> None:
         self._backfilled_at.pop(generation, None)
 
-    def review(self, blocked: DispatchState, decoders: list[NodeRecord], now: float) -> BackfillPreemption | None:
+    def review(self, blocked: DispatchState, decoders: list[NodeRecord], now: float) -> BackfillVictims | None:
         """Claims a node where only backfilled requests keep `blocked` out, and preempts them after the grace period.
 
         A claim stands for that whole period, or a report that lags behind a request's end would let more be backfilled.
@@ -70,12 +70,12 @@ class DispatcherBackfill:
 
     def _preempt_fewest(
         self, victims: list[DispatchState], blocked: DispatchState, node: NodeRecord
-    ) -> BackfillPreemption:
+    ) -> BackfillVictims:
         counts = range(1, len(victims))
         enough = 1 + bisect_left(counts, True, key=lambda count: self._fits_without(victims[:count], blocked, node))
         for generation in victims[:enough]:
             self.discard(generation)
-        return BackfillPreemption(node, victims[:enough])
+        return BackfillVictims(node, victims[:enough])
 
     def _fits_without(self, victims: list[DispatchState], blocked: DispatchState, node: NodeRecord) -> bool:
         """Estimates whether `blocked` would fit on the node if the `victims` left it.

@@ -135,7 +135,7 @@ class Dispatcher:
         node.update(report, now)
         if node.role != role:
             self.registry.note_roles()
-            self._actions.append(actions.RoleSwitchMetric(node))
+            self._actions.append(actions.RoleSwitchObserved(node))
         for event in report.events:
             generation = self._generations.get(event.attempt.log_id)
             if generation and generation.attempt == event.attempt and event.attempt.log_id in node.assigned:
@@ -196,7 +196,7 @@ class Dispatcher:
             case KvTransferStatus(state="ready"):
                 generation.fire(PhaseChangeCause.KV_READY)
                 self._kv_paths.note_commit(generation.route.prefiller, generation.route.decoder, now)
-                self._actions.append(actions.KvTransferMetric(event.size_bytes, event.transport))
+                self._actions.append(actions.TransferObserved(event.size_bytes, event.transport))
                 self._start_decode_if_ready(generation, now)
             case KvTransferStatus(state="busy"):
                 generation.route.decoder.busy = True
@@ -215,14 +215,14 @@ class Dispatcher:
                 generation.finish_migration(migration.attempt, migration.target, migration.capacity)
                 # The target may itself have switched to prefill during the copy.
                 migration.target.shedding |= migration.target.role == "prefill"
-                self._actions.append(actions.KvTransferMetric(event.size_bytes, event.transport))
-                self._actions.append(actions.MigrationMetric())
+                self._actions.append(actions.TransferObserved(event.size_bytes, event.transport))
+                self._actions.append(actions.MigrationObserved())
                 self._actions.append(SendToNode(migration.target, generation.command(self._limits, self._now)))
             case KvTransferStatus(state="busy"):
                 migration.target.busy = True
                 self._actions += self._migrations.cancel(generation)
             case KvTransferStatus(state="broken"):
-                self._actions.append(actions.HandoffFailureMetric(migration.target))
+                self._actions.append(actions.HandoffBreakObserved(migration.target))
                 self._kv_paths.note_break(migration.source, migration.target, self._now)
                 self._requeue(generation)
             case KvTransferStatus(state="empty" | "ready"):
@@ -311,7 +311,7 @@ class Dispatcher:
         if route.remote_prefiller is not None:
             handoff = messages.Handoff(route.decoder.info.kv_address, mode, timeout_s, route.cached_prefix)
         elif route.decoder.role == "decode":
-            self._actions.append(actions.LocalPrefillMetric())
+            self._actions.append(actions.LocalPrefillObserved())
         self._actions.append(SendToNode(route.prefiller, generation.command(self._limits, self._now, handoff)))
 
     def _candidates(self, generation: DispatchState) -> CandidateNodes:
@@ -367,7 +367,7 @@ class Dispatcher:
             message = "Several nodes were lost in a row while running this request, so it is not retried again."
             self._end(generation, RequestError(500, "nodes_lost", message))
             return
-        self._actions.append(actions.FailoverMetric())
+        self._actions.append(actions.FailoverObserved())
         generation.timeline.fail_over()
         self._requeue(generation)
         if outcome == "retry_after_backoff":
@@ -381,7 +381,7 @@ class Dispatcher:
     def _give_up_handoff(self, generation: DispatchState) -> None:
         assert generation.route is not None
         generation.may_hand_off = False
-        self._actions.append(actions.HandoffFailureMetric(generation.route.decoder))
+        self._actions.append(actions.HandoffBreakObserved(generation.route.decoder))
         if generation.route.remote_prefiller is not None:
             self._kv_paths.note_break(generation.route.remote_prefiller, generation.route.decoder, self._now)
         self._requeue(generation)

@@ -150,7 +150,7 @@ class AsyncDispatcher:
                         self._commands[node].put_nowait(command)
                     case actions.DisconnectNode(node):
                         self._commands[node].put_nowait(None)
-                    case actions.HandoffFailureMetric(target):
+                    case actions.HandoffBreakObserved(target):
                         logger.warning("KV did not reach %s at %s", target.id, target.info.kv_address)
                         self._metrics.count(action)
                     case actions.KvPathDownEvent(source, target, reason):
@@ -163,7 +163,7 @@ class AsyncDispatcher:
                         )
                     case actions.KvPathUpEvent(source, target):
                         logger.info("%s can send KV to %s again", source.id, target.id)
-                    case actions.RoleSwitchMetric(node):
+                    case actions.RoleSwitchObserved(node):
                         logger.info("%s is a %s node now", node.id, node.role)
                         self._metrics.count(action)
                     case _:

@@ -8,7 +8,7 @@ from statistics import fmean
 
 from baton_common.protocol.messages import SampledToken
 from pd_master.errors import shutting_down
-from pd_master.grammar.checker import GrammarChecker
+from pd_master.grammar.checker import GrammarValidator
 from pd_master.observability.monitor import RequestStatsRecorder
 from pd_master.observability.request_trace import RequestTrace
 from pd_master.scheduling.token_log import TokenLog
@@ -65,7 +65,7 @@ class GenerationService:
         self._dispatcher = dispatcher
         self._monitor = monitor
         self._allowed_options = {name.strip() for name in (allowed_options or "").split(",")} - {""}
-        self._grammars = GrammarChecker(processor.tokenizer.vocabulary)
+        self._grammars = GrammarValidator(processor.tokenizer.vocabulary)
 
     @contextmanager
     def admit(self) -> Iterator[None]:

@@ -14,16 +14,16 @@ from tests.simulation.world import SeedFailed, simulate
 def test_a_thousand_seeds_keep_every_invariant_and_meet_every_kind_of_trouble():
     tally = sum(map(simulate, range(1000)), Counter())
     troubles = (
-        "FailoverMetric",
-        "MigrationMetric",
-        "HandoffFailureMetric",
+        "FailoverObserved",
+        "MigrationObserved",
+        "HandoffBreakObserved",
         "preemptions",
         "drains",
         "no_node_available",
-        "RoleSwitchMetric",
+        "RoleSwitchObserved",
     )
     troubles += "KvPathDownEvent", "KvPathUpEvent"
-    for kind in ("KvTransferMetric", "LocalPrefillMetric", "cached tokens", "tokens not sent", *troubles):
+    for kind in ("TransferObserved", "LocalPrefillObserved", "cached tokens", "tokens not sent", *troubles):
         assert tally[kind] > 10, tally
 
 

@@ -11,7 +11,7 @@ from itertools import accumulate
 from typing import Self
 
 from baton.launcher.replicas import NoHostCapacity
-from baton.launcher.settings import RayPlacement
+from baton.launcher.settings import RayPlacementStrategy
 
 
 @dataclass(frozen=True, order=True)
@@ -50,7 +50,7 @@ class RayNodeDemand:
 
 
 def place(
-    shapes: Sequence[RayNodeDemand], free: Mapping[Raylet, RayResources], placement: RayPlacement
+    shapes: Sequence[RayNodeDemand], free: Mapping[Raylet, RayResources], placement: RayPlacementStrategy
 ) -> list[list[Raylet]]:
     """Returns, for each node, the raylet of each of its ranks. Raises `NoHostCapacity` unless all nodes fit."""
     needs = [RayResources.total(shape.ranks) for shape in shapes]
@@ -68,7 +68,9 @@ def place(
     return [chosen[index] for index in range(len(shapes))]
 
 
-def _place_node(shape: RayNodeDemand, free: dict[Raylet, RayResources], placement: RayPlacement) -> list[Raylet]:
+def _place_node(
+    shape: RayNodeDemand, free: dict[Raylet, RayResources], placement: RayPlacementStrategy
+) -> list[Raylet]:
     """Places the ranks that fit. Ties go to the emptiest host, so that one host's failure takes few nodes."""
     chosen: list[Raylet] = []
     while waiting := shape.ranks[len(chosen) :]:
@@ -77,7 +79,7 @@ def _place_node(shape: RayNodeDemand, free: dict[Raylet, RayResources], placemen
         if not fitting:
             break
         in_stage = len(chosen) % shape.tp
-        if placement is RayPlacement.SPREAD:
+        if placement is RayPlacementStrategy.SPREAD:
             of_stage, of_node = Counter(chosen[len(chosen) - in_stage :]), Counter(chosen)
             raylet, count = max(fitting, key=lambda each: (-of_stage[each], -of_node[each], free[each])), 1
         else:

@@ -25,7 +25,7 @@ from kv_transfer.send.rank_sender import KvDestination
 from kv_transfer.send.sender import Notify
 from pd_master.cluster.registry import NodeRecord, NodeRegistry
 from pd_master.errors import RequestError
-from pd_master.scheduling.actions import DeliverOutput, LocalPrefillMetric, RoleSwitchMetric, SendToNode
+from pd_master.scheduling.actions import DeliverOutput, LocalPrefillObserved, RoleSwitchObserved, SendToNode
 from pd_master.scheduling.dispatcher import Dispatcher
 from pd_master.scheduling.generation import DispatchState
 from pd_master.scheduling.phases import DispatchPhase
@@ -66,8 +66,8 @@ class Simulation:
             "rate": case.rate,
             **self._tally.figures(len(case.requests)),
             "busiest_node": None if case.split.balanced else self._imbalance(),
-            "local_prefills": self._facts[LocalPrefillMetric],
-            "role_switches": self._facts[RoleSwitchMetric],
+            "local_prefills": self._facts[LocalPrefillObserved],
+            "role_switches": self._facts[RoleSwitchObserved],
         }
 
     def _start_node(self, role: RoleName) -> None:

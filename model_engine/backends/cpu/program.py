@@ -47,7 +47,7 @@ class SymbolicTensor:
     width: int
 
 
-class _TracedTensorLocation(NamedTuple):
+class _SymbolicTensorLocation(NamedTuple):
     """Where a symbolic tensor lies. Unlike the tensor itself, it does not keep that memory from being reused."""
 
     offset: int
@@ -57,7 +57,7 @@ class _TracedTensorLocation(NamedTuple):
 class KernelCallRecorder:
     def __init__(self) -> None:
         self.calls: list[KernelCall] = []
-        self.callbacks: list[tuple[int, Map, _TracedTensorLocation]] = []  # each runs before the call with that index
+        self.callbacks: list[tuple[int, Map, _SymbolicTensorLocation]] = []  # each runs before the call with that index
         self.floats_per_row = 0
         self._free: defaultdict[int, list[int]] = defaultdict(list)
 
@@ -73,7 +73,7 @@ class KernelCallRecorder:
         self.calls.append(KernelCall(kernel, operands, units=units, units_per_row=units_per_row))
 
     def add_callback(self, function: Map, x: SymbolicTensor) -> SymbolicTensor:
-        self.callbacks.append((len(self.calls), function, _TracedTensorLocation(x.offset, x.width)))
+        self.callbacks.append((len(self.calls), function, _SymbolicTensorLocation(x.offset, x.width)))
         return x
 
 
@@ -115,5 +115,5 @@ class TracedLayerStack:
         self._table = call_table(trace.calls)
         return trace
 
-    def _rows_of(self, x: SymbolicTensor | _TracedTensorLocation, rows: int) -> Floats:
+    def _rows_of(self, x: SymbolicTensor | _SymbolicTensorLocation, rows: int) -> Floats:
         return self._workspace[x.offset * rows :][: rows * pitch(x.width)].reshape(rows, -1)[:, : x.width]

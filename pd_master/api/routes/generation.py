@@ -46,7 +46,7 @@ _DIALECTS: dict[str, tuple[type[ReplyFormatter[Any]], str]] = {
 }
 
 
-class GenerationResponse(Response):
+class GenerationHandler(Response):
     """Does all of a request's work inside the response, where it can notice at once that the client has left."""
 
     def __init__(
@@ -153,7 +153,7 @@ def generation_routes(
     def add(path: str, dialect: type[ReplyFormatter[Any]], summary: str) -> None:
         @routes.post(path, summary=summary, openapi_extra=body_spec(dialect.body_type))
         async def generate(request: Request) -> Response:
-            return GenerationResponse(service, processor, monitor, request, dialect)
+            return GenerationHandler(service, processor, monitor, request, dialect)
 
     for path, (dialect, summary) in _DIALECTS.items():
         add(path, dialect, summary)

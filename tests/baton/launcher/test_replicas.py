@@ -9,7 +9,7 @@ from baton.launcher.placement.cluster_layout import ReplicaPlacer
 from baton.launcher.placement.kv_memory import kv_share
 from baton.launcher.placement.local_hosts import divide_memory
 from baton.launcher.replicas import NoHostCapacity, SupervisedNode
-from baton.launcher.settings import RayPlacement, RoleParallelSettings
+from baton.launcher.settings import RayPlacementStrategy, RoleParallelSettings
 from baton_common.errors import SetupError
 from baton_common.protocol.messages import Address
 from baton_common.settings import NodeSettings
@@ -79,7 +79,7 @@ def hosts(*rooms):
     return {Raylet(name, name, room): room for name, room in zip("abcd", rooms, strict=False)}
 
 
-def placed(cpus, layouts, placement=RayPlacement.PACK, **options):
+def placed(cpus, layouts, placement=RayPlacementStrategy.PACK, **options):
     shapes = [RayNodeDemand([RayResources(cpus=1)] * (tp * pp), tp, **options) for tp, pp in layouts]
     nodes = place(shapes, hosts(*(RayResources(cpus=count) for count in cpus)), placement)
     return ["".join(raylet.id for raylet in node) for node in nodes]
@@ -101,8 +101,8 @@ def test_a_group_is_packed_on_as_few_hosts_as_hold_it(cpus, layouts, expected):
 
 
 def test_a_group_is_spread_or_pinned_on_request():
-    assert placed([8, 2], [(2, 2)], RayPlacement.SPREAD) == ["abab"]
-    assert placed([8], [(2, 1)], RayPlacement.SPREAD) == ["aa"]
+    assert placed([8, 2], [(2, 2)], RayPlacementStrategy.SPREAD) == ["abab"]
+    assert placed([8], [(2, 1)], RayPlacementStrategy.SPREAD) == ["aa"]
     assert placed([8, 1], [(2, 1)], first_address="b") == ["ba"]
 
 
@@ -110,7 +110,7 @@ def test_too_few_resources_are_told_in_numbers():
     shape = RayNodeDemand([RayResources(gpus=1, cpus=2)] * 2, tp=2)
     complaint = "2 more ranks need 4 CPUs and 2 GPUs, but .* 8 CPUs on a, 3 CPUs and 4 GPUs on b free"
     with pytest.raises(NoHostCapacity, match=complaint):
-        place([shape], hosts(RayResources(cpus=8), RayResources(gpus=4, cpus=3)), RayPlacement.PACK)
+        place([shape], hosts(RayResources(cpus=8), RayResources(gpus=4, cpus=3)), RayPlacementStrategy.PACK)
 
 
 def test_a_rank_sees_its_nodes_gpus_on_its_host_and_takes_its_own():

@@ -19,7 +19,7 @@ from baton_common.protocol.messages import (
 from baton_common.settings import RoutingPolicyName
 from pd_master.cluster.registry import RegistrationRefused
 from pd_master.errors import RequestError
-from pd_master.scheduling.actions import DisconnectNode, FailoverMetric, SendToNode
+from pd_master.scheduling.actions import DisconnectNode, FailoverObserved, SendToNode
 from pd_master.scheduling.phases import DispatchPhase
 from tests.support.master import DRAINING, EOS, FINGERPRINT, IDLE, Master, commands, delivered
 
@@ -262,7 +262,7 @@ def test_a_stream_runs_on_while_it_migrates_and_its_node_is_then_let_go(master, 
     ((node, command),) = commands(actions, GenerateCommand)
     assert (node, command.attempt, command.common_prefix) == (target, migrate.successor, (1, 1, 1, 41, 42))
     assert commands(actions, AbortCommand) == [(source, AbortCommand(migrate.attempt))]
-    assert (actions[-1], FailoverMetric() in actions) == (DisconnectNode(source), False)
+    assert (actions[-1], FailoverObserved() in actions) == (DisconnectNode(source), False)
 
 
 def test_a_migration_that_is_refused_or_loses_its_target_costs_the_stream_nothing(master, migrating):
