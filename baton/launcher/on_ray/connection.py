@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 
 from baton.extras import import_extra
 from baton.launcher.replicas import HostProvider, NodeCommand
@@ -40,7 +40,8 @@ def ray_hosts(
     logging.getLogger("ray").setLevel(max(logging.WARNING, logging.root.level))
     on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
-        ray.init(settings.ray_address, configure_logging=False)
+        with chdir("/"):  # actors import from the driver's folder first, where a user's file could shadow a module
+            ray.init(settings.ray_address, configure_logging=False)
     except ray.exceptions.AuthenticationError as error:
         raise SetupError("Ray wants its own token; give it in RAY_AUTH_TOKEN or ~/.ray/auth_token.") from error
     except (ConnectionError, RuntimeError, ValueError) as error:

@@ -115,7 +115,7 @@ def _rendezvous(replica: SupervisedNode) -> Address | None:
 
 def _raylets() -> list[Raylet]:
     alive = [node for node in ray.nodes() if node["Alive"]]
-    raylets = [Raylet(node["NodeID"], node["NodeManagerAddress"], _resources(node["RayResources"])) for node in alive]
+    raylets = [Raylet(node["NodeID"], node["NodeManagerAddress"], _resources(node["Resources"])) for node in alive]
     return sorted(raylets, key=lambda raylet: (raylet.address, raylet.id))
 
 
