@@ -24,7 +24,18 @@ from external_node.engine_process import find_program
 
 _ANSWER_TIMEOUT_S = 30.0
 # Ignoring one of these would mislead the user, so each is refused unless the adapter's `settings` lists it.
-_ENGINE_SETTINGS = "tp", "pp", "dtype", "kv_tokens", "kernels", "cpu_isa", "quantization", "speculative", "n_gpu_layers"
+_ENGINE_SETTINGS = (
+    "tp",
+    "pp",
+    "dtype",
+    "kv_tokens",
+    "kernels",
+    "cpu_isa",
+    "quantization",
+    "speculative",
+    "n_gpu_layers",
+    "kv_cache_dtype",
+)
 _RESERVED_ARGUMENTS = {"--host", "--port", "--api-key"}
 
 

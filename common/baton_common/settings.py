@@ -76,6 +76,10 @@ class CpuIsa(StrEnum):
     AMX = "amx"
     AVX512_BF16 = "avx512-bf16"
     AVX512_VNNI = "avx512-vnni"
+    AVX_VNNI = "avx-vnni"
+    AVX2 = "avx2"
+    I8MM = "i8mm"
+    DOTPROD = "dotprod"
     BASELINE = "baseline"
 
 
@@ -84,6 +88,11 @@ class Dtype(StrEnum):
     BFLOAT16 = "bfloat16"
     FLOAT16 = "float16"
     FLOAT32 = "float32"
+
+
+class KvCacheDtype(StrEnum):
+    FLOAT16 = "float16"
+    INT8 = "int8"
 
 
 class Quantization(StrEnum):
@@ -237,6 +246,7 @@ class NodeSettings:
     cpu_isa: CpuIsa = setting(CpuIsa.AUTO, "The CPU's matrix or dot-product instructions. auto takes the fastest.")
     dtype: Dtype = setting(Dtype.AUTO, "Precision of the weights. auto keeps the checkpoint's.")
     quantization: Quantization = setting(Quantization.NONE, "Quantize the weights, for speed and memory.")
+    kv_cache_dtype: KvCacheDtype = setting(KvCacheDtype.FLOAT16, "Precision of the KV cache. int8 is for CPUs.")
     speculative: SpeculativeMethod = setting(
         SpeculativeMethod.NONE, "Speculative decoding by prompt lookup. No output changes."
     )

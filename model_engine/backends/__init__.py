@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from baton_common.errors import SetupError
-from baton_common.settings import KernelBackendName, NodeSettings
+from baton_common.settings import KernelBackendName, KvCacheDtype, NodeSettings
 from baton_common.system.host import usable_cores
 from model_engine.backends.core_share import CoreShare
 from model_engine.backends.gpus import INSTALL_TORCH, UsableGpu, automatic_gpus, survey_gpus
@@ -19,7 +19,10 @@ logger = logging.getLogger(__name__)
 def create_backend(settings: NodeSettings, weights: WeightLoader, cache_folder: Path, rank: int = 0) -> Backend:
     cores = CoreShare(settings.cores or usable_cores(), settings.threads, cache_folder)
     device = device_of(settings, rank)
-    match _choose_kernels(settings.kernels, device):
+    kernels = _choose_kernels(settings.kernels, device)
+    if settings.kv_cache_dtype is KvCacheDtype.INT8 and kernels is not KernelBackendName.CPU:
+        raise SetupError(f"--kv-cache-dtype int8 needs the cpu kernels, but this node would use the {kernels} kernels.")
+    match kernels:
         case KernelBackendName.CPU:
             from model_engine.backends.cpu import create_cpu_backend
 

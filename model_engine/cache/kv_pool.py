@@ -98,14 +98,16 @@ class KvStorage:
         self, state: Collection[LayerCacheSpec], table: PagesAndSlot, positions: range, data: memoryview
     ) -> Iterator[tuple[PagedStore, tuple[Indices, slice, NDArray[Any], NDArray[Any]]]]:
         width = len(positions) if len(positions) % TILE else TILE
-        cells, rest = self.cells(table, positions.start, positions.stop).reshape(-1, width), np.frombuffer(data, "<u2")
+        cells = self.cells(table, positions.start, positions.stop).reshape(-1, width)
         for part in state:
-            (store, own_heads), (_, heads, head_dim) = self._place_of(part), part.shape
-            size = len(positions) * heads * head_dim
-            keys = rest[:size].reshape(-1, heads, head_dim, width)
-            values = rest[size : 2 * size].reshape(-1, heads, width, head_dim)
-            yield store, (cells, own_heads, keys, values)
-            rest = rest[2 * size :]
+            (store, own_heads), (_, heads, items) = self._place_of(part), part.shape
+            size_bytes = len(positions) * part.size_bytes
+            keys, values = np.frombuffer(data[:size_bytes], np.dtype(part.dtype).newbyteorder("<")).reshape(2, -1)
+            yield (
+                store,
+                (cells, own_heads, keys.reshape(-1, heads, items, width), values.reshape(-1, heads, width, items)),
+            )
+            data = data[size_bytes:]
 
 
 class FrozenSlotState:

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 Indices: TypeAlias = NDArray[np.int64]
 
+KV_SCALE_BYTES = 2
+
 
 class LayerCacheSpec(NamedTuple):
     """One layer's state. `pages` hold a value of this shape for each position, and a `slot` one for the sequence."""
@@ -23,9 +25,16 @@ class LayerCacheSpec(NamedTuple):
     first_head: int = 0
 
     @classmethod
-    def attention(cls, name: str, kv_heads: int, head_dim: int, first_head: int = 0) -> "LayerCacheSpec":
-        """The KV of an attention layer: keys, then values."""
-        return cls(name, "pages", (2, kv_heads, head_dim), "float16", 1, (1,), first_head)
+    def attention(
+        cls, name: str, kv_heads: int, head_dim: int, first_head: int = 0, dtype: str = "float16"
+    ) -> "LayerCacheSpec":
+        """The KV of an attention layer: keys, then values. In int8, each head's features are followed by its scale."""
+        shape = 2, kv_heads, head_dim + KV_SCALE_BYTES * (dtype == "int8")
+        return cls(name, "pages", shape, dtype, 1, (1,), first_head)
+
+    @property
+    def head_dim(self) -> int:
+        return self.shape[2] - KV_SCALE_BYTES * (self.dtype == "int8")
 
     @property
     def heads(self) -> range:
@@ -96,7 +105,7 @@ class PageCopier(Protocol):
 
 class PagedStore(LayerCacheStore, Protocol):
     """Cells are `[tiles, positions]`, keys `[tiles, heads, head_dim, positions]`, and values
-    `[tiles, heads, positions, head_dim]`. The last two are float16's bits, as uint16."""
+    `[tiles, heads, positions, head_dim]`. The last two have the spec's type."""
 
     def read_tiles(self, cells: Indices, heads: slice, keys: NDArray[Any], values: NDArray[Any]) -> None: ...
 

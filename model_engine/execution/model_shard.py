@@ -41,7 +41,8 @@ class ModelShard:
         weights = WeightLoader(checkpoint, settings.dtype, settings.quantization, name)
         self._checkpoint, self._comm = checkpoint, comm
         self._backend = backend = create_backend(settings, weights, checkpoint.settings.cache_folder, layout.rank)
-        self.model = model = family.build(checkpoint.config, WeightScope(backend, weights.names, comm), context)
+        scope = WeightScope(backend, weights.names, comm, kv_dtype := settings.kv_cache_dtype.value)
+        self.model = model = family.build(checkpoint.config, scope, context)
         room = pool_size(settings, model.state, context, backend.weight_bytes, backend.memory())
         unused = [name for name in weights.unused if not name.startswith(model.unused_prefixes)]
         if unused and layout.leads and layout.pp == 1:
@@ -51,9 +52,10 @@ class ModelShard:
         backend.load_weights()
 
         layers = layout.layers(checkpoint.config.get_text_config().num_hidden_layers)
+        digests = checkpoint.config_digest, checkpoint.tokenizer_digest, weights.digest
         self.info = ShardInfo(
-            ModelFingerprint(checkpoint.config_digest, checkpoint.tokenizer_digest, weights.digest, weights.precision),
-            f"{backend.numerics}/{build_digest()}",
+            ModelFingerprint(*digests, weights.precision, kv_dtype=kv_dtype),
+            f"{backend.numerics}/kv-{kv_dtype}/{build_digest()}",
             backend.device,
             backend.chunk_tokens,
             (layers.start, layers.stop),

@@ -18,6 +18,7 @@ class WeightScope:
     backend: Backend
     names: Collection[str]  # of all the checkpoint's tensors
     comm: Communicator
+    kv_dtype: str = "float16"
     prefix: str = ""
     sensitive: bool = False  # see `WeightSpec.sensitive`
 
@@ -83,7 +84,7 @@ class WeightScope:
         return embed if self.layout.tp > 1 else look_up
 
     def kv_state(self, heads: HeadRanges, head_dim: int) -> LayerCacheSpec:
-        return LayerCacheSpec.attention(self.prefix, len(heads.keys), head_dim, heads.keys.start)
+        return LayerCacheSpec.attention(self.prefix, len(heads.keys), head_dim, heads.keys.start, self.kv_dtype)
 
     def rms_norm(self, module: str, size: int, eps: float) -> Map:
         return self.backend.rms_norm(self.weight(module, size), eps)

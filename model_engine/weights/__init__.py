@@ -13,7 +13,7 @@ from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError
 from baton_common.settings import Dtype, Quantization
 from baton_common.system.disk_cache import file_digest
-from model_engine.weights.quantization import BLOCK, GROUP, LONG_GROUP, KQuantBlocks, QuantizedGroups, quantize
+from model_engine.weights.quantization import BLOCK, GROUP, KQuantBlocks, QuantizedGroups, quantize
 from model_engine.weights.safetensors_source import SafetensorsSource
 from model_engine.weights.source import WeightPrecision, WeightSource
 from model_engine.weights.weight import ShardSlice, WeightSpec, WeightTransform
@@ -29,7 +29,6 @@ class WeightLoader:
         self.shard = shard  # names this rank's shard, to keep the ranks' cache files apart
         self._source = _open(checkpoint)
         self._used: set[str] = set()
-        self._has_integers = any(each.precision and each.precision.is_integer for each in self._source.tensors.values())
         if quantization is not Quantization.NONE:
             self._requested: WeightPrecision | None = WeightPrecision(quantization.value)
         else:
@@ -71,12 +70,12 @@ class WeightLoader:
         """The one precision in which to multiply by all of these."""
         for weight in matrices:
             self.check(weight)
-        if self._requested is WeightPrecision.INT4 and any(weight.sensitive for weight in matrices):
-            return WeightPrecision.INT8
-        stored = {precision for weight in matrices if (precision := self._source.tensors[weight.name].precision)}
-        if len(stored) > 1 or not all(_in_groups(view, BLOCK) for weight in matrices for view in weight.views):
-            stored = {WeightPrecision.FLOAT16 if precision.is_k_quant else precision for precision in stored}
-        return self._requested or _common(stored)
+        stored = _common({self._kept_precision(weight) for weight in matrices})
+        wanted = self._requested or stored
+        if wanted is WeightPrecision.INT4:
+            wanted = WeightPrecision.INT8 if any(weight.sensitive for weight in matrices) else wanted
+        # Rounding a file's integers again would lose accuracy and save nothing.
+        return stored if wanted.is_integer and stored.is_integer and stored.bits <= wanted.bits else wanted
 
     def read(self, weight: WeightSpec) -> NDArray[Any]:
         """Reads a weight as floats, rounded to `--dtype` if that was given."""
@@ -95,19 +94,11 @@ class WeightLoader:
         biases = [self.read(each.bias) if each.bias else np.zeros(each.shape[0]) for each in stacked]
         return np.concatenate([bias.astype(np.float32) for bias in biases])
 
-    def group_size(self, precision: WeightPrecision) -> int:
-        """How many weights share a scale. A file's own integers keep their groups, as does whatever may join them."""
-        if precision.is_k_quant:
-            return BLOCK
-        return LONG_GROUP if precision is WeightPrecision.INT8 and not self._has_integers else GROUP
-
     def read_groups(self, weight: WeightSpec, precision: WeightPrecision) -> QuantizedGroups:
-        stored = self._source.tensors[weight.name].precision
-        cuts = [_in_groups(view, GROUP) for view in weight.views]
-        if not (stored and stored.is_integer and stored.bits <= precision.bits and all(cuts)):
-            return quantize(self.read(weight), precision.bits, self.group_size(precision))
+        if precision.is_rotated:
+            return quantize(self.read(weight), precision.bits)
         groups = self._source.read_groups(weight.name)
-        for cut in filter(None, cuts):
+        for cut in filter(None, (_in_groups(view, GROUP) for view in weight.views)):
             groups = QuantizedGroups(*map(cut, groups))
         return groups
 
@@ -116,6 +107,13 @@ class WeightLoader:
         for cut in filter(None, (_in_groups(view, BLOCK) for view in weight.views)):
             blocks = KQuantBlocks(*map(cut, blocks))
         return blocks
+
+    def _kept_precision(self, weight: WeightSpec) -> WeightPrecision:
+        """The stored precision, or float16 if this weight's views would cut through its groups."""
+        stored = self._source.tensors[weight.name].precision
+        assert stored is not None
+        is_whole = not stored.group or all(_in_groups(view, stored.group) for view in weight.views)
+        return stored if is_whole else WeightPrecision.FLOAT16
 
     def _copy_of_embedding(self) -> str | None:
         """The LM head's name, if it only repeats the embedding, as in many tied checkpoints. One copy is enough."""
@@ -163,7 +161,10 @@ def _in_groups(view: WeightTransform, size: int) -> ShardSlice | None:
 
 
 def _common(precisions: set[WeightPrecision]) -> WeightPrecision:
-    """The widest precision, or float32 if the range of bfloat16 and the digits of another must both be kept."""
-    if len(precisions) > 1 and WeightPrecision.BFLOAT16 in precisions:
-        return WeightPrecision.FLOAT32
-    return max(precisions, key=lambda precision: precision.bits)
+    """One that holds them all. Only float32 has both the range of bfloat16 and the digits of the others."""
+    if len(precisions) == 1:
+        return next(iter(precisions))
+    if all(precision.is_integer for precision in precisions):
+        return WeightPrecision.Q8_0
+    is_wide = precisions & {WeightPrecision.BFLOAT16, WeightPrecision.FLOAT32}
+    return WeightPrecision.FLOAT32 if is_wide else WeightPrecision.FLOAT16

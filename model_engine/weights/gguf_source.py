@@ -13,8 +13,8 @@ from model_engine.weights.quantization import BLOCK, GROUP, KQuantBlocks, Quanti
 from model_engine.weights.source import StoredTensorInfo, WeightPrecision
 from model_engine.weights.weight import ShardSlice
 
-_PRECISIONS = {"BF16": "bfloat16", "F32": "float32", "Q8_0": "int8", "Q5_0": "int8", "Q4_0": "int4"}
-_PRECISIONS |= {"Q4_K": "q4_k", "Q5_K": "q5_k", "Q6_K": "q6_k"}
+_PRECISIONS = {"BF16": WeightPrecision.BFLOAT16, "F32": WeightPrecision.FLOAT32}
+_PRECISIONS |= {each.name: each for each in WeightPrecision if each.is_quantized}
 
 
 class GgufSource:
@@ -24,7 +24,7 @@ class GgufSource:
         self._index = index
         self.tensors = {
             name: StoredTensorInfo(
-                tuple(entry["shape"]), entry["type"], WeightPrecision(_PRECISIONS.get(entry["type"], "float16"))
+                tuple(entry["shape"]), entry["type"], _PRECISIONS.get(entry["type"], WeightPrecision.FLOAT16)
             )
             for name, entry in index.items()
         }
@@ -38,14 +38,19 @@ class GgufSource:
         return cut(values.reshape(stored.shape)) if cut else values.reshape(stored.shape)
 
     def read_groups(self, name: str) -> QuantizedGroups:
-        rows = self._rows(name)
+        rows, precision = self._rows(name), _PRECISIONS[self.tensors[name].format]
         blocks = rows.reshape(len(rows), self.tensors[name].shape[1] // GROUP, -1)
-        codes = blocks[..., 2:]
-        if self.tensors[name].format == "Q4_0":
-            codes = _unpack(codes, 4, 16) - np.uint8(8)
-        elif self.tensors[name].format == "Q5_0":
-            codes = (_unpack(codes[..., 4:], 4, 16) | _unpack(codes[..., :4], 1, 1) << 4) - np.uint8(16)
-        return QuantizedGroups(codes.view(np.int8), blocks[..., :2].view(np.float16)[..., 0])
+        if precision is WeightPrecision.MXFP4:  # a scale is a power of two, halved since the levels are doubled
+            with np.errstate(over="ignore"):
+                scales = np.ldexp(np.float32(1), blocks[..., 0].astype(np.int32) - 128).astype(np.float16)
+        else:
+            scales = blocks[..., :2].view(np.float16)[..., 0]
+        if precision is WeightPrecision.Q8_0:
+            return QuantizedGroups(blocks[..., 2:].view(np.int8), scales)
+        codes = _unpack(blocks[..., -16:], 4, 16)
+        if precision is WeightPrecision.Q5_0:
+            codes |= _unpack(blocks[..., 2:6], 1, 1) << 4
+        return QuantizedGroups(np.array(precision.levels, np.int8)[codes], scales)
 
     def read_blocks(self, name: str) -> KQuantBlocks:
         rows, stored = self._rows(name), self.tensors[name]

@@ -1,10 +1,12 @@
 """Group-wise quantization: weights as small integers, with one scale for each group of adjacent weights in a row.
 
-Each group's sum costs time to scale, so Baton's own int8 has long groups. Activations are quantized in the same
-groups, where one outlier would flatten the rest. So in a long group both sides are first rotated by a Hadamard matrix,
-which spreads an outlier over its neighbours and leaves their product as it was (as in QuaRot; Ashkboos et al., 2024).
+Each group's sum costs time to scale, so Baton's own integers have long groups. Activations are quantized in the same
+groups, where one outlier would flatten the rest. So both sides are first rotated by a Hadamard matrix, which spreads an
+outlier over its neighbours and leaves their product as it was (as in QuaRot; Ashkboos et al., 2024). Rotated weights
+are close to a normal distribution, so in five and four bits they take the levels that suit it best (Max, 1960).
 """
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +14,14 @@ from numpy.typing import NDArray
 
 GROUP = 32  # as in GGUF's Q8_0 and Q4_0
 BLOCK = 256  # the weights in a block of a K-quant
-LONG_GROUP = 256  # for Baton's own int8
+LONG_GROUP = 256  # for Baton's own integers
 ROTATED = 64  # the size of the Hadamard matrix
 
 _BATCH_WEIGHTS = 1 << 16  # quantized at a time, so that the passes over them stay in the cache
-# The codes to try for a group's largest weight. In four bits it often pays to clip that one for the others' sake.
-_PEAK_CODES = {8: (-127.0,), 4: (-7.0, -7.5, -8.0, -8.5, -9.0, 7.0)}
+_MAGNITUDES = {4: (6, 18, 31, 44, 58, 75, 96, 127), 5: (3, 8, 13, 18, 24, 29, 35, 41, 47, 54, 61, 70, 79, 90, 105, 127)}
+NORMAL_LEVELS = {bits: (*(-each for each in half[::-1]), *half) for bits, half in _MAGNITUDES.items()}
+_DEVIATIONS = {4: 46.5, 5: 39.0}  # of the normal distribution that those levels are made for
+_STRETCHES = 0.93, 1.0, 1.08  # tried for each group, since a sample is never quite that distribution
 
 
 class QuantizedGroups(NamedTuple):
@@ -46,19 +50,17 @@ class KQuantBlocks(NamedTuple):
         return values.reshape(rows, -1)
 
 
-def quantize(matrix: NDArray[Any], bits: int, group: int) -> QuantizedGroups:
-    """Tries a few scales for each group, and keeps the one with the least squared error. A short group is zero-padded.
-
-    An error counts by the square of its weight. Plain least squares clips the large ones, on which a model relies most.
-    """
-    groups = np.pad(matrix, ((0, 0), (0, -matrix.shape[1] % group))).reshape(-1, group)
+def quantize(matrix: NDArray[Any], bits: int) -> QuantizedGroups:
+    """Rotates and rounds a matrix to Baton's own integers. A short group is padded with zeros."""
+    groups = np.pad(matrix, ((0, 0), (0, -matrix.shape[1] % LONG_GROUP))).reshape(-1, LONG_GROUP)
     codes, scales = np.empty(groups.shape, np.int8), np.empty(len(groups), np.float16)
     with np.errstate(all="ignore"):  # a weight that is not finite gives a scale that is not, and is noticed in use
-        for start in range(0, len(groups), _BATCH_WEIGHTS // group):
-            batch = slice(start, start + _BATCH_WEIGHTS // group)
-            columns = groups[batch].astype(np.float32).T.copy()
-            codes[batch].T[:], scales[batch] = _round(_rotated(columns) if group == LONG_GROUP else columns, bits)
-    return QuantizedGroups(codes.reshape(len(matrix), -1, group), scales.reshape(len(matrix), -1))
+        for start in range(0, len(groups), _BATCH_WEIGHTS // LONG_GROUP):
+            batch = slice(start, start + _BATCH_WEIGHTS // LONG_GROUP)
+            # A group is a column here, so that its sums run in one order on every host.
+            columns = _rotated(groups[batch].astype(np.float32).T)
+            codes[batch].T[:], scales[batch] = _round_evenly(columns) if bits == 8 else _round_to_levels(columns, bits)
+    return QuantizedGroups(codes.reshape(len(matrix), -1, LONG_GROUP), scales.reshape(len(matrix), -1))
 
 
 def _rotated(columns: NDArray[Any]) -> NDArray[Any]:
@@ -71,22 +73,37 @@ def _rotated(columns: NDArray[Any]) -> NDArray[Any]:
     return result
 
 
-def _round(values: NDArray[np.float32], bits: int) -> tuple[NDArray[np.float32], NDArray[np.float16]]:
-    """Returns codes and scales. A group is a column here, so that its sums run in one order on every host."""
+def _round_evenly(values: NDArray[np.float32]) -> tuple[NDArray[np.float32], NDArray[np.float16]]:
+    scales = (np.abs(values).max(axis=0) / 127).astype(np.float16)
+    return np.rint(values / np.where(scales == 0, 1, scales)).clip(-127, 127), scales
 
-    def codes_at(scales: NDArray[Any]) -> NDArray[np.float32]:
-        codes: NDArray[np.float32] = np.rint(values / np.where(scales == 0, 1, scales))
-        return codes.clip(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1, out=codes)
 
-    low, high = values.min(axis=0), values.max(axis=0)
-    peaks = np.where(high > -low, high, low)
-    best, best_fits = peaks * 0, np.zeros_like(peaks)
-    importance = (values / peaks) ** 2
-    for peak_code in _PEAK_CODES[bits]:
-        codes = codes_at(peaks / np.float32(peak_code))
-        overlaps = (importance * codes * values).sum(axis=0)
-        scales = overlaps / (importance * codes * codes).sum(axis=0)
-        fits = scales * overlaps  # by how much the squared error falls below that of no weights at all
-        best, best_fits = np.where(fits > best_fits, scales, best), np.maximum(fits, best_fits)
-    stored = best.astype(np.float16)
-    return codes_at(stored.astype(np.float32)), stored
+def _round_to_levels(values: NDArray[np.float32], bits: int) -> tuple[NDArray[np.float32], NDArray[np.float16]]:
+    """Keeps the codes that point closest to the weights' direction.
+
+    Their scale gives the weights back in full along that direction. That of least squares would shrink every layer.
+    """
+    nearest, is_used = _nearest_levels(bits), values != 0
+    energies = (values * values).sum(axis=0)
+    half_steps = values * (
+        np.float32(2 * _DEVIATIONS[bits]) / np.sqrt(energies / is_used.sum(axis=0, dtype=np.float32))
+    )
+
+    def codes_at(stretches: Any) -> NDArray[np.float32]:
+        codes: NDArray[np.float32] = nearest.take((half_steps * stretches + 256).astype(np.int32), mode="clip")
+        return codes
+
+    def fit(codes: NDArray[np.float32]) -> Any:
+        return (codes * values).sum(axis=0) / np.sqrt((codes * codes * is_used).sum(axis=0))
+
+    best = np.argmax([fit(codes_at(stretch)) for stretch in _STRETCHES], axis=0)
+    codes = codes_at(np.array(_STRETCHES, np.float32)[best])
+    return codes, np.where(energies == 0, 0, energies / (codes * values).sum(axis=0)).astype(np.float16)
+
+
+@cache
+def _nearest_levels(bits: int) -> NDArray[np.float32]:
+    """The nearest level to each half of a whole number from -128 on."""
+    levels = np.array(NORMAL_LEVELS[bits], np.float32)
+    nearest: NDArray[np.float32] = levels[np.abs(np.arange(-127.75, 128, 0.5)[:, None] - levels).argmin(axis=1)]
+    return nearest

@@ -14,6 +14,7 @@ _REMEDIES = {  # for each field of a node's fingerprint, in the order in which t
     "tokenizer": "give it the master's MODEL and --tokenizer",
     "weights": "give it the other nodes' MODEL and --revision",
     "precision": "give it the other nodes' --dtype",
+    "kv_dtype": "give it the other nodes' --kv-cache-dtype",
 }
 
 

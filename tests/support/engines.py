@@ -18,6 +18,7 @@ from tests.support.models import random_prompt
 from tests.support.ranks import threaded_ranks
 
 each_isa = pytest.mark.parametrize("isa", host_isas())
+INT8_TOLERANCE = 0.5  # of logits, where the cpu kernels round activations to eight bits
 
 
 class Probe:

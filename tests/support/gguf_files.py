@@ -11,6 +11,13 @@ from tests.support.models import BOS, CHAT_TEMPLATE, EOS, byte_tokenizer, save_r
 
 Type = gguf.GGMLQuantizationType
 K_QUANTS = Type.Q4_K, Type.Q5_K, Type.Q6_K
+GROUPS_OF_32 = Type.Q8_0, Type.Q5_0, Type.Q4_0, Type.MXFP4, Type.IQ4_NL
+_STEPS = {
+    Type.Q4_K: [1 / 250, 7.5 / 250],
+    Type.Q5_K: [1 / 500, 15.5 / 500],
+    Type.Q6_K: [1 / 1400],
+    Type.IQ4_NL: [1 / 70],
+}
 
 
 def load_random_model(folder, **options):
@@ -27,7 +34,7 @@ def save_gguf(model, file, type_of=lambda name: Type.F16, architecture="llama", 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
     for name, parameter in model.named_parameters():
         kind = type_of(name) if parameter.ndim == 2 else Type.F32
-        stored = (_random_blocks if kind in K_QUANTS else gguf.quantize)(parameter.data.numpy(), kind)
+        stored = (_random_blocks if kind in _STEPS else gguf.quantize)(parameter.data.numpy(), kind)
         parameter.data = torch.tensor(gguf.dequantize(stored, kind))
         if "q_proj" in name or "k_proj" in name:  # a feature is followed by the one with which it is rotated
             head, feature = np.divmod(np.arange(len(stored)), size := model.config.head_dim)
@@ -41,12 +48,12 @@ def save_gguf(model, file, type_of=lambda name: Type.F16, architecture="llama", 
 
 
 def _random_blocks(matrix, kind):
-    """`gguf` reads the K-quants but cannot write them. These have the matrix's shape and about its spread."""
+    """`gguf` reads these types but cannot write them. These have the matrix's shape and about its spread."""
     random = np.random.default_rng(matrix.view(np.uint32)[0, :4])
-    blocks = random.integers(0, 256, (len(matrix), matrix.shape[1] // 256, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
-    steps = blocks[..., -2:] if kind is Type.Q6_K else blocks[..., :4]
-    sizes = {Type.Q4_K: [1 / 250, 7.5 / 250], Type.Q5_K: [1 / 500, 15.5 / 500], Type.Q6_K: [1 / 1400]}[kind]
-    steps.view(np.float16)[:] = random.uniform(0.5, 1.5, (*blocks.shape[:2], 1)) * sizes * matrix.std()
+    weights, size_bytes = gguf.GGML_QUANT_SIZES[kind]
+    blocks = random.integers(0, 256, (len(matrix), matrix.shape[1] // weights, size_bytes), np.uint8)
+    steps = blocks[..., -2:] if kind is Type.Q6_K else blocks[..., : 2 * len(_STEPS[kind])]
+    steps.view(np.float16)[:] = random.uniform(0.5, 1.5, (*blocks.shape[:2], 1)) * _STEPS[kind] * matrix.std()
     return blocks.reshape(len(matrix), -1)
 
 

@@ -62,6 +62,7 @@ class ModelFingerprint:
     weights: str
     precision: str
     backend: Annotated[str, Field(pattern=r"^[\w-]{1,64}$")] = "baton"
+    kv_dtype: str = "float16"
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,7 +18,7 @@ from baton_common.system import disk_cache
 from model_engine.backends import interface
 from model_engine.backends.core_share import CoreShare
 from model_engine.backends.cpu.isa import candidates, kernel_module
-from model_engine.backends.cpu.target import INSTRUCTION_SET
+from model_engine.backends.cpu.target import HOST_DOTS, INSTRUCTION_SET
 from model_engine.backends.interface import Backend
 from model_engine.sampling import sampler
 from model_engine.weights import WeightLoader, WeightPrecision, quantization
@@ -34,7 +34,7 @@ def create_cpu_backend(weights: WeightLoader, settings: NodeSettings, cores: Cor
         from model_engine.backends.cpu.packed_file import PackedWeightFile
         from model_engine.backends.cpu.thread_pool import KernelThreadPool
 
-        kernel_module("matmul", isas[0], WeightPrecision.INT8)  # every ISA but the baseline has dot products for int8
+        kernel_module("matmul", isas[0], WeightPrecision.BFLOAT16)
         kernel_module("attention", isas[0], WeightPrecision.BFLOAT16)
 
     threads = KernelThreadPool(cores)
@@ -55,7 +55,7 @@ def code_digest() -> str:
     sources = [source for package in packages for source in package.rglob("*.py")]
     sources += [Path(sampler.__file__), Path(interface.__file__)]
     # Numba keeps a copy for each place where Baton is installed, and only a folder of its own lets that be evicted.
-    return disk_cache.checksum(sources, f"{numba.__version__} {INSTRUCTION_SET} {Path(__file__).resolve()}")
+    return disk_cache.checksum(sources, f"{numba.__version__} {INSTRUCTION_SET} {HOST_DOTS} {Path(__file__).resolve()}")
 
 
 @contextmanager

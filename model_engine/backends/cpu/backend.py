@@ -10,15 +10,14 @@ from baton_common.settings import AMX_CHUNK_TOKENS, CPU_CHUNK_TOKENS, CpuIsa
 from baton_common.system.host import free_memory_bytes
 from model_engine.backends.batch import Batch
 from model_engine.backends.core_share import CoreShare
-from model_engine.backends.cpu.isa import has_dot_products, kernel_module
-from model_engine.backends.cpu.kernels import activations, attention, recurrence, rowwise, sampling
+from model_engine.backends.cpu.isa import kernel_module, numerics_name, uses_bfloat16
+from model_engine.backends.cpu.kernels import activations, blocked_attention, paged_kv, recurrence, rowwise, sampling
 from model_engine.backends.cpu.kernels.jit import Floats, KernelStepArgs
 from model_engine.backends.cpu.matmul_calls import CpuLinear, KernelCallWeights, PendingSwiglu, split_matrix
 from model_engine.backends.cpu.packed_file import PackedFileEntry, PackedWeightFile
-from model_engine.backends.cpu.packing import PackedBiases, PackedKQuantMatrix, PackedMatrix, PackedVector
+from model_engine.backends.cpu.packing import PackedBiases, PackedMatrix, PackedVector, packed_matrix
 from model_engine.backends.cpu.program import KernelCall, SymbolicTensor, TracedLayerStack, call_table
 from model_engine.backends.cpu.stores import CpuPagedKvStore, RecurrentStateStore
-from model_engine.backends.cpu.target import INSTRUCTION_SET
 from model_engine.backends.cpu.thread_pool import KernelThreadPool
 from model_engine.backends.interface import Activation, ActivationKind, DeviceMemory, Layer, Linear, Map, RecurrentLayer
 from model_engine.cache.state import Indices, LayerCacheSpec, LayerCacheStore
@@ -41,9 +40,9 @@ class CpuBackend:
         file: PackedWeightFile,
         isa: CpuIsa,
     ) -> None:
-        self.numerics = f"cpu/{INSTRUCTION_SET if isa is CpuIsa.BASELINE else isa}/{weights.precision}"
+        self.numerics = f"cpu/{numerics_name(isa, weights.matrix_precisions)}/{weights.precision}"
         # A model that is mostly in float16 or float32 keeps those digits in attention too.
-        self._main_isa = isa if has_dot_products(isa, weights.main_precision) else CpuIsa.BASELINE
+        self._main_isa = isa if uses_bfloat16(isa, weights.main_precision) else CpuIsa.BASELINE
         self.chunk_tokens = AMX_CHUNK_TOKENS if self._main_isa is CpuIsa.AMX else CPU_CHUNK_TOKENS
         self._isa = isa
         self._weights = weights
@@ -145,7 +144,7 @@ class CpuBackend:
             shape = (qkv.width - out.width) // (2 * key_dim), heads, key_dim, value_dim
             arrays = packed[0].array, packed[1].array, _slots(batch, state)
             args = recurrence.DeltaRuleArgs(qkv.offset, qkv.width, gates.offset, *shape, *arrays, out.offset)
-            qkv.trace.add(recurrence.delta_rule, args, units_per_row=heads)
+            qkv.trace.add(recurrence.delta_rule, args, units_per_row=heads * -(-value_dim // recurrence.BAND))
             return out
 
         return recur
@@ -180,7 +179,7 @@ class CpuBackend:
 
     def _matrix(self, *parts: tuple[WeightSpec, ...]) -> PackedMatrix:
         precision = self._weights.precision_of(*(weight for part in parts for weight in part))
-        return packed_matrix(self._isa, parts, precision, self._weights.group_size(precision))
+        return packed_matrix(self._isa, parts, precision)
 
     def _vector(self, weight: WeightSpec) -> PackedFileEntry:
         self._weights.check(weight)
@@ -190,25 +189,22 @@ class CpuBackend:
         return CpuLinear({each: self._file.declare(each.matrix) for each in submatrices}, biases, self._isa)
 
 
-def packed_matrix(
-    isa: CpuIsa, parts: tuple[tuple[WeightSpec, ...], ...], precision: WeightPrecision, group: int
-) -> PackedMatrix:
-    kind = PackedKQuantMatrix if precision.is_k_quant else PackedMatrix
-    return kind(parts, precision, group, has_dot_products(isa, precision))
-
-
 def attention_layer(isa: CpuIsa, state: LayerCacheSpec, heads: int, page_size: int, window: int | None = None) -> Layer:
-    _, kv_heads, head_dim = state.shape
-    shape = kv_heads, head_dim, page_size, heads // kv_heads, window or _NO_WINDOW
+    kv_heads, head_dim = state.shape[1], state.head_dim
+    shape = state.dtype == "int8", kv_heads, head_dim, page_size, heads // kv_heads, window or _NO_WINDOW
     kernel = kernel_module("attention", isa, WeightPrecision.BFLOAT16).attend
 
     def attend(qkv: SymbolicTensor, batch: Batch) -> SymbolicTensor:
         store, out = batch.stores[state], qkv.trace.tensor(heads * head_dim)
         assert isinstance(store, CpuPagedKvStore)
-        pages = store.keys, store.values
-        args = attention.AttentionArgs(qkv.offset, qkv.width, *pages, *shape, out.offset, isa is CpuIsa.AMX)
-        qkv.trace.add(attention.store_kv, args, units=kv_heads)
-        qkv.trace.add(kernel, args, units_per_row=kv_heads)
+        pages, partials = (
+            (store.keys, store.values),
+            qkv.trace.scratch(blocked_attention.partials_size(heads, head_dim)),
+        )
+        args = paged_kv.AttentionArgs(qkv.offset, qkv.width, *pages, *shape, out.offset, partials, isa is CpuIsa.AMX)
+        qkv.trace.add(paged_kv.store_kv, args, units_per_row=kv_heads)
+        qkv.trace.add(kernel, args, units_per_row=kv_heads * blocked_attention.SPLITS)
+        qkv.trace.add(blocked_attention.merge_splits, args, units=heads)
         return out
 
     return attend

@@ -8,22 +8,22 @@ from numpy.typing import NDArray
 
 from baton_common.settings import CpuIsa
 from model_engine.backends.batch import Batch
-from model_engine.backends.cpu.backend import attention_layer, packed_matrix
-from model_engine.backends.cpu.isa import has_dot_products, request_amx
+from model_engine.backends.cpu.backend import attention_layer
+from model_engine.backends.cpu.isa import request_amx, speeds_up, uses_bfloat16
 from model_engine.backends.cpu.matmul_calls import CpuLinear, KernelCallWeights
 from model_engine.backends.cpu.packed_file import PackedFileEntry
+from model_engine.backends.cpu.packing import packed_matrix
 from model_engine.backends.cpu.program import TracedLayerStack
 from model_engine.backends.cpu.stores import CpuPagedKvStore
 from model_engine.backends.cpu.thread_pool import KernelThreadPool
 from model_engine.backends.interface import Layer
 from model_engine.cache.state import LayerCacheSpec
 from model_engine.weights import WeightLoader, WeightPrecision, WeightSpec
-from model_engine.weights.quantization import BLOCK, GROUP, LONG_GROUP, KQuantBlocks, QuantizedGroups, quantize
+from model_engine.weights.quantization import BLOCK, KQuantBlocks, QuantizedGroups
 
 _ROWS = 3, 40  # small and large batches can take different instructions
 _HEADS, _HEAD_DIM, _PAGE_SIZE = 6, 32, 16
 _MATRIX = WeightSpec("check", (32, (_HEADS + 2) * _HEAD_DIM))
-_GROUPS = {WeightPrecision.INT8: LONG_GROUP, WeightPrecision.INT4: GROUP}
 _TOLERANCE = 0.05  # relative to the largest result; rounding errors reach a fifth of this
 
 
@@ -32,7 +32,9 @@ class _RandomWeights:
         return np.random.default_rng(0).normal(size=weight.shape).astype(np.float32)
 
     def read_groups(self, weight: WeightSpec, precision: WeightPrecision) -> QuantizedGroups:
-        return quantize(self.read(weight), precision.bits, _GROUPS[precision])
+        shape = weight.shape[0], weight.shape[1] // precision.group, precision.group
+        codes = np.random.default_rng(0).choice(np.array(precision.levels or range(-128, 128), np.int8), shape)
+        return QuantizedGroups(codes, np.ones(shape[:2], np.float16))
 
     def read_blocks(self, weight: WeightSpec) -> KQuantBlocks:
         codes = np.random.default_rng(0).integers(0, 16, (weight.shape[0], 1, BLOCK), np.uint8)
@@ -44,9 +46,9 @@ def check_isa(isa: CpuIsa, threads: KernelThreadPool) -> str | None:
     if isa is CpuIsa.AMX and not request_amx():
         return "the operating system does not allow it (Linux does from 5.16 on)"
     state, pair = LayerCacheSpec.attention("check", 1, _HEAD_DIM), (isa, CpuIsa.BASELINE)
-    precisions = [precision for precision in WeightPrecision if has_dot_products(isa, precision)]
+    precisions = [precision for precision in WeightPrecision if speeds_up(isa, precision)]
     layers = {f"{precision} matmul": [_matmul_layer(each, precision) for each in pair] for precision in precisions}
-    if has_dot_products(isa, WeightPrecision.BFLOAT16):
+    if uses_bfloat16(isa, WeightPrecision.BFLOAT16):
         layers["attention"] = [attention_layer(each, state, _HEADS, _PAGE_SIZE) for each in pair]
     for (name, both), rows in itertools.product(layers.items(), _ROWS):
         x = np.random.default_rng(1).normal(size=(rows, _MATRIX.shape[1])).astype(np.float32)
@@ -60,7 +62,7 @@ def check_isa(isa: CpuIsa, threads: KernelThreadPool) -> str | None:
 def _matmul_layer(isa: CpuIsa, precision: WeightPrecision) -> Layer:
     import ml_dtypes  # noqa: F401 (it adds bfloat16 to NumPy)
 
-    matrix, packed = packed_matrix(isa, ((_MATRIX,),), precision, _GROUPS.get(precision, BLOCK)), PackedFileEntry(0)
+    matrix, packed = packed_matrix(isa, ((_MATRIX,),), precision), PackedFileEntry(0)
     packed.array = matrix.pack(cast(WeightLoader, _RandomWeights()))
     matmul = CpuLinear({KernelCallWeights(matrix): packed}, None, isa)
     return lambda x, _: matmul(x)

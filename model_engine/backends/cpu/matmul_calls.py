@@ -3,24 +3,25 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
+
+import numpy as np
 
 from baton_common.settings import CpuIsa
-from model_engine.backends.cpu.isa import kernel_module
+from model_engine.backends.cpu.isa import ISAS, kernel_module
 from model_engine.backends.cpu.kernels import tiles
 from model_engine.backends.cpu.kernels.input_quantization import QuantizeArgs, quantize
 from model_engine.backends.cpu.kernels.matmul import MatmulArgs
 from model_engine.backends.cpu.kernels.workspace import scale_index
 from model_engine.backends.cpu.packed_file import PackedFileEntry
-from model_engine.backends.cpu.packing import PackedMatrix
+from model_engine.backends.cpu.packing import PackedMatrix, PackedPairMatrix, Stack
 from model_engine.backends.cpu.program import SymbolicTensor
 from model_engine.weights import WeightPrecision, WeightSpec
-from model_engine.weights.quantization import BLOCK, LONG_GROUP
+from model_engine.weights.quantization import BLOCK
 
 # For quantized inputs: how many features share an offset, and the factor that turns their codes' sum into it.
 _OFFSETS = {WeightPrecision.Q4_K: (32, -1), WeightPrecision.Q5_K: (32, -1), WeightPrecision.Q6_K: (16, -32)}
 _MAX_DEPTH = 2048
-_Stack: TypeAlias = tuple[WeightSpec, ...]
 
 
 class KernelCallWeights(NamedTuple):
@@ -32,7 +33,7 @@ class KernelCallWeights(NamedTuple):
 
 
 def split_matrix(
-    stacked: _Stack, precision_of: Callable[[WeightSpec], WeightPrecision], matrix_of: Callable[[_Stack], PackedMatrix]
+    stacked: Stack, precision_of: Callable[[WeightSpec], WeightPrecision], matrix_of: Callable[[Stack], PackedMatrix]
 ) -> Iterator[KernelCallWeights]:
     """Splits by precision if all are quantized, and by depth so that the cache holds many rows of input."""
     stacks, column = [stacked], 0
@@ -41,7 +42,7 @@ def split_matrix(
     for stack in stacks:
         whole = matrix_of(stack)
         # An LM head is wider than it is deep, and so stays whole, which lets a tied embedding use the same array.
-        count = -(-whole.depth // _MAX_DEPTH) if whole.for_dot_products and whole.depth > whole.width else 1
+        count = -(-whole.depth // _MAX_DEPTH) if type(whole) is not PackedMatrix and whole.depth > whole.width else 1
         features, size = range(whole.depth), -(-whole.depth // (count * BLOCK)) * BLOCK
         for at in features[::size]:
             yield KernelCallWeights(
@@ -77,8 +78,10 @@ class CpuLinear:
                 skipped=skipped // 2 if inputs is x else 0,
                 depth=matrix.padded_depth,
                 panels=packed.array,
-                encoding=getattr(tiles, matrix.precision.name),
-                group=matrix.group,
+                encoding=matrix.encoding,
+                group=matrix.precision.group,
+                levels=np.array(matrix.precision.levels, np.int8),
+                dot=ISAS[self.isa].dot,
                 parts=parts,
                 panel_bytes=panel_bytes,
                 out=out.offset,
@@ -96,9 +99,7 @@ class CpuLinear:
 
     @property
     def _takes_bfloat16(self) -> bool:
-        return all(
-            each.for_dot_products and each.precision is WeightPrecision.BFLOAT16 for each, *_ in self.submatrices
-        )
+        return all(type(each.matrix) is PackedPairMatrix for each in self.submatrices)
 
     def _input(self, x: SymbolicTensor | PendingSwiglu) -> SymbolicTensor:
         if isinstance(x, PendingSwiglu) and self._takes_bfloat16 and x.matmul._takes_bfloat16:
@@ -119,15 +120,12 @@ def _in_bfloat16(x: SymbolicTensor, isa: CpuIsa) -> SymbolicTensor:
 
 
 def _quantized(x: SymbolicTensor, skipped: int, matrix: PackedMatrix) -> SymbolicTensor:
-    """Quantizes `x` as the matrix's kernel reads it: to int16 for the portable integer tile, and otherwise to int8."""
-    if not matrix.precision.is_quantized:
+    """Quantizes `x` as the matrix's kernel reads it: to int16, to int8, or not at all."""
+    if matrix.encoding < tiles.INT16:
         return x
-    depth, (run, factor) = matrix.padded_depth, _OFFSETS.get(matrix.precision, (matrix.group, -128))
-    if matrix.precision.is_integer and not matrix.for_dot_products:
-        group, out = 0, x.trace.tensor(depth // 2 + 1)
-    else:
-        group, out = matrix.group, x.trace.tensor(scale_index(depth, matrix.groups, matrix.group // run))
-    rotates = matrix.precision.is_integer and matrix.group == LONG_GROUP
-    form = skipped, matrix.depth, depth, rotates, group, run, factor
+    depth, group = matrix.padded_depth, matrix.precision.group
+    run, factor = _OFFSETS.get(matrix.precision, (group, -128))
+    out = x.trace.tensor(scale_index(depth, -(-depth // group), group // run) if group else depth // 2 + 1)
+    form = skipped, matrix.depth, depth, matrix.precision.is_rotated, group, run, factor
     x.trace.add(quantize, QuantizeArgs(x.offset, x.width, *form, out.offset, out.width), units_per_row=1)
     return out

@@ -3,23 +3,28 @@
 A matrix is cut into panels of `PANEL` output columns. A panel of floats holds, for each input feature in turn, its
 weight in each of those columns, so a matmul reads it front to back. In bfloat16 the two halves of that row are
 interleaved, which lets a shift and a mask widen them. The other layouts are described by the kernels that read them:
-`kernels.tiles.integers`, `kernels.tiles.k_quants`, `kernels.x86.bfloat16` and `kernels.x86.int8`.
+`shorts`, `integers` and `k_quants` in `kernels.tiles`, and `kernels.x86.bfloat16`.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from baton_common.settings import CpuIsa
+from model_engine.backends.cpu.isa import ISAS
+from model_engine.backends.cpu.kernels import tiles
 from model_engine.backends.cpu.kernels.tiles.k_quants import block_dtype
+from model_engine.backends.cpu.kernels.tiles.shorts import to_shorts
 from model_engine.backends.cpu.target import PANEL
 from model_engine.cache.state import Indices
 from model_engine.weights import WeightLoader, WeightPrecision, WeightSpec
 from model_engine.weights.quantization import BLOCK, KQuantBlocks, QuantizedGroups
 
-_NIBBLE_SHIFTS = np.arange(0, 16, 4, dtype=np.int16)[:, None]
-_AMX_DEPTH = 64  # the most features that one AMX instruction multiplies
+Stack: TypeAlias = tuple[WeightSpec, ...]  # matrices whose outputs lie side by side
+
+_AMX_BYTES = 64  # of a row of activations, that one AMX instruction multiplies
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ class PackedVector:
 
 @dataclass(frozen=True)
 class PackedBiases:
-    stacked: tuple[WeightSpec, ...]
+    stacked: Stack
 
     @property
     def layout(self) -> np.dtype[Any]:
@@ -50,12 +55,14 @@ class PackedBiases:
 
 @dataclass(frozen=True)
 class PackedMatrix:
-    """A matrix as `[panels, parts, bytes]`. A part is a stack of weights, and only SwiGLU has two: gate and up."""
+    """A matrix of floats as `[panels, parts, bytes]`. Only SwiGLU has two parts: gate and up."""
 
-    parts: tuple[tuple[WeightSpec, ...], ...]
+    parts: tuple[Stack, ...]
     precision: WeightPrecision
-    group: int  # features that share a float16 scale, if they are quantized
-    for_dot_products: bool  # laid out for `kernels.x86`
+
+    @property
+    def encoding(self) -> int:
+        return int(getattr(tiles, self.precision.name))
 
     @property
     def width(self) -> int:
@@ -67,128 +74,172 @@ class PackedMatrix:
 
     @property
     def padded_depth(self) -> int:
-        if self.precision.is_quantized:
-            return self.depth + -self.depth % min(self.group, _AMX_DEPTH)
-        return self.depth + -self.depth % (_AMX_DEPTH // 2 if self.for_dot_products else 1)
-
-    @property
-    def groups(self) -> int:
-        return -(-self.depth // self.group) if self.precision.is_quantized else 0
+        return self.depth
 
     @property
     def layout(self) -> np.dtype[Any]:
-        panel_bytes = PANEL * (self.padded_depth * self.precision.bits // 8 + 2 * self.groups)
-        return np.dtype((np.uint8, (-(-self.width // PANEL), len(self.parts), panel_bytes)))
+        return np.dtype((np.uint8, (-(-self.width // PANEL), len(self.parts), self._panel_bytes)))
 
     def pack(self, source: WeightLoader) -> NDArray[Any]:
-        pack_part = self._pack_integers if self.precision.is_integer else self._pack_floats
-        return np.stack([pack_part(source, part) for part in self.parts], axis=1)
+        panels = np.empty(self.layout.shape, np.uint8)
+        for index, part in enumerate(self.parts):
+            self._pack_part(source, part, panels[:, index])
+        return panels
 
     def unpack_rows(self, panels: NDArray[np.uint8], rows: Indices) -> NDArray[np.float32]:
         """Rows of the original matrix, so that a tied embedding needs no copy of its own."""
-        panel, column = np.divmod(rows, PANEL)
-        if self.precision.is_integer:
-            return self._unpack_groups(panels[:, 0], panel, column).values(self.depth)
-        words = panels.view(self._word).reshape(len(panels), -1, PANEL, self._adjacent)
-        bits = words[panel, :, np.argsort(self._order)[column]].reshape(len(rows), -1)[:, : self.depth]
-        if self.precision is WeightPrecision.BFLOAT16:
-            return (bits.astype(np.uint32) << 16).view(np.float32)
-        return np.ascontiguousarray(bits.view(self.precision.value), np.float32)
+        return np.ascontiguousarray(self._unpack(panels[:, 0], *np.divmod(rows, PANEL))[:, : self.depth], np.float32)
 
     @property
-    def _word(self) -> np.dtype[Any]:
-        return np.dtype(f"uint{self.precision.bits}")
-
-    @property
-    def _adjacent(self) -> int:
-        """How many of a column's features lie side by side."""
-        return (2 if self.precision.is_integer else 1) * (2 if self.for_dot_products else 1)
+    def _panel_bytes(self) -> int:
+        return PANEL * self.padded_depth * self.precision.bits // 8
 
     @property
     def _order(self) -> Indices:
         """The order in which a panel's columns are stored in each of its rows."""
-        columns, is_interleaved = (
-            np.arange(PANEL),
-            self.precision is WeightPrecision.BFLOAT16 and not self.for_dot_products,
-        )
-        return columns.reshape(2, -1).T.flatten() if is_interleaved else columns
+        columns = np.arange(PANEL)
+        return columns.reshape(2, -1).T.flatten() if self.precision is WeightPrecision.BFLOAT16 else columns
 
-    def _pack_floats(self, source: WeightLoader, part: tuple[WeightSpec, ...]) -> NDArray[np.uint8]:
-        columns = _in_panels([source.read(weight).astype(self.precision.value).view(self._word) for weight in part])
-        if self.for_dot_products:
-            columns = np.pad(columns, ((0, 0), (0, 0), (0, self.padded_depth - self.depth))).view(np.uint32)
-        return _bytes(columns[:, self._order].transpose(0, 2, 1), leading=1)
+    def _pack_part(self, source: WeightLoader, part: Stack, panels: NDArray[np.uint8]) -> None:
+        word = f"uint{self.precision.bits}"
+        columns = _in_panels([source.read(weight).astype(self.precision.value).view(word) for weight in part])
+        _rows_in(panels, word)[:] = columns[:, self._order].transpose(0, 2, 1)
 
-    def _pack_integers(self, source: WeightLoader, part: tuple[WeightSpec, ...]) -> NDArray[np.uint8]:
+    def _unpack(self, panels: NDArray[np.uint8], panel: Indices, column: Indices) -> NDArray[Any]:
+        bits = _rows_in(panels, f"uint{self.precision.bits}")[panel, :, np.argsort(self._order)[column]]
+        return _from_bfloat16(bits) if self.precision is WeightPrecision.BFLOAT16 else bits.view(self.precision.value)
+
+
+class PackedPairMatrix(PackedMatrix):
+    """Bfloat16, for the instructions that multiply pairs of it."""
+
+    @property
+    def padded_depth(self) -> int:
+        return self.depth + -self.depth % (_AMX_BYTES // 2)
+
+    def _pack_part(self, source: WeightLoader, part: Stack, panels: NDArray[np.uint8]) -> None:
+        self._pack_pairs([source.read(weight).astype(self.precision.value).view(np.uint16) for weight in part], panels)
+
+    def _pack_pairs(self, stack: list[NDArray[Any]], panels: NDArray[np.uint8]) -> None:
+        columns = np.pad(_in_panels(stack), ((0, 0), (0, 0), (0, self.padded_depth - self.depth)))
+        _rows_in(panels, "uint32")[:] = columns.view(np.uint32).transpose(0, 2, 1)
+
+    def _unpack(self, panels: NDArray[np.uint8], panel: Indices, column: Indices) -> NDArray[Any]:
+        return _from_bfloat16(_rows_in(panels, "uint32")[panel, :, column].view(np.uint16))
+
+
+class PackedShortMatrix(PackedPairMatrix):
+    """Bfloat16, as pairs of 16-bit integers."""
+
+    @property
+    def encoding(self) -> int:
+        return tiles.INT16
+
+    @property
+    def _panel_bytes(self) -> int:
+        return 4 * PANEL + super()._panel_bytes
+
+    def _pack_part(self, source: WeightLoader, part: Stack, panels: NDArray[np.uint8]) -> None:
+        codes, scales = zip(*(to_shorts(source.read(weight)) for weight in part), strict=True)
+        _rows_in(panels, "float32")[:, 0] = _in_panels(list(scales))
+        self._pack_pairs(list(codes), panels[:, 4 * PANEL :])
+
+    def _unpack(self, panels: NDArray[np.uint8], panel: Indices, column: Indices) -> NDArray[Any]:
+        words = _rows_in(panels, "float32")[panel, :, column]
+        values: NDArray[Any] = words.view(np.int16)[:, 2:] * words[:, :1]
+        return values
+
+
+class PackedGroupMatrix(PackedMatrix):
+    """Integers, in groups that share a scale."""
+
+    @property
+    def encoding(self) -> int:
+        return int(getattr(tiles, f"INT{self.precision.bits}"))
+
+    @property
+    def padded_depth(self) -> int:
+        return self.depth + -self.depth % min(self.precision.group, _AMX_BYTES)
+
+    @property
+    def _panel_bytes(self) -> int:
+        return 2 * PANEL * -(-self.depth // self.precision.group) + super()._panel_bytes
+
+    def _pack_part(self, source: WeightLoader, part: Stack, panels: NDArray[np.uint8]) -> None:
         stack = [source.read_groups(weight, self.precision) for weight in part]
         scales = _in_panels([groups.scales for groups in stack]).transpose(0, 2, 1)  # [panels, groups, PANEL]
-        runs = _in_panels([groups.codes for groups in stack]).view(f"uint{8 * self._adjacent}")
-        codes = _bytes(runs.transpose(0, 2, 3, 1), leading=2)
-        if self.precision is WeightPrecision.INT4 and self.for_dot_products:
-            rows = codes.reshape(*codes.shape[:2], -1, 2, 4 * PANEL)
-            codes = _bytes(rows[..., 0, :] & 15 | rows[..., 1, :] << 4, leading=2)
-        elif self.precision is WeightPrecision.INT4:
-            nibbles = codes.reshape(*codes.shape[:2], -1, 4, PANEL).astype(np.int16) & 15
-            codes = _bytes(np.bitwise_or.reduce(nibbles << _NIBBLE_SHIFTS, axis=3), leading=2)
-        whole_groups = _bytes(np.concatenate([_bytes(scales, leading=2), codes], axis=2), leading=1)
-        return whole_groups[:, : self.layout.shape[-1]]
+        codes = _in_panels([groups.codes for groups in stack]).view(np.uint8)
+        if levels := self.precision.levels:
+            indices = np.zeros(256, np.uint8)
+            indices[list(levels)] = range(len(levels))
+            codes = indices[codes]
+        rows = _code_rows(codes, self.precision.bits)
+        panels[:] = _bytes(np.concatenate([_bytes(scales, 2), _bytes(rows, 2)], axis=2), 1)[:, : panels.shape[1]]
 
-    def _unpack_groups(self, panels: NDArray[np.uint8], panel: Indices, column: Indices) -> QuantizedGroups:
-        """Gathers only those columns' bytes. Reads past a short last group are clamped, and their values unused."""
-        group, feature = np.ogrid[: self.groups, : self.group]
-        run, within = np.divmod(feature, self._adjacent)
-        panel, column = panel[:, None, None], column[:, None, None]
-        start = group * PANEL * (2 + self.group * self.precision.bits // 8)
-        code, nibble = (run * PANEL + column) * self._adjacent + within, 0  # its index if each code had a byte
-        if self.precision is WeightPrecision.INT4 and self.for_dot_products:
-            code, nibble = code // (8 * PANEL) * 4 * PANEL + code % (4 * PANEL), code // (4 * PANEL) % 2
-        elif self.precision is WeightPrecision.INT4:
-            nibble = code // PANEL % 2
-            code = code // (4 * PANEL) * 2 * PANEL + code % PANEL * 2 + code // (2 * PANEL) % 2
-        codes = panels[panel, np.minimum(start + 2 * PANEL + code, panels.shape[1] - 1)].view(np.int8)
-        if self.precision is WeightPrecision.INT4:
-            codes = (codes << (4 - 4 * nibble)).astype(np.int8) >> 4
-        return QuantizedGroups(codes, panels.view(np.float16)[panel, start // 2 + column][..., 0])
+    def _unpack(self, panels: NDArray[np.uint8], panel: Indices, column: Indices) -> NDArray[Any]:
+        """Gathers only those columns' words. Reads past a short last group are clamped, and their values unused."""
+        bits, size = self.precision.bits, self.precision.group
+        group, run, row = np.ogrid[: -(-self.depth // size), : size // 32, :bits]
+        panel, column, words = panel[:, None, None, None], column[:, None, None, None], panels.view(np.uint32)
+        start = group * PANEL * (16 + size * bits) // 32
+        at = np.minimum(start + PANEL // 2 + (run * bits + row) * PANEL + column, words.shape[1] - 1)
+        stored = _codes_in(words[panel, at], bits)
+        codes = np.array(self.precision.levels, np.int8)[stored] if self.precision.levels else stored.view(np.int8)
+        return QuantizedGroups(codes, panels.view(np.float16)[panel, 2 * start + column][..., 0, 0]).values(self.depth)
 
 
-@dataclass(frozen=True)
 class PackedKQuantMatrix(PackedMatrix):
     @property
-    def layout(self) -> np.dtype[Any]:
-        return np.dtype((np.uint8, (-(-self.width // PANEL), len(self.parts), self.groups * self._block.itemsize)))
+    def _panel_bytes(self) -> int:
+        return self.depth // BLOCK * block_dtype(self.precision.bits).itemsize
 
-    def pack(self, source: WeightLoader) -> NDArray[Any]:
-        panels = np.empty((*self.layout.shape[:2], self.groups), self._block)
-        for index, part in enumerate(self.parts):
-            self._pack_part(source, part, panels[:, index])
-        return panels.view(np.uint8)
+    def _pack_part(self, source: WeightLoader, part: Stack, panels: NDArray[np.uint8]) -> None:
+        stack, packed = [source.read_blocks(weight) for weight in part], panels.view(block_dtype(self.precision.bits))
+        packed["steps"] = _in_panels([blocks.steps for blocks in stack]).transpose(0, 2, 3, 1)
+        packed["scales"] = _in_panels([blocks.scales for blocks in stack]).transpose(0, 2, 3, 1)
+        packed["codes"] = _code_rows(_in_panels([blocks.codes for blocks in stack]), self.precision.bits)
 
-    def unpack_rows(self, panels: NDArray[np.uint8], rows: Indices) -> NDArray[np.float32]:
-        (panel, column), blocks = np.divmod(rows, PANEL), panels[:, 0].view(self._block)
-        stored, high = blocks["codes"][panel, :, :, :, column], self.precision.bits - 4  # [rows, blocks, 8, bits, 4]
-        quads = np.arange(8)
-        codes = stored[..., quads // 2, :] >> (quads % 2 * 4)[:, None] & 15
+    def _unpack(self, panels: NDArray[np.uint8], panel: Indices, column: Indices) -> NDArray[Any]:
+        blocks = panels.view(block_dtype(self.precision.bits))
+        codes, scales, steps = (blocks[name][panel, ..., column] for name in ("codes", "scales", "steps"))
+        return KQuantBlocks(_codes_in(codes, self.precision.bits), scales, steps).values()
+
+
+def packed_matrix(isa: CpuIsa, parts: tuple[Stack, ...], precision: WeightPrecision) -> PackedMatrix:
+    if precision.is_quantized:
+        return (PackedKQuantMatrix if precision.is_k_quant else PackedGroupMatrix)(parts, precision)
+    kinds = {"bfloat16": PackedPairMatrix, "int16": PackedShortMatrix, "float32": PackedMatrix}
+    return kinds[ISAS[isa].bfloat16_as if precision is WeightPrecision.BFLOAT16 else "float32"](parts, precision)
+
+
+def _code_rows(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint32]:
+    """Packs `[panels, PANEL, groups, codes]` into `[panels, groups, runs of 32 codes, bits, PANEL]`."""
+    quads = codes.view(np.uint32).reshape(*codes.shape[:3], -1, 8).transpose(0, 2, 3, 4, 1)
+    if bits == 8:
+        return quads
+    rows, high = np.zeros((*quads.shape[:3], bits, PANEL), np.uint32), bits - 4
+    for quad in range(8):
+        rows[..., quad // 2, :] |= (quads[..., quad, :] & 0x0F0F0F0F) << quad % 2 * 4
         if high:
-            codes |= (stored[..., 4 + quads * high // 8, :] >> (quads * high % 8)[:, None] & (1 << high) - 1) << 4
-        steps, scales = (blocks[name][panel, :, :, column] for name in ("steps", "scales"))
-        return KQuantBlocks(codes.reshape(len(rows), -1, BLOCK), scales, steps).values()
+            rows[..., 4 + quad * high // 8, :] |= (quads[..., quad, :] & 0x30303030) >> 4 << quad * high % 8
+    return rows
 
-    @property
-    def _block(self) -> np.dtype[Any]:
-        return block_dtype(self.precision.bits)
 
-    def _pack_part(self, source: WeightLoader, part: tuple[WeightSpec, ...], panels: NDArray[Any]) -> None:
-        stack = [source.read_blocks(weight) for weight in part]
-        panels["steps"] = _in_panels([blocks.steps for blocks in stack]).transpose(0, 2, 3, 1)
-        panels["scales"] = _in_panels([blocks.scales for blocks in stack]).transpose(0, 2, 3, 1)
-        quads = _in_panels([blocks.codes for blocks in stack]).view(np.uint32)
-        quads = quads.reshape(*quads.shape[:3], 8, 8).transpose(0, 2, 3, 4, 1)  # [panels, blocks, runs, quads, PANEL]
-        rows, high = panels["codes"].view(np.uint32)[..., 0], self.precision.bits - 4
-        rows[:] = 0
-        for quad in range(8):
-            rows[..., quad // 2, :] |= (quads[..., quad, :] & 0x0F0F0F0F) << quad % 2 * 4
-            if high:
-                rows[..., 4 + quad * high // 8, :] |= (quads[..., quad, :] & 0x30303030) >> 4 << quad * high % 8
+def _codes_in(words: NDArray[np.uint32], bits: int) -> NDArray[np.uint8]:
+    """Undoes `_code_rows` for some columns: `[columns, groups, runs, bits]` becomes `[columns, groups, codes]`."""
+    quads, high = np.arange(8, dtype=np.uint32), bits - 4
+    codes = words if bits == 8 else words[..., quads // 2] >> quads % 2 * 4 & 0x0F0F0F0F
+    if 4 < bits < 8:
+        codes |= (words[..., 4 + quads * high // 8] >> quads * high % 8 & 0x01010101 * ((1 << high) - 1)) << 4
+    return _bytes(codes, 2)
+
+
+def _rows_in(panels: NDArray[np.uint8], word: str) -> NDArray[Any]:
+    return panels.view(word).reshape(len(panels), -1, PANEL)
+
+
+def _from_bfloat16(bits: NDArray[np.uint16]) -> NDArray[np.float32]:
+    return (bits.astype(np.uint32) << 16).view(np.float32)
 
 
 def _in_panels(stack: list[NDArray[Any]]) -> NDArray[Any]:

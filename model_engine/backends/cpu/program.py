@@ -8,6 +8,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,6 +61,7 @@ class KernelCallRecorder:
         self.callbacks: list[tuple[int, Map, _SymbolicTensorLocation]] = []  # each runs before the call with that index
         self.floats_per_row = 0
         self._free: defaultdict[int, list[int]] = defaultdict(list)
+        self.scratch = cache(partial(aligned_zeros, dtype=np.float32))  # layers share the floats of one size
 
     def tensor(self, width: int) -> SymbolicTensor:
         if not (free := self._free[width]):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from model_engine.backends.cpu.kernels.page_copy import LINE_BYTES, read_pages, write_pages
 from model_engine.backends.cpu.target import PANEL
@@ -13,24 +13,23 @@ from model_engine.cache.state import Indices, LayerCacheSpec, PageCopier
 
 
 class CpuPagedKvStore:
-    """Keys and values in float16. Each page of each head is laid out as the right-hand side of a matmul."""
+    """Each page of each head is laid out as the right-hand side of a matmul, as `kernels.paged_kv` describes."""
 
     def __init__(self, spec: LayerCacheSpec, pages: int, page_size: int) -> None:
         _, heads, head_dim = spec.shape
         self._page_size = page_size
         size = pages * heads * head_dim * page_size
-        self.keys = aligned_zeros(size, np.uint16).reshape(pages, heads, head_dim, page_size)
-        self.values = aligned_zeros(size, np.uint16).reshape(pages, heads, page_size, head_dim)
+        self.keys = aligned_zeros(size, spec.dtype).reshape(pages, heads, head_dim, page_size)
+        self.values = aligned_zeros(size, spec.dtype).reshape(pages, heads, page_size, head_dim)
 
     def read(self, cells: Indices) -> NDArray[Any]:
         pages, offsets = np.divmod(cells, self._page_size)
-        return np.stack([self.keys[pages, :, :, offsets], self.values[pages, :, offsets]], axis=1).view(np.float16)
+        return np.stack([self.keys[pages, :, :, offsets], self.values[pages, :, offsets]], axis=1)
 
     def write(self, cells: Indices, values: NDArray[Any]) -> None:
         pages, offsets = np.divmod(cells, self._page_size)
-        bits = values.view(np.uint16)
-        self.keys[pages, :, :, offsets] = bits[:, 0]
-        self.values[pages, :, offsets] = bits[:, 1]
+        self.keys[pages, :, :, offsets] = values[:, 0]
+        self.values[pages, :, offsets] = values[:, 1]
 
     def copy(self, sources: Indices, targets: Indices) -> None:
         self.write(targets, self.read(sources))
@@ -47,7 +46,8 @@ class CpuPagedKvStore:
 
     @classmethod
     def page_copier(cls, parts: Sequence[tuple[Self, slice]]) -> PageCopier | None:
-        return _PageCopier([array[:, heads] for store, heads in parts for array in (store.keys, store.values)])
+        views = [array[:, heads] for store, heads in parts for array in (store.keys, store.values)]
+        return None if any(view.strides[1] % LINE_BYTES for view in views) else _PageCopier(views)
 
 
 class _PageCopier:
@@ -88,7 +88,7 @@ class RecurrentStateStore:
             self.array[target] = self.array[source]
 
 
-def aligned_zeros(size: int, dtype: type[np.generic]) -> NDArray[Any]:
+def aligned_zeros(size: int, dtype: DTypeLike) -> NDArray[Any]:
     """An array that begins at a cache line, with a panel to spare after it, since a tile reads whole panels."""
     memory = np.zeros(size + PANEL + LINE_BYTES, dtype)
     start = -memory.ctypes.data % LINE_BYTES // memory.itemsize

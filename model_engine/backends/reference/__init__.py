@@ -61,13 +61,13 @@ class TorchLayerCacheStore:
     def read_tiles(self, cells: Indices, heads: slice, keys: NDArray[Any], values: NDArray[Any]) -> None:
         with self._device_lock:
             both = self.tensor[:, :, heads][torch.from_numpy(cells)]  # [tiles, positions, 2, heads, head_dim]
-            torch.from_numpy(keys.view(np.float16)).copy_(both[:, :, 0].permute(0, 2, 3, 1))
-            torch.from_numpy(values.view(np.float16)).copy_(both[:, :, 1].permute(0, 2, 1, 3))
+            torch.from_numpy(keys).copy_(both[:, :, 0].permute(0, 2, 3, 1))
+            torch.from_numpy(values).copy_(both[:, :, 1].permute(0, 2, 1, 3))
 
     def write_tiles(self, cells: Indices, heads: slice, keys: NDArray[Any], values: NDArray[Any]) -> None:
         with self._device_lock:
-            for index, (bits, order) in enumerate([(keys, (0, 3, 1, 2)), (values, (0, 2, 1, 3))]):
-                moved = torch.tensor(bits.view(np.float16), device=self.tensor.device)
+            for index, (tiles, order) in enumerate([(keys, (0, 3, 1, 2)), (values, (0, 2, 1, 3))]):
+                moved = torch.tensor(tiles, device=self.tensor.device)
                 self.tensor[:, index, heads][torch.from_numpy(cells)] = moved.permute(order)
 
     @classmethod

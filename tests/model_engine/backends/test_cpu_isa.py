@@ -16,14 +16,16 @@ from baton_common.settings import CpuIsa, Dtype, ModelSettings, NodeSettings, Qu
 from model_engine.backends import create_backend
 from model_engine.backends.batch import Batch
 from model_engine.backends.cpu import isa as isa_module
+from model_engine.backends.cpu.target import HOST_DOTS, PLAIN
 from model_engine.cache.state import LayerCacheSpec
 from model_engine.weights import WeightLoader, WeightPrecision, WeightSpec
 from model_engine.weights.quantization import quantize
 from tests.support.engines import Probe, each_isa
-from tests.support.gguf_files import K_QUANTS, load_random_model, save_gguf
+from tests.support.gguf_files import GROUPS_OF_32, K_QUANTS, load_random_model, save_gguf
 from tests.support.models import random_prompt
 
 BFLOAT16_ISAS = CpuIsa.AMX, CpuIsa.AVX512_BF16
+INT16_ISAS = CpuIsa.AVX512_VNNI, CpuIsa.AVX_VNNI, CpuIsa.AVX2
 # Widths and depths: ragged, with a short last group, in several slices, and in several submatrices.
 SHAPES = (5, 3), (70, 190), (33, 1090), (40, 4500)
 ROWS = 1, 6, 7, 17, 32, 49, 300
@@ -54,12 +56,10 @@ def as_multiplied(x, matrix, isa, quantization):
     """Returns both sides, rounded as the docs say, and the dequantized matrix."""
     if quantization is Quantization.NONE:
         return bfloat16(x) if isa in BFLOAT16_ISAS else x, matrix, matrix
-    (bits, group), depth = (8, 256) if quantization is Quantization.INT8 else (4, 32), x.shape[1]
-    rotation = reduce(np.kron, [[[1, 1], [1, -1]]] * 6) / 8 if bits == 8 else np.eye(32)
+    depth, rotation = x.shape[1], reduce(np.kron, [[[1, 1], [1, -1]]] * 6) / 8
     runs = np.pad(x, ((0, 0), (0, -depth % len(rotation)))).reshape(len(x), -1, len(rotation))
-    x = (runs @ rotation).astype(np.float32).reshape(len(x), -1)
-    x = in_integers(x, x.shape[1], 32767) if isa is CpuIsa.BASELINE else in_integers(x, group, 127)
-    groups = quantize(matrix, bits, group)
+    x = in_integers((runs @ rotation).astype(np.float32).reshape(len(x), -1), 256, 127)
+    groups = quantize(matrix, 8 if quantization is Quantization.INT8 else 4)
     return (
         x,
         (groups.codes * groups.scales[..., None].astype(float)).reshape(len(matrix), -1)[:, : x.shape[1]],
@@ -87,13 +87,31 @@ def test_a_matmul_is_that_of_the_rounded_numbers(isa, quantization, tiny_model, 
     for weight, linear, embedding in layers:
         x = (random.normal(size=(max(ROWS), weight.shape[1])) * 4096).round().astype(np.float32) / 4096  # exact sums
         left, right, matrix = as_multiplied(x, tensors[weight.name], isa, quantization)
-        np.testing.assert_allclose(matmul(backend, linear, x), left @ right.T + tensors[weight.bias.name], atol=2e-3)
-        np.testing.assert_array_equal(embedding(np.arange(len(matrix))), matrix)
+        result, expected = matmul(backend, linear, x), left @ right.T + tensors[weight.bias.name]
+        if quantization is Quantization.NONE and isa in INT16_ISAS:
+            rounding = np.abs(bfloat16(x) @ right.T - x @ right.T)
+            assert np.abs(result - expected).mean() < rounding.mean() / 2
+            assert np.abs(result - expected).max() < rounding.max() / 2
+            np.testing.assert_allclose(embedding(np.arange(len(matrix))), matrix, atol=2**-9)
+        else:
+            np.testing.assert_allclose(result, expected, atol=2e-3)
+            np.testing.assert_array_equal(embedding(np.arange(len(matrix))), matrix)
 
 
-@pytest.mark.parametrize("kind", K_QUANTS, ids=lambda kind: kind.name)
 @each_isa
-def test_a_matmul_with_a_k_quant_is_that_of_the_files_numbers(isa, kind, tmp_path, cache_dir):
+def test_no_sum_overflows_where_a_row_points_the_way_of_a_column(isa, tiny_model, tmp_path, cache_dir):
+    lengths = np.linspace(1, 2, 64)[:, None]  # one of them leaves a column's scale no slack
+    matrix = bfloat16(np.vstack([lengths * np.ones(2000), lengths * np.eye(2000)[:64], 1e-25 * np.ones(2000)]))
+    backend = backend_with({"w": np.tile(matrix, (16, 1))}, isa, tiny_model, tmp_path, cache_dir)
+    linear = backend.linear(WeightSpec("w", (16 * len(matrix), 2000)))
+    backend.load_weights()
+    x = np.vstack([matrix[:-1], -1e10 * matrix[:-1]]).astype(np.float32)
+    np.testing.assert_allclose(matmul(backend, linear, x)[:, : len(matrix)], x @ matrix.T, rtol=0.01)
+
+
+@pytest.mark.parametrize("kind", K_QUANTS + GROUPS_OF_32, ids=lambda kind: kind.name)
+@each_isa
+def test_a_matmul_with_a_type_of_gguf_is_that_of_the_files_numbers(isa, kind, tmp_path, cache_dir):
     sizes = {"hidden_size": 256, "intermediate_size": 2304, "head_dim": 64, "num_hidden_layers": 1}
     model = load_random_model(tmp_path / "original", **sizes)
     file = save_gguf(model, tmp_path / "model.gguf", lambda name: kind)
@@ -108,7 +126,8 @@ def test_a_matmul_with_a_k_quant_is_that_of_the_files_numbers(isa, kind, tmp_pat
     backend.load_weights()
     for matrix, linear, embedding in layers:
         x = np.random.default_rng(0).normal(size=(max(ROWS), matrix.shape[1])).astype(np.float32)
-        np.testing.assert_allclose(matmul(backend, linear, x), in_integers(x, 256, 127) @ matrix.T, atol=1e-4)
+        expected = in_integers(x, 256 if kind in K_QUANTS else 32, 127) @ matrix.T
+        np.testing.assert_allclose(matmul(backend, linear, x), expected, atol=1e-4)
         np.testing.assert_array_equal(embedding(np.arange(len(matrix))), matrix)
 
 
@@ -124,39 +143,68 @@ def test_a_row_that_is_not_finite_shows_it_and_harms_no_other(isa, flaw, quantiz
     assert np.isfinite(matmul(backend, linear, x)).sum(axis=1).tolist() == [40, 0] + [40] * 48
 
 
+@pytest.mark.parametrize("dtype", ["float16", "int8"])
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim", "page_size", "window"),
-    [(3, 1, 64, 32, None), (2, 2, 9, 7, None), (4, 2, 80, 1, 300), (5, 1, 128, 48, 20)],
+    ("heads", "kv_heads", "head_dim", "page_size", "window", "tokens"),
+    [
+        (3, 1, 64, 32, None, 1100),
+        (2, 2, 9, 7, None, 600),
+        (4, 2, 80, 1, 300, 900),
+        (5, 1, 128, 48, 20, 600),
+        (1, 1, 20, 32, None, 9300),  # a split has a second span
+    ],
 )
 @each_isa
 def test_attention_is_that_of_the_rounded_numbers(
-    isa, heads, kv_heads, head_dim, page_size, window, tiny_model, tmp_path, cache_dir
+    isa, heads, kv_heads, head_dim, page_size, window, tokens, dtype, tiny_model, tmp_path, cache_dir
 ):
     backend = backend_with({"w": np.ones(1)}, isa, tiny_model, tmp_path, cache_dir, page_size=page_size)
-    state, random, tokens = LayerCacheSpec.attention("kv", kv_heads, head_dim), np.random.default_rng(0), 600
+    state, random = LayerCacheSpec.attention("kv", kv_heads, head_dim, dtype=dtype), np.random.default_rng(0)
     positions, pages = np.arange(tokens), random.permutation(tokens // page_size + 1)
     stores = {state: backend.store(state, len(pages))}
     cells = pages[positions // page_size] * page_size + positions % page_size
     qkv = bfloat16(random.normal(size=(tokens, heads + 2 * kv_heads, head_dim))).astype(np.float16).astype(np.float32)
-    qkv[[270, 540], heads : heads + kv_heads] *= 16  # later scores that dwarf all before them
+    qkv[[270, 540], heads : heads + kv_heads] *= 4  # later scores that dwarf all before them
 
-    def attend(step):
-        stores[state].write(np.arange(len(pages) * page_size), np.full((1, *state.shape), np.nan, np.float16))
+    def attend(step, first=0):
+        if not first:  # bytes of all ones are NaN, as a float16 and as a scale
+            leftovers = np.full(state.size_bytes, -1, np.int8).view(dtype).reshape(1, *state.shape)
+            stores[state].write(np.arange(len(pages) * page_size), leftovers)
         stack, results = backend.layer_stack([backend.attention(state, heads, window)]), []
-        for rows in np.split(positions, positions[step::step]):
+        for rows in np.split(positions[first:], range(step, tokens - first, step)):
             batch = Batch(rows, rows, cells[rows], rows * 0, np.array([0, len(rows)]), pages[None], rows[:1], stores)
             results.append(stack(qkv[rows].reshape(len(rows), -1), batch, lambda: None).copy())
         return np.vstack(results)
 
     queries, keys, values = np.split(qkv.astype(np.float64), [heads, heads + kv_heads], axis=1)
+    if dtype == "int8":
+        queries, keys, values = rotated(queries), in_int8(rotated(keys)), in_int8(values)
     keys, values = (each.repeat(heads // kv_heads, axis=1) for each in (keys, values))
-    scores, distances = np.einsum("qhd,khd->hqk", queries, keys) / head_dim**0.5, positions[:, None] - positions
+    asked = positions[:: 1 + tokens // 700]
+    scores, distances = np.einsum("qhd,khd->hqk", queries[asked], keys) / head_dim**0.5, asked[:, None] - positions
     scores[:, (distances < 0) | (distances >= (window or tokens))] = -np.inf
     weights = np.exp(scores - scores.max(axis=2, keepdims=True))
-    expected = np.einsum("hqk,khd->qhd", weights / weights.sum(axis=2, keepdims=True), values).reshape(tokens, -1)
-    whole = attend(tokens)
-    np.testing.assert_allclose(whole, expected, atol=0.01 if isa in BFLOAT16_ISAS else 1e-4)
-    assert whole.tobytes() == attend(1).tobytes() == attend(37).tobytes()
+    expected = np.einsum("hqk,khd->qhd", weights / weights.sum(axis=2, keepdims=True), values).reshape(len(asked), -1)
+    whole, tail = attend(tokens), max(0, tokens - 1200)
+    errors = np.abs(whole[asked] - expected)  # in int8, a code may round the other way
+    assert np.quantile(errors, 0.9) < (0.004 if isa in BFLOAT16_ISAS else 1e-4)
+    assert errors.max() < (0.06 if isa in BFLOAT16_ISAS or dtype == "int8" else 1e-4)
+    assert whole.tobytes() == attend(37).tobytes()
+    assert whole[tail:].tobytes() == attend(1, tail).tobytes() == attend(7, tail).tobytes()
+
+
+def rotated(heads):
+    whole = heads.shape[2] // 16 * 16
+    rotation = np.eye(heads.shape[2])
+    rotation[:whole, :whole] = reduce(np.kron, [np.eye(whole // 16), *[[[1, 1], [1, -1]]] * 4]) / 4
+    return heads @ rotation
+
+
+def in_int8(heads):
+    """Each head has one scale, rounded up to bfloat16's eight digits."""
+    fractions, exponents = np.frexp(np.abs(heads).max(axis=2, keepdims=True) / 127)
+    scales = np.ldexp(np.ceil(fractions * 256) / 256, exponents)
+    return np.rint(heads.astype(np.float32) * (1 / scales).astype(np.float32)) * scales
 
 
 @pytest.mark.parametrize("name", ["mistral", "qwen2", "qwen3", "qwen3.5", "gpt2"])
@@ -193,7 +241,8 @@ def test_a_file_in_float16_takes_the_baseline_though_its_norms_are_of_another_ty
 
 def test_bfloat16_dot_products_are_the_default_only_on_amd(monkeypatch):
     monkeypatch.setattr(isa_module, "INSTRUCTION_SET", "avx512")
-    for own, expected in ((set(), ["baseline", "avx512-vnni"]), ({"sse4a"}, ["avx512-bf16"] * 2)):
+    monkeypatch.setitem(isa_module.ISAS, CpuIsa.BASELINE, isa_module.IsaTraits("avx512", set(), 0, "float32"))
+    for own, expected in ((set(), ["avx512-vnni"] * 2), ({"sse4a"}, ["avx512-bf16"] * 2)):
         monkeypatch.setattr(isa_module, "FEATURES", {"avx512vnni", "avx512bf16"} | own)
         assert [
             isa_module.candidates(CpuIsa.AUTO, {each})[0] for each in (WeightPrecision.BFLOAT16, WeightPrecision.INT8)
@@ -202,7 +251,7 @@ def test_bfloat16_dot_products_are_the_default_only_on_amd(monkeypatch):
 
 def test_an_isa_that_the_cpu_lacks_is_refused(tiny_model, cache_dir, monkeypatch):
     monkeypatch.setattr(isa_module, "FEATURES", set())
-    with pytest.raises(SetupError, match="This CPU cannot run --cpu-isa amx; it has baseline"):
+    with pytest.raises(SetupError, match=r"This CPU cannot run --cpu-isa amx; it has (avx2, )?baseline"):
         Probe(tiny_model, cache_dir, cpu_isa=CpuIsa.AMX)
     assert "amx" not in Probe(tiny_model, cache_dir, cpu_isa=CpuIsa.AUTO).engine.numerics
 
@@ -211,18 +260,19 @@ def test_an_isa_that_the_cpu_lacks_is_refused(tiny_model, cache_dir, monkeypatch
 def test_without_permission_to_use_amx_a_node_falls_back_and_says_so(tiny_model, cache_dir, monkeypatch, caplog):
     assert Probe(tiny_model, cache_dir, cpu_isa=CpuIsa.AUTO).engine.numerics.startswith("cpu/amx/")
     monkeypatch.setattr(isa_module, "_XFEATURE_XTILEDATA", 63)  # which Linux refuses
-    assert Probe(tiny_model, cache_dir, cpu_isa=CpuIsa.AUTO).engine.numerics.startswith("cpu/avx512/")
+    assert Probe(tiny_model, cache_dir, cpu_isa=CpuIsa.AUTO).engine.numerics.startswith("cpu/avx512-int16/")
     assert "not using this CPU's amx, since the operating system does not allow it" in caplog.text
     with pytest.raises(SetupError, match="Cannot use --cpu-isa amx: the operating system"):
         Probe(tiny_model, cache_dir, cpu_isa=CpuIsa.AMX)
 
 
-@pytest.mark.skipif(len(isa_module.host_isas()) == 1, reason="this CPU has only the baseline")
+@pytest.mark.skipif(len(HOST_DOTS) == 1, reason="this CPU has no dot-product instructions")
 def test_an_isa_that_computes_wrongly_is_not_used(tiny_model, cache_dir, monkeypatch, caplog):
     settings = {"quantization": Quantization.INT8}
-    baseline = Probe(tiny_model, cache_dir, **settings).engine.numerics
-    monkeypatch.setattr(
-        "model_engine.backends.cpu.packing.PackedMatrix._adjacent", 2
-    )  # the baseline's layout for them all
-    assert Probe(tiny_model, cache_dir, cpu_isa=CpuIsa.AUTO, **settings).engine.numerics == baseline
-    assert "its int8 matmul gives wrong results; trying the slower baseline" in caplog.text
+    ((_, expected),) = Probe(tiny_model, cache_dir, **settings).generate([b"abc"], 2)
+    for isa, traits in isa_module.ISAS.items():
+        if traits.dot != PLAIN:  # as if its instruction computed nothing
+            monkeypatch.setitem(isa_module.ISAS, isa, traits._replace(dot=99))
+    ((_, logits),) = Probe(tiny_model, cache_dir, cpu_isa=CpuIsa.AUTO, **settings).generate([b"abc"], 2)
+    assert logits.tobytes() == expected.tobytes()
+    assert "matmul gives wrong results; trying the slower baseline" in caplog.text

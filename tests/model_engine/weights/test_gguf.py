@@ -7,8 +7,8 @@ from baton_common.errors import SetupError
 from baton_common.settings import CpuIsa, Dtype, KernelBackendName, ModelSettings, Quantization
 from model_engine.weights.quantization import quantize
 from tests.support.deployment import Deployment
-from tests.support.engines import Probe, assert_follows
-from tests.support.gguf_files import Type, load_random_model, save_gguf
+from tests.support.engines import INT8_TOLERANCE, Probe, assert_follows
+from tests.support.gguf_files import GROUPS_OF_32, Type, load_random_model, save_gguf
 from tests.support.models import BOS, EOS
 
 
@@ -27,9 +27,10 @@ def file(tmp_path):
     [
         (Type.F32, "float32"),
         (Type.BF16, "bfloat16"),
-        (Type.Q8_0, "int8"),
-        (Type.Q4_0, "int4"),
-        (Type.Q5_0, "int8"),
+        (Type.Q8_0, "q8_0"),
+        (Type.Q4_0, "q4_0"),
+        (Type.Q5_0, "q5_0"),
+        (Type.MXFP4, "mxfp4"),
         (Type.Q5_1, "float16"),
     ],
     ids=lambda value: getattr(value, "name", value),
@@ -37,7 +38,7 @@ def file(tmp_path):
 def test_each_type_gives_the_logits_of_its_weights(kind, precision, model, file, cache_dir):
     probe = Probe(save_gguf(model, file, lambda name: kind), cache_dir)
     assert probe.engine.fingerprint.precision == (precision if kind is Type.F32 else f"mostly-{precision}")
-    assert_follows(model, probe, tolerance=0.04 if kind is Type.Q5_1 else 0.02)
+    assert_follows(model, probe, INT8_TOLERANCE if kind in GROUPS_OF_32 else 0.04 if kind is Type.Q5_1 else 0.02)
 
 
 @pytest.mark.parametrize("kernels", [KernelBackendName.CPU, KernelBackendName.REFERENCE])
@@ -45,17 +46,17 @@ def test_types_may_be_mixed_even_within_one_matmul(kernels, tmp_path, file, cach
     model = load_random_model(tmp_path / "tied", tie_word_embeddings=True)
     kinds = {"k_proj": Type.Q8_0, "up_proj": Type.F16, "embed_tokens": Type.Q8_0}
     save_gguf(model, file, lambda name: kinds.get(name.split(".")[-2], Type.Q4_0))
-    assert_follows(model, Probe(file, cache_dir, kernels=kernels))
+    assert_follows(model, Probe(file, cache_dir, kernels=kernels), INT8_TOLERANCE if kernels == "cpu" else 0.02)
 
 
 @pytest.mark.parametrize(
     ("settings", "tolerance"),
     [
-        ({"cpu_isa": CpuIsa.AUTO}, 0.3),
-        ({"tp": 2}, 0.3),  # it cuts through blocks
+        ({"cpu_isa": CpuIsa.AUTO}, INT8_TOLERANCE),
+        ({"tp": 2}, INT8_TOLERANCE),  # it cuts through blocks
         ({"kernels": KernelBackendName.REFERENCE}, 0.02),
         ({"dtype": Dtype.FLOAT32}, 0.02),
-        ({"quantization": Quantization.INT8}, 0.02),
+        ({"quantization": Quantization.INT8}, INT8_TOLERANCE),
     ],
     ids=str,
 )
@@ -72,11 +73,22 @@ def test_a_mixture_of_k_quants_gives_the_logits_of_its_weights(settings, toleran
     save_gguf(model, file, lambda name: kinds.get(name.split(".")[-2], Type.Q4_K))
     for each in model.parameters() if "quantization" in settings else []:
         if each.ndim == 2:
-            each.data = torch.tensor(quantize(each.data.numpy(), 8, 256).values(each.shape[1]))
+            each.data = torch.tensor(quantize(each.data.numpy(), 8).values(each.shape[1]))
     probe = Probe(file, cache_dir, **settings)
     assert_follows(model, probe, tolerance)
     if "cpu_isa" in settings:
         assert probe.backend.weight_bytes < 1.1 * file.stat().st_size
+
+
+@pytest.mark.parametrize("kind", GROUPS_OF_32, ids=lambda kind: kind.name)
+def test_a_files_integers_keep_their_size_and_are_not_rounded_again(kind, tmp_path, file, cache_dir):
+    model = load_random_model(tmp_path / "wide", hidden_size=256, intermediate_size=256, head_dim=64)
+    save_gguf(model, file, lambda name: kind)
+    as_stored, quantized = (
+        Probe(file, cache_dir, quantization=each) for each in (Quantization.NONE, Quantization.INT8)
+    )
+    assert as_stored.backend.weight_bytes < 1.1 * file.stat().st_size
+    assert as_stored.generate([b"abc"], 3)[0][1].tobytes() == quantized.generate([b"abc"], 3)[0][1].tobytes()
 
 
 def test_the_rope_scaling_of_llama_3_is_a_tensor_of_divisors(model, tmp_path, file, cache_dir):

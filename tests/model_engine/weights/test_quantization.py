@@ -6,21 +6,23 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from baton_common.settings import KernelBackendName, Quantization
-from model_engine.weights.quantization import GROUP, quantize
-from tests.support.engines import Probe, assert_follows, each_isa
+from model_engine.weights.quantization import LONG_GROUP, quantize
+from tests.support.engines import INT8_TOLERANCE, Probe, assert_follows, each_isa
 from tests.support.models import random_prompt, save_random_model
 
 INTEGERS = [Quantization.INT8, Quantization.INT4]
 
 
-@pytest.mark.parametrize(("bits", "error"), [(8, 0.006), (4, 0.09)])
-def test_rounding_is_close_and_a_large_weight_spoils_only_its_own_group(bits, error):
-    matrix = np.random.default_rng(0).normal(size=(300, 8 * GROUP + 5)).astype(np.float32)
+@pytest.mark.parametrize(("bits", "error"), [(8, 0.0075), (5, 0.051), (4, 0.1)])  # a normal's least are 0.050 and 0.097
+def test_rounding_is_close_shrinks_nothing_and_a_large_weight_spoils_only_its_own_group(bits, error):
+    matrix = np.random.default_rng(0).laplace(size=(300, 3 * LONG_GROUP + 50)).astype(np.float32) / 2**0.5
     matrix[:, 0], matrix[7] = 1000, 0
-    groups = quantize(matrix, bits, GROUP)
-    assert (groups.codes.min(), groups.codes.max() < 2 ** (bits - 1)) == (-127 if bits == 8 else -8, True)
+    groups = quantize(matrix, bits)
+    assert len(np.unique(groups.codes)) <= 2**bits
     values = groups.values(matrix.shape[1])
-    assert np.sqrt(np.mean((values - matrix)[:, GROUP:] ** 2)) < error
+    rest, rounded = matrix[:, LONG_GROUP:], values[:, LONG_GROUP:]
+    assert np.sqrt(np.mean((rounded - rest) ** 2)) < error
+    assert (rounded * rest).sum() / (rest * rest).sum() == pytest.approx(1, abs=0.001)
     np.testing.assert_allclose(values[:, 0], matrix[:, 0], rtol=0.01)
     assert not values[7].any()
 
@@ -34,11 +36,11 @@ def test_logits_follow_transformers_with_the_same_rounded_weights(quantization, 
     for name, parameter in oracle.named_parameters():
         if parameter.ndim == 2:
             bits = 4 if quantization is Quantization.INT4 and re.search(r"layers\.[01]\.", name) else 8
-            groups = quantize(parameter.data.numpy(), bits, 32 if bits == 4 else 256)
+            groups = quantize(parameter.data.numpy(), bits)
             parameter.data = torch.tensor(groups.values(parameter.shape[1]))
     probe = Probe(folder, cache_dir, quantization=quantization, kernels=kernels, chunk_tokens=200, threads=2)
     assert probe.engine.fingerprint.precision == quantization
-    assert_follows(oracle, probe)
+    assert_follows(oracle, probe, INT8_TOLERANCE if kernels == "cpu" else 0.02)
 
 
 @pytest.mark.parametrize("quantization", INTEGERS)

@@ -1,4 +1,4 @@
-"""Quantizes activations to integers, for matmuls with quantized weights.
+"""Quantizes activations to integers, for matmuls with weights in integers.
 
 No integer code can stand for a value that is not finite, so such a value makes its scale NaN.
 """
@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from model_engine.backends.cpu.kernels.jit import Floats, KernelStepArgs, Pointer, kernel, routine
+from model_engine.backends.cpu.kernels.tiles.shorts import MAX_ROW_LENGTH
 from model_engine.backends.cpu.kernels.vectors import (
     LANES,
     advance,
@@ -21,6 +22,7 @@ from model_engine.backends.cpu.kernels.vectors import (
     splat,
     store,
     store_rounded,
+    sum_of_squares,
 )
 from model_engine.backends.cpu.kernels.workspace import row_of, scale_index
 from model_engine.weights.quantization import ROTATED
@@ -29,10 +31,10 @@ _MIN_RANGE = 1e-30  # so that a scale has an inverse
 
 
 @routine
-def _max_abs(values: Pointer, count: int) -> np.float32:
+def max_abs(values: Pointer, count: int) -> np.float32:
     peak = splat(_MIN_RANGE)
     for at in range(0, count, LANES):
-        vector = load(advance(values, at), LANES, 0)
+        vector = load(advance(values, at), count - at, 0)
         magnitudes = if_above(vector, splat(0), vector, splat(0) - vector)
         peak = if_above(magnitudes, peak, magnitudes, peak)
     return np.float32(lane_max(peak))
@@ -73,12 +75,11 @@ def _padded(op: QuantizeArgs, step: KernelStepArgs, row: int, buffer: Floats) ->
 
 @routine
 def _round_to_int16(op: QuantizeArgs, x: Pointer, out: Pointer) -> None:
-    peak, zero_or_nan = _max_abs(x, op.depth), splat(0)
+    length = np.sqrt(sum_of_squares(x, op.depth) + _MIN_RANGE)
+    scale = max(max_abs(x, op.depth) / 32767, length / MAX_ROW_LENGTH)
     for at in range(0, op.depth, LANES):
-        values = load(advance(x, at), LANES, 0)
-        store_rounded(advance(out, at // 2), values * splat(32767 / peak), 16)
-        zero_or_nan += values * splat(0)
-    out[op.depth // 2] = peak / 32767 + lane_sum(zero_or_nan)
+        store_rounded(advance(out, at // 2), load(advance(x, at), LANES, 0) * splat(1 / scale), 16)
+    out[op.depth // 2] = scale + 0 * length
 
 
 @routine
@@ -86,7 +87,7 @@ def _round_to_int8(op: QuantizeArgs, x: Pointer, out: Pointer) -> None:
     at, cursor = 0, advance(out, scale_index(op.depth, 0, 0))
     while at < op.depth:
         group_end, scale = min(at + op.group, op.depth), cursor
-        peak = _max_abs(advance(x, at), group_end - at)
+        peak = max_abs(advance(x, at), group_end - at)
         inverse, zero_or_nan = splat(np.float32(127) / peak), np.float32(0)
         while at < group_end:
             total, run_end, cursor = splat(0), min(at + op.run, group_end), advance(cursor, 1)

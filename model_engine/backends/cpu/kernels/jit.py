@@ -19,7 +19,6 @@ Rows: TypeAlias = tuple[Pointer, int]  # a matrix: its first row, and the stride
 Emitter: TypeAlias = tuple[Any, Callable[[Any, Any, Any, list[Any]], Any]]
 # Fields of a kernel's arguments that Python fills with an array, and that the kernel sees as a pointer.
 FloatsAt: TypeAlias = Annotated[Any, types.float32]
-HalvesAt: TypeAlias = Annotated[Any, types.uint16]  # float16, which Numba has no type for
 BytesAt: TypeAlias = Annotated[Any, types.uint8]
 IndicesAt: TypeAlias = Annotated[Any, types.int64]
 KeysAt: TypeAlias = Annotated[Any, types.uint64]

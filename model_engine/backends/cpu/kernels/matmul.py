@@ -6,13 +6,25 @@ each tile prefetches its share of the next panel.
 
 from typing import NamedTuple
 
+import numpy as np
+
 from model_engine.backends.cpu.kernels.activations import silu
-from model_engine.backends.cpu.kernels.jit import BytesAt, FloatsAt, KernelStepArgs, Pointer, Vector, kernel, routine
-from model_engine.backends.cpu.kernels.tiles import INT4, INT8, Q4_K
+from model_engine.backends.cpu.kernels.jit import (
+    BytesAt,
+    FloatsAt,
+    KernelStepArgs,
+    Pointer,
+    Rows,
+    Vector,
+    kernel,
+    routine,
+)
+from model_engine.backends.cpu.kernels.tiles import INT4, INT5, INT8, INT16, Q4_K
 from model_engine.backends.cpu.kernels.tiles.floats import multiply_tile
-from model_engine.backends.cpu.kernels.tiles.integers import multiply_integers
-from model_engine.backends.cpu.kernels.tiles.k_quants import make_multiply_blocks
-from model_engine.backends.cpu.kernels.vectors import LANES, advance, load, scratch, splat, store
+from model_engine.backends.cpu.kernels.tiles.integers import LOOK_UP_ROWS, multiply_groups, widen_panel
+from model_engine.backends.cpu.kernels.tiles.k_quants import multiply_blocks
+from model_engine.backends.cpu.kernels.tiles.shorts import multiply_shorts
+from model_engine.backends.cpu.kernels.vectors import LANES, advance, aligned, load, scratch, store
 from model_engine.backends.cpu.kernels.workspace import pitch, row_of
 from model_engine.backends.cpu.target import PANEL, TILE_ROWS
 
@@ -21,19 +33,19 @@ _SUMS_WIDTH = 2 * PANEL
 _SUMS = _BLOCK_ROWS * _SUMS_WIDTH
 PREFETCH_LEAD_BYTES = 4096
 
-_multiply_blocks = make_multiply_blocks(vnni=False)
-
 
 class MatmulArgs(NamedTuple):
     """`out = x @ weights.T`. Panels of two parts, a gate and an up, give `silu(x @ gate.T) * (x @ up.T)`."""
 
-    x: int  # for quantized weights, as `input_quantization` writes it
+    x: int  # for weights in integers, as `input_quantization` writes it
     x_width: int
     skipped: int  # floats in a row of `x` before those that are multiplied
     depth: int  # input features
     panels: BytesAt
     encoding: int
     group: int
+    levels: BytesAt  # what the codes of five or four bits stand for
+    dot: int  # one of `target.HOST_DOTS`
     parts: int
     panel_bytes: int
     out: int
@@ -48,25 +60,38 @@ class MatmulArgs(NamedTuple):
 
 
 @routine
-def _multiply_panel(op: MatmulArgs, x: Pointer, rows: int, weights: Pointer, sums: Pointer) -> None:
+def wide_bytes(op: MatmulArgs, rows: int) -> int:
+    """The memory in which a panel is widened to eight bits, with room to align it."""
+    return 2 * op.panel_bytes + 64 if INT5 <= op.encoding <= INT4 and rows > LOOK_UP_ROWS else 0
+
+
+@routine
+def multiply_quantized(op: MatmulArgs, rows: int, x: Rows, panel: Pointer, sums: Rows, wide: Pointer) -> None:
+    # One tile reads a panel as fast as memory can bring it. Several have time to fetch the next.
+    widens = wide_bytes(op, rows) > 0
+    ahead = advance(panel, op.panel_bytes if widens or rows > TILE_ROWS else PREFETCH_LEAD_BYTES)
     if op.encoding >= Q4_K:
-        upcoming = advance(weights, PREFETCH_LEAD_BYTES if rows <= TILE_ROWS else op.panel_bytes)
-        _multiply_blocks(op.encoding, rows, op.depth, (x, pitch(op.x_width)), weights, (sums, _SUMS_WIDTH), upcoming)
+        multiply_blocks((op.dot, op.encoding), rows, op.depth, x, panel, sums, ahead)
         return
-    tiles = -(-rows // TILE_ROWS)
-    steps = op.depth // 2 if op.encoding >= INT8 else op.depth
+    if widens:
+        widen_panel(op.encoding, op.levels, op.depth, op.group, panel, wide)
+    kind = op.dot, INT8 if widens else op.encoding, op.levels
+    multiply_groups(kind, (rows, op.depth, op.group), x, wide if widens else panel, sums, (ahead, op.panel_bytes))
+
+
+@routine
+def _multiply_unquantized(op: MatmulArgs, rows: int, x: Rows, panel: Pointer, sums: Rows) -> None:
+    tiles, steps = -(-rows // TILE_ROWS), op.depth // 2 if op.encoding == INT16 else op.depth
     ahead_bytes = -(-op.panel_bytes // (steps * tiles))
     for tile in range(tiles):
         row = rows * tile // tiles
-        count = rows * (tile + 1) // tiles - row
-        left = advance(x, row * pitch(op.x_width)), pitch(op.x_width)
-        target = advance(sums, row * _SUMS_WIDTH), _SUMS_WIDTH
-        ahead = advance(weights, op.panel_bytes * (tiles - 1 + tile) // tiles + PREFETCH_LEAD_BYTES), ahead_bytes
-        if op.encoding >= INT8:
-            group_bytes = PANEL * (2 + op.group // (2 if op.encoding == INT4 else 1))
-            multiply_integers(op.encoding, (count, steps, op.group // 2), left, (weights, group_bytes), target, ahead)
+        shape = rows * (tile + 1) // tiles - row, steps
+        left, target = (advance(x[0], row * x[1]), x[1]), (advance(sums[0], row * sums[1]), sums[1])
+        ahead = advance(panel, op.panel_bytes * (tiles - 1 + tile) // tiles + PREFETCH_LEAD_BYTES), ahead_bytes
+        if op.encoding == INT16:
+            multiply_shorts(op.dot, shape, left, panel, target, ahead)
         else:
-            multiply_tile(op.encoding, (count, steps), left, (weights, op.panel_bytes // steps), target, False, ahead)
+            multiply_tile(op.encoding, shape, left, (panel, op.panel_bytes // steps), target, False, ahead)
 
 
 @routine
@@ -82,25 +107,28 @@ def write_out(op: MatmulArgs, row: Pointer, column: int, value: Vector) -> None:
 @routine
 def _finish_rows(op: MatmulArgs, step: KernelStepArgs, first_row: int, rows: int, sums: Pointer, column: int) -> None:
     for row in range(rows):
-        out, x = row_of(step, op.out, op.out_width, first_row + row), row_of(step, op.x, op.x_width, first_row + row)
-        scale = splat(x[op.x_width - 1] if INT8 <= op.encoding <= INT4 else 1)
+        out = row_of(step, op.out, op.out_width, first_row + row)
         for at in range(0, min(PANEL, op.width - column), LANES):
-            value = load(advance(sums, row * _SUMS_WIDTH + at), LANES, 0) * scale
+            value = load(advance(sums, row * _SUMS_WIDTH + at), LANES, 0)
             if op.parts == 2:
-                up = load(advance(sums, row * _SUMS_WIDTH + PANEL + at), LANES, 0) * scale
-                value = silu(value) * up
+                value = silu(value) * load(advance(sums, row * _SUMS_WIDTH + PANEL + at), LANES, 0)
             write_out(op, out, column + at, value)
 
 
 @kernel(MatmulArgs)
 def multiply(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
     op, step, sums = operands[0], steps[0], scratch(_SUMS)
-    blocks = -(-step.rows // _BLOCK_ROWS)
+    blocks, wide = -(-step.rows // _BLOCK_ROWS), np.empty(wide_bytes(op, step.rows), np.uint8)
     for block in range(blocks):
         first_row = step.rows * block // blocks
-        rows, x = step.rows * (block + 1) // blocks - first_row, row_of(step, op.x, op.x_width, first_row)
+        rows = step.rows * (block + 1) // blocks - first_row
+        x = row_of(step, op.x, op.x_width, first_row), pitch(op.x_width)
         for panel in range(first, end):
             for part in range(op.parts):
                 weights = advance(op.panels, (panel * op.parts + part) * op.panel_bytes)
-                _multiply_panel(op, x, rows, weights, advance(sums, part * PANEL))
+                target = advance(sums, part * PANEL), _SUMS_WIDTH
+                if op.encoding >= INT8:
+                    multiply_quantized(op, rows, x, weights, target, aligned(wide))
+                else:
+                    _multiply_unquantized(op, rows, x, weights, target)
             _finish_rows(op, step, first_row, rows, sums, panel * PANEL)

@@ -7,11 +7,11 @@ import numpy as np
 
 from model_engine.backends.cpu.kernels.activations import silu
 from model_engine.backends.cpu.kernels.jit import Floats, FloatsAt, KernelStepArgs, Pointer, kernel, routine
-from model_engine.backends.cpu.kernels.vectors import LANES, address, advance, fma, load, splat, store, sum_of_squares
+from model_engine.backends.cpu.kernels.vectors import LANES, advance, aligned, fma, load, splat, store, sum_of_squares
 from model_engine.backends.cpu.kernels.workspace import row_of
 
-STRIP = 256  # the features in one unit of a convolution's work
-_BAND = 2 * LANES  # columns of a head's state that are updated together
+STRIP = 64  # the features in one unit of a convolution's work
+BAND = 2 * LANES  # columns of a head's state that are updated together
 _NORM_EPS = 1e-6
 
 
@@ -112,43 +112,38 @@ def _run_band(
 
 
 @routine
-def _band_at(op: DeltaRuleArgs, bands: Pointer, feature: int, column: int) -> Pointer:
-    return advance(bands, (column // _BAND * op.key_dim + feature) * _BAND + column % _BAND)
-
-
-@routine
-def _recur(op: DeltaRuleArgs, step: KernelStepArgs, head: int, first: int, end: int, bands: Pointer) -> None:
+def _recur(op: DeltaRuleArgs, step: KernelStepArgs, head: int, rows: range, columns: range, band: Pointer) -> None:
     """The state's columns are independent, so it is cut into bands that each stay in the first-level cache."""
-    state = advance(op.slots, (step.slots[first] * op.heads + head) * op.key_dim * op.value_dim)
-    kept_columns, factors = op.value_dim if step.positions[first] else 0, np.empty((end - first, 4), np.float32)
-    for row in range(first, end):
-        factors[row - first] = _factors(op, step, head, row)
-    if end - first == 1 and kept_columns and kept_columns % _BAND == 0:  # one token would not repay the copies
-        for column in range(0, op.value_dim, _BAND):
-            _run_band(op, step, head, first, factors, (advance(state, column), op.value_dim), column)
-        return
-    for feature in range(op.key_dim):
-        for at in range(0, -(-op.value_dim // _BAND) * _BAND, LANES):
-            cells = advance(state, feature * op.value_dim + at)
-            store(_band_at(op, bands, feature, at), LANES, load(cells, kept_columns - at, 0))
-    for column in range(0, op.value_dim, _BAND):
-        _run_band(op, step, head, first, factors, (_band_at(op, bands, 0, column), _BAND), column)
-    for feature in range(op.key_dim):
-        for at in range(0, op.value_dim, LANES):
-            cells = advance(state, feature * op.value_dim + at)
-            store(cells, op.value_dim - at, load(_band_at(op, bands, feature, at), LANES, 0))
+    state = advance(op.slots, (step.slots[rows.start] * op.heads + head) * op.key_dim * op.value_dim)
+    kept_columns, factors = op.value_dim if step.positions[rows.start] else 0, np.empty((len(rows), 4), np.float32)
+    for row in rows:
+        factors[row - rows.start] = _factors(op, step, head, row)
+    for column in columns:
+        if len(rows) == 1 and column + BAND <= kept_columns:  # one token would not repay the copies
+            _run_band(op, step, head, rows.start, factors, (advance(state, column), op.value_dim), column)
+            continue
+        for feature in range(op.key_dim):
+            for at in (0, LANES):
+                cells = load(advance(state, feature * op.value_dim + column + at), kept_columns - column - at, 0)
+                store(advance(band, feature * BAND + at), LANES, cells)
+        _run_band(op, step, head, rows.start, factors, (band, BAND), column)
+        for feature in range(op.key_dim):
+            for at in (0, LANES):
+                cells = load(advance(band, feature * BAND + at), LANES, 0)
+                store(advance(state, feature * op.value_dim + column + at), op.value_dim - column - at, cells)
 
 
 @kernel(DeltaRuleArgs)
 def delta_rule(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
-    """A unit of work is a row of one head. A chunk's first row does the work of the whole chunk."""
+    """A unit of work is a band of one row of one head. A chunk's first row does the work of the whole chunk."""
     op, step = operands[0], steps[0]
-    memory = np.empty(op.key_dim * (op.value_dim + _BAND) + LANES, np.float32)
-    for unit in range(first, end):
-        head, row = divmod(unit, step.rows)
+    bands, memory = -(-op.value_dim // BAND), np.empty(op.key_dim * BAND + LANES, np.float32)
+    for head_row in range(first // bands, -(-end // bands)):
+        head, row = divmod(head_row, step.rows)
         if row == 0 or step.slots[row - 1] != step.slots[row]:
             end_row = row + 1
             while end_row < step.rows and step.slots[end_row] == step.slots[row]:
                 end_row += 1
-            _recur(op, step, head, row, end_row, address(memory, -np.int64(memory.ctypes.data) // 4 % LANES))
+            columns = range(max(0, first - head_row * bands) * BAND, min(bands, end - head_row * bands) * BAND, BAND)
+            _recur(op, step, head, range(row, end_row), columns, aligned(memory))
     memory[0] = 0  # keeps the array alive up to here, which a pointer into it does not

@@ -87,9 +87,12 @@ def aligned(_: Any, array: Any) -> Emitter:
 
 
 @intrinsic
-def as_floats(_: Any, pointer: Any) -> Emitter:
-    floats = ir.FloatType().as_pointer()
-    return types.CPointer(types.float32)(pointer), lambda _, builder, __, args: builder.bitcast(args[0], floats)
+def pointer_to(_: Any, pointer: Any, kind: Any) -> Emitter:
+    """The same address, as a pointer to numbers of that NumPy type."""
+    result = types.CPointer(kind.instance_type)
+    return result(pointer, kind), lambda context, builder, _, args: builder.bitcast(
+        args[0], context.get_value_type(result)
+    )
 
 
 def emit_prefetch(builder: Any, pointer: Any) -> None:
@@ -208,7 +211,7 @@ def store_rounded(_: Any, pointer: Any, vector: Any, bits: Any) -> Emitter:
     def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> None:
         whole = builder.bitcast(builder.fadd(args[1], _FLOATS([_ROUNDER] * LANES)), _INTS)
         narrow = builder.trunc(whole, ir.VectorType(ir.IntType(bits.literal_value), LANES))
-        builder.store(narrow, builder.bitcast(args[0], narrow.type.as_pointer()), align=4)
+        builder.store(narrow, builder.bitcast(args[0], narrow.type.as_pointer()), align=1)
 
     return types.void(pointer, _vector, bits), emit
 
@@ -326,8 +329,9 @@ def copy_scaled(source: Pointer, factor: float, target: Pointer, count: int) -> 
 _LN2_HIGH = float(np.float32(math.log(2)))
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _TAYLOR = tuple(1 / math.factorial(n) for n in range(6, -1, -1))
+_POWER_TAYLOR = tuple(math.log(2) ** n / math.factorial(n) for n in range(6, -1, -1))
 # Smaller results are zero. They could not change a sum, and their products would be subnormal and slow.
-_SMALLEST_EXPONENT, _LARGEST_EXPONENT = -64.0, 88.0
+_SMALLEST_EXPONENT, _SMALLEST_POWER, _LARGEST_EXPONENT = -64.0, -90.0, 88.0
 
 
 @intrinsic
@@ -349,3 +353,13 @@ def exp(x: Vector) -> Vector:
     for coefficient in _TAYLOR:
         series = fma(series, r, splat(coefficient))
     return if_above(splat(_SMALLEST_EXPONENT), x, splat(0), series * _two_to_the(shifted))
+
+
+@routine
+def exp2(x: Vector) -> Vector:
+    """`2 ** x`, for `x` up to zero."""
+    shifted = x + splat(_ROUNDER)
+    r, series = x - (shifted - splat(_ROUNDER)), splat(_POWER_TAYLOR[0])
+    for coefficient in _POWER_TAYLOR[1:]:
+        series = fma(series, r, splat(coefficient))
+    return if_above(splat(_SMALLEST_POWER), x, splat(0), series * _two_to_the(shifted))

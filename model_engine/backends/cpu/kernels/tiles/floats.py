@@ -5,7 +5,7 @@ fused multiply-adds in the order of the shared dimension, and no chain touches a
 row gets the same bits whatever the tile's shape and whichever rows share it.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -13,18 +13,15 @@ from numba import types
 from numba.core import cgutils
 
 from model_engine.backends.cpu.kernels.jit import Emitter, intrinsic
-from model_engine.backends.cpu.kernels.tiles import BFLOAT16, ENCODINGS, FLOAT16, FLOAT32, FLOATS, HALF, INTS
+from model_engine.backends.cpu.kernels.tiles import BFLOAT16, FLOAT16, FLOAT32, FLOATS, HALF, INT8, INTS
 from model_engine.backends.cpu.kernels.vectors import INT64, broadcast, call, emit_prefetch
 from model_engine.backends.cpu.target import INSTRUCTION_SET, TILE_ROWS
 
 _BYTES = ir.IntType(8).as_pointer()
 
 
-@intrinsic
-def multiply_tile(
-    _: Any, encoding: Any, shape: Any, left: Any, right: Any, sums: Any, resume: Any, ahead: Any
-) -> Emitter:
-    """`sums[rows, PANEL] = left[rows, depth] @ right[depth, PANEL]`, or `+=` with `resume`.
+def _float_tile(*encodings: int) -> Callable[..., None]:
+    """Defines `sums[rows, PANEL] = left[rows, depth] @ right[depth, PANEL]`, or `+=` with `resume`.
 
     `shape` is (rows, depth). Each matrix is a pair of a pointer and the distance between its rows, in
     that pointer's elements. `ahead` is such a pair too, for memory that a later call will read: each
@@ -37,23 +34,29 @@ def multiply_tile(
 
         rows, depth = cgutils.unpack_tuple(builder, args[1])
         operands = [TileOperand(builder, args[index]) for index in (2, 3, 4, 6)]
-        for encoding, count in each_case(builder, args[0], (BFLOAT16, FLOAT16, FLOAT32), rows):
-            emit_tile(builder, encoding, count, depth, args[5], operands, fused)
+        for encoding in each_value(builder, args[0], encodings):
+            for count in each_value(builder, rows, range(1, TILE_ROWS + 1)):
+                emit_tile(builder, encoding, count, depth, args[5], operands, fused)
 
-    return types.void(types.int64, types.UniTuple(types.int64, 2), left, right, sums, types.boolean, ahead), emit
+    def define(_: Any, encoding: Any, shape: Any, left: Any, right: Any, sums: Any, resume: Any, ahead: Any) -> Emitter:
+        return types.void(types.int64, types.UniTuple(types.int64, 2), left, right, sums, types.boolean, ahead), emit
+
+    return intrinsic(define)
 
 
-def each_case(builder: Any, encoding: Any, encodings: tuple[int, ...], rows: Any) -> Iterator[tuple[int, int]]:
-    """Emits a switch, and yields each (encoding, rows) so that the caller can emit the code for that case."""
+multiply_tile, multiply_kv_tile = _float_tile(BFLOAT16, FLOAT16, FLOAT32), _float_tile(FLOAT16, INT8)
+
+
+def each_value(builder: Any, value: Any, choices: Iterable[int]) -> Iterator[int]:
+    """Emits a switch on the value, and yields each choice so that the caller can emit the code for that case."""
     done = builder.append_basic_block()
-    cases = builder.switch(builder.add(builder.mul(rows, INT64(len(ENCODINGS))), encoding), done)
-    for case_rows in range(1, TILE_ROWS + 1):
-        for case_encoding in encodings:
-            block = builder.append_basic_block()
-            cases.add_case(case_rows * len(ENCODINGS) + case_encoding, block)
-            builder.position_at_end(block)
-            yield case_encoding, case_rows
-            builder.branch(done)
+    cases = builder.switch(value, done)
+    for choice in choices:
+        block = builder.append_basic_block()
+        cases.add_case(choice, block)
+        builder.position_at_end(block)
+        yield choice
+        builder.branch(done)
     builder.position_at_end(done)
 
 
@@ -85,6 +88,9 @@ def widen(builder: Any, encoding: int, row: Any) -> list[Any]:
     if encoding == FLOAT16:
         stored = halves(builder, row, ir.VectorType(ir.HalfType(), HALF))
         return [builder.fpext(builder.load(half, align=1), FLOATS) for half in stored]
+    if encoding == INT8:
+        stored = halves(builder, row, ir.VectorType(ir.IntType(8), HALF))
+        return [builder.sitofp(builder.load(half, align=1), FLOATS) for half in stored]
     return [builder.load(half, align=1) for half in halves(builder, row, FLOATS)]
 
 

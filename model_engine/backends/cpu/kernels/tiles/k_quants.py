@@ -20,15 +20,14 @@ from numba.core import cgutils
 
 from model_engine.backends.cpu.kernels.jit import Emitter, Pointer, Rows, Vector, intrinsic, routine
 from model_engine.backends.cpu.kernels.tiles import HALF, INTS, Q4_K, Q5_K, Q6_K
-from model_engine.backends.cpu.kernels.tiles.floats import TileOperand, halves
+from model_engine.backends.cpu.kernels.tiles.dots import add_quads
+from model_engine.backends.cpu.kernels.tiles.floats import TileOperand, each_value, halves
 from model_engine.backends.cpu.kernels.vectors import (
     INT32,
     INT64,
     LANES,
-    accumulate,
     advance,
     broadcast,
-    call,
     fma,
     from_integers,
     load,
@@ -40,22 +39,17 @@ from model_engine.backends.cpu.kernels.vectors import (
     store,
 )
 from model_engine.backends.cpu.kernels.workspace import scale_index
-from model_engine.backends.cpu.target import INSTRUCTION_SET, PANEL
+from model_engine.backends.cpu.target import HOST_DOTS, PANEL
 from model_engine.weights.quantization import BLOCK
 
 _MAX_ROWS = 48  # multiplied at a time, so that their sums stay in the first-level cache
 _TOTALS = _MAX_ROWS * PANEL
-_BYTES, _SHORTS = ir.VectorType(ir.IntType(8), 4 * HALF), ir.VectorType(ir.IntType(16), 2 * HALF)
-_MULTIPLY_ADDS = {
-    "avx2": ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
-    "avx512": ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
-}
 
 
 def block_dtype(bits: int) -> np.dtype[Any]:
     """One block of a panel, as `packing` writes it."""
-    steps, codes = (1 if bits == 6 else 2, PANEL), (8, bits, PANEL, 4)
-    return np.dtype([("steps", "f2", steps), ("scales", "i1", (16, PANEL)), ("codes", "u1", codes)])
+    steps, codes = (1 if bits == 6 else 2, PANEL), (8, bits, PANEL)
+    return np.dtype([("steps", "f2", steps), ("scales", "i1", (16, PANEL)), ("codes", "u4", codes)])
 
 
 _Q4_K_BYTES, _Q5_K_BYTES, _Q6_K_BYTES = (block_dtype(bits).itemsize for bits in (4, 5, 6))
@@ -107,49 +101,40 @@ def emit_weights(
     return quads, [builder.sext(scale, INTS) for scale in scales]
 
 
-def _dot(builder: Any, vnni: bool, total: Any, codes: Any, values: Any) -> Any:
-    """Adds the four products in each lane. Codes are below 64, so no pair of them overflows 16 bits."""
-    if vnni:
-        return accumulate(builder, "vpdpbusd", total, codes, values)
-    codes, values = builder.bitcast(codes, _BYTES), builder.bitcast(values, _BYTES)
-    if names := _MULTIPLY_ADDS.get(INSTRUCTION_SET or ""):
-        pairs = call(builder, names[0], _SHORTS, codes, values)
-        return builder.add(total, call(builder, names[1], INTS, pairs, _SHORTS([1] * 2 * HALF)))
-    products = builder.mul(*(builder.sext(each, ir.VectorType(INT32, 4 * HALF)) for each in (codes, values)))
-    for lane in range(4):
-        total = builder.add(total, builder.shuffle_vector(products, products, INTS([*range(lane, 4 * HALF, 4)])))
-    return total
+@intrinsic
+def _add_run(_: Any, kind: Any, block: Any, run: Any, rows: Any, left: Any, scale: Any, totals: Any) -> Emitter:
+    """Adds a run of 32 features to each row's exact sums. `kind` is (dot product, encoding)."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> None:
+        dots, encodings = cgutils.unpack_tuple(builder, args[0])
+        for dot in each_value(builder, dots, HOST_DOTS):
+            for encoding in each_value(builder, encodings, (Q4_K, Q5_K, Q6_K)):
+                _emit_run(builder, dot, KQuantBlockLayout(encoding), args[1:])
+
+    return types.void(types.UniTuple(types.int64, 2), block, types.int64, types.int64, left, scale, totals), emit
 
 
-def _make_add_run(vnni: bool) -> Any:
-    @intrinsic
-    def add_run(_: Any, encoding: Any, block: Any, run: Any, rows: Any, left: Any, scale: Any, totals: Any) -> Emitter:
-        """Adds a run of 32 features to each row's exact sums. The weights stay in registers while the rows pass."""
-
-        def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> None:
-            layout, (_, block, run, rows, _, _, totals) = KQuantBlockLayout(encoding.literal_value), args
-            left, scale, size = TileOperand(builder, args[4]), TileOperand(builder, args[5]), 8 // layout.groups_in_32
-            weights = [emit_weights(builder, layout, block, run, half) for half in range(2)]
-            with cgutils.for_range(builder, rows) as row:
-                values = builder.bitcast(left.row(row.index), INT32.as_pointer())
-                targets = halves(builder, builder.gep(totals, [builder.mul(row.index, INT64(PANEL))]), INTS)
-                sums = [builder.load(target) for target in targets]
-                for group in range(layout.groups_in_32):
-                    exact = [INTS(None)] * 2
-                    if layout.bits == 6:
-                        index = builder.add(builder.shl(run, INT64(1)), INT64(1 + group))
-                        offset = builder.load(builder.gep(scale.row(row.index), [index]))
-                        exact = [builder.fptosi(broadcast(builder, offset, HALF), INTS)] * 2
-                    for quad in range(group * size, (group + 1) * size):
-                        value = broadcast(builder, builder.load(builder.gep(values, [INT64(quad)])), HALF)
-                        exact = [_dot(builder, vnni, exact[half], weights[half][0][quad], value) for half in range(2)]
-                    sums = [builder.add(sums[i], builder.mul(exact[i], weights[i][1][group])) for i in range(2)]
-                for total, target in zip(sums, targets, strict=True):
-                    builder.store(total, target)
-
-        return types.void(encoding, block, types.int64, types.int64, left, scale, totals), emit
-
-    return add_run
+def _emit_run(builder: Any, dot: int, layout: KQuantBlockLayout, args: list[Any]) -> None:
+    """The weights stay in registers while the rows pass."""
+    block, run, rows, left, scale, totals = args
+    left, scale, size = TileOperand(builder, left), TileOperand(builder, scale), 8 // layout.groups_in_32
+    weights = [emit_weights(builder, layout, block, run, half) for half in range(2)]
+    with cgutils.for_range(builder, rows) as row:
+        values = builder.bitcast(left.row(row.index), INT32.as_pointer())
+        targets = halves(builder, builder.gep(totals, [builder.mul(row.index, INT64(PANEL))]), INTS)
+        sums = [builder.load(target) for target in targets]
+        for group in range(layout.groups_in_32):
+            exact = [INTS(None)] * 2
+            if layout.bits == 6:
+                index = builder.add(builder.shl(run, INT64(1)), INT64(1 + group))
+                offset = builder.load(builder.gep(scale.row(row.index), [index]))
+                exact = [builder.fptosi(broadcast(builder, offset, HALF), INTS)] * 2
+            for quad in range(group * size, (group + 1) * size):
+                value = broadcast(builder, builder.load(builder.gep(values, [INT64(quad)])), HALF)
+                exact = [add_quads(builder, dot, exact[half], weights[half][0][quad], value) for half in range(2)]
+            sums = [builder.add(sums[i], builder.mul(exact[i], weights[i][1][group])) for i in range(2)]
+        for total, target in zip(sums, targets, strict=True):
+            builder.store(total, target)
 
 
 @routine
@@ -183,38 +168,28 @@ def clear(sums: Rows, rows: int) -> None:
             store(advance(sums[0], row * sums[1] + column), LANES, splat(0))
 
 
-def make_multiply_blocks(*, vnni: bool) -> Any:
-    add_run = _make_add_run(vnni)
-
-    @routine
-    def multiply_blocks(
-        encoding: int, rows: int, depth: int, x: Rows, panel: Pointer, sums: Rows, ahead: Pointer
-    ) -> None:
-        """`sums[rows, PANEL] = x[rows, depth] @ panel[depth, PANEL]`. It prefetches a panel's size from `ahead`."""
-        totals, size, parts = scratch(_TOTALS), block_bytes(encoding), -(-rows // _MAX_ROWS)
-        lines = -(-size // (64 * 8 * parts))
-        clear(sums, rows)
-        for part in range(parts):
-            first = rows * part // parts
-            count, left = rows * (part + 1) // parts - first, advance(x[0], first * x[1])
-            for number in range(depth // BLOCK):
-                block, x_scale = advance(panel, number * size), x_scale_at(left, encoding, depth, number)
-                upcoming = advance(ahead, (part * depth // BLOCK + number) * size // parts)
-                clear((totals, PANEL), count)
-                for run in range(8):
-                    upcoming = prefetch_lines(upcoming, lines)
-                    codes = advance(left, (number * BLOCK + 32 * run) // 4), x[1]
-                    if encoding == Q4_K:
-                        add_run(Q4_K, block, run, count, codes, (x_scale, x[1]), totals)
-                    elif encoding == Q5_K:
-                        add_run(Q5_K, block, run, count, codes, (x_scale, x[1]), totals)
-                    else:
-                        add_run(Q6_K, block, run, count, codes, (x_scale, x[1]), totals)
-                for column in range(0, PANEL, LANES):
-                    factors = column_factors(encoding, block, column)
-                    for row in range(count):
-                        exact = load(advance(totals, row * PANEL + column), LANES, 0)
-                        target = advance(sums[0], (first + row) * sums[1] + column)
-                        add_block(encoding, exact, factors, advance(x_scale, row * x[1]), target)
-
-    return multiply_blocks
+@routine
+def multiply_blocks(
+    kind: tuple[int, int], rows: int, depth: int, x: Rows, panel: Pointer, sums: Rows, ahead: Pointer
+) -> None:
+    """`sums[rows, PANEL] = x[rows, depth] @ panel[depth, PANEL]`. It prefetches a panel's size from `ahead`."""
+    encoding, totals, size, parts = kind[1], scratch(_TOTALS), block_bytes(kind[1]), -(-rows // _MAX_ROWS)
+    lines = -(-size // (64 * 8 * parts))
+    clear(sums, rows)
+    for part in range(parts):
+        first = rows * part // parts
+        count, left = rows * (part + 1) // parts - first, advance(x[0], first * x[1])
+        for number in range(depth // BLOCK):
+            block, x_scale = advance(panel, number * size), x_scale_at(left, encoding, depth, number)
+            upcoming = advance(ahead, (part * depth // BLOCK + number) * size // parts)
+            clear((totals, PANEL), count)
+            for run in range(8):
+                upcoming = prefetch_lines(upcoming, lines)
+                codes = advance(left, (number * BLOCK + 32 * run) // 4), x[1]
+                _add_run(kind, block, run, count, codes, (x_scale, x[1]), totals)
+            for column in range(0, PANEL, LANES):
+                factors = column_factors(encoding, block, column)
+                for row in range(count):
+                    exact = load(advance(totals, row * PANEL + column), LANES, 0)
+                    target = advance(sums[0], (first + row) * sums[1] + column)
+                    add_block(encoding, exact, factors, advance(x_scale, row * x[1]), target)

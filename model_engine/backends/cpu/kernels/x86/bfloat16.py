@@ -12,8 +12,8 @@ from numba import types
 from numba.core import cgutils
 
 from model_engine.backends.cpu.kernels.jit import Emitter, Pointer, Rows, intrinsic, routine
-from model_engine.backends.cpu.kernels.tiles import BFLOAT16, FLOAT32
-from model_engine.backends.cpu.kernels.tiles.floats import TileOperand, each_case, emit_tile
+from model_engine.backends.cpu.kernels.tiles import FLOAT32
+from model_engine.backends.cpu.kernels.tiles.floats import TileOperand, each_value, emit_tile
 from model_engine.backends.cpu.kernels.vectors import LANES, accumulate, advance, load, prefetch, store
 from model_engine.backends.cpu.kernels.x86 import amx
 from model_engine.backends.cpu.kernels.x86.avx512 import to_bfloat16
@@ -90,7 +90,7 @@ def _multiply_on_vectors(_: Any, shape: Any, left: Any, right: Any, sums: Any, r
 
         rows, pairs = cgutils.unpack_tuple(builder, args[0])
         operands = [TileOperand(builder, args[index]) for index in (1, 2, 3, 5)]
-        for _, count in each_case(builder, rows.type(BFLOAT16), (BFLOAT16,), rows):
+        for count in each_value(builder, rows, range(1, TILE_ROWS + 1)):
             emit_tile(builder, FLOAT32, count, pairs, args[4], operands, dot)
 
     return types.void(types.UniTuple(types.int64, 2), left, right, sums, types.boolean, ahead), emit

@@ -1,4 +1,4 @@
-"""`kernels.matmul` on AMX, AVX512-BF16 and VNNI.
+"""`kernels.matmul` on AMX and AVX512-BF16.
 
 These instructions are so fast that the caches set the pace. A block of rows must stay in the second-level cache while
 the panels stream past it, so the work is numbered block by block: with several blocks, each thread tends to keep one.
@@ -10,15 +10,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from model_engine.backends.cpu.kernels.jit import KernelStepArgs, Pointer, Rows, Vector, kernel, routine
-from model_engine.backends.cpu.kernels.matmul import PREFETCH_LEAD_BYTES, MatmulArgs, write_out
-from model_engine.backends.cpu.kernels.tiles import BFLOAT16, INT4, Q4_K, Q6_K
-from model_engine.backends.cpu.kernels.tiles.k_quants import make_multiply_blocks
-from model_engine.backends.cpu.kernels.vectors import LANES, advance, aligned, as_floats, load, scratch, splat, store
+from model_engine.backends.cpu.kernels.matmul import (
+    PREFETCH_LEAD_BYTES,
+    MatmulArgs,
+    multiply_quantized,
+    wide_bytes,
+    write_out,
+)
+from model_engine.backends.cpu.kernels.tiles import BFLOAT16, INT8, Q4_K, Q6_K
+from model_engine.backends.cpu.kernels.tiles.integers import widen_panel
+from model_engine.backends.cpu.kernels.vectors import LANES, advance, aligned, load, pointer_to, scratch, splat, store
 from model_engine.backends.cpu.kernels.workspace import pitch, row_of
-from model_engine.backends.cpu.kernels.x86 import amx, k_quants
+from model_engine.backends.cpu.kernels.x86 import amx, integers, k_quants
 from model_engine.backends.cpu.kernels.x86.avx512 import rough_exp2, to_bfloat16
 from model_engine.backends.cpu.kernels.x86.bfloat16 import multiply_pairs, round_row
-from model_engine.backends.cpu.kernels.x86.int8 import multiply_on_amx, multiply_on_vnni, widen_int4
 from model_engine.backends.cpu.target import PANEL
 
 _BLOCK_ROWS = 256
@@ -28,8 +33,6 @@ _ALL_SUMS = 2 * _SUMS
 _SLICE_PAIRS = 256  # this much of a panel stays in the first-level cache while all rows pass
 _FEW_ROWS = 6
 _LOG2_E = float(np.log2(np.e))
-
-_multiply_blocks_on_vnni = make_multiply_blocks(vnni=True)
 
 
 class Bfloat16CastArgs(NamedTuple):
@@ -59,41 +62,41 @@ def _multiply_panel(
         slices = -(-op.depth // (2 * _SLICE_PAIRS)) if on_amx and rows > 2 * amx.ROWS else 1
         for number in range(slices):
             start, end = vectors * number // slices * LANES, vectors * (number + 1) // slices * LANES
-            right, upcoming = advance(as_floats(panel), start * PANEL), advance(as_floats(ahead), start * PANEL)
+            right, upcoming = (
+                advance(pointer_to(panel, np.float32), start * PANEL),
+                advance(pointer_to(ahead, np.float32), start * PANEL),
+            )
             left = advance(x[0], start), x[1]
             multiply_pairs(on_amx, (rows, end - start), left, right, (sums, PANEL), number > 0, (upcoming, PANEL))
-    elif op.encoding >= Q4_K and on_amx:
-        k_quants.multiply_blocks(op.encoding, rows, op.depth, x, panel, (sums, PANEL), ahead)
-    elif op.encoding >= Q4_K:
-        _multiply_blocks_on_vnni(op.encoding, rows, op.depth, x, panel, (sums, PANEL), ahead)
     elif not on_amx:
-        multiply_on_vnni(op.encoding, shape, x, panel, (sums, PANEL), ahead)
-    elif op.encoding == INT4:
-        widen_int4(panel, op.depth, op.group, wide)
-        multiply_on_amx(shape, x, wide, (sums, PANEL), (advance(panel, op.panel_bytes), op.panel_bytes))
+        multiply_quantized(op, rows, x, panel, (sums, PANEL), wide)
+    elif op.encoding >= Q4_K:
+        k_quants.multiply_blocks(op.encoding, rows, op.depth, x, panel, (sums, PANEL), ahead)
+    elif op.encoding == INT8:
+        integers.multiply_groups(shape, x, panel, (sums, PANEL), (ahead, op.panel_bytes))
     else:
-        multiply_on_amx(shape, x, panel, (sums, PANEL), (ahead, op.panel_bytes))
+        widen_panel(op.encoding, op.levels, op.depth, op.group, panel, wide)
+        integers.multiply_groups(shape, x, wide, (sums, PANEL), (advance(panel, op.panel_bytes), op.panel_bytes))
 
 
 @routine
-def _gated(sums: Pointer, scale: Vector) -> Vector:
-    gate, up = load(sums, LANES, 0) * scale, load(advance(sums, _SUMS), LANES, 0) * scale
+def _gated(sums: Pointer) -> Vector:
+    gate, up = load(sums, LANES, 0), load(advance(sums, _SUMS), LANES, 0)
     return gate * up / (splat(1) + rough_exp2(gate * splat(-_LOG2_E)))
 
 
 @routine
 def _finish_rows(op: MatmulArgs, step: KernelStepArgs, first_row: int, rows: int, sums: Pointer, column: int) -> None:
-    scale = splat(1 / 16 if op.encoding == INT4 else 1)
     out, stride = row_of(step, op.out, op.out_width, first_row), pitch(op.out_width)
     if op.rounds_out:
         for row in range(rows):
-            low, high = _gated(advance(sums, row * PANEL), scale), _gated(advance(sums, row * PANEL + LANES), scale)
+            low, high = _gated(advance(sums, row * PANEL)), _gated(advance(sums, row * PANEL + LANES))
             store(advance(out, row * stride + column // 2), LANES, to_bfloat16(low, high))
         return
     for row in range(rows):
         for at in range(0, min(PANEL, op.width - column), LANES):
             source = advance(sums, row * PANEL + at)
-            value = _gated(source, scale) if op.parts == 2 else load(source, LANES, 0) * scale
+            value = _gated(source) if op.parts == 2 else load(source, LANES, 0)
             write_out(op, advance(out, row * stride), column + at, value)
 
 
@@ -120,14 +123,14 @@ def _multiply_units(
 @routine
 def _max_vnni_rows(encoding: int) -> int:
     """Up to this many rows VNNI is faster: AMX takes as long for 1 row as for 16, and may have to unpack weights."""
-    return 0 if encoding == BFLOAT16 else 16 if encoding == INT4 else 12 if encoding == Q6_K else _FEW_ROWS
+    return 0 if encoding == BFLOAT16 else 12 if encoding == Q6_K else _FEW_ROWS
 
 
 @kernel(MatmulArgs)
 def multiply(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
     op, step = operands[0], steps[0]
     on_amx = op.amx != 0 and step.rows > _max_vnni_rows(op.encoding)
-    wide = np.empty(2 * op.panel_bytes + 64 if on_amx and op.encoding == INT4 else 0, np.uint8)
+    wide = np.empty(wide_bytes(op, step.rows), np.uint8)
     if on_amx:
         depth_bytes = amx.ROW_BYTES if op.encoding == BFLOAT16 else min(op.group, amx.ROW_BYTES)
         amx.configure_tiles(min(step.rows, amx.ROWS), depth_bytes)
