@@ -72,7 +72,7 @@ TEST_DEVICE ?= cuda
 test-gpu: install
 	@$(BIN)/python -c "import torch; torch.empty(0, device='$(TEST_DEVICE)')" 2>/dev/null || { echo "torch finds no $(TEST_DEVICE) device."; exit 1; }
 	TEST_DEVICE=$(TEST_DEVICE) $(BIN)/pytest tests/model_engine/backends/test_cuda.py tests/gpu $(ARGS)
-	$(if $(filter cpu,$(TEST_DEVICE)),,@$(MAKE) --no-print-directory bench-hybrid bench-speed)
+	$(if $(filter cpu,$(TEST_DEVICE)),,@$(MAKE) --no-print-directory bench-hybrid bench-speed ARGS=)
 
 dashboards: install
 	$(BIN)/python -m deploy.grafana.dashboards
@@ -105,7 +105,8 @@ profile: install
 bench: install
 	@for name in $(BENCHMARKS); do $(MAKE) --no-print-directory bench-$$name || exit; done
 
-# bench-NAME runs the module NAME, in whichever folder of benchmarks it is.
+# make bench-speed MODEL=HuggingFaceTB/SmolLM2-1.7B-Instruct ARGS="--quantization int8" LOADS="prefill one many"
+# bench-NAME runs the module NAME, in whichever folder of benchmarks it is. Its docstring names its variables.
 $(BENCHMARKS:%=bench-%): bench-%: install
 	$(BIN)/python -m $(subst /,.,$(basename $(wildcard benchmarks/$*.py benchmarks/*/$*.py)))
 

@@ -84,9 +84,8 @@ def main(model: ModelSettings, node: NodeSettings) -> None:
     engine = load_engine(Checkpoint(model), replace(node, kernels=KernelBackendName.CPU, kv_tokens=2 * LONG))
     from benchmarks.throughput.peaks import measure_peaks  # only now do the kernels come from Baton's cache
 
-    amx = "/amx/" in engine.numerics
-    peaks, kind = measure_peaks(node.threads or usable_cores(), amx=amx), "bfloat16" if amx else "float32"
-    print(f"Peaks: {peaks.flops / 1e9:.0f} GFLOP/s in {kind}, and {peaks.bytes_per_second / 1e9:.1f} GB/s")
+    peaks = measure_peaks(node.threads or usable_cores(), engine.fingerprint.precision)
+    print(f"Peaks: {peaks.flops / 1e9:.0f} GFLOP/s in {peaks.unit}, and {peaks.bytes_per_second / 1e9:.1f} GB/s")
     for position in (SHORT, LONG):
         loads = [
             KernelProfileBatch("A chunk", 1, engine.scheduler.chunk_budget.max_chunk_tokens, position),
