@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-BENCHMARKS := speed hybrid pictures stall lookup relay perplexity load conversation footprint sizes failover
+BENCHMARKS := speed hybrid pictures stall lookup relay perplexity divergence load conversation footprint sizes failover
 BENCHMARKS += parallel transfer link backend
 
 .PHONY: install programs serve test test-slow test-interop test-install test-floors test-gpu dashboards chaos
