@@ -26,6 +26,7 @@ from baton_common.settings import (
     ModelSettings,
     NodeSettings,
 )
+from baton_common.system.numa import named_domains
 
 logger = logging.getLogger(__name__)
 
@@ -40,9 +41,11 @@ def check_master(master: MasterSettings, discovery: DiscoverySettings) -> None:
         _refuse(master, ["announce_url"], "there is no --config-server")
 
 
-def check_ray(ray: RaySettings) -> None:
+def check_ray(ray: RaySettings, node: NodeSettings) -> None:
     if ray.ray_address is None:
         _refuse(ray, ["ray_placement", "master_cpus"], "there is no --ray-address")
+    elif named_domains(node.numa):
+        _refuse(node, ["numa"], "Ray places the nodes, and knows no NUMA domains")
 
 
 def check_per_role(per_role: RoleParallelSettings, counts: RoleCounts) -> None:
@@ -71,6 +74,8 @@ def check_node(node: NodeSettings, backend: ExternalEngineSettings, most_ranks: 
     else:
         _check_other_engine(node, backend, on_ray=on_ray)
     only_gpus = all(name.startswith("cuda") for name in _devices(node))
+    if named_domains(node.numa) and (only_gpus or backend.backend != EngineKind.BATON):
+        _refuse(node, ["numa"], "only Baton's own engine on a CPU is pinned")
     if node.kernels in (KernelBackendName.CUDA, KernelBackendName.REFERENCE) or only_gpus:
         _refuse(node, ["cpu_isa"], "the cpu kernels are not used")
     if all(name == "cpu" for name in _devices(node)) or node.kernels is KernelBackendName.CPU:
@@ -97,10 +102,12 @@ def _check_other_engine(node: NodeSettings, backend: ExternalEngineSettings, *, 
 def check_devices_are_used(node: NodeSettings, backend: ExternalEngineSettings) -> None:
     """Only for a standalone node. Under `baton serve`, spare devices are for nodes that `baton scale` adds."""
     spare = _devices(node)[node.ranks :]
+    ranks = "one rank" if node.ranks == 1 else f"{node.ranks} ranks"
     if spare and not spans_gpus(backend, _devices(node)):
-        ranks = "one rank" if node.ranks == 1 else f"{node.ranks} ranks"
         flag = _given_as("devices" if node.devices else "device")
         raise SetupError(f"{flag} would leave {spare[0]} unused, since the node has {ranks}; raise --tp or --pp.")
+    if len(domains := named_domains(node.numa)) > node.ranks:
+        raise SetupError(f"{_given_as('numa')} names {len(domains)} domains, but the node has {ranks}; give one each.")
 
 
 def check_split_variables(role: str, node: NodeSettings) -> None:

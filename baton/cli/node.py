@@ -11,6 +11,7 @@ from baton.cli.peers import config_server_endpoint, master_endpoints, with_local
 from baton.cli.startup import init_process
 from baton.flags import option, with_settings
 from baton.launcher import parent_watch
+from baton.launcher.settings import RoleParallelSettings
 from baton_common.errors import SetupError
 from baton_common.protocol.messages import RoleName
 from baton_common.settings import (
@@ -84,6 +85,7 @@ def _run_node(
         ExternalNodeProcess(checkpoint, settings, backend, security, masters, config_server, health).run()
         return
 
+    from baton.launcher.placement.numa_layout import domain_of, fit_to_domains, place_process
     from baton.launcher.ranks import all_ranks, one_rank
     from baton.role_hooks import role_hooks
     from model_engine.backends import device_of
@@ -92,10 +94,15 @@ def _run_node(
     if is_standalone:
         own_ranks = range(settings.ranks) if rank is None else [rank]
         unused_flags.note_memory_flag(settings, [device_of(settings, each) for each in own_ranks])
+        for each in own_ranks:
+            domain_of(settings, each)  # so that a wrong number is reported before any rank starts
+        if rank is None and settings.ranks > 1:
+            settings = fit_to_domains(checkpoint, settings, RoleParallelSettings(), {role: 1})
     if rank is None:
         launch, settings = all_ranks(role, settings, security, model, logs)
     else:
         launch = one_rank(rank, settings, security, rendezvous_fd)
+    settings = place_process(settings, launch.layout.rank)
     process = RankRuntime(launch, checkpoint, settings, security, health)
     if launch.layout.leads:
         process.lead(role, role_hooks, masters, config_server)

@@ -22,7 +22,7 @@ class SupervisedNode:
     """A node that should exist. It outlives restarts, and keeps its first role even if its node switches role."""
 
     role: RoleName
-    settings: NodeSettings  # with this node's TP, PP and devices; memory is divided only when it starts
+    settings: NodeSettings  # with this node's TP, PP, devices and NUMA domains; memory is divided only when it starts
     device_indices: tuple[int, ...] = ()  # for each rank, an index into --devices
 
     @property

@@ -18,6 +18,7 @@ from baton.launcher.on_ray.connection import ray_hosts
 from baton.launcher.placement.cluster_layout import ReplicaPlacer
 from baton.launcher.placement.gpu_layout import fit_to_gpus
 from baton.launcher.placement.local_hosts import LocalHostProvider
+from baton.launcher.placement.numa_layout import fit_to_domains
 from baton.launcher.replicas import HostProvider
 from baton.launcher.settings import RaySettings, RoleParallelSettings
 from baton.launcher.supervision.master_process import MasterProcess
@@ -42,6 +43,7 @@ from baton_common.settings import (
     TlsSettings,
 )
 from baton_common.system.host import usable_cores
+from baton_common.system.numa import named_domains, require_domain
 from model_engine.backends import device_names
 from model_engine.models import model_family
 
@@ -68,7 +70,9 @@ def run_cluster(
     """Runs until a signal. Empty `counts` mean the backend's default nodes, or those that fit the GPUs or Ray."""
     unused_flags.check_model(model)
     unused_flags.check_master(master, discovery)
-    unused_flags.check_ray(ray)
+    unused_flags.check_ray(ray, node)
+    for number in named_domains(node.numa):
+        require_domain(number)
     if counts:  # checked now, so that a mistake is reported before any download
         ReplicaPlacer(node, per_role).check(counts)
         unused_flags.check_per_role(per_role, counts)
@@ -115,6 +119,7 @@ def run_cluster(
         if nodes_are_here and backend.backend == EngineKind.BATON:
             asked, (node, counts) = node, fit_to_gpus(checkpoint, node, per_role, counts)
             unused_flags.note_memory_flag(asked, device_names(node))
+            node = fit_to_domains(checkpoint, node, per_role, counts)
         elif nodes_are_here:  # other engines cannot share cores dynamically, so each gets a fixed part
             threads = (node.cores or usable_cores()) // expected["unified"]
             node = replace(node, threads=node.threads or max(1, threads))

@@ -233,6 +233,11 @@ class ExternalEngineSettings:
 class NodeSettings:
     threads: int | None = setting(None, "Compute threads of each node. Default: the busy nodes share the cores.", min=1)
     cores: int | None = setting(None, "Cores that the nodes of a host share. Default: all that it may use.", min=1)
+    numa: str = setting(
+        "auto",
+        "NUMA domains to pin CPU nodes and ranks to, in turn. auto pins them if they divide evenly, else interleaves.",
+        metavar="auto|off|N[,N...]",
+    )
     device: str = setting("auto", "A torch device. auto is cuda if torch can use such a GPU, and otherwise cpu.")
     tp: int = setting(1, "Tensor parallel size: ranks that share each layer of a node.", min=1, max=256)
     pp: int = setting(1, "Pipeline parallel size: stages among which a node's layers are divided.", min=1, max=256)

@@ -1,7 +1,7 @@
-"""Validates a cluster's node counts, and gives each node its TP and PP sizes and its devices."""
+"""Validates a cluster's node counts, and gives each node its TP and PP sizes, its devices and its NUMA domains."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from baton.launcher.replicas import SupervisedNode
@@ -11,6 +11,7 @@ from baton_common.net.listeners import kv_addresses, parse_address
 from baton_common.protocol.messages import RoleName
 from baton_common.protocol.scaling import RoleCounts
 from baton_common.settings import EngineKind, ExternalEngineSettings, NodeSettings
+from baton_common.system.numa import named_domains
 
 PAIR: RoleCounts = {"prefill": 1, "decode": 1}
 UNIFIED: RoleCounts = {"unified": 1}
@@ -70,12 +71,26 @@ class ReplicaPlacer:
             use[index := min(range(len(self._devices)), key=use.__getitem__)] += 1
             return index
 
-        added = []
+        added: list[SupervisedNode] = []
         for role in (Counter(counts) - Counter(replica.role for replica in replicas)).elements():
             settings = self._of_role[role]
             share = max(1, len(self._devices) // sum(counts.values()))
             wanted = share if spans_gpus(self._backend, self._devices) else settings.ranks
             indices = tuple(next_device() for _ in range(wanted if self._devices else 0))
             devices = ",".join(self._devices[index] for index in indices)
-            added.append(SupervisedNode(role, replace(settings, devices=devices or None), indices))
+            numa = self._next_domains(role, [*replicas, *added]) or settings.numa
+            added.append(SupervisedNode(role, replace(settings, devices=devices or None, numa=numa), indices))
         return added
+
+    def _next_domains(self, role: RoleName, replicas: Sequence[SupervisedNode]) -> str:
+        """The --numa of a new node: for each rank, the domain with the fewest ranks of its role, and then of any."""
+        # Decode nodes start from the other end, so that the oldest nodes, which a smaller cluster keeps, are apart.
+        domains = named_domains(self._node.numa)[:: -1 if role == "decode" else 1]
+        use = Counter(number for each in replicas for number in named_domains(each.settings.numa))
+        own = Counter(number for each in replicas if each.role == role for number in named_domains(each.settings.numa))
+        chosen = []
+        for _ in range(self._of_role[role].ranks if domains else 0):
+            chosen.append(domain := min(domains, key=lambda number: (own[number], use[number])))
+            own[domain] += 1
+            use[domain] += 1
+        return ",".join(map(str, chosen))

@@ -2,6 +2,9 @@
 
 The file holds the arrays, and then a checksum of both their content and their layout. A file that is damaged, or was
 written by other code, fails that one check and is written again.
+
+The page cache holds a file once, in the NUMA domains of the process that first touched it. So a process with a memory
+policy shares a file only with those whose policy names the same domains.
 """
 
 import logging
@@ -15,7 +18,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from baton_common.settings import CpuIsa
-from baton_common.system import disk_cache
+from baton_common.system import disk_cache, numa
 from model_engine.backends.cpu.packing import PackedBiases, PackedMatrix, PackedVector
 from model_engine.backends.cpu.target import PANEL
 from model_engine.execution.build_digest import build_digest
@@ -41,7 +44,10 @@ class PackedWeightFile:
         self._source = source
         self._max_cache_bytes = max_cache_bytes
         self._build = build_digest()
-        self._path = cache_folder / "weights" / f"{source.digest}-{source.precision}-{isa}{PANEL}{source.shard}"
+        name = f"{source.digest}-{source.precision}-{isa}{PANEL}{source.shard}"
+        if domains := numa.policy_domains():
+            name += f"-numa{'_'.join(map(str, domains))}"
+        self._path = cache_folder / "weights" / name
         self._entries: dict[PackedVector | PackedBiases | PackedMatrix, PackedFileEntry] = {}
         self.size_bytes = 0
 
