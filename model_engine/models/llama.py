@@ -59,7 +59,7 @@ def _attention(
     variant: LlamaVariant,
     window: int | None,
 ) -> Attention:
-    def projection(module: str, width: int, own: range) -> WeightSpec:
+    def projection(scope: WeightScope, module: str, width: int, own: range) -> WeightSpec:
         return scope.weight(module, width, hidden, biases=width * variant.qkv_bias).rows(scaled(own, head_dim))
 
     hidden, state = config.hidden_size, scope.kv_state(heads, head_dim)
@@ -68,9 +68,9 @@ def _attention(
     return Attention(
         [state],
         scope.backend.linear(
-            projection("q_proj", queries, heads.queries),
-            projection("k_proj", keys, heads.keys),
-            projection("v_proj", keys, heads.keys),
+            projection(scope, "q_proj", queries, heads.queries),
+            projection(scope.kv_scope(config), "k_proj", keys, heads.keys),
+            projection(scope.kv_scope(config), "v_proj", keys, heads.keys),
         ),
         scope.backend.attention(state, len(heads.queries), window),
         scope.row_parallel(out, scaled(heads.queries, head_dim)),

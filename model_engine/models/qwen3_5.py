@@ -66,7 +66,8 @@ def _attention(config: Any, scope: WeightScope, heads: HeadRanges, rope: Layer) 
     state = scope.kv_state(heads, head_dim)
     # q_proj holds each head's query, and then that head's gate.
     both = scope.weight("q_proj", 2 * width, hidden).rows(scaled(heads.queries, 2 * head_dim))
-    keys, values = (scope.weight(f"{part}_proj", kv_width, hidden).rows(scaled(heads.keys, head_dim)) for part in "kv")
+    kv = scope.kv_scope(config)
+    keys, values = (kv.weight(f"{part}_proj", kv_width, hidden).rows(scaled(heads.keys, head_dim)) for part in "kv")
     gates, sigmoid = (
         backend.linear(both.viewed(DeinterleaveTransform(1, head_dim))),
         backend.activation(ActivationKind.SIGMOID),

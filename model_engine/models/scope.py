@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +21,7 @@ class WeightScope:
     comm: Communicator
     kv_dtype: str = "float16"
     prefix: str = ""
-    sensitive: bool = False  # see `WeightSpec.sensitive`
+    int4_bits: int = 5  # see `WeightSpec`
 
     @property
     def layout(self) -> ShardLayout:
@@ -38,7 +39,7 @@ class WeightScope:
 
     def stack(self, name: str, count: int) -> list["WeightScope"]:
         """The scopes of numbered layers. The last is sensitive: its rounding errors go straight into the logits."""
-        return [replace(self / name / str(i), sensitive=self.sensitive or i == count - 1) for i in range(count)]
+        return [(self.as_sensitive() if i == count - 1 else self) / name / str(i) for i in range(count)]
 
     def own_layers(self, name: str, count: int) -> dict[int, "WeightScope"]:
         """The layers of this rank's pipeline stage, by number."""
@@ -46,10 +47,13 @@ class WeightScope:
         return {number: layers[number] for number in self.layout.layers(count)}
 
     def as_sensitive(self) -> "WeightScope":
-        return replace(self, sensitive=True)
+        return replace(self, int4_bits=8)
+
+    def as_tolerant(self) -> "WeightScope":
+        return self if self.int4_bits == 8 else replace(self, int4_bits=4)
 
     def tensor(self, name: str, *shape: int) -> WeightSpec:
-        return WeightSpec(self.prefix + name, shape, self.sensitive)
+        return WeightSpec(self.prefix + name, shape, self.int4_bits)
 
     def weight(self, module: str, *shape: int, biases: int = 0) -> WeightSpec:
         bias = self.tensor(f"{module}.bias", biases) if biases else None
@@ -82,6 +86,11 @@ class WeightScope:
             return self.comm.sum(x)
 
         return embed if self.layout.tp > 1 else look_up
+
+    def kv_scope(self, config: Any) -> "WeightScope":
+        """The scope of the key and value projections. In grouped-query attention they are small, and many heads rely
+        on each, so their bits buy the most accuracy."""
+        return self.as_sensitive() if config.num_key_value_heads < config.num_attention_heads else self
 
     def kv_state(self, heads: HeadRanges, head_dim: int) -> LayerCacheSpec:
         return LayerCacheSpec.attention(self.prefix, len(heads.keys), head_dim, heads.keys.start, self.kv_dtype)

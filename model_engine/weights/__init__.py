@@ -73,7 +73,7 @@ class WeightLoader:
         stored = _common({self._kept_precision(weight) for weight in matrices})
         wanted = self._requested or stored
         if wanted is WeightPrecision.INT4:
-            wanted = WeightPrecision.INT8 if any(weight.sensitive for weight in matrices) else wanted
+            wanted = WeightPrecision(f"int{max(weight.int4_bits for weight in matrices)}")
         # Rounding a file's integers again would lose accuracy and save nothing.
         return stored if wanted.is_integer and stored.is_integer and stored.bits <= wanted.bits else wanted
 

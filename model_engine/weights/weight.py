@@ -20,7 +20,7 @@ class WeightTransform(Protocol):
 class WeightSpec:
     name: str
     stored_shape: Shape
-    sensitive: bool = False  # its rounding costs much accuracy, so it stays int8 under `--quantization int4`
+    int4_bits: int = 5  # what `--quantization int4` gives it: 4, 5 or 8, by how much accuracy its rounding costs
     bias: "WeightSpec | None" = None  # the bias that goes with this matrix or scale
     views: tuple[WeightTransform, ...] = ()
 

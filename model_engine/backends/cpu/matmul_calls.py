@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache, partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -69,9 +70,11 @@ class CpuLinear:
     ) -> SymbolicTensor:
         x, width = self._input(x), max(each.column + each.matrix.width for each in self.submatrices)
         out = residual or x.trace.tensor(_bfloat16_width(width) if rounds_out else width)
+        quantized = cache(partial(_quantized, x))  # submatrices side by side can often share it
         for (matrix, skipped, column), packed in self.submatrices.items():
             count, parts, panel_bytes = packed.array.shape
-            inputs, biases = _quantized(x, skipped, matrix), None if skipped else self.biases
+            inputs = x if matrix.encoding < tiles.INT16 else quantized(_input_form(matrix, skipped))
+            biases = None if skipped else self.biases
             args = MatmulArgs(
                 x=inputs.offset,
                 x_width=inputs.width,
@@ -119,13 +122,15 @@ def _in_bfloat16(x: SymbolicTensor, isa: CpuIsa) -> SymbolicTensor:
     return out
 
 
-def _quantized(x: SymbolicTensor, skipped: int, matrix: PackedMatrix) -> SymbolicTensor:
-    """Quantizes `x` as the matrix's kernel reads it: to int16, to int8, or not at all."""
-    if matrix.encoding < tiles.INT16:
-        return x
+def _input_form(matrix: PackedMatrix, skipped: int) -> QuantizeArgs:
+    """How the matrix's kernel wants its input in integers, with the tensors' places left blank."""
     depth, group = matrix.padded_depth, matrix.precision.group
     run, factor = _OFFSETS.get(matrix.precision, (group, -128))
-    out = x.trace.tensor(scale_index(depth, -(-depth // group), group // run) if group else depth // 2 + 1)
-    form = skipped, matrix.depth, depth, matrix.precision.is_rotated, group, run, factor
-    x.trace.add(quantize, QuantizeArgs(x.offset, x.width, *form, out.offset, out.width), units_per_row=1)
+    width = scale_index(depth, -(-depth // group), group // run) if group else depth // 2 + 1
+    return QuantizeArgs(0, 0, skipped, matrix.depth, depth, matrix.precision.is_rotated, group, run, factor, 0, width)
+
+
+def _quantized(x: SymbolicTensor, form: QuantizeArgs) -> SymbolicTensor:
+    out = x.trace.tensor(form.out_width)
+    x.trace.add(quantize, form._replace(x=x.offset, width=x.width, out=out.offset), units_per_row=1)
     return out

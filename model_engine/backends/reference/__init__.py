@@ -224,8 +224,8 @@ class ReferenceBackend:
             self._vectors.add(weight)
 
     def _read(self, weight: WeightSpec, precision: WeightPrecision) -> NDArray[np.float32]:
-        if precision.is_integer:
-            return self._weights.read_groups(weight, precision).values(weight.shape[1])
+        if precision.is_integer:  # in its own bits, as on the cpu kernels, whatever it is stacked with
+            return self._weights.read_groups(weight, self._weights.precision_of(weight)).values(weight.shape[1])
         return self._weights.read(weight).astype(np.float32)
 
 

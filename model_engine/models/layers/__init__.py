@@ -17,6 +17,8 @@ ACTIVATIONS = {"gelu": ActivationKind.GELU, "silu": ActivationKind.SILU} | dict.
     ["gelu_new", "gelu_pytorch_tanh"], ActivationKind.GELU_TANH
 )
 
+_TOLERANT_HIDDEN_SIZE = 2048  # a narrower model loses too much by four bits, and saves little
+
 Mlp: TypeAlias = Callable[[Tensor, Tensor], Tensor]  # takes x and the residual
 
 
@@ -79,14 +81,15 @@ def plain_mlp(up: Linear, activate: Activation, down: Linear) -> Mlp:
 def gated_mlp(config: Any, scope: WeightScope) -> Mlp:
     hidden, inner = config.hidden_size, config.intermediate_size
     own = scope.layout.features(inner)
-    gate, up = (scope.weight(module, inner, hidden).rows(own) for module in ("gate_proj", "up_proj"))
+    inputs = scope.as_tolerant() if hidden >= _TOLERANT_HIDDEN_SIZE else scope
+    gate, up = (inputs.weight(module, inner, hidden).rows(own) for module in ("gate_proj", "up_proj"))
     swiglu, down = scope.backend.swiglu(gate, up), scope.row_parallel(scope.weight("down_proj", hidden, inner), own)
     return lambda x, residual: down(swiglu(x), residual)
 
 
 def token_tables(scope: WeightScope, module: str, shape: Shape, *, tied: bool) -> tuple[WeightSpec, WeightSpec]:
     """The embedding and the LM head. If they are tied and only one is stored, it serves as both."""
-    table = scope.as_sensitive().weight(module, *shape)
+    table = (scope.as_sensitive() if tied else scope).weight(module, *shape)
     if tied and not any(name.endswith("lm_head.weight") for name in scope.names):
         return table, table
     head = scope.containing("lm_head").as_sensitive().weight("lm_head", *shape)

@@ -52,14 +52,14 @@ def matmul(backend, linear, x):
     return whole
 
 
-def as_multiplied(x, matrix, isa, quantization):
+def as_multiplied(x, matrix, isa, bits):
     """Returns both sides, rounded as the docs say, and the dequantized matrix."""
-    if quantization is Quantization.NONE:
+    if bits == 16:
         return bfloat16(x) if isa in BFLOAT16_ISAS else x, matrix, matrix
     depth, rotation = x.shape[1], reduce(np.kron, [[[1, 1], [1, -1]]] * 6) / 8
     runs = np.pad(x, ((0, 0), (0, -depth % len(rotation)))).reshape(len(x), -1, len(rotation))
     x = in_integers((runs @ rotation).astype(np.float32).reshape(len(x), -1), 256, 127)
-    groups = quantize(matrix, 8 if quantization is Quantization.INT8 else 4)
+    groups = quantize(matrix, bits)
     return (
         x,
         (groups.codes * groups.scales[..., None].astype(float)).reshape(len(matrix), -1)[:, : x.shape[1]],
@@ -74,21 +74,22 @@ def in_integers(x, size, most):
     return np.hstack([code * top / most for code, top in zip(codes, tops, strict=True)])
 
 
-@pytest.mark.parametrize("quantization", Quantization)
+@pytest.mark.parametrize("bits", [16, 8, 5, 4])
 @each_isa
-def test_a_matmul_is_that_of_the_rounded_numbers(isa, quantization, tiny_model, tmp_path, cache_dir):
+def test_a_matmul_is_that_of_the_rounded_numbers(isa, bits, tiny_model, tmp_path, cache_dir):
     random = np.random.default_rng(0)
     tensors = {f"{shape}": bfloat16(random.normal(size=shape)) for shape in SHAPES}
     tensors |= {f"bias {shape}": bfloat16(random.normal(size=shape[0])) for shape in SHAPES}
+    quantization = Quantization.NONE if bits == 16 else Quantization.INT4
     backend = backend_with(tensors, isa, tiny_model, tmp_path, cache_dir, quantization)
-    weights = [WeightSpec(f"{shape}", shape, bias=WeightSpec(f"bias {shape}", shape[:1])) for shape in SHAPES]
+    weights = [WeightSpec(f"{shape}", shape, bits, WeightSpec(f"bias {shape}", shape[:1])) for shape in SHAPES]
     layers = [(weight, backend.linear(weight), backend.embedding(weight)) for weight in weights]
     backend.load_weights()
     for weight, linear, embedding in layers:
         x = (random.normal(size=(max(ROWS), weight.shape[1])) * 4096).round().astype(np.float32) / 4096  # exact sums
-        left, right, matrix = as_multiplied(x, tensors[weight.name], isa, quantization)
+        left, right, matrix = as_multiplied(x, tensors[weight.name], isa, bits)
         result, expected = matmul(backend, linear, x), left @ right.T + tensors[weight.bias.name]
-        if quantization is Quantization.NONE and isa in INT16_ISAS:
+        if bits == 16 and isa in INT16_ISAS:
             rounding = np.abs(bfloat16(x) @ right.T - x @ right.T)
             assert np.abs(result - expected).mean() < rounding.mean() / 2
             assert np.abs(result - expected).max() < rounding.max() / 2

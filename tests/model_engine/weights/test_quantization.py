@@ -35,12 +35,27 @@ def test_logits_follow_transformers_with_the_same_rounded_weights(quantization, 
     oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     for name, parameter in oracle.named_parameters():
         if parameter.ndim == 2:
-            bits = 4 if quantization is Quantization.INT4 and re.search(r"layers\.[01]\.", name) else 8
+            is_plain = re.search(r"layers\.[01]\.\w+\.[^kv]", name) or ("embed" in name and not tied)
+            bits = 5 if quantization is Quantization.INT4 and is_plain else 8
             groups = quantize(parameter.data.numpy(), bits)
             parameter.data = torch.tensor(groups.values(parameter.shape[1]))
     probe = Probe(folder, cache_dir, quantization=quantization, kernels=kernels, chunk_tokens=200, threads=2)
     assert probe.engine.fingerprint.precision == quantization
     assert_follows(oracle, probe, INT8_TOLERANCE if kernels == "cpu" else 0.02)
+
+
+def test_int4_gives_a_wide_models_matrices_the_bits_that_the_docs_say(tmp_path, cache_dir):
+    sizes = {"hidden_size": 2048, "intermediate_size": 512, "num_hidden_layers": 2, "head_dim": 64}
+    folder = save_random_model(tmp_path, **sizes, num_attention_heads=4, num_key_value_heads=4, initializer_range=0.02)
+    oracle, size_bits = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), 0
+    for name, parameter in oracle.named_parameters():
+        if parameter.ndim == 2:
+            bits = 8 if re.search(r"layers\.1|lm_head", name) else 4 if re.search("gate|up_", name) else 5
+            parameter.data = torch.tensor(quantize(parameter.data.numpy(), bits).values(parameter.shape[1]))
+            size_bits += bits * parameter.numel()
+    probe = Probe(folder, cache_dir, quantization=Quantization.INT4)
+    assert probe.backend.weight_bytes == pytest.approx(size_bits / 8, rel=0.03)
+    assert_follows(oracle, probe, tolerance=0.1)
 
 
 @pytest.mark.parametrize("quantization", INTEGERS)
