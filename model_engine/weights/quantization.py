@@ -22,6 +22,7 @@ _MAGNITUDES = {4: (6, 18, 31, 44, 58, 75, 96, 127), 5: (3, 8, 13, 18, 24, 29, 35
 NORMAL_LEVELS = {bits: (*(-each for each in half[::-1]), *half) for bits, half in _MAGNITUDES.items()}
 _DEVIATIONS = {4: 46.5, 5: 39.0}  # of the normal distribution that those levels are made for
 _STRETCHES = 0.93, 1.0, 1.08  # tried for each group, since a sample is never quite that distribution
+_HEAVY = 4  # times the usual largest weight of an input feature
 
 
 class QuantizedGroups(NamedTuple):
@@ -52,15 +53,22 @@ class KQuantBlocks(NamedTuple):
 
 def quantize(matrix: NDArray[Any], bits: int) -> QuantizedGroups:
     """Rotates and rounds a matrix to Baton's own integers. A short group is padded with zeros."""
-    groups = np.pad(matrix, ((0, 0), (0, -matrix.shape[1] % LONG_GROUP))).reshape(-1, LONG_GROUP)
-    codes, scales = np.empty(groups.shape, np.int8), np.empty(len(groups), np.float16)
+    matrix = np.pad(matrix, ((0, 0), (0, -(depth := matrix.shape[1]) % LONG_GROUP)))
+    shape, peaks = (len(matrix), matrix.shape[1] // LONG_GROUP), np.zeros(matrix.shape[1], np.float32)
+    codes, scales = np.empty((*shape, LONG_GROUP), np.int8), np.empty(shape, np.float16)
     with np.errstate(all="ignore"):  # a weight that is not finite gives a scale that is not, and is noticed in use
-        for start in range(0, len(groups), _BATCH_WEIGHTS // LONG_GROUP):
-            batch = slice(start, start + _BATCH_WEIGHTS // LONG_GROUP)
-            # A group is a column here, so that its sums run in one order on every host.
-            columns = _rotated(groups[batch].astype(np.float32).T)
-            codes[batch].T[:], scales[batch] = _round_evenly(columns) if bits == 8 else _round_to_levels(columns, bits)
-    return QuantizedGroups(codes.reshape(len(matrix), -1, LONG_GROUP), scales.reshape(len(matrix), -1))
+        for start in range(0, len(matrix), count := -(-_BATCH_WEIGHTS // matrix.shape[1])):
+            rows = matrix[batch := slice(start, start + count)].astype(np.float32)
+            np.maximum(peaks, np.abs(rows).max(axis=0), out=peaks)
+            columns = _rotated(rows.reshape(-1, LONG_GROUP).T)  # so that a group's sums run in one order on every host
+            rounded = _round_evenly(columns) if bits == 8 else _round_to_levels(columns, bits)
+            codes[batch].reshape(-1, LONG_GROUP).T[:], scales[batch].flat = rounded
+        for start in range(0, depth, ROTATED):
+            run, (group, at) = slice(start, start + ROTATED), divmod(start, LONG_GROUP)
+            if peaks[run].max() > _HEAVY * np.median(peaks[:depth]):
+                spared = _round_sparing(matrix[:, run], int(peaks[run].argmax()), scales[:, group], bits)
+                codes[:, group, at : at + ROTATED] = spared
+    return QuantizedGroups(codes, scales)
 
 
 def _rotated(columns: NDArray[Any]) -> NDArray[Any]:
@@ -101,9 +109,25 @@ def _round_to_levels(values: NDArray[np.float32], bits: int) -> tuple[NDArray[np
     return codes, np.where(energies == 0, 0, energies / (codes * values).sum(axis=0)).astype(np.float16)
 
 
+def _round_sparing(run: NDArray[Any], feature: int, scales: NDArray[np.float16], bits: int) -> NDArray[np.float32]:
+    """Rounds a rotated run of features again, so that its errors cancel in that one feature.
+
+    A feature with a huge weight tends to carry huge activations (Yu et al., 2024), which multiply its errors in every
+    row. The codes are chosen in turn, and those that remain each make up for their share of the error so far.
+    """
+    signs, nearest = np.sign(_rotated(np.eye(ROTATED))[feature]).astype(np.float32), _nearest_levels(bits)
+    values = _rotated(run.astype(np.float32).T) / np.where(scales == 0, 1, scales).astype(np.float32)
+    codes, error = np.empty_like(values), np.zeros(len(run), np.float32)
+    for at, sign in enumerate(signs):
+        wanted = values[at] - sign * error / (ROTATED - at)
+        codes[at] = nearest.take((2 * wanted + 256).astype(np.int32), mode="clip")
+        error += sign * (codes[at] - values[at])
+    return codes.T
+
+
 @cache
 def _nearest_levels(bits: int) -> NDArray[np.float32]:
     """The nearest level to each half of a whole number from -128 on."""
-    levels = np.array(NORMAL_LEVELS[bits], np.float32)
+    levels = np.array(NORMAL_LEVELS.get(bits, range(-127, 128)), np.float32)
     nearest: NDArray[np.float32] = levels[np.abs(np.arange(-127.75, 128, 0.5)[:, None] - levels).argmin(axis=1)]
     return nearest

@@ -27,6 +27,15 @@ def test_rounding_is_close_shrinks_nothing_and_a_large_weight_spoils_only_its_ow
     assert not values[7].any()
 
 
+@pytest.mark.parametrize("bits", [8, 5, 4])
+def test_a_feature_with_a_huge_weight_is_rounded_more_finely_at_little_cost_to_the_rest(bits):
+    matrix = np.random.default_rng(0).normal(size=(2000, 600)).astype(np.float32)
+    matrix[3, 330] = 40
+    errors = np.median(np.abs(quantize(matrix, bits).values(600) - matrix), axis=0)
+    assert errors[330] < np.median(errors) / 4
+    assert errors[320:384].mean() < 1.1 * np.median(errors)
+
+
 @pytest.mark.parametrize("kernels", [KernelBackendName.CPU, KernelBackendName.REFERENCE])
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("quantization", INTEGERS)
