@@ -88,7 +88,9 @@ def pause(_: Any) -> Emitter:
     """Tells the core that this thread is spinning."""
 
     def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> None:
-        if INSTRUCTION_SET != "neon":
+        if INSTRUCTION_SET == "neon":  # `yield` does nothing on a core with one thread, but `isb` waits a little
+            call(builder, "llvm.aarch64.isb", ir.VoidType(), INT32(15))
+        else:
             call(builder, "llvm.x86.sse2.pause", ir.VoidType())
 
     return types.void(), emit

@@ -4,6 +4,7 @@ Operands and sums are vectors of 32-bit lanes. An operand's lane holds a pair of
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -35,16 +36,43 @@ def shuffled(builder: Any, a: Any, b: Any, lanes: list[int]) -> Any:
 
 def _by_register(builder: Any, emit: Callable[..., Any], *vectors: Any) -> Any:
     """Applies a NEON instruction to each of the two registers that a vector fills."""
-    count = vectors[0].type.count
-    parts = [*range(count // 2)], [*range(count // 2, count)]
-    low, high = (emit(*(shuffled(builder, each, each, part) for each in vectors)) for part in parts)
-    return shuffled(builder, low, high, [*range(count)])
+
+    def register(vector: Any, number: int) -> Any:
+        lanes = vector.type.count // 2
+        return shuffled(builder, vector, vector, [*range(number * lanes, (number + 1) * lanes)])
+
+    low, high = (emit(*(register(vector, number) for vector in vectors)) for number in range(2))
+    return shuffled(builder, low, high, [*range(2 * low.type.count)])
 
 
-def arm_dot(builder: Any, name: str, sums: Any, a: Any, b: Any) -> Any:
-    """Emits `sdot` or `smmla`. As assembly they need no knowledge of this CPU in LLVM."""
-    template = f".arch_extension {'dotprod' if name == 'sdot' else 'i8mm'}\n{name} $0.4s, $2.16b, $3.16b"
-    return _by_register(builder, lambda *parts: assemble(builder, template, "=w,0,w,w", list(parts)), sums, a, b)
+def _arm_dot(builder: Any, instruction: str, *operands: Any) -> Any:
+    """As assembly, an instruction needs no knowledge of this CPU in LLVM.
+
+    The directive only lets the assembler take it. LLVM 15, in llvmlite 0.44, has no `.arch_extension` for these, and
+    heeds an `.arch` only if it names some extension.
+    """
+    return assemble(builder, f".arch armv8.6-a+simd\n{instruction}", "=w,0,w,w", list(operands))
+
+
+def smmla(builder: Any, sums: Any, a: Any, b: Any) -> Any:
+    return _by_register(builder, partial(_arm_dot, builder, "smmla $0.4s, $2.16b, $3.16b"), sums, a, b)
+
+
+def _sdot(builder: Any, sums: Any, weights: Any, values: Any) -> Any:
+    """Takes the quad from one lane, which spares the load a broadcast."""
+    quad = builder.bitcast(builder.extract_element(values, INT32(0)), ir.FloatType())
+    instruction = "sdot $0.4s, $2.16b, $3.4b[0]"
+    return _by_register(builder, lambda *parts: _arm_dot(builder, instruction, *parts, quad), sums, weights)
+
+
+def _neon_dot(builder: Any, sums: Any, weights: Any, values: Any) -> Any:
+    """One register of `sdot` in four plain instructions. LLVM takes eleven if it is left to find them."""
+    shorts, eight = ir.VectorType(SHORTS.element, 8), [*range(8)]
+    repeated = shuffled(builder, values, values, eight)
+    parts = (shuffled(builder, weights, weights, [first + lane for lane in eight]) for first in (0, 8))
+    products = (call(builder, "llvm.aarch64.neon.smull.v8i16", shorts, part, repeated) for part in parts)
+    pairs = call(builder, "llvm.aarch64.neon.addp.v8i16", shorts, *products)
+    return builder.add(sums, call(builder, "llvm.aarch64.neon.saddlp.v4i32.v8i16", sums.type, pairs))
 
 
 def add_pairs(builder: Any, dot: int, sums: Any, a: Any, b: Any) -> Any:
@@ -58,22 +86,18 @@ def add_pairs(builder: Any, dot: int, sums: Any, a: Any, b: Any) -> Any:
 def add_quads(builder: Any, dot: int, sums: Any, weights: Any, values: Any) -> Any:
     """Adds the four products in each lane. The values are signed, and so are the weights on Arm but not on x86.
 
-    Without VNNI, x86 adds two products in 16 bits, which holds for weights up to 128.
+    Every lane of `values` holds the same quad. Without a dot-product instruction two products are added in 16 bits,
+    which holds for weights up to 128 in size, since no value is -128.
     """
     if dot == VNNI:
         return _vnni(builder, "vpdpbusd", sums, weights, values)
     if dot != PLAIN:
-        return arm_dot(builder, "sdot", sums, weights, values)
+        return _sdot(builder, sums, weights, values)
     weights, values = builder.bitcast(weights, BYTES), builder.bitcast(values, BYTES)
     if INSTRUCTION_SET != "neon":
         pairs = _x86(builder, "maddubs", SHORTS, weights, values)
         return builder.add(sums, _x86(builder, "madd", INTS, pairs, SHORTS([1] * 2 * HALF)))
-
-    def neighbours_added(terms: Any) -> Any:
-        return builder.add(*(shuffled(builder, terms, terms, [*range(at, terms.type.count, 2)]) for at in (0, 1)))
-
-    products = builder.mul(*(builder.sext(each, ir.VectorType(SHORTS.element, 4 * HALF)) for each in (weights, values)))
-    return builder.add(sums, neighbours_added(builder.sext(neighbours_added(products), ir.VectorType(INT32, 2 * HALF))))
+    return _by_register(builder, partial(_neon_dot, builder), sums, weights, values)
 
 
 def add_signed_quads(builder: Any, dot: int, sums: Any, weights: Any, values: Any) -> Any:

@@ -14,7 +14,7 @@ from numba.core import cgutils
 
 from model_engine.backends.cpu.kernels.jit import Emitter, intrinsic
 from model_engine.backends.cpu.kernels.tiles import BFLOAT16, FLOAT16, FLOAT32, FLOATS, HALF, INT8, INTS
-from model_engine.backends.cpu.kernels.vectors import INT64, broadcast, call, emit_prefetch
+from model_engine.backends.cpu.kernels.vectors import INT64, assemble, broadcast, call, emit_prefetch
 from model_engine.backends.cpu.target import INSTRUCTION_SET, TILE_ROWS
 
 _BYTES = ir.IntType(8).as_pointer()
@@ -102,6 +102,11 @@ def barrier(builder: Any, registers: list[Any]) -> None:
         builder.store(builder.asm(signature, "", "=v,0,~{memory}", [value], side_effect=True), register)
 
 
+def _in_register(builder: Any, value: Any) -> Any:
+    """NEON multiplies by one lane for free, but LLVM would merge the load and the broadcast into a slower `ld1r`."""
+    return assemble(builder, "", "=w,0", [value]) if INSTRUCTION_SET == "neon" else value
+
+
 def emit_tile(
     builder: Any,
     encoding: int,
@@ -124,7 +129,7 @@ def emit_tile(
         ahead.prefetch(step.index)
         weights = widen(builder, encoding, right.row(step.index))
         for row, values in enumerate(left_rows):
-            value = broadcast(builder, builder.load(builder.gep(values, [step.index])), HALF)
+            value = broadcast(builder, _in_register(builder, builder.load(builder.gep(values, [step.index]))), HALF)
             for register, weight in zip(registers[2 * row : 2 * row + 2], weights, strict=True):
                 builder.store(add(builder.load(register), value, weight), register)
             barrier(builder, registers[2 * row : 2 * row + 2])

@@ -18,14 +18,14 @@ from numba.core import cgutils
 
 from model_engine.backends.cpu.kernels.jit import Emitter, Pointer, Rows, intrinsic, routine
 from model_engine.backends.cpu.kernels.tiles import BYTES, FLOAT16, FLOATS, HALF, INT4, INT5, INT8, INTS
-from model_engine.backends.cpu.kernels.tiles.dots import add_signed_quads, arm_dot, load_table, look_up, shuffled
+from model_engine.backends.cpu.kernels.tiles.dots import add_signed_quads, load_table, look_up, shuffled, smmla
 from model_engine.backends.cpu.kernels.tiles.floats import TileOperand, barrier, each_value, halves, widen
 from model_engine.backends.cpu.kernels.vectors import INT32, INT64, advance, broadcast, call
 from model_engine.backends.cpu.target import HOST_DOTS, PANEL, PLAIN, SMMLA, TILE_ROWS, VNNI
 
 SCALES_BYTES = 2 * PANEL  # the scales that begin each group of a panel
 LOOK_UP_ROWS = 4  # for more rows than this, it pays to look the levels up once, with `widen_panel`
-_PLAIN_ROWS = TILE_ROWS * 2 // 3  # without a dot-product instruction, fewer registers are left for sums
+_FEWER_ROWS = TILE_ROWS * 2 // 3  # plain products, and the shuffles for `smmla`, leave fewer registers for sums
 _BITS = {INT8: 8, INT5: 5, INT4: 4}
 _ROW_BYTES = 4 * PANEL
 
@@ -44,7 +44,7 @@ def multiply_groups(
     `kind` is (dot product, encoding, levels), and `shape` is (rows, depth, group).
     """
     rows, depth, group = shape
-    tiles = -(-rows // (_PLAIN_ROWS if kind[0] == PLAIN else TILE_ROWS))
+    tiles = -(-rows // (_FEWER_ROWS if kind[0] in (PLAIN, SMMLA) else TILE_ROWS))
     share = -(-4 * ahead[1] // (depth * tiles))  # for each quad
     for tile in range(tiles):
         row = rows * tile // tiles
@@ -122,7 +122,8 @@ def _multiply_tile(_: Any, kind: Any, shape: Any, left: Any, right: Any, sums: A
         operands = [TileOperand(builder, pair) for pair in args[2:]]
         for each_dot in each_value(builder, dot, HOST_DOTS):
             for each_encoding in each_value(builder, encoding, _BITS):
-                most = LOOK_UP_ROWS if each_encoding != INT8 else _PLAIN_ROWS if each_dot == PLAIN else TILE_ROWS
+                most = _FEWER_ROWS if each_dot in (PLAIN, SMMLA) else TILE_ROWS
+                most = most if each_encoding == INT8 else LOOK_UP_ROWS
                 for count in each_value(builder, rows, range(1, most + 1)):
                     codes = _Codes(builder, each_encoding, levels)
                     _emit_tile(builder, _ExactSums(builder, each_dot, count), codes, quads, operands)
@@ -164,7 +165,7 @@ class _ExactSums:
                 values = shuffled(builder, rows[row & -2], rows[row | 1], [0, 1, 2, 3] * 2)
                 lanes = [column + row % 2 * 2 + quad for column in (0, 1, 4, 5) for quad in (0, HALF)]
                 register, weights = self._registers[row][half], shuffled(builder, first[half], second[half], lanes)
-                builder.store(arm_dot(builder, "smmla", builder.load(register), values, weights), register)
+                builder.store(smmla(builder, builder.load(register), values, weights), register)
 
     def total(self, row: int, half: int) -> Any:
         if row >= self._paired:
