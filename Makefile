@@ -5,7 +5,7 @@ INSTALLED := .venv/installed
 BENCHMARKS := speed hybrid pictures stall lookup relay perplexity divergence load conversation footprint sizes failover
 BENCHMARKS += parallel transfer link backend
 
-.PHONY: install programs serve test test-slow test-interop test-install test-floors test-gpu dashboards chaos
+.PHONY: install programs serve test test-slow test-interop test-install test-floors test-arm test-gpu dashboards chaos
 .PHONY: simulate lint format profile bench $(BENCHMARKS:%=bench-%) constraints
 
 install: $(INSTALLED)
@@ -67,6 +67,20 @@ $(FLOORS_ENV)/installed: pyproject.toml tests/install/floors.py
 test-floors: $(FLOORS_ENV)/installed
 	@tests/install-programs.sh $(FLOORS_ENV)/bin
 	$(FLOORS_ENV)/bin/pytest $(WORKERS) -m 'not slow' $(ARGS)
+
+# Python and a libc for aarch64, and Baton's libraries. pip takes only the wheels whose very tag it is given.
+ARM_PLATFORMS = manylinux2014 $(addprefix manylinux_2_,$(shell seq 17 34))
+.venv-arm/installed: pyproject.toml constraints.txt | $(INSTALLED)
+	micromamba create --quiet --yes --platform linux-aarch64 --prefix $(CURDIR)/.venv-arm/python \
+		--override-channels -c conda-forge python=3.11 sysroot_linux-aarch64=2.34 libstdcxx
+	rm -rf .venv-arm/packages
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --target .venv-arm/packages \
+		--only-binary :all: --python-version 3.11 $(ARM_PLATFORMS:%=--platform %_aarch64) .
+	@touch $@
+
+test-arm: install .venv-arm/installed
+	@command -v qemu-aarch64 > /dev/null || { echo "This needs qemu-aarch64, which Debian has in qemu-user."; exit 1; }
+	$(BIN)/pytest tests/arm $(ARGS)
 
 TEST_DEVICE ?= cuda
 test-gpu: install
