@@ -23,6 +23,7 @@ from model_engine.scheduling.sequence import Sequence
 
 STEPS = 15
 SHORT, LONG = 128, 4000  # tokens of context
+_FILL = 60  # whose bytes also make a scale for int8 that is no slow subnormal
 
 
 class KernelProfileBatch(NamedTuple):
@@ -43,7 +44,7 @@ def plan_for(engine: Engine, load: KernelProfileBatch) -> list[ScheduledChunk]:
         assert table is not None
         for spec, store in engine.pool.stores.items():  # a page that was never written would be read from the cache
             cells = engine.pool.cells(table, 0, length) if spec.kind == "pages" else np.array([table.slot])
-            store.write(cells, np.ones((len(cells), *spec.shape), spec.dtype))
+            store.write(cells, np.full((len(cells), *spec.shape), _FILL, spec.dtype))
         plan.append(ScheduledChunk(sequence, table, load.position, length))
     return plan
 

@@ -28,7 +28,7 @@ BFLOAT16_ISAS = CpuIsa.AMX, CpuIsa.AVX512_BF16
 INT16_ISAS = CpuIsa.AVX512_VNNI, CpuIsa.AVX_VNNI, CpuIsa.AVX2
 # Widths and depths: ragged, with a short last group, in several slices, and in several submatrices.
 SHAPES = (5, 3), (70, 190), (33, 1090), (40, 4500)
-ROWS = 1, 6, 7, 17, 32, 49, 300
+ROWS = 1, 2, 5, 6, 7, 17, 32, 49, 300
 
 
 def bfloat16(values):

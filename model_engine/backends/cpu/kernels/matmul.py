@@ -19,9 +19,9 @@ from model_engine.backends.cpu.kernels.jit import (
     kernel,
     routine,
 )
-from model_engine.backends.cpu.kernels.tiles import INT4, INT5, INT8, INT16, Q4_K
+from model_engine.backends.cpu.kernels.tiles import FEW_ROWS, INT4, INT5, INT8, INT16, Q4_K
 from model_engine.backends.cpu.kernels.tiles.floats import multiply_tile
-from model_engine.backends.cpu.kernels.tiles.integers import LOOK_UP_ROWS, multiply_groups, widen_panel
+from model_engine.backends.cpu.kernels.tiles.integers import multiply_few_rows, multiply_groups, widen_panel
 from model_engine.backends.cpu.kernels.tiles.k_quants import multiply_blocks
 from model_engine.backends.cpu.kernels.tiles.shorts import multiply_shorts
 from model_engine.backends.cpu.kernels.vectors import LANES, advance, aligned, load, scratch, store
@@ -62,21 +62,22 @@ class MatmulArgs(NamedTuple):
 @routine
 def wide_bytes(op: MatmulArgs, rows: int) -> int:
     """The memory in which a panel is widened to eight bits, with room to align it."""
-    return 2 * op.panel_bytes + 64 if INT5 <= op.encoding <= INT4 and rows > LOOK_UP_ROWS else 0
+    return 2 * op.panel_bytes + 64 if INT5 <= op.encoding <= INT4 and rows > FEW_ROWS else 0
 
 
 @routine
 def multiply_quantized(op: MatmulArgs, rows: int, x: Rows, panel: Pointer, sums: Rows, wide: Pointer) -> None:
     # One tile reads a panel as fast as memory can bring it. Several have time to fetch the next.
-    widens = wide_bytes(op, rows) > 0
+    widens, shape = wide_bytes(op, rows) > 0, (rows, op.depth, op.group)
     ahead = advance(panel, op.panel_bytes if widens or rows > TILE_ROWS else PREFETCH_LEAD_BYTES)
     if op.encoding >= Q4_K:
         multiply_blocks((op.dot, op.encoding), rows, op.depth, x, panel, sums, ahead)
-        return
-    if widens:
-        widen_panel(op.encoding, op.levels, op.depth, op.group, panel, wide)
-    kind = op.dot, INT8 if widens else op.encoding, op.levels
-    multiply_groups(kind, (rows, op.depth, op.group), x, wide if widens else panel, sums, (ahead, op.panel_bytes))
+    elif rows <= FEW_ROWS:
+        multiply_few_rows((op.dot, op.encoding), op.levels, shape, x, panel, sums)
+    else:
+        if widens:
+            widen_panel(op.encoding, op.levels, op.depth, op.group, panel, wide)
+        multiply_groups(op.dot, shape, x, wide if widens else panel, sums, (ahead, op.panel_bytes))
 
 
 @routine

@@ -12,10 +12,20 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from model_engine.backends.cpu.kernels.jit import Emitter, intrinsic
+from model_engine.backends.cpu.kernels.jit import Emitter, Rows, intrinsic, routine
 from model_engine.backends.cpu.kernels.tiles import BFLOAT16, FLOAT16, FLOAT32, FLOATS, HALF, INT8, INTS
-from model_engine.backends.cpu.kernels.vectors import INT64, assemble, broadcast, call, emit_prefetch
-from model_engine.backends.cpu.target import INSTRUCTION_SET, TILE_ROWS
+from model_engine.backends.cpu.kernels.vectors import (
+    INT64,
+    LANES,
+    advance,
+    assemble,
+    broadcast,
+    call,
+    emit_prefetch,
+    splat,
+    store,
+)
+from model_engine.backends.cpu.target import INSTRUCTION_SET, PANEL, TILE_ROWS
 
 _BYTES = ir.IntType(8).as_pointer()
 
@@ -45,6 +55,13 @@ def _float_tile(*encodings: int) -> Callable[..., None]:
 
 
 multiply_tile, multiply_kv_tile = _float_tile(BFLOAT16, FLOAT16, FLOAT32), _float_tile(FLOAT16, INT8)
+
+
+@routine
+def clear(sums: Rows, rows: int) -> None:
+    for row in range(rows):
+        for column in range(0, PANEL, LANES):
+            store(advance(sums[0], row * sums[1] + column), LANES, splat(0))
 
 
 def each_value(builder: Any, value: Any, choices: Iterable[int]) -> Iterator[int]:
@@ -115,8 +132,12 @@ def emit_tile(
     resume: Any,
     operands: list[TileOperand],
     add: Callable[..., Any],
+    streams: int = 1,
 ) -> None:
-    """Emits the loop for one encoding and number of rows. `add(total, a, b)` emits one multiply-add."""
+    """Emits the loop for one encoding and number of rows. `add(total, a, b)` emits one multiply-add.
+
+    With several `streams`, it takes that many equal parts of the depth in turn, and prefetches nothing.
+    """
     left, right, sums, ahead = operands
     targets = [target for row in range(rows) for target in halves(builder, sums.row(INT64(row)), FLOATS)]
     registers = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in targets]
@@ -126,10 +147,13 @@ def emit_tile(
 
     left_rows = [left.row(INT64(row)) for row in range(rows)]
     with cgutils.for_range(builder, depth) as step:
-        ahead.prefetch(step.index)
-        weights = widen(builder, encoding, right.row(step.index))
+        start = builder.mul(builder.urem(step.index, INT64(streams)), builder.udiv(depth, INT64(streams)))
+        at = builder.add(start, builder.udiv(step.index, INT64(streams)))
+        if streams == 1:
+            ahead.prefetch(at)
+        weights = widen(builder, encoding, right.row(at))
         for row, values in enumerate(left_rows):
-            value = broadcast(builder, _in_register(builder, builder.load(builder.gep(values, [step.index]))), HALF)
+            value = broadcast(builder, _in_register(builder, builder.load(builder.gep(values, [at]))), HALF)
             for register, weight in zip(registers[2 * row : 2 * row + 2], weights, strict=True):
                 builder.store(add(builder.load(register), value, weight), register)
             barrier(builder, registers[2 * row : 2 * row + 2])

@@ -17,42 +17,102 @@ from numba import types
 from numba.core import cgutils
 
 from model_engine.backends.cpu.kernels.jit import Emitter, Pointer, Rows, intrinsic, routine
-from model_engine.backends.cpu.kernels.tiles import BYTES, FLOAT16, FLOATS, HALF, INT4, INT5, INT8, INTS
+from model_engine.backends.cpu.kernels.tiles import (
+    BYTES,
+    FEW_ROWS,
+    FLOAT16,
+    FLOATS,
+    HALF,
+    INT4,
+    INT5,
+    INT8,
+    INTS,
+    STREAMS,
+)
 from model_engine.backends.cpu.kernels.tiles.dots import add_signed_quads, load_table, look_up, shuffled, smmla
-from model_engine.backends.cpu.kernels.tiles.floats import TileOperand, barrier, each_value, halves, widen
-from model_engine.backends.cpu.kernels.vectors import INT32, INT64, advance, broadcast, call
+from model_engine.backends.cpu.kernels.tiles.floats import TileOperand, barrier, clear, each_value, halves, widen
+from model_engine.backends.cpu.kernels.vectors import (
+    INT32,
+    INT64,
+    LANES,
+    advance,
+    broadcast,
+    call,
+    fma,
+    from_integers,
+    load,
+    load_halves,
+    scratch,
+    splat,
+    store,
+)
+from model_engine.backends.cpu.kernels.workspace import scale_index
 from model_engine.backends.cpu.target import HOST_DOTS, PANEL, PLAIN, SMMLA, TILE_ROWS, VNNI
+from model_engine.weights.quantization import GROUP, LONG_GROUP
 
 SCALES_BYTES = 2 * PANEL  # the scales that begin each group of a panel
-LOOK_UP_ROWS = 4  # for more rows than this, it pays to look the levels up once, with `widen_panel`
 _FEWER_ROWS = TILE_ROWS * 2 // 3  # plain products, and the shuffles for `smmla`, leave fewer registers for sums
 _BITS = {INT8: 8, INT5: 5, INT4: 4}
 _ROW_BYTES = 4 * PANEL
+_RUN = 32
+_SLICE = STREAMS * LONG_GROUP  # the features that a few rows take at a time
+_TOTALS = _SLICE // GROUP * FEW_ROWS * PANEL
 
 
 @routine
-def group_bytes(encoding: int, group: int) -> int:
-    return SCALES_BYTES + group * PANEL * (8 if encoding == INT8 else 5 if encoding == INT5 else 4) // 8
+def _run_bytes(encoding: int) -> int:
+    return _ROW_BYTES * (8 if encoding == INT8 else 5 if encoding == INT5 else 4)
 
 
 @routine
-def multiply_groups(
-    kind: tuple[int, int, Pointer], shape: tuple[int, int, int], left: Rows, panel: Pointer, sums: Rows, ahead: Rows
+def multiply_few_rows(
+    kind: tuple[int, int], levels: Pointer, shape: tuple[int, int, int], left: Rows, panel: Pointer, sums: Rows
 ) -> None:
-    """`sums[rows, PANEL] = left[rows, depth] @ panel[depth, PANEL]`, while it prefetches `ahead`: (pointer, bytes).
+    """`sums[rows, PANEL] = left[rows, depth] @ panel[depth, PANEL]`, for up to `FEW_ROWS` rows.
 
-    `kind` is (dot product, encoding, levels), and `shape` is (rows, depth, group).
+    `kind` is (dot product, encoding), and `shape` is (rows, depth, group).
     """
+    (rows, depth, group), totals, run_bytes = shape, scratch(_TOTALS), _run_bytes(kind[1])
+    clear(sums, rows)
+    for start in range(0, depth, _SLICE):
+        end = min(depth, start + _SLICE)
+        groups = range(start // group, -(-end // group))
+        clear((totals, PANEL), len(groups) * rows)
+        for first in range(start, start + LONG_GROUP, _RUN):
+            for at in range(first, end, LONG_GROUP):
+                number = at // GROUP if group == GROUP else at // LONG_GROUP
+                run = advance(panel, (number + 1) * SCALES_BYTES + at // _RUN * run_bytes)
+                exact = advance(totals, (number - groups.start) * rows * PANEL)
+                _add_run(kind, levels, run, rows, (advance(left[0], at // 4), left[1]), exact)
+        for number in groups:
+            scales = advance(panel, number * (SCALES_BYTES + group // _RUN * run_bytes))
+            for row in range(rows):
+                x_scale = advance(left[0], row * left[1] + scale_index(depth, number, 1))
+                exact, target = (
+                    advance(totals, ((number - groups.start) * rows + row) * PANEL),
+                    advance(sums[0], row * sums[1]),
+                )
+                for at in range(0, PANEL, LANES):
+                    total = from_integers(load(advance(exact, at), LANES, 0)) + splat(
+                        x_scale[1] if kind[0] == VNNI else 0
+                    )
+                    scale = load_halves(advance(scales, 2 * at)) * splat(x_scale[0])
+                    store(advance(target, at), LANES, fma(total, scale, load(advance(target, at), LANES, 0)))
+
+
+@routine
+def multiply_groups(dot: int, shape: tuple[int, int, int], left: Rows, panel: Pointer, sums: Rows, ahead: Rows) -> None:
+    """The same for any number of rows, in eight bits. Meanwhile it prefetches `ahead`: (pointer, bytes)."""
     rows, depth, group = shape
-    tiles = -(-rows // (_FEWER_ROWS if kind[0] in (PLAIN, SMMLA) else TILE_ROWS))
+    tiles = -(-rows // (_FEWER_ROWS if dot in (PLAIN, SMMLA) else TILE_ROWS))
     share = -(-4 * ahead[1] // (depth * tiles))  # for each quad
     for tile in range(tiles):
         row = rows * tile // tiles
         _multiply_tile(
-            kind,
+            dot,
             (rows * (tile + 1) // tiles - row, depth // 4, group // 4),
             (advance(left[0], row * left[1]), left[1]),
-            (panel, group_bytes(kind[1], group)),
+            (panel, SCALES_BYTES + group * PANEL),
             (advance(sums[0], row * sums[1]), sums[1]),
             (advance(ahead[0], tile * share * depth // 4), share),
         )
@@ -62,73 +122,89 @@ def multiply_groups(
 def widen_panel(encoding: int, levels: Pointer, depth: int, group: int, panel: Pointer, wide: Pointer) -> None:
     """Copies a panel of five or four bits into `wide`, as one of eight."""
     for first in range(0, depth, group):
-        _widen_group(encoding, levels, min(group, depth - first) // 32, panel, wide)
-        panel, wide = advance(panel, group_bytes(encoding, group)), advance(wide, group_bytes(INT8, group))
+        for at in range(SCALES_BYTES):
+            wide[at] = panel[at]
+        panel, wide = advance(panel, SCALES_BYTES), advance(wide, SCALES_BYTES)
+        for _ in range(first, min(first + group, depth), _RUN):
+            _widen_run(encoding, levels, panel, wide)
+            panel, wide = advance(panel, _run_bytes(encoding)), advance(wide, _run_bytes(INT8))
 
 
-class _Codes:
-    """Loads a panel's weights as bytes, a step at a time: two quads of eight bits, or else a run of eight quads."""
+def _load_row(builder: Any, start: Any, row: int) -> list[Any]:
+    return [
+        builder.load(half, align=1) for half in halves(builder, builder.gep(start, [INT64(row * _ROW_BYTES)]), INTS)
+    ]
 
-    def __init__(self, builder: Any, encoding: int, levels: Any) -> None:
-        self._builder, self.bits = builder, _BITS[encoding]
-        self.step_quads = 2 if encoding == INT8 else 8
-        starts = range(0, 0 if encoding == INT8 else 1 << self.bits, 16)
-        self._tables = [load_table(builder, builder.gep(levels, [INT64(start)])) for start in starts]
 
-    def quad(self, group: Any, step: Any, quad: int) -> list[Any]:
-        """A vector for each half of the columns."""
-        builder, step_bytes = self._builder, self.step_quads * _ROW_BYTES * self.bits // 8
-        start = builder.gep(group, [builder.add(builder.mul(step, INT64(step_bytes)), INT64(SCALES_BYTES))])
+def _load_run(builder: Any, encoding: int, levels: Any, run: Any) -> list[list[Any]]:
+    """The weights of a run as bytes: for each quad, a vector for each half of the columns."""
+    rows = [_load_row(builder, run, row) for row in range(_BITS[encoding])]
+    if encoding == INT8:
+        return rows
+    tables = [load_table(builder, builder.gep(levels, [INT64(start)])) for start in range(0, 1 << len(rows), 16)]
 
-        def load(row: int, half: int) -> Any:
-            return builder.load(halves(builder, builder.gep(start, [INT64(row * _ROW_BYTES)]), INTS)[half], align=1)
+    def weights(quad: int, half: int) -> Any:
+        low = builder.and_(builder.lshr(rows[quad // 2][half], INTS([quad % 2 * 4] * HALF)), INTS([0x0F0F0F0F] * HALF))
+        first, *second = (look_up(builder, table, builder.bitcast(low, BYTES)) for table in tables)
+        if second:
+            high = builder.and_(builder.bitcast(rows[4][half], BYTES), BYTES([1 << quad] * 4 * HALF))
+            first = builder.select(builder.icmp_unsigned("==", high, BYTES(None)), first, second[0])
+        return builder.bitcast(first, INTS)
 
-        def levels(half: int) -> Any:
-            low = builder.and_(
-                builder.lshr(load(quad // 2, half), INTS([quad % 2 * 4] * HALF)), INTS([0x0F0F0F0F] * HALF)
-            )
-            first, *second = (look_up(builder, table, builder.bitcast(low, BYTES)) for table in self._tables)
-            if second:
-                high = builder.and_(builder.bitcast(load(4, half), BYTES), BYTES([1 << quad] * 4 * HALF))
-                first = builder.select(builder.icmp_unsigned("==", high, BYTES(None)), first, second[0])
-            return builder.bitcast(first, INTS)
+    return [[weights(quad, half) for half in range(2)] for quad in range(8)]
 
-        return [levels(half) if self._tables else load(quad, half) for half in range(2)]
+
+def _quad_of(builder: Any, pointer: Any) -> Any:
+    return broadcast(builder, builder.load(builder.bitcast(pointer, INT32.as_pointer())), HALF)
 
 
 @intrinsic
-def _widen_group(_: Any, encoding: Any, levels: Any, runs: Any, group: Any, wide: Any) -> Emitter:
+def _widen_run(_: Any, encoding: Any, levels: Any, run: Any, wide: Any) -> Emitter:
     def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> None:
-        _, levels, runs, group, wide = args
-        cgutils.raw_memcpy(builder, wide, group, INT64(SCALES_BYTES), 1)
         for encoding in each_value(builder, args[0], (INT5, INT4)):
-            codes = _Codes(builder, encoding, levels)
-            with cgutils.for_range(builder, runs) as run:
-                rows = builder.gep(wide, [builder.mul(run.index, INT64(8 * _ROW_BYTES))])
-                for quad, weights in enumerate([codes.quad(group, run.index, quad) for quad in range(8)]):
-                    row = builder.gep(rows, [INT64(SCALES_BYTES + quad * _ROW_BYTES)])
-                    for weight, target in zip(weights, halves(builder, row, INTS), strict=True):
-                        builder.store(weight, target, align=1)
+            for quad, weights in enumerate(_load_run(builder, encoding, args[1], args[2])):
+                targets = halves(builder, builder.gep(args[3], [INT64(quad * _ROW_BYTES)]), INTS)
+                for weight, target in zip(weights, targets, strict=True):
+                    builder.store(weight, target, align=1)
 
-    return types.void(types.int64, levels, types.int64, group, wide), emit
+    return types.void(types.int64, levels, run, wide), emit
 
 
 @intrinsic
-def _multiply_tile(_: Any, kind: Any, shape: Any, left: Any, right: Any, sums: Any, ahead: Any) -> Emitter:
+def _add_run(_: Any, kind: Any, levels: Any, run: Any, rows: Any, left: Any, totals: Any) -> Emitter:
+    """Adds a run to each row's exact sums. The weights stay in registers while the rows pass."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> None:
+        (dots, encodings), left = cgutils.unpack_tuple(builder, args[0]), TileOperand(builder, args[4])
+        for dot in each_value(builder, dots, HOST_DOTS):
+            for encoding in each_value(builder, encodings, _BITS):
+                quads = _load_run(builder, encoding, args[1], args[2])
+                with cgutils.for_range(builder, args[3]) as row:
+                    targets = halves(builder, builder.gep(args[5], [builder.mul(row.index, INT64(PANEL))]), INTS)
+                    sums = [builder.load(target) for target in targets]
+                    for quad, weights in enumerate(quads):
+                        values = _quad_of(builder, builder.gep(left.row(row.index), [INT64(quad)]))
+                        sums = [add_signed_quads(builder, dot, sums[half], weights[half], values) for half in range(2)]
+                    for total, target in zip(sums, targets, strict=True):
+                        builder.store(total, target)
+
+    return types.void(types.UniTuple(types.int64, 2), levels, run, types.int64, left, totals), emit
+
+
+@intrinsic
+def _multiply_tile(_: Any, dot: Any, shape: Any, left: Any, right: Any, sums: Any, ahead: Any) -> Emitter:
     """`shape` is (rows, quads, quads in a group), and a row of `right` is a group."""
 
     def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> None:
-        (dot, encoding, levels), (rows, *quads) = (cgutils.unpack_tuple(builder, each) for each in args[:2])
-        operands = [TileOperand(builder, pair) for pair in args[2:]]
-        for each_dot in each_value(builder, dot, HOST_DOTS):
-            for each_encoding in each_value(builder, encoding, _BITS):
-                most = _FEWER_ROWS if each_dot in (PLAIN, SMMLA) else TILE_ROWS
-                most = most if each_encoding == INT8 else LOOK_UP_ROWS
-                for count in each_value(builder, rows, range(1, most + 1)):
-                    codes = _Codes(builder, each_encoding, levels)
-                    _emit_tile(builder, _ExactSums(builder, each_dot, count), codes, quads, operands)
+        (rows, *quads), operands = (
+            cgutils.unpack_tuple(builder, args[1]),
+            [TileOperand(builder, each) for each in args[2:]],
+        )
+        for dot in each_value(builder, args[0], HOST_DOTS):
+            for count in each_value(builder, rows, range(1, (_FEWER_ROWS if dot in (PLAIN, SMMLA) else TILE_ROWS) + 1)):
+                _emit_tile(builder, _ExactSums(builder, dot, count), quads, operands)
 
-    return types.void(kind, types.UniTuple(types.int64, 3), left, right, sums, ahead), emit
+    return types.void(types.int64, types.UniTuple(types.int64, 3), left, right, sums, ahead), emit
 
 
 class _ExactSums:
@@ -151,7 +227,7 @@ class _ExactSums:
         """Adds to the rows that are in no pair. `inputs` points to the quad in each row of activations."""
         builder = self._builder
         for registers, quad in list(zip(self._registers, inputs, strict=True))[self._paired :]:
-            values = broadcast(builder, builder.load(builder.bitcast(quad, INT32.as_pointer())), HALF)
+            values = _quad_of(builder, quad)
             for register, weight in zip(registers, weights, strict=True):
                 builder.store(add_signed_quads(builder, self.dot, builder.load(register), weight, values), register)
             barrier(builder, registers)
@@ -174,7 +250,7 @@ class _ExactSums:
         return shuffled(self._builder, first, second, [lane + row % 2 * 2 for lane in (0, 1, 8, 9, 4, 5, 12, 13)])
 
 
-def _emit_tile(builder: Any, exact: _ExactSums, codes: _Codes, sizes: list[Any], operands: list[TileOperand]) -> None:
+def _emit_tile(builder: Any, exact: _ExactSums, sizes: list[Any], operands: list[TileOperand]) -> None:
     (quads, group_quads), (left, right, sums, ahead) = sizes, operands
     targets = [halves(builder, sums.row(INT64(row)), FLOATS) for row in range(exact.rows)]
     left_rows = [left.row(INT64(row)) for row in range(exact.rows)]
@@ -184,15 +260,14 @@ def _emit_tile(builder: Any, exact: _ExactSums, codes: _Codes, sizes: list[Any],
     with cgutils.for_range_slice(builder, INT64(0), quads, group_quads) as (first, number):
         group, count = right.row(number), call(builder, "llvm.smin.i64", INT64, group_quads, builder.sub(quads, first))
         exact.clear()
-        with cgutils.for_range(builder, builder.udiv(count, INT64(codes.step_quads))) as step:
-            start, loaded = builder.add(first, builder.mul(step.index, INT64(codes.step_quads))), []
-            for quad in range(codes.step_quads):
-                at = builder.add(start, INT64(quad))
-                ahead.prefetch(at, lines=-(-_ROW_BYTES * codes.bits // 512))
-                loaded.append((codes.quad(group, step.index, quad), [builder.gep(row, [at]) for row in left_rows]))
-                exact.add_quad(*loaded[quad])
-                if quad % 2:
-                    exact.add_two_quads(loaded[quad - 1][0], loaded[quad][0], loaded[quad - 1][1])
+        with cgutils.for_range_slice(builder, INT64(0), count, INT64(2)) as (quad, _):
+            codes = builder.gep(group, [builder.add(builder.mul(quad, INT64(_ROW_BYTES)), INT64(SCALES_BYTES))])
+            places, weights = [builder.add(builder.add(first, quad), INT64(second)) for second in range(2)], []
+            for second, at in enumerate(places):
+                ahead.prefetch(at, lines=_ROW_BYTES // 64)
+                weights.append(_load_row(builder, codes, second))
+                exact.add_quad(weights[second], [builder.gep(row, [at]) for row in left_rows])
+            exact.add_two_quads(weights[0], weights[1], [builder.gep(row, [places[0]]) for row in left_rows])
         column_scales = widen(builder, FLOAT16, group)
         scale_at = builder.add(quads, builder.shl(number, INT64(1)))  # see `scale_index`
         for row, values in enumerate(left_rows):

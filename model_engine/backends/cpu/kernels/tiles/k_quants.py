@@ -19,9 +19,9 @@ from numba import types
 from numba.core import cgutils
 
 from model_engine.backends.cpu.kernels.jit import Emitter, Pointer, Rows, Vector, intrinsic, routine
-from model_engine.backends.cpu.kernels.tiles import HALF, INTS, Q4_K, Q5_K, Q6_K
+from model_engine.backends.cpu.kernels.tiles import FEW_ROWS, HALF, INTS, Q4_K, Q5_K, Q6_K, STREAMS
 from model_engine.backends.cpu.kernels.tiles.dots import add_quads
-from model_engine.backends.cpu.kernels.tiles.floats import TileOperand, each_value, halves
+from model_engine.backends.cpu.kernels.tiles.floats import TileOperand, clear, each_value, halves
 from model_engine.backends.cpu.kernels.vectors import (
     INT32,
     INT64,
@@ -162,34 +162,31 @@ def add_block(encoding: int, exact: Vector, factors: tuple[Vector, Any], x_scale
 
 
 @routine
-def clear(sums: Rows, rows: int) -> None:
-    for row in range(rows):
-        for column in range(0, PANEL, LANES):
-            store(advance(sums[0], row * sums[1] + column), LANES, splat(0))
-
-
-@routine
 def multiply_blocks(
     kind: tuple[int, int], rows: int, depth: int, x: Rows, panel: Pointer, sums: Rows, ahead: Pointer
 ) -> None:
-    """`sums[rows, PANEL] = x[rows, depth] @ panel[depth, PANEL]`. It prefetches a panel's size from `ahead`."""
+    """`sums[rows, PANEL] = x[rows, depth] @ panel[depth, PANEL]`. Many rows prefetch a panel's size from `ahead`."""
     encoding, totals, size, parts = kind[1], scratch(_TOTALS), block_bytes(kind[1]), -(-rows // _MAX_ROWS)
-    lines = -(-size // (64 * 8 * parts))
+    together, lines = (STREAMS, 0) if rows <= FEW_ROWS else (1, -(-size // (64 * 8 * parts)))
     clear(sums, rows)
     for part in range(parts):
         first = rows * part // parts
         count, left = rows * (part + 1) // parts - first, advance(x[0], first * x[1])
-        for number in range(depth // BLOCK):
-            block, x_scale = advance(panel, number * size), x_scale_at(left, encoding, depth, number)
-            upcoming = advance(ahead, (part * depth // BLOCK + number) * size // parts)
-            clear((totals, PANEL), count)
+        for start in range(0, depth // BLOCK, together):
+            blocks = range(start, min(start + together, depth // BLOCK))
+            upcoming = advance(ahead, (part * depth // BLOCK + start) * size // parts)
+            clear((totals, PANEL), count * len(blocks))
             for run in range(8):
                 upcoming = prefetch_lines(upcoming, lines)
-                codes = advance(left, (number * BLOCK + 32 * run) // 4), x[1]
-                _add_run(kind, block, run, count, codes, (x_scale, x[1]), totals)
-            for column in range(0, PANEL, LANES):
-                factors = column_factors(encoding, block, column)
-                for row in range(count):
-                    exact = load(advance(totals, row * PANEL + column), LANES, 0)
-                    target = advance(sums[0], (first + row) * sums[1] + column)
-                    add_block(encoding, exact, factors, advance(x_scale, row * x[1]), target)
+                for number in blocks:
+                    codes = advance(left, (number * BLOCK + 32 * run) // 4), x[1]
+                    x_scale = x_scale_at(left, encoding, depth, number), x[1]
+                    exact = advance(totals, (number - start) * count * PANEL)
+                    _add_run(kind, advance(panel, number * size), run, count, codes, x_scale, exact)
+            for number in blocks:
+                for column in range(0, PANEL, LANES):
+                    factors = column_factors(encoding, advance(panel, number * size), column)
+                    for row in range(count):
+                        total = load(advance(totals, ((number - start) * count + row) * PANEL + column), LANES, 0)
+                        scale = x_scale_at(advance(left, row * x[1]), encoding, depth, number)
+                        add_block(encoding, total, factors, scale, advance(sums[0], (first + row) * sums[1] + column))

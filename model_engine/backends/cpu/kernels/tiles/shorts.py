@@ -16,7 +16,7 @@ from numba.core import cgutils
 from numpy.typing import NDArray
 
 from model_engine.backends.cpu.kernels.jit import Emitter, Pointer, Rows, intrinsic, routine
-from model_engine.backends.cpu.kernels.tiles import FLOAT32
+from model_engine.backends.cpu.kernels.tiles import FEW_ROWS, FLOAT32, STREAMS
 from model_engine.backends.cpu.kernels.tiles.dots import add_pairs
 from model_engine.backends.cpu.kernels.tiles.floats import TileOperand, each_value, emit_tile
 from model_engine.backends.cpu.kernels.vectors import LANES, advance, from_integers, load, pointer_to, splat, store
@@ -63,6 +63,7 @@ def _multiply_tile(_: Any, dot: Any, shape: Any, left: Any, right: Any, sums: An
         )
         for dot in each_value(builder, args[0], _DOTS):
             for count in each_value(builder, rows, range(1, TILE_ROWS + 1)):
-                emit_tile(builder, FLOAT32, count, pairs, cgutils.false_bit, operands, partial(add_pairs, builder, dot))
+                add, streams = partial(add_pairs, builder, dot), STREAMS if count <= FEW_ROWS else 1
+                emit_tile(builder, FLOAT32, count, pairs, cgutils.false_bit, operands, add, streams)
 
     return types.void(types.int64, types.UniTuple(types.int64, 2), left, right, sums, ahead), emit

@@ -1,8 +1,8 @@
 """`tiles.integers` on AMX, with the same bits, for weights of eight bits."""
 
 from model_engine.backends.cpu.kernels.jit import Pointer, Rows, routine
+from model_engine.backends.cpu.kernels.tiles.floats import clear
 from model_engine.backends.cpu.kernels.tiles.integers import SCALES_BYTES
-from model_engine.backends.cpu.kernels.tiles.k_quants import clear
 from model_engine.backends.cpu.kernels.vectors import (
     LANES,
     advance,

@@ -11,11 +11,11 @@ from numba import types
 
 from model_engine.backends.cpu.kernels.jit import Emitter, Pointer, Rows, intrinsic, routine
 from model_engine.backends.cpu.kernels.tiles import FLOATS, INTS, Q4_K, Q5_K, Q6_K
+from model_engine.backends.cpu.kernels.tiles.floats import clear
 from model_engine.backends.cpu.kernels.tiles.k_quants import (
     KQuantBlockLayout,
     add_block,
     block_bytes,
-    clear,
     column_factors,
     emit_weights,
     x_scale_at,
