@@ -28,6 +28,7 @@ from model_engine.backends.cpu.kernels.vectors import (
 from model_engine.backends.cpu.target import INSTRUCTION_SET, PANEL, TILE_ROWS
 
 _BYTES = ir.IntType(8).as_pointer()
+_ROWS_PER_BASE = 6
 
 
 def _float_tile(*encodings: int) -> Callable[..., None]:
@@ -84,6 +85,17 @@ class TileOperand:
 
     def row(self, index: Any) -> Any:
         return self._builder.gep(self._start, [self._builder.mul(index, self._stride)])
+
+    def column(self, index: Any, rows: int) -> list[Any]:
+        """Pointers to that element of each row.
+
+        They are offsets from a few bases that LLVM cannot see through. It would step a pointer for each row, and those
+        additions take turns on the ports that multiply.
+        """
+        builder, firsts = self._builder, range(0, rows, _ROWS_PER_BASE)
+        bases = [assemble(builder, "", "=r,0", [builder.gep(self.row(INT64(first)), [index])]) for first in firsts]
+        offsets = [builder.mul(INT64(row), self._stride) for row in range(_ROWS_PER_BASE)]
+        return [builder.gep(base, [offset]) for base in bases for offset in offsets][:rows]
 
     def prefetch(self, index: Any, lines: int = 1) -> None:
         row = self._builder.bitcast(self.row(index), _BYTES)
@@ -145,15 +157,14 @@ def emit_tile(
         for target, register in zip(targets, registers, strict=True):
             builder.store(builder.load(target, align=4), register)
 
-    left_rows = [left.row(INT64(row)) for row in range(rows)]
     with cgutils.for_range(builder, depth) as step:
         start = builder.mul(builder.urem(step.index, INT64(streams)), builder.udiv(depth, INT64(streams)))
         at = builder.add(start, builder.udiv(step.index, INT64(streams)))
         if streams == 1:
             ahead.prefetch(at)
         weights = widen(builder, encoding, right.row(at))
-        for row, values in enumerate(left_rows):
-            value = broadcast(builder, _in_register(builder, builder.load(builder.gep(values, [at]))), HALF)
+        for row, values in enumerate(left.column(at, rows)):
+            value = broadcast(builder, _in_register(builder, builder.load(values)), HALF)
             for register, weight in zip(registers[2 * row : 2 * row + 2], weights, strict=True):
                 builder.store(add(builder.load(register), value, weight), register)
             barrier(builder, registers[2 * row : 2 * row + 2])

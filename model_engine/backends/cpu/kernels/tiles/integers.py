@@ -253,7 +253,6 @@ class _ExactSums:
 def _emit_tile(builder: Any, exact: _ExactSums, sizes: list[Any], operands: list[TileOperand]) -> None:
     (quads, group_quads), (left, right, sums, ahead) = sizes, operands
     targets = [halves(builder, sums.row(INT64(row)), FLOATS) for row in range(exact.rows)]
-    left_rows = [left.row(INT64(row)) for row in range(exact.rows)]
     for target in (target for row in targets for target in row):
         builder.store(FLOATS(None), target, align=4)
 
@@ -262,16 +261,16 @@ def _emit_tile(builder: Any, exact: _ExactSums, sizes: list[Any], operands: list
         exact.clear()
         with cgutils.for_range_slice(builder, INT64(0), count, INT64(2)) as (quad, _):
             codes = builder.gep(group, [builder.add(builder.mul(quad, INT64(_ROW_BYTES)), INT64(SCALES_BYTES))])
-            places, weights = [builder.add(builder.add(first, quad), INT64(second)) for second in range(2)], []
-            for second, at in enumerate(places):
-                ahead.prefetch(at, lines=_ROW_BYTES // 64)
+            weights, inputs = [], left.column(builder.add(first, quad), exact.rows)
+            for second in range(2):
+                ahead.prefetch(builder.add(builder.add(first, quad), INT64(second)), lines=_ROW_BYTES // 64)
                 weights.append(_load_row(builder, codes, second))
-                exact.add_quad(weights[second], [builder.gep(row, [at]) for row in left_rows])
-            exact.add_two_quads(weights[0], weights[1], [builder.gep(row, [places[0]]) for row in left_rows])
+                exact.add_quad(weights[second], [builder.gep(row, [INT64(second)]) for row in inputs])
+            exact.add_two_quads(weights[0], weights[1], inputs)
         column_scales = widen(builder, FLOAT16, group)
         scale_at = builder.add(quads, builder.shl(number, INT64(1)))  # see `scale_index`
-        for row, values in enumerate(left_rows):
-            pointers = (builder.gep(values, [builder.add(scale_at, INT64(at))]) for at in (0, 1))
+        for row, values in enumerate(left.column(scale_at, exact.rows)):
+            pointers = (builder.gep(values, [INT64(at)]) for at in (0, 1))
             row_scale, offset = (broadcast(builder, builder.load(pointer), HALF) for pointer in pointers)
             for half, target in enumerate(targets[row]):
                 total = builder.sitofp(exact.total(row, half), FLOATS)
