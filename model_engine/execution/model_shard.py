@@ -41,7 +41,8 @@ class ModelShard:
         weights = WeightLoader(checkpoint, settings.dtype, settings.quantization, name)
         self._checkpoint, self._comm = checkpoint, comm
         self._backend = backend = create_backend(settings, weights, checkpoint.settings.cache_folder, layout.rank)
-        scope = WeightScope(backend, weights.names, comm, kv_dtype := settings.kv_cache_dtype.value)
+        kv_dtype = settings.kv_cache_dtype.value
+        scope = WeightScope(backend, weights.names, comm, kv_dtype)
         self.model = model = family.build(checkpoint.config, scope, context)
         room = pool_size(settings, model.state, context, backend.weight_bytes, backend.memory())
         unused = [name for name in weights.unused if not name.startswith(model.unused_prefixes)]

@@ -75,7 +75,7 @@ class WeightLoader:
         if wanted is WeightPrecision.INT4:
             wanted = WeightPrecision(f"int{max(weight.int4_bits for weight in matrices)}")
         # Rounding a file's integers again would lose accuracy and save nothing.
-        return stored if wanted.is_integer and stored.is_integer and stored.bits <= wanted.bits else wanted
+        return stored if wanted.is_quantized and stored.bits <= wanted.bits else wanted
 
     def read(self, weight: WeightSpec) -> NDArray[Any]:
         """Reads a weight as floats, rounded to `--dtype` if that was given."""

@@ -53,16 +53,18 @@ class KQuantBlocks(NamedTuple):
 
 def quantize(matrix: NDArray[Any], bits: int) -> QuantizedGroups:
     """Rotates and rounds a matrix to Baton's own integers. A short group is padded with zeros."""
-    matrix = np.pad(matrix, ((0, 0), (0, -(depth := matrix.shape[1]) % LONG_GROUP)))
+    depth = matrix.shape[1]
+    matrix, count = np.pad(matrix, ((0, 0), (0, -depth % LONG_GROUP))), -(-_BATCH_WEIGHTS // depth)
     shape, peaks = (len(matrix), matrix.shape[1] // LONG_GROUP), np.zeros(matrix.shape[1], np.float32)
     codes, scales = np.empty((*shape, LONG_GROUP), np.int8), np.empty(shape, np.float16)
     with np.errstate(all="ignore"):  # a weight that is not finite gives a scale that is not, and is noticed in use
-        for start in range(0, len(matrix), count := -(-_BATCH_WEIGHTS // matrix.shape[1])):
-            rows = matrix[batch := slice(start, start + count)].astype(np.float32)
+        for start in range(0, len(matrix), count):
+            batch = slice(start, start + count)
+            rows = matrix[batch].astype(np.float32)
             np.maximum(peaks, np.abs(rows).max(axis=0), out=peaks)
             columns = _rotated(rows.reshape(-1, LONG_GROUP).T)  # so that a group's sums run in one order on every host
             rounded = _round_evenly(columns) if bits == 8 else _round_to_levels(columns, bits)
-            codes[batch].reshape(-1, LONG_GROUP).T[:], scales[batch].flat = rounded
+            codes[batch].reshape(-1, LONG_GROUP).T[:], scales[batch].reshape(-1)[:] = rounded
         for start in range(0, depth, ROTATED):
             run, (group, at) = slice(start, start + ROTATED), divmod(start, LONG_GROUP)
             if peaks[run].max() > _HEAVY * np.median(peaks[:depth]):
@@ -117,7 +119,7 @@ def _round_sparing(run: NDArray[Any], feature: int, scales: NDArray[np.float16],
     """
     signs, nearest = np.sign(_rotated(np.eye(ROTATED))[feature]).astype(np.float32), _nearest_levels(bits)
     values = _rotated(run.astype(np.float32).T) / np.where(scales == 0, 1, scales).astype(np.float32)
-    codes, error = np.empty_like(values), np.zeros(len(run), np.float32)
+    codes, error = np.empty((ROTATED, len(run)), np.float32), np.zeros(len(run), np.float32)
     for at, sign in enumerate(signs):
         wanted = values[at] - sign * error / (ROTATED - at)
         codes[at] = nearest.take((2 * wanted + 256).astype(np.int32), mode="clip")

@@ -47,7 +47,7 @@ class WeightPrecision(StrEnum):
 
     @property
     def is_rotated(self) -> bool:
-        return self.startswith("int")
+        return self in (WeightPrecision.INT8, WeightPrecision.INT5, WeightPrecision.INT4)
 
     @property
     def bits(self) -> int:

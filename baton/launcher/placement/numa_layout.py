@@ -128,5 +128,5 @@ def _packed_bytes(checkpoint: Checkpoint, node: NodeSettings) -> float:
     if node.quantization is Quantization.NONE and node.dtype is Dtype.AUTO:
         return sum(file.stat().st_size for file in checkpoint.weight_files)
     weights = WeightLoader(checkpoint, node.dtype, node.quantization)
-    count = gpu_footprint(checkpoint, weights, ShardLayout(), in_float32=True).weight_bytes / 4
+    count = gpu_footprint(checkpoint, weights, ShardLayout(), in_float32=True).weight_bytes / 4  # of weights
     return count * (_BYTES_PER_WEIGHT.get(node.quantization) or _BYTES_PER_WEIGHT.get(node.dtype, 2.0))

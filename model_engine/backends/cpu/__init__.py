@@ -34,8 +34,9 @@ def create_cpu_backend(weights: WeightLoader, settings: NodeSettings, cores: Cor
         from model_engine.backends.cpu.packed_file import PackedWeightFile
         from model_engine.backends.cpu.thread_pool import KernelThreadPool
 
-        kernel_module("matmul", isas[0], WeightPrecision.BFLOAT16)
-        kernel_module("attention", isas[0], WeightPrecision.BFLOAT16)
+        for isa in (*isas, CpuIsa.BASELINE):  # each is checked against the baseline
+            kernel_module("matmul", isa, WeightPrecision.BFLOAT16)
+            kernel_module("attention", isa, WeightPrecision.BFLOAT16)
 
     threads = KernelThreadPool(cores)
     while problem := check_isa(isa := isas.pop(0), threads):

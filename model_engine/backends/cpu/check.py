@@ -6,7 +6,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from baton_common.settings import CpuIsa
+from baton_common.settings import CpuIsa, KvCacheDtype
 from model_engine.backends.batch import Batch
 from model_engine.backends.cpu.backend import attention_layer
 from model_engine.backends.cpu.isa import request_amx, speeds_up, uses_bfloat16
@@ -21,7 +21,7 @@ from model_engine.cache.state import LayerCacheSpec
 from model_engine.weights import WeightLoader, WeightPrecision, WeightSpec
 from model_engine.weights.quantization import BLOCK, KQuantBlocks, QuantizedGroups
 
-_ROWS = 3, 40  # small and large batches can take different instructions
+_ROWS = 2, 40  # small and large batches can take different instructions
 _HEADS, _HEAD_DIM, _PAGE_SIZE = 6, 32, 16
 _MATRIX = WeightSpec("check", (32, (_HEADS + 2) * _HEAD_DIM))
 _TOLERANCE = 0.05  # relative to the largest result; rounding errors reach a fifth of this
@@ -45,14 +45,18 @@ def check_isa(isa: CpuIsa, threads: KernelThreadPool) -> str | None:
     """Returns why the ISA cannot be used, or None if it can."""
     if isa is CpuIsa.AMX and not request_amx():
         return "the operating system does not allow it (Linux does from 5.16 on)"
-    state, pair = LayerCacheSpec.attention("check", 1, _HEAD_DIM), (isa, CpuIsa.BASELINE)
+    pair, kv = (
+        (isa, CpuIsa.BASELINE),
+        [LayerCacheSpec.attention("check", 1, _HEAD_DIM, 0, each) for each in KvCacheDtype],
+    )
     precisions = [precision for precision in WeightPrecision if speeds_up(isa, precision)]
     layers = {f"{precision} matmul": [_matmul_layer(each, precision) for each in pair] for precision in precisions}
-    if uses_bfloat16(isa, WeightPrecision.BFLOAT16):
-        layers["attention"] = [attention_layer(each, state, _HEADS, _PAGE_SIZE) for each in pair]
+    for state in kv if uses_bfloat16(isa, WeightPrecision.BFLOAT16) else []:
+        layers[f"attention over {state.dtype}"] = [attention_layer(each, state, _HEADS, _PAGE_SIZE) for each in pair]
     for (name, both), rows in itertools.product(layers.items(), _ROWS):
         x = np.random.default_rng(1).normal(size=(rows, _MATRIX.shape[1])).astype(np.float32)
-        batch = Batch.for_encoder(rows, _PAGE_SIZE, {state: CpuPagedKvStore(state, -(-rows // _PAGE_SIZE), _PAGE_SIZE)})
+        stores = {state: CpuPagedKvStore(state, -(-rows // _PAGE_SIZE), _PAGE_SIZE) for state in kv}
+        batch = Batch.for_encoder(rows, _PAGE_SIZE, stores)
         result, expected = (TracedLayerStack([layer], threads)(x, batch, lambda: None) for layer in both)
         if not np.abs(result - expected).max() <= _TOLERANCE * np.abs(expected).max():
             return f"its {name} gives wrong results"

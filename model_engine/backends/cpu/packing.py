@@ -181,7 +181,7 @@ class PackedGroupMatrix(PackedMatrix):
         bits, size = self.precision.bits, self.precision.group
         group, run, row = np.ogrid[: -(-self.depth // size), : size // 32, :bits]
         panel, column, words = panel[:, None, None, None], column[:, None, None, None], panels.view(np.uint32)
-        start = group * PANEL * (16 + size * bits) // 32
+        start = group * (PANEL // 2 + size // 32 * bits * PANEL)  # in words: the scales, then `bits` rows for a run
         at = np.minimum(start + PANEL // 2 + (run * bits + row) * PANEL + column, words.shape[1] - 1)
         stored = _codes_in(words[panel, at], bits)
         codes = np.array(self.precision.levels, np.int8)[stored] if self.precision.levels else stored.view(np.int8)

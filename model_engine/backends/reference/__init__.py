@@ -224,8 +224,9 @@ class ReferenceBackend:
             self._vectors.add(weight)
 
     def _read(self, weight: WeightSpec, precision: WeightPrecision) -> NDArray[np.float32]:
-        if precision.is_integer:  # in its own bits, as on the cpu kernels, whatever it is stacked with
-            return self._weights.read_groups(weight, self._weights.precision_of(weight)).values(weight.shape[1])
+        own = self._weights.precision_of(weight)  # a quantized matrix keeps its bits, whatever it is stacked with
+        if precision.is_integer and own.is_integer:
+            return self._weights.read_groups(weight, own).values(weight.shape[1])
         return self._weights.read(weight).astype(np.float32)
 
 

@@ -12,7 +12,15 @@ from transformers import AutoModelForCausalLM
 
 from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError
-from baton_common.settings import CpuIsa, Dtype, ModelSettings, NodeSettings, Quantization
+from baton_common.settings import (
+    CpuIsa,
+    Dtype,
+    KernelBackendName,
+    KvCacheDtype,
+    ModelSettings,
+    NodeSettings,
+    Quantization,
+)
 from model_engine.backends import create_backend
 from model_engine.backends.batch import Batch
 from model_engine.backends.cpu import isa as isa_module
@@ -20,9 +28,9 @@ from model_engine.backends.cpu.target import HOST_DOTS, PLAIN
 from model_engine.cache.state import LayerCacheSpec
 from model_engine.weights import WeightLoader, WeightPrecision, WeightSpec
 from model_engine.weights.quantization import quantize
-from tests.support.engines import Probe, each_isa
+from tests.support.engines import INT8_TOLERANCE, Probe, assert_follows, each_isa
 from tests.support.gguf_files import GROUPS_OF_32, K_QUANTS, load_random_model, save_gguf
-from tests.support.models import random_prompt
+from tests.support.models import random_prompt, save_random_model
 
 BFLOAT16_ISAS = CpuIsa.AMX, CpuIsa.AVX512_BF16
 INT16_ISAS = CpuIsa.AVX512_VNNI, CpuIsa.AVX_VNNI, CpuIsa.AVX2
@@ -224,6 +232,25 @@ def test_a_model_is_no_further_from_float32_than_transformers_in_bfloat16(isa, n
         return (exact.softmax(1) * (exact.log_softmax(1) - logits.float().log_softmax(1))).sum(1).mean()
 
     assert divergence(torch.tensor(logits)) < divergence(theirs)
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen3.5", "gpt2"])
+def test_a_model_with_int8_kv_follows_transformers(name, family, cache_dir):
+    oracle = AutoModelForCausalLM.from_pretrained(family(name), dtype=torch.float32)
+    assert_follows(oracle, Probe(family(name), cache_dir, kv_cache_dtype=KvCacheDtype.INT8), INT8_TOLERANCE)
+
+
+def test_int8_kv_is_refused_on_other_kernels(tiny_model, cache_dir):
+    with pytest.raises(SetupError, match="--kv-cache-dtype int8 needs the cpu kernels"):
+        Probe(tiny_model, cache_dir, kv_cache_dtype=KvCacheDtype.INT8, kernels=KernelBackendName.REFERENCE)
+
+
+def test_one_stream_of_a_model_2048_wide_has_work_for_64_threads(tmp_path, cache_dir):
+    sizes = {"hidden_size": 2048, "intermediate_size": 2048, "num_hidden_layers": 1, "head_dim": 64}
+    folder = save_random_model(tmp_path, **sizes, num_attention_heads=32, num_key_value_heads=4)
+    calls = [call for call, _ in Probe(folder, cache_dir, cpu_isa=CpuIsa.AUTO).engine.runner.stage.body.take_times()]
+    units = [(call.name, sum(call.row[2:4])) for call in calls]  # the fixed units, and those of one row
+    assert [count >= 64 for name, count in units if name in ("multiply", "attend")] == [True] * 5
 
 
 @each_isa

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from baton_common.settings import Quantization
+from baton_common.settings import CpuIsa, KvCacheDtype, Quantization
 from model_engine.backends.cpu.isa import host_isas
 from tests.support.engines import Probe
 from tests.support.gguf_files import K_QUANTS, Type, load_random_model, save_gguf
@@ -44,6 +44,16 @@ def test_pages_chunks_and_threads_change_no_bit(settings, alone, start):
     assert logits.tobytes() == alone.tobytes()
 
 
+@pytest.mark.parametrize("dtype", KvCacheDtype)
+def test_a_context_that_threads_share_gets_the_bits_of_one_that_they_do_not(dtype, start):
+    prompts = [random_prompt(length) for length in (1530, 509, *range(1, 9))]
+    split, together = (
+        start(kv_cache_dtype=dtype, **settings).generate(prompts, 6)
+        for settings in ({"max_num_seqs": 1, "chunk_tokens": 7, "threads": 3}, {"chunk_tokens": 3000, "page_size": 48})
+    )
+    assert [logits.tobytes() for _, logits in together] == [logits.tobytes() for _, logits in split]
+
+
 def test_neighbours_and_preemption_change_no_bit(start):
     prompts = [random_prompt(1 + 9 * index) for index in range(17)]
     one_by_one = start(max_num_seqs=1).generate(prompts, NEW_TOKENS)
@@ -72,12 +82,15 @@ def test_kernels_for_avx2_agree_with_those_for_avx512(tiny_model, cache_dir, tmp
     models = [*((str(tiny_model), each.value) for each in Quantization), (str(k_quants), "none")]
     script = f"""
 from pathlib import Path
-from baton_common.settings import Quantization
+from baton_common.settings import CpuIsa, Quantization
 from tests.support.engines import Probe
 for number, (model, quantization) in enumerate({models}):
     probe = Probe(model, Path({str(cache_dir)!r}), quantization=Quantization(quantization))
     assert "avx2" in probe.engine.numerics
     probe.generate([{PROMPT}], {NEW_TOKENS})[0][1].tofile(Path({str(tmp_path)!r}, str(number)))
+probe = Probe({str(tiny_model)!r}, Path({str(cache_dir)!r}), cpu_isa=CpuIsa.AUTO)
+assert "avx2-int16" in probe.engine.numerics
+probe.generate([{PROMPT}], {NEW_TOKENS})[0][1].tofile(Path({str(tmp_path)!r}, "int16"))
 """
     narrow = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
     subprocess.run([sys.executable, "-c", script], env=os.environ | narrow, cwd=Path(__file__).parents[3], check=True)
@@ -85,3 +98,6 @@ for number, (model, quantization) in enumerate({models}):
         probe = Probe(model, cache_dir, quantization=Quantization(quantization))
         (_, logits), *_ = probe.generate([PROMPT], NEW_TOKENS)
         assert (tmp_path / str(number)).read_bytes() == logits.tobytes()
+    if CpuIsa.AVX512_VNNI in host_isas():
+        (_, logits), *_ = Probe(tiny_model, cache_dir, cpu_isa=CpuIsa.AVX512_VNNI).generate([PROMPT], NEW_TOKENS)
+        assert (tmp_path / "int16").read_bytes() == logits.tobytes()

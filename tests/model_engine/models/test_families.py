@@ -10,7 +10,7 @@ from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError
 from baton_common.settings import KernelBackendName, ModelSettings, Quantization
 from model_engine.models import model_family
-from tests.support.engines import Probe, assert_follows
+from tests.support.engines import INT8_TOLERANCE, Probe, assert_follows
 from tests.support.families import FAMILIES, load_oracle
 from tests.support.models import random_prompt
 
@@ -44,7 +44,7 @@ def test_rearranged_weights_are_quantized_alike_by_both_back_ends(name, family, 
         if k in ("cpu", "reference")
     ]
     tuned, plain = (probe.generate([random_prompt(50)], 1)[0][1] for probe in probes)
-    np.testing.assert_allclose(tuned, plain, atol=0.02)
+    np.testing.assert_allclose(tuned, plain, atol=INT8_TOLERANCE)
 
 
 def test_a_recurrent_model_starts_clean_in_a_slot_that_held_anything(family, cache_dir):

@@ -9,7 +9,7 @@ from baton_common.protocol.sampling_params import SamplingParams
 from baton_common.settings import KernelBackendName, Quantization, SpeculativeMethod
 from model_engine.parallel.shard_layout import ShardLayout
 from model_engine.scheduling.sequence import Sequence
-from tests.support.engines import Probe, assert_follows
+from tests.support.engines import INT8_TOLERANCE, Probe, assert_follows
 from tests.support.families import FAMILIES, load_oracle
 from tests.support.gguf_files import Type, load_random_model, save_gguf
 from tests.support.models import random_prompt
@@ -105,10 +105,12 @@ def test_within_one_tp_size_neighbours_chunks_and_stages_change_no_bit(family, c
 @pytest.mark.parametrize("tp", [2, 3], ids=["between groups", "within groups"])
 def test_a_quantized_file_is_divided(tp, tmp_path, cache_dir):
     model = load_random_model(tmp_path / "original")
-    assert_follows(model, Probe(save_gguf(model, tmp_path / "a.gguf", lambda _: Type.Q8_0), cache_dir, tp=tp), 0.15)
+    assert_follows(
+        model, Probe(save_gguf(model, tmp_path / "a.gguf", lambda _: Type.Q8_0), cache_dir, tp=tp), INT8_TOLERANCE
+    )
 
 
 def test_each_rank_quantizes_its_own_shard(family, cache_dir):
     probes = (Probe(family("qwen3.5"), cache_dir, tp=tp, quantization=Quantization.INT8) for tp in (1, 2))
     whole, divided = (probe.generate([random_prompt(50)], 1)[0][1] for probe in probes)
-    np.testing.assert_allclose(divided, whole, atol=0.15)
+    np.testing.assert_allclose(divided, whole, atol=INT8_TOLERANCE)

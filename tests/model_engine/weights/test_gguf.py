@@ -1,14 +1,12 @@
 import numpy as np
 import pytest
-import torch
 
 from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError
 from baton_common.settings import CpuIsa, Dtype, KernelBackendName, ModelSettings, Quantization
-from model_engine.weights.quantization import quantize
 from tests.support.deployment import Deployment
 from tests.support.engines import INT8_TOLERANCE, Probe, assert_follows
-from tests.support.gguf_files import GROUPS_OF_32, Type, load_random_model, save_gguf
+from tests.support.gguf_files import GROUPS_OF_32, K_QUANTS, Type, load_random_model, save_gguf
 from tests.support.models import BOS, EOS
 
 
@@ -56,7 +54,6 @@ def test_types_may_be_mixed_even_within_one_matmul(kernels, tmp_path, file, cach
         ({"tp": 2}, INT8_TOLERANCE),  # it cuts through blocks
         ({"kernels": KernelBackendName.REFERENCE}, 0.02),
         ({"dtype": Dtype.FLOAT32}, 0.02),
-        ({"quantization": Quantization.INT8}, INT8_TOLERANCE),
     ],
     ids=str,
 )
@@ -71,16 +68,13 @@ def test_a_mixture_of_k_quants_gives_the_logits_of_its_weights(settings, toleran
     )
     kinds = {"v_proj": Type.Q6_K, "down_proj": Type.Q5_K, "embed_tokens": Type.Q6_K}
     save_gguf(model, file, lambda name: kinds.get(name.split(".")[-2], Type.Q4_K))
-    for each in model.parameters() if "quantization" in settings else []:
-        if each.ndim == 2:
-            each.data = torch.tensor(quantize(each.data.numpy(), 8).values(each.shape[1]))
     probe = Probe(file, cache_dir, **settings)
     assert_follows(model, probe, tolerance)
     if "cpu_isa" in settings:
         assert probe.backend.weight_bytes < 1.1 * file.stat().st_size
 
 
-@pytest.mark.parametrize("kind", GROUPS_OF_32, ids=lambda kind: kind.name)
+@pytest.mark.parametrize("kind", GROUPS_OF_32 + K_QUANTS, ids=lambda kind: kind.name)
 def test_a_files_integers_keep_their_size_and_are_not_rounded_again(kind, tmp_path, file, cache_dir):
     model = load_random_model(tmp_path / "wide", hidden_size=256, intermediate_size=256, head_dim=64)
     save_gguf(model, file, lambda name: kind)

@@ -175,35 +175,41 @@ def make_attend(begin: Callable[..., None], attend_block: Callable[..., None]) -
     which lie in one block, to the stack's states. `upcoming` is where the next block begins, for it to prefetch.
     """
 
+    def attend_split(op: AttentionArgs, step: KernelStepArgs, stack: QueryStack, split: int, visible: Range) -> None:
+        low, high = visible
+        _clear(op, stack)
+        for span in range(split * _SPAN, high, SPLITS * _SPAN):
+            next_span = span + SPLITS * _SPAN if span + SPLITS * _SPAN < high else (split + 1) * _SPAN
+            for start in range(span, span + _SPAN, BLOCK):
+                end = min(high, start + BLOCK)
+                if max(low, start) < end:
+                    attend_block(op, step, stack, (max(low, start), end), end if end % _SPAN else next_span)
+        _keep_split(op, step, stack, split, split == _used_splits(high) - 1)
+
     def attend_units(op: AttentionArgs, step: KernelStepArgs, first: int, end: int, scratch_size: int) -> None:
-        apart = SPLITS if step.rows <= _SPLIT_ROWS else 1  # if not, only every `SPLITS`th unit has work
-        first, end = -(-first * apart // SPLITS), -(-end * apart // SPLITS)
+        # A row of a head is one task, or one for each split. As one task, only every `SPLITS`th unit has work.
+        parts = SPLITS if step.rows <= _SPLIT_ROWS else 1
+        task, end_task = -(-first * parts // SPLITS), -(-end * parts // SPLITS)
         most = min(_QUERIES, step.rows * op.group) + _SPARE_QUERIES
         memory = np.empty(3 * most * state_size(op.head_dim) + scratch_size + LANES, np.float32)
-        while first < end:
-            (head, own), row = divmod(first // step.rows, apart), first % step.rows
-            rows = _rows_in_chunk(step, row, end - first)
+        while task < end_task:
+            (head, part), row = divmod(task // step.rows, parts), task % step.rows
+            rows = _rows_in_chunk(step, row, end_task - task)
             for query in range(row * op.group, (row + rows) * op.group, _QUERIES):
-                last = min(query + _QUERIES, (row + rows) * op.group) - 1
-                low, high = visible_to(op, step, query)[0], visible_to(op, step, last)[1]
-                splits = _used_splits(high)
-                if own >= splits:
-                    continue
-                stack = _stack(op, step, head, (query, last + 1), aligned(memory))
-                begin(op, stack)
-                for split in range(own, splits, apart):
-                    _clear(op, stack)
-                    for span in range(split * _SPAN, high, SPLITS * _SPAN):
-                        after = span + SPLITS * _SPAN if span + SPLITS * _SPAN < high else (split + 1) * _SPAN
-                        for start in range(span, span + _SPAN, BLOCK):
-                            seen = max(low, start), min(high, start + BLOCK)
-                            if seen[0] < seen[1]:
-                                attend_block(op, step, stack, seen, seen[1] if seen[1] % _SPAN else after)
-                    _keep_split(op, step, stack, split, split == splits - 1)
-            first += rows
+                end_query = min(query + _QUERIES, (row + rows) * op.group)
+                visible = visible_to(op, step, query)[0], visible_to(op, step, end_query - 1)[1]
+                splits = range(part, _used_splits(visible[1]), parts)
+                if len(splits):
+                    stack = _stack(op, step, head, (query, end_query), aligned(memory))
+                    begin(op, stack)
+                    for split in splits:
+                        compiled_split(op, step, stack, split, visible)
+            task += rows
         memory[0] = 0  # keeps the array alive up to here, which a pointer into it does not
 
-    attend_units.__module__ = attend_block.__module__  # compiled code is linked by name, so each needs its own
+    # Compiled code is linked by name, so each caller's needs names of its own.
+    attend_split.__module__ = attend_units.__module__ = attend_block.__module__
+    compiled_split = routine(attend_split)
     return routine(attend_units)
 
 

@@ -62,7 +62,7 @@ class MatmulArgs(NamedTuple):
 @routine
 def wide_bytes(op: MatmulArgs, rows: int) -> int:
     """The memory in which a panel is widened to eight bits, with room to align it."""
-    return 2 * op.panel_bytes + 64 if INT5 <= op.encoding <= INT4 and rows > FEW_ROWS else 0
+    return 2 * op.panel_bytes + 64 if op.encoding in (INT5, INT4) and rows > FEW_ROWS else 0
 
 
 @routine

@@ -72,7 +72,8 @@ def multiply_few_rows(
 
     `kind` is (dot product, encoding), and `shape` is (rows, depth, group).
     """
-    (rows, depth, group), totals, run_bytes = shape, scratch(_TOTALS), _run_bytes(kind[1])
+    (dot, encoding), (rows, depth, group) = kind, shape
+    totals, run_bytes = scratch(_TOTALS), _run_bytes(encoding)
     clear(sums, rows)
     for start in range(0, depth, _SLICE):
         end = min(depth, start + _SLICE)
@@ -87,17 +88,18 @@ def multiply_few_rows(
         for number in groups:
             scales = advance(panel, number * (SCALES_BYTES + group // _RUN * run_bytes))
             for row in range(rows):
+                exact = advance(totals, ((number - groups.start) * rows + row) * PANEL)
                 x_scale = advance(left[0], row * left[1] + scale_index(depth, number, 1))
-                exact, target = (
-                    advance(totals, ((number - groups.start) * rows + row) * PANEL),
-                    advance(sums[0], row * sums[1]),
-                )
-                for at in range(0, PANEL, LANES):
-                    total = from_integers(load(advance(exact, at), LANES, 0)) + splat(
-                        x_scale[1] if kind[0] == VNNI else 0
-                    )
-                    scale = load_halves(advance(scales, 2 * at)) * splat(x_scale[0])
-                    store(advance(target, at), LANES, fma(total, scale, load(advance(target, at), LANES, 0)))
+                _add_scaled(dot, exact, scales, x_scale, advance(sums[0], row * sums[1]))
+
+
+@routine
+def _add_scaled(dot: int, exact: Pointer, scales: Pointer, x_scale: Pointer, sums: Pointer) -> None:
+    """Scales one row's exact sums for a group, and adds them to its float sums. The row's offset follows its scale."""
+    for at in range(0, PANEL, LANES):
+        total = from_integers(load(advance(exact, at), LANES, 0)) + splat(x_scale[1] if dot == VNNI else 0)
+        scale = load_halves(advance(scales, 2 * at)) * splat(x_scale[0])
+        store(advance(sums, at), LANES, fma(total, scale, load(advance(sums, at), LANES, 0)))
 
 
 @routine

@@ -33,7 +33,8 @@ def to_shorts(matrix: NDArray[Any]) -> tuple[NDArray[np.int16], NDArray[np.float
     codes, scales = np.empty(matrix.shape, np.int16), np.empty(len(matrix), np.float32)
     with np.errstate(invalid="ignore"):
         for start in range(0, len(matrix), _BATCH_ROWS):
-            rows = matrix[batch := slice(start, start + _BATCH_ROWS)].astype(np.float32)
+            batch = slice(start, start + _BATCH_ROWS)
+            rows = matrix[batch].astype(np.float32)
             lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
             scales[batch] = np.ldexp(1 + 0 * lengths, np.frexp(lengths / _MAX_COLUMN_LENGTH)[1].clip(-126))
             codes[batch] = np.rint(rows / scales[batch, None])
