@@ -9,6 +9,7 @@ policy shares a file only with those whose policy names the same domains.
 
 import logging
 import mmap
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 _ALIGNMENT_BYTES = 64
 _CHECKSUM_BYTES = 16
+_HUGE_PAGE_BYTES = 2 << 20
 
 
 class PackedFileEntry:
@@ -84,13 +86,23 @@ class PackedWeightFile:
         return mapping if hasher.digest() == mapping[self.size_bytes :] else None
 
     def _write(self) -> None:
+        """Writes whole huge pages, since the page cache keeps a file in the pieces in which it was written."""
         self._path.unlink(missing_ok=True)  # a stale copy would take the room of the new one
         disk_cache.evict(self._path.parent, self._max_cache_bytes, self.size_bytes)
-        hasher = self._hasher()
+        hasher, pending = self._hasher(), bytearray()
         with disk_cache.replacing(self._path) as file:
-            for recipe in self._entries:
-                array = recipe.pack(self._source)
-                for block in (array.data, bytes(-array.nbytes % _ALIGNMENT_BYTES)):
-                    hasher.update(block)
-                    file.write(block)
-            file.write(hasher.digest())
+            for block in self._blocks():
+                hasher.update(block)
+                pending += block
+                if len(pending) >= _HUGE_PAGE_BYTES:
+                    file.write(pending[:_HUGE_PAGE_BYTES])
+                    del pending[:_HUGE_PAGE_BYTES]
+            file.write(pending + hasher.digest())
+
+    def _blocks(self) -> Iterator[bytes]:
+        """The arrays and their padding, in blocks no larger than a huge page."""
+        for recipe in self._entries:
+            data = np.frombuffer(recipe.pack(self._source), np.uint8)
+            for start in range(0, len(data), _HUGE_PAGE_BYTES):
+                yield data[start : start + _HUGE_PAGE_BYTES].tobytes()
+            yield bytes(-len(data) % _ALIGNMENT_BYTES)
