@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from baton_common.errors import SetupError
 from baton_common.settings import CpuIsa
-from model_engine.backends.cpu.target import FEATURES, INSTRUCTION_SET, PLAIN, SDOT, SMMLA, VNNI
+from model_engine.backends.cpu.target import FEATURES, INSTRUCTION_SET, IS_INTEL, PLAIN, SDOT, SMMLA, VNNI
 from model_engine.weights import WeightPrecision
 
 
@@ -40,8 +40,8 @@ def candidates(requested: CpuIsa, precisions: set[WeightPrecision]) -> list[CpuI
     """The ISAs to try, in order. One that no weight could use becomes the baseline."""
     if requested not in (CpuIsa.AUTO, *host_isas()):
         raise SetupError(f"This CPU cannot run --cpu-isa {requested}; it has {', '.join(host_isas())}.")
-    # Intel's cores multiply pairs of bfloat16 more slowly than they do floats. SSE4a marks a core as AMD's.
-    fast = [isa for isa in host_isas() if isa is not CpuIsa.AVX512_BF16 or "sse4a" in FEATURES]
+    # Intel's cores multiply pairs of bfloat16 more slowly than they do floats.
+    fast = [isa for isa in host_isas() if isa is not CpuIsa.AVX512_BF16 or not IS_INTEL]
     isas = fast if requested is CpuIsa.AUTO else [requested]
     return [isa if any(speeds_up(isa, each) for each in precisions) else CpuIsa.BASELINE for isa in isas]
 

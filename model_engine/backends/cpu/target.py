@@ -31,6 +31,7 @@ def _features() -> set[str]:
 
 
 FEATURES = _features()
+IS_INTEL = not _IS_ARM and "sse4a" not in FEATURES  # only AMD's cores have SSE4a
 
 
 def _instruction_set() -> str | None:

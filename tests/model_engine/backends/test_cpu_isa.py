@@ -270,8 +270,9 @@ def test_a_file_in_float16_takes_the_baseline_though_its_norms_are_of_another_ty
 def test_bfloat16_dot_products_are_the_default_only_on_amd(monkeypatch):
     monkeypatch.setattr(isa_module, "INSTRUCTION_SET", "avx512")
     monkeypatch.setitem(isa_module.ISAS, CpuIsa.BASELINE, isa_module.IsaTraits("avx512", set(), 0, "float32"))
-    for own, expected in ((set(), ["avx512-vnni"] * 2), ({"sse4a"}, ["avx512-bf16"] * 2)):
-        monkeypatch.setattr(isa_module, "FEATURES", {"avx512vnni", "avx512bf16"} | own)
+    monkeypatch.setattr(isa_module, "FEATURES", {"avx512vnni", "avx512bf16"})
+    for is_intel, expected in ((True, ["avx512-vnni"] * 2), (False, ["avx512-bf16"] * 2)):
+        monkeypatch.setattr(isa_module, "IS_INTEL", is_intel)
         assert [
             isa_module.candidates(CpuIsa.AUTO, {each})[0] for each in (WeightPrecision.BFLOAT16, WeightPrecision.INT8)
         ] == expected

@@ -19,7 +19,16 @@ from model_engine.backends.cpu.kernels.jit import (
     kernel,
     routine,
 )
-from model_engine.backends.cpu.kernels.tiles import FEW_ROWS, INT4, INT5, INT8, INT16, Q4_K
+from model_engine.backends.cpu.kernels.tiles import (
+    FEW_ROWS,
+    INT4,
+    INT5,
+    INT8,
+    INT16,
+    PREFETCH_LEAD_BYTES,
+    Q4_K,
+    STREAMS,
+)
 from model_engine.backends.cpu.kernels.tiles.floats import multiply_tile
 from model_engine.backends.cpu.kernels.tiles.integers import multiply_few_rows, multiply_groups, widen_panel
 from model_engine.backends.cpu.kernels.tiles.k_quants import multiply_blocks
@@ -31,7 +40,6 @@ from model_engine.backends.cpu.target import PANEL, TILE_ROWS
 _BLOCK_ROWS = 144  # more rows than this would push each other out of the cache
 _SUMS_WIDTH = 2 * PANEL
 _SUMS = _BLOCK_ROWS * _SUMS_WIDTH
-PREFETCH_LEAD_BYTES = 4096
 
 
 class MatmulArgs(NamedTuple):
@@ -72,7 +80,7 @@ def multiply_quantized(op: MatmulArgs, rows: int, x: Rows, panel: Pointer, sums:
     ahead = advance(panel, op.panel_bytes if widens or rows > TILE_ROWS else PREFETCH_LEAD_BYTES)
     if op.encoding >= Q4_K:
         multiply_blocks((op.dot, op.encoding), rows, op.depth, x, panel, sums, ahead)
-    elif rows <= FEW_ROWS:
+    elif rows <= FEW_ROWS and (op.encoding != INT8 or STREAMS > 1):
         multiply_few_rows((op.dot, op.encoding), op.levels, shape, x, panel, sums)
     else:
         if widens:

@@ -27,6 +27,7 @@ from model_engine.backends.cpu.kernels.tiles import (
     INT5,
     INT8,
     INTS,
+    PREFETCH_LEAD_BYTES,
     STREAMS,
 )
 from model_engine.backends.cpu.kernels.tiles.dots import add_signed_quads, load_table, look_up, shuffled, smmla
@@ -38,6 +39,7 @@ from model_engine.backends.cpu.kernels.vectors import (
     advance,
     broadcast,
     call,
+    emit_prefetch,
     fma,
     from_integers,
     load,
@@ -180,6 +182,8 @@ def _add_run(_: Any, kind: Any, levels: Any, run: Any, rows: Any, left: Any, tot
         (dots, encodings), left = cgutils.unpack_tuple(builder, args[0]), TileOperand(builder, args[4])
         for dot in each_value(builder, dots, HOST_DOTS):
             for encoding in each_value(builder, encodings, _BITS):
+                for line in range(0, _BITS[encoding] * _ROW_BYTES if STREAMS == 1 else 0, 64):
+                    emit_prefetch(builder, builder.gep(args[2], [INT64(PREFETCH_LEAD_BYTES + line)]))
                 quads = _load_run(builder, encoding, args[1], args[2])
                 with cgutils.for_range(builder, args[3]) as row:
                     targets = halves(builder, builder.gep(args[5], [builder.mul(row.index, INT64(PANEL))]), INTS)

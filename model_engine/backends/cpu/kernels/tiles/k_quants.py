@@ -165,9 +165,9 @@ def add_block(encoding: int, exact: Vector, factors: tuple[Vector, Any], x_scale
 def multiply_blocks(
     kind: tuple[int, int], rows: int, depth: int, x: Rows, panel: Pointer, sums: Rows, ahead: Pointer
 ) -> None:
-    """`sums[rows, PANEL] = x[rows, depth] @ panel[depth, PANEL]`. Many rows prefetch a panel's size from `ahead`."""
+    """`sums[rows, PANEL] = x[rows, depth] @ panel[depth, PANEL]`. One stream prefetches a panel's size at `ahead`."""
     encoding, totals, size, parts = kind[1], scratch(_TOTALS), block_bytes(kind[1]), -(-rows // _MAX_ROWS)
-    together, lines = (STREAMS, 0) if rows <= FEW_ROWS else (1, -(-size // (64 * 8 * parts)))
+    together, lines = (STREAMS, 0) if STREAMS > 1 and rows <= FEW_ROWS else (1, -(-size // (64 * 8 * parts)))
     clear(sums, rows)
     for part in range(parts):
         first = rows * part // parts

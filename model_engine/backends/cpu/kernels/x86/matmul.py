@@ -10,14 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from model_engine.backends.cpu.kernels.jit import KernelStepArgs, Pointer, Rows, Vector, kernel, routine
-from model_engine.backends.cpu.kernels.matmul import (
-    PREFETCH_LEAD_BYTES,
-    MatmulArgs,
-    multiply_quantized,
-    wide_bytes,
-    write_out,
-)
-from model_engine.backends.cpu.kernels.tiles import BFLOAT16, INT8, Q4_K, Q6_K
+from model_engine.backends.cpu.kernels.matmul import MatmulArgs, multiply_quantized, wide_bytes, write_out
+from model_engine.backends.cpu.kernels.tiles import BFLOAT16, INT8, PREFETCH_LEAD_BYTES, Q4_K, Q6_K
 from model_engine.backends.cpu.kernels.tiles.integers import widen_panel
 from model_engine.backends.cpu.kernels.vectors import LANES, advance, aligned, load, pointer_to, scratch, splat, store
 from model_engine.backends.cpu.kernels.workspace import pitch, row_of
