@@ -39,6 +39,7 @@ SPLITS = 16
 _SPAN = 2 * BLOCK
 _SPLIT_ROWS = 8  # the most rows in a step whose splits are units of work
 _QUERIES = 384  # the most that share a pass over the blocks
+_KEPT_TOGETHER = 32  # queries of a chunk that threads do not divide, since each would pass over the blocks
 _SPARE_QUERIES = 31  # AMX reads and writes whole tiles
 _NO_PEAK = -3e38
 
@@ -127,6 +128,14 @@ def _rows_in_chunk(step: KernelStepArgs, row: int, limit: int) -> int:
 
 
 @routine
+def _first_task(op: AttentionArgs, step: KernelStepArgs, unit: int, parts: int) -> int:
+    """Where a thread's tasks begin or end, if its units do so at `unit`."""
+    task, together = -(-unit * parts // SPLITS), max(1, _KEPT_TOGETHER // op.group)
+    row = task % step.rows
+    return task + _rows_in_chunk(step, row - 1, 1 + -row % together) - 1 if row else task
+
+
+@routine
 def _stack(op: AttentionArgs, step: KernelStepArgs, head: int, queries: Range, memory: Pointer) -> QueryStack:
     """Copies the queries, scaled so that their scores are powers of two. Two sets of states follow them in memory."""
     (first, end), depth = queries, padded_depth(op.head_dim)
@@ -189,7 +198,7 @@ def make_attend(begin: Callable[..., None], attend_block: Callable[..., None]) -
     def attend_units(op: AttentionArgs, step: KernelStepArgs, first: int, end: int, scratch_size: int) -> None:
         # A row of a head is one task, or one for each split. As one task, only every `SPLITS`th unit has work.
         parts = SPLITS if step.rows <= _SPLIT_ROWS else 1
-        task, end_task = -(-first * parts // SPLITS), -(-end * parts // SPLITS)
+        task, end_task = _first_task(op, step, first, parts), _first_task(op, step, end, parts)
         most = min(_QUERIES, step.rows * op.group) + _SPARE_QUERIES
         memory = np.empty(3 * most * state_size(op.head_dim) + scratch_size + LANES, np.float32)
         while task < end_task:
