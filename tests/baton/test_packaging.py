@@ -47,7 +47,13 @@ def test_the_installed_wheel_serves_and_brings_no_torch(installed, scripted_mode
     assert_serves([installed], scripted_model, tmp_path)
 
 
-@pytest.mark.parametrize("files", [["mine.py"], ["mine.py", "__init__.py"]], ids=["namespace", "package"])
+@pytest.mark.parametrize(
+    "files",
+    [
+        pytest.param(["mine.py"], id="namespace", marks=pytest.mark.slow),
+        pytest.param(["mine.py", "__init__.py"], id="package"),
+    ],
+)
 def test_a_script_imports_both_baton_and_its_own_common_folder(files, installed, scripted_model, outside, tmp_path):
     (tmp_path / "common").mkdir()
     for name in files:

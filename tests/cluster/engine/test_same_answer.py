@@ -45,7 +45,7 @@ def test_one_node_gives_the_same_answer_among_sixteen_other_streams(unified, exp
     [
         ("decode-first", "shm", "least-load", [32], [32]),
         ("decode-first", "tcp", "round-robin", [7, 64], [16, 5]),
-        ("prefill-first", "shm", "random", [16, 1], [48, 32]),
+        pytest.param("prefill-first", "shm", "random", [16, 1], [48, 32], marks=pytest.mark.slow),
         ("prefill-first", "tcp", "least-load", [64], [3]),
     ],
     ids=str,

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.support.equivalence import near
 from tests.support.models import EOS, random_prompt
 
 
@@ -48,4 +49,4 @@ def test_greedy_samples_follow_each_penalty_and_bias(pair, tiny_logits):
             logits[token_id] *= 1 / 1.3 if logits[token_id] > 0 else 1.3
         for token_id in set(answer[:at]):
             logits[token_id] -= -1.5 + 0.4 * answer[:at].count(token_id)
-        assert max(logits) - logits[answer[at]] < 0.02
+        assert max(logits) - logits[answer[at]] < near(0.02)

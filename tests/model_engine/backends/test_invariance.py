@@ -71,8 +71,10 @@ def test_what_earlier_sequences_left_in_the_pool_changes_no_bit(alone, start):
     assert probe.generate([PROMPT], NEW_TOKENS)[0][1].tobytes() == alone.tobytes()
 
 
+@pytest.mark.slow
 def test_kernels_for_avx2_agree_with_those_for_avx512(tiny_model, cache_dir, tmp_path):
-    from model_engine.backends.cpu.target import INSTRUCTION_SET
+    """With AVX-VNNI too, if the host has it. The narrow kernels read their weights as on Intel, whatever the host."""
+    from model_engine.backends.cpu.target import FEATURES, INSTRUCTION_SET
 
     if INSTRUCTION_SET != "avx512":
         pytest.skip(f"this {platform.machine()} host runs only its {INSTRUCTION_SET} kernels")
@@ -80,24 +82,26 @@ def test_kernels_for_avx2_agree_with_those_for_avx512(tiny_model, cache_dir, tmp
     kinds = cycle(K_QUANTS)
     k_quants = save_gguf(wide, tmp_path / "model.gguf", lambda name: Type.Q4_K if "mlp" in name else next(kinds))
     models = [*((str(tiny_model), each.value) for each in Quantization), (str(k_quants), "none")]
+    # Each narrow ISA, and the wide one whose bits it must give.
+    twins, features = {"baseline": CpuIsa.BASELINE}, "+avx2,+fma,+f16c"
+    if CpuIsa.AVX512_VNNI in host_isas():
+        twins["avx2"] = CpuIsa.AVX512_VNNI
+        if "avxvnni" in FEATURES:
+            twins["avx-vnni"], features = CpuIsa.AVX512_VNNI, f"{features},+avxvnni"
     script = f"""
 from pathlib import Path
 from baton_common.settings import CpuIsa, Quantization
 from tests.support.engines import Probe
-for number, (model, quantization) in enumerate({models}):
-    probe = Probe(model, Path({str(cache_dir)!r}), quantization=Quantization(quantization))
-    assert "avx2" in probe.engine.numerics
-    probe.generate([{PROMPT}], {NEW_TOKENS})[0][1].tofile(Path({str(tmp_path)!r}, str(number)))
-probe = Probe({str(tiny_model)!r}, Path({str(cache_dir)!r}), cpu_isa=CpuIsa.AUTO)
-assert "avx2-int16" in probe.engine.numerics
-probe.generate([{PROMPT}], {NEW_TOKENS})[0][1].tofile(Path({str(tmp_path)!r}, "int16"))
+for isa in {list(twins)}:
+    for number, (model, quantization) in enumerate({models}):
+        probe = Probe(model, Path({str(cache_dir)!r}), quantization=Quantization(quantization), cpu_isa=CpuIsa(isa))
+        assert "avx2" in probe.engine.numerics
+        probe.generate([{PROMPT}], {NEW_TOKENS})[0][1].tofile(Path({str(tmp_path)!r}, isa + str(number)))
 """
-    narrow = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
+    narrow = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": features}
     subprocess.run([sys.executable, "-c", script], env=os.environ | narrow, cwd=Path(__file__).parents[3], check=True)
-    for number, (model, quantization) in enumerate(models):
-        probe = Probe(model, cache_dir, quantization=Quantization(quantization))
-        (_, logits), *_ = probe.generate([PROMPT], NEW_TOKENS)
-        assert (tmp_path / str(number)).read_bytes() == logits.tobytes()
-    if CpuIsa.AVX512_VNNI in host_isas():
-        (_, logits), *_ = Probe(tiny_model, cache_dir, cpu_isa=CpuIsa.AVX512_VNNI).generate([PROMPT], NEW_TOKENS)
-        assert (tmp_path / "int16").read_bytes() == logits.tobytes()
+    for isa, twin in twins.items():
+        for number, (model, quantization) in enumerate(models):
+            probe = Probe(model, cache_dir, quantization=Quantization(quantization), cpu_isa=twin)
+            (_, logits), *_ = probe.generate([PROMPT], NEW_TOKENS)
+            assert (tmp_path / f"{isa}{number}").read_bytes() == logits.tobytes(), (isa, quantization)
