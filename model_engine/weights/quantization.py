@@ -65,9 +65,10 @@ def quantize(matrix: NDArray[Any], bits: int) -> QuantizedGroups:
             columns = _rotated(rows.reshape(-1, LONG_GROUP).T)  # so that a group's sums run in one order on every host
             rounded = _round_evenly(columns) if bits == 8 else _round_to_levels(columns, bits)
             codes[batch].reshape(-1, LONG_GROUP).T[:], scales[batch].reshape(-1)[:] = rounded
+        heavy = _HEAVY * np.median(peaks[:depth])
         for start in range(0, depth, ROTATED):
             run, (group, at) = slice(start, start + ROTATED), divmod(start, LONG_GROUP)
-            if peaks[run].max() > _HEAVY * np.median(peaks[:depth]):
+            if peaks[run].max() > heavy:
                 spared = _round_sparing(matrix[:, run], int(peaks[run].argmax()), scales[:, group], bits)
                 codes[:, group, at : at + ROTATED] = spared
     return QuantizedGroups(codes, scales)

@@ -45,10 +45,8 @@ def check_isa(isa: CpuIsa, threads: KernelThreadPool) -> str | None:
     """Returns why the ISA cannot be used, or None if it can."""
     if isa is CpuIsa.AMX and not request_amx():
         return "the operating system does not allow it (Linux does from 5.16 on)"
-    pair, kv = (
-        (isa, CpuIsa.BASELINE),
-        [LayerCacheSpec.attention("check", 1, _HEAD_DIM, 0, each) for each in KvCacheDtype],
-    )
+    pair = isa, CpuIsa.BASELINE
+    kv = [LayerCacheSpec.attention("check", 1, _HEAD_DIM, 0, each) for each in KvCacheDtype]
     precisions = [precision for precision in WeightPrecision if speeds_up(isa, precision)]
     layers = {f"{precision} matmul": [_matmul_layer(each, precision) for each in pair] for precision in precisions}
     for state in kv if uses_bfloat16(isa, WeightPrecision.BFLOAT16) else []:

@@ -99,10 +99,10 @@ class PackedWeightFile:
                     del pending[:_HUGE_PAGE_BYTES]
             file.write(pending + hasher.digest())
 
-    def _blocks(self) -> Iterator[bytes]:
+    def _blocks(self) -> Iterator[memoryview | bytes]:
         """The arrays and their padding, in blocks no larger than a huge page."""
         for recipe in self._entries:
             data = np.frombuffer(recipe.pack(self._source), np.uint8)
             for start in range(0, len(data), _HUGE_PAGE_BYTES):
-                yield data[start : start + _HUGE_PAGE_BYTES].tobytes()
+                yield data[start : start + _HUGE_PAGE_BYTES].data
             yield bytes(-len(data) % _ALIGNMENT_BYTES)

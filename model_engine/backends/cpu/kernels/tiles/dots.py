@@ -10,7 +10,7 @@ from typing import Any
 from llvmlite import ir
 
 from model_engine.backends.cpu.kernels.tiles import BYTES, HALF, INTS, SHORTS
-from model_engine.backends.cpu.kernels.vectors import INT32, accumulate, assemble, call
+from model_engine.backends.cpu.kernels.vectors import INT32, accumulate, assemble, broadcast, call
 from model_engine.backends.cpu.target import INSTRUCTION_SET, PLAIN, VNNI
 
 _X86_NAMES = {
@@ -81,6 +81,11 @@ def add_pairs(builder: Any, dot: int, sums: Any, a: Any, b: Any) -> Any:
         return _vnni(builder, "vpdpwssd", sums, a, b)
     products = _x86(builder, "madd", INTS, builder.bitcast(a, SHORTS), builder.bitcast(b, SHORTS))
     return builder.bitcast(builder.add(builder.bitcast(sums, INTS), products), sums.type)
+
+
+def load_quad(builder: Any, pointer: Any) -> Any:
+    """Loads four values into every lane, for `add_quads`."""
+    return broadcast(builder, builder.load(builder.bitcast(pointer, INT32.as_pointer())), HALF)
 
 
 def add_quads(builder: Any, dot: int, sums: Any, weights: Any, values: Any) -> Any:

@@ -30,7 +30,14 @@ from model_engine.backends.cpu.kernels.tiles import (
     PREFETCH_LEAD_BYTES,
     STREAMS,
 )
-from model_engine.backends.cpu.kernels.tiles.dots import add_signed_quads, load_table, look_up, shuffled, smmla
+from model_engine.backends.cpu.kernels.tiles.dots import (
+    add_signed_quads,
+    load_quad,
+    load_table,
+    look_up,
+    shuffled,
+    smmla,
+)
 from model_engine.backends.cpu.kernels.tiles.floats import TileOperand, barrier, clear, each_value, halves, widen
 from model_engine.backends.cpu.kernels.vectors import (
     INT32,
@@ -158,10 +165,6 @@ def _load_run(builder: Any, encoding: int, levels: Any, run: Any) -> list[list[A
     return [[weights(quad, half) for half in range(2)] for quad in range(8)]
 
 
-def _quad_of(builder: Any, pointer: Any) -> Any:
-    return broadcast(builder, builder.load(builder.bitcast(pointer, INT32.as_pointer())), HALF)
-
-
 @intrinsic
 def _widen_run(_: Any, encoding: Any, levels: Any, run: Any, wide: Any) -> Emitter:
     def emit(context: Any, builder: Any, signature: Any, args: list[Any]) -> None:
@@ -189,7 +192,7 @@ def _add_run(_: Any, kind: Any, levels: Any, run: Any, rows: Any, left: Any, tot
                     targets = halves(builder, builder.gep(args[5], [builder.mul(row.index, INT64(PANEL))]), INTS)
                     sums = [builder.load(target) for target in targets]
                     for quad, weights in enumerate(quads):
-                        values = _quad_of(builder, builder.gep(left.row(row.index), [INT64(quad)]))
+                        values = load_quad(builder, builder.gep(left.row(row.index), [INT64(quad)]))
                         sums = [add_signed_quads(builder, dot, sums[half], weights[half], values) for half in range(2)]
                     for total, target in zip(sums, targets, strict=True):
                         builder.store(total, target)
@@ -233,7 +236,7 @@ class _ExactSums:
         """Adds to the rows that are in no pair. `inputs` points to the quad in each row of activations."""
         builder = self._builder
         for registers, quad in list(zip(self._registers, inputs, strict=True))[self._paired :]:
-            values = _quad_of(builder, quad)
+            values = load_quad(builder, quad)
             for register, weight in zip(registers, weights, strict=True):
                 builder.store(add_signed_quads(builder, self.dot, builder.load(register), weight, values), register)
             barrier(builder, registers)

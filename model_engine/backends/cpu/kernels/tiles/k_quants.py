@@ -20,10 +20,9 @@ from numba.core import cgutils
 
 from model_engine.backends.cpu.kernels.jit import Emitter, Pointer, Rows, Vector, intrinsic, routine
 from model_engine.backends.cpu.kernels.tiles import FEW_ROWS, HALF, INTS, Q4_K, Q5_K, Q6_K, STREAMS
-from model_engine.backends.cpu.kernels.tiles.dots import add_quads
+from model_engine.backends.cpu.kernels.tiles.dots import add_quads, load_quad
 from model_engine.backends.cpu.kernels.tiles.floats import TileOperand, clear, each_value, halves
 from model_engine.backends.cpu.kernels.vectors import (
-    INT32,
     INT64,
     LANES,
     advance,
@@ -120,7 +119,7 @@ def _emit_run(builder: Any, dot: int, layout: KQuantBlockLayout, args: list[Any]
     left, scale, size = TileOperand(builder, left), TileOperand(builder, scale), 8 // layout.groups_in_32
     weights = [emit_weights(builder, layout, block, run, half) for half in range(2)]
     with cgutils.for_range(builder, rows) as row:
-        values = builder.bitcast(left.row(row.index), INT32.as_pointer())
+        values = left.row(row.index)
         targets = halves(builder, builder.gep(totals, [builder.mul(row.index, INT64(PANEL))]), INTS)
         sums = [builder.load(target) for target in targets]
         for group in range(layout.groups_in_32):
@@ -130,7 +129,7 @@ def _emit_run(builder: Any, dot: int, layout: KQuantBlockLayout, args: list[Any]
                 offset = builder.load(builder.gep(scale.row(row.index), [index]))
                 exact = [builder.fptosi(broadcast(builder, offset, HALF), INTS)] * 2
             for quad in range(group * size, (group + 1) * size):
-                value = broadcast(builder, builder.load(builder.gep(values, [INT64(quad)])), HALF)
+                value = load_quad(builder, builder.gep(values, [INT64(quad)]))
                 exact = [add_quads(builder, dot, exact[half], weights[half][0][quad], value) for half in range(2)]
             sums = [builder.add(sums[i], builder.mul(exact[i], weights[i][1][group])) for i in range(2)]
         for total, target in zip(sums, targets, strict=True):
