@@ -17,9 +17,11 @@ from baton_common.settings import CpuIsa, NodeSettings
 from baton_common.system import disk_cache
 from model_engine.backends import interface
 from model_engine.backends.core_share import CoreShare
+from model_engine.backends.cpu import target
 from model_engine.backends.cpu.isa import candidates, kernel_module
 from model_engine.backends.cpu.target import HOST_DOTS, INSTRUCTION_SET
 from model_engine.backends.interface import Backend
+from model_engine.cache import state
 from model_engine.sampling import sampler
 from model_engine.weights import WeightLoader, WeightPrecision, quantization
 
@@ -52,9 +54,8 @@ def create_cpu_backend(weights: WeightLoader, settings: NodeSettings, cores: Cor
 @cache
 def code_digest() -> str:
     """A hash of everything that can change the compiled code, including the modules whose constants kernels import."""
-    packages = (Path(file).parent for file in (__file__, quantization.__file__))
-    sources = [source for package in packages for source in package.rglob("*.py")]
-    sources += [Path(sampler.__file__), Path(interface.__file__)]
+    modules = interface, quantization, sampler, state, target
+    sources = [*Path(__file__).with_name("kernels").rglob("*.py"), *(Path(str(each.__file__)) for each in modules)]
     # Numba keeps a copy for each place where Baton is installed, and only a folder of its own lets that be evicted.
     return disk_cache.checksum(sources, f"{numba.__version__} {INSTRUCTION_SET} {HOST_DOTS} {Path(__file__).resolve()}")
 
