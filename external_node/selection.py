@@ -83,6 +83,8 @@ def check_backend_flags(
             flag = "What follows --" if name == "backend_args" else f"--{name.replace('_', '-')}"
             raise SetupError(f"{flag} {problem}.")
 
+    if checkpoint.settings.lora_modules:
+        raise SetupError(f"--lora-modules needs Baton's own engine, and the backend is {engine}.")
     if backend.backend_url is not None:
         refuse((*_ENGINE_SETTINGS, "backend_program", "backend_args"), "cannot change the engine at --backend-url")
         return

@@ -22,6 +22,7 @@ class HeadRange(NamedTuple):
     name: str
     first_head: int
     end_head: int
+    is_sliding: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,13 +34,18 @@ class KvHeadManifest:
 
     @classmethod
     def of(cls, fingerprint: ModelFingerprint, states: Iterable[Iterable[LayerCacheSpec]]) -> "KvHeadManifest":
-        ranks = (tuple(HeadRange(spec.name, spec.heads.start, spec.heads.stop) for spec in state) for state in states)
-        return cls(fingerprint, tuple(ranks))
+        def heads_of(spec: LayerCacheSpec) -> HeadRange:
+            return HeadRange(spec.name, spec.heads.start, spec.heads.stop, spec.window is not None)
+
+        return cls(fingerprint, tuple(tuple(map(heads_of, state)) for state in states))
 
 
 @dataclass(frozen=True, slots=True)
 class KvChannel:
-    """The heads that one of the sender's ranks sends to one of the receiver's, on a connection of their own."""
+    """The heads that one of the sender's ranks sends to one of the receiver's, on a connection of their own.
+
+    Layers with a sliding window send other positions than the rest, and so have channels of their own.
+    """
 
     source: NonNegativeInt
     target: NonNegativeInt
@@ -52,23 +58,21 @@ def channels_between(
     sender: KvHeadManifest, receiver: KvHeadManifest, addresses: tuple[Address | None, ...]
 ) -> tuple[KvChannel, ...]:
     """Finds a sending rank for each of the receiver's heads. Returns no channels if the models differ."""
-    holders, channels = (
-        defaultdict[str, list[tuple[int, HeadRange]]](list),
-        defaultdict[tuple[int, int], list[HeadRange]](list),
-    )
+    holders = defaultdict[str, list[tuple[int, HeadRange]]](list)
+    channels = defaultdict[tuple[int, int, bool], list[HeadRange]](list)
     for source, parts in enumerate(sender.ranks):
         for part in parts:
             holders[part.name].append((source, part))
     for target, parts in enumerate(receiver.ranks):
-        for name, head, end in parts:
+        for name, head, end, is_sliding in parts:
             for source, part in holders[name]:  # in the order of their heads
                 if part.first_head <= head < (reached := min(part.end_head, end)):
-                    channels[source, target].append(HeadRange(name, head, reached))
+                    channels[source, target, is_sliding].append(HeadRange(name, head, reached, is_sliding))
                     head = reached
             if head < end or sender.fingerprint != receiver.fingerprint:
                 return ()
     return tuple(
-        KvChannel(source, target, tuple(parts), addresses[target]) for (source, target), parts in channels.items()
+        KvChannel(source, target, tuple(parts), addresses[target]) for (source, target, _), parts in channels.items()
     )
 
 
@@ -78,6 +82,7 @@ class KvChunkLayout:
     def __init__(self, state: Iterable[LayerCacheSpec]) -> None:
         specs = list(state)
         self.paged, self.recurrent = ([spec for spec in specs if spec.kind == kind] for kind in ("pages", "slot"))
+        self.is_sliding = any(spec.window for spec in specs)
         self.position_bytes = sum(spec.size_bytes for spec in self.paged)
         self.slot_bytes = sum(spec.size_bytes for spec in self.recurrent)
         self.max_chunk_bytes = max(CHUNK_BYTES, TILE * self.position_bytes, self.slot_bytes)
@@ -92,7 +97,9 @@ class KvChunkLayout:
 @lru_cache(64)
 def chunk_layout(parts: tuple[HeadRange, ...], held: tuple[LayerCacheSpec, ...]) -> KvChunkLayout:
     specs = {spec.name: spec for spec in held}
-    for name, first, end in parts:
+    for name, first, end, _ in parts:
         if name not in specs or not specs[name].heads.start <= first < end <= specs[name].heads.stop:
             raise ProtocolError("a channel names heads that its rank does not have")
-    return KvChunkLayout(specs[name].narrowed(range(first, end)) for name, first, end in parts)
+    if len({specs[part.name].window is None for part in parts}) > 1:
+        raise ProtocolError("a channel names layers with and without a sliding window")
+    return KvChunkLayout(specs[name].narrowed(range(first, end)) for name, first, end, _ in parts)

@@ -32,12 +32,13 @@ class KvPrefixInfo:
     choice: int
     length: PositiveInt
     hash: str
+    window_start: NonNegativeInt = 0  # the first position that the sender has in its sliding layers
 
     @classmethod
     def of(cls, sequence: Sequence, length: int) -> "KvPrefixInfo":
-        return cls(
-            sequence.choice, length, prefix_hash(sequence.token_ids[:length], sequence.cache_salt, sequence.media_items)
-        )
+        window = sequence.table and sequence.table.window
+        digest = prefix_hash(sequence.token_ids[:length], sequence.kv_salt, sequence.media_items)
+        return cls(sequence.choice, length, digest, window.start_after(length) if window else 0)
 
     def begins(self, sequence: Sequence) -> bool:
         """Whether the log starts with this prefix, and has a token after it to compute."""
@@ -84,6 +85,7 @@ class TransferReply:
     shared_tokens: NonNegativeInt = 0
     channels: tuple[KvChannel, ...] = ()
     reason: str = ""
+    window_starts: tuple[NonNegativeInt, ...] = ()  # for each prefix, from where the sliding layers' KV is wanted
 
 
 RESERVE = MessageCodec[ReserveKvMessage](ReserveKvMessage)
@@ -100,7 +102,8 @@ class KvSegment(NamedTuple):
 def kv_segments(plan: KvTransferContents, grant: TransferReply, layout: KvChunkLayout) -> Iterator[KvSegment]:
     """Yields what a channel carries, in order. Both of its ends follow this, so chunks need no headers."""
     for index, prefix in enumerate(plan.prefixes):
-        positions = range(grant.shared_tokens if index else grant.cached_tokens, prefix.length)
+        start = grant.shared_tokens if index else grant.cached_tokens
+        positions = range(grant.window_starts[index] if layout.is_sliding else start, prefix.length)
         if positions and layout.position_bytes:
             yield KvSegment(index, positions)
         if layout.slot_bytes:

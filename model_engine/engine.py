@@ -58,6 +58,8 @@ class Engine:
     speculator: Speculator | None = None
     encoder: Encoder | None = None
     encoder_cache: EncoderCache = field(default_factory=EncoderCache)
+    adapters: int = 0
+    bidirectional_tokens: int = 0  # see `Model`
     stages: int = 1
     shards: tuple[ShardInfo, ...] = ()  # by rank
     rank_times: Callable[[], tuple[RankTimeTotals, ...]] = tuple

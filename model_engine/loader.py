@@ -9,6 +9,7 @@ from baton_common.protocol.messages import Attempt, GenerateCommand
 from baton_common.protocol.sampling_params import SamplingParams
 from baton_common.settings import NodeSettings, SpeculativeMethod
 from model_engine.cache.block_manager import BlockManager
+from model_engine.cache.sliding_window import WindowPool
 from model_engine.engine import Engine
 from model_engine.execution.model_runner import ModelRunner
 from model_engine.execution.model_shard import ModelShard, ShardInfo
@@ -46,12 +47,16 @@ def load_engine(
 
     recurrent = any(spec.kind == "slot" for shard in shards for spec in shard.state)
     caching, encoder = not settings.no_prefix_cache, own.model.encoder
-    blocks = BlockManager(size.pages, settings.page_size, size.slots, caching=caching, recurrent=recurrent)
+    chunk_tokens = settings.chunk_tokens or min(shard.chunk_tokens for shard in shards)
+    window = _window_pool(shards, size, settings.page_size)
+    blocks = BlockManager(
+        size.pages, settings.page_size, size.slots, caching=caching, recurrent=recurrent, window=window
+    )
     max_tokens = min(checkpoint.max_model_len, blocks.capacity_tokens)
     encoder_cache = EncoderCache(encoder.frame_shape, settings.latent_tokens, max_tokens) if encoder else EncoderCache()
     runner = ModelRunner(stage, followers, encoder_cache)
     blocks.copy = runner.copy
-    scheduler = Scheduler(blocks, settings.chunk_tokens or min(shard.chunk_tokens for shard in shards))
+    scheduler = Scheduler(blocks, chunk_tokens, checkpoint.short_context)
     numerics = ",".join(dict.fromkeys(shard.numerics for shard in shards))
     return Engine(
         scheduler=scheduler,
@@ -64,6 +69,8 @@ def load_engine(
         max_tokens=max_tokens,
         speculator=Speculator(PromptLookup(), scheduler) if settings.speculative is SpeculativeMethod.NGRAM else None,
         encoder=encoder,
+        adapters=len(own.info.fingerprint.adapters),
+        bidirectional_tokens=own.model.bidirectional_tokens,
         encoder_cache=encoder_cache,
         stages=layout.pp,
         shards=shards,
@@ -73,12 +80,20 @@ def load_engine(
 
 def _common_size(shards: tuple[ShardInfo, ...], settings: NodeSettings, max_model_len: int) -> KvPoolSize:
     """One block table serves all ranks, so every rank gets the pool that the smallest can afford."""
-    size = KvPoolSize(min(shard.room.pages for shard in shards), min(shard.room.slots for shard in shards))
+    pages, slots = min(shard.room.pages for shard in shards), min(shard.room.slots for shard in shards)
+    window_pages = min((shard.room.window_pages for shard in shards if shard.room.window_pages), default=0)
+    size = KvPoolSize(pages, slots, min(pages, window_pages))
     if size.pages * settings.page_size < max_model_len and settings.kv_tokens is None:
         logger.warning("free memory limits a prompt and its answer to %d tokens", size.pages * settings.page_size)
     if size.slots < settings.max_num_seqs:
         logger.warning("free memory limits this node to %d sequences at once", size.slots)
     return size
+
+
+def _window_pool(shards: tuple[ShardInfo, ...], size: KvPoolSize, page_size: int) -> WindowPool | None:
+    if not (window := max([0, *(spec.window or 0 for shard in shards for spec in shard.state)])):
+        return None
+    return WindowPool(size.window_pages, page_size, window, min(shard.step_tokens for shard in shards))
 
 
 def _warm_up(runner: ModelRunner, blocks: BlockManager, tokens: int) -> StepTimeEstimator:

@@ -32,6 +32,10 @@ def problem_with(request: GenerateCommand, engine: Engine) -> str | None:
     starts = [start for item in request.media_items for start in item.starts]
     if starts and (not engine.encoder or starts != sorted(starts) or request.media_items[-1].end > len(request.prompt)):
         return "the model takes no media, or the placeholders lie outside the prompt"
+    if any(item.bidirectional and item.input_tokens > engine.bidirectional_tokens for item in request.media_items):
+        return "an image has more tokens than the model computes at once"
+    if request.adapter > engine.adapters:
+        return "the node has no such adapter"
     biased = [token_id for token_id, _ in request.sampling.logit_bias]
     for token_ids in (request.prompt, *outputs, request.stop_ids, biased):
         if token_ids and not 0 <= min(token_ids) <= max(token_ids) < engine.vocab_size:
@@ -88,6 +92,7 @@ class NodeRequestAdmission:
         self._scheduler.remove(attempt)
 
     def _admit(self, request: GenerateCommand, sequence: Sequence) -> None:
+        sequence.choose_rope(self._scheduler.short_context)
         if not any(hook.on_request(request, sequence) for hook in self._hooks):
             self._scheduler.add(sequence)
 

@@ -16,6 +16,7 @@ from baton_common.scheduling.step_costs import StepWork
 from kv_transfer.manifest import KvHeadManifest
 from kv_transfer.receive.leases import FollowerReceivers, LeaseTable
 from kv_transfer.send.sender import CreateSender, KvSenderFactory
+from model_engine.cache.allocator import BlockAllocator
 from model_engine.engine import Engine
 from model_engine.scheduling.scheduled_chunk import ScheduledChunk, work_of
 from model_engine.scheduling.scheduler import Scheduler
@@ -52,8 +53,8 @@ class NodeStepLoop:
 
         pool, emit = engine.pool, self.outbox.add
         manifest = KvHeadManifest.of(engine.fingerprint, [shard.state for shard in engine.shards] or [pool.stores])
-        index, followers = scheduler.blocks.pages.index, followers or FollowerReceivers()
-        self.leases = LeaseTable(manifest, pool, index, scheduler.allocate, emit, followers)
+        followers = followers or FollowerReceivers()
+        self.leases = LeaseTable(manifest, pool, scheduler.blocks, scheduler.allocate, emit, followers)
         senders = KvSenderFactory(manifest, pool, create_sender, inbox.post)
         self._encoder = EncoderHook(scheduler, engine.encoder, engine.encoder_cache, emit, inbox.post, clock)
         self._migration = MigrationHook(scheduler, senders, emit)
@@ -117,12 +118,13 @@ class NodeStepLoop:
         leased_pages = len(set[int]().union(*(table.pages for table in leased)))
         sequences = sum(map(len, scheduler.sequences.values())) + len(self._admission.compiling)
         return NodeLoad(
-            PageCounts(pages.total, pages.free, pages.cached, pages.held),
+            _counts(pages),
+            window_pages=_counts(scheduler.blocks.window.pages) if scheduler.blocks.window else None,
             running=sequences + sum(hook.detached_requests for hook in self._hooks),
             waiting=sequences - sum(1 + len(each.siblings) for each in scheduler.running),
             transfers=sum(len(hook.transfers) for hook in self._hooks),
             draining=self.draining.is_set(),
-            room_pages=0 if scheduler.free_pages_reserved else scheduler.spare_pages + leased_pages,
+            room_pages=0 if scheduler.free_pages_reserved else scheduler.room_pages + leased_pages,
             room_sequences=0 if scheduler.free_pages_reserved else scheduler.spare_slots + len(leased),
             costs=self.engine.step_times.costs,
             decode_s=scheduler.chunk_budget.decode_s,
@@ -139,7 +141,8 @@ class NodeStepLoop:
 
     def report(self) -> None:
         blocks = self._scheduler.blocks
-        self.outbox.flush(self.role_name, self.load_for, blocks.pages.index, blocks.slots.index)
+        allocators = blocks.pages, blocks.slots, *([blocks.window.pages] if blocks.window else [])
+        self.outbox.flush(self.role_name, self.load_for, *(each.index for each in allocators))
 
     def record_time(self, work: StepWork, duration_s: float, steps: int = 1, overlap_s: float = 0.0) -> None:
         """Accounts for steps of that work. In a pipeline, `overlap_s` of each was shared with the step before."""
@@ -180,3 +183,7 @@ class NodeStepLoop:
     def _fail(self, failure: AttemptFailed) -> None:
         self._admission.abort(failure.attempt)
         self.outbox.add(failure)
+
+
+def _counts(pages: BlockAllocator) -> PageCounts:
+    return PageCounts(pages.total, pages.free, pages.cached, pages.held)

@@ -162,6 +162,8 @@ class RankRuntime:
             chunk_tokens=engine.scheduler.chunk_budget.max_chunk_tokens,
             caching=blocks.caching,
             recurrent=blocks.recurrent,
+            sliding_window=blocks.window.window if blocks.window else None,
+            implementation=engine.shards[0].implementation,
         )
 
     def _limit_drain(self, node: NodeStepLoop, group: RankGroup) -> NoReturn:

@@ -11,6 +11,7 @@ import prometheus_client
 import uvloop
 
 from baton_common.checkpoint import Checkpoint
+from baton_common.checkpoint.adapters import adapter_paths
 from baton_common.net.cluster_token import ClusterToken
 from baton_common.net.discovery import ConfigServerClient
 from baton_common.net.endpoint import HttpEndpoint
@@ -58,7 +59,9 @@ def run_master(
     if settings.api_key and not token:
         logger.warning("--api-key does not keep anyone from joining as a node; give --cluster-token too")
 
-    registry = NodeRegistry(checkpoint.config_digest, checkpoint.tokenizer_digest)
+    registry = NodeRegistry(
+        checkpoint.config_digest, checkpoint.tokenizer_digest, tuple(adapter_paths(checkpoint.settings))
+    )
     selector = create_selector(settings.selector, random.Random())
     dispatcher = Dispatcher(secrets.token_hex(4), settings, registry, selector)
     metrics = Metrics(dispatcher, settings.limits)

@@ -43,7 +43,7 @@ def plan_for(engine: Engine, load: KernelProfileBatch) -> list[ScheduledChunk]:
         table = engine.scheduler.blocks.allocate(length)
         assert table is not None
         for spec, store in engine.pool.stores.items():  # a page that was never written would be read from the cache
-            cells = engine.pool.cells(table, 0, length) if spec.kind == "pages" else np.array([table.slot])
+            cells = engine.pool.cells(spec, table, range(length)) if spec.kind == "pages" else np.array([table.slot])
             store.write(cells, np.full((len(cells), *spec.shape), _FILL, spec.dtype))
         plan.append(ScheduledChunk(sequence, table, load.position, length))
     return plan

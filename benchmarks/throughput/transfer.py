@@ -82,7 +82,7 @@ class BenchTransferPeer:
                 leases.release(status.attempt)
 
         blocks, inbox = self.blocks, StepLoopInbox()
-        leases = LeaseTable(MANIFEST, self.pool, blocks.pages.index, blocks.allocate, report, FollowerReceivers())
+        leases = LeaseTable(MANIFEST, self.pool, blocks, blocks.allocate, report, FollowerReceivers())
         KvReceiver(Address(*listener.getsockname()), self.kv_endpoint, inbox, leases.rank_receiver, leases).start(
             listener
         )

@@ -132,6 +132,12 @@ class ModelSettings:
     revision: str | None = setting(None, "Branch, tag or commit of the model.")
     tokenizer: str | None = setting(None, "Name or folder of the tokenizer, if it is not the model's.")
     trust_remote_code: bool = setting(False, "Let the model's own Python code define its config and tokenizer.")
+    lora_modules: list[str] | None = setting(
+        None,
+        "A LoRA adapter in PEFT's format, which requests choose as their model. Repeat for several.",
+        metavar="NAME=PATH",
+        several=True,
+    )
     max_model_len: int | None = setting(None, MAX_MODEL_LEN_HELP, min=2)
     cache_dir: Path | None = setting(None, "For compiled kernels and converted models. Default: ~/.cache/baton.")
 

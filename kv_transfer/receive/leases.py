@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 from baton_common.protocol.messages import Address, Attempt, KvTransferStatus
 from baton_common.protocol.prefix_hash import PageHashes, prefix_hash
 from kv_transfer.manifest import KvHeadManifest, channels_between
-from kv_transfer.protocol import CommitKvMessage, KvTransferContents, ReserveKvMessage, TransferReply
+from kv_transfer.protocol import CommitKvMessage, KvPrefixInfo, KvTransferContents, ReserveKvMessage, TransferReply
 from kv_transfer.receive.rank_receiver import KvReceiveProgress, RankKvReceiver
-from model_engine.cache.block_manager import BlockTable
+from model_engine.cache.block_manager import BlockManager, BlockTable
 from model_engine.cache.kv_pool import KvStorage
-from model_engine.cache.prefix_index import PrefixCacheIndex
+from model_engine.cache.sliding_window import WindowPrefix
 from model_engine.cache.state import PagesAndSlot
 
 
@@ -55,8 +55,8 @@ class LeaseTable:
         self,
         manifest: KvHeadManifest,
         pool: KvStorage,
-        index: PrefixCacheIndex,
-        allocate: Callable[[int, list[int]], BlockTable | None],
+        blocks: BlockManager,
+        allocate: Callable[[int, list[int], WindowPrefix], BlockTable | None],
         report: Callable[[KvTransferStatus], None],
         followers: FollowerReceivers,
     ) -> None:
@@ -64,7 +64,7 @@ class LeaseTable:
         self.rank_receiver = RankKvReceiver(pool, followers.addresses.index(None), self.record_progress)
         self.followers = followers
         self._page_size = pool.page_size
-        self._index = index
+        self._blocks = blocks
         self._allocate = allocate
         self._report = report
         self.by_attempt: dict[Attempt, Lease] = {}
@@ -79,12 +79,17 @@ class LeaseTable:
         token_ids, salt, media_items = request.token_ids, request.cache_salt, request.media_items
         if (first.length, first.hash) != (len(token_ids), prefix_hash(token_ids, salt, media_items)):
             return TransferReply("refused", reason="the token ids are not those of the prefix")
+        pool = self._blocks.window
+        if pool and any(prefix.window_start > pool.first_seen(prefix.length) for prefix in plan.prefixes):
+            return TransferReply("refused", reason="the sender lacks a part of the sliding window")
         hashes = PageHashes(salt, media_items).of(token_ids, page_size)
-        cached, lengths = self._index.find(hashes), [prefix.length for prefix in plan.prefixes]
+        cached, lengths = self._blocks.pages.find(hashes), [prefix.length for prefix in plan.prefixes]
         shared_tokens = min(plan.common_tokens, *lengths) // page_size * page_size
-        if not (tables := self._tables_for(lengths, cached, shared_tokens)):
+        windows = [self._window_for(prefix, hashes if prefix is first else []) for prefix in plan.prefixes]
+        if not (tables := self._tables_for(lengths, cached, shared_tokens, windows)):
             return TransferReply("busy")
-        grant = TransferReply("granted", lease_id, len(cached) * page_size, shared_tokens, channels)
+        starts = tuple(start + len(pages) * page_size for start, pages in windows)
+        grant = TransferReply("granted", lease_id, len(cached) * page_size, shared_tokens, channels, "", starts)
         self.by_attempt[plan.attempt] = Lease(lease_id, plan, tables, hashes, len(channels))
         for rank_receiver in (self.rank_receiver, self.followers):
             rank_receiver.expect(plan, grant, tables)
@@ -152,11 +157,24 @@ class LeaseTable:
         self.rank_receiver.forget(lease.id)
         self.followers.forget(lease.id)
 
-    def _tables_for(self, lengths: list[int], cached: list[int], shared_tokens: int) -> list[BlockTable]:
+    def _window_for(self, prefix: KvPrefixInfo, hashes: list[str]) -> WindowPrefix:
+        """Where the prefix's sliding layers begin here, and which of their pages need not travel."""
+        if (pool := self._blocks.window) is None:
+            return WindowPrefix()
+        start = max(prefix.window_start, pool.start_after(prefix.length))
+        cached = pool.find(hashes[start // self._page_size :])
+        return WindowPrefix(start - start % self._page_size if cached else start, cached)
+
+    def _tables_for(
+        self, lengths: list[int], cached: list[int], shared_tokens: int, windows: list[WindowPrefix]
+    ) -> list[BlockTable]:
         """Allocates a table for every prefix, or for none. Each has room for one more token, for the first step."""
         tables: list[BlockTable] = []
-        for length in lengths:
-            table = tables[0].fork(shared_tokens, length + 1) if tables else self._allocate(length + 1, cached)
+        for length, window in zip(lengths, windows, strict=True):
+            if tables:
+                table = tables[0].fork(shared_tokens, length + 1, window)
+            else:
+                table = self._allocate(length + 1, cached, window)
             if table is None:
                 while tables:
                     tables.pop().release()

@@ -113,7 +113,7 @@ class KvSenderFactory:
 
         first = next(iter(tables))
         token_ids = tuple(first.token_ids[: plan.prefixes[0].length])
-        request = ReserveKvMessage(plan, self._manifest, token_ids, first.cache_salt, first.media_items)
+        request = ReserveKvMessage(plan, self._manifest, token_ids, first.kv_salt, first.media_items)
         outgoing = OutgoingKv(plan, self._pool, list(tables.values()), release_tables)
         destination = KvDestination(to.address, to.timeout_s)
         return self._create_sender(request, outgoing, destination, lambda status: self._post(partial(notify, status)))

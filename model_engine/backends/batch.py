@@ -6,8 +6,18 @@ from typing import Protocol
 
 import numpy as np
 
+from baton_common.protocol.messages import MediaItem
 from model_engine.cache.kv_pool import KvStorage
 from model_engine.cache.state import Indices, LayerCacheSpec, LayerCacheStore, PagesAndSlot
+
+
+@dataclass(frozen=True, slots=True)
+class SequenceInputs:
+    """What a sequence's KV depends on, besides its tokens."""
+
+    adapter: int = 0
+    media_items: tuple[MediaItem, ...] = ()
+    rope_offset: int = 0  # where in the rotary table its position 0 is
 
 
 class BatchChunk(Protocol):
@@ -22,48 +32,94 @@ class BatchChunk(Protocol):
     @property
     def token_ids(self) -> list[int]: ...
 
+    @property
+    def inputs(self) -> SequenceInputs: ...
+
 
 @dataclass(frozen=True, slots=True)
 class Batch:
+    """`cells` and `block_tables` begin with an axis for the kind of layer: first full attention, last sliding."""
+
     token_ids: Indices  # [rows]
     positions: Indices  # [rows]
-    cells: Indices  # [rows], where in the pool each row's KV goes (vLLM's slot mapping)
+    rope_positions: Indices  # [rows, 3]: time, height and width, which are equal for text
+    ends: Indices  # [rows], the position after the last that a row sees where attention is bidirectional
+    adapters: Indices  # [rows]
+    cells: Indices  # [kinds, rows], where in the pool each row's KV goes (vLLM's slot mapping)
     chunk_ids: Indices  # [rows], the index of each row's chunk
     row_bounds: Indices  # [chunks + 1], chunk i has the rows from row_bounds[i] up to row_bounds[i + 1]
-    block_tables: Indices  # [chunks, pages], padded with zeros
+    block_tables: Indices  # [kinds, chunks, pages], padded with zeros
     slots: Indices  # [chunks], each sequence's state slot
     stores: Mapping[LayerCacheSpec, LayerCacheStore]
 
     @classmethod
     def of(cls, chunks: Sequence[BatchChunk], pool: KvStorage) -> "Batch":
-        block_tables = np.zeros((len(chunks), max(len(chunk.table.pages) for chunk in chunks)), np.int64)
-        for row, chunk in zip(block_tables, chunks, strict=True):
-            row[: len(chunk.table.pages)] = chunk.table.pages
+        kinds = [[chunk.table.pages for chunk in chunks]]
+        kinds += [[chunk.table.window_pages for chunk in chunks]] if pool.has_window else []
+        block_tables = np.zeros((len(kinds), len(chunks), max(map(len, kinds[0]))), np.int64)
+        for kind, tables in enumerate(kinds):
+            for number, pages in enumerate(tables):
+                block_tables[kind, number, : len(pages)] = pages
         token_ids = [chunk.token_ids for chunk in chunks]
-        counts = [len(ids) for ids in token_ids]
-        bounds = [(chunk.table, chunk.start, chunk.start + count) for chunk, count in zip(chunks, counts, strict=True)]
+        starts, counts = [chunk.start for chunk in chunks], [len(ids) for ids in token_ids]
+        slots = np.array([chunk.table.slot for chunk in chunks])
+        batch = cls.of_text(starts, counts, block_tables, pool.page_size, slots, pool.stores)
+        batch.token_ids[:] = np.concatenate(token_ids)
+        for chunk, first_row, count in zip(chunks, batch.row_bounds, counts, strict=False):
+            if chunk.inputs != _PLAIN:
+                batch._apply(chunk.inputs, slice(first_row, first_row + count))
+        return batch
+
+    @classmethod
+    def of_text(
+        cls,
+        starts: Sequence[int] | Indices,
+        counts: Sequence[int] | Indices,
+        block_tables: Indices,
+        page_size: int,
+        slots: Indices,
+        stores: Mapping[LayerCacheSpec, LayerCacheStore],
+    ) -> "Batch":
+        """Chunks of those first positions and lengths, whose token ids are zeros."""
+        row_bounds, chunk_ids = np.cumsum([0, *counts]), np.repeat(np.arange(len(counts)), counts)
+        positions = np.arange(len(chunk_ids)) + (np.array(starts) - row_bounds[:-1])[chunk_ids]
+        pages, offsets = np.divmod(positions, page_size)
         return cls(
-            token_ids=np.concatenate(token_ids),
-            positions=np.concatenate([np.arange(start, end) for _, start, end in bounds]),
-            cells=np.concatenate([pool.cells(*each) for each in bounds]),
-            chunk_ids=np.repeat(np.arange(len(chunks)), counts),
-            row_bounds=np.cumsum([0, *counts]),
+            token_ids=np.zeros_like(positions),
+            positions=positions,
+            rope_positions=np.repeat(positions[:, None], 3, axis=1),
+            ends=positions + 1,
+            adapters=np.zeros_like(positions),
+            cells=np.ascontiguousarray(block_tables[:, chunk_ids, pages]) * page_size + offsets,
+            chunk_ids=chunk_ids,
+            row_bounds=row_bounds,
             block_tables=block_tables,
-            slots=np.array([chunk.table.slot for chunk in chunks]),
-            stores=pool.stores,
+            slots=slots,
+            stores=stores,
         )
 
     @classmethod
     def for_encoder(cls, rows: int, page_size: int, stores: Mapping[LayerCacheSpec, LayerCacheStore]) -> "Batch":
-        """A batch for bidirectional attention: every row is given the last position, and so attends to all rows."""
-        zeros = np.zeros(rows, np.int64)
-        return cls(
-            token_ids=zeros,
-            positions=zeros + (rows - 1),
-            cells=np.arange(rows),
-            chunk_ids=zeros,
-            row_bounds=np.array([0, rows]),
-            block_tables=np.arange(-(-rows // page_size))[None],
-            slots=zeros[:1],
-            stores=stores,
-        )
+        """One chunk whose rows all see each other, in layers with bidirectional attention."""
+        pages = np.arange(-(-rows // page_size))[None, None]
+        batch = cls.of_text([0], [rows], pages, page_size, np.zeros(1, np.int64), stores)
+        batch.ends[:] = rows
+        return batch
+
+    def _apply(self, inputs: SequenceInputs, rows: slice) -> None:
+        positions, rope_positions, ends = self.positions[rows], self.rope_positions[rows], self.ends[rows]
+        self.adapters[rows] = inputs.adapter
+        rope_positions += inputs.rope_offset
+        for item in inputs.media_items:
+            for start in item.starts:
+                first, end = np.searchsorted(positions, [start, start + item.input_tokens])
+                if item.bidirectional:
+                    ends[first:end] = start + item.input_tokens
+                if item.columns:  # the grid takes only as many positions as its longer side has tokens
+                    index = positions[first:end] - start
+                    rope_positions[first:end] += np.stack([0 * index, *np.divmod(index, item.columns)], 1)
+                    rope_positions[first:end] -= index[:, None]
+                    rope_positions[end:] -= item.input_tokens - max(item.columns, item.input_tokens // item.columns)
+
+
+_PLAIN = SequenceInputs()

@@ -9,6 +9,7 @@ same for every batch, and look at no tensor's values.
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -24,11 +25,68 @@ from model_engine.weights import WeightSpec
 Tensor: TypeAlias = Any
 Layer: TypeAlias = Callable[[Tensor, Batch], Tensor]
 RecurrentLayer: TypeAlias = Callable[[Tensor, Tensor, Batch], Tensor]  # takes qkv and gates
+LowRankUpdate: TypeAlias = Callable[[Tensor, Tensor, Batch], Tensor]  # takes a matmul's input and output
 Map: TypeAlias = Callable[[Tensor], Tensor]
 
 
 class ActivationKind(Enum):
-    SIGMOID, SILU, GELU, GELU_TANH = range(4)
+    SIGMOID, SILU, GELU, GELU_TANH, RELU, RELU_SQUARED = range(6)
+    SOFT_CAP = 6  # limit * tanh(x / limit)
+    CLAMPED_SWIGLU = 7  # g * sigmoid(1.702 * g) * (times + 1), with g = min(x, limit) and `times` within ±limit
+
+
+@dataclass(frozen=True, eq=False)
+class RotaryTable:
+    """The angles by which RoPE turns pairs of a head's features. Pair `i` is the features `i` and `i + distance`."""
+
+    angles: NDArray[np.float32]  # [positions, 2, pairs]: the cosines, and then the sines
+    distance: int
+    axes: Indices | None = None  # for multimodal RoPE, which of a row's three positions turns each pair
+
+
+@dataclass(frozen=True)
+class AttentionOptions:
+    scale: float | None = None  # of the scores. None is one over the root of the head's size.
+    soft_cap: float | None = None  # scaled scores become soft_cap * tanh(score / soft_cap)
+    sinks: WeightSpec | None = None  # for each head, the score of one more position, whose value is zero
+    bidirectional: bool = False  # the rows of an image see all of that image
+    stores_kv: bool = True  # if not, a row has only queries, and reads the KV that an earlier layer has stored
+    # Multi-head latent attention: the state's key and value are the halves of one latent, which serves as both.
+    latent: bool = False
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a router's logits choose a row's experts and weigh them. Of equal scores, the lower number wins."""
+
+    top_k: int
+    sigmoid: bool = False  # scores are the logits' sigmoids, and otherwise their softmax
+    normalized: bool = True  # the chosen scores are scaled to add up to one
+    scale: float = 1.0
+    expert_scales: WeightSpec | None = None
+    choice_biases: WeightSpec | None = None  # added to the scores for the choice, but not for the weights
+    # The experts form equal groups, and only those of the groups whose best two scores are highest may be chosen.
+    groups: int = 1
+    top_groups: int = 1
+
+
+class ExpertWeights(NamedTuple):
+    """`down(activation(gate(x), times=up(x)))`"""
+
+    gate: WeightSpec
+    up: WeightSpec
+    down: WeightSpec
+
+
+@dataclass(frozen=True)
+class ExpertShard:
+    """The experts that one rank holds, of all that a layer has."""
+
+    weights: Sequence[ExpertWeights]
+    first: int
+    total: int
+    activation: ActivationKind = ActivationKind.SILU
+    limit: float = 0.0
 
 
 class DeviceMemory(NamedTuple):
@@ -49,6 +107,11 @@ class Linear(Protocol):
 class Activation(Protocol):
     def __call__(self, x: Tensor, times: Tensor | None = None) -> Tensor:
         """`activation(x) * times`. The memory of `x` may be reused for the result."""
+
+
+class Mixture(Protocol):
+    def __call__(self, x: Tensor, logits: Tensor, residual: Tensor | None = None) -> Tensor:
+        """The residual plus the weighted outputs of a row's experts. Those that other ranks hold are left out."""
 
 
 class Backend(Protocol):
@@ -86,10 +149,25 @@ class Backend(Protocol):
     def linear(self, *stacked: WeightSpec) -> Linear:
         """One fused matmul with several matrices, whose outputs lie side by side."""
 
+    def head_linear(self, heads: Sequence[WeightSpec]) -> Map:
+        """Multiplies each head of a row by a matrix of its own."""
+
     def swiglu(self, gate: WeightSpec, up: WeightSpec) -> Map:
         """`silu(x @ gate.T) * (x @ up.T)`. The result may only be passed straight to one `linear`."""
 
-    def activation(self, kind: ActivationKind) -> Activation: ...
+    def experts(self, shard: ExpertShard, routing: Routing) -> Mixture:
+        """Reads only the experts that some row has chosen."""
+
+    def low_rank(self, down: NDArray[np.float32], up: NDArray[np.float32], column: int) -> LowRankUpdate:
+        """Adds `x @ down[a].T @ up[a]` to the output from that column on, in each row whose adapter is `a + 1`."""
+
+    def activation(self, kind: ActivationKind, limit: float = 0.0) -> Activation: ...
+
+    def add(self, factor: float | WeightSpec = 1.0) -> Linear:
+        """`residual + factor * x`, in the memory of the residual or else of `x`. A weight holds one number."""
+
+    def select(self, features: Sequence[int] | Indices) -> Callable[..., Tensor]:
+        """Copies those features of its inputs, which are numbered as if they lay side by side."""
 
     def rms_norm(self, scale: WeightSpec, eps: float) -> Map: ...
 
@@ -99,13 +177,13 @@ class Backend(Protocol):
     def layer_norm(self, scale: WeightSpec, eps: float) -> Map:
         """The bias is `scale.bias`."""
 
-    def rope(self, table: NDArray[np.float32], heads: int, head_dim: int) -> Layer:
-        """Rotates the first `heads` heads of a row in place: the features that the table covers, paired by halves."""
+    def rope(self, table: RotaryTable, heads: int, head_dim: int) -> Layer:
+        """Rotates the first `heads` heads of a row in place."""
 
-    def attention(self, state: LayerCacheSpec, heads: int, window: int | None = None) -> Layer:
+    def attention(self, state: LayerCacheSpec, heads: int, options: AttentionOptions) -> Layer:
         """Takes rows of queries, keys and values, stores the keys and values, and attends to the KV cache.
 
-        A row sees the positions up to its own, and with a sliding window only the last `window` of them.
+        A row sees the positions up to its own, and if the state has a sliding window only the last `window` of them.
         """
 
     def convolution(self, state: LayerCacheSpec, taps: WeightSpec) -> Layer:

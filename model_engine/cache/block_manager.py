@@ -2,20 +2,33 @@
 
 A `BlockTable` is the only handle on pool memory: the pages that hold a sequence's KV, and one slot for its recurrent
 state. Every table has a slot even if the model has no such state, so the number of slots bounds the number of
-sequences.
+sequences. If some layers have a sliding window, it has a second list of pages for those; see `sliding_window`.
 """
 
 from collections.abc import Callable, Sequence
 
 from model_engine.cache.allocator import BlockAllocator
+from model_engine.cache.sliding_window import WindowPool, WindowPrefix, WindowTable
+
+_FROM_THE_START = WindowPrefix()
 
 
 class BlockManager:
     """Allocates pages and slots by number. Their bytes are in `model_engine.cache.kv_pool`."""
 
     def __init__(
-        self, pages: int, page_size: int, slots: int, *, caching: bool = True, recurrent: bool = False
+        self,
+        pages: int,
+        page_size: int,
+        slots: int,
+        *,
+        caching: bool = True,
+        recurrent: bool = False,
+        window: WindowPool | None = None,
     ) -> None:
+        assert not window or window.pages.total >= min(pages, window.most_pages), "the longest sequence must fit"
+        assert not (window and recurrent), "a cache hit would have to satisfy both"
+        self.window = window
         self.page_size = page_size
         self.pages = BlockAllocator(pages)
         self.slots = BlockAllocator(slots)
@@ -34,62 +47,100 @@ class BlockManager:
     def pages_taken_by(self, tokens: int, shared: Sequence[int]) -> int:
         return self.pages.taken_by(self.pages_for(tokens), shared)
 
-    def allocate(self, tokens: int, shared: Sequence[int] = ()) -> "BlockTable | None":
+    def allocate(
+        self, tokens: int, shared: Sequence[int] = (), prefix: WindowPrefix = _FROM_THE_START
+    ) -> "BlockTable | None":
         """Returns a table with room for that many tokens, which begins with the `shared` pages, or None."""
         if self.pages_taken_by(tokens, shared) > self.pages.available or not self.slots.available:
             return None
+        if self.window and self.window.taken_by(tokens, prefix) > self.window.pages.available:
+            return None
         self.pages.retain(shared)
         (slot,) = self.slots.take(1)
-        return BlockTable(self, [*shared, *self.pages.take(self.pages_for(tokens) - len(shared))], slot, set())
+        table = BlockTable(self, list(shared), slot, set(), WindowTable(self.window, prefix) if self.window else None)
+        table.grow(tokens)
+        return table
 
 
 class BlockTable:
-    def __init__(self, blocks: BlockManager, pages: list[int], slot: int, handles: set["BlockTable"]) -> None:
+    def __init__(
+        self,
+        blocks: BlockManager,
+        pages: list[int],
+        slot: int,
+        handles: set["BlockTable"],
+        window: WindowTable | None = None,
+    ) -> None:
         self._blocks = blocks
         self._handles = handles  # all the tables that share this memory
         self.pages = pages
         self.slot = slot
+        self.window = window
         handles.add(self)
+
+    @property
+    def window_pages(self) -> list[int]:
+        return self.window.pages if self.window else []
+
+    def has_room(self, tokens: int) -> bool:
+        return self._blocks.pages_for(tokens) <= len(self.pages) and not (self.window and self.window.missing(tokens))
 
     def grow(self, tokens: int) -> bool:
         """Makes room for that many tokens in all, or changes nothing and returns False."""
         assert self in self._handles
-        missing = self._blocks.pages_for(tokens) - len(self.pages)
-        if missing > 0:
-            if missing > self._blocks.pages.available:
+        blocks, missing = self._blocks, self._blocks.pages_for(tokens) - len(self.pages)
+        if missing > blocks.pages.available:
+            return False
+        if self.window and blocks.window:
+            if self.window.missing(tokens) > blocks.window.pages.available:
                 return False
-            self.pages += self._blocks.pages.take(missing)
+            self.window.grow(tokens)
+        if missing > 0:
+            self.pages += blocks.pages.take(missing)
         return True
 
-    def share(self) -> "BlockTable":
-        """Returns a second handle on the same memory, which stays held until both are released."""
-        assert self in self._handles
-        return BlockTable(self._blocks, self.pages, self.slot, self._handles)
+    def share(self, pinned_tokens: int = 0) -> "BlockTable":
+        """Returns a second handle on the same memory, which stays held until both are released.
 
-    def fork(self, kept_tokens: int, tokens: int) -> "BlockTable | None":
+        With `pinned_tokens`, it keeps the sliding window that ends there, however far the sequence goes on.
+        """
+        assert self in self._handles
+        pool, window = self._blocks.window, self.window
+        if pinned_tokens and pool and window:
+            window = WindowTable(pool, window.prefix(self._blocks.pages_for(pinned_tokens)))
+        return BlockTable(self._blocks, self.pages, self.slot, self._handles, window)
+
+    def fork(self, kept_tokens: int, tokens: int, prefix: WindowPrefix | None = None) -> "BlockTable | None":
         """A table with room for `tokens`, which starts as this one does and can then go its own way.
 
-        Full pages are never written again, so they are shared. The page after them and the slot are copied.
+        Full pages are never written again, so they are shared. The page after them and the slot are copied. With a
+        `prefix`, the sliding window begins as that says, and not as this table's.
         """
         assert self in self._handles
         shared = self.pages[: kept_tokens // self._blocks.page_size]
-        if table := self._blocks.allocate(tokens, shared):
+        prefix = prefix or (self.window.prefix(len(shared)) if self.window else _FROM_THE_START)
+        if table := self._blocks.allocate(tokens, shared, prefix):
             self._blocks.copy(self, table, range(len(shared) * self._blocks.page_size, kept_tokens))
         return table
 
-    def adopt(self, first: int, pages: list[int]) -> None:
-        """Replaces some of its own pages, which are still blank, with cached ones."""
+    def adopt(self, first: int, pages: list[int], prefix: WindowPrefix = _FROM_THE_START) -> bool:
+        """Replaces some of its own pages, which are still blank, with cached ones, unless the window finds no room."""
         assert self in self._handles
+        if self.window and not self.window.skip(first, prefix, len(self.pages) * self._blocks.page_size):
+            return False
         place = slice(first, first + len(pages))
         self._blocks.pages.retain(pages)
         self._blocks.pages.release(self.pages[place])
         self.pages[place] = pages
+        return True
 
     def publish(self, hashes: Sequence[str], first: int = 0) -> None:
         """Enters full pages into the prefix cache."""
         assert self in self._handles
         if self._blocks.caching:
             self._blocks.pages.publish(hashes, self.pages[first : first + len(hashes)])
+            if self.window:
+                self.window.publish(hashes, first)
 
     def snapshot(self, name: str) -> bool:
         """Caches a copy of the slot, unless there is one of that name or no room, and returns whether it did."""
@@ -113,6 +164,8 @@ class BlockTable:
     def release(self) -> None:
         if self in self._handles:
             self._handles.remove(self)
+            if self.window and all(each.window is not self.window for each in self._handles):
+                self.window.release()
             if not self._handles:
                 self._blocks.pages.release(reversed(self.pages))
                 self._blocks.slots.release([self.slot])

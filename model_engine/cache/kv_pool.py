@@ -4,10 +4,10 @@ The portable form is logical: some layers' states, each whole or narrowed to som
 slot is their values as they are. A run of positions is, for each state, its keys and then its values, in tiles of
 `TILE` positions; a run that is no multiple of that is one tile. Neither says anything about pages, ranks or a back
 end's layout, so all of those may differ between sender and receiver. A tile has the shape of a page of the default size
-on the CPU, so there it is merely copied.
+on the CPU, so there it is merely copied. The states of one run either all have a sliding window, or none.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, cast
 
@@ -31,25 +31,30 @@ class KvStorage:
     def __init__(self, stores: Mapping[LayerCacheSpec, LayerCacheStore], page_size: int) -> None:
         self.stores = stores
         self.page_size = page_size
+        self.has_window = any(spec.window for spec in stores)
         self._by_name = {spec.name: (spec, store) for spec, store in stores.items()}
         self._copier = lru_cache(64)(self._new_copier)
 
-    def cells(self, table: PagesAndSlot, start: int, stop: int) -> Indices:
-        return cells_of(table.pages, self.page_size, start, stop)
+    def cells(self, spec: LayerCacheSpec, table: PagesAndSlot, positions: range) -> Indices:
+        return cells_of(_pages(spec, table), self.page_size, positions.start, positions.stop)
 
     def read_positions(
-        self, state: Collection[LayerCacheSpec], table: PagesAndSlot, positions: range, into: memoryview
+        self, state: Sequence[LayerCacheSpec], table: PagesAndSlot, positions: range, into: memoryview
     ) -> None:
-        if (pages := self._whole_pages(table, positions)) is not None and (copier := self._copier(tuple(state))):
+        if (pages := self._whole_pages(state[0], table, positions)) is not None and (
+            copier := self._copier(tuple(state))
+        ):
             copier.read(pages, into)
         else:
             for store, tiles in self._laid_out(state, table, positions, into):
                 store.read_tiles(*tiles)
 
     def write_positions(
-        self, state: Collection[LayerCacheSpec], table: PagesAndSlot, positions: range, data: memoryview
+        self, state: Sequence[LayerCacheSpec], table: PagesAndSlot, positions: range, data: memoryview
     ) -> None:
-        if (pages := self._whole_pages(table, positions)) is not None and (copier := self._copier(tuple(state))):
+        if (pages := self._whole_pages(state[0], table, positions)) is not None and (
+            copier := self._copier(tuple(state))
+        ):
             copier.write(pages, data)
         else:
             for store, tiles in self._laid_out(state, table, positions, data):
@@ -73,18 +78,17 @@ class KvStorage:
                 store.write(cells, whole)
 
     def copy(self, source: PagesAndSlot, target: PagesAndSlot, positions: range) -> None:
-        from_cells, to_cells = (self.cells(table, positions.start, positions.stop) for table in (source, target))
         for spec, store in self.stores.items():
             if spec.kind == "slot":
                 store.copy(np.array([source.slot]), np.array([target.slot]))
             elif positions:
-                store.copy(from_cells, to_cells)
+                store.copy(self.cells(spec, source, positions), self.cells(spec, target, positions))
 
-    def _whole_pages(self, table: PagesAndSlot, positions: range) -> Indices | None:
+    def _whole_pages(self, spec: LayerCacheSpec, table: PagesAndSlot, positions: range) -> Indices | None:
         """Returns the pages of those positions if each is exactly one tile, and otherwise None."""
         if self.page_size != TILE or positions.start % TILE or positions.stop % TILE:
             return None
-        return np.array(table.pages[positions.start // TILE : positions.stop // TILE], np.int64)
+        return np.array(_pages(spec, table)[positions.start // TILE : positions.stop // TILE], np.int64)
 
     def _new_copier(self, state: tuple[LayerCacheSpec, ...]) -> PageCopier | None:
         parts = list(map(self._place_of, state))
@@ -95,10 +99,10 @@ class KvStorage:
         return cast(PagedStore, store), slice(part.heads.start - spec.first_head, part.heads.stop - spec.first_head)
 
     def _laid_out(
-        self, state: Collection[LayerCacheSpec], table: PagesAndSlot, positions: range, data: memoryview
+        self, state: Sequence[LayerCacheSpec], table: PagesAndSlot, positions: range, data: memoryview
     ) -> Iterator[tuple[PagedStore, tuple[Indices, slice, NDArray[Any], NDArray[Any]]]]:
         width = len(positions) if len(positions) % TILE else TILE
-        cells = self.cells(table, positions.start, positions.stop).reshape(-1, width)
+        cells = self.cells(state[0], table, positions).reshape(-1, width)
         for part in state:
             (store, own_heads), (_, heads, items) = self._place_of(part), part.shape
             size_bytes = len(positions) * part.size_bytes
@@ -120,6 +124,10 @@ class FrozenSlotState:
         for part, values in _values(state, into):
             spec, whole = self._by_name[part.name]
             values[:] = whole[spec.index_of(part)]
+
+
+def _pages(spec: LayerCacheSpec, table: PagesAndSlot) -> list[int]:
+    return table.window_pages if spec.window else table.pages
 
 
 def _values(state: Sequence[LayerCacheSpec], data: memoryview) -> Iterator[tuple[LayerCacheSpec, NDArray[Any]]]:

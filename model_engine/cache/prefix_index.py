@@ -19,6 +19,9 @@ class PrefixCacheIndex:
     def __iter__(self) -> Iterator[str]:
         return iter(self._pages)
 
+    def __contains__(self, page_hash: object) -> bool:
+        return page_hash in self._pages
+
     def knows(self, page: int) -> bool:
         return page in self._hashes
 

@@ -23,6 +23,7 @@ class LayerCacheSpec(NamedTuple):
     axis: int = 0
     head_widths: tuple[int, ...] = ()  # none if it is not divided
     first_head: int = 0
+    window: int | None = None  # if it has one, a position is needed only by that many, and then its page is freed
 
     @classmethod
     def attention(
@@ -77,6 +78,10 @@ class PagesAndSlot(Protocol):
 
     @property
     def pages(self) -> list[int]: ...
+
+    @property
+    def window_pages(self) -> list[int]:
+        """The pages of the layers that have a sliding window. Entries before the window's start mean nothing."""
 
     @property
     def slot(self) -> int: ...

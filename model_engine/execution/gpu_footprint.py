@@ -3,11 +3,11 @@
 The model is built as a node builds it, on a backend that only notes which weights its layers ask for.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
 from baton_common.checkpoint import Checkpoint
-from model_engine.backends.interface import Backend
+from model_engine.backends.interface import Backend, ExpertShard, Routing
 from model_engine.cache.state import LayerCacheSpec
 from model_engine.models import model_family
 from model_engine.models.scope import WeightScope
@@ -26,7 +26,7 @@ def gpu_footprint(
 ) -> GpuFootprint:
     """The reference kernels keep all matrices `in_float32`. The cuda kernels keep 16 bits, unless stored wider."""
     tally = _WeightRecorder()
-    scope = WeightScope(cast(Backend, tally), weights.names, Communicator(layout))
+    scope = WeightScope(cast(Backend, tally), frozenset(weights.names), Communicator(layout))
     model = model_family(checkpoint).build(checkpoint.config, scope, checkpoint.max_model_len)
     size_bytes = 4 * sum(vector.size for vector in tally.vectors)
     for stack in tally.stacks:
@@ -46,6 +46,13 @@ class _WeightRecorder:
         self.stacks.add(stacked)
 
     embedding = swiglu = linear
+
+    def head_linear(self, heads: Sequence[WeightSpec]) -> None:
+        self.stacks.add(tuple(heads))
+
+    def experts(self, shard: ExpertShard, routing: Routing) -> None:
+        gates, ups, downs = zip(*shard.weights, strict=True)
+        self.stacks |= {gates + ups, downs}
 
     def __getattr__(self, operation: str) -> Callable[..., None]:
         """Every other operation keeps its weights, and their biases, in float32."""

@@ -71,7 +71,8 @@ class ModelRunner:
             for chunk, first_row in zip(chunks, batch.row_bounds, strict=False):
                 if chunk.start < chunk.sequence.media_end:
                     for position, rows in self._encoder_cache.rows_in(chunk.sequence, chunk.start, chunk.stop):
-                        x[first_row + position - chunk.start :][: len(rows)] = self._backend.from_numpy(rows)
+                        row = first_row + position - chunk.start
+                        x[row : row + len(rows), : rows.shape[1]] = self._backend.from_numpy(rows)
             self.stage.feed(x)
 
     def execute(self, on_progress: _OnProgress) -> None:

@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass
 
 from baton_common.checkpoint import Checkpoint
-from baton_common.protocol.messages import ModelFingerprint
+from baton_common.protocol.messages import Implementation, ModelFingerprint
 from baton_common.settings import NodeSettings
 from model_engine.backends import create_backend
 from model_engine.cache.kv_pool import KvStorage
@@ -13,6 +13,7 @@ from model_engine.execution.build_digest import build_digest
 from model_engine.execution.pipeline_stage import PipelineStage
 from model_engine.execution.pool_sizing import KvPoolSize, pool_size
 from model_engine.models import model_family
+from model_engine.models.lora import LoraAdapters
 from model_engine.models.scope import WeightScope
 from model_engine.parallel.communicator import Communicator
 from model_engine.weights import WeightLoader
@@ -28,6 +29,8 @@ class ShardInfo:
     numerics: str
     device: str
     chunk_tokens: int
+    step_tokens: int  # see `pool_size`
+    implementation: Implementation
     layers: tuple[int, int]  # from, and up to
     weight_bytes: int
     state: tuple[LayerCacheSpec, ...]
@@ -42,9 +45,11 @@ class ModelShard:
         self._checkpoint, self._comm = checkpoint, comm
         self._backend = backend = create_backend(settings, weights, checkpoint.settings.cache_folder, layout.rank)
         kv_dtype = settings.kv_cache_dtype.value
-        scope = WeightScope(backend, weights.names, comm, kv_dtype)
-        self.model = model = family.build(checkpoint.config, scope, context)
-        room = pool_size(settings, model.state, context, backend.weight_bytes, backend.memory())
+        adapters = LoraAdapters(checkpoint.settings, backend)
+        scope = WeightScope(adapters.backend, frozenset(weights.names), comm, kv_dtype)
+        self.model = model = adapters.applied(family.build(checkpoint.config, scope, context), checkpoint.config)
+        step_tokens = layout.pp * max(settings.chunk_tokens or backend.chunk_tokens, model.bidirectional_tokens)
+        room = pool_size(settings, model.state, context, backend.weight_bytes, backend.memory(), step_tokens)
         unused = [name for name in weights.unused if not name.startswith(model.unused_prefixes)]
         if unused and layout.leads and layout.pp == 1:
             logger.warning(
@@ -52,21 +57,25 @@ class ModelShard:
             )
         backend.load_weights()
 
-        layers = layout.layers(checkpoint.config.get_text_config().num_hidden_layers)
-        digests = checkpoint.config_digest, checkpoint.tokenizer_digest, weights.digest
+        digests = checkpoint.config_digest, checkpoint.tokenizer_digest, weights.digest + adapters.digest
         self.info = ShardInfo(
-            ModelFingerprint(*digests, weights.precision, kv_dtype=kv_dtype),
+            ModelFingerprint(*digests, weights.precision, kv_dtype=kv_dtype, adapters=adapters.names),
             f"{backend.numerics}/kv-{kv_dtype}/{build_digest()}",
             backend.device,
             backend.chunk_tokens,
-            (layers.start, layers.stop),
+            step_tokens,
+            "baton",
+            (model.numbers.start, model.numbers.stop),
             backend.weight_bytes,
             tuple(model.state),
             room,
         )
 
     def with_pool(self, size: KvPoolSize) -> PipelineStage:
-        backend, counts = self._backend, {"pages": size.pages, "slot": size.slots}
-        pool = KvStorage({spec: backend.store(spec, counts[spec.kind]) for spec in self.model.state}, backend.page_size)
-        hidden = self._checkpoint.config.get_text_config().hidden_size
+        def count_for(spec: LayerCacheSpec) -> int:
+            return size.slots if spec.kind == "slot" else size.window_pages if spec.window else size.pages
+
+        backend = self._backend
+        pool = KvStorage({spec: backend.store(spec, count_for(spec)) for spec in self.model.state}, backend.page_size)
+        hidden = self._checkpoint.config.get_text_config().hidden_size + self.model.side_width
         return PipelineStage(self.model, backend, pool, self._comm, hidden, self._checkpoint.vocab_size)

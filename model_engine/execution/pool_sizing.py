@@ -4,26 +4,36 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from baton_common.errors import SetupError
-from baton_common.settings import GPU_UTILIZATION, NodeSettings
+from baton_common.settings import GPU_CHUNK_TOKENS, GPU_UTILIZATION, NodeSettings
 from model_engine.backends.interface import DeviceMemory
+from model_engine.cache.sliding_window import most_window_pages
 from model_engine.cache.state import LayerCacheSpec
 
 DRIVER_BYTES = 512 << 20  # what a process takes of a GPU before its first tensor
 _WORKSPACE_BYTES = 512 << 20  # for a step's activations and logits, and for the graphs
 _AMPLE_TOKENS = 8192
 _SLOTS_SHARE = 0.5  # the most of the pool that recurrent state may take
+_WINDOWS_SHARE = 0.5  # of a small pool, the part for sliding layers, unless one longest sequence needs less of the rest
 
 
 class KvPoolSize(NamedTuple):
     pages: int
     slots: int
+    window_pages: int = 0  # for the layers that have a sliding window
 
 
 def pool_size(
-    settings: NodeSettings, state: Sequence[LayerCacheSpec], max_model_len: int, weight_bytes: int, memory: DeviceMemory
+    settings: NodeSettings,
+    state: Sequence[LayerCacheSpec],
+    max_model_len: int,
+    weight_bytes: int,
+    memory: DeviceMemory,
+    step_tokens: int = GPU_CHUNK_TOKENS,
 ) -> KvPoolSize:
+    """`step_tokens` is the most that a sequence computes before a sliding window frees any of its pages."""
     token_bytes, slot_bytes = (sum(each.size_bytes for each in state if each.kind == k) for k in ("pages", "slot"))
-    page_bytes = settings.page_size * token_bytes
+    window_bytes = settings.page_size * sum(each.size_bytes for each in state if each.window)
+    page_bytes = settings.page_size * token_bytes - window_bytes
     if memory.total_bytes is None:
         usable_bytes, share, flag = memory.free_bytes, settings.kv_memory_fraction, ""
     else:
@@ -34,18 +44,29 @@ def pool_size(
     slots = settings.max_num_seqs
     if slot_bytes:
         slots = max(1, min(slots, int(left_bytes * share * _SLOTS_SHARE) // slot_bytes))
+    context_pages, window = -(-max_model_len // settings.page_size), max([0, *(each.window or 0 for each in state)])
+    one_window = most_window_pages(window, settings.page_size, step_tokens) if window else 0
     if settings.kv_tokens is not None:
         pages = -(-settings.kv_tokens // settings.page_size)
+        window_pages = min(pages, slots * one_window)
     else:
-        ever_used = slots * -(-max_model_len // settings.page_size)
-        pages = max(1, min(ever_used, (int(left_bytes * share) - slots * slot_bytes) // (page_bytes or 1)))
-    if (pool_bytes := pages * page_bytes + slots * slot_bytes) > left_bytes:
-        advice = "lower --kv-tokens" if page_bytes + slot_bytes <= left_bytes else "use a smaller model"
+        budget_bytes = int(left_bytes * share) - slots * slot_bytes
+        pages = budget_bytes // (page_bytes + window_bytes or 1)
+        if window and pages > one_window:  # then the sliding layers need fewer pages than the others
+            for_windows = max(int(budget_bytes * _WINDOWS_SHARE), budget_bytes - context_pages * page_bytes)
+            for_windows = max(
+                one_window * window_bytes, min(for_windows, min(pages, slots * one_window) * window_bytes)
+            )
+            pages = (budget_bytes - for_windows) // page_bytes if page_bytes else slots * context_pages
+        pages = max(1, min(slots * context_pages, pages))
+        window_pages = max(1, min(pages, (budget_bytes - pages * page_bytes) // window_bytes)) if window else 0
+    if (pool_bytes := pages * page_bytes + window_pages * window_bytes + slots * slot_bytes) > left_bytes:
+        advice = "lower --kv-tokens" if page_bytes + window_bytes + slot_bytes <= left_bytes else "use a smaller model"
         raise SetupError(
             f"Too little memory: the weights need {describe_size(weight_bytes)} and the KV pool "
             f"{describe_size(pool_bytes)}, but {describe_size(usable_bytes)} is free; {advice}{flag}."
         )
-    return KvPoolSize(pages, slots)
+    return KvPoolSize(pages, slots, window_pages)
 
 
 def ample_tokens(max_model_len: int) -> int:

@@ -2,21 +2,50 @@
 
 from baton_common.checkpoint import Checkpoint
 from baton_common.errors import UnsupportedModel
-from model_engine.models import gpt2, llama, mistral, qwen2, qwen2_audio, qwen3, qwen3_5, smolvlm
+from model_engine.models import (
+    deepseek_v3,
+    gemma3,
+    gemma4,
+    gpt2,
+    gpt_neox,
+    gpt_oss,
+    granite,
+    llama,
+    mistral,
+    mixtral,
+    olmo2,
+    phi3,
+    qwen2,
+    qwen2_audio,
+    qwen3,
+    qwen3_5,
+    qwen3_moe,
+    smollm3,
+    smolvlm,
+)
 from model_engine.models.interface import ModelFamily
 
 # By the config's `model_type`.
 _FAMILIES: dict[str, ModelFamily] = {
+    "deepseek_v3": deepseek_v3,
+    **dict.fromkeys(["gemma2", "gemma3", "gemma3_text"], gemma3),
+    **dict.fromkeys(["gemma4", "gemma4_text"], gemma4),
+    "gpt2": gpt2,
+    "gpt_neox": gpt_neox,
+    "gpt_oss": gpt_oss,
+    **dict.fromkeys(["granite", "granitemoe"], granite),
     "llama": llama,
     "mistral": mistral,
+    "mixtral": mixtral,
+    "olmo2": olmo2,
+    "phi3": phi3,
     "qwen2": qwen2,
-    "qwen3": qwen3,
-    "qwen3_5": qwen3_5,
-    "qwen3_5_text": qwen3_5,
-    "gpt2": gpt2,
-    "idefics3": smolvlm,
-    "smolvlm": smolvlm,
     "qwen2_audio": qwen2_audio,
+    "qwen3": qwen3,
+    "qwen3_moe": qwen3_moe,
+    **dict.fromkeys(["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"], qwen3_5),
+    "smollm3": smollm3,
+    **dict.fromkeys(["idefics3", "smolvlm"], smolvlm),
 }
 
 

@@ -30,7 +30,10 @@ class Encoder(Protocol):
         """The tokens in one frame of latents, and the model's hidden size."""
 
     def __call__(self, encoder_input: bytes) -> NDArray[np.float32]:
-        """Encodes one image tile or spectrogram into the `[tokens, hidden]` that replace its placeholders."""
+        """Encodes one image tile or spectrogram into the `[tokens, hidden]` that replace its placeholders.
+
+        The rows may be wider, and then also replace the first of the model's side inputs.
+        """
 
 
 @dataclass(frozen=True)
@@ -44,9 +47,12 @@ class Model:
     """One rank's shard of a model."""
 
     layers: Sequence[StatefulLayer]  # each maps [rows, hidden] to [rows, hidden]
+    numbers: range  # of the decoder layers among them
     ends: EmbeddingAndHead | None  # only on the last pipeline stage
     encoder: Encoder | None = None  # only on the leader rank
     unused_prefixes: tuple[str, ...] = ()  # name prefixes of the checkpoint's tensors that it leaves unused on purpose
+    side_width: int = 0  # features that follow the hidden ones from the embedding to the last stage; see `SideInputs`
+    bidirectional_tokens: int = 0  # the most that an image has, if they attend to each other and so share a chunk
 
     @property
     def state(self) -> list[LayerCacheSpec]:

@@ -4,6 +4,9 @@ from typing import Any
 
 from model_engine.models import llama
 from model_engine.models.interface import ConfigOptions, Model
+from model_engine.models.layers import MlpBuilder, TransformerBlock, decoder
+from model_engine.models.layers.attention import self_attention, window_of
+from model_engine.models.layers.rotary import rotary_table
 from model_engine.models.scope import WeightScope
 
 
@@ -11,6 +14,10 @@ def options(config: Any) -> ConfigOptions:
     return llama.options(config) | {"layer_types": (getattr(config, "layer_types", None), [None])}
 
 
-def build(config: Any, root: WeightScope, max_positions: int) -> Model:
-    variant = llama.LlamaVariant(windows=[config.sliding_window] * config.num_hidden_layers)
-    return llama.build_variant(config, root, max_positions, variant)
+def build(config: Any, root: WeightScope, max_positions: int, mlp: MlpBuilder = llama.dense_mlp) -> Model:
+    def layer(number: int, scope: WeightScope) -> TransformerBlock:
+        attention = self_attention(config, scope / "self_attn", rotary, window=window_of(config, number))
+        return llama.block(config, scope, attention, mlp(config, scope, number))
+
+    rotary = rotary_table(config, max_positions)
+    return decoder(config, root, layer)

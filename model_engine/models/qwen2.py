@@ -4,6 +4,9 @@ from typing import Any
 
 from model_engine.models import llama
 from model_engine.models.interface import ConfigOptions, Model, layer_options
+from model_engine.models.layers import TransformerBlock, decoder, gated_mlp
+from model_engine.models.layers.attention import self_attention, window_of
+from model_engine.models.layers.rotary import rotary_table
 from model_engine.models.scope import WeightScope
 
 
@@ -12,8 +15,9 @@ def options(config: Any) -> ConfigOptions:
 
 
 def build(config: Any, root: WeightScope, max_positions: int) -> Model:
-    return llama.build_variant(config, root, max_positions, llama.LlamaVariant(qkv_bias=True, windows=windows(config)))
+    def layer(number: int, scope: WeightScope) -> TransformerBlock:
+        attention = self_attention(config, scope / "self_attn", rotary, biased="qkv", window=window_of(config, number))
+        return llama.block(config, scope, attention, gated_mlp(config, scope / "mlp"))
 
-
-def windows(config: Any) -> list[int | None]:
-    return [config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types]
+    rotary = rotary_table(config, max_positions)
+    return decoder(config, root, layer)

@@ -1,22 +1,43 @@
-"""The text model of Qwen3.5: a hybrid of gated delta-net layers and, every few layers, gated attention.
+"""The text model of Qwen3.5 and 3.6: a hybrid of gated delta-net layers and, every few layers, gated attention.
 
-The three parts of its M-RoPE positions are equal for text, which leaves plain RoPE on a part of each head.
+Its MLPs are dense, or each a mixture of experts beside a gated shared one.
 """
 
 from dataclasses import replace
 from typing import Any
 
 from model_engine.backends.batch import Batch
-from model_engine.backends.interface import ActivationKind, Layer, Map, Tensor
+from model_engine.backends.interface import (
+    ActivationKind,
+    Map,
+    RotaryTable,
+    Routing,
+    Tensor,
+)
 from model_engine.cache.state import LayerCacheSpec
 from model_engine.models.interface import ConfigOptions, Model, layer_options
-from model_engine.models.layers import Attention, TransformerBlock, decoder, decoder_scope, gated_mlp, head_norms
+from model_engine.models.layers import (
+    Mlp,
+    TransformerBlock,
+    decoder,
+    gated_mlp,
+    text_config,
+)
+from model_engine.models.layers.attention import (
+    Attention,
+    biases_of,
+    head_norms,
+    own_heads,
+    own_rows,
+    projections,
+    self_attention,
+)
+from model_engine.models.layers.experts import router_linear, sparse_mlp
 from model_engine.models.layers.rotary import rope_options, rotary_table
 from model_engine.models.scope import WeightScope
-from model_engine.parallel.shard_layout import HeadRanges, scaled
+from model_engine.parallel.shard_layout import scaled
 from model_engine.weights.weight import (
-    AddOneTransform,
-    DeinterleaveTransform,
+    ADD_ONE,
     FlattenFiltersTransform,
     TransposeTransform,
 )
@@ -26,61 +47,53 @@ def options(config: Any) -> ConfigOptions:
     text = config.get_text_config()
     return {
         "hidden_act": (text.hidden_act, ["silu"]),
-        "attention_bias": (text.attention_bias, [False]),
         "attn_output_gate": (getattr(text, "attn_output_gate", True), [True]),
         "full_attention layers": (min(1, text.layer_types.count("full_attention")), [1]),
         "linear_conv_kernel_dim": (min(2, text.linear_conv_kernel_dim), [2]),
         **layer_options(text, "linear_attention", "full_attention"),
-        **rope_options(text, partial=True),
+        **rope_options(text.rope_parameters, partial=True),
     }
 
 
 def build(config: Any, root: WeightScope, max_positions: int) -> Model:
     def norm(scope: WeightScope, module: str) -> Map:
-        return root.backend.rms_norm(
-            scope.weight(module, text.hidden_size).viewed(AddOneTransform()), text.rms_norm_eps
-        )
+        return scope.rms_norm(module, text.hidden_size, text.rms_norm_eps, ADD_ONE)
 
-    text = config.get_text_config()
-    model = decoder_scope(text, root)
-    heads = root.layout.heads(text.num_attention_heads, text.num_key_value_heads)
-    rope = root.backend.rope(rotary_table(text, text.head_dim, max_positions), heads.rotated, text.head_dim)
-    blocks = [
-        TransformerBlock(
-            norm(layer, "input_layernorm"),
-            _attention(text, layer / "self_attn", heads, rope)
-            if text.layer_types[number] == "full_attention"
-            else DeltaNet(text, layer / "linear_attn"),
-            norm(layer, "post_attention_layernorm"),
-            gated_mlp(text, layer / "mlp"),
-        )
-        for number, layer in model.own_layers("layers", text.num_hidden_layers).items()
-    ]
-    whole = decoder(text, model, blocks, norm(model, "norm"), tied=config.tie_word_embeddings)
-    return replace(whole, unused_prefixes=("model.visual.", "mtp."))
+    def layer(number: int, scope: WeightScope) -> TransformerBlock:
+        is_full = text.layer_types[number] == "full_attention"
+        mixer = _attention(text, scope / "self_attn", rotary) if is_full else DeltaNet(text, scope / "linear_attn")
+        mlp = (_experts if "moe" in text.model_type else gated_mlp)(text, scope / "mlp")
+        return TransformerBlock(norm(scope, "input_layernorm"), mixer, norm(scope, "post_attention_layernorm"), mlp)
+
+    text = text_config(config)
+    rotary = rotary_table(text, max_positions)
+    return replace(decoder(text, root, layer, norm=norm), unused_prefixes=("model.visual.", "mtp."))
 
 
-def _attention(config: Any, scope: WeightScope, heads: HeadRanges, rope: Layer) -> Attention:
-    backend, hidden, head_dim = scope.backend, config.hidden_size, config.head_dim
-    width, kv_width = config.num_attention_heads * head_dim, config.num_key_value_heads * head_dim
-    state = scope.kv_state(heads, head_dim)
+def _attention(config: Any, scope: WeightScope, rotary: RotaryTable) -> Attention:
+    backend, head_dim, biased = scope.backend, config.head_dim, biases_of(config)
+    _, keys, values = own_rows(config, scope, projections(config, scope, biased))
     # q_proj holds each head's query, and then that head's gate.
-    both = scope.weight("q_proj", 2 * width, hidden).rows(scaled(heads.queries, 2 * head_dim))
-    kv = scope.kv_scope(config)
-    keys, values = (kv.weight(f"{part}_proj", kv_width, hidden).rows(scaled(heads.keys, head_dim)) for part in "kv")
-    gates, sigmoid = (
-        backend.linear(both.viewed(DeinterleaveTransform(1, head_dim))),
-        backend.activation(ActivationKind.SIGMOID),
+    width, starts = (
+        2 * config.num_attention_heads * head_dim,
+        [2 * head * head_dim for head in own_heads(config, scope).queries],
     )
-    return Attention(
-        [state],
-        backend.linear(both.viewed(DeinterleaveTransform(0, head_dim)), keys, values),
-        backend.attention(state, len(heads.queries)),
-        scope.row_parallel(scope.weight("o_proj", hidden, width), scaled(heads.queries, head_dim)),
-        head_norms(config, scope, heads, head_dim, AddOneTransform()),
-        rope,
-        lambda x, attended: sigmoid(gates(x), times=attended),
+    both = scope.weight("q_proj", width, config.hidden_size, biases=width * bool(biased))
+    queries, gate = (both.rows(*(scaled(range(part, part + 1), head_dim, at) for at in starts)) for part in (0, 1))
+    gates, sigmoid = backend.linear(gate), backend.activation(ActivationKind.SIGMOID)
+    attention = self_attention(
+        config, scope, rotary, biased=biased, qkv=(queries, keys, values), norms=head_norms(config, scope, ADD_ONE)
     )
+    return replace(attention, gate=lambda x, attended: sigmoid(gates(x), times=attended))
+
+
+def _experts(config: Any, scope: WeightScope) -> Mlp:
+    backend, hidden, routing = scope.backend, config.hidden_size, Routing(config.num_experts_per_tok)
+    routed = sparse_mlp(config, scope, config.num_experts, config.moe_intermediate_size, routing)
+    shared = gated_mlp(config, scope / "shared_expert", config.shared_expert_intermediate_size)
+    gate, spread = router_linear(scope, scope.weight("shared_expert_gate", 1, hidden)), backend.select([0] * hidden)
+    sigmoid, add = backend.activation(ActivationKind.SIGMOID), backend.add()
+    return lambda x, residual: add(sigmoid(spread(gate(x)), times=shared(x, None)), routed(x, residual))
 
 
 class DeltaNet:
@@ -88,7 +101,7 @@ class DeltaNet:
         backend, hidden, taps = scope.backend, config.hidden_size, config.linear_conv_kernel_dim
         heads, key_heads = config.linear_num_value_heads, config.linear_num_key_heads
         key_dim, value_dim, group = config.linear_key_head_dim, config.linear_value_head_dim, heads // key_heads
-        own_keys = scope.layout.whole_heads(key_heads, "delta-net key heads")
+        own_keys = scope.layout.divide(key_heads, "delta-net key heads")
         own, keys_width = scaled(own_keys, group), key_heads * key_dim
         features, widths = 2 * keys_width + heads * value_dim, (key_dim, key_dim, group * value_dim)
         qkv = [scaled(own_keys, width, index * keys_width) for index, width in enumerate(widths)]
@@ -111,7 +124,7 @@ class DeltaNet:
         self._silu = backend.activation(ActivationKind.SILU)
         self._out = scope.row_parallel(scope.weight("out_proj", hidden, heads * value_dim), scaled(own, value_dim))
 
-    def __call__(self, x: Tensor, batch: Batch, residual: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch, residual: Tensor | None) -> Tensor:
         qkv = self._convolve(self._qkv(x), batch)  # [rows, 2 * key_heads * key_dim + heads * value_dim]
         mixed = self._norm(self._delta_rule(qkv, self._gates(x), batch))  # [rows, heads * value_dim]
         return self._out(self._silu(self._z(x), times=mixed), residual)

@@ -1,5 +1,6 @@
 """A prefix of a checkpoint's tensor names. It makes this rank's shard of the layers whose weights lie under it."""
 
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +13,9 @@ from model_engine.cache.state import Indices, LayerCacheSpec
 from model_engine.parallel.communicator import Communicator
 from model_engine.parallel.shard_layout import HeadRanges, ShardLayout
 from model_engine.weights import WeightSpec
+from model_engine.weights.weight import WeightTransform
+
+ENCODER_NAMES = re.compile("vision|visual|audio")  # an encoder's layers may be named like the decoder's
 
 
 @dataclass(frozen=True)
@@ -33,18 +37,17 @@ class WeightScope:
     def containing(self, module: str) -> "WeightScope":
         """The scope that has this module. Checkpoints of one family differ in what they wrap their modules in."""
         ending = f"{module}.weight"
-        if (name := next((name for name in self.names if f".{name}".endswith(f".{ending}")), None)) is None:
+        if not (found := [name for name in self.names if f".{name}".endswith(f".{ending}")]):
             raise SetupError(f"The checkpoint has no tensor {ending}.")
+        name = min(found, key=lambda name: (bool(ENCODER_NAMES.search(name)), name.startswith("mtp."), name))
         return replace(self, prefix=name.removesuffix(ending))
+
+    def has(self, module: str) -> bool:
+        return f"{self.prefix}{module}.weight" in self.names
 
     def stack(self, name: str, count: int) -> list["WeightScope"]:
         """The scopes of numbered layers. The last is sensitive: its rounding errors go straight into the logits."""
         return [(self.as_sensitive() if i == count - 1 else self) / name / str(i) for i in range(count)]
-
-    def own_layers(self, name: str, count: int) -> dict[int, "WeightScope"]:
-        """The layers of this rank's pipeline stage, by number."""
-        layers = self.stack(name, count)
-        return {number: layers[number] for number in self.layout.layers(count)}
 
     def as_sensitive(self) -> "WeightScope":
         return replace(self, int4_bits=8)
@@ -66,11 +69,15 @@ class WeightScope:
 
     def row_parallel(self, weight: WeightSpec, features: range) -> Linear:
         """A matmul whose input features are split over the ranks, then an all-reduce. Residual and bias count once."""
+        bias = None if self.layout.tp_rank else weight.bias
+        return self.summed(self.backend.linear(replace(weight.columns(features), bias=bias)))
+
+    def summed(self, partial: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """Adds up the ranks' results of a function. Its last argument is the residual or None, and counts once."""
         if self.layout.tp == 1:
-            return self.backend.linear(weight)
+            return partial
         is_first, all_reduce = self.layout.tp_rank == 0, self.backend.host_callback(self.comm.sum)
-        partial = self.backend.linear(replace(weight.columns(features), bias=weight.bias if is_first else None))
-        return lambda x, residual=None: all_reduce(partial(x, residual if is_first else None))
+        return lambda *inputs: all_reduce(partial(*inputs[:-1], inputs[-1] if is_first else None))
 
     def vocab_shard(self, table: WeightSpec) -> WeightSpec:
         return table.rows(self.layout.features(table.shape[0]))
@@ -92,11 +99,12 @@ class WeightScope:
         on each, so their bits buy the most accuracy."""
         return self.as_sensitive() if config.num_key_value_heads < config.num_attention_heads else self
 
-    def kv_state(self, heads: HeadRanges, head_dim: int) -> LayerCacheSpec:
-        return LayerCacheSpec.attention(self.prefix, len(heads.keys), head_dim, heads.keys.start, self.kv_dtype)
+    def kv_state(self, heads: HeadRanges, head_dim: int, window: int | None = None) -> LayerCacheSpec:
+        state = LayerCacheSpec.attention(self.prefix, len(heads.keys), head_dim, heads.keys.start, self.kv_dtype)
+        return state._replace(window=window)
 
-    def rms_norm(self, module: str, size: int, eps: float) -> Map:
-        return self.backend.rms_norm(self.weight(module, size), eps)
+    def rms_norm(self, module: str, size: int, eps: float, *views: WeightTransform) -> Map:
+        return self.backend.rms_norm(self.weight(module, size).viewed(*views), eps)
 
     def layer_norm(self, module: str, size: int, eps: float) -> Map:
         return self.backend.layer_norm(self.weight(module, size, biases=size), eps)

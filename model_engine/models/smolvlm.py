@@ -1,13 +1,12 @@
 """SmolVLM and Idefics3: Llama with a SigLIP encoder for the square tiles of an image."""
 
-from copy import copy
 from dataclasses import replace
 from typing import Any
 
 from baton_common.protocol import encoder_inputs
 from model_engine.models import llama
 from model_engine.models.interface import ConfigOptions, Model
-from model_engine.models.layers import ACTIVATIONS, TransformerBlock, towers
+from model_engine.models.layers import ACTIVATIONS, TransformerBlock, text_config, towers
 from model_engine.models.scope import WeightScope
 from model_engine.weights.weight import FlattenFiltersTransform
 
@@ -23,9 +22,7 @@ def options(config: Any) -> ConfigOptions:
 
 
 def build(config: Any, root: WeightScope, max_positions: int) -> Model:
-    text = copy(config.text_config)
-    text.tie_word_embeddings = config.tie_word_embeddings
-    model = llama.build(text, root, max_positions)
+    model = llama.build(text_config(config), root, max_positions)
     return replace(model, encoder=VisionEncoder(config, root.as_sensitive() / "model")) if root.layout.leads else model
 
 

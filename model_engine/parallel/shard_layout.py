@@ -51,11 +51,14 @@ class ShardLayout:
         """The ranks of its stage, itself included."""
         return range(self.stage * self.tp, (self.stage + 1) * self.tp)
 
-    def layers(self, count: int) -> range:
-        _require("--pp", self.pp, count, "layers")
-        return _part(count, self.pp, self.stage)
+    def layers(self, count: int, tail: int = 1) -> range:
+        """This stage's layers. The last `tail` of them stay together."""
+        _require("--pp", self.pp, count - tail + 1, "layers")
+        if count // self.pp >= tail:
+            return _part(count, self.pp, self.stage)
+        return range(count - tail, count) if self.is_last else _part(count - tail, self.pp - 1, self.stage)
 
-    def whole_heads(self, count: int, name: str) -> range:
+    def divide(self, count: int, name: str) -> range:
         _require("--tp", self.tp, count, name)
         return _part(count, self.tp, self.tp_rank)
 

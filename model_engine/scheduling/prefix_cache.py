@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from baton_common.protocol.prefix_hash import snapshot_name
+from baton_common.protocol.prefix_hash import pages_with_window, snapshot_name
 from model_engine.cache.block_manager import BlockManager
+from model_engine.cache.sliding_window import WindowPrefix
 from model_engine.scheduling.sequence import Sequence
 
 _PAGES_BEFORE_THE_END = 0, 2, 16, 128, 1024
@@ -64,6 +65,7 @@ class PrefixCacheHit(NamedTuple):
     pages: list[int]
     snapshot: int | None = None  # the slot with the recurrent state at their end, if the model has one
     pages_beyond: int = 0  # further cached pages, which lead to no snapshot
+    window: WindowPrefix = WindowPrefix()
 
 
 class PrefixCache:
@@ -82,6 +84,10 @@ class PrefixCache:
             return PrefixCacheHit([])
         hashes = self.hashes(sequence)
         pages = self._blocks.pages.find(hashes[page] for page in range(first, usable))
+        if pool := self._blocks.window:
+            found = hashes[first : first + len(pages)]
+            count = pages_with_window(found, pool.window, self._page_size, pool.pages.index.__contains__)
+            return PrefixCacheHit(pages[:count], window=pool.hit(hashes, first + count, first))
         if self._snapshots is None:
             return PrefixCacheHit(pages)
         count, snapshot = self._snapshots.find(hashes[first : first + len(pages)])
@@ -101,8 +107,9 @@ class PrefixCache:
 
     def skip_cached(self, sequence: Sequence) -> None:
         """Advances a running prefill over pages that other sequences have computed since it was admitted."""
-        if sequence.table is not None and not sequence.in_flight and (hit := self.find(sequence)).pages:
-            sequence.table.adopt(sequence.computed // self._page_size, hit.pages)
+        if sequence.table is None or sequence.in_flight or not (hit := self.find(sequence)).pages:
+            return
+        if sequence.table.adopt(sequence.computed // self._page_size, hit.pages, hit.window):
             self.skip(sequence, hit)
 
     def tokens_at_once(self, sequence: Sequence) -> int:

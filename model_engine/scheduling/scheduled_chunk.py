@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 from baton_common.protocol.messages import AttemptFailed, PromptLogprobs, SampledToken
 from baton_common.scheduling.step_costs import StepWork
+from model_engine.backends.batch import SequenceInputs
 from model_engine.cache.block_manager import BlockTable
 from model_engine.scheduling.sequence import Sequence
 
@@ -32,6 +33,10 @@ class ScheduledChunk:
     @property
     def token_ids(self) -> list[int]:
         return [*self.sequence.token_ids[self.start : self.stop], *self.draft]
+
+    @property
+    def inputs(self) -> SequenceInputs:
+        return self.sequence.inputs
 
     @property
     def draft_stop(self) -> int:

@@ -21,6 +21,7 @@ from baton_common.scheduling.backfill import choices_to_reserve
 from baton_common.scheduling.slo import OVERDUE_TURN
 from baton_common.scheduling.step_costs import PrefillBudget, StepCosts
 from model_engine.cache.block_manager import BlockManager, BlockTable
+from model_engine.cache.sliding_window import WindowPrefix
 from model_engine.scheduling.backfill import SchedulerBackfill
 from model_engine.scheduling.prefill_queue import PrefillWaitingQueue
 from model_engine.scheduling.prefix_cache import PrefixCache
@@ -32,8 +33,9 @@ _MAX_REFUSALS = 128  # backfills tried in vain in one step, so that it need not 
 
 
 class Scheduler:
-    def __init__(self, blocks: BlockManager, chunk_tokens: int) -> None:
+    def __init__(self, blocks: BlockManager, chunk_tokens: int, short_context: int | None = None) -> None:
         self.blocks = blocks
+        self.short_context = short_context  # see `Sequence.outgrows`
         self.prefix_cache = PrefixCache(blocks)
         self.window_tokens = _STEPS_AHEAD * chunk_tokens
         self.chunk_budget = PrefillBudget(StepCosts(), chunk_tokens)  # of the latest step
@@ -56,10 +58,14 @@ class Scheduler:
     @property
     def may_preempt(self) -> bool:
         """Whether the next call of `schedule` might preempt a sequence."""
-        needed = 0
+        needed = window_needed = 0
         for sequence in self.running:  # one that has migrated here may lack pages for much of its log
-            assert sequence.table is not None
-            needed += max(1, self.blocks.pages_for(len(sequence.token_ids)) - len(sequence.table.pages))
+            table, tokens = sequence.table, len(sequence.token_ids)
+            assert table is not None
+            needed += max(1, self.blocks.pages_for(tokens) - len(table.pages))
+            window_needed += max(1, table.window.missing(tokens)) if table.window else 0
+        if self.blocks.window and self.blocks.window.pages.available < window_needed:
+            return True
         return self.blocks.pages.available < needed or self._backfill.grace_is_over
 
     @property
@@ -69,13 +75,25 @@ class Scheduler:
         return max(0, pages.available - growing - self._backfill.kept(pages.total))
 
     @property
+    def spare_window_pages(self) -> int:
+        assert self.blocks.window is not None
+        return max(0, self.blocks.window.pages.available - sum(sequence.width for sequence in self.running))
+
+    @property
+    def room_pages(self) -> int:
+        """How long a new sequence could be. The sliding layers limit that only if they have no room for a window."""
+        if self.blocks.window and self.blocks.slots.held and self.spare_window_pages < self.blocks.window.most_pages:
+            return min(self.spare_pages, self.spare_window_pages)
+        return self.spare_pages
+
+    @property
     def spare_slots(self) -> int:
         slots, following = self.blocks.slots, sum(sequence.width - 1 for sequence in self.running)
         return max(0, slots.available - following - self._backfill.kept(slots.total))
 
-    def allocate(self, tokens: int, shared: list[int]) -> BlockTable | None:
+    def allocate(self, tokens: int, shared: list[int], prefix: WindowPrefix) -> BlockTable | None:
         """Allocates a block table for incoming KV, if there is room that nobody has reserved."""
-        return None if self.free_pages_reserved else self._allocate_spare(tokens, shared, 1)
+        return None if self.free_pages_reserved else self._allocate_spare(tokens, shared, prefix, 1)
 
     def add(self, sequence: Sequence) -> None:
         """A sequence that comes with a block table, from a KV transfer, runs at once. Any other waits for pages."""
@@ -99,6 +117,8 @@ class Scheduler:
     def schedule(self, now: float = 0.0, costs: StepCosts | None = None) -> list[ScheduledChunk]:
         if self._backfill.grace_is_over:
             self._preempt_backfilled(now)
+        for outgrown in [each for each in self.running if each.outgrows(self.short_context)]:
+            self._requeue(outgrown, outgrown.table)
         self._grow_running()
         decodes, prefills = list[Sequence](), list[Sequence]()
         for sequence in self.running:
@@ -125,6 +145,8 @@ class Scheduler:
             chunk.sequence.computed = chunk.valid_stop
             self.tokens_computed += chunk.valid_stop - chunk.start
             self.prefix_cache.publish(chunk.sequence, since=chunk.start)
+            if chunk.table.window:
+                chunk.table.window.slide(chunk.valid_stop)
         for attempt in failed:
             self.remove(attempt)
         for sequence in [chunk.sequence for chunk in chunks if chunk.sequence.attempt not in failed]:
@@ -161,6 +183,7 @@ class Scheduler:
             self._queue(left_over[0], previous_table=parent.table)
 
     def _queue(self, sequence: Sequence, previous_table: BlockTable | None = None) -> None:
+        sequence.choose_rope(self.short_context)
         self.waiting.add(sequence)
         self._backfill.note_wait(sequence, previous_table)
 
@@ -186,12 +209,14 @@ class Scheduler:
 
     def _preempt(self, sequence: Sequence, *, for_blocked: bool = False) -> None:
         """With `for_blocked` it stops counting as backfilled, so that later blocked prompts cannot preempt it again."""
+        self._requeue(sequence, None if for_blocked else sequence.table)
+        self.preemptions += 1
+
+    def _requeue(self, sequence: Sequence, previous_table: BlockTable | None) -> None:
         assert not sequence.in_flight
-        previous_table = None if for_blocked else sequence.table
         self._release_pages(sequence)
         sequence.computed = 0
         self._queue(sequence, previous_table)
-        self.preemptions += 1
 
     def _preempt_backfilled(self, now: float) -> None:
         """Preempts backfilled sequences, youngest first, but only if that really gets the blocked one its pages."""
@@ -272,7 +297,7 @@ class Scheduler:
         if not _gates_admit(sequence, ahead):
             return
         hit = self.prefix_cache.find(sequence)
-        sequence.table = self._allocate_spare(len(sequence.token_ids), hit.pages, sequence.width)
+        sequence.table = self._allocate_spare(len(sequence.token_ids), hit.pages, hit.window, sequence.width)
         if sequence.table is None:
             if self._backfill.blocked is None:
                 self._backfill.block(sequence, hit.pages, self.running, now)
@@ -288,9 +313,10 @@ class Scheduler:
         begun = set()
         for sequence in prefills:
             page = self.prefix_cache.next_page(sequence)
-            if budget and not (page in begun and self.prefix_cache.could_skip_next_page(sequence)):
+            if budget > 0 and not (page in begun and self.prefix_cache.could_skip_next_page(sequence)):
                 begun.add(page)
-                if tokens := min(self.prefix_cache.tokens_at_once(sequence), budget):
+                stop = sequence.chunk_stop(sequence.scheduled + min(self.prefix_cache.tokens_at_once(sequence), budget))
+                if tokens := stop - sequence.scheduled:
                     yield ScheduledChunk.next_of(sequence, tokens)
                     budget -= tokens
 
@@ -300,8 +326,11 @@ class Scheduler:
         fits = self.blocks.pages_taken_by(tokens, shared) + width - 1 <= self.spare_pages and width <= self.spare_slots
         return fits or not self.blocks.slots.held
 
-    def _allocate_spare(self, tokens: int, shared: list[int], width: int) -> BlockTable | None:
-        if table := self.blocks.allocate(tokens, shared) if self._has_room_for(tokens, shared, width) else None:
+    def _allocate_spare(self, tokens: int, shared: list[int], prefix: WindowPrefix, width: int) -> BlockTable | None:
+        pool = self.blocks.window
+        if pool and self.blocks.slots.held and pool.taken_by(tokens, prefix) > self.spare_window_pages:
+            return None
+        if table := self.blocks.allocate(tokens, shared, prefix) if self._has_room_for(tokens, shared, width) else None:
             self._backfill.note_table(table)
         return table
 

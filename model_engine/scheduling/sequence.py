@@ -5,15 +5,16 @@ computes it while its siblings hold nothing. Then the siblings fork: they share 
 """
 
 from collections.abc import Container
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from llguidance import LLMatcher
 
 from baton_common.protocol.messages import Attempt, GenerateCommand, MediaItem
-from baton_common.protocol.prefix_hash import PageHashes
+from baton_common.protocol.prefix_hash import PageHashes, kv_salt
 from baton_common.protocol.sampling_params import SamplingParams
 from baton_common.scheduling.slo import SloLimits
+from model_engine.backends.batch import SequenceInputs
 from model_engine.cache.block_manager import BlockTable
 from model_engine.sampling.logits_processors import LogitsProcessor, logits_processors
 
@@ -42,12 +43,12 @@ class Sequence:
     stop_ids: frozenset[int]
     logits_processors: list[LogitsProcessor]
     common_tokens: int
-    cache_salt: str
-    hashes: PageHashes
+    cache_salt: str  # the client's
     limits: SloLimits
     priority: int
     arrived_at: float
-    media_items: tuple[MediaItem, ...]
+    inputs: SequenceInputs
+    hashes: PageHashes = field(init=False)
     gates: list[SequenceGate] = field(default_factory=list)
     siblings: list["Sequence"] = field(default_factory=list)
     pending_logprobs: range = range(0)  # the prompt positions that still need a logprob
@@ -56,6 +57,9 @@ class Sequence:
     computed: int = 0
     in_flight: int = 0  # the positions after those that are in unfinished micro-batches
     started: bool = False
+
+    def __post_init__(self) -> None:
+        self.hashes = PageHashes(self.kv_salt, self.media_items)
 
     @classmethod
     def of(cls, request: GenerateCommand, matcher: LLMatcher | None = None, now: float = 0.0) -> "Sequence":
@@ -73,11 +77,10 @@ class Sequence:
                 logits_processors=processors,
                 common_tokens=common_tokens,
                 cache_salt=request.cache_salt,
-                hashes=PageHashes(request.cache_salt, request.media_items),
                 limits=request.scheduling.limits,
                 priority=request.scheduling.priority,
                 arrived_at=now - request.scheduling.waited_s,
-                media_items=request.media_items,
+                inputs=SequenceInputs(request.adapter, request.media_items),
             )
             for choice, processors in zip(request.choices, logits_processors(request, matcher), strict=True)
         )
@@ -85,6 +88,14 @@ class Sequence:
         if request.logprobs_from is not None:
             parent.pending_logprobs = range(request.logprobs_from, len(request.prompt))
         return parent
+
+    @property
+    def kv_salt(self) -> str:
+        return kv_salt(self.cache_salt, self.inputs.adapter, long_rope=self.inputs.rope_offset > 0)
+
+    @property
+    def media_items(self) -> tuple[MediaItem, ...]:
+        return self.inputs.media_items
 
     @property
     def uncomputed(self) -> int:
@@ -128,3 +139,23 @@ class Sequence:
 
     def end_at_next_token(self) -> None:
         self.max_length = len(self.token_ids) + 1
+
+    def chunk_stop(self, stop: int) -> int:
+        """Where a chunk can end that should end at `stop`: an image that attends to all of itself is not divided."""
+        for item in self.media_items:
+            for start in item.starts if item.bidirectional else ():
+                if start < stop < start + item.input_tokens:
+                    return start if start > self.scheduled else start + item.input_tokens
+        return stop
+
+    def outgrows(self, short_context: int | None) -> bool:
+        """With LongRoPE, all of a sequence's keys turn at other frequencies once it outgrows the short context."""
+        return short_context is not None and not self.inputs.rope_offset and self.target_length > short_context
+
+    def choose_rope(self, short_context: int | None) -> None:
+        """Switches it and its siblings to the long frequencies if it must. It may hold no KV."""
+        if short_context and self.outgrows(short_context):
+            assert self.table is None
+            for each in (self, *self.siblings):
+                each.inputs = replace(each.inputs, rope_offset=short_context)
+                each.hashes = PageHashes(each.kv_salt, each.media_items)

@@ -48,18 +48,18 @@ class Speculator:
 
     def _best_first(self, chunks: list[ScheduledChunk]) -> list[tuple[int, DraftToken]]:
         """Returns the draft tokens with their chunks' indices. The sort is stable, so a sequence's stay in order."""
-        rooms = {index: room for index, chunk in enumerate(chunks) if (room := _max_draft_tokens(chunk)) > 0}
+        rooms = {index: room for index, chunk in enumerate(chunks) if (room := self._max_tokens(chunk)) > 0}
         drafts = self._drafter.draft([chunks[index].sequence for index in rooms])
         tokens = [(i, token) for i, draft in zip(rooms, drafts, strict=True) for token in islice(draft, rooms[i])]
         return sorted(tokens, key=lambda entry: -entry[1].chance)
 
     def _make_room(self, chunk: ScheduledChunk, tokens: int) -> bool:
-        fits = self._scheduler.blocks.pages_for(tokens) <= len(chunk.table.pages)
-        return fits or (self._scheduler.spare_pages > 0 and chunk.table.grow(tokens))
+        return chunk.table.has_room(tokens) or (self._scheduler.room_pages > 0 and chunk.table.grow(tokens))
 
-
-def _max_draft_tokens(chunk: ScheduledChunk) -> int:
-    sequence = chunk.sequence
-    if sequence.siblings or sequence.pending_logprobs:
-        return 0
-    return min(_MAX_DRAFT_TOKENS, sequence.max_length - chunk.stop - 1)
+    def _max_tokens(self, chunk: ScheduledChunk) -> int:
+        """A draft ends with LongRoPE's short context, since the tokens after that need other KV."""
+        sequence, short_context = chunk.sequence, self._scheduler.short_context
+        if sequence.siblings or sequence.pending_logprobs:
+            return 0
+        end = short_context if short_context and not sequence.inputs.rope_offset else sequence.max_length
+        return min(_MAX_DRAFT_TOKENS, min(end, sequence.max_length - 1) - chunk.stop)

@@ -70,6 +70,8 @@ class WeightLoader:
         """The one precision in which to multiply by all of these."""
         for weight in matrices:
             self.check(weight)
+        if any(weight.is_exact for weight in matrices):
+            return WeightPrecision.FLOAT32
         stored = _common({self._kept_precision(weight) for weight in matrices})
         wanted = self._requested or stored
         if wanted is WeightPrecision.INT4:

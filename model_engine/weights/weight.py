@@ -23,6 +23,7 @@ class WeightSpec:
     int4_bits: int = 5  # what `--quantization int4` gives it: 4, 5 or 8, by how much accuracy its rounding costs
     bias: "WeightSpec | None" = None  # the bias that goes with this matrix or scale
     views: tuple[WeightTransform, ...] = ()
+    is_exact: bool = False  # it is multiplied in float32, whatever the node's precision
 
     @property
     def shape(self) -> Shape:
@@ -42,11 +43,16 @@ class WeightSpec:
         """Keeps only those runs of rows, one after another, and the same of the bias."""
         return replace(self._cut(ShardSlice(0, runs)), bias=self.bias and self.bias.rows(*runs))
 
+    def at(self, index: int) -> "WeightSpec":
+        """One tensor of a stack, such as one expert's."""
+        return self.viewed(ShardSlice(0, (range(index, index + 1),)), SqueezeTransform())
+
     def columns(self, run: range) -> "WeightSpec":
         return self._cut(ShardSlice(1, (run,)))
 
     def _cut(self, cut: "ShardSlice") -> "WeightSpec":
-        return self if cut.shape(self.shape) == self.shape else self.viewed(cut)
+        joins = [0, *(end for run in cut.runs for end in (run.start, run.stop)), self.shape[cut.axis]]
+        return self if joins[::2] == joins[1::2] else self.viewed(cut)
 
 
 @dataclass(frozen=True)
@@ -93,18 +99,33 @@ class DeinterleaveTransform:
     run: int
 
     def shape(self, before: Shape) -> Shape:
-        return before[0] // 2, before[1]
+        return before[0] // 2, *before[1:]
 
     def __call__(self, values: NDArray[Any]) -> NDArray[Any]:
-        return values.reshape(-1, 2, self.run, values.shape[1])[:, self.which].reshape(-1, values.shape[1])
+        return values.reshape(-1, 2, self.run, *values.shape[1:])[:, self.which].reshape(self.shape(values.shape))
 
 
 @dataclass(frozen=True)
-class AddOneTransform:
-    """A scale that is stored as its distance from one."""
+class SqueezeTransform:
+    """Drops a first axis of length one."""
+
+    def shape(self, before: Shape) -> Shape:
+        return before[1:]
+
+    def __call__(self, values: NDArray[Any]) -> NDArray[Any]:
+        return values.squeeze(0)
+
+
+@dataclass(frozen=True)
+class AffineTransform:
+    gain: float = 1.0
+    offset: float = 0.0
 
     def shape(self, before: Shape) -> Shape:
         return before
 
     def __call__(self, values: NDArray[Any]) -> NDArray[Any]:
-        return values.astype(np.float32) + 1
+        return values.astype(np.float32) * np.float32(self.gain) + np.float32(self.offset)
+
+
+ADD_ONE = AffineTransform(offset=1.0)  # for a scale that is stored as its distance from one

@@ -76,7 +76,9 @@ class RankGroup(FollowerRanks, FollowerReceivers):
             self.broadcast(
                 protocol.BeginStepCommand(
                     [
-                        ScheduledChunkMessage(BlockTableMessage.of(chunk.table), chunk.start, chunk.token_ids)
+                        ScheduledChunkMessage(
+                            BlockTableMessage.of(chunk.table), chunk.start, chunk.token_ids, chunk.inputs
+                        )
                         for chunk in chunks
                     ]
                 )

@@ -15,6 +15,7 @@ from baton_common.protocol.messages import MAX_MESSAGE_BYTES, Address, RankTimeT
 from kv_transfer.protocol import KvTransferContents, TransferReply
 from kv_transfer.receive.rank_receiver import KvReceiveProgress
 from kv_transfer.send.rank_sender import KvDestination
+from model_engine.backends.batch import SequenceInputs
 from model_engine.cache.state import PagesAndSlot
 from model_engine.execution.model_shard import ShardInfo
 from model_engine.execution.pool_sizing import KvPoolSize
@@ -26,11 +27,12 @@ _SILENT_S = 10  # after about twice this, a host that answers nothing at all cou
 @dataclass(frozen=True, slots=True)
 class BlockTableMessage:
     pages: list[int]
+    window_pages: list[int]
     slot: int
 
     @classmethod
     def of(cls, table: PagesAndSlot) -> Self:
-        return cls(table.pages, table.slot)
+        return cls(table.pages, table.window_pages, table.slot)
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +40,7 @@ class ScheduledChunkMessage:
     table: BlockTableMessage
     start: int
     token_ids: list[int]
+    inputs: SequenceInputs
 
 
 # Commands for the engine. `model_engine.parallel.followers` says what they mean.

@@ -26,7 +26,7 @@ class MigrationHook(StepLoopHook):
         self.abort(command.attempt)
         choices = self._scheduler.sequences.get(command.attempt, {}).values()
         movable = [each for each in choices if each.computed and not each.pending_logprobs]
-        if not (tables := {each: each.table.share() for each in movable if each.table}):
+        if not (tables := {each: each.table.share(each.computed) for each in movable if each.table}):
             self._emit(KvTransferStatus(command.successor, "empty"))
             return
 
@@ -37,7 +37,8 @@ class MigrationHook(StepLoopHook):
                     self._emit(KvTransferStatus(command.successor, status))
 
         prefixes = tuple(KvPrefixInfo.of(sequence, sequence.computed) for sequence in tables)
-        plan = KvTransferContents(command.successor, prefixes, next(iter(tables)).prompt_tokens)
+        are_alike = len({sequence.kv_salt for sequence in tables}) == 1  # with LongRoPE, one may have changed its KV
+        plan = KvTransferContents(command.successor, prefixes, next(iter(tables)).prompt_tokens if are_alike else 0)
         sender = self._senders[command.attempt] = self._factory.create(plan, tables, command, on_status)
         sender.offer(max(prefix.length for prefix in prefixes))
         sender.start()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from baton_common.protocol.messages import NodeInfo, NodeLoad, NodeReport, RoleName
 from baton_common.scheduling.backfill import backfill_reserve, choices_to_reserve
@@ -12,7 +12,8 @@ _REMEDIES = {  # for each field of a node's fingerprint, in the order in which t
     "backend": "give it the other nodes' --backend",
     "config": "give it the master's MODEL and --revision",
     "tokenizer": "give it the master's MODEL and --tokenizer",
-    "weights": "give it the other nodes' MODEL and --revision",
+    "adapters": "give it the master's --lora-modules",
+    "weights": "give it the other nodes' MODEL, --revision and adapter files",
     "precision": "give it the other nodes' --dtype",
     "kv_dtype": "give it the other nodes' --kv-cache-dtype",
 }
@@ -52,7 +53,9 @@ class NodeRecord:
         self.load, self.heard_at, self.busy = report.load, now, False
         self.cached.difference_update(report.evicted)
         self.cached.update(report.cached)
-        if len(self.cached) > 2 * (self.load.pages.total + self.info.max_sequences):
+        if len(self.cached) > 2 * (
+            self.load.pages.total * (2 if self.info.sliding_window else 1) + self.info.max_sequences
+        ):
             self.cached.clear()  # the node reports more than it can hold, and must not fill the master's memory
         if report.role == self.requested_role:
             self.requested_role = None
@@ -114,8 +117,12 @@ class NodeRecord:
 
 
 class NodeRegistry:
-    def __init__(self, config_digest: str, tokenizer_digest: str) -> None:
-        self._master_fingerprint = {"config": config_digest, "tokenizer": tokenizer_digest}
+    def __init__(self, config_digest: str, tokenizer_digest: str, adapters: tuple[str, ...] = ()) -> None:
+        self._master_fingerprint: dict[str, Any] = {
+            "config": config_digest,
+            "tokenizer": tokenizer_digest,
+            "adapters": adapters,
+        }
         # The master loads no weights, so the first node to join supplies the rest of the cluster's fingerprint.
         self._cluster_fingerprint = self._master_fingerprint
         self._nodes: list[NodeRecord] = []

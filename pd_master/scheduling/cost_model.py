@@ -15,7 +15,7 @@ from collections.abc import Container, Iterable
 from functools import cached_property
 
 from baton_common.protocol.messages import CachedPrefix
-from baton_common.protocol.prefix_hash import snapshot_name
+from baton_common.protocol.prefix_hash import pages_with_window, snapshot_name
 from baton_common.scheduling.slo import SloLimits
 from baton_common.scheduling.step_costs import PrefillBudget, StepCosts
 from pd_master.cluster.registry import NodeRecord
@@ -49,6 +49,8 @@ class RoutingCostModel:
         """Counts the tokens that the node need not compute. With recurrent layers, a hit must end at a snapshot."""
         hashes = self._cached_hashes(node)
         count = len(hashes)
+        if window := node.info.sliding_window:
+            count = pages_with_window(hashes, window, node.info.page_size, node.cached.__contains__)
         while node.info.recurrent and count and snapshot_name(hashes[count - 1]) not in node.cached:
             count -= 1
         return count * node.info.page_size

@@ -5,7 +5,7 @@ from dataclasses import InitVar, dataclass, field
 from baton_common.protocol import messages
 from baton_common.protocol.codec import ProtocolError
 from baton_common.protocol.messages import Attempt, ChoiceTokens, GenerateCommand, Handoff, MediaItem, SampledToken
-from baton_common.protocol.prefix_hash import PageHashes
+from baton_common.protocol.prefix_hash import PageHashes, kv_salt
 from baton_common.protocol.sampling_params import SamplingParams
 from pd_master.media.attachment import ProcessedMedia
 
@@ -25,12 +25,14 @@ class TokenLog:
     session_id: str | None = None
     media_items: tuple[MediaItem, ...] = ()
     media: tuple[ProcessedMedia, ...] = ()
+    adapter: int = 0
+    long_rope: bool = False  # the prompt is beyond LongRoPE's short context, so nodes cache it under other hashes
     choices: InitVar[int] = 1
     outputs: dict[int, list[int]] = field(init=False)  # the output tokens of each choice that has not ended
     hashes: PageHashes = field(init=False)  # the hashes of the prompt's pages, for prefix cache lookups
 
     def __post_init__(self, choices: int) -> None:
-        self.hashes = PageHashes(self.cache_salt, self.media_items)
+        self.hashes = PageHashes(kv_salt(self.cache_salt, self.adapter, long_rope=self.long_rope), self.media_items)
         self.outputs = {choice: [] for choice in range(choices) if self.max_length > len(self.prompt)}
 
     def __len__(self) -> int:
@@ -76,6 +78,7 @@ class TokenLog:
             handoff,
             params,
             self.media_items,
+            self.adapter,
         )
 
     def encoder_input(self, wanted: messages.EncoderInputWanted) -> messages.EncoderInput:

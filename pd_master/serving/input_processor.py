@@ -1,10 +1,13 @@
 """Turns a client's text, conversation and files into token ids, and a `GenerationRequest` into token logs."""
 
+import math
 import secrets
 from collections.abc import Mapping
 from dataclasses import replace
 
 from baton_common.checkpoint import Checkpoint
+from baton_common.checkpoint.adapters import adapter_paths
+from baton_common.errors import SetupError
 from baton_common.settings import MasterSettings
 from pd_master.chat.conversation import Conversation
 from pd_master.chat.output_format import ReasoningAndToolFormat
@@ -33,6 +36,10 @@ class InputProcessor:
     ) -> None:
         pretrained = checkpoint.load_tokenizer()
         self.model_names = list(dict.fromkeys(settings.served_model_name or [checkpoint.name]))
+        self.adapter_names = list(adapter_paths(checkpoint.settings))
+        if taken := set(self.adapter_names) & set(self.model_names):
+            raise SetupError(f"--lora-modules names an adapter {min(taken)!r}, which is the model's own name.")
+        self._short_context = checkpoint.short_context or math.inf
         self.sampling_defaults = defaults
         self.tokenizer = Tokenizer(checkpoint, pretrained)
         self._template = ChatTemplate(pretrained, settings.chat_template)
@@ -46,10 +53,12 @@ class InputProcessor:
         """The model's context length, or less if the nodes' KV pools cannot hold a sequence of that length."""
         return min(self.tokenizer.max_model_len, self._registry.max_tokens or self.tokenizer.max_model_len)
 
-    def require_model(self, name: str | None) -> None:
-        if name not in (None, *self.model_names):
-            message = f"model: this server runs {' or '.join(self.model_names)}, not {name!r:.200}"
+    def require_model(self, name: str | None) -> int:
+        """Returns the number of the adapter that has this name, or 0 for the model itself."""
+        if name not in (None, *self.model_names, *self.adapter_names):
+            message = f"model: this server runs {' or '.join(self.model_names + self.adapter_names)}, not {name!r:.200}"
             raise RequestError(404, "model_not_found", message, "model")
+        return self.adapter_names.index(name) + 1 if name in self.adapter_names else 0
 
     def placeholder_inserter(self, attachments: Attachments) -> PlaceholderInserter | None:
         """Returns None if there are no attachments. Otherwise they must be inside their `load_media` block."""
@@ -104,6 +113,8 @@ class InputProcessor:
                 session_id=session_id,
                 media_items=prompt.media_items,
                 media=prompt.media,
+                adapter=request.adapter,
+                long_rope=len(prompt.token_ids) > self._short_context,
                 choices=request.best_of,
             )
             logs.append(log)

@@ -33,6 +33,7 @@ class GenerationRequest:
     stop_ids: frozenset[int] = frozenset()
     ignore_eos: bool = False
     cache_salt: str = ""
+    adapter: int = 0
     priority: int = 0
     skip_special_tokens: bool = True
     continues_prompt: bool = True  # the output extends the prompt's text, rather than starting a new message

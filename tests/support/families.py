@@ -64,7 +64,89 @@ def _qwen2_audio():
     return hf.Qwen2AudioForConditionalGeneration(config)
 
 
+def _causal(kind, **options):
+    return lambda: hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(kind, **_TEXT | options))
+
+
+_ALTERNATING = {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"], "sliding_window": 21}
+_GRANITE = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.15,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+}
+_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 44}
+_GEMMA = {"head_dim": 20, "query_pre_attn_scalar": 30, "final_logit_softcapping": 4.0, **_ALTERNATING}
+_GEMMA_4 = {"head_dim": 16, "global_head_dim": 40, "sliding_window": 21, "final_logit_softcapping": 4.0}
+_GEMMA_4 |= {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "full_attention"] * 3}
+_LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.75}
+_LONG_ROPE |= {"short_factor": [1 + i / 10 for i in range(6)], "long_factor": [2.0 + i for i in range(6)]}
+SHORT_CONTEXT = 160
+_LATENT = {"q_lora_rank": 28, "kv_lora_rank": 32, "qk_rope_head_dim": 10, "qk_nope_head_dim": 14, "v_head_dim": 18}
+_LATENT |= {"num_key_value_heads": 6, "first_k_dense_replace": 1, "moe_intermediate_size": 44, "n_shared_experts": 2}
+_LATENT |= {
+    "n_routed_experts": 12,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "routed_scaling_factor": 1.5,
+}
+
 _MODELS = {
+    "deepseek-v3": _causal(
+        "deepseek_v3",
+        **_LATENT,
+        rope_parameters=_stretched("yarn", original_max_position_embeddings=512, mscale=1.3, mscale_all_dim=0.7),
+    ),
+    "gemma2": _causal("gemma2", **_GEMMA, attn_logit_softcapping=2.0),
+    "gemma3": _causal("gemma3_text", **_GEMMA, rope_scaling={"rope_type": "linear", "factor": 8.0}),
+    "gemma4": _causal(
+        "gemma4_text",
+        **_GEMMA_4,
+        num_kv_shared_layers=2,
+        use_double_wide_mlp=True,
+        hidden_size_per_layer_input=12,
+        vocab_size_per_layer_input=VOCAB_SIZE,
+    ),
+    "gemma4-moe": _causal(
+        "gemma4_text",
+        **_GEMMA_4 | {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]},
+        hidden_size_per_layer_input=0,
+        attention_k_eq_v=True,
+        num_global_key_value_heads=1,
+        enable_moe_block=True,
+        num_experts=7,
+        top_k_experts=3,
+        moe_intermediate_size=44,
+    ),
+    "gpt-neox": _causal("gpt_neox", num_attention_heads=3, rotary_pct=0.25),
+    "gpt-oss": _causal(
+        "gpt_oss",
+        **_ALTERNATING,
+        head_dim=16,
+        num_local_experts=7,
+        num_experts_per_tok=3,
+        swiglu_limit=1.5,
+        rope_parameters=_stretched("yarn", original_max_position_embeddings=512, truncate=False),
+    ),
+    "granite": _causal("granite", **_GRANITE, mlp_bias=True),
+    "granite-moe": _causal(
+        "granitemoe", **_GRANITE, num_local_experts=7, num_experts_per_tok=3, tie_word_embeddings=True
+    ),
+    "mixtral": _causal("mixtral", num_local_experts=5, num_experts_per_tok=2),
+    "olmo2": _causal("olmo2"),
+    "phi3": _causal(
+        "phi3",
+        hidden_size=96,
+        pad_token_id=None,
+        original_max_position_embeddings=SHORT_CONTEXT,
+        rope_parameters=_LONG_ROPE,
+    ),
+    "qwen3-moe": _causal("qwen3_moe", **_EXPERTS, head_dim=20, mlp_only_layers=[1]),
+    "qwen3.5-moe": _causal(
+        "qwen3_5_moe_text", **_DELTA, **_EXPERTS, shared_expert_intermediate_size=36, attention_bias=True
+    ),
+    "smollm3": _causal("smollm3", pad_token_id=None, no_rope_layer_interval=2),
     "llama2": lambda: hf.LlamaForCausalLM(
         hf.LlamaConfig(**_TEXT, attention_bias=True, rope_parameters=_stretched("linear"))
     ),
@@ -93,15 +175,17 @@ def save_family(name, folder):
     """Every tensor is random, and large enough that leaving it out would show."""
     torch.manual_seed(0)
     model = _MODELS[name]()
-    for key, tensor in model.named_parameters():
+    for key, tensor in model.state_dict().items():
         if key.endswith("A_log"):
             tensor.data.uniform_(-4, 0)  # or the state would forget at once
         elif tensor.ndim == 1:
-            is_scale = key.endswith("weight") and not ("qwen3.5" in name and "linear_attn" not in key)
+            from_one = name.startswith(("gemma2", "gemma3")) or ("qwen3.5" in name and "linear_attn" not in key)
+            is_scale = key.endswith(("weight", "scale", "scalar")) and not from_one
             tensor.data.uniform_(-0.5, 0.5).add_(is_scale)
         else:
-            is_table = any(word in key for word in ("embed_tokens", "position", "wte", "wpe"))
-            tensor.data.normal_(0, 0.15 if is_table else 1.2 / tensor[0].numel() ** 0.5)
+            is_table = any(word in key for word in ("embed_tokens", "embed_in", "position", "wte", "wpe"))
+            inputs = tensor.shape[-1] if "experts" in key else tensor[0].numel()
+            tensor.data.normal_(0, 0.15 if is_table else 1.2 / inputs**0.5)
     model = model.to(_DTYPES.get(name, torch.bfloat16))
     if not name.startswith(("smolvlm", "qwen2-audio")):
         return save(model, folder, max_shard_size="150KB")

@@ -65,9 +65,7 @@ class End:
         }
         self.pool = KvStorage(stores, self.page_size)
         blocks.copy = self.pool.copy
-        self.leases = LeaseTable(
-            MANIFEST, self.pool, blocks.pages.index, blocks.allocate, self.reports.append, FollowerReceivers()
-        )
+        self.leases = LeaseTable(MANIFEST, self.pool, blocks, blocks.allocate, self.reports.append, FollowerReceivers())
 
     def filled(self, length):
         table, noise = self.blocks.allocate(length), np.random.default_rng(length).bytes

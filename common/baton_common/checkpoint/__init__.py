@@ -8,14 +8,13 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from baton_common.checkpoint import hub
+from baton_common.checkpoint import context, hub
 from baton_common.checkpoint.gguf_file import folder_for
 from baton_common.errors import SetupError, first_line
 from baton_common.settings import ModelSettings
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
 _VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
-_CONTEXT_NAMES = "max_position_embeddings", "n_positions", "seq_length", "max_seq_len"
 _QUANTIZATION_KEYS = "quantization_config", "compression_config", "quantization"
 _QUANTIZATION_FILES = "hf_quant_config.json", "quantize_config.json", "quant_config.json"
 _HUB_FILE = re.compile(r"\w[\w.-]*/\w[\w.-]*/.+\.gguf")
@@ -55,8 +54,8 @@ class Checkpoint:
             return folder_for(self.gguf_file, self.settings.cache_folder)
         folder = _find(self.name, self.settings.revision, self._small_files)
         if (folder / "adapter_config.json").is_file():
-            advice = "merge it into the weights, or move adapter_config.json away to serve the base model"
-            raise SetupError(f"{self.name} has an adapter, which Baton does not apply; {advice}.")
+            advice = "serve its base model with --lora-modules NAME=PATH, or move adapter_config.json away"
+            raise SetupError(f"{self.name} has an adapter, and is no model by itself; {advice}.")
         return folder
 
     @cached_property
@@ -109,18 +108,22 @@ class Checkpoint:
 
     @property
     def vocab_size(self) -> int:
-        return self._size("vocab_size")
+        if not isinstance(size := getattr(self._text_config, "vocab_size", None), int) or size < 1:
+            raise SetupError(f"The config of {self.name} has no vocab_size.")
+        return size
 
     @property
     def max_model_len(self) -> int:
-        trained = self._size(*_CONTEXT_NAMES, default=self.settings.max_model_len)
-        rope = getattr(self._text_config, "rope_parameters", None) or {}
-        if rope.get("rope_type") == "yarn":  # YaRN is often added by hand, without raising the config's context length
-            trained = max(trained, int((rope["factor"] or 1) * rope["original_max_position_embeddings"]))
+        if not (trained := context.trained_context(self._text_config) or self.settings.max_model_len):
+            raise SetupError(f"The config of {self.name} has no max_position_embeddings; give --max-model-len.")
         wanted = self.settings.max_model_len or trained
         if wanted > trained:
             raise SetupError(f"--max-model-len is {wanted}, but {self.name} has a context of {trained} tokens.")
         return wanted
+
+    @property
+    def short_context(self) -> int | None:
+        return context.short_context(self._text_config)
 
     def load_tokenizer(self) -> Any:
         """`tokenizer.json` as it is saved, with the tokens and the template that the other files add.
@@ -193,13 +196,6 @@ class Checkpoint:
         if has_code or str(self.raw_config.get("model_type")) in CONFIG_MAPPING:
             return self.config.get_text_config()
         return SimpleNamespace(**self.raw_config | (self.raw_config.get("text_config") or {}))
-
-    def _size(self, *names: str, default: int | None = None) -> int:
-        size = next(filter(None, (getattr(self._text_config, name, None) for name in names)), default)
-        if not isinstance(size, int):
-            advice = "; give --max-model-len" if names == _CONTEXT_NAMES else ""
-            raise SetupError(f"The config of {self.name} has no {names[0]}{advice}.")
-        return size
 
     @property
     def _processor_template(self) -> str | None:

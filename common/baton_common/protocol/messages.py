@@ -28,6 +28,8 @@ REFUSED_CLOSE_CODE = 4000
 MAX_MESSAGE_BYTES = 64 << 20
 
 RoleName: TypeAlias = Literal["prefill", "decode", "unified"]
+# Whose code computes the model. `transformers` has the decoders that Baton has no file for, and is not bit-exact.
+Implementation: TypeAlias = Literal["baton", "transformers"]
 Transport: TypeAlias = Literal["shm", "tcp", "nixl"]
 # The features of a request that an external engine may lack. A request that needs one is refused if any node does.
 Capability = Literal["logprobs", "prompt_logprobs", "grammars", "penalties", "seeds", "media", "backend_options"]
@@ -63,6 +65,7 @@ class ModelFingerprint:
     precision: str
     backend: Annotated[str, Field(pattern=r"^[\w-]{1,64}$")] = "baton"
     kv_dtype: str = "float16"
+    adapters: tuple[str, ...] = ()  # the names of the LoRA adapters, whose files count in the digest of the weights
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,6 +108,10 @@ class NodeInfo:
     chunk_tokens: PositiveInt = CPU_CHUNK_TOKENS  # the most prompt tokens that it prefills in one step
     caching: bool = True  # whether it has a prefix cache
     recurrent: bool = False  # the model has recurrent layers, so a prefix hit must end at a snapshot of their state
+    sliding_window: PositiveInt | None = (
+        None  # if some layers have one, a prefix hit needs their pages of the window too
+    )
+    implementation: Implementation = "baton"
     capabilities: frozenset[Capability] = CAPABILITIES - {"backend_options"}
     backend_version: str | None = None
     start_s: Seconds = 0.0  # how long an external engine took to start
@@ -144,6 +151,7 @@ class NodeLoad:
     inputs_encoded: int = 0  # image tiles and audio spectrograms
     rank_times: tuple[RankTimeTotals, ...] = ()
     peak_memory: PeakMemory = PeakMemory()  # noqa: RUF009
+    window_pages: PageCounts | None = None  # the pool of the layers that have a sliding window
 
 
 # Events: what happened to one attempt on one node.
@@ -324,6 +332,8 @@ class MediaItem:
     digest: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
     starts: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)]  # where each run begins in the prompt
     input_tokens: PositiveInt  # the length of each run
+    columns: PositiveInt | None = None  # for multimodal RoPE: a run is a grid of tokens, with rows of this length
+    bidirectional: bool = False  # each token of a run attends to all of that run, so no chunk may end inside one
 
     @property
     def end(self) -> int:
@@ -345,6 +355,7 @@ class GenerateCommand:
     handoff: Handoff | None = None  # None if this node also decodes
     scheduling: SchedulingParams = SchedulingParams()
     media_items: tuple[MediaItem, ...] = ()  # in the prompt's order
+    adapter: NonNegativeInt = 0  # counts the LoRA adapters from 1, in the order of their names
     kind: Literal["generate"] = "generate"
 
     @property

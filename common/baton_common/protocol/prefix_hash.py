@@ -5,7 +5,7 @@ Placeholder tokens are the same for every image, so a media item's digest is has
 
 import hashlib
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from baton_common.protocol.messages import MediaItem
 
@@ -17,6 +17,28 @@ def prefix_hash(token_ids: Sequence[int], cache_salt: str, media_items: Sequence
     digest = _salted(cache_salt)
     _hash_tokens(digest, token_ids, 0, len(token_ids), media_items)
     return digest.hexdigest()[:_DIGITS]
+
+
+def kv_salt(cache_salt: str, adapter: int = 0, *, long_rope: bool = False) -> str:
+    """The salt under which a request's KV is cached. No `cache_salt` that a client sends gives another adapter's."""
+    is_plain = not (adapter or long_rope or cache_salt.startswith("\0"))
+    return cache_salt if is_plain else f"\0{adapter} {long_rope} {cache_salt}"
+
+
+def window_name(page_hash: str) -> str:
+    """The cache key of that page in the layers that have a sliding window."""
+    return f"{page_hash}~"
+
+
+def pages_with_window(hashes: Sequence[str], window: int, page_size: int, is_cached: Callable[[str], bool]) -> int:
+    """How many of these cached pages can be skipped: the sliding layers must have the window that ends there."""
+    count, reach = len(hashes), -(-(window - 1) // page_size)
+    for page in reversed(range(count)):
+        if page < count - reach:
+            break
+        if not is_cached(window_name(hashes[page])):
+            count = page
+    return count
 
 
 def snapshot_name(page_hash: str) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from functools import cached_property, partial
+from itertools import chain
 
 import numpy as np
 
@@ -10,8 +11,10 @@ from baton_common.settings import AMX_CHUNK_TOKENS, CPU_CHUNK_TOKENS, CpuIsa
 from baton_common.system.host import free_memory_bytes
 from model_engine.backends.batch import Batch
 from model_engine.backends.core_share import CoreShare
-from model_engine.backends.cpu.isa import kernel_module, numerics_name, uses_bfloat16
-from model_engine.backends.cpu.kernels import activations, blocked_attention, paged_kv, recurrence, rowwise, sampling
+from model_engine.backends.cpu.attention_calls import attention_layer
+from model_engine.backends.cpu.expert_calls import CpuMixture
+from model_engine.backends.cpu.isa import numerics_name, uses_bfloat16
+from model_engine.backends.cpu.kernels import activations, recurrence, rowwise, sampling
 from model_engine.backends.cpu.kernels.jit import Floats, KernelStepArgs
 from model_engine.backends.cpu.matmul_calls import CpuLinear, KernelCallWeights, PendingSwiglu, split_matrix
 from model_engine.backends.cpu.packed_file import PackedFileEntry, PackedWeightFile
@@ -19,12 +22,25 @@ from model_engine.backends.cpu.packing import PackedBiases, PackedMatrix, Packed
 from model_engine.backends.cpu.program import KernelCall, SymbolicTensor, TracedLayerStack, call_table
 from model_engine.backends.cpu.stores import CpuPagedKvStore, RecurrentStateStore
 from model_engine.backends.cpu.thread_pool import KernelThreadPool
-from model_engine.backends.interface import Activation, ActivationKind, DeviceMemory, Layer, Linear, Map, RecurrentLayer
+from model_engine.backends.interface import (
+    Activation,
+    ActivationKind,
+    AttentionOptions,
+    DeviceMemory,
+    ExpertShard,
+    Layer,
+    Linear,
+    LowRankUpdate,
+    Map,
+    Mixture,
+    RecurrentLayer,
+    RotaryTable,
+    Routing,
+)
 from model_engine.cache.state import Indices, LayerCacheSpec, LayerCacheStore
 from model_engine.sampling.sampler import SampleSpec
 from model_engine.weights import WeightLoader, WeightPrecision, WeightSpec
-
-_NO_WINDOW = 1 << 62
+from model_engine.weights.quantization import GROUP
 
 
 class CpuBackend:
@@ -50,10 +66,11 @@ class CpuBackend:
         self.page_size = page_size
         self._cores = cores
         self._threads = pool
+        self._adapter_bytes = 0
 
     @property
     def weight_bytes(self) -> int:
-        return self._file.size_bytes
+        return self._file.size_bytes + self._adapter_bytes
 
     def memory(self) -> DeviceMemory:
         return DeviceMemory(free_memory_bytes())
@@ -80,20 +97,86 @@ class CpuBackend:
         packed = self._file.declare(matrix)
         return lambda token_ids: matrix.unpack_rows(packed.array, token_ids)
 
-    def linear(self, *stacked: WeightSpec) -> Linear:
-        biases = self._file.declare(PackedBiases(stacked)) if any(weight.bias for weight in stacked) else None
-        return self._matmul(split_matrix(stacked, self._weights.precision_of, self._matrix), biases)
+    def linear(self, *stacked: WeightSpec) -> CpuLinear:
+        return self._matmul(split_matrix(stacked, self._weights.precision_of, self._matrix), self._biases(stacked))
+
+    def head_linear(self, heads: Sequence[WeightSpec]) -> Map:
+        (width, depth), precision = heads[0].shape, self._weights.precision_of(*heads)
+        if depth % GROUP:  # narrower types pad the depth, and would read past the last head
+            precision = WeightPrecision.FLOAT32
+        matrices = (packed_matrix(self._isa, ((head,),), precision) for head in heads)
+        return self._matmul(KernelCallWeights(each, at * depth, at * width) for at, each in enumerate(matrices))
 
     def swiglu(self, gate: WeightSpec, up: WeightSpec) -> Map:
         return partial(PendingSwiglu, self._matmul([KernelCallWeights(self._matrix((gate,), (up,)))]))
 
-    def activation(self, kind: ActivationKind) -> Activation:
+    def experts(self, shard: ExpertShard, routing: Routing) -> Mixture:
+        def matmuls(*parts: Sequence[WeightSpec]) -> list[CpuLinear]:
+            precision = self._weights.precision_of(*chain(*parts))
+            packed = partial(packed_matrix, self._isa, precision=precision)
+            if len(parts) == 2:
+                return [
+                    self._matmul([KernelCallWeights(packed(((gate,), (up,))))]) for gate, up in zip(*parts, strict=True)
+                ]
+            splits = (split_matrix((each,), lambda _: precision, lambda stack: packed((stack,))) for each in parts[0])
+            return [self._matmul(split, self._biases((each,))) for split, each in zip(splits, parts[0], strict=True)]
+
+        # An expert sees only its share of a chunk's tokens, so it takes more of them to repay reading its weights.
+        self.chunk_tokens = max(
+            self.chunk_tokens, min(AMX_CHUNK_TOKENS, CPU_CHUNK_TOKENS * shard.total // routing.top_k)
+        )
+        gates, ups, downs = zip(*shard.weights, strict=True)
+        is_swiglu = shard.activation is ActivationKind.SILU and not (gates[0].bias or ups[0].bias)
+        inputs = (matmuls(gates, ups), []) if is_swiglu else (matmuls(gates), matmuls(ups))
+        scales, biases = (
+            self._vector(each) if each else None for each in (routing.expert_scales, routing.choice_biases)
+        )
+        activate = self.activation(shard.activation, shard.limit)
+        return CpuMixture(shard, routing, scales, biases, *inputs, activate, matmuls(downs))
+
+    def low_rank(self, down: Floats, up: Floats, column: int) -> LowRankUpdate:
+        self._adapter_bytes += down.nbytes + up.nbytes
+
+        def update(x: SymbolicTensor, out: SymbolicTensor, batch: Batch) -> SymbolicTensor:
+            _, rank, width = up.shape
+            args = rowwise.LowRankArgs(x.offset, x.width, down, up, rank, width, out.offset, out.width, column)
+            x.trace.add(rowwise.add_low_rank, args, units_per_row=1)
+            return out
+
+        return update
+
+    def activation(self, kind: ActivationKind, limit: float = 0.0) -> Activation:
         def activate(x: SymbolicTensor, times: SymbolicTensor | None = None) -> SymbolicTensor:
-            args = activations.ActivationArgs(x.offset, x.width, kind.value, (times or x).offset, times is not None)
-            x.trace.add(activations.activate, args, units_per_row=1)
+            factor = (times or x).offset, times is not None
+            args = activations.ActivationArgs(x.offset, x.width, kind.value, float(limit), *factor)
+            x.trace.add(activations.activate, args, units_per_row=x.height)
             return x
 
         return activate
+
+    def add(self, factor: float | WeightSpec = 1.0) -> Linear:
+        packed = self._vector(factor) if isinstance(factor, WeightSpec) else None
+
+        def add(x: SymbolicTensor, residual: SymbolicTensor | None = None) -> SymbolicTensor:
+            out, array = residual or x, packed.array if packed else np.array([factor], np.float32)
+            args = rowwise.AddArgs(x.offset, x.width, array, out.offset, residual is not None)
+            x.trace.add(rowwise.add, args, units_per_row=1)
+            return out
+
+        return add
+
+    def select(self, features: Sequence[int] | Indices) -> Callable[..., SymbolicTensor]:
+        def copy(*inputs: SymbolicTensor) -> SymbolicTensor:
+            out, sources = inputs[0].trace.tensor(len(features)), np.array(features, np.int64)
+            for x in inputs:
+                (places,) = np.nonzero((sources >= 0) & (sources < x.width))
+                moves = np.stack([sources[places], places], axis=1)
+                args = rowwise.SelectArgs(x.offset, x.width, moves, len(moves), out.offset, out.width)
+                x.trace.add(rowwise.select, args, units_per_row=1)
+                sources -= x.width
+            return out
+
+        return copy
 
     def rms_norm(self, scale: WeightSpec, eps: float) -> Map:
         packed = self._vector(scale)
@@ -114,16 +197,19 @@ class CpuBackend:
 
         return normalize
 
-    def rope(self, table: Floats, heads: int, head_dim: int) -> Layer:
+    def rope(self, table: RotaryTable, heads: int, head_dim: int) -> Layer:
+        has_axes = table.axes is not None
+        angles = int(table.angles.shape[2]), table.distance, table.angles, table.axes if has_axes else 0, has_axes
+
         def rotate(x: SymbolicTensor, batch: Batch) -> SymbolicTensor:
-            args = rowwise.RopeArgs(x.offset, x.width, heads, head_dim, table.shape[2], table)
-            x.trace.add(rowwise.rope, args, units_per_row=1)
+            x.trace.add(rowwise.rope, rowwise.RopeArgs(x.offset, x.width, heads, head_dim, *angles), units_per_row=1)
             return x
 
         return rotate
 
-    def attention(self, state: LayerCacheSpec, heads: int, window: int | None = None) -> Layer:
-        return attention_layer(self._main_isa, state, heads, self.page_size, window)
+    def attention(self, state: LayerCacheSpec, heads: int, options: AttentionOptions) -> Layer:
+        sinks = self._vector(options.sinks) if options.sinks else None
+        return attention_layer(self._main_isa, state, heads, self.page_size, options, sinks)
 
     def convolution(self, state: LayerCacheSpec, taps: WeightSpec) -> Layer:
         packed = self._vector(taps)
@@ -185,29 +271,11 @@ class CpuBackend:
         self._weights.check(weight)
         return self._file.declare(PackedVector(weight))
 
+    def _biases(self, stacked: tuple[WeightSpec, ...]) -> PackedFileEntry | None:
+        return self._file.declare(PackedBiases(stacked)) if any(weight.bias for weight in stacked) else None
+
     def _matmul(self, submatrices: Iterable[KernelCallWeights], biases: PackedFileEntry | None = None) -> CpuLinear:
         return CpuLinear({each: self._file.declare(each.matrix) for each in submatrices}, biases, self._isa)
-
-
-def attention_layer(isa: CpuIsa, state: LayerCacheSpec, heads: int, page_size: int, window: int | None = None) -> Layer:
-    kv_heads, head_dim = state.shape[1], state.head_dim
-    shape = state.dtype == "int8", kv_heads, head_dim, page_size, heads // kv_heads, window or _NO_WINDOW
-    kernel = kernel_module("attention", isa, WeightPrecision.BFLOAT16).attend
-
-    def attend(qkv: SymbolicTensor, batch: Batch) -> SymbolicTensor:
-        store, out = batch.stores[state], qkv.trace.tensor(heads * head_dim)
-        assert isinstance(store, CpuPagedKvStore)
-        pages, partials = (
-            (store.keys, store.values),
-            qkv.trace.scratch(blocked_attention.partials_size(heads, head_dim)),
-        )
-        args = paged_kv.AttentionArgs(qkv.offset, qkv.width, *pages, *shape, out.offset, partials, isa is CpuIsa.AMX)
-        qkv.trace.add(paged_kv.store_kv, args, units_per_row=kv_heads)
-        qkv.trace.add(kernel, args, units_per_row=kv_heads * blocked_attention.SPLITS)
-        qkv.trace.add(blocked_attention.merge_splits, args, units=heads)
-        return out
-
-    return attend
 
 
 def _normalize(

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from baton_common.settings import CpuIsa, KvCacheDtype
 from model_engine.backends.batch import Batch
-from model_engine.backends.cpu.backend import attention_layer
+from model_engine.backends.cpu.attention_calls import attention_layer
 from model_engine.backends.cpu.isa import request_amx, speeds_up, uses_bfloat16
 from model_engine.backends.cpu.matmul_calls import CpuLinear, KernelCallWeights
 from model_engine.backends.cpu.packed_file import PackedFileEntry
@@ -16,7 +16,7 @@ from model_engine.backends.cpu.packing import packed_matrix
 from model_engine.backends.cpu.program import TracedLayerStack
 from model_engine.backends.cpu.stores import CpuPagedKvStore
 from model_engine.backends.cpu.thread_pool import KernelThreadPool
-from model_engine.backends.interface import Layer
+from model_engine.backends.interface import AttentionOptions, Layer
 from model_engine.cache.state import LayerCacheSpec
 from model_engine.weights import WeightLoader, WeightPrecision, WeightSpec
 from model_engine.weights.quantization import BLOCK, KQuantBlocks, QuantizedGroups
@@ -50,7 +50,8 @@ def check_isa(isa: CpuIsa, threads: KernelThreadPool) -> str | None:
     precisions = [precision for precision in WeightPrecision if speeds_up(isa, precision)]
     layers = {f"{precision} matmul": [_matmul_layer(each, precision) for each in pair] for precision in precisions}
     for state in kv if uses_bfloat16(isa, WeightPrecision.BFLOAT16) else []:
-        layers[f"attention over {state.dtype}"] = [attention_layer(each, state, _HEADS, _PAGE_SIZE) for each in pair]
+        shape = state, _HEADS, _PAGE_SIZE, AttentionOptions(bidirectional=True)
+        layers[f"attention over {state.dtype}"] = [attention_layer(each, *shape) for each in pair]
     for (name, both), rows in itertools.product(layers.items(), _ROWS):
         x = np.random.default_rng(1).normal(size=(rows, _MATRIX.shape[1])).astype(np.float32)
         stores = {state: CpuPagedKvStore(state, -(-rows // _PAGE_SIZE), _PAGE_SIZE) for state in kv}

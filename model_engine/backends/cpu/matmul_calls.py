@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from model_engine.backends.cpu.kernels.matmul import MatmulArgs
 from model_engine.backends.cpu.kernels.workspace import scale_index
 from model_engine.backends.cpu.packed_file import PackedFileEntry
 from model_engine.backends.cpu.packing import PackedMatrix, PackedPairMatrix, Stack
-from model_engine.backends.cpu.program import SymbolicTensor
+from model_engine.backends.cpu.program import KernelCall, SymbolicTensor
 from model_engine.weights import WeightPrecision, WeightSpec
 from model_engine.weights.quantization import BLOCK
 
@@ -29,8 +29,9 @@ class KernelCallWeights(NamedTuple):
     """The part of a matrix that one kernel call multiplies by."""
 
     matrix: PackedMatrix
-    skipped: int = 0  # its first input feature. If that is not 0, its result is added to that of the features before.
+    skipped: int = 0  # its first input feature
     column: int = 0  # its first output column
+    continues: bool = False  # its result is added to that of the features before
 
 
 def split_matrix(
@@ -46,9 +47,8 @@ def split_matrix(
         count = -(-whole.depth // _MAX_DEPTH) if type(whole) is not PackedMatrix and whole.depth > whole.width else 1
         features, size = range(whole.depth), -(-whole.depth // (count * BLOCK)) * BLOCK
         for at in features[::size]:
-            yield KernelCallWeights(
-                matrix_of(tuple(weight.columns(features[at : at + size]) for weight in stack)), at, column
-            )
+            part = matrix_of(tuple(weight.columns(features[at : at + size]) for weight in stack))
+            yield KernelCallWeights(part, at, column, continues=at > 0)
         column += whole.width
 
 
@@ -68,17 +68,43 @@ class CpuLinear:
     def __call__(
         self, x: SymbolicTensor | PendingSwiglu, residual: SymbolicTensor | None = None, *, rounds_out: bool = False
     ) -> SymbolicTensor:
-        x, width = self._input(x), max(each.column + each.matrix.width for each in self.submatrices)
-        out = residual or x.trace.tensor(_bfloat16_width(width) if rounds_out else width)
-        quantized = cache(partial(_quantized, x))  # submatrices side by side can often share it
-        for (matrix, skipped, column), packed in self.submatrices.items():
+        if isinstance(x, PendingSwiglu):
+            is_rounded = self.takes_bfloat16 and x.matmul.takes_bfloat16
+            inputs = self.inputs(x.matmul(x.x, rounds_out=is_rounded), is_rounded=is_rounded)
+        else:
+            inputs = self.inputs(x)
+        out = residual or self.output(inputs[0], rounds_out=rounds_out)
+        out.trace.calls += self.calls(inputs, out, adds_to_out=residual is not None, rounds_out=rounds_out)
+        return out
+
+    @cached_property
+    def takes_bfloat16(self) -> bool:
+        return all(type(each.matrix) is PackedPairMatrix for each in self.submatrices)
+
+    def inputs(self, x: SymbolicTensor, *, is_rounded: bool = False) -> list[SymbolicTensor]:
+        """The input in the form that each submatrix takes. Those that lie side by side can often share one."""
+        assert is_rounded or x.width == max(each.skipped + each.matrix.depth for each in self.submatrices)
+        x = _in_bfloat16(x, self.isa) if self.takes_bfloat16 and not is_rounded else x
+        quantized = cache(partial(_quantized, x))
+        return [
+            x if matrix.encoding < tiles.INT16 else quantized(_input_form(matrix, skipped))
+            for matrix, skipped, *_ in self.submatrices
+        ]
+
+    def output(self, like: SymbolicTensor, *, rounds_out: bool = False) -> SymbolicTensor:
+        width = max(each.column + each.matrix.width for each in self.submatrices)
+        return like.trace.tensor(_bfloat16_width(width) if rounds_out else width, like.height)
+
+    def calls(
+        self, inputs: list[SymbolicTensor], out: SymbolicTensor, *, adds_to_out: bool = False, rounds_out: bool = False
+    ) -> Iterator[KernelCall]:
+        for x, ((matrix, skipped, column, continues), packed) in zip(inputs, self.submatrices.items(), strict=True):
             count, parts, panel_bytes = packed.array.shape
-            inputs = x if matrix.encoding < tiles.INT16 else quantized(_input_form(matrix, skipped))
-            biases = None if skipped else self.biases
+            biases = None if continues else self.biases
             args = MatmulArgs(
-                x=inputs.offset,
-                x_width=inputs.width,
-                skipped=skipped // 2 if inputs is x else 0,
+                x=x.offset,
+                x_width=x.width,
+                skipped=skipped // (1 + self.takes_bfloat16) if matrix.encoding < tiles.INT16 else 0,
                 depth=matrix.padded_depth,
                 panels=packed.array,
                 encoding=matrix.encoding,
@@ -91,25 +117,13 @@ class CpuLinear:
                 out_width=out.width,
                 column=column,
                 width=matrix.width,
-                adds_to_out=residual is not None or skipped > 0,
+                adds_to_out=adds_to_out or continues,
                 biases=biases.array if biases else 0,
                 is_biased=biases is not None,
                 rounds_out=rounds_out,
                 amx=self.isa is CpuIsa.AMX,
             )
-            x.trace.add(kernel_module("matmul", self.isa, matrix.precision).multiply, args, units=count)
-        return out
-
-    @property
-    def _takes_bfloat16(self) -> bool:
-        return all(type(each.matrix) is PackedPairMatrix for each in self.submatrices)
-
-    def _input(self, x: SymbolicTensor | PendingSwiglu) -> SymbolicTensor:
-        if isinstance(x, PendingSwiglu) and self._takes_bfloat16 and x.matmul._takes_bfloat16:
-            return x.matmul(x.x, rounds_out=True)
-        x = x.matmul(x.x) if isinstance(x, PendingSwiglu) else x
-        assert x.width == max(each.skipped + each.matrix.depth for each in self.submatrices)
-        return _in_bfloat16(x, self.isa) if self._takes_bfloat16 else x
+            yield KernelCall(kernel_module("matmul", self.isa, matrix.precision).multiply, args, units=count)
 
 
 def _bfloat16_width(features: int) -> int:
@@ -117,8 +131,12 @@ def _bfloat16_width(features: int) -> int:
 
 
 def _in_bfloat16(x: SymbolicTensor, isa: CpuIsa) -> SymbolicTensor:
-    x86, out = kernel_module("matmul", isa, WeightPrecision.BFLOAT16), x.trace.tensor(_bfloat16_width(x.width))
-    x.trace.add(x86.round_to_bfloat16, x86.Bfloat16CastArgs(x.offset, x.width, out.offset, out.width), units_per_row=1)
+    x86, out = (
+        kernel_module("matmul", isa, WeightPrecision.BFLOAT16),
+        x.trace.tensor(_bfloat16_width(x.width), x.height),
+    )
+    args = x86.Bfloat16CastArgs(x.offset, x.width, out.offset, out.width)
+    x.trace.add(x86.round_to_bfloat16, args, units_per_row=x.height)
     return out
 
 
@@ -131,6 +149,6 @@ def _input_form(matrix: PackedMatrix, skipped: int) -> QuantizeArgs:
 
 
 def _quantized(x: SymbolicTensor, form: QuantizeArgs) -> SymbolicTensor:
-    out = x.trace.tensor(form.out_width)
-    x.trace.add(quantize, form._replace(x=x.offset, width=x.width, out=out.offset), units_per_row=1)
+    out = x.trace.tensor(form.out_width, x.height)
+    x.trace.add(quantize, form._replace(x=x.offset, width=x.width, out=out.offset), units_per_row=x.height)
     return out

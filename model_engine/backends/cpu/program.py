@@ -46,6 +46,7 @@ class SymbolicTensor:
     trace: "KernelCallRecorder"
     offset: int  # in the workspace, as `kernels.workspace` counts it
     width: int
+    height: int = 1  # rows for each token
 
 
 class _SymbolicTensorLocation(NamedTuple):
@@ -60,14 +61,14 @@ class KernelCallRecorder:
         self.calls: list[KernelCall] = []
         self.callbacks: list[tuple[int, Map, _SymbolicTensorLocation]] = []  # each runs before the call with that index
         self.floats_per_row = 0
-        self._free: defaultdict[int, list[int]] = defaultdict(list)
+        self._free: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
         self.scratch = cache(partial(aligned_zeros, dtype=np.float32))  # layers share the floats of one size
 
-    def tensor(self, width: int) -> SymbolicTensor:
-        if not (free := self._free[width]):
+    def tensor(self, width: int, height: int = 1) -> SymbolicTensor:
+        if not (free := self._free[width, height]):
             free.append(self.floats_per_row)
-            self.floats_per_row += pitch(width)
-        x = SymbolicTensor(self, free.pop(), width)
+            self.floats_per_row += pitch(width) * height
+        x = SymbolicTensor(self, free.pop(), width, height)
         weakref.finalize(x, free.append, x.offset)
         return x
 
@@ -93,8 +94,7 @@ class TracedLayerStack:
         if len(self._workspace) < (size := (rows + _SPARE_ROWS) * trace.floats_per_row):
             self._workspace = aligned_zeros(size, np.float32)
         self._rows_of(self._input, rows)[:] = x
-        tables, slots = batch.chunk_ids * batch.block_tables.shape[1], batch.slots[batch.chunk_ids]
-        step = KernelStepArgs(rows, self._workspace, batch.positions, batch.cells, tables, batch.block_tables, slots)
+        step = _step_args(batch, rows, self._workspace)
         done = 0
         for stop, function, buffer in trace.callbacks:
             self._threads.run(self._table[done:stop], step, on_progress)
@@ -119,3 +119,10 @@ class TracedLayerStack:
 
     def _rows_of(self, x: SymbolicTensor | _SymbolicTensorLocation, rows: int) -> Floats:
         return self._workspace[x.offset * rows :][: rows * pitch(x.width)].reshape(rows, -1)[:, : x.width]
+
+
+def _step_args(batch: Batch, rows: int, workspace: Floats) -> KernelStepArgs:
+    kinds, chunks, pages = batch.block_tables.shape
+    tables = (np.arange(kinds)[:, None] * chunks + batch.chunk_ids) * pages
+    by_row = batch.positions, batch.rope_positions, batch.ends, batch.adapters, batch.cells
+    return KernelStepArgs(rows, 0, rows, workspace, *by_row, batch.block_tables, tables, batch.slots[batch.chunk_ids])

@@ -15,9 +15,18 @@ from baton_common.errors import first_line
 from model_engine.backends.batch import Batch
 from model_engine.backends.core_share import CoreShare
 from model_engine.backends.cuda import kernels
-from model_engine.backends.cuda.check import KernelSelfTest, sampler_passes
+from model_engine.backends.cuda.check import GroupedMatmulSelfTest, KernelSelfTest, sampler_passes
 from model_engine.backends.cuda.device_batch import DeviceBatch
-from model_engine.backends.interface import Layer, LayerStack, Map, RecurrentLayer
+from model_engine.backends.interface import (
+    AttentionOptions,
+    ExpertShard,
+    Layer,
+    LayerStack,
+    Map,
+    Mixture,
+    RecurrentLayer,
+    Routing,
+)
 from model_engine.backends.reference import ReferenceBackend
 from model_engine.cache.state import LayerCacheSpec
 from model_engine.sampling.sampler import SampleSpec
@@ -39,9 +48,9 @@ class CudaGraphs:
         """Records every graph on rows of padding, which leave the KV pool unchanged."""
         sizes = [size for size, below in zip(_SIZES, (0, *_SIZES), strict=False) if below < max_rows]
         self._input, self._output = (x.new_zeros((sizes[-1], x.shape[1])) for _ in range(2))
-        self._indices = x.new_zeros(_MAX_TABLE_ENTRIES + 8 * _SIZES[-1], dtype=torch.int64)
-        none = np.zeros(0, np.int64)
-        empty = replace(batch, positions=none, cells=none, chunk_ids=none, slots=none, row_bounds=np.zeros(1, np.int64))
+        self._indices = x.new_zeros(_MAX_TABLE_ENTRIES + 16 * _SIZES[-1], dtype=torch.int64)
+        none, no_tables = np.zeros(0, np.int64), batch.block_tables[:, :0]
+        empty = Batch.of_text(none, none, no_tables, 1, none, batch.stores)
         memory_pool = torch.cuda.graph_pool_handle() if x.is_cuda else None
         self._replays = {size: self._record(forward, empty, size, memory_pool) for size in reversed(sizes)}
 
@@ -76,7 +85,7 @@ class CudaBackend(ReferenceBackend):
     ) -> None:
         super().__init__(weights, page_size, cores, device)
         self._max_sequences = max_sequences
-        self._checks: set[KernelSelfTest] = set()
+        self._checks: set[KernelSelfTest | GroupedMatmulSelfTest] = set()
         self._conv_width = 0  # the width of the last convolution, whose output the delta rule reads
         self._use_graphs = True
         self._is_gpu = self._device.type == "cuda"
@@ -121,11 +130,19 @@ class CudaBackend(ReferenceBackend):
         self._use_graphs = False  # a CUDA graph would not replay the callback
         return function
 
-    def attention(self, state: LayerCacheSpec, heads: int, window: int | None = None) -> Layer:
+    def attention(self, state: LayerCacheSpec, heads: int, options: AttentionOptions) -> Layer:
         _, kv_heads, head_dim = state.shape
-        qkv_width = (heads + 2 * kv_heads) * head_dim
-        self._checks.add(KernelSelfTest("attend", (qkv_width,), state.shape, (), (heads, window and 48)))
-        return super().attention(state, heads, window)
+        qkv_width = (heads * (1 + options.latent) + 2 * kv_heads * options.stores_kv) * head_dim
+        arguments, sinks = (heads, state.window and 48, replace(options, sinks=None)), ((heads,),) * bool(options.sinks)
+        self._checks.add(KernelSelfTest("attend", (qkv_width,), state.shape, sinks, arguments))
+        return super().attention(state, heads, options)
+
+    def experts(self, shard: ExpertShard, routing: Routing) -> Mixture:
+        gate, up, down = shard.weights[0]
+        for weight, parts in ((gate, 2), (down, 1)):
+            dtype = self._dtype(self._weights.precision_of(*(gate, up) if parts == 2 else (down,)))
+            self._checks.add(GroupedMatmulSelfTest(parts * weight.shape[0], weight.shape[1], dtype, bool(weight.bias)))
+        return super().experts(shard, routing)
 
     def convolution(self, state: LayerCacheSpec, taps: WeightSpec) -> Layer:
         self._conv_width = state.shape[1]

@@ -40,7 +40,7 @@ class KernelSelfTest:
     def passes_step(self, chunks: list[tuple[int, int]], device: torch.device, page_size: int) -> bool:
         batch, random = _batch(chunks, page_size), _random(device)
         inputs = [random(len(batch.positions), width) for width in self.widths]
-        rest = [*(random(*shape) for shape in self.weights), *self.options]
+        rest = [*self.options, *(random(*shape) for shape in self.weights)]
         if self.name == "attend":
             expected_state = random(batch.block_tables.size, page_size, *self.state).half()
         else:
@@ -50,6 +50,22 @@ class KernelSelfTest:
         out = getattr(kernels, self.name)(*inputs, DeviceBatch.of(batch, device), state, *rest)
         pairs = (out, expected), (state, expected_state)
         return all(torch.allclose(ours, theirs, _TOLERANCE, _TOLERANCE) for ours, theirs in pairs)
+
+
+@dataclass(frozen=True)
+class GroupedMatmulSelfTest:
+    width: int
+    depth: int
+    dtype: torch.dtype
+    is_biased: bool
+    name: str = "multiply_grouped"
+
+    def passes(self, device: torch.device, page_size: int) -> bool:
+        random, bounds = _random(device), torch.tensor([2, 3, 3, 40], device=device)
+        matrices = (random(3, self.width, self.depth) / self.depth**0.5).to(self.dtype)
+        arguments = random(43, self.depth), bounds, matrices, random(3 * self.width) if self.is_biased else None
+        out, expected = kernels.multiply_grouped(*arguments), mixers.multiply_grouped(*arguments)
+        return torch.allclose(out, expected, _TOLERANCE, _TOLERANCE)
 
 
 def sampler_passes(device: torch.device, vocab_size: int) -> bool:
@@ -65,10 +81,9 @@ def _random(device: torch.device) -> Callable[..., Tensor]:
 
 
 def _batch(chunks: list[tuple[int, int]], page_size: int) -> Batch:
-    tables = np.random.default_rng(0).permutation(len(chunks) * -(-_CONTEXT // page_size)).reshape(len(chunks), -1)
-    counts = [count for _, count in chunks]
-    positions = np.concatenate([np.arange(start, start + count) for start, count in chunks])
-    chunk_ids = np.repeat(np.arange(len(chunks)), counts)
-    cells = tables[chunk_ids, positions // page_size] * page_size + positions % page_size
+    pages = np.random.default_rng(0).permutation(2 * len(chunks) * -(-_CONTEXT // page_size))
+    starts, counts = np.array(chunks).T
     slots = np.arange(len(chunks))[::-1].copy()
-    return Batch(positions * 0, positions, cells, chunk_ids, np.cumsum([0, *counts]), tables, slots, {})
+    batch = Batch.of_text(starts, counts, pages.reshape(2, len(chunks), -1), page_size, slots, {})
+    batch.ends[: counts[0] // 2] = counts[0] // 2  # an image
+    return batch

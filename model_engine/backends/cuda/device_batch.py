@@ -13,12 +13,17 @@ from model_engine.cache.state import Indices, LayerCacheSpec, LayerCacheStore
 
 @dataclass(frozen=True)
 class DeviceBatch:
+    """The fields of a `Batch`, with its block tables as `tables` and `pages`."""
+
     positions: Tensor
+    rope_positions: Tensor
+    ends: Tensor
+    adapters: Tensor
     cells: Tensor
-    chunk_ids: Tensor
     row_bounds: Tensor
+    chunk_ids: Tensor
     slots: Tensor
-    tables: Tensor  # for each chunk, where its block table begins in `pages`
+    tables: Tensor  # [kinds, chunks], where each block table begins in `pages`
     pages: Tensor
     max_query_len: int  # the rows of the longest chunk
     stores: Mapping[LayerCacheSpec, LayerCacheStore]
@@ -26,22 +31,24 @@ class DeviceBatch:
     @classmethod
     def of(cls, batch: Batch, device: torch.device, padding: int = 0, memory: Tensor | None = None) -> "DeviceBatch":
         """Each row of padding is a chunk. In `memory`, batches with equal row and chunk counts get equal addresses."""
-        chunks, zeros, counting = len(batch.slots), np.zeros(padding, np.int64), np.arange(padding)
-        fields: list[list[Indices]] = [
-            [batch.positions, zeros - 1],
-            [batch.cells, zeros],
-            [batch.chunk_ids, chunks + counting],
-            [batch.row_bounds, batch.row_bounds[-1] + 1 + counting],
-            [batch.slots, zeros],
-            [np.arange(chunks) * batch.block_tables.shape[1], zeros],
-            [batch.block_tables.ravel(), np.zeros(1, np.int64)],
-        ]
-        sizes = [sum(map(len, field)) for field in fields]
+        (kinds, chunks, pages), counting = batch.block_tables.shape, np.arange(padding)
+        zeros, zeros_by_kind = 0 * counting, np.zeros((kinds, padding), np.int64)
+        fields: dict[str, Indices] = {
+            "positions": np.append(batch.positions, zeros - 1),
+            "rope_positions": np.vstack([batch.rope_positions, np.zeros((padding, 3), np.int64)]),
+            "ends": np.append(batch.ends, zeros),
+            "adapters": np.append(batch.adapters, zeros),
+            "cells": np.hstack([batch.cells, zeros_by_kind]),
+            "row_bounds": np.append(batch.row_bounds, batch.row_bounds[-1] + 1 + counting),
+            "chunk_ids": np.append(batch.chunk_ids, chunks + counting),
+            "slots": np.append(batch.slots, zeros),
+            "tables": np.hstack([np.arange(kinds * chunks).reshape(kinds, chunks) * pages, zeros_by_kind]),
+            "pages": np.append(batch.block_tables, 0),
+        }
         # Each field is padded to 16 bytes, since Triton compiles a kernel again for each alignment of its pointers.
-        padded = [(*field, np.zeros(size % 2, np.int64)) for field, size in zip(fields, sizes, strict=True)]
-        packed = torch.from_numpy(np.concatenate([part for field in padded for part in field]))
+        padded = [np.append(field, np.zeros(field.size % 2, np.int64)) for field in fields.values()]
+        packed = torch.from_numpy(np.concatenate(padded))
         packed = packed.to(device) if memory is None else memory[: len(packed)].copy_(packed)
-        parts = torch.split(packed, [size + size % 2 for size in sizes])
-        positions, cells, chunk_ids, bounds, slots, tables, pages = (p[:n] for p, n in zip(parts, sizes, strict=True))
-        max_query_len = int(np.diff(batch.row_bounds).max(initial=1))
-        return cls(positions, cells, chunk_ids, bounds, slots, tables, pages, max_query_len, batch.stores)
+        parts = zip(fields.items(), torch.split(packed, list(map(len, padded))), strict=True)
+        tensors = {name: part[: field.size].view(field.shape) for (name, field), part in parts}
+        return cls(**tensors, max_query_len=int(np.diff(batch.row_bounds).max(initial=1)), stores=batch.stores)

@@ -5,9 +5,9 @@ torch picks its order of summation by shape, so results here depend on the batch
 
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import cached_property, partial
-from typing import Any, Self
+from contextlib import nullcontext, suppress
+from functools import cache, cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,9 +21,23 @@ from baton_common.system.host import free_memory_bytes
 from model_engine.backends import interface
 from model_engine.backends.batch import Batch
 from model_engine.backends.core_share import CoreShare
-from model_engine.backends.interface import Activation, ActivationKind, DeviceMemory, Layer, LayerStack, Linear, Map
+from model_engine.backends.interface import (
+    Activation,
+    ActivationKind,
+    AttentionOptions,
+    DeviceMemory,
+    ExpertShard,
+    Layer,
+    LayerStack,
+    Linear,
+    Map,
+    RotaryTable,
+    Routing,
+)
 from model_engine.backends.reference import mixers
-from model_engine.cache.state import Indices, LayerCacheSpec, PageCopier
+from model_engine.backends.reference.routing import route
+from model_engine.backends.reference.store import TorchLayerCacheStore
+from model_engine.cache.state import Indices, LayerCacheSpec
 from model_engine.sampling import sampler
 from model_engine.weights import WeightLoader, WeightPrecision, WeightSpec
 
@@ -32,50 +46,9 @@ _ACTIVATIONS: dict[ActivationKind, Map] = {
     ActivationKind.SILU: functional.silu,
     ActivationKind.GELU: functional.gelu,
     ActivationKind.GELU_TANH: partial(functional.gelu, approximate="tanh"),
+    ActivationKind.RELU: functional.relu,
+    ActivationKind.RELU_SQUARED: lambda x: functional.relu(x).square(),
 }
-
-
-class TorchLayerCacheStore:
-    """One state's memory on a torch device. Copies to and from CUDA go through pinned memory, which torch caches."""
-
-    def __init__(
-        self, spec: LayerCacheSpec, cells: int, device: torch.device, lock: AbstractContextManager[Any]
-    ) -> None:
-        self._device_lock = lock
-        self.tensor = torch.empty((cells, *spec.shape), dtype=getattr(torch, spec.dtype), device=device)
-
-    def read(self, cells: Indices) -> NDArray[Any]:
-        with self._device_lock:
-            return self._staging(len(cells)).copy_(self.tensor[cells]).numpy()
-
-    def write(self, cells: Indices, values: NDArray[Any]) -> None:
-        staging = self._staging(len(cells))
-        np.copyto(staging.numpy(), values)
-        with self._device_lock:
-            self.tensor[cells] = staging.to(self.tensor.device, non_blocking=self.tensor.is_cuda)
-
-    def copy(self, sources: Indices, targets: Indices) -> None:
-        with self._device_lock:
-            self.tensor[targets] = self.tensor[sources]
-
-    def read_tiles(self, cells: Indices, heads: slice, keys: NDArray[Any], values: NDArray[Any]) -> None:
-        with self._device_lock:
-            both = self.tensor[:, :, heads][torch.from_numpy(cells)]  # [tiles, positions, 2, heads, head_dim]
-            torch.from_numpy(keys).copy_(both[:, :, 0].permute(0, 2, 3, 1))
-            torch.from_numpy(values).copy_(both[:, :, 1].permute(0, 2, 1, 3))
-
-    def write_tiles(self, cells: Indices, heads: slice, keys: NDArray[Any], values: NDArray[Any]) -> None:
-        with self._device_lock:
-            for index, (tiles, order) in enumerate([(keys, (0, 3, 1, 2)), (values, (0, 2, 1, 3))]):
-                moved = torch.tensor(tiles, device=self.tensor.device)
-                self.tensor[:, index, heads][torch.from_numpy(cells)] = moved.permute(order)
-
-    @classmethod
-    def page_copier(cls, parts: Sequence[tuple[Self, slice]]) -> PageCopier | None:
-        return None
-
-    def _staging(self, cells: int) -> Tensor:
-        return torch.empty((cells, *self.tensor.shape[1:]), dtype=self.tensor.dtype, pin_memory=self.tensor.is_cuda)
 
 
 class ReferenceBackend:
@@ -96,12 +69,14 @@ class ReferenceBackend:
         self._vectors: set[WeightSpec] = set()
         self._tensors: dict[tuple[WeightSpec, ...] | WeightSpec, Tensor] = {}
         self._biases: dict[tuple[WeightSpec, ...], Tensor] = {}
+        self._adapter_bytes = 0
+        self._angles = cache(lambda table: self.from_numpy(table.angles))  # layers share a table
 
     @property
     def weight_bytes(self) -> int:
         stacks = self._stacks.items()
         matrices = sum(self._dtype(precision).itemsize * each.size for stack, precision in stacks for each in stack)
-        return matrices + 4 * sum(weight.size for weight in self._vectors)
+        return matrices + self._adapter_bytes + 4 * sum(weight.size for weight in self._vectors)
 
     def memory(self) -> DeviceMemory:
         if self._device.type == "cuda":
@@ -149,12 +124,80 @@ class ReferenceBackend:
 
         return multiply
 
+    def head_linear(self, heads: Sequence[WeightSpec]) -> Map:
+        self._stacks[stack := tuple(heads)] = self._weights.precision_of(*heads)
+
+        def multiply(x: Tensor) -> Tensor:
+            matrices = self._tensors[stack].view(len(stack), *stack[0].shape)
+            inputs = x.reshape(len(x), len(stack), -1).to(matrices.dtype)
+            return torch.einsum("rhd,hwd->rhw", inputs, matrices).flatten(1).float()
+
+        return multiply
+
     def swiglu(self, gate: WeightSpec, up: WeightSpec) -> Map:
         both, silu = self.linear(gate, up), self.activation(ActivationKind.SILU)
         return lambda x: silu(*both(x).chunk(2, dim=1))
 
-    def activation(self, kind: ActivationKind) -> Activation:
-        return lambda x, times=None: _ACTIVATIONS[kind](x) if times is None else _ACTIVATIONS[kind](x) * times
+    def experts(self, shard: ExpertShard, routing: Routing) -> interface.Mixture:
+        inputs = tuple(weight for expert in shard.weights for weight in (expert.gate, expert.up))
+        outputs = tuple(expert.down for expert in shard.weights)
+        self._stacks |= {stack: self._weights.precision_of(*stack) for stack in (inputs, outputs)}
+        self._declare(*filter(None, (routing.choice_biases, routing.expert_scales)))
+        activate, count = self.activation(shard.activation, shard.limit), len(outputs)
+
+        def multiply(stack: tuple[WeightSpec, ...], x: Tensor, bounds: Tensor) -> Tensor:
+            matrices, biases = self._tensors[stack].view(count, -1, x.shape[1]), self._biases.get(stack)
+            product: Tensor = self._mixers.multiply_grouped(x, bounds, matrices, biases)
+            return product
+
+        def mix(x: Tensor, logits: Tensor, residual: Tensor | None = None) -> Tensor:
+            vectors = (self._tensors[each] if each else None for each in (routing.choice_biases, routing.expert_scales))
+            chosen, weights = route(logits, routing, *vectors)  # [rows, top_k]
+            experts, order = chosen.flatten().sort(stable=True)
+            bounds = torch.searchsorted(experts, torch.arange(shard.first, shard.first + count + 1, device=x.device))
+            inner = activate(*multiply(inputs, x[order // routing.top_k], bounds).chunk(2, dim=1))
+            results = multiply(outputs, inner, bounds)[order.argsort()].view(*chosen.shape, -1)
+            total = (results * weights[..., None]).sum(dim=1)
+            return total if residual is None else residual + total
+
+        return mix
+
+    def low_rank(self, down: NDArray[np.float32], up: NDArray[np.float32], column: int) -> interface.LowRankUpdate:
+        downs, ups = (self.from_numpy(each).flatten(0, 1) for each in (down, up))
+        owners = torch.arange(1, len(down) + 1, device=self._device).repeat_interleave(down.shape[1])
+        self._adapter_bytes += down.nbytes + up.nbytes
+
+        def update(x: Tensor, out: Tensor, batch: Batch) -> Tensor:
+            is_own = torch.as_tensor(batch.adapters, device=x.device)[:, None] == owners
+            out[:, column : column + ups.shape[1]] += torch.where(is_own, x @ downs.T, 0) @ ups
+            return out
+
+        return update
+
+    def activation(self, kind: ActivationKind, limit: float = 0.0) -> Activation:
+        def activate(x: Tensor, times: Tensor | None = None) -> Tensor:
+            if kind is ActivationKind.CLAMPED_SWIGLU:
+                assert times is not None
+                x = x.clamp(max=limit)
+                return x * torch.sigmoid(1.702 * x) * (times.clamp(-limit, limit) + 1)
+            x = limit * torch.tanh(x / limit) if kind is ActivationKind.SOFT_CAP else _ACTIVATIONS[kind](x)
+            return x if times is None else x * times
+
+        return activate
+
+    def add(self, factor: float | WeightSpec = 1.0) -> Linear:
+        if isinstance(factor, WeightSpec):
+            self._declare(factor)
+
+        def add(x: Tensor, residual: Tensor | None = None) -> Tensor:
+            x = x * (self._tensors[factor] if isinstance(factor, WeightSpec) else factor)
+            return x if residual is None else residual + x
+
+        return add
+
+    def select(self, features: Sequence[int] | Indices) -> Callable[..., Tensor]:
+        indices = torch.as_tensor(np.asarray(features), device=self._device)
+        return lambda *inputs: torch.cat(inputs, dim=1).index_select(1, indices)
 
     def rms_norm(self, scale: WeightSpec, eps: float) -> Map:
         self._declare(scale)
@@ -175,21 +218,31 @@ class ReferenceBackend:
         self._declare(scale, bias)
         return lambda x: functional.layer_norm(x, scale.shape, self._tensors[scale], self._tensors[bias], eps)
 
-    def rope(self, table: NDArray[np.float32], heads: int, head_dim: int) -> Layer:
-        angles, half = self.from_numpy(table), table.shape[2]
+    def rope(self, table: RotaryTable, heads: int, head_dim: int) -> Layer:
+        angles, count = self._angles(table), table.angles.shape[2]
+        pairs = torch.arange(count, device=self._device)
+        axes = 0 * pairs if table.axes is None else torch.as_tensor(table.axes, device=self._device)
 
         def rotate(x: Tensor, batch: Batch) -> Tensor:
-            cos, sin = angles[batch.positions][:, None].unbind(2)  # [rows, 1, half]
-            rotated = x.view(len(x), -1, head_dim)[:, :heads, : 2 * half]
-            first, second = rotated.chunk(2, dim=2)
-            rotated[:] = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2)
+            positions = torch.as_tensor(batch.rope_positions, device=x.device)[:, None, axes]  # [rows, 1, pairs]
+            cos, sin = angles[positions, 0, pairs], angles[positions, 1, pairs]
+            rotated = x[:, : heads * head_dim].view(len(x), heads, head_dim)
+            first, second = rotated[..., :count], rotated[..., table.distance : table.distance + count]
+            first[:], second[:] = first * cos - second * sin, second * cos + first * sin
             return x
 
         return rotate
 
-    def attention(self, state: LayerCacheSpec, heads: int, window: int | None = None) -> Layer:
-        pages = -1, self.page_size, *state.shape
-        return lambda qkv, batch: self._mixers.attend(qkv, batch, _memory(batch, state).view(pages), heads, window)
+    def attention(self, state: LayerCacheSpec, heads: int, options: AttentionOptions) -> Layer:
+        self._declare(*filter(None, [options.sinks]))
+
+        def attend(qkv: Tensor, batch: Batch) -> Tensor:
+            pool = _memory(batch, state).view(-1, self.page_size, *state.shape)
+            sinks = [self._tensors[options.sinks]] if options.sinks else []
+            out: Tensor = self._mixers.attend(qkv, batch, pool, heads, state.window, options, *sinks)
+            return out
+
+        return attend
 
     def convolution(self, state: LayerCacheSpec, taps: WeightSpec) -> Layer:
         self._declare(taps)

@@ -1,4 +1,4 @@
-"""The token mixers, which read and write the KV pool, one chunk at a time. `backends.interface` defines them."""
+"""The operations that loop over a batch's chunks or experts. The cuda backend has a kernel for each."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -9,28 +9,57 @@ from torch import Tensor
 from torch.nn import functional
 
 from model_engine.backends.batch import Batch
+from model_engine.backends.interface import AttentionOptions
 
 _SCORES_AT_ONCE = 1 << 23  # a GPU has little room beside its pool
 
 
-def attend(qkv: Tensor, batch: Batch, pool: Tensor, heads: int, window: int | None) -> Tensor:
+def attend(
+    qkv: Tensor,
+    batch: Batch,
+    pool: Tensor,
+    heads: int,
+    window: int | None,
+    options: AttentionOptions,
+    sinks: Tensor | None = None,
+) -> Tensor:
     """The pool is `[pages, page_size, 2, kv_heads, head_dim]`."""
-    head_dim, largest = pool.shape[-1], torch.finfo(pool.dtype).max
-    queries = qkv[:, : heads * head_dim].reshape(len(qkv), pool.shape[3], -1, head_dim)
-    new = qkv[:, heads * head_dim :].reshape(-1, *pool.shape[2:])
-    pool.flatten(0, 1)[batch.cells] = new.clamp(-largest, largest).to(pool.dtype)
+    kind, stored = -1 if window else 0, pool.flatten(0, 1)
+    stored = stored.view(len(stored), 1, 1, -1) if options.latent else stored
+    kv_heads, head_dim = stored.shape[2:]
+    queries = qkv[:, : heads * head_dim].reshape(len(qkv), kv_heads, -1, head_dim)
+    if options.stores_kv:
+        new, largest = qkv[:, heads * head_dim :].reshape(-1, *stored.shape[1:]), torch.finfo(pool.dtype).max
+        stored[batch.cells[kind]] = new.clamp(-largest, largest).to(pool.dtype)
+    ends = batch.ends if options.bidirectional else batch.positions + 1
+    starts = np.maximum(0, batch.positions + 1 - window) if window else 0 * ends
     outputs = []
-    for (first, end), pages in zip(pairwise(batch.row_bounds), batch.block_tables, strict=True):
-        length = batch.positions[end - 1] + 1
-        keys, values = pool[pages].flatten(0, 1)[:length].float().permute(1, 2, 0, 3)  # [kv_heads, length, head_dim]
-        for start in range(first, end, count := max(1, _SCORES_AT_ONCE // (heads * length))):
+    for (first, end), pages in zip(pairwise(batch.row_bounds), batch.block_tables[kind], strict=True):
+        seen = np.arange(starts[first], ends[end - 1])
+        both = stored[pages[seen // pool.shape[1]] * pool.shape[1] + seen % pool.shape[1]].float()
+        keys, values = both[:, 0], both[:, -1]  # [seen, kv_heads, head_dim]
+        for start in range(first, end, count := max(1, _SCORES_AT_ONCE // (heads * len(seen)))):
             rows = slice(start, min(start + count, end))
-            distances = batch.positions[rows, None] - np.arange(length)
-            hidden = torch.from_numpy((distances < 0) | (distances >= (window or length))).to(qkv.device)
-            scores = torch.einsum("rhgd,hld->hgrl", queries[rows], keys) / head_dim**0.5
-            weights = scores.masked_fill(hidden, -torch.inf).softmax(dim=3)
-            outputs.append(torch.einsum("hgrl,hld->rhgd", weights, values).flatten(1))
+            hidden = torch.from_numpy((seen < starts[rows, None]) | (seen >= ends[rows, None])).to(qkv.device)
+            scores = torch.einsum("rhgd,lhd->hgrl", queries[rows], keys) * (options.scale or head_dim**-0.5)
+            if options.soft_cap:
+                scores = options.soft_cap * torch.tanh(scores / options.soft_cap)
+            scores = scores.masked_fill(hidden, -torch.inf)
+            weights = scores.softmax(dim=3)
+            if sinks is not None:
+                weights = weights * torch.sigmoid(scores.logsumexp(3, keepdim=True) - sinks.view(kv_heads, -1, 1, 1))
+            outputs.append(torch.einsum("hgrl,lhd->rhgd", weights, values).flatten(1))
     return torch.cat(outputs)
+
+
+def multiply_grouped(x: Tensor, bounds: Tensor, matrices: Tensor, biases: Tensor | None) -> Tensor:
+    """Multiplies the rows from `bounds[i]` up to `bounds[i + 1]` by matrix `i`. Rows outside all bounds give zeros."""
+    out = x.new_zeros(len(x), matrices.shape[1])
+    for number, (first, end) in enumerate(pairwise(bounds.tolist())):
+        if first < end:
+            product = functional.linear(x[first:end].to(matrices.dtype), matrices[number])
+            out[first:end] = product if biases is None else product + biases.view(len(matrices), -1)[number]
+    return out
 
 
 def convolve(x: Tensor, batch: Batch, slots: Tensor, taps: Tensor) -> Tensor:

@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from model_engine.backends.batch import Batch
-from model_engine.backends.interface import Backend, Layer, Map
+from model_engine.backends.interface import AttentionOptions, Backend, Layer, Map
 from model_engine.cache.state import LayerCacheSpec
-from model_engine.models.layers import ACTIVATIONS, Attention, Mlp, plain_mlp
+from model_engine.models.layers import ACTIVATIONS, Mlp, plain_mlp
+from model_engine.models.layers.attention import Attention
 from model_engine.models.scope import WeightScope
 
 Rows: TypeAlias = NDArray[np.float32]
@@ -64,7 +65,7 @@ def attention(config: Any, scope: WeightScope, *, key_bias: bool) -> Attention:
     return Attention(
         [],
         backend.linear(*(scope.weight(module, hidden, hidden, biases=count) for module, count in biases.items())),
-        backend.attention(scratch_for(config), config.num_attention_heads),
+        backend.attention(scratch_for(config), config.num_attention_heads, AttentionOptions(bidirectional=True)),
         scope.linear(hidden, out_proj=hidden, biased=True),
     )
 

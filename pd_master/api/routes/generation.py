@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import replace
 from itertools import chain
 from time import monotonic
 from typing import Any
@@ -86,11 +87,11 @@ class GenerationHandler(Response):
 
     async def _respond(self, data: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         body = await in_thread(len(data), self._parse, data)
-        self._processor.require_model(body.model)
+        adapter = self._processor.require_model(body.model)
         async with self._processor.load_media(body.attachments()):
             reply = self._dialect(body, self._processor, self._trace)
             request = await in_thread(len(data), body.to_request, self._processor)
-            async with self._service.generate(request, self._trace) as batches:
+            async with self._service.generate(replace(request, adapter=adapter), self._trace) as batches:
                 if isinstance(reply, StreamFormatter) and reply.body.stream:
                     await self._stream(reply, batches, send)
                 else:
@@ -160,11 +161,13 @@ def generation_routes(
 
     def describe_model(name: str) -> Json:
         model = {"id": name, "object": "model", "created": created, "owned_by": "baton"}
-        return {**model, "max_model_len": processor.context_tokens}
+        parent = {"parent": processor.model_names[0]} if name in processor.adapter_names else {}
+        return {**model, **parent, "max_model_len": processor.context_tokens}
 
     @routes.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": list(map(describe_model, processor.model_names))})
+        names = processor.model_names + processor.adapter_names
+        return json_response({"object": "list", "data": list(map(describe_model, names))})
 
     @routes.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:

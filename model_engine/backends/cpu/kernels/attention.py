@@ -12,6 +12,7 @@ import math
 from model_engine.backends.cpu.kernels.blocked_attention import (
     BLOCK,
     QueryStack,
+    cap_scores,
     make_attend,
     padded_depth,
     raise_peak,
@@ -121,6 +122,7 @@ def _attend_block(op: AttentionArgs, step: KernelStepArgs, stack: QueryStack, se
         for query in range(tile[0], tile[1]):
             first, last = visible_to(op, step, stack.first + query)
             scores = advance(stack.scratch, (query - tile[0]) * _PITCH)
+            cap_scores(op, scores, covered)
             state, visible = advance(stack.states, query * state_size(op.head_dim)), (max(first, low), min(last, high))
             _softmax(scores, state, padded_depth(op.head_dim), (visible[0] - start, visible[1] - start), covered)
         _scale(stack.scratch, scaled_rows, value_scales, covered)

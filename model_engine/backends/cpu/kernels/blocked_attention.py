@@ -17,15 +17,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from model_engine.backends.cpu.kernels.activations import soft_cap
 from model_engine.backends.cpu.kernels.jit import KernelStepArgs, Pointer, jitable, kernel, routine
-from model_engine.backends.cpu.kernels.paged_kv import AttentionArgs, Range, copy_head
+from model_engine.backends.cpu.kernels.paged_kv import AttentionArgs, Range, copy_head, unpack_latents, value_bytes
 from model_engine.backends.cpu.kernels.vectors import (
     LANES,
+    address,
     advance,
     aligned,
     copy_scaled,
+    exp,
     exp2,
     fma,
+    lane_max,
     lane_sum,
     load,
     splat,
@@ -42,6 +46,7 @@ _QUERIES = 384  # the most that share a pass over the blocks
 _KEPT_TOGETHER = 32  # queries of a chunk that threads do not divide, since each would pass over the blocks
 _SPARE_QUERIES = 31  # AMX reads and writes whole tiles
 _NO_PEAK = -3e38
+_LOG2_E = math.log2(math.e)
 
 
 class QueryStack(NamedTuple):
@@ -74,7 +79,14 @@ def partials_size(heads: int, head_dim: int) -> int:
 @routine
 def visible_to(op: AttentionArgs, step: KernelStepArgs, query: int) -> Range:
     end = step.positions[query // op.group] + 1
-    return max(0, end - op.window), end
+    return max(0, end - op.window), step.ends[query // op.group] if op.bidirectional else end
+
+
+@routine
+def cap_scores(op: AttentionArgs, scores: Pointer, covered: Range) -> None:
+    for at in range(covered[0], covered[1] if op.soft_cap else 0, LANES):
+        capped = soft_cap(load(advance(scores, at), covered[1] - at, 0), op.soft_cap * _LOG2_E)
+        store(advance(scores, at), covered[1] - at, capped)
 
 
 @routine
@@ -105,6 +117,9 @@ def _head_of(op: AttentionArgs, row: Pointer, head: int, query: int) -> Pointer:
 def _write_out(op: AttentionArgs, step: KernelStepArgs, head: int, query: int, state: Pointer) -> None:
     out = row_of(step, op.out, op.kv_heads * op.group * op.head_dim, query // op.group)
     total = lane_sum(load(advance(state, padded_depth(op.head_dim)), LANES, 0))
+    if op.has_sinks:
+        peak = state[padded_depth(op.head_dim) + LANES] / _LOG2_E
+        total += lane_max(exp(splat(op.sinks[head * op.group + query % op.group] - peak)))
     copy_scaled(state, 1 / total, _head_of(op, out, head, query), op.head_dim)
 
 
@@ -141,12 +156,11 @@ def _stack(op: AttentionArgs, step: KernelStepArgs, head: int, queries: Range, m
     (first, end), depth = queries, padded_depth(op.head_dim)
     for query in range(first, end):
         source = _head_of(op, row_of(step, op.qkv, op.width, query // op.group), head, query)
-        copy_head(op, source, math.log2(math.e) / math.sqrt(op.head_dim), advance(memory, (query - first) * depth))
+        copy_head(op, source, _LOG2_E * op.scale, advance(memory, (query - first) * depth))
     states = advance(memory, (end - first + _SPARE_QUERIES) * depth)
     scratch = advance(states, 2 * (end - first + _SPARE_QUERIES) * state_size(op.head_dim))
-    return QueryStack(
-        head, first, end - first, advance(step.pages, step.tables[first // op.group]), memory, states, scratch
-    )
+    pages = advance(step.pages, step.tables[op.kind * step.rows + first // op.group])
+    return QueryStack(head, first, end - first, pages, memory, states, scratch)
 
 
 @routine
@@ -190,10 +204,23 @@ def make_attend(begin: Callable[..., None], attend_block: Callable[..., None]) -
         for span in range(split * _SPAN, high, SPLITS * _SPAN):
             next_span = span + SPLITS * _SPAN if span + SPLITS * _SPAN < high else (split + 1) * _SPAN
             for start in range(span, span + _SPAN, BLOCK):
-                end = min(high, start + BLOCK)
-                if max(low, start) < end:
-                    attend_block(op, step, stack, (max(low, start), end), end if end % _SPAN else next_span)
+                seen = max(low, start), min(high, start + BLOCK)
+                if seen[0] < seen[1] and op.latent:
+                    compiled_latents(op, step, stack, seen)
+                elif seen[0] < seen[1]:
+                    attend_block(op, step, stack, seen, seen[1] if seen[1] % _SPAN else next_span)
         _keep_split(op, step, stack, split, split == _used_splits(high) - 1)
+
+    def attend_latents(op: AttentionArgs, step: KernelStepArgs, stack: QueryStack, seen: Range) -> None:
+        """Unpacks the block into a pool of its own, which all the heads then read."""
+        first_page, pages = seen[0] // op.page_size, -(-BLOCK // op.page_size) + 1
+        size = pages * op.page_size * value_bytes(op)
+        memory, table = np.empty(2 * size + 4 * PANEL, np.uint8), np.arange(pages)
+        unpacked = AttentionArgs(address(memory, 0), address(memory, size), *op[2:])
+        unpack_latents(op, stack.pages, seen, unpacked)
+        moved = QueryStack(*stack[:3], address(table, -first_page), *stack[4:])
+        attend_block(unpacked, step, moved, seen, seen[0] // BLOCK * BLOCK)
+        memory[0] = table[0]  # keeps the arrays alive up to here, which pointers into them do not
 
     def attend_units(op: AttentionArgs, step: KernelStepArgs, first: int, end: int, scratch_size: int) -> None:
         # A row of a head is one task, or one for each split. As one task, only every `SPLITS`th unit has work.
@@ -217,8 +244,8 @@ def make_attend(begin: Callable[..., None], attend_block: Callable[..., None]) -
         memory[0] = 0  # keeps the array alive up to here, which a pointer into it does not
 
     # Compiled code is linked by name, so each caller's needs names of its own.
-    attend_split.__module__ = attend_units.__module__ = attend_block.__module__
-    compiled_split = routine(attend_split)
+    attend_split.__module__ = attend_latents.__module__ = attend_units.__module__ = attend_block.__module__
+    compiled_split, compiled_latents = routine(attend_split), routine(attend_latents)
     return routine(attend_units)
 
 
@@ -230,6 +257,6 @@ def merge_splits(operands: Pointer, steps: Pointer, first: int, end: int) -> Non
         for unit in range(first, end):
             head, query = unit // op.group, row * op.group + unit % op.group
             state = _partial(op, head, query, 0)
-            for split in range(1, _used_splits(step.positions[row] + 1)):
+            for split in range(1, _used_splits(visible_to(op, step, query)[1])):
                 _merge(state, _partial(op, head, query, split), padded_depth(op.head_dim))
             _write_out(op, step, head, query, state)

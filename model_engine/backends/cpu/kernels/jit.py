@@ -28,11 +28,18 @@ class KernelStepArgs(NamedTuple):
     """The arguments that change from one step to the next. Every kernel gets them beside its own."""
 
     rows: int
+    # A kernel's rows may be only some of a tensor's: those of one expert. See `workspace.row_of`.
+    first_row: int = 0
+    tokens: int = 0
     workspace: FloatsAt = 0
+    # These are as in `Batch`.
     positions: IndicesAt = 0
+    rope_positions: IndicesAt = 0
+    ends: IndicesAt = 0
+    adapters: IndicesAt = 0
     cells: IndicesAt = 0
-    tables: IndicesAt = 0  # for each row, where its block table begins in `pages`
-    pages: IndicesAt = 0
+    pages: IndicesAt = 0  # the block tables
+    tables: IndicesAt = 0  # for each kind of layer and each row, where its block table begins in `pages`
     slots: IndicesAt = 0  # for each row, its sequence's state slot
 
 

@@ -131,7 +131,7 @@ def multiply(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
     for block in range(blocks):
         first_row = step.rows * block // blocks
         rows = step.rows * (block + 1) // blocks - first_row
-        x = row_of(step, op.x, op.x_width, first_row), pitch(op.x_width)
+        x = advance(row_of(step, op.x, op.x_width, first_row), op.skipped), pitch(op.x_width)
         for panel in range(first, end):
             for part in range(op.parts):
                 weights = advance(op.panels, (panel * op.parts + part) * op.panel_bytes)

@@ -34,16 +34,24 @@ Range: TypeAlias = tuple[int, int]  # the first, and one past the last
 
 
 class AttentionArgs(NamedTuple):
-    qkv: int
-    width: int
     keys: BytesAt
     values: BytesAt
+    qkv: int
+    width: int
     is_int8: int
     kv_heads: int
     head_dim: int
     page_size: int
     group: int  # query heads for each KV head
     window: int
+    kind: int  # which of the step's block tables is this layer's
+    # These are as in `AttentionOptions`.
+    scale: float
+    soft_cap: float
+    sinks: FloatsAt
+    has_sinks: int
+    bidirectional: int
+    latent: int
     out: int
     partials: FloatsAt  # see `blocked_attention`
     amx: int  # only `x86.attention` reads this
@@ -120,9 +128,27 @@ def _round_head(op: AttentionArgs, source: Pointer, target: Pointer) -> None:
 
 
 @routine
+def unpack_latents(op: AttentionArgs, pages: Pointer, seen: Range, unpacked: AttentionArgs) -> None:
+    """Lays those positions' latents out as keys and as values, in pages of `unpacked` that are numbered from 0.
+
+    The pool has the first half of each latent as a key, and the second as a value.
+    """
+    half, size = op.head_dim // 2, op.page_size
+    for index in range(seen[0] // size, -(-seen[1] // size)):
+        firsts = advance(pointer_to(op.keys, np.uint16), pages[index] * size * half)
+        seconds = advance(pointer_to(op.values, np.uint16), pages[index] * size * half)
+        keys = pointer_to(keys_at(unpacked, index - seen[0] // size, 0, 0), np.uint16)
+        values = pointer_to(values_at(unpacked, index - seen[0] // size, 0, 0), np.uint16)
+        for at in range(max(0, seen[0] - index * size), min(size, seen[1] - index * size)):
+            for item in range(half):
+                keys[item * size + at] = values[2 * half * at + item] = firsts[item * size + at]
+                keys[(half + item) * size + at] = values[2 * half * at + half + item] = seconds[at * half + item]
+
+
+@routine
 def _store_head(op: AttentionArgs, step: KernelStepArgs, head: int, row: int, floats: Pointer, stored: Pointer) -> None:
     key = advance(row_of(step, op.qkv, op.width, row), (op.kv_heads * op.group + head) * op.head_dim)
-    page, offset = divmod(step.cells[row], op.page_size)
+    page, offset = divmod(step.cells[op.kind * step.rows + row], op.page_size)
     keys, values = keys_at(op, page, head, offset), values_at(op, page, head, offset)
     copy_head(op, key, 1, floats)
     _round_head(op, floats, stored)

@@ -1,11 +1,22 @@
-"""RMS norm, layer norm and RoPE. A unit of work is a row."""
+"""The operations that treat each row by itself: norms, RoPE, sums, copies and LoRA. A unit of work is a row."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from model_engine.backends.cpu.kernels.jit import FloatsAt, Pointer, kernel, routine
-from model_engine.backends.cpu.kernels.vectors import LANES, advance, fma, lane_sum, load, splat, store, sum_of_squares
+from model_engine.backends.cpu.kernels.jit import FloatsAt, IndicesAt, Pointer, kernel, routine
+from model_engine.backends.cpu.kernels.vectors import (
+    LANES,
+    address,
+    advance,
+    copy_scaled,
+    fma,
+    lane_sum,
+    load,
+    splat,
+    store,
+    sum_of_squares,
+)
 from model_engine.backends.cpu.kernels.workspace import row_of
 
 
@@ -66,24 +77,100 @@ class RopeArgs(NamedTuple):
     width: int
     heads: int
     head_dim: int
-    half: int
+    pairs: int
+    distance: int
     angles: FloatsAt
+    axes: IndicesAt
+    has_axes: int
 
 
 @routine
-def _rotate_head(head: Pointer, angles: Pointer, half: int) -> None:
-    for at in range(0, half, LANES):
-        left = half - at
-        cos, sin = load(advance(angles, at), left, 0), load(advance(angles, half + at), left, 0)
-        first, second = load(advance(head, at), left, 0), load(advance(head, half + at), left, 0)
+def _rotate_head(op: RopeArgs, head: Pointer, angles: Pointer) -> None:
+    for at in range(0, op.pairs, LANES):
+        left = op.pairs - at
+        cos, sin = load(advance(angles, at), left, 0), load(advance(angles, op.pairs + at), left, 0)
+        first, second = load(advance(head, at), left, 0), load(advance(head, op.distance + at), left, 0)
         store(advance(head, at), left, first * cos - second * sin)
-        store(advance(head, half + at), left, second * cos + first * sin)
+        store(advance(head, op.distance + at), left, second * cos + first * sin)
 
 
 @kernel(RopeArgs)
 def rope(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
     op, step = operands[0], steps[0]
+    gathered = np.empty(2 * op.pairs, np.float32)
     for row in range(first, end):
-        x, angles = row_of(step, op.x, op.width, row), advance(op.angles, step.positions[row] * 2 * op.half)
+        positions = advance(step.rope_positions, 3 * row)
+        for index in range(len(gathered) * op.has_axes):
+            gathered[index] = op.angles[positions[op.axes[index % op.pairs]] * len(gathered) + index]
+        angles = address(gathered, 0) if op.has_axes else advance(op.angles, positions[0] * len(gathered))
         for head in range(op.heads):
-            _rotate_head(advance(x, head * op.head_dim), angles, op.half)
+            _rotate_head(op, advance(row_of(step, op.x, op.width, row), head * op.head_dim), angles)
+    gathered[0] = 0  # keeps the array alive up to here, which a pointer into it does not
+
+
+@routine
+def add_scaled(source: Pointer, factor: float, target: Pointer, count: int) -> None:
+    for at in range(0, count, LANES):
+        total = fma(load(advance(source, at), count - at, 0), splat(factor), load(advance(target, at), count - at, 0))
+        store(advance(target, at), count - at, total)
+
+
+class AddArgs(NamedTuple):
+    x: int
+    width: int
+    factor: FloatsAt
+    out: int
+    adds_to_out: int
+
+
+@kernel(AddArgs)
+def add(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
+    op, step = operands[0], steps[0]
+    for row in range(first, end):
+        x, out = row_of(step, op.x, op.width, row), row_of(step, op.out, op.width, row)
+        if op.adds_to_out:
+            add_scaled(x, op.factor[0], out, op.width)
+        else:
+            copy_scaled(x, op.factor[0], out, op.width)
+
+
+class SelectArgs(NamedTuple):
+    x: int
+    width: int
+    moves: IndicesAt  # pairs of a feature of `x` and its place in `out`
+    move_count: int
+    out: int
+    out_width: int
+
+
+@kernel(SelectArgs)
+def select(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
+    op, step = operands[0], steps[0]
+    for row in range(first, end):
+        x, out = row_of(step, op.x, op.width, row), row_of(step, op.out, op.out_width, row)
+        for move in range(op.move_count):
+            out[op.moves[2 * move + 1]] = x[op.moves[2 * move]]
+
+
+class LowRankArgs(NamedTuple):
+    x: int
+    depth: int
+    down: FloatsAt  # [adapters, rank, depth]
+    up: FloatsAt  # [adapters, rank, width]
+    rank: int
+    width: int
+    out: int
+    out_width: int
+    column: int
+
+
+@kernel(LowRankArgs)
+def add_low_rank(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
+    op, step = operands[0], steps[0]
+    for row in range(first, end):
+        x, out = row_of(step, op.x, op.depth, row), advance(row_of(step, op.out, op.out_width, row), op.column)
+        for index in range(max(0, step.adapters[row] - 1) * op.rank, step.adapters[row] * op.rank):
+            down, total = advance(op.down, index * op.depth), splat(0)
+            for at in range(0, op.depth, LANES):
+                total = fma(load(advance(x, at), op.depth - at, 0), load(advance(down, at), op.depth - at, 0), total)
+            add_scaled(advance(op.up, index * op.width), lane_sum(total), out, op.width)

@@ -1,7 +1,7 @@
 """The layout of activations in the workspace, the one buffer that all of a program's tensors share.
 
-A tensor's `offset` counts the floats per row of all the tensors before it. So one trace serves any number of rows, and
-a small batch stays close together in memory.
+A tensor's `offset` counts the floats per token of all the tensors before it. So one trace serves any number of tokens,
+and a small batch stays close together in memory. A tensor has a row for each token, or for each of a token's experts.
 """
 
 from model_engine.backends.cpu.kernels.jit import KernelStepArgs, Pointer, jitable, routine
@@ -25,4 +25,4 @@ def scale_index(depth: int, group: int, offsets: int) -> int:
 
 @routine
 def row_of(step: KernelStepArgs, offset: int, width: int, row: int) -> Pointer:
-    return advance(step.workspace, offset * step.rows + row * pitch(width))
+    return advance(step.workspace, offset * step.tokens + (step.first_row + row) * pitch(width))

@@ -4,7 +4,8 @@ No mask is made by comparing a scalar, which Triton's interpreter broadcasts wro
 """
 
 from model_engine.backends.cuda.kernels.attention import attend
+from model_engine.backends.cuda.kernels.experts import multiply_grouped
 from model_engine.backends.cuda.kernels.recurrence import convolve, delta_rule
 from model_engine.backends.cuda.kernels.sampling import sample
 
-__all__ = ["attend", "convolve", "delta_rule", "sample"]
+__all__ = ["attend", "convolve", "delta_rule", "multiply_grouped", "sample"]

@@ -12,6 +12,7 @@ import numpy as np
 from model_engine.backends.cpu.kernels.blocked_attention import (
     BLOCK,
     QueryStack,
+    cap_scores,
     make_attend,
     padded_depth,
     raise_peak,
@@ -176,6 +177,7 @@ def _softmax_tile(
         low, high = visible_to(op, step, stack.first + query)
         scores = advance(buf.scores, query % _TILE * _SCORES_PITCH)
         state = advance(stack.states, query * state_size(op.head_dim))
+        cap_scores(op, scores, covered)
         _softmax(scores, state, buf.depth, (low - start, min(high, positions[1]) - start), covered)
 
 
