@@ -128,7 +128,11 @@ class LogSettings:
 class ModelSettings:
     """Settings of every process that reads the model's files."""
 
-    model: str = setting(DEFAULT_MODEL, "A Hugging Face model name, a folder or a GGUF file.", positional=True)
+    model: str = setting(
+        DEFAULT_MODEL,
+        "A Hugging Face model name, a folder, a GGUF file, or OWNER/REPOSITORY:Q4_K_M for one on the hub.",
+        positional=True,
+    )
     revision: str | None = setting(None, "Branch, tag or commit of the model.")
     tokenizer: str | None = setting(None, "Name or folder of the tokenizer, if it is not the model's.")
     trust_remote_code: bool = setting(False, "Let the model's own Python code define its config and tokenizer.")

@@ -14,8 +14,10 @@ from baton_common.errors import SetupError
 from baton_common.settings import Dtype, Quantization
 from baton_common.system.disk_cache import file_digest
 from model_engine.weights.quantization import BLOCK, GROUP, KQuantBlocks, QuantizedGroups, quantize
+from model_engine.weights.quantized_source import QuantizedSource
 from model_engine.weights.safetensors_source import SafetensorsSource
 from model_engine.weights.source import WeightPrecision, WeightSource
+from model_engine.weights.torch_source import TorchSource
 from model_engine.weights.weight import ShardSlice, WeightSpec, WeightTransform
 
 __all__ = ["WeightLoader", "WeightPrecision", "WeightSpec"]
@@ -36,14 +38,17 @@ class WeightLoader:
         self.precision: str = self._requested or self._stored_precision()
         digests = [file_digest(file, checkpoint.settings.cache_folder) for file in checkpoint.weight_files]
         shards = [f"{name} {file.name}" for name, file in sorted(checkpoint.weight_map.items())]
-        self.digest = xxhash.xxh3_128_hexdigest("".join(digests + shards).encode())
+        reading = [repr(checkpoint.quantization)] if checkpoint.quantization else []  # it changes what the bytes mean
+        self.digest = xxhash.xxh3_128_hexdigest("".join(digests + shards + reading).encode())
         copy = self._copy_of_embedding() if getattr(checkpoint.config, "tie_word_embeddings", False) else None
-        self.names: Collection[str] = [name for name in self._source.tensors if name != copy]
+        self.names: Collection[str] = dict.fromkeys(name for name in self._source.tensors if name != copy).keys()
 
     @property
     def unused(self) -> list[str]:
         """The tensors that nothing has asked for, apart from constants that checkpoints often carry."""
-        return [name for name in self.names if name not in self._used and not name.endswith(_OFTEN_REDUNDANT)]
+        names = [name for name in self.names if name not in self._used and not name.endswith(_OFTEN_REDUNDANT)]
+        # AutoGPTQ saves a bias of zeros for each layer that has none.
+        return [name for name in names if not self._is_zero_bias(name)]
 
     @property
     def main_precision(self) -> WeightPrecision:
@@ -115,6 +120,10 @@ class WeightLoader:
         is_whole = not stored.group or all(_in_groups(view, stored.group) for view in weight.views)
         return stored if is_whole else WeightPrecision.FLOAT16
 
+    def _is_zero_bias(self, name: str) -> bool:
+        is_bias = name.endswith(".bias") and self._source.tensors[name].precision is not None
+        return is_bias and not self._source.read(name).any()
+
     def _copy_of_embedding(self) -> str | None:
         """The LM head's name, if it only repeats the embedding, as in many tied checkpoints. One copy is enough."""
         tensors = self._source.tensors
@@ -135,7 +144,7 @@ class WeightLoader:
         """The checkpoint's precision. A mixture is "mostly-X", since asking for X itself would round the rest."""
         sizes = Counter[WeightPrecision | None]()
         for name, stored in self._source.tensors.items():
-            if not name.endswith("inv_freq"):
+            if not name.endswith(_OFTEN_REDUNDANT):
                 sizes[stored.precision] += math.prod(stored.shape)
         if not (precision := max(sizes, key=sizes.__getitem__, default=None)):
             raise SetupError("The checkpoint's weights are not in BF16, F16 or F32, the precisions that Baton reads.")
@@ -143,11 +152,13 @@ class WeightLoader:
 
 
 def _open(checkpoint: Checkpoint) -> WeightSource:
-    if checkpoint.gguf_file is None:
-        return SafetensorsSource(checkpoint.weight_files, checkpoint.weight_map)
-    from model_engine.weights.gguf_source import GgufSource
+    files = checkpoint.weight_files
+    if checkpoint.gguf_file:
+        from model_engine.weights.gguf_source import GgufSource
 
-    return GgufSource(checkpoint.gguf_file, checkpoint.gguf_index)
+        return GgufSource(files, checkpoint.gguf_index)
+    source = (TorchSource if files[0].suffix == ".bin" else SafetensorsSource)(files, checkpoint.weight_map)
+    return QuantizedSource(source, checkpoint.quantization) if checkpoint.quantization else source
 
 
 def _in_groups(view: WeightTransform, size: int) -> ShardSlice | None:

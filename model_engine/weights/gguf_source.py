@@ -1,4 +1,4 @@
-"""Tensors from a GGUF file. The common quantized types keep their codes and scales, and others become float16."""
+"""Tensors from GGUF files. The common quantized types keep their codes and scales, and others become float16."""
 
 import math
 from pathlib import Path
@@ -18,9 +18,9 @@ _PRECISIONS |= {each.name: each for each in WeightPrecision if each.is_quantized
 
 
 class GgufSource:
-    def __init__(self, file: Path, index: dict[str, Any]) -> None:
+    def __init__(self, files: list[Path], index: dict[str, Any]) -> None:
         """`index` is what `baton_common.checkpoint.gguf_file` lists for each tensor."""
-        self._file = file
+        self._files = files
         self._index = index
         self.tensors = {
             name: StoredTensorInfo(
@@ -67,7 +67,7 @@ class GgufSource:
 
     def _rows(self, name: str) -> NDArray[np.uint8]:
         entry = self._index[name]
-        data = np.fromfile(self._file, np.uint8, entry["size_bytes"], offset=entry["offset"])
+        data = np.fromfile(self._files[entry["file_number"]], np.uint8, entry["size_bytes"], offset=entry["offset"])
         rows = data.reshape(math.prod(entry["shape"][:-1]), -1)
         if heads := entry["interleaved_heads"]:  # GGUF's RoPE pairs adjacent features, and ours a head's halves
             return rows.reshape(heads, -1, 2, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)

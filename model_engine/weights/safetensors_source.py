@@ -1,47 +1,45 @@
-"""Tensors from safetensors files."""
+"""Tensors from safetensors files.
 
+The library only checks a file. It would parse the header again at each opening, and has no FP8 for NumPy. Each tensor
+is mapped by itself, so that its pages leave the process once it has been read.
+"""
+
+import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NoReturn
 
+import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from baton_common.errors import SetupError, first_line
-from model_engine.weights.source import StoredTensorInfo, WeightPrecision
-from model_engine.weights.weight import ShardSlice
+from model_engine.weights.array_source import ArraySource
+from model_engine.weights.weight import Shape
 
-_PRECISIONS = {"BF16": WeightPrecision.BFLOAT16, "F16": WeightPrecision.FLOAT16, "F32": WeightPrecision.FLOAT32}
+_LENGTH_BYTES = 8  # a file starts with the length of its header
 
 
-class SafetensorsSource:
+class SafetensorsSource(ArraySource):
     def __init__(self, files: list[Path], weight_map: Mapping[str, Path]) -> None:
-        """A shard may still hold an old copy of a tensor that `weight_map` has in another."""
-        self.tensors: dict[str, StoredTensorInfo] = {}
-        self._files: dict[str, Path] = {}
-        for path in files:
-            tensors = {name: each for name, each in _list_tensors(path).items() if weight_map.get(name, path) == path}
-            self.tensors |= tensors
-            self._files |= dict.fromkeys(tensors, path)
+        self._extents: dict[tuple[Path, str], range] = {}
+        super().__init__(files, weight_map)
 
-    def read(self, name: str, cut: ShardSlice | None = None) -> NDArray[Any]:
-        with safe_open(self._files[name], "numpy") as file:
-            tensor: NDArray[Any] = cut(file.get_slice(name)) if cut else file.get_tensor(name)
-        return tensor
+    def _list(self, path: Path) -> dict[str, tuple[Shape, str]]:
+        try:
+            with safe_open(path, "numpy"), path.open("rb") as file:
+                header = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
+                start = file.tell()
+        except (SafetensorError, OSError) as error:
+            raise SetupError(
+                f"Cannot read {path} ({first_line(error)}); fetch it again, or run git lfs pull."
+            ) from error
+        header.pop("__metadata__", None)
+        for name, entry in header.items():
+            self._extents[path, name] = range(*(start + offset for offset in entry["data_offsets"]))
+        return {name: (tuple(header[name]["shape"]), header[name]["dtype"]) for name in sorted(header)}
 
-    def read_groups(self, name: str) -> NoReturn:
-        raise AssertionError(f"{name} is stored as floats")
-
-    read_blocks = read_groups
-
-
-def _list_tensors(path: Path) -> dict[str, StoredTensorInfo]:
-    try:
-        with safe_open(path, "numpy") as file:
-            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-            return {
-                name: StoredTensorInfo(tuple(part.get_shape()), part.get_dtype(), _PRECISIONS.get(part.get_dtype()))
-                for name, part in slices.items()
-            }
-    except (SafetensorError, OSError) as error:
-        raise SetupError(f"Cannot read {path} ({first_line(error)}); fetch it again, or run git lfs pull.") from error
+    def _bytes(self, path: Path, name: str) -> NDArray[np.uint8]:
+        if not (extent := self._extents[path, name]):
+            return np.empty(0, np.uint8)
+        with path.open("rb") as file:
+            return np.asarray(np.memmap(file, np.uint8, "r", extent.start, len(extent)))

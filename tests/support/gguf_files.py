@@ -26,9 +26,9 @@ def load_random_model(folder, **options):
     return AutoModelForCausalLM.from_pretrained(save_random_model(folder, **sizes | options), dtype=torch.float32)
 
 
-def save_gguf(model, file, type_of=lambda name: Type.F16, architecture="llama", amend=lambda writer: None):
-    """Rounds the model's own weights to those of the file."""
-    writer = gguf.GGUFWriter(file, architecture)
+def save_gguf(model, file, type_of=lambda name: Type.F16, architecture="llama", amend=lambda writer: None, **options):
+    """Rounds the model's own weights to those of the file. With `split_max_tensors`, its parts get numbered names."""
+    writer = gguf.GGUFWriter(file, architecture, **options)
     _add_sizes(writer, model.config)
     _add_vocabulary(writer)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
@@ -44,7 +44,7 @@ def save_gguf(model, file, type_of=lambda name: Type.F16, architecture="llama", 
     for write in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file):
         write()
     writer.close()
-    return file
+    return writer.format_shard_names(file)[0]
 
 
 def _random_blocks(matrix, kind):

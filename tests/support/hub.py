@@ -13,7 +13,7 @@ NAME, COMMIT = "test/tiny", "a" * 40
 class Hub(LoopbackServer):
     def __init__(self, model, home):
         super().__init__(_Handler)
-        self.files = {file.name: file.read_bytes() for file in model.iterdir()}
+        self.files = {str(file.relative_to(model)): file.read_bytes() for file in model.rglob("*") if file.is_file()}
         self.environment = {"HF_ENDPOINT": self.url, "HF_HOME": str(home)}
         self.stall_on = None  # a GET whose path holds this is never answered
         self.stalling = threading.Event()
@@ -35,7 +35,7 @@ class _Handler(BaseHTTPRequestHandler):
         elif path.startswith("/api/"):
             body = json.dumps({"id": NAME, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}).encode()
         else:
-            body = files.get(path.rpartition("/")[2], b"")
+            body = files.get(path.partition("/resolve/")[2].partition("/")[2], b"")
         found = NAME in path and body
         self.send_response(200 if found else 404)
         if not found:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,15 +11,16 @@ from typing import Any
 
 from baton_common.checkpoint import hub
 from baton_common.checkpoint.gguf_file import folder_for
+from baton_common.checkpoint.gguf_file.names import files_of
+from baton_common.checkpoint.quantization import METHOD_OF_FILE, CheckpointQuantization, describe_quantization
 from baton_common.errors import SetupError, first_line
 from baton_common.settings import ModelSettings
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
 _VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
 _CONTEXT_NAMES = "max_position_embeddings", "n_positions", "seq_length", "max_seq_len"
-_QUANTIZATION_KEYS = "quantization_config", "compression_config", "quantization"
-_QUANTIZATION_FILES = "hf_quant_config.json", "quantize_config.json", "quant_config.json"
 _HUB_FILE = re.compile(r"\w[\w.-]*/\w[\w.-]*/.+\.gguf")
+_HUB_TAG = re.compile(r"\w[\w.-]*/\w[\w.-]*:[\w.-]+")
 
 
 class Checkpoint:
@@ -34,6 +36,8 @@ class Checkpoint:
         path = Path(self.name).expanduser()
         if _HUB_FILE.fullmatch(self.name) and not Path(path.parts[0]).exists():
             return hub.fetch_gguf(self.name, self.settings.revision)
+        if _HUB_TAG.fullmatch(self.name) and not path.exists():
+            return hub.fetch_tagged_gguf(self.name, self.settings.revision)
         return path if path.is_file() or (path.suffix.lower() == ".gguf" and not path.is_dir()) else None
 
     @property
@@ -65,32 +69,25 @@ class Checkpoint:
             return self.folder
         return _find(self.settings.tokenizer, None, self._small_files)
 
-    @cached_property
+    @property
     def weight_files(self) -> list[Path]:
-        if self.gguf_file:
-            return [self.gguf_file]
-        files = sorted(set(self.weight_map.values())) or [self.folder / "model.safetensors"]
-        for file in files:
-            if not file.is_file() and self.commit:
-                hub.fetch_large_file(self.name, self.folder, file)
-            if not file.is_file():
-                raise SetupError(f"{self.name} has no {file.name}; Baton reads weights from safetensors files.")
-        return files
+        return self._weights[0]
+
+    @property
+    def weight_map(self) -> dict[str, Path]:
+        """The shard of each tensor, if the weights have an index."""
+        return self._weights[1]
 
     @cached_property
-    def weight_map(self) -> dict[str, Path]:
-        """The shard of each tensor. A model that was saved again in one file leaves its old index behind."""
-        if not self.commit and (self.folder / "model.safetensors").is_file():
-            return {}
-        index = self._optional_json(self.folder / "model.safetensors.index.json")
-        return {tensor: self.folder / shard for tensor, shard in index.get("weight_map", {}).items()}
+    def quantization(self) -> CheckpointQuantization | None:
+        """How another tool has quantized the weights, if one has. A GGUF file has a type for each tensor instead."""
+        files = {name: self._read_json(self.folder / name) for name in METHOD_OF_FILE if (self.folder / name).is_file()}
+        return describe_quantization(self.raw_config, files)
 
     @property
     def quantization_marks(self) -> list[str]:
-        """The config keys and files which show that another tool has quantized the weights."""
-        configs = self.raw_config, self.raw_config.get("text_config") or {}
-        files = [name for name in _QUANTIZATION_FILES if (self.folder / name).is_file()]
-        return [key for key in _QUANTIZATION_KEYS if any(config.get(key) for config in configs)] + files
+        """What Baton cannot read of that quantization, as `key=value`."""
+        return list(self.quantization.unreadable) if self.quantization else []
 
     @cached_property
     def raw_config(self) -> dict[str, Any]:
@@ -175,6 +172,36 @@ class Checkpoint:
     @property
     def tokenizer_digest(self) -> str:
         return _digest(self._vocabulary_file.read_bytes())
+
+    @cached_property
+    def _weights(self) -> tuple[list[Path], dict[str, Path]]:
+        """The first layout whose first file is there. A download may hold the index of a format that it left out."""
+        if self.gguf_file:
+            return files_of(self.gguf_file), {}
+        missing = []
+        for files, shards in self._weight_layouts():
+            if (absent := next((file for file in files if not self._obtain(file)), None)) is None:
+                return files, shards
+            if absent != files[0]:
+                raise SetupError(f"{self.name} has no {absent.name}, which its index names.")
+            missing.append(absent.name)
+        raise SetupError(f"{self.name} has no {' or '.join(missing)}.")
+
+    def _weight_layouts(self) -> Iterator[tuple[list[Path], dict[str, Path]]]:
+        """The files that may hold the weights, the preferred first, each with its index."""
+        stem = self.quantization and self.quantization.file_stem
+        for name in "model.safetensors", *([f"{stem}.safetensors"] if stem else []), "pytorch_model.bin":
+            whole = self.folder / name
+            if self.commit or not whole.is_file():  # a model that was saved again in one file leaves its index behind
+                index = self._optional_json(self.folder / f"{name}.index.json").get("weight_map", {})
+                if paths := {shard: self.folder / shard for shard in set(index.values())}:
+                    yield sorted(paths.values()), {tensor: paths[shard] for tensor, shard in index.items()}
+            yield [whole], {}
+
+    def _obtain(self, file: Path) -> bool:
+        if not file.is_file() and self.commit:
+            hub.fetch_large_file(self.name, self.folder, file)
+        return file.is_file()
 
     @property
     def _vocabulary_file(self) -> Path:

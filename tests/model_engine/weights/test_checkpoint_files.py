@@ -77,11 +77,7 @@ def test_one_file_counts_before_an_index_that_was_left_behind(family, tmp_path, 
 
 @pytest.mark.parametrize(
     ("file", "complaint"),
-    [
-        ("hf_quant_config.json", "uses hf_quant_config.json"),
-        ("quantize_config.json", "uses quantize_config.json"),
-        ("adapter_config.json", "has an adapter"),
-    ],
+    [("hf_quant_config.json", "uses quant_method=modelopt"), ("adapter_config.json", "has an adapter")],
 )
 def test_a_file_that_changes_the_weights_is_refused_before_they_are_read(file, complaint, tiny_model, tmp_path):
     folder = without_weights(tiny_model, tmp_path / "model")

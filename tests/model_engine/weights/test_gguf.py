@@ -8,6 +8,7 @@ from tests.support.deployment import Deployment
 from tests.support.engines import INT8_TOLERANCE, Probe, assert_follows
 from tests.support.gguf_files import GROUPS_OF_32, K_QUANTS, Type, load_random_model, save_gguf
 from tests.support.models import BOS, EOS
+from tests.support.quantized_files import weights_of
 
 
 @pytest.fixture
@@ -94,6 +95,21 @@ def test_the_rope_scaling_of_llama_3_is_a_tensor_of_divisors(model, tmp_path, fi
     assert_follows(scaled, Probe(file, cache_dir))
 
 
+def test_a_model_in_several_parts_is_read_from_all(model, file, cache_dir):
+    first = save_gguf(model, file, lambda name: Type.Q8_0, split_max_tensors=12)
+    assert_follows(model, Probe(first, cache_dir, kernels=KernelBackendName.REFERENCE))
+
+    last = first.with_name("my model-00003-of-00003.gguf")
+    with pytest.raises(SetupError, match="name the first"):
+        Probe(last, cache_dir)
+    digest = weights_of(first, cache_dir).digest
+    last.write_bytes(last.read_bytes()[:-64] + bytes(64))
+    assert weights_of(first, cache_dir).digest != digest
+    last.unlink()
+    with pytest.raises(SetupError, match=f"its part {last.name} is missing"):
+        Probe(first, cache_dir)
+
+
 def test_a_file_of_floats_can_be_quantized(model, file, tmp_path, cache_dir):
     save_gguf(model, file, lambda name: Type.F32)
     (_, logits), (_, expected) = (
@@ -134,7 +150,7 @@ def test_a_changed_file_and_a_damaged_cache_are_read_anew(model, file, tmp_path)
         ({"architecture": "mamba"}, "its architecture is mamba"),
         ({"amend": lambda writer: writer.add_expert_count(8)}, "does not implement expert_count=8"),
         ({"amend": lambda writer: writer.add_rope_scaling_factor(4)}, "rope.scaling.factor=4"),
-        ({"amend": lambda writer: writer.add_uint16("split.count", 2)}, "one part of several"),
+        ({"amend": lambda writer: writer.add_uint16("split.count", 2)}, "must end in -00001-of-00002.gguf"),
         ({"amend": lambda writer: writer.add_tensor("blk.0.attn_q.bias", np.ones(96))}, "blk.0.attn_q.bias"),
         ({"amend": lambda writer: writer.kv_data[0].pop("llama.block_count")}, "it has no llama.block_count"),
     ],

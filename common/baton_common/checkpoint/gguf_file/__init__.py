@@ -4,13 +4,13 @@ Reading the file's metadata takes seconds, so the folder is kept in the cache.
 """
 
 import json
-import re
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
+from baton_common.checkpoint.gguf_file.names import files_of, parts_of
 from baton_common.errors import SetupError, first_line
 from baton_common.system import disk_cache
 
@@ -25,20 +25,15 @@ def folder_for(file: Path, cache_folder: Path) -> Path:
     except OSError as error:
         raise SetupError(f"Cannot read {file}: {error.strerror}.") from error
     code = disk_cache.checksum(Path(__file__).parent.glob("*.py"), version("tokenizers"))
-    name = xxhash.xxh3_128_hexdigest(f"{disk_cache.file_digest(file, cache_folder)} {code}".encode())
+    # A master would take minutes to hash the other parts, and needs only their headers.
+    others = [(part.name, part.stat().st_size, part.stat().st_mtime_ns) for part in files_of(file)[1:]]
+    name = xxhash.xxh3_128_hexdigest(f"{disk_cache.file_digest(file, cache_folder)} {others} {code}".encode())
     folder = cache_folder / "gguf" / name
     with disk_cache.verified_folder(folder) as intact:
         if not intact:
             for part, content in _describe(file).items():
                 (folder / f"{part}.json").write_text(json.dumps(content))
     return folder
-
-
-def parts_of(name: str) -> list[str]:
-    """The names of all the files of a model that is split, from that of its first."""
-    if not (found := re.fullmatch(r"(.*)-00001-of-(\d{5})\.gguf", name)):
-        return [name]
-    return [f"{found[1]}-{number:05}-of-{found[2]}.gguf" for number in range(1, int(found[2]) + 1)]
 
 
 def _describe(file: Path) -> dict[str, Any]:
@@ -55,11 +50,23 @@ def _describe(file: Path) -> dict[str, Any]:
         metadata = {key: field.contents() for key, field in reader.fields.items()}
         if metadata.get("split.no"):
             raise SetupError("it is a later part of several; name the first")
-        footprint = describe_footprint(file, metadata, reader.tensors)
-        return describe_model(metadata, reader.tensors) | describe_vocabulary(metadata) | {"footprint": footprint}
+        parts = [reader.tensors, *(gguf.GGUFReader(part).tensors for part in _other_parts(file, metadata))]
+        footprint = describe_footprint(metadata, [tensor for part in parts for tensor in part])
+        return describe_model(metadata, parts) | describe_vocabulary(metadata) | {"footprint": footprint}
     except SetupError as error:
         raise SetupError(f"Cannot use {file}: {error}.") from error
     except KeyError as error:
         raise SetupError(f"Cannot use {file}: it has no {error.args[0]}.") from error
     except Exception as error:  # `gguf` and `tokenizers` raise many unrelated types
         raise SetupError(f"Cannot read {file} ({first_line(error)}); is it whole?") from error
+
+
+def _other_parts(file: Path, metadata: dict[str, Any]) -> list[Path]:
+    if (count := metadata.get("split.count", 1)) <= 1:
+        return []
+    parts = [file.with_name(name) for name in parts_of(file.name)]
+    if len(parts) != count:
+        raise SetupError(f"it is one part of several, so its name must end in -00001-of-{count:05}.gguf")
+    if missing := next((part for part in parts if not part.is_file()), None):
+        raise SetupError(f"its part {missing.name} is missing")
+    return parts[1:]

@@ -2,20 +2,15 @@
 
 import re
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
-from gguf import GGUFReader, ReaderTensor
-
-from baton_common.checkpoint.gguf_file import parts_of
-from baton_common.errors import SetupError
+from gguf import ReaderTensor
 
 _KV_BYTES, _STATE_BYTES = 2, 4  # of one number
 
 
-def describe_footprint(file: Path, metadata: dict[str, Any], tensors: list[ReaderTensor]) -> dict[str, Any]:
+def describe_footprint(metadata: dict[str, Any], tensors: list[ReaderTensor]) -> dict[str, Any]:
     """A layer with a sliding window is counted in full."""
-    tensors = [*tensors, *(tensor for part in _other_parts(file, metadata) for tensor in GGUFReader(part).tensors)]
     sizes = {tensor.name: int(tensor.n_bytes) for tensor in tensors}
     blocks, recurrent, attending = Counter[int](), set[int](), set[int]()
     for name, size in sizes.items():
@@ -47,10 +42,3 @@ def describe_footprint(file: Path, metadata: dict[str, Any], tensors: list[Reade
         "output_bytes": sizes.get("output.weight") or sizes.get("token_embd.weight", 0),  # tied weights are copied
         "vocab_size": len(metadata["tokenizer.ggml.tokens"]),
     }
-
-
-def _other_parts(file: Path, metadata: dict[str, Any]) -> list[Path]:
-    parts = [file.with_name(name) for name in parts_of(file.name)[1:]] if metadata.get("split.count", 1) > 1 else []
-    if missing := next((part for part in parts if not part.is_file()), None):
-        raise SetupError(f"its part {missing.name} is missing")
-    return parts

@@ -30,10 +30,10 @@ _ROPE_DIVISORS = "rope_freqs.weight"  # of Llama 3.1 and later
 _ROTATED_HEADS = {"attn_q": "num_attention_heads", "attn_k": "num_key_value_heads"}
 
 
-def describe_model(metadata: dict[str, Any], tensors: list[ReaderTensor]) -> dict[str, Any]:
+def describe_model(metadata: dict[str, Any], parts: list[list[ReaderTensor]]) -> dict[str, Any]:
     """For a model that Baton's engine does not run, the config holds only the reason and what a master must know."""
     try:
-        return _llama(metadata, tensors)
+        return _llama(metadata, parts)
     except UnsupportedModel as obstacle:
         architecture = metadata["general.architecture"]
         vocab_size, context = len(metadata["tokenizer.ggml.tokens"]), metadata[f"{architecture}.context_length"]
@@ -41,15 +41,14 @@ def describe_model(metadata: dict[str, Any], tensors: list[ReaderTensor]) -> dic
         return {"config": {"architecture": architecture, "obstacle": str(obstacle), **sizes}}
 
 
-def _llama(metadata: dict[str, Any], tensors: list[ReaderTensor]) -> dict[str, Any]:
+def _llama(metadata: dict[str, Any], parts: list[list[ReaderTensor]]) -> dict[str, Any]:
     if (architecture := metadata["general.architecture"]) != "llama":
         raise UnsupportedModel(f"its architecture is {architecture}, and Baton reads GGUF files of llama")
-    if metadata.get("split.count", 1) > 1:
-        raise UnsupportedModel("it is one part of several; join them with llama-gguf-split --merge")
     config = _config(metadata)
-    if divisors := next((tensor for tensor in tensors if tensor.name == _ROPE_DIVISORS), None):
+    tensors = [(tensor, number) for number, part in enumerate(parts) for tensor in part]
+    if divisors := next((tensor for tensor, _ in tensors if tensor.name == _ROPE_DIVISORS), None):
         config["rope_divisors"] = divisors.data.tolist()
-    index = dict(_entry(tensor, config) for tensor in tensors if tensor.name != _ROPE_DIVISORS)
+    index = dict(_entry(tensor, number, config) for tensor, number in tensors if tensor.name != _ROPE_DIVISORS)
     config["vocab_size"] = index["model.embed_tokens.weight"]["shape"][0]
     config["tie_word_embeddings"] = "lm_head.weight" not in index
     return {"config": config, "tensors": index}
@@ -80,7 +79,7 @@ def _config(metadata: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _entry(tensor: ReaderTensor, config: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+def _entry(tensor: ReaderTensor, file_number: int, config: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """A tensor that the model would not use, such as a bias, would change its answers, so it is refused."""
     match tensor.name.split("."):
         case [part, "weight"] if part in _OUTER_TENSORS:
@@ -92,6 +91,7 @@ def _entry(tensor: ReaderTensor, config: dict[str, Any]) -> tuple[str, dict[str,
     return f"{name}.weight", {
         "shape": tensor.shape[::-1].tolist(),
         "type": tensor.tensor_type.name,
+        "file_number": file_number,
         "offset": tensor.data_offset,
         "size_bytes": tensor.n_bytes,
         "interleaved_heads": config[_ROTATED_HEADS[part]] if part in _ROTATED_HEADS else 0,
