@@ -5,6 +5,7 @@ is mapped by itself, so that its pages leave the process once it has been read.
 """
 
 import json
+import mmap
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -41,5 +42,7 @@ class SafetensorsSource(ArraySource):
     def _bytes(self, path: Path, name: str) -> NDArray[np.uint8]:
         if not (extent := self._extents[path, name]):
             return np.empty(0, np.uint8)
-        with path.open("rb") as file:
-            return np.asarray(np.memmap(file, np.uint8, "r", extent.start, len(extent)))
+        start = extent.start - extent.start % mmap.ALLOCATIONGRANULARITY
+        with path.open("rb", buffering=0) as file:
+            mapping = mmap.mmap(file.fileno(), extent.stop - start, access=mmap.ACCESS_READ, offset=start)
+        return np.frombuffer(mapping, np.uint8, offset=extent.start - start)

@@ -49,7 +49,7 @@ class ScaledTensor:
         largest = self._as_floats(np.abs(self.scales()).max(keepdims=True)).item()
         if _NO_SCALE < largest < lowest or largest > highest:
             return WeightPrecision.BFLOAT16
-        if len(self.shape) != 2 or self.shape[1] % GROUP or np.ptp(self._blocks(1).reshape(-1, GROUP), axis=1).any():
+        if len(self.shape) != 2 or self.shape[1] % GROUP or not self._has_whole_runs():
             return WeightPrecision.FLOAT16
         if self.code_range is None:
             return WeightPrecision.MXFP4
@@ -86,6 +86,10 @@ class ScaledTensor:
         if self.zeros:
             codes -= self.zeros()[rows, firsts, None].astype(np.int8)
         return QuantizedGroups(codes, self._as_floats(self.scales()[rows, firsts]).astype(np.float16, order="C"))
+
+    def _has_whole_runs(self) -> bool:
+        runs = self._blocks(1).reshape(-1, GROUP)
+        return bool((runs == runs[:, :1]).all())
 
     def _blocks(self, axis: int) -> Array:
         """The block of each index along that axis."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from baton_common.errors import SetupError
+from baton_common.errors import UnsupportedModel
 
 # Older tools describe their work in a file of their own, which then does not name the method.
 METHOD_OF_FILE = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
@@ -57,18 +57,21 @@ def describe_quantization(config: Options, files: Mapping[str, Options]) -> Chec
     if not described and not in_files:
         return None
     try:
-        return _describe({key: value for each in in_files[:1] + described[:1] for key, value in each.items()})
+        options = {key: value for each in in_files[:1] + described[:1] for key, value in each.items()}
+        return _describe(options, config.get("model_type"))
     except (AttributeError, TypeError, ValueError) as error:
-        raise SetupError(f"The checkpoint's quantization_config is malformed: {error}.") from error
+        raise UnsupportedModel(f"The checkpoint's quantization_config is malformed: {error}.") from error
 
 
-def _describe(options: Options) -> CheckpointQuantization:
+def _describe(options: Options, model_type: str | None) -> CheckpointQuantization:
     method = str(options.get("quant_method", "bitsandbytes" if "load_in_8bit" in options else "unknown")).lower()
     if method not in _READABLE:
         return CheckpointQuantization(method, (f"quant_method={method}",))
     unreadable, schemes = list(_unreadable(options, _READABLE[method])), [options]
     if method == "awq" and options.get("backend") == "llm-awq":
         unreadable.append("backend=llm-awq")
+    if method in ("awq", "gptq") and model_type == "gpt2":  # its matrices are transposed, but not once they are packed
+        unreadable.append("model_type=gpt2")
     if method == "compressed-tensors":
         groups = [group for group in (options.get("config_groups") or {}).values() if group.get("weights")]
         unreadable += _unreadable_compression(options, groups)

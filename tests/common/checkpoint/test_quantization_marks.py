@@ -62,6 +62,7 @@ def test_only_what_cannot_be_read_is_marked(description, marks, tmp_path):
         ({"config": {"compression_config": COMPRESSED}}, "compressed-tensors", True),
         ({"config": {"quantization": {"bits": 4}, "quantization_config": {"quant_method": "mxfp4"}}}, "mlx", False),
         ({"quantize_config": {"bits": 4}}, "gptq", True),
+        ({"config": {"model_type": "gpt2"}, "quantize_config": {"bits": 4}}, "gptq", False),
         ({"quant_config": {"w_bit": 4, "version": "GEMM"}}, "awq", True),
         ({"config": {"quantization_config": {"quant_method": "gptq"}}, "quantize_config": {"bits": 5}}, "gptq", False),
     ],
