@@ -96,7 +96,7 @@ def check_backend_flags(
     if own := _RESERVED_ARGUMENTS & {each.partition("=")[0].replace("_", "-") for each in backend.backend_args or ()}:
         raise SetupError(f"Baton sets the engine's {min(own)} itself; to set Baton's, put the flag before --.")
     if adapter.reads_gguf and checkpoint.gguf_file is None:
-        raise SetupError(f"{engine} needs a GGUF file, by its path or as OWNER/REPOSITORY/FILE.gguf on the hub.")
+        raise SetupError(f"{engine} needs a GGUF file, by its path, or on the hub as OWNER/REPOSITORY:TAG.")
     if checkpoint.gguf_file is not None and not adapter.reads_gguf:
         raise SetupError(f"{engine} needs a model's folder or hub name; a GGUF file is for --backend llama-cpp.")
     if is_here:

@@ -89,6 +89,8 @@ class RankRuntime:
             info, leases = self._info(role, engine, group), node.leases
             devices, blocks = ", ".join(shard.device for shard in engine.shards), engine.scheduler.blocks
             logger.info("%s is ready on %s, with KV for %s tokens", info.id, devices, f"{blocks.capacity_tokens:,}")
+            if info.implementation == "transformers":
+                logger.warning("%s runs the model's class in transformers, which is slower and not bit-exact", info.id)
             gc_tuning.freeze_after_startup()
 
             group.on_progress, group.on_drain_request = leases.record_progress, node.draining.set

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from baton.flags import flag_name
 from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError, UnsupportedModel
 from baton_common.settings import EngineKind, ExternalEngineSettings, NodeSettings
-from model_engine.models import model_family
+from model_engine.models import model_family, why_no_family
 
 logger = logging.getLogger(__name__)
 
@@ -51,9 +52,14 @@ def _auto_backend(checkpoint: Checkpoint, given: ExternalEngineSettings, tls_ca:
     if given.n_gpu_layers is not None:
         return EngineKind.LLAMA_CPP, "no other engine has --n-gpu-layers"
     try:
-        model_family(checkpoint)
+        family = model_family(checkpoint)
     except UnsupportedModel as error:
         from external_node.selection import installed_backend
 
         return installed_backend(checkpoint, given, str(error).rstrip("."))
+    if family is None and not checkpoint.settings.lora_modules:
+        from external_node.selection import installed_backend
+
+        with suppress(SetupError):  # an engine with its own code for the model is the faster
+            return installed_backend(checkpoint, given, f"{why_no_family(checkpoint)}; --backend baton runs it slowly")
     return EngineKind.BATON, "Baton's own engine runs this model"

@@ -10,6 +10,7 @@ from baton_common.checkpoint import Checkpoint
 from model_engine.backends.interface import Backend, ExpertShard, Routing
 from model_engine.cache.state import LayerCacheSpec
 from model_engine.models import model_family
+from model_engine.models.layers.attention import head_size
 from model_engine.models.scope import WeightScope
 from model_engine.parallel.communicator import Communicator
 from model_engine.parallel.shard_layout import ShardLayout
@@ -25,14 +26,26 @@ def gpu_footprint(
     checkpoint: Checkpoint, weights: WeightLoader, layout: ShardLayout, *, in_float32: bool
 ) -> GpuFootprint:
     """The reference kernels keep all matrices `in_float32`. The cuda kernels keep 16 bits, unless stored wider."""
+    if (family := model_family(checkpoint)) is None:
+        return _estimate(checkpoint)
     tally = _WeightRecorder()
-    scope = WeightScope(cast(Backend, tally), frozenset(weights.names), Communicator(layout))
-    model = model_family(checkpoint).build(checkpoint.config, scope, checkpoint.max_model_len)
+    scope = WeightScope(cast(Backend, tally), weights.names, Communicator(layout))
+    model = family.build(checkpoint.config, scope, checkpoint.max_model_len)
     size_bytes = 4 * sum(vector.size for vector in tally.vectors)
     for stack in tally.stacks:
         is_wide = in_float32 or weights.precision_of(*stack) is WeightPrecision.FLOAT32
         size_bytes += (4 if is_wide else 2) * sum(matrix.size for matrix in stack)
     return GpuFootprint(size_bytes, model.state)
+
+
+def _estimate(checkpoint: Checkpoint) -> GpuFootprint:
+    """For a model that runs through `transformers`, which no rank can divide and which keeps the stored precision."""
+    config = checkpoint.config.get_text_config()
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    state = [
+        LayerCacheSpec.attention(str(number), heads, head_size(config)) for number in range(config.num_hidden_layers)
+    ]
+    return GpuFootprint(sum(file.stat().st_size for file in checkpoint.weight_files), state)
 
 
 class _WeightRecorder:

@@ -1,24 +1,28 @@
 """One rank's part of a model, loaded on its device. A node of one rank has it all."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from baton_common.checkpoint import Checkpoint
+from baton_common.errors import SetupError
 from baton_common.protocol.messages import Implementation, ModelFingerprint
-from baton_common.settings import NodeSettings
-from model_engine.backends import create_backend
+from baton_common.settings import KernelBackendName, NodeSettings
+from model_engine.backends import create_backend, device_of
 from model_engine.cache.kv_pool import KvStorage
 from model_engine.cache.state import LayerCacheSpec
 from model_engine.execution.build_digest import build_digest
 from model_engine.execution.pipeline_stage import PipelineStage
 from model_engine.execution.pool_sizing import KvPoolSize, pool_size
 from model_engine.models import model_family
+from model_engine.models.interface import Model
 from model_engine.models.lora import LoraAdapters
 from model_engine.models.scope import WeightScope
 from model_engine.parallel.communicator import Communicator
 from model_engine.weights import WeightLoader
 
 logger = logging.getLogger(__name__)
+
+_NEED_A_FAMILY = "tp", "pp", "quantization", "kv_cache_dtype", "cpu_isa"
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,33 +44,43 @@ class ShardInfo:
 class ModelShard:
     def __init__(self, checkpoint: Checkpoint, settings: NodeSettings, comm: Communicator) -> None:
         family, layout, context = model_family(checkpoint), comm.layout, checkpoint.max_model_len
+        settings = settings if family else settings_for_transformers(checkpoint, settings)
         name = f"-tp{layout.tp}-pp{layout.pp}-rank{layout.rank}" if layout.ranks > 1 else ""
         weights = WeightLoader(checkpoint, settings.dtype, settings.quantization, name)
         self._checkpoint, self._comm = checkpoint, comm
         self._backend = backend = create_backend(settings, weights, checkpoint.settings.cache_folder, layout.rank)
-        kv_dtype = settings.kv_cache_dtype.value
-        adapters = LoraAdapters(checkpoint.settings, backend)
-        scope = WeightScope(adapters.backend, frozenset(weights.names), comm, kv_dtype)
-        self.model = model = adapters.applied(family.build(checkpoint.config, scope, context), checkpoint.config)
+        kv_dtype, memory, adapters = (
+            settings.kv_cache_dtype.value,
+            backend.memory(),
+            LoraAdapters(checkpoint.settings, backend),
+        )
+        if family:
+            scope = WeightScope(adapters.backend, weights.names, comm, kv_dtype)
+            self.model = model = adapters.applied(family.build(checkpoint.config, scope, context), checkpoint.config)
+            if layout.leads and layout.pp == 1:
+                _warn_of_unused(weights, model)
+        else:
+            from model_engine.models.transformers_decoder import TransformersDecoder
+
+            decoder = TransformersDecoder(checkpoint, backend, settings.dtype)
+            self.model = model = decoder.model
+        weight_bytes = backend.weight_bytes + model.own_bytes
         step_tokens = layout.pp * max(settings.chunk_tokens or backend.chunk_tokens, model.bidirectional_tokens)
-        room = pool_size(settings, model.state, context, backend.weight_bytes, backend.memory(), step_tokens)
-        unused = [name for name in weights.unused if not name.startswith(model.unused_prefixes)]
-        if unused and layout.leads and layout.pp == 1:
-            logger.warning(
-                "the config leaves %d tensors unused, such as %s; answers may be wrong", len(unused), unused[0]
-            )
+        room = pool_size(settings, model.state, context, weight_bytes, memory, step_tokens)
         backend.load_weights()
+        if not family:
+            decoder.check()
 
         digests = checkpoint.config_digest, checkpoint.tokenizer_digest, weights.digest + adapters.digest
         self.info = ShardInfo(
             ModelFingerprint(*digests, weights.precision, kv_dtype=kv_dtype, adapters=adapters.names),
-            f"{backend.numerics}/kv-{kv_dtype}/{build_digest()}",
+            f"{'' if family else 'transformers/'}{backend.numerics}/kv-{kv_dtype}/{build_digest()}",
             backend.device,
             backend.chunk_tokens,
             step_tokens,
-            "baton",
+            "baton" if family else "transformers",
             (model.numbers.start, model.numbers.stop),
-            backend.weight_bytes,
+            weight_bytes,
             tuple(model.state),
             room,
         )
@@ -79,3 +93,22 @@ class ModelShard:
         pool = KvStorage({spec: backend.store(spec, count_for(spec)) for spec in self.model.state}, backend.page_size)
         hidden = self._checkpoint.config.get_text_config().hidden_size + self.model.side_width
         return PipelineStage(self.model, backend, pool, self._comm, hidden, self._checkpoint.vocab_size)
+
+
+def settings_for_transformers(checkpoint: Checkpoint, settings: NodeSettings) -> NodeSettings:
+    """Refuses the flags that need a file of Baton's for the model, and picks kernels that work on torch's tensors."""
+    plain = NodeSettings()
+    changed = [name for name in _NEED_A_FAMILY if getattr(settings, name) != getattr(plain, name)]
+    changed += ["lora_modules"] * bool(checkpoint.settings.lora_modules)
+    if flags := [f"--{name.replace('_', '-')}" for name in changed] + ["--kernels cpu"] * (settings.kernels == "cpu"):
+        raise SetupError(f"{checkpoint.name} runs through its class in transformers, which does not take {flags[0]}.")
+    on_cpu = settings.kernels is KernelBackendName.AUTO and device_of(settings, 0) == "cpu"
+    return replace(settings, kernels=KernelBackendName.REFERENCE) if on_cpu else settings
+
+
+def _warn_of_unused(weights: WeightLoader, model: Model) -> None:
+    """Experts are left out, since other ranks may hold them."""
+    if unused := [
+        name for name in weights.unused if not name.startswith(model.unused_prefixes) and ".experts." not in name
+    ]:
+        logger.warning("the config leaves %d tensors unused, such as %s; answers may be wrong", len(unused), unused[0])

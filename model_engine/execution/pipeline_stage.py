@@ -57,6 +57,7 @@ class PipelineStage:
             x = self._own_inputs.popleft()
         else:
             x = self.backend.from_numpy(self.comm.receive((len(batch.positions), self._hidden), source))
+        self._model.listen(on_progress)
         self._batch, self._x = batch, self.body(x, batch, on_progress)
         if not layout.is_last:
             self.comm.send(self.backend.to_numpy(self._x), layout.rank + layout.tp)

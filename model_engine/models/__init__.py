@@ -1,7 +1,10 @@
 """Model families. Each file holds one family's mathematics, written against the backend interface."""
 
+from importlib.util import find_spec
+
 from baton_common.checkpoint import Checkpoint
 from baton_common.errors import UnsupportedModel
+from model_engine.backends.gpus import INSTALL_TORCH
 from model_engine.models import (
     deepseek_v3,
     gemma3,
@@ -49,19 +52,40 @@ _FAMILIES: dict[str, ModelFamily] = {
 }
 
 
-def model_family(checkpoint: Checkpoint) -> ModelFamily:
-    """The module that runs this checkpoint. Only the config is read, so a refusal costs no download."""
+def model_family(checkpoint: Checkpoint) -> ModelFamily | None:
+    """The module that runs this checkpoint, or None if its class in `transformers` must.
+
+    Only the config is read, so a refusal costs no download.
+    """
     if checkpoint.gguf_file and (problem := checkpoint.raw_config.get("obstacle")):
         raise UnsupportedModel(f"Cannot use {checkpoint.name}: {problem}.")
-    model_type = str(checkpoint.raw_config.get("model_type"))
-    if model_type not in _FAMILIES:
-        supported = ", ".join(_FAMILIES)
-        raise UnsupportedModel(
-            f"{checkpoint.name} has the unsupported architecture {model_type!r}; Baton runs {supported}."
-        )
-    family = _FAMILIES[model_type]
+    if unreadable := checkpoint.quantization_marks:
+        raise UnsupportedModel(f"{checkpoint.name} uses {' and '.join(unreadable)}, which Baton does not implement.")
+    if (gap := why_no_family(checkpoint)) is None:
+        return _FAMILIES[checkpoint.raw_config["model_type"]]
+    if problem := _why_not_transformers(checkpoint):
+        raise UnsupportedModel(f"{gap}, and it cannot run through transformers: {problem}.")
+    return None
+
+
+def why_no_family(checkpoint: Checkpoint) -> str | None:
+    if (family := _FAMILIES.get(model_type := str(checkpoint.raw_config.get("model_type")))) is None:
+        return f"{checkpoint.name} has the architecture {model_type!r}, which Baton has no file for"
     options = family.options(checkpoint.config).items()
-    refused = [f"{name}={value}" for name, (value, implemented) in options if value not in implemented]
-    if refused := refused + checkpoint.quantization_marks:
-        raise UnsupportedModel(f"{checkpoint.name} uses {' and '.join(refused)}, which Baton does not implement.")
-    return family
+    if refused := [f"{name}={value}" for name, (value, implemented) in options if value not in implemented]:
+        return f"{checkpoint.name} uses {' and '.join(refused)}, which Baton does not implement"
+    return None
+
+
+def _why_not_transformers(checkpoint: Checkpoint) -> str | None:
+    from transformers import CONFIG_MAPPING
+
+    if str(checkpoint.raw_config.get("model_type")) not in CONFIG_MAPPING:
+        return "this version of that library does not know it"
+    if checkpoint.gguf_file or checkpoint.quantization:
+        return "its weights are quantized, or in a GGUF file"
+    if find_spec("torch") is None:
+        return f"that needs torch; {INSTALL_TORCH}"
+    from model_engine.models.transformers_decoder import obstacle
+
+    return obstacle(checkpoint)

@@ -53,6 +53,9 @@ class Model:
     unused_prefixes: tuple[str, ...] = ()  # name prefixes of the checkpoint's tensors that it leaves unused on purpose
     side_width: int = 0  # features that follow the hidden ones from the embedding to the last stage; see `SideInputs`
     bidirectional_tokens: int = 0  # the most that an image has, if they attend to each other and so share a chunk
+    own_bytes: int = 0  # of the weights that it holds itself, and not through the backend
+    # Gives it each step's `on_progress`, which is otherwise called only between layers.
+    listen: Callable[[Callable[[], None]], None] = lambda on_progress: None
 
     @property
     def state(self) -> list[LayerCacheSpec]:

@@ -132,8 +132,6 @@ def _scaling(config: dict[str, Any]) -> tuple[float, dict[str, float], bool]:
 
 
 def _read(name: str, config: dict[str, Any], file: Path) -> dict[ModuleKey, LowRankPair]:
-    import ml_dtypes  # noqa: F401 (it adds bfloat16 to NumPy)
-
     source, pairs = SafetensorsSource([file], {}), {}
     default_alpha, alphas, is_rank_stabilized = _scaling(config)
     for tensor in source.tensors:

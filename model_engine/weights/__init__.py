@@ -22,7 +22,7 @@ from model_engine.weights.weight import ShardSlice, WeightSpec, WeightTransform
 
 __all__ = ["WeightLoader", "WeightPrecision", "WeightSpec"]
 
-_OFTEN_REDUNDANT = ("inv_freq", ".attn.bias", ".attn.masked_bias")
+_OFTEN_REDUNDANT = ("inv_freq", ".attn.bias", ".attention.bias", ".masked_bias")
 _COMPARED_ROWS = 4096
 
 

@@ -182,6 +182,8 @@ def save_family(name, folder):
             from_one = name.startswith(("gemma2", "gemma3")) or ("qwen3.5" in name and "linear_attn" not in key)
             is_scale = key.endswith(("weight", "scale", "scalar")) and not from_one
             tensor.data.uniform_(-0.5, 0.5).add_(is_scale)
+            if name.startswith("gemma4") and "q_norm" in key:
+                tensor.data /= 4  # its scores have no other scale
         else:
             is_table = any(word in key for word in ("embed_tokens", "embed_in", "position", "wte", "wpe"))
             inputs = tensor.shape[-1] if "experts" in key else tensor[0].numel()

@@ -125,7 +125,7 @@ def _room_problem(
 
 def _packed_bytes(checkpoint: Checkpoint, node: NodeSettings) -> float:
     """An estimate of the packed weights' size."""
-    if node.quantization is Quantization.NONE and node.dtype is Dtype.AUTO:
+    if node.quantization is Quantization.NONE and node.dtype is Dtype.AUTO and not checkpoint.quantization:
         return sum(file.stat().st_size for file in checkpoint.weight_files)
     weights = WeightLoader(checkpoint, node.dtype, node.quantization)
     count = gpu_footprint(checkpoint, weights, ShardLayout(), in_float32=True).weight_bytes / 4  # of weights

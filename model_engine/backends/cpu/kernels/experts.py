@@ -161,7 +161,8 @@ def dispatch(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
     for row in range(first, end):
         x, routes = row_of(step, op.by_token, op.width, row), row_of(step, op.routes, 3 * op.top_k, row)
         for choice in range(op.top_k):
-            if (place := int(routes[2 * op.top_k + choice])) >= 0:
+            place = int(routes[2 * op.top_k + choice])
+            if place >= 0:
                 target = row_of(step, op.by_expert, op.width, place)
                 for at in range(0, op.width, LANES):
                     store(advance(target, at), LANES, load(advance(x, at), LANES, 0))
@@ -176,7 +177,8 @@ def combine(operands: Pointer, steps: Pointer, first: int, end: int) -> None:
         for at in range(0, 0 if op.adds_to_out else op.width, LANES):
             store(advance(out, at), LANES, splat(0))
         for choice in range(op.top_k):
-            if (place := int(routes[2 * op.top_k + choice])) >= 0:
+            place = int(routes[2 * op.top_k + choice])
+            if place >= 0:
                 add_scaled(row_of(step, op.by_expert, op.width, place), routes[op.top_k + choice], out, op.width)
 
 
