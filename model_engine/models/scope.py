@@ -1,7 +1,7 @@
 """A prefix of a checkpoint's tensor names. It makes this rank's shard of the layers whose weights lie under it."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from model_engine.cache.state import Indices, LayerCacheSpec
 from model_engine.parallel.communicator import Communicator
 from model_engine.parallel.shard_layout import HeadRanges, ShardLayout
 from model_engine.weights import WeightSpec
-from model_engine.weights.weight import WeightTransform
+from model_engine.weights.weight import Shape, WeightTransform
 
 ENCODER_NAMES = re.compile("vision|visual|audio")  # an encoder's layers may be named like the decoder's
 
@@ -21,7 +21,7 @@ ENCODER_NAMES = re.compile("vision|visual|audio")  # an encoder's layers may be 
 @dataclass(frozen=True)
 class WeightScope:
     backend: Backend
-    names: Collection[str]  # of all the checkpoint's tensors
+    names: Mapping[str, Shape]  # of all the checkpoint's tensors, with their shapes
     comm: Communicator
     kv_dtype: str = "float16"
     prefix: str = ""

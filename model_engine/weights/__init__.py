@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -41,7 +40,7 @@ class WeightLoader:
         reading = [repr(checkpoint.quantization)] if checkpoint.quantization else []  # it changes what the bytes mean
         self.digest = xxhash.xxh3_128_hexdigest("".join(digests + shards + reading).encode())
         copy = self._copy_of_embedding() if getattr(checkpoint.config, "tie_word_embeddings", False) else None
-        self.names: Collection[str] = dict.fromkeys(name for name in self._source.tensors if name != copy).keys()
+        self.names = {name: stored.shape for name, stored in self._source.tensors.items() if name != copy}
 
     @property
     def unused(self) -> list[str]:

@@ -81,6 +81,17 @@ class TransposeTransform:
 
 
 @dataclass(frozen=True)
+class ReshapeTransform:
+    to: Shape
+
+    def shape(self, before: Shape) -> Shape:
+        return self.to
+
+    def __call__(self, values: NDArray[Any]) -> NDArray[Any]:
+        return values.reshape(self.to)
+
+
+@dataclass(frozen=True)
 class FlattenFiltersTransform:
     """A convolution's filters as the rows of a matrix."""
 
