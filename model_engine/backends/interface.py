@@ -166,6 +166,9 @@ class Backend(Protocol):
     def add(self, factor: float | WeightSpec = 1.0) -> Linear:
         """`residual + factor * x`, in the memory of the residual or else of `x`. A weight holds one number."""
 
+    def clamp(self, low: WeightSpec, high: WeightSpec) -> Map:
+        """Limits `x` in place. Each weight holds one number."""
+
     def select(self, features: Sequence[int] | Indices) -> Callable[..., Tensor]:
         """Copies those features of its inputs, which are numbered as if they lay side by side."""
 

@@ -165,6 +165,11 @@ class CpuBackend:
 
         return add
 
+    def clamp(self, low: WeightSpec, high: WeightSpec) -> Map:
+        """Only an encoder clamps, and its matmuls take far longer, so this needs no kernel."""
+        lowest, highest = self._vector(low), self._vector(high)
+        return self.host_callback(lambda x: np.clip(x, lowest.array[0], highest.array[0], out=x))
+
     def select(self, features: Sequence[int] | Indices) -> Callable[..., SymbolicTensor]:
         def copy(*inputs: SymbolicTensor) -> SymbolicTensor:
             out, sources = inputs[0].trace.tensor(len(features)), np.array(features, np.int64)

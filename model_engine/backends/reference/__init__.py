@@ -195,6 +195,10 @@ class ReferenceBackend:
 
         return add
 
+    def clamp(self, low: WeightSpec, high: WeightSpec) -> Map:
+        self._declare(low, high)
+        return lambda x: x.clamp_(self._tensors[low], self._tensors[high])
+
     def select(self, features: Sequence[int] | Indices) -> Callable[..., Tensor]:
         indices = torch.as_tensor(np.asarray(features), device=self._device)
         return lambda *inputs: torch.cat(inputs, dim=1).index_select(1, indices)
