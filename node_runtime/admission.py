@@ -30,8 +30,8 @@ def problem_with(request: GenerateCommand, engine: Engine) -> str | None:
     if needed > engine.max_tokens:
         return f"the request needs {needed} tokens and this node holds {engine.max_tokens}; raise its --kv-tokens"
     starts = [start for item in request.media_items for start in item.starts]
-    if starts and (not engine.encoder or starts != sorted(starts) or request.media_items[-1].end > len(request.prompt)):
-        return "the model takes no media, or the placeholders lie outside the prompt"
+    if starts and (starts != sorted(starts) or request.media_items[-1].end > len(request.prompt)):
+        return "the placeholders lie outside the prompt"
     if any(item.bidirectional and item.input_tokens > engine.bidirectional_tokens for item in request.media_items):
         return "an image has more tokens than the model computes at once"
     if request.adapter > engine.adapters:

@@ -83,6 +83,9 @@ class NodeStepLoop:
 
     def handle(self, command: messages.Command) -> None:
         match command:
+            case messages.GenerateCommand() if command.media_items and not self.engine.encoder:
+                reason = "the checkpoint has no usable weights for its media encoder, so this model takes only text"
+                self._fail(AttemptFailed(command.attempt, reason, cause="request"))
             case messages.GenerateCommand() if problem := problem_with(command, self.engine):
                 self._fail(AttemptFailed(command.attempt, problem))
             case messages.GenerateCommand():
