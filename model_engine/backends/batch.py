@@ -99,11 +99,15 @@ class Batch:
         )
 
     @classmethod
-    def for_encoder(cls, rows: int, page_size: int, stores: Mapping[LayerCacheSpec, LayerCacheStore]) -> "Batch":
-        """One chunk whose rows all see each other, in layers with bidirectional attention."""
+    def for_encoder(
+        cls, rows: int, page_size: int, stores: Mapping[LayerCacheSpec, LayerCacheStore], columns: int | None = None
+    ) -> "Batch":
+        """One chunk whose rows all see each other. With `columns` they are a grid of patches, for RoPE."""
         pages = np.arange(-(-rows // page_size))[None, None]
         batch = cls.of_text([0], [rows], pages, page_size, np.zeros(1, np.int64), stores)
         batch.ends[:] = rows
+        if columns:
+            batch.rope_positions[:] = _in_grid(batch.positions, columns)
         return batch
 
     def _apply(self, inputs: SequenceInputs, rows: slice) -> None:
@@ -111,15 +115,25 @@ class Batch:
         self.adapters[rows] = inputs.adapter
         rope_positions += inputs.rope_offset
         for item in inputs.media_items:
+            # A grid takes only as many of RoPE's positions as its longer side has tokens.
+            tokens, columns = item.input_tokens, item.columns
+            saved = tokens - max(columns, tokens // columns) if columns else 0
+            if item.end <= positions[0]:  # as in every decode step
+                rope_positions -= saved * len(item.starts)
+                continue
             for start in item.starts:
-                first, end = np.searchsorted(positions, [start, start + item.input_tokens])
+                first, end = np.searchsorted(positions, [start, start + tokens])
                 if item.bidirectional:
-                    ends[first:end] = start + item.input_tokens
-                if item.columns:  # the grid takes only as many positions as its longer side has tokens
+                    ends[first:end] = start + tokens
+                if columns:
                     index = positions[first:end] - start
-                    rope_positions[first:end] += np.stack([0 * index, *np.divmod(index, item.columns)], 1)
-                    rope_positions[first:end] -= index[:, None]
-                    rope_positions[end:] -= item.input_tokens - max(item.columns, item.input_tokens // item.columns)
+                    rope_positions[first:end] += _in_grid(index, columns) - index[:, None]
+                    rope_positions[end:] -= saved
+
+
+def _in_grid(index: Indices, columns: int) -> Indices:
+    """The time, row and column of those cells of a grid."""
+    return np.stack([0 * index, *np.divmod(index, columns)], axis=1)
 
 
 _PLAIN = SequenceInputs()

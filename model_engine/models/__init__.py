@@ -23,6 +23,7 @@ from model_engine.models import (
     qwen3,
     qwen3_5,
     qwen3_moe,
+    qwen3_vl,
     smollm3,
     smolvlm,
 )
@@ -32,7 +33,7 @@ from model_engine.models.interface import ModelFamily
 _FAMILIES: dict[str, ModelFamily] = {
     "deepseek_v3": deepseek_v3,
     **dict.fromkeys(["gemma2", "gemma3", "gemma3_text"], gemma3),
-    **dict.fromkeys(["gemma4", "gemma4_text"], gemma4),
+    **dict.fromkeys(["gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"], gemma4),
     "gpt2": gpt2,
     "gpt_neox": gpt_neox,
     "gpt_oss": gpt_oss,
@@ -47,6 +48,7 @@ _FAMILIES: dict[str, ModelFamily] = {
     "qwen3": qwen3,
     "qwen3_moe": qwen3_moe,
     **dict.fromkeys(["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"], qwen3_5),
+    **dict.fromkeys(["qwen3_vl", "qwen3_vl_moe"], qwen3_vl),
     "smollm3": smollm3,
     **dict.fromkeys(["idefics3", "smolvlm"], smolvlm),
 }

@@ -1,4 +1,4 @@
-"""The text model of Gemma 2 and 3: norms on both sides of each branch, and sliding layers with a RoPE of their own.
+"""Gemma 2 and 3: norms on both sides of each branch, and sliding layers with a RoPE of their own.
 
 Gemma 2 has one RoPE and no QK-norm, and caps its attention scores.
 """
@@ -14,6 +14,7 @@ from model_engine.backends.interface import (
     Map,
     Tensor,
 )
+from model_engine.models.gemma3_vision import Gemma3VisionEncoder
 from model_engine.models.interface import ConfigOptions, Model, layer_options
 from model_engine.models.layers import (
     ACTIVATIONS,
@@ -21,6 +22,7 @@ from model_engine.models.layers import (
     decoder,
     gated_mlp,
     text_config,
+    towers,
 )
 from model_engine.models.layers.attention import (
     biases_of,
@@ -35,6 +37,7 @@ from model_engine.weights.weight import (
 )
 
 _NORMS = "input_layernorm", "post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm"
+_TOWERS = "vision_tower.", "multi_modal_projector.", "model.vision_tower.", "model.multi_modal_projector."
 
 
 def options(config: Any) -> ConfigOptions:
@@ -81,15 +84,8 @@ def build(config: Any, root: WeightScope, max_positions: int) -> Model:
     model = decoder(
         text, root, layer, norm=norm, embedding_scale=text.hidden_size**0.5, after_head=logit_cap(text, root)
     )
-    return replace(
-        model,
-        unused_prefixes=(
-            "vision_tower.",
-            "multi_modal_projector.",
-            "model.vision_tower.",
-            "model.multi_modal_projector.",
-        ),
-    )
+    model = replace(model, unused_prefixes=_TOWERS, bidirectional_tokens=getattr(config, "mm_tokens_per_image", 0))
+    return towers.with_vision(model, config, root, Gemma3VisionEncoder)
 
 
 def logit_cap(config: Any, scope: WeightScope) -> Map:

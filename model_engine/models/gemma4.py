@@ -1,4 +1,4 @@
-"""The text model of Gemma 4: Gemma 3 with wider heads in its full layers, and three options.
+"""Gemma 4: Gemma 3 with wider heads in its full layers, and three options.
 
 The last layers may read the KV of earlier ones. Each layer may have a small embedding of its own. And a mixture of
 experts may run beside the MLP.
@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from baton_common.protocol.encoder_inputs import GEMMA4_MAX_TOKENS
 from model_engine.backends.batch import Batch
 from model_engine.backends.interface import (
     AttentionOptions,
@@ -20,6 +21,7 @@ from model_engine.backends.interface import (
 )
 from model_engine.cache.state import LayerCacheSpec
 from model_engine.models import gemma3
+from model_engine.models.gemma4_vision import Gemma4PatchEncoder, Gemma4VisionEncoder
 from model_engine.models.interface import ConfigOptions, Model, layer_options
 from model_engine.models.layers import (
     ACTIVATIONS,
@@ -30,6 +32,7 @@ from model_engine.models.layers import (
     decoder_scope,
     gated_mlp,
     text_config,
+    towers,
 )
 from model_engine.models.layers.attention import (
     Attention,
@@ -102,7 +105,15 @@ def build(config: Any, root: WeightScope, max_positions: int) -> Model:
     prefix = decoder_scope(text, root).prefix
     unused = [f"{prefix}layers.{number}.self_attn.{part}_" for number in range(first_reader, count) for part in "kv"]
     model = replace(model, unused_prefixes=(*unused, *_TOWERS))
+    if getattr(config, "vision_config", None) and text.use_bidirectional_attention:
+        model = replace(model, bidirectional_tokens=GEMMA4_MAX_TOKENS)
+    model = towers.with_vision(model, config, root, Gemma4PatchEncoder if _is_unified(text) else Gemma4VisionEncoder)
     return embeddings.around(model) if embeddings else model
+
+
+def _is_unified(config: Any) -> bool:
+    """Such a model has no vision tower, and a picture's tokens see each other in all of its layers."""
+    return "unified" in config.model_type
 
 
 def _norm(config: Any, scope: WeightScope, module: str) -> Map:
@@ -123,7 +134,7 @@ def _attention(
         qkv = [queries, keys, keys if config.attention_k_eq_v and not is_sliding else values]
         unscaled = norm("k_norm", range(heads.rotated, heads.rotated + len(heads.keys)), AffineTransform(0.0, 1.0))
         norms = [*head_norms(config, scope), unscaled]
-    options = AttentionOptions(scale=1.0, bidirectional=is_sliding)
+    options = AttentionOptions(scale=1.0, bidirectional=is_sliding or _is_unified(config))
     return self_attention(
         config,
         scope,

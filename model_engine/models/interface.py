@@ -27,10 +27,10 @@ class StatefulLayer(Protocol):
 class Encoder(Protocol):
     @property
     def frame_shape(self) -> tuple[int, int]:
-        """The tokens in one frame of latents, and the model's hidden size."""
+        """The tokens in one frame of latents, and the width of each."""
 
     def __call__(self, encoder_input: bytes) -> NDArray[np.float32]:
-        """Encodes one image tile or spectrogram into the `[tokens, hidden]` that replace its placeholders.
+        """Encodes one picture, tile or spectrogram into the `[tokens, hidden]` that replace its placeholders.
 
         The rows may be wider, and then also replace the first of the model's side inputs.
         """

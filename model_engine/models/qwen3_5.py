@@ -1,4 +1,4 @@
-"""The text model of Qwen3.5 and 3.6: a hybrid of gated delta-net layers and, every few layers, gated attention.
+"""Qwen3.5 and 3.6: a hybrid of gated delta-net layers and, every few layers, gated attention.
 
 Its MLPs are dense, or each a mixture of experts beside a gated shared one.
 """
@@ -22,6 +22,7 @@ from model_engine.models.layers import (
     decoder,
     gated_mlp,
     text_config,
+    towers,
 )
 from model_engine.models.layers.attention import (
     Attention,
@@ -33,7 +34,8 @@ from model_engine.models.layers.attention import (
     self_attention,
 )
 from model_engine.models.layers.experts import router_linear, sparse_mlp
-from model_engine.models.layers.rotary import rope_options, rotary_table
+from model_engine.models.layers.rotary import rope_options
+from model_engine.models.qwen_vision import QwenVisionEncoder, multimodal_rotary
 from model_engine.models.scope import WeightScope
 from model_engine.parallel.shard_layout import scaled
 from model_engine.weights.weight import (
@@ -66,8 +68,9 @@ def build(config: Any, root: WeightScope, max_positions: int) -> Model:
         return TransformerBlock(norm(scope, "input_layernorm"), mixer, norm(scope, "post_attention_layernorm"), mlp)
 
     text = text_config(config)
-    rotary = rotary_table(text, max_positions)
-    return replace(decoder(text, root, layer, norm=norm), unused_prefixes=("model.visual.", "mtp."))
+    rotary = multimodal_rotary(text, max_positions, default_sections=(11, 11, 10))
+    model = replace(decoder(text, root, layer, norm=norm), unused_prefixes=("model.visual.", "mtp."))
+    return towers.with_vision(model, config, root, QwenVisionEncoder)
 
 
 def _attention(config: Any, scope: WeightScope, rotary: RotaryTable) -> Attention:

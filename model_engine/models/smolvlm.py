@@ -3,12 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from baton_common.protocol import encoder_inputs
 from model_engine.models import llama
 from model_engine.models.interface import ConfigOptions, Model
-from model_engine.models.layers import ACTIVATIONS, TransformerBlock, text_config, towers
+from model_engine.models.layers import ACTIVATIONS, text_config, towers
 from model_engine.models.scope import WeightScope
-from model_engine.weights.weight import FlattenFiltersTransform
+from model_engine.models.siglip import SiglipTower
 
 
 def options(config: Any) -> ConfigOptions:
@@ -28,34 +27,12 @@ def build(config: Any, root: WeightScope, max_positions: int) -> Model:
 
 class VisionEncoder:
     def __init__(self, config: Any, model: WeightScope) -> None:
-        vision, tower, backend = config.vision_config, model / "vision_model", model.backend
-        hidden, eps = vision.hidden_size, vision.layer_norm_eps
-        self._tile, self._patch, self._merged = vision.image_size, vision.patch_size, config.scale_factor
-        self._side = vision.image_size // vision.patch_size  # in patches
-        self.frame_shape = (self._side // self._merged) ** 2, config.text_config.hidden_size
-
-        filters = tower.weight("embeddings.patch_embedding", hidden, 3, self._patch, self._patch, biases=hidden)
-        self._embed = towers.rowwise(backend, backend.linear(filters.viewed(FlattenFiltersTransform())))
-        self._positions = towers.learned_positions(tower, "embeddings.position_embedding", self._side**2, hidden)
-        blocks = [
-            TransformerBlock(
-                layer.layer_norm("layer_norm1", hidden, eps),
-                towers.attention(vision, layer / "self_attn", key_bias=True),
-                layer.layer_norm("layer_norm2", hidden, eps),
-                towers.mlp(vision, layer / "mlp", vision.hidden_act),
-            )
-            for layer in tower.stack("encoder.layers", vision.num_hidden_layers)
-        ]
-        norm = towers.as_layer(tower.layer_norm("post_layernorm", hidden, eps))
-        self._tower = towers.sequential(backend, [*blocks, norm], towers.scratch_for(vision), self._side**2)
-        projection = model / "connector.modality_projection"
-        self._project = towers.rowwise(backend, projection.linear(hidden * self._merged**2, proj=self.frame_shape[1]))
+        vision, self._merged = config.vision_config, config.scale_factor
+        self._tower = SiglipTower(vision, model / "vision_model")
+        self.frame_shape = (self._tower.side // self._merged) ** 2, config.text_config.hidden_size
+        projection, depth = model / "connector.modality_projection", vision.hidden_size * self._merged**2
+        self._project = towers.rowwise(model.backend, projection.linear(depth, proj=self.frame_shape[1]))
 
     def __call__(self, encoder_input: bytes) -> towers.Rows:
-        side, patch, merged = self._side, self._patch, self._merged
-        tile = encoder_inputs.read_tile(encoder_input).reshape(self._tile, self._tile, 3)
-        pixels = tile[: side * patch, : side * patch].reshape(side, patch, side, patch, 3)  # drops a ragged edge
-        patches = pixels.transpose(0, 2, 4, 1, 3).reshape(side**2, -1)  # [patches, colours * patch * patch]
-        x = self._tower(self._embed(patches) + self._positions())  # [patches, hidden]
-        squares = x.reshape(side // merged, merged, side // merged, -1).swapaxes(1, 2)
-        return self._project(squares.reshape(self.frame_shape[0], -1))  # a token for each square of patches
+        squares = towers.squares(self._tower(encoder_input), self._merged)
+        return self._project(squares.reshape(len(squares), -1))  # a token for each square of patches

@@ -11,15 +11,21 @@ from model_engine.cache.latents import LatentPool, OutOfPages
 from model_engine.scheduling.sequence import Sequence
 
 _FRAMES_PER_PAGE = 4
+_DEFAULT_MAX_BYTES = 2 << 30  # two long contexts of wide rows would take tens of gigabytes
 _SPARE_PAGES = 64  # since each item's last page may be nearly empty
 
 
 class EncoderCache:
     def __init__(self, frame_shape: tuple[int, int] = (1, 1), tokens: int | None = 1, max_tokens: int = 0) -> None:
-        """With None for `tokens`, it holds two of the longest prompts. The defaults suit a model with no encoder."""
+        """With None for `tokens`, it holds two of the longest prompts, or 2 GiB if that is less.
+
+        The defaults suit a model with no encoder.
+        """
         self._frame_tokens = frame_shape[0]
         page_tokens = _FRAMES_PER_PAGE * self._frame_tokens
-        pages = math.ceil(tokens / page_tokens) if tokens else 2 * max_tokens // page_tokens + _SPARE_PAGES
+        ample_pages = 2 * max_tokens // page_tokens + _SPARE_PAGES
+        page_bytes = page_tokens * frame_shape[1] * np.dtype(np.float32).itemsize
+        pages = math.ceil(tokens / page_tokens) if tokens else min(ample_pages, _DEFAULT_MAX_BYTES // page_bytes)
         self.pool = LatentPool(pages, _FRAMES_PER_PAGE, frame_shape, np.float32)
         self.holders: dict[Sequence, dict[str, MediaItem]] = {}  # each holder's items, by cache key
 
@@ -65,10 +71,11 @@ class EncoderCache:
         for item in sequence.media_items:
             count = self._frames_per_input(item)
             for number, first in enumerate(item.starts):
-                if first < stop and start < first + item.input_tokens:
-                    frames = self.pool.read(_key(sequence, item), number * count, (number + 1) * count)
-                    rows = frames.reshape(-1, frames.shape[2])[: item.input_tokens]
-                    yield max(first, start), rows[max(0, start - first) : stop - first]
+                if wanted := range(max(0, start - first), min(item.input_tokens, stop - first)):
+                    frame, skipped = divmod(wanted.start, self._frame_tokens)
+                    end_frame = -(-wanted.stop // self._frame_tokens)
+                    frames = self.pool.read(_key(sequence, item), number * count + frame, number * count + end_frame)
+                    yield first + wanted.start, frames.reshape(-1, frames.shape[2])[skipped:][: len(wanted)]
 
     def _frames_per_input(self, item: MediaItem) -> int:
         return -(-item.input_tokens // self._frame_tokens)

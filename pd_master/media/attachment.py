@@ -2,10 +2,12 @@
 
 import base64
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Protocol, TypeAlias
 
 Kind: TypeAlias = Literal["image", "video", "audio"]
+TokenText: TypeAlias = Callable[[int], str]  # how the tokenizer spells a token
 
 
 class MediaError(Exception):
@@ -20,11 +22,23 @@ class ProcessedMedia:
     digest: str
     inputs: list[str]  # the encoder inputs, in base 64
     input_tokens: int
+    columns: int | None = None  # see `MediaItem`
+    bidirectional: bool = False
 
     @classmethod
-    def of(cls, text: str, inputs: list[bytes], input_tokens: int) -> "ProcessedMedia":
+    def of(
+        cls,
+        text: str,
+        inputs: list[bytes],
+        input_tokens: int,
+        columns: int | None = None,
+        *,
+        bidirectional: bool = False,
+    ) -> "ProcessedMedia":
         digest = hashlib.sha256(b"".join(hashlib.sha256(data).digest() for data in inputs)).hexdigest()[:32]
-        return cls(text, digest, [base64.b64encode(data).decode() for data in inputs], input_tokens)
+        return cls(
+            text, digest, [base64.b64encode(data).decode() for data in inputs], input_tokens, columns, bidirectional
+        )
 
     @property
     def tokens(self) -> int:
@@ -51,7 +65,8 @@ class MediaProcessor(Protocol):
 
     kinds: tuple[Kind, ...]
     part_type: str  # the type of content part for which the chat template writes one placeholder
-    placeholder_id: int
+    placeholder: str  # what it writes, which a file's own text replaces
+    placeholder_id: int  # the token whose places the encoder's outputs take
 
     def __call__(self, attachment: Attachment, data: bytes) -> ProcessedMedia:
         """Decodes and preprocesses a file. It is slow, and safe to call on any thread."""

@@ -2,7 +2,7 @@
 
 import struct
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from io import BytesIO
 from itertools import groupby, islice
@@ -14,6 +14,7 @@ from PIL import Image, ImageOps
 
 from baton_common.errors import first_line
 from pd_master.media.attachment import Kind, MediaError
+from pd_master.media.pixels import Size
 
 # The allowed containers by FFmpeg's names, and as errors list them. Some others would open further files and URLs.
 _FORMATS: dict[Kind, tuple[str, str]] = {
@@ -95,8 +96,16 @@ class Video(NamedTuple):
     duration_s: float
 
 
-def load_video(data: bytes, max_frames: int, side: int) -> Video:
-    """Takes about one frame a second, evenly spaced in time, each upright and resized to a square."""
+def load_video(
+    data: bytes,
+    max_frames: int,
+    fit: Callable[[Size, int], Size],
+    resample: Image.Resampling = Image.Resampling.LANCZOS,
+) -> Video:
+    """Takes about one frame a second, evenly spaced in time, each upright.
+
+    All get the size that `fit` makes of the first one's and of their number, since a video may change its size midway.
+    """
     with _open_stream(data, "video") as stream:
         if stream.width * stream.height > _MAX_FRAME_PIXELS:
             raise MediaError(f"its frames have more than {_MAX_FRAME_PIXELS:,} pixels")
@@ -111,10 +120,11 @@ def load_video(data: bytes, max_frames: int, side: int) -> Video:
         count = min(max_frames, max(_MIN_FRAMES, round(duration_s)))
         times = (start + (2 * part + 1) * duration // (2 * count) for part in range(count))
         chosen = sorted({bisect_right(index, (time, True)) - 1 for time in times})
-        frames = zip(chosen, _video_frames_at(stream, index, chosen), strict=True)
-        return Video(
-            [((index[at][0] - start) * tick_s, _to_square_image(frame, side)) for at, frame in frames], duration_s
-        )
+        frames: list[tuple[float, Image.Image]] = []
+        for at, image in zip(chosen, map(_upright, _video_frames_at(stream, index, chosen)), strict=True):
+            size = frames[0][1].size if frames else fit(image.size, len(chosen))
+            frames.append(((index[at][0] - start) * tick_s, image.resize(size, resample)))
+        return Video(frames, duration_s)
 
 
 def _time_of(packet_or_frame: Any) -> int:
@@ -141,9 +151,9 @@ def _video_frames_at(stream: Any, index: list[tuple[int, bool]], chosen: list[in
         yield frame
 
 
-def _to_square_image(frame: Any, side: int) -> Image.Image:
-    image: Image.Image = frame.to_image().resize((side, side), Image.Resampling.LANCZOS)
+def _upright(frame: Any) -> Image.Image:
+    image: Image.Image = frame.to_image()
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is not None:
         a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
         image = ImageOps.flip(image) if a * d < b * c else image  # a mirror image
-    return image.rotate(frame.rotation)
+    return image.rotate(frame.rotation, expand=True)

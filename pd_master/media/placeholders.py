@@ -20,7 +20,8 @@ class PlaceholderInserter:
     def __init__(self, processor: MediaProcessor, tokenizer: Tokenizer, attachments: Attachments) -> None:
         self.media = [attachment.processed for _, attachment in attachments if attachment.processed]
         assert len(self.media) == len(attachments)
-        self.placeholder: str = tokenizer.backend.id_to_token(processor.placeholder_id) or ""
+        self.placeholder = processor.placeholder
+        self._token: str = tokenizer.backend.id_to_token(processor.placeholder_id) or ""
         self._processor = processor
         self._tokenizer = tokenizer
 
@@ -34,7 +35,7 @@ class PlaceholderInserter:
 
     def encode(self, text: str, field: str, *, add_special_tokens: bool) -> TokenizedPrompt:
         """Expands and tokenizes a text that has one placeholder for each file, and locates the media items in it."""
-        between = text.split(self.placeholder) if self.placeholder else [text]
+        between = text.split(self.placeholder)
         if len(between) != len(self.media) + 1:
             problem = f"the prompt has {len(between) - 1} {self.placeholder} placeholders for {len(self.media)} files"
             raise invalid(field, problem, "invalid_media")
@@ -42,12 +43,15 @@ class PlaceholderInserter:
         full = full.replace(_ESCAPED, self.placeholder)
         token_ids = self._tokenizer.encode(full, field, add_special_tokens=add_special_tokens)
         positions = [at for at, token_id in enumerate(token_ids) if token_id == self._processor.placeholder_id]
-        if len(positions) != text.count(_ESCAPED) + sum(file.tokens for file in self.media):
-            raise invalid(field, f"this model's tokenizer does not keep {self.placeholder} whole", "invalid_media")
+        spelled = [part.replace(_ESCAPED, self.placeholder).count(self._token) for part in between]
+        if len(positions) != sum(spelled) + sum(file.tokens for file in self.media):
+            raise invalid(field, f"this model's tokenizer does not keep {self._token} whole", "invalid_media")
         media_items, consumed = [], 0
-        for before, file in zip(between, self.media, strict=False):
-            consumed += before.count(_ESCAPED)
+        for spelled_before, file in zip(spelled, self.media, strict=False):
+            consumed += spelled_before
             starts = positions[consumed : consumed + file.tokens : file.input_tokens]
-            media_items.append(MediaItem(file.digest, tuple(starts), file.input_tokens))
+            media_items.append(
+                MediaItem(file.digest, tuple(starts), file.input_tokens, file.columns, file.bidirectional)
+            )
             consumed += file.tokens
         return TokenizedPrompt(token_ids, media_items=tuple(media_items), media=tuple(self.media))

@@ -6,7 +6,7 @@ from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError
 from baton_common.protocol import encoder_inputs
 from baton_common.settings import MasterSettings
-from pd_master.media.attachment import Attachment, Kind, MediaError, ProcessedMedia
+from pd_master.media.attachment import Attachment, Kind, MediaError, ProcessedMedia, TokenText
 from pd_master.media.audio_video import load_audio
 
 _EXTRACTOR_OPTIONS = "sampling_rate", "hop_length", "chunk_length", "n_fft"
@@ -17,7 +17,7 @@ class Qwen2AudioProcessor:
     kinds: tuple[Kind, ...] = ("audio",)
     part_type = "audio"
 
-    def __init__(self, checkpoint: Checkpoint, settings: MasterSettings) -> None:
+    def __init__(self, checkpoint: Checkpoint, settings: MasterSettings, spell: TokenText) -> None:
         from transformers.models.whisper.feature_extraction_whisper import WhisperFeatureExtractor
 
         audio, given = checkpoint.config.audio_config, checkpoint.processor_config("feature_extractor")
@@ -25,6 +25,7 @@ class Qwen2AudioProcessor:
         extractor: Any = WhisperFeatureExtractor
         self._extractor = extractor(feature_size=audio.num_mel_bins, **options)
         self.placeholder_id: int = checkpoint.config.audio_token_index
+        self.placeholder = spell(self.placeholder_id)
         if self._extractor.nb_max_frames != 2 * audio.max_source_positions:
             raise SetupError(f"The chunk_length of {checkpoint.name} does not fit its max_source_positions.")
 

@@ -7,11 +7,11 @@ from PIL import Image
 
 from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError
-from baton_common.protocol import encoder_inputs
 from baton_common.settings import MasterSettings
-from pd_master.media.attachment import Attachment, Kind, ProcessedMedia
+from pd_master.media.attachment import Attachment, Kind, ProcessedMedia, TokenText
 from pd_master.media.audio_video import load_video
 from pd_master.media.images import load_image
+from pd_master.media.pixels import PixelFormat, clock_time
 
 _BOUNDARY = "<fake_token_around_image>"
 
@@ -20,9 +20,10 @@ class SmolVlmProcessor:
     kinds: tuple[Kind, ...] = "image", "video"
     part_type = "image"
 
-    def __init__(self, checkpoint: Checkpoint, settings: MasterSettings) -> None:
+    def __init__(self, checkpoint: Checkpoint, settings: MasterSettings, spell: TokenText) -> None:
         config, options = checkpoint.config, checkpoint.processor_config("image_processor")
         self.placeholder_id: int = config.image_token_id
+        self.placeholder = spell(self.placeholder_id)
         self._side: int = config.vision_config.image_size
         self._tokens: int = (self._side // config.vision_config.patch_size // config.scale_factor) ** 2
         self._global_tile = f"{_BOUNDARY}<global-img>{'<image>' * self._tokens}{_BOUNDARY}"
@@ -32,18 +33,12 @@ class SmolVlmProcessor:
 
         self._splits = options.get("do_image_splitting", True)
         self._longest = options.get("size", {}).get("longest_edge", 4 * self._side) * options.get("do_resize", True)
-        self._filter = Image.Resampling(options.get("resample", Image.Resampling.LANCZOS))
-        scale = options.get("rescale_factor", 1 / 255) if options.get("do_rescale", True) else 1
-        means, stds = (options.get(name, [0.5] * 3) for name in ("image_mean", "image_std"))
-        if not options.get("do_normalize", True):
-            means, stds = [0] * 3, [1] * 3
-        self._gains = [scale / std for std in stds]
-        self._offsets = [-mean / std for mean, std in zip(means, stds, strict=True)]
+        self._pixels = PixelFormat(options, Image.Resampling.LANCZOS)
+        self._filter = self._pixels.filter
 
     def __call__(self, attachment: Attachment, data: bytes) -> ProcessedMedia:
         text, tiles = self._video(data) if attachment.kind == "video" else self._image(data, attachment.low_detail)
-        encoded = [encoder_inputs.write_tile(tile.tobytes(), self._gains, self._offsets) for tile in tiles]
-        return ProcessedMedia.of(text, encoded, self._tokens)
+        return ProcessedMedia.of(text, list(map(self._pixels.tile, tiles)), self._tokens)
 
     def _image(self, data: bytes, low_detail: bool) -> tuple[str, list[Image.Image]]:
         image, side = load_image(data), self._side
@@ -65,11 +60,11 @@ class SmolVlmProcessor:
 
     def _video(self, data: bytes) -> tuple[str, list[Image.Image]]:
         """The text around the frames is the wording that SmolVLM2 was trained with."""
-        frames, duration_s = load_video(data, self._video_frames, self._side)
+        frames, duration_s = load_video(data, self._video_frames, lambda *_: (self._side, self._side))
         length = timedelta(seconds=min(int(duration_s), 10**9))
         text = f"You are provided the following series of {len(frames)} frames from a {length} [H:MM:SS] video.\n"
         for time_s, _ in frames:
-            text += f"\nFrame from {int(time_s) // 60:02}:{int(time_s) % 60:02}:{self._global_tile}"
+            text += f"\nFrame from {clock_time(time_s)}:{self._global_tile}"
         return f"{text}\n\n", [frame for _, frame in frames]
 
 

@@ -44,7 +44,7 @@ class InputProcessor:
         self.tokenizer = Tokenizer(checkpoint, pretrained)
         self._template = ChatTemplate(pretrained, settings.chat_template)
         self._registry = registry
-        media_loader = MediaLoader(checkpoint, settings)
+        media_loader = MediaLoader(checkpoint, settings, self.tokenizer.backend.id_to_token)
         self.load_media, self._media_processor = media_loader.load, media_loader.processor
         self.takes_media = self._media_processor is not None
 

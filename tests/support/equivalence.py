@@ -2,16 +2,19 @@
 
 import numpy as np
 import torch
+from torch.nn.functional import pad
 
 from baton_common.settings import CpuIsa
 from model_engine.backends.cpu.isa import host_isas
-from tests.support import media
+from tests.support import media, vision
 from tests.support.families import load_oracle, load_processor
 from tests.support.models import random_prompt
 
 
 def question_for(name, folder):
     """The prompt for Baton, and the inputs for `transformers`."""
+    if name in vision.NAMES:
+        return vision.question(), vision.oracle_inputs(folder)
     if not name.startswith(("smolvlm", "qwen2-audio")):
         return (prompt := random_prompt(150)), {"input_ids": torch.tensor([prompt])}
     if name == "qwen2-audio":
@@ -30,8 +33,11 @@ def question_for(name, folder):
 def expected_logprobs(oracle, inputs, answer_ids):
     """Of the whole vocabulary, in the place of each of the answer's tokens."""
     token_ids = torch.cat([inputs["input_ids"], torch.tensor([answer_ids[:-1]], dtype=torch.int64)], dim=1)
+    kinds = {name: pad(inputs[name], (0, len(answer_ids) - 1)) for name in inputs if name.endswith("token_type_ids")}
     with torch.no_grad():
-        logits = oracle(**inputs | {"input_ids": token_ids, "attention_mask": torch.ones_like(token_ids)}).logits
+        logits = oracle(
+            **inputs | kinds | {"input_ids": token_ids, "attention_mask": torch.ones_like(token_ids)}
+        ).logits
     return logits[0, -len(answer_ids) :].log_softmax(-1).numpy()
 
 

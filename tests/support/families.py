@@ -1,8 +1,11 @@
 """A small checkpoint of each family, saved by `transformers`. Hardly any size is a multiple of a vector's."""
 
+from copy import deepcopy
+
 import torch
 import transformers as hf
 
+from tests.support import vision
 from tests.support.models import BOS, EOS, VOCAB_SIZE, byte_tokenizer, save
 
 CONV_WIDTH = 4
@@ -68,6 +71,15 @@ def _causal(kind, **options):
     return lambda: hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(kind, **_TEXT | options))
 
 
+def _seeing(kind, text, tower, **options):
+    def create():
+        parts = {"text_config": _TEXT | {"vocab_size": vision.VOCAB_SIZE} | text, "vision_config": tower}
+        config = hf.AutoConfig.for_model(kind, **deepcopy(parts), **vision.token_ids(kind), **options)
+        return hf.AutoModelForImageTextToText.from_config(config)
+
+    return create
+
+
 _ALTERNATING = {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"], "sliding_window": 21}
 _GRANITE = {
     "embedding_multiplier": 3.0,
@@ -79,6 +91,10 @@ _EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size":
 _GEMMA = {"head_dim": 20, "query_pre_attn_scalar": 30, "final_logit_softcapping": 4.0, **_ALTERNATING}
 _GEMMA_4 = {"head_dim": 16, "global_head_dim": 40, "sliding_window": 21, "final_logit_softcapping": 4.0}
 _GEMMA_4 |= {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "full_attention"] * 3}
+_GEMMA_4_SHORT = _GEMMA_4 | {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+_M_ROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_interleaved": True, "mrope_section": [5, 3, 2]}
+_QWEN_VL = {"head_dim": 20, "rope_parameters": _M_ROPE}
+_QWEN_3_5_VL = _DELTA | {"rope_parameters": _M_ROPE | {"partial_rotary_factor": 0.5}}
 _LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.75}
 _LONG_ROPE |= {"short_factor": [1 + i / 10 for i in range(6)], "long_factor": [2.0 + i for i in range(6)]}
 SHORT_CONTEXT = 160
@@ -162,12 +178,36 @@ _MODELS = {
     "smolvlm": _smolvlm,
     "smolvlm2": lambda: _smolvlm(hf.SmolVLMConfig, hf.SmolVLMForConditionalGeneration),
     "qwen2-audio": _qwen2_audio,
+    "gemma3-vision": _seeing(
+        "gemma3", _GEMMA | {"final_logit_softcapping": None}, vision.SIGLIP, mm_tokens_per_image=16
+    ),
+    "gemma4-clipped": _seeing(
+        "gemma4",
+        _GEMMA_4_SHORT | {"hidden_size_per_layer_input": 12, "vocab_size_per_layer_input": vision.VOCAB_SIZE},
+        vision.GEMMA_4 | {"use_clipped_linears": True},
+    ),
+    "gemma4-vision": _seeing(
+        "gemma4",
+        _GEMMA_4_SHORT | {"hidden_size_per_layer_input": 0, "use_bidirectional_attention": "vision"},
+        vision.GEMMA_4 | {"standardize": True, "num_key_value_heads": 1},
+    ),
+    "gemma4-unified": _seeing(
+        "gemma4_unified",
+        _GEMMA_4_SHORT | {"sliding_window": 150, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
+        vision.GEMMA_4_UNIFIED,
+    ),
+    "qwen3-vl": _seeing("qwen3_vl", _QWEN_VL, vision.QWEN | {"deepstack_visual_indexes": [0, 1]}),
+    "qwen3-vl-moe": _seeing("qwen3_vl_moe", _QWEN_VL | _EXPERTS, vision.QWEN | {"deepstack_visual_indexes": [1]}),
+    "qwen3.5-vision": _seeing("qwen3_5", _QWEN_3_5_VL, vision.QWEN),
 }
 FAMILIES = list(_MODELS)
 # With an even number of layers and heads, as the published ones have.
 _EVEN = {"num_hidden_layers": 4, "layer_types": ["linear_attention", "full_attention"] * 2, "tie_word_embeddings": True}
 _EVEN |= {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
 _MODELS["qwen3.5-even"] = lambda: hf.Qwen3_5ForCausalLM(hf.Qwen3_5TextConfig(**_TEXT | _DELTA | _EVEN))
+_MODELS["qwen3.5-moe-vision"] = _seeing(
+    "qwen3_5_moe", _QWEN_3_5_VL | _EXPERTS | {"shared_expert_intermediate_size": 36}, vision.QWEN
+)
 _DTYPES = {"gpt2": torch.float32, "llama2": torch.float16}
 
 
@@ -178,9 +218,14 @@ def save_family(name, folder):
     for key, tensor in model.state_dict().items():
         if key.endswith("A_log"):
             tensor.data.uniform_(-4, 0)  # or the state would forget at once
+        elif tensor.ndim == 0:  # a limit of a matmul's input or output
+            tensor.data.uniform_(1, 2).mul_(-1 if key.endswith("min") else 1)
+        elif key.endswith("std_bias"):
+            tensor.data.uniform_(-5, 5)
         elif tensor.ndim == 1:
             from_one = name.startswith(("gemma2", "gemma3")) or ("qwen3.5" in name and "linear_attn" not in key)
-            is_scale = key.endswith(("weight", "scale", "scalar")) and not from_one
+            in_tower = "vision_tower" in key or "visual" in key
+            is_scale = key.endswith(("weight", "scale", "scalar")) and (not from_one or in_tower)
             tensor.data.uniform_(-0.5, 0.5).add_(is_scale)
             if name.startswith("gemma4") and "q_norm" in key:
                 tensor.data /= 4  # its scores have no other scale
@@ -188,7 +233,11 @@ def save_family(name, folder):
             is_table = any(word in key for word in ("embed_tokens", "embed_in", "position", "wte", "wpe"))
             inputs = tensor.shape[-1] if "experts" in key else tensor[0].numel()
             tensor.data.normal_(0, 0.15 if is_table else 1.2 / inputs**0.5)
+            if "pos_embed" in key or "position_embedding_table" in key:
+                tensor.data /= 2 * tensor.std()
     model = model.to(_DTYPES.get(name, torch.bfloat16))
+    if name in vision.NAMES:
+        return vision.save_with_processor(model, folder)
     if not name.startswith(("smolvlm", "qwen2-audio")):
         return save(model, folder, max_shard_size="150KB")
     tokenizer = byte_tokenizer()

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from model_engine.backends.interface import ActivationKind, ExpertShard, ExpertWeights, Linear, Mixture, Routing
 from model_engine.models.layers import Mlp, activation_of, mlp_input_scope
 from model_engine.models.scope import WeightScope
-from model_engine.weights.weight import WeightSpec
+from model_engine.weights.weight import TransposeTransform, WeightSpec
 
 ExpertFinder: TypeAlias = Callable[[int], ExpertWeights]
 
@@ -32,7 +32,10 @@ def mixture(
 
 
 def expert_finder(config: Any, scope: WeightScope, count: int, inner: int) -> ExpertFinder:
-    """A checkpoint has three matrices for each expert, or two stacks: gates above ups, and downs."""
+    """A checkpoint has three matrices for each expert, or two stacks: gates above ups, and downs.
+
+    Qwen3-VL is published with the stacked matrices transposed, and its fine-tunes may have them either way.
+    """
     hidden, inputs = config.hidden_size, mlp_input_scope(config, scope)
     gate, up, down = ("w1", "w3", "w2") if scope.has("experts.0.w1") else ("gate_proj", "up_proj", "down_proj")
     if scope.has(f"experts.0.{gate}"):
@@ -44,6 +47,13 @@ def expert_finder(config: Any, scope: WeightScope, count: int, inner: int) -> Ex
     is_granite = scope.has("input_linear")
     both = inputs.tensor("input_linear.weight" if is_granite else "experts.gate_up_proj", count, 2 * inner, hidden)
     downs = scope.tensor("output_linear.weight" if is_granite else "experts.down_proj", count, hidden, inner)
-    return lambda number: ExpertWeights(
-        both.at(number).rows(range(inner)), both.at(number).rows(range(inner, 2 * inner)), downs.at(number)
-    )
+    views = []
+    if all(scope.names.get(each.name) == (count, *each.shape[:0:-1]) for each in (both, downs)):
+        both, downs = (replace(each, stored_shape=scope.names[each.name]) for each in (both, downs))
+        views = [TransposeTransform()]
+
+    def find(number: int) -> ExpertWeights:
+        gate_up, down = (each.at(number).viewed(*views) for each in (both, downs))
+        return ExpertWeights(gate_up.rows(range(inner)), gate_up.rows(range(inner, 2 * inner)), down)
+
+    return find
