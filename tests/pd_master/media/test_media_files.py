@@ -79,12 +79,18 @@ def test_of_several_frames_the_first_is_taken(kind):
 @pytest.mark.parametrize("size", [(1, 1), (300, 170), (170, 300), (192, 192), (500, 3), (2, 900), (96, 33), (97, 65)])
 def test_tiles_are_those_of_transformers(size, family):
     image, checkpoint = media.noise(*size), Checkpoint(ModelSettings(str(family("smolvlm"))))
-    processed = loader.MediaLoader(checkpoint, MasterSettings()).processor(Attachment("image", ""), media.saved(image))
+    processed = loader.MediaLoader(checkpoint, MasterSettings(), str).processor(
+        Attachment("image", ""), media.saved(image)
+    )
     processor = load_processor("smolvlm", family("smolvlm"))
     expected = processor(text="<image>", images=[image], add_special_tokens=False, return_tensors="np")
     assert processed.text == processor.decode(expected["input_ids"][0])
     tiles = np.array([read_tile(base64.b64decode(tile)) for tile in processed.inputs])
     np.testing.assert_allclose(tiles, expected["pixel_values"][0].transpose(0, 2, 3, 1).reshape(tiles.shape), atol=1e-5)
+
+
+def square(side):
+    return lambda size, count: (side, side)
 
 
 def fading(count):
@@ -104,7 +110,7 @@ def fading(count):
     ],
 )
 def test_a_video_gives_a_frame_a_second_from_the_middle_of_each(container, codec, options):
-    frames, duration_s = load_video(media.film(fading(100), container, codec, **options), 16, 8)
+    frames, duration_s = load_video(media.film(fading(100), container, codec, **options), 16, square(8))
     assert duration_s == pytest.approx(10)
     assert [time_s for time_s, _ in frames] == pytest.approx(np.arange(0.5, 10))
     assert [frame.getpixel((4, 4))[0] for _, frame in frames] == pytest.approx(np.arange(10, 200, 20), abs=4)
@@ -112,12 +118,12 @@ def test_a_video_gives_a_frame_a_second_from_the_middle_of_each(container, codec
 
 @pytest.mark.parametrize(("length", "most", "taken"), [(1, 16, 1), (3, 16, 3), (9, 16, 4), (100, 5, 5)])
 def test_short_and_long_videos(length, most, taken):
-    assert len(load_video(media.film(fading(length)), most, 8).frames) == taken
+    assert len(load_video(media.film(fading(length)), most, square(8)).frames) == taken
 
 
 def test_a_video_whose_rate_varies_is_sampled_by_its_times():
     data = media.film(fading(70), times=[*range(60), *range(60, 660, 60)])
-    assert [time_s for time_s, _ in load_video(data, 4, 8).frames] == pytest.approx([6, 24, 36, 54])
+    assert [time_s for time_s, _ in load_video(data, 4, square(8)).frames] == pytest.approx([6, 24, 36, 54])
 
 
 @pytest.mark.parametrize(
@@ -126,12 +132,12 @@ def test_a_video_whose_rate_varies_is_sampled_by_its_times():
 )
 def test_a_video_that_was_filmed_sideways_or_mirrored_is_put_right(stored, rotation, mirrored):
     data = media.film([IMAGE.transpose(Image.Transpose[stored])], rotation=rotation, mirrored=mirrored, crf="1")
-    assert distance(load_video(data, 1, 32).frames[0][1], IMAGE.resize((32, 32))) < 15
+    assert distance(load_video(data, 1, square(32)).frames[0][1], IMAGE.resize((32, 32))) < 15
 
 
 def test_a_video_with_enormous_frames_is_refused():
     with pytest.raises(MediaError, match=r"pixels|damaged"):
-        load_video(media.film([Image.new("RGB", (4096, 4096))], codec="mpeg4"), 4, 8)
+        load_video(media.film([Image.new("RGB", (4096, 4096))], codec="mpeg4"), 4, square(8))
 
 
 def encoded(samples, container, codec):
@@ -160,7 +166,9 @@ def test_audio_is_one_channel_at_the_models_rate(way):
     ("seconds", "complaint"), [(3.5, "longer than the 3 seconds"), (0.01, "too short"), (0, "too short")]
 )
 def test_audio_is_never_truncated_silently(seconds, complaint, family):
-    processor = loader.MediaLoader(Checkpoint(ModelSettings(str(family("qwen2-audio")))), MasterSettings()).processor
+    processor = loader.MediaLoader(
+        Checkpoint(ModelSettings(str(family("qwen2-audio")))), MasterSettings(), str
+    ).processor
     with pytest.raises(MediaError, match=complaint):
         processor(Attachment("audio", ""), media.wav(media.chirp(seconds)))
 
@@ -178,12 +186,14 @@ def test_webp_has_a_lower_limit():
 def test_without_pyav_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
     with pytest.raises(MediaError, match=r"baton-serve\[video\]"):
-        load_video(b"", 4, 8)
+        load_video(b"", 4, square(8))
 
 
 def test_a_damaged_file_opens_or_is_refused_and_raises_nothing_else():
     openers = [(load_image, media.saved(IMAGE, kind)) for kind in ("PNG", "JPEG", "WEBP", "GIF")]
-    openers += [(lambda data: load_video(data, 4, 8), media.film(fading(12), kind)) for kind in ("mp4", "matroska")]
+    openers += [
+        (lambda data: load_video(data, 4, square(8)), media.film(fading(12), kind)) for kind in ("mp4", "matroska")
+    ]
     openers += [(lambda data: load_audio(data, 16000, 3), media.wav(media.chirp(0.01)))]
     chance, refusals = random.Random(0), 0
     for opener, whole in openers * 60:
@@ -222,7 +232,7 @@ def test_the_flag_takes_only_hosts(entry):
 
 async def test_files_are_held_only_for_their_request_and_within_a_limit(family, monkeypatch):
     monkeypatch.setattr(loader, "_MAX_HELD_BYTES", 1000)
-    files = loader.MediaLoader(Checkpoint(ModelSettings(str(family("smolvlm")))), MasterSettings())
+    files = loader.MediaLoader(Checkpoint(ModelSettings(str(family("smolvlm")))), MasterSettings(), str)
     first, second = ([("field", Attachment("image", media.data_url(media.saved(IMAGE))))] for _ in range(2))
     async with files.load(first):
         with pytest.raises(RequestError) as refusal:
