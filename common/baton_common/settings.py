@@ -281,7 +281,7 @@ class NodeSettings:
         20.0, "Gigabytes of packed weights to keep in --cache-dir. Those in use stay even beyond it.", min=0, max=1e9
     )
     latent_tokens: int | None = setting(
-        None, "Image and audio tokens in each node's encoder cache. Default: twice the context length.", min=1
+        None, "Image and audio tokens in each node's encoder cache. Default: two contexts, up to 2 GiB.", min=1
     )
     max_num_seqs: int = setting(64, "Most sequences that a node holds at once.", min=1, max=65536)
     chunk_tokens: int | None = setting(
