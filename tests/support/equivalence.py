@@ -32,8 +32,11 @@ def question_for(name, folder):
 
 def expected_logprobs(oracle, inputs, answer_ids):
     """Of the whole vocabulary, in the place of each of the answer's tokens."""
-    token_ids = torch.cat([inputs["input_ids"], torch.tensor([answer_ids[:-1]], dtype=torch.int64)], dim=1)
+    answer = torch.tensor([answer_ids[:-1]], dtype=torch.int64)
     kinds = {name: pad(inputs[name], (0, len(answer_ids) - 1)) for name in inputs if name.endswith("token_type_ids")}
+    if kinds:  # see `vision.save_with_processor`
+        answer[(answer == vision.IMAGE) | (answer == vision.VIDEO)] = 0
+    token_ids = torch.cat([inputs["input_ids"], answer], dim=1)
     with torch.no_grad():
         logits = oracle(
             **inputs | kinds | {"input_ids": token_ids, "attention_mask": torch.ones_like(token_ids)}

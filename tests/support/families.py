@@ -197,7 +197,9 @@ _MODELS = {
         vision.GEMMA_4_UNIFIED,
     ),
     "qwen3-vl": _seeing("qwen3_vl", _QWEN_VL, vision.QWEN | {"deepstack_visual_indexes": [0, 1]}),
-    "qwen3-vl-moe": _seeing("qwen3_vl_moe", _QWEN_VL | _EXPERTS, vision.QWEN | {"deepstack_visual_indexes": [1]}),
+    "qwen3-vl-moe": _seeing(
+        "qwen3_vl_moe", _QWEN_VL | _EXPERTS | {"num_experts": 5}, vision.QWEN | {"deepstack_visual_indexes": [1]}
+    ),
     "qwen3.5-vision": _seeing("qwen3_5", _QWEN_3_5_VL, vision.QWEN),
 }
 FAMILIES = list(_MODELS)

@@ -76,6 +76,9 @@ def save_with_processor(model, folder):
     placeholder = {"gemma3": start, "gemma4": image, "qwen3": start + image + end}[family_of(kind)]
     template = "{{ bos_token }}{% for m in messages %}<{{ m.role }}>{% for part in m.content %}"
     template += "{{ '" + placeholder + "' if part.type == 'image' else part.text }}{% endfor %}{% endfor %}"
+    # `transformers` cannot take a placeholder that the model has sampled, so this lets token 0 stand for it.
+    table = model.get_input_embeddings().weight.data
+    table[[IMAGE, VIDEO]] = table[0].clone()
     models.save(model, folder, tokenizer, template)
     if kind.startswith("gemma4"):
         options = image_processor("gemma4").to_dict()
@@ -117,7 +120,7 @@ def question():
 
 
 def oracle_inputs(folder):
-    kind = json.loads((folder / "config.json").read_text())["model_type"]
+    kind = hf.AutoConfig.from_pretrained(folder).model_type
     build = {"gemma3": _gemma3_inputs, "gemma4": _gemma4_inputs, "qwen3": _qwen_inputs}[family_of(kind)]
     (first, second), video, inputs = build(kind)
     pieces = zip(_TEXTS, (first, video, second, []), strict=True)

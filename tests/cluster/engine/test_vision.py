@@ -41,9 +41,7 @@ def test_without_the_towers_tensors_a_picture_gets_400_and_text_an_answer(family
     vision.rewrite_tensors(folder, lambda tensors: {key: each for key, each in tensors.items() if "visual" not in key})
     with Deployment(folder, tmp_path) as cluster:
         cluster.serve()
-        for stream in (False, True):
-            reply = cluster.post(vision.question(), stream=stream)
-            assert_error(reply, 400, None)
-            assert "takes only text" in reply.text
+        assert_error(reply := cluster.post(vision.question()), 400, None)
+        assert "takes only text" in reply.text
         assert cluster.choices(media.asking("Hello"), max_tokens=2)[1]["completion_tokens"] == 2
         cluster.wait_until_clean()

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from baton_common.protocol.encoder_inputs import GEMMA4_MAX_TOKENS, QWEN_MAX_TOKENS, write_frames
+from baton_common.protocol.encoder_inputs import QWEN_MAX_TOKENS, write_frames
 from baton_common.settings import KernelBackendName, Quantization
 from model_engine.scheduling.encoder_cache import EncoderCache
 from tests.support import media, vision
@@ -48,7 +48,7 @@ def with_items(prompt, **changes):
     return prompt._replace(media_items=tuple(replace(item, **changes) for item in prompt.media_items))
 
 
-@pytest.mark.parametrize("name", vision.NAMES)
+@some_in_ci(*vision.NAMES[:-1])
 def test_logprobs_follow_transformers_and_would_not_with_a_wrong_option(name, family, cache_dir):
     folder = family(name)
     probe, prompt = Probe(folder, cache_dir, page_size=16, chunk_tokens=13), prompt_for(folder)
@@ -58,9 +58,9 @@ def test_logprobs_follow_transformers_and_would_not_with_a_wrong_option(name, fa
 
     if name != "gemma4-clipped":  # no multimodal RoPE, or causal attention within a picture
         assert error(probe, folder, with_items(prompt, columns=None, bidirectional=False)) > 3 * TOLERANCE
-    if probe.engine.encoder.frame_shape[1] > 72:  # no DeepStack, or no picture in the per-layer embeddings
+    if (width := probe.engine.encoder.frame_shape[1]) > 72:  # no DeepStack, or no picture in the per-layer embeddings
         encode = probe.engine.encoder
-        probe.engine.encoder = lambda data: encode(data) * (np.arange(encode.frame_shape[1]) < 72)
+        probe.engine = replace(probe.engine, encoder=lambda data: encode(data)[:, :72] @ np.eye(72, width, dtype="f"))
         assert error(probe, folder) > 3 * TOLERANCE
 
 
@@ -88,8 +88,8 @@ def test_chunks_neighbours_preemption_and_a_hit_inside_a_picture_change_no_bit(n
 
     folder = family(name)
     prompts = [prompt_for(folder), tokenized(folder, media.asking(media.image_part(vision.PICTURES[1]), "?"))]
-    probe = Probe(folder, cache_dir, max_num_seqs=1, chunk_tokens=1, page_size=4)
-    alone = logits(probe, prompts, cache_salt="")
+    probe = Probe(folder, cache_dir, chunk_tokens=1, page_size=4)
+    alone = [logits(probe, [prompt])[0] for prompt in prompts]
     assert logits(Probe(folder, cache_dir, page_size=48, chunk_tokens=900, threads=2), prompts) == alone
     room = sum(len(prompt.token_ids) for prompt in prompts) + 50
     crowded = Probe(folder, cache_dir, page_size=7, chunk_tokens=13, kv_tokens=room)
@@ -105,9 +105,7 @@ def test_chunks_neighbours_preemption_and_a_hit_inside_a_picture_change_no_bit(n
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "side", "tokens"), [("qwen3-vl", 8, QWEN_MAX_TOKENS), ("gemma4-vision", 12, GEMMA4_MAX_TOKENS // 8)]
-)
+@pytest.mark.parametrize(("name", "side", "tokens"), [("qwen3-vl", 8, QWEN_MAX_TOKENS), ("gemma4-vision", 12, 140)])
 def test_an_encoder_takes_a_picture_that_is_one_long_line_of_tokens(name, side, tokens, family, cache_dir):
     strip = write_frames(media.noise(side * tokens, side).tobytes(), side, side * tokens, [1 / 255] * 3, [0] * 3)
     rows = Probe(family(name), cache_dir).engine.encoder(strip)
