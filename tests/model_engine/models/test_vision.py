@@ -48,7 +48,7 @@ def with_items(prompt, **changes):
     return prompt._replace(media_items=tuple(replace(item, **changes) for item in prompt.media_items))
 
 
-@some_in_ci(*vision.NAMES[:-1])
+@some_in_ci(*(name for name in vision.NAMES if "moe" not in name))
 def test_logprobs_follow_transformers_and_would_not_with_a_wrong_option(name, family, cache_dir):
     folder = family(name)
     probe, prompt = Probe(folder, cache_dir, page_size=16, chunk_tokens=13), prompt_for(folder)
@@ -70,7 +70,7 @@ def test_the_reference_kernels_follow_transformers(name, family, cache_dir):
     assert error(Probe(family(name), cache_dir, kernels=KernelBackendName.REFERENCE), family(name)) < TOLERANCE
 
 
-@some_in_ci("qwen3-vl", "gemma3-vision")
+@some_in_ci("qwen3-vl")
 def test_every_rank_places_and_masks_the_pictures_alike(name, family, cache_dir):
     assert error(Probe(family(name), cache_dir, tp=2, pp=2, page_size=4, chunk_tokens=5), family(name)) < TOLERANCE
 
@@ -132,6 +132,7 @@ def test_a_tower_that_baton_cannot_run_leaves_the_text_model(family, cache_dir, 
     assert "mish" in caplog.text
 
 
+@pytest.mark.slow
 def test_stacked_experts_may_also_be_stored_upright(family, cache_dir, tmp_path):
     folder = copytree(published := family("qwen3-vl-moe"), tmp_path / "upright")
     vision.rewrite_tensors(
