@@ -36,10 +36,12 @@ _SIZES = {
     "num_attention_heads n_head n_heads decoder_attention_heads num_key_value_heads": 4,
     "num_experts num_local_experts n_routed_experts moe_num_experts": 8,
     "num_experts_per_tok moe_k moe_topk n_group topk_group": 2,
-    "head_dim qk_rope_head_dim qk_nope_head_dim v_head_dim kv_lora_rank q_lora_rank": 16,
+    "head_dim rotary_dim qk_rope_head_dim qk_nope_head_dim v_head_dim kv_lora_rank q_lora_rank": 16,
     "sliding_window": 20,
     "pad_token_id bos_token_id eos_token_id first_k_dense_replace": 1,
 }
+_OFTEN_UNSET = "head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_experts"
+_DERIVED = "qk_head_dim", "per_layer_config"
 _NUMBERS = {name: size for names, size in _SIZES.items() for name in names.split()}
 
 
@@ -51,11 +53,11 @@ def shrunk(options: dict[str, Any]) -> dict[str, Any]:
             return shrunk(value)
         if isinstance(value, list) and len(value) == options.get("num_hidden_layers"):
             return (value * _LAYERS)[:_LAYERS]
-        if name in ("head_dim", "num_key_value_heads") and value is None and "kv_lora_rank" not in options:
+        if name in _OFTEN_UNSET and value is None:
             return _NUMBERS[name]
         return _NUMBERS.get(name, value) if type(value) is int else True if name == "is_decoder" else value
 
-    return {name: value_of(name, value) for name, value in options.items() if name != "qk_head_dim"}
+    return {name: value_of(name, value) for name, value in options.items() if name not in _DERIVED}
 
 
 def save_tiny(model_type: str, folder: Path) -> Any:

@@ -16,7 +16,7 @@ from kv_transfer.protocol import CommitKvMessage, KvPrefixInfo, KvTransferConten
 from kv_transfer.receive.rank_receiver import KvReceiveProgress, RankKvReceiver
 from model_engine.cache.block_manager import BlockManager, BlockTable
 from model_engine.cache.kv_pool import KvStorage
-from model_engine.cache.sliding_window import WindowPrefix
+from model_engine.cache.sliding_window import FROM_THE_START, WindowPrefix
 from model_engine.cache.state import PagesAndSlot
 
 
@@ -160,7 +160,7 @@ class LeaseTable:
     def _window_for(self, prefix: KvPrefixInfo, hashes: list[str]) -> WindowPrefix:
         """Where the prefix's sliding layers begin here, and which of their pages need not travel."""
         if (pool := self._blocks.window) is None:
-            return WindowPrefix()
+            return FROM_THE_START
         start = max(prefix.window_start, pool.start_after(prefix.length))
         cached = pool.find(hashes[start // self._page_size :])
         return WindowPrefix(start - start % self._page_size if cached else start, cached)

@@ -8,9 +8,7 @@ sequences. If some layers have a sliding window, it has a second list of pages f
 from collections.abc import Callable, Sequence
 
 from model_engine.cache.allocator import BlockAllocator
-from model_engine.cache.sliding_window import WindowPool, WindowPrefix, WindowTable
-
-_FROM_THE_START = WindowPrefix()
+from model_engine.cache.sliding_window import FROM_THE_START, WindowPool, WindowPrefix, WindowTable
 
 
 class BlockManager:
@@ -48,7 +46,7 @@ class BlockManager:
         return self.pages.taken_by(self.pages_for(tokens), shared)
 
     def allocate(
-        self, tokens: int, shared: Sequence[int] = (), prefix: WindowPrefix = _FROM_THE_START
+        self, tokens: int, shared: Sequence[int] = (), prefix: WindowPrefix = FROM_THE_START
     ) -> "BlockTable | None":
         """Returns a table with room for that many tokens, which begins with the `shared` pages, or None."""
         if self.pages_taken_by(tokens, shared) > self.pages.available or not self.slots.available:
@@ -118,12 +116,12 @@ class BlockTable:
         """
         assert self in self._handles
         shared = self.pages[: kept_tokens // self._blocks.page_size]
-        prefix = prefix or (self.window.prefix(len(shared)) if self.window else _FROM_THE_START)
+        prefix = prefix or (self.window.prefix(len(shared)) if self.window else FROM_THE_START)
         if table := self._blocks.allocate(tokens, shared, prefix):
             self._blocks.copy(self, table, range(len(shared) * self._blocks.page_size, kept_tokens))
         return table
 
-    def adopt(self, first: int, pages: list[int], prefix: WindowPrefix = _FROM_THE_START) -> bool:
+    def adopt(self, first: int, pages: list[int], prefix: WindowPrefix = FROM_THE_START) -> bool:
         """Replaces some of its own pages, which are still blank, with cached ones, unless the window finds no room."""
         assert self in self._handles
         if self.window and not self.window.skip(first, prefix, len(self.pages) * self._blocks.page_size):

@@ -26,6 +26,9 @@ class WindowPrefix(NamedTuple):
     pages: Sequence[int] = ()
 
 
+FROM_THE_START = WindowPrefix()
+
+
 class WindowPool:
     def __init__(self, pages: int, page_size: int, window: int, step_tokens: int) -> None:
         self.pages = BlockAllocator(pages)

@@ -28,7 +28,7 @@ from model_engine.weights import WeightSpec
 
 _ATTENTION = "baton"
 _SAMPLE_LENGTHS, _FIRST_CHUNK = (13, 9), 5
-_TOLERANCES = {2: 0.1, 4: 0.01}  # by the bytes of a weight: the logits' mean error, relative to their spread
+_TOLERANCES = {2: 0.1, 4: 0.01}  # by the bytes of a weight: a row's mean error in the logits, relative to their spread
 
 
 class _Mask(NamedTuple):
@@ -47,23 +47,20 @@ transformers.AttentionInterface.register(
 transformers.AttentionMaskInterface.register(_ATTENTION, lambda local_size=None, **_: _Mask(local_size))
 
 
-def model_class(config: Any) -> Any:
-    for classes in (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING):
-        if type(config) in classes and (found := classes[type(config)]).config_class is type(config):
-            return found
-    return None
+def _auto_class(config: Any) -> Any:
+    """A model that also takes images is served as its text model."""
+    autos = transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText
+    return next((auto for auto in autos if type(config) in auto._model_mapping), None)
 
 
 def obstacle(checkpoint: Checkpoint) -> str | None:
     """Why the class cannot serve this checkpoint, as far as its config shows."""
     config, text = checkpoint.config, checkpoint.config.get_text_config()
-    if (found := model_class(config)) is None or config.is_encoder_decoder:
+    if (auto := _auto_class(config)) is None or config.is_encoder_decoder:
         return "it is no decoder that transformers has a class for"
     if kinds := set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         return f"it has layers of the kind {min(kinds)}"
-    if found._is_stateful:
-        return "it keeps a recurrent state"
-    if not found._can_set_attn_implementation():
+    if not auto._model_mapping[type(config)]._can_set_attn_implementation():
         return "its class does not use the attention interface of transformers"
     if (short := checkpoint.short_context) and short < checkpoint.max_model_len:
         return f"its LongRoPE would depend on the other requests, unless you give --max-model-len {short}"
@@ -127,10 +124,11 @@ class TransformersDecoder:
             batch = Batch.of_text([part.start] * 2, list(map(len, token_ids)), pages, page_size, np.arange(2), stores)
             x = backend.from_numpy(np.concatenate(token_ids)[:, None].astype(np.float32))
             try:
-                error = (self._logits(stack(x, batch, lambda: None)) - expected).abs().mean() / expected.std()
+                errors = (self._logits(stack(x, batch, lambda: None)) - expected).abs().mean(dim=1) / expected.std()
             except Exception as failure:
                 raise self._refusal(f"its class fails on a batch ({first_line(failure)})") from failure
-            if not error <= _TOLERANCES[self._module.dtype.itemsize]:
+            # The median, since rounding may change the experts of a row or two.
+            if not errors.median() <= _TOLERANCES[self._module.dtype.itemsize]:
                 raise self._refusal("its class gives other logits in a batch, or in chunks, than alone")
 
     def _listen(self, on_progress: Callable[[], None]) -> None:
@@ -192,7 +190,7 @@ class TransformersDecoder:
 def _load(checkpoint: Checkpoint, dtype: str, device: str) -> Any:
     transformers.logging.disable_progress_bar()
     try:
-        module, report = model_class(checkpoint.config).from_pretrained(
+        module, report = _auto_class(checkpoint.config).from_pretrained(
             checkpoint.weight_files[0].parent, dtype=str(dtype), attn_implementation="eager", output_loading_info=True
         )
     except Exception as error:

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 from baton_common.protocol.prefix_hash import pages_with_window, snapshot_name
 from model_engine.cache.block_manager import BlockManager
-from model_engine.cache.sliding_window import WindowPrefix
+from model_engine.cache.sliding_window import FROM_THE_START, WindowPrefix
 from model_engine.scheduling.sequence import Sequence
 
 _PAGES_BEFORE_THE_END = 0, 2, 16, 128, 1024
@@ -65,7 +65,7 @@ class PrefixCacheHit(NamedTuple):
     pages: list[int]
     snapshot: int | None = None  # the slot with the recurrent state at their end, if the model has one
     pages_beyond: int = 0  # further cached pages, which lead to no snapshot
-    window: WindowPrefix = WindowPrefix()
+    window: WindowPrefix = FROM_THE_START
 
 
 class PrefixCache:

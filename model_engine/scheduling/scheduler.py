@@ -21,7 +21,7 @@ from baton_common.scheduling.backfill import choices_to_reserve
 from baton_common.scheduling.slo import OVERDUE_TURN
 from baton_common.scheduling.step_costs import PrefillBudget, StepCosts
 from model_engine.cache.block_manager import BlockManager, BlockTable
-from model_engine.cache.sliding_window import WindowPrefix
+from model_engine.cache.sliding_window import FROM_THE_START, WindowPrefix
 from model_engine.scheduling.backfill import SchedulerBackfill
 from model_engine.scheduling.prefill_queue import PrefillWaitingQueue
 from model_engine.scheduling.prefix_cache import PrefixCache
@@ -91,7 +91,7 @@ class Scheduler:
         slots, following = self.blocks.slots, sum(sequence.width - 1 for sequence in self.running)
         return max(0, slots.available - following - self._backfill.kept(slots.total))
 
-    def allocate(self, tokens: int, shared: list[int], prefix: WindowPrefix) -> BlockTable | None:
+    def allocate(self, tokens: int, shared: list[int], prefix: WindowPrefix = FROM_THE_START) -> BlockTable | None:
         """Allocates a block table for incoming KV, if there is room that nobody has reserved."""
         return None if self.free_pages_reserved else self._allocate_spare(tokens, shared, prefix, 1)
 

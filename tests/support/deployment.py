@@ -191,10 +191,11 @@ class Deployment:
     def wait_until_clean(self):
         def clean():
             cluster = self.http.get("/cluster").json()
-            for pages in (node["pages"] for node in cluster["nodes"]):
+            pools = [node[kind] for node in cluster["nodes"] for kind in ("pages", "window_pages") if node[kind]]
+            for pages in pools:
                 assert pages["free"] + pages["cached"] + pages["held"] == pages["total"]
-            busy = [node for node in cluster["nodes"] if node["running"] or node["transfers"] or node["pages"]["held"]]
-            return not busy and not cluster["queued"]
+            busy = [node for node in cluster["nodes"] if node["running"] or node["transfers"]]
+            return not (busy or cluster["queued"] or any(pages["held"] for pages in pools))
 
         eventually(clean)
 

@@ -24,7 +24,7 @@ class ToyModel:
 
     def __init__(self, scheduler, costs=None):
         self.scheduler, self.costs, self.now = scheduler, costs, 0.0
-        self.memory, self.slots = {}, {}
+        self.memory, self.window, self.slots = {}, {}, {}
         scheduler.blocks.copy = self.copy
 
     def step(self):
@@ -32,11 +32,19 @@ class ToyModel:
         for chunk in plan:
             new = chunk.sequence.token_ids[chunk.start : chunk.stop]
             self.memory |= {self.cell(chunk.table, at): token_id for at, token_id in enumerate(new, chunk.start)}
+            if chunk.table.window:
+                self.window |= {
+                    self.window_cell(chunk.table, at): (chunk.sequence.token_ids[0], at, token_id)
+                    for at, token_id in enumerate(new, chunk.start)
+                }
             self.slots[chunk.table.slot] = (self.slots.get(chunk.table.slot, []) if chunk.start else []) + new
         for chunk in plan:
             stored = [self.memory[self.cell(chunk.table, position)] for position in range(chunk.stop)]
             assert stored == chunk.sequence.token_ids[: chunk.stop]
             assert stored == self.slots[chunk.table.slot] or not self.scheduler.blocks.recurrent
+            if pool := self.scheduler.blocks.window:
+                for at in range(max(0, chunk.start + 1 - pool.window), chunk.stop):
+                    assert self.window[self.window_cell(chunk.table, at)] == (stored[0], at, stored[at])
             tokens += [
                 SampledToken(s.attempt, chunk.stop, next_token(stored, s.choice), s.choice)
                 for s in chunk.sampling_sequences
@@ -56,8 +64,15 @@ class ToyModel:
 
     def copy(self, source, target, positions):
         self.memory |= {self.cell(target, at): self.memory[self.cell(source, at)] for at in positions}
+        for at in positions if source.window else ():
+            self.window[self.window_cell(target, at)] = self.window.get(self.window_cell(source, at))
         self.slots[target.slot] = self.slots.get(source.slot, [])
 
     def cell(self, table, position):
         index, offset = divmod(position, self.scheduler.blocks.page_size)
         return table.pages[index], offset
+
+    def window_cell(self, table, position):
+        index, offset = divmod(position, self.scheduler.blocks.page_size)
+        assert position >= table.window.start
+        return table.window_pages[index], offset

@@ -1,15 +1,18 @@
 """Each family through a prefill and a decode node, and through the loss of the decode node."""
 
 import pytest
+import torch
 
 from tests.support.deployment import Deployment, eventually
-from tests.support.equivalence import assert_cluster_follows_transformers, scored_answer
-from tests.support.families import CONV_WIDTH, FAMILIES
+from tests.support.equivalence import assert_cluster_follows_transformers, expected_logprobs, scored_answer
+from tests.support.families import CONV_WIDTH, FAMILIES, load_oracle
+from tests.support.long_tail import ARCHITECTURES, save_architecture
 from tests.support.models import random_prompt
 from tests.support.streams import Stream
 
-IN_CI = "qwen3.5", "smolvlm", "qwen2-audio"
+IN_CI = "qwen3.5", "smolvlm", "qwen2-audio", "gpt-oss"
 CHUNK = 24
+IN_FLOAT32 = "--cpu-isa=baseline"
 
 
 @pytest.mark.parametrize(
@@ -18,10 +21,10 @@ CHUNK = 24
 def test_logprobs_follow_transformers_and_a_failover_changes_no_token(name, family, tmp_path):
     with Deployment(family(name), tmp_path) as cluster:
         cluster.master()
-        cluster.node("prefill", "--page-size=16", "--chunk-tokens=37", unhurried=True)
-        decode = cluster.node("decode", unhurried=True)
+        cluster.node("prefill", IN_FLOAT32, "--page-size=16", "--chunk-tokens=37", unhurried=True)
+        decode = cluster.node("decode", IN_FLOAT32, unhurried=True)
         cluster.wait_for_nodes(2)
-        prompt, token_ids = assert_cluster_follows_transformers(cluster, name)
+        prompt, token_ids = assert_cluster_follows_transformers(cluster, name, 0.05, max_tokens=10)
         assert cluster.metric("media_encoded_total", role="decode") == 0
 
         with Stream(cluster, prompt) as stream:
@@ -31,6 +34,30 @@ def test_logprobs_follow_transformers_and_a_failover_changes_no_token(name, fami
             stream.goes_on()
             stream.assert_same_as_on(cluster)
         assert stream.token_ids[0][: len(token_ids)] == token_ids
+        cluster.wait_until_clean()
+
+
+@pytest.mark.parametrize(
+    "model_type", [ARCHITECTURES[0], *(pytest.param(each, marks=pytest.mark.slow) for each in ARCHITECTURES[1:])]
+)
+def test_a_class_of_transformers_keeps_the_handoff_and_the_failover(model_type, tmp_path):
+    folder, prompt = save_architecture(model_type, tmp_path / "model"), random_prompt(150)
+    with Deployment(folder, tmp_path) as cluster:
+        cluster.master()
+        cluster.node("prefill", "--backend=baton", unhurried=True)
+        decode = cluster.node("decode", "--backend=baton", unhurried=True)
+        cluster.wait_for_nodes(2)
+        assert [node["implementation"] for node in cluster.nodes()] == ["transformers"] * 2
+        assert "slower and not bit-exact" in decode.log
+        assert_cluster_follows_transformers(cluster, model_type, 0.05)
+        with Stream(cluster, prompt, temperature=0) as stream:
+            eventually(lambda: len(stream) > 5)
+            decode.kill()
+            eventually(lambda: cluster.metric("failovers_total") == 1)
+            stream.goes_on()
+        token_ids = list(stream.token_ids[0])
+        expected = expected_logprobs(load_oracle(folder), {"input_ids": torch.tensor([prompt])}, token_ids)
+        assert (expected.max(axis=1) - expected[range(len(token_ids)), token_ids]).max() < 0.05
         cluster.wait_until_clean()
 
 

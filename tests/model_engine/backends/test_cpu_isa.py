@@ -25,6 +25,7 @@ from model_engine.backends import create_backend
 from model_engine.backends.batch import Batch
 from model_engine.backends.cpu import isa as isa_module
 from model_engine.backends.cpu.target import HOST_DOTS, PLAIN
+from model_engine.backends.interface import AttentionOptions
 from model_engine.cache.state import LayerCacheSpec
 from model_engine.weights import WeightLoader, WeightPrecision, WeightSpec
 from model_engine.weights.quantization import quantize
@@ -168,10 +169,12 @@ def test_attention_is_that_of_the_rounded_numbers(
     isa, heads, kv_heads, head_dim, page_size, window, tokens, dtype, tiny_model, tmp_path, cache_dir
 ):
     backend = backend_with({"w": np.ones(1)}, isa, tiny_model, tmp_path, cache_dir, page_size=page_size)
-    state, random = LayerCacheSpec.attention("kv", kv_heads, head_dim, dtype=dtype), np.random.default_rng(0)
+    state, random = (
+        LayerCacheSpec.attention("kv", kv_heads, head_dim, dtype=dtype)._replace(window=window),
+        np.random.default_rng(0),
+    )
     positions, pages = np.arange(tokens), random.permutation(tokens // page_size + 1)
     stores = {state: backend.store(state, len(pages))}
-    cells = pages[positions // page_size] * page_size + positions % page_size
     qkv = bfloat16(random.normal(size=(tokens, heads + 2 * kv_heads, head_dim))).astype(np.float16).astype(np.float32)
     qkv[[270, 540], heads : heads + kv_heads] *= 4  # later scores that dwarf all before them
 
@@ -179,9 +182,9 @@ def test_attention_is_that_of_the_rounded_numbers(
         if not first:  # bytes of all ones are NaN, as a float16 and as a scale
             leftovers = np.full(state.size_bytes, -1, np.int8).view(dtype).reshape(1, *state.shape)
             stores[state].write(np.arange(len(pages) * page_size), leftovers)
-        stack, results = backend.layer_stack([backend.attention(state, heads, window)]), []
+        stack, results = backend.layer_stack([backend.attention(state, heads, AttentionOptions())]), []
         for rows in np.split(positions[first:], range(step, tokens - first, step)):
-            batch = Batch(rows, rows, cells[rows], rows * 0, np.array([0, len(rows)]), pages[None], rows[:1], stores)
+            batch = Batch.of_text(rows[:1], [len(rows)], np.tile(pages, (2, 1, 1)), page_size, rows[:1], stores)
             results.append(stack(qkv[rows].reshape(len(rows), -1), batch, lambda: None).copy())
         return np.vstack(results)
 

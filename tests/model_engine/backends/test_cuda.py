@@ -6,6 +6,7 @@ import torch
 
 from baton_common.protocol.sampling_params import SamplingParams
 from baton_common.settings import Dtype, KernelBackendName
+from model_engine.backends.interface import AttentionOptions
 from model_engine.sampling import sampler
 from tests.support.devices import CUDA_DEVICE
 from tests.support.engines import Probe
@@ -13,14 +14,20 @@ from tests.support.models import random_prompt
 
 pytest.importorskip("triton")
 from model_engine.backends.cuda import backend, kernels
-from model_engine.backends.cuda.check import KernelSelfTest
+from model_engine.backends.cuda.check import GroupedMatmulSelfTest, KernelSelfTest
 
 DEVICE = torch.device(CUDA_DEVICE)
+PLAIN, CAPPED = AttentionOptions(), AttentionOptions(scale=0.4, soft_cap=2.0)
+READER = AttentionOptions(bidirectional=True, stores_kv=False)
 CHECKS = {
-    "uneven heads": (KernelSelfTest("attend", ((15 + 2 * 5) * 10,), (2, 5, 10), (), (15, None)), 7),
-    "a head for each key": (KernelSelfTest("attend", (3 * 2 * 64,), (2, 2, 64), (), (2, None)), 32),
-    "a window": (KernelSelfTest("attend", (5 * 24,), (2, 1, 24), (), (3, 21)), 16),
-    "wide heads": (KernelSelfTest("attend", (4 * 256,), (2, 1, 256), (), (2, None)), 1),
+    "uneven heads": (KernelSelfTest("attend", ((15 + 2 * 5) * 10,), (2, 5, 10), (), (15, None, PLAIN)), 7),
+    "a head for each key": (KernelSelfTest("attend", (3 * 2 * 64,), (2, 2, 64), (), (2, None, PLAIN)), 32),
+    "a window": (KernelSelfTest("attend", (5 * 24,), (2, 1, 24), (), (3, 21, PLAIN)), 16),
+    "wide heads": (KernelSelfTest("attend", (4 * 256,), (2, 1, 256), (), (2, None, PLAIN)), 1),
+    "sinks and a cap": (KernelSelfTest("attend", (4 * 16,), (2, 1, 16), ((2,),), (2, None, CAPPED)), 16),
+    "an image, on another layer's KV": (KernelSelfTest("attend", (2 * 16,), (2, 1, 16), (), (2, 21, READER)), 16),
+    "latents": (KernelSelfTest("attend", (3 * 42,), (2, 1, 21), (), (2, None, AttentionOptions(latent=True))), 16),
+    "experts": (GroupedMatmulSelfTest(70, 100, torch.bfloat16, is_biased=True), 1),
     "convolution": (KernelSelfTest("convolve", (300,), (3, 300), ((4, 300),)), 1),
     "short convolution": (KernelSelfTest("convolve", (20,), (1, 20), ((2, 20),)), 1),
     "delta rule": (KernelSelfTest("delta_rule", (2 * 20 + 2 * 40, 4), (2, 20, 40), ((2,), (2,))), 1),
@@ -55,7 +62,8 @@ def test_the_sampling_kernel_picks_what_the_definition_does():
 
 
 @pytest.mark.slow
-def test_steps_that_are_padded_for_a_graph_follow_the_reference(family, cache_dir, monkeypatch):
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "gpt-oss", "deepseek-v3", "gemma4"])
+def test_steps_that_are_padded_for_a_graph_follow_the_reference(name, family, cache_dir, monkeypatch):
     replayed, run = [], backend.CudaGraphs.run
 
     def count(self, x, batch):
@@ -64,9 +72,9 @@ def test_steps_that_are_padded_for_a_graph_follow_the_reference(family, cache_di
         return out
 
     monkeypatch.setattr(backend.CudaGraphs, "run", count)
-    prompts = [random_prompt(length) for length in (1, 3, 20)]
-    probe = probe_of(family("qwen3.5"), cache_dir, dtype=Dtype.FLOAT32, page_size=8)
-    plain = Probe(family("qwen3.5"), cache_dir, kernels=KernelBackendName.REFERENCE)
+    prompts = [random_prompt(length) for length in (1, 3, 45)]
+    probe = probe_of(family(name), cache_dir, dtype=Dtype.FLOAT32, page_size=8)
+    plain = Probe(family(name), cache_dir, kernels=KernelBackendName.REFERENCE)
     for (_, logits), (_, expected) in zip(probe.generate(prompts, 4), plain.generate(prompts, 4), strict=True):
         np.testing.assert_allclose(logits, expected, atol=0.02)
     assert probe.engine.numerics.startswith("cuda/")
@@ -75,7 +83,7 @@ def test_steps_that_are_padded_for_a_graph_follow_the_reference(family, cache_di
 
 @pytest.mark.parametrize("fault", ["differs from the reference", "cannot run here"])
 def test_a_node_whose_kernel_is_wrong_warns_and_uses_the_reference(fault, tiny_model, cache_dir, monkeypatch, caplog):
-    def attend(qkv, batch, pool, heads, window):
+    def attend(qkv, batch, pool, heads, window, options):
         assert fault.startswith("differs"), "out of shared memory"
         return qkv[:, : heads * pool.shape[-1]]
 

@@ -24,7 +24,7 @@ def test_the_portable_form_is_the_same_for_every_back_end_and_page_size(position
         size_bytes = len(positions) * sum(spec.size_bytes for spec in state)
         aligned, askew = (memoryview(mmap.mmap(-1, size_bytes + offset))[offset:] for offset in (0, 2))
         for into in (aligned, askew):
-            pool.read_positions(state, table, positions, into)
+            pool.read_positions(list(state), table, positions, into)
         assert aligned == askew
         return bytearray(aligned)
 
@@ -76,7 +76,7 @@ def test_two_nodes_share_a_card_of_8_gb(utilization):
     settings, free_bytes, weight_bytes = NodeSettings(gpu_memory_utilization=utilization), 7.6 * GB, 1_510_000_000
     for _ in range(2):
         free_bytes -= GB // 2  # the driver's
-        pages, slots = pool_size(settings, QWEN3_5, 262_144, weight_bytes, DeviceMemory(int(free_bytes), 8 * GB))
+        pages, slots, _ = pool_size(settings, QWEN3_5, 262_144, weight_bytes, DeviceMemory(int(free_bytes), 8 * GB))
         assert (32 * pages > 50_000, slots > 30) == (True, True)
         free_bytes -= weight_bytes + 32 * pages * QWEN3_5[0].size_bytes + slots * QWEN3_5[1].size_bytes + GB // 2
     assert free_bytes > 0
