@@ -4,6 +4,7 @@ An architecture counts if its logits through the engine, in chunks and beside an
 class computes alone. ONLY names some model types, with spaces between.
 """
 
+import logging
 import os
 import tempfile
 from collections import defaultdict
@@ -63,7 +64,8 @@ def shrunk(options: dict[str, Any]) -> dict[str, Any]:
 def save_tiny(model_type: str, folder: Path) -> Any:
     """Returns the model, whose weights are large enough that a mistake shows."""
     default = transformers.AutoConfig.for_model(model_type)
-    config, create = type(default).from_dict(shrunk(default.to_dict())), transformers.AutoModelForCausalLM.from_config
+    config = type(default).from_dict(shrunk(default.to_dict()))
+    create: Any = transformers.AutoModelForCausalLM.from_config
     with torch.device("meta"):
         if create(config).num_parameters() > _MAX_WEIGHTS:
             raise ValueError("its config stays large")
@@ -120,8 +122,8 @@ def outcome(model_type: str, folder: Path) -> tuple[str, str]:
 
 
 def main() -> None:
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity(logging.CRITICAL)
+    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     outcomes, model_types = defaultdict[str, list[str]](list), os.environ.get("ONLY", "").split()
     for model_type in model_types or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         with tempfile.TemporaryDirectory() as folder, torch.no_grad():

@@ -66,7 +66,7 @@ def serve(
     unified: Annotated[int | None, _count("unified")] = None,
 ) -> None:
     """Run a master and its nodes, here or on Ray. Default: one prefill and one decode node, if both fit."""
-    init_process("serve", model, logs)
+    init_process("serve", logs)
     from baton.launcher.serve import run_cluster
 
     counts = _role_counts(prefill, decode, unified)
@@ -87,8 +87,9 @@ def master(
     launcher_fd: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Run a master: the API server and request router that nodes join."""
-    init_process("master", model, logs)
+    init_process("master", logs)
     from baton.launcher.welcome import welcome_when_ready
+    from baton.transformers_import import import_transformers
     from baton_common.checkpoint import Checkpoint
     from pd_master.process import run_master
 
@@ -98,6 +99,7 @@ def master(
     address, config_server = Address(settings.host, settings.port), config_server_endpoint(discovery, security)
     listener = listen(address, "--port", security) if listen_fd is None else socket.socket(fileno=listen_fd)
     checkpoint, token = Checkpoint(model), ClusterToken(security.cluster_token)
+    import_transformers(checkpoint, builds_model=False)
     if listen_fd is None:  # under `baton serve`, the launcher prints the ready message
         endpoint = HttpEndpoint(local_address(listener), tls.tls_cert is not None, tls.tls_cert)
         threading.Thread(target=welcome_when_ready, args=(endpoint, checkpoint, settings), daemon=True).start()

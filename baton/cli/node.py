@@ -57,8 +57,9 @@ def _run_node(
     probe_listen: _ProbeListen = None,
     rendezvous_fd: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
-    init_process(role if rank is None else f"{role} rank {rank}", model, logs)
+    init_process(role if rank is None else f"{role} rank {rank}", logs)
     from baton.launcher.backend_choice import choose_backend
+    from baton.transformers_import import import_transformers
     from baton_common.checkpoint import Checkpoint
     from node_runtime.health_server import HealthServer
 
@@ -70,6 +71,7 @@ def _run_node(
     masters = master_endpoints(urls or ([] if config_server else [DEFAULT_URL]), "--master", security)
     security = with_local_token(security, masters)
     health, checkpoint = HealthServer(probe_listen, security), Checkpoint(model)
+    import_transformers(checkpoint, builds_model=backend.backend_url is None)
     if rank is not None and backend.backend == EngineKind.AUTO:
         backend = replace(backend, backend=EngineKind.BATON)
     backend = choose_backend(checkpoint, settings, backend, security.tls_ca)

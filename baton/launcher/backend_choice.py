@@ -10,7 +10,7 @@ from baton.flags import flag_name
 from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError, UnsupportedModel
 from baton_common.settings import EngineKind, ExternalEngineSettings, NodeSettings
-from model_engine.models import model_family, why_no_family
+from model_engine.models import describe_gap, model_family
 
 logger = logging.getLogger(__name__)
 
@@ -61,5 +61,5 @@ def _auto_backend(checkpoint: Checkpoint, given: ExternalEngineSettings, tls_ca:
         from external_node.selection import installed_backend
 
         with suppress(SetupError):  # an engine with its own code for the model is the faster
-            return installed_backend(checkpoint, given, f"{why_no_family(checkpoint)}; --backend baton runs it slowly")
+            return installed_backend(checkpoint, given, f"{describe_gap(checkpoint)}; --backend baton runs it slowly")
     return EngineKind.BATON, "Baton's own engine runs this model"

@@ -26,7 +26,9 @@ from baton.launcher.supervision.replica_set import SupervisedNodeSet
 from baton.launcher.supervision.supervisor import Supervisor, pair_or_unified
 from baton.launcher.token_file import publishing_token
 from baton.launcher.welcome import is_ready, welcome
+from baton.transformers_import import import_transformers
 from baton_common.checkpoint import Checkpoint
+from baton_common.checkpoint.adapters import adapter_paths, open_adapter
 from baton_common.net.endpoint import HttpEndpoint
 from baton_common.net.listeners import listen, local_address
 from baton_common.protocol.messages import Address, RoleName
@@ -109,6 +111,9 @@ def run_cluster(
 
         logger.info("looking for %s", model.model)
         checkpoint, nodes_are_here = Checkpoint(model), ray.ray_address is None
+        import_transformers(checkpoint, builds_model=backend.backend_url is None)
+        for path in adapter_paths(model).values() if nodes_are_here else ():
+            open_adapter(path)  # so that a mistake is reported before the model is downloaded
         backend = choose_backend(checkpoint, node, backend, security.tls_ca, is_here=nodes_are_here)
         layout = ReplicaPlacer(node, per_role, backend)
         layout.check(expected := counts or layout.default_counts)

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import typer
 
-from baton.cli.startup import import_transformers_without_torch
 from baton.flags import with_settings
+from baton.transformers_import import import_transformers_without_torch
 from baton_common.checkpoint import Checkpoint
 from baton_common.protocol.messages import Attempt, GenerateCommand
 from baton_common.protocol.sampling_params import SamplingParams

@@ -17,7 +17,7 @@ from baton.bench.runner import BenchRun
 from baton.bench.summary import Summary
 from baton.bench.target import BenchTarget
 from baton.bench.workload import BenchRequest
-from baton.cli.startup import import_transformers_without_torch
+from baton.transformers_import import import_transformers_without_torch
 from baton_common.checkpoint import Checkpoint
 from baton_common.scheduling.slo import SloLimits
 from baton_common.settings import ModelSettings

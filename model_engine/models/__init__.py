@@ -61,20 +61,24 @@ def model_family(checkpoint: Checkpoint) -> ModelFamily | None:
         raise UnsupportedModel(f"Cannot use {checkpoint.name}: {problem}.")
     if unreadable := checkpoint.quantization_marks:
         raise UnsupportedModel(f"{checkpoint.name} uses {' and '.join(unreadable)}, which Baton does not implement.")
-    if (gap := why_no_family(checkpoint)) is None:
-        return _FAMILIES[checkpoint.raw_config["model_type"]]
-    if problem := _why_not_transformers(checkpoint):
-        raise UnsupportedModel(f"{gap}, and it cannot run through transformers: {problem}.")
-    return None
-
-
-def why_no_family(checkpoint: Checkpoint) -> str | None:
-    if (family := _FAMILIES.get(model_type := str(checkpoint.raw_config.get("model_type")))) is None:
-        return f"{checkpoint.name} has the architecture {model_type!r}, which Baton has no file for"
+    if (family := _FAMILIES.get(str(checkpoint.raw_config.get("model_type")))) is None:
+        if problem := _why_not_transformers(checkpoint):
+            raise UnsupportedModel(f"{describe_gap(checkpoint)}, and it cannot run through transformers: {problem}.")
+        return None
     options = family.options(checkpoint.config).items()
     if refused := [f"{name}={value}" for name, (value, implemented) in options if value not in implemented]:
-        return f"{checkpoint.name} uses {' and '.join(refused)}, which Baton does not implement"
-    return None
+        raise UnsupportedModel(f"{checkpoint.name} uses {' and '.join(refused)}, which Baton does not implement.")
+    return family
+
+
+def may_need_transformers(checkpoint: Checkpoint) -> bool:
+    """This is known without importing that library."""
+    return not checkpoint.gguf_file and str(checkpoint.raw_config.get("model_type")) not in _FAMILIES
+
+
+def describe_gap(checkpoint: Checkpoint) -> str:
+    model_type = checkpoint.raw_config.get("model_type")
+    return f"{checkpoint.name} has the architecture {model_type!r}, which Baton has no file for"
 
 
 def _why_not_transformers(checkpoint: Checkpoint) -> str | None:
@@ -82,8 +86,8 @@ def _why_not_transformers(checkpoint: Checkpoint) -> str | None:
 
     if str(checkpoint.raw_config.get("model_type")) not in CONFIG_MAPPING:
         return "this version of that library does not know it"
-    if checkpoint.gguf_file or checkpoint.quantization:
-        return "its weights are quantized, or in a GGUF file"
+    if checkpoint.quantization:
+        return "its weights are quantized"
     if find_spec("torch") is None:
         return f"that needs torch; {INSTALL_TORCH}"
     from model_engine.models.transformers_decoder import obstacle

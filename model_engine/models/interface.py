@@ -72,4 +72,5 @@ class ModelFamily(Protocol):
 
 def layer_options(config: Any, *kinds: str) -> ConfigOptions:
     """Refuses a config whose `layer_types` has anything but these kinds."""
-    return {"layer_types": (next((kind for kind in config.layer_types if kind not in kinds), kinds[0]), kinds)}
+    others = [kind for kind in getattr(config, "layer_types", None) or () if kind not in kinds]
+    return {"layer_types": (others[0], kinds)} if others else {}

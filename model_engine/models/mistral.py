@@ -3,7 +3,7 @@
 from typing import Any
 
 from model_engine.models import llama
-from model_engine.models.interface import ConfigOptions, Model
+from model_engine.models.interface import ConfigOptions, Model, layer_options
 from model_engine.models.layers import MlpBuilder, TransformerBlock, decoder
 from model_engine.models.layers.attention import self_attention, window_of
 from model_engine.models.layers.rotary import rotary_table
@@ -11,7 +11,7 @@ from model_engine.models.scope import WeightScope
 
 
 def options(config: Any) -> ConfigOptions:
-    return llama.options(config) | {"layer_types": (getattr(config, "layer_types", None), [None])}
+    return llama.options(config) | layer_options(config, "full_attention", "sliding_attention")
 
 
 def build(config: Any, root: WeightScope, max_positions: int, mlp: MlpBuilder = llama.dense_mlp) -> Model:

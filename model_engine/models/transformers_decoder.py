@@ -188,7 +188,7 @@ class TransformersDecoder:
 
 
 def _load(checkpoint: Checkpoint, dtype: str, device: str) -> Any:
-    transformers.logging.disable_progress_bar()
+    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     try:
         module, report = _auto_class(checkpoint.config).from_pretrained(
             checkpoint.weight_files[0].parent, dtype=str(dtype), attn_implementation="eager", output_loading_info=True

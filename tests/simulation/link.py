@@ -41,7 +41,8 @@ class Link:
     def check_index(self):
         if self._attached and not self._up.broken:
             blocks = self.machine.blocks
-            assert self._record.cached == {*blocks.pages.index, *blocks.slots.index}, (
+            sliding = blocks.window.pages.index if blocks.window else ()
+            assert self._record.cached == {*blocks.pages.index, *blocks.slots.index, *sliding}, (
                 "the master's index is wrong at rest"
             )
 

@@ -7,6 +7,7 @@ from baton.plan.simulator.node import SimulatedInbox
 from baton.role_hooks import role_hooks
 from baton_common.protocol.messages import Address, ModelFingerprint, NodeInfo
 from model_engine.cache.block_manager import BlockManager
+from model_engine.cache.sliding_window import WindowPool, most_window_pages
 from model_engine.engine import Engine
 from model_engine.scheduling.scheduler import Scheduler
 from model_engine.scheduling.step_time_estimator import StepTimeEstimator
@@ -23,13 +24,19 @@ class Machine:
         self._world, self._clock, chance = world, world.clock, world.clock.random
         page_size, slots = chance.randint(1, 8), chance.randint(1, 8)
         pages, caching, chunk_tokens = -(-capacity_tokens // page_size), self._clock.chance(0.9), chance.randint(2, 12)
-        self.blocks = BlockManager(pages, page_size, slots, caching=caching, recurrent=world.recurrent)
+        stages, window = chance.choice([1, 1, 2, 3]), None
+        if world.window:
+            least = most_window_pages(world.window, page_size, stages * chunk_tokens)
+            window = WindowPool(
+                min(pages, least * chance.choice([1, 2, 8])), page_size, world.window, stages * chunk_tokens
+            )
+        self.blocks = BlockManager(pages, page_size, slots, caching=caching, recurrent=world.recurrent, window=window)
         toy, max_tokens = Toy(self.blocks), self.blocks.capacity_tokens
         step_times = StepTimeEstimator.from_warm_up(0.02, 10, 0.04)
         engine = Engine(
             Scheduler(self.blocks, chunk_tokens), toy, toy, step_times, FINGERPRINT, "", VOCAB_SIZE, max_tokens
         )
-        engine = replace(engine, stages=chance.choice([1, 1, 2, 3]))
+        engine = replace(engine, stages=stages)
         create_sender = partial(Transfer, world, self)
         self.node = NodeStepLoop(
             role, engine, SimulatedInbox(self._wake), role_hooks, create_sender, lambda: self._clock.now
@@ -37,7 +44,17 @@ class Machine:
         self.post = self.node.inbox.post
         address = Address("sim", number)
         sizes = page_size, max_tokens, slots, (), address, chunk_tokens
-        self._info = NodeInfo(f"{role}-{number}", role, "", 0, FINGERPRINT, "", *sizes, recurrent=world.recurrent)
+        self._info = NodeInfo(
+            f"{role}-{number}",
+            role,
+            "",
+            0,
+            FINGERPRINT,
+            "",
+            *sizes,
+            recurrent=world.recurrent,
+            sliding_window=world.window,
+        )
         self.alive, self.frozen_until = True, 0.0
         self._step_s = chance.uniform(0.005, 0.04)
         self._awake = False
@@ -69,5 +86,10 @@ class Machine:
 
     def check_is_empty(self):
         load = self.node.load_for("")
-        held = load.pages.held, self.blocks.slots.held, load.running, load.transfers
+        held = (
+            load.pages.held + (load.window_pages or load.pages).held,
+            self.blocks.slots.held,
+            load.running,
+            load.transfers,
+        )
         assert held == (0, 0, 0, 0), f"{self.info.id} leaks (pages, slots, sequences, transfers): {held}"

@@ -1,6 +1,9 @@
-"""A model whose state is a running hash, in pages and perhaps in a slot. One wrong cell changes the next token."""
+"""A model whose state is a running hash, in pages and perhaps in a slot or a sliding window. One wrong cell changes the
+next token."""
 
 from array import array
+from collections import defaultdict
+from itertools import product
 
 import numpy as np
 
@@ -35,15 +38,22 @@ class Toy:
         self._recurrent = blocks.recurrent
         self.stores = [LayerCacheSpec(kind, kind, (1,), "uint32") for kind in ("pages", "slot")[: 1 + blocks.recurrent]]
         self.page_size = blocks.page_size
-        self._cells, self._slots = [0] * blocks.capacity_tokens, [0] * blocks.slots.total
+        self._window = blocks.window and blocks.window.window
+        self.stores += [LayerCacheSpec("sliding", "pages", (1,), "uint32", window=self._window)] * bool(self._window)
+        self._paged = [spec for spec in self.stores if spec.kind == "pages"]
+        self._cells, self._slots = defaultdict(int), [0] * blocks.slots.total
         blocks.copy = self.copy
 
     def launch(self, chunks):
         """As a first stage would, which is ahead of the step that is being finished."""
         for chunk in chunks:
             state = self._state_before(chunk) if chunk.start else 0
+            seen = range(max(0, chunk.start + 1 - self._window), chunk.start) if self._window else ()
+            state += self._states(self._paged[-1], chunk.table, seen) != self._states(self._paged[0], chunk.table, seen)
             for position, token_id in enumerate(chunk.token_ids, chunk.start):
-                self._cells[self._cell(chunk.table, position)] = state = absorb(state, token_id)
+                state = absorb(state, token_id)
+                for spec in self._paged:
+                    self._cells[self._cell(spec, chunk.table, position)] = state
             self._slots[chunk.table.slot] = state
 
     def execute(self, on_progress):
@@ -63,7 +73,7 @@ class Toy:
                 )
         for chunk in chunks:
             for sequence in chunk.sampling_sequences:
-                token_id = next_token(self._states(chunk.table, 0, chunk.stop), sequence.choice)
+                token_id = next_token(self._states(self._paged[0], chunk.table, range(chunk.stop)), sequence.choice)
                 token = SampledToken(sequence.attempt, chunk.stop, token_id, sequence.choice)
                 results.append(
                     AttemptFailed(sequence.attempt, "not finite") if NOT_FINITE in sequence.token_ids else token
@@ -71,11 +81,11 @@ class Toy:
         return results
 
     def read_positions(self, state, table, positions, into):
-        into.cast("I")[:] = array("I", self._states(table, positions.start, positions.stop))
+        into.cast("I")[:] = array("I", self._states(state[0], table, positions))
 
     def write_positions(self, state, table, positions, data):
         for position, value in zip(positions, data.cast("I"), strict=True):
-            self._cells[self._cell(table, position)] = value
+            self._cells[self._cell(state[0], table, position)] = value
 
     def read_slot(self, table):
         return FrozenSlotState({self.stores[-1]: np.array([self._slots[table.slot]])})
@@ -84,17 +94,18 @@ class Toy:
         (self._slots[table.slot],) = data.cast("I")
 
     def copy(self, source, target, positions):
-        for position in positions:
-            self._cells[self._cell(target, position)] = self._cells[self._cell(source, position)]
+        for spec, position in product(self._paged, positions):
+            self._cells[self._cell(spec, target, position)] = self._cells[self._cell(spec, source, position)]
         self._slots[target.slot] = self._slots[source.slot]
 
     def _state_before(self, chunk):
-        return (
-            self._slots[chunk.table.slot] if self._recurrent else self._cells[self._cell(chunk.table, chunk.start - 1)]
-        )
+        if self._recurrent:
+            return self._slots[chunk.table.slot]
+        return self._cells[self._cell(self._paged[0], chunk.table, chunk.start - 1)]
 
-    def _states(self, table, start, stop):
-        return [self._cells[self._cell(table, position)] for position in range(start, stop)]
+    def _states(self, spec, table, positions):
+        return [self._cells[self._cell(spec, table, position)] for position in positions]
 
-    def _cell(self, table, position):
-        return table.pages[position // self.page_size] * self.page_size + position % self.page_size
+    def _cell(self, spec, table, position):
+        page = (table.window_pages if spec.window else table.pages)[position // self.page_size]
+        return spec.name, page * self.page_size + position % self.page_size

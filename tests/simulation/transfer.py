@@ -64,23 +64,25 @@ class Transfer:
             self._notify("broken" if outcome == "refused" else outcome)
 
     def _transfer(self):
-        request, checksum = self._request, xxhash.xxh3_128()
+        request = self._request
         grant = yield self._call(self._leases.reserve, self._lease_id, request)
         if grant.outcome != "granted":
             return grant.outcome
         self._notify("granted")
         self._world.tally["tokens not sent"] += grant.cached_tokens
-        for chunk in self._outgoing.chunks(grant, grant.channels[0]):
-            if self._outgoing.released:
-                return None
-            if chunk is None:
-                self._awaits_offer = True
-                yield
-                continue
-            checksum.update(chunk)
-            arriving = memoryview(bytes(len(chunk))) if self._world.mishap() else chunk
-            yield self._call(self._leases.rank_receiver.write, grant.lease, 0, arriving, "tcp")
-        commit = CommitKvMessage(grant.lease, request.plan, (checksum.hexdigest(),))
+        checksums = [xxhash.xxh3_128() for _ in grant.channels]
+        for number, channel in self._clock.random.sample(list(enumerate(grant.channels)), len(checksums)):
+            for chunk in self._outgoing.chunks(grant, channel):
+                if self._outgoing.released:
+                    return None
+                if chunk is None:
+                    self._awaits_offer = True
+                    yield
+                    continue
+                checksums[number].update(chunk)
+                arriving = memoryview(bytes(len(chunk))) if self._world.mishap() else chunk
+                yield self._call(self._leases.rank_receiver.write, grant.lease, number, arriving, "tcp")
+        commit = CommitKvMessage(grant.lease, request.plan, tuple(each.hexdigest() for each in checksums))
         reply = yield self._call(self._leases.commit, commit)
         return reply.outcome
 

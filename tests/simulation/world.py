@@ -38,6 +38,7 @@ class World:
         self._chance = chance = self.clock.random
         self._gentle = self.clock.chance(0.2)  # only drains and switches, which must cost nothing
         self.recurrent = self.clock.chance(0.3)
+        self.window = None if self.recurrent else self.clock.random.choice([None, None, 3, 11])
         self._silences = []  # of KV ports: the one sender that is affected or None for all, the target, and the end
         self._said = [()]  # logs with which later prompts may begin
         self._settings = MasterSettings(

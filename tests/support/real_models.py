@@ -9,6 +9,8 @@ from baton_common.errors import SetupError
 from baton_common.settings import ModelSettings
 
 GPT2, SMOLVLM = "openai-community/gpt2", "HuggingFaceTB/SmolVLM-256M-Instruct"
+GRANITE_MOE, OLMO_2 = "ibm-granite/granite-3.1-1b-a400m-instruct", "allenai/OLMo-2-0425-1B-Instruct"
+PYTHIA = "EleutherAI/pythia-160m"
 
 
 def saved_tokenizer(name):

@@ -213,9 +213,8 @@ def test_an_unknown_model(hub, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "complaint"),
     [
-        ({"model_type": "mamba"}, "unsupported architecture 'mamba'"),
-        ({"mlp_bias": True}, "mlp_bias=True"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "rope_type=dynamic"),
+        ({"model_type": "bloom"}, "the architecture 'bloom', which Baton has no file for, and it cannot run"),
+        ({"hidden_act": "mish"}, "hidden_act=mish"),
         ({"intermediate_size": 101}, "the config implies (101, 72)"),
         ({"num_hidden_layers": 4}, "no tensor layers.3"),
     ],

@@ -44,8 +44,8 @@ def test_a_class_of_transformers_keeps_the_handoff_and_the_failover(model_type, 
     folder, prompt = save_architecture(model_type, tmp_path / "model"), random_prompt(150)
     with Deployment(folder, tmp_path) as cluster:
         cluster.master()
-        cluster.node("prefill", "--backend=baton", unhurried=True)
-        decode = cluster.node("decode", "--backend=baton", unhurried=True)
+        cluster.node("prefill", unhurried=True)
+        decode = cluster.node("decode", unhurried=True)
         cluster.wait_for_nodes(2)
         assert [node["implementation"] for node in cluster.nodes()] == ["transformers"] * 2
         assert "slower and not bit-exact" in decode.log

@@ -1,4 +1,6 @@
-"""Real weights of GPT-2 and SmolVLM, through a prefill and a decode node."""
+"""Real weights, through a prefill and a decode node."""
+
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from tests.support import media
 from tests.support.deployment import Deployment
 from tests.support.equivalence import expected_logprobs, near, scored_answer
 from tests.support.families import load_oracle
-from tests.support.real_models import GPT2, SMOLVLM, saved_tokenizer
+from tests.support.real_models import GPT2, GRANITE_MOE, OLMO_2, PYTHIA, SMOLVLM, saved_tokenizer
 
 QUESTION = "What is the colour and the shape in this picture?"
 GREEDY = {"temperature": 0, "ignore_eos": False, "max_tokens": 16}
@@ -28,6 +30,37 @@ def test_gpt2_follows_transformers(cache_dir, tmp_path):
         token_ids, logprobs, _ = scored_answer(cluster.serve(), prompt, **GREEDY)
         assert "unused" not in cluster.processes[0].log
     assert_greedy_as(load_oracle(GPT2), {"input_ids": torch.tensor([prompt])}, token_ids, logprobs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "command", "prompt", "word"),
+    [
+        (GRANITE_MOE, "chat", "What is the capital of France?", "Paris"),
+        (OLMO_2, "chat", "What is the capital of France?", "Paris"),
+        (PYTHIA, "generate", "Monday, Tuesday, Wednesday,", "Thursday"),
+    ],
+)
+def test_it_answers_sensibly_with_the_perplexity_of_transformers(name, command, prompt, word, cache_dir, tmp_path):
+    token_ids = (
+        saved_tokenizer(name).encode((Path(__file__).parents[3] / "docs/architecture.md").read_text()).ids[:1500]
+    )
+    with Deployment(name, tmp_path) as cluster:
+        cluster.serve("--max-model-len=2048", "--local-prefill=never")
+        flags = "--temperature=0", "--max-tokens=20"
+        said = (
+            cluster.command("chat", *flags, stdin=prompt)
+            if command == "chat"
+            else cluster.command("generate", *flags, prompt)
+        )
+        assert word in said.stdout, said
+        (choice,), _ = cluster.choices(token_ids, echo=True, logprobs=0, max_tokens=0)
+        assert "unused" not in cluster.processes[0].log
+    with torch.no_grad():
+        expected = load_oracle(name)(ids := torch.tensor([token_ids]), labels=ids).loss.exp().item()
+    perplexity = np.exp(-np.mean(choice["logprobs"]["token_logprobs"][1:]))
+    print(f"{name}: {perplexity:.3f} against {expected:.3f}. {said.stdout}")
+    assert perplexity == pytest.approx(expected, rel=0.005)
 
 
 @pytest.fixture(scope="module")

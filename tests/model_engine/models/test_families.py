@@ -12,7 +12,7 @@ from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError
 from baton_common.settings import CpuIsa, KernelBackendName, ModelSettings, Quantization
 from model_engine.backends.cpu.isa import host_isas
-from model_engine.models import model_family, why_no_family
+from model_engine.models import model_family
 from tests.support.engines import INT8_TOLERANCE, Probe, assert_follows, each_isa
 from tests.support.families import FAMILIES, SHORT_CONTEXT, load_oracle
 from tests.support.models import random_prompt
@@ -204,17 +204,6 @@ def test_the_published_qwen3_5_has_float32_gates_and_an_mtp_head(family, cache_d
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention=True"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention=True"),
         ("smolvlm", {"text_config": {"model_type": "gemma"}}, "text_config.model_type=gemma"),
-    ],
-)
-def test_an_option_that_a_family_does_not_implement_is_named(name, changes, complaint, family, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(json.loads((family(name) / "config.json").read_text()) | changes))
-    assert complaint in why_no_family(Checkpoint(ModelSettings(str(tmp_path))))
-
-
-@pytest.mark.parametrize(
-    ("name", "changes", "complaint"),
-    [
-        ("qwen3", {"layer_types": ["chunked_attention"] * 3}, "layers of the kind chunked_attention"),
         ("qwen2", {"quantization_config": {"quant_method": "awq", "version": "gemv"}}, "version=gemv"),
         ("qwen2", {"quantization": {"group_size": 64, "bits": 4}}, "quant_method=mlx"),
         ("qwen3.5", {"text_config": {"quantization_config": {"quant_method": "bitsandbytes"}}}, "bitsandbytes"),
