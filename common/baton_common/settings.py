@@ -287,7 +287,7 @@ class NodeSettings:
     chunk_tokens: int | None = setting(
         None,
         f"Chunked prefill: most prompt tokens in one step. Default: {CPU_CHUNK_TOKENS}; {AMX_CHUNK_TOKENS} with AMX, "
-        f"{GPU_CHUNK_TOKENS} on a GPU.",
+        f"up to that with experts, and {GPU_CHUNK_TOKENS} on a GPU.",
         min=1,
     )
     no_prefix_cache: bool = setting(False, "Turn off prefix caching: reuse no KV across requests.")
