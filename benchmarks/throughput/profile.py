@@ -16,6 +16,7 @@ from baton_common.protocol.messages import Attempt, GenerateCommand
 from baton_common.protocol.sampling_params import SamplingParams
 from baton_common.settings import KernelBackendName, ModelSettings, NodeSettings
 from baton_common.system.host import usable_cores
+from model_engine.cache.sliding_window import WindowPrefix
 from model_engine.engine import Engine
 from model_engine.loader import load_engine
 from model_engine.scheduling.scheduled_chunk import ScheduledChunk
@@ -40,17 +41,26 @@ def plan_for(engine: Engine, load: KernelProfileBatch) -> list[ScheduledChunk]:
         sequence = Sequence.of(
             GenerateCommand(Attempt("profile", number, 0), prompt, length + 1, SamplingParams(temperature=0))
         )
-        table = engine.scheduler.blocks.allocate(length)
+        blocks = engine.scheduler.blocks
+        table = blocks.allocate(
+            length, (), WindowPrefix(blocks.window.start_after(load.position) if blocks.window else 0)
+        )
         assert table is not None
         for spec, store in engine.pool.stores.items():  # a page that was never written would be read from the cache
-            cells = engine.pool.cells(spec, table, range(length)) if spec.kind == "pages" else np.array([table.slot])
+            positions = range(table.window.start if spec.window and table.window else 0, length)
+            cells = engine.pool.cells(spec, table, positions) if spec.kind == "pages" else np.array([table.slot])
             store.write(cells, np.full((len(cells), *spec.shape), _FILL, spec.dtype))
         plan.append(ScheduledChunk(sequence, table, load.position, length))
     return plan
 
 
-def work_of(kernel: str, op: Any, load: KernelProfileBatch, rows: int) -> tuple[float, float]:
-    """The arithmetic that an instruction needs, and the bytes that must come from memory."""
+def work_of(call: Any, load: KernelProfileBatch, rows: int) -> tuple[float, float]:
+    """The arithmetic that a kernel call needs, and the bytes that must come from memory."""
+    kernel, op = call.name, call.operands.values
+    if kernel == "multiply_grouped":  # it still holds the latest step's experts, each with its number of rows
+        counts = op.batches[3::3][: op.batches[0]]
+        flops, size_bytes = work_of(call.calls[0], load, counts.sum())
+        return flops, size_bytes * len(counts)
     if kernel == "multiply":
         return 2 * rows * op.depth * op.width * op.parts, op.panels.nbytes
     if kernel == "attend":
@@ -74,7 +84,7 @@ def profile(engine: Engine, load: KernelProfileBatch) -> dict[str, list[float]]:
     kernels = defaultdict[str, Any](lambda: np.zeros(3))
     for rows, instructions in zip(programs.values(), times, strict=True):
         for instruction, time_s in instructions:
-            kernels[instruction.name] += time_s, *work_of(instruction.name, instruction.operands.values, load, rows)
+            kernels[instruction.name] += time_s, *work_of(instruction, load, rows)
     total = sum(kernels.values(), np.zeros(3))
     return {**kernels, "Python and sampling": [step_s - total[0], 0, 0], "the step": [step_s, *total[1:]]}
 

@@ -60,7 +60,7 @@ class Column(NamedTuple):
 
 
 class ModelWork(NamedTuple):
-    """What the tokens of a model with Llama's blocks cost."""
+    """What the tokens of a model with Llama's or Mixtral's blocks cost."""
 
     layer_weights: int  # in the matmuls of all layers
     head_weights: int
@@ -73,10 +73,12 @@ class ModelWork(NamedTuple):
         hidden, layers = config.hidden_size, config.num_hidden_layers
         head_dim = getattr(config, "head_dim", None) or hidden // config.num_attention_heads
         queries, keys = config.num_attention_heads * head_dim, config.num_key_value_heads * head_dim
-        body = layers * hidden * (2 * queries + 2 * keys + 3 * config.intermediate_size)
+        chosen, experts = (getattr(config, name, 1) for name in ("num_experts_per_tok", "num_local_experts"))
+        mlp = 3 * layers * hidden * getattr(config, "moe_intermediate_size", config.intermediate_size)
+        body = layers * hidden * (2 * queries + 2 * keys) + chosen * mlp
         head = config.vocab_size * hidden
         unread = 0 if config.tie_word_embeddings else head  # of an embedding that is not the head, a step reads a row
-        read_bytes = stored_bytes * (body + head) / (body + head + unread)
+        read_bytes = stored_bytes * (body + head) / (body + head + unread + (experts - chosen) * mlp)
         return cls(body, head, layers * queries, read_bytes, 2 * layers * keys * kv_value_bytes)
 
     def request_flops(self, prompt_tokens: int, output_tokens: int) -> int:

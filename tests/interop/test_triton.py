@@ -16,7 +16,7 @@ def test_the_kernels_compile(capability, tmp_path):
     command = [sys.executable, "-m", "tests.interop.ahead_of_time", str(capability)]
     report = json.loads(subprocess.check_output(command, env=environment))
     assert set(report) == {
-        *("store_kv", "attend_tiles", "merge_splits"),
+        *("store_kv", "attend_tiles", "merge_splits", "multiply_tiles"),
         *("convolve_rows", "update_conv_state", "delta_rule_chunks", "sample_rows"),
     }
     for variants in report.values():

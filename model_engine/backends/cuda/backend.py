@@ -47,10 +47,14 @@ class CudaGraphs:
     def __init__(self, forward: Forward, x: Tensor, batch: Batch, max_rows: int) -> None:
         """Records every graph on rows of padding, which leave the KV pool unchanged."""
         sizes = [size for size, below in zip(_SIZES, (0, *_SIZES), strict=False) if below < max_rows]
-        self._input, self._output = (x.new_zeros((sizes[-1], x.shape[1])) for _ in range(2))
+        self._input = x.new_zeros((sizes[-1], x.shape[1]))
         self._indices = x.new_zeros(_MAX_TABLE_ENTRIES + 16 * _SIZES[-1], dtype=torch.int64)
         none, no_tables = np.zeros(0, np.int64), batch.block_tables[:, :0]
         empty = Batch.of_text(none, none, no_tables, 1, none, batch.stores)
+        width = forward(self._input[:1], DeviceBatch.of(empty, x.device, 1)).shape[
+            1
+        ]  # the last stage drops side inputs
+        self._output = x.new_zeros((sizes[-1], width))
         memory_pool = torch.cuda.graph_pool_handle() if x.is_cuda else None
         self._replays = {size: self._record(forward, empty, size, memory_pool) for size in reversed(sizes)}
 

@@ -73,7 +73,7 @@ def test_steps_that_are_padded_for_a_graph_follow_the_reference(name, family, ca
 
     monkeypatch.setattr(backend.CudaGraphs, "run", count)
     prompts = [random_prompt(length) for length in (1, 3, 45)]
-    probe = probe_of(family(name), cache_dir, dtype=Dtype.FLOAT32, page_size=8)
+    probe = probe_of(family(name), cache_dir, dtype=Dtype.FLOAT32, page_size=8, no_prefix_cache=True)
     plain = Probe(family(name), cache_dir, kernels=KernelBackendName.REFERENCE)
     for (_, logits), (_, expected) in zip(probe.generate(prompts, 4), plain.generate(prompts, 4), strict=True):
         np.testing.assert_allclose(logits, expected, atol=0.02)

@@ -121,7 +121,7 @@ def attend_tiles(
         key_at = pool + (cells * kv_width + kv_head * head_dim)[:, None] + features
         stored = (at < end)[:, None] & (features < head_dim)
         scores = tl.dot(queries, tl.trans(tl.load(key_at, stored, other=0.0)))
-        if soft_cap:
+        if soft_cap > 0:
             scores = soft_cap * (1 - 2 / (tl.exp(tl.minimum(2 * scores / soft_cap, 80.0)) + 1))
         is_seen = (at[None, :] < seen_end[:, None]) & (position[:, None] - at[None, :] < window)
         scores = tl.where(is_seen, scores, float("-inf"))

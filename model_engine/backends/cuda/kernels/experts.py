@@ -6,6 +6,7 @@ batch, and so a row's sums run in one order.
 """
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -17,7 +18,7 @@ _ROWS, _COLUMNS, _DEPTH = 32, 64, 64
 def multiply_grouped(x: Tensor, bounds: Tensor, matrices: Tensor, biases: Tensor | None) -> Tensor:
     count, width, depth = matrices.shape
     out = x.new_zeros(len(x), width)
-    widens = matrices.dtype is torch.bfloat16 and not x.is_cuda  # Triton's interpreter cannot multiply bfloat16
+    widens = matrices.dtype is torch.bfloat16 and triton.knobs.runtime.interpret  # which cannot multiply those
     multiply_tiles[-(-width // _COLUMNS), count](
         *(x.to(matrices.dtype).contiguous(), bounds, matrices, out if biases is None else biases, out),
         *(width, depth, biases is not None, widens, _ROWS, _COLUMNS, _DEPTH),
