@@ -48,7 +48,7 @@ class ArraySource(ABC):
     def read(self, name: str, cut: ShardSlice | None = None) -> NDArray[Any]:
         return cut(self.mapped(name)) if cut else self.mapped(name).copy()
 
-    def read_groups(self, name: str) -> NoReturn:
+    def read_groups(self, name: str, cut: ShardSlice | None = None) -> NoReturn:
         raise AssertionError(f"{name} is stored as floats")
 
     read_blocks = read_groups

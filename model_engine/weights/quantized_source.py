@@ -36,8 +36,9 @@ class QuantizedSource:
     def read(self, name: str, cut: ShardSlice | None = None) -> NDArray[Any]:
         return self._scaled[name].values(cut) if name in self._scaled else self._source.read(name, cut)
 
-    def read_groups(self, name: str) -> QuantizedGroups:
-        return self._scaled[name].groups()
+    def read_groups(self, name: str, cut: ShardSlice | None = None) -> QuantizedGroups:
+        groups = self._scaled[name].groups()
+        return QuantizedGroups(*map(cut, groups)) if cut else groups
 
-    def read_blocks(self, name: str) -> NoReturn:
+    def read_blocks(self, name: str, cut: ShardSlice | None = None) -> NoReturn:
         raise AssertionError(f"{name} is no K-quant")

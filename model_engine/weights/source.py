@@ -90,8 +90,8 @@ class WeightSource(Protocol):
     def read(self, name: str, cut: ShardSlice | None = None) -> NDArray[Any]:
         """Reads a tensor, or a slice of it, as floats."""
 
-    def read_groups(self, name: str) -> QuantizedGroups:
-        """Reads the codes and scales of a tensor that is stored in an integer precision."""
+    def read_groups(self, name: str, cut: ShardSlice | None = None) -> QuantizedGroups:
+        """Reads the codes and scales of a tensor, or of some of its rows, that is stored in an integer precision."""
 
-    def read_blocks(self, name: str) -> KQuantBlocks:
-        """Reads the blocks of a tensor that is stored as a K-quant."""
+    def read_blocks(self, name: str, cut: ShardSlice | None = None) -> KQuantBlocks:
+        """Reads the blocks of a tensor, or of some of its rows, that is stored as a K-quant."""
