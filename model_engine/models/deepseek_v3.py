@@ -35,6 +35,7 @@ from model_engine.models.scope import WeightScope
 from model_engine.parallel.shard_layout import HeadRanges, scaled
 from model_engine.weights.weight import (
     TransposeTransform,
+    WeightSpec,
 )
 
 _LATENT_EPS = 1e-6  # these norms ignore the config's
@@ -56,7 +57,9 @@ def build(config: Any, root: WeightScope, max_positions: int) -> Model:
     if root.kv_dtype != "float16":
         raise SetupError("This model's KV cache is compressed already; leave out --kv-cache-dtype.")
     rotary, mtp_layer = rotary_table(config, max_positions), f"model.layers.{config.num_hidden_layers}."
-    return replace(decoder(config, root, layer), unused_prefixes=(mtp_layer,))
+    # Other ranks use the maps of their own heads.
+    maps = (f"model.layers.{n}.self_attn.{part}_b_proj." for n in range(config.num_hidden_layers) for part in "kv")
+    return replace(decoder(config, root, layer), unused_prefixes=(mtp_layer, *maps))
 
 
 def _experts(config: Any, scope: WeightScope) -> Mlp:
@@ -93,12 +96,7 @@ class LatentAttention:
             kv.weight("kv_a_proj_with_mqa", rank + rope, hidden, biases=(rank + rope) * biased)
         )
         self._latent_norm = backend.head_norm(scope.weight("kv_a_layernorm", rank), _LATENT_EPS, range(1))
-        up = kv.weight("kv_b_proj", count * (nope + value), rank)  # for each head, the keys' map and then the values'
-        starts = [head * (nope + value) for head in own]
-        self._absorb = backend.head_linear(
-            [up.rows(range(at, at + nope)).viewed(TransposeTransform()) for at in starts]
-        )
-        self._values = backend.head_linear([up.rows(range(at + nope, at + nope + value)) for at in starts])
+        self._absorb, self._values = map(backend.head_linear, _head_maps(config, kv, own))
         self._out = scope.row_parallel(
             scope.weight("o_proj", hidden, count * value, biases=hidden * biased), scaled(own, value)
         )
@@ -131,6 +129,19 @@ class LatentAttention:
         absorbed = self._absorb(self._nope_parts(queries))  # [rows, heads * rank]
         mixed = self._attend(self._join(absorbed, latents, rotated), batch)  # [rows, heads * (rank + rope)]
         return self._out(self._values(self._latent_parts(mixed)), residual)
+
+
+def _head_maps(config: Any, scope: WeightScope, own: range) -> tuple[list[WeightSpec], list[WeightSpec]]:
+    """For each of these heads, the map from its query to a latent, and the map from a latent to its value."""
+    rank, nope, value = config.kv_lora_rank, config.qk_nope_head_dim, config.v_head_dim
+    if scope.has("k_b_proj.0"):  # most GGUF files hold just these
+        keys = [scope.weight(f"k_b_proj.{head}", rank, nope) for head in own]
+        return keys, [scope.weight(f"v_b_proj.{head}", value, rank) for head in own]
+    # For each head, this has the keys' map and then the values'.
+    up = scope.weight("kv_b_proj", config.num_attention_heads * (nope + value), rank)
+    starts = [head * (nope + value) for head in own]
+    keys = [up.rows(range(at, at + nope)).viewed(TransposeTransform()) for at in starts]
+    return keys, [up.rows(range(at + nope, at + nope + value)) for at in starts]
 
 
 def _queries(config: Any, scope: WeightScope, own: range) -> Map:

@@ -35,6 +35,8 @@ def build(config: Any, root: WeightScope, max_positions: int) -> Model:
 
 def _block(config: Any, number: int, layer: WeightScope) -> TransformerBlock:
     def matrix(module: str, depth: int, width: int) -> WeightSpec:
+        if not getattr(config, "matrices_are_transposed", True):  # as in a GGUF file
+            return layer.weight(module, width, depth, biases=width)
         return layer.weight(module, depth, width, biases=width).viewed(TransposeTransform())
 
     backend, hidden, inner = layer.backend, config.n_embd, config.n_inner or 4 * config.n_embd

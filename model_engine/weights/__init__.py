@@ -104,14 +104,16 @@ class WeightLoader:
     def read_groups(self, weight: WeightSpec, precision: WeightPrecision) -> QuantizedGroups:
         if precision.is_rotated:
             return quantize(self.read(weight), precision.bits)
-        groups = self._source.read_groups(weight.name)
-        for cut in filter(None, (_in_groups(view, GROUP) for view in weight.views)):
+        rows, cuts = _cuts(weight, GROUP)
+        groups = self._source.read_groups(weight.name, rows)
+        for cut in cuts:
             groups = QuantizedGroups(*map(cut, groups))
         return groups
 
     def read_blocks(self, weight: WeightSpec) -> KQuantBlocks:
-        blocks = self._source.read_blocks(weight.name)
-        for cut in filter(None, (_in_groups(view, BLOCK) for view in weight.views)):
+        rows, cuts = _cuts(weight, BLOCK)
+        blocks = self._source.read_blocks(weight.name, rows)
+        for cut in cuts:
             blocks = KQuantBlocks(*map(cut, blocks))
         return blocks
 
@@ -161,6 +163,15 @@ def _open(checkpoint: Checkpoint) -> WeightSource:
         return GgufSource(files, checkpoint.gguf_index)
     source = (TorchSource if files[0].suffix == ".bin" else SafetensorsSource)(files, checkpoint.weight_map)
     return QuantizedSource(source, checkpoint.quantization) if checkpoint.quantization else source
+
+
+def _cuts(weight: WeightSpec, size: int) -> tuple[ShardSlice | None, list[ShardSlice]]:
+    """The rows to read, and then the other views, as slices of groups of `size` weights."""
+    cuts = [cut for view in weight.views if (cut := _in_groups(view, size))]
+    rows = next((cut for cut in cuts if cut.axis == 0), None)  # it can go first, since only columns are cut before it
+    if rows:
+        cuts.remove(rows)
+    return rows, cuts
 
 
 def _in_groups(view: WeightTransform, size: int) -> ShardSlice | None:

@@ -179,7 +179,7 @@ def test_an_engine_with_another_vocabulary_is_refused(file, tmp_path, cache_dir)
 
 def test_python_gets_the_engine_that_a_model_needs(tmp_path, cache_dir, capfd):
     model = load_random_model(tmp_path, head_dim=16)
-    file = save_gguf(model, tmp_path / "qwen.gguf", architecture="qwen2")
+    file = save_gguf(model, tmp_path / "other.gguf", architecture="internlm2")
     with baton.LLM(file, threads=1, max_model_len=64, backend_args=["--alias", "a b"]) as llm:
         assert llm.chat("Hello", max_tokens=5, ignore_eos=True, **GREEDY).completion_tokens == 5
         (node,) = httpx.get(f"{llm.url}/cluster", trust_env=False).json()["nodes"]

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
+from tests.support.gguf_keys import add_keys
+from tests.support.gguf_tensors import converted, is_from_one, rope_tensors, value_order
 from tests.support.models import BOS, CHAT_TEMPLATE, EOS, byte_tokenizer, save_random_model
 
 Type = gguf.GGMLQuantizationType
@@ -18,6 +20,7 @@ _STEPS = {
     Type.Q6_K: [1 / 1400],
     Type.IQ4_NL: [1 / 70],
 }
+_JOINED = {"attn_qkv": ("attn_gate", "attn_qkv_gate"), "ssm_beta": ("ssm_alpha", "ssm_beta_alpha")}
 
 
 def load_random_model(folder, **options):
@@ -26,20 +29,29 @@ def load_random_model(folder, **options):
     return AutoModelForCausalLM.from_pretrained(save_random_model(folder, **sizes | options), dtype=torch.float32)
 
 
-def save_gguf(model, file, type_of=lambda name: Type.F16, architecture="llama", amend=lambda writer: None, **options):
-    """Rounds the model's own weights to those of the file. With `split_max_tensors`, its parts get numbered names."""
-    writer = gguf.GGUFWriter(file, architecture, **options)
-    _add_sizes(writer, model.config)
+def save_gguf(
+    model, file, type_of=lambda name: Type.F16, architecture="llama", amend=lambda writer: None, older=False, **options
+):
+    """Rounds the model's own weights to those of the file. With `split_max_tensors`, its parts get numbered names.
+
+    An `older` file has a tensor for each of Mixtral's experts, DeepSeek's keys and values in one matrix, and the input
+    matrices of Qwen3.5's delta net apart.
+    """
+    writer, config = gguf.GGUFWriter(file, architecture, **options), model.config
+    add_keys(writer, config)
     _add_vocabulary(writer)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
-    for name, parameter in model.named_parameters():
-        kind = type_of(name) if parameter.ndim == 2 else Type.F32
-        stored = (_random_blocks if kind in _STEPS else gguf.quantize)(parameter.data.numpy(), kind)
-        parameter.data = torch.tensor(gguf.dequantize(stored, kind))
-        if "q_proj" in name or "k_proj" in name:  # a feature is followed by the one with which it is rotated
-            head, feature = np.divmod(np.arange(len(stored)), size := model.config.head_dim)
-            stored = stored[head * size + feature // 2 + feature % 2 * (size // 2)]
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), stored, raw_dtype=kind)
+    tensors = {name: (np.array(values, np.float32), Type.F32) for name, values in rope_tensors(config).items()}
+    for name, stored, view, rows in converted(model, architecture, split_latents=not older):
+        if view.ndim == 1 or any(word in stored for word in ("bias", "conv1d", "ffn_gate_inp", "position")):
+            values = -view.exp() if "A_log" in name else view + is_from_one(config.model_type, name)
+            tensors[stored] = values[rows].numpy(), Type.F32
+            continue
+        kind, columns = type_of(name), value_order(config, view.shape[1]) if "ssm_out" in stored else slice(None)
+        data = (_random_blocks if kind in _STEPS else gguf.quantize)(view[..., columns].contiguous().numpy(), kind)
+        view[..., columns] = torch.tensor(gguf.dequantize(data, kind))
+        tensors[stored] = data[rows.numpy()], kind
+    for name, (data, kind) in _regrouped(tensors, architecture, older).items():
+        writer.add_tensor(name, data, raw_dtype=kind)
     amend(writer)
     for write in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file):
         write()
@@ -47,27 +59,26 @@ def save_gguf(model, file, type_of=lambda name: Type.F16, architecture="llama", 
     return writer.format_shard_names(file)[0]
 
 
+def _regrouped(tensors, architecture, older):
+    for name, (data, kind) in list(tensors.items()):
+        layer, _, part = name.removesuffix(".weight").rpartition(".")
+        if architecture == "llama" and older and part.endswith("_exps"):
+            del tensors[name]
+            tensors |= {name.replace("_exps", f".{number}"): (each, kind) for number, each in enumerate(data)}
+        elif architecture == "qwen35" and not older and part in _JOINED:
+            lower, joined = (f"{layer}.{each}.weight" for each in _JOINED[part])
+            tensors[joined] = np.concatenate([tensors.pop(name)[0], tensors.pop(lower)[0]]), kind
+    return tensors
+
+
 def _random_blocks(matrix, kind):
     """`gguf` reads these types but cannot write them. These have the matrix's shape and about its spread."""
-    random = np.random.default_rng(matrix.view(np.uint32)[0, :4])
+    random = np.random.default_rng(matrix.view(np.uint32).ravel()[:4])
     weights, size_bytes = gguf.GGML_QUANT_SIZES[kind]
-    blocks = random.integers(0, 256, (len(matrix), matrix.shape[1] // weights, size_bytes), np.uint8)
+    blocks = random.integers(0, 256, (*matrix.shape[:-1], matrix.shape[-1] // weights, size_bytes), np.uint8)
     steps = blocks[..., -2:] if kind is Type.Q6_K else blocks[..., : 2 * len(_STEPS[kind])]
-    steps.view(np.float16)[:] = random.uniform(0.5, 1.5, (*blocks.shape[:2], 1)) * _STEPS[kind] * matrix.std()
-    return blocks.reshape(len(matrix), -1)
-
-
-def _add_sizes(writer, config):
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(config.head_dim)
-    writer.add_value_length(config.head_dim)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    steps.view(np.float16)[:] = random.uniform(0.5, 1.5, (*blocks.shape[:-1], 1)) * _STEPS[kind] * matrix.std()
+    return blocks.reshape(*matrix.shape[:-1], -1)
 
 
 def _add_vocabulary(writer):

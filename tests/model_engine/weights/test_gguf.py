@@ -148,13 +148,11 @@ def test_a_changed_file_and_a_damaged_cache_are_read_anew(model, file, tmp_path)
     ("options", "complaint"),
     [
         ({"architecture": "mamba"}, "its architecture is mamba"),
-        ({"amend": lambda writer: writer.add_expert_count(8)}, "does not implement expert_count=8"),
-        ({"amend": lambda writer: writer.add_rope_scaling_factor(4)}, "rope.scaling.factor=4"),
         ({"amend": lambda writer: writer.add_uint16("split.count", 2)}, "must end in -00001-of-00002.gguf"),
-        ({"amend": lambda writer: writer.add_tensor("blk.0.attn_q.bias", np.ones(96))}, "blk.0.attn_q.bias"),
+        ({"amend": lambda writer: writer.add_tensor("output.bias", np.ones(258))}, "output.bias"),
         ({"amend": lambda writer: writer.kv_data[0].pop("llama.block_count")}, "it has no llama.block_count"),
     ],
-    ids=["architecture", "experts", "scaling", "split", "bias", "a missing size"],
+    ids=["architecture", "split", "bias", "a missing size"],
 )
 def test_what_baton_cannot_run_is_refused_by_name(options, complaint, model, file, cache_dir):
     with pytest.raises(SetupError, match=complaint):
@@ -171,10 +169,10 @@ def test_a_missing_or_short_file_is_refused(kept, complaint, model, file, cache_
         Probe(file, cache_dir)
 
 
-def test_a_token_with_which_the_template_ends_a_turn_is_a_stop(model, file, cache_dir):
+def test_tokens_that_end_a_text_or_a_turn_of_the_template_are_stops(model, file, cache_dir):
     def amend(writer):
-        writer.kv_data[0]["tokenizer.ggml.tokens"].value[250:252] = "<end_of_turn>", "<|im_end|>"
+        writer.kv_data[0]["tokenizer.ggml.tokens"].value[249:252] = "<|endoftext|>", "<end_of_turn>", "<|im_end|>"
         writer.kv_data[0]["tokenizer.chat_template"].value += "<end_of_turn>"
 
     checkpoint = Checkpoint(ModelSettings(str(save_gguf(model, file, amend=amend)), cache_dir=cache_dir))
-    assert checkpoint.eos_ids(checkpoint.load_tokenizer()) == {250, 255, 257}
+    assert checkpoint.eos_ids(checkpoint.load_tokenizer()) == {249, 250, 255, 257}

@@ -1,39 +1,50 @@
-"""A GGUF file's sizes and tensors, under the names that `transformers` gives them."""
+"""A GGUF file's model as `transformers` would have it: a config, and an index of tensors under that library's names.
 
-from typing import Any
+A key or a tensor that the model would not use might change its answers, so it is an obstacle.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from typing import Any, TypeAlias
 
 from gguf import ReaderTensor
 
+from baton_common.checkpoint.gguf_file import configs, layouts
+from baton_common.checkpoint.gguf_file.configs import Config, Tensors
+from baton_common.checkpoint.gguf_file.index import index_entries
+from baton_common.checkpoint.gguf_file.keys import ModelKeys
+from baton_common.checkpoint.gguf_file.layouts import LayerFacts, Layout
 from baton_common.errors import UnsupportedModel
 
-_SIZES = {
-    "block_count": "num_hidden_layers",
-    "context_length": "max_position_embeddings",
-    "embedding_length": "hidden_size",
-    "feed_forward_length": "intermediate_size",
-    "attention.head_count": "num_attention_heads",
-    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+LayerLayout: TypeAlias = Callable[[LayerFacts], Layout]
+
+# By `general.architecture`. Without images, the RoPE of Qwen3-VL is that of Qwen3.
+_ARCHITECTURES: dict[str, tuple[Callable[[ModelKeys, Tensors], Config], LayerLayout]] = {
+    "deepseek2": (configs.deepseek_v3, layouts.deepseek_v3),
+    "gemma2": (configs.gemma2, layouts.gemma),
+    "gemma3": (configs.gemma3, layouts.gemma),
+    "gemma4": (configs.gemma4, layouts.gemma4),
+    "gpt-oss": (configs.gpt_oss, layouts.gpt_oss),
+    "gpt2": (configs.gpt2, layouts.gpt2),
+    "gptneox": (configs.gpt_neox, layouts.gpt_neox),
+    **dict.fromkeys(["granite", "granitemoe"], (configs.granite, layouts.llama)),
+    "llama": (configs.llama, layouts.llama),
+    "olmo2": (configs.olmo2, layouts.olmo2),
+    "phi3": (configs.phi3, layouts.phi3),
+    "qwen2": (configs.qwen2, layouts.qwen2),
+    **dict.fromkeys(["qwen3", "qwen3vl"], (configs.qwen3, layouts.qwen3)),
+    **dict.fromkeys(["qwen3moe", "qwen3vlmoe"], (configs.qwen3_moe, layouts.qwen3)),
+    **dict.fromkeys(["qwen35", "qwen35moe"], (configs.qwen3_5, layouts.qwen3_5)),
+    "smollm3": (configs.smollm3, layouts.llama),
 }
-_OUTER_TENSORS = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-_BLOCK_TENSORS = {
-    "attn_norm": "input_layernorm",
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_output": "self_attn.o_proj",
-    "ffn_norm": "post_attention_layernorm",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
-}
-_ROPE_DIVISORS = "rope_freqs.weight"  # of Llama 3.1 and later
-_ROTATED_HEADS = {"attn_q": "num_attention_heads", "attn_k": "num_key_value_heads"}
+_SUPPRESSED_TOKENS = "tokenizer.ggml.suppress_tokens"
 
 
 def describe_model(metadata: dict[str, Any], parts: list[list[ReaderTensor]]) -> dict[str, Any]:
     """For a model that Baton's engine does not run, the config holds only the reason and what a master must know."""
     try:
-        return _llama(metadata, parts)
+        return _describe(metadata, parts)
     except UnsupportedModel as obstacle:
         architecture = metadata["general.architecture"]
         vocab_size, context = len(metadata["tokenizer.ggml.tokens"]), metadata[f"{architecture}.context_length"]
@@ -41,58 +52,39 @@ def describe_model(metadata: dict[str, Any], parts: list[list[ReaderTensor]]) ->
         return {"config": {"architecture": architecture, "obstacle": str(obstacle), **sizes}}
 
 
-def _llama(metadata: dict[str, Any], parts: list[list[ReaderTensor]]) -> dict[str, Any]:
-    if (architecture := metadata["general.architecture"]) != "llama":
-        raise UnsupportedModel(f"its architecture is {architecture}, and Baton reads GGUF files of llama")
-    config = _config(metadata)
-    tensors = [(tensor, number) for number, part in enumerate(parts) for tensor in part]
-    if divisors := next((tensor for tensor, _ in tensors if tensor.name == _ROPE_DIVISORS), None):
-        config["rope_divisors"] = divisors.data.tolist()
-    index = dict(_entry(tensor, number, config) for tensor, number in tensors if tensor.name != _ROPE_DIVISORS)
-    config["vocab_size"] = index["model.embed_tokens.weight"]["shape"][0]
-    config["tie_word_embeddings"] = "lm_head.weight" not in index
+def _describe(metadata: dict[str, Any], parts: list[list[ReaderTensor]]) -> dict[str, Any]:
+    if (architecture := metadata["general.architecture"]) not in _ARCHITECTURES:
+        raise UnsupportedModel(f"its architecture is {architecture}, which Baton does not read from GGUF files")
+    if metadata.get(_SUPPRESSED_TOKENS):
+        raise UnsupportedModel(f"Baton does not implement its key {_SUPPRESSED_TOKENS}")
+    (config_of, layer_layout), keys = _ARCHITECTURES[architecture], ModelKeys(metadata)
+    tensors = {tensor.name: tensor for part in parts for tensor in part}
+    config = config_of(keys, tensors)
+    keys.refuse_unread()
+    layout = _layout(config, layer_layout, tensors, keys.get("block_count"))
+    if unknown := next((name for name in tensors if name not in layout), None):
+        raise UnsupportedModel(f"Baton does not implement its tensor {unknown}")
+    if missing := next((name for name, targets in layout.items() if targets and name not in tensors), None):
+        raise UnsupportedModel(f"it has no tensor {missing}")
+    index: dict[str, Any] = {}
+    for number, part in enumerate(parts):
+        for tensor in part:
+            index.update(index_entries(tensor, number, layout[tensor.name]))
     return {"config": config, "tensors": index}
 
 
-def _config(metadata: dict[str, Any]) -> dict[str, Any]:
-    config = {name: metadata[f"llama.{key}"] for key, name in _SIZES.items()}
-    heads = config["num_attention_heads"]
-    head_dim = metadata.get("llama.attention.key_length", config["hidden_size"] // heads)
-    supported: dict[str, list[Any]] = {
-        "rope.dimension_count": [head_dim],
-        "rope.scaling.type": ["none"],
-        "rope.scaling.factor": [0, 1],
-        "rope.scale_linear": [0, 1],
-        "expert_count": [0],
-    }
-    for key, values in supported.items():
-        if (value := metadata.get(f"llama.{key}", values[0])) not in values:
-            raise UnsupportedModel(f"Baton does not implement {key}={value}")
-    return config | {
-        "model_type": "llama",
-        "architectures": ["LlamaForCausalLM"],
-        "head_dim": head_dim,
-        "num_key_value_heads": metadata.get("llama.attention.head_count_kv", heads),
-        "rope_theta": metadata.get("llama.rope.freq_base", 10000.0),
-        "bos_token_id": None,
-        "eos_token_id": None,
-    }
-
-
-def _entry(tensor: ReaderTensor, file_number: int, config: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """A tensor that the model would not use, such as a bias, would change its answers, so it is refused."""
-    match tensor.name.split("."):
-        case [part, "weight"] if part in _OUTER_TENSORS:
-            name = _OUTER_TENSORS[part]
-        case ["blk", layer, part, "weight"] if part in _BLOCK_TENSORS:
-            name = f"model.layers.{layer}.{_BLOCK_TENSORS[part]}"
-        case _:
-            raise UnsupportedModel(f"Baton does not implement its tensor {tensor.name}")
-    return f"{name}.weight", {
-        "shape": tensor.shape[::-1].tolist(),
-        "type": tensor.tensor_type.name,
-        "file_number": file_number,
-        "offset": tensor.data_offset,
-        "size_bytes": tensor.n_bytes,
-        "interleaved_heads": config[_ROTATED_HEADS[part]] if part in _ROTATED_HEADS else 0,
-    }
+def _layout(config: Config, layer_layout: LayerLayout, names: Collection[str], blocks: int) -> Layout:
+    """The blocks after the model's layers only draft tokens, and are not loaded."""
+    (layout, layers), stored = layouts.outside_layers(config), defaultdict[int, set[str]](set)
+    for name in names:
+        if found := re.fullmatch(r"blk\.(\d+)\.(.*)", name):
+            stored[int(found[1])].add(found[2])
+    if blocks > len(stored):  # before the loop, since a damaged count may be huge
+        raise UnsupportedModel(f"it has {len(stored)} layers, and its block_count is {blocks}")
+    for number in range(blocks):
+        own: Layout = {name: [] for name in stored[number]}
+        if number < config["num_hidden_layers"]:
+            own = layer_layout(LayerFacts(config, number, stored[number]))
+        for name, targets in own.items():
+            layout[f"blk.{number}.{name}"] = [each._replace(name=f"{layers}.{number}.{each.name}") for each in targets]
+    return layout

@@ -14,7 +14,12 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 _PREFIX = "tokenizer.ggml."
 _SPACE = "\u2581"  # as SentencePiece writes it
 _NAMED_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
-_TURN_ENDS = "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<end_of_turn>", "<turn|>", "<|end|>", "<|return|>", "<|call|>"
+_TURN_ENDS = (
+    *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>"),
+    *("<end_of_turn>", "<turn|>", "<|tool_response>"),  # Gemma's
+    *("<|return|>", "<|call|>"),  # gpt-oss's
+)
+_TEXT_ENDS = "<|endoftext|>", "<|end_of_text|>", "<eos>"  # a chat model's file names only the end of a turn
 _SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -98,7 +103,7 @@ PRE_TOKENIZERS = {name: split for names, split in _BY_NAMES.items() for name in 
 def describe_vocabulary(metadata: dict[str, Any]) -> dict[str, Any]:
     fields = {key.removeprefix(_PREFIX): value for key, value in metadata.items() if key.startswith(_PREFIX)}
     tokens, template = fields["tokens"], metadata.get("tokenizer.chat_template")
-    endings = [tokens.index(name) for name in _turn_ends(template or "") if name in tokens]
+    endings = [tokens.index(name) for name in (*_turn_ends(template or ""), *_TEXT_ENDS) if name in tokens]
     named = {name: tokens[token_id] for name, role in _NAMED_TOKENS.items() for token_id in _ids(fields, role)}
     generation_config = {"eos_token_id": _ids(fields, "eos", "eot", "eom") + endings, **_sampling(metadata)}
     files: dict[str, Any] = {"generation_config": generation_config}
