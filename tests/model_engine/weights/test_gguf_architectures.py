@@ -91,7 +91,7 @@ def test_each_architecture_runs_on_the_cpu_kernels(name, kind, saved, cache_dir)
     assert_follows(model, Probe(file, cache_dir), INT8_TOLERANCE if kind is Type.Q8_0 else 0.02)
 
 
-@pytest.mark.parametrize("name", ["qwen35moe", "deepseek2", "gptneox"])
+@pytest.mark.parametrize("name", ["qwen35moe", "deepseek2", pytest.param("gptneox", marks=pytest.mark.slow)])
 def test_ranks_read_their_own_rows_of_reordered_tensors(name, saved, cache_dir, caplog):
     model, file = saved(name, Type.Q8_0)
     assert_follows(model, Probe(file, cache_dir, tp=2, **REFERENCE))
@@ -128,6 +128,7 @@ def with_a_layer_that_drafts(writer):
     with_tensor("blk.2.nextn.enorm.weight")(writer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
     [
