@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
 from baton_common.checkpoint import Checkpoint
-from model_engine.backends.interface import Backend, ExpertShard, Routing
+from model_engine.backends.interface import AttentionOptions, Backend, ExpertShard, Routing
 from model_engine.cache.state import LayerCacheSpec
 from model_engine.models import model_family
 from model_engine.models.layers.attention import head_size
@@ -66,6 +66,10 @@ class _WeightRecorder:
     def experts(self, shard: ExpertShard, routing: Routing) -> None:
         gates, ups, downs = zip(*shard.weights, strict=True)
         self.stacks |= {gates + ups, downs}
+        self.vectors.update(filter(None, (routing.choice_biases, routing.expert_scales)))
+
+    def attention(self, state: LayerCacheSpec, heads: int, options: AttentionOptions) -> None:
+        self.vectors.update(filter(None, [options.sinks]))
 
     def __getattr__(self, operation: str) -> Callable[..., None]:
         """Every other operation keeps its weights, and their biases, in float32."""
