@@ -20,7 +20,7 @@ class KvImportHook(StepLoopHook):
     def on_request(self, request: GenerateCommand, sequence: Sequence) -> bool:
         if (lease := self._leases.claim(request.attempt)) is None:
             return False
-        for parent in _assign_tables(sequence, lease):
+        for parent in _assign_tables(sequence, lease, self._scheduler.short_context):
             self._scheduler.add(parent)
         return True
 
@@ -36,13 +36,15 @@ class KvImportHook(StepLoopHook):
             self.abort(attempt)
 
 
-def _assign_tables(first: Sequence, lease: Lease) -> list[Sequence]:
+def _assign_tables(first: Sequence, lease: Lease, short_context: int | None) -> list[Sequence]:
     """Gives each received block table to a choice that starts with its tokens, and returns the sequences to schedule.
 
     Choices that get no table become siblings of one that they can fork from, or else compute the prompt again.
     """
     unassigned = {sequence.choice: sequence for sequence in (first, *first.siblings)}
     first.siblings = []
+    for sequence in unassigned.values():
+        sequence.choose_rope(short_context)
     parents = []
     for prefix, table in zip(lease.plan.prefixes, lease.tables, strict=True):
         # The choice that it was sent for may have ended, and the KV of a common prefix serves any other as well.
@@ -53,9 +55,11 @@ def _assign_tables(first: Sequence, lease: Lease) -> list[Sequence]:
             parents.append(unassigned.pop(sequence.choice))
         else:
             table.release()
-    if rest := list(unassigned.values()):
+    for salt in dict.fromkeys(sequence.kv_salt for sequence in unassigned.values()):
+        rest = [sequence for sequence in unassigned.values() if sequence.kv_salt == salt]
         last_fork = min(first.common_tokens, *(len(sequence.token_ids) - 1 for sequence in rest))
-        if (parent := next((sequence for sequence in parents if sequence.computed <= last_fork), None)) is None:
+        fitting = (sequence for sequence in parents if sequence.kv_salt == salt and sequence.computed <= last_fork)
+        if (parent := next(fitting, None)) is None:
             parents.append(parent := rest.pop(0))
         parent.siblings = rest
     return parents

@@ -145,10 +145,8 @@ def print_shares(names: list[str], columns: list[Column], model: dict[str, Any],
 
     precision = next(part for part in re.split("[/,]|mostly-", numerics) if part in list(WeightPrecision))
     kv_value_bytes = 1 if re.search("--kv-cache-dtype[= ]int8", " ".join(given_flags())) else 2
-    work, peaks = (
-        ModelWork.of(checkpoint.config, stored_bytes, kv_value_bytes),
-        measure_peaks(usable_cores(), precision),
-    )
+    work = ModelWork.of(checkpoint.config, stored_bytes, kv_value_bytes)
+    peaks = measure_peaks(usable_cores(), precision)
     units = ", ".join(f"{unit} {flops / 1e9:,.0f}" for unit, flops in peaks.flops_by_unit.items())
     print(f"\n{cpu_name()}, {usable_cores()} cores. Memory: {peaks.bytes_per_second / 1e9:.1f} GB/s. GOP/s: {units}.")
     print(

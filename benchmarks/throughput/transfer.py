@@ -64,10 +64,8 @@ class BenchTransferPeer:
         def send() -> None:
             salt, milestones = secrets.token_hex(8), SimpleQueue[SendStatus]()
             plan = KvTransferContents(Attempt(salt, 0, 0), (KvPrefixInfo(0, TOKENS, prefix_hash(token_ids, salt)),))
-            request, outgoing = (
-                ReserveKvMessage(plan, MANIFEST, token_ids, salt),
-                OutgoingKv(plan, self.pool, [table], lambda: None),
-            )
+            request = ReserveKvMessage(plan, MANIFEST, token_ids, salt)
+            outgoing = OutgoingKv(plan, self.pool, [table], lambda: None)
             sender = KvSender(request, outgoing, KvDestination(address, 60), milestones.put, self.kv_endpoint)
             sender.offer(TOKENS)
             sender.start()

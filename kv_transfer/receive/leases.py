@@ -88,7 +88,7 @@ class LeaseTable:
         windows = [self._window_for(prefix, hashes if prefix is first else []) for prefix in plan.prefixes]
         if not (tables := self._tables_for(lengths, cached, shared_tokens, windows)):
             return TransferReply("busy")
-        starts = tuple(start + len(pages) * page_size for start, pages in windows)
+        starts = tuple(max(start, (start // page_size + len(pages)) * page_size) for start, pages in windows)
         grant = TransferReply("granted", lease_id, len(cached) * page_size, shared_tokens, channels, "", starts)
         self.by_attempt[plan.attempt] = Lease(lease_id, plan, tables, hashes, len(channels))
         for rank_receiver in (self.rank_receiver, self.followers):
@@ -168,13 +168,19 @@ class LeaseTable:
     def _tables_for(
         self, lengths: list[int], cached: list[int], shared_tokens: int, windows: list[WindowPrefix]
     ) -> list[BlockTable]:
-        """Allocates a table for every prefix, or for none. Each has room for one more token, for the first step."""
+        """Allocates a table for every prefix, or for none. Each has room for one more token, for the first step.
+
+        A later window that begins within the first one shares its pages, which this enters into `windows`.
+        """
         tables: list[BlockTable] = []
-        for length, window in zip(lengths, windows, strict=True):
-            if tables:
-                table = tables[0].fork(shared_tokens, length + 1, window)
+        for index, length in enumerate(lengths):
+            if not tables:
+                table = self._allocate(length + 1, cached, windows[0])
             else:
-                table = self._allocate(length + 1, cached, window)
+                if (start := windows[index].start) >= windows[0].start:
+                    shared = tables[0].window_pages[start // self._page_size : shared_tokens // self._page_size]
+                    windows[index] = WindowPrefix(start, shared)
+                table = tables[0].fork(shared_tokens, length + 1, windows[index])
             if table is None:
                 while tables:
                     tables.pop().release()

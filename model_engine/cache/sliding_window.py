@@ -88,17 +88,22 @@ class WindowTable:
         self._pool.pages.release(self.pages[first : self._first])
 
     def skip(self, own: int, hit: WindowPrefix, tokens: int) -> bool:
-        """Jumps over a cache hit, or changes nothing and returns False. It has computed `own` pages, which a transfer
-        may be reading, so it keeps those that stay in the window."""
-        pool, blank = self._pool, self.pages[own:]
-        end = hit.start // pool.page_size + len(hit.pages)
-        start = max(self.start, pool.first_seen(end * pool.page_size) // pool.page_size * pool.page_size)
-        kept = max(0, own - start // pool.page_size)
-        if pool.pages.taken_by(pool.pages_for(tokens, start) - kept, hit.pages) > pool.pages.available + len(blank):
+        """Jumps over a cache hit, or changes nothing and returns False.
+
+        It has computed `own` pages, which a transfer may be reading, so it keeps those that stay in the window.
+        """
+        pool, size = self._pool, self._pool.page_size
+        hit_end = hit.start + len(hit.pages) * size
+        start = max(self.start, pool.first_seen(hit_end) // size * size)
+        first_kept = min(own, start // size)
+        left_behind, blank = self.pages[self._first : first_kept], self.pages[own:]
+        needed = pool.pages_for(tokens, start) - (own - first_kept)
+        if pool.pages.taken_by(needed, hit.pages) > pool.pages.available + len(blank):
             return False
         pool.pages.retain(hit.pages)
-        pool.pages.release([*self.pages[self._first : own - kept], *blank])
-        self.start, self.pages[own:] = start, [0] * (end - own - len(hit.pages)) + list(hit.pages)
+        pool.pages.release(left_behind + blank)
+        self.start = start
+        self.pages[own:] = [0] * (hit.start // size - own) + list(hit.pages)
         self.grow(tokens)
         return True
 

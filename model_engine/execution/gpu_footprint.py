@@ -3,6 +3,7 @@
 The model is built as a node builds it, on a backend that only notes which weights its layers ask for.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -27,7 +28,7 @@ def gpu_footprint(
 ) -> GpuFootprint:
     """The reference kernels keep all matrices `in_float32`. The cuda kernels keep 16 bits, unless stored wider."""
     if (family := model_family(checkpoint)) is None:
-        return _estimate(checkpoint)
+        return transformers_footprint(checkpoint, weights, in_float32=False)
     tally = _WeightRecorder()
     scope = WeightScope(cast(Backend, tally), weights.names, Communicator(layout))
     model = family.build(checkpoint.config, scope, checkpoint.max_model_len)
@@ -38,14 +39,14 @@ def gpu_footprint(
     return GpuFootprint(size_bytes, model.state)
 
 
-def _estimate(checkpoint: Checkpoint) -> GpuFootprint:
-    """For a model that runs through `transformers`, which no rank can divide and which keeps the stored precision."""
+def transformers_footprint(checkpoint: Checkpoint, weights: WeightLoader, *, in_float32: bool) -> GpuFootprint:
+    """An estimate for a model that runs through `transformers`, which no rank can divide."""
     config = checkpoint.config.get_text_config()
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    state = [
-        LayerCacheSpec.attention(str(number), heads, head_size(config)) for number in range(config.num_hidden_layers)
-    ]
-    return GpuFootprint(sum(file.stat().st_size for file in checkpoint.weight_files), state)
+    layer = LayerCacheSpec.attention("", heads, head_size(config))
+    is_wide = in_float32 or weights.main_precision is WeightPrecision.FLOAT32
+    size_bytes = (4 if is_wide else 2) * sum(map(math.prod, weights.names.values()))
+    return GpuFootprint(size_bytes, [layer] * config.num_hidden_layers)
 
 
 class _WeightRecorder:

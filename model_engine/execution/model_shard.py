@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError
 from baton_common.protocol.messages import Implementation, ModelFingerprint
-from baton_common.settings import KernelBackendName, NodeSettings
+from baton_common.settings import Dtype, KernelBackendName, NodeSettings
 from model_engine.backends import create_backend, device_of
 from model_engine.cache.kv_pool import KvStorage
 from model_engine.cache.state import LayerCacheSpec
 from model_engine.execution.build_digest import build_digest
+from model_engine.execution.gpu_footprint import transformers_footprint
 from model_engine.execution.pipeline_stage import PipelineStage
 from model_engine.execution.pool_sizing import KvPoolSize, pool_size
 from model_engine.models import model_family
@@ -49,11 +50,9 @@ class ModelShard:
         weights = WeightLoader(checkpoint, settings.dtype, settings.quantization, name)
         self._checkpoint, self._comm = checkpoint, comm
         self._backend = backend = create_backend(settings, weights, checkpoint.settings.cache_folder, layout.rank)
-        kv_dtype, memory, adapters = (
-            settings.kv_cache_dtype.value,
-            backend.memory(),
-            LoraAdapters(checkpoint.settings, backend),
-        )
+        kv_dtype = settings.kv_cache_dtype.value
+        memory = backend.memory()
+        adapters = LoraAdapters(checkpoint.settings, backend)
         if family:
             scope = WeightScope(adapters.backend, weights.names, comm, kv_dtype)
             self.model = model = adapters.applied(family.build(checkpoint.config, scope, context), checkpoint.config)
@@ -62,7 +61,12 @@ class ModelShard:
         else:
             from model_engine.models.transformers_decoder import TransformersDecoder
 
-            decoder = TransformersDecoder(checkpoint, backend, settings.dtype)
+            in_float32 = settings.dtype is Dtype.AUTO and backend.device == "cpu"
+            estimate = transformers_footprint(checkpoint, weights, in_float32=in_float32)
+            pool_size(
+                replace(settings, kv_tokens=2), [], context, estimate.weight_bytes, memory
+            )  # refuses what cannot fit
+            decoder = TransformersDecoder(checkpoint, backend, Dtype.FLOAT32 if in_float32 else settings.dtype)
             self.model = model = decoder.model
         weight_bytes = backend.weight_bytes + model.own_bytes
         step_tokens = layout.pp * max(settings.chunk_tokens or backend.chunk_tokens, model.bidirectional_tokens)

@@ -12,6 +12,7 @@ from model_engine.cache.state import LayerCacheSpec
 DRIVER_BYTES = 512 << 20  # what a process takes of a GPU before its first tensor
 _WORKSPACE_BYTES = 512 << 20  # for a step's activations and logits, and for the graphs
 _AMPLE_TOKENS = 8192
+_MAX_EMPTY_PAGES = 1 << 18  # where every layer slides, the other pool has only numbers
 _SLOTS_SHARE = 0.5  # the most of the pool that recurrent state may take
 _WINDOWS_SHARE = 0.5  # of a small pool, the part for sliding layers, unless one longest sequence needs less of the rest
 
@@ -57,7 +58,7 @@ def pool_size(
             for_windows = max(
                 one_window * window_bytes, min(for_windows, min(pages, slots * one_window) * window_bytes)
             )
-            pages = (budget_bytes - for_windows) // page_bytes if page_bytes else slots * context_pages
+            pages = (budget_bytes - for_windows) // page_bytes if page_bytes else max(context_pages, _MAX_EMPTY_PAGES)
         pages = max(1, min(slots * context_pages, pages))
         window_pages = max(1, min(pages, (budget_bytes - pages * page_bytes) // window_bytes)) if window else 0
     if (pool_bytes := pages * page_bytes + window_pages * window_bytes + slots * slot_bytes) > left_bytes:

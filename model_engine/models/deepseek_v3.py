@@ -81,12 +81,10 @@ def _experts(config: Any, scope: WeightScope) -> Mlp:
 class LatentAttention:
     def __init__(self, config: Any, scope: WeightScope, rotary: RotaryTable) -> None:
         backend, hidden, count = scope.backend, config.hidden_size, config.num_attention_heads
-        rank, nope, rope, value = (
-            config.kv_lora_rank,
-            config.qk_nope_head_dim,
-            config.qk_rope_head_dim,
-            config.v_head_dim,
-        )
+        rank = config.kv_lora_rank
+        nope = config.qk_nope_head_dim
+        rope = config.qk_rope_head_dim
+        value = config.v_head_dim
         own, kv = scope.layout.divide(count, "attention heads"), scope.as_sensitive()
         biased = config.attention_bias
         self.state = [scope.kv_state(HeadRanges(own, range(1)), (rank + rope) // 2)]
@@ -109,10 +107,8 @@ class LatentAttention:
             of_each(len(own), nope + rope, turned, nope),
             of_each(1, 0, turned, len(own) * (nope + rope) + rank),
         )
-        self._rope_parts, self._rope = (
-            backend.select(np.vstack(rope_features).ravel()),
-            backend.rope(rotary, len(own) + 1, rope),
-        )
+        self._rope_parts = backend.select(np.vstack(rope_features).ravel())
+        self._rope = backend.rope(rotary, len(own) + 1, rope)
         self._nope_parts = backend.select(of_each(len(own), nope + rope, range(nope)).ravel())
         joined = (
             of_each(len(own) + 1, rank, range(rank)),
@@ -149,10 +145,8 @@ def _queries(config: Any, scope: WeightScope, own: range) -> Map:
     if rank is None:
         return scope.backend.linear(scope.weight("q_proj", width, config.hidden_size).rows(own))
     down = scope.linear(config.hidden_size, q_a_proj=rank, biased=config.attention_bias)
-    norm, up = (
-        scope.rms_norm("q_a_layernorm", rank, _LATENT_EPS),
-        scope.backend.linear(scope.weight("q_b_proj", width, rank).rows(own)),
-    )
+    norm = scope.rms_norm("q_a_layernorm", rank, _LATENT_EPS)
+    up = scope.backend.linear(scope.weight("q_b_proj", width, rank).rows(own))
     return lambda x: up(norm(down(x)))
 
 

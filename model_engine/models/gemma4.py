@@ -188,11 +188,9 @@ class PerLayerEmbeddings:
             "per_layer_projection_norm", size, config.rms_norm_eps * hidden, AffineTransform(0.5**0.5)
         )
         gate, out = layer.linear(hidden, per_layer_input_gate=size), layer.linear(size, per_layer_projection=hidden)
-        activate, add, after = (
-            backend.activation(activation_of(config)),
-            backend.add(),
-            _norm(config, layer, "post_per_layer_input_norm"),
-        )
+        activate = backend.activation(activation_of(config))
+        add = backend.add()
+        after = _norm(config, layer, "post_per_layer_input_norm")
         return lambda x: add(after(out(activate(gate(x), times=add(second(), norm(project(first())))))), x)
 
     def around(self, model: Model) -> Model:

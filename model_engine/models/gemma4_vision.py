@@ -86,12 +86,10 @@ def _attention(config: Any, scope: WeightScope, rotary: RotaryTable, scratch: La
         normalize = backend.head_norm(scope.weight(norm, size).viewed(*views), config.rms_norm_eps, range(count))
         return lambda x: normalize(project(x))
 
-    backend, size, heads, kv_heads = (
-        scope.backend,
-        config.head_dim,
-        config.num_attention_heads,
-        config.num_key_value_heads,
-    )
+    backend = scope.backend
+    size = config.head_dim
+    heads = config.num_attention_heads
+    kv_heads = config.num_key_value_heads
     queries, keys = normed("q_proj", heads, "q_norm"), normed("k_proj", kv_heads, "k_norm")
     values = normed("v_proj", kv_heads, "k_norm", _ONES)
     # Each half of a head has its own pairs. Swapping the middle quarters puts all at one distance, as `rope` needs.

@@ -54,11 +54,9 @@ def build(config: Any, root: WeightScope, max_positions: int) -> Model:
 
 
 def _experts(config: Any, scope: WeightScope) -> Mlp:
-    count, routing, limit = (
-        config.num_local_experts,
-        Routing(config.num_experts_per_tok),
-        getattr(config, "swiglu_limit", 7.0),
-    )
+    count = config.num_local_experts
+    routing = Routing(config.num_experts_per_tok)
+    limit = getattr(config, "swiglu_limit", 7.0)
     logits = router_linear(scope, scope.weight("router", count, config.hidden_size, biases=count))
     mix = mixture(scope, count, routing, partial(_expert, config, scope), ActivationKind.CLAMPED_SWIGLU, limit)
     return lambda x, residual: mix(x, logits(x), residual)

@@ -4,7 +4,6 @@ A model is built on a backend whose matmuls each add the low-rank updates that t
 row gets only the update of its own sequence's adapter, so several adapters share a batch.
 """
 
-import math
 import re
 from dataclasses import replace
 from functools import partial
@@ -15,7 +14,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from baton_common.checkpoint.adapters import adapter_paths, open_adapter
+from baton_common.checkpoint.adapters import AdapterScaling, adapter_paths, open_adapter
 from baton_common.errors import SetupError
 from baton_common.settings import ModelSettings
 from baton_common.system.disk_cache import file_digest
@@ -48,7 +47,9 @@ class LoraAdapters:
         files = {name: open_adapter(path) for name, path in adapter_paths(settings).items()}
         self.names = tuple(files)
         self._pairs = {name: _read(name, *each) for name, each in files.items()}
-        contents = [(_scaling(config), file_digest(file, settings.cache_folder)) for config, file in files.values()]
+        contents = [
+            (scaling.model_dump_json(), file_digest(file, settings.cache_folder)) for scaling, file in files.values()
+        ]
         self.digest = xxhash.xxh3_64_hexdigest(repr(contents).encode()) if files else ""
         self._plain = backend
         self._applied: set[ModuleKey] = set()
@@ -127,13 +128,8 @@ def _viewed(name: str, pair: LowRankPair, weight: WeightSpec) -> LowRankPair:
     return LowRankPair(a, b)
 
 
-def _scaling(config: dict[str, Any]) -> tuple[float, dict[str, float], bool]:
-    return config.get("lora_alpha", 8), config.get("alpha_pattern") or {}, bool(config.get("use_rslora"))
-
-
-def _read(name: str, config: dict[str, Any], file: Path) -> dict[ModuleKey, LowRankPair]:
+def _read(name: str, scaling: AdapterScaling, file: Path) -> dict[ModuleKey, LowRankPair]:
     source, pairs = SafetensorsSource([file], {}), {}
-    default_alpha, alphas, is_rank_stabilized = _scaling(config)
     for tensor in source.tensors:
         module = re.sub(r"\.lora_[AB]\.weight$", "", tensor)
         names = f"{module}.lora_A.weight", f"{module}.lora_B.weight"
@@ -142,6 +138,8 @@ def _read(name: str, config: dict[str, Any], file: Path) -> dict[ModuleKey, LowR
         if tensor != names[0]:
             continue
         a, b = (source.read(each).astype(np.float32) for each in names)
+        with np.errstate(all="ignore"):
+            b *= np.float32(scaling.factor(module.removeprefix("base_model.model."), max(1, len(a))))
         if len(a) != b.shape[1] or not (np.isfinite(a).all() and np.isfinite(b).all()):
             raise SetupError(f"The adapter {name} is damaged: {module} has two ranks, or numbers that are not finite.")
         if not b.any():  # training on text leaves an image encoder's updates at zero
@@ -150,9 +148,5 @@ def _read(name: str, config: dict[str, Any], file: Path) -> dict[ModuleKey, LowR
             raise SetupError(
                 f"The adapter {name} changes {module}, but Baton adapts only the decoder's layers; merge it."
             )
-        path = module.removeprefix("base_model.model.")
-        alpha = next(
-            (alpha for pattern, alpha in alphas.items() if re.fullmatch(rf"(.*\.)?({pattern})", path)), default_alpha
-        )
-        pairs[key] = LowRankPair(a, b * np.float32(alpha / (math.sqrt(len(a)) if is_rank_stabilized else len(a))))
+        pairs[key] = LowRankPair(a, b)
     return pairs

@@ -77,10 +77,8 @@ def _attention(config: Any, scope: WeightScope, rotary: RotaryTable) -> Attentio
     backend, head_dim, biased = scope.backend, config.head_dim, biases_of(config)
     _, keys, values = own_rows(config, scope, projections(config, scope, biased))
     # q_proj holds each head's query, and then that head's gate.
-    width, starts = (
-        2 * config.num_attention_heads * head_dim,
-        [2 * head * head_dim for head in own_heads(config, scope).queries],
-    )
+    width = 2 * config.num_attention_heads * head_dim
+    starts = [2 * head * head_dim for head in own_heads(config, scope).queries]
     both = scope.weight("q_proj", width, config.hidden_size, biases=width * bool(biased))
     queries, gate = (both.rows(*(scaled(range(part, part + 1), head_dim, at) for at in starts)) for part in (0, 1))
     gates, sigmoid = backend.linear(gate), backend.activation(ActivationKind.SIGMOID)

@@ -38,11 +38,9 @@ class QwenVisionEncoder:
     def __init__(self, config: Any, root: WeightScope) -> None:
         vision, backend, tower = config.vision_config, root.backend, root.containing("visual.pos_embed") / "visual"
         hidden, self._tapped = vision.hidden_size, deepstack_layers(config)
-        self._patch, self._frames, self._merged = (
-            vision.patch_size,
-            vision.temporal_patch_size,
-            vision.spatial_merge_size,
-        )
+        self._patch = vision.patch_size
+        self._frames = vision.temporal_patch_size
+        self._merged = vision.spatial_merge_size
         outputs = 1 + len(self._tapped)
         self.frame_shape = towers.FRAME_TOKENS, outputs * config.text_config.hidden_size
         longest = encoder_inputs.QWEN_MAX_TOKENS * self._merged  # the most patches along a side

@@ -72,16 +72,12 @@ class TransformersDecoder:
 
     def __init__(self, checkpoint: Checkpoint, backend: Backend, dtype: Dtype) -> None:
         self.state: list[LayerCacheSpec] = []
-        self._backend, self._name, self._context = (
-            backend,
-            checkpoint.name,
-            trained_context(checkpoint.config.get_text_config()),
-        )
+        self._backend = backend
+        self._name = checkpoint.name
+        self._context = trained_context(checkpoint.config.get_text_config())
         self._attention: list[Layer] = []
         self._on_progress: Callable[[], None] = lambda: None
-        self._module = _load(
-            checkpoint, "float32" if dtype is Dtype.AUTO and backend.device == "cpu" else dtype, backend.device
-        )
+        self._module = _load(checkpoint, dtype, backend.device)
         self._samples = [
             np.random.default_rng(0).integers(0, checkpoint.vocab_size, length) for length in _SAMPLE_LENGTHS
         ]
@@ -117,10 +113,8 @@ class TransformersDecoder:
         pages = np.arange(2 * -(-max(_SAMPLE_LENGTHS) // page_size)).reshape(1, 2, -1).repeat(2, axis=0)
         stores, stack = {spec: backend.store(spec, pages[0].size) for spec in self.state}, backend.layer_stack([self])
         for part in (slice(0, _FIRST_CHUNK), slice(_FIRST_CHUNK, None)):
-            token_ids, expected = (
-                [ids[part] for ids in self._samples],
-                torch.cat([each[part] for each in self._expected]),
-            )
+            token_ids = [ids[part] for ids in self._samples]
+            expected = torch.cat([each[part] for each in self._expected])
             batch = Batch.of_text([part.start] * 2, list(map(len, token_ids)), pages, page_size, np.arange(2), stores)
             x = backend.from_numpy(np.concatenate(token_ids)[:, None].astype(np.float32))
             try:
@@ -187,14 +181,15 @@ class TransformersDecoder:
         return None if sinks is None else WeightSpec(names[0], tuple(sinks.shape))
 
 
-def _load(checkpoint: Checkpoint, dtype: str, device: str) -> Any:
+def _load(checkpoint: Checkpoint, dtype: Dtype, device: str) -> Any:
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     try:
         module, report = _auto_class(checkpoint.config).from_pretrained(
-            checkpoint.weight_files[0].parent, dtype=str(dtype), attn_implementation="eager", output_loading_info=True
+            checkpoint.weight_files[0].parent, dtype=dtype.value, attn_implementation="eager", output_loading_info=True
         )
+        module.to(device).eval()
     except Exception as error:
         raise SetupError(f"transformers cannot load {checkpoint.name}: {first_line(error)}.") from error
     if report["missing_keys"]:  # the library has filled them with random numbers
         raise SetupError(f"The checkpoint has no tensor {min(report['missing_keys'])}.")
-    return module.to(device).eval()
+    return module

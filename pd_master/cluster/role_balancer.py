@@ -78,4 +78,4 @@ class RoleBalancer:
         # If even an empty step breaks the ITL SLO, no number of nodes would help, so the time budget has a floor.
         budget_s = max(self._limits.step_s - load.costs.step_s, load.costs.step_s / 2)
         sequences = (load.running - load.waiting) / node.info.max_sequences
-        return max(load.decode_s / budget_s, sequences, load.pages.held / load.pages.total)
+        return max(load.decode_s / budget_s, sequences, load.fullest_pool.held / load.fullest_pool.total)

@@ -172,7 +172,7 @@ class _ClusterGauges(Collector):
 
         pages = GaugeMetricFamily("baton_node_pages", "KV pages by state.", labels=["node", "role", "state"])
         for node in nodes:
-            for state, count in asdict(node.load.pages).items():
+            for state, count in asdict(node.load.fullest_pool).items():
                 if state != "total":
                     pages.add_metric([node.id, node.role, state], count)
         yield pages

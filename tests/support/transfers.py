@@ -29,10 +29,8 @@ STATE = (
     LayerCacheSpec("b", "slot", (3, 5), "float32"),
     LayerCacheSpec.attention("c", 1, 6),
 )
-FORM, MANIFEST = (
-    KvChunkLayout(STATE),
-    KvHeadManifest.of(ModelFingerprint("config", "tokenizer", "weights", "bfloat16"), [STATE]),
-)
+FORM = KvChunkLayout(STATE)
+MANIFEST = KvHeadManifest.of(ModelFingerprint("config", "tokenizer", "weights", "bfloat16"), [STATE])
 TOKEN = ClusterToken("secret")
 
 

@@ -23,11 +23,13 @@ from baton_common.errors import SetupError
 from baton_common.protocol.messages import RoleName
 from baton_common.protocol.scaling import RoleCounts, describe_counts
 from baton_common.settings import Dtype, KernelBackendName, NodeSettings, Quantization
+from baton_common.system.host import free_memory_bytes
 from model_engine.backends import device_names, device_of, has_triton
 from model_engine.backends.gpus import UsableGpu, automatic_gpus, survey_gpus
 from model_engine.backends.interface import DeviceMemory
-from model_engine.execution.gpu_footprint import GpuFootprint, gpu_footprint
+from model_engine.execution.gpu_footprint import GpuFootprint, gpu_footprint, transformers_footprint
 from model_engine.execution.pool_sizing import DRIVER_BYTES, ample_tokens, describe_size, pool_size
+from model_engine.models import model_family
 from model_engine.parallel.shard_layout import ShardLayout
 from model_engine.weights import WeightLoader
 
@@ -64,7 +66,7 @@ def fit_to_gpus(
         node = replace(node, devices=",".join(names)) if node.devices else replace(node, device="cpu")
     wants_gpus = node.kernels is not KernelBackendName.CPU and any(name.startswith(("auto", "cuda")) for name in names)
     if not (wants_gpus and survey_gpus().usable):  # the node itself reports an unusable device
-        return node, counts or PAIR
+        return node, counts or _cpu_counts(checkpoint, node)
 
     planner, request = _GpuLayoutPlanner(checkpoint), _RequestedGpuLayout(node, per_role, counts, survey_gpus().usable)
     weights = describe_size(planner.footprint(node, ShardLayout()).weight_bytes)
@@ -82,6 +84,19 @@ def fit_to_gpus(
     placement = ", ".join(f"{role} on {'+'.join(devices)}" for role, devices in plan.devices)
     logger.info("the layout is %s; %s", placement, reason)
     return plan.node, plan.counts
+
+
+def _cpu_counts(checkpoint: Checkpoint, node: NodeSettings) -> RoleCounts:
+    """CPU nodes share their weights, but each that runs through `transformers` has a copy of its own."""
+    if model_family(checkpoint) is None:
+        weights = WeightLoader(checkpoint, node.dtype, Quantization.NONE)
+        size_bytes = transformers_footprint(checkpoint, weights, in_float32=node.dtype is Dtype.AUTO).weight_bytes
+        if 3 * size_bytes > free_memory_bytes():  # the third is for the KV, and for loading
+            logger.info(
+                "the layout is one unified node, since each copy of the weights takes %s", describe_size(size_bytes)
+            )
+            return UNIFIED
+    return PAIR
 
 
 class _GpuLayoutPlanner:

@@ -94,12 +94,17 @@ class Checkpoint:
 
     @cached_property
     def config(self) -> Any:
-        """The config as `transformers` reads it, with every default filled in."""
-        from transformers import AutoConfig
+        """The config as `transformers` reads it, with every default filled in.
+
+        A model's own config class is used only for a type that the library lacks. Some repositories, DeepSeek's among
+        them, still carry one from before the library had theirs, with other fields than the families expect.
+        """
+        from transformers import CONFIG_MAPPING, AutoConfig
 
         model_type = self.raw_config.get("model_type")
+        trust = self.settings.trust_remote_code and str(model_type) not in CONFIG_MAPPING
         try:
-            return AutoConfig.from_pretrained(self.folder, trust_remote_code=self.settings.trust_remote_code)
+            return AutoConfig.from_pretrained(self.folder, trust_remote_code=trust)
         except Exception as error:  # its validators raise many unrelated types
             raise SetupError(f"Cannot use the {model_type} config of {self.name}: {first_line(error)}.") from error
 

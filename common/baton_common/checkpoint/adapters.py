@@ -1,8 +1,12 @@
 """The LoRA adapters that `--lora-modules` names, and their files as PEFT saves them."""
 
 import json
+import math
+import re
 from pathlib import Path
 from typing import Any
+
+from pydantic import BaseModel, ValidationError
 
 from baton_common.checkpoint import hub
 from baton_common.errors import SetupError, first_line
@@ -25,6 +29,21 @@ _REFUSED = (
 _KEEP_BASE_WEIGHTS = True, False, "gaussian", "eva", "orthogonal"  # the other initializations change the model itself
 
 
+class AdapterScaling(BaseModel):
+    """The part of an adapter's config that says by how much to multiply each update."""
+
+    lora_alpha: float = 8
+    alpha_pattern: dict[re.Pattern[str], float] | None = None  # by the end of a module's name
+    use_rslora: bool | None = False
+
+    def factor(self, module: str, rank: int) -> float:
+        endings = [module, *(module[at + 1 :] for at, character in enumerate(module) if character == ".")]
+        alphas = (
+            alpha for pattern, alpha in (self.alpha_pattern or {}).items() if any(map(pattern.fullmatch, endings))
+        )
+        return next(alphas, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
+
+
 def adapter_paths(settings: ModelSettings) -> dict[str, str]:
     """By name, in the order that gives the adapters their numbers."""
     paths: dict[str, str] = {}
@@ -37,8 +56,8 @@ def adapter_paths(settings: ModelSettings) -> dict[str, str]:
     return dict(sorted(paths.items()))
 
 
-def open_adapter(path: str) -> tuple[dict[str, Any], Path]:
-    """Returns the config and the weights' file of an adapter in a folder or on the hub."""
+def open_adapter(path: str) -> tuple[AdapterScaling, Path]:
+    """Returns the scaling and the weights' file of an adapter in a folder or on the hub."""
     folder = Path(path).expanduser()
     if not folder.is_dir():
         folder = hub.fetch_small_files(path, None, [CONFIG_FILE, WEIGHTS_FILE])
@@ -58,4 +77,8 @@ def open_adapter(path: str) -> tuple[dict[str, Any], Path]:
         raise SetupError(
             f"The adapter {path} has {refused[0]}={config[refused[0]]}, which Baton does not implement; merge it."
         )
-    return config, folder / WEIGHTS_FILE
+    try:
+        return AdapterScaling.model_validate(config), folder / WEIGHTS_FILE
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise SetupError(f"The adapter {path} has a wrong {problem['loc'][0]}: {problem['msg']}.") from error

@@ -153,6 +153,10 @@ class NodeLoad:
     peak_memory: PeakMemory = PeakMemory()  # noqa: RUF009
     window_pages: PageCounts | None = None  # the pool of the layers that have a sliding window
 
+    @property
+    def fullest_pool(self) -> PageCounts:
+        return max(self.pages, self.window_pages or self.pages, key=lambda pool: pool.held / max(1, pool.total))
+
 
 # Events: what happened to one attempt on one node.
 

@@ -50,9 +50,8 @@ def attention_layer(
             partials=qkv.trace.scratch(blocked_attention.partials_size(heads, head_dim)),
             amx=isa is CpuIsa.AMX,
         )
-        if (
-            options.stores_kv
-        ):  # a latent is stored as a key and a value, which follow twice as many queries of that size
+        if options.stores_kv:
+            # A latent is stored as a key and a value, which follow twice as many queries of that size.
             stored = args._replace(head_dim=state.head_dim, group=2 * heads) if options.latent else args
             qkv.trace.add(paged_kv.store_kv, stored, units_per_row=kv_heads)
         qkv.trace.add(kernel, args, units_per_row=kv_heads * blocked_attention.SPLITS)

@@ -131,10 +131,8 @@ def _bfloat16_width(features: int) -> int:
 
 
 def _in_bfloat16(x: SymbolicTensor, isa: CpuIsa) -> SymbolicTensor:
-    x86, out = (
-        kernel_module("matmul", isa, WeightPrecision.BFLOAT16),
-        x.trace.tensor(_bfloat16_width(x.width), x.height),
-    )
+    x86 = kernel_module("matmul", isa, WeightPrecision.BFLOAT16)
+    out = x.trace.tensor(_bfloat16_width(x.width), x.height)
     args = x86.Bfloat16CastArgs(x.offset, x.width, out.offset, out.width)
     x.trace.add(x86.round_to_bfloat16, args, units_per_row=x.height)
     return out

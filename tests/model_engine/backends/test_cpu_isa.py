@@ -169,10 +169,8 @@ def test_attention_is_that_of_the_rounded_numbers(
     isa, heads, kv_heads, head_dim, page_size, window, tokens, dtype, tiny_model, tmp_path, cache_dir
 ):
     backend = backend_with({"w": np.ones(1)}, isa, tiny_model, tmp_path, cache_dir, page_size=page_size)
-    state, random = (
-        LayerCacheSpec.attention("kv", kv_heads, head_dim, dtype=dtype)._replace(window=window),
-        np.random.default_rng(0),
-    )
+    state = LayerCacheSpec.attention("kv", kv_heads, head_dim, dtype=dtype)._replace(window=window)
+    random = np.random.default_rng(0)
     positions, pages = np.arange(tokens), random.permutation(tokens // page_size + 1)
     stores = {state: backend.store(state, len(pages))}
     qkv = bfloat16(random.normal(size=(tokens, heads + 2 * kv_heads, head_dim))).astype(np.float16).astype(np.float32)

@@ -215,6 +215,14 @@ def test_what_nothing_implements_is_refused_by_name(name, changes, complaint, fa
         model_family(Checkpoint(ModelSettings(str(tmp_path))))
 
 
+def test_trusting_remote_code_keeps_the_librarys_config_for_a_type_that_it_has(family, tmp_path):
+    folder = changed(family("deepseek-v3"), tmp_path / "model", {})
+    config = json.loads((folder / "config.json").read_text()) | {"auto_map": {"AutoConfig": "own.OwnConfig"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "own.py").write_text("from transformers import PreTrainedConfig\nclass OwnConfig(PreTrainedConfig): pass")
+    assert type(Checkpoint(ModelSettings(str(folder), trust_remote_code=True)).config).__name__ == "DeepseekV3Config"
+
+
 def test_yarn_that_is_added_to_a_config_lengthens_its_context(family, tmp_path):
     config = json.loads((family("qwen3") / "config.json").read_text())
     config["rope_parameters"] |= {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -107,3 +109,19 @@ def test_bad_entries_are_refused(adapters, family, tiny_model, cache_dir, tmp_pa
     ]:
         with pytest.raises(SetupError, match=complaint):
             Probe(family("qwen3"), cache_dir, entries)
+
+
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [
+        ({"lora_alpha": None}, "wrong lora_alpha"),
+        ({"alpha_pattern": {"*.q_proj": 4}}, "wrong alpha_pattern"),
+        ({"lora_alpha": 1e40}, "not finite"),
+    ],
+)
+def test_a_config_with_a_wrong_scale_is_refused(changes, complaint, tiny_model, cache_dir, tmp_path):
+    save_adapter(tiny_model, tmp_path)
+    file = tmp_path / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+    with pytest.raises(SetupError, match=complaint):
+        Probe(tiny_model, cache_dir, [f"a={tmp_path}"])

@@ -1,9 +1,12 @@
 import pytest
 import transformers as hf
 
+from baton.launcher.placement import gpu_layout
+from baton.launcher.settings import RoleParallelSettings
 from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError, UnsupportedModel
-from baton_common.settings import ModelSettings, Quantization
+from baton_common.settings import ModelSettings, NodeSettings, Quantization
+from model_engine.backends import reference
 from model_engine.models import model_family
 from tests.support.engines import Probe, assert_follows
 from tests.support.families import load_oracle
@@ -48,3 +51,18 @@ def test_a_class_that_ignores_the_positions_is_refused_at_the_start(cache_dir, t
 def test_a_flag_that_needs_a_file_of_ours_is_refused(cache_dir, tmp_path):
     with pytest.raises(SetupError, match="does not take --quantization"):
         Probe(save_architecture("opt", tmp_path), cache_dir, cpu_isa="auto", quantization=Quantization.INT8)
+
+
+def test_little_memory_gives_one_node_and_less_a_refusal_before_the_weights_are_loaded(
+    cache_dir, tmp_path, monkeypatch
+):
+    checkpoint = Checkpoint(ModelSettings(str(save_architecture("opt", tmp_path)), cache_dir=cache_dir))
+    size_bytes = checkpoint.weight_files[0].stat().st_size
+    for copies, nodes in ((4, 2), (2, 1)):
+        monkeypatch.setattr(gpu_layout, "free_memory_bytes", lambda copies=copies: copies * size_bytes)
+        _, counts = gpu_layout.fit_to_gpus(checkpoint, NodeSettings(device="cpu"), RoleParallelSettings(), {})
+        assert sum(counts.values()) == nodes
+    monkeypatch.setattr(reference, "free_memory_bytes", lambda: size_bytes // 2)
+    monkeypatch.setattr(hf.AutoModelForCausalLM, "from_pretrained", None)
+    with pytest.raises(SetupError, match="Too little memory"):
+        Probe(tmp_path, cache_dir, cpu_isa="auto")

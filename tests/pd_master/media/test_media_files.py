@@ -142,10 +142,8 @@ def test_a_video_with_enormous_frames_is_refused():
 
 def encoded(samples, container, codec):
     with av.open(file := BytesIO(), "w", container) as output:
-        stream, frame = (
-            output.add_stream(codec, 48000, layout="mono"),
-            av.AudioFrame.from_ndarray(samples[None], "s16", "mono"),
-        )
+        stream = output.add_stream(codec, 48000, layout="mono")
+        frame = av.AudioFrame.from_ndarray(samples[None], "s16", "mono")
         frame.rate = 48000
         output.mux([*stream.encode(frame), *stream.encode(None)])
     return file.getvalue()

@@ -224,11 +224,9 @@ def _delta_net(config: Config, stored: Collection[str]) -> Layout:
     """`transformers` has the value heads of one key head together. The file has the first of each, then the second."""
     key_heads, value_dim = config["linear_num_key_heads"], config["linear_value_head_dim"]
     group, start = config["linear_num_value_heads"] // key_heads, 2 * key_heads * config["linear_key_head_dim"]
-    heads, values, width = (
-        Reordering(group, key_heads),
-        Reordering(group, key_heads, value_dim),
-        group * key_heads * value_dim,
-    )
+    heads = Reordering(group, key_heads)
+    values = Reordering(group, key_heads, value_dim)
+    width = group * key_heads * value_dim
     qkv, filters = values._replace(start=start), (start + width, 1, config["linear_conv_kernel_dim"])
     layout = {
         **_modules({"attn_qkv": "linear_attn.in_proj_qkv"}, rows=qkv, share=start + width),

@@ -102,10 +102,8 @@ def _scale(scores: Pointer, rows: int, scales: Pointer, covered: Range) -> None:
 @routine
 def _attend_block(op: AttentionArgs, step: KernelStepArgs, stack: QueryStack, seen: Range, upcoming: int) -> None:
     start, tiles, lacks_scales = seen[0] // BLOCK * BLOCK, -(-stack.size // TILE_ROWS), op.is_int8 != 0
-    key_scales, value_scales = (
-        advance(stack.scratch, TILE_ROWS * _PITCH),
-        advance(stack.scratch, (TILE_ROWS + 1) * _PITCH),
-    )
+    key_scales = advance(stack.scratch, TILE_ROWS * _PITCH)
+    value_scales = advance(stack.scratch, (TILE_ROWS + 1) * _PITCH)
     for number in range(tiles):
         tile = stack.size * number // tiles, stack.size * (number + 1) // tiles
         end = visible_to(op, step, stack.first + tile[1] - 1)[1]
