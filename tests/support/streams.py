@@ -10,8 +10,8 @@ ENDLESS = 2500  # tokens, which take most of a minute
 
 
 class Stream:
-    def __init__(self, deployment, prompt, **options):
-        self._deployment, self._prompt, self._options = deployment, prompt, options
+    def __init__(self, deployment, prompt, max_tokens=ENDLESS, **options):
+        self._deployment, self._prompt, self._max_tokens, self._options = deployment, prompt, max_tokens, options
         self.token_ids = defaultdict(list)  # by choice
         self._closed = threading.Event()
 
@@ -52,7 +52,7 @@ class Stream:
 
     def _read(self):
         """Returns the error that ended the stream, if one did."""
-        with closing(self._deployment.chunks(self._prompt, max_tokens=ENDLESS, **self._options)) as chunks:
+        with closing(self._deployment.chunks(self._prompt, max_tokens=self._max_tokens, **self._options)) as chunks:
             for chunk in chunks:
                 if self._closed.is_set() or "error" in chunk:
                     return chunk.get("error")

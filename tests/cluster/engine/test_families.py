@@ -5,7 +5,7 @@ import torch
 
 from tests.support.deployment import Deployment, eventually
 from tests.support.equivalence import assert_cluster_follows_transformers, expected_logprobs, scored_answer
-from tests.support.families import CONV_WIDTH, FAMILIES, load_oracle
+from tests.support.families import CONV_WIDTH, FAMILIES, SHORT_CONTEXT, load_oracle
 from tests.support.long_tail import ARCHITECTURES, save_architecture
 from tests.support.models import random_prompt
 from tests.support.streams import Stream
@@ -50,7 +50,7 @@ def test_a_class_of_transformers_keeps_the_handoff_and_the_failover(model_type, 
         assert [node["implementation"] for node in cluster.nodes()] == ["transformers"] * 2
         assert "slower and not bit-exact" in decode.log
         assert_cluster_follows_transformers(cluster, model_type, 0.05)
-        with Stream(cluster, prompt, temperature=0) as stream:
+        with Stream(cluster, prompt, max_tokens=1800, temperature=0) as stream:  # OPT has 2,048 positions
             eventually(lambda: len(stream) > 5)
             decode.kill()
             eventually(lambda: cluster.metric("failovers_total") == 1)
@@ -59,6 +59,28 @@ def test_a_class_of_transformers_keeps_the_handoff_and_the_failover(model_type, 
         expected = expected_logprobs(load_oracle(folder), {"input_ids": torch.tensor([prompt])}, token_ids)
         assert (expected.max(axis=1) - expected[range(len(token_ids)), token_ids]).max() < 0.05
         cluster.wait_until_clean()
+
+
+@pytest.mark.slow
+def test_longrope_follows_transformers_on_both_sides_of_its_short_context(family, tmp_path):
+    oracle = load_oracle(family("phi3"))
+    with Deployment(family("phi3"), tmp_path) as cluster:
+        cluster.master()
+        cluster.node("prefill", IN_FLOAT32)
+        cluster.node("decode", IN_FLOAT32, "--speculative=ngram", unhurried=True)
+        cluster.wait_for_nodes(2)
+        for length in (SHORT_CONTEXT - 9, SHORT_CONTEXT - 1, SHORT_CONTEXT, SHORT_CONTEXT + 1):
+            prompt, computed = [ord("a")] * length, cluster.nodes("decode")[0]["tokens_computed"]
+            as_drafted = {str(ord("a")): 100}
+            options = {"n": 2, "max_tokens": 14, "logprobs": 0, "logit_bias": as_drafted}
+            for choice in cluster.choices(prompt, **options)[0]:
+                for at, logprob in enumerate(choice["logprobs"]["token_logprobs"]):
+                    inputs = {"input_ids": torch.tensor([prompt + choice["token_ids"][:at]])}
+                    assert logprob == pytest.approx(expected_logprobs(oracle, inputs, [0])[0, ord("a")], abs=0.05)
+            cluster.wait_until_clean()
+            recomputed = cluster.nodes("decode")[0]["tokens_computed"] - computed > length
+            assert recomputed == (length <= SHORT_CONTEXT)
+        assert cluster.metric("tokens_drafted_total") > 0
 
 
 @pytest.fixture(scope="module")

@@ -161,6 +161,18 @@ def test_rearranged_weights_are_quantized_alike_by_both_back_ends(name, family, 
     np.testing.assert_allclose(tuned, plain, atol=INT8_TOLERANCE)
 
 
+@pytest.mark.parametrize("name", FAMILIES)
+def test_int8_stays_near_the_checkpoint(name, family, cache_dir):
+    probe, oracle = (
+        Probe(family(name), cache_dir, cpu_isa=CpuIsa.AUTO, quantization=Quantization.INT8),
+        load_oracle(family(name)),
+    )
+    ((token_ids, logits),) = probe.generate([random_prompt(50)], 20)
+    with torch.no_grad():
+        expected = oracle(torch.tensor([token_ids[:-1]])).logits[0, -20:].numpy()
+    assert 1e-3 < np.median(np.abs(logits - expected)) < 0.1 * expected.std()
+
+
 def test_a_recurrent_model_starts_clean_in_a_slot_that_held_anything(family, cache_dir):
     probe = Probe(family("qwen3.5"), cache_dir, max_num_seqs=1)
     expected = probe.generate([random_prompt(2)], 5)[0][1]
