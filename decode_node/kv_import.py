@@ -43,8 +43,8 @@ def _assign_tables(first: Sequence, lease: Lease, short_context: int | None) -> 
     """
     unassigned = {sequence.choice: sequence for sequence in (first, *first.siblings)}
     first.siblings = []
-    for sequence in unassigned.values():
-        sequence.choose_rope(short_context)
+    for choice in unassigned.values():
+        choice.choose_rope(short_context)
     parents = []
     for prefix, table in zip(lease.plan.prefixes, lease.tables, strict=True):
         # The choice that it was sent for may have ended, and the KV of a common prefix serves any other as well.
