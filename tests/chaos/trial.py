@@ -1,5 +1,6 @@
 """2+2 nodes under load and under injected faults. No request may fail or differ, and nothing may leak."""
 
+import gc
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -27,6 +28,9 @@ class ChaosResult:
 def run_trial(cluster, reference, seconds, distinct_requests):
     expected = list(reference.background.map(lambda seed: result_of(reference, seed), range(distinct_requests)))
     with ExitStack() as stack:
+        # Every node's link is relayed by this process, so a collection of its large heap would silence all at once.
+        gc.freeze()
+        stack.callback(gc.unfreeze)
         timeouts = f"--node-timeout={NODE_TIMEOUT_S}", "--handoff-timeout=3"
         master = cluster.master(*timeouts, "--local-prefill=auto", "--cluster-token=chaos")
         flags = "--kv-tokens=2048", "--cluster-token=chaos"  # so small that streams are pre-empted
