@@ -1,62 +1,98 @@
-"""The model's chat template. What it does with tools and system messages is found out by rendering probes."""
+"""The model's chat template. What it takes, and how the model replies, is found out by rendering probes."""
 
 import inspect
 import json
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from jinja2 import TemplateSyntaxError
 
 from baton_common.errors import SetupError, first_line
+from pd_master.chat import probes
 from pd_master.chat.control_tokens import ControlTokens, is_markup
-from pd_master.chat.reasoning_parser import THINK_END, THINK_START
-from pd_master.chat.tools import HERMES, LLAMA_3, ToolCallFormat
+from pd_master.chat.format_detection import detect_format
+from pd_master.chat.probes import FUNCTIONS, QUESTION, SYSTEM, TOOL_RESULT, TOOLS, USER, Turn
+from pd_master.chat.repairs import Repair, needed_repairs, repaired
+from pd_master.chat.reply_format import FORMATS_BY_TOKEN, HERMES, THINK
 from pd_master.errors import RequestError, invalid
 
-Turn = dict[str, Any]
+Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
-_PROBE = "baton_probe"
-_USER: Turn = {"role": "user", "content": "Hi"}
-_SYSTEM: Turn = {"role": "system", "content": _PROBE}
-_PLAIN_CHAT = [_USER, {"role": "assistant", "content": "Hi"}, _USER]
-_TOOL = {"type": "function", "function": {"name": _PROBE, "description": "", "parameters": {"properties": {}}}}
-_CALL = {"id": "call00000", "type": "function", "function": {"name": _PROBE, "arguments": {"a": 1}}}
-_TOOL_CHAT = [
-    _USER,
-    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
-    {"role": "tool", "tool_call_id": "call00000", "content": "probe_result"},
-]
-_MARKERS = {THINK_START, THINK_END, HERMES.opener, HERMES.closer, "<tool_response>", "</tool_response>"}
+_PLAIN_CHAT = [USER, probes.assistant("Hi"), USER]
+_TOOL_CHAT = [USER, probes.assistant(calls=[{"probe_key": 1}]), TOOL_RESULT]
+_BARE_TOOL = {"type": "function", "function": {"name": FUNCTIONS[0]}}
+_OWN_MARKUP = " ".join([*THINK, HERMES.first, HERMES.last, "<tool_response> </tool_response>"])
+_COMMON_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
 
 class ChatTemplate:
-    def __init__(self, pretrained: Any, override: str | None) -> None:
+    """`eos_ids` are the tokens that end a reply."""
+
+    def __init__(self, pretrained: Any, override: str | None, eos_ids: Iterable[int]) -> None:
         self._pretrained = pretrained
         if override is not None:
             pretrained.chat_template = _read_template(override)
+        self._source = str(pretrained.chat_template)
+        self._words = set(re.findall(r"\w+", self._source))
         self._reserved = {*inspect.signature(pretrained.apply_chat_template).parameters, "messages", "self"}
 
+        self._repairs: list[Repair] = []
         self._needs_parts = False  # some multimodal templates drop content that is a plain string
-        probe = {"role": "user", "content": _PROBE}
-        self._needs_parts = _PROBE not in self._try_render([probe]) and _PROBE in self._try_render([_in_parts(probe)])
-        self.supports_reasoning = THINK_START in str(pretrained.chat_template)
-        self.renders_system = _PROBE in self._try_render([_SYSTEM, _USER])
-        tool_chat = self._try_render(_TOOL_CHAT)
-        written = _detect_call_format(tool_chat)
-        # The format in which the template writes tool calls, if Baton can parse it and the template keeps results.
-        self.call_format: ToolCallFormat | None = written if "probe_result" in tool_chat else None
-        # A template with an unknown format would ask the model for tool calls that Baton cannot parse.
-        unreadable = _PROBE in tool_chat and written is None
-        self.renders_tools = _PROBE in self._try_render([_USER], tools=[_TOOL]) and not unreadable
+        self._needs_parts = QUESTION not in self._try_render([USER]) and QUESTION in self._try_render([_in_parts(USER)])
+        self.lists_tools = FUNCTIONS[0] in self._try_render([USER], tools=TOOLS)
+        self.needs_whole_tools = self.lists_tools and not self._try_render([USER], tools=[_BARE_TOOL])
+        render = partial(self._try_render, add_generation_prompt=False)
+        self._repairs = needed_repairs(partial(self._try_render, tools=TOOLS if self.lists_tools else None))
+
+        stops = filter(None, pretrained.convert_ids_to_tokens(list(eos_ids)))
+        declared = getattr(pretrained, "response_template", None)
+        self.reply_format, self.supports_reasoning = detect_format(render, self._source, stops, declared)
+        # For a template that has no format for calls, or none that can hold a request's tools.
+        self.own_reply_format = replace(self.reply_format, calls=HERMES, response_template=None)
+        tool_chat = self._try_render(_TOOL_CHAT, tools=TOOLS)
+        self.writes_calls = "probe_key" in tool_chat
+        self.writes_results = probes.RESULT in tool_chat
+        if self.lists_tools and not self.writes_calls and not self.reply_format.declared_calls:
+            added = pretrained.get_added_vocab()
+            known = next((calls for token, calls in FORMATS_BY_TOKEN.items() if token in added), HERMES)
+            self.reply_format = replace(self.reply_format, calls=known)
+        calls = self.reply_format.calls
+        is_described = (
+            bool(calls or self.reply_format.declared_calls) if self.lists_tools else calls and calls.is_writable
+        )
+        self.has_call_format = bool(is_described)
         self.control_tokens = self._find_control_tokens(tool_chat)
+
+    def thinking_variables(self, effort: Effort | None, budget: int | None) -> dict[str, Any]:
+        """Returns what a client asks of the model's reasoning, in the variables that this template reads."""
+        variables: dict[str, Any] = {}
+        if effort is not None or budget is not None:
+            variables = dict.fromkeys(["enable_thinking", "thinking"], effort != "none" and budget != 0)
+        if effort is not None:
+            is_named = re.search(f"[\"']{effort}[\"']", self._source)
+            nearest = effort if is_named else _COMMON_EFFORTS.get(effort, effort)
+            if "reasoning_effort" in self._words and self._try_render([USER], reasoning_effort=nearest):
+                variables["reasoning_effort"] = nearest
+        if budget is not None:
+            variables["thinking_budget"] = budget
+        return {name: value for name, value in variables.items() if name in self._words}
 
     def check_arguments(self, arguments: dict[str, Any]) -> None:
         if reserved := sorted(self._reserved & arguments.keys()):
             raise invalid("chat_template_kwargs", f"{reserved[0]} is not a variable that a request can set")
 
-    def render(self, turns: list[Turn], field: str, /, **arguments: Any) -> str:
+    def render(
+        self, turns: list[Turn], field: str, split_media: Callable[[str], Any] | None, /, **arguments: Any
+    ) -> str:
         if not self._pretrained.chat_template:
             raise invalid(field, "this model has no chat template; use /v1/completions, or start with --chat-template")
+        turns = repaired(turns, self._repairs)
+        if split_media is not None:
+            turns = [{**turn, "content": turn["content"] and split_media(turn["content"])} for turn in turns]
         if self._needs_parts:
             turns = list(map(_in_parts, turns))
         try:
@@ -67,20 +103,22 @@ class ChatTemplate:
     def _find_control_tokens(self, tool_chat: str) -> ControlTokens:
         """Control tokens are the special tokens, and any other added token that the template or Baton writes."""
         plain_chat = "".join(
-            self._try_render(turns, add_generation_prompt=False) for turns in (_PLAIN_CHAT, [_SYSTEM, *_PLAIN_CHAT])
+            self._try_render(turns, add_generation_prompt=False) for turns in (_PLAIN_CHAT, [SYSTEM, *_PLAIN_CHAT])
         )
-        written = "".join([str(self._pretrained.chat_template), plain_chat, tool_chat, *_MARKERS])
+        reply = self.reply_format
+        in_replies = " ".join([_OWN_MARKUP, reply.call_markup, *(reply.reasoning if not reply.content.opener else ())])
+        written = "".join([self._source, plain_chat, tool_chat, in_replies])
         tokens = {
             token.content
             for token in self._pretrained.added_tokens_decoder.values()
             if token.special or (is_markup(token.content) and token.content in written)
         }
-        delimiters = {token for token in tokens - _MARKERS if token in plain_chat} | {self._pretrained.eos_token}
-        return ControlTokens(tokens, delimiters)
+        delimiters = {token for token in tokens if token in plain_chat and token not in in_replies}
+        return ControlTokens(tokens, delimiters | {self._pretrained.eos_token})
 
     def _try_render(self, turns: list[Turn], **arguments: Any) -> str:
         try:
-            return self.render(turns, "messages", **{"add_generation_prompt": True, **arguments})
+            return self.render(turns, "messages", None, **{"add_generation_prompt": True, **arguments})
         except RequestError as error:
             if isinstance(error.__cause__, TemplateSyntaxError):
                 raise SetupError(f"The chat template is broken: {first_line(error.__cause__)}.") from error
@@ -90,14 +128,6 @@ class ChatTemplate:
 def _in_parts(turn: Turn) -> Turn:
     content = turn["content"]
     return {**turn, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else turn
-
-
-def _detect_call_format(text: str) -> ToolCallFormat | None:
-    squeezed = "".join(text.split())
-    for call_format in (HERMES, LLAMA_3):
-        if "".join(call_format.render(_PROBE, {"a": 1}).split()) in squeezed:
-            return call_format
-    return None
 
 
 def _read_template(flag: str) -> str:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,9 @@ _JSON_OPTIONS = {
 }
 # Otherwise llguidance tokenizes a grammar's fixed text itself, and takes a `<filename>` in it for a special token.
 _LARK_OPTIONS = '%llguidance {"no_forcing": true}\n'
+_SCHEMA_KEYWORDS = {"additionalProperties", "allOf", "anyOf", "items", "oneOf", "prefixItems"}
+_NAMED_SCHEMA_KEYWORDS = {"$defs", "definitions", "patternProperties", "properties"}
+_FORMATS_OF_ANY_TEXT = "path", "file-path", "directory-path", "password", "binary"
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 
 
@@ -29,8 +32,10 @@ class OutputConstraint:
     field: str  # where the client gave it, for errors
 
     @classmethod
-    def of_schema(cls, schema: dict[str, Any], field: str) -> "OutputConstraint":
-        return cls({"json_schema": {**schema, "x-guidance": _JSON_OPTIONS}}, field)
+    def of_schema(cls, schema: dict[str, Any], field: str, *, strict: bool = False) -> "OutputConstraint":
+        """A keyword that cannot be enforced is ignored, unless the schema is strict."""
+        options = {**_JSON_OPTIONS, "lenient": not strict}
+        return cls({"json_schema": {**_enforceable(schema), "x-guidance": options}}, field)
 
     @classmethod
     def of_regex(cls, pattern: str, field: str) -> "OutputConstraint":
@@ -54,6 +59,29 @@ class OutputConstraint:
         return _grammar_text("start: @whole", {"whole": self}, self.field)
 
 
+def _enforceable(schema: Any) -> Any:
+    """Respells what pydantic writes for a path and for a dict with literal keys, which llguidance would refuse."""
+    if isinstance(schema, list):
+        return list(map(_enforceable, schema))
+    if not isinstance(schema, dict):
+        return schema
+    result = dict(schema)
+    for keyword in _SCHEMA_KEYWORDS & schema.keys():
+        result[keyword] = _enforceable(schema[keyword])
+    for keyword in _NAMED_SCHEMA_KEYWORDS & schema.keys():
+        if isinstance(schema[keyword], dict):
+            result[keyword] = {name: _enforceable(each) for name, each in schema[keyword].items()}
+    if result.get("format") in _FORMATS_OF_ANY_TEXT:
+        del result["format"]
+    match result.get("propertyNames"):
+        case {"enum": [*names]} | {"const": str(names)} if not {"properties", "patternProperties"} & result.keys():
+            del result["propertyNames"]
+            values = result.get("additionalProperties", True)
+            keys = [names] if isinstance(names, str) else [name for name in names if isinstance(name, str)]
+            result |= {"properties": dict.fromkeys(keys, values), "additionalProperties": False}
+    return result
+
+
 def _grammar_text(lark: str, parts: Mapping[str, OutputConstraint], field: str) -> str:
     """Serializes a grammar whose Lark refers to each part as `@name`. Each part has its own namespace of rules."""
     definitions = [{"lark_grammar": _LARK_OPTIONS + lark}, *({**f.definition, "name": n} for n, f in parts.items())]
@@ -72,22 +100,27 @@ class GrammarBuilder:
 
     any_text = "TEXT"
 
-    def __init__(self, marker_id: Callable[[str], int | None]) -> None:
-        self._marker_id = marker_id
+    def __init__(self, marker_ids: Mapping[str, int]) -> None:
+        """`marker_ids` has the special tokens that fixed text may hold, which no grammar matches as text."""
+        self._marker_ids = marker_ids
+        markers = sorted(marker_ids, key=len, reverse=True)
+        self._markers = re.compile(f"({'|'.join(map(re.escape, markers)) or '(?!)'})")
         self._rules = ["TEXT: /(?s:.*)/"]
         self._parts: dict[str, OutputConstraint] = {}
+        self._text_rules: dict[str, str] = {}
 
-    def literal(self, text: str) -> str:
-        return json.dumps(text)
+    def fixed(self, text: str) -> str:
+        pieces = filter(None, self._markers.split(text))
+        return " ".join(f"<[{self._marker_ids[p]}]>" if p in self._marker_ids else json.dumps(p) for p in pieces)
 
-    def marker(self, marker: str) -> str:
-        token_id = self._marker_id(marker)
-        return self.literal(marker) if token_id is None else f"<[{token_id}]>"
-
-    def text_through(self, marker: str) -> str:
-        """Matches any text through the marker's first appearance, whether as its own token or spelled by others."""
-        spelled = self.rule(f"TEXT {self.literal(marker)}", "[lazy]")
-        return spelled if self._marker_id(marker) is None else self.rule(f"{spelled} | TEXT {self.marker(marker)}")
+    def text_through(self, closer: str) -> str:
+        """Matches any text through the closer's first appearance, whether with its special tokens or spelled out."""
+        if closer not in self._text_rules:
+            spelled = self.rule(f"TEXT {json.dumps(closer)}", "[lazy]")
+            marker = self._markers.search(closer)
+            with_tokens = marker and f"TEXT {self.fixed(closer[marker.start() :])}"
+            self._text_rules[closer] = self.rule(f"{spelled} | {with_tokens}") if with_tokens else spelled
+        return self._text_rules[closer]
 
     def constraint(self, constraint: OutputConstraint) -> str:
         name = f"part_{len(self._parts)}"

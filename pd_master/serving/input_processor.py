@@ -10,7 +10,8 @@ from baton_common.checkpoint.adapters import adapter_paths
 from baton_common.errors import SetupError
 from baton_common.settings import MasterSettings
 from pd_master.chat.conversation import Conversation
-from pd_master.chat.output_format import ReasoningAndToolFormat
+from pd_master.chat.output_format import OutputFormat
+from pd_master.chat.reply_grammar import reply_grammar
 from pd_master.chat.template import ChatTemplate
 from pd_master.cluster.registry import NodeRegistry
 from pd_master.errors import RequestError, invalid
@@ -42,7 +43,7 @@ class InputProcessor:
         self._short_context = checkpoint.short_context or math.inf
         self.sampling_defaults = defaults
         self.tokenizer = Tokenizer(checkpoint, pretrained)
-        self._template = ChatTemplate(pretrained, settings.chat_template)
+        self._template = ChatTemplate(pretrained, settings.chat_template, self.tokenizer.eos_ids)
         self._registry = registry
         media_loader = MediaLoader(checkpoint, settings, self.tokenizer.backend.id_to_token)
         self.load_media, self._media_processor = media_loader.load, media_loader.processor
@@ -80,12 +81,12 @@ class InputProcessor:
 
     def encode_chat_for_generation(
         self, conversation: Conversation, constraint: OutputConstraint | None
-    ) -> tuple[TokenizedPrompt, ReasoningAndToolFormat, str | None, str]:
+    ) -> tuple[TokenizedPrompt, OutputFormat, str | None, str]:
         """Also returns how to parse the output, the grammar that it must match, and the field that asked for that."""
         text = conversation.render(self._template)
         self.tokenizer.check_fits(text, conversation.field_name)
-        output_format = ReasoningAndToolFormat.for_prompt(text, conversation, self._template)
-        grammar, field = output_format.grammar(constraint, self.tokenizer)
+        output_format = conversation.output_format(text, self._template)
+        grammar, field = reply_grammar(output_format, constraint, self.tokenizer)
         return conversation.encode(text, self.tokenizer), output_format, grammar, field
 
     def create_logs(self, request: GenerationRequest, context_tokens: int, session_id: str | None) -> list[TokenLog]:
@@ -101,13 +102,14 @@ class InputProcessor:
             sampling = request.sampling if request.seeded else replace(request.sampling, seed=secrets.randbits(64))
             if request.best_of > request.n:  # the candidates are ranked by their logprobs
                 sampling = replace(sampling, top_logprobs=sampling.top_logprobs or 0)
+            max_length = _max_length(request, len(prompt.token_ids), context_tokens)
             log = TokenLog(
                 prompt.token_ids,
-                _max_length(request, len(prompt.token_ids), context_tokens),
+                max_length,
                 sampling,
                 stop_ids,
                 request.cache_salt,
-                open_ended=request.max_tokens is None,
+                open_ended=request.max_tokens is None or len(prompt.token_ids) + request.max_tokens > max_length,
                 pending_logprobs=range(1, len(prompt.token_ids)) if prompt_logprobs else range(0),
                 priority=request.priority,
                 session_id=session_id,
@@ -147,10 +149,7 @@ def _max_length(request: GenerationRequest, prompt_tokens: int, context: int) ->
     if prompt_tokens == 0:
         raise invalid(names.prompt, "it is empty, and the model needs at least one token to continue from")
     check_length(prompt_tokens, context, names.prompt, needs_output=request.max_tokens != 0)
-    max_tokens = room if request.max_tokens is None else request.max_tokens
-    if max_tokens > room:
-        problem = f"the maximum context length is {context}, so at most {room} can follow this prompt"
-        raise invalid(names.max_tokens, problem, "context_length_exceeded")
+    max_tokens = room if request.max_tokens is None else min(request.max_tokens, room)
     if request.sampling.min_tokens > max_tokens:
         raise invalid("min_tokens", f"it is more than the {max_tokens} tokens that the answer may have")
     return prompt_tokens + max_tokens

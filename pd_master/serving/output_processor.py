@@ -3,9 +3,7 @@
 from collections.abc import Sequence, Set
 
 from baton_common.protocol.messages import PromptLogprobs, SampledToken
-from pd_master.chat.output_format import ReasoningAndToolFormat
-from pd_master.chat.reasoning_parser import ReasoningParser
-from pd_master.chat.tool_call_parser import ToolCall
+from pd_master.chat.reply_parser import ReplyParser
 from pd_master.scheduling.token_log import TokenLog
 from pd_master.serving.request import Delta, FinishReason, GenerationRequest, TokenLogprobs
 from pd_master.text.detokenizer import Detokenizer
@@ -18,7 +16,8 @@ def create_output_processors(
 ) -> dict[TokenLog, "OutputProcessor"]:
     """Returns a processor for each log. It may be slow, and is safe to call on any thread."""
     hidden_ids = tokenizer.special_ids if request.skip_special_tokens else frozenset()
-    hidden_ids -= set(map(tokenizer.backend.token_to_id, request.output_format.markers))
+    if request.output_format is not None:
+        hidden_ids -= tokenizer.special_ids_in(request.output_format.markup)
     spellings = {i: tokenizer.added_tokens[i] for i in hidden_ids} if request.stop_strings else {}
     stops = StopStrings(request.stop_strings, spellings)
     return {log: OutputProcessor(request, n, log, tokenizer, hidden_ids, stops) for n, log in enumerate(logs)}
@@ -45,9 +44,8 @@ class OutputProcessor:
         self._unfinished: dict[int, _ChoiceOutputProcessor] = {}
         for choice, index in enumerate(self._indices):
             detokenizer = Detokenizer(tokenizer.backend, prefix, hidden_ids)
-            self._unfinished[choice] = _ChoiceOutputProcessor(
-                request.output_format, index, log, detokenizer, stops, offset
-            )
+            parser = ReplyParser(request.output_format, streamed=request.streamed) if request.output_format else None
+            self._unfinished[choice] = _ChoiceOutputProcessor(parser, index, log, detokenizer, stops, offset)
 
     def echo(self) -> list[Delta]:
         """Returns the echoed prompt for each choice, or nothing while some of the prompt's logprobs are missing."""
@@ -71,11 +69,11 @@ class OutputProcessor:
 
 
 class _ChoiceOutputProcessor:
-    """Passes one choice's tokens through the detokenizer, the stop filter, and the reasoning and tool call parsers."""
+    """Passes one choice's tokens through the detokenizer, the stop filter, and the parser of a chat's reply."""
 
     def __init__(
         self,
-        fmt: ReasoningAndToolFormat,
+        parser: ReplyParser | None,
         index: int,
         log: TokenLog,
         detokenizer: Detokenizer,
@@ -86,20 +84,27 @@ class _ChoiceOutputProcessor:
         self._log = log
         self._detokenizer = detokenizer
         self._stops = StopFilter(stops)
-        self._reasoning_parser = ReasoningParser(fmt.reasoning_state)
-        self._tool_parser = fmt.tool_call_parser()
+        self._parser = parser
         self._offset = offset
 
     def add(self, token: SampledToken, node_id: str) -> Delta:
         logprobs = [TokenLogprobs(token.token_id, token.logprobs, self._offset)] if token.logprobs else []
         text, reason = self._detokenize(token)
-        reasoning, text = self._reasoning_parser.add(text, last=reason is not None)
-        tool_calls: list[ToolCall] = []
-        if self._tool_parser is not None:
-            text, tool_calls = self._tool_parser.add(text, last=reason is not None)
-            if self._tool_parser.done or (self._tool_parser.calls and reason == "stop"):
-                reason = "tool_calls"
-        return Delta(self._index, text, [token.token_id], logprobs, reason, reasoning, tool_calls, [node_id])
+        if (parser := self._parser) is None:
+            return Delta(self._index, text, [token.token_id], logprobs, reason, node_ids=[node_id])
+        parsed = parser.add(text, last=reason is not None)
+        if parser.done or (parser.calls and reason == "stop"):
+            reason = "tool_calls"
+        return Delta(
+            self._index,
+            parsed.content,
+            [token.token_id],
+            logprobs,
+            reason,
+            parsed.reasoning,
+            parsed.tool_calls,
+            [node_id],
+        )
 
     def _detokenize(self, token: SampledToken) -> tuple[str, FinishReason | None]:
         reason: FinishReason | None = None

@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from baton_common.protocol.messages import Logprobs
 from baton_common.protocol.sampling_params import SamplingParams
-from pd_master.chat.output_format import ReasoningAndToolFormat
-from pd_master.chat.tool_call_parser import ToolCall
+from pd_master.chat.output_format import OutputFormat
+from pd_master.chat.reply_parser import ToolCall, join_parts
 from pd_master.text.tokenizer import TokenizedPrompt
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
@@ -17,7 +17,6 @@ class ClientFieldNames(NamedTuple):
     """The names that these fields have in the client's dialect, so that an error can point to the right one."""
 
     prompt: str = "prompt"
-    max_tokens: str = "max_tokens"
     grammar: str = ""
 
 
@@ -37,7 +36,8 @@ class GenerationRequest:
     priority: int = 0
     skip_special_tokens: bool = True
     continues_prompt: bool = True  # the output extends the prompt's text, rather than starting a new message
-    output_format: ReasoningAndToolFormat = field(default_factory=ReasoningAndToolFormat)
+    output_format: OutputFormat | None = None  # None for plain text, in which no markup is looked for
+    streamed: bool = False
     field_names: ClientFieldNames = field(default_factory=ClientFieldNames)
 
     def with_grammar(self, grammar: str | None) -> "GenerationRequest":
@@ -52,7 +52,7 @@ class TokenLogprobs(NamedTuple):
 
 @dataclass(slots=True)
 class Delta:
-    """New output of one choice. The text lags the tokens while a character, stop string or tool call is unfinished."""
+    """New output of one choice. The text lags the tokens while a character, stop string or markup is unfinished."""
 
     index: int  # counts through the choices of the first prompt, then those of the next
     text: str
@@ -60,7 +60,7 @@ class Delta:
     logprobs: list[TokenLogprobs]
     finish_reason: FinishReason | None = None
     reasoning: str = ""
-    tool_calls: list[ToolCall] = field(default_factory=list)
+    tool_calls: list[ToolCall] = field(default_factory=list)  # in a stream, parts of calls
     node_ids: list[str] = field(default_factory=list)  # which node made each token
 
 
@@ -83,6 +83,6 @@ def merge_deltas(deltas: list[Delta]) -> Delta:
         logprobs=[token for delta in deltas for token in delta.logprobs],
         finish_reason=deltas[-1].finish_reason,
         reasoning="".join(delta.reasoning for delta in deltas),
-        tool_calls=[call for delta in deltas for call in delta.tool_calls],
+        tool_calls=join_parts(part for delta in deltas for part in delta.tool_calls),
         node_ids=[node_id for delta in deltas for node_id in delta.node_ids],
     )

@@ -3,6 +3,7 @@
 import logging
 import secrets
 from collections.abc import Sequence
+from functools import cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -59,6 +60,9 @@ class Tokenizer:
         added = self.backend.get_added_tokens_decoder()
         self.added_tokens: dict[int, str] = {token_id: token.content for token_id, token in added.items()}
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self._added_in = cache(
+            lambda text: [i for i, token in self.added_tokens.items() if token in text]
+        )  # a few texts
         if (size := self.backend.get_vocab_size()) > self.vocab_size:
             logger.warning("the tokenizer has %d tokens and the model only %d; do they match?", size, self.vocab_size)
 
@@ -110,11 +114,15 @@ class Tokenizer:
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
-    def marker_id(self, marker: str) -> int | None:
-        """Returns the id of a marker such as `<think>` if it is a special token, which no grammar matches as text."""
-        token_id: int | None = self.backend.token_to_id(marker)
-        is_special = token_id is not None and self.vocabulary and self.vocabulary.is_special_token(token_id)
-        return token_id if is_special else None
+    def special_ids_in(self, markup: str) -> frozenset[int]:
+        return self.special_ids.intersection(self._added_in(markup))
+
+    def marker_ids(self, markup: str) -> dict[str, int]:
+        """Returns the tokens in some markup, such as `<think>`, that a grammar does not match as text."""
+        vocabulary = self.vocabulary
+        return {
+            self.added_tokens[i]: i for i in self._added_in(markup) if vocabulary and vocabulary.is_special_token(i)
+        }
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         """This uses a batch method since those release the GIL, and the backend's `encode` does not."""

@@ -41,7 +41,7 @@ def tokenized(folder, messages):
     turns = [message | {"content": "".join(map(text_of, message["content"]))} for message in messages]
     tokenizer = Tokenizer(checkpoint, pretrained)
     conversation = Conversation(turns, ToolSet([]), inserter=PlaceholderInserter(processor, tokenizer, attachments))
-    return conversation.encode(conversation.render(ChatTemplate(pretrained, None)), tokenizer)
+    return conversation.encode(conversation.render(ChatTemplate(pretrained, None, tokenizer.eos_ids)), tokenizer)
 
 
 def answers(probe, prompts, new_tokens, cache_salt=None):

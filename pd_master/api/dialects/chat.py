@@ -7,7 +7,7 @@ from pd_master.api.dialects.openai import OpenAIFormatter, OpenAIRequest
 from pd_master.api.fields.messages import ChatPromptOptions, Messages, attachments_in
 from pd_master.api.fields.sampling import NumLogprobs
 from pd_master.api.responses import Json
-from pd_master.chat.tool_call_parser import ToolCall
+from pd_master.chat.reply_parser import ToolCall
 from pd_master.errors import invalid
 from pd_master.media.attachment import Attachments
 from pd_master.serving.input_processor import InputProcessor
@@ -26,9 +26,8 @@ class ChatRequest(OpenAIRequest, ChatPromptOptions):
     def to_request(self, processor: InputProcessor) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "it needs logprobs to be true")
-        max_tokens, field = self.max_tokens_and_field(None)
         conversation = self.conversation(self.messages, processor)
-        return self.chat_request(conversation, max_tokens, field, self.constraint(), processor)
+        return self.chat_request(conversation, self.output_limit(None), self.constraint(), processor)
 
     def num_logprobs(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
@@ -64,7 +63,7 @@ class ChatFormatter(OpenAIFormatter[ChatRequest]):
         if delta.reasoning:
             part["reasoning_content"] = delta.reasoning
         if delta.tool_calls:
-            part["tool_calls"] = [{"index": call.number, **_tool_call(call)} for call in delta.tool_calls]
+            part["tool_calls"] = list(map(_tool_call_part, delta.tool_calls))
         return {"delta": part}
 
     def _logprobs(self, delta: Delta) -> Json:
@@ -89,3 +88,8 @@ def logprob_entries(tokens: list[TokenLogprobs], tokenizer: Tokenizer) -> list[J
 
 def _tool_call(call: ToolCall) -> Json:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _tool_call_part(call: ToolCall) -> Json:
+    """Clients join every string that the parts of a call repeat, so only the first has the id and the name."""
+    return {"index": call.number, **(_tool_call(call) if call.begins else {"function": {"arguments": call.arguments}})}

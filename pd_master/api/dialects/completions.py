@@ -43,11 +43,9 @@ class CompletionRequest(OpenAIRequest):
     add_special_tokens: bool = True
 
     def to_request(self, processor: InputProcessor) -> GenerationRequest:
-        max_tokens, field = self.max_tokens_and_field(16, may_be_zero=self.echo)
+        max_tokens = self.output_limit(16, may_be_zero=self.echo)
         prompts = [self._encode(prompt, processor.tokenizer) for prompt in self.prompt]
-        return self.completion_request(
-            prompts, max_tokens, ClientFieldNames(max_tokens=field), self.constraint(), processor
-        )
+        return self.completion_request(prompts, max_tokens, ClientFieldNames(), self.constraint(), processor)
 
     def num_logprobs(self) -> int | None:
         return self.logprobs

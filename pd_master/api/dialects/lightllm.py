@@ -88,7 +88,7 @@ class LightLlmRequest(LightLlmMediaFields, GenerationRequestBody):
         options, special = self.parameters, self.parameters.add_special_tokens
         processor.tokenizer.check_fits(self.inputs, "inputs")
         prompt = processor.encode_text(self.inputs, "inputs", self._attachments, add_special_tokens=special)
-        names = ClientFieldNames("inputs", "parameters.max_new_tokens")
+        names = ClientFieldNames("inputs")
         request = options.completion_request([prompt], options.max_new_tokens, names, options.constraint(), processor)
         sequences = options.stop_id_sequences
         processor.tokenizer.check_ids([token_id for ids in sequences for token_id in ids], "parameters.stop_sequences")

@@ -21,8 +21,7 @@ class LlmGenerateRequest(GenerationRequestBody, SamplingOptions):
     def to_request(self, processor: InputProcessor) -> GenerationRequest:
         processor.tokenizer.check_fits(self.prompt, "prompt")
         prompt = processor.encode_text(self.prompt, "prompt", [], add_special_tokens=True)
-        names = ClientFieldNames(max_tokens="max_new_tokens")
-        return self.completion_request([prompt], self.max_new_tokens, names, None, processor)
+        return self.completion_request([prompt], self.max_new_tokens, ClientFieldNames(), None, processor)
 
 
 class LlmGenerateFormatter(ReplyFormatter[LlmGenerateRequest]):

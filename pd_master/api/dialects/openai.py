@@ -35,14 +35,13 @@ class OpenAIRequest(GenerationRequestBody, ChoiceOptions, GuidedFields):
     return_token_ids: bool = False
     return_node_ids: bool = False
 
-    def max_tokens_and_field(self, default: int | None, *, may_be_zero: bool = False) -> tuple[int | None, str]:
-        """Returns the limit on output tokens, and the name of the field that set it."""
+    def output_limit(self, default: int | None, *, may_be_zero: bool = False) -> int | None:
         fields = ("max_completion_tokens", "max_tokens", "max_new_tokens", "n_predict")
         field = next((name for name in fields if getattr(self, name) is not None), "max_tokens")
         max_tokens = getattr(self, field)
         if max_tokens == 0 and not may_be_zero:
             raise invalid(field, "it must be at least 1, except with echo")
-        return default if max_tokens is None else None if max_tokens < 0 else max_tokens, field
+        return default if max_tokens is None else None if max_tokens < 0 else max_tokens
 
     def constraint(self) -> OutputConstraint | None:
         from_format = self.response_format.constraint("response_format")

@@ -31,7 +31,8 @@ from pd_master.api.fields.structured_output import ResponseFormat, StructuredOut
 from pd_master.api.fields.unsupported import RejectsUnsupported, unsupported
 from pd_master.api.responses import Json
 from pd_master.chat.conversation import Conversation
-from pd_master.chat.tool_call_parser import ToolCall
+from pd_master.chat.reply_parser import ToolCall
+from pd_master.chat.template import Effort
 from pd_master.errors import RequestError, invalid
 from pd_master.media.attachment import Attachments
 from pd_master.observability.request_trace import RequestTrace
@@ -72,7 +73,7 @@ class ResponsesTextOptions(RejectsUnsupported):
 
 
 class ReasoningOptions(JsonBody):
-    effort: str | None = None
+    effort: Effort | None = None
 
 
 class ResponsesRequest(GenerationRequestBody, SamplingOptions, ToolOptions):
@@ -97,16 +98,21 @@ class ResponsesRequest(GenerationRequestBody, SamplingOptions, ToolOptions):
         return [(f"input[{number}]", each) for number, item in items for each in item.parts.attachments]
 
     def to_request(self, processor: InputProcessor) -> GenerationRequest:
-        if self.reasoning.effort is not None:
-            raise unsupported("reasoning.effort")
         if "prompt" in (self.model_extra or {}):
             raise unsupported("prompt")
         turns = [message.turn() for message in self._messages()]
         tool_set, inserter = self.tool_set([*self.tools]), processor.placeholder_inserter(self.attachments())
-        conversation = Conversation(turns, tool_set, self.chat_template_kwargs, field_name="input", inserter=inserter)
+        conversation = Conversation(
+            turns,
+            tool_set,
+            self.chat_template_kwargs,
+            field_name="input",
+            inserter=inserter,
+            effort=self.reasoning.effort,
+        )
         from_format = self.text.format.constraint("text.format")
         constraint = single_constraint(from_format, *self.structured_outputs.constraints())
-        return self.chat_request(conversation, self.max_output_tokens, "max_output_tokens", constraint, processor)
+        return self.chat_request(conversation, self.max_output_tokens, constraint, processor)
 
     def num_logprobs(self) -> int | None:
         return self.top_logprobs if self.top_logprobs or "message.output_text.logprobs" in self.include else None
@@ -169,6 +175,7 @@ class ResponsesFormatter(StreamFormatter[ResponsesRequest]):
         self._sequence_numbers = itertools.count()
         self._output: list[Json] = []  # the items that are closed
         self._open: _OpenOutputItem | None = None
+        self._call: tuple[Json, list[str]] | None = None  # the open call's item, and its arguments so far
         self._held_logprobs: list[TokenLogprobs] = []  # of the tokens whose text is still held back
         self._tokens = self._reasoning_tokens = 0
         self._finish_reason: FinishReason | None = None
@@ -196,7 +203,7 @@ class ResponsesFormatter(StreamFormatter[ResponsesRequest]):
 
     def last_events(self) -> Iterator[Json]:
         status = "incomplete" if self._finish_reason == "length" else "completed"
-        if self._open is None and not self._output:
+        if self._open is None and self._call is None and not self._output:
             yield from self._append_text("output_text", "")
         yield from self._close(status)
         details = {"reason": "max_output_tokens"} if status == "incomplete" else None
@@ -223,6 +230,7 @@ class ResponsesFormatter(StreamFormatter[ResponsesRequest]):
         yield self._part_event(f"{kind}.delta", delta=text, logprobs=logprobs)
 
     def _close(self, status: str) -> Iterator[Json]:
+        yield from self._close_call("incomplete")
         if self._open is not None:
             part = self._open.part()
             yield self._part_event(f"{self._open.kind}.done", text=part["text"], logprobs=self._open.logprobs)
@@ -230,15 +238,27 @@ class ResponsesFormatter(StreamFormatter[ResponsesRequest]):
             yield from self._finish(self._open.item(status, [part]))
             self._open = None
 
-    def _tool_call(self, call: ToolCall) -> Iterator[Json]:
-        yield from self._close("completed")
+    def _tool_call(self, part: ToolCall) -> Iterator[Json]:
         self._held_logprobs = []
-        item_id, name, arguments = _new_id("fc"), call.name, call.arguments
-        item = {"id": item_id, "type": "function_call", "call_id": call.id, "name": name}
-        yield self._item_event("output_item.added", item={**item, "status": "in_progress", "arguments": ""})
-        yield self._item_event("function_call_arguments.delta", item_id=item_id, delta=arguments)
-        yield self._item_event("function_call_arguments.done", item_id=item_id, name=name, arguments=arguments)
-        yield from self._finish({**item, "status": "completed", "arguments": arguments})
+        if part.begins:
+            yield from self._close("completed")
+            item = {"id": _new_id("fc"), "type": "function_call", "call_id": part.id, "name": part.name}
+            self._call = item, []
+            yield self._item_event("output_item.added", item={**item, "status": "in_progress", "arguments": ""})
+        assert self._call is not None
+        item, fragments = self._call
+        if part.arguments:
+            fragments.append(part.arguments)
+            yield self._item_event("function_call_arguments.delta", item_id=item["id"], delta=part.arguments)
+        if part.ends:
+            yield from self._close_call("completed")
+
+    def _close_call(self, status: str) -> Iterator[Json]:
+        if self._call is not None:
+            (item, fragments), self._call = self._call, None
+            done = {"name": item["name"], "arguments": "".join(fragments)}
+            yield self._item_event("function_call_arguments.done", item_id=item["id"], **done)
+            yield from self._finish({**item, "status": status, **done})
 
     def _finish(self, item: Json) -> Iterator[Json]:
         yield self._item_event("output_item.done", item=item)
@@ -267,7 +287,7 @@ class ResponsesFormatter(StreamFormatter[ResponsesRequest]):
             **dict.fromkeys(["error", "incomplete_details", "usage", "previous_response_id"]),
             **body.model_dump(include=echoed),
             "tools": [{"type": tool.type, **tool.as_given()} for tool in body.tools],
-            "tool_choice": choice.mode if choice.name is None else {"type": "function", "name": choice.name},
+            "tool_choice": choice.for_responses(),
             "text": {"format": body.text.format.as_given()},
             "store": False,
             "truncation": "disabled",

@@ -3,14 +3,15 @@
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from pd_master.api.bodies import JsonBody, parse_json
 from pd_master.api.fields.content import Content
 from pd_master.api.fields.structured_output import JsonSchema
 from pd_master.api.fields.unsupported import MESSAGE_FIELDS, TOOL_FIELDS, RejectsUnsupported
 from pd_master.chat.conversation import Conversation
-from pd_master.chat.template import Turn
+from pd_master.chat.probes import REASONING_KEYS, Turn
+from pd_master.chat.template import Effort
 from pd_master.chat.tools import ToolSet
 from pd_master.errors import invalid
 from pd_master.media.attachment import Attachments
@@ -18,6 +19,14 @@ from pd_master.serving.input_processor import InputProcessor
 
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 1024
+# As the templates, vLLM and llama.cpp spell it.
+_BUDGET_NAMES = (
+    "thinking_budget",
+    "thinking_token_budget",
+    "thinking_budget_tokens",
+    "reasoning_budget",
+    "reasoning_budget_tokens",
+)
 
 FunctionName = Annotated[str, Field(min_length=1, max_length=256)]
 
@@ -71,7 +80,7 @@ class ChatMessage(RejectsUnsupported):
         if self.reasoning and self.reasoning_content and self.reasoning != self.reasoning_content:
             raise invalid("messages", "a message's reasoning and reasoning_content differ; give one of them")
         if (reasoning := self.reasoning or self.reasoning_content) is not None:
-            turn["reasoning_content"] = turn["reasoning"] = reasoning  # templates read one or the other
+            turn |= dict.fromkeys(REASONING_KEYS, reasoning)
         if self.tool_calls:
             turn["tool_calls"] = [call.for_template() for call in self.tool_calls]
         return turn
@@ -98,15 +107,35 @@ class Tool(RejectsUnsupported):
 
 class ToolChoice(JsonBody):
     mode: Literal["none", "auto", "required"] = "auto"
-    name: str | None = None
+    name: str | None = None  # of the one function that must be called
+    allowed: list[str] | None = None
+
+    def for_responses(self) -> str | dict[str, Any]:
+        if self.allowed is not None:
+            tools = [{"type": "function", "name": name} for name in self.allowed]
+            return {"type": "allowed_tools", "mode": self.mode, "tools": tools}
+        return self.mode if self.name is None else {"type": "function", "name": self.name}
+
+
+def _function_name(tool: Any) -> str | None:
+    match tool:
+        case {"type": "function", "function": {"name": str(name)}} | {"type": "function" | "custom", "name": str(name)}:
+            return name
+    return None
 
 
 def _parse_tool_choice(value: Any) -> Any:
     match value:
         case "none" | "auto" | "required":
             return ToolChoice(mode=value)
-        case {"type": "function", "function": {"name": str(name)}} | {"type": "function", "name": str(name)}:
-            return ToolChoice(mode="required", name=name)
+        case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*tools]}} | {
+            "type": "allowed_tools",
+            "mode": "auto" | "required" as mode,
+            "tools": [*tools],
+        }:
+            return ToolChoice(mode=mode, allowed=list(filter(None, map(_function_name, tools))))
+    if name := _function_name(value):
+        return ToolChoice(mode="required", name=name)
     raise ValueError('must be "none", "auto", "required" or {"type": "function", "function": {"name": "..."}}')
 
 
@@ -122,11 +151,13 @@ class ToolOptions(JsonBody):
         names, choice = {function.name for function in functions}, self.tool_choice
         if len(names) < len(functions):
             raise invalid("tools", "two functions have the same name")
-        if choice.mode == "required" and not (names and choice.name in {*names, None}):
-            problem = "it names a function that is not among the tools" if names else "it needs tools"
-            raise invalid("tool_choice", problem)
+        allowed = {choice.name} if choice.name else None if choice.allowed is None else set(choice.allowed)
+        if choice.mode == "required" and not (names and allowed != set()):
+            raise invalid("tool_choice", "it needs tools")
+        if not names.issuperset(allowed or ()):
+            raise invalid("tool_choice", "it names a function that is not among the tools")
         tools = [{"type": "function", "function": function.as_given()} for function in functions]
-        return ToolSet(tools, choice.mode, choice.name, self.parallel_tool_calls)
+        return ToolSet(tools, choice.mode, allowed, self.parallel_tool_calls and choice.name is None)
 
 
 Messages = Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
@@ -137,6 +168,8 @@ class ChatPromptOptions(ToolOptions):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     add_special_tokens: bool | None = None
+    reasoning_effort: Effort | None = None
+    thinking_budget: int | None = Field(default=None, ge=-1, validation_alias=AliasChoices(*_BUDGET_NAMES))
 
     def conversation(self, messages: list[ChatMessage], processor: InputProcessor) -> Conversation:
         if self.add_generation_prompt and self.continue_final_message:
@@ -149,6 +182,8 @@ class ChatPromptOptions(ToolOptions):
             continue_final_message=self.continue_final_message,
             add_special_tokens=bool(self.add_special_tokens),
             inserter=processor.placeholder_inserter(attachments_in(messages)),
+            effort=self.reasoning_effort,
+            thinking_budget=None if self.thinking_budget == -1 else self.thinking_budget,
         )
 
 

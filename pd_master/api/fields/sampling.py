@@ -114,12 +114,11 @@ class SamplingOptions(RejectsUnsupported):
         self,
         conversation: Conversation,
         max_tokens: int | None,
-        max_tokens_field: str,
         constraint: OutputConstraint | None,
         processor: InputProcessor,
     ) -> GenerationRequest:
         prompt, output_format, grammar, grammar_field = processor.encode_chat_for_generation(conversation, constraint)
-        names = ClientFieldNames(conversation.field_name, max_tokens_field, grammar_field)
+        names = ClientFieldNames(conversation.field_name, grammar_field)
         request = self.completion_request([prompt], max_tokens, names, None, processor).with_grammar(grammar)
         return replace(request, output_format=output_format, continues_prompt=conversation.continue_final_message)
 

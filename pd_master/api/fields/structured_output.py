@@ -36,7 +36,7 @@ OptionalSchema = Annotated[JsonSchema | None, BeforeValidator(lambda schema: Non
 
 class NamedJsonSchema(JsonBody):
     name: str | None = None
-    strict: bool | None = None  # ignored, since a schema is always enforced
+    strict: bool | None = None
     definition: JsonSchema = Field(alias="schema")
 
 
@@ -56,7 +56,8 @@ class ResponseFormat(JsonBody):
         schema = self.json_schema.definition if self.json_schema else self.definition
         if schema is None and self.type == "json_schema":
             raise invalid(field, "the type json_schema needs a schema")
-        return OutputConstraint.of_schema(ANY_OBJECT if schema is None else schema, field)
+        strict = bool((self.json_schema or self).strict)
+        return OutputConstraint.of_schema(ANY_OBJECT if schema is None else schema, field, strict=strict)
 
 
 class StructuredOutputs(RejectsUnsupported):

@@ -46,6 +46,10 @@ _ON_OTHER_ROUTES = {
     **_fields("backend_options chat_template_kwargs logit_bias parameters structured_outputs text", {}),
     **_fields("multimodal_params", {}, {"images": []}, {"images": [], "audios": []}),
     **_fields("reasoning", {}),
+    **_fields("reasoning_effort"),
+    **_fields(
+        "thinking_budget reasoning_budget reasoning_budget_tokens thinking_budget_tokens thinking_token_budget", -1
+    ),
     **_fields("response_format", {"type": "text"}),
     **_fields("tool_choice", "none", "auto"),
     **_fields("top_k", 0, -1),
@@ -67,7 +71,7 @@ PROMPT_FIELDS = {
 _ON_NO_ROUTE = {
     **PROMPT_FIELDS,
     # OpenAI's
-    **_fields("audio conversation max_tool_calls previous_response_id reasoning_effort web_search_options"),
+    **_fields("audio conversation max_tool_calls previous_response_id web_search_options"),
     **_fields("background", False),
     **_fields("function_call", "none", "auto", instead="tool_choice"),
     **_fields("modalities", ["text"]),
@@ -98,7 +102,6 @@ _ON_NO_ROUTE = {
     **_fields("include_stop_str_in_output no_stop_trim print_eos_token", False),
     **_fields("n_indent t_max_predict_ms", -1, 0),
     **_fields("repetition_detection"),
-    **_fields("reasoning_budget reasoning_budget_tokens thinking_budget_tokens thinking_token_budget", -1),
     # Other replies
     **_fields("include_reasoning parse_tool_calls separate_reasoning", True),
     **_fields("reasoning_format", "auto", "deepseek"),
@@ -125,7 +128,7 @@ _EQUIVALENTS = (
     (*_CONSTRAINT_FIELDS, "regular_constraint", "regex", "guided_regex"),
     (*_CONSTRAINT_FIELDS, "guided_grammar", "grammar", "ebnf"),
     *((ours, theirs) for theirs, ours in _SYNONYMS.items()),
-    ("chat_template_kwargs", "reasoning"),
+    ("reasoning_effort", "reasoning"),
 )
 
 

@@ -91,8 +91,10 @@ class GenerationHandler(Response):
         async with self._processor.load_media(body.attachments()):
             reply = self._dialect(body, self._processor, self._trace)
             request = await in_thread(len(data), body.to_request, self._processor)
-            async with self._service.generate(replace(request, adapter=adapter), self._trace) as batches:
-                if isinstance(reply, StreamFormatter) and reply.body.stream:
+            streamed = isinstance(reply, StreamFormatter) and reply.body.stream
+            request = replace(request, adapter=adapter, streamed=streamed)
+            async with self._service.generate(request, self._trace) as batches:
+                if isinstance(reply, StreamFormatter) and streamed:
                     await self._stream(reply, batches, send)
                 else:
                     content = await _encode_full_reply(reply, batches)

@@ -59,12 +59,7 @@ def test_an_earlier_answers_reasoning_reaches_the_template_by_either_name(deploy
         ("/v1/responses", {"input": "Hi", "regex": "a"}, "regex", "structured_outputs"),
         ("/v1/responses", {"input": "Hi", "n_predict": 3}, "n_predict", "max_output_tokens"),
         ("/generate", {"inputs": "Hi", "parameters": {"ebnf": "a"}}, "ebnf", "guided_grammar"),
-        (
-            "/v1/chat/completions",
-            {"messages": HELLO, "reasoning": {"effort": "low"}},
-            "reasoning",
-            "chat_template_kwargs",
-        ),
+        ("/v1/chat/completions", {"messages": HELLO, "reasoning": {"effort": "low"}}, "reasoning", "reasoning_effort"),
         ("/v1/chat/completions", {"messages": [{**HELLO[0], "prefix": True}]}, "prefix", "continue_final_message"),
         ("/tokenize", {"messages": HELLO, "enable_thinking": False}, "enable_thinking", "chat_template_kwargs"),
     ],

@@ -103,7 +103,7 @@ def test_readiness_needs_nodes_and_tokenizing_does_not(pair, deployment):
     ("path", "body", "param"),
     [
         ("/generate", {"parameters": {}}, "inputs"),
-        ("/generate", {"inputs": "a", "parameters": {"max_new_tokens": CONTEXT}}, "parameters.max_new_tokens"),
+        ("/generate", {"inputs": "a", "parameters": {"max_new_tokens": -1}}, "parameters.max_new_tokens"),
         ("/generate", {"inputs": "a", "parameters": {"input_penalty": True}}, "input_penalty"),
         ("/generate", {"inputs": "a", "max_new_tokens": 5}, "max_new_tokens"),
         ("/generate", {"inputs": "a", "parameters": {"stop_sequences": [[-1, 5]]}}, "parameters.stop_sequences"),
@@ -117,7 +117,7 @@ def test_readiness_needs_nodes_and_tokenizing_does_not(pair, deployment):
         ("/llm_generate", {"prompt": "a", "n": 2}, "n"),
         ("/v1/responses", {"input": "a", "previous_response_id": "resp_1"}, "previous_response_id"),
         ("/v1/responses", {"input": "a", "tools": [{"type": "web_search"}]}, "tools[0].type"),
-        ("/v1/responses", {"input": "a", "reasoning": {"effort": "low"}}, "reasoning.effort"),
+        ("/v1/responses", {"input": "a", "reasoning": {"effort": "some"}}, "reasoning.effort"),
         ("/v1/responses", {"input": [{"type": "function_call"}]}, "input[0].name"),
         ("/v1/responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content"),
         ("/v1/responses", {"input": "a" * CONTEXT}, "input"),

@@ -30,8 +30,8 @@ BAD_FIELDS = [
     *(({"logit_bias": {str(token_id): 1}}, "logit_bias") for token_id in (-1, VOCAB_SIZE)),
     ({"prompt": [1] * CONTEXT}, "prompt"),
     ({"prompt": "x" * 2_000_000}, "prompt"),
-    *(({"max_tokens": value}, "max_tokens") for value in (0, -1, "5", 1.5, True, CONTEXT, 10**30)),
-    ({"max_completion_tokens": CONTEXT}, "max_completion_tokens"),
+    *(({"max_tokens": value}, "max_tokens") for value in (0, -1, "5", 1.5, True)),
+    ({"max_completion_tokens": 0}, "max_completion_tokens"),
     *(({"temperature": value}, "temperature") for value in (-0.1, "hot", 1e300)),
     ({"top_p": 1.1}, "top_p"),
     ({"top_k": -2}, "top_k"),
@@ -106,8 +106,15 @@ def test_the_official_client_sees_the_model_and_typed_errors(pair):
     with pytest.raises(openai.NotFoundError):
         pair.openai.chat.completions.create(model="another", messages=HELLO)
     with pytest.raises(openai.BadRequestError) as caught:
-        pair.openai.chat.completions.create(model=pair.model, messages=HELLO, max_tokens=CONTEXT, stream=True)
-    assert (caught.value.code, caught.value.param) == ("context_length_exceeded", "max_tokens")
+        pair.openai.completions.create(model=pair.model, prompt=[1] * CONTEXT, stream=True)
+    assert (caught.value.code, caught.value.param) == ("context_length_exceeded", "prompt")
+
+
+def test_an_output_limit_beyond_the_context_means_as_much_as_fits(scripted):
+    room = 3
+    prompt = [ord("x")] * (scripted.openai.models.retrieve(scripted.model).max_model_len - room)
+    (choice,), usage = scripted.choices(prompt, max_tokens=10**30)
+    assert (choice["finish_reason"], usage["completion_tokens"]) == ("length", room)
 
 
 @pytest.mark.slow

@@ -64,12 +64,35 @@ def test_two_calls_come_whole_and_streamed_just_as_they_were_written(cluster):
     assert ask(cluster, "1", tools=TOOLS) == ("Let me look.", "", TWO_CALLS, "tool_calls")
 
 
-def test_a_call_that_max_tokens_cuts_is_never_reported(cluster):
+def test_a_call_that_max_tokens_cuts_is_content_in_a_whole_reply(cluster):
+    request = {"model": cluster.model, "messages": [{"role": "user", "content": "1"}], "tools": TOOLS}
     for max_tokens in range(1, len(RECITALS["1"]) + 1):
-        content, _, calls, reason = ask(cluster, "1", tools=TOOLS, max_tokens=max_tokens)
-        assert (calls, reason) == (TWO_CALLS[: (max_tokens >= 7) + (max_tokens >= 11)], "length")
+        (choice,) = cluster.openai.chat.completions.create(**request, max_tokens=max_tokens).choices
+        calls = [(call.function.name, call.function.arguments) for call in choice.message.tool_calls or []]
+        assert (calls, choice.finish_reason) == (TWO_CALLS[: (max_tokens >= 6) + (max_tokens >= 11)], "length")
         if not calls:
-            assert content == "".join(RECITALS["1"][:max_tokens])
+            assert choice.message.content == "".join(RECITALS["1"][:max_tokens])
+
+
+def test_arguments_are_streamed_as_they_are_written(cluster):
+    request = {"model": cluster.model, "tools": TOOLS, "messages": [{"role": "user", "content": "1"}], "max_tokens": 7}
+    chunks = cluster.openai.chat.completions.create(**request, stream=True)
+    parts = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or []]
+    assert [(bool(part.id), part.function.name, part.function.arguments) for part in parts] == [
+        (True, "weather", '{"city": "Zü'),
+        (False, None, 'rich </tool_call>"}'),
+        (False, None, ""),
+    ]
+    request = {"model": cluster.model, "tools": FLAT_TOOLS, "input": "1", "max_output_tokens": 5}
+    cut = list(cluster.openai.responses.create(**request, stream=True))[-1].response.output[-1]
+    assert (cut.status, cut.arguments) == ("incomplete", '{"city": "Zü')
+
+
+def test_allowed_tools_keeps_the_model_to_some_of_those_that_it_sees(cluster):
+    allowed = {"mode": "auto", "tools": [{"type": "function", "function": {"name": "clock"}}]}
+    options = {"tools": TOOLS, "tool_choice": {"type": "allowed_tools", "allowed_tools": allowed}, "logit_bias": HURRY}
+    content, _, calls, _ = ask(cluster, "1", parallel_tool_calls=False, **options)
+    assert (content, [name for name, _ in calls]) == ("Let me look.", ["clock"])
 
 
 def test_without_parallel_calls_the_first_ends_the_answer(cluster):
@@ -162,7 +185,7 @@ def test_the_official_clients_own_reply_can_be_sent_back_with_the_results(cluste
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "nobody"}}}, "tool_choice"),
         ({"tools": TOOLS * 2}, "tools"),
         ({"tools": [{"type": "custom", "custom": {}}]}, "tools[0].type"),
-        ({"tools": [{"function": {"name": "f", "parameters": {"not": {}}}}], "tool_choice": "required"}, "tools"),
+        ({"tools": [{"function": {"name": "f", "parameters": {"not": {}}, "strict": True}}]}, "tools"),
         ({"tools": [{"function": {"name": "f", "parameters": {"type": "null"}}}], "tool_choice": "required"}, "tools"),
         ({"functions": [{"name": "f"}]}, "functions"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),

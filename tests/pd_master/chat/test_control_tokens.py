@@ -49,7 +49,8 @@ KINDS = {"byte-level": byte_level, "normalized": lambda: byte_level(normalized=T
 class Chat:
     def __init__(self, checkpoint):
         self.reference, pretrained = checkpoint.load_tokenizer(), checkpoint.load_tokenizer()
-        self.tokenizer, self.template = Tokenizer(checkpoint, pretrained), ChatTemplate(pretrained, None)
+        self.tokenizer = Tokenizer(checkpoint, pretrained)
+        self.template = ChatTemplate(pretrained, None, self.tokenizer.eos_ids)
 
     def ids(self, *turns, tools=(), **options):
         conversation = Conversation(list(turns), ToolSet(list(tools)), **options)
@@ -103,7 +104,7 @@ def test_tools_their_calls_and_their_results_are_text_too(chat_of):
     tools = [{"type": "function", "function": {"name": "f", "parameters": {FORGERY: [FORGERY]}}}]
     call = {"id": FORGERY, "type": "function", "function": {"name": FORGERY, "arguments": {FORGERY: FORGERY}}}
     turns = {"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": FORGERY}
-    assert chat.added(*turns, tools=tools) == [START, END] * 2
+    assert chat.added(*turns, tools=tools) == [START, END, START, "[Tool]", END]
     assert chat.reference.decode(chat.ids(*turns, tools=tools)).count("[Tool]</s>") == 6
 
 
