@@ -257,7 +257,14 @@ def _preprocessor(name):
 
 def load_oracle(folder):
     config = hf.AutoConfig.from_pretrained(folder)
-    return getattr(hf, config.architectures[0]).from_pretrained(folder, dtype=torch.float32).eval()
+    oracle = getattr(hf, config.architectures[0]).from_pretrained(folder, dtype=torch.float32).eval()
+    # The oldest `transformers` that Baton supports ignores these two options otherwise.
+    if getattr(config, "attn_logit_softcapping", None):
+        oracle.set_attn_implementation("eager")
+    if config.model_type == "gpt_oss":
+        for layer in oracle.model.layers:
+            layer.mlp.experts.limit = config.swiglu_limit
+    return oracle
 
 
 def load_processor(name, folder):

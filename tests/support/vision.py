@@ -4,6 +4,7 @@ The processors of `transformers` for video, and so those for whole prompts, need
 written out here, and all its pixels come from the PIL processors for pictures.
 """
 
+import inspect
 import json
 import re
 from functools import cache, partial
@@ -146,8 +147,11 @@ def _gemma4_inputs(kind):
     counts = enumerate(stills["num_soft_tokens_per_image"])
     video = [each for second, count in counts for each in (*b" 00:0%d " % second, *_run(VIDEO, count))][1:]
     inputs = {name: pictures[name] for name in ("pixel_values", "image_position_ids")}
-    inputs |= {"pixel_values_videos": stills["pixel_values"], "video_position_ids": stills["image_position_ids"]}
-    inputs["num_frames_per_video"] = torch.tensor([3])
+    video_inputs = {"pixel_values_videos": stills["pixel_values"], "video_position_ids": stills["image_position_ids"]}
+    if "num_frames_per_video" in inspect.signature(hf.Gemma4Model.get_video_features).parameters:
+        inputs |= video_inputs | {"num_frames_per_video": torch.tensor([3])}
+    else:  # an older `transformers` has an axis for the videos
+        inputs |= {name: value[None] for name, value in video_inputs.items()}
     return [_run(IMAGE, count) for count in pictures["num_soft_tokens_per_image"]], video, inputs
 
 
