@@ -8,7 +8,7 @@ import pytest
 
 import baton
 from tests.support.backend_suite import GREEDY, LETTERS, PROMPT, Suite, address_of, endless, engine_of
-from tests.support.deployment import Deployment, assert_error, eventually, free_port, frozen, has_ended, run_baton
+from tests.support.deployment import Deployment, eventually, free_port, frozen, has_ended, run_baton
 from tests.support.gguf_files import load_random_model, save_gguf
 from tests.support.hub import NAME, Hub
 from tests.support.models import CONTEXT, random_prompt
@@ -123,7 +123,8 @@ def test_answers_that_outgrow_the_pool_together_all_end(deployment):
     assert deployment.metric("preemptions_total") > 0
     full = deployment.complete(random_prompt(1022), max_tokens=2, logit_bias=LETTERS)
     assert (len(full.text), full.finish_reason) == (2, "length")
-    assert_error(deployment.post(random_prompt(1023), max_tokens=2), 400, "max_tokens")
+    cut = deployment.complete(random_prompt(1023), max_tokens=2, logit_bias=LETTERS)
+    assert (len(cut.text), cut.finish_reason) == (1, "length")
     deployment.wait_until_clean()
 
 

@@ -205,7 +205,7 @@ class Suite:
 
     def test_the_whole_context_can_be_used(self, cluster):
         limit = cluster.nodes()[0]["max_tokens"]
-        assert_error(cluster.post(PROMPT, max_tokens=limit - len(PROMPT) + 1), 400, "max_tokens")
+        assert_error(cluster.post(PROMPT[:1] * limit), 400, "prompt")
         assert cluster.post(
             PROMPT, max_tokens=limit - len(PROMPT), ignore_eos=False, logit_bias={str(EOS): 100}
         ).is_success
