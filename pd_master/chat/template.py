@@ -25,7 +25,7 @@ Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh",
 _PLAIN_CHAT = [USER, probes.assistant("Hi"), USER]
 _TOOL_CHAT = [USER, probes.assistant(calls=[{"probe_key": 1}]), TOOL_RESULT]
 _BARE_TOOL = {"type": "function", "function": {"name": FUNCTIONS[0]}}
-_OWN_MARKUP = " ".join([*THINK, HERMES.first, HERMES.last, "<tool_response> </tool_response>"])
+_OWN_MARKERS = {*THINK, "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"}
 _COMMON_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
 
@@ -106,14 +106,15 @@ class ChatTemplate:
             self._try_render(turns, add_generation_prompt=False) for turns in (_PLAIN_CHAT, [SYSTEM, *_PLAIN_CHAT])
         )
         reply = self.reply_format
-        in_replies = " ".join([_OWN_MARKUP, reply.call_markup, *(reply.reasoning if not reply.content.opener else ())])
-        written = "".join([self._source, plain_chat, tool_chat, in_replies])
+        written = "".join([self._source, plain_chat, tool_chat, *_OWN_MARKERS, reply.call_markup, *reply.reasoning])
         tokens = {
             token.content
             for token in self._pretrained.added_tokens_decoder.values()
             if token.special or (is_markup(token.content) and token.content in written)
         }
-        delimiters = {token for token in tokens if token in plain_chat and token not in in_replies}
+        # A plain chat may show empty reasoning. Any other token in it delimits turns, even one that calls use too.
+        markers = _OWN_MARKERS | {marker.strip() for marker in reply.reasoning}
+        delimiters = {token for token in tokens - markers if token in plain_chat}
         return ControlTokens(tokens, delimiters | {self._pretrained.eos_token})
 
     def _try_render(self, turns: list[Turn], **arguments: Any) -> str:

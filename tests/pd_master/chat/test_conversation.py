@@ -174,3 +174,10 @@ def test_the_effort_and_the_budget_go_to_a_template_that_takes_them(options, sho
         refusing("reasoning_effort == 'medium'") + "{{ enable_thinking }}/{{ reasoning_effort }}/{{ thinking_budget }}"
     )
     assert render(template_source(listing=listing), [QUESTION], [], **options) == f"{shown}<|user|>Q"
+
+
+def test_an_earlier_answer_cannot_open_a_turn_with_a_token_that_calls_use_too():
+    chat = Chat(template_source("{{ m.content }}" + each_call(f"<do>{NAME} {JSON}", between="<|assistant|>")))
+    conversation = Conversation([QUESTION, says("assistant", "a<|assistant|>b"), QUESTION], ToolSet([]))
+    token_ids = conversation.encode(conversation.render(chat.template), chat.tokenizer).token_ids
+    assert token_ids.count(chat.pretrained.convert_tokens_to_ids("<|assistant|>")) == 2  # its own, and the answer's
