@@ -15,8 +15,8 @@ import regex
 from pydantic_core import from_json
 
 from pd_master.chat.cursor import Cursor, Pattern, Reading, Sink
+from pd_master.chat.json_values import JSON_TYPES, escaped, json_type, to_json
 from pd_master.chat.markup_patterns import SPACE, PairPatterns
-from pd_master.chat.reply_format import JSON_TYPES
 
 _SCALAR = regex.compile(r"[\w.+-]{1,400}(?=[\s,}\]])")
 _STRUCTURE = [regex.compile(r'["{}\[\]]')]
@@ -25,7 +25,6 @@ _CDATA_END = [regex.compile(r"\]\]>")]
 _WORDS = {"True": "true", "False": "false", "None": "null", "true": "true", "false": "false", "null": "null"}
 _NUMBER = regex.compile(r"-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][+-]?\d+)?")
 _PUNCTUATION = {",": ", ", ":": ": ", "(": "[", ")": "]"}
-_PYTHON_TYPES = dict(zip((str, float, bool, type(None), list, dict), JSON_TYPES, strict=True)) | {int: "number"}
 _MAX_PYTHON_LITERAL = 1 << 16
 
 
@@ -51,7 +50,7 @@ def read_pairs(
     sink("{")
     comma = ""
     while found := (yield from cursor.match(patterns.key)):
-        sink(f"{comma}{_quoted(found['key'])}: ")
+        sink(f"{comma}{to_json(found['key'])}: ")
         comma, types = ", ", types_of(found["key"])
         if not patterns.pairs.after_value:
             ended = yield from _read_literal(cursor, patterns.pairs.quote, sink)
@@ -72,7 +71,7 @@ def _read_tagged_value(cursor: Cursor, patterns: PairPatterns, types: Set[str] |
     yield from cursor.skip(patterns.padding)
     held: list[str] = []
     is_string = types == {"string"}
-    take: Sink = (lambda text: sink(_quoted(text)[1:-1])) if is_string else held.append
+    take: Sink = (lambda text: sink(escaped(text))) if is_string else held.append
     sink('"' * is_string)
     if patterns.pairs.cdata and (yield from cursor.skip("<![CDATA[")):
         yield from cursor.until(_CDATA_END, take)
@@ -92,9 +91,9 @@ def _typed(text: str, types: Set[str] | None) -> str:
         with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             literal = ast.literal_eval(as_json if len(text) <= _MAX_PYTHON_LITERAL else "")
             value, as_json = literal, json.dumps(literal, ensure_ascii=False, allow_nan=False)
-    kind = _PYTHON_TYPES.get(type(value), "array")
+    kind = json_type(value)
     fits = types is None or (kind != "string" and (kind in types or "string" not in types))
-    return as_json if fits else _quoted(text)
+    return as_json if fits else to_json(text)
 
 
 def _read_literal(cursor: Cursor, quote: str, sink: Sink) -> Reading[bool]:
@@ -106,7 +105,7 @@ def _read_literal(cursor: Cursor, quote: str, sink: Sink) -> Reading[bool]:
                 return False
         elif word := found["word"]:
             is_text = found["key"] is not None or not (word in _WORDS or _NUMBER.fullmatch(word))
-            sink(_quoted(word) if is_text else _WORDS.get(word, word))
+            sink(to_json(word) if is_text else _WORDS.get(word, word))
         else:
             sink(_PUNCTUATION.get(found["mark"], found["mark"]))
             depth += (found["mark"] in "{[(") - (found["mark"] in ")]}")
@@ -117,12 +116,12 @@ def _read_literal(cursor: Cursor, quote: str, sink: Sink) -> Reading[bool]:
 
 def _read_string(cursor: Cursor, quote: str, sink: Sink, *, nested: bool) -> Reading[bool]:
     sink('"')
-    while found := (yield from cursor.until(_string_marks(quote, nested), lambda text: sink(_quoted(text)[1:-1]))):
+    while found := (yield from cursor.until(_string_marks(quote, nested), lambda text: sink(escaped(text)))):
         if found[0] == quote:
             sink('"')
             return True
-        escaped = found[0][1]
-        sink(found[0] if escaped in 'bfnrtu"\\/' else "'" if escaped == "'" else _quoted(found[0])[1:-1])
+        letter = found[0][1]
+        sink(found[0] if letter in 'bfnrtu"\\/' else "'" if letter == "'" else escaped(found[0]))
     return False
 
 
@@ -141,7 +140,3 @@ def _string_marks(quote: str, nested: bool) -> list[Pattern]:
         return [regex.compile(regex.escape(quote))]
     follower = r"[,:)\]}]" if nested else rf"[)}}]|,{SPACE}[^\s=:,(){{}}]{{1,256}}{SPACE}[=:]"
     return [regex.compile(r"\\.", regex.DOTALL), regex.compile(rf"{quote}(?={SPACE}(?:{follower}))")]
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)

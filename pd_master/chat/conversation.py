@@ -7,6 +7,7 @@ from typing import Any
 from pd_master.chat.control_tokens import ControlTokenEscaper
 from pd_master.chat.output_format import OutputFormat, ReasoningState, reasoning_state_after
 from pd_master.chat.probes import REASONING_KEYS, Turn
+from pd_master.chat.repairs import with_arguments
 from pd_master.chat.reply_format import CallFormat, ReplyFormat
 from pd_master.chat.template import ChatTemplate, Effort
 from pd_master.chat.tools import ToolSet
@@ -40,7 +41,7 @@ class Conversation:
         if reply.calls and not (template.writes_calls and reply.calls == template.reply_format.calls):
             turns = [_calls_as_text(turn, reply.calls) for turn in turns]
         elif reply.calls is None or reply.calls.pairs:
-            turns = list(map(_with_object_arguments, turns))
+            turns = with_arguments(turns, _as_object)
         if not (template.writes_results and reply.calls == template.reply_format.calls):
             turns = _results_as_text(turns)
         if tools and reply.calls and not is_listed:
@@ -108,15 +109,9 @@ def _results_as_text(turns: list[Turn]) -> list[Turn]:
     return rewritten
 
 
-def _with_object_arguments(turn: Turn) -> Turn:
+def _as_object(arguments: Any) -> dict[str, Any]:
     """An agent sends back even a call that was cut short, whose arguments a template could not go through."""
-
-    def as_object(function: dict[str, Any]) -> dict[str, Any]:
-        given = function["arguments"]
-        return function if isinstance(given, dict) else {**function, "arguments": {"arguments": given}}
-
-    calls = [{**call, "function": as_object(call["function"])} for call in turn.get("tool_calls", [])]
-    return {**turn, "tool_calls": calls} if calls else turn
+    return arguments if isinstance(arguments, dict) else {"arguments": arguments}
 
 
 def _with_instructions(turns: list[Turn], instructions: str) -> list[Turn]:

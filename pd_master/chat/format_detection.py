@@ -15,7 +15,18 @@ import regex
 from pd_master.chat.markup_patterns import loosely
 from pd_master.chat.output_format import OutputFormat, ReasoningState
 from pd_master.chat.probes import CALL_IDS, CONTENT, FUNCTIONS, QUESTION, REASONING, TOOLS, USER, Turn, assistant
-from pd_master.chat.reply_format import CALL_ID, INDEX, NAME, THINK, CallFormat, Pairs, ReplyFormat, Section, atoms
+from pd_master.chat.reply_format import (
+    CALL_ID,
+    INDEX,
+    NAME,
+    THINK,
+    CallFormat,
+    Pairs,
+    ReplyFormat,
+    Section,
+    atoms,
+    visible_atoms,
+)
 from pd_master.chat.reply_parser import ReplyParser
 from pd_master.chat.tools import ToolSet
 
@@ -87,11 +98,11 @@ class _Probes:
         if content_opener.strip() and afters[0].removesuffix(content_opener).strip() not in ("", afters[0].strip()):
             closer = afters[0].removesuffix(content_opener)
         else:
-            closer = _common_start(afters) if len(afters) > 1 else "".join(_visible(afters[0])[:1])
+            closer = _common_start(afters) if len(afters) > 1 else "".join(visible_atoms(afters[0])[:1])
         closer = closer.strip()
         if not opener.strip():  # it is in every reply, or only in the prompt
             matching = "<" + closer[2:] if closer.startswith("</") else ""
-            opener = matching or self._thinking_prompt.strip() or _visible(self._turn_start)[-1]
+            opener = matching or self._thinking_prompt.strip() or "".join(visible_atoms(self._turn_start)[-1:])
         return Section(opener.lstrip("\n"), closer) if closer and opener.strip() else None
 
     def content(self, reasoning: Section) -> Section:
@@ -171,10 +182,6 @@ def _without_start(text: str, markups: Iterable[str]) -> str:
     for markup in filter(str.strip, markups):
         text = regex.sub(rf"^\s*{loosely(markup)}", "", text)
     return text
-
-
-def _visible(text: str) -> list[str]:
-    return [atom for atom in atoms(text) if not atom.isspace()] or [""]
 
 
 def _common_start(texts: Iterable[str]) -> str:

@@ -7,7 +7,16 @@ from typing import Any
 import regex
 
 from pd_master.chat.cursor import Pattern
-from pd_master.chat.reply_format import CALL_ID, INDEX, NAME, NAME_IN_MARKUP, CallFormat, Pairs, ReplyFormat, atoms
+from pd_master.chat.reply_format import (
+    CALL_ID,
+    INDEX,
+    NAME,
+    NAME_IN_MARKUP,
+    CallFormat,
+    Pairs,
+    ReplyFormat,
+    visible_atoms,
+)
 
 SPACE = r"\s{0,40}"  # bounded, since it is matched again for each token while it lasts
 
@@ -21,13 +30,13 @@ _HARMONY_CONTENT = r"<\|channel\|>(?:final|commentary)(?! to=functions)" + _HARM
 
 def loosely(markup: str) -> str:
     """Returns a pattern for markup with any whitespace between its atoms, and none at its ends."""
-    return SPACE.join(_HOLES.get(atom) or regex.escape(atom) for atom in atoms(markup) if not atom.isspace())
+    return SPACE.join(_HOLES.get(atom) or regex.escape(atom) for atom in visible_atoms(markup))
 
 
 class PairPatterns:
     def __init__(self, pairs: Pairs, followers: list[str]) -> None:
         self.pairs = pairs
-        self.ends = [regex.compile(f"(?={SPACE}{loosely(''.join(atoms(text.strip())[:1]))})") for text in followers]
+        self.ends = [regex.compile(f"(?={SPACE}{loosely(''.join(visible_atoms(text)[:1]))})") for text in followers]
         key = r"[^\s<>][^\n<>]{0,255}?" if pairs.after_value else r"[^\s=:,(){}]{1,256}"
         typed = {loosely(markup) for kind, markup in pairs.before_value.items() if kind != "string"}
         string = loosely(pairs.before_value["string"])
@@ -49,7 +58,7 @@ class CallPatterns:
         brace = "" if calls.pairs else rf"{SPACE}(?=\{{)"
         self.first = regex.compile(SPACE + (_HARMONY_CALL if harmony else loosely(markup.first)) + brace)
         self.between = [] if markup.between is None else [regex.compile(SPACE + loosely(markup.between) + brace)]
-        self.last = [regex.compile(SPACE + loosely(atom)) for atom in atoms(markup.last) if not atom.isspace()]
+        self.last = [regex.compile(SPACE + loosely(atom)) for atom in visible_atoms(markup.last)]
         self.pairs = PairPatterns(calls.pairs, [calls.last, calls.between or calls.last]) if calls.pairs else None
 
 

@@ -6,12 +6,12 @@ repair never depends on later turns, so a conversation that grows keeps its pref
 """
 
 import hashlib
-import json
 from collections.abc import Callable
 from itertools import groupby
 from typing import Any, NamedTuple, TypeAlias
 
 from pd_master.chat import probes
+from pd_master.chat.json_values import to_json
 from pd_master.chat.probes import CONTENT, INSTRUCTIONS, QUESTION, REASONING_KEYS, SYSTEM, TOOL_RESULT, USER, Turn
 
 Repair: TypeAlias = Callable[[list[Turn]], list[Turn]]
@@ -61,24 +61,19 @@ def _answer_before_user(turns: list[Turn]) -> list[Turn]:
     return repaired
 
 
-def _with_calls(turns: list[Turn], change: Callable[[dict[str, Any]], dict[str, Any]]) -> list[Turn]:
+def with_arguments(turns: list[Turn], change: Callable[[Any], Any]) -> list[Turn]:
+    """Changes the arguments of every call."""
+
+    def changed(call: dict[str, Any]) -> dict[str, Any]:
+        return {**call, "function": {**call["function"], "arguments": change(call["function"]["arguments"])}}
+
     return [
-        {**turn, "tool_calls": [*map(change, turn["tool_calls"])]} if "tool_calls" in turn else turn for turn in turns
+        {**turn, "tool_calls": [*map(changed, turn["tool_calls"])]} if "tool_calls" in turn else turn for turn in turns
     ]
 
 
 def _arguments_as_text(turns: list[Turn]) -> list[Turn]:
-    def as_text(call: dict[str, Any]) -> dict[str, Any]:
-        arguments = call["function"]["arguments"]
-        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-        return {**call, "function": {**call["function"], "arguments": text}}
-
-    return _with_calls(turns, as_text)
-
-
-def _calls_alone_as_text(turns: list[Turn]) -> list[Turn]:
-    """DeepSeek R1's template writes calls only if the content is null."""
-    return [{**turn, "content": None} if "tool_calls" in turn else turn for turn in _arguments_as_text(turns)]
+    return with_arguments(turns, lambda given: given if isinstance(given, str) else to_json(given))
 
 
 def _with_new_ids(turns: list[Turn], new_id: Callable[[int, dict[str, Any]], str]) -> list[Turn]:
@@ -158,10 +153,7 @@ _PROBES = [
     _Probe(_join_leading_system_turns, [SYSTEM, {**SYSTEM, "content": _LATER}, USER], [INSTRUCTIONS, _LATER]),
     _Probe(_late_system_as_user, [USER, _ANSWER, SYSTEM, {**USER, "content": _LATER}], [CONTENT, INSTRUCTIONS, _LATER]),
     _Probe(_join_repeated_roles, [USER, {**USER, "content": _LATER}], [QUESTION, _LATER]),
-    *(
-        _Probe(repair, [USER, _CALL, TOOL_RESULT], _CALL_WORDS)
-        for repair in (_arguments_as_text, _calls_alone_as_text, _names_in_ids)
-    ),
+    *(_Probe(repair, [USER, _CALL, TOOL_RESULT], _CALL_WORDS) for repair in (_arguments_as_text, _names_in_ids)),
     _Probe(_short_ids, _with_new_ids([USER, _CALL, TOOL_RESULT], lambda *_: _LONG_ID), _CALL_WORDS),
     _Probe(_name_results, [USER, _CALL, {k: v for k, v in TOOL_RESULT.items() if k != "name"}], _CALL_WORDS),
     _Probe(_answer_before_user, [USER, _CALL, TOOL_RESULT, {**USER, "content": _LATER}], [probes.RESULT, _LATER]),

@@ -7,13 +7,14 @@ Markup around calls has holes for what varies. For Qwen3-Coder, `CallFormat.firs
 and each argument is a pair: `\\n<parameter=` key `>\\n` value `\\n</parameter>`.
 """
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import regex
+
+from pd_master.chat.json_values import JSON_TYPES, escaped, to_json
 
 # The holes: a function's name, a call's id, and its number. They are characters of a private-use area.
 NAME, CALL_ID, INDEX = "\ue000", "\ue001", "\ue002"
@@ -26,6 +27,10 @@ _ATOMS = regex.compile(rf"<[^<>{NAME}]*>|\[/?[A-Z_ ]+\]|\w+|\s+|.", regex.DOTALL
 def atoms(markup: str) -> list[str]:
     """Splits markup into tags, words, runs of whitespace and single characters."""
     return list(_ATOMS.findall(markup))
+
+
+def visible_atoms(markup: str) -> list[str]:
+    return [atom for atom in atoms(markup) if not atom.isspace()]
 
 
 class Section(NamedTuple):
@@ -85,21 +90,16 @@ class CallFormat:
         text = ""
         for number, (name, arguments) in enumerate(calls):
             markup = (self.between or self.last + self.first) if number else self.first
-            holes = {NAME: _dumps(name)[1:-1], CALL_ID: f"{number:09}", INDEX: str(number)}
+            holes = {NAME: escaped(name), CALL_ID: f"{number:09}", INDEX: str(number)}
             text += markup.translate(str.maketrans(holes))
             if self.pairs is None or not isinstance(arguments, dict):
-                text += _dumps(arguments)
+                text += to_json(arguments)
             else:
                 equals = self.pairs.before_value["number"]
-                text += self.pairs.separator.join(key + equals + _dumps(value) for key, value in arguments.items())
+                text += self.pairs.separator.join(key + equals + to_json(value) for key, value in arguments.items())
         return text and text + self.last.replace(CALL_ID, "0" * 9)
 
 
-def _dumps(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-JSON_TYPES = "string", "number", "boolean", "null", "array", "object"
 THINK = Section("<think>", "</think>")
 _OBJECT = f'{{"name": "{NAME}", "arguments": '
 # Baton's own format, for a template that knows no tools.

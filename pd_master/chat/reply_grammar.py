@@ -3,10 +3,10 @@
 llguidance's lexer never goes back, so fixed text that is adjacent is always given to it as one piece.
 """
 
-import json
 from typing import Any
 
 from pd_master.chat import schemas
+from pd_master.chat.json_values import escaped
 from pd_master.chat.output_format import OutputFormat, ReasoningState
 from pd_master.chat.reply_format import CALL_ID, HOLES, INDEX, NAME, CallFormat, Pairs, atoms
 from pd_master.grammar.constraints import GrammarBuilder, OutputConstraint
@@ -71,7 +71,7 @@ class _ReplyGrammar:
         return f"{content} | {builder.text_through(trigger)} {call} {rest}"
 
     def _call(self, header: str, arguments: dict[str, str]) -> str:
-        headers = {name: header.replace(NAME, json.dumps(name, ensure_ascii=False)[1:-1]) for name in arguments}
+        headers = {name: header.replace(NAME, escaped(name)) for name in arguments}
         return self._builder.rule(" | ".join(f"{self._markup(headers[name])} {own}" for name, own in arguments.items()))
 
     def _markup(self, text: str) -> str:

@@ -18,6 +18,7 @@ import regex
 
 from pd_master.chat.arguments_parser import read_json, read_pairs
 from pd_master.chat.cursor import Cursor, Match, Pattern, Reading
+from pd_master.chat.json_values import to_json
 from pd_master.chat.markup_patterns import SPACE, CallPatterns, patterns_of
 from pd_master.chat.output_format import OutputFormat, ReasoningState
 from pd_master.chat.reply_format import CallObject
@@ -173,7 +174,7 @@ class ReplyParser:
             template = dict(self._output.reply.response_template or {})
             parsed = parse_response(text, template, prefix="", tools=[*self._tools.tools])["tool_calls"]
             functions = [call.get("function", call) for call in parsed]
-            calls = [(str(each["name"]), json.dumps(each["arguments"], ensure_ascii=False)) for each in functions]
+            calls = [(str(each["name"]), to_json(each["arguments"])) for each in functions]
         if not calls or not all(name in self._tools.functions and _is_object(given) for name, given in calls):
             self._add_content(text)
             return

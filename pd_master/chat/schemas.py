@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
-from pd_master.chat.reply_format import JSON_TYPES
+from pd_master.chat.json_values import JSON_TYPES, json_type
 from pd_master.errors import invalid, unenforceable
 
 Schema: TypeAlias = dict[str, Any]
@@ -20,7 +20,6 @@ _WHOLE_OBJECT_KEYWORDS = {"$ref", "allOf", "anyOf", "oneOf", "not", "if", "const
     *("minProperties", "maxProperties", "propertyNames", "dependentRequired", "dependentSchemas")
 }
 _REFERENCE_PAST_DEFINITIONS = re.compile(r'"\$ref": "(?!#/\$defs/|#/definitions/)')
-_TYPE_NAMES = {str: "string", int: "number", float: "number", bool: "boolean", list: "array", dict: "object"}
 
 
 def closed(parameters: Schema) -> Schema:
@@ -76,7 +75,7 @@ def types_in(parts: list[Schema]) -> set[str]:
     for part in parts:
         named = _keyword(part, "type", list) or [part.get("type")]
         types.update(name.replace("integer", "number") for name in named if isinstance(name, str))
-        types.update(_TYPE_NAMES.get(type(value), "null") for value in choices_in([part]))
+        types.update(map(json_type, choices_in([part])))
     return types or set(JSON_TYPES)
 
 

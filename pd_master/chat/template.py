@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 from jinja2 import TemplateSyntaxError
 
@@ -65,6 +65,7 @@ class ChatTemplate:
             bool(calls or self.reply_format.declared_calls) if self.lists_tools else calls and calls.is_writable
         )
         self.has_call_format = bool(is_described)
+        self._efforts = self._find_efforts()
         self.control_tokens = self._find_control_tokens(tool_chat)
 
     def thinking_variables(self, effort: Effort | None, budget: int | None) -> dict[str, Any]:
@@ -72,14 +73,19 @@ class ChatTemplate:
         variables: dict[str, Any] = {}
         if effort is not None or budget is not None:
             variables = dict.fromkeys(["enable_thinking", "thinking"], effort != "none" and budget != 0)
-        if effort is not None:
-            is_named = re.search(f"[\"']{effort}[\"']", self._source)
-            nearest = effort if is_named else _COMMON_EFFORTS.get(effort, effort)
-            if "reasoning_effort" in self._words and self._try_render([USER], reasoning_effort=nearest):
-                variables["reasoning_effort"] = nearest
+        if effort in self._efforts:
+            variables["reasoning_effort"] = self._efforts[effort]
         if budget is not None:
             variables["thinking_budget"] = budget
         return {name: value for name, value in variables.items() if name in self._words}
+
+    def _find_efforts(self) -> dict[Effort | None, str]:
+        """Returns the template's word for each effort that it takes."""
+        words = {
+            effort: effort if re.search(f"[\"']{effort}[\"']", self._source) else _COMMON_EFFORTS.get(effort, effort)
+            for effort in (get_args(Effort) if "reasoning_effort" in self._words else ())
+        }
+        return {effort: word for effort, word in words.items() if self._try_render([USER], reasoning_effort=word)}
 
     def check_arguments(self, arguments: dict[str, Any]) -> None:
         if reserved := sorted(self._reserved & arguments.keys()):

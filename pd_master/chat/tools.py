@@ -1,12 +1,12 @@
 """A request's tools, and which of them the model may or must call."""
 
-import json
 from collections.abc import Set
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
 from pd_master.chat import schemas
+from pd_master.chat.json_values import to_json
 from pd_master.chat.reply_format import NAME_IN_MARKUP, CallFormat
 
 
@@ -45,6 +45,6 @@ class ToolSet:
 
     def describe(self, calls: CallFormat) -> str:
         """Returns instructions that list the tools, for a model whose template would leave them out."""
-        listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in self.tools)
+        listing = "\n".join(to_json(tool["function"]) for tool in self.tools)
         example = calls.write([("the function's name", {"an argument": "its value"})])
         return f"You can call these functions:\n<tools>\n{listing}\n</tools>\n\nWrite each call like this:\n{example}"
