@@ -20,10 +20,15 @@ from baton_common.net.race import race
 from baton_common.protocol.messages import Address
 from baton_common.settings import MasterSettings, TlsSettings
 from baton_common.system import gc_tuning
+from pd_master.api.api_keys import ApiKeys
 from pd_master.api.app import create_app
 from pd_master.api.fields.sampling import sampling_defaults
+from pd_master.api.handler import Serving
+from pd_master.api.response_store import ResponseStore
 from pd_master.api.routes.cluster import control_routes, status_routes
 from pd_master.api.routes.generation import generation_routes
+from pd_master.api.routes.models import model_routes
+from pd_master.api.routes.responses import responses_routes
 from pd_master.api.routes.tokenize import tokenize_routes
 from pd_master.api.server import WebServer, stop_signals
 from pd_master.cluster.launcher_link import LauncherLink
@@ -35,6 +40,7 @@ from pd_master.scheduling.dispatcher import Dispatcher
 from pd_master.scheduling.router import create_selector
 from pd_master.serving.async_dispatcher import AsyncDispatcher
 from pd_master.serving.input_processor import InputProcessor
+from pd_master.serving.models import ServedModel, ServedModels
 from pd_master.serving.service import GenerationService, InFlightRequests
 
 logger = logging.getLogger(__name__)
@@ -56,8 +62,10 @@ def run_master(
     announced = bound = HttpEndpoint(Address(*listener.getsockname()[:2]), secure)
     if settings.announce_url is not None:
         announced = HttpEndpoint.parse(settings.announce_url, "--announce-url")
-    if settings.api_key and not token:
+    if settings.needs_key and not token:
         logger.warning("--api-key does not keep anyone from joining as a node; give --cluster-token too")
+    keys, in_flight = ApiKeys(settings.api_key or [], settings.api_key_file), InFlightRequests()
+    store = ResponseStore(settings.response_store, settings.response_store_mb << 20)
 
     registry = NodeRegistry(
         checkpoint.config_digest, checkpoint.tokenizer_digest, tuple(adapter_paths(checkpoint.settings))
@@ -68,21 +76,24 @@ def run_master(
     cluster, monitor = AsyncDispatcher(dispatcher, settings, metrics), RequestStatsRecorder(metrics, settings.limits)
     processor = InputProcessor(checkpoint, settings, registry, sampling_defaults(checkpoint.generation_config))
     service = GenerationService(processor, cluster, monitor, settings.allowed_backend_options)
+    serving = Serving(ServedModels([ServedModel(processor, service)]), monitor, in_flight)
     launcher = LauncherLink(launcher_line, registry) if launcher_line else None
     routers = [
-        generation_routes(service, processor, monitor),
-        tokenize_routes(processor),
-        status_routes(cluster, monitor, service.in_flight, processor.model_names[0], expected_nodes),
-        control_routes(cluster, service.in_flight, launcher, token),
+        generation_routes(serving, settings.stream_keep_alive),
+        responses_routes(serving, store, settings.stream_keep_alive),
+        model_routes(serving.models),
+        tokenize_routes(serving.models),
+        status_routes(cluster, monitor, in_flight, processor.model_names[0], expected_nodes),
+        control_routes(cluster, in_flight, launcher, token),
     ]
-    app = create_app(routers, settings, token, on_loopback=is_loopback(bound.address.host))
+    app = create_app(routers, settings, keys, token, on_loopback=is_loopback(bound.address.host))
     server = WebServer(app, tls)
 
     async def serve() -> signal.Signals:
         tasks = [ConfigServerClient(config_server, token).announce(announced)] if config_server else []
         tasks += [launcher.run()] if launcher else []
         async with server.running(listener):
-            stopped = _until_stopped(service.in_flight, cluster, settings.shutdown_timeout)
+            stopped = _until_stopped(in_flight, cluster, settings.shutdown_timeout)
             return await race(stopped, cluster.run_ticks(), *tasks)
 
     gc_tuning.freeze_after_startup()

@@ -17,7 +17,7 @@ from baton.launcher.children import ChildSpec, describe_exit, spawn
 _DEFAULTS = {"host": "127.0.0.1", "port": 0, "log_level": "warning"}
 _SECRETS = "api_key", "cluster_token", "backend_api_key"
 # The `BATON_*` variables for these settings describe the user's public cluster, if there is one, and not this one.
-_NOT_INHERITED = "host", "port", "api_key", "tls_cert", "tls_key", "config_server", "announce_url"
+_NOT_INHERITED = "host", "port", "api_key", "api_key_file", "tls_cert", "tls_key", "config_server", "announce_url"
 _EXIT_TIMEOUT_S = 10.0
 
 

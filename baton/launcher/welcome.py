@@ -54,4 +54,4 @@ def _first_request(master: HttpEndpoint, checkpoint: Checkpoint, settings: Maste
     curl = ["curl", f"{master}/v1/{route}", "-H", "Content-Type: application/json", "-d", json.dumps(body)]
     if master.ca_file is not None:
         curl += ["--cacert", str(master.ca_file)]
-    return shlex.join(curl) + (' -H "Authorization: Bearer $BATON_API_KEY"' if settings.api_key else "")
+    return shlex.join(curl) + (' -H "Authorization: Bearer $BATON_API_KEY"' if settings.needs_key else "")

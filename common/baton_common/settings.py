@@ -205,6 +205,7 @@ class MasterSettings(RoutingSettings):
     host: str = setting("127.0.0.1", "Address to listen on.")
     port: int = setting(8000, "Port to listen on; 0 takes a free one.", min=0, max=65535)
     api_key: list[str] | None = secret("The bearer token that clients must send. Repeat for several.", several=True)
+    api_key_file: Path | None = setting(None, "A TOML file of named API keys with limits. Changes apply at once.")
     announce_url: str | None = setting(None, "This master's URL on the config server. Default: where it listens.")
     served_model_name: list[str] | None = setting(
         None, "The model's name in the API. Repeat for several. Default: MODEL.", metavar="NAME", several=True
@@ -223,6 +224,13 @@ class MasterSettings(RoutingSettings):
     )
     shutdown_timeout: float = setting(30.0, "Seconds that running requests have to finish after SIGTERM.", min=0)
     max_queued_requests: int = setting(4096, "Requests that may wait to start; more get 429.", min=1)
+    stream_keep_alive: float = setting(15.0, "Most seconds that a stream goes without an event.", min=0.01)
+    response_store: Path | None = setting(None, "A folder for stored responses. Default: memory.", metavar="FOLDER")
+    response_store_mb: int = setting(128, "Megabytes of stored responses for each key; 0 stores none.", min=0)
+
+    @property
+    def needs_key(self) -> bool:
+        return bool(self.api_key or self.api_key_file)
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,20 @@ from starlette.types import ASGIApp
 from baton_common.net.cluster_token import ClusterToken
 from baton_common.protocol.messages import DRAIN_PATH, ROLE_PATH, SCALE_PATH
 from baton_common.settings import MasterSettings
+from pd_master.api.api_keys import ApiKeys
 from pd_master.api.middleware import ApiKeyMiddleware, OriginMiddleware, RequestIdMiddleware
 from pd_master.api.responses import Json, add_error_handlers, json_response
 from pd_master.api.routes.page import page_routes
 
 _PROBE_PATHS = {"/health", "/readiness", "/liveness", "/metrics"}
+_CONTROL_PATHS = {DRAIN_PATH, ROLE_PATH, SCALE_PATH}
 
 
-def create_app(routes: list[APIRouter], settings: MasterSettings, token: ClusterToken, *, on_loopback: bool) -> ASGIApp:
+def create_app(
+    routes: list[APIRouter], settings: MasterSettings, keys: ApiKeys, token: ClusterToken, *, on_loopback: bool
+) -> ASGIApp:
     app = FastAPI(title="Baton", version=version("baton-serve"), openapi_url=None)
-    page = page_routes(needs_key=settings.api_key is not None)
+    page = page_routes(needs_key=settings.needs_key)
     for router in (*routes, page):
         app.include_router(router)
     document = _build_openapi(app)
@@ -30,8 +34,8 @@ def create_app(routes: list[APIRouter], settings: MasterSettings, token: Cluster
     add_error_handlers(app)
     open_paths = _PROBE_PATHS | {route.path for route in page.routes if isinstance(route, APIRoute)}
     if token:  # these routes ask for the cluster token, which is a stronger secret than the API key
-        open_paths |= {DRAIN_PATH, ROLE_PATH, SCALE_PATH}
-    guarded = ApiKeyMiddleware(app, settings.api_key, open_paths) if settings.api_key else app
+        open_paths |= _CONTROL_PATHS
+    guarded = ApiKeyMiddleware(app, keys, open_paths, _CONTROL_PATHS) if settings.needs_key else app
     return RequestIdMiddleware(OriginMiddleware(guarded, settings, on_loopback=on_loopback))
 
 

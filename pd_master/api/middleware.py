@@ -1,24 +1,25 @@
 """ASGI middleware for the API key, the origin check and request ids."""
 
-import hashlib
-import hmac
 import ipaddress
 import re
 import secrets
 import socket
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from baton_common.errors import SetupError
 from baton_common.settings import MasterSettings
+from pd_master.api.api_keys import ApiKeys
 from pd_master.api.fields.unsupported import IGNORED_HEADER
-from pd_master.api.responses import error_response
+from pd_master.api.responses import error_body_at, error_response
 from pd_master.errors import RequestError
+from pd_master.serving.tenants import OPERATOR, Tenant
 
 # No public DNS has these suffixes. A container on a laptop reaches its host by the last two.
 _LOCAL_SUFFIXES = ".localhost", ".docker.internal", ".containers.internal"
@@ -26,27 +27,39 @@ _EXPOSED_HEADERS = ["X-Request-Id", "Retry-After", IGNORED_HEADER]
 MAX_ID_CHARACTERS = 256
 
 
-class ApiKeyMiddleware:
-    """Asks for `--api-key` on every path except `open_paths`."""
+def tenant_of(request: Request) -> Tenant:
+    tenant: Tenant = getattr(request.state, "tenant", OPERATOR)
+    return tenant
 
-    def __init__(self, app: ASGIApp, keys: Sequence[str], open_paths: Container[str]) -> None:
+
+class ApiKeyMiddleware:
+    """Asks for an API key on every path except `open_paths`, and for an admin's on `admin_paths`."""
+
+    def __init__(self, app: ASGIApp, keys: ApiKeys, open_paths: Container[str], admin_paths: Container[str]) -> None:
         self._app = app
-        # Digests are compared, so that not even a key's length shows in the timing.
-        self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
+        self._keys = keys
         self._open_paths = open_paths
+        self._admin_paths = admin_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] in self._open_paths or self._has_valid_key(Headers(scope=scope)):
+        if scope["type"] == "http" and scope["path"] not in self._open_paths and (error := self._identify(scope)):
+            headers = {"WWW-Authenticate": "Bearer"} if error.status == 401 else {}
+            await error_response(error, error_body_at(scope["path"], error), headers)(scope, receive, send)
+        else:
             await self._app(scope, receive, send)
-            return
-        message = "The API key is missing or wrong; send it as `Authorization: Bearer KEY`."
-        refusal = error_response(RequestError(401, "invalid_api_key", message), headers={"WWW-Authenticate": "Bearer"})
-        await refusal(scope, receive, send)
 
-    def _has_valid_key(self, headers: Headers) -> bool:
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        digest = hashlib.sha256(key.strip().encode("latin-1")).digest()
-        return any(hmac.compare_digest(digest, each) for each in self._digests) and scheme.lower() == "bearer"
+    def _identify(self, scope: Scope) -> RequestError | None:
+        headers = Headers(scope=scope)
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        given = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+        tenant = next(filter(None, (self._keys.tenant_of(key.strip().encode("latin-1")) for key in given)), None)
+        if tenant is None:
+            message = "The API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+            return RequestError(401, "invalid_api_key", message)
+        if scope["path"] in self._admin_paths and not tenant.policy.admin:
+            return RequestError(403, "forbidden_key", "Only an admin's key may change the cluster.")
+        scope.setdefault("state", {})["tenant"] = tenant
+        return None
 
 
 class OriginMiddleware:
@@ -61,8 +74,10 @@ class OriginMiddleware:
         self._allowed = _parse_origins(settings.allowed_origins)
         self._app = app
         if self._allowed:
-            self._app = CORSMiddleware(app, self._allowed, ["GET", "POST"], ["*"], expose_headers=_EXPOSED_HEADERS)
-        self._checks_host = on_loopback and not settings.api_key
+            self._app = CORSMiddleware(
+                app, self._allowed, ["GET", "POST", "DELETE"], ["*"], expose_headers=_EXPOSED_HEADERS
+            )
+        self._checks_host = on_loopback and not settings.needs_key
         named = ["localhost", socket.gethostname(), settings.host, settings.announce_url, *self._allowed]
         self._own_names = {_host_name(name) for name in named if name}
 

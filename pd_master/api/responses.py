@@ -1,4 +1,4 @@
-"""Encodes JSON responses, and gives every error OpenAI's shape."""
+"""Encodes JSON responses, and gives every error OpenAI's shape, or Anthropic's on the routes of that API."""
 
 from collections.abc import Mapping
 from http import HTTPStatus
@@ -13,6 +13,14 @@ from pd_master.errors import RequestError
 Json: TypeAlias = dict[str, Any]
 
 _SLICE_ITEMS = 256
+_ANTHROPIC_ERRORS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
 
 
 def encode_json(content: Any) -> str:
@@ -47,21 +55,33 @@ def error_body(error: RequestError) -> Json:
     return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
 
 
+def anthropic_error_body(error: RequestError) -> Json:
+    """Claude Code compacts its conversation when it reads that the prompt is too long."""
+    kind = _ANTHROPIC_ERRORS.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
+    message = "prompt is too long: " * (error.code == "context_length_exceeded") + error.message
+    return {"type": "error", "error": {"type": kind, "message": message, "param": error.param, "code": error.code}}
+
+
+def error_body_at(path: str, error: RequestError) -> Json:
+    return anthropic_error_body(error) if path.startswith("/v1/messages") else error_body(error)
+
+
 def error_response(error: RequestError, body: Json | None = None, headers: Mapping[str, str] | None = None) -> Response:
-    retry = {"Retry-After": "1"} if error.status in (429, 503) else {}
+    retry = {"retry-after": "1"} if error.status in (429, 503) else {}
     return json_response(body or error_body(error), error.status, {**retry, **(headers or {})})
 
 
 def add_error_handlers(app: FastAPI) -> None:
     for error_type in (RequestError, HTTPException, Exception):
-        app.add_exception_handler(error_type, _in_openai_shape)
+        app.add_exception_handler(error_type, _error_reply)
 
 
-async def _in_openai_shape(request: Request, error: Exception) -> Response:
-    if isinstance(error, RequestError):
-        return error_response(error)
-    if isinstance(error, HTTPException):
-        status = HTTPStatus(error.status_code)
+async def _error_reply(request: Request, raised: Exception) -> Response:
+    error, headers = RequestError(500, "internal_error", "The server failed; its log says why."), None
+    if isinstance(raised, RequestError):
+        error = raised
+    elif isinstance(raised, HTTPException):
+        status, headers = HTTPStatus(raised.status_code), raised.headers
         message = f"{status.phrase}: {request.method} {request.scope['path']}"
-        return error_response(RequestError(status.value, status.name.lower(), message), headers=error.headers)
-    return error_response(RequestError(500, "internal_error", "The server failed; its log says why."))
+        error = RequestError(status.value, status.name.lower(), message)
+    return error_response(error, error_body_at(request.scope["path"], error), headers)

@@ -1,4 +1,4 @@
-"""The whole cluster's Prometheus metrics. Each is exported from the start, and no label holds a client's input."""
+"""The whole cluster's Prometheus metrics. All but a key's exist from the start. No label holds a client's input."""
 
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -80,6 +80,8 @@ class Metrics:
         self._cached = self._counter("cached_tokens", "Tokens of prompts that came from a prefix cache.")
         self._drafted = self._counter("tokens_drafted", "Draft tokens that speculative decoding proposed.")
         self._encoded = self._counter("media_encoded", "Media encoder inputs computed.", role=get_args(RoleName))
+        self._key_requests = self._counter("key_requests", "Requests of each named API key.", key=(), outcome=())
+        self._key_tokens = self._counter("key_tokens", "Tokens of each named API key.", key=(), kind=())
 
     def count(self, observation: actions.Observation) -> None:
         match observation:
@@ -107,6 +109,15 @@ class Metrics:
 
     def count_end(self, trace: RequestTrace, met_slo: bool | None) -> None:
         self._ended.labels(trace.outcome).inc()
+        if trace.tenant:
+            self._key_requests.labels(trace.tenant, trace.outcome).inc()
+            counts = {
+                "prompt": trace.prompt_tokens,
+                "cached": trace.cached_tokens,
+                "completion": trace.completion_tokens,
+            }
+            for kind, count in counts.items():
+                self._key_tokens.labels(trace.tenant, kind).inc(count or 0)
         if met_slo is not None:
             self._slo_results.labels("met" if met_slo else "missed").inc()
         if trace.prompt_tokens is None:

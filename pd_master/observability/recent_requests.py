@@ -28,11 +28,12 @@ class RecentRequests:
         description = _describe(trace, self._running.pop(trace), trace.ended_at)
         self._ended.append((trace.arrived_at, description | ending | {"state": None}))
 
-    def describe(self, now: float) -> list[dict[str, Any]]:
-        """Lists requests newest first. If too many are running it keeps the oldest, since the others mostly wait."""
-        oldest = islice(self._running.items(), MAX_REQUESTS)
+    def describe(self, now: float, tenant: str | None = None) -> list[dict[str, Any]]:
+        """Lists all requests, or one tenant's, newest first. Of many that run it keeps the oldest: the rest wait."""
+        oldest = islice((each for each in self._running.items() if tenant in (None, each[0].tenant)), MAX_REQUESTS)
+        ended = [entry for entry in self._ended if tenant in (None, entry[1]["key"])]
         running = [(trace.arrived_at, _describe(trace, number, now)) for trace, number in oldest]
-        entries = sorted([*running, *self._ended], key=lambda entry: -entry[0])
+        entries = sorted([*running, *ended], key=lambda entry: -entry[0])
         return [{**description, "age_s": round(now - arrived_at, 3)} for arrived_at, description in entries]
 
 
@@ -43,6 +44,7 @@ def _describe(trace: RequestTrace, number: int, until: float) -> dict[str, Any]:
     return {
         "number": number,
         "id": trace.request_id,
+        "key": trace.tenant or None,
         "route": trace.route,
         "outcome": "running",
         "state": _request_state(trace),

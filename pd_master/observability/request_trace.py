@@ -17,6 +17,8 @@ class RequestTrace:
     arrived_at: float
     outcome: str = "disconnected"  # until something else ends it: a finish reason, `rejected` or `error`
     error_code: str | None = None
+    tenant: str = ""  # the name of its API key
+    reply_id: str | None = None
     generations: list[DispatchState] = field(default_factory=list)
     prompt_tokens: int | None = None  # known once the request is accepted
     completion_tokens: int = 0
@@ -90,6 +92,8 @@ class RequestTrace:
             {
                 "request_id": self.request_id,
                 "session_id": self.session_id,
+                "reply_id": self.reply_id,
+                "key": self.tenant or None,
                 "route": self.route,
                 "outcome": self.outcome,
                 "error": self.error_code,

@@ -6,6 +6,7 @@ token log, so nothing that an earlier attempt still reports can reach a client.
 """
 
 import itertools
+from collections.abc import Callable
 from dataclasses import replace
 
 from baton_common.protocol import messages
@@ -18,6 +19,7 @@ from pd_master.scheduling import actions
 from pd_master.scheduling.actions import Action, DeliverOutput, SendToNode
 from pd_master.scheduling.backfill import DispatcherBackfill
 from pd_master.scheduling.failover import decide_failover
+from pd_master.scheduling.fair_queue import FairQueue
 from pd_master.scheduling.generation import DispatchState
 from pd_master.scheduling.kv_paths import KvPathMonitor
 from pd_master.scheduling.migration import MigrationTracker, PendingMigration
@@ -42,6 +44,7 @@ class Dispatcher:
         self._log_ids = itertools.count()
         self._generations: dict[int, DispatchState] = {}
         self._unstarted = MasterWaitingQueue(settings.limits.overdue_s)
+        self._fair_queue = FairQueue()
         self._backfill = DispatcherBackfill(settings.limits, self._generations)
         self._migrations = MigrationTracker(select, settings.limits, settings.handoff_timeout)
         self._kv_paths = KvPathMonitor(registry, settings.handoff_timeout)
@@ -50,7 +53,7 @@ class Dispatcher:
 
     @property
     def queued(self) -> int:
-        return len(self._unstarted)
+        return len(self._unstarted) + len(self._fair_queue)
 
     def take_actions(self) -> list[Action]:
         taken, self._actions = self._actions, []
@@ -58,18 +61,19 @@ class Dispatcher:
 
     # Calls from clients.
 
-    def require_queue_space(self) -> None:
-        if self.queued >= self._settings.max_queued_requests:
+    def require_queue_space(self, tenant: str = "") -> None:
+        limit = self._settings.max_queued_requests
+        if self.queued >= limit and self._fair_queue.has_its_share(tenant, limit - len(self._unstarted)):
             raise RequestError(429, "queue_full", "The queue is full; try again shortly.")
 
     def submit(self, logs: list[TokenLog], now: float) -> list[DispatchState]:
         """Queues the token logs of one request, one for each prompt. Either all are accepted, or none is."""
-        self.require_queue_space()
+        self.require_queue_space(logs[0].tenant if logs else "")
         self._now = now
         generations = [DispatchState(log, messages.Attempt(self.boot_id, next(self._log_ids), 0), now) for log in logs]
         for generation in generations:
             self._generations[generation.id] = generation
-            self._unstarted.add(generation)
+            (self._fair_queue if generation.log.tenant else self._unstarted).add(generation)
         self._dispatch()
         return generations
 
@@ -99,13 +103,14 @@ class Dispatcher:
                 generation.fire(PhaseChangeCause.PAUSE)
                 generation.unschedulable_since = None
                 self._unstarted.discard(generation)
+                self._fair_queue.discard(generation)
         self._dispatch()
 
     def resume(self, generations: list[DispatchState]) -> None:
         for generation in generations:
             if generation.phase is DispatchPhase.PAUSED:
                 generation.fire(PhaseChangeCause.RESUME)
-                self._unstarted.add(generation)
+                (self._fair_queue if generation.log.tenant else self._unstarted).add(generation)
         self._dispatch()
 
     # Calls from operators.
@@ -262,7 +267,9 @@ class Dispatcher:
         """Sends waiting generations to nodes in order until one is blocked, and then backfills with later ones."""
         for node in [node for node in self.registry if node.load.draining or node.shedding]:
             (self._drain if node.load.draining else self._shed)(node)
-        while generation := self._unstarted.head(self._now):
+        while self._release(lambda _: False):  # a tenant's only generation does not wait for the queue to empty
+            pass
+        while generation := self._unstarted.head(self._now) or self._release(self._has_spare_room):
             candidates = self._candidates(generation)
             if not candidates.decoders:
                 self._unstarted.mark_unschedulable(generation)
@@ -274,6 +281,16 @@ class Dispatcher:
                 return
             self._unstarted.mark_sent(generation)
             self._send(generation, route)
+
+    def _release(self, has_spare_room: Callable[[DispatchState], bool]) -> DispatchState | None:
+        if generation := self._fair_queue.release(has_spare_room):
+            self._unstarted.add(generation)
+        return generation
+
+    def _has_spare_room(self, generation: DispatchState) -> bool:
+        """One that no node can take goes on too, since only the master's queue lets it time out."""
+        log, decoders = generation.log, self._candidates(generation).decoders
+        return not decoders or any(node.has_spare_room(log.next_length, len(log.outputs)) for node in decoders)
 
     def _preempt_backfilled(self, blocked: DispatchState, candidates: CandidateNodes) -> NodeRoute | None:
         """Routes `blocked` without waiting for the node's report, or the preempted ones would take the room back."""
@@ -421,6 +438,7 @@ class Dispatcher:
         self._abort_attempt(generation)
         del self._generations[generation.id]
         self._backfill.discard(generation)
+        self._fair_queue.discard(generation)
         self._unstarted.discard(generation)
         if error is not None:
             self._actions.append(DeliverOutput(generation, error))

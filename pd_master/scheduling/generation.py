@@ -13,6 +13,7 @@ from pd_master.scheduling.token_log import TokenLog
 Stage: TypeAlias = Literal["queue", "prefill", "transfer", "decode", "failover"]
 
 _MAX_MARKS = 64  # beyond this, a timeline overwrites its last mark
+_TENANT_RANKS = 64
 
 
 class TimelineEntry(NamedTuple):
@@ -55,6 +56,7 @@ class DispatchState:
     losses_since_token: int = 0  # how many nodes were lost under it since its latest token; see failover.py
     last_token_node: NodeInfo | None = None
     unschedulable_since: float | None = None  # set while no node in the cluster can run it
+    tenant_rank: int = 0  # higher the more its tenant was running when it left the fair queue
     _attempts: int = 1
 
     # These feed the metrics and the request's log line.
@@ -80,13 +82,18 @@ class DispatchState:
         self._attempts += 1
         return self.attempt._replace(number=self._attempts - 1)
 
+    @property
+    def priority(self) -> int:
+        """The log's priority, and then its rank among the tenants."""
+        return self.log.priority * _TENANT_RANKS + self.tenant_rank
+
     def outgrows_decoder(self, length: int) -> bool:
         """Whether a choice of that length is unfinished, but has reached its decoder's context limit."""
         return self.route is not None and self.route.decoder.max_tokens <= length < self.log.max_length
 
     def command(self, limits: SloLimits, now: float, handoff: Handoff | None = None) -> GenerateCommand:
         assert self.route is not None
-        scheduling = SchedulingParams(limits, self.log.priority, max(0.0, now - self.queued_at))
+        scheduling = SchedulingParams(limits, self.priority, max(0.0, now - self.queued_at))
         return self.log.command(self.attempt, self.route.decoder.max_tokens, handoff, scheduling)
 
     def note_start(self, node: NodeInfo, position: int, now: float) -> None:

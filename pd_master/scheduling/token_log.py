@@ -22,6 +22,7 @@ class TokenLog:
     open_ended: bool = False  # the client set no limit, so `max_length` says nothing of how long the log will be
     pending_logprobs: range = range(0)  # the prompt's positions that still need a logprob
     priority: int = 0
+    tenant: str = ""  # the name of the API key
     session_id: str | None = None
     media_items: tuple[MediaItem, ...] = ()
     media: tuple[ProcessedMedia, ...] = ()

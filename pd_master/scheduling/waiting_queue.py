@@ -56,7 +56,7 @@ class MasterWaitingQueue:
         self._leave_queue(generation)
         self._unstarted.add(generation)
         number = next(self._numbers)
-        rank = self._ranks[generation] = not first, generation.log.priority, -number if first else number
+        rank = self._ranks[generation] = not first, generation.priority, -number if first else number
         insort(self._queue, (rank, generation))
         choices, length = self._sizes[generation] = len(generation.log.outputs), generation.log.next_length
         insort(self._by_size.setdefault(choices, []), (length, rank, generation))

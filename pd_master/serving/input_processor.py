@@ -14,13 +14,14 @@ from pd_master.chat.output_format import OutputFormat
 from pd_master.chat.reply_grammar import reply_grammar
 from pd_master.chat.template import ChatTemplate
 from pd_master.cluster.registry import NodeRegistry
-from pd_master.errors import RequestError, invalid
+from pd_master.errors import invalid
 from pd_master.grammar.constraints import OutputConstraint
 from pd_master.media.attachment import Attachments
 from pd_master.media.loader import MediaLoader
 from pd_master.media.placeholders import PlaceholderInserter
 from pd_master.scheduling.token_log import TokenLog
 from pd_master.serving.request import GenerationRequest
+from pd_master.serving.tenants import Tenant
 from pd_master.text.tokenizer import TokenizedPrompt, Tokenizer
 
 MAX_SEQUENCES = 2048
@@ -54,11 +55,12 @@ class InputProcessor:
         """The model's context length, or less if the nodes' KV pools cannot hold a sequence of that length."""
         return min(self.tokenizer.max_model_len, self._registry.max_tokens or self.tokenizer.max_model_len)
 
-    def require_model(self, name: str | None) -> int:
-        """Returns the number of the adapter that has this name, or 0 for the model itself."""
-        if name not in (None, *self.model_names, *self.adapter_names):
-            message = f"model: this server runs {' or '.join(self.model_names + self.adapter_names)}, not {name!r:.200}"
-            raise RequestError(404, "model_not_found", message, "model")
+    @property
+    def names(self) -> list[str]:
+        return self.model_names + self.adapter_names
+
+    def adapter_number(self, name: str | None) -> int:
+        """Returns 0 for a name of the model itself."""
         return self.adapter_names.index(name) + 1 if name in self.adapter_names else 0
 
     def placeholder_inserter(self, attachments: Attachments) -> PlaceholderInserter | None:
@@ -89,7 +91,9 @@ class InputProcessor:
         grammar, field = reply_grammar(output_format, constraint, self.tokenizer)
         return conversation.encode(text, self.tokenizer), output_format, grammar, field
 
-    def create_logs(self, request: GenerationRequest, context_tokens: int, session_id: str | None) -> list[TokenLog]:
+    def create_logs(
+        self, request: GenerationRequest, context_tokens: int, tenant: Tenant, session_id: str | None
+    ) -> list[TokenLog]:
         """Returns a token log for each prompt, or raises an error that names the limit which the request exceeds."""
         _check_size(request)
         self.tokenizer.check_ids(list(request.stop_ids), "stop_token_ids")
@@ -108,10 +112,11 @@ class InputProcessor:
                 max_length,
                 sampling,
                 stop_ids,
-                request.cache_salt,
+                tenant.salt(request.cache_salt),
                 open_ended=request.max_tokens is None or len(prompt.token_ids) + request.max_tokens > max_length,
                 pending_logprobs=range(1, len(prompt.token_ids)) if prompt_logprobs else range(0),
-                priority=request.priority,
+                priority=tenant.priority(request.priority),
+                tenant=tenant.name,
                 session_id=session_id,
                 media_items=prompt.media_items,
                 media=prompt.media,

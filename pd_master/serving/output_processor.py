@@ -90,21 +90,14 @@ class _ChoiceOutputProcessor:
     def add(self, token: SampledToken, node_id: str) -> Delta:
         logprobs = [TokenLogprobs(token.token_id, token.logprobs, self._offset)] if token.logprobs else []
         text, reason = self._detokenize(token)
-        if (parser := self._parser) is None:
-            return Delta(self._index, text, [token.token_id], logprobs, reason, node_ids=[node_id])
-        parsed = parser.add(text, last=reason is not None)
-        if parser.done or (parser.calls and reason == "stop"):
-            reason = "tool_calls"
-        return Delta(
-            self._index,
-            parsed.content,
-            [token.token_id],
-            logprobs,
-            reason,
-            parsed.reasoning,
-            parsed.tool_calls,
-            [node_id],
-        )
+        delta = Delta(self._index, text, [token.token_id], logprobs, reason, node_ids=[node_id])
+        delta.stop_string = self._stops.found
+        if (parser := self._parser) is not None:
+            parsed = parser.add(text, last=reason is not None)
+            delta.reasoning, delta.text, delta.tool_calls = parsed.reasoning, parsed.content, parsed.tool_calls
+            if parser.done or (parser.calls and reason == "stop"):
+                delta.finish_reason, delta.stop_string = "tool_calls", None
+        return delta
 
     def _detokenize(self, token: SampledToken) -> tuple[str, FinishReason | None]:
         reason: FinishReason | None = None

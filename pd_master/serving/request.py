@@ -62,6 +62,7 @@ class Delta:
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)  # in a stream, parts of calls
     node_ids: list[str] = field(default_factory=list)  # which node made each token
+    stop_string: str | None = None  # the one that ended the choice
 
 
 DeltaBatches: TypeAlias = AsyncIterator[list[Delta]]  # a batch holds the deltas that were ready at the same time

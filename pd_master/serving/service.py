@@ -17,6 +17,7 @@ from pd_master.serving.capabilities import check_backend_options, require_capabi
 from pd_master.serving.input_processor import InputProcessor
 from pd_master.serving.output_processor import create_output_processors
 from pd_master.serving.request import Delta, DeltaBatches, GenerationRequest, by_choice
+from pd_master.serving.tenants import Tenant
 from pd_master.serving.token_stream import TokenStream
 
 
@@ -60,33 +61,30 @@ class GenerationService:
         monitor: RequestStatsRecorder,
         allowed_options: str | None,
     ) -> None:
-        self.in_flight = InFlightRequests()
+        self.require_queue_space = dispatcher.require_queue_space
         self._processor = processor
         self._dispatcher = dispatcher
         self._monitor = monitor
         self._allowed_options = {name.strip() for name in (allowed_options or "").split(",")} - {""}
         self._grammars = GrammarValidator(processor.tokenizer.vocabulary)
 
-    @contextmanager
-    def admit(self) -> Iterator[None]:
-        """Refuses a request before any work is spent on it, if the master is shutting down or its queue is full."""
-        with self.in_flight.track():
-            self._dispatcher.require_queue_space()
-            yield
-
     @asynccontextmanager
-    async def generate(self, request: GenerationRequest, trace: RequestTrace) -> AsyncIterator[DeltaBatches]:
+    async def generate(
+        self, request: GenerationRequest, tenant: Tenant, trace: RequestTrace
+    ) -> AsyncIterator[DeltaBatches]:
         """Entering the block submits the request or raises. Leaving it stops whatever work remains on the nodes."""
         check_backend_options(request.sampling.backend_options, self._allowed_options)
         if (grammar := request.sampling.grammar) is not None:
             request = request.with_grammar(await self._grammars.check(grammar, request.field_names.grammar))
         context_tokens = self._processor.context_tokens
-        logs = await asyncio.to_thread(self._processor.create_logs, request, context_tokens, trace.session_id)
+        logs = await asyncio.to_thread(self._processor.create_logs, request, context_tokens, tenant, trace.session_id)
         require_nodes(self._dispatcher.registry)
         require_capabilities(request, [node.info for node in self._dispatcher.registry])
+        tenant.require_tokens()  # again, since others of a burst were charged meanwhile
         with self._dispatcher.generating([log for log in logs if not log.complete]) as stream:
             trace.generations = list(stream.generations.values())
             trace.prompt_tokens = sum(len(log.prompt) for log in logs)
+            tenant.charge(trace.prompt_tokens)
             batches = self._deltas(request, logs, stream, trace)
             yield _keep_best(batches, request) if request.best_of > request.n else batches
 

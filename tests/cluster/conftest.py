@@ -4,7 +4,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.support.deployment import eventually
+from tests.support.deployment import Deployment, eventually
+from tests.support.models import save_reciting_model
+from tests.support.recitals import RECITALS, TEMPLATE
 
 
 @pytest.fixture(scope="session")
@@ -38,3 +40,14 @@ def neighbour(pair):
     listener.result()
     assert pair.metric("failovers_total") == before.sum("failovers_total")
     pair.wait_until_clean()
+
+
+@pytest.fixture(scope="session")
+def reciting(cache_dir, tmp_path_factory):
+    """A model that says `RECITALS`, under a template that knows no tools."""
+    folder = tmp_path_factory.mktemp("reciting")
+    model = save_reciting_model(folder / "model", RECITALS, ["<tool_call>", "</tool_call>", "<think>", "</think>"])
+    (folder / "template.jinja").write_text(TEMPLATE + "\r\n", "utf-8-sig")
+    with Deployment(model, folder) as deployment:
+        yield deployment.serve(f"--chat-template={folder / 'template.jinja'}")
+        deployment.wait_until_clean()

@@ -132,6 +132,7 @@ class World:
             frozenset({STOP}),
             cache_salt=chance.choice(["", "", "", "other"]),
             priority=chance.choice([0, 0, -1, 1]),
+            tenant=chance.choice(["", "", "a", "b"]),
             open_ended=clock.chance(0.3),
             pending_logprobs=range(1, len(prompt)) if scored else range(0),
             choices=chance.choice([1, 1, 2, 4]),

@@ -1,5 +1,6 @@
 """The two halves of a dialect: a body that becomes a `GenerationRequest`, and a reply that turns deltas into JSON."""
 
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar, Generic, TypeVar
@@ -45,6 +46,11 @@ class ReplyFormatter(ABC, Generic[BodyT]):
     @abstractmethod
     def full(self, deltas: list[Delta]) -> Json: ...
 
+    def new_id(self, prefix: str) -> str:
+        """Returns the reply's id, which goes into its log line too."""
+        self.trace.reply_id = prefix + secrets.token_hex(12)
+        return self.trace.reply_id
+
     @staticmethod
     def error_body(error: RequestError) -> Json:
         return error_body(error)
@@ -60,6 +66,10 @@ class StreamFormatter(ReplyFormatter[BodyT]):
 
     @abstractmethod
     def events(self, delta: Delta) -> Iterator[Json]: ...
+
+    def idle_events(self) -> Iterator[Json]:
+        """Events that add nothing to the reply, and show the client that it is still on its way."""
+        yield from ()
 
     def last_events(self) -> Iterator[Json]:
         yield from ()

@@ -1,10 +1,10 @@
 """What `/v1/completions` and `/v1/chat/completions` share."""
 
-import secrets
 import time
 from abc import abstractmethod
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import count
 from typing import ClassVar, TypeVar
 
 from pydantic import Field, NonNegativeInt
@@ -69,7 +69,13 @@ class OpenAIFormatter(StreamFormatter[BodyT]):
         return {**self._header, "object": self.full_object, "choices": choices, "usage": self._usage()}
 
     def events(self, delta: Delta) -> Iterator[Json]:
+        if delta.finish_reason is not None:
+            self._finished.add(delta.index)
         yield {**self._chunk_header, "choices": [self._choice(delta, self._chunk_content(delta))]}
+
+    def idle_events(self) -> Iterator[Json]:
+        """An empty chunk of a choice that is still open, since some clients take a chunk's first choice unchecked."""
+        yield from self.events(Delta(next(index for index in count() if index not in self._finished), "", [], []))
 
     def last_events(self) -> Iterator[Json]:
         if self.body.stream_options.include_usage:
@@ -85,9 +91,12 @@ class OpenAIFormatter(StreamFormatter[BodyT]):
     def _logprobs(self, delta: Delta) -> Json: ...
 
     @cached_property
+    def _finished(self) -> set[int]:
+        return set()
+
+    @cached_property
     def _header(self) -> Json:
-        completion_id = f"{self.id_prefix}-{secrets.token_hex(12)}"
-        return {"id": completion_id, "created": int(time.time()), "model": self.model_name}
+        return {"id": self.new_id(f"{self.id_prefix}-"), "created": int(time.time()), "model": self.model_name}
 
     @cached_property
     def _chunk_header(self) -> Json:

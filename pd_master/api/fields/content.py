@@ -10,7 +10,9 @@ from pd_master.media.attachment import Attachment
 from pd_master.media.placeholders import MEDIA_MARK
 
 # The key that holds a part's text, by the part's type.
-_TEXT_KEYS = dict.fromkeys(["text", "input_text", "output_text", "reasoning_text"], "text") | {"refusal": "refusal"}
+_TEXT_KEYS = dict.fromkeys(["text", "input_text", "output_text", "reasoning_text", "summary_text"], "text") | {
+    "refusal": "refusal"
+}
 _KNOWN_KEYS = {"type", "text", "refusal", "image_url", "detail", "video_url", "audio_url", "input_audio"}
 _EXAMPLES = {
     "image": '{"type": "image_url", "image_url": {"url": "data:..."}}',
@@ -46,19 +48,22 @@ def _parse_part(part: Any) -> str | Attachment:
     raise ValueError(f"a part must be like {example}")
 
 
-def _parse_content(content: Any) -> ContentParts:
+def join_content(parts: list[str | Attachment], unknown_keys: frozenset[str] = frozenset()) -> ContentParts:
     """Joins a message's parts into one text. Adjacent text parts are separated by a newline."""
+    texts = []
+    for before, part in zip([None, *parts], parts, strict=False):
+        texts.append(MEDIA_MARK if isinstance(part, Attachment) else "\n" * isinstance(before, str) + part)
+    return ContentParts("".join(texts), tuple(part for part in parts if isinstance(part, Attachment)), unknown_keys)
+
+
+def _parse_content(content: Any) -> ContentParts:
     if isinstance(content, ContentParts | str):
         return content if isinstance(content, ContentParts) else ContentParts(content)
     if not isinstance(content, list):
         raise ValueError("Input should be a string or a list of parts")
-    parts, texts = list(map(_parse_part, content)), []
-    for before, part in zip([None, *parts], parts, strict=False):
-        texts.append(MEDIA_MARK if isinstance(part, Attachment) else "\n" * isinstance(before, str) + part)
+    parts = list(map(_parse_part, content))
     keys = frozenset(key for part in content for key, value in part.items() if value is not None)
-    return ContentParts(
-        "".join(texts), tuple(part for part in parts if isinstance(part, Attachment)), keys - _KNOWN_KEYS
-    )
+    return join_content(parts, keys - _KNOWN_KEYS)
 
 
 # The classes below validate nothing. They only describe the parts in the OpenAPI document.

@@ -110,6 +110,18 @@ class ToolChoice(JsonBody):
     name: str | None = None  # of the one function that must be called
     allowed: list[str] | None = None
 
+    def among(self, functions: list[ToolFunction], *, parallel: bool) -> ToolSet:
+        names = {function.name for function in functions}
+        if len(names) < len(functions):
+            raise invalid("tools", "two functions have the same name")
+        allowed = {self.name} if self.name is not None else None if self.allowed is None else set(self.allowed)
+        if self.mode == "required" and not (names and allowed != set()):
+            raise invalid("tool_choice", "it needs tools")
+        if not names.issuperset(allowed or ()):
+            raise invalid("tool_choice", "it names a function that is not among the tools")
+        tools = [{"type": "function", "function": function.as_given()} for function in functions]
+        return ToolSet(tools, self.mode, allowed, parallel and self.name is None)
+
     def for_responses(self) -> str | dict[str, Any]:
         if self.allowed is not None:
             tools = [{"type": "function", "name": name} for name in self.allowed]
@@ -148,16 +160,7 @@ class ToolOptions(JsonBody):
     chat_template_kwargs: dict[str, Any] = Field(default={})
 
     def tool_set(self, functions: list[ToolFunction]) -> ToolSet:
-        names, choice = {function.name for function in functions}, self.tool_choice
-        if len(names) < len(functions):
-            raise invalid("tools", "two functions have the same name")
-        allowed = {choice.name} if choice.name else None if choice.allowed is None else set(choice.allowed)
-        if choice.mode == "required" and not (names and allowed != set()):
-            raise invalid("tool_choice", "it needs tools")
-        if not names.issuperset(allowed or ()):
-            raise invalid("tool_choice", "it names a function that is not among the tools")
-        tools = [{"type": "function", "function": function.as_given()} for function in functions]
-        return ToolSet(tools, choice.mode, allowed, self.parallel_tool_calls and choice.name is None)
+        return self.tool_choice.among(functions, parallel=self.parallel_tool_calls)
 
 
 Messages = Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]

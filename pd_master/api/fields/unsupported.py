@@ -46,7 +46,9 @@ _ON_OTHER_ROUTES = {
     **_fields("backend_options chat_template_kwargs logit_bias parameters structured_outputs text", {}),
     **_fields("multimodal_params", {}, {"images": []}, {"images": [], "audios": []}),
     **_fields("reasoning", {}),
-    **_fields("reasoning_effort"),
+    **_fields("reasoning_effort previous_response_id"),
+    **_fields("system", "", []),
+    **_fields("output_config output_format", {}),
     **_fields(
         "thinking_budget reasoning_budget reasoning_budget_tokens thinking_budget_tokens thinking_token_budget", -1
     ),
@@ -71,12 +73,11 @@ PROMPT_FIELDS = {
 _ON_NO_ROUTE = {
     **PROMPT_FIELDS,
     # OpenAI's
-    **_fields("audio conversation max_tool_calls previous_response_id web_search_options"),
+    **_fields("audio conversation max_tool_calls web_search_options"),
     **_fields("background", False),
     **_fields("function_call", "none", "auto", instead="tool_choice"),
     **_fields("modalities", ["text"]),
     **_fields("suffix", ""),
-    **_fields("verbosity", "medium"),
     # Other weights, and state on the server
     **_fields("lora lora_id lora_path", "", []),
     **_fields("session_params", {}),

@@ -15,6 +15,7 @@ from baton_common.protocol.messages import DRAIN_PATH, ROLE_PATH, SCALE_PATH, Ad
 from baton_common.protocol.scaling import MAX_NODES
 from pd_master.api.bodies import JsonBody, parse_body
 from pd_master.api.cluster_auth import ClusterTokenAuth
+from pd_master.api.middleware import tenant_of
 from pd_master.api.responses import Json, encode_json, json_response
 from pd_master.api.routes.node_link import serve_node
 from pd_master.cluster.launcher_link import LauncherLink
@@ -87,9 +88,9 @@ def status_routes(
         return json_response({"model": model_name, "nodes": [_describe_ranks(node.info) for node in registry]})
 
     @routes.get("/cluster/activity")
-    async def activity() -> Response:
-        now = monotonic()
-        requests = monitor.recent.describe(now)
+    async def activity(request: Request) -> Response:
+        now, tenant = monotonic(), tenant_of(request)
+        requests = monitor.recent.describe(now, None if tenant.policy.admin else tenant.name)
         return json_response({"limits": asdict(monitor.limits), **monitor.history.describe(now), "requests": requests})
 
     @routes.get("/metrics")

@@ -1,35 +1,27 @@
-"""The routes that generate, from a request's first byte to its log line, and `/v1/models`."""
+"""The routes that generate. A reply is sent whole, or as server-sent events."""
 
 import asyncio
-import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import chain
-from time import monotonic
-from typing import Any
+from typing import Any, NoReturn
 
 from fastapi import APIRouter, Request, Response
 from starlette.datastructures import Headers
-from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
+from starlette.types import Send
 
 from baton_common.net.race import race
-from pd_master.api.bodies import body_limit_bytes, body_spec, in_thread, parse_body, read_body, wait_for_disconnect
+from pd_master.api.bodies import body_spec, in_thread
+from pd_master.api.dialects.anthropic_reply import MessagesFormatter
 from pd_master.api.dialects.base import GenerationRequestBody, ReplyFormatter, StreamFormatter
 from pd_master.api.dialects.chat import ChatFormatter
 from pd_master.api.dialects.completions import CompletionFormatter
 from pd_master.api.dialects.lightllm import LightLlmFormatter, LightLlmStreamFormatter
 from pd_master.api.dialects.llm_generate import LlmGenerateFormatter
-from pd_master.api.dialects.responses import ResponsesFormatter
-from pd_master.api.fields.unsupported import ignored_fields_header
-from pd_master.api.middleware import MAX_ID_CHARACTERS
-from pd_master.api.responses import Json, encode_json, encode_json_in_slices, error_response, json_response
+from pd_master.api.handler import RequestHandler, Serving
+from pd_master.api.responses import Json, encode_json, encode_json_in_slices
 from pd_master.errors import RequestError
-from pd_master.observability.monitor import RequestStatsRecorder
-from pd_master.observability.request_trace import RequestTrace
-from pd_master.serving.input_processor import InputProcessor
 from pd_master.serving.request import Delta, DeltaBatches
-from pd_master.serving.service import GenerationService
 
 _LARGE_BATCH_TOKENS = 64  # larger batches are encoded on another thread, so that no other stream waits
 _SSE_HEADERS = {
@@ -40,100 +32,99 @@ _SSE_HEADERS = {
 _DIALECTS: dict[str, tuple[type[ReplyFormatter[Any]], str]] = {
     "/v1/chat/completions": (ChatFormatter, "Answer a conversation"),
     "/v1/completions": (CompletionFormatter, "Continue or score prompts"),
-    "/v1/responses": (ResponsesFormatter, "Answer a conversation, as a list of items"),
+    "/v1/messages": (MessagesFormatter, "Answer a conversation, as Anthropic's API does"),
     "/generate": (LightLlmFormatter, "Continue a prompt, as LightLLM does"),
     "/generate_stream": (LightLlmStreamFormatter, "Stream a prompt's continuation, as LightLLM does"),
     "/llm_generate": (LlmGenerateFormatter, "Continue a prompt, and name the devices"),
 }
 
 
-class GenerationHandler(Response):
-    """Does all of a request's work inside the response, where it can notice at once that the client has left."""
-
+class GenerationHandler(RequestHandler):
     def __init__(
-        self,
-        service: GenerationService,
-        processor: InputProcessor,
-        monitor: RequestStatsRecorder,
-        request: Request,
-        dialect: type[ReplyFormatter[Any]],
+        self, serving: Serving, request: Request, dialect: type[ReplyFormatter[Any]], keep_alive_s: float
     ) -> None:
-        super().__init__()
-        self._service = service
-        self._processor = processor
-        self._monitor = monitor
-        self._request = request
+        super().__init__(serving, request)
         self._dialect = dialect
-        self._ignored_header: dict[str, str] = {}
-        session_id = request.headers.get("x-session-id", "")[:MAX_ID_CHARACTERS] or None
-        self._trace = RequestTrace(request.state.request_id, session_id, request.scope["path"], monotonic())
+        self._keep_alive_s = keep_alive_s
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._monitor.begin(self._trace)
-        try:
-            data = await read_body(self._request, body_limit_bytes(self._processor.takes_media))
-            with self._service.admit():
-                await race(self._respond(data, scope, receive, send), wait_for_disconnect(receive))
-        except (ClientDisconnect, asyncio.CancelledError):  # the client has left, or the server is stopping
-            pass
-        except RequestError as error:
-            self._record(error)
-            await error_response(error, self._dialect.error_body(error), self._ignored_header)(scope, receive, send)
-        except Exception:
-            self._trace.outcome = "error"
-            raise
-        finally:
-            self._monitor.end(self._trace, monotonic())
-
-    async def _respond(self, data: bytes, scope: Scope, receive: Receive, send: Send) -> None:
-        body = await in_thread(len(data), self._parse, data)
-        adapter = self._processor.require_model(body.model)
-        async with self._processor.load_media(body.attachments()):
-            reply = self._dialect(body, self._processor, self._trace)
-            request = await in_thread(len(data), body.to_request, self._processor)
+    async def respond(self, data: bytes, send: Send) -> None:
+        body, size = await self.read(data)
+        model = self.models.named(body.model)
+        processor, service = model.processor, model.service
+        service.require_queue_space(self.tenant.name)
+        async with processor.load_media(body.attachments()):
+            reply = self._dialect(body, processor, self.trace)
             streamed = isinstance(reply, StreamFormatter) and reply.body.stream
-            request = replace(request, adapter=adapter, streamed=streamed)
-            async with self._service.generate(request, self._trace) as batches:
+            request = await in_thread(size, body.to_request, processor)
+            request = replace(request, adapter=processor.adapter_number(body.model), streamed=streamed)
+            async with service.generate(request, self.tenant, self.trace) as batches:
                 if isinstance(reply, StreamFormatter) and streamed:
                     await self._stream(reply, batches, send)
                 else:
                     content = await _encode_full_reply(reply, batches)
-                    await Response(content, 200, self._ignored_header, "application/json")(scope, receive, send)
+                    await self.finish(reply)
+                    await self.send_json(content, send)
 
-    def _parse(self, data: bytes) -> GenerationRequestBody:
-        body = parse_body(data, self._dialect.body_type, self._processor.tokenizer.max_model_len)
-        self._ignored_header = ignored_fields_header(body)
-        return body
+    async def read(self, data: bytes) -> tuple[GenerationRequestBody, int]:
+        """Returns the body, and its size in bytes."""
+        return await self.parse(data, self._dialect.body_type), len(data)
+
+    async def finish(self, reply: ReplyFormatter[Any]) -> None:
+        """Is called once a reply is complete, and before the client gets its end."""
+
+    def error_body(self, error: RequestError) -> Json:
+        return self._dialect.error_body(error)
 
     async def _stream(self, reply: StreamFormatter[Any], batches: DeltaBatches, send: Send) -> None:
-        """Sends server-sent events. An error that comes after the headers is sent as the last event."""
-
-        def framed(events: Iterable[Json], encoder: Callable[[Any], str] = encode_json) -> str:
-            return "".join([reply.frame(event, encoder(event)) for event in events])
-
-        def write(text: str, *, more: bool = True) -> Awaitable[None]:
-            return raw_send({"type": "http.response.body", "body": text.encode(), "more_body": more})
-
-        raw_send: Send = self._request.state.raw_send
-        headers = Headers(_SSE_HEADERS | self._ignored_header)
+        """An error that comes after the headers is sent as the last event."""
+        headers = Headers(_SSE_HEADERS | self.reply_headers())
         await send({"type": "http.response.start", "status": 200, "headers": headers.raw})
-        await write(framed(reply.first_events()))
+        stream = _EventStream(reply, self.request.state.raw_send)
+        await stream.write(stream.framed(reply.first_events()))
         try:
-            async for batch in batches:
-                if _is_large(batch):
-                    for delta in batch:  # one at a time, since each choice may echo a whole prompt
-                        await write(await asyncio.to_thread(framed, reply.events(delta), encode_json_in_slices))
-                else:
-                    await write(framed(chain.from_iterable(map(reply.events, batch))))
-            ending = framed(reply.last_events())
+            await race(stream.send_deltas(batches), stream.keep_alive(self._keep_alive_s))
+            ending = stream.framed(reply.last_events())
+            await self.finish(reply)
         except RequestError as error:
-            self._record(error)
-            ending = framed(reply.error_events(error))
-        await write(ending + reply.terminator, more=False)
+            self.record(error)
+            ending = stream.framed(reply.error_events(error))
+        await stream.write(ending + reply.terminator, more=False)
 
-    def _record(self, error: RequestError) -> None:
-        self._trace.outcome = "error" if error.status >= 500 else "rejected"
-        self._trace.error_code = error.code
+
+class _EventStream:
+    def __init__(self, reply: StreamFormatter[Any], send: Send) -> None:
+        self._reply = reply
+        self._send = send
+        self._is_silent = True  # since `keep_alive` last looked
+        self._is_sending = False
+
+    def framed(self, events: Iterable[Json], encoder: Callable[[Any], str] = encode_json) -> str:
+        return "".join([self._reply.frame(event, encoder(event)) for event in events])
+
+    async def write(self, text: str, *, more: bool = True) -> None:
+        await self._send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+
+    async def send_deltas(self, batches: DeltaBatches) -> None:
+        async for batch in batches:
+            self._is_sending = True
+            if _is_large(batch):
+                self._is_silent = False
+                for delta in batch:  # one at a time, since each choice may echo a whole prompt
+                    await self.write(
+                        await asyncio.to_thread(self.framed, self._reply.events(delta), encode_json_in_slices)
+                    )
+            elif text := self.framed(chain.from_iterable(map(self._reply.events, batch))):
+                self._is_silent = False
+                await self.write(text)
+            self._is_sending = False
+
+    async def keep_alive(self, interval_s: float) -> NoReturn:
+        """Clients give up on a silent stream, and some do not count comments. So these are the dialect's own events."""
+        while True:
+            await asyncio.sleep(interval_s / 2)
+            was_silent, self._is_silent = self._is_silent, True
+            if was_silent and not self._is_sending and (text := self.framed(self._reply.idle_events())):
+                await self.write(text)
 
 
 async def _encode_full_reply(reply: ReplyFormatter[Any], batches: DeltaBatches) -> str:
@@ -147,33 +138,14 @@ def _is_large(deltas: list[Delta]) -> bool:
     return len(deltas) > _LARGE_BATCH_TOKENS or sum([len(delta.logprobs) for delta in deltas]) > _LARGE_BATCH_TOKENS
 
 
-def generation_routes(
-    service: GenerationService, processor: InputProcessor, monitor: RequestStatsRecorder
-) -> APIRouter:
+def generation_routes(serving: Serving, keep_alive_s: float) -> APIRouter:
     routes = APIRouter()
-    created = int(time.time())
 
     def add(path: str, dialect: type[ReplyFormatter[Any]], summary: str) -> None:
         @routes.post(path, summary=summary, openapi_extra=body_spec(dialect.body_type))
         async def generate(request: Request) -> Response:
-            return GenerationHandler(service, processor, monitor, request, dialect)
+            return GenerationHandler(serving, request, dialect, keep_alive_s)
 
     for path, (dialect, summary) in _DIALECTS.items():
         add(path, dialect, summary)
-
-    def describe_model(name: str) -> Json:
-        model = {"id": name, "object": "model", "created": created, "owned_by": "baton"}
-        parent = {"parent": processor.model_names[0]} if name in processor.adapter_names else {}
-        return {**model, **parent, "max_model_len": processor.context_tokens}
-
-    @routes.get("/v1/models")
-    async def models() -> Response:
-        names = processor.model_names + processor.adapter_names
-        return json_response({"object": "list", "data": list(map(describe_model, names))})
-
-    @routes.get("/v1/models/{name:path}")
-    async def model(name: str) -> Response:
-        processor.require_model(name)
-        return json_response(describe_model(name))
-
     return routes

@@ -9,6 +9,7 @@ from starlette.requests import ClientDisconnect
 from baton_common.net.race import race
 from pd_master.api import bodies
 from pd_master.api.bodies import JsonBody, body_limit_bytes, body_spec, in_thread, parse_body, read_body
+from pd_master.api.dialects.anthropic_request import AnthropicPrompt
 from pd_master.api.dialects.base import BodyWithModelName
 from pd_master.api.dialects.lightllm import LightLlmMediaFields
 from pd_master.api.fields.messages import ChatPromptOptions, Messages, attachments_in
@@ -17,6 +18,7 @@ from pd_master.api.responses import Json, encode_json_in_slices
 from pd_master.errors import invalid
 from pd_master.media.attachment import Attachments
 from pd_master.serving.input_processor import InputProcessor
+from pd_master.serving.models import ServedModels
 
 
 class TokenizerRequestBody(BodyWithModelName):
@@ -88,16 +90,21 @@ class TokenCountRequest(LightLlmMediaFields, TokenizeRequest):
         return {"ntokens": len(prompt.token_ids)}
 
 
-def tokenize_routes(processor: InputProcessor) -> APIRouter:
+class AnthropicCountRequest(TokenizerRequestBody, AnthropicPrompt):
+    def reply(self, processor: InputProcessor) -> Json:
+        return {"input_tokens": len(processor.encode_chat(self.conversation(processor)).token_ids)}
+
+
+def tokenize_routes(models: ServedModels) -> APIRouter:
     routes = APIRouter()
 
     async def respond(data: bytes, schema: type[TokenizerRequestBody]) -> Response:
-        body = await in_thread(len(data), parse_body, data, schema, processor.tokenizer.max_model_len)
-        processor.require_model(body.model)
+        body = await in_thread(len(data), parse_body, data, schema, models.max_model_len)
+        processor = models.named(body.model).processor
         async with processor.load_media(body.attachments()):
-            return await in_thread(len(data), reply_to, body)
+            return await in_thread(len(data), reply_to, body, processor)
 
-    def reply_to(body: TokenizerRequestBody) -> Response:
+    def reply_to(body: TokenizerRequestBody, processor: InputProcessor) -> Response:
         content = encode_json_in_slices(body.reply(processor), depth=1)
         return Response(content, 200, ignored_fields_header(body), "application/json")
 
@@ -108,7 +115,7 @@ def tokenize_routes(processor: InputProcessor) -> APIRouter:
         @routes.api_route(path, methods=[method], summary=summary, openapi_extra=spec, include_in_schema=documented)
         async def tokens(request: Request) -> Response:
             try:
-                data = await read_body(request, body_limit_bytes(processor.takes_media))
+                data = await read_body(request, body_limit_bytes(models.takes_media))
             except ClientDisconnect:
                 return Response(status_code=400)
             return await race(respond(data, schema), bodies.wait_for_disconnect(request.receive)) or Response(
@@ -117,6 +124,7 @@ def tokenize_routes(processor: InputProcessor) -> APIRouter:
 
     add("POST", "/tokenize", TokenizeRequest, "A text or a conversation as token ids")
     add("POST", "/detokenize", DetokenizeRequest, "Token ids as text")
+    add("POST", "/v1/messages/count_tokens", AnthropicCountRequest, "Count a conversation's tokens, as Anthropic does")
     for method in ("POST", "GET"):
         add(method, "/tokens", TokenCountRequest, "Count a text's tokens, as LightLLM does")
     return routes

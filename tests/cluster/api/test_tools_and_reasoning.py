@@ -1,54 +1,21 @@
-"""A scripted model emits tool calls and reasoning, with markers both as special tokens and spelled out."""
-
 import json
 
 import jsonschema
-import openai
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
-from tests.support.deployment import Deployment, assert_error
-from tests.support.models import EOS, save_reciting_model
-
-RECITALS = {
-    "1": [
-        *("Let me", " look.\n", "<tool_call>", '\n{"name": "wea', 'ther", "arguments": {"city": "Zü'),
-        *('rich </tool_call>"}', "}\n", "</tool_call>", "\n<tool_"),
-        *('call>\n{"arguments": {"offset": 1.50}, ', '"name": "clock"}\n</to', "ol_call>\n"),
-    ],
-    "2": ["<think>", "\nIs it", " so?\n", "</th", "ink>\n", "\nYes", ", it is."],
-    "3": ["Hm.", "</think>", "\n\n<tool_call>\n", '{"name": "clock"}'],
-    "4": ['<tool_call>{"name": "nobody"}</tool_call>', " <tool_call>{oops}"],
-    "5": ["\n\nIs", " it so?\n</", "think>Yes, it is."],
-}
-TWO_CALLS = [("weather", '{"city": "Zürich </tool_call>"}'), ("clock", '{"offset": 1.50}')]
-CITY = {"type": "object", "properties": {"city": {"type": "string", "maxLength": 30}}, "required": ["city"]}
-TOOLS = [
-    {"type": "function", "function": {"name": "weather", "description": "Today's", "parameters": CITY}},
-    {"type": "function", "function": {"name": "clock"}},
-]
-TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}{{ ending }}{# may <think> #}"
-HURRY = {ord('"'): 5, ord("}"): 5, EOS: 5}
+from tests.support.deployment import assert_error
+from tests.support.recitals import CITY, FLAT_TOOLS, HURRY, RECITALS, TOOLS, TWO_CALLS
 
 
-@pytest.fixture(scope="module")
-def cluster(cache_dir, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("reciting")
-    model = save_reciting_model(folder / "model", RECITALS, ["<tool_call>", "</tool_call>", "<think>", "</think>"])
-    (folder / "template.jinja").write_text(TEMPLATE + "\r\n", "utf-8-sig")
-    with Deployment(model, folder) as deployment:
-        yield deployment.serve(f"--chat-template={folder / 'template.jinja'}")
-        deployment.wait_until_clean()
-
-
-def ask(cluster, cue, **options):
+def ask(reciting, cue, **options):
     """Returns the content, reasoning, tool calls and finish reason, on which a full reply and a stream must agree."""
-    request = {"model": cluster.model, "messages": [{"role": "user", "content": cue}], "seed": 1, "max_tokens": 400}
+    request = {"model": reciting.model, "messages": [{"role": "user", "content": cue}], "seed": 1, "max_tokens": 400}
     state = ChatCompletionStreamState()
-    for chunk in cluster.openai.chat.completions.create(**request | options, stream=True):
+    for chunk in reciting.openai.chat.completions.create(**request | options, stream=True):
         state.handle_chunk(chunk)
     (streamed,) = state.current_completion_snapshot.choices
-    (whole,) = cluster.openai.chat.completions.create(**request | options).choices
+    (whole,) = reciting.openai.chat.completions.create(**request | options).choices
     views = []
     for choice in (streamed, whole):
         message, calls = choice.message, choice.message.tool_calls or []
@@ -60,43 +27,43 @@ def ask(cluster, cue, **options):
     return views[0]
 
 
-def test_two_calls_come_whole_and_streamed_just_as_they_were_written(cluster):
-    assert ask(cluster, "1", tools=TOOLS) == ("Let me look.", "", TWO_CALLS, "tool_calls")
+def test_two_calls_come_whole_and_streamed_just_as_they_were_written(reciting):
+    assert ask(reciting, "1", tools=TOOLS) == ("Let me look.", "", TWO_CALLS, "tool_calls")
 
 
-def test_a_call_that_max_tokens_cuts_is_content_in_a_whole_reply(cluster):
-    request = {"model": cluster.model, "messages": [{"role": "user", "content": "1"}], "tools": TOOLS}
+def test_a_call_that_max_tokens_cuts_is_content_in_a_whole_reply(reciting):
+    request = {"model": reciting.model, "messages": [{"role": "user", "content": "1"}], "tools": TOOLS}
     for max_tokens in range(1, len(RECITALS["1"]) + 1):
-        (choice,) = cluster.openai.chat.completions.create(**request, max_tokens=max_tokens).choices
+        (choice,) = reciting.openai.chat.completions.create(**request, max_tokens=max_tokens).choices
         calls = [(call.function.name, call.function.arguments) for call in choice.message.tool_calls or []]
         assert (calls, choice.finish_reason) == (TWO_CALLS[: (max_tokens >= 6) + (max_tokens >= 11)], "length")
         if not calls:
             assert choice.message.content == "".join(RECITALS["1"][:max_tokens])
 
 
-def test_arguments_are_streamed_as_they_are_written(cluster):
-    request = {"model": cluster.model, "tools": TOOLS, "messages": [{"role": "user", "content": "1"}], "max_tokens": 7}
-    chunks = cluster.openai.chat.completions.create(**request, stream=True)
+def test_arguments_are_streamed_as_they_are_written(reciting):
+    request = {"model": reciting.model, "tools": TOOLS, "messages": [{"role": "user", "content": "1"}], "max_tokens": 7}
+    chunks = reciting.openai.chat.completions.create(**request, stream=True)
     parts = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or []]
     assert [(bool(part.id), part.function.name, part.function.arguments) for part in parts] == [
         (True, "weather", '{"city": "Zü'),
         (False, None, 'rich </tool_call>"}'),
         (False, None, ""),
     ]
-    request = {"model": cluster.model, "tools": FLAT_TOOLS, "input": "1", "max_output_tokens": 5}
-    cut = list(cluster.openai.responses.create(**request, stream=True))[-1].response.output[-1]
+    request = {"model": reciting.model, "tools": FLAT_TOOLS, "input": "1", "max_output_tokens": 5}
+    cut = list(reciting.openai.responses.create(**request, stream=True))[-1].response.output[-1]
     assert (cut.status, cut.arguments) == ("incomplete", '{"city": "Zü')
 
 
-def test_allowed_tools_keeps_the_model_to_some_of_those_that_it_sees(cluster):
+def test_allowed_tools_keeps_the_model_to_some_of_those_that_it_sees(reciting):
     allowed = {"mode": "auto", "tools": [{"type": "function", "function": {"name": "clock"}}]}
     options = {"tools": TOOLS, "tool_choice": {"type": "allowed_tools", "allowed_tools": allowed}, "logit_bias": HURRY}
-    content, _, calls, _ = ask(cluster, "1", parallel_tool_calls=False, **options)
+    content, _, calls, _ = ask(reciting, "1", parallel_tool_calls=False, **options)
     assert (content, [name for name, _ in calls]) == ("Let me look.", ["clock"])
 
 
-def test_without_parallel_calls_the_first_ends_the_answer(cluster):
-    assert ask(cluster, "1", tools=TOOLS, parallel_tool_calls=False) == (
+def test_without_parallel_calls_the_first_ends_the_answer(reciting):
+    assert ask(reciting, "1", tools=TOOLS, parallel_tool_calls=False) == (
         "Let me look.",
         "",
         TWO_CALLS[:1],
@@ -104,38 +71,38 @@ def test_without_parallel_calls_the_first_ends_the_answer(cluster):
     )
 
 
-def test_what_is_no_call_to_an_offered_tool_stays_text(cluster):
-    assert ask(cluster, "4", tools=TOOLS) == ("".join(RECITALS["4"]), "", [], "stop")
-    assert ask(cluster, "1", tools=TOOLS, tool_choice="none")[2:] == ask(cluster, "1")[2:] == ([], "stop")
+def test_what_is_no_call_to_an_offered_tool_stays_text(reciting):
+    assert ask(reciting, "4", tools=TOOLS) == ("".join(RECITALS["4"]), "", [], "stop")
+    assert ask(reciting, "1", tools=TOOLS, tool_choice="none")[2:] == ask(reciting, "1")[2:] == ([], "stop")
 
 
-def test_reasoning_is_set_apart_whether_the_answer_or_the_prompt_opens_it(cluster):
-    assert ask(cluster, "2") == ("Yes, it is.", "Is it so?\n", [], "stop")
-    assert ask(cluster, "2", max_tokens=4) == ("", "Is it so?\n</th", [], "length")
+def test_reasoning_is_set_apart_whether_the_answer_or_the_prompt_opens_it(reciting):
+    assert ask(reciting, "2") == ("Yes, it is.", "Is it so?\n", [], "stop")
+    assert ask(reciting, "2", max_tokens=4) == ("", "Is it so?\n</th", [], "length")
     opened = {"chat_template_kwargs": {"ending": "<think>", "field": 1, "turns": 2}}
-    assert ask(cluster, "x", extra_body=opened) == ask(cluster, "2")
-    assert cluster.complete("2", ignore_eos=False).text == "".join(RECITALS["2"][1:])
+    assert ask(reciting, "x", extra_body=opened) == ask(reciting, "2")
+    assert reciting.complete("2", ignore_eos=False).text == "".join(RECITALS["2"][1:])
 
 
 @pytest.mark.parametrize(("ending", "reasoning"), [("2", "Is it so?\n"), ("<think>", "Is it so?\n"), ("</think>", "")])
-def test_a_grammar_leaves_room_for_reasoning_unless_the_prompt_has_closed_it(ending, reasoning, cluster):
+def test_a_grammar_leaves_room_for_reasoning_unless_the_prompt_has_closed_it(ending, reasoning, reciting):
     options = {"chat_template_kwargs": {"ending": ending}, "structured_outputs": {"choice": ["no"]}}
-    assert ask(cluster, "x", extra_body=options) == ("no", reasoning, [], "stop")
+    assert ask(reciting, "x", extra_body=options) == ("no", reasoning, [], "stop")
 
 
 @pytest.mark.parametrize("constraint", [None, {"choice": ["Yes, it is."]}])
-def test_a_final_message_that_leaves_its_reasoning_open_goes_on_with_it(constraint, cluster):
+def test_a_final_message_that_leaves_its_reasoning_open_goes_on_with_it(constraint, reciting):
     def continued(begun, question="Why?"):
         messages = [{"role": "user", "content": question}, {"role": "assistant", "content": begun}]
         options = {"continue_final_message": True, "structured_outputs": constraint}
-        return ask(cluster, "", messages=messages, extra_body=options)[:2]
+        return ask(reciting, "", messages=messages, extra_body=options)[:2]
 
     assert continued("<think>\nSee 5") == ("Yes, it is.", "\n\nIs it so?\n")
     assert continued("<think>\nSo.</think>See 5")[1] == continued("See 5", question="<think>")[1] == ""
 
 
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("which", ["cluster", "pair"])
+@pytest.mark.parametrize("which", ["reciting", "pair"])
 def test_required_and_named_calls_are_enforced_on_a_model_that_would_make_none(which, seed, request):
     server, options = request.getfixturevalue(which), {"tools": TOOLS, "seed": seed, "logit_bias": HURRY}
     options["extra_body"] = {"chat_template_kwargs": {"ending": "</think>"}}
@@ -151,29 +118,29 @@ def test_required_and_named_calls_are_enforced_on_a_model_that_would_make_none(w
             jsonschema.validate(json.loads(arguments), CITY if name == "weather" else {"const": {}})
 
 
-def test_a_strict_tool_is_enforced_once_the_model_chooses_to_call(cluster):
+def test_a_strict_tool_is_enforced_once_the_model_chooses_to_call(reciting):
     number = {"type": "object", "properties": {"city": {"enum": [1, 2]}}, "required": ["city"]}
     tools = [{"type": "function", "function": {"name": "weather", "strict": True, "parameters": number}}]
-    content, _, ((_, arguments),), _ = ask(cluster, "1", tools=tools, parallel_tool_calls=False)
+    content, _, ((_, arguments),), _ = ask(reciting, "1", tools=tools, parallel_tool_calls=False)
     assert content == "Let me look."
     jsonschema.validate(json.loads(arguments), number)
-    assert ask(cluster, "x", tools=tools, max_tokens=3) == ("...", "", [], "length")
+    assert ask(reciting, "x", tools=tools, max_tokens=3) == ("...", "", [], "length")
 
 
-def test_the_official_clients_own_reply_can_be_sent_back_with_the_results(cluster):
+def test_the_official_clients_own_reply_can_be_sent_back_with_the_results(reciting):
     messages = [{"role": "user", "content": "3"}]
-    reply = cluster.openai.chat.completions.create(model=cluster.model, messages=messages, tools=TOOLS)
+    reply = reciting.openai.chat.completions.create(model=reciting.model, messages=messages, tools=TOOLS)
     (call,) = reply.choices[0].message.tool_calls
     messages += [
         reply.choices[0].message.model_dump() | {"content": None},
         {"role": "tool", "tool_call_id": call.id, "content": "noon"},
     ]
-    tokens = cluster.http.post("/tokenize", json={"messages": messages, "tools": TOOLS}).json()["tokens"]
-    prompt = cluster.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"]
+    tokens = reciting.http.post("/tokenize", json={"messages": messages, "tools": TOOLS}).json()["tokens"]
+    prompt = reciting.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"]
     assert prompt.startswith("<system>")
     for text in ("Today's", '"maxLength": 30', '<assistant><tool_call>\n{"name": "clock", "arguments": {}}', "noon"):
         assert text in prompt
-    again = cluster.openai.chat.completions.create(model=cluster.model, messages=messages, tools=TOOLS, max_tokens=1)
+    again = reciting.openai.chat.completions.create(model=reciting.model, messages=messages, tools=TOOLS, max_tokens=1)
     assert again.usage.prompt_tokens == len(tokens)
 
 
@@ -194,59 +161,6 @@ def test_the_official_clients_own_reply_can_be_sent_back_with_the_results(cluste
     ],
     ids=lambda value: repr(value)[:50],
 )
-def test_tools_and_templates_that_cannot_work_get_400(fields, param, cluster):
+def test_tools_and_templates_that_cannot_work_get_400(fields, param, reciting):
     body = {"messages": [{"role": "user", "content": "1"}], **fields}
-    assert_error(cluster.http.post("/v1/chat/completions", json=body), 400, param)
-
-
-# The same tool, in the shape of /v1/responses.
-
-FLAT_TOOLS = [{"type": "function", **tool["function"]} for tool in TOOLS]
-
-
-def respond(cluster, **request):
-    with cluster.openai.responses.stream(model=cluster.model, **request) as stream:
-        events = list(stream)
-    streamed, whole = events[-1].response, cluster.openai.responses.create(model=cluster.model, **request)
-    assert [event.sequence_number for event in events] == list(range(len(events)))
-    assert "".join(event.delta for event in events if event.type == "response.output_text.delta") == whole.output_text
-    assert streamed.usage.input_tokens_details.cached_tokens <= whole.usage.input_tokens_details.cached_tokens
-    streamed.usage.input_tokens_details = whole.usage.input_tokens_details
-    assert (streamed.status, streamed.usage) == (whole.status, whole.usage)
-    assert [item.type for item in streamed.output] == [item.type for item in whole.output]
-    openai.types.responses.Response.model_validate(whole.to_dict())
-    return whole
-
-
-def test_a_response_has_an_item_for_its_reasoning_its_text_and_each_call(cluster):
-    reasoning, message = (response := respond(cluster, input="2")).output
-    assert (reasoning.content[0].text, message.content[0].text) == ("Is it so?\n", "Yes, it is.")
-    assert (response.status, response.usage.output_tokens) == ("completed", len(RECITALS["2"]) + 1)
-
-    message, *calls = respond(cluster, input="1", tools=FLAT_TOOLS).output
-    assert (message.content[0].text, [(call.name, call.arguments) for call in calls]) == ("Let me look.", TWO_CALLS)
-
-    cut = respond(cluster, input="x", max_output_tokens=2)
-    assert (cut.status, cut.incomplete_details.reason, cut.output_text) == ("incomplete", "max_output_tokens", "..")
-
-
-def test_a_responses_output_sent_back_is_the_same_prompt_as_in_chat(cluster):
-    first = respond(cluster, input="1", tools=FLAT_TOOLS)
-    results = [{"type": "function_call_output", "call_id": call.call_id, "output": "ok"} for call in first.output[1:]]
-    items = [{"role": "user", "content": [{"type": "input_text", "text": "1"}]}, *first.output, *results]
-    second = respond(cluster, instructions="Be brief.", input=items, tools=FLAT_TOOLS, max_output_tokens=1)
-
-    calls = [{"function": {"name": name, "arguments": arguments}} for name, arguments in TWO_CALLS]
-    messages = [
-        {"role": "system", "content": "Be brief."},
-        {"role": "user", "content": "1"},
-        {"role": "assistant", "content": "Let me look.", "tool_calls": calls},
-        *[{"role": "tool", "content": "ok"}] * 2,
-    ]
-    counted = cluster.http.post("/tokenize", json={"messages": messages, "tools": TOOLS}).json()["count"]
-    assert second.usage.input_tokens == counted
-
-
-def test_a_response_that_fails_half_way_makes_the_official_client_raise(cluster):
-    with pytest.raises(openai.APIError, match="not finite"):
-        list(cluster.openai.responses.create(model=cluster.model, input="~", stream=True))
+    assert_error(reciting.http.post("/v1/chat/completions", json=body), 400, param)

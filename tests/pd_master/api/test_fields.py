@@ -8,7 +8,7 @@ from pd_master.api.dialects.chat import ChatRequest
 from pd_master.api.dialects.completions import CompletionRequest
 from pd_master.api.dialects.lightllm import LightLlmParameters, LightLlmRequest
 from pd_master.api.dialects.llm_generate import LlmGenerateRequest
-from pd_master.api.dialects.responses import ResponsesRequest
+from pd_master.api.dialects.responses_request import ResponsesRequest
 from pd_master.api.fields import unsupported
 
 BODIES = [ChatRequest, CompletionRequest, ResponsesRequest, LightLlmRequest, LightLlmParameters, LlmGenerateRequest]

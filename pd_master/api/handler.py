@@ -1,0 +1,87 @@
+"""A request that a model serves, from its first byte to its log line."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from time import monotonic
+from typing import TypeVar
+
+from fastapi import Request, Response
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from baton_common.net.race import race
+from pd_master.api.bodies import JsonBody, body_limit_bytes, in_thread, parse_body, read_body, wait_for_disconnect
+from pd_master.api.fields.unsupported import ignored_fields_header
+from pd_master.api.middleware import MAX_ID_CHARACTERS, tenant_of
+from pd_master.api.responses import Json, error_body, error_response
+from pd_master.errors import RequestError
+from pd_master.observability.monitor import RequestStatsRecorder
+from pd_master.observability.request_trace import RequestTrace
+from pd_master.serving.models import ServedModels
+from pd_master.serving.service import InFlightRequests
+
+Body = TypeVar("Body", bound=JsonBody)
+
+
+@dataclass(frozen=True)
+class Serving:
+    models: ServedModels
+    monitor: RequestStatsRecorder
+    in_flight: InFlightRequests
+
+
+class RequestHandler(Response, ABC):
+    """Does all of a request's work inside the response, where it can notice at once that the client has left."""
+
+    def __init__(self, serving: Serving, request: Request) -> None:
+        super().__init__()
+        self.models, self.request, self.tenant = serving.models, request, tenant_of(request)
+        self._monitor, self._in_flight = serving.monitor, serving.in_flight
+        self._ignored_header: dict[str, str] = {}
+        session_id = request.headers.get("x-session-id", "")[:MAX_ID_CHARACTERS] or None
+        route, arrived_at = request.scope["path"], monotonic()
+        self.trace = RequestTrace(request.state.request_id, session_id, route, arrived_at, tenant=self.tenant.name)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._monitor.begin(self.trace)
+        try:
+            data = await read_body(self.request, body_limit_bytes(self.models.takes_media))
+            with self._in_flight.track(), self.tenant.admit():
+                await race(self.respond(data, send), wait_for_disconnect(receive))
+        except (ClientDisconnect, asyncio.CancelledError):  # the client has left, or the server is stopping
+            pass
+        except RequestError as error:
+            self.record(error)
+            await error_response(error, self.error_body(error), self.reply_headers())(scope, receive, send)
+        except Exception:
+            self.trace.outcome = "error"
+            raise
+        finally:
+            self.tenant.charge(self.trace.completion_tokens)
+            self._monitor.end(self.trace, monotonic())
+
+    @abstractmethod
+    async def respond(self, data: bytes, send: Send) -> None: ...
+
+    def error_body(self, error: RequestError) -> Json:
+        return error_body(error)
+
+    async def parse(self, data: bytes, schema: type[Body]) -> Body:
+        def work() -> Body:
+            body = parse_body(data, schema, self.models.max_model_len)
+            self._ignored_header = ignored_fields_header(body)
+            return body
+
+        return await in_thread(len(data), work)
+
+    def reply_headers(self) -> dict[str, str]:
+        return self._ignored_header | self.tenant.limit_headers()
+
+    async def send_json(self, content: str, send: Send) -> None:
+        reply = Response(content, 200, self.reply_headers(), "application/json")
+        await reply(self.request.scope, self.request.receive, send)
+
+    def record(self, error: RequestError) -> None:
+        self.trace.outcome = "error" if error.status >= 500 else "rejected"
+        self.trace.error_code = error.code
