@@ -100,7 +100,7 @@ def _value(field: Field[Any], value: Any) -> Any:
     return checked_secret(field.name, value)
 
 
-def _one_value_a_line(context: typer.Context, parameter: typer.CallbackParam, values: list[str] | None) -> Any:
+def one_value_a_line(context: typer.Context, parameter: typer.CallbackParam, values: list[str] | None) -> Any:
     """Splits a variable at newlines. Typer would split it at spaces, which a key or a model's name may contain."""
     source = context.get_parameter_source(parameter.name or "")
     if source is not None and source.name == "ENVIRONMENT":
@@ -116,7 +116,7 @@ def _parameter(field: Field[Any], group: Any) -> inspect.Parameter:
     options = {**field.metadata, "envvar": variable_name(field.name), "show_envvar": False}
     options.pop("secret", None)
     if is_repeated := options.pop("several", False) or options.pop("joined", False) or options.pop("once", False):
-        options["callback"] = _one_value_a_line
+        options["callback"] = one_value_a_line
     if options.pop("positional", False):
         flag = typer.Argument(**options, metavar=field.name.upper())
     else:

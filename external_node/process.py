@@ -18,7 +18,7 @@ from baton_common.net.discovery import ConfigServerClient
 from baton_common.net.endpoint import HttpEndpoint
 from baton_common.net.listeners import raise_open_files_limit
 from baton_common.net.race import race
-from baton_common.protocol.messages import NO_ADDRESS, ModelFingerprint, NodeInfo
+from baton_common.protocol.messages import NO_ADDRESS, AddedModel, ModelFingerprint, NodeInfo
 from baton_common.settings import ExternalEngineSettings, NodeSettings, SecuritySettings
 from baton_common.system import gc_tuning
 from baton_common.system.disk_cache import file_digest
@@ -44,6 +44,7 @@ class ExternalNodeProcess:
     masters: list[HttpEndpoint]
     config_server: HttpEndpoint | None
     probes: HealthServer
+    added_model: AddedModel | None
     _draining: asyncio.Event = field(default_factory=asyncio.Event)
     _links: MasterLinks | None = None
 
@@ -120,6 +121,7 @@ class ExternalNodeProcess:
             capabilities=engine.capabilities.capabilities,
             backend_version=engine.capabilities.version,
             start_s=engine.start_s,
+            added_model=self.added_model,
         )
 
     def _fingerprint(self) -> ModelFingerprint:

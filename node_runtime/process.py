@@ -18,7 +18,7 @@ from baton_common.net.cluster_token import ClusterToken
 from baton_common.net.discovery import ConfigServerClient
 from baton_common.net.endpoint import HttpEndpoint
 from baton_common.net.listeners import is_loopback, kv_addresses, listen
-from baton_common.protocol.messages import Address, NodeInfo, RankProcessInfo, RoleName
+from baton_common.protocol.messages import AddedModel, Address, NodeInfo, RankProcessInfo, RoleName
 from baton_common.settings import NodeSettings, SecuritySettings
 from baton_common.system import gc_tuning
 from baton_common.system.peak_memory import PeakMemorySampler
@@ -72,7 +72,12 @@ class RankRuntime:
         self._hello = RankHello(rank, socket.gethostname(), os.getpid(), kv_address, {**flags, **context})
 
     def lead(
-        self, role: RoleName, role_hooks: RoleHooks, masters: list[HttpEndpoint], config_server: HttpEndpoint | None
+        self,
+        role: RoleName,
+        role_hooks: RoleHooks,
+        masters: list[HttpEndpoint],
+        config_server: HttpEndpoint | None,
+        added_model: AddedModel | None,
     ) -> NoReturn:
         kv_address, token, inbox = self._hello.kv_address, self._kv_endpoint.token, StepLoopInbox()
         peers = filter(None, [*masters, config_server])
@@ -86,7 +91,7 @@ class RankRuntime:
             comm = rendezvous.comm(self._device) if rendezvous else None
             engine = load_engine(self._checkpoint, self._settings, comm, group)
             node = self._node(role, role_hooks, engine, group, inbox)
-            info, leases = self._info(role, engine, group), node.leases
+            info, leases = self._info(role, added_model, engine, group), node.leases
             devices, blocks = ", ".join(shard.device for shard in engine.shards), engine.scheduler.blocks
             logger.info("%s is ready on %s, with KV for %s tokens", info.id, devices, f"{blocks.capacity_tokens:,}")
             if info.implementation == "transformers":
@@ -142,7 +147,7 @@ class RankRuntime:
             role, engine, inbox, role_hooks, create_sender, time.monotonic, group, vocabulary, peak_memory
         )
 
-    def _info(self, role: RoleName, engine: Engine, group: RankGroup) -> NodeInfo:
+    def _info(self, role: RoleName, added_model: AddedModel | None, engine: Engine, group: RankGroup) -> NodeInfo:
         own, blocks, tp = self._hello, engine.scheduler.blocks, self._settings.tp
         hellos = (group.hellos.get(rank, own) for rank in range(len(engine.shards)))
         ranks = tuple(
@@ -166,6 +171,7 @@ class RankRuntime:
             recurrent=blocks.recurrent,
             sliding_window=blocks.window.window if blocks.window else None,
             implementation=engine.shards[0].implementation,
+            added_model=added_model,
         )
 
     def _limit_drain(self, node: NodeStepLoop, group: RankGroup) -> NoReturn:

@@ -6,6 +6,8 @@ import random
 import secrets
 import signal
 import socket
+from dataclasses import replace
+from functools import partial
 
 import prometheus_client
 import uvloop
@@ -17,7 +19,7 @@ from baton_common.net.discovery import ConfigServerClient
 from baton_common.net.endpoint import HttpEndpoint
 from baton_common.net.listeners import is_loopback
 from baton_common.net.race import race
-from baton_common.protocol.messages import Address
+from baton_common.protocol.messages import AddedModel, Address, MasterHello
 from baton_common.settings import MasterSettings, TlsSettings
 from baton_common.system import gc_tuning
 from pd_master.api.api_keys import ApiKeys
@@ -28,12 +30,14 @@ from pd_master.api.response_store import ResponseStore
 from pd_master.api.routes.cluster import control_routes, status_routes
 from pd_master.api.routes.generation import generation_routes
 from pd_master.api.routes.models import model_routes
+from pd_master.api.routes.node_link import node_routes, registration_ack
 from pd_master.api.routes.responses import responses_routes
 from pd_master.api.routes.tokenize import tokenize_routes
 from pd_master.api.server import WebServer, stop_signals
 from pd_master.cluster.launcher_link import LauncherLink
 from pd_master.cluster.registry import NodeRegistry
 from pd_master.errors import shutting_down
+from pd_master.observability.cluster_gauges import ClusterGauges
 from pd_master.observability.metrics import Metrics
 from pd_master.observability.monitor import RequestStatsRecorder
 from pd_master.scheduling.dispatcher import Dispatcher
@@ -67,24 +71,20 @@ def run_master(
     keys, in_flight = ApiKeys(settings.api_key or [], settings.api_key_file), InFlightRequests()
     store = ResponseStore(settings.response_store, settings.response_store_mb << 20)
 
-    registry = NodeRegistry(
-        checkpoint.config_digest, checkpoint.tokenizer_digest, tuple(adapter_paths(checkpoint.settings))
-    )
-    selector = create_selector(settings.selector, random.Random())
-    dispatcher = Dispatcher(secrets.token_hex(4), settings, registry, selector)
-    metrics = Metrics(dispatcher, settings.limits)
-    cluster, monitor = AsyncDispatcher(dispatcher, settings, metrics), RequestStatsRecorder(metrics, settings.limits)
-    processor = InputProcessor(checkpoint, settings, registry, sampling_defaults(checkpoint.generation_config))
-    service = GenerationService(processor, cluster, monitor, settings.allowed_backend_options)
-    serving = Serving(ServedModels([ServedModel(processor, service)]), monitor, in_flight)
-    launcher = LauncherLink(launcher_line, registry) if launcher_line else None
+    hello, ack = MasterHello(secrets.token_hex(4)), registration_ack(settings.node_timeout)
+    monitor = RequestStatsRecorder(Metrics(settings.limits), settings.limits)
+    models = ServedModels(partial(_load_model, checkpoint, settings, hello.master, monitor))
+    monitor.metrics.registry.register(ClusterGauges(models))
+    serving = Serving(models, monitor, in_flight)
+    launcher = LauncherLink(launcher_line, lambda: [node for _, node in models.nodes()]) if launcher_line else None
     routers = [
         generation_routes(serving, settings.stream_keep_alive),
         responses_routes(serving, store, settings.stream_keep_alive),
-        model_routes(serving.models),
-        tokenize_routes(serving.models),
-        status_routes(cluster, monitor, in_flight, processor.model_names[0], expected_nodes),
-        control_routes(cluster, in_flight, launcher, token),
+        model_routes(models),
+        tokenize_routes(models),
+        status_routes(serving, expected_nodes),
+        control_routes(serving, launcher, token, settings.shutdown_timeout),
+        node_routes(models, token, hello, ack),
     ]
     app = create_app(routers, settings, keys, token, on_loopback=is_loopback(bound.address.host))
     server = WebServer(app, tls)
@@ -93,20 +93,41 @@ def run_master(
         tasks = [ConfigServerClient(config_server, token).announce(announced)] if config_server else []
         tasks += [launcher.run()] if launcher else []
         async with server.running(listener):
-            stopped = _until_stopped(in_flight, cluster, settings.shutdown_timeout)
-            return await race(stopped, cluster.run_ticks(), *tasks)
+            stopped = _until_stopped(in_flight, models, settings.shutdown_timeout)
+            return await race(stopped, models.run_ticks(ack.heartbeat_s), *tasks)
 
     gc_tuning.freeze_after_startup()
     logger.info("listening at %s; waiting for nodes", bound)
     return uvloop.run(serve())
 
 
-async def _until_stopped(in_flight: InFlightRequests, cluster: AsyncDispatcher, timeout_s: float) -> signal.Signals:
+def _load_model(
+    checkpoint: Checkpoint,
+    settings: MasterSettings,
+    boot_id: str,
+    monitor: RequestStatsRecorder,
+    added: AddedModel | None,
+) -> ServedModel:
+    """Whether an added model's own code may run here is decided by the master's flag, and never by a node."""
+    if added is not None:
+        model = replace(checkpoint.settings, max_model_len=added.max_model_len, lora_modules=list(added.lora_modules))
+        checkpoint = Checkpoint(replace(model, model=added.model, revision=added.revision, tokenizer=added.tokenizer))
+        settings = replace(settings, served_model_name=[added.name], chat_template=None)
+    adapters = tuple(adapter_paths(checkpoint.settings))
+    registry = NodeRegistry(checkpoint.config_digest, checkpoint.tokenizer_digest, adapters)
+    dispatcher = Dispatcher(boot_id, settings, registry, create_selector(settings.selector, random.Random()))
+    cluster = AsyncDispatcher(dispatcher, monitor.metrics)
+    processor = InputProcessor(checkpoint, settings, registry, sampling_defaults(checkpoint.generation_config))
+    service = GenerationService(processor, cluster, monitor, settings.allowed_backend_options)
+    return ServedModel(added, processor, service, cluster)
+
+
+async def _until_stopped(in_flight: InFlightRequests, models: ServedModels, timeout_s: float) -> signal.Signals:
     """SIGTERM gives running requests time to finish. SIGINT does not, and nor does a second signal."""
     signals = stop_signals()
     first = await signals.get()
     if first is signal.SIGTERM and in_flight.count:
         logger.info("shutting down once %d running requests have finished", in_flight.count)
     await race(in_flight.close(), signals.get(), asyncio.sleep(timeout_s if first is signal.SIGTERM else 0))
-    cluster.fail_all(shutting_down())
+    models.fail_all(shutting_down())
     return first

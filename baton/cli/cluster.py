@@ -13,7 +13,7 @@ from baton.cli.node import ROLE_HELP, add_node_commands
 from baton.cli.passthrough import PassthroughCliCommand
 from baton.cli.peers import call_master, config_server_endpoint
 from baton.cli.startup import init_process
-from baton.flags import checked_secret, option, with_settings
+from baton.flags import checked_secret, one_value_a_line, option, with_settings
 from baton.launcher import parent_watch
 from baton.launcher.settings import RaySettings, RoleParallelSettings
 from baton_common.errors import SetupError
@@ -39,7 +39,13 @@ from baton_common.settings import (
 app = typer.Typer()
 
 _PANEL = "Run a cluster"
-_NodeId = Annotated[str, typer.Argument(metavar="NODE", help="The node's id, as in /cluster.")]
+_ADD_MODEL = option(
+    "add_model",
+    "'[NAME=]MODEL [FLAGS]'",
+    "Serve a further model, on one node with these flags of `baton unified`. Repeat for several.",
+    callback=one_value_a_line,
+)
+_NODE_ID = typer.Argument(metavar="NODE", help="The node's id, as in /cluster.")
 _AnyMaster = Annotated[str, option("url", "URL", "Any of the node's masters.", "--master")]
 _ApiKey = Annotated[str | None, option("api_key", "SECRET", "The API key, for a master with no cluster token.")]
 
@@ -64,13 +70,14 @@ def serve(
     prefill: Annotated[int | None, _count("prefill")] = None,
     decode: Annotated[int | None, _count("decode")] = None,
     unified: Annotated[int | None, _count("unified")] = None,
+    add_model: Annotated[list[str] | None, _ADD_MODEL] = None,
 ) -> None:
     """Run a master and its nodes, here or on Ray. Default: one prefill and one decode node, if both fit."""
     init_process("serve", logs)
     from baton.launcher.serve import run_cluster
 
     counts = _role_counts(prefill, decode, unified)
-    run_cluster(counts, model, master, node, backend, layout, ray, tls, discovery, security, logs)
+    run_cluster(counts, add_model or [], model, master, node, backend, layout, ray, tls, discovery, security, logs)
 
 
 @app.command(rich_help_panel=_PANEL)
@@ -125,16 +132,26 @@ def config_server(
 
 @app.command(rich_help_panel=_PANEL)
 @with_settings
-def drain(node: _NodeId, security: SecuritySettings, url: _AnyMaster = DEFAULT_URL, api_key: _ApiKey = None) -> None:
-    """Migrate a node's running requests to other nodes, and wait for it to exit."""
-    call_master(url, DRAIN_PATH, {"node": node}, security, checked_secret("api_key", api_key))
-    print(f"{node} has left the cluster.")
+def drain(
+    security: SecuritySettings,
+    node: Annotated[str | None, _NODE_ID] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Stop serving this model, and end its nodes.")
+    ] = None,
+    url: _AnyMaster = DEFAULT_URL,
+    api_key: _ApiKey = None,
+) -> None:
+    """Migrate a node's running requests to other nodes, and wait for it to exit. Or drain a whole model."""
+    if (node is None) == (model is None):
+        raise SetupError("Give either a node's id or --model NAME.")
+    call_master(url, DRAIN_PATH, {"node": node, "model": model}, security, checked_secret("api_key", api_key))
+    print(f"{node or model} has left the cluster.")
 
 
 @app.command(rich_help_panel=_PANEL)
 @with_settings
 def role(
-    node: _NodeId,
+    node: Annotated[str, _NODE_ID],
     name: Annotated[Literal["prefill", "decode", "unified"], typer.Argument(metavar="ROLE", help="Its new role.")],
     security: SecuritySettings,
     url: _AnyMaster = DEFAULT_URL,

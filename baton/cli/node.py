@@ -32,6 +32,7 @@ ROLE_HELP: dict[RoleName, str] = {
 }
 _Masters = Annotated[list[str] | None, option("master", "URL", f"A master; repeat for several. Default: {DEFAULT_URL}")]
 _Rank = Annotated[int | None, option("rank", "N", "Run only this rank of the node. Default: all, on this host.", min=0)]
+_AddAs = Annotated[str | None, option("add_as", "NAME", "Add MODEL to the master's models, under this name.")]
 _ProbeListen = Annotated[str | None, option("probe_listen", "HOST:PORT", "Serve /liveness and /health there.")]
 
 
@@ -53,6 +54,7 @@ def _run_node(
     security: SecuritySettings,
     logs: LogSettings,
     urls: _Masters = None,
+    add_as: _AddAs = None,
     rank: _Rank = None,
     probe_listen: _ProbeListen = None,
     rendezvous_fd: Annotated[int | None, typer.Option(hidden=True)] = None,
@@ -71,6 +73,9 @@ def _run_node(
     masters = master_endpoints(urls or ([] if config_server else [DEFAULT_URL]), "--master", security)
     security = with_local_token(security, masters)
     health, checkpoint = HealthServer(probe_listen, security), Checkpoint(model)
+    if add_as is not None and not (add_as.strip() and add_as.isprintable()):
+        raise SetupError(f"--add-as takes the model's name in the API, not {add_as!r}.")
+    added = None if add_as is None else checkpoint.added_as(add_as)
     import_transformers(checkpoint, builds_model=backend.backend_url is None)
     if rank is not None and backend.backend == EngineKind.AUTO:
         backend = replace(backend, backend=EngineKind.BATON)
@@ -84,7 +89,7 @@ def _run_node(
         if rank is not None:
             raise SetupError(f"{backend.backend} starts its own ranks, on one host; --rank and Ray cannot place them.")
         settings = replace(settings, threads=settings.threads or settings.cores)
-        ExternalNodeProcess(checkpoint, settings, backend, security, masters, config_server, health).run()
+        ExternalNodeProcess(checkpoint, settings, backend, security, masters, config_server, health, added).run()
         return
 
     from baton.launcher.placement.numa_layout import domain_of, fit_to_domains, place_process
@@ -107,5 +112,5 @@ def _run_node(
     settings = place_process(settings, launch.layout.rank)
     process = RankRuntime(launch, checkpoint, settings, security, health)
     if launch.layout.leads:
-        process.lead(role, role_hooks, masters, config_server)
+        process.lead(role, role_hooks, masters, config_server, added)
     process.follow()

@@ -32,6 +32,15 @@ class SupervisedNode:
         return settings.devices.split(",") if settings.devices else [settings.device] * settings.ranks
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class AddedModelNode(SupervisedNode):
+    """The node of an --add-model. Its flags reach it unread, so `settings` are only the defaults."""
+
+    name: str
+    source: str
+    flags: tuple[str, ...]
+
+
 class NodeProcessHandle(Protocol):
     """The process or Ray actors of one node, from its start until it is closed."""
 

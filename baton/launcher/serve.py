@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from baton import unused_flags
 from baton.flags import to_arguments, to_environment
+from baton.launcher.added_models import AddedModelHosts, added_model_nodes
 from baton.launcher.backend_choice import choose_backend
 from baton.launcher.children import ChildSpec, killing_leftover_children
 from baton.launcher.on_ray.connection import ray_hosts
@@ -58,6 +59,7 @@ class _SigtermReceived(BaseException):
 
 def run_cluster(
     counts: RoleCounts,
+    add_models: Sequence[str],
     model: ModelSettings,
     master: MasterSettings,
     node: NodeSettings,
@@ -73,6 +75,7 @@ def run_cluster(
     unused_flags.check_model(model)
     unused_flags.check_master(master, discovery)
     unused_flags.check_ray(ray, node)
+    added = added_model_nodes(add_models, model, node)
     for number in named_domains(node.numa):
         require_domain(number)
     if counts:  # checked now, so that a mistake is reported before any download
@@ -112,6 +115,8 @@ def run_cluster(
         logger.info("looking for %s", model.model)
         checkpoint, nodes_are_here = Checkpoint(model), ray.ray_address is None
         import_transformers(checkpoint, builds_model=backend.backend_url is None)
+        for each in added:  # they start last, so a wrong name is better reported now
+            Checkpoint(ModelSettings(each.source, cache_dir=model.cache_dir)).raw_config  # noqa: B018
         for path in adapter_paths(model).values() if nodes_are_here else ():
             open_adapter(path)  # so that a mistake is reported before the model is downloaded
         backend = choose_backend(checkpoint, node, backend, security.tls_ca, is_here=nodes_are_here)
@@ -136,13 +141,14 @@ def run_cluster(
 
         logger.info("starting a master and %s", describe_counts(counts))
         replica_set = stack.enter_context(closing(SupervisedNodeSet(hosts)))
-        fd = listener.fileno()
+        added_hosts = AddedModelHosts(lambda flags: child("unified", flags=[f"--master={endpoint}", *flags]))
+        added_set, fd = stack.enter_context(closing(SupervisedNodeSet(added_hosts))), listener.fileno()
         command = child("master", master_model, master, tls, flags=[f"--listen-fd={fd}"], inherited=(fd,))
-        master_process = stack.enter_context(MasterProcess(command, sum(counts.values())))
-        supervisor = Supervisor(master_process, replica_set, layout)
+        master_process = stack.enter_context(MasterProcess(command, sum(counts.values()) + len(added)))
+        supervisor = Supervisor(master_process, replica_set, layout, added_set)
         try:
-            supervisor.start(counts, lambda: is_ready(endpoint))
-            welcome(endpoint, Checkpoint(master_model), master)
+            supervisor.start(counts, added, lambda: is_ready(endpoint))
+            welcome(endpoint, Checkpoint(master_model), master, [each.name for each in added])
             supervisor.run()
         except (_SigtermReceived, KeyboardInterrupt) as stop:  # nodes stop last; the master's requests need them
             listener.close()

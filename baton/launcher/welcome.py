@@ -5,6 +5,7 @@ import logging
 import shlex
 import ssl
 import time
+from collections.abc import Sequence
 
 from baton.launcher import parent_watch
 from baton_common.checkpoint import Checkpoint
@@ -36,8 +37,9 @@ def welcome_when_ready(master: HttpEndpoint, checkpoint: Checkpoint, settings: M
     welcome(master, checkpoint, settings)
 
 
-def welcome(master: HttpEndpoint, checkpoint: Checkpoint, settings: MasterSettings) -> None:
-    greeting = f"Baton is serving {', '.join(settings.served_model_name or [checkpoint.name])} at {master}"
+def welcome(master: HttpEndpoint, checkpoint: Checkpoint, settings: MasterSettings, added: Sequence[str] = ()) -> None:
+    names = dict.fromkeys([*(settings.served_model_name or [checkpoint.name]), *added])
+    greeting = f"Baton is serving {', '.join(names)} at {master}"
     if (launcher := parent_watch.launcher_socket()) is not None:
         launcher.sendall(f"{parent_watch.READY}{master}\n".encode())
     elif logs_json():

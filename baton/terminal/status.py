@@ -22,8 +22,8 @@ async def show_status(server: ApiClient, model: str | None, *, as_json: bool) ->
         cluster = activity = {}
     if "nodes" not in cluster or "last_minute" not in activity:
         raise BatonError(f"The server at {server.url} is not a Baton master.")
-    if model not in (None, cluster["model"]):
-        raise BatonError(f"The server at {server.url} runs {cluster['model']}, not {model!r}.")
+    if model not in (None, *(names := [each["model"] for each in cluster["models"]])):
+        raise BatonError(f"The server at {server.url} runs {' and '.join(names)}, not {model!r}.")
     status = {"url": server.url, "problem": await _problem(server), **cluster}
     status |= {name: activity[name] for name in ("limits", "last_minute")}
     if as_json:
@@ -49,14 +49,17 @@ def _print(status: dict[str, Any]) -> None:
 
     numbers = (Column(name, justify="right") for name in ("Running", "Waiting", "Pages held"))
     nodes = Table(Column("Node", no_wrap=True), "Role", "Host", *numbers, box=box.SIMPLE_HEAD, pad_edge=False)
+    if has_several := len(status["models"]) > 1:
+        nodes.add_column("Model")
     for node in status["nodes"]:
         role, pages = node["role"] + (", draining" if node["draining"] else ""), node["pages"]
         cells = node["id"], role, node["host"], node["running"] - node["waiting"], node["waiting"]
-        nodes.add_row(*(one_line(str(cell)) for cell in cells), f"{pages['held']:,} of {pages['total']:,}")
+        held, model = f"{pages['held']:,} of {pages['total']:,}", [node["model"]] * has_several
+        nodes.add_row(*(one_line(str(cell)) for cell in (*cells, held, *model)))
     console.print(nodes)
 
     judged = minute["met"] + minute["missed"]
-    console.print(f"Queued now: {status['queued']}")
+    console.print(f"Queued now: {sum(each['queued'] for each in status['models'])}")
     console.print(f"Last minute: {minute['met']} of {judged} requests within the SLO, ", end="")
     console.print(f"{minute['tokens_per_second']:.1f} tokens a second")
     if minute["prompt_tokens"]:

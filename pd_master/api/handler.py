@@ -2,6 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
+from contextlib import ExitStack
 from dataclasses import dataclass
 from time import monotonic
 from typing import TypeVar
@@ -18,7 +19,7 @@ from pd_master.api.responses import Json, error_body, error_response
 from pd_master.errors import RequestError
 from pd_master.observability.monitor import RequestStatsRecorder
 from pd_master.observability.request_trace import RequestTrace
-from pd_master.serving.models import ServedModels
+from pd_master.serving.models import ServedModel, ServedModels
 from pd_master.serving.service import InFlightRequests
 
 Body = TypeVar("Body", bound=JsonBody)
@@ -38,6 +39,7 @@ class RequestHandler(Response, ABC):
         super().__init__()
         self.models, self.request, self.tenant = serving.models, request, tenant_of(request)
         self._monitor, self._in_flight = serving.monitor, serving.in_flight
+        self._held = ExitStack()
         self._ignored_header: dict[str, str] = {}
         session_id = request.headers.get("x-session-id", "")[:MAX_ID_CHARACTERS] or None
         route, arrived_at = request.scope["path"], monotonic()
@@ -47,7 +49,7 @@ class RequestHandler(Response, ABC):
         self._monitor.begin(self.trace)
         try:
             data = await read_body(self.request, body_limit_bytes(self.models.takes_media))
-            with self._in_flight.track(), self.tenant.admit():
+            with self._in_flight.track(), self.tenant.admit(), self._held:
                 await race(self.respond(data, send), wait_for_disconnect(receive))
         except (ClientDisconnect, asyncio.CancelledError):  # the client has left, or the server is stopping
             pass
@@ -74,6 +76,13 @@ class RequestHandler(Response, ABC):
             return body
 
         return await in_thread(len(data), work)
+
+    def use_model(self, name: str | None) -> ServedModel:
+        """A drain of the model waits for this request from now on."""
+        model = self.models.named(name)
+        self._held.enter_context(model.in_flight.track())
+        self.trace.model = model.name
+        return model
 
     def reply_headers(self) -> dict[str, str]:
         return self._ignored_header | self.tenant.limit_headers()

@@ -3,23 +3,24 @@
 import asyncio
 import secrets
 import socket
+from collections.abc import Callable, Iterable
 from typing import NoReturn
 
 from baton_common.net.race import race
 from baton_common.protocol import scaling
 from baton_common.protocol.scaling import ListedNode, NodeListMessage, ResizeMessage, ResizeResult, RoleCounts
-from pd_master.cluster.registry import NodeRegistry
+from pd_master.cluster.registry import NodeRecord
 from pd_master.errors import RequestError, shutting_down
 
 _POLL_S = 0.1
 
 
 class LauncherLink:
-    def __init__(self, sock: socket.socket, registry: NodeRegistry) -> None:
+    def __init__(self, sock: socket.socket, nodes: Callable[[], Iterable[NodeRecord]]) -> None:
         sock.setblocking(False)
         self._socket = sock
-        self._registry = registry
-        self._unsent: list[ResizeMessage] = []
+        self._nodes = nodes
+        self._unsent: list[scaling.LauncherMessage] = []
         self._awaited: dict[str, asyncio.Future[ResizeResult]] = {}
 
     async def resize(self, counts: RoleCounts) -> RoleCounts:
@@ -34,6 +35,9 @@ class LauncherLink:
         if result.error is not None:
             raise RequestError(409, "cannot_scale", result.error)
         return result.counts
+
+    def retire_model(self, added_name: str | None) -> None:
+        self._unsent.append(scaling.RetireModelMessage(added_name))
 
     async def run(self) -> NoReturn:
         """Serves the socket until cancelled, and then fails the resizes that are still pending."""
@@ -62,6 +66,6 @@ class LauncherLink:
                 future.set_result(result)
 
     def _node_list(self) -> NodeListMessage:
-        nodes = [(node.info, node.load.draining) for node in self._registry]
+        nodes = [(node.info, node.load.draining) for node in self._nodes()]
         joined = (ListedNode(info.id, info.role, info.host, info.pid, draining) for info, draining in nodes)
         return NodeListMessage(tuple(joined))

@@ -10,7 +10,7 @@ from baton_common.scheduling.backfill import backfill_reserve, choices_to_reserv
 _REPLACEMENT_S = 30.0
 _REMEDIES = {  # for each field of a node's fingerprint, in the order in which they are compared
     "backend": "give it the other nodes' --backend",
-    "config": "give it the master's MODEL and --revision",
+    "config": "give it the master's MODEL and --revision, or a new name with --add-as",
     "tokenizer": "give it the master's MODEL and --tokenizer",
     "adapters": "give it the master's --lora-modules",
     "weights": "give it the other nodes' MODEL, --revision and adapter files",

@@ -1,13 +1,12 @@
-"""The whole cluster's Prometheus metrics. All but a key's exist from the start. No label holds a client's input."""
+"""Prometheus metrics of requests. All but a key's and a model's exist from the start. No label is a client's text."""
 
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import asdict
 from itertools import accumulate
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
@@ -15,7 +14,6 @@ from baton_common.protocol.messages import NodeLoad, RoleName, Transport
 from baton_common.scheduling.slo import SloLimits
 from pd_master.observability.request_trace import RequestTrace
 from pd_master.scheduling import actions
-from pd_master.scheduling.dispatcher import Dispatcher
 
 # These buckets span a GPU's step to a CPU's long request. Each bound is at most 1.5 times the one before.
 _SECONDS = [round(step * 10.0**power, 6) for power in range(-3, 3) for step in (1, 1.5, 2, 3, 4, 5, 7.5)] + [1000.0]
@@ -47,9 +45,8 @@ class TokenMetrics(Collector):
 
 
 class Metrics:
-    def __init__(self, dispatcher: Dispatcher, limits: SloLimits) -> None:
+    def __init__(self, limits: SloLimits) -> None:
         self.registry = CollectorRegistry()
-        self.registry.register(_ClusterGauges(dispatcher))
         Gauge("baton_ttft_slo_seconds", "The SLO for TTFT.", registry=self.registry).set(limits.ttft_s)
         Gauge("baton_itl_slo_seconds", "The SLO for ITL.", registry=self.registry).set(limits.itl_s)
 
@@ -80,8 +77,8 @@ class Metrics:
         self._cached = self._counter("cached_tokens", "Tokens of prompts that came from a prefix cache.")
         self._drafted = self._counter("tokens_drafted", "Draft tokens that speculative decoding proposed.")
         self._encoded = self._counter("media_encoded", "Media encoder inputs computed.", role=get_args(RoleName))
-        self._key_requests = self._counter("key_requests", "Requests of each named API key.", key=(), outcome=())
-        self._key_tokens = self._counter("key_tokens", "Tokens of each named API key.", key=(), kind=())
+        self._key_usage = self._usage("key", "named API key")
+        self._model_usage = self._usage("model", "model")
 
     def count(self, observation: actions.Observation) -> None:
         match observation:
@@ -109,15 +106,12 @@ class Metrics:
 
     def count_end(self, trace: RequestTrace, met_slo: bool | None) -> None:
         self._ended.labels(trace.outcome).inc()
-        if trace.tenant:
-            self._key_requests.labels(trace.tenant, trace.outcome).inc()
-            counts = {
-                "prompt": trace.prompt_tokens,
-                "cached": trace.cached_tokens,
-                "completion": trace.completion_tokens,
-            }
-            for kind, count in counts.items():
-                self._key_tokens.labels(trace.tenant, kind).inc(count or 0)
+        tokens = {"prompt": trace.prompt_tokens, "cached": trace.cached_tokens, "completion": trace.completion_tokens}
+        for name, (requests, used) in ((trace.tenant, self._key_usage), (trace.model, self._model_usage)):
+            if name:
+                requests.labels(name, trace.outcome).inc()
+                for kind, count in tokens.items():
+                    used.labels(name, kind).inc(count or 0)
         if met_slo is not None:
             self._slo_results.labels("met" if met_slo else "missed").inc()
         if trace.prompt_tokens is None:
@@ -136,6 +130,10 @@ class Metrics:
             if value is not None:
                 histogram.observe(value)
 
+    def _usage(self, label: str, whose: str) -> tuple[Counter, Counter]:
+        requests = self._counter(f"{label}_requests", f"Requests of each {whose}.", **{label: ()}, outcome=())
+        return requests, self._counter(f"{label}_tokens", f"Tokens of each {whose}.", **{label: ()}, kind=())
+
     def _seconds(self, name: str, description: str) -> Histogram:
         return self._histogram(f"{name}_seconds", description, _SECONDS)
 
@@ -148,50 +146,3 @@ class Metrics:
             for value in values:
                 counter.labels(value)
         return counter
-
-
-class _ClusterGauges(Collector):
-    """Reads the node registry at each scrape, so a node's series disappear when it leaves."""
-
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher = dispatcher
-
-    def collect(self) -> Iterator[Metric]:
-        nodes = list(self._dispatcher.registry)
-        yield GaugeMetricFamily("baton_queued_requests", "Requests that wait for a node.", self._dispatcher.queued)
-
-        counts = GaugeMetricFamily("baton_nodes", "Nodes in the cluster.", labels=["role"])
-        for role in get_args(RoleName):
-            counts.add_metric([role], sum(node.role == role for node in nodes))
-        yield counts
-
-        wanted = GaugeMetricFamily("baton_nodes_wanted", "Nodes that the load calls for.", labels=["role"])
-        for role, count in self._dispatcher.balancer.wanted().items():
-            wanted.add_metric([role], count)
-        yield wanted
-
-        for name, description, values in (
-            ("running", "Sequences on the node, waiting ones included.", [node.load.running for node in nodes]),
-            ("waiting", "Sequences that wait for their turn or for pages.", [node.load.waiting for node in nodes]),
-            ("transfers", "Handoffs and migrations under way.", [node.load.transfers for node in nodes]),
-            ("kv_unreachable_from", "Nodes that cannot send it KV.", [len(node.unreachable_from) for node in nodes]),
-        ):
-            gauge = GaugeMetricFamily(f"baton_node_{name}", description, labels=["node", "role"])
-            for node, value in zip(nodes, values, strict=True):
-                gauge.add_metric([node.id, node.role], value)
-            yield gauge
-
-        pages = GaugeMetricFamily("baton_node_pages", "KV pages by state.", labels=["node", "role", "state"])
-        for node in nodes:
-            for state, count in asdict(node.load.fullest_pool).items():
-                if state != "total":
-                    pages.add_metric([node.id, node.role, state], count)
-        yield pages
-
-        labels = ["node", "role", "rank", "part"]
-        times = CounterMetricFamily("baton_rank_step_seconds", "Each rank's time in steps, by part.", labels=labels)
-        for node in nodes:
-            for rank, time in enumerate(node.load.rank_times):
-                times.add_metric([node.id, node.role, str(rank), "compute"], time.compute_s)
-                times.add_metric([node.id, node.role, str(rank), "communication"], time.communication_s)
-        yield times

@@ -18,6 +18,7 @@ class RequestTrace:
     outcome: str = "disconnected"  # until something else ends it: a finish reason, `rejected` or `error`
     error_code: str | None = None
     tenant: str = ""  # the name of its API key
+    model: str = ""  # its first name, once the request has been read
     reply_id: str | None = None
     generations: list[DispatchState] = field(default_factory=list)
     prompt_tokens: int | None = None  # known once the request is accepted
@@ -94,6 +95,7 @@ class RequestTrace:
                 "session_id": self.session_id,
                 "reply_id": self.reply_id,
                 "key": self.tenant or None,
+                "model": self.model or None,
                 "route": self.route,
                 "outcome": self.outcome,
                 "error": self.error_code,

@@ -5,11 +5,9 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from time import monotonic
-from typing import NoReturn
 
 from baton_common.protocol import messages
 from baton_common.protocol.messages import Command, KvPortProbeResult, NodeReport, Registration, RoleName
-from baton_common.settings import MasterSettings
 from pd_master.cluster.registry import NodeRecord
 from pd_master.errors import RequestError, invalid
 from pd_master.observability.metrics import Metrics
@@ -21,19 +19,12 @@ from pd_master.serving.token_stream import StreamWakeBatcher, TokenStream
 
 logger = logging.getLogger(__name__)
 
-_SHORTEST_MASTER_TIMEOUT_S = 5.0  # a node that gave up on a busy master too soon would lose all its streams
-
 
 class AsyncDispatcher:
-    def __init__(self, dispatcher: Dispatcher, settings: MasterSettings, metrics: Metrics) -> None:
-        self.boot_id = dispatcher.boot_id
+    def __init__(self, dispatcher: Dispatcher, metrics: Metrics) -> None:
         self.registry = dispatcher.registry
         self.require_queue_space = dispatcher.require_queue_space
         self.wanted_nodes = dispatcher.balancer.wanted
-        heartbeat_s = min(1.0, settings.node_timeout / 5)
-        self.registration_ack = messages.RegistrationAck(
-            heartbeat_s, max(settings.node_timeout, _SHORTEST_MASTER_TIMEOUT_S)
-        )
         self._dispatcher = dispatcher
         self._metrics = metrics
         self._streams: dict[DispatchState, TokenStream] = {}
@@ -67,28 +58,27 @@ class AsyncDispatcher:
         with self._applying_actions():
             self._dispatcher.cancel(list(self._streams), error)
 
-    async def drain(self, node_id: str) -> None:
+    async def drain(self, node: NodeRecord) -> None:
         """Returns once the node has left."""
-        node = self._node(node_id)
-        self._commands[node].put_nowait(messages.DrainCommand())
+        if node in self.registry:
+            self._commands[node].put_nowait(messages.DrainCommand())
         while node in self.registry:  # noqa: ASYNC110
             await asyncio.sleep(0.02)
         if not node.load.draining:
-            raise RequestError(503, "node_lost", f"{node_id} was lost before it began to drain.")
+            raise RequestError(503, "node_lost", f"{node.id} was lost before it began to drain.")
 
-    async def switch_role(self, node_id: str, role: RoleName) -> None:
+    async def switch_role(self, node: NodeRecord, role: RoleName) -> None:
         """Returns once the node has the role."""
-        node = self._node(node_id)
         if role != "unified" and not node.info.transfers_kv:
-            raise invalid("role", f"{node_id} moves no KV, so it can only be unified")
+            raise invalid("role", f"{node.id} moves no KV, so it can only be unified")
         with self._applying_actions():
             self._dispatcher.switch_role(node, role)
         while node in self.registry and node.requested_role == role:  # noqa: ASYNC110
             await asyncio.sleep(0.02)
         if node not in self.registry:
-            raise RequestError(503, "node_lost", f"{node_id} has left the cluster.")
+            raise RequestError(503, "node_lost", f"{node.id} has left the cluster.")
         if node.role != role:
-            raise RequestError(409, "role_changed", f"{node_id} was given another role meanwhile.")
+            raise RequestError(409, "role_changed", f"{node.id} was given another role meanwhile.")
 
     @contextmanager
     def registered(self, registration: Registration) -> Iterator[tuple[NodeRecord, asyncio.Queue[Command | None]]]:
@@ -115,20 +105,9 @@ class AsyncDispatcher:
             with self._applying_actions():
                 self._dispatcher.on_report(node, report, monotonic())
 
-    async def run_ticks(self) -> NoReturn:
-        while True:
-            before = monotonic()
-            await asyncio.sleep(self.registration_ack.heartbeat_s)
-            # After a stall of our own, the nodes only seem silent, as their reports lie unread. So skip this tick.
-            if monotonic() - before < 2 * self.registration_ack.heartbeat_s:
-                with self._applying_actions():
-                    self._dispatcher.tick(monotonic())
-
-    def _node(self, node_id: str) -> NodeRecord:
-        if (node := next((node for node in self.registry if node.id == node_id), None)) is None:
-            known = ", ".join(node.id for node in self.registry) or "none"
-            raise RequestError(404, "node_not_found", f"There is no node {node_id!r:.100}; there are: {known}.", "node")
-        return node
+    def tick(self) -> None:
+        with self._applying_actions():
+            self._dispatcher.tick(monotonic())
 
     def _resume(self, generations: list[DispatchState]) -> None:
         with self._applying_actions():

@@ -1,25 +1,54 @@
-"""The models that a master serves, and which of them a request means."""
+"""The models that a master serves: its own, and those that nodes add. Each has its own nodes and its own queue.
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+A node of an added model says where that model's files are whenever it registers. So a master that restarts, or a
+second one, learns the models from the nodes, and keeps no list of them.
+"""
 
-from pd_master.errors import RequestError
+import asyncio
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import NoReturn
+
+from baton_common.errors import SetupError
+from baton_common.net.race import race
+from baton_common.protocol.messages import AddedModel
+from pd_master.cluster.registry import NodeRecord, RegistrationRefused
+from pd_master.errors import RequestError, unavailable
+from pd_master.serving.async_dispatcher import AsyncDispatcher
 from pd_master.serving.input_processor import InputProcessor
-from pd_master.serving.service import GenerationService
+from pd_master.serving.service import GenerationService, InFlightRequests
+
+logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class ServedModel:
+    source: AddedModel | None  # None for the master's own
     processor: InputProcessor
     service: GenerationService
+    cluster: AsyncDispatcher
+    in_flight: InFlightRequests = field(default_factory=InFlightRequests)
+
+    @property
+    def name(self) -> str:
+        return self.processor.model_names[0]
 
 
 class ServedModels:
-    def __init__(self, models: list[ServedModel]) -> None:
-        self._models = models
+    """Iterates over the models that take requests, the master's own first."""
+
+    def __init__(self, load: Callable[[AddedModel | None], ServedModel]) -> None:
+        self._load = load
+        self._models = [load(None)]
+        self._own_names = self._models[0].processor.model_names
+        self._draining: set[ServedModel] = set()
+        self._loading: dict[AddedModel | None, asyncio.Task[ServedModel]] = {}
 
     def __iter__(self) -> Iterator[ServedModel]:
-        return iter(self._models)
+        return (model for model in self._models if model not in self._draining)
 
     @property
     def takes_media(self) -> bool:
@@ -36,3 +65,80 @@ class ServedModels:
                 return model
         names = " or ".join(each for model in self for each in model.processor.names)
         raise RequestError(404, "model_not_found", f"model: this server runs {names}, not {name!r:.200}", "model")
+
+    def nodes(self) -> list[tuple[ServedModel, NodeRecord]]:
+        return [(model, node) for model in self._models for node in model.cluster.registry]
+
+    def node(self, node_id: str) -> tuple[ServedModel, NodeRecord]:
+        for model, node in self.nodes():
+            if node.id == node_id:
+                return model, node
+        known = ", ".join(node.id for _, node in self.nodes()) or "none"
+        raise RequestError(404, "node_not_found", f"There is no node {node_id!r:.100}; there are: {known}.", "node")
+
+    async def model_for(self, source: AddedModel | None) -> ServedModel:
+        """The model that a node registers for. A new one is served only after `add`, once it has that node."""
+        source = None if source and source.name in self._own_names else source
+        if (model := self._serving(source)) is None:
+            if source not in self._loading:
+                self._loading[source] = asyncio.create_task(asyncio.to_thread(self._load, source))
+            # If the node gives up during a download, its next try finds the outcome here.
+            await asyncio.wait([loading := self._loading[source]])
+            self._loading.pop(source, None)
+            try:
+                model = self._serving(source) or loading.result()
+            except SetupError as error:
+                raise RegistrationRefused(f"on its host, {error}".rstrip(".")) from error
+        if model in self._draining:
+            raise RegistrationRefused("its model is being drained")
+        for other in self._models:
+            if other.name != model.name and (taken := set(other.processor.names) & set(model.processor.names)):
+                raise RegistrationRefused(f"another model or adapter has the name {min(taken)!r}")
+        return model
+
+    def add(self, model: ServedModel) -> None:
+        if model not in self._models:
+            others = [other for other in self._models if other.name != model.name]
+            self._models = [*others, model] if model.source else [model, *others]
+            logger.info("serving %r", model.name)
+
+    async def drain(self, model: ServedModel, timeout_s: float, before_nodes_leave: Callable[[], None]) -> None:
+        """Refuses new requests, gives the running ones `timeout_s` to finish, and returns once the nodes have left."""
+        if all(other is model for other in self):
+            raise RequestError(409, "last_model", f"{model.name} is the only model; stop the master instead.", "model")
+        self._draining.add(model)
+        try:
+            await race(model.in_flight.close(), asyncio.sleep(timeout_s))
+            model.cluster.fail_all(unavailable(f"{model.name} has been drained."))
+            before_nodes_leave()
+            await asyncio.gather(*(_drain_node(model.cluster, node) for node in model.cluster.registry))
+        finally:
+            self._draining.remove(model)
+            self._models.remove(model)
+        logger.info("no longer serving %r", model.name)
+
+    def fail_all(self, error: RequestError) -> None:
+        for model in self._models:
+            model.cluster.fail_all(error)
+
+    async def run_ticks(self, interval_s: float) -> NoReturn:
+        while True:
+            before = monotonic()
+            await asyncio.sleep(interval_s)
+            # After a stall of our own, the nodes only seem silent, as their reports lie unread. So skip this tick.
+            if monotonic() - before < 2 * interval_s:
+                for model in self._models:
+                    model.cluster.tick()
+
+    def _serving(self, source: AddedModel | None) -> ServedModel | None:
+        """The model of that name, unless it has other files, and no node or request is left that needs them."""
+        for model in self._models:
+            if model.name == (source.name if source else self._own_names[0]):
+                in_use = len(model.cluster.registry) or model.in_flight.count or model in self._draining
+                return model if in_use or model.source == source else None
+        return None
+
+
+async def _drain_node(cluster: AsyncDispatcher, node: NodeRecord) -> None:
+    with suppress(RequestError):  # one that is lost has left too
+        await cluster.drain(node)

@@ -10,7 +10,7 @@ from baton.launcher.replicas import NodeCommand, NodeProcessHandle, SupervisedNo
 from baton_common.settings import NodeSettings
 
 
-class _LocalNodeProcess(ChildProcess):
+class LocalNodeProcess(ChildProcess):
     def __init__(self, child: ChildSpec, settings: NodeSettings) -> None:
         super().__init__(child)
         self.settings = settings
@@ -27,7 +27,7 @@ class _LocalNodeProcess(ChildProcess):
 class LocalHostProvider:
     def __init__(self, command: NodeCommand) -> None:
         self._command = command
-        self._nodes: dict[SupervisedNode, _LocalNodeProcess] = {}
+        self._nodes: dict[SupervisedNode, LocalNodeProcess] = {}
 
     def require_capacity(self, starting: Sequence[SupervisedNode], stopping: Sequence[SupervisedNode]) -> None:
         staying = [replica for replica in self._running() if replica not in stopping]
@@ -36,7 +36,7 @@ class LocalHostProvider:
     def start(self, starting: Sequence[SupervisedNode], replicas: Sequence[SupervisedNode]) -> list[NodeProcessHandle]:
         shares = divide_memory(starting, replicas, self._held(self._running()))
         for replica, settings in zip(starting, shares, strict=True):
-            self._nodes[replica] = _LocalNodeProcess(self._command(replica.role, settings, []), settings)
+            self._nodes[replica] = LocalNodeProcess(self._command(replica.role, settings, []), settings)
         return [self._nodes[replica] for replica in starting]
 
     def _running(self) -> list[SupervisedNode]:

@@ -10,8 +10,7 @@ from typing import Self
 from baton.launcher.children import ChildExit, ChildProcess, ChildSpec
 from baton.launcher.supervision.replica_set import log_restart
 from baton.launcher.supervision.restart_backoff import RestartBackoff
-from baton_common.protocol import scaling
-from baton_common.protocol.scaling import MAX_DATAGRAM_BYTES, TO_LAUNCHER, TO_MASTER, NodeListMessage, ResizeResult
+from baton_common.protocol.scaling import MAX_DATAGRAM_BYTES, TO_LAUNCHER, TO_MASTER, LauncherMessage, ResizeResult
 
 
 class MasterProcess:
@@ -38,7 +37,7 @@ class MasterProcess:
         self.channel.close()
         self._child_end.close()
 
-    def messages(self) -> Iterator[NodeListMessage | scaling.ResizeMessage]:
+    def messages(self) -> Iterator[LauncherMessage]:
         with suppress(BlockingIOError):
             while True:
                 yield TO_LAUNCHER.decode(self.channel.recv(MAX_DATAGRAM_BYTES))

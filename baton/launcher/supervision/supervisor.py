@@ -5,20 +5,22 @@ A resize is a generator, in which each `yield` waits for the next iteration of t
 
 import logging
 import select
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from time import monotonic, sleep
 from typing import NoReturn
 
 from baton.launcher.children import ChildExit
 from baton.launcher.placement.cluster_layout import PAIR, UNIFIED, ReplicaPlacer, can_serve
-from baton.launcher.replicas import HostProvider, NoHostCapacity, SupervisedNode
+from baton.launcher.replicas import AddedModelNode, HostProvider, NoHostCapacity, SupervisedNode
 from baton.launcher.supervision.master_process import MasterProcess
 from baton.launcher.supervision.replica_set import SupervisedNodeSet
 from baton_common.errors import SetupError
 from baton_common.protocol.scaling import (
+    LauncherMessage,
     NodeListMessage,
     ResizeMessage,
     ResizeResult,
+    RetireModelMessage,
     RoleCounts,
     describe_counts,
 )
@@ -30,17 +32,22 @@ _CAPACITY_WAIT_S = 3.0  # Ray takes a moment to show released resources as free
 
 
 class Supervisor:
-    def __init__(self, master: MasterProcess, replica_set: SupervisedNodeSet, layout: ReplicaPlacer) -> None:
+    def __init__(
+        self, master: MasterProcess, replica_set: SupervisedNodeSet, layout: ReplicaPlacer, added: SupervisedNodeSet
+    ) -> None:
         self._master = master
         self._replica_set = replica_set
+        self._added = added  # the nodes of --add-model, which no resize concerns
         self._layout = layout
         self._request: ResizeMessage | None = None
 
-    def start(self, counts: RoleCounts, is_ready: Callable[[], bool]) -> None:
+    def start(self, counts: RoleCounts, added: Sequence[SupervisedNode], is_ready: Callable[[], bool]) -> None:
         """Starts the nodes and waits until the cluster is ready. A failure now is likely a wrong flag, so it raises."""
 
         def steps() -> Iterator[None]:
             yield from _resize_steps(self._replica_set, self._layout, counts)
+            for replica in added:  # in turn, since each takes its part of the GPU memory that is left
+                yield from _start_and_join(self._added, [replica])
             while not is_ready():
                 yield
 
@@ -97,22 +104,39 @@ class Supervisor:
 
     def _poll(self) -> ChildExit | None:
         """Waits briefly for events and handles them. Returns the master's exit, if it has exited."""
-        master, replica_set, poll = self._master, self._replica_set, select.poll()
-        for source in filter(None, [master.channel, master.process, *replica_set.nodes.values()]):
+        master, node_sets, poll = self._master, (self._replica_set, self._added), select.poll()
+        nodes = [(node_set, replica, node) for node_set in node_sets for replica, node in node_set.nodes.items()]
+        for source in filter(None, [master.channel, master.process, *(node for _, _, node in nodes)]):
             poll.register(source.fileno(), select.POLLIN)
         readable = {descriptor for descriptor, _ in poll.poll(1000 * _POLL_S)}
         for message in master.messages():
-            if isinstance(message, NodeListMessage):
-                replica_set.update_joined(message.nodes)
-            else:
-                self._accept_request(message)
-        for replica in [replica for replica, node in replica_set.nodes.items() if node.fileno() in readable]:
-            replica_set.reap(replica)
-        replica_set.check_deadlines()
+            self._handle(message)
+        for node_set, replica, node in nodes:
+            if node.fileno() in readable:
+                node_set.reap(replica)
+        for node_set in node_sets:
+            node_set.check_deadlines()
         if master.process is None or master.process.fileno() not in readable:
             return None
-        replica_set.update_joined(())
+        self._handle(NodeListMessage(()))
         return master.reap()
+
+    def _handle(self, message: LauncherMessage) -> None:
+        match message:
+            case NodeListMessage(nodes):
+                self._replica_set.update_joined(nodes)
+                self._added.update_joined(nodes)
+            case ResizeMessage():
+                self._accept_request(message)
+            case RetireModelMessage(None):
+                if self._request:
+                    self._finish_request("The model has been drained.")
+                for replica in list(self._replica_set.replicas):
+                    self._replica_set.retire(replica)
+            case RetireModelMessage(name):
+                for replica in list(self._added.replicas):
+                    if isinstance(replica, AddedModelNode) and replica.name == name:
+                        self._added.retire(replica)
 
 
 def pair_or_unified(hosts: HostProvider, layout: ReplicaPlacer) -> RoleCounts:

@@ -14,6 +14,7 @@ from baton_common.checkpoint.gguf_file import folder_for
 from baton_common.checkpoint.gguf_file.names import files_of
 from baton_common.checkpoint.quantization import METHOD_OF_FILE, CheckpointQuantization, describe_quantization
 from baton_common.errors import SetupError, first_line
+from baton_common.protocol.messages import AddedModel
 from baton_common.settings import ModelSettings
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
@@ -181,6 +182,12 @@ class Checkpoint:
     def tokenizer_digest(self) -> str:
         return _digest(self._vocabulary_file.read_bytes())
 
+    def added_as(self, name: str) -> AddedModel:
+        """Tells a master where to find the same files: by an absolute path, or on the hub at the same commit."""
+        own, revision = self.settings, self.commit or self.settings.revision
+        tokenizer, adapters = own.tokenizer and _absolute(own.tokenizer), tuple(own.lora_modules or ())
+        return AddedModel(name, _absolute(own.model), revision, tokenizer, own.max_model_len, adapters)
+
     @cached_property
     def _weights(self) -> tuple[list[Path], dict[str, Path]]:
         """The first layout whose first file is there. A download may hold the index of a format that it left out."""
@@ -256,6 +263,10 @@ def _find(name: str, revision: str | None, patterns: list[str]) -> Path:
     if not name or path.is_file():
         raise SetupError(f"{name!r} is neither a model's folder nor its name on the Hugging Face hub.")
     return path if path.is_dir() else hub.fetch_small_files(name, revision, patterns)
+
+
+def _absolute(name: str) -> str:
+    return str(path.absolute()) if (path := Path(name).expanduser()).exists() else name
 
 
 def _digest(data: bytes) -> str:

@@ -69,6 +69,18 @@ class ModelFingerprint:
 
 
 @dataclass(frozen=True, slots=True)
+class AddedModel:
+    """A model beside the master's own: its name in the API, and where the master finds its config and tokenizer."""
+
+    name: Annotated[str, Field(min_length=1, max_length=1024)]
+    model: str
+    revision: str | None = None
+    tokenizer: str | None = None
+    max_model_len: PositiveInt | None = None
+    lora_modules: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class RankProcessInfo:
     host: str
     pid: int
@@ -115,6 +127,7 @@ class NodeInfo:
     capabilities: frozenset[Capability] = CAPABILITIES - {"backend_options"}
     backend_version: str | None = None
     start_s: Seconds = 0.0  # how long an external engine took to start
+    added_model: AddedModel | None = None  # None if it serves the master's own
 
     @property
     def transfers_kv(self) -> bool:

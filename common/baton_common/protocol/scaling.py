@@ -44,7 +44,15 @@ class ResizeResult:
     error: str | None = None  # why the counts are not the requested ones
 
 
-TO_LAUNCHER = MessageCodec[NodeListMessage | ResizeMessage](NodeListMessage | ResizeMessage)
+@dataclass(frozen=True)
+class RetireModelMessage:
+    """The model has been drained, so its nodes are not to be started again."""
+
+    added_name: str | None  # None for the master's own
+
+
+LauncherMessage: TypeAlias = NodeListMessage | ResizeMessage | RetireModelMessage
+TO_LAUNCHER = MessageCodec[LauncherMessage](LauncherMessage)
 TO_MASTER = MessageCodec[ResizeResult](ResizeResult)
 
 

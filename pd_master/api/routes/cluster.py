@@ -1,11 +1,11 @@
-"""The routes that show the cluster's state or change it, and the websocket by which nodes join."""
+"""The routes that show the cluster's state or change it."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict
 from time import monotonic
 from typing import Annotated, get_args
 
-from fastapi import APIRouter, Request, Response, WebSocket
+from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic import Field
 
@@ -15,22 +15,21 @@ from baton_common.protocol.messages import DRAIN_PATH, ROLE_PATH, SCALE_PATH, Ad
 from baton_common.protocol.scaling import MAX_NODES
 from pd_master.api.bodies import JsonBody, parse_body
 from pd_master.api.cluster_auth import ClusterTokenAuth
+from pd_master.api.handler import Serving
 from pd_master.api.middleware import tenant_of
 from pd_master.api.responses import Json, encode_json, json_response
-from pd_master.api.routes.node_link import serve_node
 from pd_master.cluster.launcher_link import LauncherLink
 from pd_master.cluster.registry import NodeRecord
 from pd_master.errors import RequestError, invalid, unavailable
-from pd_master.observability.monitor import RequestStatsRecorder
-from pd_master.serving.async_dispatcher import AsyncDispatcher
 from pd_master.serving.capabilities import require_nodes
-from pd_master.serving.service import InFlightRequests
+from pd_master.serving.models import ServedModel
 
 _Count = Annotated[int | None, Field(ge=0, le=MAX_NODES)]
 
 
 class DrainRequest(JsonBody):
-    node: str
+    node: str | None = None
+    model: str | None = None
 
 
 class RoleRequest(JsonBody):
@@ -44,21 +43,18 @@ class ScaleRequest(JsonBody):
     unified: _Count = None
 
 
-def status_routes(
-    cluster: AsyncDispatcher,
-    monitor: RequestStatsRecorder,
-    in_flight: InFlightRequests,
-    model_name: str,
-    expected_nodes: int,
-) -> APIRouter:
-    """`/health` and `/readiness` fail until `expected_nodes` nodes have been in the cluster at the same time."""
-    routes, registry = APIRouter(), cluster.registry
+def status_routes(serving: Serving, expected_nodes: int) -> APIRouter:
+    """`/health` and `/readiness` fail until `expected_nodes` nodes have joined, and whenever no model can be served."""
+    routes, models, monitor = APIRouter(), serving.models, serving.monitor
 
     def require_readiness() -> None:
-        in_flight.require_open()
-        if registry.peak_nodes < expected_nodes:
-            raise unavailable(f"Only {len(registry)} of {expected_nodes} nodes have joined.")
-        require_nodes(registry)
+        nonlocal expected_nodes
+        serving.in_flight.require_open()
+        if sum(model.cluster.registry.peak_nodes for model in models) < expected_nodes:
+            raise unavailable(f"Only {len(models.nodes())} of {expected_nodes} nodes have joined.")
+        expected_nodes = 0  # a model may be drained from now on
+        if all(model.cluster.registry.missing_roles for model in models):
+            require_nodes(models.named(None).cluster.registry)
 
     @routes.get("/health")
     @routes.head("/health", include_in_schema=False)
@@ -79,13 +75,15 @@ def status_routes(
 
     @routes.get("/cluster", name="cluster")
     async def describe_cluster() -> Response:
-        nodes = [_describe_node(node) for node in registry]
-        demand = {"queued": cluster.queued, "wanted": cluster.wanted_nodes()}
-        return json_response({"model": model_name, "backend": registry.backend, "nodes": nodes, **demand})
+        first = _describe_model(models.named(None))
+        nodes = [_describe_node(node) | {"model": model.name} for model, node in models.nodes()]
+        return json_response({**first, "nodes": nodes, "models": list(map(_describe_model, models))})
 
     @routes.get("/model")
     async def model() -> Response:
-        return json_response({"model": model_name, "nodes": [_describe_ranks(node.info) for node in registry]})
+        first = models.named(None)
+        nodes = [_describe_ranks(node.info) for node in first.cluster.registry]
+        return json_response({"model": first.name, "nodes": nodes})
 
     @routes.get("/cluster/activity")
     async def activity(request: Request) -> Response:
@@ -100,20 +98,32 @@ def status_routes(
     return routes
 
 
-def control_routes(
-    cluster: AsyncDispatcher, in_flight: InFlightRequests, launcher: LauncherLink | None, token: ClusterToken
-) -> APIRouter:
+def control_routes(serving: Serving, launcher: LauncherLink | None, token: ClusterToken, drain_s: float) -> APIRouter:
     """These routes change the cluster, so each asks for the cluster token."""
-    routes, auth = APIRouter(include_in_schema=False), ClusterTokenAuth(token)
+    routes, auth, models = APIRouter(include_in_schema=False), ClusterTokenAuth(token), serving.models
 
     async def drain(body: bytes) -> bytes:
-        node_id = parse_body(body, DrainRequest, 0).node
-        await cluster.drain(node_id)
-        return encode_json({"drained": node_id}).encode()
+        request = parse_body(body, DrainRequest, 0)
+        if (request.node is None) == (request.model is None):
+            raise invalid("node", "give either this or model")
+        if request.node is not None:
+            model, node = models.node(request.node)
+            await model.cluster.drain(node)
+        else:
+            await drain_model(models.named(request.model))
+        return encode_json({"drained": request.node or request.model}).encode()
+
+    async def drain_model(model: ServedModel) -> None:
+        def retire() -> None:
+            if launcher is not None:
+                launcher.retire_model(model.name if model.source else None)
+
+        await models.drain(model, drain_s, retire)
 
     async def switch_role(body: bytes) -> bytes:
         request = parse_body(body, RoleRequest, 0)
-        await cluster.switch_role(request.node, request.role)
+        model, node = models.node(request.node)
+        await model.cluster.switch_role(node, request.role)
         return encode_json({"node": request.node, "role": request.role}).encode()
 
     async def scale(body: bytes) -> bytes:
@@ -124,7 +134,7 @@ def control_routes(
         if launcher is None:
             message = "Only a master of `baton serve` can scale; start and drain this one's nodes yourself."
             raise RequestError(409, "no_launcher", message)
-        in_flight.require_open()
+        serving.in_flight.require_open()
         return encode_json(await launcher.resize(counts)).encode()
 
     def add(path: str, handler: Callable[[bytes], Awaitable[bytes]]) -> None:
@@ -135,12 +145,13 @@ def control_routes(
     add(DRAIN_PATH, drain)
     add(ROLE_PATH, switch_role)
     add(SCALE_PATH, scale)
-
-    @routes.websocket(messages.REGISTER_PATH)
-    async def register(link: WebSocket) -> None:
-        await serve_node(link, cluster, token)
-
     return routes
+
+
+def _describe_model(model: ServedModel) -> Json:
+    cluster = model.cluster
+    demand = {"queued": cluster.queued, "wanted": cluster.wanted_nodes()}
+    return {"model": model.name, "backend": cluster.registry.backend, **demand}
 
 
 def _describe_ranks(info: NodeInfo) -> Json:

@@ -49,7 +49,7 @@ class GenerationHandler(RequestHandler):
 
     async def respond(self, data: bytes, send: Send) -> None:
         body, size = await self.read(data)
-        model = self.models.named(body.model)
+        model = self.use_model(body.model)
         processor, service = model.processor, model.service
         service.require_queue_space(self.tenant.name)
         async with processor.load_media(body.attachments()):
