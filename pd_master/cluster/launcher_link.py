@@ -20,7 +20,7 @@ class LauncherLink:
         sock.setblocking(False)
         self._socket = sock
         self._nodes = nodes
-        self._unsent: list[scaling.LauncherMessage] = []
+        self._unsent: list[ResizeMessage] = []
         self._awaited: dict[str, asyncio.Future[ResizeResult]] = {}
 
     async def resize(self, counts: RoleCounts) -> RoleCounts:
@@ -36,8 +36,9 @@ class LauncherLink:
             raise RequestError(409, "cannot_scale", result.error)
         return result.counts
 
-    def retire_model(self, added_name: str | None) -> None:
-        self._unsent.append(scaling.RetireModelMessage(added_name))
+    async def retire_model(self, added_name: str | None) -> None:
+        message = scaling.TO_LAUNCHER.encode(scaling.RetireModelMessage(added_name))
+        await asyncio.get_running_loop().sock_sendall(self._socket, message)
 
     async def run(self) -> NoReturn:
         """Serves the socket until cancelled, and then fails the resizes that are still pending."""

@@ -6,7 +6,7 @@ second one, learns the models from the nodes, and keeps no list of them.
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from time import monotonic
@@ -102,7 +102,7 @@ class ServedModels:
             self._models = [*others, model] if model.source else [model, *others]
             logger.info("serving %r", model.name)
 
-    async def drain(self, model: ServedModel, timeout_s: float, before_nodes_leave: Callable[[], None]) -> None:
+    async def drain(self, model: ServedModel, timeout_s: float, before_nodes_leave: Callable[[], Awaitable[None]]) -> None:
         """Refuses new requests, gives the running ones `timeout_s` to finish, and returns once the nodes have left."""
         if all(other is model for other in self):
             raise RequestError(409, "last_model", f"{model.name} is the only model; stop the master instead.", "model")
@@ -110,7 +110,7 @@ class ServedModels:
         try:
             await race(model.in_flight.close(), asyncio.sleep(timeout_s))
             model.cluster.fail_all(unavailable(f"{model.name} has been drained."))
-            before_nodes_leave()
+            await before_nodes_leave()
             await asyncio.gather(*(_drain_node(model.cluster, node) for node in model.cluster.registry))
         finally:
             self._draining.remove(model)

@@ -114,9 +114,9 @@ def control_routes(serving: Serving, launcher: LauncherLink | None, token: Clust
         return encode_json({"drained": request.node or request.model}).encode()
 
     async def drain_model(model: ServedModel) -> None:
-        def retire() -> None:
+        async def retire() -> None:
             if launcher is not None:
-                launcher.retire_model(model.name if model.source else None)
+                await launcher.retire_model(model.name if model.source else None)
 
         await models.drain(model, drain_s, retire)
 

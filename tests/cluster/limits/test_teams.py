@@ -1,6 +1,7 @@
 """Named API keys. One slow node with few sequences serves all the tests, and also shows what a waiting stream gets."""
 
 import json
+import re
 from contextlib import ExitStack
 
 import pytest
@@ -136,4 +137,4 @@ def test_a_stream_that_waits_gets_its_dialects_own_events(path, body, idle, clus
             )
             data = (line for line in reply.iter_lines() if line.startswith("data: "))
             assert [idle in next(data) for _ in range(4)][1:] == [True] * 3
-        assert any(word in "".join(data) for word in ('"length"', '"max_output_tokens"}', '"max_tokens"'))
+        assert re.search('"(length|max_output_tokens|max_tokens)"[,}]', "".join(data))

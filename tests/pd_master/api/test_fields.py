@@ -14,7 +14,7 @@ from pd_master.api.fields import unsupported
 BODIES = [ChatRequest, CompletionRequest, ResponsesRequest, LightLlmRequest, LightLlmParameters, LlmGenerateRequest]
 FIELDS = {name for body in BODIES for name in body.model_fields} - {"stop_id_sequences"}
 PROMPTS = {"prompt", "messages", "input", "inputs"}  # a route refuses a body that lacks its own
-HARMLESS = {"model", "metadata", "include", "stream_options", "parallel_tool_calls", "priority"}
+HARMLESS = {"model", "metadata", "include", "stream_options", "parallel_tool_calls", "priority", "store"}
 
 
 def test_each_field_that_changes_an_answer_is_refused_where_it_is_not_implemented():

@@ -12,7 +12,7 @@ from pd_master.api.dialects.chat import ChatRequest
 from pd_master.api.dialects.completions import CompletionRequest
 from pd_master.api.dialects.lightllm import LightLlmRequest
 from pd_master.api.dialects.llm_generate import LlmGenerateRequest
-from pd_master.api.dialects.responses import ResponsesRequest
+from pd_master.api.dialects.responses_request import ResponsesRequest
 from pd_master.cluster.registry import NodeRegistry
 from pd_master.errors import RequestError
 from pd_master.serving.input_processor import InputProcessor
