@@ -3,10 +3,10 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 
 BENCHMARKS := speed hybrid pictures stall lookup relay perplexity divergence load conversation footprint sizes failover
-BENCHMARKS += parallel transfer link backend architectures
+BENCHMARKS += parallel transfer link flood backend architectures
 
 .PHONY: install programs serve test test-slow test-interop test-install test-floors test-arm test-gpu dashboards chaos
-.PHONY: simulate lint format profile bench $(BENCHMARKS:%=bench-%) constraints
+.PHONY: test-agents simulate lint format profile bench $(BENCHMARKS:%=bench-%) constraints
 
 install: $(INSTALLED)
 
@@ -51,6 +51,11 @@ test-slow: install programs
 test-interop: .venv-interop/installed $(if $(VLLM),,.venv-vllm/installed)
 	@tests/install-programs.sh .venv-interop/bin
 	.venv-interop/bin/pytest tests/interop $(ARGS)
+
+# The latest releases, since it is their changes that this looks for. The tests give each a home of its own.
+test-agents: install
+	npm install --silent --prefix .venv-agents @anthropic-ai/claude-code@latest @openai/codex@latest opencode-ai@latest
+	PATH="$(CURDIR)/.venv-agents/node_modules/.bin:$$PATH" $(BIN)/pytest tests/agents $(ARGS)
 
 test-install: install
 	$(BIN)/pytest tests/install $(ARGS)

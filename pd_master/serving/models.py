@@ -102,7 +102,9 @@ class ServedModels:
             self._models = [*others, model] if model.source else [model, *others]
             logger.info("serving %r", model.name)
 
-    async def drain(self, model: ServedModel, timeout_s: float, before_nodes_leave: Callable[[], Awaitable[None]]) -> None:
+    async def drain(
+        self, model: ServedModel, timeout_s: float, before_nodes_leave: Callable[[], Awaitable[None]]
+    ) -> None:
         """Refuses new requests, gives the running ones `timeout_s` to finish, and returns once the nodes have left."""
         if all(other is model for other in self):
             raise RequestError(409, "last_model", f"{model.name} is the only model; stop the master instead.", "model")

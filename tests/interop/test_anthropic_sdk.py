@@ -33,4 +33,4 @@ def test_a_streamed_call_and_its_result_lead_to_an_answer_from_the_cache(client,
 
 
 def test_the_model_is_listed(client, cluster):
-    assert [model.display_name for model in client.models.list()] == [cluster.model]
+    assert [model.display_name for model in client.models.list()] == [cluster.model, "local"]
