@@ -116,7 +116,7 @@ def test_readiness_needs_nodes_and_tokenizing_does_not(pair, deployment):
         ("/llm_generate", {"prompt": "a", "max_new_tokens": 0}, "max_new_tokens"),
         ("/llm_generate", {"prompt": "a", "n": 2}, "n"),
         ("/v1/responses", {"input": "a", "previous_response_id": "resp_1"}, "previous_response_id"),
-        ("/v1/responses", {"input": "a", "tools": [{"type": "web_search"}]}, "tools[0].type"),
+        ("/v1/responses", {"input": "a", "tools": [{"type": "custom"}]}, "tools[0].name"),
         ("/v1/responses", {"input": "a", "reasoning": {"effort": "some"}}, "reasoning.effort"),
         ("/v1/responses", {"input": [{"type": "function_call"}]}, "input[0].name"),
         ("/v1/responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content"),

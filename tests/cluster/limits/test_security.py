@@ -99,6 +99,8 @@ def test_the_api_key_guards_everything_but_health_and_metrics(authorization, gua
             reply = guarded.http.request(method, path, headers={"Authorization": authorization}, json={"prompt": "Hi"})
             if path in ("/health", "/readiness", "/liveness", "/metrics"):
                 assert reply.status_code == 200 or (method, reply.status_code) == ("POST", 405)
+            elif path.startswith("/v1/messages"):
+                assert (reply.status_code, reply.json()["error"]["type"]) == (401, "authentication_error")
             else:
                 assert_error(reply, 401, None)
 

@@ -58,7 +58,7 @@ def test_text_ends_just_before_the_stop_string_however_it_is_split(fragments, st
         if stops.found:
             break
     assert shown == "".join(fragments).partition(stop)[0]
-    assert stops.found == (stop in "".join(fragments))
+    assert stops.found == (stop if stop in "".join(fragments) else None)
 
 
 def test_only_what_could_begin_a_stop_string_is_held_back():
