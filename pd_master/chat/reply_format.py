@@ -105,7 +105,11 @@ _OBJECT = f'{{"name": "{NAME}", "arguments": '
 # Baton's own format, for a template that knows no tools.
 HERMES = CallFormat(f"<tool_call>\n{_OBJECT}", f"}}\n</tool_call>\n<tool_call>\n{_OBJECT}", "}\n</tool_call>")
 _KIMI = f"<|tool_call_begin|>functions.{NAME}:{INDEX}<|tool_call_argument_begin|>"
-# Some templates of LFM2, Kimi and Granite list the tools but write no calls. A token of theirs tells the format.
+_R1_BEGIN, _R1_END, _R1_SEPARATOR = (f"<\uff5ctool▁{word}\uff5c>" for word in ("call▁begin", "call▁end", "sep"))
+_R1_CALLS, _R1_CALLS_END = (token.replace("call", "calls") for token in (_R1_BEGIN, _R1_END))
+_R1 = f"{_R1_BEGIN}function{_R1_SEPARATOR}{NAME}\n```json\n"
+# Some templates of LFM2, Kimi, Granite and DeepSeek-R1 write no calls, or none that `transformers` can render. A token
+# of theirs tells the format.
 FORMATS_BY_TOKEN = {
     "<|tool_call_start|>": CallFormat(
         f"<|tool_call_start|>[{NAME}(",
@@ -119,6 +123,7 @@ FORMATS_BY_TOKEN = {
         "<|tool_call_end|><|tool_calls_section_end|>",
     ),
     "<|tool_call|>": CallFormat(f"<|tool_call|>[{_OBJECT}", f"}}, {_OBJECT}", "}]"),
+    _R1_CALLS: CallFormat(_R1_CALLS + _R1, f"\n```{_R1_END}\n{_R1}", f"\n```{_R1_END}{_R1_CALLS_END}"),
 }
 
 

@@ -56,10 +56,12 @@ class ChatTemplate:
         tool_chat = self._try_render(_TOOL_CHAT, tools=TOOLS)
         self.writes_calls = "probe_key" in tool_chat
         self.writes_results = probes.RESULT in tool_chat
-        if self.lists_tools and not self.writes_calls and not self.reply_format.declared_calls:
-            added = pretrained.get_added_vocab()
-            known = next((calls for token, calls in FORMATS_BY_TOKEN.items() if token in added), HERMES)
-            self.reply_format = replace(self.reply_format, calls=known)
+        if not self.writes_calls and not self.reply_format.declared_calls:
+            # Without a list of tools, a token that is only in the vocabulary does not show that the model knows any.
+            tokens = pretrained.get_added_vocab() if self.lists_tools else self._source
+            usual = HERMES if self.lists_tools else None
+            known = next((calls for token, calls in FORMATS_BY_TOKEN.items() if token in tokens), usual)
+            self.reply_format = replace(self.reply_format, calls=known or self.reply_format.calls)
         calls = self.reply_format.calls
         is_described = (
             bool(calls or self.reply_format.declared_calls) if self.lists_tools else calls and calls.is_writable

@@ -15,6 +15,7 @@ from tests.support.chat_formats import (
     assistant,
     each_call,
     function,
+    parse,
     template_source,
 )
 
@@ -181,3 +182,13 @@ def test_an_earlier_answer_cannot_open_a_turn_with_a_token_that_calls_use_too():
     conversation = Conversation([QUESTION, says("assistant", "a<|assistant|>b"), QUESTION], ToolSet([]))
     token_ids = conversation.encode(conversation.render(chat.template), chat.tokenizer).token_ids
     assert token_ids.count(chat.pretrained.convert_tokens_to_ids("<|assistant|>")) == 2  # its own, and the answer's
+
+
+def test_a_template_that_only_mentions_deepseeks_calls_gets_that_format():
+    begin, call, separator, call_end, end = (
+        f"<\uff5ctool▁{word}\uff5c>" for word in ("calls▁begin", "call▁begin", "sep", "call▁end", "calls▁end")
+    )
+    chat = Chat(template_source("{{ m.content }}{# " + begin + " #}", listing=""))
+    output = chat.output_format([function("count", {"type": "object"})])
+    text = f'{begin}{call}function{separator}count\n```json\n{{"n": 3}}\n```{call_end}{end}'
+    assert parse(output, list(text)) == ("", "", [("count", '{"n": 3}')])
