@@ -13,7 +13,7 @@ from baton.cli.passthrough import PassthroughCliCommand
 from baton.cli.target import MODEL_HELP, ApiClientSettings, LocalClusterSettings, MasterUrl, master_url, model_argument
 from baton.client.batches import RETRY_TIMEOUT_S
 from baton.client.options import Messages
-from baton.flags import option, with_settings
+from baton.flags import flag_name, option, with_settings
 from baton.terminal.files import json_object, read_text
 from baton.terminal.text import truncation_warning, warn, write
 from baton_common.errors import SetupError
@@ -68,7 +68,7 @@ def generate(
     launch: LocalClusterSettings,
     prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help="Default: all of standard input.")] = None,
     file: Annotated[
-        Path | None, option("input", "FILE", "Text or JSON Lines with a prompt on each line; - is stdin.", "-i")
+        Path | None, option("input", "FILE", "A prompt on each line, or an OpenAI batch file; - is stdin.", "-i")
     ] = None,
     output: Annotated[
         Path | None, option("output", "FILE", "Save the results of --input here. Run again to resume.", "-o")
@@ -83,6 +83,7 @@ def generate(
 ) -> None:
     """Complete one prompt and print the text, or a file of prompts and print JSON Lines."""
     from baton.terminal.batch import StdoutResultWriter, run_batch
+    from baton.terminal.openai_batch import BatchFileLine
     from baton.terminal.output_file import ResultFileWriter
     from baton.terminal.prompts import CliChatMessageBuilder, read_prompts
 
@@ -94,7 +95,9 @@ def generate(
         raise SetupError("--output keeps the answers to --input; for one prompt, redirect standard output.")
     prompt_format, options = CliChatMessageBuilder(as_chat, system), sampling.options()
     if file is not None:
-        lines = read_prompts(file, prompt_format, options)
+        lines = read_prompts(file, prompt_format, options, model if url else None)
+        if isinstance(lines[0], BatchFileLine):
+            _refuse_request_flags(sampling, as_chat=as_chat, system=system)
         results = StdoutResultWriter(lines) if output is None or str(output) == "-" else ResultFileWriter(output, lines)
         with master_url(url, model, launch, connection.api_key) as master:
             raise typer.Exit(run_batch(connection.server_at(master), model if url else None, results, retry_timeout))
@@ -105,6 +108,15 @@ def generate(
     with master_url(url, model, launch, connection.api_key) as master:
         llm = AsyncLLM(model if url else None, url=master, **asdict(connection))
         asyncio.run(_generate_one(llm, prompt_format.apply(prompt), options))
+
+
+def _refuse_request_flags(sampling: CliSamplingSettings, *, as_chat: bool, system: str | None) -> None:
+    given = {name: value != getattr(CliSamplingSettings, name) for name, value in asdict(sampling).items()}
+    for name, is_given in (given | {"chat": as_chat, "system": system is not None}).items():
+        if is_given:
+            raise SetupError(
+                f"{flag_name(name)} would have no effect, since a batch file's bodies are sent as they are."
+            )
 
 
 async def _generate_one(llm: AsyncLLM, prompt: str | Messages, options: Options) -> None:

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from baton.client.errors import BatonError, TransientError
 from baton.client.options import encode
@@ -22,6 +22,14 @@ _TRANSIENT_STATUSES = 408, 429, 502, 503, 504
 _TRANSIENT_CODES = "queue_full", "shutting_down", "no_node_available", *_TRANSIENT_STATUSES
 
 
+class WholeReply(NamedTuple):
+    status: int
+    body: dict[str, Any]
+    error: BatonError | None  # what the body says, unless the status is 200
+    request_id: str | None
+    ignored_fields: str | None
+
+
 class ApiClient:
     def __init__(self, url: str, api_key: str | None = None, tls_ca: str | os.PathLike[str] | None = None) -> None:
         try:
@@ -35,13 +43,33 @@ class ApiClient:
 
     async def get(self, path: str) -> Any:
         async with self._call("GET", path, None, _CONNECT_TIMEOUT_S) as reply:
+            if error := await _error_in(reply):
+                raise error
             return self._parse(await reply.read())
+
+    async def post(self, path: str, body: Mapping[str, Any]) -> WholeReply:
+        """A refusal is returned like an answer, unless it is worth a retry."""
+        async with self._call("POST", path, encode(body), None) as reply:
+            if isinstance(error := await _error_in(reply), TransientError):
+                raise error
+            try:
+                content = self._parse(await reply.read())
+            except BatonError:
+                if error is None:
+                    raise
+                content = {"error": {"message": str(error)}}  # such as a proxy's page
+            headers = reply.headers
+            return WholeReply(
+                reply.status, content, error, headers.get("X-Request-Id"), headers.get("X-Ignored-Fields")
+            )
 
     async def events(self, path: str, body: Mapping[str, Any], silence_s: float | None = None) -> AsyncGenerator[Any]:
         """Yields the chunks of a streamed reply, the last with its usage. `silence_s` bounds the wait for each."""
         streamed = {"stream": True, "stream_options": {"include_usage": True}, **body}
         content = encode({name: value for name, value in streamed.items() if value is not None})
         async with self._call("POST", path, content, silence_s) as reply:
+            if error := await _error_in(reply):
+                raise error
             async for line in reply.content:
                 if data := sse_data(line):
                     if (chunk := self._parse(data)).get("error"):
@@ -69,8 +97,6 @@ class ApiClient:
                 aiohttp.ClientSession(headers=self._headers, timeout=timeout, read_bufsize=_BUFFER_BYTES) as session,
                 session.request(method, self.url + path, data=body, ssl=self._tls, allow_redirects=False) as reply,
             ):
-                if reply.status != 200:
-                    raise _parse_error(await reply.read(), reply.status, reply.headers.get("Retry-After", ""))
                 yield reply
         except aiohttp.ClientConnectorError as error:
             reason = os.strerror(error.errno or 0) if isinstance(error.os_error, ConnectionError) else error.os_error
@@ -80,6 +106,12 @@ class ApiClient:
             raise TransientError(f"The server at {self.url} was silent for too long.") from error
         except (aiohttp.ClientError, HttpProcessingError) as error:
             raise TransientError(f"The connection to {self.url} broke ({type(error).__name__}).") from error
+
+
+async def _error_in(reply: "aiohttp.ClientResponse") -> BatonError | None:
+    if reply.status == 200:
+        return None
+    return _parse_error(await reply.read(), reply.status, reply.headers.get("Retry-After", ""))
 
 
 def _parse_error(data: bytes, status: int | None, retry_after: str = "") -> BatonError:

@@ -5,7 +5,7 @@ import json
 import signal
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import NoReturn
@@ -13,20 +13,16 @@ from typing import NoReturn
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from baton import BatonError, Result
-from baton.client.answers import final_result, stream_request
+from baton import BatonError
 from baton.client.api_client import ApiClient
 from baton.client.batches import ClientRetrier, run_all
 from baton.client.errors import TransientError
-from baton.client.options import request_for
-from baton.terminal.output_file import Record, ResultFileWriter
-from baton.terminal.prompts import PromptFileLine
+from baton.terminal.input_line import InputLine, LineOutcome, Record
+from baton.terminal.output_file import ResultFileWriter
 from baton.terminal.text import warn
 from baton_common.net.race import race
 
-_FIELDS = "text", "finish_reason", "prompt_tokens", "completion_tokens"
 _MODELS_PATH = "/v1/models"
-_SAME_FOR_EVERY_LINE = 401, 404  # the server has come back with another key or model
 _PROBES_IN_TIMEOUT, _LONGEST_PROBE_S = 4, 30.0
 _STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
@@ -36,16 +32,16 @@ class StdoutResultWriter:
 
     how_to_resume = "With --output FILE, a run can be resumed."
 
-    def __init__(self, lines: list[PromptFileLine]) -> None:
+    def __init__(self, lines: Sequence[InputLine]) -> None:
         self._unprinted = deque(lines)
         self._held: dict[int, Record] = {}  # results that wait for an earlier line to finish
         self.count, self.total = 0, len(lines)
 
-    def begin(self, model: str | None) -> list[PromptFileLine]:
+    def begin(self, model: str | None) -> list[InputLine]:
         return list(self._unprinted)
 
-    def add(self, line: PromptFileLine, outcome: Record) -> None:
-        self._held[line.number] = line.labels | outcome
+    def add(self, line: InputLine, record: Record) -> None:
+        self._held[line.number] = record
         self.count += 1
         while self._unprinted and self._unprinted[0].number in self._held:
             self._print(self._unprinted.popleft().number)
@@ -85,6 +81,7 @@ class _PromptFileRun:
         self._retry_timeout_s = retry_timeout_s
         self._retrier = ClientRetrier(retry_timeout_s, lambda error: warn(f"{error} Trying again."))
         self._failed = 0
+        self._ignored_fields = set[str]()  # the lists that have been warned of
 
     async def run(self, model: str | None) -> int:
         served, output = await self._served_model(), self._output
@@ -95,11 +92,11 @@ class _PromptFileRun:
         with _progress(hidden=isinstance(output, StdoutResultWriter) and sys.stdout.isatty()) as progress:
             bar = progress.add_task("Generating", total=output.total, completed=output.count)
 
-            def on_end(index: int, outcome: Result | BatonError) -> None:
-                output.add(lines[index], self._record_of(lines[index], outcome))
+            def on_end(index: int, outcome: LineOutcome | BatonError) -> None:
+                self._finish(lines[index], outcome)
                 progress.advance(bar)
 
-            await run_all((partial(self._generate, model, line) for line in lines), self._retrier, on_end)
+            await run_all((partial(self._ask, model, line) for line in lines), self._retrier, on_end)
         if self._failed:
             warn(f"{self._failed} of {output.total} lines failed.")
         return 1 if self._failed else 0
@@ -116,22 +113,24 @@ class _PromptFileRun:
                 return name
         return None
 
-    async def _generate(self, model: str | None, line: PromptFileLine) -> Result:
+    async def _ask(self, model: str | None, line: InputLine) -> LineOutcome:
         if line.problem is not None:
-            raise BatonError(line.problem)
-        return await final_result(stream_request(self._server, model, request_for(line.prompt, line.options)))
+            return line.failure(line.problem, "invalid_request")
+        return await line.ask(self._server, model)
 
-    def _record_of(self, line: PromptFileLine, outcome: Result | BatonError) -> Record:
-        """The output record for a line. A failure of the server is raised, so that it is not saved as a result."""
-        if isinstance(outcome, Result):
-            return {name: getattr(outcome, name) for name in _FIELDS}
+    def _finish(self, line: InputLine, outcome: LineOutcome | BatonError) -> None:
+        """A failure of the server is raised, so that it is not saved as a line's result."""
         if isinstance(outcome, TransientError):
             _give_up(str(outcome), self._retry_timeout_s)
-        if outcome.status in _SAME_FOR_EVERY_LINE:
+        if isinstance(outcome, BatonError):
             raise outcome
-        self._failed += 1
-        warn(f"line {line.number}: {outcome}")
-        return {"error": str(outcome)}
+        if outcome.error is not None:
+            self._failed += 1
+            warn(f"line {line.number}: {outcome.error}")
+        if outcome.ignored_fields and outcome.ignored_fields not in self._ignored_fields:
+            self._ignored_fields.add(outcome.ignored_fields)
+            warn(f"line {line.number}: the server ignores {outcome.ignored_fields}, here and in any other line")
+        self._output.add(line, outcome.record)
 
 
 async def _watch_server(server: ApiClient, timeout_s: float) -> NoReturn:

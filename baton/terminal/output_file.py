@@ -12,15 +12,13 @@ import os
 import shutil
 import tempfile
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, TypeAlias
+from typing import IO
 
-from baton.terminal.prompts import PromptFileLine
+from baton.terminal.input_line import InputLine, Record
 from baton_common.errors import SetupError
-
-Record: TypeAlias = dict[str, Any]
 
 _VERSION = 1
 _RECORD_PREFIX = b'{"version": %d, "line": ' % _VERSION  # every record begins with these bytes
@@ -29,7 +27,7 @@ _RECORD_PREFIX = b'{"version": %d, "line": ' % _VERSION  # every record begins w
 class ResultFileWriter:
     how_to_resume = "The same command resumes."
 
-    def __init__(self, path: Path, lines: list[PromptFileLine]) -> None:
+    def __init__(self, path: Path, lines: Sequence[InputLine]) -> None:
         """Locks and reads the file before any request is sent. A file that is refused is left unchanged."""
         self.path, self.total = path, len(lines)
         self._lines = {line.number: line for line in lines}
@@ -47,10 +45,10 @@ class ResultFileWriter:
                 self._file.close()
                 raise
 
-    def begin(self, model: str | None) -> list[PromptFileLine]:
+    def begin(self, model: str | None) -> list[InputLine]:
         """Returns the lines that are still to be answered, among them those that failed before."""
-        for record in self._records.values():
-            if record.get("model") != model:
+        for number, record in self._records.items():
+            if self._lines[number].model is None and record.get("model") != model:  # a line's own is in its hash
                 raise SetupError(
                     f"{self.path} has answers of {record.get('model')}, and this is {model}; give another --output."
                 )
@@ -59,8 +57,9 @@ class ResultFileWriter:
         self._has_begun = True
         return [line for number, line in self._lines.items() if number not in self._records]
 
-    def add(self, line: PromptFileLine, outcome: Record) -> None:
-        record = {"version": _VERSION, **line.labels, **outcome, "model": self._model, "request_hash": _hash_of(line)}
+    def add(self, line: InputLine, outcome: Record) -> None:
+        model = self._model if line.model is None else line.model
+        record = {"version": _VERSION, "line": line.number, **outcome, "model": model, "request_hash": _hash_of(line)}
         with self._naming_errors():
             _write(self._file, [record])
         self._records[line.number] = record
@@ -112,7 +111,7 @@ class ResultFileWriter:
         hashes = {number: _hash_of(line) for number, line in self._lines.items() if line.problem is None}
         records, moved = dict[int, Record](), list[tuple[int, Record]]()
         for file_line, record in saved:
-            if "error" in record:
+            if _has_failed(record):
                 continue
             if isinstance(number := record.get("line"), int) and hashes.get(number) == record["request_hash"]:
                 del hashes[number]
@@ -157,11 +156,17 @@ class ResultFileWriter:
             raise SetupError(f"Cannot write {self.path}: {error.strerror}.") from error
 
 
-def _hash_of(line: PromptFileLine) -> str:
+def _hash_of(line: InputLine) -> str:
     """The hash is part of the file format, so a change here needs a new `_VERSION`."""
-    options = {name: value for name, value in line.options.items() if value is not None}
-    asked = json.dumps([line.labels.get("id"), line.prompt, options], sort_keys=True)
+    asked = json.dumps(line.identity(), sort_keys=True)
     return hashlib.sha256(asked.encode()).hexdigest()[:16]
+
+
+def _has_failed(record: Record) -> bool:
+    match record:
+        case {"response": {"status_code": status}}:  # OpenAI's format
+            return bool(status != 200)
+    return "error" in record
 
 
 def _is_torn(data: bytes) -> bool:

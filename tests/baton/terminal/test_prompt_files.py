@@ -1,8 +1,12 @@
+import json
+
 import pytest
 
 from baton.terminal.files import json_object
 from baton.terminal.prompts import CliChatMessageBuilder, read_prompts
 from baton_common.errors import SetupError
+from pd_master.api.dialects.chat import ChatRequest
+from pd_master.api.dialects.completions import CompletionRequest
 from tests.support.saved_files import each_way_to_save
 
 PROMPTS = ["Grüße 😀", "  a\u2028b\x0cc ", "{not json"]
@@ -66,3 +70,27 @@ def test_no_file_is_taken_for_what_it_is_not(tmp_path):
         read(tmp_path / "a.txt", "你好\nHello\n".encode("utf-16-le"))
     lines = read(tmp_path / "a.txt", b'oops\n{"prompt": "a"}\n{ "prompt": "b"}')
     assert [(line.prompt, bool(line.problem)) for line in lines] == [("", True), ("a", False), ("b", False)]
+
+
+def test_no_field_of_the_api_is_taken_for_a_misspelled_option(tmp_path):
+    names = (ChatRequest.model_fields | CompletionRequest.model_fields).keys() - {"prompt", "messages"}
+    lines = read(tmp_path / "a.jsonl", "\n".join(json.dumps({"prompt": "a", name: 1}) for name in names).encode())
+    assert {line.problem for line in lines} == {None}
+
+
+def test_a_line_takes_any_field_of_the_api_in_place_of_a_flag_and_keeps_its_ids(pair):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object", "properties": {}}}}]
+    lines = [
+        {"custom_id": "a", "id": 7, "prompt": "a", "n": 2, "logprobs": 1, "regex": "x{50}", "max_new_tokens": 3},
+        {"messages": [{"role": "user", "content": "Hi"}], "tools": tools, "tool_choice": "required", "max_tokens": 300},
+        {"prompt": "a", "label": "mine", "stream": True},
+        {"prompt": "a", "model": "other"},
+    ]
+    flags = "--input=-", "--max-tokens=2", "--seed=1", '--json-schema={"enum": [1]}'
+    result = pair.command("generate", *flags, stdin="\n".join(map(json.dumps, lines)))
+    several, call, labelled, other = map(json.loads, result.stdout.splitlines())
+    assert (several["custom_id"], several["id"], several["text"], several["completion_tokens"]) == ("a", 7, "xxx", 6)
+    assert [choice["logprobs"]["tokens"] for choice in several["choices"]] == [["x"] * 3] * 2
+    assert call["choices"][0]["message"]["tool_calls"][0]["function"]["name"] == "f"
+    assert (labelled["finish_reason"] in ("stop", "length"), "not 'other'" in other["error"]) == (True, True)
+    assert "line 3: the server ignores label" in result.stderr
