@@ -1,6 +1,7 @@
 """The commands that run or change a cluster."""
 
 import json
+import logging
 import signal
 import socket
 import threading
@@ -10,9 +11,9 @@ import typer
 
 from baton import unused_flags
 from baton.cli.node import ROLE_HELP, add_node_commands
-from baton.cli.passthrough import PassthroughCliCommand
 from baton.cli.peers import call_master, config_server_endpoint
 from baton.cli.startup import init_process
+from baton.cli.vllm_command_line import NOTES, ServeCliCommand
 from baton.flags import checked_secret, one_value_a_line, option, with_settings
 from baton.launcher import parent_watch
 from baton.launcher.settings import RaySettings, RoleParallelSettings
@@ -37,8 +38,10 @@ from baton_common.settings import (
 )
 
 app = typer.Typer()
+logger = logging.getLogger(__name__)
 
 _PANEL = "Run a cluster"
+_VLLM_HELP = "The flags of `vllm serve` are taken too, such as --tensor-parallel-size, and its --config FILE."
 _ADD_MODEL = option(
     "add_model",
     "'[NAME=]MODEL [FLAGS]'",
@@ -54,9 +57,10 @@ def _count(role: str) -> Any:
     return option(role, "N", f"Number of {role} nodes.", min=0)
 
 
-@app.command(rich_help_panel=_PANEL, cls=PassthroughCliCommand)
+@app.command(rich_help_panel=_PANEL, cls=ServeCliCommand, epilog=_VLLM_HELP)
 @with_settings
 def serve(
+    context: typer.Context,
     model: ModelSettings,
     master: MasterSettings,
     node: NodeSettings,
@@ -74,6 +78,8 @@ def serve(
 ) -> None:
     """Run a master and its nodes, here or on Ray. Default: one prefill and one decode node, if both fit."""
     init_process("serve", logs)
+    for note in context.meta[NOTES]:
+        logger.warning("%s", note)
     from baton.launcher.serve import run_cluster
 
     counts = _role_counts(prefill, decode, unified)
