@@ -18,6 +18,7 @@ ROUTES = (
     "/v1/messages/count_tokens",
     "/v1/embeddings",
     "/v1/rerank",
+    "/v2/rerank",
     "/generate",
     "/llm_generate",
     "/tokenize",
