@@ -215,8 +215,12 @@ _DROPPED = {
 }
 _REFUSED = {
     # They would change answers.
-    **_refused("rope-scaling=", f'{_IN_CONFIG} this value as "rope_scaling" in its config.json'),
-    **_refused("rope-theta=", f'{_IN_CONFIG} this value as "rope_theta" in its config.json'),
+    # Beside "rope_parameters", a "rope_scaling" would replace them, and so reset the model's rope_theta.
+    **_refused(
+        "rope-scaling=",
+        f'{_IN_CONFIG} these keys in "rope_parameters" or, if it has none, in "rope_scaling" in its config.json',
+    ),
+    **_refused("rope-theta=", f'{_IN_CONFIG} "rope_theta" set to this value in its config.json'),
     **_refused("hf-overrides= hf-config-path= disable-sliding-window", f"{_IN_CONFIG} this change in its config.json"),
     **_refused(
         "generation-config= override-generation-config=",
