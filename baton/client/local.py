@@ -29,6 +29,8 @@ class LocalCluster:
         environment: dict[str, str | None] = {_variable(name): None for name in _NOT_INHERITED}
         environment |= {_variable(name): None for name, value in flags.items() if value is False}
         given = {name: value for name, value in flags.items() if value is not None and value is not False}
+        if flags.get("enable_prefix_caching") is False:  # vLLM's name for the one switch that is on by default
+            given["no_prefix_cache"] = True
         environment |= {_variable(name): str(given.pop(name)) for name in _SECRETS if name in given}
         inherited = {name for name in _DEFAULTS if name not in _NOT_INHERITED and _variable(name) in os.environ}
         defaults = {name: value for name, value in _DEFAULTS.items() if name not in inherited}

@@ -6,6 +6,7 @@ import shlex
 import pytest
 from typer.main import get_command
 
+import baton
 from baton.cli.main import app
 from baton.cli.vllm_command_line import NOTES
 from baton_common.errors import SetupError
@@ -202,3 +203,9 @@ def test_a_model_cards_line_serves(tiny_model, cache_dir, tmp_path, monkeypatch)
         assert [node["role"] for node in deployment.nodes()] == ["unified"]
         assert deployment.post("Hello", model="b").status_code == 200
     assert "--enable-auto-tool-choice is not needed" in log
+
+
+@pytest.mark.slow
+def test_the_python_api_takes_vllms_keywords(tiny_model, cache_dir):
+    with baton.LLM(tiny_model, tensor_parallel_size=1, enable_prefix_caching=False, cache_dir=cache_dir) as llm:
+        assert [llm.generate("a" * 200, max_tokens=1).cached_tokens for _ in range(2)] == [0, 0]
