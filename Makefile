@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 
 BENCHMARKS := speed hybrid pictures stall lookup relay perplexity divergence load conversation footprint sizes failover
-BENCHMARKS += parallel transfer link flood templates backend architectures
+BENCHMARKS += parallel transfer link flood templates backend architectures embeddings
 
 .PHONY: install programs serve test test-slow test-interop test-install test-floors test-arm test-gpu dashboards chaos
 .PHONY: test-agents simulate lint format profile bench $(BENCHMARKS:%=bench-%) constraints

@@ -18,7 +18,7 @@ from baton_common.net.cluster_token import ClusterToken
 from baton_common.net.discovery import ConfigServerClient
 from baton_common.net.endpoint import HttpEndpoint
 from baton_common.net.listeners import is_loopback, kv_addresses, listen
-from baton_common.protocol.messages import AddedModel, Address, NodeInfo, RankProcessInfo, RoleName
+from baton_common.protocol.messages import NO_ADDRESS, AddedModel, Address, NodeInfo, RankProcessInfo, RoleName
 from baton_common.settings import NodeSettings, SecuritySettings
 from baton_common.system import gc_tuning
 from baton_common.system.peak_memory import PeakMemorySampler
@@ -33,6 +33,7 @@ from model_engine.engine import Engine
 from model_engine.execution.model_shard import ModelShard
 from model_engine.loader import load_engine
 from model_engine.parallel.communicator import RankLost
+from model_engine.pooling.engine import PoolingEngine
 from node_runtime.group.follower import FollowerRank
 from node_runtime.group.leader import RankGroup
 from node_runtime.group.protocol import FollowerWantsDrain, RankHello, RankShutdown
@@ -41,6 +42,7 @@ from node_runtime.health_server import HealthServer
 from node_runtime.inbox import StepLoopInbox
 from node_runtime.link.master_links import MasterLinks
 from node_runtime.node import NodeStepLoop, RoleHooks
+from node_runtime.pooling_node import PoolingStepLoop
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +81,9 @@ class RankRuntime:
         config_server: HttpEndpoint | None,
         added_model: AddedModel | None,
     ) -> NoReturn:
-        kv_address, token, inbox = self._hello.kv_address, self._kv_endpoint.token, StepLoopInbox()
+        if self._checkpoint.pooling:
+            self._lead_pooling(role, masters, config_server, added_model)
+        kv_address, inbox = self._hello.kv_address, StepLoopInbox()
         peers = filter(None, [*masters, config_server])
         if is_loopback(kv_address.host) and not all(is_loopback(peer.address.host) for peer in peers):
             logger.warning("nodes on other hosts cannot send KV to %s; give this node --advertise", kv_address)
@@ -96,18 +100,9 @@ class RankRuntime:
             logger.info("%s is ready on %s, with KV for %s tokens", info.id, devices, f"{blocks.capacity_tokens:,}")
             if info.implementation == "transformers":
                 logger.warning("%s runs the model's class in transformers, which is slower and not bit-exact", info.id)
-            gc_tuning.freeze_after_startup()
-
             group.on_progress, group.on_drain_request = leases.record_progress, node.draining.set
-            discovery = ConfigServerClient(config_server, token) if config_server else None
-            links = MasterLinks(masters, discovery, token, info, node)
-            self._health.is_ready = lambda: bool(links.serving) and not node.draining.is_set()
-            signal.signal(signal.SIGTERM, lambda *_: inbox.post(node.draining.set))
-            threading.Thread(target=self._limit_drain, args=(node, group), name="drain", daemon=True).start()
             KvReceiver(kv_address, self._kv_endpoint, inbox, leases.rank_receiver, leases).start(self._listener)
-            links.start()
-            node.run()
-        logger.info("drained")
+            self._serve(node, info, masters, config_server, group.shut_down)
         group.shut_down()
         self._launch.end(None)  # without waiting for a thread that still dials or compiles
 
@@ -122,6 +117,67 @@ class RankRuntime:
             signal.signal(signal.SIGTERM, lambda *_: follower.inbox.post(lambda: link.send(FollowerWantsDrain())))
             KvReceiver(self._hello.kv_address, self._kv_endpoint, follower.inbox, rank_receiver).start(self._listener)
             follower.run()
+
+    def _lead_pooling(
+        self,
+        role: RoleName,
+        masters: list[HttpEndpoint],
+        config_server: HttpEndpoint | None,
+        added_model: AddedModel | None,
+    ) -> NoReturn:
+        own, name, max_batches = self._hello, self._checkpoint.name, self._settings.max_num_seqs
+        self._listener.close()
+        with self._ending(lambda _: None):
+            if role != "unified":
+                raise SetupError(f"{name} is an embedding or reranking model, which moves no KV; run `baton unified`.")
+            logger.info("loading %s", name)
+            engine = PoolingEngine(self._checkpoint, self._settings)
+            layers = 0, engine.layer_count
+            info = NodeInfo(
+                id=f"{role}-{secrets.token_hex(4)}",
+                role=role,
+                host=own.host,
+                pid=own.pid,
+                fingerprint=engine.fingerprint,
+                numerics=engine.numerics,
+                page_size=engine.page_size,
+                max_tokens=engine.max_tokens,
+                max_sequences=max_batches,
+                pipeline=(
+                    (RankProcessInfo(own.host, own.pid, engine.device, layers, engine.weight_bytes, NO_ADDRESS),),
+                ),
+                kv_address=NO_ADDRESS,
+                chunk_tokens=engine.step_tokens,
+                caching=False,
+                capabilities=frozenset(),
+                added_model=added_model,
+            )
+            logger.info("%s is ready on %s, for texts of up to %d tokens", info.id, engine.device, engine.max_tokens)
+            node = PoolingStepLoop(
+                engine, StepLoopInbox(), max_batches, time.monotonic, PeakMemorySampler(own.pid).peak
+            )
+            self._serve(node, info, masters, config_server, lambda: None)
+        self._launch.end(None)
+
+    def _serve(
+        self,
+        node: NodeStepLoop | PoolingStepLoop,
+        info: NodeInfo,
+        masters: list[HttpEndpoint],
+        config_server: HttpEndpoint | None,
+        stop_ranks: Callable[[], None],
+    ) -> None:
+        """Joins the masters, and runs the step loop until the node has drained."""
+        gc_tuning.freeze_after_startup()
+        token = self._kv_endpoint.token
+        discovery = ConfigServerClient(config_server, token) if config_server else None
+        links = MasterLinks(masters, discovery, token, info, node)
+        self._health.is_ready = lambda: bool(links.serving) and not node.draining.is_set()
+        signal.signal(signal.SIGTERM, lambda *_: node.inbox.post(node.draining.set))
+        threading.Thread(target=self._limit_drain, args=(node.draining, stop_ranks), name="drain", daemon=True).start()
+        links.start()
+        node.run()
+        logger.info("drained")
 
     @contextmanager
     def _ending(self, tell_others: Callable[[str], None]) -> Iterator[None]:
@@ -174,12 +230,12 @@ class RankRuntime:
             added_model=added_model,
         )
 
-    def _limit_drain(self, node: NodeStepLoop, group: RankGroup) -> NoReturn:
-        node.draining.wait()
+    def _limit_drain(self, draining: threading.Event, stop_ranks: Callable[[], None]) -> NoReturn:
+        draining.wait()
         logger.info("draining")
         time.sleep(self._settings.drain_timeout)
         logger.warning("leaving after --drain-timeout; the masters continue what is left on other nodes")
-        group.shut_down()
+        stop_ranks()
         self._launch.end(None)
 
 

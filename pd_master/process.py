@@ -14,6 +14,7 @@ import uvloop
 
 from baton_common.checkpoint import Checkpoint
 from baton_common.checkpoint.adapters import adapter_paths
+from baton_common.errors import SetupError
 from baton_common.net.cluster_token import ClusterToken
 from baton_common.net.discovery import ConfigServerClient
 from baton_common.net.endpoint import HttpEndpoint
@@ -31,6 +32,7 @@ from pd_master.api.routes.cluster import control_routes, status_routes
 from pd_master.api.routes.generation import generation_routes
 from pd_master.api.routes.models import model_routes
 from pd_master.api.routes.node_link import node_routes, registration_ack
+from pd_master.api.routes.pooling import pooling_routes
 from pd_master.api.routes.responses import responses_routes
 from pd_master.api.routes.tokenize import tokenize_routes
 from pd_master.api.server import WebServer, stop_signals
@@ -45,7 +47,9 @@ from pd_master.scheduling.router import create_selector
 from pd_master.serving.async_dispatcher import AsyncDispatcher
 from pd_master.serving.input_processor import InputProcessor
 from pd_master.serving.models import ServedModel, ServedModels
+from pd_master.serving.pooling import PoolingService
 from pd_master.serving.service import GenerationService, InFlightRequests
+from pd_master.text.pooling_tokenizer import PoolingTokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -80,6 +84,7 @@ def run_master(
     routers = [
         generation_routes(serving, settings.stream_keep_alive),
         responses_routes(serving, store, settings.stream_keep_alive),
+        pooling_routes(serving),
         model_routes(models),
         tokenize_routes(models),
         status_routes(serving, expected_nodes),
@@ -114,12 +119,20 @@ def _load_model(
         checkpoint = Checkpoint(replace(model, model=added.model, revision=added.revision, tokenizer=added.tokenizer))
         settings = replace(settings, served_model_name=[added.name], chat_template=None)
     adapters = tuple(adapter_paths(checkpoint.settings))
-    registry = NodeRegistry(checkpoint.config_digest, checkpoint.tokenizer_digest, adapters)
+    if (config := checkpoint.pooling) and settings.chat_template is not None:
+        raise SetupError(f"{checkpoint.name} is an embedding or reranking model, which does not take --chat-template.")
+    registry = NodeRegistry(checkpoint.config_digest, checkpoint.tokenizer_digest, adapters, transfers_kv=not config)
     dispatcher = Dispatcher(boot_id, settings, registry, create_selector(settings.selector, random.Random()))
     cluster = AsyncDispatcher(dispatcher, monitor.metrics)
     processor = InputProcessor(checkpoint, settings, registry, sampling_defaults(checkpoint.generation_config))
     service = GenerationService(processor, cluster, monitor, settings.allowed_backend_options)
-    return ServedModel(added, processor, service, cluster)
+    if config is None:
+        return ServedModel(added, processor, service, cluster)
+    tokenizer, hidden_size = (
+        PoolingTokenizer(processor.tokenizer, config),
+        checkpoint.config.get_text_config().hidden_size,
+    )
+    return ServedModel(added, processor, service, cluster, PoolingService(config, hidden_size, tokenizer, cluster))
 
 
 async def _until_stopped(in_flight: InFlightRequests, models: ServedModels, timeout_s: float) -> signal.Signals:

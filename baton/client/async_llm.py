@@ -2,10 +2,10 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from contextlib import aclosing, suppress
 from functools import partial
-from typing import Literal, Self, Unpack, overload
+from typing import Any, Literal, Self, Unpack, overload
 
 from baton.client.answers import final_result, stream_request
 from baton.client.api_client import ApiClient
@@ -134,6 +134,39 @@ class AsyncLLM:
         await run_all((partial(attempt, request) for request in requests), ClientRetrier(), on_end)
         return [outcomes[index] for index in range(len(requests))]
 
+    async def embed(
+        self,
+        texts: Iterable[str],
+        *,
+        model: str | None = None,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+    ) -> list[list[float]]:
+        if isinstance(texts, str):
+            raise TypeError("embed takes a list of texts")
+        if not (texts := list(texts)):
+            return []
+        body = {"input": texts, "prompt_name": prompt_name, "dimensions": dimensions}
+        return [each["embedding"] for each in (await self._pool("/v1/embeddings", body, model, truncate))["data"]]
+
+    async def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        model: str | None = None,
+        top_n: int | None = None,
+        truncate: bool = False,
+    ) -> list[tuple[int, float]]:
+        if isinstance(documents, str):
+            raise TypeError("rerank takes a list of documents")
+        if not (documents := list(documents)):
+            return []
+        body = {"query": query, "documents": documents, "top_n": top_n, "return_documents": False}
+        results = (await self._pool("/v1/rerank", body, model, truncate))["results"]
+        return [(each["index"], each["relevance_score"]) for each in results]
+
     async def get_stats(self) -> Stats:
         await self._fetch_backend()
         return await asyncio.to_thread(self._stats)
@@ -158,6 +191,13 @@ class AsyncLLM:
             assert self._cluster is not None
             self._server = self._connect(await asyncio.wrap_future(self._cluster.url))
         return self._server
+
+    async def _pool(self, path: str, body: Mapping[str, object], model: str | None, truncate: bool) -> Any:
+        common = {"model": model or self._model, "truncate_prompt_tokens": -1 if truncate else None}
+        reply = await (await self._client()).post(path, {**body, **common})
+        if reply.error:
+            raise reply.error
+        return reply.body
 
     async def _fetch_backend(self) -> None:
         if self._server is not None and self._backend is None and not self._shut_down:

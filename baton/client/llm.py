@@ -107,6 +107,33 @@ class LLM:
             return _wait_for(self._inner.generate_batch(prompts, return_errors=True, **options))
         return _wait_for(self._inner.generate_batch(prompts, **options))
 
+    def embed(
+        self,
+        texts: Iterable[str],
+        *,
+        model: str | None = None,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+    ) -> list[list[float]]:
+        """A vector for each of at most 2,048 texts. A text beyond the model's context raises, unless `truncate`."""
+        texts = texts if isinstance(texts, str) else list(texts)
+        call = self._inner.embed(texts, model=model, prompt_name=prompt_name, dimensions=dimensions, truncate=truncate)
+        return _wait_for(call)
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        model: str | None = None,
+        top_n: int | None = None,
+        truncate: bool = False,
+    ) -> list[tuple[int, float]]:
+        """Each document's index and its relevance to the query, from 0 to 1, with the most relevant first."""
+        documents = documents if isinstance(documents, str) else list(documents)
+        return _wait_for(self._inner.rerank(query, documents, model=model, top_n=top_n, truncate=truncate))
+
     def get_stats(self) -> Stats:
         return self._inner._stats()
 

@@ -28,7 +28,15 @@ def choose_backend(
     """Resolves `auto`, and checks that the other flags suit the engine. `is_here` is false if it runs on Ray."""
     if (backend := _SPELLINGS.get(re.sub(r"[\W_]", "", given.backend.lower()))) is None:
         raise SetupError(f"--backend is one of {', '.join(EngineKind)}, not {given.backend!r}.")
-    if backend is EngineKind.AUTO:
+    if backend is not EngineKind.AUTO and backend is not EngineKind.BATON and checkpoint.pooling:
+        raise SetupError(f"{checkpoint.name} is an embedding or reranking model, which only --backend baton serves.")
+    if checkpoint.pooling:
+        from model_engine.pooling.engine import check_pooling_flags
+
+        model_family(checkpoint)
+        check_pooling_flags(checkpoint, node)
+        backend = EngineKind.BATON
+    elif backend is EngineKind.AUTO:
         backend, reason = _auto_backend(checkpoint, given, tls_ca)
         # Another engine gives fewer of Baton's guarantees, so choosing one is a warning, which quiet commands show.
         level = logging.INFO if backend is EngineKind.BATON else logging.WARNING

@@ -16,7 +16,7 @@ from baton.launcher.added_models import AddedModelHosts, added_model_nodes
 from baton.launcher.backend_choice import choose_backend
 from baton.launcher.children import ChildSpec, killing_leftover_children
 from baton.launcher.on_ray.connection import ray_hosts
-from baton.launcher.placement.cluster_layout import ReplicaPlacer
+from baton.launcher.placement.cluster_layout import UNIFIED, ReplicaPlacer
 from baton.launcher.placement.gpu_layout import fit_to_gpus
 from baton.launcher.placement.local_hosts import LocalHostProvider
 from baton.launcher.placement.numa_layout import fit_to_domains
@@ -116,11 +116,13 @@ def run_cluster(
         checkpoint, nodes_are_here = Checkpoint(model), ray.ray_address is None
         import_transformers(checkpoint, builds_model=backend.backend_url is None)
         for each in added:  # they start last, so a wrong name is better reported now
-            Checkpoint(ModelSettings(each.source, cache_dir=model.cache_dir)).raw_config  # noqa: B018
+            Checkpoint(ModelSettings(each.source, cache_dir=model.cache_dir)).task  # noqa: B018
         for path in adapter_paths(model).values() if nodes_are_here else ():
             open_adapter(path)  # so that a mistake is reported before the model is downloaded
         backend = choose_backend(checkpoint, node, backend, security.tls_ca, is_here=nodes_are_here)
-        layout = ReplicaPlacer(node, per_role, backend)
+        generates = checkpoint.task == "generate"
+        counts = counts if generates else counts or UNIFIED
+        layout = ReplicaPlacer(node, per_role, backend, generates=generates)
         layout.check(expected := counts or layout.default_counts)
         unused_flags.check_per_role(per_role, expected)
         unused_flags.check_routing(master, backend)
@@ -137,7 +139,7 @@ def run_cluster(
             counts = pair_or_unified(hosts, layout)
             if counts != expected:
                 logger.info("the layout is one unified node, since Ray has no room for a prefill and a decode node")
-        layout, counts = ReplicaPlacer(node, per_role, backend), counts or expected
+        layout, counts = ReplicaPlacer(node, per_role, backend, generates=generates), counts or expected
 
         logger.info("starting a master and %s", describe_counts(counts))
         replica_set = stack.enter_context(closing(SupervisedNodeSet(hosts)))
@@ -170,7 +172,8 @@ def _fetch_model(
         cache_dir=model.cache_dir and model.cache_dir.absolute(),
     )
     if nodes_are_here and is_own:
-        logger.info("the weights are %.0f MB", sum(file.stat().st_size for file in checkpoint.weight_files) / 1e6)
+        files = [*checkpoint.weight_files, *checkpoint.dense_files.values()]
+        logger.info("the weights are %.0f MB", sum(file.stat().st_size for file in files) / 1e6)
         return here, here
     # Other hosts and other engines download a hub model themselves, so they get its name and not our path.
     there = replace(here, max_model_len=model.max_model_len)

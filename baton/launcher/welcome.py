@@ -6,6 +6,7 @@ import shlex
 import ssl
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from baton.launcher import parent_watch
 from baton_common.checkpoint import Checkpoint
@@ -46,13 +47,19 @@ def welcome(master: HttpEndpoint, checkpoint: Checkpoint, settings: MasterSettin
         logger.info("%s", greeting)
     else:
         example = _first_request(master, checkpoint, settings)
-        print(f"\n{greeting}\nOpen that in a browser to watch it and to chat, or try:\n\n  {example}\n", flush=True)
+        uses = "to watch it and to chat" if checkpoint.task == "generate" else "to watch it"
+        print(f"\n{greeting}\nOpen that in a browser {uses}, or try:\n\n  {example}\n", flush=True)
 
 
 def _first_request(master: HttpEndpoint, checkpoint: Checkpoint, settings: MasterSettings) -> str:
     chat = {"messages": [{"role": "user", "content": "Hello"}], "temperature": 0, "max_tokens": 32}
+    body: dict[str, Any]
     can_chat = settings.chat_template or checkpoint.has_chat_template
     route, body = ("chat/completions", chat) if can_chat else ("completions", {"prompt": "Hello"})
+    if checkpoint.task == "embed":
+        route, body = "embeddings", {"input": "Hello"}
+    elif checkpoint.task == "rerank":
+        route, body = "rerank", {"query": "Which is a bird?", "documents": ["A trout is a fish.", "A wren is a bird."]}
     curl = ["curl", f"{master}/v1/{route}", "-H", "Content-Type: application/json", "-d", json.dumps(body)]
     if master.ca_file is not None:
         curl += ["--cacert", str(master.ca_file)]

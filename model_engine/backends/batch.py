@@ -51,6 +51,7 @@ class Batch:
     block_tables: Indices  # [kinds, chunks, pages], padded with zeros
     slots: Indices  # [chunks], each sequence's state slot
     stores: Mapping[LayerCacheSpec, LayerCacheStore]
+    token_types: Indices  # [rows], 1 in the second text of a cross-encoder's pair
 
     @classmethod
     def of(cls, chunks: Sequence[BatchChunk], pool: KvStorage) -> "Batch":
@@ -96,6 +97,7 @@ class Batch:
             block_tables=block_tables,
             slots=slots,
             stores=stores,
+            token_types=np.zeros_like(positions),
         )
 
     @classmethod

@@ -36,7 +36,7 @@ def gpu_footprint(
     for stack in tally.stacks:
         is_wide = in_float32 or weights.precision_of(*stack) is WeightPrecision.FLOAT32
         size_bytes += (4 if is_wide else 2) * sum(matrix.size for matrix in stack)
-    return GpuFootprint(size_bytes, model.state)
+    return GpuFootprint(size_bytes, [] if checkpoint.pooling else model.state)
 
 
 def transformers_footprint(checkpoint: Checkpoint, weights: WeightLoader, *, in_float32: bool) -> GpuFootprint:

@@ -57,7 +57,7 @@ class ModelShard:
             scope = WeightScope(adapters.backend, weights.names, comm, kv_dtype)
             self.model = model = adapters.applied(family.build(checkpoint.config, scope, context), checkpoint.config)
             if layout.leads and layout.pp == 1:
-                _warn_of_unused(weights, model, has_all_experts=layout.tp == 1)
+                warn_of_unused(weights, model, has_all_experts=layout.tp == 1)
         else:
             from model_engine.models.transformers_decoder import TransformersDecoder
 
@@ -110,7 +110,7 @@ def settings_for_transformers(checkpoint: Checkpoint, settings: NodeSettings) ->
     return replace(settings, kernels=KernelBackendName.REFERENCE) if on_cpu else settings
 
 
-def _warn_of_unused(weights: WeightLoader, model: Model, *, has_all_experts: bool) -> None:
+def warn_of_unused(weights: WeightLoader, model: Model, *, has_all_experts: bool) -> None:
     own = (name for name in weights.unused if has_all_experts or ".experts." not in name)
     if unused := [name for name in own if not name.startswith(model.unused_prefixes)]:
         logger.warning("the config leaves %d tensors unused, such as %s; answers may be wrong", len(unused), unused[0])

@@ -3,9 +3,11 @@
 from importlib.util import find_spec
 
 from baton_common.checkpoint import Checkpoint
+from baton_common.checkpoint.pooling import ENCODER_TYPES
 from baton_common.errors import UnsupportedModel
 from model_engine.backends.gpus import INSTALL_TORCH
 from model_engine.models import (
+    bert,
     deepseek_v3,
     gemma3,
     gemma4,
@@ -27,6 +29,7 @@ from model_engine.models import (
     smollm3,
     smolvlm,
 )
+from model_engine.models.headless import HeadlessDecoder
 from model_engine.models.interface import ModelFamily
 
 # By the config's `model_type`.
@@ -52,6 +55,10 @@ _FAMILIES: dict[str, ModelFamily] = {
     "smollm3": smollm3,
     **dict.fromkeys(["idefics3", "smolvlm"], smolvlm),
 }
+_RERANKING_FAMILIES: dict[str, ModelFamily] = dict.fromkeys(ENCODER_TYPES, bert)
+_EMBEDDING_FAMILIES: dict[str, ModelFamily] = _RERANKING_FAMILIES | {
+    name: HeadlessDecoder(_FAMILIES[name]) for name in ("llama", "mistral", "qwen2", "qwen3")
+}
 
 
 def model_family(checkpoint: Checkpoint) -> ModelFamily | None:
@@ -63,7 +70,8 @@ def model_family(checkpoint: Checkpoint) -> ModelFamily | None:
         raise UnsupportedModel(f"Cannot use {checkpoint.name}: {problem}.")
     if unreadable := checkpoint.quantization_marks:
         raise UnsupportedModel(f"{checkpoint.name} uses {' and '.join(unreadable)}, which Baton does not implement.")
-    if (family := _FAMILIES.get(str(checkpoint.raw_config.get("model_type")))) is None:
+    model_type = str(checkpoint.raw_config.get("model_type"))
+    if (family := _pooling_family(checkpoint, model_type) if checkpoint.pooling else _FAMILIES.get(model_type)) is None:
         if problem := _why_not_transformers(checkpoint):
             raise UnsupportedModel(f"{describe_gap(checkpoint)}, and it cannot run through transformers: {problem}.")
         return None
@@ -75,12 +83,26 @@ def model_family(checkpoint: Checkpoint) -> ModelFamily | None:
 
 def may_need_transformers(checkpoint: Checkpoint) -> bool:
     """This is known without importing that library."""
-    return not checkpoint.gguf_file and str(checkpoint.raw_config.get("model_type")) not in _FAMILIES
+    has_family = checkpoint.gguf_file or checkpoint.pooling or str(checkpoint.raw_config.get("model_type")) in _FAMILIES
+    return not has_family
 
 
 def describe_gap(checkpoint: Checkpoint) -> str:
     model_type = checkpoint.raw_config.get("model_type")
     return f"{checkpoint.name} has the architecture {model_type!r}, which Baton has no file for"
+
+
+def _pooling_family(checkpoint: Checkpoint, model_type: str) -> ModelFamily:
+    name, reranks = checkpoint.name, checkpoint.task == "rerank"
+    families = _RERANKING_FAMILIES if reranks else _EMBEDDING_FAMILIES
+    if model_type not in families:
+        known = f"Baton {checkpoint.task}s only with {', '.join(families)}"
+        raise UnsupportedModel(f"{name} has the architecture {model_type!r}, and {known}.")
+    if any(each.startswith("AutoModel") for each in checkpoint.raw_config.get("auto_map") or ()):
+        raise UnsupportedModel(f"{name} has code of its own, which may compute something else than {model_type} does.")
+    if reranks and (labels := checkpoint.config.num_labels) != 1:
+        raise UnsupportedModel(f"{name} is a classifier with {labels} labels, and a reranker has one.")
+    return families[model_type]
 
 
 def _why_not_transformers(checkpoint: Checkpoint) -> str | None:

@@ -11,6 +11,7 @@ from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from baton_common.checkpoint.pooling import Task
 from baton_common.net.race import race
 from pd_master.api.bodies import JsonBody, body_limit_bytes, in_thread, parse_body, read_body, wait_for_disconnect
 from pd_master.api.fields.unsupported import ignored_fields_header
@@ -77,9 +78,9 @@ class RequestHandler(Response, ABC):
 
         return await in_thread(len(data), work)
 
-    def use_model(self, name: str | None) -> ServedModel:
+    def use_model(self, name: str | None, task: Task = "generate") -> ServedModel:
         """A drain of the model waits for this request from now on."""
-        model = self.models.named(name)
+        model = self.models.for_task(name, task)
         self._held.enter_context(model.in_flight.track())
         self.trace.model = model.name
         return model

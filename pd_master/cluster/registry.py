@@ -123,7 +123,9 @@ class NodeRecord:
 
 
 class NodeRegistry:
-    def __init__(self, config_digest: str, tokenizer_digest: str, adapters: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self, config_digest: str, tokenizer_digest: str, adapters: tuple[str, ...] = (), *, transfers_kv: bool = True
+    ) -> None:
         self._master_fingerprint: dict[str, Any] = {
             "config": config_digest,
             "tokenizer": tokenizer_digest,
@@ -133,7 +135,7 @@ class NodeRegistry:
         self._cluster_fingerprint = self._master_fingerprint
         self._nodes: list[NodeRecord] = []
         self._had_all_roles = False
-        self._transfers_kv = True  # if the backend cannot transfer KV, its nodes can only be unified
+        self._transfers_kv = transfers_kv  # if the backend cannot transfer KV, its nodes can only be unified
         self._last_decoder_max_tokens = 0
         self.peak_nodes = 0  # the most that have been joined at once
         self.replacement_s = _REPLACEMENT_S  # how long the replacement of a lost node may take

@@ -55,6 +55,7 @@ class Metrics:
         self.ttft = self._seconds("time_to_first_token", "From a request's arrival to its first token.")
         self._tpot = self._seconds("time_per_output_token", "A request's mean inter-token latency.")
         self._duration = self._seconds("request_duration", "From an accepted request's arrival to its end.")
+        self._pooling_duration = self._seconds("pooling_duration", "The same for embedding and rerank requests.")
         self._queue_time = self._seconds("queue_time", "From a request's acceptance to its first step on a node.")
         self._prefill_time = self._seconds("prefill_time", "From a request's first step on a node to its first token.")
         self._transfer_time = self._seconds("kv_transfer", "From the prefiller's token until all KV had arrived.")
@@ -62,7 +63,7 @@ class Metrics:
         self._completion_tokens = self._histogram("request_completion_tokens", "Output tokens of a request.", _TOKENS)
         self._per_step = self._histogram("request_tokens_per_step", "Output tokens per step.", _PER_STEP)
 
-        self.requests = self._counter("requests", "Requests for a completion.")
+        self.requests = self._counter("requests", "Requests for a completion, embeddings or a ranking.")
         self._ended = self._counter("requests_ended", "Requests by how they ended.", outcome=_OUTCOMES)
         self._slo_results = self._counter("slo_requests", "Requests by SLO result.", result=("met", "missed"))
         self._computed = self._counter("tokens_computed", "Tokens run through the model.", role=get_args(RoleName))
@@ -115,6 +116,9 @@ class Metrics:
         if met_slo is not None:
             self._slo_results.labels("met" if met_slo else "missed").inc()
         if trace.prompt_tokens is None:
+            return
+        if not trace.generates:
+            self._pooling_duration.observe(trace.total_s or 0.0)
             return
         self._cached.inc(trace.cached_tokens)
         for histogram, value in (

@@ -41,6 +41,7 @@ class RequestStatsRecorder:
         met_slo = trace.meets_slo(self.limits)
         self.metrics.count_end(trace, met_slo)
         self.history.add_slo_result(met_slo, now)
-        self.history.add_prompt(trace.prompt_tokens or 0, trace.cached_tokens, now)
+        if trace.generates:
+            self.history.add_prompt(trace.prompt_tokens or 0, trace.cached_tokens, now)
         self.recent.end(trace, met_slo)
         logger.info(trace.fields())

@@ -19,6 +19,7 @@ class RequestTrace:
     error_code: str | None = None
     tenant: str = ""  # the name of its API key
     model: str = ""  # its first name, once the request has been read
+    generates: bool = True  # the SLOs and the figures of latency leave out requests that embed or rerank
     reply_id: str | None = None
     generations: list[DispatchState] = field(default_factory=list)
     prompt_tokens: int | None = None  # known once the request is accepted
@@ -81,6 +82,8 @@ class RequestTrace:
 
     def meets_slo(self, limits: SloLimits) -> bool | None:
         """A server error or a full queue is a miss. Returns None for a bad request, or a disconnect within the SLO."""
+        if not self.generates:
+            return None
         if self.outcome == "error" or self.error_code == "queue_full":
             return False
         if self.prompt_tokens is None or self.outcome == "rejected" or self.total_s is None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from baton_common.protocol.messages import Command, PromptLogprobs, SampledToken, Transport
+from baton_common.protocol.messages import Command, PooledVectors, PromptLogprobs, SampledToken, Transport
 from pd_master.cluster.registry import NodeRecord
 from pd_master.errors import RequestError
 from pd_master.scheduling.generation import DispatchState
@@ -22,10 +22,10 @@ class DisconnectNode:
 
 @dataclass(slots=True)  # not frozen, since that is slower to construct and there is one for each token
 class DeliverOutput:
-    """Gives the client a generation's next token or prompt logprobs, or the error that ends it."""
+    """Gives the client a generation's next token, prompt logprobs or vectors, or the error that ends it."""
 
     generation: DispatchState
-    item: SampledToken | PromptLogprobs | RequestError
+    item: SampledToken | PromptLogprobs | PooledVectors | RequestError
     node_id: str = ""  # the node that sampled the token
 
 

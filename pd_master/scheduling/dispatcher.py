@@ -195,6 +195,9 @@ class Dispatcher:
                 self._actions.append(DeliverOutput(generation, event))
                 if generation.log.complete:
                     self._end(generation)
+            case messages.PooledVectors():
+                self._actions.append(DeliverOutput(generation, event, node.id))
+                self._end(generation)
             case KvTransferStatus(state="receiving"):
                 if generation.phase is DispatchPhase.AWAITING_KV:
                     self._kv_deadlines[generation] = now + self._settings.handoff_timeout

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
-from baton_common.protocol.messages import Attempt, GenerateCommand, Handoff, NodeInfo, SchedulingParams
+from baton_common.protocol.messages import Attempt, Command, Handoff, NodeInfo, SchedulingParams
 from baton_common.scheduling.slo import SloLimits
 from pd_master.cluster.registry import NodeRecord, ReservedCapacity
 from pd_master.scheduling.phases import DispatchPhase, PhaseChangeCause, next_phase
@@ -91,7 +91,7 @@ class DispatchState:
         """Whether a choice of that length is unfinished, but has reached its decoder's context limit."""
         return self.route is not None and self.route.decoder.max_tokens <= length < self.log.max_length
 
-    def command(self, limits: SloLimits, now: float, handoff: Handoff | None = None) -> GenerateCommand:
+    def command(self, limits: SloLimits, now: float, handoff: Handoff | None = None) -> Command:
         assert self.route is not None
         scheduling = SchedulingParams(limits, self.priority, max(0.0, now - self.queued_at))
         return self.log.command(self.attempt, self.route.decoder.max_tokens, handoff, scheduling)

@@ -66,7 +66,7 @@ class TokenLog:
 
     def command(
         self, attempt: Attempt, max_tokens: int, handoff: Handoff | None, params: messages.SchedulingParams
-    ) -> GenerateCommand:
+    ) -> GenerateCommand | messages.PoolCommand:
         return GenerateCommand(
             attempt,
             self.prompt,

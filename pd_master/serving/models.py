@@ -12,16 +12,24 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import NoReturn
 
+from baton_common.checkpoint.pooling import Task
 from baton_common.errors import SetupError
 from baton_common.net.race import race
 from baton_common.protocol.messages import AddedModel
 from pd_master.cluster.registry import NodeRecord, RegistrationRefused
-from pd_master.errors import RequestError, unavailable
+from pd_master.errors import RequestError, invalid, unavailable
 from pd_master.serving.async_dispatcher import AsyncDispatcher
 from pd_master.serving.input_processor import InputProcessor
+from pd_master.serving.pooling import PoolingService
 from pd_master.serving.service import GenerationService, InFlightRequests
 
 logger = logging.getLogger(__name__)
+
+_KINDS: dict[Task, tuple[str, str]] = {  # what a model of each task is called, and its main route
+    "generate": ("a text generation model", "/v1/chat/completions"),
+    "embed": ("an embedding model", "/v1/embeddings"),
+    "rerank": ("a reranking model", "/v1/rerank"),
+}
 
 
 @dataclass(eq=False)
@@ -30,11 +38,16 @@ class ServedModel:
     processor: InputProcessor
     service: GenerationService
     cluster: AsyncDispatcher
+    pooling: PoolingService | None = None  # if the model embeds or reranks
     in_flight: InFlightRequests = field(default_factory=InFlightRequests)
 
     @property
     def name(self) -> str:
         return self.processor.model_names[0]
+
+    @property
+    def task(self) -> Task:
+        return self.pooling.config.task if self.pooling else "generate"
 
 
 class ServedModels:
@@ -65,6 +78,20 @@ class ServedModels:
                 return model
         names = " or ".join(each for model in self for each in model.processor.names)
         raise RequestError(404, "model_not_found", f"model: this server runs {names}, not {name!r:.200}", "model")
+
+    def first_for(self, task: Task) -> ServedModel | None:
+        return next((model for model in self if model.task == task), None)
+
+    def for_task(self, name: str | None, task: Task) -> ServedModel:
+        """A request that names no model means the first that can do its task."""
+        able = self.first_for(task)
+        if (model := able if name is None and able else self.named(name)).task == task:
+            return model
+        (kind, route), (needed, _) = _KINDS[model.task], _KINDS[task]
+        advice = f"such as {able.name}" if able else "which `baton serve --add-model` adds"
+        raise invalid(
+            "model", f"{model.name} is {kind}, for {route}; this route needs {needed}, {advice}", "wrong_task"
+        )
 
     def nodes(self) -> list[tuple[ServedModel, NodeRecord]]:
         return [(model, node) for model in self._models for node in model.cluster.registry]

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
 from statistics import fmean
 
-from baton_common.protocol.messages import SampledToken
+from baton_common.protocol.messages import PooledVectors, SampledToken
 from pd_master.errors import shutting_down
 from pd_master.grammar.checker import GrammarValidator
 from pd_master.observability.monitor import RequestStatsRecorder
@@ -103,6 +103,7 @@ class GenerationService:
                     return
             deltas = []
             for log, item, node_id, at in await stream.take():
+                assert not isinstance(item, PooledVectors)
                 deltas += (added := processors[log].add(item, node_id))
                 if isinstance(item, SampledToken) and added:
                     self._monitor.add_token(trace, added[0].index, at, from_draft=item.from_draft)

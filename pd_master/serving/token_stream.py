@@ -10,7 +10,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import TypeAlias
 
-from baton_common.protocol.messages import PromptLogprobs, SampledToken
+from baton_common.protocol.messages import PooledVectors, PromptLogprobs, SampledToken
 from pd_master.errors import RequestError
 from pd_master.scheduling.actions import DeliverOutput
 from pd_master.scheduling.generation import DispatchState
@@ -21,9 +21,8 @@ _MAX_TAKE_TOKENS = 32
 _QUIET_TURNS = 4  # a report that waits in a socket reaches the dispatcher within this many turns of the event loop
 _LONGEST_HOLD_S = 0.1
 
-ReceivedOutput: TypeAlias = tuple[
-    TokenLog, SampledToken | PromptLogprobs, str, float
-]  # with its node's id and arrival time
+# With its node's id and arrival time.
+ReceivedOutput: TypeAlias = tuple[TokenLog, SampledToken | PromptLogprobs | PooledVectors, str, float]
 
 
 class TokenStream:

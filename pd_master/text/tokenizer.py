@@ -53,7 +53,7 @@ class Tokenizer:
         self.vocab_size = checkpoint.vocab_size
         self.max_model_len = checkpoint.max_model_len
         self.eos_ids = checkpoint.eos_ids(pretrained)
-        self.vocabulary = grammar_vocabulary(checkpoint, pretrained)
+        self.vocabulary = None if checkpoint.pooling else grammar_vocabulary(checkpoint, pretrained)
         # The `transformers` wrapper changes this object's options at each call, so threads use the object directly.
         self.backend: tokenizers.Tokenizer = pretrained.backend_tokenizer
         _install_marks(self.backend)
@@ -74,6 +74,20 @@ class Tokenizer:
             if self._added_among(cut) != self._added_among(token_ids):
                 return tuple(cut)
         return tuple(token_ids)
+
+    def encode_beginnings(self, texts: Sequence[str], tokens: int) -> list[list[int]]:
+        """Each text's ids, without special tokens. Of a text that has more than `tokens`, the last may be missing."""
+        encoded: dict[int, list[int]] = {}
+        enough = tokens + _CUT_WORD_TOKENS
+        characters = _AMPLE_CHARACTERS_PER_TOKEN * enough
+        while pending := [index for index in range(len(texts)) if index not in encoded]:
+            beginnings = [texts[index][:characters] for index in pending]
+            encodings = self.backend.encode_batch_fast(beginnings, add_special_tokens=False)
+            for index, encoding in zip(pending, encodings, strict=True):
+                if len(texts[index]) <= characters or len(encoding) > enough:
+                    encoded[index] = encoding.ids
+            characters *= 4
+        return [encoded[index] for index in range(len(texts))]
 
     def check_fits(self, text: str, field: str, allowed_characters: int = 0) -> None:
         """Refuses a far too long text by encoding only a prefix, since encoding it all takes seconds and gigabytes."""

@@ -29,9 +29,15 @@ def spans_gpus(backend: ExternalEngineSettings, devices: Iterable[str]) -> bool:
 
 class ReplicaPlacer:
     def __init__(
-        self, node: NodeSettings, per_role: RoleParallelSettings, backend: ExternalEngineSettings | None = None
+        self,
+        node: NodeSettings,
+        per_role: RoleParallelSettings,
+        backend: ExternalEngineSettings | None = None,
+        *,
+        generates: bool = True,
     ) -> None:
         self._node = node
+        self._generates = generates
         self._backend = backend or ExternalEngineSettings(EngineKind.BATON)
         self._of_role: dict[RoleName, NodeSettings] = {
             "prefill": replace(node, tp=per_role.prefill_tp or node.tp, pp=per_role.prefill_pp or node.pp),
@@ -52,6 +58,8 @@ class ReplicaPlacer:
     def check(self, counts: RoleCounts) -> None:
         if self._backend.backend != EngineKind.BATON and (counts.get("prefill") or counts.get("decode")):
             raise SetupError(f"With {self._backend.backend} no KV moves, so all nodes are --unified ones.")
+        if not self._generates and (counts.get("prefill") or counts.get("decode")):
+            raise SetupError("An embedding or reranking model moves no KV, so all its nodes are --unified ones.")
         if self._backend.backend_url is not None and sum(counts.values()) > 1:
             raise SetupError("The engine at --backend-url makes one node; join others with `baton unified`.")
         if not can_serve(role for role, count in counts.items() if count):

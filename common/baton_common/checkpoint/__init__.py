@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,13 +13,14 @@ from typing import Any
 from baton_common.checkpoint import context, hub
 from baton_common.checkpoint.gguf_file import folder_for
 from baton_common.checkpoint.gguf_file.names import files_of
+from baton_common.checkpoint.pooling import ROBERTA_TYPES, DenseModule, PoolingConfig, Task, read_pooling_config
 from baton_common.checkpoint.quantization import METHOD_OF_FILE, CheckpointQuantization, describe_quantization
 from baton_common.errors import SetupError, first_line
 from baton_common.protocol.messages import AddedModel
 from baton_common.settings import ModelSettings
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
-_VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
+_VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"]
 _HUB_FILE = re.compile(r"\w[\w.-]*/\w[\w.-]*/.+\.gguf")
 _HUB_TAG = re.compile(r"\w[\w.-]*/\w[\w.-]*:[\w.-]+")
 
@@ -90,6 +92,27 @@ class Checkpoint:
         return list(self.quantization.unreadable) if self.quantization else []
 
     @cached_property
+    def pooling(self) -> PoolingConfig | None:
+        """How the model embeds or reranks, or None if it generates."""
+        return None if self.gguf_file else read_pooling_config(self.name, self.folder, self.raw_config)
+
+    @property
+    def task(self) -> Task:
+        return self.pooling.task if self.pooling else "generate"
+
+    @cached_property
+    def dense_files(self) -> dict[DenseModule, Path]:
+        """The weights of the dense layers that follow an embedding model's pooling."""
+        files = {}
+        for module in self.pooling.modules if self.pooling else ():
+            if isinstance(module, DenseModule):
+                candidates = (self.folder / module.folder / name for name in ("model.safetensors", "pytorch_model.bin"))
+                if (file := next(filter(self._obtain, candidates), None)) is None:
+                    raise SetupError(f"{self.name} has no weights in {module.folder}, which modules.json names.")
+                files[module] = file
+        return files
+
+    @cached_property
     def raw_config(self) -> dict[str, Any]:
         return self._read_json(self.folder / "config.json")
 
@@ -119,7 +142,12 @@ class Checkpoint:
     def max_model_len(self) -> int:
         if not (trained := context.trained_context(self._text_config) or self.settings.max_model_len):
             raise SetupError(f"The config of {self.name} has no max_position_embeddings; give --max-model-len.")
-        wanted = self.settings.max_model_len or trained
+        usual = trained
+        if self.pooling:
+            if self.raw_config.get("model_type") in ROBERTA_TYPES:
+                trained -= self._text_config.pad_token_id + 1
+            usual = min(trained, self.pooling.max_seq_length or trained)
+        wanted = self.settings.max_model_len or usual
         if wanted > trained:
             raise SetupError(f"--max-model-len is {wanted}, but {self.name} has a context of {trained} tokens.")
         return wanted
@@ -176,6 +204,7 @@ class Checkpoint:
     @property
     def config_digest(self) -> str:
         config = {key: value for key, value in self.raw_config.items() if key != "transformers_version"}
+        config |= {"pooling": repr(replace(self.pooling, max_seq_length=None))} if self.pooling else {}
         return _digest(json.dumps(config, sort_keys=True).encode())
 
     @property

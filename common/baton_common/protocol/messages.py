@@ -26,6 +26,7 @@ SCALE_PATH = "/cluster/scale"
 REFUSED_CLOSE_CODE = 4000
 # A `GenerateCommand` spends at most eight bytes on a token, so this fits a context of eight million.
 MAX_MESSAGE_BYTES = 64 << 20
+MAX_POOLED_TEXTS = 128  # in one `PoolCommand`, so that the vectors of a step fit in a message
 
 RoleName: TypeAlias = Literal["prefill", "decode", "unified"]
 # Whose code computes the model. `transformers` has the decoders that Baton has no file for, and is not bit-exact.
@@ -220,6 +221,15 @@ class PromptLogprobs:
 
 
 @dataclass(frozen=True, slots=True)
+class PooledVectors:
+    """The answer to a `PoolCommand`: each text's vector or score, in little-endian float32 and base 64."""
+
+    attempt: Attempt
+    data: str
+    kind: Literal["pooled"] = "pooled"
+
+
+@dataclass(frozen=True, slots=True)
 class KvTransferStatus:
     """The state of a KV transfer, in a handoff or a migration.
 
@@ -258,6 +268,7 @@ Event: TypeAlias = Annotated[
     | AttemptStarted
     | SampledToken
     | PromptLogprobs
+    | PooledVectors
     | KvTransferStatus
     | AttemptFailed
     | EncoderInputWanted,
@@ -382,6 +393,29 @@ class GenerateCommand:
         return self.prompt + tuple(token_id for (token_id,) in takewhile(lambda ids: len(ids) == 1, columns))
 
 
+class PoolingText(NamedTuple):
+    """A text to embed, or a query and a document to score together."""
+
+    token_ids: tuple[int, ...]
+    second_from: NonNegativeInt = 0  # where BERT's second token type begins, or 0 if nowhere
+    pooled_from: NonNegativeInt = 0  # the tokens before this are a prompt, which the pooling leaves out
+
+
+@dataclass(frozen=True, slots=True)
+class PoolCommand:
+    """The one operation of a node whose model embeds or reranks. The texts together fit the node's `max_tokens`."""
+
+    attempt: Attempt
+    texts: Annotated[tuple[PoolingText, ...], Field(min_length=1, max_length=MAX_POOLED_TEXTS)]
+    scheduling: SchedulingParams = SchedulingParams()
+    tokens_before: NonNegativeInt = 0  # in the same request's earlier commands
+    kind: Literal["pool"] = "pool"
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(text.token_ids) for text in self.texts)
+
+
 @dataclass(frozen=True, slots=True)
 class EncoderInput:
     """The answer to `EncoderInputWanted`: `data` is in a format of `encoder_inputs`, in base 64."""
@@ -448,6 +482,7 @@ class ProbeKvPorts:
 
 Command: TypeAlias = Annotated[
     GenerateCommand
+    | PoolCommand
     | EncoderInput
     | DropChoiceCommand
     | AbortCommand

@@ -192,7 +192,7 @@ def _describe_node(node: NodeRecord) -> Json:
         "kv_reachable": node.kv_reachable,
         "kv_unreachable_from": sorted(sender.id for sender in node.unreachable_from),
         "backend": info.fingerprint.backend,
-        "implementation": info.implementation if info.transfers_kv else None,
+        "implementation": info.implementation if info.fingerprint.backend == "baton" else None,
         "backend_version": info.backend_version,
         "abilities": sorted(info.capabilities),
         "peak_memory_bytes": load.peak_memory.host_bytes,

@@ -12,11 +12,13 @@ def model_routes(served: ServedModels) -> APIRouter:
     routes, started = APIRouter(), datetime.now(UTC).replace(microsecond=0)
 
     def describe(name: str) -> Json:
-        processor = served.named(name).processor
+        processor = (model := served.named(name)).processor
         for_openai = {"id": name, "object": "model", "created": int(started.timestamp()), "owned_by": "baton"}
         for_anthropic = {"type": "model", "display_name": name, "created_at": started.isoformat()}
         parent = {"parent": processor.model_names[0]} if name in processor.adapter_names else {}
-        return {**for_openai, **for_anthropic, **parent, "max_model_len": processor.context_tokens}
+        size = {"dimensions": model.pooling.dimensions} if model.pooling and model.task == "embed" else {}
+        own = {"max_model_len": processor.context_tokens, "task": model.task, **size}
+        return {**for_openai, **for_anthropic, **parent, **own}
 
     @routes.get("/v1/models")
     async def models() -> Response:

@@ -100,7 +100,8 @@ def tokenize_routes(models: ServedModels) -> APIRouter:
 
     async def respond(data: bytes, schema: type[TokenizerRequestBody]) -> Response:
         body = await in_thread(len(data), parse_body, data, schema, models.max_model_len)
-        processor = models.named(body.model).processor
+        default = models.first_for("generate") if body.model is None else None
+        processor = (default or models.named(body.model)).processor
         async with processor.load_media(body.attachments()):
             return await in_thread(len(data), reply_to, body, processor)
 
