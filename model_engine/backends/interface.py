@@ -49,6 +49,9 @@ class AttentionOptions:
     scale: float | None = None  # of the scores. None is one over the root of the head's size.
     soft_cap: float | None = None  # scaled scores become soft_cap * tanh(score / soft_cap)
     sinks: WeightSpec | None = None  # for each head, the score of one more position, whose value is zero
+    # `[heads, 2 * reach + 1]`, added to the scores: column `reach + d` for the key that is `d` positions after the
+    # query. No text may be longer than `reach`.
+    distance_biases: WeightSpec | None = None
     bidirectional: bool = False  # the rows of an image see all of that image
     stores_kv: bool = True  # if not, a row has only queries, and reads the KV that an earlier layer has stored
     # Multi-head latent attention: the state's key and value are the halves of one latent, which serves as both.

@@ -70,7 +70,7 @@ class _WeightRecorder:
         self.vectors.update(filter(None, (routing.choice_biases, routing.expert_scales)))
 
     def attention(self, state: LayerCacheSpec, heads: int, options: AttentionOptions) -> None:
-        self.vectors.update(filter(None, [options.sinks]))
+        self.vectors.update(filter(None, [options.sinks, options.distance_biases]))
 
     def __getattr__(self, operation: str) -> Callable[..., None]:
         """Every other operation keeps its weights, and their biases, in float32."""

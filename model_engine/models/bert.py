@@ -1,10 +1,11 @@
-"""BERT, RoBERTa and DistilBERT: encoders with learned positions, and a layer norm after each residual sum."""
+"""BERT, RoBERTa, DistilBERT and MPNet: encoders with learned positions, and a layer norm after each residual sum."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from baton_common.checkpoint.pooling import ROBERTA_TYPES, DenseActivation
 from model_engine.backends.batch import Batch
@@ -14,7 +15,7 @@ from model_engine.models.interface import ConfigOptions, EmbeddingAndHead, Model
 from model_engine.models.layers import ACTIVATIONS, Block, plain_mlp
 from model_engine.models.layers.attention import Attention
 from model_engine.models.scope import WeightScope
-from model_engine.weights.weight import WeightSpec
+from model_engine.weights.weight import Shape, WeightSpec
 
 
 class _Names(NamedTuple):
@@ -39,6 +40,32 @@ _DISTILBERT = _Names(
     *("attention.out_lin", "sa_layer_norm"),
     *("ffn.lin1", "ffn.lin2", "output_layer_norm"),
 )
+_MPNET = _BERT._replace(
+    qkv=tuple(f"attention.attn.{name}" for name in "qkv"), out="attention.attn.o", attention_norm="attention.LayerNorm"
+)
+_NAMES = {"distilbert": _DISTILBERT, "mpnet": _MPNET}
+_BUCKETS = 32
+
+
+@dataclass(frozen=True)
+class _BucketsByDistance:
+    """Spreads MPNet's `[buckets, heads]` of attention biases out to `[heads, distances]`.
+
+    Each direction has half of the buckets. The nearest eight distances have one each, and from there two buckets cover
+    each doubling of the distance.
+    """
+
+    reach: int
+
+    def shape(self, before: Shape) -> Shape:
+        return before[1], 2 * self.reach + 1
+
+    def __call__(self, values: NDArray[Any]) -> NDArray[Any]:
+        def bucket(distance: int) -> int:
+            far = min(7 + (distance**2 // 64).bit_length(), _BUCKETS // 2 - 1)
+            return (abs(distance) if abs(distance) < 8 else far) + _BUCKETS // 2 * (distance > 0)
+
+        return np.ascontiguousarray(values[list(map(bucket, range(-self.reach, self.reach + 1)))].T)
 
 
 def options(config: Any) -> ConfigOptions:
@@ -46,13 +73,18 @@ def options(config: Any) -> ConfigOptions:
         "hidden_act": (_activation(config), ACTIVATIONS),
         "position_embedding_type": (getattr(config, "position_embedding_type", "absolute"), ["absolute"]),
         "is_decoder": (getattr(config, "is_decoder", False), [False]),
+        **({"pad_token_id": (config.pad_token_id, [1])} if config.model_type == "mpnet" else {}),
     }
 
 
 def build(config: Any, root: WeightScope, max_positions: int) -> Model:
-    model, names = root.containing("embeddings.word_embeddings"), _DISTILBERT if _is_distilled(config) else _BERT
+    model, names = root.containing("embeddings.word_embeddings"), _NAMES.get(config.model_type, _BERT)
+    mixing = AttentionOptions(bidirectional=True)
+    if config.model_type == "mpnet":
+        biases = model.weight("encoder.relative_attention_bias", _BUCKETS, config.num_attention_heads)
+        mixing = replace(mixing, distance_biases=biases.viewed(_BucketsByDistance(max_positions)))
     norm = _layer_norm(config, model, "embeddings.LayerNorm")
-    blocks = [_block(config, names, layer) for layer in model.stack(names.layers, config.num_hidden_layers)]
+    blocks = [_block(config, names, mixing, layer) for layer in model.stack(names.layers, config.num_hidden_layers)]
     ends = EmbeddingAndHead(_embedding(config, model / "embeddings"), lambda x: x)
     unused = f"{model.prefix}pooler.", f"{model.prefix}embeddings.position_ids", "cls.", "lm_head.", "vocab_"
     return Model([Block([], lambda x, _: norm(x)), *blocks], range(len(blocks)), ends, unused_prefixes=unused)
@@ -76,7 +108,8 @@ def _embedding(config: Any, scope: WeightScope) -> Callable[[Batch], Tensor]:
 
     words = table("word_embeddings", config.vocab_size)
     positions = table("position_embeddings", config.max_position_embeddings)
-    types = None if _is_distilled(config) else table("token_type_embeddings", config.type_vocab_size)
+    has_types = config.model_type not in ("distilbert", "mpnet")
+    types = table("token_type_embeddings", config.type_vocab_size) if has_types else None
 
     def embed(batch: Batch) -> Tensor:
         x = words(batch.token_ids) + positions(_positions(config, batch))  # [rows, hidden]
@@ -95,14 +128,14 @@ def _positions(config: Any, batch: Batch) -> Indices:
     return positions
 
 
-def _block(config: Any, names: _Names, layer: WeightScope) -> Block:
+def _block(config: Any, names: _Names, mixing: AttentionOptions, layer: WeightScope) -> Block:
     backend, hidden, heads = layer.backend, config.hidden_size, config.num_attention_heads
     inner = config.hidden_dim if _is_distilled(config) else config.intermediate_size
     state = layer.kv_state(layer.layout.heads(heads, heads), hidden // heads)
     attention = Attention(
         [state],
         layer.linear(hidden, biased=True, **dict.fromkeys(names.qkv, hidden)),
-        backend.attention(state, heads, AttentionOptions(bidirectional=True)),
+        backend.attention(state, heads, mixing),
         layer.linear(hidden, biased=True, **{names.out: hidden}),
     )
     mlp = plain_mlp(

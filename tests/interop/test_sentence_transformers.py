@@ -27,7 +27,13 @@ def assert_agree(ours, theirs):
 
 
 @pytest.mark.parametrize(
-    "name", [MINI_LM, "intfloat/e5-small-v2", "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"]
+    "name",
+    [
+        MINI_LM,
+        "intfloat/e5-small-v2",
+        "sentence-transformers/all-mpnet-base-v2",
+        "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+    ],
 )
 def test_a_published_model_gives_the_librarys_vectors(name, cache_dir):
     with baton.LLM(name, threads=1) as llm:

@@ -18,6 +18,7 @@ _DECODER = {"num_key_value_heads": 2, "head_dim": 20, "tie_word_embeddings": Fal
 _OPTIONS = {
     "bert": {},
     "distilbert": {"hidden_dim": 100},
+    "mpnet": {"max_position_embeddings": POSITIONS + 2},
     **dict.fromkeys(["roberta", "xlm-roberta", "camembert"], _ROBERTA),
     **dict.fromkeys(["llama", "qwen2", "qwen3"], _DECODER),
     "mistral": _DECODER | {"sliding_window": 21},

@@ -20,8 +20,8 @@ Task: TypeAlias = Literal["generate", "embed", "rerank"]
 PoolingMode: TypeAlias = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 DenseActivation: TypeAlias = Literal["Identity", "Tanh", "ReLU"]
 
-# Their positions begin after the padding token's id, which shortens the context.
-ROBERTA_TYPES = "roberta", "xlm-roberta", "camembert"
+# As RoBERTa's, their positions begin after the padding token's id, which shortens the context.
+ROBERTA_TYPES = "roberta", "xlm-roberta", "camembert", "mpnet"
 ENCODER_TYPES = "bert", "distilbert", *ROBERTA_TYPES
 
 # Older checkpoints have a flag for each mode. Several modes are concatenated in this order.

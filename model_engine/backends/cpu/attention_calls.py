@@ -21,6 +21,7 @@ def attention_layer(
     page_size: int,
     options: AttentionOptions,
     sinks: PackedFileEntry | None = None,
+    distance_biases: PackedFileEntry | None = None,
 ) -> Layer:
     kv_heads, head_dim = state.shape[1], state.head_dim * (1 + options.latent)
     kernel = kernel_module("attention", isa, WeightPrecision.BFLOAT16).attend
@@ -44,6 +45,8 @@ def attention_layer(
             soft_cap=float(options.soft_cap or 0),
             sinks=sinks.array if sinks else 0,
             has_sinks=sinks is not None,
+            distance_biases=distance_biases.array if distance_biases else 0,
+            reach=distance_biases.array.shape[1] // 2 if distance_biases else 0,
             bidirectional=options.bidirectional,
             latent=options.latent,
             out=out.offset,

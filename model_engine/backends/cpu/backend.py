@@ -213,8 +213,8 @@ class CpuBackend:
         return rotate
 
     def attention(self, state: LayerCacheSpec, heads: int, options: AttentionOptions) -> Layer:
-        sinks = self._vector(options.sinks) if options.sinks else None
-        return attention_layer(self._main_isa, state, heads, self.page_size, options, sinks)
+        sinks, biases = (self._vector(each) if each else None for each in (options.sinks, options.distance_biases))
+        return attention_layer(self._main_isa, state, heads, self.page_size, options, sinks, biases)
 
     def convolution(self, state: LayerCacheSpec, taps: WeightSpec) -> Layer:
         packed = self._vector(taps)

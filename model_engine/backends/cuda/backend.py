@@ -11,7 +11,7 @@ import torch
 import triton
 from torch import Tensor
 
-from baton_common.errors import first_line
+from baton_common.errors import SetupError, first_line
 from model_engine.backends.batch import Batch
 from model_engine.backends.core_share import CoreShare
 from model_engine.backends.cuda import kernels
@@ -135,6 +135,8 @@ class CudaBackend(ReferenceBackend):
         return function
 
     def attention(self, state: LayerCacheSpec, heads: int, options: AttentionOptions) -> Layer:
+        if options.distance_biases:
+            raise SetupError("The cuda kernels lack this model's relative attention biases; use --kernels reference.")
         _, kv_heads, head_dim = state.shape
         qkv_width = (heads * (1 + options.latent) + 2 * kv_heads * options.stores_kv) * head_dim
         arguments, sinks = (heads, state.window and 48, replace(options, sinks=None)), ((heads,),) * bool(options.sinks)

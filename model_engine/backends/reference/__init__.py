@@ -238,12 +238,13 @@ class ReferenceBackend:
         return rotate
 
     def attention(self, state: LayerCacheSpec, heads: int, options: AttentionOptions) -> Layer:
-        self._declare(*filter(None, [options.sinks]))
+        self._declare(*filter(None, [options.sinks, options.distance_biases]))
 
         def attend(qkv: Tensor, batch: Batch) -> Tensor:
             pool = _memory(batch, state).view(-1, self.page_size, *state.shape)
-            sinks = [self._tensors[options.sinks]] if options.sinks else []
-            out: Tensor = self._mixers.attend(qkv, batch, pool, heads, state.window, options, *sinks)
+            weights = {"sinks": options.sinks, "distance_biases": options.distance_biases}
+            tensors = {name: self._tensors[weight] for name, weight in weights.items() if weight}
+            out: Tensor = self._mixers.attend(qkv, batch, pool, heads, state.window, options, **tensors)
             return out
 
         return attend

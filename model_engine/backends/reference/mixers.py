@@ -22,6 +22,7 @@ def attend(
     window: int | None,
     options: AttentionOptions,
     sinks: Tensor | None = None,
+    distance_biases: Tensor | None = None,
 ) -> Tensor:
     """The pool is `[pages, page_size, 2, kv_heads, head_dim]`."""
     kind, stored = -1 if window else 0, pool.flatten(0, 1)
@@ -44,6 +45,9 @@ def attend(
             scores = torch.einsum("rhgd,lhd->hgrl", queries[rows], keys) * (options.scale or head_dim**-0.5)
             if options.soft_cap:
                 scores = options.soft_cap * torch.tanh(scores / options.soft_cap)
+            if distance_biases is not None:
+                columns = distance_biases.shape[1] // 2 + seen - batch.positions[rows, None]
+                scores = scores + distance_biases[:, torch.from_numpy(columns)].view(scores.shape)
             scores = scores.masked_fill(hidden, -torch.inf)
             weights = scores.softmax(dim=3)
             if sinks is not None:

@@ -7,16 +7,25 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from baton.launcher.backend_choice import choose_backend
 from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError
 from baton_common.protocol.messages import PoolingText
-from baton_common.settings import ExternalEngineSettings, KernelBackendName, ModelSettings, NodeSettings, Quantization
+from baton_common.settings import (
+    Dtype,
+    ExternalEngineSettings,
+    KernelBackendName,
+    ModelSettings,
+    NodeSettings,
+    Quantization,
+)
 from model_engine.execution.gpu_footprint import gpu_footprint
 from model_engine.parallel.shard_layout import ShardLayout
 from model_engine.pooling.engine import PoolingEngine
 from model_engine.weights import WeightLoader
+from pd_master.errors import RequestError
 from pd_master.text.pooling_tokenizer import LengthLimit, PoolingTokenizer
 from pd_master.text.tokenizer import Tokenizer
 from tests.support.devices import CUDA_DEVICE
@@ -54,7 +63,7 @@ def test_each_architecture_embeds_as_transformers_does(kind, load, tmp_path, cap
     assert "unused" not in caplog.text
 
 
-@pytest.mark.parametrize("kind", ["bert", "distilbert", "xlm-roberta"])
+@pytest.mark.parametrize("kind", ["bert", "distilbert", "mpnet", "xlm-roberta"])
 def test_a_cross_encoder_scores_and_truncates_pairs_as_transformers_does(kind, load, tmp_path):
     oracle = Oracle(save_reranker(tmp_path, kind))
     engine, tokenizer = load(tmp_path)
@@ -67,6 +76,12 @@ def test_a_cross_encoder_scores_and_truncates_pairs_as_transformers_does(kind, l
         expected = [oracle.score(query, document) for document in documents]
         np.testing.assert_allclose(engine.run(pairs)[:, 0], expected, atol=TOLERANCE)
         assert np.ptp(expected) > 10 * TOLERANCE
+
+
+def test_a_long_query_may_not_be_repeated_without_bound(load, tmp_path):
+    _, tokenizer = load(save_reranker(tmp_path))
+    with pytest.raises(RequestError, match="documents: they come to 4,098,048 tokens"):
+        tokenizer.encode_pairs("q" * 2000, ["d"] * 2048, LengthLimit(8192, truncates=False), None)
 
 
 def test_every_pooling_mode_leaves_out_a_prompt_if_told_to(load, tmp_path):
@@ -100,6 +115,31 @@ def test_each_backend_embeds_through_a_dense_layer(settings, tolerance, embedder
     loaded = load(embedder, **settings)
     assert loaded[0].numerics.startswith(settings.get("kernels", "cpu"))
     np.testing.assert_allclose(embed(loaded), list(map(Oracle(embedder).embedding, TEXTS)), atol=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("settings", "tolerance"),
+    [({}, TOLERANCE), ({"kernels": KernelBackendName.REFERENCE}, TOLERANCE), ({"dtype": Dtype.BFLOAT16}, 0.01)],
+    ids=["cpu", "reference", "bfloat16"],
+)
+def test_mpnets_biases_reach_across_blocks_of_attention(settings, tolerance, load, tmp_path):
+    save_embedder(tmp_path, "mpnet", {"pooling_mode": "lasttoken"}, max_position_embeddings=602)
+    (engine, _), oracle, text = load(tmp_path, **settings), Oracle(tmp_path), "".join(map(str, range(230)))
+    token_ids = tuple(oracle.inputs(text, max_length=600).input_ids[0].tolist())
+    expected = oracle.embedding(text, lambda states: states[-1], max_length=600)
+    np.testing.assert_allclose(engine.run([PoolingText(token_ids)])[0], expected, atol=tolerance)
+
+
+def test_a_text_that_gives_nan_harms_no_other_then_or_later(embedder, load, tmp_path):
+    file = shutil.copytree(embedder, tmp_path / "model") / "model.safetensors"
+    tensors = load_file(file)
+    tensors["embeddings.word_embeddings.weight"][ord("~")] = torch.nan
+    save_file(tensors, file)
+    loaded = load(file.parent)
+    expected = embed(loaded)
+    spoilt, *others = embed(loaded, ["~" * 150, *TEXTS])
+    assert np.isnan(spoilt).all()
+    np.testing.assert_array_equal([others, embed(loaded)], [expected] * 2)
 
 
 def test_a_vectors_bits_depend_on_neither_the_batch_nor_the_threads_nor_the_pages(embedder, load):
@@ -150,7 +190,7 @@ def _module(name, path=""):
         ("sentence_bert_config.json", {"query_length": 32}, "query_length=32"),
         ("config_sentence_transformers.json", {"truncate_dim": 4}, "truncate_dim=4"),
         ("config.json", {"position_embedding_type": "alibi"}, "position_embedding_type=alibi"),
-        ("config.json", {"model_type": "mpnet"}, "'mpnet', and Baton embeds only with bert"),
+        ("config.json", {"model_type": "electra"}, "'electra', and Baton embeds only with bert"),
         ("config.json", {"auto_map": {"AutoModel": "own.Model"}}, "code of its own"),
     ],
 )

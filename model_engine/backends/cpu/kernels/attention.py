@@ -12,6 +12,7 @@ import math
 from model_engine.backends.cpu.kernels.blocked_attention import (
     BLOCK,
     QueryStack,
+    bias_scores,
     cap_scores,
     make_attend,
     padded_depth,
@@ -122,6 +123,8 @@ def _attend_block(op: AttentionArgs, step: KernelStepArgs, stack: QueryStack, se
             scores = advance(stack.scratch, (query - tile[0]) * _PITCH)
             cap_scores(op, scores, covered)
             state, visible = advance(stack.states, query * state_size(op.head_dim)), (max(first, low), min(last, high))
+            if op.reach:
+                bias_scores(op, step, stack.head, stack.first + query, scores, start, visible)
             _softmax(scores, state, padded_depth(op.head_dim), (visible[0] - start, visible[1] - start), covered)
         _scale(stack.scratch, scaled_rows, value_scales, covered)
         _add_values(op, stack, tile, (low, high), (upcoming, end - 1))

@@ -90,6 +90,18 @@ def cap_scores(op: AttentionArgs, scores: Pointer, covered: Range) -> None:
 
 
 @routine
+def bias_scores(
+    op: AttentionArgs, step: KernelStepArgs, head: int, query: int, scores: Pointer, start: int, seen: Range
+) -> None:
+    """Adds a query's distance biases to its scores for the positions `seen`. `scores` begins at position `start`."""
+    row = head * op.group + query % op.group
+    biases = advance(op.distance_biases, row * (2 * op.reach + 1) + op.reach - step.positions[query // op.group])
+    for at in range(seen[0], seen[1], LANES):
+        target, left = advance(scores, at - start), seen[1] - at
+        store(target, left, fma(load(advance(biases, at), left, 0), splat(_LOG2_E), load(target, left, 0)))
+
+
+@routine
 def raise_peak(state: Pointer, depth: int, peak: np.float32) -> None:
     factor = exp2(splat(state[depth + LANES] - peak))
     for at in range(0, depth + LANES, LANES):

@@ -50,6 +50,8 @@ class AttentionArgs(NamedTuple):
     soft_cap: float
     sinks: FloatsAt
     has_sinks: int
+    distance_biases: FloatsAt
+    reach: int  # of those, or 0 if there are none
     bidirectional: int
     latent: int
     out: int

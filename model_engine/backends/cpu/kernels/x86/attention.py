@@ -12,6 +12,7 @@ import numpy as np
 from model_engine.backends.cpu.kernels.blocked_attention import (
     BLOCK,
     QueryStack,
+    bias_scores,
     cap_scores,
     make_attend,
     padded_depth,
@@ -178,6 +179,9 @@ def _softmax_tile(
         scores = advance(buf.scores, query % _TILE * _SCORES_PITCH)
         state = advance(stack.states, query * state_size(op.head_dim))
         cap_scores(op, scores, covered)
+        if op.reach:
+            seen = max(low, positions[0]), min(high, positions[1])
+            bias_scores(op, step, stack.head, stack.first + query, scores, start, seen)
         _softmax(scores, state, buf.depth, (low - start, min(high, positions[1]) - start), covered)
 
 
