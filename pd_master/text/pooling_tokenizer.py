@@ -12,6 +12,7 @@ from baton_common.protocol.messages import PoolingText
 from pd_master.errors import RequestError, invalid
 from pd_master.text.tokenizer import Tokenizer
 
+_MAX_REQUEST_TOKENS = 1 << 21  # a body does not bound them, since every pair repeats the query
 _FOREIGN_IDS = (
     "They may be another tokenizer's: LangChain's OpenAIEmbeddings sends OpenAI's unless it is given "
     "check_embedding_ctx_length=False"
@@ -45,6 +46,7 @@ class PoolingTokenizer:
         if prompt and not self._config.include_prompt:
             pooled_from = len(self._before) * add_special_tokens + len(self._ids([prompt], limit)[0])
         encoded = self._ids([prompt + text for text in texts], limit)
+        _check_total(sum(min(len(token_ids), limit.tokens) for token_ids in encoded), "input")
         return [
             self._text(token_ids, field.format(index), limit, add_special_tokens, pooled_from)
             for index, token_ids in enumerate(encoded)
@@ -70,6 +72,7 @@ class PoolingTokenizer:
         """Where a pair is too long, its longer text is cut first."""
         first, *seconds = self._ids([self._config.default_prompt + query, *documents], limit)
         room, pairs = self._room(limit, self._specials), []
+        _check_total(sum(min(len(first) + len(each[:document_tokens]), room) for each in seconds), "documents")
         for index, whole in enumerate(seconds):
             second = whole[:document_tokens]
             if len(first) + len(second) > room and not limit.truncates:
@@ -111,6 +114,11 @@ class PoolingTokenizer:
             field = "truncate_prompt_tokens" if limit.truncates else None
             raise invalid(field, f"{limit.tokens} tokens leave no room beside the model's {specials} special ones")
         return limit.tokens - specials
+
+
+def _check_total(tokens: int, field: str) -> None:
+    if tokens > _MAX_REQUEST_TOKENS:
+        raise invalid(field, f"they come to {tokens:,} tokens, and a request may have {_MAX_REQUEST_TOKENS:,}")
 
 
 def _too_long(field: str, qualifier: str, limit: LengthLimit) -> RequestError:
