@@ -102,16 +102,10 @@ class NodeRecord:
     def has_room_for(self, tokens: int, choices: int) -> bool:
         return self.has_capacity(self.capacity_for(tokens, choices_to_reserve(choices, self.info.max_sequences)))
 
-    def has_spare_room(self, tokens: int, choices: int) -> bool:
-        """Whether a log fits beside the reserve that backfill leaves, and beside what the node has not yet reported."""
-        unreported = [self.assigned[log_id] for log_id in self.unacknowledged_s if log_id not in self.incoming]
-        taken = ReservedCapacity(sum(map(self.pages_for, unreported)), len(unreported))
-        return tokens <= self.max_backfill_tokens(choices, taken)
-
-    def max_backfill_tokens(self, choices: int, *taken: ReservedCapacity) -> int:
+    def max_backfill_tokens(self, choices: int) -> int:
         """Returns the length of the longest log with that many choices that may be backfilled onto this node."""
         reserve = ReservedCapacity(backfill_reserve(self.load.pages.total), backfill_reserve(self.info.max_sequences))
-        pages, sequences = map(sum, zip(reserve, *taken, *self.incoming.values(), strict=True))
+        pages, sequences = map(sum, zip(reserve, *self.incoming.values(), strict=True))
         width = choices_to_reserve(choices, self.info.max_sequences)
         if self.busy or sequences + width > self.load.room_sequences:
             return 0

@@ -6,7 +6,6 @@ token log, so nothing that an earlier attempt still reports can reach a client.
 """
 
 import itertools
-from collections.abc import Callable
 from dataclasses import replace
 
 from baton_common.protocol import messages
@@ -44,7 +43,9 @@ class Dispatcher:
         self._log_ids = itertools.count()
         self._generations: dict[int, DispatchState] = {}
         self._unstarted = MasterWaitingQueue(settings.limits.overdue_s)
-        self._fair_queue = FairQueue()
+        self._fair_queue = FairQueue(
+            settings.limits.overdue_s, self._generations, self._unstarted, lambda each: self._candidates(each).decoders
+        )
         self._backfill = DispatcherBackfill(settings.limits, self._generations)
         self._migrations = MigrationTracker(select, settings.limits, settings.handoff_timeout)
         self._kv_paths = KvPathMonitor(registry, settings.handoff_timeout)
@@ -270,9 +271,8 @@ class Dispatcher:
         """Sends waiting generations to nodes in order until one is blocked, and then backfills with later ones."""
         for node in [node for node in self.registry if node.load.draining or node.shedding]:
             (self._drain if node.load.draining else self._shed)(node)
-        while self._release(lambda _: False):  # a tenant's only generation does not wait for the queue to empty
-            pass
-        while generation := self._unstarted.head(self._now) or self._release(self._has_spare_room):
+        self._admit_newcomers()
+        while generation := self._unstarted.head(self._now) or self._admit_fitting():
             candidates = self._candidates(generation)
             if not candidates.decoders:
                 self._unstarted.mark_unschedulable(generation)
@@ -285,15 +285,18 @@ class Dispatcher:
             self._unstarted.mark_sent(generation)
             self._send(generation, route)
 
-    def _release(self, has_spare_room: Callable[[DispatchState], bool]) -> DispatchState | None:
-        if generation := self._fair_queue.release(has_spare_room):
+    def _admit_newcomers(self) -> None:
+        while newcomer := self._fair_queue.release_newcomer(self._now):
+            for victim in newcomer.victims:
+                self._requeue(victim)
+                self._unstarted.discard(victim)
+                self._fair_queue.put_back(victim, self._now)
+            self._unstarted.add(newcomer.generation)
+
+    def _admit_fitting(self) -> DispatchState | None:
+        if generation := self._fair_queue.release_fitting(self._now):
             self._unstarted.add(generation)
         return generation
-
-    def _has_spare_room(self, generation: DispatchState) -> bool:
-        """One that no node can take goes on too, since only the master's queue lets it time out."""
-        log, decoders = generation.log, self._candidates(generation).decoders
-        return not decoders or any(node.has_spare_room(log.next_length, len(log.outputs)) for node in decoders)
 
     def _preempt_backfilled(self, blocked: DispatchState, candidates: CandidateNodes) -> NodeRoute | None:
         """Routes `blocked` without waiting for the node's report, or the preempted ones would take the room back."""

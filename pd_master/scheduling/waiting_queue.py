@@ -33,7 +33,7 @@ class MasterWaitingQueue:
     def __len__(self) -> int:
         return len(self._unstarted)
 
-    def __contains__(self, generation: DispatchState) -> bool:
+    def __contains__(self, generation: object) -> bool:
         return generation in self._unstarted
 
     def head(self, now: float) -> DispatchState | None:

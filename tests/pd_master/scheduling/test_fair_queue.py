@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from baton_common.protocol.messages import GenerateCommand
+from baton_common.protocol.messages import AbortCommand, AttemptStarted, GenerateCommand
 from pd_master.errors import RequestError
 from tests.support.master import IDLE, Master, commands
 
@@ -48,3 +48,32 @@ def test_a_full_queue_refuses_only_those_who_fill_it():
     with pytest.raises(RequestError, match="full"):
         master.submit(tenant="flood")
     assert master.submit(tenant="light").route
+
+
+@pytest.mark.parametrize(
+    ("choices", "room"), [([SLOTS], {"room_sequences": 0}), ([1, 1, 1], {"room_pages": 0})], ids=["wide", "grown"]
+)
+def test_a_newcomer_preempts_whoever_has_filled_the_node(choices, room):
+    master = cluster("unified")
+    (node,) = master.dispatcher.registry
+    single = master.submit(tenant="single")
+    *kept, youngest = flood = [master.submit(tenant="flood", choices=each) for each in choices]
+    master.on_report(node, *(AttemptStarted(each.attempt) for each in (single, *flood)), load=replace(IDLE, **room))
+    attempt, newcomer = youngest.attempt, master.submit(tenant="light")
+    assert [command.attempt for _, command in commands(master.actions(), AbortCommand)] == [attempt]
+    assert [each for each in (single, *flood, newcomer) if each.route] == [single, *kept, newcomer]
+    master.dispatcher.cancel([single, newcomer])
+    master.on_report(node)
+    assert youngest.route
+
+
+def test_a_keys_own_urgent_requests_do_not_starve_its_overdue_one():
+    master = cluster("unified")
+    urgent = [master.submit(tenant="flood") for _ in range(14)]
+    patient = master.submit(tenant="flood", priority=1)
+    for now, turns in ((1, 8), (100, 4)):
+        assert patient.route is None
+        for _ in range(turns):
+            urgent.append(master.submit(tenant="flood", now=now))
+            master.dispatcher.cancel([urgent.pop(0)])
+    assert patient.route
