@@ -28,6 +28,7 @@ from baton_common.settings import EngineKind
 NOTES = "vllm_notes"  # the key in the command's `context.meta` of what it should log, once its logging is set up
 
 _MODEL, _CONFIG = "--model", "--config"
+_YAML_NULLS = "", "null", "~"
 _LAYOUT_SETTINGS = "prefill", "decode", "unified", *(each.name for each in fields(RoleParallelSettings))
 
 
@@ -75,9 +76,7 @@ def translate(args: list[str], own: Mapping[str, Arity]) -> tuple[list[str], lis
     layout = [name for name in _LAYOUT_SETTINGS if _setting(name, flags)]
     if data_parallel := sizes.get("--data-parallel-size"):
         problems += [f"{data_parallel}: remove it, since {flag_name(name)} chooses the nodes." for name in layout[:1]]
-    elif (
-        sizes and not layout
-    ):  # vLLM runs one engine on that many devices, where a pair of nodes would take twice as many
+    elif sizes and not layout:  # vLLM runs one engine on that many devices; a pair of nodes would take twice as many
         arguments.append("--unified=1")
         notes.append("there is one unified node, as in vLLM; --prefill 1 --decode 1 would give each phase its own")
     if os.environ.get("VLLM_API_KEY") and not (_setting("api_key", flags) or _setting("api_key_file", flags)):
@@ -141,21 +140,21 @@ def _read_config(path: str, arities: Mapping[str, Arity]) -> Iterator[_GivenFlag
     import yaml  # here, since most commands have no use for it
 
     try:
-        content = yaml.safe_load(read_text(Path(path)))
+        content = yaml.load(read_text(Path(path)), yaml.BaseLoader)  # all as text, or a key 012 would become 10
     except (yaml.YAMLError, ValueError, RecursionError) as error:  # its message would quote the line, secrets and all
         mark = getattr(error, "problem_mark", None)
         raise SetupError(f"Cannot read {path}: it is not YAML{f' at line {mark.line + 1}' if mark else ''}.") from error
     if not isinstance(content, dict | None):
         raise SetupError(f"Cannot read {path}: each line should be a flag's name and its value, as in `port: 8000`.")
     for name, values in (content or {}).items():
-        for value in values if isinstance(values, list) else [] if values is None else [values]:
-            flag = _named(f"--{str(name).removeprefix('--')}", arities)
+        for value in values if isinstance(values, list) else [] if values in _YAML_NULLS else [values]:
+            flag = _named(f"--{name.removeprefix('--')}", arities)
             flag.typed = f"{name} in {path}"
             if arities.get(flag.name) is not Arity.SWITCH:
-                flag.value = json.dumps(value, default=str) if isinstance(value, dict | bool) else str(value)
-            elif not isinstance(value, bool):
+                flag.value = value if isinstance(value, str) else json.dumps(value)
+            elif (is_on := yaml.SafeLoader.bool_values.get(str(value).lower())) is None:
                 raise SetupError(f"{flag.typed}: give true or false.")
-            elif not value:
+            elif not is_on:
                 flag.value = OFF if flag.value == ON else ON
             yield flag
 

@@ -12,7 +12,8 @@ RETRY_TIMEOUT_S = 120.0
 
 _MAX_IN_FLIGHT = 128  # each takes a file descriptor, of which macOS allows 256
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 8.0
-_BUSY = "queue_full", "too_many_connections"  # the master is alive, so these are retried without a time limit
+# The master is alive, so these are retried without a time limit.
+_BUSY = "queue_full", "too_many_connections", "rate_limit_exceeded"
 
 
 class ClientRetrier:

@@ -67,7 +67,7 @@ async def wait_for_disconnect(receive: Receive) -> None:
         pass
 
 
-def _check_value_count(data: bytes, context_tokens: int) -> None:
+def check_value_count(data: bytes, context_tokens: int) -> None:
     """Limits the number of JSON values: the parser holds the GIL while it builds them, which stalls every stream."""
     for name, characters, limit in (
         ("commas", b",", 1_000_000 + context_tokens),
@@ -87,7 +87,7 @@ def parse_json(text: str) -> Any:
 
 def parse_body(data: bytes, schema: type[Body], context_tokens: int) -> Body:
     """This is slow for a large body, so call it through `in_thread`."""
-    _check_value_count(data, context_tokens)
+    check_value_count(data, context_tokens)
     if not data:
         raise invalid(None, "This route needs a JSON object as its body.", "invalid_json")
     try:

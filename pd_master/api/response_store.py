@@ -72,6 +72,16 @@ class ResponseStore:
 
         return await self._run(work)
 
+    async def output(self, tenant: str, response_id: str) -> list[Json]:
+        """A response's own items, without the cost of reading its conversation."""
+
+        def work() -> list[Json]:
+            query = "SELECT response FROM responses WHERE tenant = ? AND id = ?"
+            row = self._database.execute(query, [tenant, response_id]).fetchone()
+            return list(parse_json(row[0])["output"]) if row else []
+
+        return await self._run(work)
+
     async def delete(self, tenant: str, response_id: str) -> bool:
         query = "DELETE FROM responses WHERE tenant = ? AND id = ?"
         return await self._run(lambda: self._database.execute(query, [tenant, response_id]).rowcount > 0)

@@ -58,7 +58,7 @@ def error_body(error: RequestError) -> Json:
 def anthropic_error_body(error: RequestError) -> Json:
     """Claude Code compacts its conversation when it reads that the prompt is too long."""
     kind = _ANTHROPIC_ERRORS.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
-    message = "prompt is too long: " * (error.code == "context_length_exceeded") + error.message
+    message = f"prompt is too long: {error.message}" if error.code == "context_length_exceeded" else error.message
     return {"type": "error", "error": {"type": kind, "message": message, "param": error.param, "code": error.code}}
 
 

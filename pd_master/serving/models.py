@@ -56,7 +56,7 @@ class ServedModels:
     def __init__(self, load: Callable[[AddedModel | None], ServedModel]) -> None:
         self._load = load
         self._models = [load(None)]
-        self._own_names = self._models[0].processor.model_names
+        self._own_names, self._own_task = self._models[0].processor.model_names, self._models[0].task
         self._draining: set[ServedModel] = set()
         self._loading: dict[AddedModel | None, asyncio.Task[ServedModel]] = {}
 
@@ -83,7 +83,8 @@ class ServedModels:
         return next((model for model in self if model.task == task), None)
 
     def for_task(self, name: str | None, task: Task) -> ServedModel:
-        """A request that names no model means the first that can do its task."""
+        """A request that names no model means the first that can do its task, but never a drained one's stand-in."""
+        name = self._own_names[0] if name is None and task == self._own_task else name
         able = self.first_for(task)
         if (model := able if name is None and able else self.named(name)).task == task:
             return model
@@ -106,16 +107,9 @@ class ServedModels:
     async def model_for(self, source: AddedModel | None) -> ServedModel:
         """The model that a node registers for. A new one is served only after `add`, once it has that node."""
         source = None if source and source.name in self._own_names else source
-        if (model := self._serving(source)) is None:
-            if source not in self._loading:
-                self._loading[source] = asyncio.create_task(asyncio.to_thread(self._load, source))
-            # If the node gives up during a download, its next try finds the outcome here.
-            await asyncio.wait([loading := self._loading[source]])
-            self._loading.pop(source, None)
-            try:
-                model = self._serving(source) or loading.result()
-            except SetupError as error:
-                raise RegistrationRefused(f"on its host, {error}".rstrip(".")) from error
+        if (model := self._known(source)) is None:
+            loaded = await self._load_once(source)
+            model = self._known(source) or loaded  # another node may have added it meanwhile
         if model in self._draining:
             raise RegistrationRefused("its model is being drained")
         for other in self._models:
@@ -159,13 +153,24 @@ class ServedModels:
                 for model in self._models:
                     model.cluster.tick()
 
-    def _serving(self, source: AddedModel | None) -> ServedModel | None:
-        """The model of that name, unless it has other files, and no node or request is left that needs them."""
+    def _known(self, source: AddedModel | None) -> ServedModel | None:
+        """The model of that name. Once it has no node and no request, a node with other files may replace it."""
         for model in self._models:
             if model.name == (source.name if source else self._own_names[0]):
                 in_use = len(model.cluster.registry) or model.in_flight.count or model in self._draining
                 return model if in_use or model.source == source else None
         return None
+
+    async def _load_once(self, source: AddedModel | None) -> ServedModel:
+        """If the node gives up during a download, its next try finds the outcome here."""
+        if source not in self._loading:
+            self._loading[source] = asyncio.create_task(asyncio.to_thread(self._load, source))
+        await asyncio.wait([loading := self._loading[source]])
+        self._loading.pop(source, None)
+        try:
+            return loading.result()
+        except SetupError as error:
+            raise RegistrationRefused(f"on its host, {error}".rstrip(".")) from error
 
 
 async def _drain_node(cluster: AsyncDispatcher, node: NodeRecord) -> None:

@@ -67,7 +67,8 @@ def _as_chat(message: Any) -> list[ChatMessage]:
     for block in _blocks(message.get("content")):
         match block:
             case {"type": "tool_result", "tool_use_id": str(call_id)}:
-                content = join_content([part for each in _blocks(block.get("content") or "") for part in _parts(each)])
+                result = [part for each in _blocks(block.get("content") or "") for part in _parts(each)]
+                content = join_content(["Error:", *result] if block.get("is_error") is True else result)
                 results.append(ChatMessage(role="tool", content=content, tool_call_id=call_id))
             case {"type": "tool_use", "id": str(call_id), "name": str(name), "input": dict(arguments)}:
                 calls.append(AssistantToolCall(id=call_id, function=FunctionCall(name=name, arguments=arguments)))

@@ -1,5 +1,6 @@
 """The body of OpenAI's `/v1/responses`. Its items and its kinds of tool become the messages and functions of a chat."""
 
+import json
 from functools import cached_property
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -12,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from pd_master.api.bodies import JsonBody
+from pd_master.api.bodies import JsonBody, check_value_count
 from pd_master.api.dialects.base import GenerationRequestBody
 from pd_master.api.fields.content import Content, ContentParts
 from pd_master.api.fields.messages import (
@@ -30,8 +31,9 @@ from pd_master.api.fields.structured_output import JsonSchema, ResponseFormat, S
 from pd_master.api.fields.unsupported import unsupported
 from pd_master.api.responses import Json
 from pd_master.chat.conversation import Conversation
+from pd_master.chat.json_values import to_json
 from pd_master.chat.template import Effort
-from pd_master.errors import invalid
+from pd_master.errors import RequestError, invalid
 from pd_master.media.attachment import Attachments
 from pd_master.serving.input_processor import InputProcessor
 from pd_master.serving.request import GenerationRequest
@@ -147,7 +149,11 @@ class ResponsesRequest(GenerationRequestBody, SamplingOptions, ToolOptions):
     @classmethod
     def _keep_given(cls, data: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
         body = handler(data)
-        body._given = {"input": _as_items(data.get("input") or []), "tools": data.get("tools") or []}
+        body._given = {"input": _as_items(data.get("input")) or [], "tools": data.get("tools") or []}
+        try:
+            json.dumps(body._given, allow_nan=False)  # these are stored and sent back as they are
+        except ValueError:
+            raise ValueError("A number in input or tools is too large.") from None
         return body
 
     @property
@@ -178,13 +184,23 @@ class ResponsesRequest(GenerationRequestBody, SamplingOptions, ToolOptions):
             raise invalid("tools", f"there may be at most {MAX_TOOLS}, with those in namespaces")
         return offered
 
-    def insert_stored(self, earlier: list[Json], referred: dict[str, Json]) -> None:
-        """Puts an earlier conversation before the input, and the items that it refers to in their places."""
+    def insert_stored(self, earlier: list[Json], referred: dict[str, Json], limit_bytes: int, context: int) -> int:
+        """Puts an earlier conversation before the input, and the items that it refers to in their places.
+
+        The result must be within the limits of a body, as if the client had sent it all. Returns its size in bytes.
+        """
         own = zip(self.input, self.given_items, strict=True)
         items = earlier + [referred[item.id] if item.type == "item_reference" else given for item, given in own]
         if len(items) > MAX_MESSAGES:
             raise invalid("previous_response_id", f"a conversation may have at most {MAX_MESSAGES} items")
+        encoded = bytearray()
+        for item in items:
+            encoded += to_json(item).encode()
+            if len(encoded) > limit_bytes:
+                raise RequestError(413, "body_too_large", f"The conversation is larger than {limit_bytes:,} bytes.")
+        check_value_count(bytes(encoded), context)
         self.input, self._given["input"] = list(map(InputItem.model_validate, items)), items
+        return len(encoded)
 
     def attachments(self) -> Attachments:
         items = [(number, item) for number, item in enumerate(self.input) if item.type in ("message", *_RESULTS)]

@@ -116,7 +116,7 @@ class ToolChoice(JsonBody):
             raise invalid("tools", "two functions have the same name")
         allowed = {self.name} if self.name is not None else None if self.allowed is None else set(self.allowed)
         if self.mode == "required" and not (names and allowed != set()):
-            raise invalid("tool_choice", "it needs tools")
+            raise invalid("tool_choice", "it needs tools, and of a kind that the client runs")
         if not names.issuperset(allowed or ()):
             raise invalid("tool_choice", "it names a function that is not among the tools")
         tools = [{"type": "function", "function": function.as_given()} for function in functions]

@@ -4,7 +4,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from pd_master.api.bodies import body_spec, in_thread
+from pd_master.api.bodies import body_limit_bytes, body_spec, in_thread
 from pd_master.api.dialects.base import ReplyFormatter
 from pd_master.api.dialects.responses_reply import ResponsesFormatter, response_id_of
 from pd_master.api.dialects.responses_request import ResponsesRequest
@@ -35,12 +35,14 @@ class ResponsesHandler(GenerationHandler):
             earlier, size = previous.input + previous.response["output"], size + previous.size
         referred: dict[str, Json] = {}
         for item_id in [item.id for item in body.input if item.type == "item_reference"]:
-            if item_id not in referred and (stored := await self._store.get(self.tenant.name, response_id_of(item_id))):
-                referred |= {item["id"]: item for item in stored.response["output"]}
+            if item_id not in referred:
+                output = await self._store.output(self.tenant.name, response_id_of(item_id))
+                referred |= {item["id"]: item for item in output}
             if item_id not in referred:
                 raise invalid("input", f"the item {item_id!r:.100} is not stored", "item_not_found")
         if earlier or referred:
-            await in_thread(size, body.insert_stored, earlier, referred)
+            limits = body_limit_bytes(self.models.takes_media), self.models.max_model_len
+            size = await in_thread(size, body.insert_stored, earlier, referred, *limits)
         return body, size
 
     async def finish(self, reply: ReplyFormatter[Any]) -> None:

@@ -14,6 +14,7 @@ from pd_master.api.dialects.base import BodyWithModelName
 from pd_master.api.dialects.lightllm import LightLlmMediaFields
 from pd_master.api.fields.messages import ChatPromptOptions, Messages, attachments_in
 from pd_master.api.fields.unsupported import PROMPT_FIELDS, ignored_fields_header, unsupported
+from pd_master.api.middleware import tenant_of
 from pd_master.api.responses import Json, encode_json_in_slices
 from pd_master.errors import invalid
 from pd_master.media.attachment import Attachments
@@ -119,9 +120,9 @@ def tokenize_routes(models: ServedModels) -> APIRouter:
                 data = await read_body(request, body_limit_bytes(models.takes_media))
             except ClientDisconnect:
                 return Response(status_code=400)
-            return await race(respond(data, schema), bodies.wait_for_disconnect(request.receive)) or Response(
-                status_code=400
-            )
+            with tenant_of(request).admit():
+                reply = await race(respond(data, schema), bodies.wait_for_disconnect(request.receive))
+            return reply or Response(status_code=400)
 
     add("POST", "/tokenize", TokenizeRequest, "A text or a conversation as token ids")
     add("POST", "/detokenize", DetokenizeRequest, "Token ids as text")

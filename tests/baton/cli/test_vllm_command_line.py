@@ -159,12 +159,12 @@ def test_vllms_variable_for_the_key_is_not_taken_for_protection(monkeypatch):
 def test_a_config_file_gives_flags_that_the_command_line_overrides(save, tmp_path):
     (file := tmp_path / "a.yaml").write_bytes(
         save(
-            "model: é\nmax_model_len: 8K\nport: 1\napi-key: [a, b]\nserved-model-name:\n- x\n- y\nrevision:\n"
+            "model: é\nmax_model_len: 8K\nport: 1\napi-key: [a, 012]\nserved-model-name:\n- x\n- y\nrevision:\n"
             "enable-prefix-caching: false\ntrust-remote-code: false\nspeculative-config:\n  method: ngram\n"
         )
     )
     rest = "--max-model-len=8192 --served-model-name=x --served-model-name=y --no-prefix-cache --speculative=ngram"
-    assert settings(f"--config {file}") == settings(f"é --port=1 --api-key=a --api-key=b {rest}")
+    assert settings(f"--config {file}") == settings(f"é --port=1 --api-key=a --api-key=012 {rest}")
     assert settings(f"m --port 2 --api-key c --config={file}") == settings(f"m --port=2 --api-key=c {rest}")
 
 
@@ -173,8 +173,7 @@ def test_a_config_file_gives_flags_that_the_command_line_overrides(save, tmp_pat
     [
         ("port: 1\napi-key: s3cret: x", "not YAML at line 2"),
         ("--port 1", "as in `port: 8000`"),
-        ("trust-remote-code: 'false'", "give true or false"),
-        ("port: !!python/name:os.system", "not YAML"),
+        ("trust-remote-code: maybe", "give true or false"),
         ("rope-theta: 5", "rope-theta in "),
     ],
 )

@@ -157,7 +157,8 @@ def pauses(monkeypatch):
 
 
 async def test_a_pause_is_as_long_as_the_server_asks_and_a_full_queue_is_outwaited(pauses):
-    replies = [refusal(503, "shutting_down", ("Retry-After", "30")), *[refusal(429, "queue_full")] * 20]
+    replies = [refusal(503, "shutting_down", ("Retry-After", "30")), *[refusal(429, "queue_full")] * 2]
+    replies += [refusal(429, "rate_limit_exceeded")] * 18
     with FakeServer(lambda body: replies.pop(0) if replies else in_capitals(body)) as server:
         (result,) = await baton.AsyncLLM(url=server.url).generate_batch(["a"])
     assert (result.text, [pause for pause in pauses if pause]) == ("A", [30, 2, 4, *[8] * 18])

@@ -92,12 +92,13 @@ def test_a_last_message_of_the_assistants_is_continued(reciting):
 def test_a_conversation_is_the_same_prompt_as_in_chat_whatever_its_billing_line(reciting):
     call = {"type": "tool_use", "id": "toolu_1", "name": "weather", "input": {"city": "Oslo"}}
     result = {"type": "tool_result", "tool_use_id": "toolu_1", "content": [{"type": "text", "text": "Cold"}]}
+    result["is_error"] = True
     said = [{"type": "thinking", "thinking": "So.", "signature": "x"}, {"type": "text", "text": "See."}, call]
     messages = [says("Q"), says(said, "assistant"), says([result, {"type": "text", "text": "And?"}])]
     chat = [
         *(says("Be brief.", "system"), says("Q")),
         says("See.", "assistant") | {"tool_calls": [{"function": {"name": "weather", "arguments": call["input"]}}]},
-        *(says("Cold", "tool"), says("And?")),
+        *(says("Error:\nCold", "tool"), says("And?")),
     ]
     count = reciting.openai.chat.completions.create(
         model=reciting.model, messages=chat, tools=TOOLS[:1], max_tokens=1

@@ -125,3 +125,15 @@ def test_responses_in_a_folder_outlive_their_master(tiny_model, tmp_path):
         cluster.wait_for_nodes(1)
         assert cluster.openai.responses.retrieve(response.id) == response
     assert [stat.S_IMODE(path.stat().st_mode) for path in (tmp_path / "store").iterdir()] == [0o600]
+
+
+def test_a_stored_conversation_is_held_to_the_limits_of_a_body(reciting):
+    def post(given, **fields):
+        return reciting.http.post("/v1/responses", json={"input": given, "max_output_tokens": 1, **fields})
+
+    unread = [{"type": "web_search_call", "found": "x" * (9 << 20)}, {"role": "user", "content": "2"}]
+    first = post(unread).json()["id"]
+    assert post("", previous_response_id=first).status_code == 200
+    assert post(unread, previous_response_id=first).status_code == 413
+    endless = reciting.http.post("/v1/responses", content='{"input": [{"role": "user", "content": "2", "z": 1e999}]}')
+    assert_error(endless, 400, None)

@@ -44,7 +44,8 @@ def test_one_command_serves_restarts_and_drains_each_model(deployment, unified, 
     assert deployment.command("drain", "--model=first").returncode == 0
     assert (names(deployment), nodes_of(deployment, "first")) == (["other"], [])
     assert_error(deployment.post(PROMPT, model="first"), 404, "model")
-    assert tokens(deployment) == tokens(scripted)
+    assert_error(deployment.post(PROMPT), 404, "model")
+    assert tokens(deployment, model="other") == tokens(scripted)
     assert deployment.http.get("/health").status_code == 200
     assert "only model" in deployment.command("drain", "--model=other").stderr
 

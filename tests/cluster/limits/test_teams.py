@@ -84,6 +84,7 @@ def test_a_key_past_a_limit_gets_429_and_the_others_do_not(cluster):
     with endless(cluster, "one"):
         refused = complete(cluster, "one")
         assert (refused.status_code, refused.headers["x-ratelimit-remaining-requests"]) == (429, "0")
+        assert cluster.http.post("/tokenize", json={"prompt": "Hi"}, headers=key("one")).status_code == 429
     eventually(lambda: complete(cluster, "one").is_success)
 
     first, refused = complete(cluster, "poor", random_prompt(100)), complete(cluster, "poor")
@@ -102,6 +103,19 @@ def test_a_key_that_fills_the_cluster_and_its_queue_leaves_room_for_another(clus
         assert complete(cluster, "cy").is_success
         assert cluster.metric("key_requests_total", key="bo", outcome="length") == ended
     cluster.wait_until_clean()
+
+
+def test_one_request_that_takes_every_sequence_makes_room_and_goes_on_unchanged(cluster):
+    wide = {"n": SEQUENCES, "max_tokens": 60, "ignore_eos": True, "seed": 1}
+    alone = [choice["text"] for choice in complete(cluster, "bo", **wide).json()["choices"]]
+    texts = [""] * SEQUENCES
+    with endless(cluster, "bo", **wide) as reply:
+        chunks = (json.loads(line[6:]) for line in reply.iter_lines() if line.startswith("data: {"))
+        for number, chunk in enumerate(chunks):
+            texts[chunk["choices"][0]["index"]] += chunk["choices"][0]["text"]
+            if number == SEQUENCES:
+                assert complete(cluster, "cy").is_success
+    assert texts == alone
 
 
 def test_the_file_is_read_again_and_a_broken_one_changes_nothing(cluster):
