@@ -130,6 +130,24 @@ def test_mpnets_biases_reach_across_blocks_of_attention(settings, tolerance, loa
     np.testing.assert_allclose(engine.run([PoolingText(token_ids)])[0], expected, atol=tolerance)
 
 
+def test_the_files_of_old_checkpoints_are_read(embedder, load, tmp_path):
+    """They have PyTorch's format, TensorFlow's names for a norm's weights, and only a list of words for a tokenizer."""
+    folder = shutil.copytree(embedder, tmp_path / "model")
+    for file in folder.rglob("model.safetensors"):
+        names = {
+            name: name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")
+            for name in load_file(file)
+        }
+        torch.save(
+            {names[name]: tensor for name, tensor in load_file(file).items()}, file.with_name("pytorch_model.bin")
+        )
+        file.unlink()
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer_config.json").unlink()
+    (folder / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nwren\n##s\n")
+    np.testing.assert_array_equal(embed(load(folder), ["Wrens"]), load(embedder)[0].run([PoolingText((2, 5, 6, 3))]))
+
+
 def test_a_text_that_gives_nan_harms_no_other_then_or_later(embedder, load, tmp_path):
     file = shutil.copytree(embedder, tmp_path / "model") / "model.safetensors"
     tensors = load_file(file)
