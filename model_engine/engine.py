@@ -5,6 +5,7 @@ that none stands idle: a step fills the pipeline, and then finishes the oldest m
 follow its last one at once, but a decoding sequence must wait for its token, so those are divided among the batches.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,13 +13,14 @@ from time import monotonic
 from typing import NamedTuple
 
 from baton_common.protocol.messages import ModelFingerprint, RankTimeTotals
+from model_engine.backends.core_share import CoreShare
 from model_engine.cache.kv_pool import KvStorage
 from model_engine.execution.model_runner import ModelRunner
 from model_engine.execution.model_shard import ShardInfo
 from model_engine.models.interface import Encoder
 from model_engine.scheduling.encoder_cache import EncoderCache
-from model_engine.scheduling.scheduled_chunk import ScheduledChunk, StepResult
-from model_engine.scheduling.scheduler import Scheduler
+from model_engine.scheduling.scheduled_chunk import ScheduledChunk, StepResult, work_of
+from model_engine.scheduling.scheduler import LESS_URGENT_SHARE, Scheduler
 from model_engine.scheduling.step_time_estimator import StepTimeEstimator
 from model_engine.speculation.speculator import Speculator
 
@@ -60,6 +62,7 @@ class Engine:
     encoder_cache: EncoderCache = field(default_factory=EncoderCache)
     adapters: int = 0
     bidirectional_tokens: int = 0  # see `Model`
+    cores: CoreShare | None = None  # if the node computes on cores that others may share
     stages: int = 1
     shards: tuple[ShardInfo, ...] = ()  # by rank
     rank_times: Callable[[], tuple[RankTimeTotals, ...]] = tuple
@@ -77,7 +80,7 @@ class Engine:
         # Schedule.
         while schedule and self._has_free_stage and (chunks := self._schedule(now := clock())):
             on_scheduled(chunks)
-            self.in_flight.append(_MicroBatch(chunks, now))
+            self.in_flight.append(_MicroBatch(chunks, now + self._give_way(chunks)))
             self.runner.launch(chunks)
         if not self.in_flight:
             return None
@@ -95,6 +98,20 @@ class Engine:
     def _has_free_stage(self) -> bool:
         """A sequence in flight must not be preempted, so the pipeline empties first if the scheduler might do that."""
         return not self.in_flight or (len(self.in_flight) < self.stages and not self.scheduler.may_preempt)
+
+    def _give_way(self, chunks: list[ScheduledChunk]) -> float:
+        """Leaves the cores to a neighbour's more urgent prompt, and returns for how long.
+
+        A few streams give it their slack under the ITL SLO. A crowd has none, and keeps only its share of the time.
+        """
+        if self.cores is None:
+            return 0.0
+        sequences = [chunk.sequence for chunk in chunks]
+        self.cores.prompt_priority = min((each.priority for each in sequences if not each.has_output), default=math.inf)
+        budget = self.scheduler.chunk_budget
+        slack_s = budget.step_limit_s - budget.costs.seconds(work_of(chunks))
+        patience_s = max(slack_s, budget.decode_s / LESS_URGENT_SHARE)
+        return self.cores.give_way(min(each.priority for each in sequences), patience_s)
 
     def _schedule(self, now: float) -> list[ScheduledChunk]:
         chunks = self.scheduler.schedule(now, self.step_times.costs)

@@ -72,6 +72,7 @@ def load_engine(
         adapters=len(own.info.fingerprint.adapters),
         bidirectional_tokens=own.model.bidirectional_tokens,
         encoder_cache=encoder_cache,
+        cores=own.cores if layout.ranks == 1 and own.info.device == "cpu" else None,
         stages=layout.pp,
         shards=shards,
         rank_times=lambda: tuple(time for _, time in sorted({layout.rank: stage.time, **followers.times()}.items())),

@@ -16,8 +16,14 @@ from model_engine.weights import WeightLoader
 logger = logging.getLogger(__name__)
 
 
-def create_backend(settings: NodeSettings, weights: WeightLoader, cache_folder: Path, rank: int = 0) -> Backend:
-    cores = CoreShare(settings.cores or usable_cores(), settings.threads, cache_folder)
+def share_cores(settings: NodeSettings, cache_folder: Path) -> CoreShare:
+    return CoreShare(settings.cores or usable_cores(), settings.threads, cache_folder)
+
+
+def create_backend(
+    settings: NodeSettings, weights: WeightLoader, cache_folder: Path, rank: int = 0, cores: CoreShare | None = None
+) -> Backend:
+    cores = cores or share_cores(settings, cache_folder)
     device = device_of(settings, rank)
     kernels = _choose_kernels(settings.kernels, device)
     if settings.kv_cache_dtype is KvCacheDtype.INT8 and kernels is not KernelBackendName.CPU:

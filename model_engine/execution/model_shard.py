@@ -7,7 +7,7 @@ from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError
 from baton_common.protocol.messages import Implementation, ModelFingerprint
 from baton_common.settings import Dtype, KernelBackendName, NodeSettings
-from model_engine.backends import create_backend, device_of
+from model_engine.backends import create_backend, device_of, share_cores
 from model_engine.cache.kv_pool import KvStorage
 from model_engine.cache.state import LayerCacheSpec
 from model_engine.execution.build_digest import build_digest
@@ -49,7 +49,8 @@ class ModelShard:
         name = f"-tp{layout.tp}-pp{layout.pp}-rank{layout.rank}" if layout.ranks > 1 else ""
         weights = WeightLoader(checkpoint, settings.dtype, settings.quantization, name)
         self._checkpoint, self._comm = checkpoint, comm
-        self._backend = backend = create_backend(settings, weights, checkpoint.settings.cache_folder, layout.rank)
+        self.cores = share_cores(settings, cache_folder := checkpoint.settings.cache_folder)
+        self._backend = backend = create_backend(settings, weights, cache_folder, layout.rank, self.cores)
         kv_dtype = settings.kv_cache_dtype.value
         memory = backend.memory()
         adapters = LoraAdapters(checkpoint.settings, backend)

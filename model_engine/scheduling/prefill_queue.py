@@ -2,16 +2,18 @@
 
 Preempted streams come first, and then each priority. Within a priority, the aim is that as many requests as possible
 meet the TTFT SLO. Prompts go by deadline, and whenever one would miss it, the longest so far is put last (Moore and
-Hodgson's rule). So that none starves, the oldest gets a share of the steps once it is overdue.
+Hodgson's rule). So that none starves, the oldest gets a share of the steps once it is overdue. It takes none from a
+short burst of more urgent prompts, or a backlog would slow every request that is meant to pass it.
 """
 
 import heapq
 from bisect import bisect_left, insort
 from collections.abc import Callable, Iterator
-from itertools import count, groupby, islice, takewhile
+from itertools import chain, count, groupby, islice, takewhile
 from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
+from baton_common.scheduling.slo import OVERDUE_TURN
 from model_engine.scheduling.sequence import Sequence
 
 _RANKED_PER_STEP = 128
@@ -53,6 +55,8 @@ class PrefillWaitingQueue:
         self._waiting: dict[Sequence, None] = {}  # in order of arrival
         self._on_time = _SortedSequences()
         self._fixed = _SortedSequences()  # those whose place no longer changes: late ones, and preempted streams
+        self._led_at: dict[int, float] = {}  # when a sequence of each priority was last ranked first
+        self._steps = 0
         self.backlog_s = 0.0  # as of the last ranking
 
     def __len__(self) -> int:
@@ -80,6 +84,17 @@ class PrefillWaitingQueue:
     def overdue(self, prefills: list[Sequence], now: float) -> Sequence | None:
         oldest = min([*prefills, *islice(self._waiting, 1)], key=attrgetter("arrived_at"), default=None)
         return oldest if oldest and now - oldest.arrived_at > oldest.limits.overdue_s else None
+
+    def with_overdue_turn(self, ranked: Iterator[Sequence], overdue: Sequence | None, now: float) -> Iterator[Sequence]:
+        """Puts the overdue sequence before the ranked ones if this step is its turn. Is called once in each step."""
+        self._steps += 1
+        if (leader := next(ranked, None)) is None:
+            return ranked
+        self._led_at = {priority: at for priority, at in self._led_at.items() if now - at < leader.limits.ttft_s}
+        self._led_at[leader.priority] = now
+        if overdue is None or self._steps % OVERDUE_TURN or leader.priority < overdue.priority <= max(self._led_at):
+            return chain([leader], ranked)
+        return chain([overdue, leader], ranked)
 
     def rank(self, prefills: list[Sequence], now: float) -> Iterator[Sequence]:
         """Merges the waiting sequences with the running `prefills`, best first. Discard nothing while iterating."""

@@ -2,8 +2,9 @@
 
 Prefill and decode are not separate phases. A sequence has some tokens whose KV is not computed yet: one while it
 decodes, and many while it prefills or after a preemption. Every step takes all the decodes, and divides a token budget
-among the prefills in the order of `prefill_queue`. The budget is as large as the decodes' ITL SLO allows. A sequence
-that has computed all of its tokens samples the next.
+among the prefills in the order of `prefill_queue`. The budget is as large as the decodes' ITL SLO allows. Only a
+crowd of streams that are less urgent than the prompt neither limits it nor joins every step. A sequence that has
+computed all of its tokens samples the next.
 
 When a running sequence needs a page and none is available, the scheduler first asks `reclaim` for one. Then it preempts
 the youngest of the least urgent sequences, which frees its pages and is recomputed later. The oldest of the most urgent
@@ -12,13 +13,12 @@ is the last to go, so it always makes progress.
 A sequence that finds no room does not hold up those that fit; `baton_common.scheduling.backfill` has the rule.
 """
 
+import math
 from collections.abc import Callable, Container, Iterator
-from itertools import chain
 from operator import attrgetter
 
 from baton_common.protocol.messages import Attempt, AttemptFailed, PromptLogprobs, SampledToken
 from baton_common.scheduling.backfill import choices_to_reserve
-from baton_common.scheduling.slo import OVERDUE_TURN
 from baton_common.scheduling.step_costs import PrefillBudget, StepCosts
 from model_engine.cache.block_manager import BlockManager, BlockTable
 from model_engine.cache.sliding_window import FROM_THE_START, WindowPrefix
@@ -29,6 +29,7 @@ from model_engine.scheduling.scheduled_chunk import ScheduledChunk, StepResult
 from model_engine.scheduling.sequence import Sequence
 
 _STEPS_AHEAD = 2  # a sequence gets its pages a step early, so that its gates can open meanwhile
+LESS_URGENT_SHARE = 0.5  # the time for less urgent streams beside a prompt, against the prompt's own
 _MAX_REFUSALS = 128  # backfills tried in vain in one step, so that it need not look at all of a long queue
 
 
@@ -46,9 +47,9 @@ class Scheduler:
         self.waiting = PrefillWaitingQueue(self._prefill_s)
         self._backfill = SchedulerBackfill(blocks)
         self._refusals = 0
+        self._less_urgent_credit_s = 0.0
         self.tokens_computed = 0
         self.preemptions = 0
-        self._steps = 0
 
     @property
     def free_pages_reserved(self) -> bool:
@@ -125,9 +126,12 @@ class Scheduler:
             if sequence.uncomputed > 1:
                 self.prefix_cache.skip_cached(sequence)
             (decodes if sequence.uncomputed == 1 and sequence.gates_open else prefills).append(sequence)
-        self._set_chunk_budget([each for each in decodes if each.has_output], costs or self.chunk_budget.costs)
-        decode_chunks = [ScheduledChunk.next_of(each, 1) for each in decodes if not each.in_flight]
-        return [*decode_chunks, *self._prefill_chunks(self._admit_prefills(prefills, now))]
+        streams = [each for each in decodes if each.has_output]
+        self._set_chunk_budget(streams, costs or self.chunk_budget.costs)
+        prefills = self._admit_prefills(prefills, now)
+        resting = self._rest_less_urgent(streams, prefills)
+        decode_chunks = [ScheduledChunk.next_of(each, 1) for each in decodes if not (each.in_flight or each in resting)]
+        return [*decode_chunks, *self._prefill_chunks(prefills)]
 
     def commit(self, chunks: list[ScheduledChunk], results: list[StepResult]) -> None:
         """Applies a finished step: appends its tokens, caches its full pages, and retires what has ended."""
@@ -240,21 +244,39 @@ class Scheduler:
         step_limit_s = min((each.limits.step_s for each in decodes), default=0.0)
         self.chunk_budget = PrefillBudget(costs, self.chunk_budget.max_chunk_tokens, decode_s, step_limit_s)
 
+    def _rest_less_urgent(self, streams: list[Sequence], prefills: list[Sequence]) -> set[Sequence]:
+        """Returns the streams that sit this step out, so that they take little of a more urgent prompt's time."""
+        prompt = next((each for each in prefills if each.gates_open), None)
+        if prompt is None or not (lesser := {each for each in streams if each.priority > prompt.priority}):
+            return set()
+        costs, start = self.chunk_budget.costs, prompt.computed
+        lesser_s = costs.decode_s(len(lesser), sum(each.computed for each in lesser))
+
+        def share_s() -> float:
+            return LESS_URGENT_SHARE * costs.tokens_s(start, start + self.chunk_budget.chunk_tokens(start))
+
+        if lesser_s <= share_s():
+            return set()
+        self._set_chunk_budget([each for each in streams if each not in lesser], costs)
+        self._less_urgent_credit_s += share_s()
+        if self._less_urgent_credit_s < lesser_s:
+            return lesser
+        self._less_urgent_credit_s = 0.0
+        return set()
+
     def _prefill_s(self, sequence: Sequence) -> float:
         return self.chunk_budget.prefill_s(self.prefix_cache.cached_tokens(sequence), sequence.target_length)
 
     def _admit_prefills(self, prefills: list[Sequence], now: float) -> list[Sequence]:
-        """Returns the prefills to run, in order. A waiting sequence gets all its pages once its turn is near."""
+        """Returns the prefills that have pages, in order. A waiting one gets all its pages once its turn is near."""
         ranked, overdue = self.waiting.rank(prefills, now), self.waiting.overdue(prefills, now)
         decodes = len(self.running) - len(prefills)
         self._refusals = 0
-        self._steps += 1
         self._backfill.begin_schedule()
         if overdue is not None:
             self._admit_overdue(overdue, now)
-            ranked = chain([overdue] if self._steps % OVERDUE_TURN == 0 else [], ranked)
         in_order, tokens_ahead = dict[Sequence, None](), 0
-        for sequence in ranked:
+        for sequence in self.waiting.with_overdue_turn(ranked, overdue, now):
             has_every_running_prefill = len(in_order) == len(self.running) - decodes
             if tokens_ahead >= self.window_tokens or (has_every_running_prefill and self._admission_closed):
                 break
@@ -264,7 +286,7 @@ class Scheduler:
                 tokens_ahead += sequence.target_length - sequence.scheduled if sequence.gates_open else 0
         for newly_admitted in self.running[decodes + len(prefills) :]:
             self.waiting.discard(newly_admitted)
-        return [sequence for sequence in in_order if sequence.gates_open]
+        return list(in_order)
 
     def _admit_overdue(self, overdue: Sequence, now: float) -> None:
         """Tries it right after the preempted streams, so that if it is blocked, all other sequences only backfill."""
@@ -307,13 +329,22 @@ class Scheduler:
         for gate in sequence.gates:
             gate.on_admitted(sequence.table)
 
-    def _prefill_chunks(self, prefills: list[Sequence]) -> Iterator[ScheduledChunk]:
-        """Divides the token budget. Of sequences that need the same page, the first computes it and the others wait."""
-        budget = self.chunk_budget.chunk_tokens(prefills[0].computed) if prefills else 0
-        begun = set()
-        for sequence in prefills:
+    def _prefill_chunks(self, admitted: list[Sequence]) -> Iterator[ScheduledChunk]:
+        """Divides the token budget. Of sequences that need the same page, the first computes it and the others wait.
+
+        A sequence that is behind a more urgent one gets little, since a longer step would delay that one's first token.
+        """
+        ready = [sequence for sequence in admitted if sequence.gates_open]
+        budget = self.chunk_budget.chunk_tokens(ready[0].computed) if ready else 0
+        begun, best_priority = set(), math.inf
+        for sequence in admitted:
+            if sequence.priority > best_priority:
+                budget = min(budget, self.chunk_budget.min_chunk_tokens)
+            best_priority = min(best_priority, sequence.priority)
+            if not (budget > 0 and sequence.gates_open):
+                continue
             page = self.prefix_cache.next_page(sequence)
-            if budget > 0 and not (page in begun and self.prefix_cache.could_skip_next_page(sequence)):
+            if not (page in begun and self.prefix_cache.could_skip_next_page(sequence)):
                 begun.add(page)
                 stop = sequence.chunk_stop(sequence.scheduled + min(self.prefix_cache.tokens_at_once(sequence), budget))
                 if tokens := stop - sequence.scheduled:

@@ -50,9 +50,12 @@ class PrefillBudget(NamedTuple):
             return self.max_chunk_tokens
         return (self.step_limit_s - self.costs.step_s - self.decode_s) / self.costs.tokens_s(position, position + 1)
 
+    @property
+    def min_chunk_tokens(self) -> int:
+        return max(1, self.max_chunk_tokens // _MIN_CHUNK_DIVISOR)
+
     def chunk_tokens(self, position: int) -> int:
-        least = max(1, self.max_chunk_tokens // _MIN_CHUNK_DIVISOR)
-        return max(least, int(min(self.max_chunk_tokens, self.fitting_tokens(position))))
+        return max(self.min_chunk_tokens, int(min(self.max_chunk_tokens, self.fitting_tokens(position))))
 
     def prefill_s(self, start: int, stop: int) -> float:
         """The time to prefill those positions, if no other prompt is in the way."""

@@ -13,7 +13,8 @@ from tests.support.models import random_prompt
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=1000.0)
-    monkeypatch.setattr("model_engine.backends.core_share.time", SimpleNamespace(monotonic=lambda: clock.now))
+    time = SimpleNamespace(monotonic=lambda: clock.now, sleep=lambda s: setattr(clock, "now", clock.now + s))
+    monkeypatch.setattr("model_engine.backends.core_share.time", time)
     return clock
 
 
@@ -38,6 +39,18 @@ def test_a_node_borrows_an_idle_neighbours_cores_and_gives_them_back_at_its_next
     assert one.claim() == 2, "the neighbour may only be between two steps"
     clock.now += 0.1
     assert one.claim() == 4
+
+
+@pytest.mark.parametrize(
+    ("priority", "threads", "waited_s"), [(-1, None, 0.2), (0, None, 0), (-1, 1, 0)], ids=["urgent", "equal", "pinned"]
+)
+def test_a_node_gives_way_to_a_more_urgent_prompt_within_its_patience(priority, threads, waited_s, clock, tmp_path):
+    prefiller, decoder = CoreShare(2, threads, tmp_path), CoreShare(2, None, tmp_path)
+    prefiller.prompt_priority = priority
+    with prefiller.in_use():
+        prefiller.claim()
+        assert decoder.give_way(0, 0.2) == pytest.approx(waited_s, abs=0.006)
+    assert decoder.give_way(0, 0.2) < 0.02
 
 
 @pytest.mark.parametrize("later_s", [2, -500], ids=["it froze or died", "the host restarted"])

@@ -57,6 +57,30 @@ def test_the_lowest_priority_value_goes_first_even_if_it_is_late_anyway(model):
     assert list(first_tokens(model)) == [2, 1, 0]
 
 
+def test_an_overdue_backlog_takes_neither_steps_nor_much_of_a_step_from_an_urgent_prompt(model):
+    for number in range(1, 15):
+        ask(model, number, 200, priority=1)
+    while model.now < 10:
+        model.step()
+    asked_at = model.now
+    ask(model, 0, 170)
+    assert first_tokens(model)[0] - asked_at == pytest.approx(5 * SPEED.step_s + (170 + 5) * SPEED.prompt_token_s)
+
+
+@pytest.mark.parametrize(("streams", "priority", "every_step"), [(15, 1, False), (15, 0, True), (2, 1, True)])
+def test_only_a_crowd_of_less_urgent_streams_sits_out_steps_of_a_prompt(streams, priority, every_step):
+    model = ToyModel(Scheduler(BlockManager(1000, 4, 16), chunk_tokens=20), SPEED)
+    for number in range(1, streams + 1):
+        ask(model, number, 2, new_tokens=100, priority=priority)
+    for _ in range(10):
+        model.step()
+    ask(model, 0, 120)
+    steps = []
+    while not steps or 0 not in steps[-1]:
+        steps.append({token.attempt.log_id for token in model.step()[1]})
+    assert [1 in each for each in steps] == ([True] * len(steps) if every_step else [False, True] * 3)
+
+
 @pytest.mark.parametrize("priority", [0, 5])
 def test_an_endless_supply_of_better_prompts_starves_nobody_and_most_stay_in_time(model, priority):
     ask(model, 0, 400, priority=priority)
