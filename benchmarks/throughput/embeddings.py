@@ -9,7 +9,6 @@ flags.
 import base64
 import os
 import random
-import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -71,7 +70,8 @@ def main() -> None:
     try:
         from sentence_transformers import SentenceTransformer
     except ImportError:
-        sys.exit("This compares with sentence-transformers; install it with .venv/bin/pip.")
+        print("This compares with sentence-transformers; install it with .venv/bin/pip.")
+        return
     print("| Model | Load | Tokens a text | Baton, texts/s | sentence-transformers, texts/s | Ratio | Least cosine |")
     print("|---|---|---|---|---|---|---|")
     for name in os.environ.get("MODELS", MODELS).split():
