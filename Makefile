@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+# pip would take a minute to compile modules that nothing imports, so Python compiles each when it first needs it.
+unexport PYTHONDONTWRITEBYTECODE
 
 BENCHMARKS := speed hybrid pictures stall lookup relay perplexity divergence load conversation footprint sizes failover
 BENCHMARKS += parallel transfer link flood templates backend architectures embeddings
@@ -13,7 +15,7 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	@echo "Installing Baton and its dependencies into .venv"
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	@touch $@
 
 programs:

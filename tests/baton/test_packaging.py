@@ -42,18 +42,14 @@ def outside(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
 
 
+@pytest.mark.slow
 def test_the_installed_wheel_serves_and_brings_no_torch(installed, scripted_model, outside, tmp_path):
     assert not list(installed.parents[1].glob("lib/*/site-packages/torch"))
     assert_serves([installed], scripted_model, tmp_path)
 
 
-@pytest.mark.parametrize(
-    "files",
-    [
-        pytest.param(["mine.py"], id="namespace", marks=pytest.mark.slow),
-        pytest.param(["mine.py", "__init__.py"], id="package"),
-    ],
-)
+@pytest.mark.parametrize("files", [["mine.py"], ["mine.py", "__init__.py"]], ids=["namespace", "package"])
+@pytest.mark.slow
 def test_a_script_imports_both_baton_and_its_own_common_folder(files, installed, scripted_model, outside, tmp_path):
     (tmp_path / "common").mkdir()
     for name in files:

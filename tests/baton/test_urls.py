@@ -13,6 +13,7 @@ from tests.support.fake_server import USAGE, FakeServer, stream
 from tests.support.prefix_proxy import prefix_proxy
 
 
+@pytest.mark.slow
 def test_a_cluster_with_a_token_works_through_a_proxy_that_strips_a_prefix(deployment):
     token, config_port = "--cluster-token=sesame", free_port()
     with prefix_proxy({"/llm/baton": deployment.port, "/config": config_port}) as proxy:

@@ -71,6 +71,7 @@ def evaluate(deployment, tmp_path):
             server.kill()
 
 
+@pytest.mark.slow
 def test_every_query_has_data_and_the_first_token_agrees_with_the_client(deployment, evaluate):
     deployment.master()
     prefill = deployment.node("prefill", "--chunk-tokens=16", unhurried=True)

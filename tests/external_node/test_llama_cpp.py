@@ -116,6 +116,7 @@ def test_streams_leave_an_engine_that_freezes_or_drains(deployment):
     assert deployment.command("scale", "--unified=2").returncode == 0
 
 
+@pytest.mark.slow
 def test_answers_that_outgrow_the_pool_together_all_end(deployment):
     deployment.serve("--backend=llama_cpp", "--kv-tokens=1024", "--max-num-seqs=4")
     answers = [deployment.submit(PROMPT, max_tokens=900, logit_bias=LETTERS, seed=seed) for seed in range(6)]
@@ -194,6 +195,7 @@ def test_python_gets_the_engine_that_a_model_needs(tmp_path, cache_dir, capfd):
     eventually(lambda: has_ended(engine))
 
 
+@pytest.mark.slow
 def test_an_engine_that_cannot_start_on_a_file_from_the_hub_says_why(file, tmp_path):
     with Hub(file.parent, tmp_path) as hub:
         flags = f"--model={NAME}/{file.name}", "--backend=llama-cpp", "--", "--no-such-flag"

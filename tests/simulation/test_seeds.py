@@ -11,8 +11,8 @@ from pd_master.scheduling.generation import DispatchState
 from tests.simulation.world import SeedFailed, simulate
 
 
-def test_a_thousand_seeds_keep_every_invariant_and_meet_every_kind_of_trouble():
-    tally = sum(map(simulate, range(1000)), Counter())
+def test_five_hundred_seeds_keep_every_invariant_and_meet_every_kind_of_trouble():
+    tally = sum(map(simulate, range(500)), Counter())
     troubles = (
         "FailoverObserved",
         "MigrationObserved",

@@ -106,6 +106,7 @@ class Chat:
         vars(self.pretrained).update(attributes)
         self.template = ChatTemplate(self.pretrained, source, [EOS])
         checkpoint = SimpleNamespace(vocab_size=len(self.pretrained), max_model_len=9999, eos_ids=lambda _: {EOS})
+        checkpoint.pooling = None
         self.tokenizer = Tokenizer(checkpoint, self.pretrained)
 
     def output_format(self, tools, *choice):

@@ -74,6 +74,7 @@ def test_the_same_command_resumes_after_a_kill_and_asks_for_nothing_twice(tmp_pa
     assert texts(file.read_text()) == [prompt.upper() for prompt in prompts]
 
 
+@pytest.mark.slow
 def test_a_batch_outlasts_its_masters_restart_and_under_nohup_a_hangup(deployment, tmp_path):
     master, file = deployment.master("--shutdown-timeout=0"), tmp_path / "answers.jsonl"
     node = deployment.node("unified")

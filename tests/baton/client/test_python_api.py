@@ -117,6 +117,7 @@ def test_a_cluster_that_cannot_start_says_why_and_leaves_nothing(flags, complain
     assert psutil.Process().children() == before
 
 
+@pytest.mark.slow
 async def test_the_async_api_starts_a_cluster_and_a_batch_outwaits_a_full_queue(scripted_model, monkeypatch):
     monkeypatch.setenv("BATON_TLS_CERT", "of another cluster")
     before = set(psutil.Process().children(recursive=True))

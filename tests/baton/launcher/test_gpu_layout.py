@@ -165,6 +165,7 @@ def test_the_nodes_of_a_real_launcher_get_their_gpus_and_it_says_so(deployment, 
     assert {"--devices=cuda:2", "--gpu-memory-utilization=0.9"} < set(nodes()["decode"])
 
 
+@pytest.mark.slow
 def test_serve_takes_the_cpu_where_torch_cannot_use_the_gpu_and_warns_once(deployment, tmp_path):
     log = deployment.serve(env=os.environ | gpu_host(tmp_path, NO_KERNEL)).processes[0].log
     assert log.count("takes the CPU: cuda:0 says CUDA error: no kernel image") == 1

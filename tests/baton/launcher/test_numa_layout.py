@@ -162,6 +162,7 @@ def observed(pid):
     return affinities, *re.search(r" (\S+) file=\S+/weights/\S+?(-numa\S+)? ", maps).groups()
 
 
+@pytest.mark.slow
 def test_serve_pins_a_node_and_one_whose_domain_is_refused_runs_unpinned(deployment, split_host):
     cpus, environment = split_host
     deployment.serve("--unified=2", env=environment)

@@ -70,6 +70,7 @@ def test_cache_aware_routing_finds_conversations_again_and_round_robin_does_not(
     assert aware["busiest_node"] < 1.5
 
 
+@pytest.mark.slow
 def test_auto_balance_beats_every_fixed_split_on_a_load_that_swings():
     prompts, answers = poisson([BenchRequest(0, 1500, 4)] * 120, 2, 0), poisson([BenchRequest(0, 40, 400)] * 300, 3, 0)
     requests = prompts + [replace(request, at_s=request.at_s + 60) for request in answers]
@@ -91,6 +92,7 @@ def test_a_request_that_no_node_can_hold_fails_alone():
     assert (outcome["failed"], outcome["good_share"]) == (1, 0.5)
 
 
+@pytest.mark.slow
 def test_the_command_names_the_fewest_nodes_and_writes_json_and_a_picture(profile_file, tmp_path):
     load = "--rate=2", "--requests=400", "--prompt-tokens=600", "--output-tokens=20"
     files = f"--output={tmp_path}/plan.json", f"--plot={tmp_path}/plan.png"

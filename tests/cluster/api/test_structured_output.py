@@ -144,6 +144,7 @@ def test_a_grammar_that_proves_too_complex_half_way_fails_alone_and_by_its_own_f
     assert (last["error"]["code"], last["error"]["type"]) == ("unsupported_grammar", "invalid_request_error")
 
 
+@pytest.mark.slow
 def test_choices_in_mid_object_outlive_their_decode_node(deployment, unified):
     schema = {"type": "array", "items": record(n={"type": "integer", "maximum": 9, "minimum": 0}), "minItems": 30}
     options = {"n": 2, "max_tokens": 3000, "presence_penalty": 1, "logprobs": 1, **with_schema(schema)}

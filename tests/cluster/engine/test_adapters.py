@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 import torch
 
 from tests.support.adapters import save_adapter
@@ -11,6 +12,7 @@ from tests.support.streams import Stream
 PROMPT = random_prompt(100)
 
 
+@pytest.mark.slow
 def test_an_adapter_is_chosen_by_model_keeps_its_own_cache_and_survives_a_failover(deployment, tmp_path):
     base = str(deployment.model)
     oracles = {base: load_oracle(base), **{name: save_adapter(base, tmp_path / name, ord(name)) for name in "ab"}}

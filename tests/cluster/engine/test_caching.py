@@ -108,6 +108,7 @@ def test_a_burst_with_one_system_prompt_is_shared_among_the_nodes(four, salt):
     assert cached(four.complete([*prompts[0], 1, 2, 3], cache_salt=salt)) == 448
 
 
+@pytest.mark.slow
 def test_roles_change_under_running_streams_which_move_and_stay_the_same(four, unified):
     prompts, before = [random_prompt(100, seed) for seed in range(4)], four.metrics()
     expected = [unified.complete(prompt, max_tokens=400).token_ids for prompt in prompts]

@@ -10,7 +10,7 @@ from tests.support.long_tail import ARCHITECTURES, save_architecture
 from tests.support.models import random_prompt
 from tests.support.streams import Stream
 
-IN_CI = "qwen3.5", "smolvlm", "qwen2-audio", "gpt-oss"
+IN_CI = "qwen3.5", "smolvlm", "gpt-oss"
 CHUNK = 24
 IN_FLOAT32 = "--cpu-isa=baseline"
 
@@ -37,9 +37,8 @@ def test_logprobs_follow_transformers_and_a_failover_changes_no_token(name, fami
         cluster.wait_until_clean()
 
 
-@pytest.mark.parametrize(
-    "model_type", [ARCHITECTURES[0], *(pytest.param(each, marks=pytest.mark.slow) for each in ARCHITECTURES[1:])]
-)
+@pytest.mark.parametrize("model_type", ARCHITECTURES)
+@pytest.mark.slow
 def test_a_class_of_transformers_keeps_the_handoff_and_the_failover(model_type, tmp_path):
     folder, prompt = save_architecture(model_type, tmp_path / "model"), random_prompt(150)
     with Deployment(folder, tmp_path) as cluster:

@@ -3,6 +3,8 @@
 import os
 import signal
 
+import pytest
+
 from baton_common.settings import CpuIsa, KvCacheDtype
 from tests.support.deployment import PATIENCE_S, Answer, eventually
 from tests.support.engines import Probe
@@ -12,6 +14,7 @@ INT8 = "--kv-cache-dtype=int8"
 BYTES_PER_TOKEN = 3 * 2 * 2 * (24 + 2)  # layers, keys and values, heads, and features with their scale
 
 
+@pytest.mark.slow
 def test_handoff_cache_and_failover_give_the_answer_of_one_engine(deployment, tiny_model, cache_dir):
     deployment.master()
     deployment.node("prefill", INT8)

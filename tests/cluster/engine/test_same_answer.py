@@ -44,7 +44,7 @@ def test_one_node_gives_the_same_answer_among_sixteen_other_streams(unified, exp
     ("handoff", "transport", "selector", "prefill_pages", "decode_pages"),
     [
         ("decode-first", "shm", "least-load", [32], [32]),
-        ("decode-first", "tcp", "round-robin", [7, 64], [16, 5]),
+        pytest.param("decode-first", "tcp", "round-robin", [7, 64], [16, 5], marks=pytest.mark.slow),
         pytest.param("prefill-first", "shm", "random", [16, 1], [48, 32], marks=pytest.mark.slow),
         ("prefill-first", "tcp", "least-load", [64], [3]),
     ],

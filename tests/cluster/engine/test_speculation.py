@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 from tests.support.deployment import eventually
 from tests.support.streams import Stream
 
@@ -7,6 +9,7 @@ from tests.support.streams import Stream
 REPETITIVE = {"structured_outputs": {"regex": "(the same old line [ab], )+"}, "temperature": 1.5, "presence_penalty": 1}
 
 
+@pytest.mark.slow
 def test_a_speculating_stream_survives_its_node_and_says_what_it_gained(deployment, unified):
     master = deployment.master()
     nodes = [deployment.node(role, "--speculative=ngram", unhurried=True) for role in ("prefill", "decode")]

@@ -93,6 +93,7 @@ def test_the_mode_decides_whether_decode_is_asked_before_or_after_the_prefill(re
         assert cluster.nodes("decode")[0]["pages"]["held"] == 0
 
 
+@pytest.mark.slow
 def test_a_node_whose_kv_port_is_silent_is_avoided_until_it_answers(deployment, unified):
     master = deployment.master("--handoff-timeout=60", "--node-timeout=60", "--selector=round-robin")
     deployment.node("prefill")

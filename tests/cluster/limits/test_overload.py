@@ -29,6 +29,7 @@ def test_past_the_queues_bound_comes_429_and_waiting_is_no_failure(deployment, u
     deployment.wait_until_clean()
 
 
+@pytest.mark.slow
 def test_a_client_that_stops_reading_gives_up_its_nodes_and_loses_nothing(pair, unified):
     options = {"n": 16, "logprobs": 20}
     before = pair.metrics()

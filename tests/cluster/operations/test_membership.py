@@ -9,6 +9,7 @@ from tests.support.streams import Stream
 PROMPT = random_prompt(40)
 
 
+@pytest.mark.slow
 def test_nodes_may_start_first_and_503_names_the_missing_role(deployment, unified):
     prefill = deployment.node("prefill")
     with socket.create_server(("127.0.0.1", deployment.port)) as other_server:  # the node must survive its reply
@@ -51,6 +52,7 @@ def test_nodes_free_a_dead_masters_work_and_join_its_successor(deployment, unifi
     assert deployment.metric("tokens_computed_total") == len(PROMPT) + 23
 
 
+@pytest.mark.slow
 def test_without_any_node_a_stream_waits_for_one_but_not_for_ever(deployment, unified):
     deployment.master("--node-timeout=2", "--failover-timeout=5")
     node = deployment.node("unified", unhurried=True)

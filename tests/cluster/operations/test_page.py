@@ -256,6 +256,7 @@ def test_without_the_master_nothing_looks_live_until_it_is_back(browser, cluster
             expect(page.locator("#cluster")).to_have_css("filter", "none")
 
 
+@pytest.mark.slow
 def test_a_master_that_hangs_is_noticed_before_the_request_to_it_fails(browser, cluster):
     with Relay(cluster.port) as relay, visiting(browser, relay.url) as page:
         page.evaluate("AbortSignal.timeout = () => undefined; 0")

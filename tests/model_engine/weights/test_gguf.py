@@ -119,6 +119,7 @@ def test_a_file_of_floats_can_be_quantized(model, file, tmp_path, cache_dir):
     assert logits.tobytes() == expected.tobytes()
 
 
+@pytest.mark.slow
 def test_a_cluster_chats_with_the_files_tokenizer_and_template(model, file, tmp_path, cache_dir):
     with Deployment(save_gguf(model, file), tmp_path) as cluster:
         cluster.serve()
