@@ -108,7 +108,7 @@ def test_far_more_requests_than_fit_all_wait_their_turn(deployment, unified):
     requests.append({"prompt": random_prompt(200), "max_tokens": 56})  # the whole pool, exactly
     assert ask_all_at_once(deployment, requests) == ask_all_at_once(unified, requests)
     assert deployment.metric("local_prefills_total") == 0
-    assert deployment.post(random_prompt(200), max_tokens=57).status_code == 400
+    assert len(deployment.complete(random_prompt(200), max_tokens=57).token_ids) == 56
     deployment.wait_until_clean()
 
 
