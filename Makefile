@@ -8,7 +8,7 @@ BENCHMARKS := speed hybrid pictures stall lookup relay perplexity divergence loa
 BENCHMARKS += parallel transfer link flood templates backend architectures embeddings
 
 .PHONY: install programs serve test test-slow test-interop test-install test-floors test-arm test-gpu dashboards chaos
-.PHONY: test-agents simulate lint format profile bench $(BENCHMARKS:%=bench-%) constraints
+.PHONY: pytest test-agents simulate lint format profile bench $(BENCHMARKS:%=bench-%) constraints
 
 install: $(INSTALLED)
 
@@ -29,8 +29,12 @@ serve: install
 WORKERS := --numprocesses 3 --dist loadfile --no-loadscope-reorder
 PYTEST := $(BIN)/pytest $(WORKERS)
 
+# The linters run beside the first tests, which wait on one core for the kernels to be compiled.
 test:
-	@$(MAKE) --no-print-directory --jobs 2 lint programs
+	@$(MAKE) --no-print-directory --jobs 2 install programs
+	@$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+pytest: install
 	$(PYTEST) -m 'not slow' $(ARGS)
 
 test-slow: install programs

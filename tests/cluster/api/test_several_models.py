@@ -23,6 +23,7 @@ def tokens(deployment, **options):
     return deployment.complete(PROMPT, **options).token_ids
 
 
+@pytest.mark.slow
 def test_one_command_serves_restarts_and_drains_each_model(deployment, unified, scripted, scripted_model):
     entry = f"other={shlex.quote(str(scripted_model))} --threads 1 --max-model-len 64"
     environment = os.environ | {"BATON_PAGE_SIZE": "8"}  # which is for the first model alone

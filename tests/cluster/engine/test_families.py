@@ -10,7 +10,7 @@ from tests.support.long_tail import ARCHITECTURES, save_architecture
 from tests.support.models import random_prompt
 from tests.support.streams import Stream
 
-IN_CI = "qwen3.5", "smolvlm", "gpt-oss"
+IN_CI = {"qwen3.5"}
 CHUNK = 24
 IN_FLOAT32 = "--cpu-isa=baseline"
 

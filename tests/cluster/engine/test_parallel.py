@@ -67,6 +67,7 @@ def switch_roles(cluster):
         assert cluster.command("role", node["id"], other).returncode == 0
 
 
+@slow
 def test_the_model_route_lists_the_ranks_and_each_has_about_half_the_weights(mixed, alone):
     nodes = layouts(mixed)
     places = {
@@ -80,6 +81,7 @@ def test_the_model_route_lists_the_ranks_and_each_has_about_half_the_weights(mix
         assert_halves(node, alone)
 
 
+@slow
 def test_kv_is_resharded_from_heads_to_layers_and_back(mixed, alone):
     for _ in range(2):
         before = mixed.metrics()
@@ -90,6 +92,7 @@ def test_kv_is_resharded_from_heads_to_layers_and_back(mixed, alone):
         switch_roles(mixed)
 
 
+@slow
 def test_choices_prompt_logprobs_and_cached_prefixes_work_across_ranks(mixed, alone):
     options = {"n": 3, "echo": True, "logprobs": 0, "max_tokens": 6}
     for ours, theirs in zip(*(each.choices(PROMPT, **options)[0] for each in (mixed, alone)), strict=True):
@@ -101,6 +104,7 @@ def test_choices_prompt_logprobs_and_cached_prefixes_work_across_ranks(mixed, al
     mixed.wait_until_clean()
 
 
+@slow
 def test_metrics_split_each_ranks_step(mixed, alone):
     for cluster in (mixed, alone):
         cluster.complete(PROMPT)

@@ -11,6 +11,7 @@ from tests.support.deployment import Deployment
 from tests.support.equivalence import near
 from tests.support.real_models import saved_tokenizer
 
+pytestmark = pytest.mark.slow
 LICENCE = (Path(__file__).parents[3] / "LICENSE").read_text()
 KV_BYTES_PER_TOKEN = 32 * 2 * 5 * 64 * 2
 
@@ -30,13 +31,8 @@ def oracle(default_model):
     ("question", "at_least_tokens", "word"),
     [
         ("Answer briefly.\n\n1. What is the capital of France?\n\n2. What is 12 + 30?", 1, "Paris"),
-        pytest.param("Write a Python function that reverses a string.", 1, "def ", marks=pytest.mark.slow),
-        pytest.param(
-            f"{LICENCE[:6000]}\n\nWhich licence is this, and what does it allow?",
-            1001,
-            "Apache",
-            marks=pytest.mark.slow,
-        ),
+        ("Write a Python function that reverses a string.", 1, "def "),
+        (f"{LICENCE[:6000]}\n\nWhich licence is this, and what does it allow?", 1001, "Apache"),
     ],
     ids=["numbered list", "code", "long"],
 )
@@ -78,7 +74,6 @@ def test_a_greedy_chat_follows_transformers_and_decode_computes_only_the_answer(
     cluster.wait_until_clean()
 
 
-@pytest.mark.slow
 def test_an_echo_has_the_logprobs_of_transformers(cluster, oracle):
     token_ids = saved_tokenizer(cluster.model).encode(LICENCE[:900] + " Grüße 😀").ids
     request = {"model": cluster.model, "prompt": token_ids, "echo": True, "logprobs": 1, "max_tokens": 0}
@@ -88,7 +83,6 @@ def test_an_echo_has_the_logprobs_of_transformers(cluster, oracle):
     assert scores[1:] == pytest.approx(logprobs[range(len(token_ids) - 1), token_ids[1:]].tolist(), abs=near(0.02))
 
 
-@pytest.mark.slow
 def test_a_required_call_is_made_though_the_template_knows_no_tools_and_its_result_is_used(default_model, cluster):
     city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
     tools = [{"type": "function", "function": {"name": "get_temperature", "parameters": city}}]
@@ -105,7 +99,6 @@ def test_a_required_call_is_made_though_the_template_knows_no_tools_and_its_resu
     assert choice.message.content == "It is 23 degrees"
 
 
-@pytest.mark.slow
 def test_a_seeded_answer_is_the_same_on_one_node_among_sixteen_other_streams(cluster, tmp_path):
     alone = cluster.complete("Once upon a time", top_p=0.95)
     with Deployment(cluster.model, tmp_path) as unified:

@@ -61,9 +61,16 @@ def at(stage, wired):
         yield stream
 
 
-@pytest.mark.parametrize("stage", ["queue", "prefill", "transfer", "decode"])
 @pytest.mark.parametrize("role", ["prefill", "decode"])
-@pytest.mark.parametrize("fault", [signal.SIGSTOP, signal.SIGKILL], ids=lambda fault: fault.name)
+@pytest.mark.parametrize(
+    ("fault", "stage"),
+    [
+        *(pytest.param(signal.SIGSTOP, stage, marks=pytest.mark.slow) for stage in ("queue", "prefill")),
+        *((signal.SIGSTOP, stage) for stage in ("transfer", "decode")),
+        *((signal.SIGKILL, stage) for stage in ("queue", "prefill", "transfer", "decode")),
+    ],
+    ids=lambda value: getattr(value, "name", value),
+)
 def test_the_client_gets_the_very_tokens_that_it_would_have_had(fault, role, stage, wired, cluster, unified):
     victim, failovers = getattr(wired, role), cluster.metric("failovers_total")
     with ExitStack() as stack:
