@@ -28,11 +28,13 @@ def choose_backend(
     """Resolves `auto`, and checks that the other flags suit the engine. `is_here` is false if it runs on Ray."""
     if (backend := _SPELLINGS.get(re.sub(r"[\W_]", "", given.backend.lower()))) is None:
         raise SetupError(f"--backend is one of {', '.join(EngineKind)}, not {given.backend!r}.")
-    if backend is not EngineKind.AUTO and backend is not EngineKind.BATON and checkpoint.pooling:
-        raise SetupError(f"{checkpoint.name} is an embedding or reranking model, which only --backend baton serves.")
     if checkpoint.pooling:
         from model_engine.pooling.engine import check_pooling_flags
 
+        if backend not in (EngineKind.AUTO, EngineKind.BATON):
+            raise SetupError(
+                f"{checkpoint.name} is an embedding or reranking model, which only --backend baton serves."
+            )
         model_family(checkpoint)
         check_pooling_flags(checkpoint, node)
         backend = EngineKind.BATON

@@ -1,5 +1,6 @@
 """What happened to one request. It feeds the metrics and the log line, and never holds any of the text."""
 
+import secrets
 from array import array
 from dataclasses import dataclass, field
 
@@ -29,6 +30,11 @@ class RequestTrace:
     ended_at: float | None = None
     gaps_s: "array[float]" = field(default_factory=lambda: array("d"))  # every inter-token latency (ITL)
     _last_token_at: dict[int, float] = field(default_factory=dict)  # by choice
+
+    def new_reply_id(self, prefix: str) -> str:
+        """Returns the id for the client, by which the log line can be found."""
+        self.reply_id = prefix + secrets.token_hex(12)
+        return self.reply_id
 
     def add_token(self, choice: int, at: float) -> float | None:
         """Returns the inter-token latency, or None for a choice's first token."""

@@ -74,7 +74,7 @@ class Dispatcher:
         generations = [DispatchState(log, messages.Attempt(self.boot_id, next(self._log_ids), 0), now) for log in logs]
         for generation in generations:
             self._generations[generation.id] = generation
-            (self._fair_queue if generation.log.tenant else self._unstarted).add(generation)
+            self._enqueue(generation)
         self._dispatch()
         return generations
 
@@ -111,7 +111,7 @@ class Dispatcher:
         for generation in generations:
             if generation.phase is DispatchPhase.PAUSED:
                 generation.fire(PhaseChangeCause.RESUME)
-                (self._fair_queue if generation.log.tenant else self._unstarted).add(generation)
+                self._enqueue(generation)
         self._dispatch()
 
     # Calls from operators.
@@ -266,6 +266,9 @@ class Dispatcher:
             self._actions.append(SendToNode(route.decoder, generation.command(self._limits, now)))
 
     # Dispatch.
+
+    def _enqueue(self, generation: DispatchState) -> None:
+        (self._fair_queue if generation.log.tenant else self._unstarted).add(generation)
 
     def _dispatch(self) -> None:
         """Sends waiting generations to nodes in order until one is blocked, and then backfills with later ones."""

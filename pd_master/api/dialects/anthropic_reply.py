@@ -30,7 +30,7 @@ class MessagesFormatter(StreamFormatter[MessagesRequest]):
 
     def __init__(self, body: MessagesRequest, processor: InputProcessor, trace: RequestTrace) -> None:
         super().__init__(body, processor, trace)
-        self._id = self.new_id("msg_")
+        self._id = self.trace.new_reply_id("msg_")
         self._blocks: list[tuple[Json, list[str]]] = []  # each as it was opened, with its text. The last is still open.
         self._ending: Json = {"stop_reason": None, "stop_sequence": None}
 

@@ -1,6 +1,5 @@
 """The two halves of a dialect: a body that becomes a `GenerationRequest`, and a reply that turns deltas into JSON."""
 
-import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar, Generic, TypeVar
@@ -45,11 +44,6 @@ class ReplyFormatter(ABC, Generic[BodyT]):
 
     @abstractmethod
     def full(self, deltas: list[Delta]) -> Json: ...
-
-    def new_id(self, prefix: str) -> str:
-        """Returns the reply's id, which goes into its log line too."""
-        self.trace.reply_id = prefix + secrets.token_hex(12)
-        return self.trace.reply_id
 
     @staticmethod
     def error_body(error: RequestError) -> Json:

@@ -96,7 +96,11 @@ class OpenAIFormatter(StreamFormatter[BodyT]):
 
     @cached_property
     def _header(self) -> Json:
-        return {"id": self.new_id(f"{self.id_prefix}-"), "created": int(time.time()), "model": self.model_name}
+        return {
+            "id": self.trace.new_reply_id(f"{self.id_prefix}-"),
+            "created": int(time.time()),
+            "model": self.model_name,
+        }
 
     @cached_property
     def _chunk_header(self) -> Json:

@@ -1,6 +1,5 @@
 """The bodies and replies of OpenAI's embeddings, and of reranking as Cohere, Jina and vLLM have it."""
 
-import secrets
 from abc import abstractmethod
 from base64 import b64encode
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias
@@ -81,9 +80,8 @@ class PoolingRequestBody(BodyWithModelName):
         return LengthLimit(tokens, self.truncate or asked is not None)
 
     def envelope(self, id_prefix: str, trace: RequestTrace) -> Json:
-        trace.reply_id = id_prefix + secrets.token_hex(12)
         usage = {"prompt_tokens": trace.prompt_tokens, "total_tokens": trace.prompt_tokens}
-        return {"id": trace.reply_id, "model": self.model or trace.model, "usage": usage}
+        return {"id": trace.new_reply_id(id_prefix), "model": self.model or trace.model, "usage": usage}
 
 
 class EmbeddingRequest(PoolingRequestBody):

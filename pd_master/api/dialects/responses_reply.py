@@ -51,7 +51,7 @@ class ResponsesFormatter(StreamFormatter[ResponsesRequest]):
 
     def __init__(self, body: ResponsesRequest, processor: InputProcessor, trace: RequestTrace) -> None:
         super().__init__(body.with_defaults(processor.sampling_defaults), processor, trace)
-        self._id, self._created_at = self.new_id("resp_"), int(time.time())
+        self._id, self._created_at = self.trace.new_reply_id("resp_"), int(time.time())
         self.response: Json = {}  # as it ended
         self._sequence_numbers = itertools.count()
         self._output: list[Json] = []  # the items that are closed
