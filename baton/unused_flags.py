@@ -61,7 +61,9 @@ def check_routing(master: MasterSettings, backend: ExternalEngineSettings) -> No
     if backend.backend == EngineKind.BATON:
         _refuse(master, ["allowed_backend_options"], "Baton's own engine takes no backend_options")
     else:
-        _refuse(master, ["handoff", "auto_balance"], f"with {backend.backend} all nodes are unified")
+        _refuse(
+            master, ["handoff", "auto_balance", "no_kv_replication"], f"with {backend.backend} all nodes are unified"
+        )
 
 
 def check_node(node: NodeSettings, backend: ExternalEngineSettings, most_ranks: int, *, on_ray: bool = False) -> None:
@@ -73,6 +75,10 @@ def check_node(node: NodeSettings, backend: ExternalEngineSettings, most_ranks: 
             _refuse(node, ["tp_master_addr"], "without --tp or --pp a node has one rank")
     else:
         _check_other_engine(node, backend, on_ray=on_ray)
+    if node.no_prefix_cache:
+        _refuse(node, ["kv_cache_dir", "kv_host_gb"], "--no-prefix-cache is given")
+    if node.kv_cache_dir is None:
+        _refuse(node, ["kv_cache_gb"], "there is no --kv-cache-dir")
     only_gpus = all(name.startswith("cuda") for name in _devices(node))
     if named_domains(node.numa) and (only_gpus or backend.backend != EngineKind.BATON):
         _refuse(node, ["numa"], "only Baton's own engine on a CPU is pinned")
@@ -86,8 +92,9 @@ def check_node(node: NodeSettings, backend: ExternalEngineSettings, most_ranks: 
 
 def _check_other_engine(node: NodeSettings, backend: ExternalEngineSettings, *, on_ray: bool) -> None:
     # --advertise is allowed, since the Helm chart gives it to every node.
-    _refuse(node, ["kv_transport", "kv_listen"], f"with {backend.backend} no KV moves")
-    _refuse(node, ["tp_master_addr", "latent_tokens"], f"it is for Baton's own engine, and not for {backend.backend}")
+    _refuse(node, ["kv_transport", "kv_listen", "no_kv_encryption"], f"with {backend.backend} no KV moves")
+    own = ["tp_master_addr", "latent_tokens", "kv_cache_dir", "kv_host_gb"]
+    _refuse(node, own, f"it is for Baton's own engine, and not for {backend.backend}")
     threads = ["cores"] if on_ray else ["cores", "threads"]  # on Ray, --threads is how many CPUs to reserve
     if backend.backend_url is not None:
         hardware = ["devices", "device", "gpu_memory_utilization", "kv_memory_fraction"]

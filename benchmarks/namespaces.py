@@ -83,14 +83,14 @@ class NamespaceHost:
         """The bytes that the host has received over its link, including headers."""
         return int(Path(f"/proc/{self._namespace.pid}/net/dev").read_text().partition("eth0:")[2].split()[0])
 
-    def socket(self) -> socket.socket:
-        """A TCP socket in the host's namespace, which any thread may use."""
+    def socket(self, *kind: int) -> socket.socket:
+        """A socket in the host's namespace, which any thread may use. Without a family and a type, it is for TCP."""
 
         def create() -> socket.socket:
             with self._namespace.file.open("rb") as file:
                 if ctypes.CDLL(None, use_errno=True).setns(file.fileno(), _CLONE_NEWNET):
                     raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-            return socket.socket()
+            return socket.socket(*kind)
 
         with ThreadPoolExecutor(1) as thread:  # setns moves only the calling thread, so a throwaway one calls it
             return thread.submit(create).result()

@@ -122,6 +122,7 @@ class ExternalNodeProcess:
             backend_version=engine.capabilities.version,
             start_s=engine.start_s,
             added_model=self.added_model,
+            weights_version=self.settings.weights_version,
         )
 
     def _fingerprint(self) -> ModelFingerprint:

@@ -51,7 +51,8 @@ class KvTransferContents:
 
     attempt: Attempt
     prefixes: Annotated[tuple[KvPrefixInfo, ...], Field(min_length=1)]
-    common_tokens: NonNegativeInt = 0  # the prefixes are the same this far
+    common_tokens: NonNegativeInt = 0  # the prefixes are the same this far; for a cache, where the prompt ends
+    cache_only: bool = False  # no request will claim it, so it is left in the receiver's prefix cache
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +63,7 @@ class ReserveKvMessage:
     token_ids: tuple[_TokenId, ...]
     cache_salt: str
     media_items: tuple[MediaItem, ...] = ()
+    numerics: str = ""  # see `LeaseTable.numerics`
 
 
 @dataclass(frozen=True, slots=True)

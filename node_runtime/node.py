@@ -14,8 +14,9 @@ from baton_common.protocol import messages
 from baton_common.protocol.messages import AttemptFailed, NodeLoad, PageCounts, PeakMemory, RoleName
 from baton_common.scheduling.step_costs import StepWork
 from kv_transfer.manifest import KvHeadManifest
-from kv_transfer.receive.leases import FollowerReceivers, LeaseTable
+from kv_transfer.receive.leases import MIXED_NUMERICS, FollowerReceivers, LeaseTable
 from kv_transfer.send.sender import CreateSender, KvSenderFactory
+from kv_transfer.tiers.rank_tiers import RankKvTiers
 from model_engine.cache.allocator import BlockAllocator
 from model_engine.engine import Engine
 from model_engine.scheduling.scheduled_chunk import ScheduledChunk, work_of
@@ -24,6 +25,8 @@ from node_runtime.admission import NodeRequestAdmission, problem_with
 from node_runtime.hooks.base import StepLoopHook
 from node_runtime.hooks.encoder import EncoderHook
 from node_runtime.hooks.migration import MigrationHook
+from node_runtime.hooks.prefix_copy import PrefixCopyHook
+from node_runtime.hooks.tiers import FollowerTiers, KvTierHook
 from node_runtime.inbox import StepLoopInbox
 from node_runtime.link.outbox import ReportOutbox
 
@@ -43,6 +46,7 @@ class NodeStepLoop:
         followers: FollowerReceivers | None = None,
         vocabulary: LLTokenizer | None = None,
         peak_memory: Callable[[], PeakMemory] = PeakMemory,
+        tiers: tuple[RankKvTiers, FollowerTiers] | None = None,
     ) -> None:
         self.role_name, self.engine, self.inbox, self.outbox = role, engine, inbox, ReportOutbox()
         self.draining = threading.Event()
@@ -54,11 +58,18 @@ class NodeStepLoop:
         pool, emit = engine.pool, self.outbox.add
         manifest = KvHeadManifest.of(engine.fingerprint, [shard.state for shard in engine.shards] or [pool.stores])
         followers = followers or FollowerReceivers()
-        self.leases = LeaseTable(manifest, pool, scheduler.blocks, scheduler.allocate, emit, followers)
-        senders = KvSenderFactory(manifest, pool, create_sender, inbox.post)
+        leases = LeaseTable(manifest, pool, scheduler.blocks, scheduler.allocate, emit, followers, engine.numerics)
+        senders = KvSenderFactory(manifest, pool, lambda: leases.numerics, create_sender, inbox.post)
+        self.leases = leases
         self._encoder = EncoderHook(scheduler, engine.encoder, engine.encoder_cache, emit, inbox.post, clock)
+        self._copies = PrefixCopyHook(scheduler, senders, emit)
         self._migration = MigrationHook(scheduler, senders, emit)
-        self._hooks = [self._encoder, *role_hooks(scheduler, senders, self.leases, self.outbox), self._migration]
+        self._tiers = tiers and KvTierHook(
+            scheduler, *tiers, len(manifest.ranks), lambda: leases.numerics != MIXED_NUMERICS, inbox.post, clock
+        )
+        roles = role_hooks(scheduler, senders, leases, self.outbox)
+        # In the order in which they give up pages.
+        self._hooks = list(filter(None, [self._encoder, self._copies, self._tiers, *roles, self._migration]))
         self._admission = NodeRequestAdmission(scheduler, self._hooks, vocabulary, inbox.post, self._fail)
         scheduler.reclaim = lambda: any(hook.reclaim() for hook in self._hooks)
 
@@ -102,6 +113,8 @@ class NodeStepLoop:
                 while self.engine.in_flight:  # until then, the stages hold recurrent states of different positions
                     self._step_engine(schedule=False)
                 self._migration.start(command)
+            case messages.CopyPrefixCommand():
+                self._copies.start(command)
             case messages.DrainCommand():
                 self.draining.set()
             case messages.SwitchRoleCommand():
@@ -136,6 +149,7 @@ class NodeStepLoop:
             tokens_computed=scheduler.tokens_computed,
             prefill_tokens=self._prefill_tokens,
             tokens_drafted=self._tokens_drafted,
+            tokens_loaded=self._tiers.tokens_loaded if self._tiers else 0,
             inputs_encoded=self._encoder.inputs_encoded,
             preemptions=scheduler.preemptions,
             rank_times=self.engine.rank_times(),
@@ -143,9 +157,8 @@ class NodeStepLoop:
         )
 
     def report(self) -> None:
-        blocks = self._scheduler.blocks
-        allocators = blocks.pages, blocks.slots, *([blocks.window.pages] if blocks.window else [])
-        self.outbox.flush(self.role_name, self.load_for, *(each.index for each in allocators))
+        indexes = [allocator.index for allocator in self._scheduler.blocks.allocators]
+        self.outbox.flush(self.role_name, self.load_for, *indexes, *([self._tiers.stored] if self._tiers else []))
 
     def record_time(self, work: StepWork, duration_s: float, steps: int = 1, overlap_s: float = 0.0) -> None:
         """Accounts for steps of that work. In a pipeline, `overlap_s` of each was shared with the step before."""

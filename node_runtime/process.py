@@ -19,7 +19,7 @@ from baton_common.net.discovery import ConfigServerClient
 from baton_common.net.endpoint import HttpEndpoint
 from baton_common.net.listeners import is_loopback, kv_addresses, listen
 from baton_common.protocol.messages import NO_ADDRESS, AddedModel, Address, NodeInfo, RankProcessInfo, RoleName
-from baton_common.settings import NodeSettings, SecuritySettings
+from baton_common.settings import NodeSettings, SecuritySettings, TransportChoice
 from baton_common.system import gc_tuning
 from baton_common.system.peak_memory import PeakMemorySampler
 from kv_transfer.protocol import ReserveKvMessage
@@ -27,6 +27,7 @@ from kv_transfer.receive.receiver import KvReceiver
 from kv_transfer.send.outgoing_kv import OutgoingKv
 from kv_transfer.send.rank_sender import KvDestination, KvDialer
 from kv_transfer.send.sender import KvSender, Notify
+from kv_transfer.tiers.rank_tiers import RankKvTiers, open_tiers
 from kv_transfer.transport.data_connection import KvTransports
 from model_engine.backends import device_of
 from model_engine.engine import Engine
@@ -36,7 +37,7 @@ from model_engine.parallel.communicator import RankLost
 from model_engine.pooling.engine import PoolingEngine
 from node_runtime.group.follower import FollowerRank
 from node_runtime.group.leader import RankGroup
-from node_runtime.group.protocol import FollowerWantsDrain, RankHello, RankShutdown
+from node_runtime.group.protocol import FollowerWantsDrain, OpenTiersCommand, RankHello, RankShutdown
 from node_runtime.group.rendezvous import RankLaunchInfo, Rendezvous
 from node_runtime.health_server import HealthServer
 from node_runtime.inbox import StepLoopInbox
@@ -64,12 +65,13 @@ class RankRuntime:
         self._launch, self._settings, self._security, self._health = launch, settings, security, health
         self._checkpoint = checkpoint
         rank, token = launch.layout.rank, ClusterToken(security.cluster_token)
-        self._kv_endpoint = KvDialer(rank, token, KvTransports(settings.kv_transport))
+        self._kv_endpoint = KvDialer(rank, token, KvTransports(settings.kv_transport), settings.no_kv_encryption)
         self._device = device_of(settings, rank)
         advertised, local = kv_addresses(settings)
         self._listener = listen(local, "--advertise or --kv-listen", security)
         kv_address = Address(advertised.host, advertised.port or self._listener.getsockname()[1])
         flags = {"--tp": settings.tp, "--pp": settings.pp, "--page-size": settings.page_size}
+        flags["--kv-cache-dir or --kv-host-gb"] = settings.has_kv_tiers
         context = {"--max-model-len": checkpoint.settings.max_model_len}
         self._hello = RankHello(rank, socket.gethostname(), os.getpid(), kv_address, {**flags, **context})
 
@@ -87,6 +89,8 @@ class RankRuntime:
         peers = filter(None, [*masters, config_server])
         if is_loopback(kv_address.host) and not all(is_loopback(peer.address.host) for peer in peers):
             logger.warning("nodes on other hosts cannot send KV to %s; give this node --advertise", kv_address)
+        if self._settings.kv_transport is TransportChoice.NIXL and not self._settings.no_kv_encryption:
+            logger.warning("NIXL sends KV in clear; give --kv-transport tcp, or --no-kv-encryption to accept that")
         rendezvous = Rendezvous(self._launch, self._security) if self._launch.layout.ranks > 1 else None
         group = RankGroup(self._launch, rendezvous.gather(self._hello) if rendezvous else {}, inbox)
 
@@ -111,7 +115,7 @@ class RankRuntime:
         follower = FollowerRank(self._launch, link := rendezvous.join(self._hello))
         with self._ending(lambda trouble: link.send(RankShutdown(trouble))):
             shard = ModelShard(self._checkpoint, self._settings, rendezvous.comm(self._device))
-            rank_receiver = follower.set_up(shard, self._kv_endpoint)
+            rank_receiver = follower.set_up(shard, self._kv_endpoint, self._settings)
             gc_tuning.freeze_after_startup()
             self._health.is_ready = lambda: True
             signal.signal(signal.SIGTERM, lambda *_: follower.inbox.post(lambda: link.send(FollowerWantsDrain())))
@@ -151,6 +155,7 @@ class RankRuntime:
                 caching=False,
                 capabilities=frozenset(),
                 added_model=added_model,
+                weights_version=self._settings.weights_version,
             )
             logger.info("%s is ready on %s, for texts of up to %d tokens", info.id, engine.device, engine.max_tokens)
             node = PoolingStepLoop(
@@ -199,9 +204,17 @@ class RankRuntime:
 
         vocabulary = grammar_vocabulary(self._checkpoint, self._checkpoint.load_tokenizer())
         peak_memory = PeakMemorySampler(os.getpid()).peak
+        tiers = (self._open_tiers(engine, group), group) if self._settings.has_kv_tiers else None
         return NodeStepLoop(
-            role, engine, inbox, role_hooks, create_sender, time.monotonic, group, vocabulary, peak_memory
+            role, engine, inbox, role_hooks, create_sender, time.monotonic, group, vocabulary, peak_memory, tiers
         )
+
+    def _open_tiers(self, engine: Engine, group: RankGroup) -> RankKvTiers:
+        key, pool_pages = f"{engine.fingerprint} {engine.numerics}", engine.scheduler.blocks.pages.total
+        group.broadcast(OpenTiersCommand(key, pool_pages))
+        tiers = RankKvTiers(engine.pool, open_tiers(self._settings, key, self._hello.rank, engine.pool))
+        tiers.commit_memory(pool_pages)
+        return tiers
 
     def _info(self, role: RoleName, added_model: AddedModel | None, engine: Engine, group: RankGroup) -> NodeInfo:
         own, blocks, tp = self._hello, engine.scheduler.blocks, self._settings.tp
@@ -228,6 +241,7 @@ class RankRuntime:
             sliding_window=blocks.window.window if blocks.window else None,
             implementation=engine.shards[0].implementation,
             added_model=added_model,
+            weights_version=self._settings.weights_version,
         )
 
     def _limit_drain(self, draining: threading.Event, stop_ranks: Callable[[], None]) -> NoReturn:

@@ -21,12 +21,14 @@ from baton_common.net.endpoint import HttpEndpoint
 from baton_common.net.listeners import is_loopback
 from baton_common.net.race import race
 from baton_common.protocol.messages import AddedModel, Address, MasterHello
+from baton_common.protocol.scaling import ListedNode
 from baton_common.settings import MasterSettings, TlsSettings
 from baton_common.system import gc_tuning
 from pd_master.api.api_keys import ApiKeys
 from pd_master.api.app import create_app
 from pd_master.api.fields.sampling import sampling_defaults
 from pd_master.api.handler import Serving
+from pd_master.api.handover import Handover
 from pd_master.api.response_store import ResponseStore
 from pd_master.api.routes.cluster import control_routes, status_routes
 from pd_master.api.routes.generation import generation_routes
@@ -45,6 +47,7 @@ from pd_master.observability.monitor import RequestStatsRecorder
 from pd_master.scheduling.dispatcher import Dispatcher
 from pd_master.scheduling.router import create_selector
 from pd_master.serving.async_dispatcher import AsyncDispatcher
+from pd_master.serving.held_streams import StreamFinder
 from pd_master.serving.input_processor import InputProcessor
 from pd_master.serving.models import ServedModel, ServedModels
 from pd_master.serving.pooling import PoolingService
@@ -63,6 +66,7 @@ def run_master(
     config_server: HttpEndpoint | None,
     expected_nodes: int,
     launcher_line: socket.socket | None = None,
+    handover: Handover | None = None,
 ) -> signal.Signals:
     """Serves until a signal stops the master, and returns that signal."""
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -79,17 +83,17 @@ def run_master(
     monitor = RequestStatsRecorder(Metrics(settings.limits), settings.limits)
     models = ServedModels(partial(_load_model, checkpoint, settings, hello.master, monitor))
     monitor.metrics.registry.register(ClusterGauges(models))
-    serving = Serving(models, monitor, in_flight)
-    launcher = LauncherLink(launcher_line, lambda: [node for _, node in models.nodes()]) if launcher_line else None
+    serving = Serving(models, monitor, in_flight, StreamFinder(models), handover)
+    launcher = LauncherLink(launcher_line, partial(_listed_nodes, models)) if launcher_line else None
     routers = [
-        generation_routes(serving, settings.stream_keep_alive),
-        responses_routes(serving, store, settings.stream_keep_alive),
+        generation_routes(serving, settings),
+        responses_routes(serving, store, settings),
         pooling_routes(serving),
         model_routes(models),
         tokenize_routes(models),
         status_routes(serving, expected_nodes),
         control_routes(serving, launcher, token, settings.shutdown_timeout),
-        node_routes(models, token, hello, ack),
+        node_routes(models, serving.finder, token, hello, ack),
     ]
     app = create_app(routers, settings, keys, token, on_loopback=is_loopback(bound.address.host))
     server = WebServer(app, tls)
@@ -98,12 +102,21 @@ def run_master(
         tasks = [ConfigServerClient(config_server, token).announce(announced)] if config_server else []
         tasks += [launcher.run()] if launcher else []
         async with server.running(listener):
+            if handover:
+                handover.receive(partial(server.inherit, models.started))
             stopped = _until_stopped(in_flight, models, settings.shutdown_timeout)
             return await race(stopped, models.run_ticks(ack.heartbeat_s), *tasks)
 
     gc_tuning.freeze_after_startup()
     logger.info("listening at %s; waiting for nodes", bound)
     return uvloop.run(serve())
+
+
+def _listed_nodes(models: ServedModels) -> tuple[ListedNode, ...]:
+    return tuple(
+        ListedNode(node.id, node.role, node.info.host, node.info.pid, node.load.draining, model.cluster.is_needed(node))
+        for model, node in models.nodes()
+    )
 
 
 def _load_model(

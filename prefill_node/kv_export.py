@@ -28,7 +28,7 @@ class KvExportTask:
         self,
         handoff: Handoff,
         sequence: Sequence,
-        create_sender: Callable[[KvTransferContents, dict[Sequence, BlockTable]], KvSender],
+        create_sender: Callable[[KvTransferContents, list[BlockTable], Sequence], KvSender],
         active: dict[Attempt, "KvExportTask"],
         window_tokens: int,
     ) -> None:
@@ -62,7 +62,7 @@ class KvExportTask:
         sequence = self._sequence
         self._active[sequence.attempt] = self
         plan = KvTransferContents(sequence.attempt, (KvPrefixInfo.of(sequence, sequence.common_tokens),))
-        self.sender = self._create_sender(plan, {sequence: table.share()})
+        self.sender = self._create_sender(plan, [table.share()], sequence)
         self.send_computed()
 
     @property

@@ -5,6 +5,7 @@ import logging
 import signal
 import socket
 import threading
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
@@ -22,7 +23,7 @@ from baton_common.logs import configure_logging
 from baton_common.net.cluster_token import ClusterToken
 from baton_common.net.endpoint import HttpEndpoint
 from baton_common.net.listeners import listen, local_address
-from baton_common.protocol.messages import DRAIN_PATH, ROLE_PATH, SCALE_PATH, Address
+from baton_common.protocol.messages import DRAIN_PATH, ROLE_PATH, SCALE_PATH, UPDATE_PATH, Address
 from baton_common.protocol.scaling import RoleCounts, describe_counts
 from baton_common.settings import (
     DEFAULT_URL,
@@ -50,6 +51,7 @@ _ADD_MODEL = option(
 )
 _NODE_ID = typer.Argument(metavar="NODE", help="The node's id, as in /cluster.")
 _AnyMaster = Annotated[str, option("url", "URL", "Any of the node's masters.", "--master")]
+_ServeMaster = Annotated[str, option("url", "URL", "The master of a `baton serve`.", "--master")]
 _ApiKey = Annotated[str | None, option("api_key", "SECRET", "The API key, for a master with no cluster token.")]
 
 
@@ -98,12 +100,14 @@ def master(
     listen_fd: Annotated[int | None, typer.Option(hidden=True)] = None,
     expected_nodes: Annotated[int, typer.Option(hidden=True)] = 0,
     launcher_fd: Annotated[int | None, typer.Option(hidden=True)] = None,
+    handover_fd: Annotated[list[int] | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Run a master: the API server and request router that nodes join."""
     init_process("master", logs)
     from baton.launcher.welcome import welcome_when_ready
     from baton.transformers_import import import_transformers
     from baton_common.checkpoint import Checkpoint
+    from pd_master.api.handover import Handover
     from pd_master.process import run_master
 
     if parent_watch.launcher_socket() is None:
@@ -117,7 +121,10 @@ def master(
         endpoint = HttpEndpoint(local_address(listener), tls.tls_cert is not None, tls.tls_cert)
         threading.Thread(target=welcome_when_ready, args=(endpoint, checkpoint, settings), daemon=True).start()
     launcher = None if launcher_fd is None else socket.socket(fileno=launcher_fd)
-    _exit_after(run_master(checkpoint, settings, tls, token, listener, config_server, expected_nodes, launcher))
+    handover = Handover(*handover_fd) if handover_fd else None
+    _exit_after(
+        run_master(checkpoint, settings, tls, token, listener, config_server, expected_nodes, launcher, handover)
+    )
 
 
 add_node_commands(app, _PANEL)
@@ -175,7 +182,7 @@ def scale(
     prefill: Annotated[int | None, _count("prefill")] = None,
     decode: Annotated[int | None, _count("decode")] = None,
     unified: Annotated[int | None, _count("unified")] = None,
-    url: Annotated[str, option("url", "URL", "The master of a `baton serve`.", "--master")] = DEFAULT_URL,
+    url: _ServeMaster = DEFAULT_URL,
     api_key: _ApiKey = None,
 ) -> None:
     """Resize a running `baton serve`, and wait for it. A role that is not named keeps its count."""
@@ -183,6 +190,21 @@ def scale(
         raise SetupError("Give the new size with --prefill, --decode or --unified.")
     reply = call_master(url, SCALE_PATH, counts, security, checked_secret("api_key", api_key))
     print(f"The cluster has {describe_counts(json.loads(reply))}.")
+
+
+@app.command(rich_help_panel=_PANEL)
+@with_settings
+def update(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="New weights for the same config and tokenizer.")],
+    security: SecuritySettings,
+    revision: Annotated[str | None, typer.Option(metavar="TEXT", help="Branch, tag or commit of the model.")] = None,
+    url: _ServeMaster = DEFAULT_URL,
+    api_key: _ApiKey = None,
+) -> None:
+    """Give a running `baton serve` new weights, one node at a time. Running requests finish on the old ones."""
+    source = str(path.absolute()) if (path := Path(model).expanduser()).exists() else model
+    call_master(url, UPDATE_PATH, {"model": source, "revision": revision}, security, checked_secret("api_key", api_key))
+    print(f"Every node has the weights of {model}.")
 
 
 def _role_counts(*counts: int | None) -> RoleCounts:

@@ -14,7 +14,7 @@ async def stream_request(server: ApiClient, model: str | None, request: ClientAp
     texts, reasoning_parts, token_ids = list[str](), list[str](), list[int]()
     sent_at, ttft_s, finish_reason, usage = perf_counter(), None, None, None
     body = {**request.body, "model": model, "return_token_ids": True}
-    async with aclosing(server.events(request.path, body)) as chunks:
+    async with aclosing(server.resumed_events(request.path, body)) as chunks:
         async for chunk in chunks:
             usage = chunk.get("usage") or usage
             for choice in chunk.get("choices") or []:

@@ -181,6 +181,8 @@ class AsyncLLM:
 
     def _stop(self) -> None:
         self._shut_down = True
+        if self._server is not None:
+            self._server.resume_timeout_s = 0
         if self._cluster is not None:
             self._cluster.stop()
 

@@ -22,18 +22,20 @@ from baton.launcher.placement.local_hosts import LocalHostProvider
 from baton.launcher.placement.numa_layout import fit_to_domains
 from baton.launcher.replicas import HostProvider
 from baton.launcher.settings import RaySettings, RoleParallelSettings
+from baton.launcher.supervision.changes import pair_or_unified
 from baton.launcher.supervision.master_process import MasterProcess
 from baton.launcher.supervision.replica_set import SupervisedNodeSet
-from baton.launcher.supervision.supervisor import Supervisor, pair_or_unified
+from baton.launcher.supervision.supervisor import Supervisor
 from baton.launcher.token_file import publishing_token
 from baton.launcher.welcome import is_ready, welcome
 from baton.transformers_import import import_transformers
 from baton_common.checkpoint import Checkpoint
 from baton_common.checkpoint.adapters import adapter_paths, open_adapter
+from baton_common.errors import SetupError
 from baton_common.net.endpoint import HttpEndpoint
 from baton_common.net.listeners import listen, local_address
 from baton_common.protocol.messages import Address, RoleName
-from baton_common.protocol.scaling import RoleCounts, describe_counts
+from baton_common.protocol.scaling import NewWeights, RoleCounts, describe_counts
 from baton_common.settings import (
     DiscoverySettings,
     EngineKind,
@@ -51,6 +53,8 @@ from model_engine.backends import device_names
 from model_engine.models import model_family
 
 logger = logging.getLogger(__name__)
+
+_PROCESSORS = "image_processor", "video_processor", "feature_extractor"
 
 
 class _SigtermReceived(BaseException):
@@ -104,7 +108,7 @@ def run_cluster(
 
         def node_command(role: RoleName, settings: NodeSettings, flags: Sequence[str]) -> ChildSpec:
             groups = (settings, backend) if role == "unified" else (settings,)
-            return child(role, nodes_model, *groups, flags=[f"--master={for_nodes}", *flags])
+            return child(role, nodes_models[settings.weights_version], *groups, flags=[f"--master={for_nodes}", *flags])
 
         hosts: HostProvider = LocalHostProvider(node_command)
         if ray.ray_address is not None:
@@ -128,6 +132,8 @@ def run_cluster(
         unused_flags.check_routing(master, backend)
         unused_flags.check_node(node, backend, layout.most_ranks(expected), on_ray=not nodes_are_here)
         master_model, nodes_model = _fetch_model(checkpoint, backend, nodes_are_here=nodes_are_here)
+        master_models, nodes_models = {node.weights_version: master_model}, {node.weights_version: nodes_model}
+        served = _all_but_weights(checkpoint)
         if nodes_are_here and backend.backend == EngineKind.BATON:
             asked, (node, counts) = node, fit_to_gpus(checkpoint, node, per_role, counts)
             unused_flags.note_memory_flag(asked, device_names(node))
@@ -145,9 +151,23 @@ def run_cluster(
         replica_set = stack.enter_context(closing(SupervisedNodeSet(hosts)))
         added_hosts = AddedModelHosts(lambda flags: child("unified", flags=[f"--master={endpoint}", *flags]))
         added_set, fd = stack.enter_context(closing(SupervisedNodeSet(added_hosts))), listener.fileno()
-        command = child("master", master_model, master, tls, flags=[f"--listen-fd={fd}"], inherited=(fd,))
-        master_process = stack.enter_context(MasterProcess(command, sum(counts.values()) + len(added)))
-        supervisor = Supervisor(master_process, replica_set, layout, added_set)
+
+        def master_command() -> ChildSpec:
+            settings = master_models[layout.weights_version]  # the files of older weights may be gone by a restart
+            return child("master", settings, master, tls, flags=[f"--listen-fd={fd}"], inherited=(fd,))
+
+        def fetch_weights(weights: NewWeights) -> int:
+            if backend.backend_url is not None:
+                raise SetupError("The engine at --backend-url has its own weights.")
+            new = Checkpoint(replace(model, model=weights.model, revision=weights.revision))
+            if other := [part for part, content in _all_but_weights(new).items() if content != served[part]]:
+                raise SetupError(f"{weights.model} has another {other[0]}; serve it as a further model, with --add-as.")
+            version = max(nodes_models) + 1
+            master_models[version], nodes_models[version] = _fetch_model(new, backend, nodes_are_here=nodes_are_here)
+            return version
+
+        master_process = MasterProcess(master_command, sum(counts.values()) + len(added))
+        supervisor = Supervisor(stack.enter_context(master_process), replica_set, layout, added_set, fetch_weights)
         try:
             supervisor.start(counts, added, lambda: is_ready(endpoint))
             welcome(endpoint, Checkpoint(master_model), master, [each.name for each in added])
@@ -155,6 +175,17 @@ def run_cluster(
         except (_SigtermReceived, KeyboardInterrupt) as stop:  # nodes stop last; the master's requests need them
             listener.close()
             master_process.stop(master.shutdown_timeout if isinstance(stop, _SigtermReceived) else 0)
+
+
+def _all_but_weights(checkpoint: Checkpoint) -> dict[str, object]:
+    """What the master has read of a checkpoint, and goes on using after an update."""
+    return {
+        "config": checkpoint.config_digest,
+        "tokenizer": checkpoint.tokenizer_digest,
+        "chat template": checkpoint.chat_template_source,
+        "generation_config.json": checkpoint.generation_config | {"transformers_version": None},
+        "processor config": [checkpoint.processor_config(part) for part in _PROCESSORS],
+    }
 
 
 def _fetch_model(

@@ -222,9 +222,11 @@ class MasterSettings(RoutingSettings):
     failover_timeout: float | None = setting(
         None, "Seconds that a stream waits when no node is left. Default: 30, and more for a slow engine start.", min=0
     )
+    no_kv_replication: bool = setting(False, "Do not copy long streams' KV to a second node ahead of a failover.")
     shutdown_timeout: float = setting(30.0, "Seconds that running requests have to finish after SIGTERM.", min=0)
     max_queued_requests: int = setting(4096, "Requests that may wait to start; more get 429.", min=1)
     stream_keep_alive: float = setting(15.0, "Most seconds that a stream goes without an event.", min=0.01)
+    no_stream_ids: bool = setting(False, "Send events without id lines, for clients that cannot skip them.")
     response_store: Path | None = setting(None, "A folder for stored responses. Default: memory.", metavar="FOLDER")
     response_store_mb: int = setting(128, "Megabytes of stored responses for each key; 0 stores none.", min=0)
 
@@ -299,14 +301,25 @@ class NodeSettings:
         min=1,
     )
     no_prefix_cache: bool = setting(False, "Turn off prefix caching: reuse no KV across requests.")
+    kv_cache_dir: Path | None = setting(None, "Keep the prefix cache on disk too, across restarts.", metavar="FOLDER")
+    kv_cache_gb: float = setting(
+        50.0, "Gigabytes that --kv-cache-dir may take, for all nodes together.", min=0, max=1e9
+    )
+    kv_host_gb: float = setting(0.0, "Gigabytes of host memory that extend each node's prefix cache.", min=0, max=1e9)
     kv_transport: TransportChoice = setting(TransportChoice.AUTO, "For KV transfer. auto is shm on one host, else tcp.")
+    no_kv_encryption: bool = setting(False, "Send KV to other hosts in clear, which is faster. Tokens stay encrypted.")
     advertise: str = setting("127.0.0.1", "Where other nodes reach this one to send KV.", metavar="HOST[:PORT]")
     kv_listen: str | None = setting(None, "Where to listen for KV. Default: --advertise.", metavar="HOST[:PORT]")
+    weights_version: int = setting(0, "Raise it with new weights, to replace nodes while others have the old.", min=0)
     drain_timeout: float = setting(30.0, "Seconds after which a draining node exits, whatever it still has.", min=0)
 
     @property
     def gpu_share(self) -> float:
         return GPU_UTILIZATION if self.gpu_memory_utilization is None else self.gpu_memory_utilization
+
+    @property
+    def has_kv_tiers(self) -> bool:
+        return bool(self.kv_host_gb or self.kv_cache_dir)
 
     @property
     def ranks(self) -> int:

@@ -3,14 +3,14 @@
 Until it is committed, a lease ends when its sender disconnects, when the master aborts the attempt, or when a running
 stream needs its pages. After the commit it ends only when its request claims it or is aborted. A lease begins with the
 pages of its prefix that are cached already, which need not travel, and the pages that arrive join the cache at the
-commit.
+commit. A lease that is only for the cache ends there.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from baton_common.protocol.messages import Address, Attempt, KvTransferStatus
-from baton_common.protocol.prefix_hash import PageHashes, prefix_hash
+from baton_common.protocol.prefix_hash import PageHashes, prefix_hash, snapshot_name
 from kv_transfer.manifest import KvHeadManifest, channels_between
 from kv_transfer.protocol import CommitKvMessage, KvPrefixInfo, KvTransferContents, ReserveKvMessage, TransferReply
 from kv_transfer.receive.rank_receiver import KvReceiveProgress, RankKvReceiver
@@ -18,6 +18,8 @@ from model_engine.cache.block_manager import BlockManager, BlockTable
 from model_engine.cache.kv_pool import KvStorage
 from model_engine.cache.sliding_window import FROM_THE_START, WindowPrefix
 from model_engine.cache.state import PagesAndSlot
+
+MIXED_NUMERICS = "mixed"
 
 
 class FollowerReceivers:
@@ -42,6 +44,7 @@ class Lease:
     tables: list[BlockTable]  # one for each prefix
     hashes: list[str]  # of the first prefix's pages
     channels: int
+    numerics: str
     progress_by_channel: dict[int, KvReceiveProgress] = field(default_factory=dict)
     committed: bool = False
 
@@ -59,7 +62,11 @@ class LeaseTable:
         allocate: Callable[[int, list[int], WindowPrefix], BlockTable | None],
         report: Callable[[KvTransferStatus], None],
         followers: FollowerReceivers,
+        numerics: str = "",
     ) -> None:
+        # The numerics class of all KV in the pool. It is mixed for good once KV of another class has arrived, since
+        # whatever is computed on top of that differs too.
+        self.numerics = numerics
         self.manifest = manifest
         self.rank_receiver = RankKvReceiver(pool, followers.addresses.index(None), self.record_progress)
         self.followers = followers
@@ -75,6 +82,8 @@ class LeaseTable:
             return TransferReply("refused", reason="the two nodes hold different models")
         if plan.attempt in self.by_attempt:
             return TransferReply("refused", reason="the attempt has a lease already")
+        if plan.cache_only and request.numerics != self.numerics:
+            return TransferReply("busy", reason="that KV would change this node's answers")
         first, page_size = plan.prefixes[0], self._page_size
         token_ids, salt, media_items = request.token_ids, request.cache_salt, request.media_items
         if (first.length, first.hash) != (len(token_ids), prefix_hash(token_ids, salt, media_items)):
@@ -90,7 +99,7 @@ class LeaseTable:
             return TransferReply("busy")
         starts = tuple(max(start, (start // page_size + len(pages)) * page_size) for start, pages in windows)
         grant = TransferReply("granted", lease_id, len(cached) * page_size, shared_tokens, channels, "", starts)
-        self.by_attempt[plan.attempt] = Lease(lease_id, plan, tables, hashes, len(channels))
+        self.by_attempt[plan.attempt] = Lease(lease_id, plan, tables, hashes, len(channels), request.numerics)
         for rank_receiver in (self.rank_receiver, self.followers):
             rank_receiver.expect(plan, grant, tables)
         self._report(KvTransferStatus(plan.attempt, "receiving"))
@@ -117,7 +126,12 @@ class LeaseTable:
                 return TransferReply("refused", reason=f"the {name} of what arrived is wrong")
         lease.committed = True
         self._close(lease)
+        if lease.numerics != self.numerics:
+            self.numerics = MIXED_NUMERICS
         lease.tables[0].publish(lease.hashes)
+        if lease.plan.cache_only:
+            self._cache_snapshot(lease)
+            self.release(lease.plan.attempt)
         transport = max(finished, key=lambda progress: progress.size_bytes).transport
         self._report(KvTransferStatus(lease.plan.attempt, "ready", lease.received_bytes, transport))
         return TransferReply("committed")
@@ -135,9 +149,8 @@ class LeaseTable:
         return False
 
     def tables_of(self, master: str) -> list[BlockTable]:
-        return [
-            table for attempt, lease in self.by_attempt.items() if attempt.master == master for table in lease.tables
-        ]
+        own = (lease for attempt, lease in self.by_attempt.items() if attempt.master == master)
+        return [table for lease in own if not lease.plan.cache_only for table in lease.tables]
 
     def claim(self, attempt: Attempt) -> Lease | None:
         """Returns the attempt's lease if it is committed. The caller must then release its tables."""
@@ -152,6 +165,14 @@ class LeaseTable:
                 self._close(lease)
             for table in lease.tables:
                 table.release()
+
+    def _cache_snapshot(self, lease: Lease) -> None:
+        """The lease's own slot becomes the snapshot. It replaces those of the same output's earlier copies."""
+        slots, names = self._blocks.slots, list(map(snapshot_name, lease.hashes))
+        if self._blocks.recurrent and self._blocks.caching and lease.plan.prefixes[0].length % self._page_size == 0:
+            slots.publish(names[-1:], [lease.tables[0].slot])
+            for name in names[lease.plan.common_tokens // self._page_size : -1]:
+                slots.forget(name)
 
     def _close(self, lease: Lease) -> None:
         self.rank_receiver.forget(lease.id)

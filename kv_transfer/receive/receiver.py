@@ -51,13 +51,14 @@ class KvReceiver:
         kinds, peer = [protocol.DATA, protocol.PROBE, *([protocol.CONTROL] if self._leases else [])], None
         try:
             peer = connection.getpeername()[0]
-            kind = sockets.accept_handshake(connection, self._advertised, kinds, self._kv_endpoint.token)
-            if kind == protocol.PROBE:
-                answer_probe(connection)
-            elif kind == protocol.DATA:
-                self._kv_endpoint.transports.receive(connection, self._rank_receiver.max_chunk_bytes, self._deliver)
-            elif self._leases:
-                self._serve_control(connection, self._leases)
+            kind, connection = sockets.accept_handshake(connection, self._advertised, kinds, self._kv_endpoint.token)
+            with connection:
+                if kind == protocol.PROBE:
+                    answer_probe(connection)
+                elif kind == protocol.DATA:
+                    self._kv_endpoint.transports.receive(connection, self._rank_receiver.max_chunk_bytes, self._deliver)
+                elif self._leases:
+                    self._serve_control(connection, self._leases)
         except (EOFError, OSError):
             pass  # every connection ends like this, and the sender reports it if that was too early
         except Exception as error:  # rpyc's parser raises whatever its input trips over

@@ -41,9 +41,11 @@ class KvDialer:
     rank: int
     token: ClusterToken
     transports: KvTransports
+    plain_kv: bool = False  # leaves the data connections unencrypted. Token ids travel only on the control connection.
 
     def dial(self, destination: KvDestination, kind: bytes, address: Address | None = None) -> socket.socket:
-        return sockets.dial(address or destination.address, kind, self.token, destination.timeout_s)
+        plain = self.plain_kv and kind == protocol.DATA
+        return sockets.dial(address or destination.address, kind, self.token, destination.timeout_s, plain=plain)
 
 
 class RankKvSendHandle(Protocol):

@@ -2,14 +2,14 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import as_completed
 from functools import partial
-from typing import Literal, TypeAlias
+from typing import Literal, Protocol, TypeAlias
 
 from baton_common.errors import first_line
 from baton_common.protocol.codec import ProtocolError
-from baton_common.protocol.messages import Handoff, MigrateCommand
+from baton_common.protocol.messages import Address, MediaItem
 from kv_transfer import protocol
 from kv_transfer.manifest import KvHeadManifest
 from kv_transfer.protocol import CancelKvMessage, CommitKvMessage, KvTransferContents, ReserveKvMessage, TransferReply
@@ -18,7 +18,6 @@ from kv_transfer.send.rank_sender import Checksums, KvDestination, KvDialer, Ran
 from kv_transfer.transport import rpc
 from model_engine.cache.block_manager import BlockTable
 from model_engine.cache.kv_pool import KvStorage
-from model_engine.scheduling.sequence import Sequence
 
 logger = logging.getLogger(__name__)
 
@@ -90,6 +89,27 @@ class KvSender:
         return tuple(checksums[number].result() for number in sorted(checksums))
 
 
+class KvSource(Protocol):
+    """The tokens whose KV is sent, and what else their hashes cover."""
+
+    @property
+    def token_ids(self) -> Sequence[int]: ...
+
+    @property
+    def kv_salt(self) -> str: ...
+
+    @property
+    def media_items(self) -> tuple[MediaItem, ...]: ...
+
+
+class KvTarget(Protocol):
+    @property
+    def address(self) -> Address: ...
+
+    @property
+    def timeout_s(self) -> float: ...
+
+
 class KvSenderFactory:
     """Prepares transfers from one node's pool. A simulation passes its own `create_sender`, which needs no sockets."""
 
@@ -97,23 +117,24 @@ class KvSenderFactory:
         self,
         manifest: KvHeadManifest,
         pool: KvStorage,
+        numerics: Callable[[], str],
         create_sender: CreateSender,
         post: Callable[[Callable[[], None]], None],
     ) -> None:
-        self._manifest, self._pool, self._create_sender, self._post = manifest, pool, create_sender, post
+        self._manifest, self._pool, self._numerics = manifest, pool, numerics
+        self._create_sender, self._post = create_sender, post
 
     def create(
-        self, plan: KvTransferContents, tables: dict[Sequence, BlockTable], to: Handoff | MigrateCommand, notify: Notify
+        self, plan: KvTransferContents, tables: list[BlockTable], first: KvSource, to: KvTarget, notify: Notify
     ) -> KvSender:
         """The sender takes over the tables, and releases them. `notify` is called on the step loop's thread."""
 
         def release_tables() -> None:
-            for table in tables.values():
+            for table in tables:
                 table.release()
 
-        first = next(iter(tables))
         token_ids = tuple(first.token_ids[: plan.prefixes[0].length])
-        request = ReserveKvMessage(plan, self._manifest, token_ids, first.kv_salt, first.media_items)
-        outgoing = OutgoingKv(plan, self._pool, list(tables.values()), release_tables)
+        request = ReserveKvMessage(plan, self._manifest, token_ids, first.kv_salt, first.media_items, self._numerics())
+        outgoing = OutgoingKv(plan, self._pool, tables, release_tables)
         destination = KvDestination(to.address, to.timeout_s)
         return self._create_sender(request, outgoing, destination, lambda status: self._post(partial(notify, status)))

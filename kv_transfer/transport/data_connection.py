@@ -7,7 +7,6 @@ pool, which frees the place for another.
 """
 
 import mmap
-import select
 import socket
 import struct
 import threading
@@ -90,8 +89,8 @@ class KvTransports:
             transport, memory, fetch = self._open_transport(connection, hello, stack)
             stack.callback(lambda: [unwritten.acquire() for _ in range(_UNWRITTEN_CHUNKS)])
             sockets.send_frame(connection, transport.encode())
-            while connection.recv(1, socket.MSG_PEEK):
-                offset, size_bytes = _PLACE.unpack(sockets.receive(connection, _PLACE.size))
+            while begun := connection.recv(_PLACE.size):
+                offset, size_bytes = _PLACE.unpack(begun + sockets.receive(connection, _PLACE.size - len(begun)))
                 if not (0 < size_bytes <= max_chunk_bytes and offset + size_bytes <= len(memory)):
                     raise ProtocolError(f"a chunk of {size_bytes} bytes at {offset} is out of bounds")
                 fetch(offset, size_bytes)
@@ -126,12 +125,10 @@ class KvChunkWriter:
         self._transport = transport
         self._place = range(0)
         self._unwritten = deque[range]()
-        self._poll = select.poll()
-        self._poll.register(connection, select.POLLIN)
 
     def room(self, size_bytes: int) -> memoryview:
         """Takes the buffer's start whenever that is free, so that as little memory as possible is ever touched."""
-        while self._unwritten and self._poll.poll(0):
+        while self._unwritten and sockets.is_readable(self._connection):
             self._read_ack()
         while (place := self._free_place(size_bytes)) is None:
             self._read_ack()
@@ -159,7 +156,7 @@ class KvChunkWriter:
 
     def _serve_read(self) -> None:
         deadline = time.monotonic() + (self._connection.gettimeout() or 0)
-        while not (self._poll.poll(0) and self._read_ack() == _FETCHED):
+        while not (sockets.is_readable(self._connection) and self._read_ack() == _FETCHED):
             if time.monotonic() > deadline:
                 raise TimeoutError("the receiver does not read through NIXL")
             self._ring.agent.progress()

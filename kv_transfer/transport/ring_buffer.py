@@ -6,7 +6,6 @@ by a random label. That works just when both run on one host, as one user, and c
 other's processes; trying it is how the transport is chosen.
 """
 
-import ctypes
 import fcntl
 import mmap
 import os
@@ -20,13 +19,13 @@ from io import FileIO
 from pathlib import Path
 from weakref import finalize
 
+from baton_common.system.memfd import create_memfd
 from kv_transfer.manifest import CHUNK_BYTES
 from kv_transfer.transport.nixl_agent import NixlAgent
 
 IDLE_RINGS = 4
 
-# Linux's own values. Conda's Python is built against a libc so old that `os` and `fcntl` lack these and `memfd_create`.
-_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+# Linux's own values. Conda's Python is built against a libc so old that `fcntl` lacks them.
 _F_ADD_SEALS, _F_GET_SEALS, _F_SEAL_SHRINK = 1033, 1034, 2
 
 
@@ -42,19 +41,12 @@ def ring_bytes(max_chunk_bytes: int) -> int:
     return max(4 * CHUNK_BYTES, max_chunk_bytes)
 
 
-def _create_memfd(name: str) -> int:
-    libc = ctypes.CDLL(None, use_errno=True)
-    if (descriptor := libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)) < 0:
-        raise OSError(ctypes.get_errno(), "memfd_create failed")
-    return int(descriptor)
-
-
 class KvRingBuffer:
     def __init__(self, size_bytes: int) -> None:
         self.address: SharedRingAddress | None = None
-        with suppress(AttributeError, OSError):
+        with suppress(OSError):
             label = secrets.token_hex(16)
-            descriptor = _create_memfd(f"baton-{label}")
+            descriptor = create_memfd(f"baton-{label}")
             finalize(self, os.close, descriptor)
             os.fchmod(descriptor, 0o600)
             os.ftruncate(descriptor, size_bytes)

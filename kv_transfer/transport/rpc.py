@@ -23,6 +23,9 @@ class _BoundedRpycChannel(rpyc.Channel):  # type: ignore[misc]
         super().__init__(rpyc.SocketStream(connection), compress=False)
         self._connection = connection
 
+    def poll(self, timeout: Any) -> bool:
+        return sockets.has_buffered(self._connection) or bool(super().poll(timeout))
+
     def recv(self) -> bytes:
         size_bytes, compressed = self.FRAME_HEADER.unpack(sockets.receive(self._connection, self.FRAME_HEADER.size))
         if compressed or size_bytes > MAX_MESSAGE_BYTES:

@@ -7,6 +7,7 @@ sequences. If some layers have a sliding window, it has a second list of pages f
 
 from collections.abc import Callable, Sequence
 
+from baton_common.protocol.prefix_hash import snapshot_name, window_name
 from model_engine.cache.allocator import BlockAllocator
 from model_engine.cache.sliding_window import FROM_THE_START, WindowPool, WindowPrefix, WindowTable
 
@@ -38,6 +39,16 @@ class BlockManager:
     @property
     def capacity_tokens(self) -> int:
         return self.pages.total * self.page_size
+
+    @property
+    def allocators(self) -> list[BlockAllocator]:
+        return [self.pages, self.slots, *([self.window.pages] if self.window else [])]
+
+    def allocator_of(self, name: str) -> BlockAllocator:
+        """The allocator whose index has that page or snapshot, if it is cached."""
+        if self.window and name.endswith(window_name("")):
+            return self.window.pages
+        return self.slots if name.endswith(snapshot_name("")) else self.pages
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)

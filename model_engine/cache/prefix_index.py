@@ -6,7 +6,7 @@ and the least recently used goes first. A sequence releases its last page first,
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 
 class PrefixCacheIndex:
@@ -15,6 +15,7 @@ class PrefixCacheIndex:
         self._hashes: dict[int, str] = {}
         self._changes: dict[str, bool] = {}
         self.unused: OrderedDict[int, None] = OrderedDict()
+        self.on_remove: Callable[[str], None] = lambda page_hash: None  # is called before that page is reused
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._pages)
@@ -41,6 +42,7 @@ class PrefixCacheIndex:
             self._changes[page_hash] = True
         elif twin in self.unused:
             del self.unused[twin], self._hashes[twin]
+            self.on_remove(page_hash)
         else:
             return None
         self._pages[page_hash], self._hashes[page] = page, page_hash
@@ -51,6 +53,7 @@ class PrefixCacheIndex:
         page_hash = self._hashes.pop(page)
         del self._pages[page_hash]
         self._changes[page_hash] = False
+        self.on_remove(page_hash)
         return page
 
     def take_changes(self) -> dict[str, bool]:

@@ -76,10 +76,11 @@ class ModelShard:
         if not family:
             decoder.check()
 
+        arithmetic = backend.numerics if family else f"transformers/{backend.numerics}{'/float32' * in_float32}"
         digests = checkpoint.config_digest, checkpoint.tokenizer_digest, weights.digest + adapters.digest
         self.info = ShardInfo(
             ModelFingerprint(*digests, weights.precision, kv_dtype=kv_dtype, adapters=adapters.names),
-            f"{'' if family else 'transformers/'}{backend.numerics}/kv-{kv_dtype}/{build_digest()}",
+            f"{arithmetic}/kv-{kv_dtype}/{build_digest()}",
             backend.device,
             backend.chunk_tokens,
             step_tokens,

@@ -6,11 +6,12 @@ prompt is likeliest to diverge from this one: near the prompt's end and ever mor
 itself diverged from a cached prompt, and at the end of its output.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from baton_common.protocol.prefix_hash import pages_with_window, snapshot_name
+from baton_common.protocol.prefix_hash import resumable_pages, snapshot_name
 from model_engine.cache.block_manager import BlockManager
 from model_engine.cache.sliding_window import FROM_THE_START, WindowPrefix
 from model_engine.scheduling.sequence import Sequence
@@ -28,13 +29,6 @@ class StateSnapshots:
     def __init__(self, blocks: BlockManager) -> None:
         self._blocks = blocks
         self._plans = WeakKeyDictionary[Sequence, _StateSnapshotPlan]()
-
-    def find(self, hashes: list[str]) -> tuple[int, int | None]:
-        """Returns how many of these pages lead up to a snapshot, and that snapshot's slot."""
-        for count in range(len(hashes), 0, -1):
-            for slot in self._blocks.slots.find([snapshot_name(hashes[count - 1])]):
-                return count, slot
-        return 0, None
 
     def note_fork(self, sequence: Sequence, position: int) -> None:
         self._plan(sequence).stops.add(position)
@@ -73,6 +67,9 @@ class PrefixCache:
         self._blocks = blocks
         self._page_size = blocks.page_size
         self._snapshots = StateSnapshots(blocks) if blocks.recurrent and blocks.caching else None
+        # Gets the hashes of pages that were just used, and whether their snapshots will last. Only the latest one
+        # among a stream's output does, and which that is shows only at its end.
+        self.on_publish: Callable[[list[str], bool], None] = lambda hashes, with_snapshots: None
 
     def hashes(self, sequence: Sequence) -> list[str]:
         return sequence.hashes.of(sequence.token_ids, self._page_size) if self._blocks.caching else []
@@ -82,16 +79,26 @@ class PrefixCache:
         first, begun = divmod(sequence.computed, self._page_size)
         if begun or first >= (usable := self._usable_pages(sequence)):
             return PrefixCacheHit([])
-        hashes = self.hashes(sequence)
-        pages = self._blocks.pages.find(hashes[page] for page in range(first, usable))
-        if pool := self._blocks.window:
-            found = hashes[first : first + len(pages)]
-            count = pages_with_window(found, pool.window, self._page_size, pool.pages.index.__contains__)
-            return PrefixCacheHit(pages[:count], window=pool.hit(hashes, first + count, first))
-        if self._snapshots is None:
+        return self.lookup(self.hashes(sequence), first, usable)
+
+    def lookup(self, hashes: list[str], first: int, end: int) -> PrefixCacheHit:
+        """Finds the cached pages from `first` on and before `end`, for a table that has those before `first`."""
+        blocks, pool = self._blocks, self._blocks.window
+        pages = blocks.pages.find(hashes[page] for page in range(first, end))
+        if not (pool or blocks.recurrent):
             return PrefixCacheHit(pages)
-        count, snapshot = self._snapshots.find(hashes[first : first + len(pages)])
+        found, is_cached = hashes[first : first + len(pages)], (pool.pages if pool else blocks.slots).index.__contains__
+        window = pool.window if pool else None
+        count = resumable_pages(found, is_cached, self._page_size, window, recurrent=blocks.recurrent)
+        if pool:
+            return PrefixCacheHit(pages[:count], window=pool.hit(hashes, first + count, first))
+        snapshot = blocks.slots.find([snapshot_name(found[count - 1])])[0] if count else None
         return PrefixCacheHit(pages[:count], snapshot, len(pages) - count)
+
+    def wanted(self, sequence: Sequence) -> list[str]:
+        """The hashes of the pages from the sequence's computed position on that it could take from a cache."""
+        first, begun = divmod(sequence.computed, self._page_size)
+        return [] if begun else self.hashes(sequence)[first : self._usable_pages(sequence)]
 
     def cached_tokens(self, sequence: Sequence) -> int:
         return sequence.computed + len(self.find(sequence).pages) * self._page_size
@@ -134,6 +141,7 @@ class PrefixCache:
             sequence.table.publish(hashes[first:end], first)
             if self._snapshots and not begun and not sequence.in_flight:
                 self._snapshots.take(sequence, hashes[end - 1])
+            self.on_publish(hashes[first:end], first == 0 or sequence.computed <= sequence.prompt_tokens)
 
     def _usable_pages(self, sequence: Sequence) -> int:
         """How many pages may come from the cache. The row before a sampled token or a logprob must be computed."""

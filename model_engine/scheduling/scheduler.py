@@ -125,7 +125,7 @@ class Scheduler:
         for sequence in self.running:
             if sequence.uncomputed > 1:
                 self.prefix_cache.skip_cached(sequence)
-            (decodes if sequence.uncomputed == 1 and sequence.gates_open else prefills).append(sequence)
+            (decodes if sequence.uncomputed == 1 and sequence.is_ready else prefills).append(sequence)
         streams = [each for each in decodes if each.has_output]
         self._set_chunk_budget(streams, costs or self.chunk_budget.costs)
         prefills = self._admit_prefills(prefills, now)
@@ -246,7 +246,7 @@ class Scheduler:
 
     def _rest_less_urgent(self, streams: list[Sequence], prefills: list[Sequence]) -> set[Sequence]:
         """Returns the streams that sit this step out, so that they take little of a more urgent prompt's time."""
-        prompt = next((each for each in prefills if each.gates_open), None)
+        prompt = next((each for each in prefills if each.is_ready), None)
         if prompt is None or not (lesser := {each for each in streams if each.priority > prompt.priority}):
             return set()
         costs, start = self.chunk_budget.costs, prompt.computed
@@ -334,14 +334,14 @@ class Scheduler:
 
         A sequence that is behind a more urgent one gets little, since a longer step would delay that one's first token.
         """
-        ready = [sequence for sequence in admitted if sequence.gates_open]
+        ready = [sequence for sequence in admitted if sequence.is_ready]
         budget = self.chunk_budget.chunk_tokens(ready[0].computed) if ready else 0
         begun, best_priority = set(), math.inf
         for sequence in admitted:
             if sequence.priority > best_priority:
                 budget = min(budget, self.chunk_budget.min_chunk_tokens)
             best_priority = min(best_priority, sequence.priority)
-            if not (budget > 0 and sequence.gates_open):
+            if not (budget > 0 and sequence.is_ready):
                 continue
             page = self.prefix_cache.next_page(sequence)
             if not (page in begun and self.prefix_cache.could_skip_next_page(sequence)):

@@ -57,6 +57,7 @@ class Sequence:
     computed: int = 0
     in_flight: int = 0  # the positions after those that are in unfinished micro-batches
     started: bool = False
+    is_loading: bool = False  # its next pages may be on their way from a KV tier
 
     def __post_init__(self) -> None:
         self.hashes = PageHashes(self.kv_salt, self.media_items)
@@ -127,6 +128,10 @@ class Sequence:
     @property
     def gates_open(self) -> bool:
         return not self.gates or all(gate.is_open for gate in self.gates)
+
+    @property
+    def is_ready(self) -> bool:
+        return not self.is_loading and self.gates_open
 
     @property
     def media_end(self) -> int:

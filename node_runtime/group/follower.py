@@ -8,15 +8,18 @@ from time import monotonic
 from typing import NoReturn
 
 from baton_common.errors import first_line
+from baton_common.settings import NodeSettings
 from kv_transfer.receive.rank_receiver import RankKvReceiver
 from kv_transfer.send.outgoing_kv import OutgoingKv
 from kv_transfer.send.rank_sender import KvDialer, RankKvSender
+from kv_transfer.tiers.rank_tiers import RankKvTiers, open_tiers
 from model_engine.backends.batch import Batch
+from model_engine.cache.kv_pool import KvStorage
 from model_engine.execution.model_shard import ModelShard
 from model_engine.execution.pipeline_stage import PipelineStage
 from model_engine.execution.pool_sizing import KvPoolSize
 from node_runtime.group import protocol
-from node_runtime.group.protocol import KvCommand, RankLink, StepCommand
+from node_runtime.group.protocol import KvCommand, RankLink, StepCommand, TierCommand
 from node_runtime.group.rendezvous import RankLaunchInfo
 from node_runtime.inbox import StepLoopInbox
 
@@ -31,11 +34,12 @@ class FollowerRank:
         self._size = Future[KvPoolSize]()
         threading.Thread(target=self._listen, name="leader", daemon=True).start()
 
-    def set_up(self, shard: ModelShard, kv_endpoint: KvDialer) -> RankKvReceiver:
+    def set_up(self, shard: ModelShard, kv_endpoint: KvDialer, settings: NodeSettings) -> RankKvReceiver:
         self._link.send(protocol.ShardLoaded(shard.info))
         stage = shard.with_pool(self._size.result())
         self._steps = _FollowerStepHandler(stage, self._link)
         self._kv = _FollowerKvHandler(stage, kv_endpoint, self._link)
+        self._tiers = _FollowerTierHandler(stage.pool, settings, kv_endpoint.rank, self._link)
         return self._kv.rank_receiver
 
     def run(self) -> NoReturn:
@@ -59,6 +63,8 @@ class FollowerRank:
             self._steps.handle(command)
         elif isinstance(command, KvCommand):
             self._kv.handle(command)
+        elif isinstance(command, TierCommand):
+            self._tiers.handle(command)
         else:
             self._link.send(protocol.RankBarrierMessage())
 
@@ -135,3 +141,22 @@ class _FollowerKvHandler:
             self._link.send(protocol.RankKvSent(transfer, channel, None, first_line(error)))
         else:
             self._link.send(protocol.RankKvSent(transfer, channel, checksum.result()))
+
+
+class _FollowerTierHandler:
+    def __init__(self, pool: KvStorage, settings: NodeSettings, rank: int, link: RankLink) -> None:
+        self._pool, self._settings, self._rank, self._link = pool, settings, rank, link
+
+    def handle(self, command: TierCommand) -> None:
+        match command:
+            case protocol.OpenTiersCommand(key, pool_pages):
+                self._tiers = RankKvTiers(self._pool, open_tiers(self._settings, key, self._rank, self._pool))
+                self._tiers.commit_memory(pool_pages)
+            case protocol.SaveEntriesCommand(entries):
+                self._tiers.save(entries)
+            case protocol.CancelSaveCommand(name):
+                self._tiers.cancel_save(name)
+            case protocol.LoadEntriesCommand(number, entries):
+                self._tiers.load(number, entries, lambda n: self._link.send(protocol.RankEntriesLoaded(number, n)))
+            case protocol.CancelLoadCommand(number):
+                self._tiers.cancel_load(number)

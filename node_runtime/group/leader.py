@@ -14,6 +14,7 @@ from kv_transfer.receive.leases import FollowerReceivers
 from kv_transfer.receive.rank_receiver import KvReceiveProgress
 from kv_transfer.send.outgoing_kv import OutgoingKv
 from kv_transfer.send.rank_sender import Checksums, KvDestination, RankKvSendHandle
+from kv_transfer.tiers.rank_tiers import KvEntry
 from model_engine.cache.state import PagesAndSlot
 from model_engine.execution.model_shard import ShardInfo
 from model_engine.execution.pool_sizing import KvPoolSize
@@ -23,10 +24,11 @@ from model_engine.scheduling.scheduled_chunk import ScheduledChunk
 from node_runtime.group import protocol
 from node_runtime.group.protocol import MESSAGE, BlockTableMessage, Message, RankHello, RankLink, ScheduledChunkMessage
 from node_runtime.group.rendezvous import RankLaunchInfo
+from node_runtime.hooks.tiers import FollowerTiers
 from node_runtime.inbox import StepLoopInbox
 
 
-class RankGroup(FollowerRanks, FollowerReceivers):
+class RankGroup(FollowerRanks, FollowerReceivers, FollowerTiers):
     """The leader's links to its followers. With no followers, it does nothing."""
 
     def __init__(
@@ -46,6 +48,7 @@ class RankGroup(FollowerRanks, FollowerReceivers):
         self._barriers = {rank: deque[threading.Event]() for rank in joined}
         self._transfers = itertools.count()
         self._checksums: dict[tuple[int, int], Future[str]] = {}  # by transfer and channel
+        self._on_loaded: dict[int, Callable[[int], None]] = {}  # by the load's number
         self._shutting_down = False
         for rank in joined:
             threading.Thread(target=self._listen, args=(rank,), name=f"rank-{rank}", daemon=True).start()
@@ -130,6 +133,22 @@ class RankGroup(FollowerRanks, FollowerReceivers):
         self._checksums.update({(transfer, number): checksum for number, checksum in channels.items()})
         return channels
 
+    # For the KV tiers.
+
+    def save(self, entries: Sequence[KvEntry]) -> None:
+        self.broadcast(protocol.SaveEntriesCommand(list(entries)))
+
+    def cancel_save(self, name: str) -> None:
+        self.broadcast(protocol.CancelSaveCommand(name))
+
+    def load(self, number: int, entries: Sequence[KvEntry], on_loaded: Callable[[int], None]) -> None:
+        self._on_loaded[number] = on_loaded
+        self.broadcast(protocol.LoadEntriesCommand(number, list(entries)))
+
+    def cancel_load(self, number: int) -> None:
+        self._on_loaded.pop(number, None)
+        self.broadcast(protocol.CancelLoadCommand(number))
+
     def _listen(self, rank: int) -> None:
         trouble = f"Rank {rank} of this node is gone, so the others end too."
         for message in self._links[rank]:
@@ -146,6 +165,8 @@ class RankGroup(FollowerRanks, FollowerReceivers):
                     self._checksums.pop((transfer, channel)).set_exception(ConnectionError(f"rank {rank}: {reason}"))
                 case protocol.RankKvSent(transfer, channel, str(checksum)):
                     self._checksums.pop((transfer, channel)).set_result(checksum)
+                case protocol.RankEntriesLoaded(number, count) if on_loaded := self._on_loaded.get(number):
+                    on_loaded(count)
                 case protocol.RankBarrierMessage():
                     self._barriers[rank].popleft().set()
                 case protocol.FollowerWantsDrain():

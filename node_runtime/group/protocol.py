@@ -15,6 +15,7 @@ from baton_common.protocol.messages import MAX_MESSAGE_BYTES, Address, RankTimeT
 from kv_transfer.protocol import KvTransferContents, TransferReply
 from kv_transfer.receive.rank_receiver import KvReceiveProgress
 from kv_transfer.send.rank_sender import KvDestination
+from kv_transfer.tiers.rank_tiers import KvEntry
 from model_engine.backends.batch import SequenceInputs
 from model_engine.cache.state import PagesAndSlot
 from model_engine.execution.model_shard import ShardInfo
@@ -123,6 +124,41 @@ class CloseTransferCommand:
     kind: Literal["release"] = "release"
 
 
+# Commands about the KV tiers. `kv_transfer.tiers.rank_tiers` says what they mean.
+
+
+@dataclass(frozen=True, slots=True)
+class OpenTiersCommand:
+    key: str
+    pool_pages: int
+    kind: Literal["open_tiers"] = "open_tiers"
+
+
+@dataclass(frozen=True, slots=True)
+class SaveEntriesCommand:
+    entries: list[KvEntry]
+    kind: Literal["save"] = "save"
+
+
+@dataclass(frozen=True, slots=True)
+class CancelSaveCommand:
+    name: str
+    kind: Literal["cancel_save"] = "cancel_save"
+
+
+@dataclass(frozen=True, slots=True)
+class LoadEntriesCommand:
+    number: int
+    entries: list[KvEntry]
+    kind: Literal["load"] = "load"
+
+
+@dataclass(frozen=True, slots=True)
+class CancelLoadCommand:
+    number: int
+    kind: Literal["cancel_load"] = "cancel_load"
+
+
 # From a follower.
 
 
@@ -165,6 +201,13 @@ class RankKvSent:
 
 
 @dataclass(frozen=True, slots=True)
+class RankEntriesLoaded:
+    number: int
+    count: int
+    kind: Literal["entries_loaded"] = "entries_loaded"
+
+
+@dataclass(frozen=True, slots=True)
 class FollowerWantsDrain:
     """The follower has got SIGTERM, so the node should drain."""
 
@@ -191,15 +234,20 @@ StepCommand: TypeAlias = BeginStepCommand | FinishStepCommand | ComputeLogitsCom
 KvCommand: TypeAlias = (
     RankExpectKv | ForgetLeaseCommand | OpenTransferCommand | RankKvComputed | RankSendKv | CloseTransferCommand
 )
+TierCommand: TypeAlias = (
+    OpenTiersCommand | SaveEntriesCommand | CancelSaveCommand | LoadEntriesCommand | CancelLoadCommand
+)
 Message: TypeAlias = (
     AllocateKvPoolCommand
     | StepCommand
     | KvCommand
+    | TierCommand
     | RankHello
     | ShardLoaded
     | RankStepReport
     | RankKvReceived
     | RankKvSent
+    | RankEntriesLoaded
     | FollowerWantsDrain
     | RankBarrierMessage
     | RankShutdown

@@ -59,9 +59,11 @@ class Rendezvous:
 
         def greet(connection: socket.socket) -> None:
             with suppress(EOFError, OSError, ProtocolError):
-                sockets.accept_handshake(connection, address, (KIND,), self._token)
-                if isinstance(hello := next(iter(link := RankLink(connection.dup())), None), RankHello):
+                _, connection = sockets.accept_handshake(connection, address, (KIND,), self._token)
+                if isinstance(hello := next(iter(link := RankLink(connection)), None), RankHello):
                     arrivals.put((hello, link))
+                else:
+                    connection.close()
 
         with listen(Address(self._host, 0), "--tp-master-addr", self._security) as listener:
             address = Address(*listener.getsockname()[:2])

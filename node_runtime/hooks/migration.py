@@ -38,8 +38,10 @@ class MigrationHook(StepLoopHook):
 
         prefixes = tuple(KvPrefixInfo.of(sequence, sequence.computed) for sequence in tables)
         are_alike = len({sequence.kv_salt for sequence in tables}) == 1  # with LongRoPE, one may have changed its KV
-        plan = KvTransferContents(command.successor, prefixes, next(iter(tables)).prompt_tokens if are_alike else 0)
-        sender = self._senders[command.attempt] = self._factory.create(plan, tables, command, on_status)
+        first = next(iter(tables))
+        plan = KvTransferContents(command.successor, prefixes, first.prompt_tokens if are_alike else 0)
+        sender = self._factory.create(plan, list(tables.values()), first, command, on_status)
+        self._senders[command.attempt] = sender
         sender.offer(max(prefix.length for prefix in prefixes))
         sender.start()
 

@@ -13,9 +13,11 @@ from websockets.asyncio.client import ClientConnection, connect
 from baton_common.net.cluster_token import AuthResponder, ClusterToken
 from baton_common.net.endpoint import HttpEndpoint
 from baton_common.net.race import race
+from baton_common.net.tls import MessageLink, crosses_hosts
 from baton_common.protocol import messages
-from baton_common.protocol.messages import REGISTER_PATH, KvPortProbeResult, NodeReport, ProbeKvPorts, RegistrationAck
+from baton_common.protocol.messages import REGISTER_PATH, NodeReport, ProbeKvPorts, RegistrationAck, Report
 from kv_transfer.probe import run_probe
+from node_runtime.link.held_streams import HeldStreams
 from node_runtime.link.linked_node import MasterLinkHandler
 
 _CLOSE_TIMEOUT_S = 1.0
@@ -50,8 +52,10 @@ def dial(master: HttpEndpoint) -> connect:
 
 
 class MasterLink:
-    def __init__(self, socket: ClientConnection, master: str, token: ClusterToken, node: MasterLinkHandler) -> None:
-        self._socket = socket
+    def __init__(
+        self, socket: ClientConnection, link: MessageLink, master: str, token: ClusterToken, node: MasterLinkHandler
+    ) -> None:
+        self._socket, self._link = socket, link
         self._token = token
         self._node = node
         self.master = master  # its boot id
@@ -62,42 +66,48 @@ class MasterLink:
         cls, endpoint: HttpEndpoint, token: ClusterToken, node: MasterLinkHandler
     ) -> AsyncIterator["MasterLink"]:
         async with dial(endpoint) as socket:
+            link, ends = MessageLink(socket.send, socket.recv), (socket.local_address, socket.remote_address)
+            wish = messages.WITH_TLS if token and crosses_hosts(*ends) else b""
             async with asyncio.timeout(_HANDSHAKE_TIMEOUT_S):
-                responder = AuthResponder(token, messages.REGISTER_PATH.encode(), await socket.recv())
-                await socket.send(responder.answer)
-                responder.check(await socket.recv())
-                hello = messages.MASTER_HELLO.decode(await socket.recv())
-            yield cls(socket, hello.master, token, node)
+                responder = AuthResponder(token, REGISTER_PATH.encode() + wish, await link.receive())
+                await link.send(responder.answer + wish)
+                responder.check(await link.receive())
+                if wish:
+                    await link.encrypt(token, server_side=False)
+                hello = messages.MASTER_HELLO.decode(await link.receive())
+            yield cls(socket, link, hello.master, token, node)
 
     async def register(self, info: messages.NodeInfo) -> RegistrationAck:
         load = await asyncio.to_thread(self._node.inbox.call, partial(self._node.load_for, self.master))
-        await self._socket.send(
+        await self._link.send(
             messages.REGISTRATION.encode(messages.Registration(replace(info, role=self._node.role_name), load))
         )
-        return messages.REGISTRATION_ACK.decode(await asyncio.wait_for(self._socket.recv(), _HANDSHAKE_TIMEOUT_S))
+        return messages.REGISTRATION_ACK.decode(await asyncio.wait_for(self._link.receive(), _HANDSHAKE_TIMEOUT_S))
 
-    async def serve(self, ack: RegistrationAck) -> None:
+    async def serve(self, ack: RegistrationAck, held: HeldStreams) -> None:
         """Relays commands and reports. When the link is lost, it frees the master's work and raises."""
         node, loop = self._node, asyncio.get_running_loop()
         # The queue needs no limit: a master that stops reading misses a ping, and is dropped.
-        reports = asyncio.Queue[NodeReport | KvPortProbeResult]()
+        reports = asyncio.Queue[Report]()
 
-        def send(report: NodeReport | KvPortProbeResult) -> None:
+        def send(report: Report) -> None:
             loop.call_soon_threadsafe(reports.put_nowait, report)
 
         node.inbox.post(partial(node.outbox.attach, self.master, send))
+        held.attach(self.master)
         try:
             await race(
-                self._relay_commands(send),
-                self._relay_reports(reports),
+                self._relay_commands(send, held),
+                self._relay_reports(reports, held),
                 self._ask_for_heartbeats(ack),
                 self._watch_master(ack),
             )
         finally:
+            held.detach(self.master)
             node.inbox.post(partial(node.forget, self.master))
 
-    async def _relay_commands(self, send: Callable[[KvPortProbeResult], None]) -> NoReturn:
-        """A KV probe bypasses the step loop, whose long steps would delay it. A master sends one at a time per path."""
+    async def _relay_commands(self, send: Callable[[Report], None], held: HeldStreams) -> NoReturn:
+        """Some bypass the step loop, whose long steps would delay them. A master sends one probe at a time per path."""
 
         def probe(command: ProbeKvPorts) -> None:
             result = run_probe(command, self._token)
@@ -105,14 +115,22 @@ class MasterLink:
                 send(result)
 
         while True:
-            if isinstance(command := messages.COMMAND.decode(await self._socket.recv()), ProbeKvPorts):
-                threading.Thread(target=probe, args=(command,), name="kv-probe", daemon=True).start()
-            else:
-                self._node.inbox.post(partial(self._node.handle, command))
+            match command := messages.COMMAND.decode(await self._link.receive()):
+                case ProbeKvPorts():
+                    threading.Thread(target=probe, args=(command,), name="kv-probe", daemon=True).start()
+                case messages.FindStreamCommand():
+                    send(held.find(command, self.master))
+                case messages.KeepResponseCommand():
+                    held.keep(command, self.master)
+                case _:
+                    held.note_command(command)
+                    self._node.inbox.post(partial(self._node.handle, command))
 
-    async def _relay_reports(self, reports: asyncio.Queue[NodeReport | KvPortProbeResult]) -> NoReturn:
+    async def _relay_reports(self, reports: asyncio.Queue[Report], held: HeldStreams) -> NoReturn:
         while True:
-            await self._socket.send(messages.REPORT.encode(await reports.get()))
+            if isinstance(report := await reports.get(), NodeReport):
+                held.note_report(report)
+            await self._link.send(messages.REPORT.encode(report))
 
     async def _ask_for_heartbeats(self, ack: RegistrationAck) -> NoReturn:
         while True:

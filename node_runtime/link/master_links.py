@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+import time
 from contextlib import suppress
 from functools import partial
 from typing import NoReturn
@@ -15,6 +16,7 @@ from baton_common.net.discovery import ConfigServerClient
 from baton_common.net.endpoint import HttpEndpoint, why_unreachable
 from baton_common.protocol.codec import ProtocolError
 from baton_common.protocol.messages import REFUSED_CLOSE_CODE, NodeInfo
+from node_runtime.link.held_streams import HeldStreams
 from node_runtime.link.linked_node import MasterLinkHandler
 from node_runtime.link.master_link import MasterLink
 
@@ -42,6 +44,7 @@ class MasterLinks:
         self._refusing: set[HttpEndpoint] = set()
         self._joined: set[str] = set()  # by boot id, since two URLs can lead to one master
         self._has_served = False
+        self._held = HeldStreams(time.monotonic)
         self.serving: set[HttpEndpoint] = set()  # kept up to date even if the step loop is stuck
 
     def start(self) -> None:
@@ -91,7 +94,7 @@ class MasterLinks:
                         retry_s, trouble, self._has_served = _FIRST_RETRY_S, None, True
                         self._refusing.discard(endpoint)
                         self.serving.add(endpoint)
-                        await link.serve(ack)
+                        await link.serve(ack, self._held)
                     finally:
                         self.serving.discard(endpoint)
                         self._joined.remove(link.master)

@@ -7,7 +7,7 @@ from fastapi.routing import APIRoute
 from starlette.types import ASGIApp
 
 from baton_common.net.cluster_token import ClusterToken
-from baton_common.protocol.messages import DRAIN_PATH, ROLE_PATH, SCALE_PATH
+from baton_common.protocol.messages import DRAIN_PATH, ROLE_PATH, SCALE_PATH, UPDATE_PATH
 from baton_common.settings import MasterSettings
 from pd_master.api.api_keys import ApiKeys
 from pd_master.api.middleware import ApiKeyMiddleware, OriginMiddleware, RequestIdMiddleware
@@ -15,7 +15,7 @@ from pd_master.api.responses import Json, add_error_handlers, json_response
 from pd_master.api.routes.page import page_routes
 
 _PROBE_PATHS = {"/health", "/readiness", "/liveness", "/metrics"}
-_CONTROL_PATHS = {DRAIN_PATH, ROLE_PATH, SCALE_PATH}
+_CONTROL_PATHS = {DRAIN_PATH, ROLE_PATH, SCALE_PATH, UPDATE_PATH}
 
 
 def create_app(

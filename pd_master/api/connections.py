@@ -15,12 +15,12 @@ import socket
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from time import monotonic
-from typing import Any, NoReturn, cast
+from typing import Any, NamedTuple, NoReturn, cast
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from baton_common.net.discovery import ANNOUNCE_PATH, LIST_PATH
-from baton_common.protocol.messages import DRAIN_PATH, ROLE_PATH, SCALE_PATH
+from baton_common.protocol.messages import DRAIN_PATH, ROLE_PATH, SCALE_PATH, UPDATE_PATH
 from pd_master.api.middleware import RequestIdMiddleware
 from pd_master.api.responses import error_response
 from pd_master.errors import RequestError
@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 STATE_KEY = "connection"  # where an ASGI scope's `state` keeps its `ClientConnection`
 
 _RESERVED_METHODS = "GET", "HEAD", "OPTIONS"
-_RESERVED_PATHS = "/readiness", "/liveness", ANNOUNCE_PATH, LIST_PATH, DRAIN_PATH, ROLE_PATH, SCALE_PATH
+_RESERVED_PATHS = "/readiness", "/liveness", ANNOUNCE_PATH, LIST_PATH, DRAIN_PATH, ROLE_PATH, SCALE_PATH, UPDATE_PATH
 _GRACE_S = 0.5  # how long a new connection has to send its request before it may be evicted
 _RECHECK_S = 0.05
 _UPLOAD_TIMEOUT_S = 10.0
@@ -38,11 +38,20 @@ _LOG_EVERY_S = 10.0
 _FULL = RequestError(503, "too_many_connections", "The server has too many connections; try again shortly.")
 
 
+class InheritedRequest(NamedTuple):
+    """A request that an earlier master had read from a connection, before it crashed."""
+
+    raw: bytes
+    event_id: str  # the last that the client has been sent, or empty if it has been sent nothing
+    crashes: int
+
+
 class ClientConnection:
     def __init__(self, sock: socket.socket, limiter: "ConnectionLimiter") -> None:
         self.socket = sock
         self.transport: asyncio.Transport | None = None  # once TLS is set up
         self.speaks_http = True
+        self.inherited: InheritedRequest | None = None
         self._limiter = limiter
         self._holds = 0
 
@@ -102,25 +111,28 @@ class ConnectionLimiter:
             while True:
                 await self._make_room()
                 try:
-                    connection = ClientConnection(await _next_socket(listener), self)
+                    connection = self.add(await _next_socket(listener))
                 except OSError as error:
                     self._log_throttled(f"cannot accept a connection: {error.strerror}")
                     await asyncio.sleep(_RECHECK_S)
                     continue
-                self.open.add(connection)
-                self.idle_since[connection] = self.clock_s
                 starting.add(task := asyncio.create_task(start(connection)))
                 task.add_done_callback(starting.discard)
         finally:
             for task in starting:
                 task.cancel()
 
+    def add(self, sock: socket.socket) -> ClientConnection:
+        self.open.add(connection := ClientConnection(sock, self))
+        self.idle_since[connection] = self.clock_s
+        return connection
+
     def wrap(self, app: ASGIApp) -> ASGIApp:
         """Adds admission control to the app: a request gets 503 if too many connections are busy."""
         refuse = RequestIdMiddleware(_refuse)
 
         async def admit(scope: Scope, receive: Receive, send: Send) -> None:
-            if scope["type"] != "http" or scope["method"] in _RESERVED_METHODS or scope["path"] in _RESERVED_PATHS:
+            if scope["type"] != "http" or _needs_only_a_moment(scope):
                 await app(scope, receive, send)
             elif len(self.open) - len(self.idle_since) >= self._max_busy:
                 self._count_refusal()
@@ -162,6 +174,11 @@ class ConnectionLimiter:
 
 def connection_of(scope: Scope) -> ClientConnection:
     return cast(ClientConnection, scope["state"][STATE_KEY])
+
+
+def _needs_only_a_moment(scope: Scope) -> bool:
+    is_stream = scope["path"].startswith("/v1/responses/") and b"stream=" in scope["query_string"]
+    return scope["path"] in _RESERVED_PATHS or (scope["method"] in _RESERVED_METHODS and not is_stream)
 
 
 async def _next_socket(listener: socket.socket) -> socket.socket:

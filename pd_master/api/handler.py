@@ -15,11 +15,13 @@ from baton_common.checkpoint.pooling import Task
 from baton_common.net.race import race
 from pd_master.api.bodies import JsonBody, body_limit_bytes, in_thread, parse_body, read_body, wait_for_disconnect
 from pd_master.api.fields.unsupported import ignored_fields_header
+from pd_master.api.handover import Handover, KeptRequest
 from pd_master.api.middleware import MAX_ID_CHARACTERS, tenant_of
 from pd_master.api.responses import Json, error_body, error_response
 from pd_master.errors import RequestError
 from pd_master.observability.monitor import RequestStatsRecorder
 from pd_master.observability.request_trace import RequestTrace
+from pd_master.serving.held_streams import StreamFinder
 from pd_master.serving.models import ServedModel, ServedModels
 from pd_master.serving.service import InFlightRequests
 
@@ -31,6 +33,8 @@ class Serving:
     models: ServedModels
     monitor: RequestStatsRecorder
     in_flight: InFlightRequests
+    finder: StreamFinder
+    handover: Handover | None = None
 
 
 class RequestHandler(Response, ABC):
@@ -40,6 +44,9 @@ class RequestHandler(Response, ABC):
         super().__init__()
         self.models, self.request, self.tenant = serving.models, request, tenant_of(request)
         self._monitor, self._in_flight = serving.monitor, serving.in_flight
+        self._handover = serving.handover
+        self.kept: KeptRequest | None = None
+        self.outlives_client = False
         self._held = ExitStack()
         self._ignored_header: dict[str, str] = {}
         session_id = request.headers.get("x-session-id", "")[:MAX_ID_CHARACTERS] or None
@@ -50,8 +57,9 @@ class RequestHandler(Response, ABC):
         self._monitor.begin(self.trace)
         try:
             data = await read_body(self.request, body_limit_bytes(self.models.takes_media))
+            self.kept = self._handover.keep(scope, data) if self._handover else None
             with self._in_flight.track(), self.tenant.admit(), self._held:
-                await race(self.respond(data, send), wait_for_disconnect(receive))
+                await race(self.respond(data, send), self._wait_until_abandoned(receive))
         except (ClientDisconnect, asyncio.CancelledError):  # the client has left, or the server is stopping
             pass
         except RequestError as error:
@@ -61,6 +69,8 @@ class RequestHandler(Response, ABC):
             self.trace.outcome = "error"
             raise
         finally:
+            if self.kept:
+                self.kept.release()
             self.tenant.charge(self.trace.completion_tokens)
             self._monitor.end(self.trace, monotonic())
 
@@ -78,8 +88,9 @@ class RequestHandler(Response, ABC):
 
         return await in_thread(len(data), work)
 
-    def use_model(self, name: str | None, task: Task = "generate") -> ServedModel:
+    async def use_model(self, name: str | None, task: Task = "generate") -> ServedModel:
         """A drain of the model waits for this request from now on."""
+        await self.models.wait_for_rejoin(name)
         model = self.models.for_task(name, task)
         self._held.enter_context(model.in_flight.track())
         self.trace.model = model.name
@@ -95,3 +106,10 @@ class RequestHandler(Response, ABC):
     def record(self, error: RequestError) -> None:
         self.trace.outcome = "error" if error.status >= 500 else "rejected"
         self.trace.error_code = error.code
+
+    async def _wait_until_abandoned(self, receive: Receive) -> None:
+        await wait_for_disconnect(receive)
+        if self.outlives_client:
+            if self.kept:
+                self.kept.release()
+            await asyncio.Event().wait()

@@ -52,13 +52,14 @@ class ApiKeyMiddleware:
         headers = Headers(scope=scope)
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         given = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
-        tenant = next(filter(None, (self._keys.tenant_of(key.strip().encode("latin-1")) for key in given)), None)
+        tenants = ((self._keys.tenant_of(key.encode("latin-1")), key) for key in map(str.strip, given))
+        tenant, key = next((each for each in tenants if each[0]), (None, ""))
         if tenant is None:
             message = "The API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
             return RequestError(401, "invalid_api_key", message)
         if scope["path"] in self._admin_paths and not tenant.policy.admin:
             return RequestError(403, "forbidden_key", "Only an admin's key may change the cluster.")
-        scope.setdefault("state", {})["tenant"] = tenant
+        scope.setdefault("state", {}).update(tenant=tenant, api_key=key)
         return None
 
 

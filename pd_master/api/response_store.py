@@ -60,7 +60,7 @@ class ResponseStore:
             oldest = start + size - self.tenant_bytes
             self._database.execute("DELETE FROM responses WHERE tenant = ? AND start < ?", [tenant, oldest])
             row = tenant, stored.response["id"], start, size, response, items
-            self._database.execute("INSERT INTO responses VALUES (?, ?, ?, ?, ?, ?)", row)
+            self._database.execute("INSERT OR REPLACE INTO responses VALUES (?, ?, ?, ?, ?, ?)", row)
 
         await self._run(work)
 

@@ -7,6 +7,7 @@ import ssl
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
+from typing import Any, cast
 
 import uvicorn
 from starlette.types import ASGIApp, Scope
@@ -17,7 +18,7 @@ from baton_common.errors import SetupError
 from baton_common.net.listeners import raise_open_files_limit
 from baton_common.protocol.messages import MAX_MESSAGE_BYTES
 from baton_common.settings import TlsSettings
-from pd_master.api.connections import STATE_KEY, ClientConnection, ConnectionLimiter, connection_of
+from pd_master.api.connections import STATE_KEY, ClientConnection, ConnectionLimiter, InheritedRequest, connection_of
 
 _SHUTDOWN_TIMEOUT_S = 2
 _KEEP_ALIVE_S = 75  # longer than clients and proxies keep an idle connection, so they never reuse a closing one
@@ -40,6 +41,7 @@ class WebServer(uvicorn.Server):
             ws_per_message_deflate=False,
             ws_ping_interval=None,  # the nodes send heartbeats of their own
         )
+        self._resuming = set[asyncio.Task[None]]()
         super().__init__(config)
 
     @asynccontextmanager
@@ -54,6 +56,18 @@ class WebServer(uvicorn.Server):
             listener.close()
             self.should_exit = True
             await serving
+
+    def inherit(self, ready: asyncio.Event, sock: socket.socket, request: InheritedRequest) -> None:
+        """Serves a connection of an earlier master's once this one is ready, as if the request came in again."""
+
+        async def resume() -> None:
+            await ready.wait()
+            connection = self._connections.add(sock)
+            connection.inherited = request
+            await self._start(connection)
+
+        self._resuming.add(task := asyncio.create_task(resume()))
+        task.add_done_callback(self._resuming.discard)
 
     async def _start(self, connection: ClientConnection) -> None:
         protocol = partial(_TrackedHttpProtocol, self.config, self.server_state, {STATE_KEY: connection})
@@ -81,10 +95,35 @@ def trust(scope: Scope) -> None:
     connection_of(scope).hold()
 
 
+class _HeadlessTransport:
+    """For a stream whose client has had its head from an earlier master. uvicorn sends a head in one write."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._has_had_head = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def write(self, data: bytes) -> None:
+        if not self._has_had_head:
+            self._has_had_head = True
+            if not data.startswith(b"HTTP/1.1 200 "):  # a refusal cannot be put into the middle of a stream
+                self._transport.abort()
+        elif not self._transport.is_closing():
+            self._transport.write(data)
+
+
 class _TrackedHttpProtocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        self.app_state[STATE_KEY].transport = transport
-        super().connection_made(transport)
+        connection = self.app_state[STATE_KEY]
+        connection.transport = transport
+        raw, event_id, _ = connection.inherited or (b"", "", 0)
+        super().connection_made(cast(asyncio.Transport, _HeadlessTransport(transport)) if event_id else transport)
+        if raw:
+            line, _, rest = raw.partition(b"\r\n")
+            resume = b"last-event-id: %s\r\n" % event_id.encode() if event_id else b""
+            self.data_received(b"%s\r\n%s%s" % (line, resume, rest))
 
     def handle_websocket_upgrade(self) -> None:
         self.app_state[STATE_KEY].speaks_http = False

@@ -5,8 +5,8 @@ comes out as content if it turns out to be something else. In a stream, the argu
 In a whole reply, a call is reported only if it ends with valid arguments, and is content otherwise.
 """
 
+import hashlib
 import json
-import secrets
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -54,7 +54,8 @@ class Parsed:
 
 
 class ReplyParser:
-    def __init__(self, output: OutputFormat, *, streamed: bool) -> None:
+    def __init__(self, output: OutputFormat, *, streamed: bool, nonce: bytes = b"") -> None:
+        self._nonce = nonce  # from which the calls' ids derive
         self.calls = 0
         self.done = False  # whether the only call that is allowed has been made, which ends the output
         self._output, self._tools = output, output.tool_set
@@ -186,7 +187,8 @@ class ReplyParser:
     def _begin_call(self, name: str) -> bool:
         if name not in self._tools.functions:
             return False
-        self._name, self._id, self._arguments = name, f"call_{secrets.token_hex(12)}", []
+        self._nonce = hashlib.shake_128(self._nonce).digest(12)
+        self._name, self._id, self._arguments = name, f"call_{self._nonce.hex()}", []
         if self._streamed:
             self._report("", begins=True, ends=False)
         return True

@@ -3,37 +3,36 @@
 import asyncio
 import secrets
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NoReturn
 
 from baton_common.net.race import race
 from baton_common.protocol import scaling
 from baton_common.protocol.scaling import ListedNode, NodeListMessage, ResizeMessage, ResizeResult, RoleCounts
-from pd_master.cluster.registry import NodeRecord
 from pd_master.errors import RequestError, shutting_down
 
 _POLL_S = 0.1
 
 
 class LauncherLink:
-    def __init__(self, sock: socket.socket, nodes: Callable[[], Iterable[NodeRecord]]) -> None:
+    def __init__(self, sock: socket.socket, nodes: Callable[[], tuple[ListedNode, ...]]) -> None:
         sock.setblocking(False)
         self._socket = sock
         self._nodes = nodes
         self._unsent: list[ResizeMessage] = []
         self._awaited: dict[str, asyncio.Future[ResizeResult]] = {}
 
-    async def resize(self, counts: RoleCounts) -> RoleCounts:
-        """Returns once the cluster has that size."""
+    async def resize(self, counts: RoleCounts, weights: scaling.NewWeights | None = None) -> RoleCounts:
+        """Returns once the cluster has that size, and those weights."""
         request_id = secrets.token_hex(8)
-        self._unsent.append(ResizeMessage(request_id, counts))
+        self._unsent.append(ResizeMessage(request_id, counts, weights))
         self._awaited[request_id] = asyncio.get_running_loop().create_future()
         try:
             result = await self._awaited[request_id]
         finally:
             del self._awaited[request_id]
         if result.error is not None:
-            raise RequestError(409, "cannot_scale", result.error)
+            raise RequestError(409, "cannot_update" if weights else "cannot_scale", result.error)
         return result.counts
 
     async def retire_model(self, added_name: str | None) -> None:
@@ -53,7 +52,7 @@ class LauncherLink:
     async def _send_updates(self) -> NoReturn:
         loop, sent = asyncio.get_running_loop(), None
         while True:
-            if (nodes := self._node_list()) != sent:
+            if (nodes := NodeListMessage(self._nodes())) != sent:
                 await loop.sock_sendall(self._socket, scaling.TO_LAUNCHER.encode(sent := nodes))
             while self._unsent:
                 await loop.sock_sendall(self._socket, scaling.TO_LAUNCHER.encode(self._unsent.pop(0)))
@@ -65,8 +64,3 @@ class LauncherLink:
             result = scaling.TO_MASTER.decode(datagram)
             if (future := self._awaited.get(result.request_id)) and not future.done():
                 future.set_result(result)
-
-    def _node_list(self) -> NodeListMessage:
-        nodes = [(node.info, node.load.draining) for node in self._nodes()]
-        joined = (ListedNode(info.id, info.role, info.host, info.pid, draining) for info, draining in nodes)
-        return NodeListMessage(tuple(joined))

@@ -1,19 +1,22 @@
 """The nodes that the master knows, and the work that it has assigned to each."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Container, Iterator
 from dataclasses import asdict, dataclass, field, replace
+from statistics import fmean
 from typing import Any, NamedTuple
 
-from baton_common.protocol.messages import NodeInfo, NodeLoad, NodeReport, RoleName
+from baton_common.protocol.messages import MAX_STORED_NAMES, NodeInfo, NodeLoad, NodeReport, RoleName
 from baton_common.scheduling.backfill import backfill_reserve, choices_to_reserve
 
 _REPLACEMENT_S = 30.0
+_LAST_NODES = 2  # a prefill and a decode node
 _REMEDIES = {  # for each field of a node's fingerprint, in the order in which they are compared
     "backend": "give it the other nodes' --backend",
     "config": "give it the master's MODEL and --revision, or a new name with --add-as",
     "tokenizer": "give it the master's MODEL and --tokenizer",
     "adapters": "give it the master's --lora-modules",
-    "weights": "give it the other nodes' MODEL, --revision and adapter files",
+    "weights": "give it the other nodes' MODEL, --revision and adapter files, or a higher --weights-version",
     "precision": "give it the other nodes' --dtype",
     "kv_dtype": "give it the other nodes' --kv-cache-dtype",
 }
@@ -45,6 +48,7 @@ class NodeRecord:
     recent_work_s: float = 0.0  # a decaying sum of the work that was routed to it
     requested_role: RoleName | None = None  # set until the node reports that it has switched
     shedding: bool = False  # it has switched to prefill, and may still have streams to migrate
+    pulls: bool = True  # cleared for a while when pulling a prefix has taken it longer than computing that would
     # The nodes that cannot send it KV, and those that have reached it since the latest such failure was found.
     unreachable_from: set["NodeRecord"] = field(default_factory=set, repr=False)
     reached_from: set["NodeRecord"] = field(default_factory=set, repr=False)
@@ -53,9 +57,8 @@ class NodeRecord:
         self.load, self.heard_at, self.busy = report.load, now, False
         self.cached.difference_update(report.evicted)
         self.cached.update(report.cached)
-        if len(self.cached) > 2 * (
-            self.load.pages.total * (2 if self.info.sliding_window else 1) + self.info.max_sequences
-        ):
+        cells = self.load.pages.total * (2 if self.info.sliding_window else 1) + self.info.max_sequences
+        if len(self.cached) > 2 * (cells + MAX_STORED_NAMES):
             self.cached.clear()  # the node reports more than it can hold, and must not fill the master's memory
         if report.role == self.requested_role:
             self.requested_role = None
@@ -91,6 +94,16 @@ class NodeRecord:
     def reaches(self, target: "NodeRecord") -> bool:
         return self not in target.unreachable_from
 
+    def can_copy_to(self, target: "NodeRecord") -> bool:
+        """Whether its cached pages can join that node's prefix cache, and change no answer there."""
+        own, other = self.info, target.info
+        are_alike = (own.numerics, own.page_size, own.fingerprint) == (
+            other.numerics,
+            other.page_size,
+            other.fingerprint,
+        )
+        return are_alike and target is not self and other.transfers_kv and other.caching and self.reaches(target)
+
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.info.page_size)
 
@@ -125,8 +138,9 @@ class NodeRegistry:
             "tokenizer": tokenizer_digest,
             "adapters": adapters,
         }
-        # The master loads no weights, so the first node to join supplies the rest of the cluster's fingerprint.
-        self._cluster_fingerprint = self._master_fingerprint
+        # The master loads no weights, so the first node of each weights version supplies the rest of its fingerprint.
+        self._fingerprints: dict[int, dict[str, Any]] = {}
+        self.backend: str | None = None  # what the nodes run, or last ran if none is left
         self._nodes: list[NodeRecord] = []
         self._had_all_roles = False
         self._transfers_kv = transfers_kv  # if the backend cannot transfer KV, its nodes can only be unified
@@ -140,23 +154,35 @@ class NodeRegistry:
     def __len__(self) -> int:
         return len(self._nodes)
 
-    def add(self, node: NodeRecord, *, has_requests: bool = False) -> None:
-        """A node with other weights may join only when no node and no request of the old weights is left."""
-        fingerprint = asdict(node.info.fingerprint)
-        expected = self._cluster_fingerprint if self._nodes or has_requests else self._master_fingerprint
+    def add(self, node: NodeRecord, versions_in_use: Container[int] = ()) -> None:
+        """Other weights need another version, unless no node and no request of the old ones is left."""
+        fingerprint, version = asdict(node.info.fingerprint), node.info.weights_version
+        expected = self._master_fingerprint | ({"backend": self.backend} if self._nodes else {})
+        if version in versions_in_use or any(known.info.weights_version == version for known in self):
+            expected = self._fingerprints.get(version, expected)
         for name, remedy in _REMEDIES.items():
             if fingerprint[name] != expected.get(name, fingerprint[name]):
                 raise RegistrationRefused(f"mismatch in {name}; {remedy}")
-        self._cluster_fingerprint, self._transfers_kv = fingerprint, node.info.transfers_kv
+        self._fingerprints[version], self.backend = fingerprint, node.info.fingerprint.backend
+        self._transfers_kv = node.info.transfers_kv
         self._nodes.append(node)
         self.note_roles()
         self.replacement_s = max(self.replacement_s, _REPLACEMENT_S + 2 * node.info.start_s)
         self.peak_nodes = max(self.peak_nodes, len({known.id for known in self}))
 
-    @property
-    def backend(self) -> str | None:
-        """The backend that the nodes run, or that they last ran if none is left."""
-        return self._cluster_fingerprint.get("backend")
+    def version_for_new_request(self, tokens: int) -> int:
+        """While weights are replaced, the least busy version. The last old nodes get nothing, so that they empty."""
+        by_version = defaultdict[int, list[int]](list)
+        for node in self.available(tokens):
+            by_version[node.info.weights_version].append(node.sequences)
+        newest = max(by_version, default=0)
+        few = min(_LAST_NODES, len(by_version[newest]))
+        older = [version for version, nodes in by_version.items() if version != newest and len(nodes) > few]
+        return min(newest, *older, key=lambda version: fmean(by_version[version])) if older else newest
+
+    def is_last_of_old_weights(self, node: NodeRecord) -> bool:
+        versions = [other.info.weights_version for other in self.available() if other is not node]
+        return node.info.weights_version not in versions and node.info.weights_version < max(versions, default=0)
 
     def note_roles(self) -> None:
         self._had_all_roles = self._had_all_roles or not self.missing_roles

@@ -70,6 +70,9 @@ class Metrics:
         self._preemptions = self._counter("preemptions", "Sequences that lost their pages to older ones.")
         self._transfers = self._counter("kv_transfers", "Committed KV transfers.", transport=get_args(Transport))
         self._transfer_bytes = self._counter("kv_transfer_bytes", "Bytes of KV in committed transfers.")
+        purposes = get_args(actions.CopyPurpose)
+        self._copied_bytes = self._counter("kv_copy_bytes", "Bytes of KV copied between caches.", purpose=purposes)
+        self._loaded = self._counter("tokens_loaded", "Tokens whose KV came from host memory or disk.")
         self._broken = self._counter("kv_transfer_failures", "Transfers that broke or timed out.")
         self._failovers = self._counter("failovers", "Token logs requeued after the loss of a node.")
         self._migrations = self._counter("moves", "Token logs migrated to another node with their KV.")
@@ -87,6 +90,8 @@ class Metrics:
                 if transport is not None:
                     self._transfers.labels(transport).inc()
                     self._transfer_bytes.inc(size_bytes)
+            case actions.PrefixCopyObserved(purpose, size_bytes):
+                self._copied_bytes.labels(purpose).inc(size_bytes)
             case actions.HandoffBreakObserved():
                 self._broken.inc()
             case actions.FailoverObserved():
@@ -102,6 +107,8 @@ class Metrics:
         self._computed.labels(role).inc(max(0, after.tokens_computed - before.tokens_computed))
         self._preemptions.inc(max(0, after.preemptions - before.preemptions))
         self._drafted.inc(max(0, after.tokens_drafted - before.tokens_drafted))
+        if after.tokens_loaded > before.tokens_loaded:
+            self._loaded.inc(after.tokens_loaded - before.tokens_loaded)
         if after.inputs_encoded > before.inputs_encoded:
             self._encoded.labels(role).inc(after.inputs_encoded - before.inputs_encoded)
 

@@ -1,6 +1,7 @@
 """What happened to one request. It feeds the metrics and the log line, and never holds any of the text."""
 
 import secrets
+import time
 from array import array
 from dataclasses import dataclass, field
 
@@ -21,7 +22,10 @@ class RequestTrace:
     tenant: str = ""  # the name of its API key
     model: str = ""  # its first name, once the request has been read
     generates: bool = True  # the SLOs and the figures of latency leave out requests that embed or rerank
+    # The time, and then random digits. A stream that is resumed takes those of its beginning.
+    nonce: str = field(default_factory=lambda: f"{int(time.time()):08x}{secrets.token_hex(8)}")
     reply_id: str | None = None
+    earlier_cached_tokens: int | None = None  # what a resumed stream found cached at its beginning
     generations: list[DispatchState] = field(default_factory=list)
     prompt_tokens: int | None = None  # known once the request is accepted
     completion_tokens: int = 0
@@ -33,7 +37,7 @@ class RequestTrace:
 
     def new_reply_id(self, prefix: str) -> str:
         """Returns the id for the client, by which the log line can be found."""
-        self.reply_id = prefix + secrets.token_hex(12)
+        self.reply_id = prefix + self.nonce
         return self.reply_id
 
     def add_token(self, choice: int, at: float) -> float | None:
@@ -49,12 +53,22 @@ class RequestTrace:
         return at - before
 
     @property
+    def created_at(self) -> int:
+        return int(self.nonce[:8], 16)
+
+    @property
     def nodes(self) -> list[NodeInfo]:
         return list({node.id: node for each in self.generations for node in each.nodes.values()}.values())
 
     @property
     def cached_tokens(self) -> int:
         return sum(each.cached_tokens for each in self.generations)
+
+    @property
+    def usage_cached_tokens(self) -> int:
+        """For the reply alone, since the earlier count is the client's word."""
+        earlier = self.earlier_cached_tokens
+        return self.cached_tokens if earlier is None else min(earlier, self.prompt_tokens or 0)
 
     @property
     def queue_s(self) -> float | None:

@@ -2,6 +2,10 @@
 // Browsers word network faults differently, so every failure is thrown as a `Failure` with our own message.
 
 const TIMEOUT_MS = 10000;
+const RESUME_TIMEOUT_MS = 60000;
+const LOST_AFTER_MS = 60000; // a master keeps its streams alive, so one that is silent for this long is frozen or gone
+const RESUME_PAUSE_MS = 500;
+const PASSING_CODES = ["shutting_down", "no_node_available", "queue_full", "too_many_connections", "rate_limit_exceeded"];
 const KEY_ITEM = `baton-key ${location.pathname}`; // one proxy may serve several clusters
 const UNREACHABLE = "The master cannot be reached. Check that Baton is running and that you are connected.";
 const CUT = "The connection to the master was lost, so this answer is incomplete.";
@@ -21,7 +25,7 @@ export const forgetKey = () => sessionStorage.removeItem(KEY_ITEM);
 const failWith = (message) => () => Promise.reject(new Failure({ message }));
 
 async function call(path, replyType, options) {
-  const headers = { "Content-Type": "application/json" };
+  const headers = { "Content-Type": "application/json", ...options.headers };
   if (hasKey()) headers.Authorization = `Bearer ${sessionStorage.getItem(KEY_ITEM)}`;
   const reply = await fetch(path, { ...options, headers }).catch(failWith(UNREACHABLE));
   if (reply.ok && reply.headers.get("Content-Type")?.startsWith(replyType)) return reply;
@@ -35,27 +39,45 @@ export async function get(path) {
   return reply.json().catch(failWith(UNREACHABLE));
 }
 
-// Yields each chunk's choice.
+// Yields each chunk's choice. An answer that loses its master goes on with whichever answers here next.
 export async function* chat(messages, signal) {
   const body = JSON.stringify({ messages, temperature: 0.7, stream: true, return_node_ids: true });
-  const reply = await call("v1/chat/completions", "text/event-stream", { method: "POST", body, signal });
-  for await (const data of events(reply)) {
-    if (data === "[DONE]") return;
-    const chunk = JSON.parse(data);
-    if (chunk.error) throw new Failure(chunk.error);
-    yield* chunk.choices;
+  let [lastId, brokeAt] = [null, null];
+  for (;;) {
+    try {
+      const headers = lastId ? { "Last-Event-ID": lastId } : {};
+      const reply = await call("v1/chat/completions", "text/event-stream", { method: "POST", body, headers, signal });
+      for await (const { id, data } of events(reply)) {
+        if (data === "[DONE]") return;
+        const chunk = JSON.parse(data);
+        // The master has waited for a node already, if it says in mid-stream that there is none.
+        if (chunk.error?.code === "no_node_available") lastId = null;
+        if (chunk.error) throw new Failure(chunk.error);
+        [lastId, brokeAt] = [id, null];
+        yield* chunk.choices;
+      }
+      throw new Failure({ message: CUT });
+    } catch (failure) {
+      const mayPass = failure instanceof Failure && (!failure.code || PASSING_CODES.includes(failure.code));
+      if (!lastId || !mayPass || signal.aborted) throw failure;
+      if (Date.now() - (brokeAt ??= Date.now()) > RESUME_TIMEOUT_MS) throw new Failure({ message: CUT });
+    }
+    await new Promise((resolve) => setTimeout(resolve, RESUME_PAUSE_MS));
   }
-  throw new Failure({ message: CUT });
 }
 
 async function* events(reply) {
   const [reader, decoder] = [reply.body.getReader(), new TextDecoder()];
-  let unread = "";
+  let [unread, id] = ["", null];
   for (;;) {
-    const { done, value } = await reader.read().catch(failWith(CUT));
+    const silence = setTimeout(() => reader.cancel(), LOST_AFTER_MS);
+    const { done, value } = await reader.read().catch(failWith(CUT)).finally(() => clearTimeout(silence));
     if (done) return;
     const lines = (unread + decoder.decode(value, { stream: true })).split("\n");
     unread = lines.pop();
-    yield* lines.filter((line) => line.startsWith("data: ")).map((line) => line.slice("data: ".length));
+    for (const line of lines) {
+      if (line.startsWith("id: ")) id = line.slice("id: ".length);
+      if (line.startsWith("data: ")) yield { id, data: line.slice("data: ".length) };
+    }
   }
 }

@@ -1,12 +1,14 @@
 """The actions that the dispatcher returns. It does no I/O, so its caller carries them out."""
 
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from baton_common.protocol.messages import Command, PooledVectors, PromptLogprobs, SampledToken, Transport
 from pd_master.cluster.registry import NodeRecord
 from pd_master.errors import RequestError
 from pd_master.scheduling.generation import DispatchState
+
+CopyPurpose: TypeAlias = Literal["pull", "replica"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +38,14 @@ class DeliverOutput:
 class TransferObserved:
     size_bytes: int
     transport: Transport | None  # None if the receiver had all the KV cached
+
+
+@dataclass(frozen=True, slots=True)
+class PrefixCopyObserved:
+    """Cached pages went to another node's prefix cache."""
+
+    purpose: CopyPurpose
+    size_bytes: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +88,7 @@ class KvPathUpEvent:
 
 Observation: TypeAlias = (
     TransferObserved
+    | PrefixCopyObserved
     | FailoverObserved
     | MigrationObserved
     | HandoffBreakObserved

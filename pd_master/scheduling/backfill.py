@@ -98,7 +98,7 @@ class DispatcherBackfill:
 
         pages, shareable = needed.pages, set[str]()
         for other in [self._generations[log_id].log for log_id in node.assigned if log_id not in gone]:
-            hashes = other.hashes.of(other.prompt, node.info.page_size)
+            hashes = other.page_hashes(node.info.page_size)[: len(other.prompt) // node.info.page_size]
             shareable.update(hashes)
             pages += capacity_of(other, node).pages - len(hashes)
         return pages + len(shareable) <= load.pages.total

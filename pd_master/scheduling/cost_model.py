@@ -7,15 +7,18 @@ idle cluster would send everything to the one node that has the system prompt ca
 A node that has done little prefill or decode has only a rough estimate of that speed, from its start-up. It is assumed
 to be as fast as the node that has done most, or a poor estimate would keep away the very work that would correct it.
 
+What a node lacks in its pool it may load from its tiers, or pull from a peer's pool, if that is much quicker.
+
 All of this rests on reports that may be stale, which can cost time but never correctness.
 """
 
 from bisect import bisect_left
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from functools import cached_property
+from typing import NamedTuple
 
 from baton_common.protocol.messages import CachedPrefix
-from baton_common.protocol.prefix_hash import pages_with_window, snapshot_name
+from baton_common.protocol.prefix_hash import resumable_pages, stored_name
 from baton_common.scheduling.slo import SloLimits
 from baton_common.scheduling.step_costs import PrefillBudget, StepCosts
 from pd_master.cluster.registry import NodeRecord
@@ -31,6 +34,15 @@ _COLD_LOCAL_TOKENS = 32  # a decode node may prefill this much of any prompt
 _WARM_LOCAL_CHUNKS = 2  # a decode node may prefill this much of a prompt that it has mostly cached
 _TYPICAL_STREAMS = 8
 _TRUSTED_CHUNKS = 4  # a node's own speed is trusted after this much work
+_LOAD_SHARE = 0.05  # the cost of loading a token's KV from a tier, relative to computing it
+_PULL_ADVANTAGE = 2.0  # a pull must be this many times as quick as computing, since it takes time on two nodes
+
+
+class PrefixPull(NamedTuple):
+    source: NodeRecord
+    tokens: int  # the length of the prefix that it has
+    pull_s: float
+    compute_s: float  # how long the part that travels would take to compute
 
 
 class RoutingCostModel:
@@ -43,23 +55,38 @@ class RoutingCostModel:
         self._output_tokens = min(log.max_length - log.next_length, _HORIZON_TOKENS)
         self._step_limit_s = limits.step_s
         self._session_nodes = session_nodes
-        self._cached_by_node: dict[NodeRecord, list[str]] = {}
+        self._hashes: dict[int, list[str]] = {}  # by page size
 
     def cached_tokens(self, node: NodeRecord) -> int:
-        """Counts the tokens that the node need not compute. With recurrent layers, a hit must end at a snapshot."""
-        hashes = self._cached_hashes(node)
-        count = len(hashes)
-        if window := node.info.sliding_window:
-            count = pages_with_window(hashes, window, node.info.page_size, node.cached.__contains__)
-        while node.info.recurrent and count and snapshot_name(hashes[count - 1]) not in node.cached:
-            count -= 1
-        return count * node.info.page_size
+        """Counts the tokens that the node need not compute, since it has their KV in its pool or in its tiers."""
+        return self._hit_tokens(node, lambda name: name in node.cached or stored_name(name) in node.cached)
+
+    def pooled_tokens(self, node: NodeRecord) -> int:
+        return self._hit_tokens(node, node.cached.__contains__)
 
     def cached_prefix(self, node: NodeRecord) -> CachedPrefix | None:
-        return CachedPrefix(node.info.page_size, len(self._cached_hashes(node))) if node.info.caching else None
+        return CachedPrefix(node.info.page_size, self._pooled_pages(node)) if node.info.caching else None
+
+    def compute_s(self, node: NodeRecord, start: int, stop: int) -> float:
+        return self._chunk_budget(node).prefill_s(start, stop)
+
+    def pull_for(self, target: NodeRecord) -> PrefixPull | None:
+        """Returns the peer that has the longest prefix, if pulling that is worth it."""
+        holders = (each for each in self._holders if target.pulls and each[1].can_copy_to(target))
+        tokens, source = next(holders, (0, target))
+        if not tokens or tokens <= (cached := self.cached_tokens(target)):
+            return None
+        pull_s = self._step_wait_s(source) + 2 * self._step_wait_s(target) + self._transfer_s(target, tokens)
+        budget = self._chunk_budget(target)
+        compute_s = budget.prefill_s(cached, self._length) - budget.prefill_s(tokens, self._length)
+        return PrefixPull(source, tokens, pull_s, compute_s) if _PULL_ADVANTAGE * pull_s < compute_s else None
 
     def prefill_s(self, prefiller: NodeRecord) -> float:
-        return self._chunk_budget(prefiller).prefill_s(self.cached_tokens(prefiller), self._length)
+        if pull := self.pull_for(prefiller):
+            return pull.pull_s + self.compute_s(prefiller, pull.tokens, self._length)
+        budget, cached = self._chunk_budget(prefiller), self.cached_tokens(prefiller)
+        loaded = cached and cached - self.pooled_tokens(prefiller)
+        return _LOAD_SHARE * loaded * budget.costs.prompt_token_s + budget.prefill_s(cached, self._length)
 
     def prefill_cost(self, prefiller: NodeRecord) -> float:
         cost = prefiller.backlog_s + _WORK_WEIGHT * self.prefill_s(prefiller)
@@ -67,9 +94,8 @@ class RoutingCostModel:
 
     def handoff_cost(self, decoder: NodeRecord) -> float:
         """A handoff waits for two of the decoder's steps: one answers the reservation, and one the commit."""
-        costs = self._decode_speed(decoder)
-        missing_tokens = self._length - len(self._cached_hashes(decoder)) * decoder.info.page_size
-        return 2 * (costs.step_s + decoder.load.decode_s) + _TRANSFER_SHARE * missing_tokens * costs.prompt_token_s
+        step_s = self._decode_speed(decoder).step_s + decoder.load.decode_s
+        return 2 * step_s + self._transfer_s(decoder, self._length)
 
     def decode_cost(self, decoder: NodeRecord) -> float:
         """The delay from the node's other streams. In a burst, the master's count of them is ahead of the node's."""
@@ -94,17 +120,41 @@ class RoutingCostModel:
             return True
         return min(rest, budget.chunk_tokens(cached)) <= fitting and rest <= min(cached, longest)
 
-    def _cached_hashes(self, node: NodeRecord) -> list[str]:
-        """Returns the hashes of the prompt's leading pages that the node has cached and may reuse."""
-        if node not in self._cached_by_node:
-            page_size, log = node.info.page_size, self._log
-            hashes = log.hashes.of(log.prompt, page_size) if node.cached else []
+    def _transfer_s(self, target: NodeRecord, tokens: int) -> float:
+        missing_tokens = max(0, tokens - self._pooled_pages(target) * target.info.page_size)
+        return _TRANSFER_SHARE * missing_tokens * self._decode_speed(target).prompt_token_s
+
+    def _step_wait_s(self, node: NodeRecord) -> float:
+        """How long a message waits for the node's step to end, on average."""
+        budget = self._chunk_budget(node)
+        chunk_s = min(node.load.backlog_s, budget.costs.tokens_s(0, budget.chunk_tokens(0)))
+        return (budget.costs.step_s + budget.decode_s + chunk_s) / 2
+
+    def _hit_tokens(self, node: NodeRecord, has: Callable[[str], bool]) -> int:
+        info, hashes = node.info, self._usable_hashes(node)
+        hashes = hashes[: _leading(hashes, has)]
+        return info.page_size * resumable_pages(
+            hashes, has, info.page_size, info.sliding_window, recurrent=info.recurrent
+        )
+
+    def _pooled_pages(self, node: NodeRecord) -> int:
+        return _leading(self._usable_hashes(node), node.cached.__contains__)
+
+    def _usable_hashes(self, node: NodeRecord) -> list[str]:
+        if not node.cached:
+            return []
+        if (page_size := node.info.page_size) not in self._hashes:
             # The last token is always computed, and so is each one whose logits give a prompt logprob.
-            reusable_tokens = (log.pending_logprobs.start if log.pending_logprobs else self._length) - 1
-            usable = min(len(hashes), reusable_tokens // page_size)
-            hits = bisect_left(hashes, True, hi=usable, key=lambda page_hash: page_hash not in node.cached)
-            self._cached_by_node[node] = hashes[:hits]
-        return self._cached_by_node[node]
+            pending = self._log.pending_logprobs
+            reusable_tokens = (pending.start if pending else self._length) - 1
+            self._hashes[page_size] = self._log.page_hashes(page_size)[: reusable_tokens // page_size]
+        return self._hashes[page_size]
+
+    @cached_property
+    def _holders(self) -> list[tuple[int, NodeRecord]]:
+        """The nodes that have a prefix in their pools, the longest first, and of equals the least busy."""
+        holders = [(tokens, node) for node in self._nodes if (tokens := self.pooled_tokens(node))]
+        return sorted(holders, key=lambda each: (-each[0], each[1].load.backlog_s + each[1].load.decode_s))
 
     def _chunk_budget(self, node: NodeRecord) -> PrefillBudget:
         trusted = node.load.prefill_tokens >= _TRUSTED_CHUNKS * node.info.chunk_tokens
@@ -122,3 +172,10 @@ class RoutingCostModel:
     @cached_property
     def _best_known_decode(self) -> StepCosts:
         return max(self._nodes, key=lambda node: node.load.tokens_computed - node.load.prefill_tokens).load.costs
+
+
+def _leading(hashes: list[str], has: Callable[[str], bool]) -> int:
+    """Counts the pages up to the first that is missing. A cache drops a prefix from its end, so this can bisect."""
+    if not (hashes and has(hashes[0])):
+        return 0
+    return bisect_left(hashes, True, key=lambda page_hash: not has(page_hash))

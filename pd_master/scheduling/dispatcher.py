@@ -19,16 +19,18 @@ from pd_master.scheduling.actions import Action, DeliverOutput, SendToNode
 from pd_master.scheduling.backfill import DispatcherBackfill
 from pd_master.scheduling.failover import decide_failover
 from pd_master.scheduling.fair_queue import FairQueue
-from pd_master.scheduling.generation import DispatchState
+from pd_master.scheduling.generation import DispatchState, WeightsPin
 from pd_master.scheduling.kv_paths import KvPathMonitor
 from pd_master.scheduling.migration import MigrationTracker, PendingMigration
 from pd_master.scheduling.phases import DispatchPhase, PhaseChangeCause
+from pd_master.scheduling.prefix_copies import PrefixCopier
 from pd_master.scheduling.router import CandidateNodes, NodeRoute, Router, Selector
 from pd_master.scheduling.token_log import TokenLog
 from pd_master.scheduling.waiting_queue import MasterWaitingQueue
 
 # This bounds a round of backfill. A try fails if the room was just taken, or is on a node that the request cannot use.
 _MAX_FAILED_BACKFILLS = 64
+_OUTPUTS = SampledToken, messages.PromptLogprobs, messages.PooledVectors
 
 
 class Dispatcher:
@@ -51,6 +53,7 @@ class Dispatcher:
         self._kv_paths = KvPathMonitor(registry, settings.handoff_timeout)
         self._kv_deadlines: dict[DispatchState, float] = {}  # when each handoff that awaits its KV times out
         self._actions: list[Action] = []
+        self._copies = PrefixCopier(settings, registry, lambda action: self._actions.append(action), self._start)
 
     @property
     def queued(self) -> int:
@@ -71,7 +74,11 @@ class Dispatcher:
         """Queues the token logs of one request, one for each prompt. Either all are accepted, or none is."""
         self.require_queue_space(logs[0].tenant if logs else "")
         self._now = now
-        generations = [DispatchState(log, messages.Attempt(self.boot_id, next(self._log_ids), 0), now) for log in logs]
+        weights = WeightsPin(self.registry.version_for_new_request(max((log.next_length for log in logs), default=0)))
+        if earlier := next(filter(None, (log.resumed_from for log in logs)), None):
+            weights = WeightsPin(earlier.weights_version, has_output=True)
+        attempts = (messages.Attempt(self.boot_id, log_id, 0) for log_id in self._log_ids)
+        generations = [DispatchState(log, next(attempts), now, weights) for log in logs]
         for generation in generations:
             self._generations[generation.id] = generation
             self._enqueue(generation)
@@ -120,11 +127,18 @@ class Dispatcher:
         node.requested_role = role
         self._actions.append(SendToNode(node, messages.SwitchRoleCommand(role)))
 
+    def is_needed(self, node: NodeRecord) -> bool:
+        """Whether it is the last node with old weights, and requests of any master have yet to finish on those."""
+        if not self.registry.is_last_of_old_weights(node):
+            return False
+        pins = (generation.weights for generation in self._generations.values())
+        return bool(node.load.running) or any(pin.version == node.info.weights_version for pin in pins)
+
     # Calls from nodes.
 
     def join(self, node: NodeRecord) -> None:
         earlier = [known for known in self.registry if known.id == node.id]
-        self.registry.add(node, has_requests=bool(self._generations))
+        self.registry.add(node, {generation.weights.version for generation in self._generations.values()})
         self._unstarted.requeue_unschedulable()
         self._remove_nodes(earlier)  # a node may reconnect before the master has seen its old link close
         self._dispatch()
@@ -148,10 +162,13 @@ class Dispatcher:
                 self._handle_event(generation, node, event, now)
             elif generation and (migration := self._migrations.get(generation)) and migration.attempt == event.attempt:
                 self._handle_migration_event(generation, migration, event)
+            elif isinstance(event, KvTransferStatus) and event.attempt in self._copies:
+                self._copies.on_status(event, now)
             else:  # the attempt is stale, but its abort may have overtaken its KV reservation, so abort it again
                 self._actions.append(SendToNode(node, AbortCommand(event.attempt)))
         self._avoid_failed_kv_paths()
         self._dispatch()
+        self._copies.replicate(node, map(self._generations.__getitem__, node.assigned), now)
 
     def on_probe_result(self, node: NodeRecord, result: messages.KvPortProbeResult, now: float) -> None:
         self._kv_paths.on_probe_result(node, result, now)
@@ -167,6 +184,7 @@ class Dispatcher:
         self._remove_nodes([node for node in self.registry if now - node.heard_at > self._settings.node_timeout])
         for generation in [generation for generation, deadline in self._kv_deadlines.items() if now > deadline]:
             self._give_up_handoff(generation)
+        self._copies.tick(now)
         self._kv_paths.tick(self._awaited_transfers().values(), now)
         self._avoid_failed_kv_paths()
         self._unstarted.end_backoffs()
@@ -174,12 +192,15 @@ class Dispatcher:
         wait_s = self._settings.failover_timeout
         for generation in self._unstarted.expired(self.registry.replacement_s if wait_s is None else wait_s, now):
             which = "node that is large enough" if self.registry.available() else "prefill, decode or unified node"
+            if self.registry.available(generation.log.max_length):
+                which = "node with the weights that it began on"
             self._end(generation, unavailable(f"No {which} is left to continue this request."))
 
     # Events of an attempt.
 
     def _handle_event(self, generation: DispatchState, node: NodeRecord, event: Event, now: float) -> None:
         assert generation.route is not None
+        generation.weights.has_output |= isinstance(event, _OUTPUTS)
         match event:
             case SampledToken():
                 self._append_token(generation, node, event, now)
@@ -274,6 +295,7 @@ class Dispatcher:
         """Sends waiting generations to nodes in order until one is blocked, and then backfills with later ones."""
         for node in [node for node in self.registry if node.load.draining or node.shedding]:
             (self._drain if node.load.draining else self._shed)(node)
+        self._copies.advance(self._now)
         self._admit_newcomers()
         while generation := self._unstarted.head(self._now) or self._admit_fitting():
             candidates = self._candidates(generation)
@@ -333,15 +355,28 @@ class Dispatcher:
 
     def _send(self, generation: DispatchState, route: NodeRoute) -> None:
         generation.assign(route)
+        self._copies.pull_then_start(generation, self._now)
+
+    def _start(self, generation: DispatchState) -> None:
+        route = generation.route
+        assert route is not None
         handoff, mode, timeout_s = None, self._settings.handoff, self._settings.handoff_timeout
         if route.remote_prefiller is not None:
+            generation.awaited_choices = set(generation.log.outputs)
             handoff = messages.Handoff(route.decoder.info.kv_address, mode, timeout_s, route.cached_prefix)
         elif route.decoder.role == "decode":
             self._actions.append(actions.LocalPrefillObserved())
         self._actions.append(SendToNode(route.prefiller, generation.command(self._limits, self._now, handoff)))
 
     def _candidates(self, generation: DispatchState) -> CandidateNodes:
-        return CandidateNodes.of(generation.log, self.registry, generation.numerics)
+        log, weights = generation.log, generation.weights
+        candidates = CandidateNodes.of(log, self.registry, generation.numerics, weights.version)
+        if not candidates.decoders and weights.may_change:
+            weights.version = self.registry.version_for_new_request(
+                log.next_length if log.open_ended else log.max_length
+            )
+            return CandidateNodes.of(log, self.registry, generation.numerics, weights.version)
+        return candidates
 
     # Taking work off a live node. migration.py decides where and when a running stream goes.
 
@@ -385,6 +420,7 @@ class Dispatcher:
             self._actions.append(actions.DisconnectNode(node))
         for generation in self._generations_on(nodes):
             self._fail_over(generation, nodes)
+        self._copies.forget(nodes)
 
     def _fail_over(self, generation: DispatchState, lost: list[NodeRecord]) -> None:
         decision = decide_failover(generation, lost, started=generation not in self._unstarted)
@@ -457,5 +493,6 @@ class Dispatcher:
             if node in self.registry:
                 self._actions.append(SendToNode(node, AbortCommand(generation.attempt)))
         self._actions += self._migrations.cancel(generation)
+        self._copies.cancel(generation)
         generation.unassign()
         self._kv_deadlines.pop(generation, None)

@@ -42,6 +42,19 @@ class GenerationTimeline:
             self.enter("failover", None, self._progressed_at)
 
 
+@dataclass
+class WeightsPin:
+    """The version of the weights that answers all of one request's prompts."""
+
+    version: int
+    has_output: bool = False
+    routed: int = 0  # how many of its generations are on nodes
+
+    @property
+    def may_change(self) -> bool:
+        return not (self.has_output or self.routed)
+
+
 @dataclass(eq=False)
 class DispatchState:
     """Where and how a prompt is being run, whereas its `TokenLog` holds what is generated. Nodes never see this."""
@@ -49,6 +62,7 @@ class DispatchState:
     log: TokenLog
     attempt: Attempt
     queued_at: float
+    weights: WeightsPin = field(default_factory=lambda: WeightsPin(0))
     phase: DispatchPhase = DispatchPhase.QUEUED
     route: NodeRoute | None = None  # the nodes that hold something for the current attempt
     awaited_choices: set[int] = field(default_factory=set)  # the choices that still await the prefiller's token
@@ -57,6 +71,7 @@ class DispatchState:
     last_token_node: NodeInfo | None = None
     unschedulable_since: float | None = None  # set while no node in the cluster can run it
     tenant_rank: int = 0  # higher the more its tenant was running when it left the fair queue
+    replicated_tokens: int = 0  # the log's length when a second node was last seen to have its KV, or was sent it
     _attempts: int = 1
 
     # These feed the metrics and the request's log line.
@@ -76,7 +91,8 @@ class DispatchState:
 
     @property
     def numerics(self) -> str | None:
-        return self.last_token_node.numerics if self.last_token_node else None
+        node = self.last_token_node or self.log.resumed_from
+        return node.numerics if node else None
 
     def new_attempt(self) -> Attempt:
         self._attempts += 1
@@ -112,13 +128,12 @@ class DispatchState:
 
     def assign(self, route: NodeRoute) -> None:
         self.fire(PhaseChangeCause.RUN if route.remote_prefiller is None else PhaseChangeCause.HAND_OFF)
-        self.route = route
+        self.route, self.replicated_tokens = route, 0
+        self.weights.routed += 1
         route.prefiller.unacknowledged_s[self.id] = route.prefill_s
         for node in route.nodes:
             node.assigned[self.id] = len(self.log)
             self.nodes[node.id] = node.info
-        if route.remote_prefiller is not None:
-            self.awaited_choices = set(self.log.outputs)
         if route.decoder.role == "decode":
             route.decoder.incoming[self.id] = route.decoder.capacity_for(len(self.log) + 1, len(self.log.outputs))
 
@@ -143,5 +158,6 @@ class DispatchState:
             del node.assigned[self.id]
             node.incoming.pop(self.id, None)
             node.unacknowledged_s.pop(self.id, None)
+        self.weights.routed -= self.route is not None
         self.route = None
         self.awaited_choices.clear()

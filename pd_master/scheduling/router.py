@@ -87,12 +87,13 @@ class CandidateNodes:
     prefillers: list[NodeRecord]
 
     @classmethod
-    def of(cls, log: TokenLog, registry: NodeRegistry, numerics: str | None) -> "CandidateNodes":
+    def of(cls, log: TokenLog, registry: NodeRegistry, numerics: str | None, version: int) -> "CandidateNodes":
         """Keeps to the given numerics class if one of its nodes can finish the log, since the tokens stay the same."""
         # Few open-ended logs get near the limit, so any node may take one, and gives it back if it outgrows the node.
-        able = registry.available(log.next_length if log.open_ended else log.max_length)
+        nodes = [node for node in registry.available(log.next_length) if node.info.weights_version == version]
+        able = nodes if log.open_ended else [node for node in nodes if node.max_tokens >= log.max_length]
         alike = [node for node in able if node.info.numerics == numerics]
-        prefillers = [node for node in registry.available(log.next_length) if node.role == "prefill"]
+        prefillers = [node for node in nodes if node.role == "prefill"]
         if alike:
             prefillers = [node for node in prefillers if node.info.numerics == numerics]
         return cls(decoders_among(alike or able), prefillers)

@@ -28,12 +28,16 @@ class TokenLog:
     media: tuple[ProcessedMedia, ...] = ()
     adapter: int = 0
     long_rope: bool = False  # the prompt is beyond LongRoPE's short context, so nodes cache it under other hashes
+    stream: messages.StreamPart | None = None
+    resumed_from: messages.NodeInfo | None = None  # the node that sampled the output with which it came to this master
     choices: InitVar[int] = 1
     outputs: dict[int, list[int]] = field(init=False)  # the output tokens of each choice that has not ended
-    hashes: PageHashes = field(init=False)  # the hashes of the prompt's pages, for prefix cache lookups
+    kv_salt: str = field(init=False)
+    _hashes: PageHashes = field(init=False)
 
     def __post_init__(self, choices: int) -> None:
-        self.hashes = PageHashes(kv_salt(self.cache_salt, self.adapter, long_rope=self.long_rope), self.media_items)
+        self.kv_salt = kv_salt(self.cache_salt, self.adapter, long_rope=self.long_rope)
+        self._hashes = PageHashes(self.kv_salt, self.media_items)
         self.outputs = {choice: [] for choice in range(choices) if self.max_length > len(self.prompt)}
 
     def __len__(self) -> int:
@@ -52,6 +56,14 @@ class TokenLog:
     def choices_identical(self) -> bool:
         """Whether all choices have the same tokens so far, so that one KV transfer serves them all."""
         return len(set(map(tuple, self.outputs.values()))) <= 1
+
+    @property
+    def shared_tokens(self) -> tuple[int, ...]:
+        """The tokens that a node can take from its prefix cache: the prompt, and the output if there is one choice."""
+        return (*self.prompt, *next(iter(self.outputs.values()))) if len(self.outputs) == 1 else self.prompt
+
+    def page_hashes(self, page_size: int) -> list[str]:
+        return self._hashes.of(self.shared_tokens, page_size)
 
     def append(self, token: SampledToken) -> None:
         output = self.outputs[token.choice]
@@ -80,6 +92,7 @@ class TokenLog:
             params,
             self.media_items,
             self.adapter,
+            self.stream,
         )
 
     def encoder_input(self, wanted: messages.EncoderInputWanted) -> messages.EncoderInput:

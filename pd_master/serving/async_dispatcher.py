@@ -24,6 +24,7 @@ class AsyncDispatcher:
     def __init__(self, dispatcher: Dispatcher, metrics: Metrics) -> None:
         self.registry = dispatcher.registry
         self.require_queue_space = dispatcher.require_queue_space
+        self.is_needed = dispatcher.is_needed
         self.wanted_nodes = dispatcher.balancer.wanted
         self._dispatcher = dispatcher
         self._metrics = metrics
@@ -58,10 +59,16 @@ class AsyncDispatcher:
         with self._applying_actions():
             self._dispatcher.cancel(list(self._streams), error)
 
+    def send(self, node: NodeRecord, command: Command) -> None:
+        """Sends a command that does not concern the dispatcher."""
+        self._commands[node].put_nowait(command)
+
     async def drain(self, node: NodeRecord) -> None:
-        """Returns once the node has left."""
+        """Returns once the node has left. The last one with old weights first finishes its requests, however long."""
+        while node in self.registry and self.is_needed(node):  # noqa: ASYNC110
+            await asyncio.sleep(0.1)
         if node in self.registry:
-            self._commands[node].put_nowait(messages.DrainCommand())
+            self.send(node, messages.DrainCommand())
         while node in self.registry:  # noqa: ASYNC110
             await asyncio.sleep(0.02)
         if not node.load.draining:

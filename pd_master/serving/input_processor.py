@@ -1,13 +1,13 @@
 """Turns a client's text, conversation and files into token ids, and a `GenerationRequest` into token logs."""
 
 import math
-import secrets
 from collections.abc import Mapping
 from dataclasses import replace
 
 from baton_common.checkpoint import Checkpoint
 from baton_common.checkpoint.adapters import adapter_paths
 from baton_common.errors import SetupError
+from baton_common.protocol.messages import StreamPart
 from baton_common.settings import MasterSettings
 from pd_master.chat.conversation import Conversation
 from pd_master.chat.output_format import OutputFormat
@@ -100,10 +100,12 @@ class InputProcessor:
         self.tokenizer.check_ids([token_id for token_id, _ in request.sampling.logit_bias], "logit_bias")
         stop_ids = request.stop_ids if request.ignore_eos else request.stop_ids | self.tokenizer.eos_ids
         logs = []
-        for prompt in request.prompts:
+        for number, prompt in enumerate(request.prompts):
             self.tokenizer.check_ids(prompt.token_ids, request.field_names.prompt)
             prompt_logprobs = prompt.echo is not None and request.sampling.top_logprobs is not None
-            sampling = request.sampling if request.seeded else replace(request.sampling, seed=secrets.randbits(64))
+            sampling = request.sampling
+            if not request.seeded:
+                sampling = replace(sampling, seed=int.from_bytes(request.random_bytes(f"seed {number}", 8)))
             if request.best_of > request.n:  # the candidates are ranked by their logprobs
                 sampling = replace(sampling, top_logprobs=sampling.top_logprobs or 0)
             max_length = _max_length(request, len(prompt.token_ids), context_tokens)
@@ -122,6 +124,7 @@ class InputProcessor:
                 media=prompt.media,
                 adapter=request.adapter,
                 long_rope=len(prompt.token_ids) > self._short_context,
+                stream=StreamPart(request.stream_key, number * request.best_of) if request.stream_key else None,
                 choices=request.best_of,
             )
             logs.append(log)
@@ -137,7 +140,7 @@ def check_length(length: int, context: int, field: str, *, needs_output: bool = 
 def _check_size(request: GenerationRequest) -> None:
     """Each field is within its own limit by now, but the product of several can still be too large."""
     prompts, sampling = request.prompts, request.sampling
-    if len(prompts) * request.best_of > MAX_SEQUENCES:
+    if request.choices > MAX_SEQUENCES:
         raise invalid("n", f"a request may have at most {MAX_SEQUENCES} answers over all its prompts")
     echoed = sum(len(prompt.token_ids) for prompt in prompts if prompt.echo) * request.best_of
     if echoed * (1 + (sampling.top_logprobs or 0)) > _MAX_ECHOED_ENTRIES:

@@ -25,6 +25,7 @@ from pd_master.serving.service import GenerationService, InFlightRequests
 
 logger = logging.getLogger(__name__)
 
+_REJOIN_S = 1.5  # nodes that have lost a master try to reach it at least once a second
 _KINDS: dict[Task, tuple[str, str]] = {  # what a model of each task is called, and its main route
     "generate": ("a text generation model", "/v1/chat/completions"),
     "embed": ("an embedding model", "/v1/embeddings"),
@@ -57,6 +58,7 @@ class ServedModels:
         self._load = load
         self._models = [load(None)]
         self._own_names, self._own_task = self._models[0].processor.model_names, self._models[0].task
+        self.started = asyncio.Event()  # set once the nodes of an earlier master have had time to join this one
         self._draining: set[ServedModel] = set()
         self._loading: dict[AddedModel | None, asyncio.Task[ServedModel]] = {}
 
@@ -93,6 +95,14 @@ class ServedModels:
         raise invalid(
             "model", f"{model.name} is {kind}, for {route}; this route needs {needed}, {advice}", "wrong_task"
         )
+
+    async def wait_for_rejoin(self, name: str | None) -> None:
+        """Just after a restart, a request waits for its model's nodes rather than be refused."""
+        while not self.started.is_set():
+            with suppress(RequestError):
+                if not self.named(name).cluster.registry.missing_roles:
+                    return
+            await asyncio.sleep(0.02)
 
     def nodes(self) -> list[tuple[ServedModel, NodeRecord]]:
         return [(model, node) for model in self._models for node in model.cluster.registry]
@@ -145,6 +155,7 @@ class ServedModels:
             model.cluster.fail_all(error)
 
     async def run_ticks(self, interval_s: float) -> NoReturn:
+        ticked_s = 0.0
         while True:
             before = monotonic()
             await asyncio.sleep(interval_s)
@@ -152,6 +163,8 @@ class ServedModels:
             if monotonic() - before < 2 * interval_s:
                 for model in self._models:
                     model.cluster.tick()
+                if (ticked_s := ticked_s + interval_s) >= _REJOIN_S:
+                    self.started.set()
 
     def _known(self, source: AddedModel | None) -> ServedModel | None:
         """The model of that name. Once it has no node and no request, a node with other files may replace it."""

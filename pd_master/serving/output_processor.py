@@ -1,11 +1,11 @@
 """Turns tokens into deltas. Text, stops and tool calls depend on the tokens alone, whichever node sampled them."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 
-from baton_common.protocol.messages import PromptLogprobs, SampledToken
+from baton_common.protocol.messages import Attempt, Logprobs, PromptLogprobs, SampledToken
 from pd_master.chat.reply_parser import ReplyParser
 from pd_master.scheduling.token_log import TokenLog
-from pd_master.serving.request import Delta, FinishReason, GenerationRequest, TokenLogprobs
+from pd_master.serving.request import Delta, FinishReason, GenerationRequest, HeldOutput, TokenLogprobs
 from pd_master.text.detokenizer import Detokenizer
 from pd_master.text.stops import StopFilter, StopStrings
 from pd_master.text.tokenizer import Tokenizer
@@ -44,7 +44,8 @@ class OutputProcessor:
         self._unfinished: dict[int, _ChoiceOutputProcessor] = {}
         for choice, index in enumerate(self._indices):
             detokenizer = Detokenizer(tokenizer.backend, prefix, hidden_ids)
-            parser = ReplyParser(request.output_format, streamed=request.streamed) if request.output_format else None
+            output_format, nonce = request.output_format, request.random_bytes(f"calls {index}", 12)
+            parser = ReplyParser(output_format, streamed=request.streamed, nonce=nonce) if output_format else None
             self._unfinished[choice] = _ChoiceOutputProcessor(parser, index, log, detokenizer, stops, offset)
 
     def echo(self) -> list[Delta]:
@@ -53,6 +54,22 @@ class OutputProcessor:
             return []
         reason: FinishReason | None = "length" if self._log.max_length == len(self._log.prompt) else None
         return [Delta(index, self._echo.text, [], self._logprobs, reason) for index in self._indices]
+
+    def replay(self, outputs: Mapping[int, HeldOutput]) -> list[Delta]:
+        """Enters held tokens into the log, before it is dispatched. Nodes keep no logprobs, so theirs are blank."""
+        log, deltas = self._log, []
+        logprobs = None if log.sampling.top_logprobs is None else Logprobs(0.0, ())
+        for choice, output in enumerate(map(outputs.get, self._indices)):
+            if output is None:
+                continue
+            for position, token_id in enumerate(output.token_ids, len(log.prompt)):
+                if choice in log.outputs:
+                    log.append(token := SampledToken(Attempt("", 0, 0), position, token_id, choice, logprobs))
+                    log.resumed_from = output.node
+                    deltas += self.add(token, output.node.id)
+                    if deltas[-1].finish_reason:
+                        log.outputs.pop(choice, None)
+        return deltas
 
     def add(self, item: SampledToken | PromptLogprobs, node_id: str) -> list[Delta]:
         if isinstance(item, PromptLogprobs):

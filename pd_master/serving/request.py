@@ -1,10 +1,11 @@
 """The request type that every HTTP dialect translates to, and the deltas that it gets back."""
 
-from collections.abc import AsyncIterator, Iterable
+import hashlib
+from collections.abc import AsyncIterator, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, TypeAlias
 
-from baton_common.protocol.messages import Logprobs
+from baton_common.protocol.messages import Logprobs, NodeInfo
 from baton_common.protocol.sampling_params import SamplingParams
 from pd_master.chat.output_format import OutputFormat
 from pd_master.chat.reply_parser import ToolCall, join_parts
@@ -20,12 +21,19 @@ class ClientFieldNames(NamedTuple):
     grammar: str = ""
 
 
+class HeldOutput(NamedTuple):
+    """The tokens of one choice that a node has kept from an earlier master's stream."""
+
+    token_ids: tuple[int, ...]
+    node: NodeInfo
+
+
 @dataclass(frozen=True)
 class GenerationRequest:
     prompts: list[TokenizedPrompt]
     max_tokens: int | None  # None takes all the context that is left
     sampling: SamplingParams
-    seeded: bool = True  # if not, each prompt gets a random seed
+    seeded: bool = True  # if not, each prompt gets a seed from the nonce
     n: int = 1  # choices for each prompt
     best_of: int = 1  # sequences generated for each prompt, of which the likeliest `n` become its choices
     stop_strings: tuple[str, ...] = ()
@@ -39,6 +47,16 @@ class GenerationRequest:
     output_format: OutputFormat | None = None  # None for plain text, in which no markup is looked for
     streamed: bool = False
     field_names: ClientFieldNames = field(default_factory=ClientFieldNames)
+    nonce: str = ""  # all that is random in the reply derives from this, so that another master can repeat it
+    stream_key: str = ""  # if it is set, nodes hold the output under it
+    held_outputs: Mapping[int, HeldOutput] = field(default_factory=dict)  # by choice; generation continues after them
+
+    @property
+    def choices(self) -> int:
+        return len(self.prompts) * self.best_of
+
+    def random_bytes(self, purpose: str, size_bytes: int) -> bytes:
+        return hashlib.shake_128(f"{self.nonce} {purpose}".encode()).digest(size_bytes)
 
     def with_grammar(self, grammar: str | None) -> "GenerationRequest":
         return replace(self, sampling=replace(self.sampling, grammar=grammar))

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
 from statistics import fmean
+from typing import NamedTuple
 
 from baton_common.protocol.messages import PooledVectors, SampledToken
 from pd_master.errors import shutting_down
@@ -15,10 +16,12 @@ from pd_master.scheduling.token_log import TokenLog
 from pd_master.serving.async_dispatcher import AsyncDispatcher
 from pd_master.serving.capabilities import check_backend_options, require_capabilities, require_nodes
 from pd_master.serving.input_processor import InputProcessor
-from pd_master.serving.output_processor import create_output_processors
+from pd_master.serving.output_processor import OutputProcessor, create_output_processors
 from pd_master.serving.request import Delta, DeltaBatches, GenerationRequest, by_choice
 from pd_master.serving.tenants import Tenant
 from pd_master.serving.token_stream import TokenStream
+
+_REPLAYED_PER_BATCH = 32
 
 
 class InFlightRequests:
@@ -51,6 +54,12 @@ class InFlightRequests:
             await self._drained.wait()
 
 
+class _PreparedOutput(NamedTuple):
+    processors: dict[TokenLog, OutputProcessor]
+    echoed: list[Delta]
+    replayed: list[Delta]
+
+
 class GenerationService:
     """Joins the input processor, the dispatcher and the output processors, as vLLM's `AsyncLLM` does."""
 
@@ -78,6 +87,7 @@ class GenerationService:
             request = request.with_grammar(await self._grammars.check(grammar, request.field_names.grammar))
         context_tokens = self._processor.context_tokens
         logs = await asyncio.to_thread(self._processor.create_logs, request, context_tokens, tenant, trace.session_id)
+        prepared = await asyncio.to_thread(self._prepare_output, request, logs) if request.held_outputs else None
         require_nodes(self._dispatcher.registry)
         require_capabilities(request, [node.info for node in self._dispatcher.registry])
         tenant.require_tokens()  # again, since others of a burst were charged meanwhile
@@ -85,15 +95,27 @@ class GenerationService:
             trace.generations = list(stream.generations.values())
             trace.prompt_tokens = sum(len(log.prompt) for log in logs)
             tenant.charge(trace.prompt_tokens)
-            batches = self._deltas(request, logs, stream, trace)
+            batches = self._deltas(request, logs, prepared, stream, trace)
             yield _keep_best(batches, request) if request.best_of > request.n else batches
 
+    def _prepare_output(self, request: GenerationRequest, logs: list[TokenLog]) -> _PreparedOutput:
+        processors = create_output_processors(request, logs, self._processor.tokenizer)
+        echoed = [delta for processor in processors.values() for delta in processor.echo()]
+        replayed = [delta for processor in processors.values() for delta in processor.replay(request.held_outputs)]
+        return _PreparedOutput(processors, echoed, replayed)
+
     async def _deltas(
-        self, request: GenerationRequest, logs: list[TokenLog], stream: TokenStream, trace: RequestTrace
+        self,
+        request: GenerationRequest,
+        logs: list[TokenLog],
+        prepared: _PreparedOutput | None,
+        stream: TokenStream,
+        trace: RequestTrace,
     ) -> DeltaBatches:
-        processors = await asyncio.to_thread(create_output_processors, request, logs, self._processor.tokenizer)
-        deltas = [delta for processor in processors.values() for delta in processor.echo()]
-        unfinished = len(logs) * request.best_of
+        """Only a resumed request is prepared before its dispatch. For any other, the nodes need not wait for that."""
+        processors, deltas, replayed = prepared or await asyncio.to_thread(self._prepare_output, request, logs)
+        trace.completion_tokens += len(replayed)
+        unfinished, replayed_at = request.choices, 0
         while True:
             if deltas:
                 yield deltas
@@ -101,7 +123,10 @@ class GenerationService:
                 if delta.finish_reason and not (unfinished := unfinished - 1):
                     trace.outcome = "length" if delta.finish_reason == "length" else "stop"
                     return
-            deltas = []
+            if deltas := replayed[replayed_at : replayed_at + _REPLAYED_PER_BATCH]:
+                replayed_at += len(deltas)
+                await asyncio.sleep(0)
+                continue
             for log, item, node_id, at in await stream.take():
                 assert not isinstance(item, PooledVectors)
                 deltas += (added := processors[log].add(item, node_id))

@@ -96,7 +96,7 @@ def test_the_rings_of_a_broken_transfer_go_without_the_collector_which_an_idle_n
         lambda _, size_bytes: nullcontext(KvRingBuffer(size_bytes)),
     )
     dialled, dial = [], sockets.dial
-    monkeypatch.setattr(sockets, "dial", lambda *arguments: dialled.append(dial(*arguments)) or dialled[-1])
+    monkeypatch.setattr(sockets, "dial", lambda *given, **named: dialled.append(dial(*given, **named)) or dialled[-1])
     gc.collect()
     gc.disable()
     request.addfinalizer(gc.enable)

@@ -9,10 +9,12 @@ from websockets.asyncio.client import connect
 from websockets.asyncio.server import serve
 
 from baton_common.net.cluster_token import ClusterToken
+from baton_common.net.tls import MessageLink
 from baton_common.protocol.messages import COMMAND, REPORT, Address, KvPortProbeResult, ProbeKvPorts, RegistrationAck
 from kv_transfer.probe import run_probe
 from kv_transfer.receive.receiver import KvReceiver
 from node_runtime.inbox import StepLoopInbox
+from node_runtime.link.held_streams import HeldStreams
 from node_runtime.link.master_link import MasterLink
 from node_runtime.link.outbox import ReportOutbox
 from tests.support.deployment import PATIENCE_S, free_port
@@ -39,7 +41,8 @@ async def test_a_busy_node_probes_a_busy_node_for_its_master(relay):
 
     node, port = SimpleNamespace(inbox=StepLoopInbox(), outbox=ReportOutbox(), forget=print), free_port()
     async with serve(master, "127.0.0.1", port), connect(f"ws://127.0.0.1:{port}", proxy=None) as link:
-        serving = asyncio.create_task(MasterLink(link, "m", TOKEN, node).serve(RegistrationAck(PATIENCE_S, PATIENCE_S)))
+        own_end = MasterLink(link, MessageLink(link.send, link.recv), "m", TOKEN, node)
+        serving = asyncio.create_task(own_end.serve(RegistrationAck(PATIENCE_S, PATIENCE_S), HeldStreams(lambda: 0)))
         assert await asyncio.wait_for(results.get(), PATIENCE_S) == KvPortProbeResult("other")
         serving.cancel()
 

@@ -26,6 +26,9 @@ class Pipe:
         self._free_at = 0.0
         self.broken = False
 
+    def stall(self, seconds):
+        self._free_at = max(self._free_at, self._clock.now + seconds)
+
     def send(self, action, *arguments):
         self._free_at = max(self._free_at, self._clock.now + self._clock.latency())
         self._clock.at(self._free_at, lambda: self.broken or action(*arguments))

@@ -3,6 +3,7 @@
 from functools import partial
 
 from baton_common.protocol.messages import KvPortProbeResult, ProbeKvPorts
+from baton_common.protocol.prefix_hash import stored_name
 from pd_master.cluster.registry import NodeRecord
 from tests.simulation.clock import Pipe
 
@@ -25,7 +26,7 @@ class Link:
         if isinstance(command, ProbeKvPorts):
             self._down.send(self._probe, command)
         else:
-            self._down.send(self.machine.post, partial(self.machine.node.handle, command))
+            self._down.send(self._relay_command, command)
 
     def close(self):
         """The master closes its end."""
@@ -40,11 +41,17 @@ class Link:
 
     def check_index(self):
         if self._attached and not self._up.broken:
-            blocks = self.machine.blocks
-            sliding = blocks.window.pages.index if blocks.window else ()
-            assert self._record.cached == {*blocks.pages.index, *blocks.slots.index, *sliding}, (
-                "the master's index is wrong at rest"
-            )
+            pooled = {name for allocator in self.machine.blocks.allocators for name in allocator.index}
+            reported = {name for name in self._record.cached if not name.endswith(stored_name(""))}
+            assert reported == pooled, "the master's index is wrong at rest"
+
+    def _relay_command(self, command):
+        self.machine.held.note_command(command)
+        self.machine.post(partial(self.machine.node.handle, command))
+
+    def _relay_report(self, report):
+        self.machine.held.note_report(report)
+        self._up.send(self.master.on_report, self._record, report)
 
     def _probe(self, probe):
         """A frozen host answers when it thaws, if the prober waits so long."""
@@ -62,8 +69,7 @@ class Link:
         self.master.join(self._record, self)
 
     def _acknowledge(self):
-        send = partial(self._up.send, self.master.on_report, self._record)
-        self.machine.post(partial(self.machine.node.outbox.attach, self.master.id, send))
+        self.machine.post(partial(self.machine.node.outbox.attach, self.master.id, self._relay_report))
         self._attached = True
         self._clock.every(HEARTBEAT_S, self._ask_for_heartbeat)
 
@@ -76,5 +82,6 @@ class Link:
         if not self.ended:
             self.ended = self._up.broken = self._down.broken = True
             if self._attached:
+                self.machine.held.detach(self.master.id)
                 self.machine.post(partial(self.machine.node.forget, self.master.id))
             self._clock.after(self._clock.latency(), self._world.dial, self.machine, self.master)

@@ -6,12 +6,16 @@ from functools import partial
 from baton.plan.simulator.node import SimulatedInbox
 from baton.role_hooks import role_hooks
 from baton_common.protocol.messages import Address, ModelFingerprint, NodeInfo
+from kv_transfer.tiers.rank_tiers import RankKvTiers
 from model_engine.cache.block_manager import BlockManager
 from model_engine.cache.sliding_window import WindowPool, most_window_pages
 from model_engine.engine import Engine
 from model_engine.scheduling.scheduler import Scheduler
 from model_engine.scheduling.step_time_estimator import StepTimeEstimator
+from node_runtime.hooks.tiers import FollowerTiers
+from node_runtime.link.held_streams import HeldStreams
 from node_runtime.node import NodeStepLoop
+from tests.simulation.tier import worker_on
 from tests.simulation.toy import VOCAB_SIZE, Toy
 from tests.simulation.transfer import Transfer
 
@@ -20,9 +24,9 @@ ROLES = "prefill", "decode", "unified"
 
 
 class Machine:
-    def __init__(self, world, role, number, capacity_tokens):
+    def __init__(self, world, role, number, capacity_tokens, version):
         self._world, self._clock, chance = world, world.clock, world.clock.random
-        page_size, slots = chance.randint(1, 8), chance.randint(1, 8)
+        page_size, slots = world.page_size or chance.randint(1, 8), chance.randint(1, 8)
         pages, caching, chunk_tokens = -(-capacity_tokens // page_size), self._clock.chance(0.9), chance.randint(2, 12)
         stages, window = chance.choice([1, 1, 2, 3]), None
         if world.window:
@@ -31,16 +35,19 @@ class Machine:
                 min(pages, least * chance.choice([1, 2, 8])), page_size, world.window, stages * chunk_tokens
             )
         self.blocks = BlockManager(pages, page_size, slots, caching=caching, recurrent=world.recurrent, window=window)
-        toy, max_tokens = Toy(self.blocks), self.blocks.capacity_tokens
+        toy, max_tokens = Toy(self.blocks, version), self.blocks.capacity_tokens
+        fingerprint = replace(FINGERPRINT, weights=str(version))
         step_times = StepTimeEstimator.from_warm_up(0.02, 10, 0.04)
         engine = Engine(
-            Scheduler(self.blocks, chunk_tokens), toy, toy, step_times, FINGERPRINT, "", VOCAB_SIZE, max_tokens
+            Scheduler(self.blocks, chunk_tokens), toy, toy, step_times, fingerprint, "", VOCAB_SIZE, max_tokens
         )
         engine = replace(engine, stages=stages)
         create_sender = partial(Transfer, world, self)
-        self.node = NodeStepLoop(
-            role, engine, SimulatedInbox(self._wake), role_hooks, create_sender, lambda: self._clock.now
-        )
+        tiers, inbox = None, SimulatedInbox(self._wake)
+        if caching and (tier := world.tier_for(page_size, version)):
+            tiers = RankKvTiers(toy, [tier], partial(worker_on, world, self)), FollowerTiers()
+        self.node = NodeStepLoop(role, engine, inbox, role_hooks, create_sender, lambda: self._clock.now, tiers=tiers)
+        self.held = HeldStreams(lambda: self._clock.now)
         self.post = self.node.inbox.post
         address = Address("sim", number)
         sizes = page_size, max_tokens, slots, (), address, chunk_tokens
@@ -49,9 +56,11 @@ class Machine:
             role,
             "",
             0,
-            FINGERPRINT,
+            fingerprint,
             "",
             *sizes,
+            caching=caching,
+            weights_version=version,
             recurrent=world.recurrent,
             sliding_window=world.window,
         )

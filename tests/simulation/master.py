@@ -1,8 +1,10 @@
 """A real dispatcher, and the clients who check what it delivers."""
 
-from baton_common.protocol.messages import PromptLogprobs, SampledToken
+from dataclasses import replace
+
+from baton_common.protocol.messages import Attempt, PromptLogprobs, SampledToken
 from pd_master.cluster.registry import NodeRegistry
-from pd_master.scheduling.actions import DeliverOutput, DisconnectNode, KvPathDownEvent, SendToNode
+from pd_master.scheduling.actions import DeliverOutput, DisconnectNode, KvPathDownEvent, PrefixCopyObserved, SendToNode
 from pd_master.scheduling.dispatcher import Dispatcher
 from pd_master.scheduling.phases import DispatchPhase
 from pd_master.scheduling.router import create_selector
@@ -12,15 +14,24 @@ from tests.simulation.toy import NOT_FINITE, true_answer
 
 class Client:
     def __init__(self, log):
-        self.log = log
-        self.due = {choice: true_answer(log.prompt, choice, log.max_length) for choice in log.outputs}
+        self.log, self.choices = log, len(log.outputs)
+        self.version = None  # the whole answer must be that of whichever weights begin it
+        self.due = self._answers(0, log.outputs)
         self.positions = dict.fromkeys(self.due, len(log.prompt))
+        self.samplers = set()  # the ids of the nodes that its tokens came from
         self.pending_logprobs = list(log.pending_logprobs)
-        self.ended = False
+        self.scored, self.ended = bool(log.pending_logprobs), False
         self.losses = 0  # how many nodes the cluster has lost since this client's last token
 
-    def take(self, item, master):
+    def _answers(self, version, choices):
+        return {choice: true_answer(self.log.prompt, choice, self.log.max_length, version) for choice in choices}
+
+    def take(self, item, master, node=None):
         assert not self.ended, f"{item} came after the end"
+        if isinstance(item, SampledToken):
+            self.samplers.add(node.id)
+            if self.version is None:
+                self.version, self.due = node.weights_version, self._answers(node.weights_version, self.due)
         match item:
             case SampledToken():
                 expected = self.positions[item.choice], self.due[item.choice].pop(0)
@@ -34,11 +45,16 @@ class Client:
                 excuses = {
                     "generation_failed": NOT_FINITE in self.log.prompt,
                     "nodes_lost": self.losses >= 3,
-                    "no_node_available": not master.dispatcher.registry.available(self.log.max_length),
+                    "no_node_available": self._has_no_node(master.dispatcher.registry),
                 }
                 assert excuses[item.code], f"a request failed without cause: {item.message}"
                 self.ended = True
         self.end_if_complete()
+
+    def _has_no_node(self, registry):
+        versions = {node.info.weights_version for node in registry.available(self.log.max_length)}
+        had_logprobs = self.scored and len(self.pending_logprobs) < len(self.log.prompt) - 1
+        return not versions or (self.version not in versions if self.version is not None else had_logprobs)
 
     def end_if_complete(self):
         self.ended = self.ended or not (self.pending_logprobs or any(self.due.values()))
@@ -62,9 +78,9 @@ class Master:
             match action:
                 case SendToNode(node, command):
                     self._links[node].command(command)
-                case DeliverOutput(generation, item):
+                case DeliverOutput(generation, item, node_id):
                     self._tally[getattr(item, "code", type(item).__name__)] += 1
-                    self.clients[generation].take(item, self)
+                    self.clients[generation].take(item, self, generation.nodes.get(node_id))
                 case DisconnectNode(node):
                     self._links.pop(node).close()
                     for client in self.clients.values():
@@ -73,6 +89,8 @@ class Master:
                     self._tally["KvPathDownEvent"] += 1
                     ends = (self._world.machines[node.info.kv_address.port] for node in (source, target))
                     assert "breaking" in reason or self._world.was_faulty(*ends), "a healthy path was taken for silent"
+                case PrefixCopyObserved(purpose, size_bytes):
+                    self._tally[purpose] += size_bytes > 0
                 case _:
                     self._tally[type(action).__name__] += 1
         return True
@@ -90,12 +108,26 @@ class Master:
     def leave(self, node):
         self.do(self.dispatcher.leave, node)
 
-    def submit(self, log):
-        client = Client(log)
+    def submit(self, log, client=None):
+        client = client or Client(log)
         (generation,) = self.dispatcher.submit([log], self._clock.now)
         self.clients[generation] = client
         self.do(lambda: None)
         return generation
+
+    def resume(self, lost, held):
+        """Takes over another master's client, from the outputs that the nodes hold."""
+        pending_logprobs = range(1, len(lost.log.prompt)) if lost.scored else range(0)
+        log = replace(lost.log, choices=lost.choices, pending_logprobs=pending_logprobs, resumed_from=None)
+        client = Client(log)
+        for choice, (token_ids, node) in held.items():
+            for position, token_id in enumerate(token_ids, len(log.prompt)):
+                log.append(token := SampledToken(Attempt("", 0, 0), position, token_id, choice))
+                client.take(token, self, node)
+                log.resumed_from = node
+        self._tally["tokens resumed"] += sum(len(token_ids) for token_ids, _ in held.values())
+        if not client.ended:
+            self.submit(log, client)
 
     def disconnect(self, generation):
         self.clients[generation].ended = True
@@ -117,6 +149,7 @@ class Master:
             "a complete request did not end"
         )
         assert self.dispatcher.queued == 0
+        assert not any(generation.weights.routed for generation in self.clients)
         for node in self.dispatcher.registry:
             assert not node.assigned
             assert not node.incoming

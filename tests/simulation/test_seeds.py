@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from kv_transfer.send.outgoing_kv import OutgoingKv
+from kv_transfer.tiers.rank_tiers import RankKvTiers
 from model_engine.cache.prefix_index import PrefixCacheIndex
 from pd_master.scheduling.generation import DispatchState
 from tests.simulation.world import SeedFailed, simulate
@@ -22,7 +23,8 @@ def test_five_hundred_seeds_keep_every_invariant_and_meet_every_kind_of_trouble(
         "no_node_available",
         "RoleSwitchObserved",
     )
-    troubles += "KvPathDownEvent", "KvPathUpEvent"
+    troubles += "KvPathDownEvent", "KvPathUpEvent", "pull", "replica", "tokens loaded", "tokens resumed"
+    troubles += ("answers of new weights",)
     for kind in ("TransferObserved", "LocalPrefillObserved", "cached tokens", "tokens not sent", *troubles):
         assert tally[kind] > 10, tally
 
@@ -33,8 +35,16 @@ def test_five_hundred_seeds_keep_every_invariant_and_meet_every_kind_of_trouble(
         (DispatchState, "new_attempt", lambda self: self.attempt),
         (OutgoingKv, "release", lambda self: None),
         (PrefixCacheIndex, "evict", lambda self: self.unused.popitem(last=False)[0]),
+        (RankKvTiers, "cancel_save", lambda self, name: None),
+        (RankKvTiers, "cancel_load", lambda self, number: None),
     ],
-    ids=["attempts do not count up", "a sender keeps its pages", "an evicted page is still found"],
+    ids=[
+        "attempts do not count up",
+        "a sender keeps its pages",
+        "an evicted page is still found",
+        "a reused page is saved",
+        "a load goes on into released pages",
+    ],
 )
 def test_a_planted_bug_is_found_and_its_seed_named(owner, method, bug, monkeypatch):
     monkeypatch.setattr(owner, method, bug)

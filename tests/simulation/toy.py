@@ -14,19 +14,19 @@ from model_engine.cache.state import LayerCacheSpec
 STOP, NOT_FINITE, VOCAB_SIZE = 0, 30, 31
 
 
-def absorb(state, token_id):
-    return (state * 31_337 + token_id + 1) % 4_294_967_291
+def absorb(state, token_id, version):
+    return (state * 31_337 + token_id + 1 + version) % 4_294_967_291
 
 
 def next_token(states, choice):
     return (sum(states) + 7 * choice * (len(states) % 3)) % 29  # choices agree at some positions, and so share a prefix
 
 
-def true_answer(prompt, choice, max_length):
+def true_answer(prompt, choice, max_length, version=0):
     log, states = list(prompt), []
     while len(log) < max_length and (len(log) == len(prompt) or log[-1] != STOP):
         for token_id in log[len(states) :]:
-            states.append(absorb(states[-1] if states else 0, token_id))
+            states.append(absorb(states[-1] if states else 0, token_id, version))
         log.append(next_token(states, choice))
     return log[len(prompt) :]
 
@@ -34,7 +34,8 @@ def true_answer(prompt, choice, max_length):
 class Toy:
     """Stands in for both the pool and the runner."""
 
-    def __init__(self, blocks):
+    def __init__(self, blocks, version=0):
+        self._version = version  # of the weights
         self._recurrent = blocks.recurrent
         self.stores = [LayerCacheSpec(kind, kind, (1,), "uint32") for kind in ("pages", "slot")[: 1 + blocks.recurrent]]
         self.page_size = blocks.page_size
@@ -51,7 +52,7 @@ class Toy:
             seen = range(max(0, chunk.start + 1 - self._window), chunk.start) if self._window else ()
             state += self._states(self._paged[-1], chunk.table, seen) != self._states(self._paged[0], chunk.table, seen)
             for position, token_id in enumerate(chunk.token_ids, chunk.start):
-                state = absorb(state, token_id)
+                state = absorb(state, token_id, self._version)
                 for spec in self._paged:
                     self._cells[self._cell(spec, chunk.table, position)] = state
             self._slots[chunk.table.slot] = state

@@ -1,22 +1,26 @@
 """One seed's cluster, requests and faults. `simulate` raises if an invariant breaks.
 
-The dispatcher, the roles, the scheduler, the allocator and the leases are the real ones. Sockets, threads and
-the model are not. Faults come during a storm; after it, every request must end and nothing may be held.
+The dispatcher, the roles, the scheduler, the allocator, the leases and the tiers' bookkeeping are the real ones.
+Sockets, threads, disks and the model are not.
+Faults come during a storm; after it, every request must end and nothing may be held.
 """
 
+import operator
 from collections import Counter
 
-from baton_common.protocol.messages import DrainCommand
+from baton_common.protocol.messages import DrainCommand, FindStreamCommand, StreamPart
 from baton_common.protocol.sampling_params import SamplingParams
 from baton_common.settings import HandoffMode, LocalPrefillMode, MasterSettings, RoutingPolicyName
 from pd_master.scheduling.token_log import TokenLog
+from pd_master.serving.held_streams import NodeAnswer, latest_outputs
 from tests.simulation.clock import Clock
 from tests.simulation.link import TIMEOUT_S, Link
 from tests.simulation.machine import ROLES, Machine
 from tests.simulation.master import Master
+from tests.simulation.tier import FlakyTier
 from tests.simulation.toy import NOT_FINITE, STOP, true_answer
 
-_STORM_S, _PATIENCE_S = 1.5, 120.0
+_STORM_S, _RESUME_S, _PATIENCE_S = 1.5, 0.3, 120.0
 _LONGEST_LOG = 40
 
 
@@ -39,6 +43,9 @@ class World:
         self._gentle = self.clock.chance(0.2)  # only drains and switches, which must cost nothing
         self.recurrent = self.clock.chance(0.3)
         self.window = None if self.recurrent else self.clock.random.choice([None, None, 3, 11])
+        self.page_size = chance.choice([None, 1, 2, 4])  # prefixes are copied only among nodes of one page size
+        self._tiers = {} if self.clock.chance(0.4) else None
+        self._updates_weights = self.clock.chance(0.15)  # nodes that start later have new ones
         self._silences = []  # of KV ports: the one sender that is affected or None for all, the target, and the end
         self._said = [()]  # logs with which later prompts may begin
         self._settings = MasterSettings(
@@ -47,10 +54,10 @@ class World:
             local_prefill=chance.choice(list(LocalPrefillMode)),
             auto_balance=self.clock.chance(0.3),
             ttft_slo=chance.choice([0.05, 0.3, 10]),
-            itl_slo=chance.choice([0.03, 0.3]),
+            itl_slo=chance.choice([0.03, 0.1, 0.3]),
             node_timeout=TIMEOUT_S,
             handoff_timeout=0.8,
-            failover_timeout=chance.choice([0.1, 60]),
+            failover_timeout=0.1 if self._updates_weights else chance.choice([0.1, 60]),
         )
         self.machines, self.transfers, self._masters, self._links = [], [], [], []
         for _ in range(chance.choice([1, 1, 2])):
@@ -67,7 +74,7 @@ class World:
         for fault in chance.choices(gentle if self._gentle else gentle + harsh, k=chance.randint(0, 7)):
             self.clock.at(chance.uniform(0.1, _STORM_S), self._strike, fault)
 
-        self.clock.run_until(_STORM_S)
+        self.clock.run_until(_STORM_S + _RESUME_S)
         while unfinished := [each for master in self._masters if master.alive for each in master.unfinished]:
             assert self.clock.now < _PATIENCE_S, f"deadlock in {[each.phase.name for each in unfinished]}"
             self.clock.run_until(self.clock.now + 0.25)
@@ -80,10 +87,17 @@ class World:
             link.check_index()
         self.tally["cached tokens"] += sum(each.cached_tokens for master in self._masters for each in master.clients)
         self.tally["preemptions"] += sum(machine.node.engine.scheduler.preemptions for machine in self.machines)
+        self.tally["tokens loaded"] += sum(machine.node.load_for("").tokens_loaded for machine in self.machines)
+        self.tally["answers of new weights"] += sum(
+            client.version == 1 for master in self._masters for client in master.clients.values()
+        )
         return self.tally
 
+    def tier_for(self, page_size, version):
+        return None if self._tiers is None else self._tiers.setdefault((page_size, version), FlakyTier(self))
+
     def mishap(self):
-        """Whether a transfer's connection breaks or alters a byte just now."""
+        """Whether a transfer's connection breaks or alters a byte just now, or a disk fails."""
         return not self._gentle and self.clock.now < _STORM_S and self.clock.chance(0.02)
 
     def is_silent(self, source, target):
@@ -114,7 +128,8 @@ class World:
         """The first prefill node, and whatever replaces a node, holds any log. The others may be too small."""
         may_be_small = self.clock.now == 0 and self.machines and self.clock.chance(0.3)
         capacity = self._chance.randint(8, _LONGEST_LOG) if may_be_small else self._chance.randint(_LONGEST_LOG, 120)
-        self.machines.append(machine := Machine(self, role, len(self.machines), capacity))
+        version = int(self._updates_weights and self.clock.now > 0)
+        self.machines.append(machine := Machine(self, role, len(self.machines), capacity, version))
         for master in self._masters:
             self.dial(machine, master)
 
@@ -135,6 +150,7 @@ class World:
             tenant=chance.choice(["", "", "a", "b"]),
             open_ended=clock.chance(0.3),
             pending_logprobs=range(1, len(prompt)) if scored else range(0),
+            stream=StreamPart(str(len(self._said)), 0),
             choices=chance.choice([1, 1, 2, 4]),
         )
         master = chance.choice([master for master in self._masters if master.alive])
@@ -182,3 +198,17 @@ class World:
             if link.master is master:
                 link.cut(silently=self.clock.chance(0.3))
         self._start_master()
+        for generation in master.unfinished:
+            self.clock.after(self._chance.uniform(0, _RESUME_S), self._resume, master.clients[generation])
+
+    def _resume(self, client):
+        """While the nodes that sampled a client's tokens live, they must have all that it has seen."""
+        living = [machine for machine in self.machines if machine.alive]
+        question = FindStreamCommand(0, client.log.stream.key, whole=True)
+        seen = [position - len(client.log.prompt) for position in client.positions.values()]
+        held = latest_outputs([NodeAnswer(each.info, each.held.find(question, "")) for each in living], seen)
+        if client.samplers <= {machine.info.id for machine in living}:
+            lengths = [len(held[choice].token_ids) if choice in held else 0 for choice in client.positions]
+            assert all(map(operator.ge, lengths, seen)), f"the nodes hold {lengths} tokens of {seen}"
+        master = self._chance.choice([master for master in self._masters if master.alive])
+        master.resume(client, {} if client.scored else held)

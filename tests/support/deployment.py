@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +19,8 @@ import httpx
 import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.events import events_of
 
 BATON = str(Path(sys.executable).with_name("baton"))
 UNHURRIED = sys.executable, "-P", str(Path(__file__).with_name("unhurried.py"))
@@ -214,11 +216,11 @@ class Deployment:
 
     def chunks(self, prompt, **options):
         body = _body(prompt, {"stream": True, "stream_options": {"include_usage": True}, **options})
-        with self.http.stream("POST", _route(prompt), json=body) as reply:
-            assert reply.status_code == 200, reply.read()
-            for line in reply.iter_lines():
-                if line.startswith("data: {"):
-                    yield strict_json(line.removeprefix("data: "))
+        with closing(self.events(_route(prompt), body)) as events:
+            yield from (strict_json(event.data) for event in events if event.data != "[DONE]")
+
+    def events(self, path, body):
+        return events_of(self.http, path, body)
 
     def choices(self, prompt, stream=False, **options):
         """Each choice, whole or put together from its chunks, and the usage."""

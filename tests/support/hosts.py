@@ -37,7 +37,7 @@ class SpreadDeployment(Deployment):
 
     def run(self, *arguments, host=None, program=(BATON,), env=None, **options):
         program = *(host or self.head).prefix, *program
-        env = {**(env or os.environ), "BATON_CLUSTER_TOKEN": self.token}
+        env = {**(env or os.environ), **({"BATON_CLUSTER_TOKEN": self.token} if self.token else {})}
         return super().run(*arguments, program=program, env=env, **options)
 
     def serve(self, *flags, **options):

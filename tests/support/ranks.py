@@ -32,7 +32,7 @@ def threaded_ranks(owner, checkpoint, settings):
         launch, rendezvous, hello = arrive(rank, lambda _: follower.inbox.post(sys.exit))
         follower = FollowerRank(launch, rendezvous.join(hello))
         with suppress(SystemExit, SetupError):
-            follower.set_up(ModelShard(checkpoint, settings, rendezvous.comm("cpu")), kv_endpoint())
+            follower.set_up(ModelShard(checkpoint, settings, rendezvous.comm("cpu")), kv_endpoint(), settings)
             follower.run()
 
     for rank in {*range(settings.ranks)} - {leader}:

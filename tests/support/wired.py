@@ -1,7 +1,9 @@
 """A node whose link to the master and whose KV port each go through a relay, and that can be started again."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
+
+import httpx
 
 from tests.support.deployment import free_port
 from tests.support.relay import Relay
@@ -23,4 +25,6 @@ class WiredNode(ExitStack):
     @property
     def entry(self):
         """In `/cluster`, if it is there."""
-        return next((node for node in self._cluster.nodes() if node["pid"] == self.process.pid), None)
+        with suppress(httpx.TransportError):  # the master is restarting
+            return next((node for node in self._cluster.nodes() if node["pid"] == self.process.pid), None)
+        return None

@@ -37,6 +37,7 @@ class ReplicaPlacer:
         generates: bool = True,
     ) -> None:
         self._node = node
+        self.weights_version = node.weights_version  # of the replicas that are added
         self._generates = generates
         self._backend = backend or ExternalEngineSettings(EngineKind.BATON)
         self._of_role: dict[RoleName, NodeSettings] = {
@@ -81,7 +82,7 @@ class ReplicaPlacer:
 
         added: list[SupervisedNode] = []
         for role in (Counter(counts) - Counter(replica.role for replica in replicas)).elements():
-            settings = self._of_role[role]
+            settings = replace(self._of_role[role], weights_version=self.weights_version)
             share = max(1, len(self._devices) // sum(counts.values()))
             wanted = share if spans_gpus(self._backend, self._devices) else settings.ranks
             indices = tuple(next_device() for _ in range(wanted if self._devices else 0))

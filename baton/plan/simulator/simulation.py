@@ -42,7 +42,7 @@ class Simulation:
         self._clock, self._prompts = VirtualClock(), SimulatedPrompts()
         self._tally = SimulatedLatencyTally(case.routing.limits)
         settings = MasterSettings(**asdict(case.routing), node_timeout=math.inf, handoff_timeout=math.inf)
-        settings = replace(settings, auto_balance=case.split.balanced)
+        settings = replace(settings, auto_balance=case.split.balanced, no_kv_replication=True)  # no node dies
         select = create_selector(settings.selector, random.Random(0))
         registry = NodeRegistry(FINGERPRINT.config, FINGERPRINT.tokenizer)
         self._dispatcher = Dispatcher(_MASTER, settings, registry, select)

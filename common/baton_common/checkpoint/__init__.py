@@ -197,9 +197,16 @@ class Checkpoint:
         return self._optional_json(self.folder / "generation_config.json")
 
     @property
+    def chat_template_source(self) -> object:
+        """The chat template, in whichever form the files have it, or None."""
+        if (file := self.tokenizer_folder / "chat_template.jinja").is_file():
+            return file.read_bytes()
+        in_config = self._optional_json(self.tokenizer_folder / "tokenizer_config.json").get("chat_template")
+        return in_config or self._processor_template or None
+
+    @property
     def has_chat_template(self) -> bool:
-        in_config = bool(self._optional_json(self.tokenizer_folder / "tokenizer_config.json").get("chat_template"))
-        return in_config or bool(self._processor_template) or (self.tokenizer_folder / "chat_template.jinja").is_file()
+        return self.chat_template_source is not None
 
     @property
     def config_digest(self) -> str:

@@ -1,13 +1,21 @@
-"""Blocking sockets between two processes that have proved the cluster token, read in exact amounts."""
+"""Blocking sockets between two processes that have proved the cluster token, read in exact amounts.
 
+The dialler's first byte is the connection's kind, a capital letter. It is in lower case if TLS is to follow the proof,
+which covers that byte, so nobody on the path can turn the encryption off. The dialler repeats the challenge inside
+TLS, so nobody can join the session to another connection's proof either.
+"""
+
+import select
 import socket
 import struct
 import threading
 import time
 from collections.abc import Callable, Container
+from contextlib import ExitStack
 
 from baton_common.net import cluster_token
 from baton_common.net.cluster_token import AuthChallenger, AuthResponder, ClusterToken
+from baton_common.net.tls import TlsSocket, crosses_hosts
 from baton_common.protocol.codec import ProtocolError
 from baton_common.protocol.messages import Address
 
@@ -38,15 +46,20 @@ def serve(listener: socket.socket, answer: Callable[[socket.socket], None]) -> N
             connection.close()
 
 
-def dial(address: Address, kind: bytes, token: ClusterToken, timeout_s: float) -> socket.socket:
+def dial(address: Address, kind: bytes, token: ClusterToken, timeout_s: float, *, plain: bool = False) -> socket.socket:
+    """With a token, a connection to another host is encrypted unless it is to be `plain`."""
     connection = socket.create_connection(address, timeout_s)
     try:
         _tune(connection)
-        connection.sendall(kind)
+        encrypts = token and not plain and crosses_hosts(connection.getsockname(), connection.getpeername())
+        connection.sendall(kind := kind.lower() if encrypts else kind)
         challenge = bytes(receive(connection, cluster_token.CHALLENGE_BYTES))
         responder = AuthResponder(token, _purpose(kind, address), challenge)
         connection.sendall(responder.answer)
         responder.check(bytes(receive(connection, cluster_token.PROOF_BYTES)))
+        if encrypts:
+            connection = TlsSocket(connection, token, server_side=False)
+            connection.sendall(challenge)
     except BaseException:
         connection.close()
         raise
@@ -55,18 +68,26 @@ def dial(address: Address, kind: bytes, token: ClusterToken, timeout_s: float) -
 
 def accept_handshake(
     connection: socket.socket, address: Address, kinds: Container[bytes], token: ClusterToken
-) -> bytes:
-    """The other end of `dial`, on the node that advertises `address`. Returns the connection's kind."""
+) -> tuple[bytes, socket.socket]:
+    """The other end of `dial`, on the node that advertises `address`. Returns the kind, and a socket to close."""
     _tune(connection)
     connection.settimeout(_HANDSHAKE_TIMEOUT_S)
-    if (kind := bytes(receive(connection, 1))) not in kinds:
+    if (kind := bytes(receive(connection, 1))).upper() not in kinds:
         raise ProtocolError("the peer is not a Baton node")
     challenger = AuthChallenger(token, _purpose(kind, address))
     connection.sendall(challenger.challenge)
     challenger.check(bytes(receive(connection, cluster_token.ANSWER_BYTES)))
     connection.sendall(challenger.proof())
-    connection.settimeout(None)  # a sender is rightly silent while it computes, and the master watches it
-    return kind
+    if kind.isupper():
+        accepted = socket.socket(fileno=connection.detach())
+    else:
+        with ExitStack() as undo:
+            accepted = undo.enter_context(TlsSocket(connection, token, server_side=True))
+            if receive(accepted, cluster_token.CHALLENGE_BYTES) != challenger.challenge:
+                raise ProtocolError("the TLS session belongs to another connection")
+            undo.pop_all()
+    accepted.settimeout(None)  # a sender is rightly silent while it computes, and the master watches it
+    return kind.upper(), accepted
 
 
 def _purpose(kind: bytes, address: Address) -> bytes:
@@ -85,6 +106,16 @@ def send(connection: socket.socket, data: memoryview) -> None:
     """Like `sendall`, except that the socket's timeout bounds each stall, and not the whole transfer."""
     while data:
         data = data[connection.send(data) :]
+
+
+def has_buffered(connection: socket.socket) -> bool:
+    """Whether data has been taken from the system and not yet read, so that polling the socket would not show it."""
+    return isinstance(connection, TlsSocket) and connection.session.has_unread
+
+
+def is_readable(connection: socket.socket) -> bool:
+    (poll := select.poll()).register(connection, select.POLLIN)
+    return has_buffered(connection) or bool(poll.poll(0))
 
 
 def receive(connection: socket.socket, size_bytes: int) -> bytearray:

@@ -1,13 +1,15 @@
 """The messages between a master and a node, over the WebSocket at `/pd_register`.
 
-Once both have proved the cluster token, the master sends its `MasterHello`. The node's `Registration` is answered
-with `RegistrationAck`, or with a close frame that gives the reason. From then on the master sends `Command`s, and the
-node sends a `NodeReport` with its `Event`s after each step and, as its heartbeat, while nothing happens.
+Both prove the cluster token, and a node on another host then starts TLS. The master sends its `MasterHello`, and
+answers the node's `Registration` with `RegistrationAck`, or with a close frame that gives the reason.
+From then on the master sends `Command`s, and the node sends a `NodeReport` with its `Event`s after each step and, as
+its heartbeat, while nothing happens.
 
 A *token log* is a prompt and its output tokens so far. The master keeps it, so that any node can continue it.
 """
 
 from dataclasses import dataclass
+from enum import IntEnum
 from itertools import takewhile
 from typing import Annotated, Literal, NamedTuple, TypeAlias, get_args
 
@@ -20,13 +22,16 @@ from baton_common.scheduling.step_costs import Seconds, StepCosts
 from baton_common.settings import CPU_CHUNK_TOKENS, HandoffMode
 
 REGISTER_PATH = "/pd_register"
+WITH_TLS = b" tls"  # follows a node's answer to the challenge, and the purpose that it has signed, to ask for TLS
 DRAIN_PATH = "/cluster/drain"
 ROLE_PATH = "/cluster/role"
 SCALE_PATH = "/cluster/scale"
+UPDATE_PATH = "/cluster/update"
 REFUSED_CLOSE_CODE = 4000
 # A `GenerateCommand` spends at most eight bytes on a token, so this fits a context of eight million.
 MAX_MESSAGE_BYTES = 64 << 20
 MAX_POOLED_TEXTS = 128  # in one `PoolCommand`, so that the vectors of a step fit in a message
+MAX_STORED_NAMES = 200_000  # how many entries of its KV tiers a node tells its masters of
 
 RoleName: TypeAlias = Literal["prefill", "decode", "unified"]
 # Whose code computes the model. `transformers` has the decoders that Baton has no file for, and is not bit-exact.
@@ -129,6 +134,12 @@ class NodeInfo:
     backend_version: str | None = None
     start_s: Seconds = 0.0  # how long an external engine took to start
     added_model: AddedModel | None = None  # None if it serves the master's own
+    weights_version: NonNegativeInt = 0  # a model's nodes must have the same weights, unless this differs
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether it samples the same tokens again, whatever else it computes at the time."""
+        return self.numerics.startswith("cpu")
 
     @property
     def transfers_kv(self) -> bool:
@@ -162,6 +173,7 @@ class NodeLoad:
     prefill_tokens: int = 0
     preemptions: int = 0
     tokens_drafted: int = 0  # by speculative decoding, whether accepted or not
+    tokens_loaded: int = 0  # from host memory or disk
     inputs_encoded: int = 0  # image tiles and audio spectrograms
     rank_times: tuple[RankTimeTotals, ...] = ()
     peak_memory: PeakMemory = PeakMemory()  # noqa: RUF009
@@ -231,9 +243,9 @@ class PooledVectors:
 
 @dataclass(frozen=True, slots=True)
 class KvTransferStatus:
-    """The state of a KV transfer, in a handoff or a migration.
+    """The state of a KV transfer, in a handoff, a migration or a copy of a prefix.
 
-    `busy`: the receiver has no room for now. `empty`: a migration found no KV to send. `broken`: any other failure.
+    `busy`: the receiver has no room for now. `empty`: the sender has no KV to send. `broken`: any other failure.
     """
 
     attempt: Attempt
@@ -306,6 +318,37 @@ class KvPortProbeResult:
     kind: Literal["probe_result"] = "probe_result"
 
 
+class ResponseStage(IntEnum):
+    """Of two records of one background response, the one with the later stage counts."""
+
+    RUNNING = 1
+    ENDED = 2
+    CANCELLED = 3
+    DELETED = 4
+
+
+class HeldChoice(NamedTuple):
+    """One attempt's output for one of a request's choices."""
+
+    number: NonNegativeInt  # counts through the choices of all the request's prompts
+    start: NonNegativeInt  # how many of these tokens the attempt began with
+    token_ids: tuple[NonNegativeInt, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class HeldStream:
+    """The answer to a `FindStreamCommand`, which does not come from the step loop either."""
+
+    number: int
+    choices: tuple[HeldChoice, ...] = ()
+    # The rest is set if the node has a `KeepResponseCommand` of that key.
+    stage: ResponseStage | None = None
+    response: str = ""
+    body: str = ""
+    runs_elsewhere: bool = False  # it came from another master, which is still linked
+    kind: Literal["held"] = "held"
+
+
 # From a master to a node.
 
 
@@ -368,6 +411,13 @@ class MediaItem:
         return self.starts[-1] + self.input_tokens
 
 
+class StreamPart(NamedTuple):
+    """Which stream a token log belongs to, and the number of its first choice among that stream's."""
+
+    key: str
+    first_index: NonNegativeInt
+
+
 @dataclass(frozen=True, slots=True)
 class GenerateCommand:
     """A node's one operation: add tokens to each choice until its log is `max_length` long or ends in a stop id."""
@@ -384,6 +434,7 @@ class GenerateCommand:
     scheduling: SchedulingParams = SchedulingParams()
     media_items: tuple[MediaItem, ...] = ()  # in the prompt's order
     adapter: NonNegativeInt = 0  # counts the LoRA adapters from 1, in the order of their names
+    stream: StreamPart | None = None  # if it is set, the node holds the output for a client that may resume
     kind: Literal["generate"] = "generate"
 
     @property
@@ -456,6 +507,20 @@ class MigrateCommand:
 
 
 @dataclass(frozen=True, slots=True)
+class CopyPrefixCommand:
+    """Send as much of this prefix as is in the prefix cache to the prefix cache of the node at `address`."""
+
+    attempt: Attempt  # which names only this copy
+    token_ids: tuple[int, ...]
+    prompt_tokens: NonNegativeInt
+    kv_salt: str
+    media_items: tuple[MediaItem, ...]
+    address: Address
+    timeout_s: float
+    kind: Literal["copy"] = "copy"
+
+
+@dataclass(frozen=True, slots=True)
 class DrainCommand:
     """Tells the node to report that it is draining, and to exit once every master has hung up."""
 
@@ -480,6 +545,27 @@ class ProbeKvPorts:
     kind: Literal["probe"] = "probe"
 
 
+@dataclass(frozen=True, slots=True)
+class FindStreamCommand:
+    """Answer with a `HeldStream` of that number. Only a whole one has the tokens and the body."""
+
+    number: int
+    key: str
+    whole: bool
+    kind: Literal["find"] = "find"
+
+
+@dataclass(frozen=True, slots=True)
+class KeepResponseCommand:
+    """Hold this record of a background response for the other masters. Its JSON means nothing to the node."""
+
+    key: str
+    stage: ResponseStage
+    response: str
+    body: str
+    kind: Literal["keep"] = "keep"
+
+
 Command: TypeAlias = Annotated[
     GenerateCommand
     | PoolCommand
@@ -487,16 +573,18 @@ Command: TypeAlias = Annotated[
     | DropChoiceCommand
     | AbortCommand
     | MigrateCommand
+    | CopyPrefixCommand
     | DrainCommand
     | SwitchRoleCommand
-    | ProbeKvPorts,
+    | ProbeKvPorts
+    | FindStreamCommand
+    | KeepResponseCommand,
     Field(discriminator="kind"),
 ]
+Report: TypeAlias = NodeReport | KvPortProbeResult | HeldStream
 
 MASTER_HELLO = MessageCodec[MasterHello](MasterHello)
 REGISTRATION = MessageCodec[Registration](Registration)
-REPORT = MessageCodec[NodeReport | KvPortProbeResult](
-    Annotated[NodeReport | KvPortProbeResult, Field(discriminator="kind")]
-)
+REPORT = MessageCodec[Report](Annotated[Report, Field(discriminator="kind")])
 REGISTRATION_ACK = MessageCodec[RegistrationAck](RegistrationAck)
 COMMAND = MessageCodec[Command](Command)

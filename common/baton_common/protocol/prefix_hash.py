@@ -30,20 +30,29 @@ def window_name(page_hash: str) -> str:
     return f"{page_hash}~"
 
 
-def pages_with_window(hashes: Sequence[str], window: int, page_size: int, is_cached: Callable[[str], bool]) -> int:
-    """How many of these cached pages can be skipped: the sliding layers must have the window that ends there."""
-    count, reach = len(hashes), -(-(window - 1) // page_size)
+def snapshot_name(page_hash: str) -> str:
+    """The cache key of a recurrent model's state at the end of that page."""
+    return f"{page_hash}+"
+
+
+def stored_name(name: str) -> str:
+    """What a node calls a page or a snapshot in its reports, if it has that in host memory or on disk."""
+    return f"{name}@"
+
+
+def resumable_pages(
+    hashes: Sequence[str], is_cached: Callable[[str], bool], page_size: int, window: int | None, *, recurrent: bool
+) -> int:
+    """How many of these cached pages can be skipped: the window or the snapshot that ends there must be cached too."""
+    count, reach = len(hashes), -(-(window - 1) // page_size) if window else 0
     for page in reversed(range(count)):
         if page < count - reach:
             break
         if not is_cached(window_name(hashes[page])):
             count = page
+    while recurrent and count and not is_cached(snapshot_name(hashes[count - 1])):
+        count -= 1
     return count
-
-
-def snapshot_name(page_hash: str) -> str:
-    """The cache key of a recurrent model's state at the end of that page."""
-    return f"{page_hash}+"
 
 
 class PageHashes:

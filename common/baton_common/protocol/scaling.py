@@ -24,6 +24,7 @@ class ListedNode:
     host: str
     pid: int
     draining: bool
+    is_needed: bool = False  # it is the last with old weights, on which requests have yet to finish
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,16 @@ class NodeListMessage:
 
 
 @dataclass(frozen=True)
+class NewWeights:
+    model: str
+    revision: str | None
+
+
+@dataclass(frozen=True)
 class ResizeMessage:
     request_id: str
     counts: RoleCounts  # a role that is missing keeps its count
+    weights: NewWeights | None = None  # for a rolling update
 
 
 @dataclass(frozen=True)

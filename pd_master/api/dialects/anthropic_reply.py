@@ -95,8 +95,8 @@ class MessagesFormatter(StreamFormatter[MessagesRequest]):
     def _usage(self) -> Json:
         """Unlike OpenAI's, these input tokens leave out the cached ones."""
         return {
-            "input_tokens": (self.trace.prompt_tokens or 0) - self.trace.cached_tokens,
-            "cache_read_input_tokens": self.trace.cached_tokens,
+            "input_tokens": (self.trace.prompt_tokens or 0) - self.trace.usage_cached_tokens,
+            "cache_read_input_tokens": self.trace.usage_cached_tokens,
             "cache_creation_input_tokens": 0,
             "output_tokens": self.trace.completion_tokens,
         }

@@ -54,6 +54,7 @@ class StreamFormatter(ReplyFormatter[BodyT]):
     """A reply that is sent as server-sent events if its body's `stream` is set."""
 
     terminator: ClassVar[str] = ""
+    repeats_logprobs: ClassVar[bool] = False  # whether later events have the logprobs of earlier tokens again
 
     def first_events(self) -> Iterator[Json]:
         yield from ()
@@ -64,6 +65,11 @@ class StreamFormatter(ReplyFormatter[BodyT]):
     def idle_events(self) -> Iterator[Json]:
         """Events that add nothing to the reply, and show the client that it is still on its way."""
         yield from ()
+
+    def skip_idle_events(self, times: int) -> None:
+        """Takes the state that a resumed stream had from so many calls of `idle_events`."""
+        if times:
+            list(self.idle_events())
 
     def last_events(self) -> Iterator[Json]:
         yield from ()

@@ -1,6 +1,5 @@
 """What `/v1/completions` and `/v1/chat/completions` share."""
 
-import time
 from abc import abstractmethod
 from collections.abc import Iterator
 from functools import cached_property
@@ -98,7 +97,7 @@ class OpenAIFormatter(StreamFormatter[BodyT]):
     def _header(self) -> Json:
         return {
             "id": self.trace.new_reply_id(f"{self.id_prefix}-"),
-            "created": int(time.time()),
+            "created": self.trace.created_at,
             "model": self.model_name,
         }
 
@@ -122,5 +121,5 @@ class OpenAIFormatter(StreamFormatter[BodyT]):
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": self.trace.cached_tokens},
+            "prompt_tokens_details": {"cached_tokens": self.trace.usage_cached_tokens},
         }

@@ -4,7 +4,6 @@ Without streaming, the client gets the response that the last of those events ho
 """
 
 import itertools
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -48,10 +47,11 @@ class _OpenOutputItem:
 
 class ResponsesFormatter(StreamFormatter[ResponsesRequest]):
     body_type = ResponsesRequest
+    repeats_logprobs = True
 
     def __init__(self, body: ResponsesRequest, processor: InputProcessor, trace: RequestTrace) -> None:
         super().__init__(body.with_defaults(processor.sampling_defaults), processor, trace)
-        self._id, self._created_at = self.trace.new_reply_id("resp_"), int(time.time())
+        self.id = self.trace.new_reply_id("resp_")
         self.response: Json = {}  # as it ended
         self._sequence_numbers = itertools.count()
         self._output: list[Json] = []  # the items that are closed
@@ -66,9 +66,16 @@ class ResponsesFormatter(StreamFormatter[ResponsesRequest]):
             pass
         return self.response
 
+    def in_progress(self) -> Json:
+        return self._response("in_progress")
+
+    def cancel(self) -> None:
+        list(self._close("incomplete"))
+        self.response = self._response("cancelled", usage=self._usage())
+
     def first_events(self) -> Iterator[Json]:
-        yield self._event("created", response=self._response("in_progress"))
-        yield self._event("in_progress", response=self._response("in_progress"))
+        yield self._event("created", response=self.in_progress())
+        yield self._event("in_progress", response=self.in_progress())
 
     def events(self, delta: Delta) -> Iterator[Json]:
         self._finish_reason = delta.finish_reason
@@ -83,7 +90,10 @@ class ResponsesFormatter(StreamFormatter[ResponsesRequest]):
             yield from self._tool_call(call)
 
     def idle_events(self) -> Iterator[Json]:
-        yield self._event("in_progress", response=self._response("in_progress"))
+        yield self._event("in_progress", response=self.in_progress())
+
+    def skip_idle_events(self, times: int) -> None:
+        self._sequence_numbers = itertools.count(next(self._sequence_numbers) + times)
 
     def last_events(self) -> Iterator[Json]:
         status = "incomplete" if self._finish_reason == "length" else "completed"
@@ -98,7 +108,8 @@ class ResponsesFormatter(StreamFormatter[ResponsesRequest]):
         """The official client raises an exception at the first of these events, because it has an `error` key."""
         described = {"code": error.code, "message": error.message, "param": error.param}
         yield {**self._event("error"), "type": "error", **described, **self.error_body(error)}
-        yield self._event("failed", response=self._response("failed", error={**described, "code": "server_error"}))
+        self.response = self._response("failed", error={**described, "code": "server_error"})
+        yield self._event("failed", response=self.response)
 
     def frame(self, event: Json, data: str) -> str:
         return f"event: {event['type']}\ndata: {data}\n\n"
@@ -157,7 +168,7 @@ class ResponsesFormatter(StreamFormatter[ResponsesRequest]):
         yield from self._finish({**item, "status": status, **done})
 
     def _item_id(self, kind: str) -> str:
-        return f"{kind}_{self._id.removeprefix('resp_')}_{len(self._output)}"
+        return f"{kind}_{self.id.removeprefix('resp_')}_{len(self._output)}"
 
     def _finish(self, item: Json) -> Iterator[Json]:
         yield self._item_event("output_item.done", item=item)
@@ -177,14 +188,14 @@ class ResponsesFormatter(StreamFormatter[ResponsesRequest]):
         body, choice = self.body, self.body.tool_choice
         echoed = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "temperature", "top_p"}
         return {
-            "id": self._id,
+            "id": self.id,
             "object": "response",
-            "created_at": self._created_at,
+            "created_at": self.trace.created_at,
             "model": self.model_name,
             "status": status,
             "output": list(self._output),
             **dict.fromkeys(["error", "incomplete_details", "usage"]),
-            **body.model_dump(include=echoed | {"previous_response_id", "store"}),
+            **body.model_dump(include=echoed | {"previous_response_id", "store", "background"}),
             "tools": body.given_tools,
             "tool_choice": choice.for_responses(),
             "text": {"format": body.text.format.as_given()},
@@ -196,7 +207,7 @@ class ResponsesFormatter(StreamFormatter[ResponsesRequest]):
         prompt, completion = self.trace.prompt_tokens or 0, self.trace.completion_tokens
         return {
             "input_tokens": prompt,
-            "input_tokens_details": {"cached_tokens": self.trace.cached_tokens, "cache_write_tokens": 0},
+            "input_tokens_details": {"cached_tokens": self.trace.usage_cached_tokens, "cache_write_tokens": 0},
             "output_tokens": completion,
             "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
             "total_tokens": prompt + completion,

@@ -134,6 +134,7 @@ class ResponsesRequest(GenerationRequestBody, SamplingOptions, ToolOptions):
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
+    background: bool = False
     tools: list[ResponsesTool] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
     text: ResponsesTextOptions = ResponsesTextOptions()
     structured_outputs: StructuredOutputs = StructuredOutputs()
@@ -199,8 +200,11 @@ class ResponsesRequest(GenerationRequestBody, SamplingOptions, ToolOptions):
             if len(encoded) > limit_bytes:
                 raise RequestError(413, "body_too_large", f"The conversation is larger than {limit_bytes:,} bytes.")
         check_value_count(bytes(encoded), context)
-        self.input, self._given["input"] = list(map(InputItem.model_validate, items)), items
+        self.set_input(items)
         return len(encoded)
+
+    def set_input(self, items: list[Json]) -> None:
+        self.input, self._given["input"] = list(map(InputItem.model_validate, items)), items
 
     def attachments(self) -> Attachments:
         items = [(number, item) for number, item in enumerate(self.input) if item.type in ("message", *_RESULTS)]

@@ -11,8 +11,8 @@ from pydantic import Field
 
 from baton_common.net.cluster_token import ClusterToken
 from baton_common.protocol import messages
-from baton_common.protocol.messages import DRAIN_PATH, ROLE_PATH, SCALE_PATH, Address, NodeInfo, RoleName
-from baton_common.protocol.scaling import MAX_NODES
+from baton_common.protocol.messages import DRAIN_PATH, ROLE_PATH, SCALE_PATH, UPDATE_PATH, Address, NodeInfo, RoleName
+from baton_common.protocol.scaling import MAX_NODES, NewWeights
 from pd_master.api.bodies import JsonBody, parse_body
 from pd_master.api.cluster_auth import ClusterTokenAuth
 from pd_master.api.handler import Serving
@@ -41,6 +41,11 @@ class ScaleRequest(JsonBody):
     prefill: _Count = None
     decode: _Count = None
     unified: _Count = None
+
+
+class UpdateRequest(JsonBody):
+    model: str = Field(min_length=1, max_length=4096)
+    revision: str | None = Field(default=None, max_length=256)
 
 
 def status_routes(serving: Serving, expected_nodes: int) -> APIRouter:
@@ -131,11 +136,19 @@ def control_routes(serving: Serving, launcher: LauncherLink | None, token: Clust
         counts = {role: count for role in get_args(RoleName) if (count := getattr(request, role)) is not None}
         if not counts:
             raise invalid(None, "The body must give a count for prefill, decode or unified.")
+        return encode_json(await require_launcher("scale").resize(counts)).encode()
+
+    async def update(body: bytes) -> bytes:
+        request = parse_body(body, UpdateRequest, 0)
+        await require_launcher("update its weights").resize({}, NewWeights(request.model, request.revision))
+        return encode_json({"updated": request.model}).encode()
+
+    def require_launcher(action: str) -> LauncherLink:
         if launcher is None:
-            message = "Only a master of `baton serve` can scale; start and drain this one's nodes yourself."
+            message = f"Only a master of `baton serve` can {action}; start and drain this one's nodes yourself."
             raise RequestError(409, "no_launcher", message)
         serving.in_flight.require_open()
-        return encode_json(await launcher.resize(counts)).encode()
+        return launcher
 
     def add(path: str, handler: Callable[[bytes], Awaitable[bytes]]) -> None:
         @routes.post(path)
@@ -145,6 +158,7 @@ def control_routes(serving: Serving, launcher: LauncherLink | None, token: Clust
     add(DRAIN_PATH, drain)
     add(ROLE_PATH, switch_role)
     add(SCALE_PATH, scale)
+    add(UPDATE_PATH, update)
     return routes
 
 
@@ -188,6 +202,7 @@ def _describe_node(node: NodeRecord) -> Json:
         "speed": load.costs._asdict(),
         "tokens_computed": load.tokens_computed,
         "numerics": info.numerics,
+        "weights_version": info.weights_version,
         "kv_address": _kv_address(info.kv_address),
         "kv_reachable": node.kv_reachable,
         "kv_unreachable_from": sorted(sender.id for sender in node.unreachable_from),

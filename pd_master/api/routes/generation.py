@@ -1,9 +1,10 @@
 """The routes that generate. A reply is sent whole, or as server-sent events."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 from dataclasses import replace
-from itertools import chain
+from functools import partial
 from typing import Any, NoReturn
 
 from fastapi import APIRouter, Request, Response
@@ -11,6 +12,8 @@ from starlette.datastructures import Headers
 from starlette.types import Send
 
 from baton_common.net.race import race
+from baton_common.settings import MasterSettings
+from pd_master.api import event_ids
 from pd_master.api.bodies import body_spec, in_thread
 from pd_master.api.dialects.anthropic_reply import MessagesFormatter
 from pd_master.api.dialects.base import GenerationRequestBody, ReplyFormatter, StreamFormatter
@@ -18,13 +21,18 @@ from pd_master.api.dialects.chat import ChatFormatter
 from pd_master.api.dialects.completions import CompletionFormatter
 from pd_master.api.dialects.lightllm import LightLlmFormatter, LightLlmStreamFormatter
 from pd_master.api.dialects.llm_generate import LlmGenerateFormatter
+from pd_master.api.event_ids import EventFramer, StreamPosition
 from pd_master.api.handler import RequestHandler, Serving
+from pd_master.api.handover import KeptRequest
 from pd_master.api.responses import Json, encode_json, encode_json_in_slices
 from pd_master.errors import RequestError
-from pd_master.serving.request import Delta, DeltaBatches
+from pd_master.serving.held_streams import latest_outputs
+from pd_master.serving.request import Delta, DeltaBatches, GenerationRequest, HeldOutput
+from pd_master.serving.service import GenerationService
 
 _LARGE_BATCH_TOKENS = 64  # larger batches are encoded on another thread, so that no other stream waits
-_SSE_HEADERS = {
+_LARGE_BODY_BYTES = 256 << 10  # and larger bodies are hashed on one
+SSE_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
     "x-accel-buffering": "no",  # or nginx would hold tokens back
@@ -41,33 +49,60 @@ _DIALECTS: dict[str, tuple[type[ReplyFormatter[Any]], str]] = {
 
 class GenerationHandler(RequestHandler):
     def __init__(
-        self, serving: Serving, request: Request, dialect: type[ReplyFormatter[Any]], keep_alive_s: float
+        self, serving: Serving, request: Request, dialect: type[ReplyFormatter[Any]], settings: MasterSettings
     ) -> None:
         super().__init__(serving, request)
-        self._dialect = dialect
-        self._keep_alive_s = keep_alive_s
+        self.settings = settings
+        self._dialect, self._finder = dialect, serving.finder
 
     async def respond(self, data: bytes, send: Send) -> None:
-        body, size = await self.read(data)
-        model = self.use_model(body.model)
-        processor, service = model.processor, model.service
-        service.require_queue_space(self.tenant.name)
-        async with processor.load_media(body.attachments()):
-            reply = self._dialect(body, processor, self.trace)
-            streamed = isinstance(reply, StreamFormatter) and reply.body.stream
-            request = await in_thread(size, body.to_request, processor)
-            request = replace(request, adapter=processor.adapter_number(body.model), streamed=streamed)
-            async with service.generate(request, self.tenant, self.trace) as batches:
-                if isinstance(reply, StreamFormatter) and streamed:
-                    await self._stream(reply, batches, send)
-                else:
+        await self.generate(data, await self.parse(data, self._dialect.body_type), len(data), self.resumed(), send)
+
+    def resumed(self) -> StreamPosition | None:
+        """If the client resumes a stream, takes that stream's nonce and returns where it stands."""
+        if not (last_id := self.request.headers.get(event_ids.HEADER)):
+            return None
+        position = StreamPosition.parse(last_id)
+        self.trace.nonce = position.nonce
+        return position
+
+    async def stream_key(self, data: bytes) -> str:
+        """It covers who asks and what, so a resume finds only the tokens of its own request."""
+        owner = "named " + self.tenant.name if self.tenant.name else getattr(self.request.state, "api_key", "")
+        derive = partial(event_ids.stream_key, owner, self.trace.route, self.trace.nonce, data)
+        return derive() if len(data) < _LARGE_BODY_BYTES else await in_thread(len(data), derive)
+
+    async def generate(
+        self, data: bytes, body: GenerationRequestBody, size_bytes: int, resumed: StreamPosition | None, send: Send
+    ) -> None:
+        """`data` is the body as it was sent, and `size_bytes` its size with whatever it refers to."""
+        async with self.prepared(body, size_bytes) as (reply, request, service):
+            if isinstance(reply, StreamFormatter) and reply.body.stream:
+                request = await self._as_stream(data, reply, request, resumed)
+                async with service.generate(request, self.tenant, self.trace) as batches:
+                    sends_ids = not self.settings.no_stream_ids
+                    framer = EventFramer(reply, request.stream_key, request.choices, resumed, sends_ids=sends_ids)
+                    await self._stream(reply, framer, batches, send)
+            elif resumed:
+                raise event_ids.not_resumable("only a stream can be resumed")
+            else:
+                async with service.generate(request, self.tenant, self.trace) as batches:
                     content = await _encode_full_reply(reply, batches)
                     await self.finish(reply)
                     await self.send_json(content, send)
 
-    async def read(self, data: bytes) -> tuple[GenerationRequestBody, int]:
-        """Returns the body, and its size in bytes."""
-        return await self.parse(data, self._dialect.body_type), len(data)
+    @asynccontextmanager
+    async def prepared(
+        self, body: GenerationRequestBody, size_bytes: int
+    ) -> AsyncIterator[tuple[ReplyFormatter[Any], GenerationRequest, GenerationService]]:
+        """The request's media stay loaded during the block."""
+        model = await self.use_model(body.model)
+        processor, service = model.processor, model.service
+        service.require_queue_space(self.tenant.name)
+        async with processor.load_media(body.attachments()):
+            reply = self._dialect(body, processor, self.trace)
+            request = await in_thread(size_bytes, body.to_request, processor)
+            yield reply, replace(request, adapter=processor.adapter_number(body.model), nonce=self.trace.nonce), service
 
     async def finish(self, reply: ReplyFormatter[Any]) -> None:
         """Is called once a reply is complete, and before the client gets its end."""
@@ -75,34 +110,67 @@ class GenerationHandler(RequestHandler):
     def error_body(self, error: RequestError) -> Json:
         return self._dialect.error_body(error)
 
-    async def _stream(self, reply: StreamFormatter[Any], batches: DeltaBatches, send: Send) -> None:
+    async def _as_stream(
+        self, data: bytes, reply: StreamFormatter[Any], request: GenerationRequest, resumed: StreamPosition | None
+    ) -> GenerationRequest:
+        if request.choices > event_ids.MAX_CHOICES:
+            if resumed:
+                raise event_ids.not_resumable(f"a stream of more than {event_ids.MAX_CHOICES} choices has no ids")
+            return replace(request, streamed=True)
+        key = await self.stream_key(data)
+        held: Mapping[int, HeldOutput] = {}
+        if resumed:
+            resumed.require_stream(key, request.choices)
+            if any(resumed.counts):
+                self.trace.earlier_cached_tokens = resumed.cached_tokens
+            held = await self._held_outputs(key, reply, request, resumed)
+        return replace(request, streamed=True, stream_key=key, held_outputs=held)
+
+    async def _held_outputs(
+        self, key: str, reply: StreamFormatter[Any], request: GenerationRequest, resumed: StreamPosition
+    ) -> Mapping[int, HeldOutput]:
+        """Nodes hold no logprobs, so the tokens whose logprobs are still to be sent must be sampled again."""
+        echoes = request.prompts[0].echo is not None
+        seen_tokens = [count - echoes for count in resumed.counts]
+        held = latest_outputs(await self._finder.find(key, whole=True), seen_tokens)
+        if request.sampling.top_logprobs is None:
+            return held
+        if echoes or reply.repeats_logprobs:
+            return {}
+        return {at: HeldOutput(ids[: max(0, seen_tokens[at] - 1)], node) for at, (ids, node) in held.items()}
+
+    async def _stream(
+        self, reply: StreamFormatter[Any], framer: EventFramer, batches: DeltaBatches, send: Send
+    ) -> None:
         """An error that comes after the headers is sent as the last event."""
-        headers = Headers(_SSE_HEADERS | self.reply_headers())
+        headers = Headers(SSE_HEADERS | self.reply_headers())
         await send({"type": "http.response.start", "status": 200, "headers": headers.raw})
-        stream = _EventStream(reply, self.request.state.raw_send)
-        await stream.write(stream.framed(reply.first_events()))
+        kept = self.kept if framer.last_id and self.kept and self.kept.note_position(framer.last_id) else None
+        stream = _EventStream(framer, self.request.state.raw_send, kept)
+        await stream.write(framer.first())
         try:
-            await race(stream.send_deltas(batches), stream.keep_alive(self._keep_alive_s))
-            ending = stream.framed(reply.last_events())
+            await race(stream.send_deltas(batches), stream.keep_alive(self.settings.stream_keep_alive))
+            ending = framer.last()
             await self.finish(reply)
         except RequestError as error:
             self.record(error)
-            ending = stream.framed(reply.error_events(error))
-        await stream.write(ending + reply.terminator, more=False)
+            ending = framer.error(error)
+        await stream.write(ending, more=False)
 
 
 class _EventStream:
-    def __init__(self, reply: StreamFormatter[Any], send: Send) -> None:
-        self._reply = reply
+    def __init__(self, framer: EventFramer, send: Send, kept: KeptRequest | None) -> None:
+        self._framer = framer
+        self._kept = kept
         self._send = send
         self._is_silent = True  # since `keep_alive` last looked
         self._is_sending = False
 
-    def framed(self, events: Iterable[Json], encoder: Callable[[Any], str] = encode_json) -> str:
-        return "".join([self._reply.frame(event, encoder(event)) for event in events])
-
     async def write(self, text: str, *, more: bool = True) -> None:
-        await self._send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+        body = text.encode()
+        if self._kept and body and more:
+            self._kept.note_chunk(len(body), self._framer.last_id)
+        await self._send({"type": "http.response.body", "body": body, "more_body": more})
 
     async def send_deltas(self, batches: DeltaBatches) -> None:
         async for batch in batches:
@@ -110,20 +178,17 @@ class _EventStream:
             if _is_large(batch):
                 self._is_silent = False
                 for delta in batch:  # one at a time, since each choice may echo a whole prompt
-                    await self.write(
-                        await asyncio.to_thread(self.framed, self._reply.events(delta), encode_json_in_slices)
-                    )
-            elif text := self.framed(chain.from_iterable(map(self._reply.events, batch))):
+                    await self.write(await asyncio.to_thread(self._framer.delta, delta, encode_json_in_slices))
+            elif text := "".join(map(self._framer.delta, batch)):
                 self._is_silent = False
                 await self.write(text)
             self._is_sending = False
 
     async def keep_alive(self, interval_s: float) -> NoReturn:
-        """Clients give up on a silent stream, and some do not count comments. So these are the dialect's own events."""
         while True:
             await asyncio.sleep(interval_s / 2)
             was_silent, self._is_silent = self._is_silent, True
-            if was_silent and not self._is_sending and (text := self.framed(self._reply.idle_events())):
+            if was_silent and not self._is_sending and (text := self._framer.idle()):
                 await self.write(text)
 
 
@@ -138,13 +203,13 @@ def _is_large(deltas: list[Delta]) -> bool:
     return len(deltas) > _LARGE_BATCH_TOKENS or sum([len(delta.logprobs) for delta in deltas]) > _LARGE_BATCH_TOKENS
 
 
-def generation_routes(serving: Serving, keep_alive_s: float) -> APIRouter:
+def generation_routes(serving: Serving, settings: MasterSettings) -> APIRouter:
     routes = APIRouter()
 
     def add(path: str, dialect: type[ReplyFormatter[Any]], summary: str) -> None:
         @routes.post(path, summary=summary, openapi_extra=body_spec(dialect.body_type))
         async def generate(request: Request) -> Response:
-            return GenerationHandler(serving, request, dialect, keep_alive_s)
+            return GenerationHandler(serving, request, dialect, settings)
 
     for path, (dialect, summary) in _DIALECTS.items():
         add(path, dialect, summary)

@@ -22,7 +22,7 @@ class PoolingHandler(RequestHandler):
 
     async def respond(self, data: bytes, send: Send) -> None:
         body = await self.parse(data, self._schema)
-        model = self.use_model(body.model, body.task)
+        model = await self.use_model(body.model, body.task)
         service, context_tokens = model.pooling, model.processor.context_tokens
         assert service is not None
         model.cluster.require_queue_space(self.tenant.name)

@@ -1,76 +1,85 @@
 """`/v1/responses`, and the routes for the responses that it stores."""
 
-from typing import Any
-
 from fastapi import APIRouter, Request, Response
 
-from pd_master.api.bodies import body_limit_bytes, body_spec, in_thread
-from pd_master.api.dialects.base import ReplyFormatter
-from pd_master.api.dialects.responses_reply import ResponsesFormatter, response_id_of
+from baton_common.protocol.messages import ResponseStage
+from baton_common.settings import MasterSettings
+from pd_master.api import event_ids
+from pd_master.api.background import (
+    BackgroundResponses,
+    response_key,
+)
+from pd_master.api.bodies import body_spec, in_thread
 from pd_master.api.dialects.responses_request import ResponsesRequest
 from pd_master.api.handler import Serving
 from pd_master.api.middleware import tenant_of
 from pd_master.api.response_store import ResponseStore, StoredResponse
 from pd_master.api.responses import Json, encode_json_in_slices, json_response
-from pd_master.api.routes.generation import GenerationHandler
+from pd_master.api.responses_handler import EVENT_NUMBER, ResponsesHandler, event_stream, find_stored
 from pd_master.errors import RequestError, invalid
 
 _MAX_PAGE = 100
 
 
-class ResponsesHandler(GenerationHandler):
-    def __init__(self, serving: Serving, request: Request, store: ResponseStore, keep_alive_s: float) -> None:
-        super().__init__(serving, request, ResponsesFormatter, keep_alive_s)
-        self._store = store
-
-    async def read(self, data: bytes) -> tuple[ResponsesRequest, int]:
-        """Puts the conversation that the request refers to into its input."""
-        body = await self.parse(data, ResponsesRequest)
-        body.store &= self._store.tenant_bytes > 0
-        earlier, size = [], len(data)
-        if body.previous_response_id is not None:
-            previous = await self._store.get(self.tenant.name, body.previous_response_id)
-            if previous is None:
-                raise invalid("previous_response_id", "no such response is stored", "previous_response_not_found")
-            earlier, size = previous.input + previous.response["output"], size + previous.size
-        referred: dict[str, Json] = {}
-        for item_id in [item.id for item in body.input if item.type == "item_reference"]:
-            if item_id not in referred:
-                output = await self._store.output(self.tenant.name, response_id_of(item_id))
-                referred |= {item["id"]: item for item in output}
-            if item_id not in referred:
-                raise invalid("input", f"the item {item_id!r:.100} is not stored", "item_not_found")
-        if earlier or referred:
-            limits = body_limit_bytes(self.models.takes_media), self.models.max_model_len
-            size = await in_thread(size, body.insert_stored, earlier, referred, *limits)
-        return body, size
-
-    async def finish(self, reply: ReplyFormatter[Any]) -> None:
-        assert isinstance(reply, ResponsesFormatter)
-        if reply.body.store:
-            await self._store.put(self.tenant.name, StoredResponse(reply.response, reply.body.given_items))
+def _starting_after(request: Request) -> int:
+    last_id = request.headers.get(event_ids.HEADER, "")
+    number = last_id.rpartition(":")[2] or request.query_params.get("starting_after", "-1")
+    if not EVENT_NUMBER.fullmatch(number):
+        raise invalid(event_ids.HEADER if last_id else "starting_after", "it must be an event's sequence_number")
+    return int(number)
 
 
-def responses_routes(serving: Serving, store: ResponseStore, keep_alive_s: float) -> APIRouter:
-    routes = APIRouter(prefix="/v1/responses")
+def responses_routes(serving: Serving, store: ResponseStore, settings: MasterSettings) -> APIRouter:
+    routes, background = APIRouter(prefix="/v1/responses"), BackgroundResponses(serving.finder)
 
     async def find(request: Request, response_id: str) -> StoredResponse:
-        if (stored := await store.get(tenant_of(request).name, response_id)) is None:
+        if (stored := await find_stored(store, background, tenant_of(request).name, response_id)) is None:
             raise _not_found(response_id)
         return stored
 
+    async def answer_with(stored: StoredResponse) -> Response:
+        content = await in_thread(stored.size, encode_json_in_slices, stored.response)
+        return Response(content, media_type="application/json")
+
     @routes.post("", summary="Answer a conversation, as a list of items", openapi_extra=body_spec(ResponsesRequest))
     async def create(request: Request) -> Response:
-        return ResponsesHandler(serving, request, store, keep_alive_s)
+        return ResponsesHandler(serving, request, settings, store, background)
 
-    @routes.get("/{response_id}", summary="A stored response")
+    @routes.get("/{response_id}", summary="A stored response, or the events of a background one")
     async def retrieve(request: Request, response_id: str) -> Response:
-        if request.query_params.get("stream") == "true":
-            raise invalid("stream", "a stored response cannot be streamed again", "unsupported_parameter")
+        tenant = tenant_of(request).name
+        key = response_key(tenant, response_id)
+        after = _starting_after(request) if request.query_params.get("stream") == "true" else None
+        if run := background.runs.get(key):
+            return (
+                await answer_with(await find(request, response_id))
+                if after is None
+                else event_stream(run, after, settings)
+            )
+        stored = await store.get(tenant, response_id)
+        if stored and after is None:
+            return await answer_with(stored)
+        if (record := await background.find(key)) and after is None and not record.is_orphan:
+            return Response(record.held.response, media_type="application/json")
+        if record and (record := await background.find(key, whole=True)):
+            return ResponsesHandler(serving, request, settings, store, background).resume(response_id, record, after)
+        if stored:
+            problem = "only a background response can be streamed again, for ten minutes after its end"
+            raise invalid("stream", problem, "unsupported_parameter")
+        raise _not_found(response_id)
+
+    @routes.post("/{response_id}/cancel", summary="Stop a background response")
+    async def cancel(request: Request, response_id: str) -> Response:
+        if run := background.runs.get(key := response_key(tenant_of(request).name, response_id)):
+            run.cancelled.set()
+            await run.ended.wait()
         stored = await find(request, response_id)
-        return Response(
-            await in_thread(stored.size, encode_json_in_slices, stored.response), media_type="application/json"
-        )
+        if not stored.response.get("background"):
+            raise invalid(None, "Only a background response can be cancelled.")
+        if stored.response["status"] == "in_progress" and (record := await background.find(key, whole=True)):
+            stored.response["status"] = "cancelled"
+            await background.keep(key, ResponseStage.CANCELLED, stored.response, record.held.body, record)
+        return await answer_with(stored)
 
     @routes.get("/{response_id}/input_items", summary="The conversation before a stored response")
     async def input_items(request: Request, response_id: str) -> Response:
@@ -89,7 +98,16 @@ def responses_routes(serving: Serving, store: ResponseStore, keep_alive_s: float
 
     @routes.delete("/{response_id}", summary="Delete a stored response")
     async def delete(request: Request, response_id: str) -> Response:
-        if not await store.delete(tenant_of(request).name, response_id):
+        if run := background.runs.get(key := response_key(tenant_of(request).name, response_id)):
+            run.is_deleted = True
+            run.cancelled.set()
+            await run.ended.wait()
+        was_stored, record = await store.delete(tenant_of(request).name, response_id), await background.find(key)
+        if record and record.is_elsewhere and record.held.stage is not ResponseStage.RUNNING and not was_stored:
+            raise RequestError(409, "stored_elsewhere", "Another master has stored this response; delete it there.")
+        if record:
+            await background.keep(key, ResponseStage.DELETED, {}, earlier=record)
+        if not (was_stored or record or run):
             raise _not_found(response_id)
         return json_response({"id": response_id, "object": "response.deleted", "deleted": True})
 

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.support.events import parse_events
 from tests.support.recitals import CITY, HURRY, RECITALS, TOOLS
 
 OWN_TOOLS = [{"name": "weather", "description": "Today's", "input_schema": CITY}, {"name": "clock"}]
@@ -16,7 +17,7 @@ def says(content, role="user"):
 
 def folded(text):
     """Builds the message from its events, as Anthropic's documentation says to."""
-    events = [(name, json.loads(data[6:])) for name, data in (each.split("\n") for each in text.strip().split("\n\n"))]
+    events = [(f"event: {event.name}", event.json) for event in parse_events(text.split("\n"))]
     assert all(name == f"event: {event['type']}" for name, event in events)
     first, *middle, ending, last = (event for _, event in events)
     assert [each["type"] for each in (first, ending, last)] == ["message_start", "message_delta", "message_stop"]

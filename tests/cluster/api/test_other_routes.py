@@ -1,10 +1,9 @@
 """The other routes give the same output as OpenAI's completions and chat routes."""
 
-import json
-
 import pytest
 
 from tests.support.deployment import assert_error
+from tests.support.events import parse_events
 from tests.support.models import BOS, CONTEXT, VOCAB_SIZE
 
 SAMPLED = {"do_sample": True, "seed": 7, "max_new_tokens": 24, "ignore_eos": True}
@@ -45,7 +44,7 @@ def test_generate_takes_lightllms_names_for_choices_stops_and_constraints(pair):
 
 def test_generate_stream_has_an_event_for_each_token_and_nothing_after_them(pair):
     reply = pair.http.post("/generate_stream", json={"inputs": "Hello", "parameters": SAMPLED})
-    events = [json.loads(line.removeprefix("data:")) for line in reply.text.split("\n") if line]
+    events = [event.json for event in parse_events(reply.text.split("\n"))]
     (choice,), _ = pair.choices("Hello", logprobs=0)
     assert [event["token"] for event in events] == generate(pair, **SAMPLED, return_details=True)["tokens"]
     assert "".join(event["token"]["text"] for event in events) == choice["text"]

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 
 import openai
 import pytest
@@ -123,7 +124,7 @@ def test_a_stream_ends_with_one_finish_reason_then_usage_if_asked_for_then_done(
     body = {"prompt": "<user>Go!", "messages": [{"role": "user", "content": "Go!"}], "max_tokens": 50, "stream": True}
     reply = cluster.http.post(f"/v1/{route}", json=body | {"stream_options": {"include_usage": include_usage}})
     assert reply.headers["content-type"].startswith("text/event-stream")
-    *events, done, nothing = reply.text.split("\n\n")
+    *events, done, nothing = re.sub(r"(?m)^id: \S+\n", "", reply.text).split("\n\n")
     assert (done, nothing) == ("data: [DONE]", "")
     chunks = [json.loads(event.removeprefix("data: ")) for event in events]
     assert len({(chunk["id"], chunk["object"], chunk["created"]) for chunk in chunks}) == 1

@@ -1,5 +1,9 @@
 """The master, a prefill node and a decode node, each on a host of its own."""
 
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +13,7 @@ from tests.support.hosts import SpreadDeployment
 from tests.support.models import KV_BYTES_PER_TOKEN, random_prompt
 from tests.support.streams import Stream
 
+ETH_P_ALL, SO_RCVBUFFORCE = 3, 33
 SHORT, LONG = random_prompt(200), random_prompt(2000)  # prefill takes 200 unhurried steps over the long one
 
 
@@ -16,9 +21,10 @@ SHORT, LONG = random_prompt(200), random_prompt(2000)  # prefill takes 200 unhur
 def spread(tiny_model, tmp_path_factory):
     with SpreadDeployment(tiny_model, tmp_path_factory.mktemp("hosts")) as cluster:
         hosts = {role: cluster.network.add_host() for role in ("prefill", "decode")}
-        cluster.master("--node-timeout=2", "--handoff-timeout=170")
+        cluster.master("--node-timeout=2", "--handoff-timeout=170", "--no-kv-replication")
         # The namespaces share their memory, which hosts do not.
-        cluster.node("prefill", "--kv-transport=tcp", "--chunk-tokens=10", host=hosts["prefill"], unhurried=True)
+        flags = "--kv-transport=tcp", "--chunk-tokens=10", f"--kv-cache-dir={cluster.folder / 'kv'}"
+        cluster.node("prefill", *flags, host=hosts["prefill"], unhurried=True)
         cluster.node("decode", "--kv-transport=tcp", host=hosts["decode"], unhurried=True)
         yield SimpleNamespace(cluster=cluster, **hosts)
 
@@ -40,6 +46,61 @@ def test_the_answer_is_that_of_one_node_and_its_kv_crosses_the_link(spread, clus
     kv_bytes = len(SHORT) * KV_BYTES_PER_TOKEN
     assert cluster.metric("kv_transfer_bytes_total") == before.sum("kv_transfer_bytes_total") + kv_bytes
     assert spread.decode.received_bytes > received_before + kv_bytes
+
+
+@contextmanager
+def captured(host):
+    """Yields all that the host's interface carries during the block, headers included."""
+    packets, done = bytearray(), threading.Event()
+
+    def capture():
+        while True:
+            try:
+                packets.extend(tap.recv(1 << 17))
+            except TimeoutError:
+                if done.is_set():
+                    return
+
+    with (
+        host.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(ETH_P_ALL)) as tap,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        tap.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 16 << 20)
+        tap.settimeout(0.05)
+        capturing = thread.submit(capture)
+        try:
+            yield packets
+        finally:
+            done.set()
+    capturing.result()
+
+
+def in_clear(host, cluster):
+    """Sends a prompt, and says whether its ids and its KV are in the capture. The prefill node's disk has the KV."""
+    for file in (cluster.folder / "kv").glob("kv-*/*"):
+        file.unlink()
+    with captured(host) as seen:
+        cluster.complete(SHORT, max_tokens=2)
+    pages = eventually(lambda: [file for file in (cluster.folder / "kv").glob("kv-*/*") if "." not in file.name])
+    assert len(seen) > len(SHORT) * KV_BYTES_PER_TOKEN
+    ids = ",".join(map(str, SHORT[10:20])).encode()
+    return ids in seen, any(page.read_bytes()[16:48] in seen for page in pages)
+
+
+def test_a_capture_of_the_link_shows_no_token_id_and_no_kv(spread, cluster):
+    assert in_clear(spread.prefill, cluster) == (False, False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("flag", "shown"), [("--insecure", (True, True)), ("--no-kv-encryption", (False, True))])
+def test_the_capture_would_show_them_without_the_encryption(flag, shown, tiny_model, tmp_path):
+    with SpreadDeployment(tiny_model, tmp_path) as cluster:
+        cluster.token, host = None if flag == "--insecure" else cluster.token, cluster.network.add_host()
+        cluster.master("--insecure")
+        cluster.node("prefill", flag, "--kv-transport=tcp", f"--kv-cache-dir={tmp_path / 'kv'}", host=host)
+        cluster.node("decode", flag, "--kv-transport=tcp")
+        cluster.wait_for_nodes(2)
+        assert in_clear(host, cluster) == shown
 
 
 def test_kv_crosses_a_slow_link_while_the_prompt_is_still_being_prefilled(spread, cluster):

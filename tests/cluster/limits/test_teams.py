@@ -3,10 +3,12 @@
 import json
 import re
 from contextlib import ExitStack
+from itertools import islice
 
 import pytest
 
 from tests.support.deployment import Deployment, eventually, frozen
+from tests.support.events import events_of
 from tests.support.models import random_prompt
 
 KEYS = """version = 1
@@ -53,6 +55,30 @@ def test_a_key_has_its_own_prefix_cache_unless_it_shares_one(cluster):
 
     assert list(map(is_cached, ["bo", "bo", "ada", "cy", "di"])) == [False, True, False, False, True]
     assert not is_cached("di", cache_salt="own")
+
+
+def test_no_key_resumes_or_reads_anothers_stream(cluster):
+    for path, body in ("/v1/completions", {"prompt": "Hi"}), ("/v1/responses", {"input": "Hi", "background": True}):
+        body |= {"stream": True, "max_tokens" if "prompt" in body else "max_output_tokens": 3}
+        first, *_ = events_of(cluster.http, path, body, **key("cy"))
+        resumes = [
+            cluster.http.post(path, json=body, headers=key(name) | {"Last-Event-ID": first.id})
+            for name in ("cy", "di", "ada")
+        ]
+        assert [reply.status_code for reply in resumes] == [200, 400, 400]
+    url = f"/v1/responses/{first.json['response']['id']}"
+    for method, tail in ("GET", ""), ("GET", "?stream=true"), ("POST", "/cancel"), ("DELETE", ""):
+        assert cluster.http.request(method, url + tail, headers=key("di")).status_code == 404
+
+
+def test_a_stream_that_was_kept_alive_resumes_with_the_next_number(cluster):
+    body = {"input": "Hi", "max_output_tokens": 3, "stream": True}
+    with frozen(cluster.nodes()[0]["pid"]):
+        seen = list(islice(events := events_of(cluster.http, "/v1/responses", body), 5))
+    seen += events
+    for at in (3, 4, len(seen) - 2):
+        rest = [event.json["sequence_number"] for event in events_of(cluster.http, "/v1/responses", body, seen[at].id)]
+        assert rest == list(range(at + 1, at + 1 + len(rest)))
 
 
 def test_usage_is_counted_and_logged_by_name_and_a_replys_id_finds_its_line(cluster):

@@ -21,6 +21,7 @@ KEY = "the-key"
 MARKUP = "<img src=x onerror=alert(1)>"
 CONTEXT = 12000
 PHONE = {"viewport": {"width": 320, "height": 640}, "has_touch": True}
+HURRY_THE_CLOCK = "{ let now = Date.now(); window.Date.now = () => (now += 100000); } 0"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 UNREACHABLE = "The master cannot be reached. Check that Baton is running and that you are connected."
 CUT = "The connection to the master was lost, so this answer is incomplete."
@@ -230,7 +231,7 @@ def test_a_full_context_points_to_a_new_chat(browser, cluster):
         assert turns_sent_with(page, "More!") == ["More!"]
 
 
-def test_without_the_master_nothing_looks_live_until_it_is_back(browser, cluster):
+def test_without_the_master_nothing_looks_live_and_an_answer_goes_on_if_it_is_back_soon(browser, cluster):
     with Relay(cluster.port) as relay, visiting(browser, relay.url, may_fail=True, **PHONE) as page:
         warning, panels = page.get_by_text("No answer from the master"), page.locator("#cluster, #recent")
         say(page, "Go on.")
@@ -245,15 +246,19 @@ def test_without_the_master_nothing_looks_live_until_it_is_back(browser, cluster
         expect(page.locator("#charts")).not_to_contain_text("now")
         assert page.evaluate("document.documentElement.scrollWidth") <= 320
 
+        with Relay(cluster.port, port=relay.port):
+            written = len(page.locator(".answer").inner_text())
+            eventually(lambda: len(page.locator(".answer").inner_text()) > written + 20)
+            expect(page.locator(".note")).to_have_count(0)
+            expect(warning).to_have_count(0)
+            expect(page.locator("#cluster")).to_contain_text("running")
+            expect(page.locator("#cluster")).to_have_css("filter", "none")
+
+        page.evaluate(HURRY_THE_CLOCK)
         expect(page.locator(".answer")).to_contain_text(CUT)
         turns_sent_with(page, "Hello!")
         expect(page.locator("#chat").get_by_role("alert")).to_have_text(UNREACHABLE)
         expect(page.get_by_label("Message")).to_have_value("Hello!")
-
-        with Relay(cluster.port, port=relay.port):
-            expect(warning).to_have_count(0)
-            expect(page.locator("#cluster")).to_contain_text("running")
-            expect(page.locator("#cluster")).to_have_css("filter", "none")
 
 
 @pytest.mark.slow
@@ -352,6 +357,7 @@ def test_in_firefox_the_chat_and_the_timelines_work_and_a_lost_master_is_explain
         firefox.wait_for(".verdict", "running")
         firefox.press(Keys.TAB, Keys.ENTER)
         firefox.wait_for(".request", "decode on decode-")
+    firefox.execute_script(HURRY_THE_CLOCK)
     firefox.wait_for(".answer", CUT)
     firefox.wait_for("#state", "No answer from the master")
     firefox.wait_for(".verdict", "unknown")
