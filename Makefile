@@ -5,7 +5,7 @@ INSTALLED := .venv/installed
 unexport PYTHONDONTWRITEBYTECODE
 
 BENCHMARKS := speed hybrid pictures stall lookup relay perplexity divergence load conversation footprint sizes failover
-BENCHMARKS += parallel transfer link flood templates backend architectures embeddings
+BENCHMARKS += parallel transfer link flood templates backend architectures embeddings replica tiers handover
 
 .PHONY: install programs serve test test-slow test-interop test-install test-floors test-arm test-gpu dashboards chaos
 .PHONY: pytest test-agents simulate lint format profile bench $(BENCHMARKS:%=bench-%) constraints
@@ -102,9 +102,9 @@ test-gpu: install
 dashboards: install
 	$(BIN)/python -m deploy.grafana.dashboards
 
-CHAOS_S ?= 600
+REQUESTS ?= 5000
 chaos: install
-	$(BIN)/python -m tests.chaos $(CHAOS_S)
+	$(BIN)/python -m tests.chaos $(REQUESTS)
 
 SEED ?= 0
 SEEDS ?= 100000

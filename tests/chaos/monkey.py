@@ -1,34 +1,56 @@
-"""The chaos monkey: it injects a fault into a node every few seconds and repairs it, always leaving one healthy."""
+"""The chaos monkey: every few seconds it injects a fault, and repairs it. One node is always left healthy."""
 
 import itertools
 import random
+import shutil
 import signal
 import time
 from collections import Counter
+from contextlib import suppress
+
+import httpx
 
 from tests.support.deployment import PATIENCE_S, eventually
+from tests.support.small_disk import filled
 
 NODE_TIMEOUT_S = 2
+COUNTERS = "kv_transfers", "kv_transfer_failures", "failovers", "moves", "preemptions", "local_prefills"
+COUNTERS += "cached_tokens", "role_switches", "tokens_loaded", "kv_copy_bytes"
 
 
 class ChaosMonkey:
-    def __init__(self, cluster, nodes):
-        self._cluster, self._nodes = cluster, nodes
+    def __init__(self, cluster, start_master, nodes, kv_folder, disk):
+        """`disk` is the small file system of `kv_folder`, or None if it is on the machine's own."""
+        self._cluster, self._start_master, self._nodes = cluster, start_master, nodes
+        self._kv_folder, self._disk = kv_folder, disk
         self.survivor = nodes[-1]  # this node is never made to exit, so that a leak in it has time to show
+        self.master = start_master()
         self._random = random.Random(0)
-        self._faults = itertools.cycle([self._kill, self._freeze, self._drain, self._cut, self._stall, self._switch])
+        self._node_faults = [self._kill, self._freeze, self._drain, self._cut, self._stall, self._switch]
+        self._disk_faults = [self._damage_disk, *[self._fill_disk] * bool(disk)]
+        self._faults = itertools.cycle([*self._node_faults, *self._disk_faults, self._kill_master])
         self._repairs = {}
+        self._earlier_counts = Counter()
         self.fault_counts = Counter()
 
-    def inject_faults(self, seconds):
-        """Injects faults for that long, and returns once every node is healthy again."""
-        end = time.monotonic() + seconds
-        while time.monotonic() < end or len(self.fault_counts) < 6:
-            time.sleep(self._random.uniform(1, 3))
-            fault = next(self._faults)
-            victim = self._random.choice(eventually(lambda fault=fault: self._victims(fault)))
+    @property
+    def counts(self):
+        """The metrics of all masters so far."""
+        metrics = self._cluster.metrics()
+        return self._earlier_counts + Counter({name: int(metrics.sum(f"{name}_total")) for name in COUNTERS})
+
+    def inject_faults(self, is_done, *, spare_master=False):
+        """Injects faults until it is done and has used each, and returns once all is healthy again."""
+        while not is_done() or "kill_master" not in self.fault_counts:
+            time.sleep(self._random.uniform(0.7, 2))
+            if (fault := next(self._faults)) in self._node_faults:
+                victim = self._random.choice(eventually(lambda fault=fault: self._victims(fault)))
+                self._repairs[victim] = self._cluster.background.submit(self._inject, fault, victim)
+            elif fault in self._disk_faults or not spare_master:
+                fault()
+            else:
+                continue
             self.fault_counts[fault.__name__.lstrip("_")] += 1
-            self._repairs[victim] = self._cluster.background.submit(self._inject, fault, victim)
         for repair in self._repairs.values():
             repair.result()
 
@@ -54,8 +76,11 @@ class ChaosMonkey:
         if self._random.random() < 0.5:
             node.process.terminate()
         else:
-            result = self._cluster.command("drain", eventually(lambda: node.entry)["id"], "--cluster-token=chaos")
-            assert result.returncode == 0, result.stderr
+            node_id, outages = eventually(lambda: node.entry)["id"], self._cluster.outages
+            result = self._cluster.command("drain", node_id, "--cluster-token=chaos")
+            if result.returncode:
+                assert self._cluster.outages != outages, result.stderr
+                node.process.terminate()
         assert node.process.wait(PATIENCE_S) == 0
         node.start()
 
@@ -80,6 +105,34 @@ class ChaosMonkey:
     def _stall(self, node):
         with node.link.holding(), node.kv.holding():
             self._wait_around_the_timeout()
+
+    def _kill_master(self):
+        """Nodes may be down or frozen meanwhile."""
+
+        def is_ready():
+            with suppress(httpx.TransportError):
+                return self._cluster.http.get("/health").is_success
+
+        self._earlier_counts = self.counts
+        self._cluster.outages += 1
+        self.master.kill()
+        self.master.wait()
+        self.master = self._start_master()
+        eventually(is_ready)
+        self._cluster.outages += 1
+
+    def _damage_disk(self):
+        files = list(self._kv_folder.glob("kv-*/*"))
+        for file in self._random.sample(files, len(files) // 4):
+            with suppress(OSError), file.open("r+b") as opened:
+                opened.seek(self._random.randrange(1000))
+                opened.truncate() if self._random.random() < 0.3 else opened.write(b"damage")
+        if self._random.random() < 0.2:
+            shutil.rmtree(self._kv_folder, ignore_errors=True)
+
+    def _fill_disk(self):
+        with filled(self._disk):
+            time.sleep(1)
 
     def _wait_around_the_timeout(self):
         time.sleep(self._random.uniform(0.5, 2) * NODE_TIMEOUT_S)

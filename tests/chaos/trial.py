@@ -4,6 +4,7 @@ import gc
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -12,34 +13,43 @@ from kv_transfer.transport.ring_buffer import IDLE_RINGS
 from tests.chaos.monkey import NODE_TIMEOUT_S, ChaosMonkey
 from tests.chaos.workload import Clients, result_of
 from tests.support.deployment import eventually
+from tests.support.small_disk import small_disk
 from tests.support.transfers import ring_descriptors
 from tests.support.wired import WiredNode
 
+# Prefixes are copied only among nodes of one page size.
 _NODES = [("prefill", "--kv-transport=tcp"), ("prefill", "--page-size=8"), ("decode", "--page-size=16"), ("decode",)]
 
 
 @dataclass
 class ChaosResult:
-    requests: int
-    migrations: int
-    pss_bytes: list  # memory of the master and of each node, after a fifth of the time and at the end
+    counts: Counter
+    pss_bytes: list  # memory of the master and of each node, after a fifth of the requests and at the end
 
 
-def run_trial(cluster, reference, seconds, distinct_requests):
+def run_trial(cluster, reference, requests, distinct_requests):
     expected = list(reference.background.map(lambda seed: result_of(reference, seed), range(distinct_requests)))
     with ExitStack() as stack:
         # Every node's link is relayed by this process, so a collection of its large heap would silence all at once.
         gc.freeze()
         stack.callback(gc.unfreeze)
         timeouts = f"--node-timeout={NODE_TIMEOUT_S}", "--handoff-timeout=3"
-        master = cluster.master(*timeouts, "--local-prefill=auto", "--cluster-token=chaos")
+        # With so tight an ITL SLO, even this model's streams are worth a replica.
+        start_master = partial(
+            cluster.master, *timeouts, "--local-prefill=auto", "--itl-slo=0.01", "--cluster-token=chaos"
+        )
+        (mount_point := cluster.folder / "disk").mkdir()
+        disk = stack.enter_context(small_disk(mount_point, megabytes=32))
+        kv_folder = (disk or mount_point) / "kv"
         flags = "--kv-tokens=2048", "--cluster-token=chaos"  # so small that streams are pre-empted
+        flags += f"--kv-cache-dir={kv_folder}", "--kv-cache-gb=0.02"
         nodes = [stack.enter_context(WiredNode(cluster, *node, *flags)) for node in _NODES]
+        monkey = ChaosMonkey(cluster, start_master, nodes, kv_folder, disk)
         cluster.wait_for_nodes(len(nodes))
-        clients, monkey, pss_bytes = Clients(cluster, expected), ChaosMonkey(cluster, nodes), []
+        clients, pss_bytes = Clients(cluster, expected), []
 
         def processes():
-            return [psutil.Process(process.pid) for process in (master, *(node.process for node in nodes))]
+            return [psutil.Process(process.pid) for process in (monkey.master, *(node.process for node in nodes))]
 
         def open_resources():
             """Counts open descriptors and files in /dev/shm. Short-lived ones, even another program's, may show."""
@@ -48,19 +58,21 @@ def run_trial(cluster, reference, seconds, distinct_requests):
             return held + Counter(Path("/dev/shm").iterdir())
 
         at_first = open_resources()
-        for share in (0.2, 0.8):
+        # The last master is spared, so that a leak in it has time to show.
+        for share, spare_master in (0.2, False), (0.7, False), (1, True):
             with clients:
-                monkey.inject_faults(share * seconds)
+                monkey.inject_faults(
+                    lambda share=share: len(clients.answered) >= share * requests, spare_master=spare_master
+                )
             assert not clients.problems, clients.problems[:10]
             eventually(lambda: open_resources() <= at_first)
             pss_bytes.append([process.memory_full_info().pss for process in processes()])
 
-    counters = "kv_transfers", "kv_transfer_failures", "failovers", "moves", "preemptions", "local_prefills"
-    counters += "cached_tokens", "role_switches"
-    counts = {name: int(cluster.metric(f"{name}_total")) for name in counters}
-    print(f"{len(clients.answered)} requests, of which none failed or differed\n{dict(monkey.fault_counts)}\n{counts}")
+    counts = monkey.counts + Counter(resumes=cluster.resumes)
+    print(f"{len(clients.answered)} requests, of which none failed or differed")
+    print(dict(monkey.fault_counts), dict(counts), sep="\n")
     assert min(counts["kv_transfers"], counts["failovers"], counts["cached_tokens"], counts["role_switches"]) > 0
-    return ChaosResult(len(clients.answered), counts["moves"], pss_bytes)
+    return ChaosResult(counts, pss_bytes[::2])
 
 
 def _descriptors(process, master_port):
