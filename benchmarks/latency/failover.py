@@ -11,7 +11,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import pairwise
@@ -29,13 +29,25 @@ TOKENS_BEFORE = 8
 
 
 class FailoverBenchCluster(ExitStack):
-    def __init__(self) -> None:
+    def __init__(
+        self,
+        decoders: int = 2,
+        node_flags: Sequence[str] = ("--threads=1",),
+        master_flags: Sequence[Sequence[str]] = ((),),  # for each master
+    ) -> None:
         super().__init__()
-        address = free_address()
-        self._url = f"http://{address}"
-        self.client = self.enter_context(httpx.Client(base_url=self._url, timeout=600, trust_env=False))
-        self._start("master", f"--port={address.port}")
-        self.add_nodes("prefill", "decode", "decode")
+        self._size, self._node_flags, self.clients = (
+            1 + decoders,
+            [*node_flags, "--kv-tokens=8192"],
+            list[httpx.Client](),
+        )
+        for flags in master_flags:
+            url = f"http://{(address := free_address())}"
+            self.clients.append(self.enter_context(httpx.Client(base_url=url, timeout=600, trust_env=False)))
+            self._node_flags.append(f"--master={url}")
+            self._start("master", f"--port={address.port}", "--stream-keep-alive=600", *flags)  # each event is a token
+        self.client = self.clients[0]
+        self.add_nodes("prefill", *["decode"] * decoders)
 
     def nodes(self) -> list[dict[str, Any]]:
         with suppress(httpx.TransportError):
@@ -51,8 +63,8 @@ class FailoverBenchCluster(ExitStack):
 
     def add_nodes(self, *roles: str) -> None:
         for role in roles:
-            self._start(role, f"--master={self._url}", "--threads=1", "--kv-tokens=8192")
-        while len(self.nodes()) < 3 or any(node["running"] for node in self.nodes()):
+            self._start(role, *self._node_flags)
+        while len(self.nodes()) < self._size or any(node["running"] for node in self.nodes()):
             time.sleep(0.1)
 
     def _start(self, *arguments: str) -> None:
@@ -66,9 +78,9 @@ def streaming(client: httpx.Client, streams: int, prompt_tokens: int) -> Iterato
 
     def read(times: list[float]) -> None:
         prompt = random.choices(range(1000, 40000), k=prompt_tokens)
-        request = {"prompt": prompt, "max_tokens": 2000, "ignore_eos": True, "stream": True}
+        request = {"prompt": prompt, "max_tokens": 4000, "ignore_eos": True, "stream": True}
         with client.stream("POST", "/v1/completions", json=request) as reply:
-            for line in filter(None, reply.raise_for_status().iter_lines()):
+            for line in filter(lambda line: line.startswith("data:"), reply.raise_for_status().iter_lines()):
                 assert '"choices"' in line, line
                 times.append(time.perf_counter())
                 if done:

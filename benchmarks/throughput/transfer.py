@@ -43,11 +43,12 @@ ROUNDS, TOKENS = 41, 8192
 STATE = [LayerCacheSpec.attention(f"layer {number}", 5, 64) for number in range(32)]
 SIZE_BYTES = TOKENS * KvChunkLayout(STATE).position_bytes
 MANIFEST = KvHeadManifest.of(ModelFingerprint("", "", "", ""), [STATE])
-_PLAIN = "plain"
+_PLAIN, _ENCRYPTED = "plain", "tcp with TLS"
 
 
 class BenchTransferPeer:
-    def __init__(self, transport: str) -> None:
+    def __init__(self, way: str) -> None:
+        self._transport = transport = way.split()[0]
         page_size = NodeSettings.page_size
         pages = TOKENS // page_size + 1
         self.blocks = BlockManager(pages, page_size, slots=2)
@@ -73,10 +74,10 @@ class BenchTransferPeer:
 
         return send
 
-    def receive(self, listener: socket.socket, transport: str) -> NoReturn:
+    def receive(self, listener: socket.socket) -> NoReturn:
         def report(status: KvTransferStatus) -> None:
             if status.state == "ready":
-                assert (status.size_bytes, status.transport) == (SIZE_BYTES, transport)
+                assert (status.size_bytes, status.transport) == (SIZE_BYTES, self._transport)
                 leases.release(status.attempt)
 
         blocks, inbox = self.blocks, StepLoopInbox()
@@ -103,7 +104,8 @@ def receive_plainly(listener: socket.socket) -> NoReturn:
 
 
 def start_receiver(way: str, stack: ExitStack) -> Address:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    host = "127.0.0.2" if way == _ENCRYPTED else "127.0.0.1"  # the first passes for another host
+    with socket.create_server((host, 0)) as listener:
         command = [sys.executable, "-m", "benchmarks.throughput.transfer", way, str(listener.fileno())]
         stack.callback(stack.enter_context(subprocess.Popen(command, pass_fds=[listener.fileno()])).kill)
         return Address(*listener.getsockname())
@@ -118,7 +120,7 @@ def gigabytes_per_s(move: Callable[[], None]) -> float:
 def main() -> None:
     os.environ["BATON_CLUSTER_TOKEN"] = secrets.token_hex(16)
     source = np.random.default_rng(0).integers(0, 256, SIZE_BYTES, np.uint8)
-    baselines = {"shm": "A plain memory copy", "tcp": "A plain socket"}
+    baselines = {"shm": "A plain memory copy", "tcp": "A plain socket", _ENCRYPTED: "tcp"}
     if find_spec("nixl"):
         baselines["nixl"] = "A plain socket"
     with ExitStack() as stack:
@@ -140,7 +142,7 @@ def serve(way: str, descriptor: str) -> NoReturn:
     listener = socket.socket(fileno=int(descriptor))
     if way == _PLAIN:
         receive_plainly(listener)
-    BenchTransferPeer(way).receive(listener, way)
+    BenchTransferPeer(way).receive(listener)
 
 
 if __name__ == "__main__":
