@@ -4,8 +4,8 @@ A *pull* fetches a prompt's prefix from the peer that has most of it, before the
 pulls for one prompt at a time, so of a burst with a common prefix only the first has to.
 
 A *replica* is a running stream's KV in a second node's cache, so that a failover has little left to compute. A node
-sends at most one a second, and only while neither end has another transfer. Only the pages that the
-second node lacks travel. So that is the node which has most already, as a rule the one that prefilled the prompt.
+sends at most one a second, and only while neither end has another transfer. Only the pages that the second node lacks
+travel, so it is the node that has most already: as a rule, the one that prefilled the prompt.
 """
 
 from collections import deque
@@ -89,13 +89,13 @@ class PrefixCopier:
         generation = max(streams, key=lambda each: len(each.log) - each.replicated_tokens, default=None)
         if generation is None or len(generation.log) - generation.replicated_tokens < page_size:
             return
-        costs, targets = self._costs(generation), list(filter(source.can_copy_to, self._registry.available()))
+        costs = self._costs(generation)
         tokens = costs.pooled_tokens(source)
-        if not (
-            targets := [
-                node for node in targets if node.max_tokens > tokens and now >= self._passed_over_until.get(node, 0.0)
-            ]
-        ):
+        reachable = filter(source.can_copy_to, self._registry.available())
+        targets = [
+            node for node in reachable if node.max_tokens > tokens and now >= self._passed_over_until.get(node, 0.0)
+        ]
+        if not targets:
             return
         # A host's nodes die together. Of equals, one that decodes can continue the stream without a further transfer.
         target = max(

@@ -35,7 +35,7 @@ def _fields(names: str, *neutral: object, instead: str = "") -> dict[str, Unsupp
 _ON_OTHER_ROUTES = {
     **_fields("max_tokens max_completion_tokens max_new_tokens max_output_tokens n_predict"),
     **_fields("add_special_tokens do_sample instructions seed temperature"),
-    **_fields("continue_final_message echo ignore_eos logprobs stream", False),
+    **_fields("background continue_final_message echo ignore_eos logprobs stream", False),
     **_fields("return_details return_node_ids return_token_ids", False),
     **_fields("add_generation_prompt skip_special_tokens", True),
     **_fields("frequency_penalty presence_penalty min_p top_logprobs min_tokens min_new_tokens", 0),
@@ -74,7 +74,6 @@ _ON_NO_ROUTE = {
     **PROMPT_FIELDS,
     # OpenAI's
     **_fields("audio conversation max_tool_calls web_search_options"),
-    **_fields("background", False),
     **_fields("function_call", "none", "auto", instead="tool_choice"),
     **_fields("modalities", ["text"]),
     **_fields("suffix", ""),
