@@ -214,6 +214,7 @@ class RankRuntime:
         group.broadcast(OpenTiersCommand(key, pool_pages))
         tiers = RankKvTiers(engine.pool, open_tiers(self._settings, key, self._hello.rank, engine.pool))
         tiers.commit_memory(pool_pages)
+        group.barrier()  # or the first load would wait for the other ranks, and be given up as too slow
         return tiers
 
     def _info(self, role: RoleName, added_model: AddedModel | None, engine: Engine, group: RankGroup) -> NodeInfo:
