@@ -23,9 +23,9 @@ from baton_common.net import sockets
 from baton_common.protocol.codec import MessageCodec, ProtocolError
 from baton_common.protocol.messages import Transport
 from baton_common.settings import TransportChoice
-from kv_transfer.transport import ring_buffer
+from baton_common.system.memfd import SharedMemoryAddress, open_shared_memory
 from kv_transfer.transport.nixl_agent import POLL_S, NixlOffer
-from kv_transfer.transport.ring_buffer import KvRingBuffer, KvRingBufferPool, open_shared_ring, ring_bytes
+from kv_transfer.transport.ring_buffer import KvRingBuffer, KvRingBufferPool, ring_bytes
 
 # Takes a lease's id, a channel's number, a chunk, its transport, and a function to call once it is stored.
 Deliver: TypeAlias = Callable[[str, int, memoryview, Transport, Callable[[], None]], None]
@@ -41,7 +41,7 @@ class _KvChannelHello:
     lease: str
     channel: int
     ring_bytes: PositiveInt
-    shared_ring: ring_buffer.SharedRingAddress | None = None
+    shared_ring: SharedMemoryAddress | None = None
     nixl: NixlOffer | None = None
 
 
@@ -102,7 +102,7 @@ class KvTransports:
     ) -> tuple[Transport, memoryview, Callable[[int, int], None]]:
         """Returns the transport, the memory in which chunks will be, and a function that fetches one into it."""
         shared_ring = None if self._choice is TransportChoice.TCP else hello.shared_ring
-        if shared_ring and (memory := open_shared_ring(shared_ring, hello.ring_bytes)):
+        if shared_ring and (memory := open_shared_memory(shared_ring, hello.ring_bytes)):
             return "shm", memory, lambda offset, size_bytes: None
         ring = stack.enter_context(self._rings.borrow(hello.ring_bytes))
         if hello.nixl is None or self._choice is not TransportChoice.NIXL:

@@ -1,39 +1,21 @@
 """Ring buffers: the memory in which chunks wait between two pools.
 
-On Linux a ring is a file that has no name in any folder, so no crash can leave it behind, and the size of
-`/dev/shm` does not limit it. The receiver opens it through the sender's entry in `/proc`, and knows it
-by a random label. That works just when both run on one host, as one user, and can see each
-other's processes; trying it is how the transport is chosen.
+A ring is shared memory if the system has that. Whether the receiver can open it is how the transport is chosen.
 """
 
-import fcntl
 import mmap
 import os
-import secrets
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager
 from functools import cached_property
-from io import FileIO
-from pathlib import Path
 from weakref import finalize
 
-from baton_common.system.memfd import create_memfd
+from baton_common.system.memfd import SharedMemoryAddress
 from kv_transfer.manifest import CHUNK_BYTES
 from kv_transfer.transport.nixl_agent import NixlAgent
 
 IDLE_RINGS = 4
-
-# Linux's own values. Conda's Python is built against a libc so old that `fcntl` lacks them.
-_F_ADD_SEALS, _F_GET_SEALS, _F_SEAL_SHRINK = 1033, 1034, 2
-
-
-@dataclass(frozen=True, slots=True)
-class SharedRingAddress:
-    pid: int
-    descriptor: int
-    label: str
 
 
 def ring_bytes(max_chunk_bytes: int) -> int:
@@ -43,15 +25,9 @@ def ring_bytes(max_chunk_bytes: int) -> int:
 
 class KvRingBuffer:
     def __init__(self, size_bytes: int) -> None:
-        self.address: SharedRingAddress | None = None
-        with suppress(OSError):
-            label = secrets.token_hex(16)
-            descriptor = create_memfd(f"baton-{label}")
-            finalize(self, os.close, descriptor)
-            os.fchmod(descriptor, 0o600)
-            os.ftruncate(descriptor, size_bytes)
-            fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK)
-            self.address = SharedRingAddress(os.getpid(), descriptor, label)
+        self.address = SharedMemoryAddress.create(size_bytes)
+        if self.address:
+            finalize(self, os.close, self.address.descriptor)
         self.memory = memoryview(mmap.mmap(self.address.descriptor if self.address else -1, size_bytes))
 
     @cached_property
@@ -75,14 +51,3 @@ class KvRingBufferPool:
         yield (ring := ring or KvRingBuffer(size_bytes))
         with self._lock:
             self._idle = [*self._idle, ring][-IDLE_RINGS:]
-
-
-def open_shared_ring(address: SharedRingAddress, size_bytes: int) -> memoryview | None:
-    """Maps the sender's buffer, or returns None. It must be sealed, since a read from a shrunk file is fatal."""
-    link = Path(f"/proc/{address.pid}/fd/{address.descriptor}")
-    with suppress(OSError, ValueError):
-        if str(link.readlink()) == f"/memfd:baton-{address.label} (deleted)":
-            with FileIO(link) as file:
-                if fcntl.fcntl(file, _F_GET_SEALS) & _F_SEAL_SHRINK:
-                    return memoryview(mmap.mmap(file.fileno(), size_bytes, access=mmap.ACCESS_READ))
-    return None

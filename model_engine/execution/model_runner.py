@@ -79,7 +79,7 @@ class ModelRunner:
         """Runs this rank's layers on the oldest launched batch, once the earlier stages have."""
         comm = self.stage.comm
         with self.stage.working():
-            with comm.communication.running() if comm.layout.stage else nullcontext():
+            with comm.communication if comm.layout.stage else nullcontext():
                 self._followers.execute(on_progress)
             self.stage.compute(self._launched.popleft(), on_progress)
 

@@ -36,7 +36,7 @@ class PipelineStage:
     @contextmanager
     def working(self) -> Iterator[None]:
         """Call the methods below inside this, which holds the device and counts the time."""
-        with self.backend.device_lock, self.busy.running():
+        with self.backend.device_lock, self.busy:
             yield
 
     def embed(self, batch: Batch) -> Tensor:

@@ -1,7 +1,6 @@
 """Passes tensors between ranks. This base class is for a node of one rank, which has none to pass."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from time import perf_counter
 
 import numpy as np
@@ -21,11 +20,11 @@ class Stopwatch:
     def __init__(self) -> None:
         self.total_s = 0.0
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        began_at = perf_counter()
-        yield
-        self.total_s += perf_counter() - began_at
+    def __enter__(self) -> None:
+        self._began_at = perf_counter()
+
+    def __exit__(self, *_: object) -> None:
+        self.total_s += perf_counter() - self._began_at
 
 
 class Communicator:

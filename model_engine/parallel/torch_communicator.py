@@ -1,8 +1,9 @@
 """Ranks that pass tensors through `torch.distributed`.
 
-A stage whose ranks each have a GPU of their own uses NCCL within itself. All else goes through the host's memory and
-gloo, so any two kinds of device can work together. There a sum is taken in the order of the ranks: an all-reduce picks
-its order by where a number lies in the buffer, so a token's bits would depend on its neighbours.
+A stage whose ranks each have a GPU of their own uses NCCL within itself. All else goes through the host's memory,
+so any two kinds of device can work together: shared memory for a stage on one host, and otherwise gloo.
+There a sum is taken in the order of the ranks: an all-reduce picks its order by where a number lies in the buffer, so a
+token's bits would depend on its neighbours.
 """
 
 from collections import defaultdict, deque
@@ -20,6 +21,7 @@ from baton_common.errors import first_line
 from model_engine.backends.interface import Tensor
 from model_engine.parallel.communicator import LONGEST_STEP_S, Communicator, RankLost
 from model_engine.parallel.shard_layout import ShardLayout
+from model_engine.parallel.shared_exchange import SharedExchange
 
 distributed: Any = torch.distributed  # whose classes are not typed
 
@@ -33,11 +35,11 @@ def create_communicator(layout: ShardLayout, store: Any, host: str, device: str)
         store.set(f"card {layout.rank}", _gpu_id(device))
         all_gpu_ids = [store.get(f"card {rank}") for rank in range(layout.ranks)]  # the store waits longer than gloo
         gpu_ids = {all_gpu_ids[rank] for rank in layout.tp_group} - {b"none"}
-        return (
-            _NcclCommunicator(layout, store, host, device)
-            if len(gpu_ids) == layout.tp > 1
-            else _GlooCommunicator(layout, store, host)
-        )
+        if len(gpu_ids) == layout.tp > 1:
+            return _NcclCommunicator(layout, store, host, device)
+        if layout.tp > 1 and (exchange := SharedExchange.among(layout.tp_group, layout.rank, store)):
+            return _SharedMemoryCommunicator(layout, store, host, exchange)
+        return _GlooCommunicator(layout, store, host)
 
 
 def _gpu_id(device: str) -> str:
@@ -91,7 +93,7 @@ class _GlooCommunicator(Communicator):
 
     @contextmanager
     def _communicating(self) -> Iterator[None]:
-        with self.communication.running(), _raising_rank_lost():
+        with self.communication, _raising_rank_lost():
             yield
 
     def _sending(self, x: NDArray[np.float32], rank: int, tag: int) -> Any:
@@ -99,6 +101,24 @@ class _GlooCommunicator(Communicator):
 
     def _receiving(self, x: NDArray[np.float32], rank: int, tag: int) -> Any:
         return self._gloo.recv([torch.from_numpy(x)], rank, tag)
+
+
+class _SharedMemoryCommunicator(_GlooCommunicator):
+    def __init__(self, layout: ShardLayout, store: Any, host: str, exchange: SharedExchange) -> None:
+        super().__init__(layout, store, host)
+        self._exchange = exchange
+
+    def sum(self, x: Tensor) -> Tensor:
+        with self.communication, np.errstate(all="ignore"):
+            for rows, terms in self._exchange.all_gather(_on_host(x), (x.shape[1],) * self.layout.tp):
+                x[rows] = _like(x, reduce(np.add, terms))
+        return x
+
+    def gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        with self.communication:
+            blocks = self._exchange.all_gather(_on_host(x), tuple(widths))
+            wholes = [np.hstack(parts) for _, parts in blocks if not self.layout.tp_rank]
+            return _like(x, np.vstack(wholes)) if wholes else x
 
 
 class _NcclCommunicator(_GlooCommunicator):

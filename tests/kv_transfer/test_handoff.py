@@ -13,11 +13,12 @@ import pytest
 from baton_common.net import sockets
 from baton_common.protocol.messages import Address, KvTransferStatus
 from baton_common.settings import TransportChoice
+from baton_common.system.memfd import open_shared_memory
 from kv_transfer import protocol
 from kv_transfer.send.rank_sender import KvDestination
 from kv_transfer.send.sender import KvSender
 from kv_transfer.transport import rpc
-from kv_transfer.transport.ring_buffer import KvRingBuffer, open_shared_ring
+from kv_transfer.transport.ring_buffer import KvRingBuffer
 from tests.support.deployment import PATIENCE_S, eventually
 from tests.support.relay import Relay
 from tests.support.transfers import FORM, TOKEN, kv_endpoint, ring_descriptors
@@ -62,7 +63,7 @@ def test_pages_and_slot_arrive_whole_and_begin_to_before_all_is_computed(
 
 @pytest.mark.parametrize(("choice", "outcome"), [("auto", "committed"), ("shm", "broken")])
 def test_between_hosts_auto_takes_tcp_and_shm_fails(choice, outcome, target, start_sender, monkeypatch):
-    monkeypatch.setattr("kv_transfer.transport.data_connection.open_shared_ring", lambda *_: None)
+    monkeypatch.setattr("kv_transfer.transport.data_connection.open_shared_memory", lambda *_: None)
     sender, _, next_status = start_sender(TransportChoice(choice))
     sender.offer(LENGTH)
     assert [next_status(), next_status()] == ["granted", outcome]
@@ -165,11 +166,11 @@ def test_junk_costs_only_its_own_connection(kind, junk, address, start_sender):
 def test_a_ring_is_private_nameless_cannot_shrink_and_is_opened_only_by_its_label(tmp_path):
     ring = KvRingBuffer(100)
     ring.memory[:2], address = b"hi", ring.address
-    assert open_shared_ring(address, 100)[:2] == b"hi"
+    assert open_shared_memory(address, 100)[:2] == b"hi"
     assert (stat.S_IMODE(os.fstat(address.descriptor).st_mode), os.fstat(address.descriptor).st_nlink) == (0o600, 0)
     with pytest.raises(PermissionError):
         os.ftruncate(address.descriptor, 0)
     with (tmp_path / "other").open("w") as other:
-        assert open_shared_ring(replace(address, descriptor=other.fileno()), 100) is None
-    assert open_shared_ring(replace(address, label="0" * 32), 100) is None
-    assert open_shared_ring(address, 1 << 20) is None
+        assert open_shared_memory(replace(address, descriptor=other.fileno()), 100) is None
+    assert open_shared_memory(replace(address, label="0" * 32), 100) is None
+    assert open_shared_memory(address, 1 << 20) is None

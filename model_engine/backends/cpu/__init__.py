@@ -40,7 +40,7 @@ def create_cpu_backend(weights: WeightLoader, settings: NodeSettings, cores: Cor
             kernel_module("matmul", isa, WeightPrecision.BFLOAT16)
             kernel_module("attention", isa, WeightPrecision.BFLOAT16)
 
-    threads = KernelThreadPool(cores)
+    threads = KernelThreadPool.of(cores)
     while problem := check_isa(isa := isas.pop(0), threads):
         if not isas:
             raise SetupError(f"Cannot use --cpu-isa {isa}: {problem}.")

@@ -94,13 +94,9 @@ class TracedLayerStack:
         if len(self._workspace) < (size := (rows + _SPARE_ROWS) * trace.floats_per_row):
             self._workspace = aligned_zeros(size, np.float32)
         self._rows_of(self._input, rows)[:] = x
-        step = _step_args(batch, rows, self._workspace)
-        done = 0
-        for stop, function, buffer in trace.callbacks:
-            self._threads.run(self._table[done:stop], step, on_progress)
-            function(self._rows_of(buffer, rows))
-            done = stop
-        self._threads.run(self._table[done:], step, on_progress)
+        views = cache(partial(self._rows_of, rows=rows))
+        callbacks = [(stop, partial(function, views(buffer))) for stop, function, buffer in trace.callbacks]
+        self._threads.run(self._table, _step_args(batch, rows, self._workspace), on_progress, callbacks)
         return self._rows_of(self._output, rows)
 
     def take_times(self) -> list[tuple[KernelCall, float]]:

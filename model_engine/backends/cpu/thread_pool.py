@@ -2,7 +2,8 @@
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from time import monotonic_ns
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from model_engine.backends.cpu.kernels.jit import KernelArgsStruct, KernelStepAr
 from model_engine.cache.state import Indices
 
 _SLICE_NS = 10_000_000  # how often a run reports progress, and checks whether another node wants its cores back
+_POOLS: weakref.WeakValueDictionary[CoreShare, "KernelThreadPool"] = weakref.WeakValueDictionary()
 
 
 class KernelThreadPool:
@@ -23,15 +25,34 @@ class KernelThreadPool:
             worker.start()
             weakref.finalize(self, worker.stop)
 
-    def run(self, table: Indices, step: KernelStepArgs, on_progress: Callable[[], None]) -> None:
-        args, done = KernelArgsStruct(step), 0
+    @classmethod
+    def of(cls, cores: CoreShare) -> "KernelThreadPool":
+        """Models that take turns on one share of the cores use the same workers, since idle ones spin for a while."""
+        return _POOLS.get(cores) or _POOLS.setdefault(cores, cls(cores))
+
+    def run(
+        self,
+        table: Indices,
+        step: KernelStepArgs,
+        on_progress: Callable[[], None],
+        callbacks: Sequence[tuple[int, Callable[[], object]]] = (),
+    ) -> None:
+        """Each callback runs before the call with that index. There can be a hundred, so little is done for each."""
+        args, done, threads, slice_ends_ns = KernelArgsStruct(step), 0, 1, 0
         with self._cores.in_use():
-            while done < len(table):
-                threads = self._cores.claim()
-                for worker in self._workers[: threads - 1]:
-                    worker.wake()
-                done = work_sharing.run_calls(self._job, table, done, args.address, step.rows, threads, _SLICE_NS)
-                on_progress()
+            for stop, callback in (*callbacks, (len(table), on_progress)):
+                while done < stop:
+                    if (now_ns := monotonic_ns()) >= slice_ends_ns:
+                        if slice_ends_ns:
+                            on_progress()
+                        threads, slice_ends_ns = self._cores.claim(), now_ns + _SLICE_NS
+                    for worker in self._workers[: threads - 1]:
+                        worker.wake()
+                    left_ns = slice_ends_ns - now_ns
+                    done = work_sharing.run_calls(
+                        self._job, table[:stop], done, args.address, step.rows, threads, left_ns
+                    )
+                callback()
 
 
 class _KernelThread(threading.Thread):

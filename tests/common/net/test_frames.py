@@ -17,10 +17,10 @@ from baton_common.protocol.codec import ProtocolError
 from baton_common.protocol.messages import Address, Attempt, ModelFingerprint, NodeInfo, NodeLoad, PageCounts
 from baton_common.protocol.sampling_params import SamplingParams
 from baton_common.settings import TransportChoice
+from baton_common.system.memfd import SharedMemoryAddress
 from kv_transfer import protocol
 from kv_transfer.manifest import HeadRange, KvChannel, KvHeadManifest
 from kv_transfer.transport import data_connection, rpc
-from kv_transfer.transport.ring_buffer import SharedRingAddress
 from model_engine.cache.state import LayerCacheSpec
 from pd_master.api.cluster_auth import ClusterTokenAuth
 
@@ -56,7 +56,7 @@ EXAMPLES = [
         protocol.REPLY,
         protocol.TransferReply("granted", "lease", channels=(KvChannel(0, 1, (HeadRange("a", 0, 1),), ADDRESS),)),
     ),
-    (data_connection._HELLO, data_connection._KvChannelHello("lease", 0, 64, SharedRingAddress(1, 2, "label"))),
+    (data_connection._HELLO, data_connection._KvChannelHello("lease", 0, 64, SharedMemoryAddress(1, 2, "label"))),
     (discovery.MASTER_LIST, discovery.MasterList(("http://h:1",))),
 ]
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8)
