@@ -15,6 +15,7 @@ import uvloop
 from baton_common.checkpoint import Checkpoint
 from baton_common.checkpoint.adapters import adapter_paths
 from baton_common.errors import SetupError
+from baton_common.extras import import_extra
 from baton_common.net.cluster_token import ClusterToken
 from baton_common.net.discovery import ConfigServerClient
 from baton_common.net.endpoint import HttpEndpoint
@@ -80,7 +81,11 @@ def run_master(
     store = ResponseStore(settings.response_store, settings.response_store_mb << 20)
 
     hello, ack = MasterHello(secrets.token_hex(4)), registration_ack(settings.node_timeout)
-    monitor = RequestStatsRecorder(Metrics(settings.limits), settings.limits)
+    spans = None
+    if settings.otlp_traces_endpoint:
+        module = import_extra("pd_master.observability.spans", "otel", "--otlp-traces-endpoint")
+        spans = module.RequestSpanExporter(settings.otlp_traces_endpoint)
+    monitor = RequestStatsRecorder(Metrics(settings.limits), settings.limits, spans)
     models = ServedModels(partial(_load_model, checkpoint, settings, hello.master, monitor))
     monitor.metrics.registry.register(ClusterGauges(models))
     serving = Serving(models, monitor, in_flight, StreamFinder(models), handover)
@@ -109,7 +114,10 @@ def run_master(
 
     gc_tuning.freeze_after_startup()
     logger.info("listening at %s; waiting for nodes", bound)
-    return uvloop.run(serve())
+    stopped_by = uvloop.run(serve())
+    if spans:
+        spans.close()
+    return stopped_by
 
 
 def _listed_nodes(models: ServedModels) -> tuple[ListedNode, ...]:

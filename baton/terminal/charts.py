@@ -8,9 +8,9 @@ import plotext
 from rich.console import Console
 from rich.text import Text
 
-from baton.extras import import_extra
 from baton.terminal.text import one_line
 from baton_common.errors import SetupError
+from baton_common.extras import import_extra
 
 Row: TypeAlias = Mapping[str, Any]
 Panels: TypeAlias = Mapping[str, Callable[[Row], float | None]]  # each panel's title, and how it reads y from a row

@@ -227,6 +227,9 @@ class MasterSettings(RoutingSettings):
     max_queued_requests: int = setting(4096, "Requests that may wait to start; more get 429.", min=1)
     stream_keep_alive: float = setting(15.0, "Most seconds that a stream goes without an event.", min=0.01)
     no_stream_ids: bool = setting(False, "Send events without id lines, for clients that cannot skip them.")
+    otlp_traces_endpoint: str | None = setting(
+        None, "Send each request's spans to this OpenTelemetry collector, over HTTP.", metavar="URL"
+    )
     response_store: Path | None = setting(None, "A folder for stored responses. Default: memory.", metavar="FOLDER")
     response_store_mb: int = setting(128, "Megabytes of stored responses for each key; 0 stores none.", min=0)
 

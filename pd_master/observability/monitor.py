@@ -1,6 +1,7 @@
-"""Records each request's start, tokens and end in the metrics, the request log and the live page's data."""
+"""Records each request's start, tokens and end in the metrics, the request log, the spans and the live page's data."""
 
 import logging
+from typing import TYPE_CHECKING
 
 from baton_common.scheduling.slo import SloLimits
 from pd_master.observability.latency_history import LatencyHistory
@@ -8,11 +9,15 @@ from pd_master.observability.metrics import Metrics
 from pd_master.observability.recent_requests import RecentRequests
 from pd_master.observability.request_trace import RequestTrace
 
+if TYPE_CHECKING:  # it needs an extra
+    from pd_master.observability.spans import RequestSpanExporter
+
 logger = logging.getLogger("baton.requests")
 
 
 class RequestStatsRecorder:
-    def __init__(self, metrics: Metrics, limits: SloLimits) -> None:
+    def __init__(self, metrics: Metrics, limits: SloLimits, spans: "RequestSpanExporter | None" = None) -> None:
+        self._spans = spans
         self.metrics = metrics
         self.limits = limits
         self.history = LatencyHistory()
@@ -45,3 +50,5 @@ class RequestStatsRecorder:
             self.history.add_prompt(trace.prompt_tokens or 0, trace.cached_tokens, now)
         self.recent.end(trace, met_slo)
         logger.info(trace.fields())
+        if self._spans:
+            self._spans.export(trace, now)

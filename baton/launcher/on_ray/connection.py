@@ -7,10 +7,10 @@ import socket
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
 
-from baton.extras import import_extra
 from baton.launcher.replicas import HostProvider, NodeCommand
 from baton.launcher.settings import RaySettings
 from baton_common.errors import SetupError, first_line
+from baton_common.extras import import_extra
 from baton_common.logs import adopt_logger
 from baton_common.net.listeners import parse_address
 from baton_common.protocol.messages import Address

@@ -1,7 +1,12 @@
 import json
 import re
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from itertools import pairwise
 
 import pytest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from tests.support.deployment import PATIENCE_S, eventually, run_baton
 
@@ -23,6 +28,47 @@ HISTOGRAMS = [
 def log_fields(cluster, marker):
     (line,) = eventually(lambda: [line for line in cluster.processes[0].log.splitlines() if marker in line])
     return {name: json.loads(value) for name, value in re.findall(r' (\w+)=("(?:[^"\\]|\\.)*"|\S+)', line)}
+
+
+@pytest.fixture
+def collector():
+    """Its URL, and the bodies that it has been sent."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            bodies.append((self.path, self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(200)
+            self.end_headers()
+
+    bodies = []
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}", bodies
+        server.shutdown()
+
+
+def test_a_requests_stages_are_spans_of_its_callers_trace_and_are_sent_before_the_master_ends(deployment, collector):
+    (url, bodies), trace_id, caller_id = collector, "ab" * 16, "cd" * 8
+    deployment.serve(f"--otlp-traces-endpoint={url}")
+    body, began_ns = {"prompt": "a secret", "max_tokens": 4, "ignore_eos": True}, time.time_ns()
+    for header in (f"00-{trace_id}-{caller_id}-01", f"00-{trace_id}-{caller_id}-00", "nonsense"):
+        assert deployment.http.post("/v1/completions", json=body, headers={"traceparent": header}).status_code == 200
+    nodes = [node["id"] for role in ("prefill", "decode", "decode") for node in deployment.nodes(role)]
+    deployment.processes[0].terminate()
+    deployment.processes[0].wait(PATIENCE_S)
+
+    assert {(path, b"secret" in sent) for path, sent in bodies} == {("/v1/traces", False)}
+    resources = [each for _, sent in bodies for each in ExportTraceServiceRequest.FromString(sent).resource_spans]
+    spans = [span for resource in resources for scope in resource.scope_spans for span in scope.spans]
+    *stages, whole = [span for span in spans if span.trace_id.hex() == trace_id]
+    assert len(spans) == 2 * 5, "one was not sampled, and one began a trace of its own"
+    assert (whole.name, whole.parent_span_id.hex()) == ("/v1/completions", caller_id)
+    assert {each.key: each.value.int_value for each in whole.attributes}["gen_ai.usage.output_tokens"] == 4
+    assert [span.name for span in stages] == ["queue", "prefill", "transfer", "decode"]
+    assert [each.value.string_value for span in stages for each in span.attributes if each.key == "baton.node"] == nodes
+    assert {span.parent_span_id for span in stages} == {whole.span_id}
+    assert all(one.end_time_unix_nano == other.start_time_unix_nano for one, other in pairwise(stages))
+    assert began_ns < stages[0].start_time_unix_nano < whole.end_time_unix_nano < time.time_ns()
 
 
 def test_every_metric_starts_at_zero_and_then_counts_a_request(deployment):

@@ -10,5 +10,5 @@ def import_extra(module: str, extra: str, feature: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        command = f"pip install 'baton-serve[{extra}]'"
-        raise SetupError(f"{feature} needs {module.partition('.')[0]}; install it with `{command}`.") from error
+        missing, command = (error.name or module).partition(".")[0], f"pip install 'baton-serve[{extra}]'"
+        raise SetupError(f"{feature} needs {missing}; install it with `{command}`.") from error
