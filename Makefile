@@ -5,7 +5,7 @@ INSTALLED := .venv/installed
 unexport PYTHONDONTWRITEBYTECODE
 
 BENCHMARKS := speed hybrid pictures stall lookup relay perplexity divergence load conversation footprint sizes failover
-BENCHMARKS += parallel transfer link flood templates backend architectures embeddings replica tiers handover
+BENCHMARKS += parallel transfer link flood templates backend architectures embeddings replica tiers handover draft layouts
 
 .PHONY: install programs serve test test-slow test-interop test-install test-floors test-arm test-gpu dashboards chaos
 .PHONY: pytest test-agents simulate lint format profile bench $(BENCHMARKS:%=bench-%) constraints

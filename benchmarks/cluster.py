@@ -37,8 +37,11 @@ def chosen(variable: str, known: Collection[str]) -> list[str]:
 
 @contextmanager
 def serving(*flags: str) -> Iterator[tuple[str, int]]:
-    """Runs `baton serve`, and yields its URL and its launcher's process id once it is ready."""
-    command = [sys.executable, "-m", "baton", "serve", "--port=0", "--log-level=warning", *flags]
+    """Runs `baton serve`, and yields its URL and its launcher's process id once it is ready.
+
+    Random prompts make a model repeat itself, which would flatter n-gram drafts. So they are off unless a flag asks.
+    """
+    command = [sys.executable, "-m", "baton", "serve", "--port=0", "--log-level=warning", "--speculative=none", *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as launcher:
         try:
             assert launcher.stdout is not None

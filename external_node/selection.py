@@ -32,7 +32,7 @@ _ENGINE_SETTINGS = (
     "kernels",
     "cpu_isa",
     "quantization",
-    "speculative",
+    "speculative_model",
     "n_gpu_layers",
     "kv_cache_dtype",
 )

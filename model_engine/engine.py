@@ -80,7 +80,8 @@ class Engine:
         # Schedule.
         while schedule and self._has_free_stage and (chunks := self._schedule(now := clock())):
             on_scheduled(chunks)
-            self.in_flight.append(_MicroBatch(chunks, now + self._give_way(chunks)))
+            drafting_s = self.speculator.drafting_s if self.speculator else 0.0
+            self.in_flight.append(_MicroBatch(chunks, now + drafting_s + self._give_way(chunks)))
             self.runner.launch(chunks)
         if not self.in_flight:
             return None
@@ -114,7 +115,7 @@ class Engine:
         return self.cores.give_way(min(each.priority for each in sequences), patience_s)
 
     def _schedule(self, now: float) -> list[ScheduledChunk]:
-        chunks = self.scheduler.schedule(now, self.step_times.costs)
+        chunks = self.scheduler.schedule(now, self.step_times.costs, self.step_times.spread)
         if chunks and self.speculator:
             chunks = self.speculator.extend(chunks, self.step_times.costs)
         if self.stages == 1 or self.scheduler.may_preempt:

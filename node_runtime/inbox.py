@@ -9,7 +9,7 @@ from typing import TypeAlias, TypeVar
 T = TypeVar("T")
 Post: TypeAlias = Callable[[Callable[[], object]], None]  # runs a task on the step loop, from any thread
 
-_LONGEST_WAIT_S = 1.0  # a signal that lands on another thread is handled only when this one wakes
+IDLE_WAIT_S = 1.0  # a signal that lands on another thread is handled only when this one wakes
 
 
 class StepLoopInbox:
@@ -25,10 +25,10 @@ class StepLoopInbox:
         self.post(lambda: result.set_result(task()))
         return result.result()
 
-    def run_pending(self, *, wait: bool) -> None:
+    def run_pending(self, wait_s: float = IDLE_WAIT_S) -> None:
         """Runs the tasks that are there now, so that a flood of them cannot hold up the next step."""
-        if wait:
+        if wait_s:
             with suppress(Empty):
-                self._tasks.get(timeout=_LONGEST_WAIT_S)()
+                self._tasks.get(timeout=wait_s)()
         for _ in range(self._tasks.qsize()):
             self._tasks.get()()

@@ -11,7 +11,7 @@ from typing import TypeAlias
 from llguidance import LLTokenizer
 
 from baton_common.protocol import messages
-from baton_common.protocol.messages import AttemptFailed, NodeLoad, PageCounts, PeakMemory, RoleName
+from baton_common.protocol.messages import Attempt, AttemptFailed, NodeLoad, PageCounts, PeakMemory, RoleName
 from baton_common.scheduling.step_costs import StepWork
 from kv_transfer.manifest import KvHeadManifest
 from kv_transfer.receive.leases import MIXED_NUMERICS, FollowerReceivers, LeaseTable
@@ -27,11 +27,13 @@ from node_runtime.hooks.encoder import EncoderHook
 from node_runtime.hooks.migration import MigrationHook
 from node_runtime.hooks.prefix_copy import PrefixCopyHook
 from node_runtime.hooks.tiers import FollowerTiers, KvTierHook
-from node_runtime.inbox import StepLoopInbox
+from node_runtime.inbox import IDLE_WAIT_S, StepLoopInbox
 from node_runtime.link.outbox import ReportOutbox
 
 # Makes the hooks of the prefill and decode roles, whose packages import this one.
 RoleHooks: TypeAlias = Callable[[Scheduler, KvSenderFactory, LeaseTable, ReportOutbox], list[StepLoopHook]]
+
+_HANDOFF_WAIT_SHARE = 0.125  # of the last step's time
 
 
 class NodeStepLoop:
@@ -52,8 +54,9 @@ class NodeStepLoop:
         self.draining = threading.Event()
         self._scheduler = scheduler = engine.scheduler
         self._clock, self._peak_memory = clock, peak_memory
-        self._prefill_s = self._last_step_ended_at = 0.0
+        self._prefill_s = self._last_step_ended_at = self._last_step_s = 0.0
         self._prefill_tokens = self._tokens_drafted = 0
+        self._passed_over: set[Attempt] = set()  # handoffs whose KV was here when the last step began
 
         pool, emit = engine.pool, self.outbox.add
         manifest = KvHeadManifest.of(engine.fingerprint, [shard.state for shard in engine.shards] or [pool.stores])
@@ -63,13 +66,13 @@ class NodeStepLoop:
         self.leases = leases
         self._encoder = EncoderHook(scheduler, engine.encoder, engine.encoder_cache, emit, inbox.post, clock)
         self._copies = PrefixCopyHook(scheduler, senders, emit)
-        self._migration = MigrationHook(scheduler, senders, emit)
+        self.migration = MigrationHook(scheduler, senders, emit)
         self._tiers = tiers and KvTierHook(
             scheduler, *tiers, len(manifest.ranks), lambda: leases.numerics != MIXED_NUMERICS, inbox.post, clock
         )
         roles = role_hooks(scheduler, senders, leases, self.outbox)
         # In the order in which they give up pages.
-        self._hooks = list(filter(None, [self._encoder, self._copies, self._tiers, *roles, self._migration]))
+        self._hooks = list(filter(None, [self._encoder, self._copies, self._tiers, *roles, self.migration]))
         self._admission = NodeRequestAdmission(scheduler, self._hooks, vocabulary, inbox.post, self._fail)
         scheduler.reclaim = lambda: any(hook.reclaim() for hook in self._hooks)
 
@@ -78,14 +81,29 @@ class NodeStepLoop:
         """Whether the node may exit. Each master hangs up on a draining node once it has taken its work away."""
         return self.draining.is_set() and not self.outbox.masters and not self.engine.in_flight
 
+    @property
+    def handoff_wait_s(self) -> float:
+        """How long the next step should wait for a stream whose KV has just arrived.
+
+        The commit and then the master's command follow within milliseconds. If steps went on meanwhile, each of the two
+        would wait for a whole one, and the stream's first gap would be three times as long as its others.
+        """
+        if self.leases.arrived <= self._passed_over:
+            return 0.0
+        return max(0.0, self._last_step_ended_at + _HANDOFF_WAIT_SHARE * self._last_step_s - self._clock())
+
     def run(self) -> None:
         chunks: list[ScheduledChunk] = []
         while not self.drained:
-            self.inbox.run_pending(wait=not chunks)
+            self.inbox.run_pending(0.0 if chunks else IDLE_WAIT_S)
+            while wait_s := self.handoff_wait_s:
+                self.report()
+                self.inbox.run_pending(wait_s)
             chunks = self.step()
 
     def step(self) -> list[ScheduledChunk]:
         """Runs one engine step between the hooks, reports it, and returns the chunks that it computed."""
+        self._passed_over = self.leases.arrived
         for hook in self._hooks:
             hook.before_step()
         chunks = self._step_engine(schedule=True)
@@ -112,7 +130,7 @@ class NodeStepLoop:
             case messages.MigrateCommand():
                 while self.engine.in_flight:  # until then, the stages hold recurrent states of different positions
                     self._step_engine(schedule=False)
-                self._migration.start(command)
+                self.migration.start(command)
             case messages.CopyPrefixCommand():
                 self._copies.start(command)
             case messages.DrainCommand():
@@ -133,6 +151,7 @@ class NodeStepLoop:
         scheduler, pages, leased = self._scheduler, self._scheduler.blocks.pages, self.leases.tables_of(master)
         leased_pages = len(set[int]().union(*(table.pages for table in leased)))
         sequences = sum(map(len, scheduler.sequences.values())) + len(self._admission.compiling)
+        arriving = self.leases.stream_lengths
         return NodeLoad(
             _counts(pages),
             window_pages=_counts(scheduler.blocks.window.pages) if scheduler.blocks.window else None,
@@ -143,8 +162,11 @@ class NodeStepLoop:
             room_pages=0 if scheduler.free_pages_reserved else scheduler.room_pages + leased_pages,
             room_sequences=0 if scheduler.free_pages_reserved else scheduler.spare_slots + len(leased),
             costs=self.engine.step_times.costs,
+            spread=self.engine.step_times.spread,
             decode_s=scheduler.chunk_budget.decode_s,
+            arriving_s=self.engine.step_times.costs.decode_s(len(arriving), sum(arriving)),
             backlog_s=scheduler.waiting.backlog_s + self._encoder.backlog_s,
+            late_s=scheduler.waiting.late_s,
             prefill_s=self._prefill_s,
             tokens_computed=scheduler.tokens_computed,
             prefill_tokens=self._prefill_tokens,
@@ -161,7 +183,8 @@ class NodeStepLoop:
         self.outbox.flush(self.role_name, self.load_for, *indexes, *([self._tiers.stored] if self._tiers else []))
 
     def record_time(self, work: StepWork, duration_s: float, steps: int = 1, overlap_s: float = 0.0) -> None:
-        """Accounts for steps of that work. In a pipeline, `overlap_s` of each was shared with the step before."""
+        """Counts steps that just ended. In a pipeline, `overlap_s` of each was shared with the step before."""
+        self._last_step_ended_at, self._last_step_s = self._clock(), duration_s
         self.engine.step_times.record(work, duration_s)
         if work.prompt_tokens:
             self._prefill_tokens += steps * work.prompt_tokens
@@ -181,8 +204,7 @@ class NodeStepLoop:
             hook.after_step()
         self._tokens_drafted += sum(len(chunk.draft) for chunk in chunks)
         overlap_s = max(0.0, self._last_step_ended_at - began_at)
-        self._last_step_ended_at = self._clock()
-        self.record_time(work_of(chunks), self._last_step_ended_at - began_at, overlap_s=overlap_s)
+        self.record_time(work_of(chunks), self._clock() - began_at, overlap_s=overlap_s)
         return chunks
 
     def _announce_starts(self, chunks: list[ScheduledChunk]) -> None:

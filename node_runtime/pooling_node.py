@@ -11,7 +11,7 @@ from baton_common.protocol.messages import AttemptFailed, NodeLoad, PageCounts, 
 from baton_common.scheduling.step_costs import StepWork
 from model_engine.pooling.engine import PoolingEngine
 from model_engine.pooling.queue import PoolingQueue
-from node_runtime.inbox import StepLoopInbox
+from node_runtime.inbox import IDLE_WAIT_S, StepLoopInbox
 from node_runtime.link.outbox import ReportOutbox
 
 
@@ -36,7 +36,7 @@ class PoolingStepLoop:
     def run(self) -> None:
         """Returns once the node drains, and every master has hung up."""
         while not self.draining.is_set() or self.outbox.masters:
-            self.inbox.run_pending(wait=not self._queue)
+            self.inbox.run_pending(0.0 if self._queue else IDLE_WAIT_S)
             self._running = self._queue.take(self._engine.step_tokens, self._engine.step_texts, self._clock())
             if self._running:
                 self._step()

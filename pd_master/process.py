@@ -46,7 +46,7 @@ from pd_master.observability.cluster_gauges import ClusterGauges
 from pd_master.observability.metrics import Metrics
 from pd_master.observability.monitor import RequestStatsRecorder
 from pd_master.scheduling.dispatcher import Dispatcher
-from pd_master.scheduling.router import create_selector
+from pd_master.scheduling.selectors import create_selector
 from pd_master.serving.async_dispatcher import AsyncDispatcher
 from pd_master.serving.held_streams import StreamFinder
 from pd_master.serving.input_processor import InputProcessor

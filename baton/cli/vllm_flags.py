@@ -130,10 +130,13 @@ def _kv_cache_dtype(value: str) -> FlagTranslation:
     return FlagTranslation(f"--kv-cache-dtype={value}")
 
 
-def _speculation(method: Any) -> FlagTranslation:
-    if method in ("ngram", "ngram_gpu", "[ngram]"):
+def _speculation(config: dict[str, Any]) -> FlagTranslation:
+    method, model = config.get("method"), config.get("model")
+    if (method or model) in ("ngram", "ngram_gpu", "[ngram]"):
         return FlagTranslation("--speculative=ngram")
-    note = "is ignored: it changes only speed, and Baton's one method is --speculative ngram"
+    if model and method in (None, "draft_model"):
+        return FlagTranslation(f"--speculative-model={model}")
+    note = "is ignored: it changes only speed, and Baton drafts by n-gram lookup or with --speculative-model"
     return FlagTranslation(note=note, tunes_engine=True)
 
 
@@ -167,9 +170,10 @@ _TRANSLATED = {
     **_becomes("ssl-certfile=", "--tls-cert"),
     **_becomes("ssl-keyfile=", "--tls-key"),
     **_each("enable-prefix-caching", _prefix_caching),
-    **_each("speculative-config=", lambda value: _speculation(parse_object(value).get("method"))),
-    **_each("spec-method= speculative-model=", _speculation),
+    **_each("speculative-config=", lambda value: _speculation(parse_object(value))),
+    **_each("spec-method=", lambda value: _speculation({"method": value})),
     # Baton has these under the same name, and vLLM has more ways to write their values.
+    **_each("speculative-model=", lambda value: _speculation({"model": value})),
     **_becomes("dtype=", "--dtype", lambda value: {"half": "float16", "float": "float32"}.get(value, value)),
     **_becomes("log-level=", "--log-level", str.lower),
     **_becomes("served-model-name+", "--served-model-name"),

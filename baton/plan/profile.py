@@ -11,6 +11,7 @@ from baton import AsyncLLM, BatonError
 from baton.client.api_client import ApiClient
 from baton.terminal.files import name_of, parse_object, read_text
 from baton_common.errors import SetupError
+from baton_common.scheduling.slo import PRIOR_SPREAD
 from baton_common.scheduling.step_costs import StepCosts
 from baton_common.settings import CPU_CHUNK_TOKENS, NodeSettings
 
@@ -21,6 +22,7 @@ _ExtraSeconds = Annotated[float, Field(ge=0, le=1e4)]
 _MAX_PAGES = 5_000_000
 _TOKEN_IDS = range(3, 256)  # every vocabulary has these ids
 _OUTPUT_TOKENS = 24
+_PROMPT_CHUNKS = 0.5, 2, 24, 0.5, 2, 8
 
 
 class SpeedProfile(BaseModel):
@@ -37,6 +39,7 @@ class SpeedProfile(BaseModel):
     prompt_pair_s: _ExtraSeconds = 0.0
     stream_position_s: _ExtraSeconds = 0.0
     transfer_token_s: _ExtraSeconds = 0.0
+    spread: float = Field(default=PRIOR_SPREAD, ge=1, le=5)
 
     kv_tokens: int = Field(ge=2)
     page_size: int = Field(default=NodeSettings.page_size, ge=1, le=4096)
@@ -75,7 +78,7 @@ async def send_profiling_load(server: ApiClient, llm: AsyncLLM) -> None:
     """Gives the nodes, which time their own steps, short and long prompts and small and large decode batches.
 
     The streams of one batch share a prompt, to save time. Another prompt is prefilled meanwhile, since nodes that share
-    a host slow each other.
+    a host slow each other. Sizes come twice, since the first steps show only how poor the first estimate was.
     """
     nodes = (await _cluster(server))["nodes"]
     max_length = min(node["max_tokens"] for node in nodes) // 2
@@ -84,7 +87,7 @@ async def send_profiling_load(server: ApiClient, llm: AsyncLLM) -> None:
     def random_prompt(length: int) -> list[int]:
         return random.choices(_TOKEN_IDS, k=max(1, min(length, max_length)))
 
-    for prompt in map(random_prompt, (chunk_tokens // 2, 2 * chunk_tokens + 1, 8 * chunk_tokens + 1)):
+    for prompt in (random_prompt(round(chunks * chunk_tokens) + 1) for chunks in _PROMPT_CHUNKS):
         await llm.generate(prompt, max_tokens=min(2, max_length))
         for streams in (1, sequences // 16 + 1, sequences // 6 + 1):
             await asyncio.gather(
@@ -105,7 +108,7 @@ async def measure_profile(server: ApiClient) -> SpeedProfile:
     # Adjust the cost of a token so that a full chunk takes as long as on the prefiller, whose step cost differs.
     token_s = prefill["prompt_token_s"] + (prefill["step_s"] - decode["step_s"]) / prefiller["chunk_tokens"]
     costs = decode | {"prompt_token_s": max(token_s, prefill["prompt_token_s"] / 2)}
-    costs["prompt_pair_s"] = prefill["prompt_pair_s"]
+    costs |= {name: prefill[name] for name in ("prompt_pair_s", "spread")}
     costs = {name: float(f"{cost:.4g}") for name, cost in costs.items()}
     return SpeedProfile(
         version=FORMAT_VERSION,

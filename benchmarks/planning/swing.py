@@ -1,18 +1,15 @@
-"""A trace that swings between long prompts and long outputs: `python -m benchmarks.planning.swing > swing.jsonl`."""
+"""A load that swings between long prompts and long outputs."""
 
-import json
 import random
 
-PHASE_S, PHASES, RATE = 600, 4, 2
+from baton.bench.workload import BenchRequest, poisson
+
+PHASES = 4
 SHAPES = (1100, 30), (100, 700)  # the mean prompt and output tokens of each phase
 
 
-def main() -> None:
-    rng, now = random.Random(0), 0.0
-    while (now := now + rng.expovariate(RATE)) < PHASES * PHASE_S:
-        prompt, output = (round(mean * rng.uniform(0.5, 1.5)) for mean in SHAPES[int(now // PHASE_S) % 2])
-        print(json.dumps({"timestamp": round(1000 * now), "input_length": prompt, "output_length": output}))
-
-
-if __name__ == "__main__":
-    main()
+def swinging(count: int) -> list[BenchRequest]:
+    rng = random.Random(0)
+    shapes = (SHAPES[number * PHASES // count % len(SHAPES)] for number in range(count))
+    lengths = ([round(mean * rng.uniform(0.5, 1.5)) for mean in shape] for shape in shapes)
+    return poisson([BenchRequest(0, prompt, output) for prompt, output in lengths], rate=1, seed=0)

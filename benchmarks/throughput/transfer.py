@@ -86,7 +86,7 @@ class BenchTransferPeer:
             listener
         )
         while True:
-            inbox.run_pending(wait=True)
+            inbox.run_pending()
 
 
 def send_plainly(address: Address, data: memoryview) -> None:

@@ -195,7 +195,7 @@ class RoutingSettings(SloSettings):
     handoff: HandoffMode = setting(HandoffMode.DECODE_FIRST, "Reserve the decoder's KV before or after prefill.")
     selector: RoutingPolicyName = setting(RoutingPolicyName.CACHE_AWARE, "The policy that routes requests to nodes.")
     local_prefill: LocalPrefillMode = setting(
-        LocalPrefillMode.AUTO, "Whether a decode node may run short prefills itself."
+        LocalPrefillMode.AUTO, "auto lets any node do either job under load. never keeps the strict split."
     )
     auto_balance: bool = setting(False, "Switch nodes between prefill and decode as the load changes.")
 
@@ -276,7 +276,10 @@ class NodeSettings:
     quantization: Quantization = setting(Quantization.NONE, "Quantize the weights, for speed and memory.")
     kv_cache_dtype: KvCacheDtype = setting(KvCacheDtype.FLOAT16, "Precision of the KV cache. int8 is for CPUs.")
     speculative: SpeculativeMethod = setting(
-        SpeculativeMethod.NONE, "Speculative decoding by prompt lookup. No output changes."
+        SpeculativeMethod.NGRAM, "Speculative decoding by prompt lookup. No output changes."
+    )
+    speculative_model: str | None = setting(
+        None, "A small model with the same vocabulary, which drafts tokens. No output changes.", metavar="MODEL"
     )
     page_size: int = setting(32, "Tokens in a page (block) of the KV cache.", min=1, max=4096)
     kv_tokens: int | None = setting(None, "Tokens in each node's KV cache. Default: from free memory.", min=2)

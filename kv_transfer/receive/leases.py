@@ -52,6 +52,10 @@ class Lease:
     def received_bytes(self) -> int:
         return sum(progress.size_bytes for progress in self.progress_by_channel.values())
 
+    @property
+    def has_arrived(self) -> bool:
+        return sum(bool(progress.checksum) for progress in self.progress_by_channel.values()) == self.channels
+
 
 class LeaseTable:
     def __init__(
@@ -75,6 +79,16 @@ class LeaseTable:
         self._allocate = allocate
         self._report = report
         self.by_attempt: dict[Attempt, Lease] = {}
+
+    @property
+    def arrived(self) -> set[Attempt]:
+        """The attempts whose KV is all here, and which are about to be claimed."""
+        return {each for each, lease in self.by_attempt.items() if lease.has_arrived and not lease.plan.cache_only}
+
+    @property
+    def stream_lengths(self) -> list[int]:
+        plans = (lease.plan for lease in self.by_attempt.values() if not lease.plan.cache_only)
+        return [prefix.length for plan in plans for prefix in plan.prefixes]
 
     def reserve(self, lease_id: str, request: ReserveKvMessage) -> TransferReply:
         plan = request.plan
@@ -117,7 +131,7 @@ class LeaseTable:
         finished = [progress for _, progress in sorted(lease.progress_by_channel.items()) if progress.checksum]
         checks = {
             "prefix": request.plan == lease.plan,
-            "length": len(finished) == lease.channels,
+            "length": lease.has_arrived,
             "checksum": request.checksums == tuple(progress.checksum for progress in finished),
         }
         for name, passed in checks.items():

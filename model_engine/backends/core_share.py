@@ -37,6 +37,7 @@ class CoreShare:
         self._cache_folder = cache_folder
         self.prompt_priority = math.inf  # of the most urgent prompt in this node's step
         path = cache_folder / "cores" / _file_name()
+        self.group = None if threads else xxhash.xxh3_64_hexdigest(bytes(path))  # of the nodes that it shares with
         self._pin = disk_cache.DiskCachePin(path)
         with disk_cache.locked(path), path.open("a+b") as file:
             if not file.tell():  # every new container has a host name of its own, and so adds a file

@@ -7,7 +7,8 @@ from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError
 from baton_common.protocol.messages import Implementation, ModelFingerprint
 from baton_common.settings import Dtype, KernelBackendName, NodeSettings
-from model_engine.backends import create_backend, device_of, share_cores
+from model_engine.backends import create_backend, device_of
+from model_engine.backends.core_share import CoreShare
 from model_engine.cache.kv_pool import KvStorage
 from model_engine.cache.state import LayerCacheSpec
 from model_engine.execution.build_digest import build_digest
@@ -43,14 +44,16 @@ class ShardInfo:
 
 
 class ModelShard:
-    def __init__(self, checkpoint: Checkpoint, settings: NodeSettings, comm: Communicator) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, settings: NodeSettings, comm: Communicator, cores: CoreShare | None = None
+    ) -> None:
         family, layout, context = model_family(checkpoint), comm.layout, checkpoint.max_model_len
         settings = settings if family else settings_for_transformers(checkpoint, settings)
         name = f"-tp{layout.tp}-pp{layout.pp}-rank{layout.rank}" if layout.ranks > 1 else ""
         weights = WeightLoader(checkpoint, settings.dtype, settings.quantization, name)
         self._checkpoint, self._comm = checkpoint, comm
-        self.cores = share_cores(settings, cache_folder := checkpoint.settings.cache_folder)
-        self._backend = backend = create_backend(settings, weights, cache_folder, layout.rank, self.cores)
+        cache_folder = checkpoint.settings.cache_folder
+        self._backend = backend = create_backend(settings, weights, cache_folder, layout.rank, cores)
         kv_dtype = settings.kv_cache_dtype.value
         memory = backend.memory()
         adapters = LoraAdapters(checkpoint.settings, backend)

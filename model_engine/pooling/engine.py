@@ -32,7 +32,7 @@ from model_engine.weights import WeightLoader
 _STEP_TOKENS = 512  # these models are small, so a step needs more tokens than a decoder's to repay its overhead
 _WARM_UP_TOKENS = 32
 # These are about the KV cache, decoding or ranks. A launcher gives --kv-memory-fraction and --advertise to every node.
-_NOT_FOR_POOLING = "tp pp speculative kv_tokens kv_cache_dtype latent_tokens kv_transport kv_listen"
+_NOT_FOR_POOLING = "tp pp speculative_model kv_tokens kv_cache_dtype latent_tokens kv_transport kv_listen"
 
 
 def check_pooling_flags(checkpoint: Checkpoint, settings: NodeSettings) -> None:

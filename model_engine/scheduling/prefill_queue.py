@@ -17,6 +17,9 @@ from baton_common.scheduling.slo import OVERDUE_TURN
 from model_engine.scheduling.sequence import Sequence
 
 _RANKED_PER_STEP = 128
+# Of the TTFT SLO, for a prompt that has not begun. In an overload each would otherwise begin at its last moment, and
+# the least error in the estimate would make all of them late.
+_MARGIN = 0.05
 
 
 class _PrefillSortKey(NamedTuple):
@@ -57,7 +60,7 @@ class PrefillWaitingQueue:
         self._fixed = _SortedSequences()  # those whose place no longer changes: late ones, and preempted streams
         self._led_at: dict[int, float] = {}  # when a sequence of each priority was last ranked first
         self._steps = 0
-        self.backlog_s = 0.0  # as of the last ranking
+        self.backlog_s = self.late_s = 0.0  # as of the last ranking: the work of all, and of those that are put last
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -108,6 +111,8 @@ class PrefillWaitingQueue:
         far_s = max(0.0, on_time.total_s - sum(on_time.entries[sequence][1] for sequence in near))
         self.backlog_s = sum(times_s.values()) + far_s + fixed.total_s
         late = _bound_to_be_late(times_s, now)
+        streams_s = sum(fixed.entries[sequence][1] for sequence in self.with_output)
+        self.late_s = max(0.0, sum(map(times_s.__getitem__, late)) + fixed.total_s - streams_s)
         ranked = sorted((_rank(each, each in late, number), each) for number, each in enumerate(times_s, -len(times_s)))
         if len(near) == len(self):
             return map(itemgetter(1), ranked)
@@ -133,7 +138,7 @@ def _bound_to_be_late(times_s: dict[Sequence, float], now: float) -> set[Sequenc
         for number, sequence in enumerate(equals):
             heapq.heappush(longest, (-times_s[sequence], -number, sequence))
             done_at += times_s[sequence]
-            if done_at > sequence.due_at:
+            if done_at > sequence.due_at - (0 if sequence.table else _MARGIN * sequence.limits.ttft_s):
                 *_, victim = heapq.heappop(longest)
                 late.add(victim)
                 done_at -= times_s[victim]

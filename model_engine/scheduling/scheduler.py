@@ -19,6 +19,7 @@ from operator import attrgetter
 
 from baton_common.protocol.messages import Attempt, AttemptFailed, PromptLogprobs, SampledToken
 from baton_common.scheduling.backfill import choices_to_reserve
+from baton_common.scheduling.slo import PRIOR_SPREAD
 from baton_common.scheduling.step_costs import PrefillBudget, StepCosts
 from model_engine.cache.block_manager import BlockManager, BlockTable
 from model_engine.cache.sliding_window import FROM_THE_START, WindowPrefix
@@ -115,7 +116,9 @@ class Scheduler:
             self.waiting.discard(sequence)
             self._retire(sequence)
 
-    def schedule(self, now: float = 0.0, costs: StepCosts | None = None) -> list[ScheduledChunk]:
+    def schedule(
+        self, now: float = 0.0, costs: StepCosts | None = None, spread: float = PRIOR_SPREAD
+    ) -> list[ScheduledChunk]:
         if self._backfill.grace_is_over:
             self._preempt_backfilled(now)
         for outgrown in [each for each in self.running if each.outgrows(self.short_context)]:
@@ -127,11 +130,16 @@ class Scheduler:
                 self.prefix_cache.skip_cached(sequence)
             (decodes if sequence.uncomputed == 1 and sequence.is_ready else prefills).append(sequence)
         streams = [each for each in decodes if each.has_output]
-        self._set_chunk_budget(streams, costs or self.chunk_budget.costs)
+        # A stream that has just migrated here must catch up on a few tokens, and that step is one of its gaps too.
+        arriving = {each: at for each in self.running if (at := each.handed_over_at) is not None and each.computed}
+        catching_up = [each for each in arriving if 1 < each.uncomputed <= self.chunk_budget.max_chunk_tokens]
+        self._set_chunk_budget(streams + catching_up, costs or self.chunk_budget.costs, spread)
         prefills = self._admit_prefills(prefills, now)
-        resting = self._rest_less_urgent(streams, prefills)
+        resting = self._rest_less_urgent(streams, prefills, spread)
         decode_chunks = [ScheduledChunk.next_of(each, 1) for each in decodes if not (each.in_flight or each in resting)]
-        return [*decode_chunks, *self._prefill_chunks(prefills)]
+        budget = self._prefill_tokens(prefills, now, spent_s=now - min(arriving.values(), default=now))
+        budget = min(max(budget, sum(each.uncomputed for each in catching_up)), self.chunk_budget.max_chunk_tokens)
+        return [*decode_chunks, *self._prefill_chunks(prefills, budget)]
 
     def commit(self, chunks: list[ScheduledChunk], results: list[StepResult]) -> None:
         """Applies a finished step: appends its tokens, caches its full pages, and retires what has ended."""
@@ -146,7 +154,7 @@ class Scheduler:
                 case AttemptFailed():
                     failed.add(result.attempt)
         for chunk in chunks:
-            chunk.sequence.computed = chunk.valid_stop
+            chunk.sequence.computed, chunk.sequence.handed_over_at = chunk.valid_stop, None
             self.tokens_computed += chunk.valid_stop - chunk.start
             self.prefix_cache.publish(chunk.sequence, since=chunk.start)
             if chunk.table.window:
@@ -239,12 +247,12 @@ class Scheduler:
         if blocked.table is not None:
             self.waiting.discard(blocked)
 
-    def _set_chunk_budget(self, decodes: list[Sequence], costs: StepCosts) -> None:
+    def _set_chunk_budget(self, decodes: list[Sequence], costs: StepCosts, spread: float) -> None:
         decode_s = costs.decode_s(len(decodes), sum(each.computed for each in decodes))
-        step_limit_s = min((each.limits.step_s for each in decodes), default=0.0)
+        step_limit_s = min(decodes, key=attrgetter("limits.itl_s")).limits.step_s(spread) if decodes else 0.0
         self.chunk_budget = PrefillBudget(costs, self.chunk_budget.max_chunk_tokens, decode_s, step_limit_s)
 
-    def _rest_less_urgent(self, streams: list[Sequence], prefills: list[Sequence]) -> set[Sequence]:
+    def _rest_less_urgent(self, streams: list[Sequence], prefills: list[Sequence], spread: float) -> set[Sequence]:
         """Returns the streams that sit this step out, so that they take little of a more urgent prompt's time."""
         prompt = next((each for each in prefills if each.is_ready), None)
         if prompt is None or not (lesser := {each for each in streams if each.priority > prompt.priority}):
@@ -257,7 +265,7 @@ class Scheduler:
 
         if lesser_s <= share_s():
             return set()
-        self._set_chunk_budget([each for each in streams if each not in lesser], costs)
+        self._set_chunk_budget([each for each in streams if each not in lesser], costs, spread)
         self._less_urgent_credit_s += share_s()
         if self._less_urgent_credit_s < lesser_s:
             return lesser
@@ -329,17 +337,23 @@ class Scheduler:
         for gate in sequence.gates:
             gate.on_admitted(sequence.table)
 
-    def _prefill_chunks(self, admitted: list[Sequence]) -> Iterator[ScheduledChunk]:
+    def _prefill_tokens(self, admitted: list[Sequence], now: float, spent_s: float) -> int:
+        """The step's token budget. If the streams leave no slack, one more would make them all late, so it waits."""
+        if (first := next((sequence for sequence in admitted if sequence.is_ready), None)) is None:
+            return 0
+        budget, must_advance = self.chunk_budget, first.has_output or now - first.arrived_at > first.limits.overdue_s
+        has_turn = must_advance or budget.is_hopeless or budget.fitting_tokens(first.computed, spent_s) >= 1
+        return budget.chunk_tokens(first.computed, spent_s) if has_turn else 0
+
+    def _prefill_chunks(self, admitted: list[Sequence], budget: int) -> Iterator[ScheduledChunk]:
         """Divides the token budget. Of sequences that need the same page, the first computes it and the others wait.
 
         A sequence that is behind a more urgent one gets little, since a longer step would delay that one's first token.
         """
-        ready = [sequence for sequence in admitted if sequence.is_ready]
-        budget = self.chunk_budget.chunk_tokens(ready[0].computed) if ready else 0
         begun, best_priority = set(), math.inf
         for sequence in admitted:
             if sequence.priority > best_priority:
-                budget = min(budget, self.chunk_budget.min_chunk_tokens)
+                budget = min(budget, self.chunk_budget.small_chunk_tokens)
             best_priority = min(best_priority, sequence.priority)
             if not (budget > 0 and sequence.is_ready):
                 continue

@@ -48,6 +48,7 @@ class Sequence:
     priority: int
     arrived_at: float
     inputs: SequenceInputs
+    handed_over_at: float | None  # when another node gave its last token; None after its first step here
     hashes: PageHashes = field(init=False)
     gates: list[SequenceGate] = field(default_factory=list)
     siblings: list["Sequence"] = field(default_factory=list)
@@ -82,6 +83,7 @@ class Sequence:
                 priority=request.scheduling.priority,
                 arrived_at=now - request.scheduling.waited_s,
                 inputs=SequenceInputs(request.adapter, request.media_items),
+                handed_over_at=now - request.scheduling.silent_s if choice.token_ids else None,
             )
             for choice, processors in zip(request.choices, logits_processors(request, matcher), strict=True)
         )

@@ -5,8 +5,13 @@ from the warm-up, since a node that only prefills learns nothing about decoding.
 
 A step that is far off the estimate counts only if the last step of its kind was too. A lone outlier was paused, or had
 to load or compile something, and as a node's first step it would outweigh many that follow.
+
+It also measures the *spread* of the steps that prefill, which are those whose length the scheduler chooses.
 """
 
+from collections import deque
+
+from baton_common.scheduling.slo import PRIOR_SPREAD, tail_gap_s
 from baton_common.scheduling.step_costs import StepCosts, StepWork
 
 _HALF_LIFE_S = 60.0  # of time spent computing
@@ -14,12 +19,15 @@ _PRIOR_WEIGHT = 0.02  # a measured step has the weight 1
 _MAX_SURPRISE = 4.0
 _LEAST_MULTIPLE = 1e-6  # of a cost's prior, which may come from a host that was stalled
 _SWEEPS = 4
+_SPREAD_STEPS, _MAX_SPREAD = 50, 2.0
 _ATTENTION_POSITIONS = 4000  # at about this length, attention costs a token as much as all the rest
 
 
 class StepTimeEstimator:
-    def __init__(self, prior: StepCosts = StepCosts()) -> None:  # noqa: B008
+    def __init__(self, prior: StepCosts = StepCosts(), spread: float = PRIOR_SPREAD) -> None:  # noqa: B008
         self.costs = self._prior = prior
+        self.spread = spread
+        self._overruns = deque([spread] * _SPREAD_STEPS, _SPREAD_STEPS)  # each step's time, against its prediction
         # The normal equations, for the costs as multiples of their priors.
         self._multiples = [1.0] * len(prior)
         self._products = [[0.0] * len(prior) for _ in prior]
@@ -39,6 +47,9 @@ class StepTimeEstimator:
         was_surprised, self._was_surprised[kind] = self._was_surprised[kind], is_surprise
         if was_surprised or not is_surprise:
             self._fit(work, bounded_s, expected_s)
+            if work.prompt_tokens:
+                self._overruns.append(min(duration_s / expected_s, _MAX_SPREAD))
+                self.spread = max(1.0, tail_gap_s(self._overruns) or 0.0)
 
     def _fit(self, work: StepWork, duration_s: float, expected_s: float) -> None:
         shares = [cost * amount / expected_s for cost, amount in zip(self._prior, work, strict=True)]

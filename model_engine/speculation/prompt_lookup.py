@@ -5,12 +5,12 @@ often a match of each length has been right. It counts the drafts that no step t
 the model has begun to copy.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import count, cycle
 from weakref import WeakKeyDictionary
 
 from model_engine.scheduling.sequence import Sequence
-from model_engine.speculation.speculator import DraftToken
+from model_engine.speculation.speculator import DraftToken, StepYield
 
 # The prior chance of acceptance after a match of one token, of two, and so on; the last is for all longer ones.
 _FIRST_CHANCES = (0.15, 0.35, 0.5, 0.6, 0.7, 0.75, 0.8, 0.9)
@@ -22,8 +22,8 @@ class PromptLookup:
     def __init__(self) -> None:
         self._lookups = WeakKeyDictionary[Sequence, _NgramMatcher]()
 
-    def draft(self, sequences: list[Sequence]) -> list[Iterable[DraftToken]]:
-        return [self._lookup_of(sequence).draft_tokens(sequence.token_ids) for sequence in sequences]
+    def draft(self, rooms: Mapping[Sequence, int], step: StepYield) -> Mapping[Sequence, Iterable[DraftToken]]:
+        return {sequence: self._lookup_of(sequence).draft_tokens(sequence.token_ids) for sequence in rooms}
 
     def _lookup_of(self, sequence: Sequence) -> "_NgramMatcher":
         if sequence not in self._lookups:

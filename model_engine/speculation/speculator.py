@@ -1,8 +1,9 @@
 """Chooses the draft tokens that a step verifies: the likeliest, while each raises the expected tokens a second."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple, Protocol
 
@@ -19,39 +20,66 @@ class DraftToken(NamedTuple):
     chance: float  # that it is accepted, together with all the draft tokens before it
 
 
+@dataclass
+class StepYield:
+    """The tokens that a step is expected to give, and the time that it takes."""
+
+    costs: StepCosts
+    tokens: float
+    step_s: float
+    limit_s: float = math.inf
+
+    def row_s(self, sequence: Sequence) -> float:
+        """What it takes to verify one draft token."""
+        return self.costs.decode_s(1, len(sequence.token_ids))
+
+    def gains_from(self, tokens: float, time_s: float) -> bool:
+        return tokens * self.step_s > self.tokens * time_s and self.step_s + time_s <= self.limit_s
+
+    def add(self, tokens: float, time_s: float) -> None:
+        self.tokens += tokens
+        self.step_s += time_s
+
+
 class Drafter(Protocol):
-    def draft(self, sequences: list[Sequence]) -> list[Iterable[DraftToken]]:
-        """Proposes how each sequence goes on. Only the first few tokens are read, so the rest need not be made."""
+    def draft(self, rooms: Mapping[Sequence, int], step: StepYield) -> Mapping[Sequence, Iterable[DraftToken]]:
+        """Proposes how sequences go on, and adds the time that this took to `step`.
+
+        No more tokens are read than a sequence has room for, so the rest need not be made.
+        """
 
 
 class Speculator:
     def __init__(self, drafter: Drafter, scheduler: Scheduler) -> None:
+        self.drafting_s = 0.0  # in the latest call of `extend`
         self._drafter = drafter
         self._scheduler = scheduler
 
     def extend(self, chunks: list[ScheduledChunk], costs: StepCosts) -> list[ScheduledChunk]:
         """Adds drafts to a batch of decodes, using only spare time and pages. Recurrent state cannot undo a draft."""
-        scheduler = self._scheduler
+        scheduler, self.drafting_s = self._scheduler, 0.0
         if not all(chunk.is_decode for chunk in chunks) or scheduler.free_pages_reserved or scheduler.blocks.recurrent:
             return chunks
-        drafts = defaultdict[int, list[int]](list)
-        tokens, step_s = float(len(chunks)), costs.seconds(work_of(chunks))
-        limit_s = min(chunk.sequence.limits.step_s for chunk in chunks)
-        for index, drafted in self._best_first(chunks):
-            chunk, row_s = chunks[index], costs.decode_s(1, chunks[index].stop)
-            if drafted.chance * step_s <= tokens * row_s or step_s + row_s > limit_s:
+        step = StepYield(costs, len(chunks), plain_s := costs.seconds(work_of(chunks)))
+        if not scheduler.chunk_budget.is_hopeless:
+            step.limit_s = scheduler.chunk_budget.step_limit_s
+        by_sequence = {chunk.sequence: chunk for chunk in chunks}
+        rooms = {chunk.sequence: room for chunk in chunks if (room := self._max_tokens(chunk)) > 0}
+        proposed = self._drafter.draft(rooms, step)
+        self.drafting_s = step.step_s - plain_s
+        tokens = [(each, token) for each, draft in proposed.items() for token in islice(draft, rooms[each])]
+        drafts = defaultdict[Sequence, list[int]](list)
+        # The sort is stable, so a sequence's tokens stay in order.
+        for sequence, drafted in sorted(tokens, key=lambda entry: -entry[1].chance):
+            if not step.gains_from(drafted.chance, row_s := step.row_s(sequence)):
                 break
-            if self._make_room(chunk, chunk.stop + len(drafts[index]) + 1):
-                drafts[index].append(drafted.token_id)
-                tokens, step_s = tokens + drafted.chance, step_s + row_s
-        return [replace(chunk, draft=tuple(drafts[i])) if i in drafts else chunk for i, chunk in enumerate(chunks)]
-
-    def _best_first(self, chunks: list[ScheduledChunk]) -> list[tuple[int, DraftToken]]:
-        """Returns the draft tokens with their chunks' indices. The sort is stable, so a sequence's stay in order."""
-        rooms = {index: room for index, chunk in enumerate(chunks) if (room := self._max_tokens(chunk)) > 0}
-        drafts = self._drafter.draft([chunks[index].sequence for index in rooms])
-        tokens = [(i, token) for i, draft in zip(rooms, drafts, strict=True) for token in islice(draft, rooms[i])]
-        return sorted(tokens, key=lambda entry: -entry[1].chance)
+            if self._make_room(chunk := by_sequence[sequence], chunk.stop + len(drafts[sequence]) + 1):
+                drafts[sequence].append(drafted.token_id)
+                step.add(drafted.chance, row_s)
+        return [
+            replace(chunk, draft=tuple(drafts[each])) if each in drafts else chunk
+            for each, chunk in by_sequence.items()
+        ]
 
     def _make_room(self, chunk: ScheduledChunk, tokens: int) -> bool:
         return chunk.table.has_room(tokens) or (self._scheduler.room_pages > 0 and chunk.table.grow(tokens))

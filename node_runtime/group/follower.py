@@ -44,7 +44,7 @@ class FollowerRank:
 
     def run(self) -> NoReturn:
         while True:
-            self.inbox.run_pending(wait=True)
+            self.inbox.run_pending()
 
     def _listen(self) -> None:
         trouble: str | None = "The leader of this node is gone, so this rank ends too."

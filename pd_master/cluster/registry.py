@@ -1,5 +1,6 @@
 """The nodes that the master knows, and the work that it has assigned to each."""
 
+import math
 from collections import defaultdict
 from collections.abc import Container, Iterator
 from dataclasses import asdict, dataclass, field, replace
@@ -8,6 +9,8 @@ from typing import Any, NamedTuple
 
 from baton_common.protocol.messages import MAX_STORED_NAMES, NodeInfo, NodeLoad, NodeReport, RoleName
 from baton_common.scheduling.backfill import backfill_reserve, choices_to_reserve
+from baton_common.scheduling.slo import SloLimits
+from baton_common.scheduling.step_costs import PrefillBudget
 
 _REPLACEMENT_S = 30.0
 _LAST_NODES = 2  # a prefill and a decode node
@@ -48,6 +51,7 @@ class NodeRecord:
     recent_work_s: float = 0.0  # a decaying sum of the work that was routed to it
     requested_role: RoleName | None = None  # set until the node reports that it has switched
     shedding: bool = False  # it has switched to prefill, and may still have streams to migrate
+    rebalanced_at: float = -math.inf  # when it was last searched for a stream to move
     pulls: bool = True  # cleared for a while when pulling a prefix has taken it longer than computing that would
     # The nodes that cannot send it KV, and those that have reached it since the latest such failure was found.
     unreachable_from: set["NodeRecord"] = field(default_factory=set, repr=False)
@@ -90,6 +94,23 @@ class NodeRecord:
     def kv_reachable(self) -> bool:
         """Whether its own KV port works. If any sender still reaches it, the fault lies elsewhere."""
         return not self.unreachable_from or bool(self.reached_from)
+
+    def step_fullness(self, limits: SloLimits, added_s: float = 0.0) -> float:
+        """The share that its streams take of the time that the ITL SLO leaves for them in a step.
+
+        If even an empty step is too long, no number of nodes would help, so that time has a floor.
+        """
+        load = self.load
+        room_s = max(limits.step_s(load.spread) - load.costs.step_s, load.costs.step_s / 2)
+        return (load.decode_s + load.arriving_s + added_s) / room_s
+
+    def prefill_budget(self, limits: SloLimits) -> PrefillBudget:
+        return PrefillBudget(
+            self.load.costs, self.info.chunk_tokens, self.load.decode_s, limits.step_s(self.load.spread)
+        )
+
+    def shares_cores_with(self, other: "NodeRecord") -> bool:
+        return self.info.core_group is not None and self.info.core_group == other.info.core_group
 
     def reaches(self, target: "NodeRecord") -> bool:
         return self not in target.unreachable_from

@@ -45,6 +45,9 @@ class RoleBalancer:
                 self._demand[role] += weight * (sample - self._demand[role])
         self._prefill_s, self._observed_at = prefill_s, now
 
+    def is_prefill_busy(self) -> bool:
+        return self._demand["prefill"] > _MIN_UTILIZATION * sum(node.role == "prefill" for node in self._registry)
+
     def wanted(self) -> dict[RoleName, int]:
         """Gives an autoscaler its targets. In a mixed cluster, unified nodes stay and cover part of the demand."""
         roles = [node.role for node in self._registry.available()]
@@ -75,7 +78,5 @@ class RoleBalancer:
         load = node.load
         if not load.decode_s:
             return 0.0
-        # If even an empty step breaks the ITL SLO, no number of nodes would help, so the time budget has a floor.
-        budget_s = max(self._limits.step_s - load.costs.step_s, load.costs.step_s / 2)
         sequences = (load.running - load.waiting) / node.info.max_sequences
-        return max(load.decode_s / budget_s, sequences, load.fullest_pool.held / load.fullest_pool.total)
+        return max(node.step_fullness(self._limits), sequences, load.fullest_pool.held / load.fullest_pool.total)

@@ -26,10 +26,11 @@ from pd_master.scheduling.token_log import TokenLog
 
 _WORK_WEIGHT = 4.0
 _RECENT_WEIGHT = 0.1
+_OVERTAKEN_SHARE = 0.5  # a new prompt overtakes late ones, but they still count in part, since they get some turns
 _SESSION_DISCOUNT = 0.2
 _TRANSFER_SHARE = 0.1  # the cost of sending a token's KV, relative to computing it
 _HORIZON_TOKENS = 64  # how far ahead a decoder's speed can be predicted
-_LOCAL_COST_FACTOR = 0.7  # speeds are known only roughly, so a close call should avoid the handoff
+_ARRIVING_SHARE = 0.5  # a stream whose KV is on its way will slow about this much of a prefill that starts now
 _COLD_LOCAL_TOKENS = 32  # a decode node may prefill this much of any prompt
 _WARM_LOCAL_CHUNKS = 2  # a decode node may prefill this much of a prompt that it has mostly cached
 _TYPICAL_STREAMS = 8
@@ -52,8 +53,9 @@ class RoutingCostModel:
         self._log = log
         self._nodes = nodes
         self._length = len(log)
+        self.mean_position = self._length // 2
         self._output_tokens = min(log.max_length - log.next_length, _HORIZON_TOKENS)
-        self._step_limit_s = limits.step_s
+        self._limits = limits
         self._session_nodes = session_nodes
         self._hashes: dict[int, list[str]] = {}  # by page size
 
@@ -89,8 +91,14 @@ class RoutingCostModel:
         return _LOAD_SHARE * loaded * budget.costs.prompt_token_s + budget.prefill_s(cached, self._length)
 
     def prefill_cost(self, prefiller: NodeRecord) -> float:
-        cost = prefiller.backlog_s + _WORK_WEIGHT * self.prefill_s(prefiller)
-        return _LOCAL_COST_FACTOR * cost if prefiller.role == "decode" else cost
+        return prefiller.backlog_s - _OVERTAKEN_SHARE * prefiller.load.late_s + _WORK_WEIGHT * self.prefill_s(prefiller)
+
+    def step_fullness(self, decoder: NodeRecord) -> float:
+        """With this log's streams."""
+        choices = len(self._log.outputs)
+        return decoder.step_fullness(
+            self._limits, self._decode_speed(decoder).decode_s(choices, choices * self._length)
+        )
 
     def handoff_cost(self, decoder: NodeRecord) -> float:
         """A handoff waits for two of the decoder's steps: one answers the reservation, and one the commit."""
@@ -108,11 +116,15 @@ class RoutingCostModel:
         discount = _SESSION_DISCOUNT if node.id in self._session_nodes else 0
         return (1 - discount) * cost + _RECENT_WEIGHT * node.recent_work_s
 
+    def needs_encoder(self, node: NodeRecord) -> bool:
+        """The media encoder would take cores from a decode node's streams, however little slack they have."""
+        return bool(self._log.media_items) and self.cached_tokens(node) < self._log.media_items[-1].end
+
     def suits_local_prefill(self, decoder: NodeRecord) -> bool:
         """Whether a decode node could prefill the rest itself: a few tokens in one step, or a follow-up in a few."""
         cached = self.cached_tokens(decoder)
-        if self._log.media_items and cached < self._log.media_items[-1].end:
-            return False  # the media encoder would take cores from the node's streams
+        if self.needs_encoder(decoder):
+            return False
         rest, budget = self._length - cached, self._chunk_budget(decoder)
         fitting = budget.fitting_tokens(cached)
         longest = decoder.info.page_size + _WARM_LOCAL_CHUNKS * budget.max_chunk_tokens
@@ -159,7 +171,12 @@ class RoutingCostModel:
     def _chunk_budget(self, node: NodeRecord) -> PrefillBudget:
         trusted = node.load.prefill_tokens >= _TRUSTED_CHUNKS * node.info.chunk_tokens
         costs = node.load.costs if trusted else self._best_known_prefill
-        return PrefillBudget(costs, node.info.chunk_tokens, node.load.decode_s, self._step_limit_s)
+        return PrefillBudget(
+            costs,
+            node.info.chunk_tokens,
+            node.load.decode_s + _ARRIVING_SHARE * node.load.arriving_s,
+            self._limits.step_s(node.load.spread),
+        )
 
     def _decode_speed(self, node: NodeRecord) -> StepCosts:
         trusted = node.load.tokens_computed - node.load.prefill_tokens >= _TRUSTED_CHUNKS * node.info.chunk_tokens

@@ -7,6 +7,7 @@ token log, so nothing that an earlier attempt still reports can reach a client.
 
 import itertools
 from dataclasses import replace
+from functools import partial
 
 from baton_common.protocol import messages
 from baton_common.protocol.messages import AbortCommand, Event, KvTransferStatus, NodeReport, RoleName, SampledToken
@@ -19,12 +20,15 @@ from pd_master.scheduling.actions import Action, DeliverOutput, SendToNode
 from pd_master.scheduling.backfill import DispatcherBackfill
 from pd_master.scheduling.failover import decide_failover
 from pd_master.scheduling.fair_queue import FairQueue
+from pd_master.scheduling.first_tokens import FirstTokenHolder
 from pd_master.scheduling.generation import DispatchState, WeightsPin
 from pd_master.scheduling.kv_paths import KvPathMonitor
 from pd_master.scheduling.migration import MigrationTracker, PendingMigration
 from pd_master.scheduling.phases import DispatchPhase, PhaseChangeCause
 from pd_master.scheduling.prefix_copies import PrefixCopier
-from pd_master.scheduling.router import CandidateNodes, NodeRoute, Router, Selector
+from pd_master.scheduling.rebalancing import StreamRebalancer
+from pd_master.scheduling.router import CandidateNodes, NodeRoute, Router
+from pd_master.scheduling.selectors import Selector
 from pd_master.scheduling.token_log import TokenLog
 from pd_master.scheduling.waiting_queue import MasterWaitingQueue
 
@@ -40,13 +44,16 @@ class Dispatcher:
         self.balancer = RoleBalancer(registry, settings.limits)
         self._settings = settings
         self._limits = settings.limits
-        self._router = Router(settings, registry, select)
+        self._router = Router(settings, registry, select, self.balancer.is_prefill_busy)
         self._now = 0.0  # the latest time that a caller gave
         self._log_ids = itertools.count()
         self._generations: dict[int, DispatchState] = {}
-        self._unstarted = MasterWaitingQueue(settings.limits.overdue_s)
+        self._unstarted = MasterWaitingQueue(settings.limits)
         self._fair_queue = FairQueue(
-            settings.limits.overdue_s, self._generations, self._unstarted, lambda each: self._candidates(each).decoders
+            settings.limits.overdue_s,
+            self._generations,
+            self._unstarted,
+            lambda each: each.candidates(registry).decoders,
         )
         self._backfill = DispatcherBackfill(settings.limits, self._generations)
         self._migrations = MigrationTracker(select, settings.limits, settings.handoff_timeout)
@@ -54,6 +61,8 @@ class Dispatcher:
         self._kv_deadlines: dict[DispatchState, float] = {}  # when each handoff that awaits its KV times out
         self._actions: list[Action] = []
         self._copies = PrefixCopier(settings, registry, lambda action: self._actions.append(action), self._start)
+        self._outputs = FirstTokenHolder(settings.limits, lambda action: self._actions.append(action))
+        self._rebalancer = StreamRebalancer(settings.limits, registry, self._router.hybrid)
 
     @property
     def queued(self) -> int:
@@ -74,9 +83,7 @@ class Dispatcher:
         """Queues the token logs of one request, one for each prompt. Either all are accepted, or none is."""
         self.require_queue_space(logs[0].tenant if logs else "")
         self._now = now
-        weights = WeightsPin(self.registry.version_for_new_request(max((log.next_length for log in logs), default=0)))
-        if earlier := next(filter(None, (log.resumed_from for log in logs)), None):
-            weights = WeightsPin(earlier.weights_version, has_output=True)
+        weights = WeightsPin.for_request(logs, self.registry)
         attempts = (messages.Attempt(self.boot_id, log_id, 0) for log_id in self._log_ids)
         generations = [DispatchState(log, next(attempts), now, weights) for log in logs]
         for generation in generations:
@@ -98,6 +105,8 @@ class Dispatcher:
 
     def cancel(self, generations: list[DispatchState], error: RequestError | None = None) -> None:
         for generation in generations:
+            if error is None:
+                self._outputs.discard(generation)
             if generation.phase is not DispatchPhase.ENDED:
                 self._end(generation, error)
         self._dispatch()
@@ -167,7 +176,9 @@ class Dispatcher:
             else:  # the attempt is stale, but its abort may have overtaken its KV reservation, so abort it again
                 self._actions.append(SendToNode(node, AbortCommand(event.attempt)))
         self._avoid_failed_kv_paths()
+        self._outputs.release_due(now)
         self._dispatch()
+        self._rebalance(node)
         self._copies.replicate(node, map(self._generations.__getitem__, node.assigned), now)
 
     def on_probe_result(self, node: NodeRecord, result: messages.KvPortProbeResult, now: float) -> None:
@@ -185,9 +196,12 @@ class Dispatcher:
         for generation in [generation for generation, deadline in self._kv_deadlines.items() if now > deadline]:
             self._give_up_handoff(generation)
         self._copies.tick(now)
+        self._outputs.release_due(now)
         self._kv_paths.tick(self._awaited_transfers().values(), now)
         self._avoid_failed_kv_paths()
         self._unstarted.end_backoffs()
+        self._unstarted.put_late_last(now)
+        self._release_room_of_overtaken()
         self._dispatch()
         wait_s = self._settings.failover_timeout
         for generation in self._unstarted.expired(self.registry.replacement_s if wait_s is None else wait_s, now):
@@ -214,15 +228,17 @@ class Dispatcher:
                 self._actions.append(SendToNode(node, generation.log.encoder_input(event)))
             case messages.PromptLogprobs():
                 generation.log.record_prompt_logprobs(event)
-                self._actions.append(DeliverOutput(generation, event))
+                self._outputs.deliver(DeliverOutput(generation, event))
                 if generation.log.complete:
                     self._end(generation)
             case messages.PooledVectors():
-                self._actions.append(DeliverOutput(generation, event, node.id))
+                self._outputs.deliver(DeliverOutput(generation, event, node.id))
                 self._end(generation)
             case KvTransferStatus(state="receiving"):
                 if generation.phase is DispatchPhase.AWAITING_KV:
                     self._kv_deadlines[generation] = now + self._settings.handoff_timeout
+                elif generation.may_reroute:
+                    self._reroute(generation)
             case KvTransferStatus(state="ready"):
                 generation.fire(PhaseChangeCause.KV_READY)
                 self._kv_paths.note_commit(generation.route.prefiller, generation.route.decoder, now)
@@ -244,7 +260,7 @@ class Dispatcher:
                 self._abort_attempt(generation)
                 generation.finish_migration(migration.attempt, migration.target, migration.capacity)
                 # The target may itself have switched to prefill during the copy.
-                migration.target.shedding |= migration.target.role == "prefill"
+                migration.target.shedding |= migration.target.role == "prefill" != migration.target_role
                 self._actions.append(actions.TransferObserved(event.size_bytes, event.transport))
                 self._actions.append(actions.MigrationObserved())
                 self._actions.append(SendToNode(migration.target, generation.command(self._limits, self._now)))
@@ -262,8 +278,9 @@ class Dispatcher:
         if (
             token.choice in generation.log.outputs
         ):  # a closed choice runs on until its node gets the `DropChoiceCommand`
+            self._outputs.hold_if_useful(generation, now)
             generation.log.append(token)
-            self._actions.append(DeliverOutput(generation, token, node.id))
+            self._outputs.deliver(DeliverOutput(generation, token, node.id))
         generation.note_token(node.info, now)
         generation.awaited_choices.discard(token.choice)
         if generation.log.complete:
@@ -283,6 +300,8 @@ class Dispatcher:
         route = generation.route
         if generation.phase is DispatchPhase.RUNNING and route is not None and route.remote_prefiller is not None:
             generation.finish_handoff(now)
+            if self._outputs.release(generation):
+                generation.last_token_at = now
             self._kv_deadlines.pop(generation, None)
             self._actions.append(SendToNode(route.decoder, generation.command(self._limits, now)))
 
@@ -298,7 +317,7 @@ class Dispatcher:
         self._copies.advance(self._now)
         self._admit_newcomers()
         while generation := self._unstarted.head(self._now) or self._admit_fitting():
-            candidates = self._candidates(generation)
+            candidates = generation.candidates(self.registry)
             if not candidates.decoders:
                 self._unstarted.mark_unschedulable(generation)
                 continue
@@ -309,6 +328,19 @@ class Dispatcher:
                 return
             self._unstarted.mark_sent(generation)
             self._send(generation, route)
+
+    def _release_room_of_overtaken(self) -> None:
+        """A node puts late prompts last, so the room that is kept for them would shut out those that can be in time."""
+        for node in [node for node in self.registry if node.incoming]:
+            for generation in map(self._generations.__getitem__, list(node.incoming)):
+                is_late = generation.numerics is None and self._now - generation.queued_at > self._limits.ttft_s
+                if (
+                    is_late
+                    and generation.route
+                    and generation in self._unstarted
+                    and generation.route.prefiller.load.late_s
+                ):
+                    del node.incoming[generation.id]
 
     def _admit_newcomers(self) -> None:
         while newcomer := self._fair_queue.release_newcomer(self._now):
@@ -340,7 +372,7 @@ class Dispatcher:
 
         failures = 0
         for generation in self._unstarted.fitting(max_tokens):
-            log, candidates = generation.log, self._candidates(generation)
+            log, candidates = generation.log, generation.candidates(self.registry)
             roomy = [each for each in nodes if log.next_length <= each.max_backfill_tokens(len(log.outputs))]
             candidates = replace(candidates, decoders=[each for each in candidates.decoders if each in roomy])
             if candidates.decoders:
@@ -357,6 +389,17 @@ class Dispatcher:
         generation.assign(route)
         self._copies.pull_then_start(generation, self._now)
 
+    def _reroute(self, generation: DispatchState) -> None:
+        """Its decoder has reserved pages, so the prefill is about to begin: the last moment to choose another."""
+        assert generation.route is not None
+        generation.may_reroute = False
+        if route := self._router.reroute(
+            generation.log, generation.route, partial(generation.candidates, self.registry)
+        ):
+            self._requeue(generation)
+            self._unstarted.mark_sent(generation, in_turn=False)
+            self._send(generation, route)
+
     def _start(self, generation: DispatchState) -> None:
         route = generation.route
         assert route is not None
@@ -368,22 +411,12 @@ class Dispatcher:
             self._actions.append(actions.LocalPrefillObserved())
         self._actions.append(SendToNode(route.prefiller, generation.command(self._limits, self._now, handoff)))
 
-    def _candidates(self, generation: DispatchState) -> CandidateNodes:
-        log, weights = generation.log, generation.weights
-        candidates = CandidateNodes.of(log, self.registry, generation.numerics, weights.version)
-        if not candidates.decoders and weights.may_change:
-            weights.version = self.registry.version_for_new_request(
-                log.next_length if log.open_ended else log.max_length
-            )
-            return CandidateNodes.of(log, self.registry, generation.numerics, weights.version)
-        return candidates
-
-    # Taking work off a live node. migration.py decides where and when a running stream goes.
+    # Taking work off a live node. rebalancing.py and migration.py decide which streams go where.
 
     def _drain(self, node: NodeRecord) -> None:
         """Empties a node that is leaving. A handoff under way may finish, and so may work with nowhere else to go."""
         for generation in self._generations_on([node]):
-            decoders = self._candidates(generation).decoders
+            decoders = generation.candidates(self.registry).decoders
             if decoders and (generation in self._unstarted or not node.info.transfers_kv):
                 self._requeue(generation)
             elif generation.phase is DispatchPhase.RUNNING and generation.id not in node.incoming:
@@ -397,17 +430,14 @@ class Dispatcher:
             self._remove_nodes([node])
 
     def _shed(self, node: NodeRecord) -> None:
-        """Migrates the streams of a node that has switched to prefill, since they would keep its chunks small."""
-        streams = [each for each in self._generations_on([node]) if each.route and each.route.decoder is node]
-        node.shedding = bool(streams)
-        for generation in streams:
-            if (
-                generation.phase is DispatchPhase.RUNNING
-                and generation.last_token_node
-                and generation.id not in node.incoming
-            ):
-                targets = [each for each in self._candidates(generation).decoders if each.role != "prefill"]
-                self._actions += self._migrations.start(generation, node, targets)
+        for generation, targets in self._rebalancer.after_role_switch(node, self._generations_on([node])):
+            self._actions += self._migrations.start(generation, node, targets)
+
+    def _rebalance(self, node: NodeRecord) -> None:
+        if node in self.registry and not node.load.draining:
+            generations = map(self._generations.__getitem__, node.assigned)
+            if move := self._rebalancer.under_load(node, generations, self._now):
+                self._actions += self._migrations.start(move.generation, node, move.targets)
 
     # Lost nodes and failed transfers.
 
@@ -486,7 +516,7 @@ class Dispatcher:
         self._fair_queue.discard(generation)
         self._unstarted.discard(generation)
         if error is not None:
-            self._actions.append(DeliverOutput(generation, error))
+            self._outputs.deliver(DeliverOutput(generation, error))
 
     def _abort_attempt(self, generation: DispatchState) -> None:
         for node in generation.route.nodes if generation.route else []:
@@ -494,5 +524,6 @@ class Dispatcher:
                 self._actions.append(SendToNode(node, AbortCommand(generation.attempt)))
         self._actions += self._migrations.cancel(generation)
         self._copies.cancel(generation)
+        self._outputs.release(generation)
         generation.unassign()
         self._kv_deadlines.pop(generation, None)

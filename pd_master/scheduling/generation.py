@@ -5,9 +5,9 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from baton_common.protocol.messages import Attempt, Command, Handoff, NodeInfo, SchedulingParams
 from baton_common.scheduling.slo import SloLimits
-from pd_master.cluster.registry import NodeRecord, ReservedCapacity
+from pd_master.cluster.registry import NodeRecord, NodeRegistry, ReservedCapacity
 from pd_master.scheduling.phases import DispatchPhase, PhaseChangeCause, next_phase
-from pd_master.scheduling.router import NodeRoute
+from pd_master.scheduling.router import CandidateNodes, NodeRoute
 from pd_master.scheduling.token_log import TokenLog
 
 Stage: TypeAlias = Literal["queue", "prefill", "transfer", "decode", "failover"]
@@ -50,6 +50,12 @@ class WeightsPin:
     has_output: bool = False
     routed: int = 0  # how many of its generations are on nodes
 
+    @classmethod
+    def for_request(cls, logs: list[TokenLog], registry: NodeRegistry) -> "WeightsPin":
+        if earlier := next(filter(None, (log.resumed_from for log in logs)), None):
+            return cls(earlier.weights_version, has_output=True)
+        return cls(registry.version_for_new_request(max((log.next_length for log in logs), default=0)))
+
     @property
     def may_change(self) -> bool:
         return not (self.has_output or self.routed)
@@ -67,6 +73,7 @@ class DispatchState:
     route: NodeRoute | None = None  # the nodes that hold something for the current attempt
     awaited_choices: set[int] = field(default_factory=set)  # the choices that still await the prefiller's token
     may_hand_off: bool = True
+    may_reroute: bool = True  # only once, so that it is sure to start
     losses_since_token: int = 0  # how many nodes were lost under it since its latest token; see failover.py
     last_token_node: NodeInfo | None = None
     unschedulable_since: float | None = None  # set while no node in the cluster can run it
@@ -94,6 +101,15 @@ class DispatchState:
         node = self.last_token_node or self.log.resumed_from
         return node.numerics if node else None
 
+    def candidates(self, registry: NodeRegistry) -> CandidateNodes:
+        """The nodes that could run it. If there are none, it takes other weights while it still may."""
+        log, weights = self.log, self.weights
+        candidates = CandidateNodes.of(log, registry, self.numerics, weights.version)
+        if candidates.decoders or not weights.may_change:
+            return candidates
+        weights.version = registry.version_for_new_request(log.next_length if log.open_ended else log.max_length)
+        return CandidateNodes.of(log, registry, self.numerics, weights.version)
+
     def new_attempt(self) -> Attempt:
         self._attempts += 1
         return self.attempt._replace(number=self._attempts - 1)
@@ -109,7 +125,8 @@ class DispatchState:
 
     def command(self, limits: SloLimits, now: float, handoff: Handoff | None = None) -> Command:
         assert self.route is not None
-        scheduling = SchedulingParams(limits, self.priority, max(0.0, now - self.queued_at))
+        silent_s = 0.0 if self.last_token_at is None else max(0.0, now - self.last_token_at)
+        scheduling = SchedulingParams(limits, self.priority, max(0.0, now - self.queued_at), silent_s)
         return self.log.command(self.attempt, self.route.decoder.max_tokens, handoff, scheduling)
 
     def note_start(self, node: NodeInfo, position: int, now: float) -> None:
@@ -134,7 +151,9 @@ class DispatchState:
         for node in route.nodes:
             node.assigned[self.id] = len(self.log)
             self.nodes[node.id] = node.info
-        if route.decoder.role == "decode":
+        if route.decoder.role == "decode" or (
+            route.decoder.role == "prefill" and self.log.next_length < self.log.max_length
+        ):
             route.decoder.incoming[self.id] = route.decoder.capacity_for(len(self.log) + 1, len(self.log.outputs))
 
     def finish_migration(self, attempt: Attempt, decoder: NodeRecord, capacity: ReservedCapacity) -> None:

@@ -1,4 +1,4 @@
-"""Live migration of streams, with their KV, off a node that is draining or has switched to prefill.
+"""Live migration of streams, with their KV, off a node that is draining, has switched to prefill or has too many.
 
 A stream keeps running while its KV is copied under the number of its next attempt. That attempt begins only once
 the copy is complete, so a migration that is refused or loses its target costs the stream nothing.
@@ -7,13 +7,13 @@ the copy is complete, so a migration that is refused or loses its target costs t
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from baton_common.protocol.messages import AbortCommand, Attempt, MigrateCommand
+from baton_common.protocol.messages import AbortCommand, Attempt, MigrateCommand, RoleName
 from baton_common.scheduling.slo import SloLimits
 from pd_master.cluster.registry import NodeRecord, ReservedCapacity
 from pd_master.scheduling.actions import SendToNode
 from pd_master.scheduling.cost_model import RoutingCostModel
 from pd_master.scheduling.generation import DispatchState
-from pd_master.scheduling.router import Selector
+from pd_master.scheduling.selectors import Selector
 from pd_master.scheduling.token_log import TokenLog
 
 # A target catches up on each stream that it takes over, and a few at a time keep that step short.
@@ -26,6 +26,7 @@ class PendingMigration:
     target: NodeRecord
     attempt: Attempt  # the one that will run on the target
     capacity: ReservedCapacity  # what is reserved for it there
+    target_role: RoleName  # when it was chosen
 
 
 class MigrationTracker:
@@ -62,7 +63,9 @@ class MigrationTracker:
         if not (targets := _with_room(generation.log, filter(source.reaches, candidates))):
             return []
         target = self._best(generation.log, targets)
-        migration = PendingMigration(source, target, generation.new_attempt(), capacity_of(generation.log, target))
+        migration = PendingMigration(
+            source, target, generation.new_attempt(), capacity_of(generation.log, target), target.role
+        )
         self._migrations[generation] = migration
         target.incoming[generation.id] = migration.capacity
         command = MigrateCommand(generation.attempt, migration.attempt, target.info.kv_address, self._timeout_s)

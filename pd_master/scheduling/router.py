@@ -1,67 +1,20 @@
 """Chooses the nodes that prefill and decode a token log."""
 
-import itertools
-import random
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
-from weakref import WeakKeyDictionary
 
 from baton_common.protocol.messages import CachedPrefix
-from baton_common.settings import LocalPrefillMode, RoutingPolicyName, RoutingSettings
+from baton_common.settings import LocalPrefillMode, RoutingSettings
 from pd_master.cluster.registry import NodeRecord, NodeRegistry, decoders_among
 from pd_master.scheduling.cost_model import RoutingCostModel
+from pd_master.scheduling.hybrid import FULL, HybridPolicy, NodePair
+from pd_master.scheduling.selectors import Selector
 from pd_master.scheduling.token_log import TokenLog
 
-Cost: TypeAlias = Callable[[NodeRecord], float]  # what the token log would cost on a node; see `cost_model`
-Selector: TypeAlias = Callable[[Sequence[NodeRecord], Cost], NodeRecord]
+_LOCAL_COST_FACTOR = 0.7  # speeds are known only roughly, so a close call should avoid the handoff
 _MAX_SESSIONS = 65536
 _RECENT_LOGS = 16  # `recent_work_s` fades over this many routed logs per node
-
-
-class RoundRobin:
-    """Picks the node that has waited longest for a turn, which stays fair as candidates come and go."""
-
-    def __init__(self) -> None:
-        self._turns = itertools.count(1)
-        self._last_turn: WeakKeyDictionary[NodeRecord, int] = WeakKeyDictionary()
-
-    def __call__(self, candidates: Sequence[NodeRecord], cost: Cost) -> NodeRecord:
-        chosen = min(candidates, key=lambda node: self._last_turn.get(node, 0))
-        self._last_turn[chosen] = next(self._turns)
-        return chosen
-
-
-class LeastCost:
-    """Picks the cheapest node. Nodes of equal cost take turns."""
-
-    def __init__(self) -> None:
-        self._among_equals = RoundRobin()
-
-    def __call__(self, candidates: Sequence[NodeRecord], cost: Cost) -> NodeRecord:
-        costs = list(map(cost, candidates))
-        least = min(costs)
-        return self._among_equals([each for each, own in zip(candidates, costs, strict=True) if own <= least], cost)
-
-
-class LeastLoad(LeastCost):
-    """Prefill nodes are compared by prompt tokens, and all others by streams."""
-
-    def __call__(self, candidates: Sequence[NodeRecord], cost: Cost) -> NodeRecord:
-        if all(node.role == "prefill" for node in candidates):
-            return super().__call__(candidates, lambda node: sum(node.assigned.values()))
-        return super().__call__(candidates, lambda node: node.sequences)
-
-
-def create_selector(name: RoutingPolicyName, randomness: random.Random) -> Selector:
-    selectors: dict[RoutingPolicyName, Selector] = {
-        RoutingPolicyName.CACHE_AWARE: LeastCost(),
-        RoutingPolicyName.LEAST_LOAD: LeastLoad(),
-        RoutingPolicyName.ROUND_ROBIN: RoundRobin(),
-        RoutingPolicyName.RANDOM: lambda candidates, cost: randomness.choice(candidates),
-    }
-    return selectors[name]
 
 
 @dataclass(frozen=True)
@@ -85,6 +38,7 @@ class NodeRoute:
 class CandidateNodes:
     decoders: list[NodeRecord]
     prefillers: list[NodeRecord]
+    keepers: list[NodeRecord]  # the prefillers that could finish the log themselves
 
     @classmethod
     def of(cls, log: TokenLog, registry: NodeRegistry, numerics: str | None, version: int) -> "CandidateNodes":
@@ -96,13 +50,18 @@ class CandidateNodes:
         prefillers = [node for node in nodes if node.role == "prefill"]
         if alike:
             prefillers = [node for node in prefillers if node.info.numerics == numerics]
-        return cls(decoders_among(alike or able), prefillers)
+        return cls(
+            decoders_among(alike or able), prefillers, [node for node in alike or able if node.role == "prefill"]
+        )
 
 
 class Router:
-    def __init__(self, settings: RoutingSettings, registry: NodeRegistry, select: Selector) -> None:
+    def __init__(
+        self, settings: RoutingSettings, registry: NodeRegistry, select: Selector, is_prefill_busy: Callable[[], bool]
+    ) -> None:
         self._limits = settings.limits
-        self._local_prefill_allowed = settings.local_prefill is LocalPrefillMode.AUTO
+        is_hybrid = settings.local_prefill is LocalPrefillMode.AUTO
+        self.hybrid = HybridPolicy(settings.limits, registry, select, is_prefill_busy) if is_hybrid else None
         self._registry = registry
         self._select = select
         self._sessions: OrderedDict[str, list[str]] = OrderedDict()  # the node ids of each session's last route
@@ -114,28 +73,35 @@ class Router:
         decoders = candidates.decoders
         prefillers = candidates.prefillers if may_hand_off and log.choices_identical else []
         ends_at_once = log.next_length == log.max_length  # only one token is wanted, so there is nothing to decode
-        if prefillers and not vacated:
-            room = log.next_length, len(log.outputs)
-            decoders = [each for each in decoders if each.role != "decode" or each.has_room_for(*room)]
-        if not decoders and not ends_at_once:
-            return None
+        if is_split := prefillers and not vacated and all(node.role != "prefill" for node in decoders):
+            decoders = _with_room(log, decoders)
         costs = RoutingCostModel(log, self._limits, self._registry, self._sessions.get(log.session_id or "", ()))
         if prefillers and ends_at_once:
             local = [node for node in decoders if node.role == "unified" or self._prefills_locally(costs, node)]
-            decoder, prefiller = self._select_prefiller(list(dict.fromkeys(prefillers + local)), costs), None
+            pair: NodePair | None = NodePair(self._select_prefiller(list(dict.fromkeys(prefillers + local)), costs))
         else:
-            decoder, prefiller = self._select_pair(decoders, prefillers, costs)
-        route = NodeRoute(decoder, prefiller, costs.prefill_s(prefiller or decoder), costs.cached_prefix(decoder))
-        self._remember(log, route, costs)
-        return route
+            pair = self._select_pair(decoders, prefillers, costs) if decoders else None
+        if self.hybrid and is_split:
+            pair = self.hybrid.choose(pair, decoders, _with_room(log, candidates.keepers), costs)
+        return pair and self._remembered(log, pair, costs)
+
+    def reroute(self, log: TokenLog, route: NodeRoute, candidates: Callable[[], CandidateNodes]) -> NodeRoute | None:
+        """Returns a better route, if a handoff's decoder has filled up while the prompt waited for its prefiller."""
+        if not self.hybrid or route.decoder.step_fullness(self._limits) <= FULL:
+            return None
+        nodes, costs = candidates(), RoutingCostModel(log, self._limits, self._registry)
+        pair = self.hybrid.review(
+            NodePair(route.decoder, route.prefiller), _with_room(log, nodes.decoders), nodes.keepers, costs
+        )
+        return pair and NodeRoute(*pair, route.prefill_s, costs.cached_prefix(pair.decoder))
 
     def _select_prefiller(self, nodes: list[NodeRecord], costs: RoutingCostModel) -> NodeRecord:
         return self._select(nodes, lambda node: costs.adjusted_cost(node, costs.prefill_cost(node)))
 
     def _select_pair(
         self, decoders: list[NodeRecord], prefillers: list[NodeRecord], costs: RoutingCostModel
-    ) -> tuple[NodeRecord, NodeRecord | None]:
-        """Returns a decoder and its remote prefiller, if it needs one.
+    ) -> NodePair:
+        """Chooses by role.
 
         The best prefiller is the same for every decoder that it reaches, so it is chosen first. A decode node that no
         prefiller reaches would stall its streams with a long prompt, so it gets one only as a last resort.
@@ -151,7 +117,10 @@ class Router:
             if prefiller is None or decoder.role != "decode" or decoder in cut_off:
                 return costs.prefill_cost(decoder), None
             handoff_cost = remote_cost + costs.handoff_cost(decoder)
-            if self._prefills_locally(costs, decoder) and (local_cost := costs.prefill_cost(decoder)) <= handoff_cost:
+            if (
+                self._prefills_locally(costs, decoder)
+                and (local_cost := _LOCAL_COST_FACTOR * costs.prefill_cost(decoder)) <= handoff_cost
+            ):
                 return local_cost, None
             return handoff_cost, prefiller
 
@@ -162,12 +131,13 @@ class Router:
         _, sender = plan_prefill(decoder)
         if sender is not None and not sender.reaches(decoder):
             sender = self._select_prefiller([each for each in prefillers if each.reaches(decoder)], costs)
-        return decoder, sender
+        return NodePair(decoder, sender)
 
     def _prefills_locally(self, costs: RoutingCostModel, decoder: NodeRecord) -> bool:
-        return self._local_prefill_allowed and costs.suits_local_prefill(decoder)
+        return self.hybrid is not None and costs.suits_local_prefill(decoder)
 
-    def _remember(self, log: TokenLog, route: NodeRoute, costs: RoutingCostModel) -> None:
+    def _remembered(self, log: TokenLog, pair: NodePair, costs: RoutingCostModel) -> NodeRoute:
+        route = NodeRoute(*pair, costs.prefill_s(pair.prefiller or pair.decoder), costs.cached_prefix(pair.decoder))
         decay = 1 - 1 / (_RECENT_LOGS * len(self._registry))
         for node in self._registry:
             node.recent_work_s *= decay
@@ -179,3 +149,9 @@ class Router:
             self._sessions[log.session_id] = [node.id for node in route.nodes]
             if len(self._sessions) > _MAX_SESSIONS:
                 self._sessions.popitem(last=False)
+        return route
+
+
+def _with_room(log: TokenLog, nodes: list[NodeRecord]) -> list[NodeRecord]:
+    """A unified node has a queue of its own for what does not fit yet."""
+    return [node for node in nodes if node.role == "unified" or node.has_room_for(log.next_length, len(log.outputs))]

@@ -2,23 +2,33 @@
 
 Most wait in the master's queue, or have been sent to a node's. Two kinds are set aside, so that they hold up nobody:
 an unschedulable one, which no node can run, until a node joins; and one that backs off, for a whole tick of the clock.
+
+In an overload, serving by arrival would make every request late. So one that has spent too much of its TTFT SLO here is
+put behind those that can still be in time, as it would be on a node.
 """
 
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable
 from itertools import count
 from operator import itemgetter
-from typing import TypeAlias
+from typing import NamedTuple
 
-from baton_common.scheduling.slo import OVERDUE_TURN
+from baton_common.scheduling.slo import OVERDUE_TURN, SloLimits
 from pd_master.scheduling.generation import DispatchState
 
-_Rank: TypeAlias = tuple[bool, int, int]  # whether it is new (not requeued), its priority, and its arrival number
+_LATE_SHARE = 0.5  # of the TTFT SLO; the rest is needed for a node's queue and the prefill
+
+
+class _Rank(NamedTuple):
+    is_new: bool  # and not requeued
+    priority: int
+    is_late: bool
+    number: int
 
 
 class MasterWaitingQueue:
-    def __init__(self, overdue_s: float) -> None:
-        self._overdue_s = overdue_s
+    def __init__(self, limits: SloLimits) -> None:
+        self._limits = limits
         self._unstarted: set[DispatchState] = set()
         self._ranks: dict[DispatchState, _Rank] = {}  # the generations in `_queue`, in order of arrival
         self._queue: list[tuple[_Rank, DispatchState]] = []
@@ -40,10 +50,24 @@ class MasterWaitingQueue:
         """Requeued generations go first, and then each priority. An overdue one gets a turn now and then."""
         if not self._queue:
             return None
+        rank, first = self._queue[0]
         oldest = next(iter(self._ranks))
-        its_turn = self._turns % OVERDUE_TURN == 0 and now - oldest.queued_at > self._overdue_s
-        is_new, *_ = self._queue[0][0]
-        return oldest if its_turn and is_new else self._queue[0][1]
+        its_turn = self._turns % OVERDUE_TURN == 0 and now - oldest.queued_at > self._limits.overdue_s
+        return oldest if its_turn and rank.is_new else first
+
+    def put_late_last(self, now: float) -> None:
+        """Does so only while one that can be in time is waiting too.
+
+        The oldest keeps its place: if it is only too large, the others pass it by backfill, which cannot starve it.
+        """
+        late_before, oldest = now - _LATE_SHARE * self._limits.ttft_s, next(iter(self._ranks), None)
+        fresh = [(rank, generation) for rank, generation in self._queue if rank.is_new and not rank.is_late]
+        if any(generation.queued_at >= late_before for _, generation in fresh):
+            for rank, generation in [
+                each for each in fresh if each[1].queued_at < late_before and each[1] is not oldest
+            ]:
+                self._unindex(generation)
+                self._index(generation, rank._replace(is_late=True))
 
     def fitting(self, max_tokens: Callable[[int], int]) -> list[DispatchState]:
         """Lists the generations that fit, in order. `max_tokens` gives the length limit for a number of choices."""
@@ -56,10 +80,7 @@ class MasterWaitingQueue:
         self._leave_queue(generation)
         self._unstarted.add(generation)
         number = next(self._numbers)
-        rank = self._ranks[generation] = not first, generation.priority, -number if first else number
-        insort(self._queue, (rank, generation))
-        choices, length = self._sizes[generation] = len(generation.log.outputs), generation.log.next_length
-        insort(self._by_size.setdefault(choices, []), (length, rank, generation))
+        self._index(generation, _Rank(not first, generation.priority, False, -number if first else number))
 
     def mark_sent(self, generation: DispatchState, *, in_turn: bool = True) -> None:
         """Notes that the generation now waits in a node's queue. A backfilled one, sent out of turn, uses no turn."""
@@ -101,10 +122,20 @@ class MasterWaitingQueue:
         return expired
 
     def _leave_queue(self, generation: DispatchState) -> None:
-        if (rank := self._ranks.pop(generation, None)) is not None:
-            del self._queue[bisect_left(self._queue, rank, key=itemgetter(0))]
-            choices, length = self._sizes.pop(generation)
-            entries = self._by_size[choices]
-            del entries[bisect_left(entries, (length, rank), key=itemgetter(0, 1))]
-            if not entries:
-                del self._by_size[choices]
+        if generation in self._ranks:
+            self._unindex(generation)
+            del self._ranks[generation]
+
+    def _index(self, generation: DispatchState, rank: _Rank) -> None:
+        self._ranks[generation] = rank
+        insort(self._queue, (rank, generation))
+        choices, length = self._sizes[generation] = len(generation.log.outputs), generation.log.next_length
+        insort(self._by_size.setdefault(choices, []), (length, rank, generation))
+
+    def _unindex(self, generation: DispatchState) -> None:
+        rank, (choices, length) = self._ranks[generation], self._sizes.pop(generation)
+        del self._queue[bisect_left(self._queue, rank, key=itemgetter(0))]
+        entries = self._by_size[choices]
+        del entries[bisect_left(entries, (length, rank), key=itemgetter(0, 1))]
+        if not entries:
+            del self._by_size[choices]

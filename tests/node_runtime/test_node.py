@@ -55,7 +55,7 @@ def node(tiny_model, cache_dir, may_compile):
 
 def finish_compiling(node):
     eventually(node.inbox._tasks.qsize)
-    node.inbox.run_pending(wait=False)
+    node.inbox.run_pending(wait_s=0)
 
 
 def run(node, kind):

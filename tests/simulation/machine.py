@@ -83,7 +83,7 @@ class Machine:
         if self._clock.now < self.frozen_until:
             self._clock.at(self.frozen_until, self._turn)
             return
-        self.node.inbox.run_pending(wait=False)
+        self.node.inbox.run_pending(wait_s=0)
         if self.node.step():
             self._clock.after(self._step_s, self._turn)
         else:

@@ -7,7 +7,7 @@ from pd_master.cluster.registry import NodeRegistry
 from pd_master.scheduling.actions import DeliverOutput, DisconnectNode, KvPathDownEvent, PrefixCopyObserved, SendToNode
 from pd_master.scheduling.dispatcher import Dispatcher
 from pd_master.scheduling.phases import DispatchPhase
-from pd_master.scheduling.router import create_selector
+from pd_master.scheduling.selectors import create_selector
 from tests.simulation.link import HEARTBEAT_S
 from tests.simulation.toy import NOT_FINITE, true_answer
 

@@ -14,7 +14,7 @@ from baton.plan.profile import SpeedProfile
 from baton.plan.simulator import simulation
 from baton.plan.simulator.clients import SimulatedClient
 from baton.plan.simulator.fast_forward import SkippedSimulationSteps
-from baton_common.settings import RoutingSettings
+from baton_common.settings import LocalPrefillMode, RoutingSettings
 
 PROFILE = SpeedProfile(version=1, step_s=0.05, prompt_token_s=1e-5, stream_s=1e-6, kv_tokens=16384, chunk_tokens=4096)
 TTFT_S, GRACE_S, STEPS_S = 1.0, 0.25, 0.3
@@ -31,7 +31,8 @@ def run(monkeypatch):
         monkeypatch.setattr(
             simulation, "SimulatedClient", lambda now: clients.append(SimulatedClient(now)) or clients[-1]
         )
-        simulation.Simulation(SimulationCase(split, None, requests, profile, RoutingSettings(ttft_slo=TTFT_S))).run()
+        routing = RoutingSettings(ttft_slo=TTFT_S, local_prefill=LocalPrefillMode.NEVER)
+        simulation.Simulation(SimulationCase(split, None, requests, profile, routing)).run()
         return clients
 
     monkeypatch.setattr(SkippedSimulationSteps, "ahead_of", lambda *_: None)

@@ -10,7 +10,7 @@ from baton_common.settings import LocalPrefillMode, MasterSettings
 from pd_master.cluster.registry import NodeRecord, NodeRegistry
 from pd_master.scheduling.actions import DeliverOutput, SendToNode
 from pd_master.scheduling.dispatcher import Dispatcher
-from pd_master.scheduling.router import create_selector
+from pd_master.scheduling.selectors import create_selector
 from pd_master.scheduling.token_log import TokenLog
 
 FINGERPRINT = ModelFingerprint("c", "t", "w", "bfloat16")

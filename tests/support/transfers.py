@@ -86,7 +86,7 @@ class End:
 
         def step_loop():
             while not done.is_set():
-                inbox.run_pending(wait=True)
+                inbox.run_pending()
 
         threading.Thread(target=step_loop, daemon=True).start()
         with socket.create_server(("127.0.0.1", 0)) as listener:

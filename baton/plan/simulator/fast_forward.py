@@ -16,6 +16,7 @@ from model_engine.scheduling.sequence import Sequence
 
 # A skip leaves the master's view of the node stale, so it is limited in steps and as a share of the backlog.
 _MAX_STEPS, _STALE_SHARE = 128, 0.2
+_MAX_GROWTH = 0.05  # of a step's time, over one skip
 
 
 @dataclass
@@ -78,4 +79,7 @@ class SkippedSimulationSteps:
             kept_tokens = scheduler.window_tokens - self.chunk_tokens if prefill.gates else 1
             stale_s = _STALE_SHARE * max(prefill.limits.ttft_s, scheduler.waiting.backlog_s)
             bounds += [(prefill.uncomputed - kept_tokens) // self.chunk_tokens, int(stale_s / costs.seconds(self.work))]
+            if self.decodes:  # attention gets dearer along the prompt, so the scheduler would shrink the chunks
+                growth_s = costs.prompt_pair_s * self.chunk_tokens**2
+                bounds += [int(_MAX_GROWTH * costs.seconds(self.work) / growth_s)] if growth_s else []
         return min(_MAX_STEPS, *bounds) if bounds else 0

@@ -45,7 +45,7 @@ class SimulatedNode:
         self._skip: SkippedSimulationSteps | None = None
         self._last_chunks: list[ScheduledChunk] = []  # unless a message has come since
         self._wake_ups = 0  # so that only the latest wake-up counts
-        self._awake = False
+        self._is_waiting = True  # for a message
         engine, inbox = timed_engine(profile, self._spend, caching=caching), SimulatedInbox(self._wake)
         self.node = NodeStepLoop(role, engine, inbox, role_hooks, partial(create_sender, self), lambda: self._now)
         self.scheduler, self.leases, self.post = engine.scheduler, self.node.leases, inbox.post
@@ -61,12 +61,18 @@ class SimulatedNode:
         if self._skip is not None:
             self._skip.cut_short(self._clock.now)
             self._sleep_until(max(self._skip.ends_at, self._clock.now))
-        elif not self._awake:
+        elif self._is_waiting:
             self._sleep_until(self._clock.now)
 
     def _sleep_until(self, time: float) -> None:
-        self._awake, self._wake_ups = True, self._wake_ups + 1
+        self._is_waiting, self._wake_ups = False, self._wake_ups + 1
         self._clock.at(time, self._run_loop, self._wake_ups)
+
+    def _skip_ahead(self) -> SkippedSimulationSteps | None:
+        """A stream that is migrating must report each token, since its target goes on from the master's log."""
+        if self.node.migration.transfers:
+            return None
+        return SkippedSimulationSteps.ahead_of(self.scheduler, self._last_chunks, self._costs, self._now)
 
     def _run_loop(self, number: int) -> None:
         if number != self._wake_ups:
@@ -77,14 +83,21 @@ class SimulatedNode:
             skip.take(scheduler)
             self.send(self._on_skip, skip)
             self._skip, self._last_chunks = None, []
-        self.node.inbox.run_pending(wait=False)
-        if skip := SkippedSimulationSteps.ahead_of(scheduler, self._last_chunks, self._costs, self._now):
+        self.node.inbox.run_pending(wait_s=0)
+        if (wait_s := self.node.handoff_wait_s) > LATENCY_S / 100:
+            self.node.report()
+            self._sleep_until(self._now + wait_s)
+            self._is_waiting = True
+        elif skip := self._skip_ahead():
             if not self._last_chunks:
                 self.node.report()
             self._skip = skip
             self._sleep_until(skip.ends_at)
-        elif plan := self.node.step():
-            self._last_chunks = plan
-            self._sleep_until(self._now)
         else:
-            self._awake = False
+            is_usual = all(each.started or not each.has_output for each in scheduler.running)  # no stream arrives
+            chunks = self.node.step()
+            self._last_chunks = chunks if is_usual else []
+            if chunks:
+                self._sleep_until(self._now)
+            else:
+                self._is_waiting = True

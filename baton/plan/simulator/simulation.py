@@ -29,18 +29,19 @@ from pd_master.scheduling.actions import DeliverOutput, LocalPrefillObserved, Ro
 from pd_master.scheduling.dispatcher import Dispatcher
 from pd_master.scheduling.generation import DispatchState
 from pd_master.scheduling.phases import DispatchPhase
-from pd_master.scheduling.router import create_selector
+from pd_master.scheduling.selectors import create_selector
 
 Outcome: TypeAlias = dict[str, Any]
 
 _MASTER, _TICK_S = "master", 1.0
+_REQUESTS_PER_CHECK = 50
 
 
 class Simulation:
     def __init__(self, case: SimulationCase) -> None:
         self._case = case
         self._clock, self._prompts = VirtualClock(), SimulatedPrompts()
-        self._tally = SimulatedLatencyTally(case.routing.limits)
+        self._tally = SimulatedLatencyTally(case.routing.limits, case.profile.spread)
         settings = MasterSettings(**asdict(case.routing), node_timeout=math.inf, handoff_timeout=math.inf)
         settings = replace(settings, auto_balance=case.split.balanced, no_kv_replication=True)  # no node dies
         select = create_selector(settings.selector, random.Random(0))
@@ -52,11 +53,22 @@ class Simulation:
         self._nodes: list[SimulatedNode] = []  # by port
         for role in case.split.roles:
             self._start_node(role)
+        for request in case.requests:
+            self._clock.at(request.at_s, self._submit, request)
+
+    def attains(self, share: float) -> bool:
+        """Whether that share of the requests meets the SLOs. It stops as soon as too many have missed them."""
+        requests, ttft_s = self._case.requests, self._case.routing.ttft_slo
+        for request in requests[::_REQUESTS_PER_CHECK]:
+            self._clock.run_until(request.at_s)
+            silent = (client for _, client in self._clients.values() if client.first_at is None)
+            late = sum(client.asked_at + ttft_s < request.at_s for client in silent)
+            if self._tally.missed + late > (1 - share) * len(requests):
+                return False
+        return bool(self.run()["good_share"] >= share)
 
     def run(self) -> Outcome:
         case = self._case
-        for request in case.requests:
-            self._clock.at(request.at_s, self._submit, request)
         self._clock.run_until()
         assert not self._clients, "the simulated cluster came to a halt"
         return {
@@ -108,7 +120,7 @@ class Simulation:
         except RequestError:
             return
         self._clients[generation.id] = generation, SimulatedClient(self._clock.now)
-        if self._case.split.balanced and not self._ticking:
+        if not self._ticking:
             self._ticking = True
             self._clock.every(_TICK_S, self._tick)
         self._act()

@@ -61,7 +61,7 @@ def timed_engine(profile: SpeedProfile, spend: Callable[[float], None], *, cachi
         scheduler=Scheduler(blocks, profile.chunk_tokens),
         runner=cast(Any, _SimulatedRunner(profile, spend)),
         pool=cast(Any, _SimulatedKvPool(profile.page_size)),
-        step_times=_FixedStepTimes(profile.costs),
+        step_times=_FixedStepTimes(profile.costs, profile.spread),
         fingerprint=FINGERPRINT,
         numerics="",
         vocab_size=2**32,

@@ -17,7 +17,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from baton_common.protocol.codec import MessageCodec
 from baton_common.protocol.sampling_params import SamplingParams
-from baton_common.scheduling.slo import SloLimits
+from baton_common.scheduling.slo import PRIOR_SPREAD, SloLimits
 from baton_common.scheduling.step_costs import Seconds, StepCosts
 from baton_common.settings import CPU_CHUNK_TOKENS, HandoffMode
 
@@ -135,6 +135,7 @@ class NodeInfo:
     start_s: Seconds = 0.0  # how long an external engine took to start
     added_model: AddedModel | None = None  # None if it serves the master's own
     weights_version: NonNegativeInt = 0  # a model's nodes must have the same weights, unless this differs
+    core_group: str | None = None  # nodes with the same one divide their cores as each needs them
 
     @property
     def is_exact(self) -> bool:
@@ -165,8 +166,11 @@ class NodeLoad:
     room_pages: int = 0
     room_sequences: int = 0
     costs: StepCosts = StepCosts()  # noqa: RUF009  # as the node has measured them
+    spread: Annotated[float, Field(ge=1, le=10)] = PRIOR_SPREAD
     decode_s: Seconds = 0.0  # the part of a step that decoding the running streams takes
+    arriving_s: Seconds = 0.0  # what the streams whose KV is on its way will add to that
     backlog_s: Seconds = 0.0  # the estimated time to prefill every prompt that the node has
+    late_s: Seconds = 0.0  # the part of that for prompts which will miss the TTFT SLO, and which a new one overtakes
     # The rest are totals since the node's boot.
     prefill_s: Seconds = 0.0
     tokens_computed: int = 0  # by prefill and decode together
@@ -387,6 +391,7 @@ class SchedulingParams:
     limits: SloLimits = SloLimits()  # noqa: RUF009
     priority: int = 0  # a lower value is more urgent
     waited_s: float = 0.0  # how long the request had waited when the command was sent
+    silent_s: float = 0.0  # how long ago its latest token came
 
 
 class ChoiceTokens(NamedTuple):

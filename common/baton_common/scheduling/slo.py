@@ -7,6 +7,10 @@ from statistics import fmean
 
 # Overdue requests get one turn in this many. With more turns, an overload would make every request late.
 OVERDUE_TURN = 4
+# A node's *spread* is how much longer than predicted the worst tenth of its steps take. This is the first guess.
+PRIOR_SPREAD = 1.15
+_PLANNED_SHARE = 0.97  # the rest of a gap goes by between steps, and on the way to the client
+_SPREAD_MARGIN = 1.5  # one stream sees only a few steps, so its worst may be worse than the node's
 
 
 def tail_gap_s(gaps_s: Sequence[float]) -> float | None:
@@ -24,10 +28,9 @@ class SloLimits:
         """A request that has waited this long is overdue, and gets regular turns so that it does not starve."""
         return 3 * self.ttft_s
 
-    @property
-    def step_s(self) -> float:
-        """The target time of a step that decodes. The rest of the ITL SLO is a margin for what cannot be foreseen."""
-        return 0.8 * self.itl_s
+    def step_s(self, spread: float = PRIOR_SPREAD) -> float:
+        """The longest that a step may be predicted to take, if its streams are to meet the ITL SLO."""
+        return _PLANNED_SHARE * self.itl_s / (1 + _SPREAD_MARGIN * (spread - 1))
 
     def met_by(self, ttft_s: float, gaps_s: Sequence[float]) -> bool:
         return ttft_s <= self.ttft_s and (tail_gap_s(gaps_s) or 0) <= self.itl_s

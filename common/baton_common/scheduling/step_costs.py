@@ -6,7 +6,11 @@ from pydantic import Field
 
 Seconds: TypeAlias = Annotated[float, Field(ge=0, le=1e12)]  # so that no report can spoil a master's sums
 
-_MIN_CHUNK_DIVISOR = 8  # a chunk has a minimum size, so that prefill advances even if decode misses its SLO already
+_SMALL_CHUNK_DIVISOR = 8
+_LEAST_CHUNK_TOKENS = 2
+_MUCH_SLOWER = 1.15
+# The ITL SLO is out of reach once an empty step, or one with the streams, takes these multiples of the step limit.
+_HOPELESS_STEP, _HOPELESS_DECODE = 0.7, 1.3
 
 
 class StepWork(NamedTuple):
@@ -44,18 +48,38 @@ class PrefillBudget(NamedTuple):
     decode_s: float = 0.0  # the part of each step that decoding takes
     step_limit_s: float = 0.0  # the longest step that meets the streams' ITL SLOs
 
-    def fitting_tokens(self, position: int) -> float:
-        """How many prompt tokens, from that position on, a step has time for."""
+    def fitting_tokens(self, position: int, spent_s: float = 0.0) -> float:
+        """How many prompt tokens, from that position on, fit a step whose streams have waited `spent_s` for it."""
         if not self.decode_s:
             return self.max_chunk_tokens
-        return (self.step_limit_s - self.costs.step_s - self.decode_s) / self.costs.tokens_s(position, position + 1)
+        slack_s = self.step_limit_s - spent_s - self.costs.step_s - self.decode_s
+        return slack_s / self.costs.tokens_s(position, position + 1)
 
     @property
-    def min_chunk_tokens(self) -> int:
-        return max(1, self.max_chunk_tokens // _MIN_CHUNK_DIVISOR)
+    def small_chunk_tokens(self) -> int:
+        return max(1, self.max_chunk_tokens // _SMALL_CHUNK_DIVISOR)
 
-    def chunk_tokens(self, position: int) -> int:
-        return max(self.min_chunk_tokens, int(min(self.max_chunk_tokens, self.fitting_tokens(position))))
+    @property
+    def is_hopeless(self) -> bool:
+        """Whether keeping to the step limit would leave next to nothing done, or is impossible."""
+        step_s, limit_s = self.costs.step_s, self.step_limit_s
+        return step_s > _HOPELESS_STEP * limit_s or step_s + self.decode_s > _HOPELESS_DECODE * limit_s
+
+    def chunk_tokens(self, position: int, spent_s: float = 0.0) -> int:
+        """Prefill always advances, but barely while the streams need the whole step."""
+        least = max(_LEAST_CHUNK_TOKENS, self.small_chunk_tokens * self.is_hopeless)
+        return min(self.max_chunk_tokens, max(least, int(self.fitting_tokens(position, spent_s))))
+
+    def is_slowed_by_streams(self, position: int) -> bool:
+        """Whether even one stream would make prefill much slower, by limiting its steps."""
+
+        def token_s(budget: PrefillBudget) -> float:
+            tokens = budget.chunk_tokens(position)
+            return (self.costs.step_s + self.costs.tokens_s(position, position + tokens)) / tokens
+
+        return token_s(self._replace(decode_s=self.costs.stream_s)) > _MUCH_SLOWER * token_s(
+            self._replace(decode_s=0.0)
+        )
 
     def prefill_s(self, start: int, stop: int) -> float:
         """The time to prefill those positions, if no other prompt is in the way."""

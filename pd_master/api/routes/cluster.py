@@ -199,7 +199,7 @@ def _describe_node(node: NodeRecord) -> Json:
         "max_tokens": info.max_tokens,
         "max_num_seqs": info.max_sequences,
         "chunk_tokens": info.chunk_tokens,
-        "speed": load.costs._asdict(),
+        "speed": {**load.costs._asdict(), "spread": load.spread},
         "tokens_computed": load.tokens_computed,
         "numerics": info.numerics,
         "weights_version": info.weights_version,

@@ -12,7 +12,7 @@ from baton.plan.simulator import workers
 from baton.plan.simulator.fast_forward import SkippedSimulationSteps
 from baton.plan.simulator.simulation import Simulation
 from baton_common.errors import SetupError
-from baton_common.settings import RoutingPolicyName, RoutingSettings
+from baton_common.settings import LocalPrefillMode, RoutingPolicyName, RoutingSettings
 from tests.support.deployment import run_baton
 
 FIELDS = {"version": 1, "step_s": 0.02, "prompt_token_s": 0.001, "stream_s": 0.002, "kv_tokens": 20000}
@@ -46,14 +46,19 @@ def test_a_lone_request_takes_what_the_profile_says(split):
     ],
     ids=str,
 )
-def test_leaping_over_steps_changes_no_figure(split, kv_tokens, prompt_tokens, monkeypatch):
+@pytest.mark.parametrize(
+    ("mode", "tolerance"),
+    [(LocalPrefillMode.NEVER, 0.05), pytest.param(LocalPrefillMode.AUTO, 0.15, marks=pytest.mark.slow)],
+)
+def test_leaping_over_steps_hardly_changes_a_figure(split, kv_tokens, prompt_tokens, mode, tolerance, monkeypatch):
+    """A leap leaves the master's view stale, and the default decides more by that view than a strict split does."""
     requests = poisson([BenchRequest(0, prompt_tokens, 200)] * 100, 2, 0)
     profile = SpeedProfile(**FIELDS | {"kv_tokens": kv_tokens}, transfer_token_s=0.0003)
-    leaping = simulate(split, requests, profile)
+    leaping = simulate(split, requests, profile, local_prefill=mode)
     monkeypatch.setattr(SkippedSimulationSteps, "ahead_of", lambda *_: None)
-    stepping = simulate(split, requests, profile)
+    stepping = simulate(split, requests, profile, local_prefill=mode)
     for name in ("ttft_s", "itl_s", "latency_s"):
-        assert leaping[name]["p50"] == pytest.approx(stepping[name]["p50"], rel=0.05)
+        assert leaping[name]["p50"] == pytest.approx(stepping[name]["p50"], rel=tolerance)
 
 
 def test_cache_aware_routing_finds_conversations_again_and_round_robin_pulls_most_of_them():
@@ -74,10 +79,37 @@ def test_cache_aware_routing_finds_conversations_again_and_round_robin_pulls_mos
 def test_auto_balance_beats_every_fixed_split_on_a_load_that_swings():
     prompts, answers = poisson([BenchRequest(0, 1500, 4)] * 120, 2, 0), poisson([BenchRequest(0, 40, 400)] * 300, 3, 0)
     requests = prompts + [replace(request, at_s=request.at_s + 60) for request in answers]
-    limits = {"ttft_slo": 4, "itl_slo": 0.05}
+    limits = {"ttft_slo": 4, "itl_slo": 0.05, "local_prefill": LocalPrefillMode.NEVER}
     fixed = [simulate(split, requests, **limits)["good_share"] for split in RoleSplit.all_of(6)[1:]]
     balanced = simulate(RoleSplit(3, 3, balanced=True), requests, **limits)
     assert (balanced["good_share"] >= max(fixed), balanced["role_switches"] >= 3) == (True, True)
+
+
+@pytest.mark.parametrize("request_", [BenchRequest(0, 1100, 10), BenchRequest(0, 40, 150)], ids=["prompts", "streams"])
+def test_the_default_serves_a_load_that_leaves_half_of_a_strict_split_idle(request_):
+    requests = poisson([request_] * 150, 1.2 if request_.prompt_tokens > 100 else 3, 0)
+    shares = [
+        simulate(RoleSplit(1, 1), requests, ttft_slo=8, itl_slo=0.1, local_prefill=mode)["good_share"]
+        for mode in (LocalPrefillMode.AUTO, LocalPrefillMode.NEVER)
+    ]
+    assert shares[0] > 0.95 > 0.85 > shares[1]
+
+
+def test_a_handoff_makes_no_gap_longer_than_the_decoders_steps():
+    """The long streams keep the decoder's steps near the limit, and a short answer's tail ITL is its first gap."""
+    requests = [BenchRequest(0, 10, 1000)] * 30 + poisson([BenchRequest(0, 300, 5)] * 71, 1, 0)
+    profile = SpeedProfile(**FIELDS | {"kv_tokens": 50000}, spread=1)
+    outcome = simulate(RoleSplit(1, 1), requests, profile, itl_slo=0.1, local_prefill=LocalPrefillMode.NEVER)
+    assert outcome["tail_gap_s"]["p90"] < 0.1
+
+
+@pytest.mark.parametrize("split", [RoleSplit(1, 1), RoleSplit(unified=2)], ids=str)
+def test_goodput_levels_off_in_an_overload(split):
+    def goodput(rate):
+        requests = poisson([BenchRequest(0, 200, 60)] * round(60 * rate), rate, 0)
+        return rate * simulate(split, requests, ttft_slo=5, itl_slo=0.08)["good_share"]
+
+    assert goodput(8) > 0.8 * goodput(4) > 0.8 * 3.6
 
 
 def test_idle_years_take_no_time_to_balance():

@@ -28,8 +28,8 @@ class Seer:
         self._ids = {(token.attempt, token.choice, token.position): token.token_id for token in tokens}
         self._chance = chance
 
-    def draft(self, sequences):
-        return [list(self._drafts(sequence)) for sequence in sequences]
+    def draft(self, rooms, step):
+        return {sequence: list(self._drafts(sequence)) for sequence in rooms}
 
     def _drafts(self, sequence):
         for position in range(len(sequence.token_ids), len(sequence.token_ids) + 20):
@@ -55,7 +55,7 @@ def run(tiny_model, cache_dir):
         for each in requests:
             grammar = each.sampling.grammar
             scheduler.add(Sequence.of(each, grammar and grammars.compile_grammar(grammar, vocabulary)))
-        while plan := scheduler.schedule():
+        while plan := scheduler.schedule(costs=costs):
             plans.append(Speculator(drafter, scheduler).extend(plan, costs) if drafter else plan)
             scheduler.commit(plans[-1], results := engine.runner.run(plans[-1]))
             tokens += results
@@ -125,11 +125,16 @@ def test_drafts_keep_a_step_within_the_itl_slo(run):
     _, plans = run(
         [generate(scheduling=SchedulingParams(limits))], Seer([]), costs := StepCosts(step_s=0.01, stream_s=0.003)
     )
-    assert max(drafted_counts(plans)) == (limits.step_s - costs.step_s) // costs.stream_s - 1
+    assert max(drafted_counts(plans)) == (limits.step_s() - costs.step_s) // costs.stream_s - 1
+
+
+def test_drafts_are_not_held_to_an_itl_slo_that_no_step_can_meet(run):
+    request = generate(scheduling=SchedulingParams(SloLimits(itl_s=0.01)))
+    assert max(drafted_counts(run([request], Seer([]))[1])) == 15
 
 
 def lookup(drafter, sequence, count=4):
-    return list(islice(drafter.draft([sequence])[0], count))
+    return list(islice(drafter.draft({sequence: count}, None)[sequence], count))
 
 
 def log_of(token_ids):

@@ -86,10 +86,8 @@ def test_a_session_stays_with_its_nodes_among_equals(master):
     [
         (325, SYSTEM, 0, True),
         (325, SYSTEM, 0.1, True),
-        (325, SYSTEM, 0.3, False),  # the streams have no time to spare
         (600, SYSTEM, 0, False),
         (8, (), 0, True),
-        (30, (), 0.22, False),
         (100, (), 0, False),
     ],
 )
@@ -99,10 +97,7 @@ def test_decode_prefills_only_a_short_remainder_itself(selector, prompt_tokens, 
         prefill, decode = master.join("prefill"), master.join("decode")
         master.on_report(decode, load=replace(IDLE, decode_s=decode_s), cached=hashes())
         route = master.submit(prompt_tokens, begins=begins).route
-        assert (route.decoder, route.remote_prefiller) == (
-            decode,
-            None if local and mode is LocalPrefillMode.AUTO else prefill,
-        )
+        assert route.nodes == ([decode] if local and mode is LocalPrefillMode.AUTO else [prefill, decode])
 
 
 @pytest.mark.parametrize("new_tokens", [1, 5])
@@ -124,7 +119,8 @@ def test_cached_tokens_are_those_of_the_first_attempt_to_start(master):
     assert generation.cached_tokens == 20
 
 
-def test_the_masters_queue_goes_by_priority_but_gives_an_overdue_log_its_turn(master):
+def test_the_masters_queue_goes_by_priority_but_gives_an_overdue_log_its_turn():
+    master = Master()
     master.join("prefill")
     full = replace(IDLE, room_sequences=0)
     decode = master.join("decode", full)
@@ -138,6 +134,16 @@ def test_the_masters_queue_goes_by_priority_but_gives_an_overdue_log_its_turn(ma
 
     assert dispatch_order(now=1) == [3, 1, 2, 4, 5, 6, 0]
     assert dispatch_order(now=100).index(0) < 4
+
+
+def test_in_an_overload_the_masters_queue_first_serves_those_that_can_be_in_time():
+    master = Master()
+    master.join("prefill")
+    decode = master.join("decode", replace(IDLE, room_sequences=0))
+    generations = [master.submit(50, now=now) for now in (0, 1, 7, 8)]
+    master.dispatcher.tick(9)
+    sent = commands(master.on_report(decode, now=9), GenerateCommand)
+    assert [command.attempt for _, command in sent] == [generations[index].attempt for index in (0, 2, 3, 1)]
 
 
 def test_a_node_that_switches_to_prefill_migrates_its_streams_and_gets_prompts(master):
@@ -174,8 +180,8 @@ def test_a_cluster_that_got_both_roles_by_a_switch_serves_on_with_one_role(maste
     assert master.dispatcher.registry.missing_roles == []
 
 
-@pytest.mark.parametrize(("decode_s", "local"), [(0.2, True), (0.225, False)])
-def test_decode_prefills_no_follow_up_whose_smallest_chunk_would_break_the_itl_slo(master, decode_s, local):
-    master.join("prefill", replace(IDLE, backlog_s=600))
-    master.on_report(master.join("decode"), load=replace(IDLE, decode_s=decode_s), cached=hashes())
-    assert (master.submit(400, begins=SYSTEM).route.remote_prefiller is None) == local
+@pytest.mark.parametrize(("decode_s", "local"), [(0.2, True), (0.23, False)])
+def test_decode_prefills_no_follow_up_for_which_its_streams_leave_no_slack(master, decode_s, local):
+    master.join("prefill")
+    master.on_report(decode := master.join("decode"), load=replace(IDLE, decode_s=decode_s), cached=hashes())
+    assert (master.submit(305, begins=SYSTEM).route.prefiller is decode) == local
