@@ -52,7 +52,7 @@ class RequestHandler(Response, ABC):
         session_id = request.headers.get("x-session-id", "")[:MAX_ID_CHARACTERS] or None
         route, arrived_at = request.scope["path"], monotonic()
         self.trace = RequestTrace(request.state.request_id, session_id, route, arrived_at, tenant=self.tenant.name)
-        self.trace.caller_context = {name: request.headers.get(name, "") for name in ("traceparent", "tracestate")}
+        self.trace.traceparent = request.headers.get("traceparent", "")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._monitor.begin(self.trace)

@@ -20,7 +20,7 @@ class RequestTrace:
     outcome: str = "disconnected"  # until something else ends it: a finish reason, `rejected` or `error`
     error_code: str | None = None
     tenant: str = ""  # the name of its API key
-    caller_context: dict[str, str] = field(default_factory=dict)  # its `traceparent` and `tracestate` headers
+    traceparent: str = ""  # the header that names the caller's span
     model: str = ""  # its first name, once the request has been read
     generates: bool = True  # the SLOs and the figures of latency leave out requests that embed or rerank
     # The time, and then random digits. A stream that is resumed takes those of its beginning.

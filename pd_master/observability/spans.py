@@ -47,7 +47,7 @@ class RequestSpanExporter:
         def ns(at: float) -> int:
             return now_ns - round(1e9 * max(0.0, now - at))
 
-        caller = TraceContextTextMapPropagator().extract(trace.caller_context)
+        caller = TraceContextTextMapPropagator().extract({"traceparent": trace.traceparent})
         fields: Mapping[str, Any] = trace.fields().values
         attributes = {_CONVENTIONS.get(name, f"baton.{name}"): value for name, value in fields.items()}
         whole = self._tracer.start_span(

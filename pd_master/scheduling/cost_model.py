@@ -116,6 +116,10 @@ class RoutingCostModel:
         discount = _SESSION_DISCOUNT if node.id in self._session_nodes else 0
         return (1 - discount) * cost + _RECENT_WEIGHT * node.recent_work_s
 
+    def unified_cost(self, node: NodeRecord) -> float:
+        """The adjusted cost of both prefill and decode on one node."""
+        return self.adjusted_cost(node, self.prefill_cost(node) + self.decode_cost(node))
+
     def needs_encoder(self, node: NodeRecord) -> bool:
         """The media encoder would take cores from a decode node's streams, however little slack they have."""
         return bool(self._log.media_items) and self.cached_tokens(node) < self._log.media_items[-1].end

@@ -47,15 +47,16 @@ class HybridPolicy:
 
         The order of the nodes is fixed, so all masters choose the same ones.
         """
-        nodes = sorted(
-            (each for each in self._registry.available() if each.role != "unified"), key=attrgetter("role", "id")
-        )
-        if not (
-            nodes and self._is_prefill_busy() and nodes[-1].prefill_budget(self._limits).is_slowed_by_streams(position)
-        ):
+        nodes = sorted(self._registry.available(), key=attrgetter("id"))
+        decoders, prefillers = ([each for each in nodes if each.role == role] for role in ("decode", "prefill"))
+        if not (prefillers and self._is_prefill_busy()):
             return set()
-        needed = math.ceil(sum(each.step_fullness(self._limits) for each in nodes) / _PACKED + _SPARE_NODES)
-        return set(nodes[: min(needed, len(nodes) - 1)])
+        if not prefillers[-1].prefill_budget(self._limits).is_slowed_by_streams(position):
+            return set()
+        groups = {each.info.core_group for each in decoders} - {None}
+        spare = [each for each in prefillers[:-1] if each.info.core_group not in groups]
+        fullness = sum(each.step_fullness(self._limits) for each in decoders + prefillers)
+        return set((decoders + spare)[: math.ceil(fullness / _PACKED + _SPARE_NODES)])
 
     def choose(
         self, by_role: NodePair | None, decoders: list[NodeRecord], keepers: list[NodeRecord], costs: RoutingCostModel
@@ -64,9 +65,7 @@ class HybridPolicy:
         packed = self.stream_nodes(costs.mean_position) if by_role and by_role.prefiller else set()
         if not nodes or (by_role and not packed and self._roles_hold(by_role, costs)):
             return by_role
-        node = self._select(
-            nodes, lambda each: costs.adjusted_cost(each, costs.prefill_cost(each) + costs.decode_cost(each))
-        )
+        node = self._select(nodes, costs.unified_cost)
         takers = _takers(node, decoders) if by_role and by_role.prefiller and node.role == "prefill" else []
         if not any(map(node.shares_cores_with, takers)):
             hands_off = packed and node not in packed and node.role != "unified"
@@ -81,12 +80,9 @@ class HybridPolicy:
         assert prefiller is not None
         packed = self.stream_nodes(costs.mean_position)
         takers = [each for each in decoders + keepers if each in packed] if packed else _takers(prefiller, decoders)
-        if takers := [
-            each
-            for each in takers
-            if each not in pair and prefiller.reaches(each) and costs.step_fullness(each) <= FULL
-        ]:
-            return NodePair(self._select(takers, costs.step_fullness), prefiller)
+        others = [each for each in takers if each not in pair and prefiller.reaches(each)]
+        if roomy := [each for each in others if costs.step_fullness(each) <= FULL]:
+            return NodePair(self._select(roomy, costs.step_fullness), prefiller)
         is_emptier = costs.step_fullness(prefiller) < decoder.step_fullness(self._limits)
         may_keep = prefiller in decoders + keepers and not prefiller.shares_cores_with(decoder)
         return NodePair(prefiller) if is_emptier and may_keep else None

@@ -33,17 +33,13 @@ class StreamRebalancer:
         streams = [each for each in generations if each.route and each.route.decoder is node]
         node.shedding = bool(streams)
         for stream in [each for each in streams if _is_decoding(each, node)]:
-            yield StreamMove(
-                stream, [each for each in stream.candidates(self._registry).decoders if each.role != "prefill"]
-            )
+            decoders = stream.candidates(self._registry).decoders
+            yield StreamMove(stream, [each for each in decoders if each.role != "prefill"])
 
     def under_load(self, node: NodeRecord, generations: Iterable[DispatchState], now: float) -> StreamMove | None:
         load, limits = node.load, self._limits
-        if (
-            not (self._hybrid and load.decode_s)
-            or node.role == "unified"
-            or now < node.rebalanced_at + _INTERVAL * limits.itl_s
-        ):
+        is_due = now >= node.rebalanced_at + _INTERVAL * limits.itl_s
+        if not (self._hybrid and is_due and load.decode_s) or node.role == "unified":
             return None
         is_overloaded = node.step_fullness(limits) > _OVERLOADED
         if not (is_overloaded or load.backlog_s):
@@ -63,11 +59,7 @@ class StreamRebalancer:
             keepers = [each for each in candidates.keepers if not each.shares_cores_with(node)]
             return StreamMove(stream, with_room(decoders, _ROOMY) or with_room(keepers, _ROOMY))
         if packed := self._hybrid.stream_nodes(0):
-            targets = [
-                each
-                for each in decoders + candidates.keepers
-                if each in packed and not (each.role == "prefill" and each.shares_cores_with(node))
-            ]
+            targets = [each for each in decoders + candidates.keepers if each in packed]
             return None if node in packed else StreamMove(stream, with_room(targets, _ROOMY))
         if node.role == "prefill" and load.backlog_s > _LONG_BACKLOG * limits.itl_s:  # for the stream's own sake
             return StreamMove(stream, with_room([each for each in decoders if not each.backlog_s], AMPLE))

@@ -94,4 +94,7 @@ def test_every_library_that_the_source_imports_is_a_dependency():
     declared = {re.match(r"[\w-]+", each)[0] for each in PROJECT["project"]["dependencies"]}
     declared |= {"starlette", "pydantic-core"}  # which FastAPI and pydantic pin
     declared |= {"av", "torch", "triton"}  # two extras, and a part of every torch that has CUDA
-    assert {providers[name][0].lower().replace("_", "-") for name in outside} <= declared
+    declared |= {"opentelemetry-sdk"}  # an extra, whose import name many packages share
+    assert {
+        name for name in outside if not declared & {each.lower().replace("_", "-") for each in providers[name]}
+    } == set()

@@ -36,7 +36,7 @@ def test_five_hundred_seeds_keep_every_invariant_and_meet_every_kind_of_trouble(
         (OutgoingKv, "release", lambda self: None),
         (PrefixCacheIndex, "evict", lambda self: self.unused.popitem(last=False)[0]),
         (RankKvTiers, "cancel_save", lambda self, name: None),
-        (RankKvTiers, "cancel_load", lambda self, number: None),
+        pytest.param(RankKvTiers, "cancel_load", lambda self, number: None, marks=pytest.mark.slow),
     ],
     ids=[
         "attempts do not count up",

@@ -2,8 +2,10 @@
 
 A stream on the tiny model would otherwise grow by a thousand tokens for each second that a test waits. Drafts are
 weighed against that pause too, and not against measured steps, by which a busy machine would decide how many are tried.
+They are off unless a flag asks for them, since they would hurry a stream that repeats itself.
 """
 
+import os
 import time
 
 from baton.cli.main import main
@@ -20,6 +22,7 @@ def commit_late(*arguments):
     commit(*arguments)
 
 
+os.environ["BATON_SPECULATIVE"] = "none"
 Scheduler.commit = commit_late
 Speculator.extend = lambda speculator, plan, _: extend(speculator, plan, SPEED)
 main()

@@ -47,6 +47,7 @@ def collector():
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_a_requests_stages_are_spans_of_its_callers_trace_and_are_sent_before_the_master_ends(deployment, collector):
     (url, bodies), trace_id, caller_id = collector, "ab" * 16, "cd" * 8
     deployment.serve(f"--otlp-traces-endpoint={url}")

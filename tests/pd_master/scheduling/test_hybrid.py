@@ -56,6 +56,21 @@ def test_a_busy_prefill_node_keeps_no_stream_that_would_shrink_its_chunks(itl_sl
     assert roles(master.submit(200, 100, now=60)) == route
 
 
+@pytest.mark.parametrize(("decode_s", "stream_nodes"), [(0.005, 1), (0.018, 2), (0.03, 3)])
+def test_while_prefill_is_busy_the_streams_take_as_many_nodes_as_they_need(decode_s, stream_nodes):
+    """This SLO leaves 22 ms of a step for streams."""
+    master = Master(local_prefill=LocalPrefillMode.AUTO, itl_slo=0.04)
+    nodes = [master.join(role) for role in ("decode", "decode", "prefill", "prefill")]
+    for second in range(60):
+        for node in nodes:
+            load = replace(IDLE, prefill_s=second, decode_s=decode_s * (node.role == "decode"), room_pages=10**6)
+            master.on_report(node, load=load, now=second)
+        master.dispatcher.tick(second)
+    routes = [master.submit(200, 100, now=60).route for _ in range(30)]
+    assert {nodes[stream_nodes - 1]} <= {route.decoder for route in routes} <= set(nodes[:stream_nodes])
+    assert {route.prefiller for route in routes} >= set(nodes[stream_nodes:])
+
+
 @pytest.mark.parametrize("has_other_decoder", [True, False])
 def test_a_handoff_is_rerouted_once_if_its_decoder_has_filled_up_by_its_turn(has_other_decoder):
     master, prefill, decode = pair()
