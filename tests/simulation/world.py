@@ -169,7 +169,8 @@ class World:
             fault(self._chance.choice(victims))
 
     def _freeze(self, machine):
-        machine.frozen_until = self.clock.now + self._chance.uniform(0, 2 * TIMEOUT_S)
+        """A second freeze never shortens the first, on which a probe's fate may have been decided."""
+        machine.frozen_until = max(machine.frozen_until, self.clock.now + self._chance.uniform(0, 2 * TIMEOUT_S))
 
     def _silence(self, machine):
         sender = self._chance.choice([None, None, self._chance.choice(self.machines)])
