@@ -81,25 +81,26 @@ class DraftModel:
         for sequence, draft in (self._lookup.draft(rooms, step) if self._lookup else {}).items():
             if first := list(islice(rest := iter(draft), 1)):
                 drafts[sequence] = chain(first, rest)
-                sure |= {sequence} if first[0].chance >= _SURE_LOOKUP else set()
+                if first[0].chance >= _SURE_LOOKUP:
+                    sure.add(sequence)
         plan = replace(step)  # as if every drafted token were verified
-        wanted = {each: room for each, room in rooms.items() if each not in sure}
+        wanted = [each for each in rooms if each not in sure]
         drafts |= self._draft_in_rounds(self._caught_up(wanted, plan), rooms, plan)
         step.add(0, perf_counter() - began_at)
         return drafts
 
-    def _caught_up(self, rooms: Mapping[Sequence, int], plan: StepYield) -> list[Sequence]:
+    def _caught_up(self, sequences: list[Sequence], plan: StepYield) -> list[Sequence]:
         """Returns the sequences whose shadows can draft now. One that is far behind gets a chunk of its prefill."""
         costs, token_s = self._engine.step_times.costs, plan.step_s / plan.tokens
         ready, behind = list[Sequence](), list[Sequence]()
-        for sequence in rooms:
+        for sequence in sequences:
             if (shadow := self._shadow_of(sequence)) is None:
                 continue
             own, length = shadow.sequence, len(sequence.token_ids)
-            saved_s = shadow.mean_chance * token_s - plan.row_s(sequence) - costs.step_s / len(rooms)
+            saved_s = shadow.mean_chance * token_s - plan.row_s(sequence) - costs.step_s / len(sequences)
             steps = min(_HORIZON_TOKENS, sequence.max_length - length) / (1 + shadow.mean_chance)
             if steps * saved_s > costs.tokens_s(self._cache.cached_tokens(own), length) and self._make_room(own):
-                (ready if own.uncomputed <= self._chunk_tokens // len(rooms) + 1 else behind).append(sequence)
+                (ready if own.uncomputed <= self._chunk_tokens // len(sequences) + 1 else behind).append(sequence)
         for shadow in [self._shadows[each] for each in behind[:1]]:
             own, until = shadow.sequence, perf_counter() + min(plan.step_s, plan.limit_s - plan.step_s)
             while own.uncomputed > 1 and self._make_room(own):

@@ -175,12 +175,8 @@ class RoutingCostModel:
     def _chunk_budget(self, node: NodeRecord) -> PrefillBudget:
         trusted = node.load.prefill_tokens >= _TRUSTED_CHUNKS * node.info.chunk_tokens
         costs = node.load.costs if trusted else self._best_known_prefill
-        return PrefillBudget(
-            costs,
-            node.info.chunk_tokens,
-            node.load.decode_s + _ARRIVING_SHARE * node.load.arriving_s,
-            self._limits.step_s(node.load.spread),
-        )
+        decode_s = node.load.decode_s + _ARRIVING_SHARE * node.load.arriving_s
+        return node.prefill_budget(self._limits)._replace(costs=costs, decode_s=decode_s)
 
     def _decode_speed(self, node: NodeRecord) -> StepCosts:
         trusted = node.load.tokens_computed - node.load.prefill_tokens >= _TRUSTED_CHUNKS * node.info.chunk_tokens

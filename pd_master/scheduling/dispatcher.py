@@ -260,7 +260,7 @@ class Dispatcher:
                 self._abort_attempt(generation)
                 generation.finish_migration(migration.attempt, migration.target, migration.capacity)
                 # The target may itself have switched to prefill during the copy.
-                migration.target.shedding |= migration.target.role == "prefill" != migration.target_role
+                migration.target.shedding |= migration.target.role == "prefill" and migration.target_role != "prefill"
                 self._actions.append(actions.TransferObserved(event.size_bytes, event.transport))
                 self._actions.append(actions.MigrationObserved())
                 self._actions.append(SendToNode(migration.target, generation.command(self._limits, self._now)))
@@ -393,12 +393,14 @@ class Dispatcher:
         """Its decoder has reserved pages, so the prefill is about to begin: the last moment to choose another."""
         assert generation.route is not None
         generation.may_reroute = False
-        if route := self._router.reroute(
-            generation.log, generation.route, partial(generation.candidates, self.registry)
-        ):
-            self._requeue(generation)
-            self._unstarted.mark_sent(generation, in_turn=False)
-            self._send(generation, route)
+        candidates = partial(generation.candidates, self.registry)
+        if route := self._router.reroute(generation.log, generation.route, candidates):
+            self._restart_on(generation, route, in_turn=False)
+
+    def _restart_on(self, generation: DispatchState, route: NodeRoute, *, in_turn: bool) -> None:
+        self._requeue(generation)
+        self._unstarted.mark_sent(generation, in_turn=in_turn)
+        self._send(generation, route)
 
     def _start(self, generation: DispatchState) -> None:
         route = generation.route
@@ -421,9 +423,7 @@ class Dispatcher:
                 self._requeue(generation)
             elif generation.phase is DispatchPhase.RUNNING and generation.id not in node.incoming:
                 if target := self._migrations.target_without_kv(generation, node, decoders):
-                    self._requeue(generation)
-                    self._unstarted.mark_sent(generation)
-                    self._send(generation, NodeRoute(target))
+                    self._restart_on(generation, NodeRoute(target), in_turn=True)
                 else:
                     self._actions += self._migrations.start(generation, node, decoders)
         if not (node.assigned or node.load.running):  # `running` includes other masters' work, which must be gone too

@@ -94,7 +94,7 @@ class SimulatedNode:
             self._skip = skip
             self._sleep_until(skip.ends_at)
         else:
-            is_usual = all(each.started or not each.has_output for each in scheduler.running)  # no stream arrives
+            is_usual = all(each.handed_over_at is None for each in scheduler.running)  # no stream arrives
             chunks = self.node.step()
             self._last_chunks = chunks if is_usual else []
             if chunks:
