@@ -33,11 +33,11 @@ ANSWERS, PROMPT_TOKENS, ANSWER_TOKENS = 6, 384, 128
 def sample_answers(engine: Engine, prompts: list[list[int]]) -> tuple[list[list[int]], torch.Tensor]:
     """Each prompt with its answer, and the logits from which those were sampled: [answers, tokens, vocabulary]."""
     backend: Any = engine.runner.stage.backend
-    sample, rows_by_seed = backend.sample, [list[torch.Tensor]() for _ in prompts]
+    sample, rows_by_seed = backend.sample, [dict[int, torch.Tensor]() for _ in prompts]
 
     def record(logits: Any, specs: abc.Sequence[SampleSpec]) -> Any:
         for row, spec in zip(backend.to_numpy(logits), specs, strict=True):
-            rows_by_seed[spec.sampling.seed].append(torch.tensor(row))
+            rows_by_seed[spec.sampling.seed][spec.position] = torch.tensor(row)  # replaces that after a wrong draft
         return sample(logits, specs)
 
     backend.sample, sequences = record, []
@@ -47,7 +47,8 @@ def sample_answers(engine: Engine, prompts: list[list[int]]) -> tuple[list[list[
         engine.scheduler.add(sequences[-1])
     while engine.step():
         pass
-    return [list(each.token_ids) for each in sequences], torch.stack([torch.stack(rows) for rows in rows_by_seed])
+    logits = torch.stack([torch.stack([*rows.values()]) for rows in rows_by_seed])
+    return [list(each.token_ids) for each in sequences], logits
 
 
 @torch.inference_mode()

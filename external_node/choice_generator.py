@@ -22,7 +22,7 @@ from baton_common.protocol.prefix_hash import PageHashes
 from external_node.adapters.interface import ExternalEngineAdapter
 from external_node.engine_client import ExternalEngineError
 from external_node.upstream_request import ExternalPrefillStart, ExternalRequest, ExternalToken
-from model_engine.sampling.logits_processors import GrammarMask, LogitsProcessor, MinTokens
+from model_engine.sampling.logits_processors import GrammarMask, LogitsEdits
 
 _MAX_ALLOWED_IDS = 1024  # a mask that allows at most this many tokens is sent as a list
 _MAX_BANNED_IDS = 8  # under a wider mask, rejected tokens are banned one by one, up to this many
@@ -38,7 +38,7 @@ class ExternalChoiceRunner:
         self.output_ids = list(choice.token_ids)
         self._hashes = PageHashes(command.cache_salt)
         self._vocab_size = vocab_size
-        self._grammar = [GrammarMask(matcher.deep_copy(), self.output_ids)] if matcher else []
+        self._grammar = GrammarMask(matcher.deep_copy(), self.output_ids) if matcher else None
         self._rejected_ids: list[int] = []  # sampled for the next position, but not allowed there
         self._is_stepping = False  # whether each request asks for a single token, under the mask
 
@@ -107,14 +107,12 @@ class ExternalChoiceRunner:
 
     async def _next_mask(self) -> NDArray[np.bool_] | None:
         """Which tokens are allowed at the next position. None allows every token."""
-        processors: list[LogitsProcessor] = [*self._grammar]
-        if len(self.output_ids) < self.command.sampling.min_tokens:
-            processors.append(MinTokens(self.command.sampling.min_tokens, self.command.stop_ids))
+        is_early = len(self.output_ids) < self.command.sampling.min_tokens
 
         def compute() -> NDArray[np.bool_]:
-            logits = np.zeros(self._vocab_size, np.float32)
-            for processor in processors:
-                processor(logits, self.output_ids)
+            allowed = self._grammar.allowed_after(self.output_ids) if self._grammar else b""
+            stop_ids = np.array([*self.command.stop_ids] * is_early, np.int64)
+            LogitsEdits(allowed=allowed, stop_ids=stop_ids).apply(logits := np.zeros(self._vocab_size, np.float32))
             return np.isfinite(logits)
 
-        return await asyncio.to_thread(compute) if processors else None
+        return await asyncio.to_thread(compute) if self._grammar or is_early else None

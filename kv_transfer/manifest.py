@@ -87,11 +87,11 @@ class KvChunkLayout:
         self.slot_bytes = sum(spec.size_bytes for spec in self.recurrent)
         self.max_chunk_bytes = max(CHUNK_BYTES, TILE * self.position_bytes, self.slot_bytes)
 
-    def next_chunk(self, positions: range) -> range:
+    def next_chunk(self, positions: range, chunk_bytes: int = CHUNK_BYTES) -> range:
         """Returns the first of those positions that make up one chunk: whole tiles, where it can."""
         if (to_next_tile := -positions.start % TILE) or len(positions) < TILE:
             return positions[: to_next_tile or TILE]
-        return positions[: max(1, min(len(positions), CHUNK_BYTES // self.position_bytes) // TILE) * TILE]
+        return positions[: max(1, min(len(positions), chunk_bytes // self.position_bytes) // TILE) * TILE]
 
 
 @lru_cache(64)

@@ -3,6 +3,10 @@
 Without pipeline parallelism a step schedules one batch and runs it. With it, each stage has a micro-batch in flight, so
 that none stands idle: a step fills the pipeline, and then finishes the oldest micro-batch. A prompt's next chunk may
 follow its last one at once, but a decoding sequence must wait for its token, so those are divided among the batches.
+
+On a GPU, the host's work between two steps would leave the device idle. So while nothing but decoding goes on, the
+engine *runs ahead*: it launches the next step before it waits for this one, on tokens that are still only on the GPU.
+A sequence that turns out to have ended then has one row too many, which is dropped.
 """
 
 import math
@@ -37,6 +41,7 @@ class _MicroBatch:
     def __init__(self, chunks: list[ScheduledChunk], began_at: float) -> None:
         self.chunks = chunks
         self.began_at = began_at
+        self.is_executed = False
         self._tables = [chunk.table.share() for chunk in chunks]
         for chunk in chunks:
             chunk.sequence.in_flight += chunk.stop - chunk.start
@@ -64,6 +69,7 @@ class Engine:
     bidirectional_tokens: int = 0  # see `Model`
     cores: CoreShare | None = None  # if the node computes on cores that others may share
     stages: int = 1
+    runs_ahead: bool = False
     shards: tuple[ShardInfo, ...] = ()  # by rank
     rank_times: Callable[[], tuple[RankTimeTotals, ...]] = tuple
     in_flight: deque[_MicroBatch] = field(default_factory=deque, init=False)
@@ -89,11 +95,24 @@ class Engine:
         aborted = {chunk.sequence for chunk in batch.chunks if chunk.sequence.table is None}
 
         # Execute, sample and commit.
-        self.runner.execute(on_progress)
+        if not batch.is_executed:
+            self.runner.execute(on_progress)
+        following = self._run_ahead(batch, on_progress) if schedule and self.runs_ahead else None
         results = self.runner.sample(batch.chunks, aborted, on_progress)
         batch.release()
         self.scheduler.commit([chunk for chunk in batch.chunks if chunk.sequence not in aborted], results)
+        if following:
+            following.began_at = clock()
         return StepOutput(batch.chunks, results, batch.began_at)
+
+    def _run_ahead(self, batch: _MicroBatch, on_progress: Callable[[], None]) -> _MicroBatch | None:
+        chunks = self.scheduler.schedule_ahead(batch.chunks, self.step_times.costs, self.step_times.spread)
+        if not chunks or (self.speculator and self.speculator.is_promising(chunks, self.step_times.costs)):
+            return None
+        self.in_flight.append(following := _MicroBatch(chunks, batch.began_at))
+        self.runner.run_ahead(batch.chunks, chunks, on_progress)
+        following.is_executed = True
+        return following
 
     @property
     def _has_free_stage(self) -> bool:

@@ -53,7 +53,8 @@ def load_engine(
         raise SetupError(
             f"{checkpoint.name} has recurrent layers, which cannot undo a draft; remove --speculative-model."
         )
-    return replace(engine, speculator=Speculator(drafter, engine.scheduler) if drafter else None)
+    speculator = Speculator(drafter, engine.scheduler) if drafter else None
+    return replace(engine, speculator=speculator, runs_ahead=engine.runs_ahead and not settings.speculative_model)
 
 
 def _load_draft_model(name: str, target: Checkpoint, settings: NodeSettings, rank: int, cores: CoreShare) -> Engine:
@@ -122,6 +123,7 @@ def _load_model(
         encoder_cache=encoder_cache,
         cores=cores if layout.ranks == 1 and own.info.device == "cpu" else None,
         stages=layout.pp,
+        runs_ahead=own.can_run_ahead and layout.ranks == 1 and not recurrent,
         shards=shards,
         rank_times=lambda: tuple(time for _, time in sorted({layout.rank: stage.time, **followers.times()}.items())),
     )

@@ -293,6 +293,9 @@ class NodeSettings:
         min=0,
         max=1,
     )
+    weight_sharers: int = setting(
+        1, "Nodes whose shares of the GPU each cover a part of the weights.", min=1, hidden=True
+    )
     max_cache_gb: float = setting(
         20.0, "Gigabytes of packed weights to keep in --cache-dir. Those in use stay even beyond it.", min=0, max=1e9
     )
@@ -312,7 +315,9 @@ class NodeSettings:
         50.0, "Gigabytes that --kv-cache-dir may take, for all nodes together.", min=0, max=1e9
     )
     kv_host_gb: float = setting(0.0, "Gigabytes of host memory that extend each node's prefix cache.", min=0, max=1e9)
-    kv_transport: TransportChoice = setting(TransportChoice.AUTO, "For KV transfer. auto is shm on one host, else tcp.")
+    kv_transport: TransportChoice = setting(
+        TransportChoice.AUTO, "For KV transfer. auto is CUDA IPC or shm on one host, else tcp."
+    )
     no_kv_encryption: bool = setting(False, "Send KV to other hosts in clear, which is faster. Tokens stay encrypted.")
     advertise: str = setting("127.0.0.1", "Where other nodes reach this one to send KV.", metavar="HOST[:PORT]")
     kv_listen: str | None = setting(None, "Where to listen for KV. Default: --advertise.", metavar="HOST[:PORT]")

@@ -1,9 +1,10 @@
 """Writes incoming chunks of KV into one rank's pool.
 
-Each chunk names its lease, and a lease that has ended takes no more. So a late chunk never lands in pages that have
-gone to another sequence.
+The connections' threads do that, so a transfer does not wait for the node's steps. Each chunk names its lease, and a
+lease that has ended takes no more. So a late chunk never lands in pages that have gone to another sequence.
 """
 
+import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ import xxhash
 from baton_common.protocol.messages import Transport
 from kv_transfer.manifest import KvChunkLayout, chunk_layout
 from kv_transfer.protocol import KvSegment, KvTransferContents, TransferReply, kv_segments
+from model_engine.cache.device_buffers import KvBuffer, checksum_input
 from model_engine.cache.kv_pool import KvStorage
 from model_engine.cache.state import PagesAndSlot
 
@@ -33,48 +35,59 @@ class _IncomingChannel:
     awaited: deque[KvSegment]
     size_bytes: int = 0
     checksum: xxhash.xxh3_128 = field(default_factory=xxhash.xxh3_128)
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def write(self, pool: KvStorage, chunk: KvBuffer) -> bool:
+        """A chunk of the wrong size is dropped, and the commit then fails."""
+        if not self.awaited:
+            return False
+        layout, (index, positions) = self.layout, self.awaited[0]
+        count, rest = divmod(len(chunk), layout.position_bytes or 1)
+        if positions is None and len(chunk) == layout.slot_bytes:
+            pool.write_slot(layout.recurrent, self.tables[index], chunk)
+        elif positions is not None and 0 < count <= len(positions) and not rest:
+            pool.write_positions(layout.paged, self.tables[index], positions[:count], chunk)
+        else:
+            return False
+        self.awaited.popleft()
+        if positions and positions[count:]:
+            self.awaited.appendleft(KvSegment(index, positions[count:]))
+        self.size_bytes += len(chunk)
+        self.checksum.update(checksum_input(chunk))  # after the copy, so that a change before or during it shows
+        return True
+
+    def progress(self, lease_id: str, channel: int, transport: Transport | None) -> KvReceiveProgress:
+        checksum = None if self.awaited else self.checksum.hexdigest()
+        return KvReceiveProgress(lease_id, channel, self.size_bytes, transport, checksum)
 
 
 class RankKvReceiver:
+    """Only `write` may be called outside the step loop."""
+
     def __init__(self, pool: KvStorage, rank: int, report: Callable[[KvReceiveProgress], None]) -> None:
         self.max_chunk_bytes = KvChunkLayout(pool.stores).max_chunk_bytes
-        self._pool = pool
+        self.pool, self.report = pool, report
         self._rank = rank
-        self._report = report
         self._by_lease: dict[str, dict[int, _IncomingChannel]] = {}
 
     def expect(self, plan: KvTransferContents, grant: TransferReply, tables: Sequence[PagesAndSlot]) -> None:
-        rank_receiver = self._by_lease[grant.lease] = {}
+        channels = self._by_lease[grant.lease] = {}
         for number, channel in enumerate(grant.channels):
             if channel.target == self._rank:
-                layout = chunk_layout(channel.parts, tuple(self._pool.stores))
-                rank_receiver[number] = _IncomingChannel(layout, tables, deque(kv_segments(plan, grant, layout)))
-                if not rank_receiver[number].awaited:
-                    self._report_progress(grant.lease, number, None)
+                layout = chunk_layout(channel.parts, tuple(self.pool.stores))
+                channels[number] = _IncomingChannel(layout, tables, deque(kv_segments(plan, grant, layout)))
+                if not channels[number].awaited:
+                    self.report(channels[number].progress(grant.lease, number, None))
 
     def forget(self, lease_id: str) -> None:
-        del self._by_lease[lease_id]
+        """Waits for a chunk that is being written."""
+        for incoming in self._by_lease.pop(lease_id).values():
+            with incoming.lock:
+                incoming.awaited.clear()
 
-    def write(self, lease_id: str, channel: int, chunk: memoryview, transport: Transport) -> None:
-        """Writes the channel's next chunk. One of the wrong size is dropped, and the commit then fails."""
-        if (incoming := self._by_lease.get(lease_id, {}).get(channel)) is None or not incoming.awaited:
-            return
-        layout, (index, positions) = incoming.layout, incoming.awaited[0]
-        count, rest = divmod(len(chunk), layout.position_bytes or 1)
-        if positions is None and len(chunk) == layout.slot_bytes:
-            self._pool.write_slot(layout.recurrent, incoming.tables[index], chunk)
-        elif positions is not None and 0 < count <= len(positions) and not rest:
-            self._pool.write_positions(layout.paged, incoming.tables[index], positions[:count], chunk)
-        else:
-            return
-        incoming.awaited.popleft()
-        if positions and positions[count:]:
-            incoming.awaited.appendleft(KvSegment(index, positions[count:]))
-        incoming.size_bytes += len(chunk)
-        incoming.checksum.update(chunk)  # after the copy, so that a change before or during it shows
-        self._report_progress(lease_id, channel, transport)
-
-    def _report_progress(self, lease_id: str, channel: int, transport: Transport | None) -> None:
-        incoming = self._by_lease[lease_id][channel]
-        checksum = None if incoming.awaited else incoming.checksum.hexdigest()
-        self._report(KvReceiveProgress(lease_id, channel, incoming.size_bytes, transport, checksum))
+    def write(self, lease_id: str, channel: int, chunk: KvBuffer, transport: Transport) -> KvReceiveProgress | None:
+        """Writes the channel's next chunk, and returns what the step loop must `report`."""
+        if (incoming := self._by_lease.get(lease_id, {}).get(channel)) is None:
+            return None
+        with incoming.lock:
+            return incoming.progress(lease_id, channel, transport) if incoming.write(self.pool, chunk) else None

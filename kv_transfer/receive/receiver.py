@@ -1,10 +1,11 @@
-"""A rank's KV port. Each connection has a thread, which leaves every change to the step loop."""
+"""A rank's KV port. Each connection has a thread, which writes KV, and leaves all other changes to the step loop."""
 
 import logging
 import secrets
 import socket
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Protocol, TypeVar
 
 from baton_common.net import sockets
@@ -15,6 +16,7 @@ from kv_transfer.receive.leases import LeaseTable
 from kv_transfer.receive.rank_receiver import RankKvReceiver
 from kv_transfer.send.rank_sender import KvDialer
 from kv_transfer.transport import rpc
+from model_engine.cache.device_buffers import KvBuffer
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +58,8 @@ class KvReceiver:
                 if kind == protocol.PROBE:
                     answer_probe(connection)
                 elif kind == protocol.DATA:
-                    self._kv_endpoint.transports.receive(connection, self._rank_receiver.max_chunk_bytes, self._deliver)
+                    limit, device = self._rank_receiver.max_chunk_bytes, self._rank_receiver.pool.device_buffers
+                    self._kv_endpoint.transports.receive(connection, limit, self._deliver, device)
                 elif self._leases:
                     self._serve_control(connection, self._leases)
         except (EOFError, OSError):
@@ -90,11 +93,6 @@ class KvReceiver:
             for lease_id in granted:
                 cancel(lease_id)
 
-    def _deliver(
-        self, lease: str, channel: int, chunk: memoryview, transport: Transport, done: Callable[[], None]
-    ) -> None:
-        def write() -> None:
-            self._rank_receiver.write(lease, channel, chunk, transport)
-            done()
-
-        self._loop.post(write)
+    def _deliver(self, lease: str, channel: int, chunk: KvBuffer, transport: Transport) -> None:
+        if progress := self._rank_receiver.write(lease, channel, chunk, transport):
+            self._loop.post(partial(self._rank_receiver.report, progress))

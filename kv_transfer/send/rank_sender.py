@@ -20,6 +20,7 @@ from kv_transfer import protocol
 from kv_transfer.protocol import TransferReply
 from kv_transfer.send.outgoing_kv import OutgoingKv
 from kv_transfer.transport.data_connection import KvTransports
+from model_engine.cache.device_buffers import checksum_input
 
 Checksums: TypeAlias = dict[int, Future[str]]  # by channel
 
@@ -91,19 +92,18 @@ class RankKvSender:
 
     def _send_channel(self, grant: TransferReply, number: int, destination: KvDestination) -> str:
         outgoing, channel, checksum, seen = self.outgoing, grant.channels[number], xxhash.xxh3_128(), 0
+        max_chunk_bytes, device = outgoing.layout(channel).max_chunk_bytes, outgoing.pool.device_buffers
         with (
             self._kv_endpoint.dial(destination, protocol.DATA, channel.address) as connection,
-            self._kv_endpoint.transports.sending(
-                connection, grant.lease, number, outgoing.layout(channel).max_chunk_bytes
-            ) as writer,
+            self._kv_endpoint.transports.sending(connection, grant.lease, number, max_chunk_bytes, device) as writer,
         ):
-            for chunk in outgoing.chunks(grant, channel, writer.room):
+            for chunk in outgoing.chunks(grant, channel, writer.room, writer.chunk_bytes):
                 if outgoing.released:
                     raise PagesReleasedError
                 if chunk is None:
                     seen = self._wait_for_more_than(seen)
                 else:
-                    checksum.update(chunk)
+                    checksum.update(checksum_input(chunk))
                     writer.send(chunk)
         return checksum.hexdigest()
 

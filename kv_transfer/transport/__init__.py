@@ -1,1 +1,1 @@
-"""How calls and chunks of KV travel: rpyc for control, and shared memory, TCP or NIXL for data."""
+"""How calls and chunks of KV travel: rpyc for control, and CUDA IPC, shared memory, TCP or NIXL for data."""

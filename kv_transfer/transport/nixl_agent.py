@@ -18,6 +18,7 @@ from pydantic import NonNegativeInt
 
 from baton_common.errors import SetupError, first_line
 from baton_common.logs import adopt_logger
+from model_engine.cache.device_buffers import KvBuffer
 
 POLL_S = 50e-6
 _READ_TIMEOUT_S = 60.0
@@ -27,6 +28,7 @@ _READ_TIMEOUT_S = 60.0
 class NixlOffer:
     metadata: str  # in hexadecimal
     address: NonNegativeInt  # of the ring buffer
+    gpu: NonNegativeInt = 0  # that holds it, if any does
 
 
 @cache
@@ -43,15 +45,19 @@ def _library() -> Any:
 
 
 class NixlAgent:
-    def __init__(self, memory: memoryview) -> None:
-        nixl, address = _library(), np.frombuffer(memory, np.uint8).ctypes.data
+    def __init__(self, memory: KvBuffer) -> None:
+        if isinstance(memory, memoryview):
+            self._kind, address, gpu = "DRAM", np.frombuffer(memory, np.uint8).ctypes.data, 0
+        else:
+            self._kind, (address, gpu) = "VRAM", memory.location
+        nixl = _library()
         try:
             self._agent = nixl.nixl_agent(secrets.token_hex(8), nixl.nixl_agent_config(enable_prog_thread=False))
-            self._agent.register_memory([(address, len(memory), 0, "")], "DRAM")
+            self._agent.register_memory([(address, len(memory), gpu, "")], self._kind)
         except Exception as error:  # its errors have no common base
             raise SetupError(f"NIXL cannot run here: {first_line(error)}.") from error
         self._memory = memory  # which must outlast the agent
-        self.offer = NixlOffer(self._agent.get_agent_metadata().hex(), address)
+        self.offer = NixlOffer(self._agent.get_agent_metadata().hex(), address, gpu)
 
     def progress(self) -> None:
         """Without RDMA, a read makes progress only while the memory's owner calls this."""
@@ -59,12 +65,17 @@ class NixlAgent:
 
     @contextmanager
     def reading(self, offer: NixlOffer) -> Iterator[Callable[[int, int], None]]:
-        """Yields a function that copies so many bytes at an offset in the peer's buffer to the same place in ours."""
+        """Yields a function that copies so many bytes at an offset in the peer's buffer to the same place in ours.
+
+        Both must be in the hosts' memory, or both on GPUs.
+        """
         peer = self._agent.add_remote_agent(bytes.fromhex(offer.metadata))
 
         def read(offset: int, size_bytes: int) -> None:
-            places = ([(each.address + offset, size_bytes, 0)] for each in (self.offer, offer))
-            handle = self._agent.initialize_xfer("READ", *(self._agent.get_xfer_descs(p, "DRAM") for p in places), peer)
+            places = ([(each.address + offset, size_bytes, each.gpu)] for each in (self.offer, offer))
+            handle = self._agent.initialize_xfer(
+                "READ", *(self._agent.get_xfer_descs(each, self._kind) for each in places), peer
+            )
             state, deadline = self._agent.transfer(handle), time.monotonic() + _READ_TIMEOUT_S
             while state == "PROC" and time.monotonic() < deadline:
                 time.sleep(POLL_S)

@@ -2,6 +2,8 @@
 
 import logging
 import os
+from collections.abc import Callable
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,6 +16,19 @@ from model_engine.backends.interface import Backend
 from model_engine.weights import WeightLoader
 
 logger = logging.getLogger(__name__)
+
+
+class BrokenKernel(Exception):
+    """A cuda kernel has failed its check at start-up."""
+
+
+def load_or_fall_back(load: Callable[[NodeSettings], None], settings: NodeSettings) -> None:
+    """Calls a function that builds a model and loads its weights, and if a kernel is broken calls it again."""
+    try:
+        return load(settings)
+    except BrokenKernel as error:
+        logger.warning("%s, so this node uses the slow reference kernels", error)
+    return load(replace(settings, kernels=KernelBackendName.REFERENCE))
 
 
 def share_cores(settings: NodeSettings, cache_folder: Path) -> CoreShare:
@@ -36,7 +51,7 @@ def create_backend(
         case KernelBackendName.CUDA:
             from model_engine.backends.cuda.backend import CudaBackend
 
-            return CudaBackend(weights, settings.page_size, cores, device, settings.max_num_seqs)
+            return CudaBackend(weights, settings, device, cache_folder)
     from model_engine.backends.reference import ReferenceBackend
 
     return ReferenceBackend(weights, settings.page_size, cores, device)

@@ -7,7 +7,7 @@ Layers run only inside a `layer_stack`. A backend may call them just once, to re
 same for every batch, and look at no tensor's values.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import Enum
@@ -16,8 +16,11 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from baton_common.protocol.messages import Logprobs
 from model_engine.backends.batch import Batch
+from model_engine.cache.kv_pool import KvStorage
 from model_engine.cache.state import Indices, LayerCacheSpec, LayerCacheStore
+from model_engine.sampling.logits_processors import LogitsEdits
 from model_engine.sampling.sampler import SampleSpec
 from model_engine.weights import WeightSpec
 
@@ -95,6 +98,7 @@ class ExpertShard:
 class DeviceMemory(NamedTuple):
     free_bytes: int
     total_bytes: int | None = None  # None for a device that uses the host's memory
+    shareable_bytes: int = 0  # of the weights, which the nodes of this GPU hold only once between them
 
 
 class LayerStack(Protocol):
@@ -122,6 +126,8 @@ class Backend(Protocol):
     page_size: int
     chunk_tokens: int  # enough prompt tokens to keep the device busy for a step
     numerics: str  # names everything about this backend that can change a result's bits, beyond `build_digest`
+    # Its operations return before they are done. Even `sample` and `logprobs` wait only when their results are read.
+    is_asynchronous: bool
 
     @property
     def device_lock(self) -> AbstractContextManager[Any]:
@@ -131,12 +137,15 @@ class Backend(Protocol):
     def weight_bytes(self) -> int:
         """The memory that the layers made so far will need."""
 
-    def memory(self) -> DeviceMemory: ...
+    def memory(self) -> DeviceMemory:
+        """The memory that is there for those layers and the KV pool. Call it before `load_weights`."""
 
     def load_weights(self) -> None: ...
 
     def store(self, spec: LayerCacheSpec, count: int) -> LayerCacheStore:
         """Allocates that many pages or state slots for one `LayerCacheSpec`."""
+
+    def kv_storage(self, stores: Mapping[LayerCacheSpec, LayerCacheStore]) -> KvStorage: ...
 
     def layer_stack(self, layers: Sequence[Layer]) -> LayerStack:
         """Returns a callable that runs the layers one after another."""
@@ -144,8 +153,11 @@ class Backend(Protocol):
     def encoder_stack(self, layers: Sequence[Layer]) -> LayerStack:
         """A layer stack that may run while a step does. All encoder stacks must be called from one thread."""
 
-    def host_callback(self, function: Map) -> Map:
-        """Wraps a function that, unlike a layer, is called at every run with real values, to change them in place."""
+    def callback(self, function: Map, *, is_recordable: bool = False) -> Map:
+        """Wraps a function that, unlike a layer, is called at every run with real values, to change them in place.
+
+        One that only launches work on the GPU `is_recordable`, and a CUDA graph may then replay that instead.
+        """
 
     def embedding(self, table: WeightSpec) -> Callable[[Indices], Tensor]: ...
 
@@ -155,8 +167,8 @@ class Backend(Protocol):
     def head_linear(self, heads: Sequence[WeightSpec]) -> Map:
         """Multiplies each head of a row by a matrix of its own."""
 
-    def swiglu(self, gate: WeightSpec, up: WeightSpec) -> Map:
-        """`silu(x @ gate.T) * (x @ up.T)`. The result may only be passed straight to one `linear`."""
+    def gated_linear(self, gate: WeightSpec, up: WeightSpec, kind: ActivationKind) -> Map:
+        """`activation(linear(gate)(x), times=linear(up)(x))`. It may only be passed straight to one `linear`."""
 
     def experts(self, shard: ExpertShard, routing: Routing) -> Mixture:
         """Reads only the experts that some row has chosen."""
@@ -213,5 +225,26 @@ class Backend(Protocol):
 
     def to_numpy(self, x: Tensor) -> NDArray[np.float32]: ...
 
-    def sample(self, logits: Tensor, specs: Sequence[SampleSpec]) -> list[int | None]:
+    def take(self, x: Tensor, rows: Sequence[int]) -> Tensor:
+        """Those rows, which may share the memory of `x`."""
+
+    def synchronize(self) -> None: ...
+
+    def edited(self, logits: Tensor, edits: Mapping[int, LogitsEdits]) -> Tensor:
+        """A copy, with changes to those rows."""
+
+    def sample(self, logits: Tensor, specs: Sequence[SampleSpec]) -> Sequence[int | None]:
         """Samples one token for each row, as `model_engine.sampling.sampler` defines it."""
+
+    def take_tokens(self, token_ids: Sequence[int | None], rows: Sequence[int]) -> Tensor:
+        """Some of the results of `sample`, in a form that an `embedding` takes. A None becomes any token."""
+
+    def logprobs(
+        self, logits: Tensor, token_ids: Sequence[int | None], top_counts: Mapping[int, int]
+    ) -> Sequence[Logprobs | None]:
+        """Each row has a token. Scores it in the rows that `top_counts` names, with that many alternatives."""
+
+
+def unfused_gated_linear(backend: Backend, gate: WeightSpec, up: WeightSpec, kind: ActivationKind) -> Map:
+    gates, ups, activate = backend.linear(gate), backend.linear(up), backend.activation(kind)
+    return lambda x: activate(gates(x), times=ups(x))

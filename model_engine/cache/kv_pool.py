@@ -14,6 +14,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from model_engine.cache.device_buffers import DeviceBuffers, KvBuffer
 from model_engine.cache.state import (
     Indices,
     LayerCacheSpec,
@@ -28,6 +29,8 @@ TILE = 32
 
 
 class KvStorage:
+    device_buffers: DeviceBuffers | None = None  # only a pool that has them takes chunks outside the host's memory
+
     def __init__(self, stores: Mapping[LayerCacheSpec, LayerCacheStore], page_size: int) -> None:
         self.stores = stores
         self.page_size = page_size
@@ -39,8 +42,9 @@ class KvStorage:
         return cells_of(_pages(spec, table), self.page_size, positions.start, positions.stop)
 
     def read_positions(
-        self, state: Sequence[LayerCacheSpec], table: PagesAndSlot, positions: range, into: memoryview
+        self, state: Sequence[LayerCacheSpec], table: PagesAndSlot, positions: range, into: KvBuffer
     ) -> None:
+        assert isinstance(into, memoryview)
         if (pages := self._whole_pages(state[0], table, positions)) is not None and (
             copier := self._copier(tuple(state))
         ):
@@ -50,8 +54,9 @@ class KvStorage:
                 store.read_tiles(*tiles)
 
     def write_positions(
-        self, state: Sequence[LayerCacheSpec], table: PagesAndSlot, positions: range, data: memoryview
+        self, state: Sequence[LayerCacheSpec], table: PagesAndSlot, positions: range, data: KvBuffer
     ) -> None:
+        assert isinstance(data, memoryview)
         if (pages := self._whole_pages(state[0], table, positions)) is not None and (
             copier := self._copier(tuple(state))
         ):
@@ -66,9 +71,9 @@ class KvStorage:
             {spec: store.read(cells)[0] for spec, store in self.stores.items() if spec.kind == "slot"}
         )
 
-    def write_slot(self, state: Sequence[LayerCacheSpec], table: PagesAndSlot, data: memoryview) -> None:
+    def write_slot(self, state: Sequence[LayerCacheSpec], table: PagesAndSlot, data: KvBuffer) -> None:
         cells = np.array([table.slot])
-        for part, values in _values(state, data):
+        for part, values in _values(state, data if isinstance(data, memoryview) else data.to_host()):
             spec, store = self._by_name[part.name]
             if part == spec:
                 store.write(cells, values[None])
@@ -83,6 +88,10 @@ class KvStorage:
                 store.copy(np.array([source.slot]), np.array([target.slot]))
             elif positions:
                 store.copy(self.cells(spec, source, positions), self.cells(spec, target, positions))
+
+    def _tiles(self, spec: LayerCacheSpec, table: PagesAndSlot, positions: range) -> Indices:
+        """The cells of those positions, as `[tiles, positions]`."""
+        return self.cells(spec, table, positions).reshape(-1, len(positions) if len(positions) % TILE else TILE)
 
     def _whole_pages(self, spec: LayerCacheSpec, table: PagesAndSlot, positions: range) -> Indices | None:
         """Returns the pages of those positions if each is exactly one tile, and otherwise None."""
@@ -101,8 +110,8 @@ class KvStorage:
     def _laid_out(
         self, state: Sequence[LayerCacheSpec], table: PagesAndSlot, positions: range, data: memoryview
     ) -> Iterator[tuple[PagedStore, tuple[Indices, slice, NDArray[Any], NDArray[Any]]]]:
-        width = len(positions) if len(positions) % TILE else TILE
-        cells = self.cells(state[0], table, positions).reshape(-1, width)
+        cells = self._tiles(state[0], table, positions)
+        width = cells.shape[1]
         for part in state:
             (store, own_heads), (_, heads, items) = self._place_of(part), part.shape
             size_bytes = len(positions) * part.size_bytes
@@ -120,10 +129,14 @@ class FrozenSlotState:
     def __init__(self, values: Mapping[LayerCacheSpec, NDArray[Any]]) -> None:
         self._by_name = {spec.name: (spec, value) for spec, value in values.items()}
 
-    def read(self, state: Sequence[LayerCacheSpec], into: memoryview) -> None:
+    def read(self, state: Sequence[LayerCacheSpec], into: KvBuffer) -> None:
+        if not isinstance(into, memoryview):
+            self.read(state, on_host := memoryview(bytearray(len(into))))
+            return into.fill(on_host)
         for part, values in _values(state, into):
             spec, whole = self._by_name[part.name]
             values[:] = whole[spec.index_of(part)]
+        return None
 
 
 def _pages(spec: LayerCacheSpec, table: PagesAndSlot) -> list[int]:

@@ -2,14 +2,14 @@
 
 import logging
 from dataclasses import dataclass, replace
+from functools import partial
 
 from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError
 from baton_common.protocol.messages import Implementation, ModelFingerprint
 from baton_common.settings import Dtype, KernelBackendName, NodeSettings
-from model_engine.backends import create_backend, device_of
+from model_engine.backends import create_backend, device_of, load_or_fall_back
 from model_engine.backends.core_share import CoreShare
-from model_engine.cache.kv_pool import KvStorage
 from model_engine.cache.state import LayerCacheSpec
 from model_engine.execution.build_digest import build_digest
 from model_engine.execution.gpu_footprint import transformers_footprint
@@ -47,6 +47,11 @@ class ModelShard:
     def __init__(
         self, checkpoint: Checkpoint, settings: NodeSettings, comm: Communicator, cores: CoreShare | None = None
     ) -> None:
+        load_or_fall_back(partial(self._load, checkpoint, comm, cores), settings)
+
+    def _load(
+        self, checkpoint: Checkpoint, comm: Communicator, cores: CoreShare | None, settings: NodeSettings
+    ) -> None:
         family, layout, context = model_family(checkpoint), comm.layout, checkpoint.max_model_len
         settings = settings if family else settings_for_transformers(checkpoint, settings)
         name = f"-tp{layout.tp}-pp{layout.pp}-rank{layout.rank}" if layout.ranks > 1 else ""
@@ -55,11 +60,11 @@ class ModelShard:
         cache_folder = checkpoint.settings.cache_folder
         self._backend = backend = create_backend(settings, weights, cache_folder, layout.rank, cores)
         kv_dtype = settings.kv_cache_dtype.value
-        memory = backend.memory()
         adapters = LoraAdapters(checkpoint.settings, backend)
         if family:
             scope = WeightScope(adapters.backend, weights.names, comm, kv_dtype)
             self.model = model = adapters.applied(family.build(checkpoint.config, scope, context), checkpoint.config)
+            memory = backend.memory()
             if layout.leads and layout.pp == 1:
                 warn_of_unused(weights, model, has_all_experts=layout.tp == 1)
         else:
@@ -67,9 +72,8 @@ class ModelShard:
 
             in_float32 = settings.dtype is Dtype.AUTO and backend.device == "cpu"
             estimate = transformers_footprint(checkpoint, weights, in_float32=in_float32)
-            pool_size(
-                replace(settings, kv_tokens=2), [], context, estimate.weight_bytes, memory
-            )  # refuses what cannot fit
+            memory, least = backend.memory(), replace(settings, kv_tokens=2)
+            pool_size(least, [], context, estimate.weight_bytes, memory)  # refuses what cannot fit
             decoder = TransformersDecoder(checkpoint, backend, Dtype.FLOAT32 if in_float32 else settings.dtype)
             self.model = model = decoder.model
         weight_bytes = backend.weight_bytes + model.own_bytes
@@ -79,6 +83,8 @@ class ModelShard:
         if not family:
             decoder.check()
 
+        # The embeddings of the other models look at the token ids on the host.
+        self.can_run_ahead = backend.is_asynchronous and family is not None and not model.side_width
         arithmetic = backend.numerics if family else f"transformers/{backend.numerics}{'/float32' * in_float32}"
         digests = checkpoint.config_digest, checkpoint.tokenizer_digest, weights.digest + adapters.digest
         self.info = ShardInfo(
@@ -99,7 +105,7 @@ class ModelShard:
             return size.slots if spec.kind == "slot" else size.window_pages if spec.window else size.pages
 
         backend = self._backend
-        pool = KvStorage({spec: backend.store(spec, count_for(spec)) for spec in self.model.state}, backend.page_size)
+        pool = backend.kv_storage({spec: backend.store(spec, count_for(spec)) for spec in self.model.state})
         hidden = self._checkpoint.config.get_text_config().hidden_size + self.model.side_width
         return PipelineStage(self.model, backend, pool, self._comm, hidden, self._checkpoint.vocab_size)
 

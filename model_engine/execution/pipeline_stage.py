@@ -64,7 +64,8 @@ class PipelineStage:
 
     def logits(self, rows: Sequence[int], on_progress: Callable[[], None]) -> Tensor:
         """Computes the logits of those rows of the latest batch. Only the leader gets the whole vocabulary."""
-        return self.comm.gather(self.head(self._x[list(rows)], self._batch, on_progress), self._vocabularies)
+        logits = self.head(self.backend.take(self._x, rows), self._batch, on_progress)
+        return self.comm.gather(logits, self._vocabularies)
 
     @property
     def _ends(self) -> EmbeddingAndHead:

@@ -39,7 +39,7 @@ def pool_size(
         usable_bytes, share, flag = memory.free_bytes, settings.kv_memory_fraction, ""
     else:
         ample_bytes = weight_bytes + (2 * (settings.kv_tokens or 0) or ample_tokens(max_model_len)) * token_bytes
-        usable_bytes, share = _usable_gpu_bytes(settings.gpu_memory_utilization, memory, ample_bytes), 1.0
+        usable_bytes, share = _usable_gpu_bytes(settings, memory, ample_bytes), 1.0
         flag = ", raise --gpu-memory-utilization, put fewer nodes on this GPU, or span several with --tp"
     left_bytes = usable_bytes - weight_bytes
     slots = settings.max_num_seqs
@@ -75,12 +75,15 @@ def ample_tokens(max_model_len: int) -> int:
     return 2 * min(max_model_len, _AMPLE_TOKENS)
 
 
-def _usable_gpu_bytes(utilization: float | None, memory: DeviceMemory, ample_bytes: int) -> int:
+def _usable_gpu_bytes(settings: NodeSettings, memory: DeviceMemory, ample_bytes: int) -> int:
     """Without --gpu-memory-utilization, a node leaves half the GPU to a second one if its own half is ample."""
 
     def usable_bytes(share: float) -> int:
-        return max(0, min(int(share * (memory.total_bytes or 0)) - DRIVER_BYTES, memory.free_bytes) - _WORKSPACE_BYTES)
+        own_bytes = int(share * (memory.total_bytes or 0)) - DRIVER_BYTES
+        return max(0, min(own_bytes + others_bytes, memory.free_bytes) - _WORKSPACE_BYTES)
 
+    others_bytes = memory.shareable_bytes - memory.shareable_bytes // settings.weight_sharers
+    utilization = settings.gpu_memory_utilization
     if utilization is None:
         utilization = GPU_UTILIZATION / 2 if usable_bytes(GPU_UTILIZATION / 2) >= ample_bytes else GPU_UTILIZATION
     return usable_bytes(utilization)

@@ -19,9 +19,17 @@ from baton_common.errors import SetupError
 from baton_common.settings import ModelSettings
 from baton_common.system.disk_cache import file_digest
 from model_engine.backends.batch import Batch
-from model_engine.backends.interface import ActivationKind, Backend, Linear, LowRankUpdate, Map, Tensor
+from model_engine.backends.interface import (
+    ActivationKind,
+    Backend,
+    Linear,
+    LowRankUpdate,
+    Map,
+    Tensor,
+    unfused_gated_linear,
+)
 from model_engine.models.interface import Model, StatefulLayer
-from model_engine.models.layers import Block, gated_linear
+from model_engine.models.layers import Block
 from model_engine.models.scope import ENCODER_NAMES
 from model_engine.weights.safetensors_source import SafetensorsSource
 from model_engine.weights.weight import ShardSlice, TransposeTransform, WeightSpec
@@ -70,12 +78,12 @@ class LoraAdapters:
 
         return multiply
 
-    def swiglu(self, gate: WeightSpec, up: WeightSpec) -> Map:
+    def gated_linear(self, gate: WeightSpec, up: WeightSpec, kind: ActivationKind) -> Map:
         """The fused kernel has no place for an update, and keeps its result from the down projection's."""
         down = _key(re.sub(r"\w+\.weight$", "down_proj.weight", gate.name))
         if any(key in pairs for key in (_key(gate.name), _key(up.name), down) for pairs in self._pairs.values()):
-            return gated_linear(self.backend, gate, up, ActivationKind.SILU)
-        return self._plain.swiglu(gate, up)
+            return unfused_gated_linear(self.backend, gate, up, kind)
+        return self._plain.gated_linear(gate, up, kind)
 
     def applied(self, model: Model, config: Any) -> Model:
         """Checks that the model has taken every update of its layers, and lets those see each step's batch."""

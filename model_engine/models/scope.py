@@ -76,7 +76,8 @@ class WeightScope:
         """Adds up the ranks' results of a function. Its last argument is the residual or None, and counts once."""
         if self.layout.tp == 1:
             return partial
-        is_first, all_reduce = self.layout.tp_rank == 0, self.backend.host_callback(self.comm.sum)
+        is_first = self.layout.tp_rank == 0
+        all_reduce = self.backend.callback(self.comm.sum, is_recordable=self.comm.is_recordable)
         return lambda *inputs: all_reduce(partial(*inputs[:-1], inputs[-1] if is_first else None))
 
     def vocab_shard(self, table: WeightSpec) -> WeightSpec:

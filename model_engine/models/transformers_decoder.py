@@ -76,6 +76,7 @@ class TransformersDecoder:
         self._name = checkpoint.name
         self._context = trained_context(checkpoint.config.get_text_config())
         self._attention: list[Layer] = []
+        self._values_of = backend.callback(lambda x: x)
         self._on_progress: Callable[[], None] = lambda: None
         self._module = _load(checkpoint, dtype, backend.device)
         self._samples = [
@@ -172,7 +173,7 @@ class TransformersDecoder:
             functional.pad(each[0], (0, size - each.shape[3])).transpose(0, 1).flatten(1)
             for each in (query, key, value)
         ]
-        attended = self._attention[self._calls - 1](torch.cat(parts, dim=1).float(), self._batch)
+        attended = self._values_of(self._attention[self._calls - 1](torch.cat(parts, dim=1).float(), self._batch))
         self._on_progress()
         return attended.view(1, rows, heads, size)[..., :width].to(value.dtype).contiguous(), None
 

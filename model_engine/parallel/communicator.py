@@ -28,12 +28,14 @@ class Stopwatch:
 
 
 class Communicator:
+    is_recordable = False  # whether a CUDA graph can replay `sum`
+
     def __init__(self, layout: ShardLayout = ShardLayout()) -> None:  # noqa: B008
         self.layout = layout
         self.communication = Stopwatch()  # waiting for another rank included
 
     def sum(self, x: Tensor) -> Tensor:
-        """All-reduces over the stage's ranks, in place. All of them get the same bits."""
+        """All-reduces over the stage's ranks, in place on a CPU. All of them get the same bits."""
         return x
 
     def gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:

@@ -2,8 +2,8 @@
 
 A stage whose ranks each have a GPU of their own uses NCCL within itself. All else goes through the host's memory,
 so any two kinds of device can work together: shared memory for a stage on one host, and otherwise gloo.
-There a sum is taken in the order of the ranks: an all-reduce picks its order by where a number lies in the buffer, so a
-token's bits would depend on its neighbours.
+A sum is always taken in the order of the ranks: an all-reduce picks its order by where a number lies in the buffer, so
+a token's bits would depend on its neighbours.
 """
 
 from collections import defaultdict, deque
@@ -124,6 +124,8 @@ class _SharedMemoryCommunicator(_GlooCommunicator):
 class _NcclCommunicator(_GlooCommunicator):
     """NCCL's calls return before the GPU has run them, so they are timed with the GPU's own events."""
 
+    is_recordable = True
+
     def __init__(self, layout: ShardLayout, store: Any, host: str, device: str) -> None:
         super().__init__(layout, store, host)
         torch.cuda.set_device(device)
@@ -134,9 +136,16 @@ class _NcclCommunicator(_GlooCommunicator):
         self._timings = deque[tuple[torch.Event, torch.Event]]()
 
     def sum(self, x: Tensor) -> Tensor:
+        """Two terms have only one order. Of more, each rank adds up a part, and then all gather the parts."""
+        ranks = self.layout.tp
         with self._timed():
-            self._nccl.allreduce([x := x.contiguous()]).wait()
-        return x
+            if ranks == 2:
+                self._nccl.allreduce([x]).wait()
+                return x
+            own = torch.nn.functional.pad(x.flatten(), (0, -x.numel() % ranks))
+            self._nccl.alltoall_base(terms := torch.empty_like(own), own, [], []).wait()
+            self._nccl._allgather_base(own, reduce(torch.add, terms.view(ranks, -1))).wait()
+        return own[: x.numel()].view(x.shape)
 
     def gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
         with self._timed():
@@ -146,6 +155,9 @@ class _NcclCommunicator(_GlooCommunicator):
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
+        if torch.cuda.is_current_stream_capturing():  # an event of a graph cannot be asked for its time
+            yield
+            return
         began, ended = (torch.Event("cuda", enable_timing=True) for _ in range(2))
         with _raising_rank_lost():
             began.record()

@@ -7,7 +7,7 @@ which stay in the CPU's cache.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import chain, pairwise
 from time import perf_counter
 
@@ -17,7 +17,7 @@ from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError
 from baton_common.protocol.messages import MAX_POOLED_TEXTS, ModelFingerprint, PoolingText
 from baton_common.settings import NodeSettings
-from model_engine.backends import create_backend
+from model_engine.backends import create_backend, load_or_fall_back
 from model_engine.backends.batch import Batch
 from model_engine.execution.build_digest import build_digest
 from model_engine.execution.model_shard import warn_of_unused
@@ -45,17 +45,20 @@ def check_pooling_flags(checkpoint: Checkpoint, settings: NodeSettings) -> None:
 
 class PoolingEngine:
     def __init__(self, checkpoint: Checkpoint, settings: NodeSettings) -> None:
+        load_or_fall_back(partial(self._load, checkpoint), settings)
+
+    def _load(self, checkpoint: Checkpoint, settings: NodeSettings) -> None:
         family, config = model_family(checkpoint), checkpoint.pooling
         assert family is not None
         assert config is not None
         self.max_tokens, self.vocab_size = checkpoint.max_model_len, checkpoint.vocab_size
         weights = WeightLoader(checkpoint, settings.dtype, settings.quantization)
         self._backend = backend = create_backend(settings, weights, checkpoint.settings.cache_folder)
-        memory, root = backend.memory(), WeightScope(backend, weights.names, Communicator())
+        root = WeightScope(backend, weights.names, Communicator())
         model = family.build(checkpoint.config, root, self.max_tokens)
         self._head = PoolingHead(checkpoint, config, weights, root)
         warn_of_unused(weights, model, has_all_experts=True)
-        pool_size(settings, [], self.max_tokens, backend.weight_bytes, memory)  # refuses what cannot fit
+        pool_size(settings, [], self.max_tokens, backend.weight_bytes, backend.memory())  # refuses what cannot fit
         backend.load_weights()
 
         assert model.ends is not None

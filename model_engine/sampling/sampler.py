@@ -20,7 +20,7 @@ from baton_common.protocol.sampling_params import SamplingParams
 
 # The constants of SplitMix64 (Steele, Lea and Flood, 2014).
 STRIDE, FIRST_MIX, SECOND_MIX = map(np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
-_LEAST_LOGPROB = -9999.0  # JSON has no infinity, and OpenAI says this instead
+LEAST_LOGPROB = -9999.0  # JSON has no infinity, and OpenAI says this instead
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +66,7 @@ def logprobs_of(logits: NDArray[np.float32], token_id: int, top_count: int) -> L
     if not np.isfinite(best):
         return None
     gaps = logits - best
-    logprobs = np.maximum(gaps - np.log(np.exp(gaps).sum()), _LEAST_LOGPROB)
+    logprobs = np.maximum(gaps - np.log(np.exp(gaps).sum()), LEAST_LOGPROB)
     top_ids = _top_ids(logits, min(top_count, len(logits))) if top_count else []
     return Logprobs(float(logprobs[token_id]), tuple((top_id, float(logprobs[top_id])) for top_id in top_ids))
 

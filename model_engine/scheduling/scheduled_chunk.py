@@ -32,7 +32,8 @@ class ScheduledChunk:
 
     @property
     def token_ids(self) -> list[int]:
-        return [*self.sequence.token_ids[self.start : self.stop], *self.draft]
+        """A step that runs ahead does not know its token yet, and has a zero in its place."""
+        return [*self.sequence.token_ids[self.start : self.stop], *self.draft] or [0]
 
     @property
     def inputs(self) -> SequenceInputs:
@@ -56,7 +57,7 @@ class ScheduledChunk:
     def sampling_sequences(self) -> list[Sequence]:
         """The sequences whose next token is sampled from the row before `stop`."""
         group = (self.sequence, *self.sequence.siblings)
-        return [each for each in group if len(each.token_ids) == self.stop < each.max_length]
+        return [each for each in group if len(each.token_ids) <= self.stop < each.max_length]
 
     @property
     def logprob_positions(self) -> range:

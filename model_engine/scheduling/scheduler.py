@@ -141,6 +141,17 @@ class Scheduler:
         budget = min(max(budget, sum(each.uncomputed for each in catching_up)), self.chunk_budget.max_chunk_tokens)
         return [*decode_chunks, *self._prefill_chunks(prefills, budget)]
 
+    def schedule_ahead(self, in_flight: list[ScheduledChunk], costs: StepCosts, spread: float) -> list[ScheduledChunk]:
+        """Returns the step after the one in flight, if that step would only decode, whatever tokens this one gives."""
+        sampling = {chunk.sequence for chunk in in_flight if chunk.sampling_sequences and not chunk.draft}
+        if self.waiting or not all(each in sampling and self._can_run_ahead(each) for each in self.running):
+            return []
+        going = [each for each in self.running if each.scheduled + 1 < each.max_length]
+        if self.free_pages_reserved or not all(each.table and each.table.grow(each.scheduled + 1) for each in going):
+            return []
+        self._set_chunk_budget(going, costs, spread)
+        return [ScheduledChunk.next_of(each, 1) for each in going]
+
     def commit(self, chunks: list[ScheduledChunk], results: list[StepResult]) -> None:
         """Applies a finished step: appends its tokens, caches its full pages, and retires what has ended."""
         failed = set()
@@ -174,6 +185,10 @@ class Scheduler:
         sequence.table.grow(sequence.computed)
         self.prefix_cache.publish(sequence, since=sequence.computed - positions)
         self.tokens_computed += positions
+
+    def _can_run_ahead(self, sequence: Sequence) -> bool:
+        needs_its_token = sequence.logits_processor or sequence.scheduled == self.short_context
+        return sequence.is_ready and not (needs_its_token or sequence.siblings or sequence.pending_logprobs)
 
     def _fork(self, parent: Sequence) -> None:
         """Forks the siblings once their common prefix is computed. Those that find no room will compute it again."""

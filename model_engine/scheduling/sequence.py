@@ -41,7 +41,7 @@ class Sequence:
     max_length: int
     sampling: SamplingParams
     stop_ids: frozenset[int]
-    logits_processors: list[LogitsProcessor]
+    logits_processor: LogitsProcessor | None
     common_tokens: int
     cache_salt: str  # the client's
     limits: SloLimits
@@ -76,7 +76,7 @@ class Sequence:
                 max_length=request.max_length if request.handoff is None else common_tokens + 1,
                 sampling=request.sampling,
                 stop_ids=request.stop_ids,
-                logits_processors=processors,
+                logits_processor=processor,
                 common_tokens=common_tokens,
                 cache_salt=request.cache_salt,
                 limits=request.scheduling.limits,
@@ -85,7 +85,7 @@ class Sequence:
                 inputs=SequenceInputs(request.adapter, request.media_items),
                 handed_over_at=now - request.scheduling.silent_s if choice.token_ids else None,
             )
-            for choice, processors in zip(request.choices, logits_processors(request, matcher), strict=True)
+            for choice, processor in zip(request.choices, logits_processors(request, matcher), strict=True)
         )
         parent.siblings = siblings
         if request.logprobs_from is not None:

@@ -161,7 +161,7 @@ class DraftModel:
             request = GenerateCommand(
                 sequence.attempt, (), self._max_tokens, sampling, choices=choices, cache_salt=sequence.cache_salt
             )
-            self._shadows[sequence] = _Shadow(replace(Sequence.of(request), logits_processors=[]))
+            self._shadows[sequence] = _Shadow(replace(Sequence.of(request), logits_processor=None))
         shadow = self._shadows[sequence]
         has_foreign_token = max(sequence.token_ids[shadow.known :], default=0) >= self._vocab_size
         if has_foreign_token or len(sequence.token_ids) >= self._max_tokens:

@@ -2,9 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, takewhile
 from typing import NamedTuple, Protocol
 
 from baton_common.scheduling.step_costs import StepCosts
@@ -13,6 +13,8 @@ from model_engine.scheduling.scheduler import Scheduler
 from model_engine.scheduling.sequence import Sequence
 
 _MAX_DRAFT_TOKENS = 15  # for one sequence in one step
+_HOST_SHARE = 0.15  # about what a GPU gains by running ahead, which a step with drafts cannot do
+_GAIN_RATE = 0.25
 
 
 class DraftToken(NamedTuple):
@@ -54,6 +56,7 @@ class Speculator:
         self.drafting_s = 0.0  # in the latest call of `extend`
         self._drafter = drafter
         self._scheduler = scheduler
+        self._gain = 0.0  # a moving mean, of the speed-up that drafts have promised
 
     def extend(self, chunks: list[ScheduledChunk], costs: StepCosts) -> list[ScheduledChunk]:
         """Adds drafts to a batch of decodes, using only spare time and pages. Recurrent state cannot undo a draft."""
@@ -67,19 +70,24 @@ class Speculator:
         rooms = {chunk.sequence: room for chunk in chunks if (room := self._max_tokens(chunk)) > 0}
         proposed = self._drafter.draft(rooms, step)
         self.drafting_s = step.step_s - plain_s
-        tokens = [(each, token) for each, draft in proposed.items() for token in islice(draft, rooms[each])]
         drafts = defaultdict[Sequence, list[int]](list)
-        # The sort is stable, so a sequence's tokens stay in order.
-        for sequence, drafted in sorted(tokens, key=lambda entry: -entry[1].chance):
-            if not step.gains_from(drafted.chance, row_s := step.row_s(sequence)):
-                break
+        for sequence, drafted in _paying(proposed, rooms, step):
             if self._make_room(chunk := by_sequence[sequence], chunk.stop + len(drafts[sequence]) + 1):
                 drafts[sequence].append(drafted.token_id)
-                step.add(drafted.chance, row_s)
+                step.add(drafted.chance, step.row_s(sequence))
         return [
             replace(chunk, draft=tuple(drafts[each])) if each in drafts else chunk
             for each, chunk in by_sequence.items()
         ]
+
+    def is_promising(self, chunks: list[ScheduledChunk], costs: StepCosts) -> bool:
+        """Whether those decodes should wait for their latest tokens to get drafts, as judged by the tokens before."""
+        step = StepYield(costs, len(chunks), plain_s := costs.seconds(work_of(chunks)))
+        rooms = {chunk.sequence: room for chunk in chunks if (room := self._max_tokens(chunk)) > 0}
+        for sequence, drafted in _paying(self._drafter.draft(rooms, step), rooms, step):
+            step.add(drafted.chance, step.row_s(sequence))
+        self._gain += _GAIN_RATE * (step.tokens / len(chunks) * plain_s / step.step_s - 1 - self._gain)
+        return self._gain > _HOST_SHARE
 
     def _make_room(self, chunk: ScheduledChunk, tokens: int) -> bool:
         return chunk.table.has_room(tokens) or (self._scheduler.room_pages > 0 and chunk.table.grow(tokens))
@@ -91,3 +99,12 @@ class Speculator:
             return 0
         end = short_context if short_context and not sequence.inputs.rope_offset else sequence.max_length
         return min(_MAX_DRAFT_TOKENS, min(end, sequence.max_length - 1) - chunk.stop)
+
+
+def _paying(
+    proposed: Mapping[Sequence, Iterable[DraftToken]], rooms: Mapping[Sequence, int], step: StepYield
+) -> Iterator[tuple[Sequence, DraftToken]]:
+    """Yields the likeliest, while the step gains from them. The sort is stable, so a draft's tokens stay in order."""
+    tokens = [(each, token) for each, draft in proposed.items() for token in islice(draft, rooms[each])]
+    likeliest = sorted(tokens, key=lambda entry: -entry[1].chance)
+    return takewhile(lambda entry: step.gains_from(entry[1].chance, step.row_s(entry[0])), likeliest)

@@ -12,7 +12,7 @@ from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError
 from baton_common.settings import Dtype, Quantization
 from baton_common.system.disk_cache import file_digest
-from model_engine.weights.quantization import BLOCK, GROUP, KQuantBlocks, QuantizedGroups, quantize
+from model_engine.weights.quantization import BLOCK, FP8_GROUP, GROUP, KQuantBlocks, QuantizedGroups, quantize
 from model_engine.weights.quantized_source import QuantizedSource
 from model_engine.weights.safetensors_source import SafetensorsSource
 from model_engine.weights.source import WeightPrecision, WeightSource
@@ -28,6 +28,7 @@ _COMPARED_ROWS = 4096
 class WeightLoader:
     def __init__(self, checkpoint: Checkpoint, dtype: Dtype, quantization: Quantization, shard: str = "") -> None:
         self.shard = shard  # names this rank's shard, to keep the ranks' cache files apart
+        self.vocab_size = checkpoint.vocab_size
         self._source = _open(checkpoint)
         self._used: set[str] = set()
         if quantization is not Quantization.NONE:
@@ -115,6 +116,21 @@ class WeightLoader:
         for cut in cuts:
             blocks = KQuantBlocks(*map(cut, blocks))
         return blocks
+
+    def keeps_fp8(self, weight: WeightSpec) -> bool:
+        """Whether `read_fp8` can give it. Its precision is float16, which is what other backends widen it to."""
+        is_whole = all(_in_groups(view, FP8_GROUP) for view in weight.views)
+        return self._source.tensors[weight.name].is_fp8 and is_whole and not (self._requested or weight.is_exact)
+
+    def read_fp8(self, weight: WeightSpec) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
+        """Reads `[rows, depth]` codes and `[rows, groups]` scales."""
+        assert isinstance(self._source, QuantizedSource)
+        codes, scales = self._source.read_fp8(weight.name)
+        for view in weight.views:
+            cut = _in_groups(view, FP8_GROUP)
+            assert cut is not None
+            codes, scales = view(codes), cut(scales)
+        return codes, scales
 
     def _kept_precision(self, weight: WeightSpec) -> WeightPrecision:
         """The stored precision, or float16 if this weight's views would cut through its groups."""

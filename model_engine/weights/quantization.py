@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 GROUP = 32  # as in GGUF's Q8_0 and Q4_0
 BLOCK = 256  # the weights in a block of a K-quant
 LONG_GROUP = 256  # for Baton's own integers
+FP8_GROUP = 128  # as in DeepSeek-V3
 ROTATED = 64  # the size of the Hadamard matrix
 
 _BATCH_WEIGHTS = 1 << 16  # quantized at a time, so that the passes over them stay in the cache
@@ -43,9 +44,12 @@ class KQuantBlocks(NamedTuple):
     scales: NDArray[np.int8]  # [rows, blocks, 16]
     steps: NDArray[np.float16]  # [rows, blocks, 1 or 2]
 
+    def factors(self) -> NDArray[np.float32]:
+        """`[rows, blocks, 1 or 2, groups]`: each group's scale, and then its min."""
+        return self.steps[..., None].astype(np.float32) * self.scales.reshape(*self.steps.shape, -1).astype(np.float32)
+
     def values(self) -> NDArray[np.float32]:
-        rows, blocks, kinds = self.steps.shape
-        factors = self.scales.reshape(rows, blocks, kinds, -1, 1) * self.steps[..., None, None].astype(np.float32)
+        (rows, blocks, kinds), factors = self.steps.shape, self.factors()[..., None]
         codes, scales = self.codes.reshape(rows, blocks, 16 // kinds, -1).astype(np.float32), factors[:, :, 0]
         values: NDArray[np.float32] = scales * codes - factors[:, :, 1] if kinds == 2 else scales * (codes - 32)
         return values.reshape(rows, -1)
@@ -72,6 +76,10 @@ def quantize(matrix: NDArray[Any], bits: int) -> QuantizedGroups:
                 spared = _round_sparing(matrix[:, run], int(peaks[run].argmax()), scales[:, group], bits)
                 codes[:, group, at : at + ROTATED] = spared
     return QuantizedGroups(codes, scales)
+
+
+def hadamard_matrix() -> NDArray[np.float32]:
+    return _rotated(np.eye(ROTATED, dtype=np.float32))
 
 
 def _rotated(columns: NDArray[Any]) -> NDArray[Any]:
@@ -118,7 +126,7 @@ def _round_sparing(run: NDArray[Any], feature: int, scales: NDArray[np.float16],
     A feature with a huge weight tends to carry huge activations (Yu et al., 2024), which multiply its errors in every
     row. The codes are chosen in turn, and those that remain each make up for their share of the error so far.
     """
-    signs, nearest = np.sign(_rotated(np.eye(ROTATED))[feature]).astype(np.float32), _nearest_levels(bits)
+    signs, nearest = np.sign(hadamard_matrix()[feature]), _nearest_levels(bits)
     values = _rotated(run.astype(np.float32).T) / np.where(scales == 0, 1, scales).astype(np.float32)
     codes, error = np.empty((ROTATED, len(run)), np.float32), np.zeros(len(run), np.float32)
     for at, sign in enumerate(signs):

@@ -31,7 +31,7 @@ class QuantizedSource:
             if name not in layouts.parts and not name.endswith(_FOR_ACTIVATIONS)
         }
         for name, tensor in self._scaled.items():
-            self.tensors[name] = StoredTensorInfo(tensor.shape, tensor.format, tensor.precision())
+            self.tensors[name] = StoredTensorInfo(tensor.shape, tensor.format, tensor.precision(), tensor.is_fp8)
 
     def read(self, name: str, cut: ShardSlice | None = None) -> NDArray[Any]:
         return self._scaled[name].values(cut) if name in self._scaled else self._source.read(name, cut)
@@ -39,6 +39,9 @@ class QuantizedSource:
     def read_groups(self, name: str, cut: ShardSlice | None = None) -> QuantizedGroups:
         groups = self._scaled[name].groups()
         return QuantizedGroups(*map(cut, groups)) if cut else groups
+
+    def read_fp8(self, name: str) -> tuple[NDArray[Any], NDArray[Any]]:
+        return self._scaled[name].fp8()
 
     def read_blocks(self, name: str, cut: ShardSlice | None = None) -> NoReturn:
         raise AssertionError(f"{name} is no K-quant")

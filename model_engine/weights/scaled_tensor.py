@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from model_engine.weights.quantization import GROUP, QuantizedGroups
+from model_engine.weights.quantization import FP8_GROUP, GROUP, QuantizedGroups
 from model_engine.weights.source import WeightPrecision
 from model_engine.weights.weight import Shape, ShardSlice
 
@@ -56,6 +56,16 @@ class ScaledTensor:
         zeros = self.zeros() if self.zeros else np.zeros(1)
         reach = max(int(zeros.max()) - self.code_range.start, self.code_range.stop - int(zeros.min()))
         return next((precision for precision, limit in _INTEGERS if reach <= limit), WeightPrecision.FLOAT16)
+
+    @property
+    def is_fp8(self) -> bool:
+        is_plain = self.format == "F8_E4M3" and len(self.shape) == 2 and not (self.zeros or self.column_groups)
+        return is_plain and (self.block[1] % FP8_GROUP == 0 or self.block[1] >= self.shape[1])
+
+    def fp8(self) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
+        """Its codes, and their groups' scales."""
+        scales = self.scales()[self._blocks(0)[:, None], self._blocks(1)[::FP8_GROUP]]
+        return self.codes(slice(None)).view(np.uint8), self._as_floats(scales)
 
     def values(self, cut: ShardSlice | None = None) -> NDArray[np.float32]:
         """Only the codes within the cut are multiplied, and only its rows are read."""

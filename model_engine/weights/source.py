@@ -79,6 +79,7 @@ class StoredTensorInfo:
     shape: tuple[int, ...]
     format: str  # the file's own name for it
     precision: WeightPrecision | None  # the one that holds it with little or no loss; None if it cannot be read
+    is_fp8: bool = False  # it is in E4M3, and each `FP8_GROUP` weights of a row have one scale
 
 
 class WeightSource(Protocol):

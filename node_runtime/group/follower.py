@@ -88,6 +88,7 @@ class _FollowerStepHandler:
                     stage.compute(Batch.of(chunks, stage.pool), self._report_progress)
                 case protocol.FinishStepCommand():
                     stage.compute(self._launched.popleft(), lambda: None)
+                    stage.backend.synchronize()
                 case protocol.ComputeLogitsCommand(rows):
                     stage.logits(rows, lambda: None)
                 case protocol.CopyStateCommand(source, target, positions):

@@ -14,7 +14,7 @@ import numpy as np
 from baton_common.checkpoint import Checkpoint
 from baton_common.protocol.messages import Attempt, GenerateCommand
 from baton_common.protocol.sampling_params import SamplingParams
-from baton_common.settings import ModelSettings, NodeSettings
+from baton_common.settings import ModelSettings, NodeSettings, SpeculativeMethod
 from model_engine.loader import load_engine
 from model_engine.scheduling.sequence import Sequence
 
@@ -26,7 +26,9 @@ def generate(model, settings, cache_folder):
     """Returns the logits of every new token, and the sampled tokens."""
     kinds = get_type_hints(NodeSettings)
     settings = {name: kinds[name](value) for name, value in settings.items()}
-    node = NodeSettings(device="cpu", threads=2, kv_tokens=1024, max_num_seqs=8, **settings)
+    node = NodeSettings(
+        device="cpu", threads=2, kv_tokens=1024, max_num_seqs=8, speculative=SpeculativeMethod.NONE, **settings
+    )
     engine = load_engine(Checkpoint(ModelSettings(model, cache_dir=cache_folder)), node)
     backend, logits = engine.runner.stage.backend, [[] for _ in PROMPT_LENGTHS]
     sample, sequences = backend.sample, []

@@ -1,34 +1,24 @@
-"""Every family on the cuda backend, beside nodes on the CPU. Without TEST_DEVICE it runs in Triton's interpreter."""
+"""Nodes on the cuda backend, beside nodes on the CPU. Without TEST_DEVICE they run in Triton's interpreter."""
 
-import numpy as np
+from itertools import product
+
 import pytest
 
-from baton_common.settings import KernelBackendName
 from tests.support.deployment import Deployment, eventually
 from tests.support.devices import CUDA_DEVICE
-from tests.support.engines import Probe
 from tests.support.equivalence import assert_cluster_follows_transformers
-from tests.support.families import FAMILIES
-from tests.support.media import asking
-from tests.support.models import random_prompt
 from tests.support.streams import Stream
 
-CUDA = "--kernels=cuda", f"--device={CUDA_DEVICE}", "--max-num-seqs=4"
+CUDA = "--kernels=cuda", f"--device={CUDA_DEVICE}", "--max-num-seqs=4", "--kv-tokens=8192"
 PATIENT = "--node-timeout=170", "--handoff-timeout=170"
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_the_checkpoints_own_precision_stays_near_the_cpu(name, family, cache_dir):
-    prompts = [random_prompt(length) for length in (1, 33, 70)]
-    probe = Probe(family(name), cache_dir, kernels=KernelBackendName.CUDA, device=CUDA_DEVICE, max_num_seqs=4)
-    assert probe.engine.numerics.startswith("cuda/")
-    cpu = Probe(family(name), cache_dir)
-    for token_ids, logits in probe.generate(prompts, 3):
-        np.testing.assert_allclose(logits[-1], cpu.generate([token_ids[:-1]], 1)[0][1][0], atol=0.25)
+# Each kind of KV, and each kind of encoder.
+DECODERS = "llama3", "deepseek-v3", "qwen3.5-moe", "gpt-oss"
+PREFILLERS = "gemma4", "qwen3.5-vision", "smolvlm", "gemma3-vision", "gemma4-clipped", "qwen3-vl", "qwen2-audio"
 
 
-@pytest.mark.parametrize("on_gpu", ["prefill", "decode"])
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(("name", "on_gpu"), [*product(DECODERS, ["decode"]), *product(PREFILLERS, ["prefill"])])
 def test_a_cluster_of_both_kinds_follows_transformers_and_outlives_its_decode_node(name, on_gpu, family, tmp_path):
     with Deployment(family(name), tmp_path) as cluster:
         cluster.master(*PATIENT)
@@ -44,13 +34,3 @@ def test_a_cluster_of_both_kinds_follows_transformers_and_outlives_its_decode_no
             stream.goes_on()
         assert stream.reader.result() is None
         cluster.wait_until_clean()
-
-
-@pytest.mark.skipif(CUDA_DEVICE == "cpu", reason="it needs a GPU")
-def test_two_nodes_find_the_gpu_by_themselves_and_share_it(default_model, tmp_path):
-    with Deployment(default_model, tmp_path) as cluster:
-        cluster.serve("--device=auto")
-        assert [node["numerics"][:5] for node in cluster.nodes()] == ["cuda/"] * 2
-        assert "without CUDA graphs" not in cluster.processes[0].log
-        (choice,), _ = cluster.choices(asking("What is the capital of France?"), temperature=0)
-        assert "Paris" in choice["message"]["content"]

@@ -81,10 +81,14 @@ class Transfer:
                     continue
                 checksums[number].update(chunk)
                 arriving = memoryview(bytes(len(chunk))) if self._world.mishap() else chunk
-                yield self._call(self._leases.rank_receiver.write, grant.lease, number, arriving, "tcp")
+                yield self._call(self._write, grant.lease, number, arriving)
         commit = CommitKvMessage(grant.lease, request.plan, tuple(each.hexdigest() for each in checksums))
         reply = yield self._call(self._leases.commit, commit)
         return reply.outcome
+
+    def _write(self, lease_id, channel, chunk):
+        if progress := self._leases.rank_receiver.write(lease_id, channel, chunk, "tcp"):
+            self._leases.record_progress(progress)
 
     def _call(self, procedure, *arguments):
         """A connection that breaks may have delivered the call or not."""

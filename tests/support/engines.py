@@ -37,7 +37,7 @@ class Probe:
 
         def record(logits, specs):
             for row, spec in zip(self.backend.to_numpy(logits), specs, strict=True):
-                self._logits.setdefault(spec.sampling.seed, []).append(row.copy())
+                self._logits[spec.sampling.seed, spec.position] = row.copy()  # replaces that after a wrong draft
             return sample(logits, specs)
 
         self.backend.sample = record
@@ -61,7 +61,11 @@ class Probe:
         while self.engine.step(lambda: 0.0):
             self.most_in_flight = max(self.most_in_flight, len(self.engine.in_flight) + 1)
         assert not scheduler.sequences
-        return [(sequence.token_ids, np.array(self._logits[seed])) for seed, sequence in enumerate(sequences)]
+        return [(sequence.token_ids, self.logits_of(sequence)) for sequence in sequences]
+
+    def logits_of(self, sequence):
+        positions = range(sequence.prompt_tokens, len(sequence.token_ids))
+        return np.array([self._logits[sequence.sampling.seed, position] for position in positions])
 
 
 def assert_follows(oracle, probe, tolerance=0.02):

@@ -3,8 +3,6 @@
 import base64
 import secrets
 
-import numpy as np
-
 from baton_common.checkpoint import Checkpoint
 from baton_common.protocol.messages import Attempt, GenerateCommand
 from baton_common.protocol.sampling_params import SamplingParams
@@ -67,4 +65,4 @@ def answers(probe, prompts, new_tokens, cache_salt=None):
         pass
     for sequence in sequences:
         engine.encoder_cache.release(sequence)
-    return [(each.token_ids[-new_tokens:], np.array(probe._logits[seed])) for seed, each in enumerate(sequences)]
+    return [(each.token_ids[-new_tokens:], probe.logits_of(each)) for each in sequences]

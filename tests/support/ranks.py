@@ -32,7 +32,7 @@ def threaded_ranks(owner, checkpoint, settings):
         launch, rendezvous, hello = arrive(rank, lambda _: follower.inbox.post(sys.exit))
         follower = FollowerRank(launch, rendezvous.join(hello))
         with suppress(SystemExit, SetupError):
-            follower.set_up(ModelShard(checkpoint, settings, rendezvous.comm("cpu")), kv_endpoint(), settings)
+            follower.set_up(ModelShard(checkpoint, settings, rendezvous.comm(settings.device)), kv_endpoint(), settings)
             follower.run()
 
     for rank in {*range(settings.ranks)} - {leader}:
@@ -40,4 +40,4 @@ def threaded_ranks(owner, checkpoint, settings):
     launch, rendezvous, hello = arrive(leader, lambda _: None)
     group = RankGroup(launch, rendezvous.gather(hello), StepLoopInbox())
     weakref.finalize(owner, group.shut_down)
-    return rendezvous.comm("cpu"), group
+    return rendezvous.comm(settings.device), group

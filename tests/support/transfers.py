@@ -55,15 +55,18 @@ class End:
 
     def __post_init__(self):
         self.blocks = blocks = BlockManager(self.pages, self.page_size, slots=4)
+        self.pool, self.inbox = self.create_pool(), StepLoopInbox()
+        blocks.copy = self.pool.copy
+        self.leases = LeaseTable(MANIFEST, self.pool, blocks, blocks.allocate, self.reports.append, FollowerReceivers())
+
+    def create_pool(self):
         stores = {
             spec: CpuPagedKvStore(spec, self.pages, self.page_size)
             if spec.kind == "pages"
             else RecurrentStateStore(spec, 4)
             for spec in STATE
         }
-        self.pool = KvStorage(stores, self.page_size)
-        blocks.copy = self.pool.copy
-        self.leases = LeaseTable(MANIFEST, self.pool, blocks, blocks.allocate, self.reports.append, FollowerReceivers())
+        return KvStorage(stores, self.page_size)
 
     def filled(self, length):
         table, noise = self.blocks.allocate(length), np.random.default_rng(length).bytes
@@ -82,7 +85,7 @@ class End:
 
     @contextmanager
     def receiving(self, transport="auto"):
-        inbox, done = StepLoopInbox(), threading.Event()
+        inbox, done = self.inbox, threading.Event()
 
         def step_loop():
             while not done.is_set():

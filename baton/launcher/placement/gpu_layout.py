@@ -1,6 +1,6 @@
 """Chooses which nodes `baton serve` starts on this host's GPUs, and on which of them.
 
-Each node has its own copy of the weights, so the candidates are a GPU for each node, two nodes on one GPU, and one
+The candidates are a GPU for each node, two nodes on one GPU, where they share one copy of the weights, and one
 unified node. A candidate is judged by assigning its devices and shares of memory as the launcher will, and then sizing
 each KV pool as the node will. The first whose pools are all ample wins. If there is none, smaller pools will do.
 """
@@ -73,12 +73,12 @@ def fit_to_gpus(
     if (plan := planner.best(request)) is None:
         free = ", ".join(f"{describe_size(gpu.free_bytes)} on {gpu.device}" for gpu in request.gpus)
         raise SetupError(
-            f"Too little GPU memory for {describe_counts(_candidate_counts(request)[-1])}: each copy of the weights "
-            f"takes {weights}, each rank another 1.1 GB and its KV, and there is {free} free; "
+            f"Too little GPU memory for {describe_counts(_candidate_counts(request)[-1])}: the weights "
+            f"take {weights} on each GPU, each rank another 1.1 GB and its KV, and there is {free} free; "
             f"{', or '.join(_remedies(planner, request))}."
         )
     if not counts and plan.counts == UNIFIED:
-        reason = f"one node has the GPU, since two copies of {weights} of weights would leave too little for KV"
+        reason = f"one node has the GPU, since {weights} of weights would leave two too little for KV"
     else:
         reason = "a GPU is shared" if plan.is_shared else "no GPU is shared"
     placement = ", ".join(f"{role} on {'+'.join(devices)}" for role, devices in plan.devices)
@@ -136,9 +136,14 @@ class _GpuLayoutPlanner:
             for rank, device in enumerate(own):
                 if (gpu := gpus.get(device)) is None:
                     continue
-                weight_bytes, state = self.footprint(settings, ShardLayout(settings.tp, settings.pp, rank))
+                weight_bytes, state, shareable_bytes = self.footprint(
+                    settings, ShardLayout(settings.tp, settings.pp, rank)
+                )
                 share = (settings.gpu_memory_utilization or 0) / own.count(device)
-                of_rank, memory = replace(settings, gpu_memory_utilization=share), DeviceMemory(*gpu[1:])
+                of_rank, memory = (
+                    replace(settings, gpu_memory_utilization=share),
+                    DeviceMemory(*gpu[1:], shareable_bytes),
+                )
                 try:
                     tokens.append(pool_size(of_rank, state, context, weight_bytes, memory).pages * node.page_size)
                 except SetupError:

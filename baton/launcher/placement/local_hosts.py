@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from baton.launcher.children import ChildProcess, ChildSpec
 from baton.launcher.placement.kv_memory import kv_share
-from baton.launcher.replicas import NodeCommand, NodeProcessHandle, SupervisedNode
+from baton.launcher.replicas import AddedModelNode, NodeCommand, NodeProcessHandle, SupervisedNode
 from baton_common.settings import NodeSettings
 
 
@@ -61,10 +61,20 @@ def divide_memory(
         if _uses_host_memory(replica):
             fraction = kv_share(settings, held, new_pools, pools)
         sharers = max((sum(gpu in _gpus(other) for other in replicas) for gpu in _gpus(replica)), default=1)
-        utilization = settings.gpu_share
-        return replace(settings, kv_memory_fraction=fraction, gpu_memory_utilization=utilization / sharers)
+        twins = sum(_weights_of(other) == _weights_of(replica) for other in replicas)
+        utilization = settings.gpu_share / sharers
+        return replace(
+            settings, kv_memory_fraction=fraction, gpu_memory_utilization=utilization, weight_sharers=max(1, twins)
+        )
 
     return list(map(share_of, starting))
+
+
+def _weights_of(replica: SupervisedNode) -> object:
+    """Replicas for which this is equal hold the same weights on the same GPUs, and so share them."""
+    if isinstance(replica, AddedModelNode) or not _gpus(replica):
+        return replica
+    return replica.devices, replica.settings.tp, replica.settings.weights_version
 
 
 def _uses_host_memory(replica: SupervisedNode) -> bool:

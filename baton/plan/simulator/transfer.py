@@ -73,8 +73,9 @@ class SimulatedTransfer:
     def _commit(self, grant: TransferReply) -> None:
         checksum = xxhash.xxh3_128()
         for chunk in self._outgoing.chunks(grant, grant.channels[0]):
-            assert chunk is not None
+            assert isinstance(chunk, memoryview)
             checksum.update(chunk)
-            self._leases.rank_receiver.write(self._lease_id, 0, chunk, "tcp")
+            if progress := self._leases.rank_receiver.write(self._lease_id, 0, chunk, "tcp"):
+                self._leases.record_progress(progress)
         commit = CommitKvMessage(self._lease_id, self._request.plan, (checksum.hexdigest(),))
         self._target.send(self._on_message, self._leases.commit(commit))

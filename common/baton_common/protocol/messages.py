@@ -36,7 +36,7 @@ MAX_STORED_NAMES = 200_000  # how many entries of its KV tiers a node tells its 
 RoleName: TypeAlias = Literal["prefill", "decode", "unified"]
 # Whose code computes the model. `transformers` has the decoders that Baton has no file for, and is not bit-exact.
 Implementation: TypeAlias = Literal["baton", "transformers"]
-Transport: TypeAlias = Literal["shm", "tcp", "nixl"]
+Transport: TypeAlias = Literal["cuda-ipc", "shm", "tcp", "nixl"]
 # The features of a request that an external engine may lack. A request that needs one is refused if any node does.
 Capability = Literal["logprobs", "prompt_logprobs", "grammars", "penalties", "seeds", "media", "backend_options"]
 CAPABILITIES: frozenset[Capability] = frozenset(get_args(Capability))

@@ -22,6 +22,7 @@ from model_engine.backends.cpu.packing import PackedBiases, PackedMatrix, Packed
 from model_engine.backends.cpu.program import KernelCall, SymbolicTensor, TracedLayerStack, call_table
 from model_engine.backends.cpu.stores import CpuPagedKvStore, RecurrentStateStore
 from model_engine.backends.cpu.thread_pool import KernelThreadPool
+from model_engine.backends.host_backend import HostBackend
 from model_engine.backends.interface import (
     Activation,
     ActivationKind,
@@ -36,6 +37,7 @@ from model_engine.backends.interface import (
     RecurrentLayer,
     RotaryTable,
     Routing,
+    unfused_gated_linear,
 )
 from model_engine.cache.state import Indices, LayerCacheSpec, LayerCacheStore
 from model_engine.sampling.sampler import SampleSpec
@@ -43,7 +45,7 @@ from model_engine.weights import WeightLoader, WeightPrecision, WeightSpec
 from model_engine.weights.quantization import GROUP
 
 
-class CpuBackend:
+class CpuBackend(HostBackend):
     device = "cpu"
     device_lock = nullcontext()
 
@@ -89,7 +91,7 @@ class CpuBackend:
     def encoder_stack(self, layers: Sequence[Layer]) -> TracedLayerStack:
         return TracedLayerStack(layers, self._encoder_threads)
 
-    def host_callback(self, function: Map) -> Map:
+    def callback(self, function: Map, *, is_recordable: bool = False) -> Map:
         return lambda x: x.trace.add_callback(function, x)
 
     def embedding(self, table: WeightSpec) -> Callable[[Indices], Floats]:
@@ -107,7 +109,9 @@ class CpuBackend:
         matrices = (packed_matrix(self._isa, ((head,),), precision) for head in heads)
         return self._matmul(KernelCallWeights(each, at * depth, at * width) for at, each in enumerate(matrices))
 
-    def swiglu(self, gate: WeightSpec, up: WeightSpec) -> Map:
+    def gated_linear(self, gate: WeightSpec, up: WeightSpec, kind: ActivationKind) -> Map:
+        if kind is not ActivationKind.SILU or gate.bias or up.bias:
+            return unfused_gated_linear(self, gate, up, kind)
         return partial(PendingSwiglu, self._matmul([KernelCallWeights(self._matrix((gate,), (up,)))]))
 
     def experts(self, shard: ExpertShard, routing: Routing) -> Mixture:
@@ -168,7 +172,7 @@ class CpuBackend:
     def clamp(self, low: WeightSpec, high: WeightSpec) -> Map:
         """Only an encoder clamps, and its matmuls take far longer, so this needs no kernel."""
         lowest, highest = self._vector(low), self._vector(high)
-        return self.host_callback(lambda x: np.clip(x, lowest.array[0], highest.array[0], out=x))
+        return self.callback(lambda x: np.clip(x, lowest.array[0], highest.array[0], out=x))
 
     def select(self, features: Sequence[int] | Indices) -> Callable[..., SymbolicTensor]:
         def copy(*inputs: SymbolicTensor) -> SymbolicTensor:
@@ -245,6 +249,12 @@ class CpuBackend:
 
     def to_numpy(self, x: Floats) -> Floats:
         return x
+
+    def take(self, x: Floats, rows: Sequence[int]) -> Floats:
+        return x if rows == [*range(len(x))] else x[rows]
+
+    def synchronize(self) -> None:
+        pass
 
     def sample(self, logits: Floats, specs: Sequence[SampleSpec]) -> list[int | None]:
         assert logits.strides[1] == logits.itemsize

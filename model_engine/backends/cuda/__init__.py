@@ -1,1 +1,1 @@
-"""The backend for NVIDIA GPUs: matmuls in torch, and Triton kernels for attention, recurrent layers and sampling."""
+"""The backend for NVIDIA GPUs: Triton kernels that give a row the same bits in any batch, replayed from CUDA graphs."""

@@ -1,211 +1,229 @@
-"""The reference backend, with 16-bit matrices, Triton kernels and CUDA graphs. Activations stay in float32."""
+"""The backend interface on the Triton kernels.
 
-import logging
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
-from typing import Any, TypeAlias
+A matmul takes its input in the matrix's 16 bits, and adds in float32. The residual stream stays in float32, and queries
+and KV are float16. What torch still does here is elementwise, and so cannot depend on the batch.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 import triton
+from numpy.typing import NDArray
 from torch import Tensor
 
-from baton_common.errors import SetupError, first_line
+from baton_common.protocol.messages import Logprobs
+from baton_common.settings import GPU_CHUNK_TOKENS, NodeSettings
+from model_engine.backends import interface
 from model_engine.backends.batch import Batch
-from model_engine.backends.core_share import CoreShare
-from model_engine.backends.cuda import kernels
-from model_engine.backends.cuda.check import GroupedMatmulSelfTest, KernelSelfTest, sampler_passes
+from model_engine.backends.cuda import check
+from model_engine.backends.cuda.attention_plan import AttentionTiling
+from model_engine.backends.cuda.deferred import ChangedHeads, Deferred, Normed, NormedSum, Value, computed
 from model_engine.backends.cuda.device_batch import DeviceBatch
+from model_engine.backends.cuda.graphs import GraphedLayers
+from model_engine.backends.cuda.kernels import logits as logits_kernels
+from model_engine.backends.cuda.kernels import recurrence, rowwise, sampling
+from model_engine.backends.cuda.kernels.attention import PagedAttention
+from model_engine.backends.cuda.kernels.heads import HeadNorm, Rope
+from model_engine.backends.cuda.kv_storage import GpuKvStorage
+from model_engine.backends.cuda.linear import MatrixLayers
+from model_engine.backends.cuda.transfers import Download, upload, wait_for_stream
 from model_engine.backends.interface import (
+    ActivationKind,
     AttentionOptions,
-    ExpertShard,
+    DeviceMemory,
     Layer,
     LayerStack,
+    Linear,
     Map,
-    Mixture,
-    RecurrentLayer,
-    Routing,
+    RotaryTable,
 )
-from model_engine.backends.reference import ReferenceBackend
-from model_engine.cache.state import LayerCacheSpec
+from model_engine.backends.reference.store import TorchLayerCacheStore, usable_device
+from model_engine.cache.state import Indices, LayerCacheSpec, LayerCacheStore
+from model_engine.sampling.logits_processors import LogitsEdits
 from model_engine.sampling.sampler import SampleSpec
-from model_engine.weights import WeightLoader, WeightPrecision, WeightSpec
-
-logger = logging.getLogger(__name__)
-
-Forward: TypeAlias = Callable[[Tensor, DeviceBatch], Tensor]
-
-_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
-_MAX_TABLE_ENTRIES = 1 << 20
-_CHECK_VOCAB_SIZE = 5000
+from model_engine.weights import WeightLoader, WeightSpec
 
 
-class CudaGraphs:
-    """Decode steps take longer to launch than to run. So a few batch sizes have graphs, and steps are padded."""
+class CudaBackend(MatrixLayers):
+    is_asynchronous = True
 
-    def __init__(self, forward: Forward, x: Tensor, batch: Batch, max_rows: int) -> None:
-        """Records every graph on rows of padding, which leave the KV pool unchanged."""
-        sizes = [size for size, below in zip(_SIZES, (0, *_SIZES), strict=False) if below < max_rows]
-        self._input = x.new_zeros((sizes[-1], x.shape[1]))
-        self._indices = x.new_zeros(_MAX_TABLE_ENTRIES + 16 * _SIZES[-1], dtype=torch.int64)
-        none, no_tables = np.zeros(0, np.int64), batch.block_tables[:, :0]
-        empty = Batch.of_text(none, none, no_tables, 1, none, batch.stores)
-        width = forward(self._input[:1], DeviceBatch.of(empty, x.device, 1)).shape[
-            1
-        ]  # the last stage drops side inputs
-        self._output = x.new_zeros((sizes[-1], width))
-        memory_pool = torch.cuda.graph_pool_handle() if x.is_cuda else None
-        self._replays = {size: self._record(forward, empty, size, memory_pool) for size in reversed(sizes)}
-
-    def run(self, x: Tensor, batch: Batch) -> Tensor | None:
-        """Replays the smallest graph that fits the batch, or returns None if none does."""
-        size = min((size for size in self._replays if size >= len(x)), default=None)
-        if size is None or len(x) > len(batch.slots) or batch.block_tables.size > _MAX_TABLE_ENTRIES:
-            return None
-        DeviceBatch.of(batch, x.device, size - len(x), self._indices)
-        self._input[: len(x)] = x
-        self._replays[size]()
-        return self._output[: len(x)]
-
-    def _record(self, forward: Forward, empty: Batch, size: int, memory_pool: Any) -> Callable[[], None]:
-        batch = DeviceBatch.of(empty, self._input.device, size, self._indices)
-
-        def step() -> None:
-            self._output[:size] = forward(self._input[:size], batch)
-
-        if memory_pool is None:  # in Triton's interpreter
-            return step
-        step()  # a kernel cannot be compiled during a recording
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, memory_pool):
-            step()
-        return graph.replay
-
-
-class CudaBackend(ReferenceBackend):
-    def __init__(
-        self, weights: WeightLoader, page_size: int, cores: CoreShare, device: str, max_sequences: int
-    ) -> None:
-        super().__init__(weights, page_size, cores, device)
-        self._max_sequences = max_sequences
-        self._checks: set[KernelSelfTest | GroupedMatmulSelfTest] = set()
-        self._conv_width = 0  # the width of the last convolution, whose output the delta rule reads
-        self._use_graphs = True
-        self._is_gpu = self._device.type == "cuda"
-        if self._is_gpu:
+    def __init__(self, weights: WeightLoader, settings: NodeSettings, device: str, cache_folder: Path) -> None:
+        self._device = usable_device(device)
+        if is_gpu := self._device.type == "cuda":
             torch.cuda.set_device(self._device)
-        self._has_bfloat16 = not self._is_gpu or torch.cuda.is_bf16_supported(including_emulation=False)
+        super().__init__(weights, self._device, cache_folder)
+        self.device, self.page_size, self.chunk_tokens = str(self._device), settings.page_size, GPU_CHUNK_TOKENS
+        self.device_lock = nullcontext()
+        gpu = torch.cuda.get_device_name(self._device) if is_gpu else "interpreter"
+        self.numerics = f"cuda/{gpu}/{weights.precision}/torch-{torch.__version__}/triton-{triton.__version__}"
+        self._max_sequences = settings.max_num_seqs
+        self._graph_rows = (settings.chunk_tokens or GPU_CHUNK_TOKENS) + settings.max_num_seqs
+        self._tilings: list[AttentionTiling] = []
+        self._conv_width = 0  # of the last convolution, whose output the delta rule reads
+        self._angles = cache(lambda table: self.from_numpy(table.angles))  # layers share a table
+
+    def memory(self) -> DeviceMemory:
+        return self._matrices.memory()
 
     def load_weights(self) -> None:
-        if problem := self._check_kernels():
-            logger.warning("%s, so this node uses the slow reference kernels", problem)
-            self.numerics += "/16-bit"
-        else:
-            gpu = torch.cuda.get_device_name(self._device) if self._is_gpu else "interpreter"
-            versions = f"torch-{torch.__version__}/triton-{triton.__version__}"
-            self._mixers, self.numerics = kernels, f"cuda/{gpu}/{self._weights.precision}/{versions}"
+        check.run_all([*self._checks, check.SamplingCheck(self._weights.vocab_size), check.KvCopyCheck()], self._device)
         super().load_weights()
 
+    def store(self, spec: LayerCacheSpec, count: int) -> TorchLayerCacheStore:
+        cells = count * self.page_size if spec.kind == "pages" else count
+        return TorchLayerCacheStore(spec, cells, self._device, self.device_lock)
+
+    def kv_storage(self, stores: Mapping[LayerCacheSpec, LayerCacheStore]) -> GpuKvStorage:
+        return GpuKvStorage(stores, self.page_size, self._device)
+
     def layer_stack(self, layers: Sequence[Layer]) -> LayerStack:
-        if self._mixers is not kernels:
-            return super().layer_stack(layers)
-        return _GraphedLayers(layers, self._max_sequences, use_graphs=self._use_graphs)
+        rows = self._graph_rows if len(layers) > 1 else 0  # an LM head has too few launches to gain from a graph
+        return GraphedLayers(layers, self._tilings, rows, self._max_sequences)
 
     def encoder_stack(self, layers: Sequence[Layer]) -> LayerStack:
-        """Runs on a CUDA stream of its own. It is made before the kernels are checked, and so chooses at each run."""
-        plain, stream = super().encoder_stack(layers), torch.Stream(self._device) if self._is_gpu else None
+        """Runs on a CUDA stream of its own."""
+        stack = GraphedLayers(layers, self._tilings, 0, 0)
+        if self._device.type != "cuda":
+            return stack
+        stream = torch.Stream(self._device)
 
         def run(x: Tensor, batch: Batch, on_progress: Callable[[], None]) -> Tensor:
-            if self._mixers is not kernels:
-                out: Tensor = plain(x, batch, on_progress)
-                return out
-            if stream is None:
-                return _forward(layers, x, DeviceBatch.of(batch, x.device))
             stream.wait_stream(torch.accelerator.current_stream(x.device))
             with stream:
-                out = _forward(layers, x, DeviceBatch.of(batch, x.device))
+                out = stack(x, batch, on_progress)
             stream.synchronize()
             return out
 
         return run
 
-    def host_callback(self, function: Map) -> Map:
-        self._use_graphs = False  # a CUDA graph would not replay the callback
-        return function
+    def callback(self, function: Map, *, is_recordable: bool = False) -> Map:
+        if not is_recordable:
+            self._graph_rows = 0
+        return lambda x: function(computed(x))
+
+    def activation(self, kind: ActivationKind, limit: float = 0.0) -> interface.Activation:
+        def activate(x: Value, times: Value | None = None) -> Deferred:
+            factors = None if times is None else computed(times)
+            return Deferred(partial(rowwise.activate, computed(x), factors, rowwise.Activation.of(kind, limit)))
+
+        return activate
+
+    def add(self, factor: float | WeightSpec = 1.0) -> Linear:
+        multiplier = self._vector(factor) if isinstance(factor, WeightSpec) else lambda: factor
+
+        def add(x: Value, residual: Value | None = None) -> Value:
+            if factor != 1:
+                x = computed(x) * multiplier()
+            if residual is None:
+                return x
+            return NormedSum(x, computed(residual)) if isinstance(x, Normed) else computed(x) + computed(residual)
+
+        return add
+
+    def clamp(self, low: WeightSpec, high: WeightSpec) -> Map:
+        least, most = self._vector(low), self._vector(high)
+        return lambda x: computed(x).clamp(least(), most())
+
+    def select(self, features: Sequence[int] | Indices) -> Callable[..., Tensor]:
+        indices = torch.as_tensor(np.asarray(features), device=self._device)
+
+        def select(*inputs: Value) -> Tensor:
+            joined = torch.cat([*map(computed, inputs)], dim=1) if len(inputs) > 1 else computed(inputs[0])
+            return joined.index_select(1, indices)
+
+        return select
+
+    def rms_norm(self, scale: WeightSpec, eps: float) -> Map:
+        scales = self._vector(scale)
+        return lambda x: Normed(x, rowwise.Norm(scales(), None, float(eps)))
+
+    def layer_norm(self, scale: WeightSpec, eps: float) -> Map:
+        assert scale.bias is not None
+        scales, biases = self._vector(scale), self._vector(scale.bias)
+        return lambda x: Normed(x, rowwise.Norm(scales(), biases(), float(eps)))
+
+    def head_norm(self, scale: WeightSpec, eps: float, heads: range) -> Map:
+        scales = self._vector(scale)
+        return lambda x: ChangedHeads.of(x, scale.size).with_norm(HeadNorm(scales(), float(eps), heads))
+
+    def rope(self, table: RotaryTable, heads: int, head_dim: int) -> Layer:
+        pairs = table.angles.shape[2]
+        axes = torch.tensor(np.zeros(pairs) if table.axes is None else table.axes, device=self._device).int()
+        rope = partial(Rope, self._angles(table), axes, pairs, table.distance, heads)
+
+        def rotate(x: Value, batch: Any) -> ChangedHeads:
+            return ChangedHeads.of(x, head_dim).with_rope(rope(batch.indices.rope_positions))
+
+        return rotate
 
     def attention(self, state: LayerCacheSpec, heads: int, options: AttentionOptions) -> Layer:
-        if options.distance_biases:
-            raise SetupError("The cuda kernels lack this model's relative attention biases; use --kernels reference.")
-        _, kv_heads, head_dim = state.shape
-        qkv_width = (heads * (1 + options.latent) + 2 * kv_heads * options.stores_kv) * head_dim
-        arguments, sinks = (heads, state.window and 48, replace(options, sinks=None)), ((heads,),) * bool(options.sinks)
-        self._checks.add(KernelSelfTest("attend", (qkv_width,), state.shape, sinks, arguments))
-        return super().attention(state, heads, options)
+        attention = PagedAttention(state, heads, options, self.page_size)
+        self._tilings += {attention.tiling}.difference(self._tilings)
+        self._checks.add(check.AttentionCheck.of(state, heads, options, self.page_size))
+        sinks, biases = (
+            self._vector(each) if each else lambda: None for each in (options.sinks, options.distance_biases)
+        )
 
-    def experts(self, shard: ExpertShard, routing: Routing) -> Mixture:
-        gate, up, down = shard.weights[0]
-        for weight, parts in ((gate, 2), (down, 1)):
-            dtype = self._dtype(self._weights.precision_of(*(gate, up) if parts == 2 else (down,)))
-            self._checks.add(GroupedMatmulSelfTest(parts * weight.shape[0], weight.shape[1], dtype, bool(weight.bias)))
-        return super().experts(shard, routing)
+        def attend(qkv: Value, batch: Any) -> Deferred:
+            own, pool = ChangedHeads.of(qkv, attention.head_dim), _memory(batch, state)
+            return Deferred(partial(attention, own.x, own.norms, own.rope, batch.indices, pool, sinks(), biases()))
+
+        return attend
 
     def convolution(self, state: LayerCacheSpec, taps: WeightSpec) -> Layer:
-        self._conv_width = state.shape[1]
-        self._checks.add(KernelSelfTest("convolve", (self._conv_width,), state.shape, (taps.shape,)))
-        return super().convolution(state, taps)
+        self._conv_width, filters = state.shape[1], self._vector(taps)
+        self._checks.add(check.RecurrenceCheck("convolve", (self._conv_width,), state.shape, (taps.shape,)))
 
-    def delta_rule(self, state: LayerCacheSpec, log_rates: WeightSpec, offsets: WeightSpec) -> RecurrentLayer:
-        widths = self._conv_width, 2 * state.shape[0]
-        self._checks.add(KernelSelfTest("delta_rule", widths, state.shape, (log_rates.shape, offsets.shape)))
-        return super().delta_rule(state, log_rates, offsets)
+        def convolve(x: Value, batch: Any) -> Tensor:
+            return recurrence.convolve(computed(x), batch.indices, _memory(batch, state), filters())
 
-    def sample(self, logits: Tensor, specs: Sequence[SampleSpec]) -> list[int | None]:
-        return kernels.sample(logits, specs) if self._mixers is kernels else super().sample(logits, specs)
+        return convolve
 
-    def _dtype(self, precision: WeightPrecision) -> torch.dtype:
-        if precision is WeightPrecision.FLOAT32:
-            return torch.float32
-        needs_digits = precision is WeightPrecision.FLOAT16 or precision.is_k_quant
-        return torch.bfloat16 if self._has_bfloat16 and not needs_digits else torch.float16
+    def delta_rule(self, state: LayerCacheSpec, log_rates: WeightSpec, offsets: WeightSpec) -> interface.RecurrentLayer:
+        widths, rates, shifts = (self._conv_width, 2 * state.shape[0]), self._vector(log_rates), self._vector(offsets)
+        self._checks.add(check.RecurrenceCheck("delta_rule", widths, state.shape, (log_rates.shape, offsets.shape)))
 
-    def _check_kernels(self) -> str | None:
-        """Says which kernel fails its check and how, or returns None if all pass."""
-        checks = [(check.name, partial(check.passes, self._device, self.page_size)) for check in self._checks]
-        for name, passes in [*checks, ("sample", partial(sampler_passes, self._device, _CHECK_VOCAB_SIZE))]:
-            try:
-                if not passes():
-                    return f"the cuda kernel {name} differs from the reference"
-            except Exception as error:  # Triton's compiler and its launcher raise many unrelated types
-                return f"the cuda kernel {name} cannot run here ({first_line(error)}; Triton needs gcc and Python.h)"
-        return None
+        def mix(qkv: Value, gates: Value, batch: Any) -> Tensor:
+            slots = _memory(batch, state)
+            return recurrence.delta_rule(computed(qkv), computed(gates), batch.indices, slots, rates(), shifts())
 
+        return mix
 
-class _GraphedLayers:
-    """A layer stack that records CUDA graphs at its first run, and replays one whenever a step fits it."""
+    def from_numpy(self, x: NDArray[np.float32]) -> Tensor:
+        return torch.from_numpy(np.require(x, requirements=["C", "W"])).to(self._device)
 
-    def __init__(self, layers: Sequence[Layer], max_sequences: int, *, use_graphs: bool) -> None:
-        self._forward = partial(_forward, layers)
-        self._max_sequences = max_sequences
-        self._must_record = use_graphs and len(layers) > 1  # an LM head has too few launches to gain from a graph
-        self._graphs: CudaGraphs | None = None
+    def to_numpy(self, x: Tensor) -> NDArray[np.float32]:
+        return x.cpu().numpy()
 
-    def __call__(self, x: Tensor, batch: Batch, on_progress: Callable[[], None]) -> Tensor:
-        if self._must_record:
-            self._must_record = False
-            try:
-                self._graphs = CudaGraphs(self._forward, x, batch, self._max_sequences)
-            except RuntimeError as error:
-                logger.warning("steps run without CUDA graphs, which could not be recorded (%s)", first_line(error))
-        if self._graphs is None or (out := self._graphs.run(x, batch)) is None:
-            out = self._forward(x, DeviceBatch.of(batch, x.device))
-        if x.is_cuda:  # without this, a step that samples no token would seem to take no time
-            torch.cuda.current_stream().synchronize()
-        on_progress()
-        return out
+    def take(self, x: Tensor, rows: Sequence[int]) -> Tensor:
+        if rows == [*range(rows[0], rows[0] + len(rows))] and rows[0] * x.stride(0) % 4 == 0:  # it is still aligned
+            return x[rows[0] : rows[0] + len(rows)]
+        return x.index_select(0, upload(self._device, np.array(rows))[0])
+
+    def synchronize(self) -> None:
+        wait_for_stream(self._device)
+
+    def edited(self, logits: Tensor, edits: Mapping[int, LogitsEdits]) -> Tensor:
+        return logits_kernels.edited(logits, edits)
+
+    def sample(self, logits: Tensor, specs: Sequence[SampleSpec]) -> Download[int | None]:
+        return sampling.sample(logits, specs)
+
+    def take_tokens(self, token_ids: Sequence[int | None], rows: Sequence[int]) -> Tensor:
+        return self.take(self._on_device(token_ids), rows)
+
+    def logprobs(
+        self, logits: Tensor, token_ids: Sequence[int | None], top_counts: Mapping[int, int]
+    ) -> Download[Logprobs | None]:
+        return logits_kernels.logprobs(logits, self._on_device(token_ids), top_counts)
 
 
-def _forward(layers: Sequence[Layer], x: Tensor, batch: Any) -> Tensor:
-    for layer in layers:
-        x = layer(x, batch)
-    return x
+def _memory(batch: DeviceBatch, state: LayerCacheSpec) -> Tensor:
+    store = batch.stores[state]
+    assert isinstance(store, TorchLayerCacheStore)
+    return store.tensor

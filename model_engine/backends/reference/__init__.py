@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from functools import cache, cached_property, partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,12 +14,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from baton_common.errors import SetupError, first_line
 from baton_common.settings import CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS
 from baton_common.system.host import free_memory_bytes
 from model_engine.backends import interface
 from model_engine.backends.batch import Batch
 from model_engine.backends.core_share import CoreShare
+from model_engine.backends.host_backend import HostBackend
 from model_engine.backends.interface import (
     Activation,
     ActivationKind,
@@ -36,7 +35,7 @@ from model_engine.backends.interface import (
 )
 from model_engine.backends.reference import mixers
 from model_engine.backends.reference.routing import route
-from model_engine.backends.reference.store import TorchLayerCacheStore
+from model_engine.backends.reference.store import TorchLayerCacheStore, usable_device
 from model_engine.cache.state import Indices, LayerCacheSpec
 from model_engine.sampling import sampler
 from model_engine.weights import WeightLoader, WeightPrecision, WeightSpec
@@ -51,12 +50,9 @@ _ACTIVATIONS: dict[ActivationKind, Map] = {
 }
 
 
-class ReferenceBackend:
+class ReferenceBackend(HostBackend):
     def __init__(self, weights: WeightLoader, page_size: int, cores: CoreShare, device: str) -> None:
-        try:
-            self._device = torch.ones(1, device=device).device  # runs a kernel, which a GPU may have no code for
-        except (RuntimeError, AssertionError, ImportError) as error:
-            raise SetupError(f"Cannot use --device {device}: {first_line(error)}.") from error
+        self._device = usable_device(device)
         self.device = str(self._device)
         self.page_size = page_size
         self.chunk_tokens = CPU_CHUNK_TOKENS if self.device == "cpu" else GPU_CHUNK_TOKENS
@@ -64,7 +60,6 @@ class ReferenceBackend:
         self.numerics = f"reference/{self._device.type}/{weights.precision}/torch-{torch.__version__}"
         self._cores = cores
         self._weights = weights
-        self._mixers: Any = mixers  # `CudaBackend` puts its Triton kernels here
         self._stacks: dict[tuple[WeightSpec, ...], WeightPrecision] = {}
         self._vectors: set[WeightSpec] = set()
         self._tensors: dict[tuple[WeightSpec, ...] | WeightSpec, Tensor] = {}
@@ -74,9 +69,8 @@ class ReferenceBackend:
 
     @property
     def weight_bytes(self) -> int:
-        stacks = self._stacks.items()
-        matrices = sum(self._dtype(precision).itemsize * each.size for stack, precision in stacks for each in stack)
-        return matrices + self._adapter_bytes + 4 * sum(weight.size for weight in self._vectors)
+        weights = [*self._vectors, *(weight for stack in self._stacks for weight in stack)]
+        return self._adapter_bytes + 4 * sum(weight.size for weight in weights)
 
     def memory(self) -> DeviceMemory:
         if self._device.type == "cuda":
@@ -90,7 +84,7 @@ class ReferenceBackend:
         for weight in self._vectors:
             self._tensors[weight] = self.from_numpy(self._weights.read(weight).astype(np.float32))
         for stack, precision in self._stacks.items():
-            matrices = [torch.from_numpy(self._read(weight, precision)).to(self._dtype(precision)) for weight in stack]
+            matrices = [torch.from_numpy(self._read(weight, precision)) for weight in stack]
             self._tensors[stack] = torch.cat(matrices).to(self._device)
             if any(weight.bias for weight in stack):
                 self._biases[stack] = self.from_numpy(self._weights.read_biases(stack))
@@ -105,22 +99,21 @@ class ReferenceBackend:
     def encoder_stack(self, layers: Sequence[Layer]) -> LayerStack:
         return partial(_run, layers, self._encoder_cores)
 
-    def host_callback(self, function: Map) -> Map:
+    def callback(self, function: Map, *, is_recordable: bool = False) -> Map:
         return function
 
     def embedding(self, table: WeightSpec) -> Callable[[Indices], Tensor]:
         self._stacks[table,] = self._weights.precision_of(table)
-        return lambda token_ids: self._tensors[table,][token_ids].float()
+        return lambda token_ids: self._tensors[table,][token_ids]
 
     def linear(self, *stacked: WeightSpec) -> Linear:
         self._stacks[stacked] = self._weights.precision_of(*stacked)
 
         def multiply(x: Tensor, residual: Tensor | None = None) -> Tensor:
-            matrix = self._tensors[stacked]
-            product = functional.linear(x.to(matrix.dtype), matrix)
+            product = functional.linear(x, self._tensors[stacked])
             if stacked in self._biases:
                 product = product + self._biases[stacked]
-            return product.float() if residual is None else residual + product
+            return product if residual is None else residual + product
 
         return multiply
 
@@ -129,14 +122,13 @@ class ReferenceBackend:
 
         def multiply(x: Tensor) -> Tensor:
             matrices = self._tensors[stack].view(len(stack), *stack[0].shape)
-            inputs = x.reshape(len(x), len(stack), -1).to(matrices.dtype)
-            return torch.einsum("rhd,hwd->rhw", inputs, matrices).flatten(1).float()
+            return torch.einsum("rhd,hwd->rhw", x.reshape(len(x), len(stack), -1), matrices).flatten(1)
 
         return multiply
 
-    def swiglu(self, gate: WeightSpec, up: WeightSpec) -> Map:
-        both, silu = self.linear(gate, up), self.activation(ActivationKind.SILU)
-        return lambda x: silu(*both(x).chunk(2, dim=1))
+    def gated_linear(self, gate: WeightSpec, up: WeightSpec, kind: ActivationKind) -> Map:
+        both, activate = self.linear(gate, up), self.activation(kind)
+        return lambda x: activate(*both(x).chunk(2, dim=1))
 
     def experts(self, shard: ExpertShard, routing: Routing) -> interface.Mixture:
         inputs = tuple(weight for expert in shard.weights for weight in (expert.gate, expert.up))
@@ -147,8 +139,7 @@ class ReferenceBackend:
 
         def multiply(stack: tuple[WeightSpec, ...], x: Tensor, bounds: Tensor) -> Tensor:
             matrices, biases = self._tensors[stack].view(count, -1, x.shape[1]), self._biases.get(stack)
-            product: Tensor = self._mixers.multiply_grouped(x, bounds, matrices, biases)
-            return product
+            return mixers.multiply_grouped(x, bounds, matrices, biases)
 
         def mix(x: Tensor, logits: Tensor, residual: Tensor | None = None) -> Tensor:
             vectors = (self._tensors[each] if each else None for each in (routing.choice_biases, routing.expert_scales))
@@ -175,15 +166,7 @@ class ReferenceBackend:
         return update
 
     def activation(self, kind: ActivationKind, limit: float = 0.0) -> Activation:
-        def activate(x: Tensor, times: Tensor | None = None) -> Tensor:
-            if kind is ActivationKind.CLAMPED_SWIGLU:
-                assert times is not None
-                x = x.clamp(max=limit)
-                return x * torch.sigmoid(1.702 * x) * (times.clamp(-limit, limit) + 1)
-            x = limit * torch.tanh(x / limit) if kind is ActivationKind.SOFT_CAP else _ACTIVATIONS[kind](x)
-            return x if times is None else x * times
-
-        return activate
+        return partial(activated, kind, limit)
 
     def add(self, factor: float | WeightSpec = 1.0) -> Linear:
         if isinstance(factor, WeightSpec):
@@ -244,18 +227,17 @@ class ReferenceBackend:
             pool = _memory(batch, state).view(-1, self.page_size, *state.shape)
             weights = {"sinks": options.sinks, "distance_biases": options.distance_biases}
             tensors = {name: self._tensors[weight] for name, weight in weights.items() if weight}
-            out: Tensor = self._mixers.attend(qkv, batch, pool, heads, state.window, options, **tensors)
-            return out
+            return mixers.attend(qkv, batch, pool, heads, state.window, options, **tensors)
 
         return attend
 
     def convolution(self, state: LayerCacheSpec, taps: WeightSpec) -> Layer:
         self._declare(taps)
-        return lambda x, batch: self._mixers.convolve(x, batch, _memory(batch, state), self._tensors[taps])
+        return lambda x, batch: mixers.convolve(x, batch, _memory(batch, state), self._tensors[taps])
 
     def delta_rule(self, state: LayerCacheSpec, log_rates: WeightSpec, offsets: WeightSpec) -> interface.RecurrentLayer:
         self._declare(log_rates, offsets)
-        return lambda qkv, gates, batch: self._mixers.delta_rule(
+        return lambda qkv, gates, batch: mixers.delta_rule(
             qkv, gates, batch, _memory(batch, state), self._tensors[log_rates], self._tensors[offsets]
         )
 
@@ -265,16 +247,19 @@ class ReferenceBackend:
     def to_numpy(self, x: Tensor) -> NDArray[np.float32]:
         return x.cpu().numpy()
 
+    def take(self, x: Tensor, rows: Sequence[int]) -> Tensor:
+        return x[list(rows)]
+
+    def synchronize(self) -> None:
+        if self._device.type != "cpu":
+            torch.accelerator.synchronize(self._device)
+
     def sample(self, logits: Tensor, specs: Sequence[sampler.SampleSpec]) -> list[int | None]:
         return [sampler.sample(row, spec) for row, spec in zip(self.to_numpy(logits), specs, strict=True)]
 
     @cached_property
     def _encoder_cores(self) -> CoreShare:
         return self._cores.sibling()
-
-    def _dtype(self, precision: WeightPrecision) -> torch.dtype:
-        """The type in which a matrix of that precision is kept and multiplied."""
-        return torch.float32
 
     def _declare(self, *vectors: WeightSpec) -> None:
         for weight in vectors:
@@ -286,6 +271,15 @@ class ReferenceBackend:
         if precision.is_integer and own.is_integer:
             return self._weights.read_groups(weight, own).values(weight.shape[1])
         return self._weights.read(weight).astype(np.float32)
+
+
+def activated(kind: ActivationKind, limit: float, x: Tensor, times: Tensor | None = None) -> Tensor:
+    if kind is ActivationKind.CLAMPED_SWIGLU:
+        assert times is not None
+        x = x.clamp(max=limit)
+        return x * torch.sigmoid(1.702 * x) * (times.clamp(-limit, limit) + 1)
+    x = limit * torch.tanh(x / limit) if kind is ActivationKind.SOFT_CAP else _ACTIVATIONS[kind](x)
+    return x if times is None else x * times
 
 
 def _run(layers: Sequence[Layer], cores: CoreShare, x: Tensor, batch: Batch, on_progress: Callable[[], None]) -> Tensor:

@@ -61,7 +61,7 @@ def multiply_grouped(x: Tensor, bounds: Tensor, matrices: Tensor, biases: Tensor
     out = x.new_zeros(len(x), matrices.shape[1])
     for number, (first, end) in enumerate(pairwise(bounds.tolist())):
         if first < end:
-            product = functional.linear(x[first:end].to(matrices.dtype), matrices[number])
+            product = functional.linear(x[first:end], matrices[number])
             out[first:end] = product if biases is None else product + biases.view(len(matrices), -1)[number]
     return out
 

@@ -1,4 +1,4 @@
-"""Chooses each row's experts, as `Routing` defines it. Nothing here waits for the device, so a graph can record it."""
+"""Chooses each row's experts, as `Routing` defines it."""
 
 import torch
 from torch import Tensor

@@ -9,7 +9,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from baton_common.errors import SetupError, first_line
 from model_engine.cache.state import Indices, LayerCacheSpec, PageCopier
+
+
+def usable_device(name: str) -> torch.device:
+    try:
+        return torch.ones(1, device=name).device  # runs a kernel, which a GPU may have no code for
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise SetupError(f"Cannot use --device {name}: {first_line(error)}.") from error
 
 
 class TorchLayerCacheStore:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 from model_engine.backends.batch import Batch
-from model_engine.backends.interface import Activation, ActivationKind, Backend, Linear, Map, Tensor
+from model_engine.backends.interface import Activation, ActivationKind, Linear, Map, Tensor
 from model_engine.cache.state import LayerCacheSpec
 from model_engine.models.interface import EmbeddingAndHead, Model, StatefulLayer
 from model_engine.models.scope import WeightScope
@@ -100,15 +100,9 @@ def gated_mlp(config: Any, scope: WeightScope, inner: int | None = None, *, bias
         gate, up = (
             inputs.weight(f"{name}_proj", inner, hidden, biases=inner * biased).rows(own) for name in ("gate", "up")
         )
-    is_swiglu = kind is ActivationKind.SILU and not biased
-    gated = backend.swiglu(gate, up) if is_swiglu else gated_linear(backend, gate, up, kind)
+    gated = backend.gated_linear(gate, up, kind)
     down = scope.row_parallel(scope.weight("down_proj", hidden, inner, biases=hidden * biased), own)
     return lambda x, residual: down(gated(x), residual)
-
-
-def gated_linear(backend: Backend, gate: WeightSpec, up: WeightSpec, kind: ActivationKind) -> Map:
-    gates, ups, activate = backend.linear(gate), backend.linear(up), backend.activation(kind)
-    return lambda x: activate(gates(x), times=ups(x))
 
 
 def mlp_input_scope(config: Any, scope: WeightScope) -> WeightScope:

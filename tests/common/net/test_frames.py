@@ -125,14 +125,13 @@ def sized(frames):
 
 @given(st.data(), st.lists(PLACED_CHUNKS, max_size=3).map(b"".join), st.binary())
 def test_a_data_connection_delivers_only_bounded_chunks(data, chunks, tail):
-    def deliver(lease, channel, chunk, transport, done):
+    def deliver(lease, channel, chunk, transport):
         assert 0 < len(chunk) <= 16
-        done()
 
     hello = data_connection._HELLO.encode(EXAMPLES[-2][1])
     opening = data.draw(sized(st.just(hello) | frames_like(hello)))
     with receiving(opening + chunks + tail) as connection, suppress(ProtocolError, EOFError):
-        data_connection.KvTransports(TransportChoice.AUTO).receive(connection, 16, deliver)
+        data_connection.KvTransports(TransportChoice.AUTO).receive(connection, 16, deliver, None)
 
 
 RPYC_VALUES = st.recursive(st.integers(0, 20) | st.binary(max_size=4), lambda inner: st.tuples(inner, inner))

@@ -15,7 +15,8 @@ def chunks(source):
 
 def send(target, lease, request, chunks, claimed_chunks=None):
     for chunk in chunks:
-        target.leases.rank_receiver.write(lease, 0, chunk, "tcp")
+        if progress := target.leases.rank_receiver.write(lease, 0, chunk, "tcp"):
+            target.leases.record_progress(progress)
     checksum = xxhash.xxh3_128_hexdigest(b"".join(claimed_chunks or chunks))
     return target.leases.commit(CommitKvMessage(lease, request.plan, (checksum,)))
 

@@ -1,31 +1,33 @@
-"""Recurrent layers, which keep their state in a state slot."""
+"""Recurrent layers, which keep their state in a state slot. They go row by row, so chunks change no bit."""
 
-import torch
 import triton.language as tl
 from torch import Tensor
 
-from model_engine.backends.cuda.device_batch import DeviceBatch
-from model_engine.backends.cuda.kernels.jit import block_for, jit
+from model_engine.backends.cuda.device_batch import BatchIndices
+from model_engine.backends.cuda.kernels.jit import await_inputs, block_for, ceil_div, jit, launch, new_rows
 
 _STRIP = 256  # features of a convolution for each program
 _VALUE_STRIP = 32  # the columns of a head's state are independent, so each program keeps this many in registers
 
 
-def convolve(x: Tensor, batch: DeviceBatch, slots: Tensor, taps: Tensor) -> Tensor:
-    (_, kept, width), out = slots.shape, torch.empty_like(x)
-    indices, strips = (slots, batch.positions, batch.row_bounds, batch.slots), -(-width // _STRIP)
-    convolve_rows[len(x), strips](x, *indices, batch.chunk_ids, taps, out, kept, width, _STRIP)
-    update_conv_state[len(batch.slots), strips](x, *indices, kept, width, _STRIP, 1 << (kept - 1).bit_length())
+def convolve(x: Tensor, batch: BatchIndices, slots: Tensor, taps: Tensor) -> Tensor:
+    (_, kept, width), out = slots.shape, new_rows(x, x.shape[1])
+    indices, strips = (slots, batch.starts, batch.row_bounds, batch.slots), ceil_div(width, _STRIP)
+    launch(convolve_rows, (len(x), strips), x, *indices, batch.chunk_ids, taps, out, kept, width, _STRIP)
+    launch(
+        update_conv_state, (len(batch.slots), strips), x, *indices, kept, width, _STRIP, 1 << (kept - 1).bit_length()
+    )
     return out
 
 
 def delta_rule(
-    qkv: Tensor, gates: Tensor, batch: DeviceBatch, slots: Tensor, log_rates: Tensor, offsets: Tensor
+    qkv: Tensor, gates: Tensor, batch: BatchIndices, slots: Tensor, log_rates: Tensor, offsets: Tensor
 ) -> Tensor:
     _, heads, key_dim, value_dim = slots.shape
-    key_heads, out = (qkv.shape[1] - heads * value_dim) // (2 * key_dim), qkv.new_empty((len(qkv), heads * value_dim))
-    delta_rule_chunks[len(batch.slots), heads, -(-value_dim // _VALUE_STRIP)](
-        *(qkv, gates, slots, batch.positions, batch.row_bounds, batch.slots, log_rates, offsets, out),
+    key_heads, out = (qkv.shape[1] - heads * value_dim) // (2 * key_dim), qkv.new_zeros((len(qkv), heads * value_dim))
+    launch(
+        *(delta_rule_chunks, (len(batch.slots), heads, ceil_div(value_dim, _VALUE_STRIP))),
+        *(qkv, gates, slots, batch.starts, batch.row_bounds, batch.slots, log_rates, offsets, out),
         *(key_dim**-0.5, key_heads, heads, key_dim, value_dim, block_for(key_dim), _VALUE_STRIP),
     )
     return out
@@ -51,7 +53,7 @@ def _history(
 def convolve_rows(
     x: tl.tensor,
     slots: tl.tensor,
-    positions: tl.tensor,
+    starts: tl.tensor,
     row_bounds: tl.tensor,
     slot_numbers: tl.tensor,
     chunk_ids: tl.tensor,
@@ -62,10 +64,14 @@ def convolve_rows(
     strip: tl.constexpr,
 ) -> None:
     row, features = tl.program_id(0).to(tl.int64), tl.program_id(1) * strip + tl.arange(0, strip)
+    await_inputs()
     chunk = tl.load(chunk_ids + row)
     first, live = tl.load(row_bounds + chunk), features < width
-    rows, slot = x + first * width + features, slots + tl.load(slot_numbers + chunk) * kept * width + features
-    position, total = tl.load(positions + first), tl.zeros([strip], tl.float32)
+    rows, slot = (
+        x + first * width + features,
+        slots + tl.load(slot_numbers + chunk).to(tl.int64) * kept * width + features,
+    )
+    position, total = tl.load(starts + chunk), tl.zeros([strip], tl.float32)
     for tap in tl.static_range(kept + 1):
         values = _history(rows, slot, position, row - first - kept + tap, live, kept, width)
         total += values * tl.load(taps + tap * width + features, live, other=0.0)
@@ -76,7 +82,7 @@ def convolve_rows(
 def update_conv_state(
     x: tl.tensor,
     slots: tl.tensor,
-    positions: tl.tensor,
+    starts: tl.tensor,
     row_bounds: tl.tensor,
     slot_numbers: tl.tensor,
     kept: tl.constexpr,
@@ -85,9 +91,13 @@ def update_conv_state(
     kept_block: tl.constexpr,
 ) -> None:
     chunk, features = tl.program_id(0), (tl.program_id(1) * strip + tl.arange(0, strip))[None, :]
+    await_inputs()
     first, ages = tl.load(row_bounds + chunk), tl.arange(0, kept_block)[:, None]
-    position, count = tl.load(positions + first), tl.load(row_bounds + chunk + 1) - first
-    rows, slot = x + first * width + features, slots + tl.load(slot_numbers + chunk) * kept * width + features
+    position, count = tl.load(starts + chunk), tl.load(row_bounds + chunk + 1) - first
+    rows, slot = (
+        x + first * width + features,
+        slots + tl.load(slot_numbers + chunk).to(tl.int64) * kept * width + features,
+    )
     live = tl.where((features < width) & (ages < kept), position, -1) >= 0
     values = _history(rows, slot, position, count - kept + ages, live, kept, width)
     tl.debug_barrier()  # every thread has read the old rows before any writes the new
@@ -105,7 +115,7 @@ def delta_rule_chunks(
     qkv: tl.tensor,
     gates: tl.tensor,
     slots: tl.tensor,
-    positions: tl.tensor,
+    starts: tl.tensor,
     row_bounds: tl.tensor,
     slot_numbers: tl.tensor,
     log_rates: tl.tensor,
@@ -121,9 +131,10 @@ def delta_rule_chunks(
 ) -> None:
     chunk, head = tl.program_id(0), tl.program_id(1)
     features, columns = tl.arange(0, key_block), tl.program_id(2) * strip + tl.arange(0, strip)
+    await_inputs()
     first = tl.load(row_bounds + chunk)
-    position, rate, offset = tl.load(positions + first), tl.exp(tl.load(log_rates + head)), tl.load(offsets + head)
-    slot = slots + (tl.load(slot_numbers + chunk) * heads + head) * key_dim * value_dim
+    position, rate, offset = tl.load(starts + chunk), tl.exp(tl.load(log_rates + head)), tl.load(offsets + head)
+    slot = slots + (tl.load(slot_numbers + chunk).to(tl.int64) * heads + head) * key_dim * value_dim
     cells = slot + features[:, None] * value_dim + columns[None, :]
     age = tl.where((features < key_dim)[:, None] & (columns < value_dim)[None, :], position, -1)
     state = tl.load(cells, age > 0, other=0.0)
