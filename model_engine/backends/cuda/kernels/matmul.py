@@ -26,6 +26,7 @@ from model_engine.backends.cuda.kernels.jit import (
 from model_engine.backends.cuda.kernels.rowwise import Activation, activated
 
 _TILE = tl.constexpr(REDUCTION_TILE)
+_STRIP_SUMS = tl.constexpr(8192)
 _LOOKUP_ROWS = 16
 
 
@@ -73,7 +74,7 @@ def _tile_for(rows: int, width: int, depth: int, bits: int, dtype: torch.dtype) 
         return Tile(16, 32, 1, 4, 3) if rows <= 64 else Tile(64, 64, 1, 8, 2)
     if rows <= 16:
         return Tile(16, 32, 4 if depth % 256 == 0 else 1, 4, 4)
-    return Tile(64, 64, 1, 4, 4) if rows <= 256 else Tile(128, 128, 1, 8, 3)
+    return Tile(64, 64, 1, 4, 4) if rows <= 256 else Tile(128, 128, 1, 8, 3) if bits else Tile(128, 256, 1, 8, 4)
 
 
 def multiply(
@@ -199,6 +200,23 @@ def gated(sums: tl.tensor, gate: Activation | None) -> tl.tensor:
 
 
 @jit
+def _store_sums(
+    sums: tl.tensor, out: tl.tensor, residual: tl.tensor, has_residual: int, first: int, is_row: tl.tensor, width: int
+) -> None:
+    """A large tile is stored in strips, or its residual would not fit the registers beside it."""
+    if not INTERPRETED and out.dtype.element_ty == tl.float32 and sums.shape[0] * sums.shape[1] > _STRIP_SUMS:
+        half: tl.constexpr = sums.shape[1] // 2
+        left, right = tl.split(tl.permute(tl.reshape(sums, [sums.shape[0], 2, half]), [0, 2, 1]))
+        _store_sums(left, out, residual, has_residual, first, is_row, width)
+        _store_sums(right, out, residual, has_residual, first + half, is_row, width)
+    else:
+        columns = first + tl.arange(0, sums.shape[1])[None, :]
+        if out.dtype.element_ty == tl.float32 and has_residual:
+            sums += tl.load(residual + columns, is_row & (columns < width))
+        store(out + columns, sums, is_row & (columns < width))
+
+
+@jit
 def multiply_tiles(
     x: tl.tensor,
     matrix: Matrix,
@@ -228,11 +246,8 @@ def multiply_tiles(
     sums = gated(sums, gate)
 
     out_width = width if gate is None else width // 2
-    outputs = tl.program_id(1) * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
-    at, live = row[:, None] * out_stride + head * out_width + outputs, (row < rows)[:, None] & (outputs < out_width)
-    if gate is None and has_residual:
-        sums += tl.load(residual + at, live)
-    store(out + at, sums, live)
+    first, at = tl.program_id(1) * sums.shape[1], row[:, None] * out_stride + head * out_width
+    _store_sums(sums, out + at, residual + at, has_residual, first, (row < rows)[:, None], out_width)
 
 
 @jit

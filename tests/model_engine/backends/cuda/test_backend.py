@@ -49,6 +49,11 @@ def assert_follows_the_reference(probe, plain, tolerance, lengths=(1, 20), **opt
     np.testing.assert_allclose(sorted(errors)[: len(errors) - has_experts], 0, atol=tolerance)
 
 
+def slow_except(names, *quick):
+    """The interpreter takes seconds for each step."""
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
+
+
 def reference(model, cache_dir, *adapters, **settings):
     return Probe(model, cache_dir, *adapters, kernels=KernelBackendName.REFERENCE, **settings)
 
@@ -58,17 +63,14 @@ def sequence_of(prompt, new_tokens, number=0, **sampling):
     return Sequence.of(GenerateCommand(*request))
 
 
-@pytest.mark.parametrize(
-    "name", [name if name == "qwen3-moe" else pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES]
-)
+@pytest.mark.parametrize("name", slow_except(FAMILIES, "qwen3-moe"))
 def test_each_family_follows_the_reference(name, family, cache_dir):
-    probe, lengths = cuda_probe(family(name), cache_dir, dtype=Dtype.FLOAT32), (1, 33, 300) if IS_GPU else (1, 25)
+    probe, lengths = cuda_probe(family(name), cache_dir, dtype=Dtype.FLOAT32), (1, 33, 300) if IS_GPU else (7,)
     assert_follows_the_reference(probe, reference(family(name), cache_dir), 0.03, lengths)
 
 
-@pytest.mark.parametrize(
-    "name", ["mistral", *(pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES if name != "mistral")]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FAMILIES)
 def test_no_bit_depends_on_the_batch_the_chunks_or_a_recompute(name, family, cache_dir):
     """In the checkpoint's own precision. The answer crosses a KV split, and is then prefilled as after a failover."""
     prompt, tokens = random_prompt(254), 40 if IS_GPU else 4
@@ -118,7 +120,7 @@ QUANTIZED = {
 }
 
 
-@pytest.mark.parametrize("name", QUANTIZED)
+@pytest.mark.parametrize("name", slow_except(QUANTIZED, "fp8"))
 def test_quantized_weights_stay_quantized(name, tmp_path, cache_dir):
     save, quantization, bits = QUANTIZED[name]
     probe = cuda_probe(model := save(tmp_path), cache_dir, quantization=quantization)
@@ -148,7 +150,7 @@ def test_ranks_that_sum_through_the_host_follow_the_reference(family, cache_dir)
     assert_follows_the_reference(probe, reference(family("qwen3-moe"), cache_dir), 0.03)
 
 
-@pytest.mark.parametrize("name", ["llama3", "qwen3", "gemma3", "gpt2"])
+@pytest.mark.parametrize("name", slow_except(["llama3", "qwen3", "gemma3", "gpt2"], "gemma3"))
 def test_a_dense_layer_takes_at_most_ten_launches(name, family, cache_dir, monkeypatch):
     monkeypatch.setattr(graphs, "_SIZES", ())
     engine = cuda_probe(family(name), cache_dir).engine
@@ -181,6 +183,7 @@ def test_the_host_waits_once_in_a_step(has_penalties, tiny_model, cache_dir, mon
     assert work.counts["waits"] == len(steps)
 
 
+@pytest.mark.slow
 def test_one_graph_serves_any_mixture_of_prefills_and_decodes(tiny_model, cache_dir, monkeypatch):
     probe, replay, replayed = cuda_probe(tiny_model, cache_dir, chunk_tokens=8), graphs.GraphedLayers._replay, []
 
@@ -196,6 +199,7 @@ def test_one_graph_serves_any_mixture_of_prefills_and_decodes(tiny_model, cache_
     assert replayed == [((2, 6), True), ((1, 2), True), ((1,), True)]
 
 
+@pytest.mark.slow
 def test_the_nodes_of_a_device_share_one_copy_of_the_weights_which_outlives_its_maker(tmp_path, cache_dir, monkeypatch):
     model, fills, fill = save_random_model(tmp_path, num_hidden_layers=1), [], MatrixStore._fill
     monkeypatch.setattr(MatrixStore, "_fill", lambda store: fills.append(fill(store)))
@@ -215,7 +219,10 @@ def test_the_nodes_of_a_device_share_one_copy_of_the_weights_which_outlives_its_
     assert (logits(cuda_probe(model, cache_dir)), len(fills)) == (expected, 3)
 
 
-@pytest.mark.parametrize("fault", ["differs from the reference", "gives a row other bits", "cannot run here"])
+@pytest.mark.parametrize(
+    "fault",
+    slow_except(["differs from the reference", "gives a row other bits", "cannot run here"], "gives a row other bits"),
+)
 def test_a_node_whose_kernel_is_wrong_warns_and_uses_the_reference(fault, tiny_model, cache_dir, monkeypatch, caplog):
     def wrong(*arguments):
         assert fault != "cannot run here", "out of shared memory"

@@ -2,23 +2,25 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-SMALL_GPU_SHARED_BYTES = 99 << 10
+pytest.importorskip("triton")
+from model_engine.backends.cuda import kernels
+
+SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}  # for one program
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_the_kernels_compile(capability, tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+def test_the_kernels_compile_within_the_shared_memory(capability, tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "tests.interop.ahead_of_time", str(capability)]
+    command = [sys.executable, "-m", "tests.support.ahead_of_time", str(capability), str(SHARED_BYTES[capability])]
     report = json.loads(subprocess.check_output(command, env=environment))
-    assert set(report) == {
-        *("store_kv", "attend_tiles", "merge_splits", "multiply_tiles"),
-        *("convolve_rows", "update_conv_state", "delta_rule_chunks", "sample_rows"),
-    }
-    for variants in report.values():
-        assert all(variant["cubin_bytes"] > 0 for variant in variants)
-        assert capability > 80 or all(variant["shared_bytes"] <= SMALL_GPU_SHARED_BYTES for variant in variants)
+    sources = "".join(file.read_text() for file in Path(kernels.__file__).parent.glob("*.py"))
+    assert set(report) == set(re.findall(r"(?<!def )launch\([\s*(]*(\w+),", sources))
+    assert not {name: max(sizes) for name, sizes in report.items() if max(sizes) > SHARED_BYTES[capability]}

@@ -111,7 +111,7 @@ def test_rows_choose_their_experts_as_in_the_reference(routing):
     assert choices.counts.tolist() == choices.experts.flatten().bincount(minlength=20).tolist()
 
 
-@pytest.mark.parametrize("size", [40, 20_003])
+@pytest.mark.parametrize("size", [40, pytest.param(20_003, marks=pytest.mark.slow)])
 def test_the_sampling_kernel_picks_what_the_definition_does(size):
     numbers = np.random.default_rng(0)
     logits, specs = numbers.normal(0, 3, (30, size)).astype(np.float32), []
