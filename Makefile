@@ -8,7 +8,7 @@ BENCHMARKS := speed hybrid pictures stall lookup relay perplexity divergence loa
 BENCHMARKS += parallel transfer link flood templates backend architectures embeddings replica tiers handover draft layouts
 
 .PHONY: install programs serve test test-slow test-interop test-install test-floors test-arm test-gpu dashboards chaos
-.PHONY: pytest test-agents simulate lint format profile bench $(BENCHMARKS:%=bench-%) constraints
+.PHONY: pytest test-agents simulate lint format profile bench $(BENCHMARKS:%=bench-%) bench-gpu constraints
 
 install: $(INSTALLED)
 
@@ -93,11 +93,10 @@ test-arm: install .venv-arm/installed
 	@command -v qemu-aarch64 > /dev/null || { echo "This needs qemu-aarch64, which Debian has in qemu-user."; exit 1; }
 	$(BIN)/pytest tests/arm $(ARGS)
 
-TEST_DEVICE ?= cuda
+TEST_DEVICE ?= cuda:0
 test-gpu: install
 	@$(BIN)/python -c "import torch; torch.empty(0, device='$(TEST_DEVICE)')" 2>/dev/null || { echo "torch finds no $(TEST_DEVICE) device."; exit 1; }
-	TEST_DEVICE=$(TEST_DEVICE) $(BIN)/pytest tests/model_engine/backends/test_cuda.py tests/gpu $(ARGS)
-	$(if $(filter cpu,$(TEST_DEVICE)),,@$(MAKE) --no-print-directory bench-hybrid bench-speed ARGS=)
+	@TEST_DEVICE=$(TEST_DEVICE) $(BIN)/python -m tests.gpu $(ARGS)
 
 dashboards: install
 	$(BIN)/python -m deploy.grafana.dashboards
@@ -132,7 +131,7 @@ bench: install
 
 # make bench-speed MODEL=HuggingFaceTB/SmolLM2-1.7B-Instruct ARGS="--quantization int8" LOADS="prefill one many"
 # bench-NAME runs the module NAME, in whichever folder of benchmarks it is. Its docstring names its variables.
-$(BENCHMARKS:%=bench-%): bench-%: install
+$(BENCHMARKS:%=bench-%) bench-gpu: bench-%: install
 	$(BIN)/python -m $(subst /,.,$(basename $(wildcard benchmarks/$*.py benchmarks/*/$*.py)))
 
 # Pins what is in .venv. Which CUDA libraries torch needs, if any, is left to torch.

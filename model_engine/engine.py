@@ -68,6 +68,7 @@ class Engine:
     adapters: int = 0
     bidirectional_tokens: int = 0  # see `Model`
     cores: CoreShare | None = None  # if the node computes on cores that others may share
+    core_group: str | None = None  # names those cores, or the GPU
     stages: int = 1
     runs_ahead: bool = False
     shards: tuple[ShardInfo, ...] = ()  # by rank

@@ -108,6 +108,7 @@ def _load_model(
     blocks.copy = runner.copy
     scheduler = Scheduler(blocks, chunk_tokens, checkpoint.short_context)
     numerics = ",".join(dict.fromkeys(shard.numerics for shard in shards))
+    shares_cores = layout.ranks == 1 and own.info.device == "cpu"
     return Engine(
         scheduler=scheduler,
         runner=runner,
@@ -121,7 +122,8 @@ def _load_model(
         adapters=len(own.info.fingerprint.adapters),
         bidirectional_tokens=own.model.bidirectional_tokens,
         encoder_cache=encoder_cache,
-        cores=cores if layout.ranks == 1 and own.info.device == "cpu" else None,
+        cores=cores if shares_cores else None,
+        core_group=cores.group if shares_cores else stage.backend.gpu_id,
         stages=layout.pp,
         runs_ahead=own.can_run_ahead and layout.ranks == 1 and not recurrent,
         shards=shards,

@@ -241,7 +241,7 @@ class RankRuntime:
             recurrent=blocks.recurrent,
             sliding_window=blocks.window.window if blocks.window else None,
             implementation=engine.shards[0].implementation,
-            core_group=engine.cores.group if engine.cores else None,
+            core_group=engine.core_group,
             added_model=added_model,
             weights_version=self._settings.weights_version,
         )

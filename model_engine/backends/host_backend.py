@@ -17,6 +17,7 @@ from model_engine.sampling.sampler import logprobs_of
 class HostBackend(ABC):
     page_size: int
     is_asynchronous = False
+    gpu_id: str | None = None
 
     @abstractmethod
     def from_numpy(self, x: NDArray[np.float32]) -> Tensor: ...

@@ -128,6 +128,7 @@ class Backend(Protocol):
     numerics: str  # names everything about this backend that can change a result's bits, beyond `build_digest`
     # Its operations return before they are done. Even `sample` and `logprobs` wait only when their results are read.
     is_asynchronous: bool
+    gpu_id: str | None  # the same for all the nodes that take turns on one GPU
 
     @property
     def device_lock(self) -> AbstractContextManager[Any]:

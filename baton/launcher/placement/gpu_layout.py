@@ -1,8 +1,11 @@
 """Chooses which nodes `baton serve` starts on this host's GPUs, and on which of them.
 
-The candidates are a GPU for each node, two nodes on one GPU, where they share one copy of the weights, and one
-unified node. A candidate is judged by assigning its devices and shares of memory as the launcher will, and then sizing
-each KV pool as the node will. The first whose pools are all ample wins. If there is none, smaller pools will do.
+The candidates are a GPU for each node, two nodes on one GPU, and one unified node. A candidate is judged by assigning
+its devices and shares of memory as the launcher will, and then sizing each KV pool as the node will. The first whose
+pools are all ample wins. If there is none, smaller pools will do.
+
+The nodes of a GPU share one copy of the weights. Yet two are put there unasked only if two copies would fit, since
+`baton update` needs the old weights and the new side by side.
 """
 
 import logging
@@ -78,7 +81,7 @@ def fit_to_gpus(
             f"{', or '.join(_remedies(planner, request))}."
         )
     if not counts and plan.counts == UNIFIED:
-        reason = f"one node has the GPU, since {weights} of weights would leave two too little for KV"
+        reason = f"one node has the GPU, since two copies of {weights} of weights would leave too little for KV"
     else:
         reason = "a GPU is shared" if plan.is_shared else "no GPU is shared"
     placement = ", ".join(f"{role} on {'+'.join(devices)}" for role, devices in plan.devices)
@@ -142,7 +145,7 @@ class _GpuLayoutPlanner:
                 share = (settings.gpu_memory_utilization or 0) / own.count(device)
                 of_rank, memory = (
                     replace(settings, gpu_memory_utilization=share),
-                    DeviceMemory(*gpu[1:], shareable_bytes),
+                    DeviceMemory(*gpu[1:], shareable_bytes if request.counts else 0),
                 )
                 try:
                     tokens.append(pool_size(of_rank, state, context, weight_bytes, memory).pages * node.page_size)

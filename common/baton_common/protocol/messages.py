@@ -135,7 +135,7 @@ class NodeInfo:
     start_s: Seconds = 0.0  # how long an external engine took to start
     added_model: AddedModel | None = None  # None if it serves the master's own
     weights_version: NonNegativeInt = 0  # a model's nodes must have the same weights, unless this differs
-    core_group: str | None = None  # nodes with the same one divide their cores as each needs them
+    core_group: str | None = None  # nodes with the same one divide their cores, or their GPU, as each needs them
 
     @property
     def is_exact(self) -> bool:

@@ -31,6 +31,7 @@ from model_engine.backends.cuda.kernels.attention import PagedAttention
 from model_engine.backends.cuda.kernels.heads import HeadNorm, Rope
 from model_engine.backends.cuda.kv_storage import GpuKvStorage
 from model_engine.backends.cuda.linear import MatrixLayers
+from model_engine.backends.cuda.shared_memory import device_id
 from model_engine.backends.cuda.transfers import Download, upload, wait_for_stream
 from model_engine.backends.interface import (
     ActivationKind,
@@ -58,7 +59,7 @@ class CudaBackend(MatrixLayers):
             torch.cuda.set_device(self._device)
         super().__init__(weights, self._device, cache_folder)
         self.device, self.page_size, self.chunk_tokens = str(self._device), settings.page_size, GPU_CHUNK_TOKENS
-        self.device_lock = nullcontext()
+        self.device_lock, self.gpu_id = nullcontext(), device_id(self._device) if is_gpu else None
         gpu = torch.cuda.get_device_name(self._device) if is_gpu else "interpreter"
         self.numerics = f"cuda/{gpu}/{weights.precision}/torch-{torch.__version__}/triton-{triton.__version__}"
         self._max_sequences = settings.max_num_seqs

@@ -17,7 +17,6 @@ from baton_common.checkpoint import Checkpoint
 from baton_common.errors import SetupError
 from baton_common.settings import Dtype, KernelBackendName, ModelSettings, NodeSettings, Quantization
 from model_engine.backends import device_of, gpus
-from model_engine.backends.core_share import CoreShare
 from model_engine.execution.gpu_footprint import gpu_footprint
 from model_engine.models import model_family
 from model_engine.models.scope import WeightScope
@@ -104,6 +103,8 @@ def started(host, large_model, tmp_path, monkeypatch):
         ("1.5B", [fake_gpu(24, 6)], {}, "prefill cuda:0 0.375, decode cuda:0 0.375"),
         ("7B", [fake_gpu(24)] * 2, {"device": "cuda:1"}, "unified cuda:1 0.9"),
         ("7B", [fake_gpu(24)], {"devices": "cuda:0,cpu"}, "prefill cuda:0 0.9, decode cpu 0.9"),
+        ("7B", [fake_gpu(24)], {"counts": {"prefill": 1, "decode": 1}}, "prefill cuda:0 0.45, decode cuda:0 0.45"),
+        ("32B", [fake_gpu(32)], {"quantization": Quantization.INT4}, "unified cuda:0 0.9"),
         ("32B", [fake_gpu(48)] * 2, {"tp": 2}, "unified cuda:0+cuda:1 0.9"),
         ("7B", [fake_gpu(24)] * 2, {"counts": {"unified": 2}}, "unified cuda:0 0.9, unified cuda:1 0.9"),
     ],
@@ -117,7 +118,12 @@ def test_serve_starts_the_layout_that_fits(size, fake_gpus, given, expected, sta
     [
         ("32B", [fake_gpu(24)] * 4, {}, ["give --unified 1 --tp 4"]),
         ("32B", [fake_gpu(24)], {}, []),
-        ("7B", [fake_gpu(24)], {"counts": {"prefill": 1, "decode": 1}}, ["give --unified 1"]),
+        (
+            "7B",
+            [fake_gpu(17.5)],
+            {"counts": {"prefill": 1, "decode": 1}},
+            ["give --unified 1", "give --gpu-memory-utilization 0.97"],
+        ),
         (
             "7B",
             [fake_gpu(24)],
@@ -132,7 +138,7 @@ def test_serve_starts_the_layout_that_fits(size, fake_gpus, given, expected, sta
     ],
 )
 def test_where_nothing_fits_only_what_would_help_is_advised(size, fake_gpus, given, remedies, started):
-    with pytest.raises(SetupError, match=r"Too little GPU memory .* takes \d+\.\d GB") as refusal:
+    with pytest.raises(SetupError, match=r"Too little GPU memory .* take \d+\.\d GB") as refusal:
         started(size, fake_gpus, **given)
     *specific, gguf, cpu = str(refusal.value).partition("; ")[2].split(", or ")
     assert (specific, "llama-cpp" in gguf, cpu) == (remedies, True, "give --device cpu.")
@@ -144,10 +150,10 @@ def test_the_launcher_counts_the_bytes_that_a_node_will(name, family, cache_dir)
     checkpoint = Checkpoint(ModelSettings(str(family(name)), cache_dir=cache_dir))
     for shard, quantization in ((ShardLayout(), Quantization.NONE), (ShardLayout(2, 2, 2), Quantization.INT8)):
         weights = WeightLoader(checkpoint, Dtype.AUTO, quantization)
-        backend = backend_of(weights, 32, CoreShare(1, 1, cache_dir), "cpu", 1)
+        backend = backend_of(weights, NodeSettings(), "cpu", cache_dir)
         scope = WeightScope(backend, weights.names, Communicator(shard))
         model = model_family(checkpoint).build(checkpoint.config, scope, checkpoint.max_model_len)
-        assert gpu_footprint(checkpoint, weights, shard, in_float32=False) == (backend.weight_bytes, model.state)
+        assert gpu_footprint(checkpoint, weights, shard, in_float32=False)[:2] == (backend.weight_bytes, model.state)
 
 
 def test_the_nodes_of_a_real_launcher_get_their_gpus_and_it_says_so(deployment, tmp_path):

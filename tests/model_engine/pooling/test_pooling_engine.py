@@ -28,7 +28,6 @@ from model_engine.weights import WeightLoader
 from pd_master.errors import RequestError
 from pd_master.text.pooling_tokenizer import LengthLimit, PoolingTokenizer
 from pd_master.text.tokenizer import Tokenizer
-from tests.support.devices import CUDA_DEVICE
 from tests.support.pooling_models import HIDDEN, KINDS, POSITIONS, Oracle, save_embedder, save_reranker, write_json
 
 TEXTS = ["", "a_b", "A wren is a small brown bird, with a loud song.", "Long. " * 40]
@@ -107,9 +106,8 @@ def test_every_pooling_mode_leaves_out_a_prompt_if_told_to(load, tmp_path):
         ({}, TOLERANCE),
         pytest.param({"quantization": Quantization.INT8}, 0.05, marks=pytest.mark.slow),
         ({"kernels": KernelBackendName.REFERENCE}, TOLERANCE),
-        pytest.param({"kernels": KernelBackendName.CUDA, "device": CUDA_DEVICE}, TOLERANCE, marks=pytest.mark.slow),
     ],
-    ids=["cpu", "int8", "reference", "cuda"],
+    ids=["cpu", "int8", "reference"],
 )
 def test_each_backend_embeds_through_a_dense_layer(settings, tolerance, embedder, load):
     loaded = load(embedder, **settings)

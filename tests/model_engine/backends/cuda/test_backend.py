@@ -6,15 +6,18 @@ from functools import partial
 
 import numpy as np
 import pytest
-import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from baton_common.checkpoint import Checkpoint
-from baton_common.protocol.messages import Attempt, GenerateCommand
+from baton_common.protocol.messages import Attempt, GenerateCommand, PoolingText
 from baton_common.protocol.sampling_params import SamplingParams
-from baton_common.settings import Dtype, KernelBackendName, ModelSettings, Quantization, SpeculativeMethod
+from baton_common.scheduling.slo import SloLimits
+from baton_common.scheduling.step_costs import StepCosts
+from baton_common.settings import Dtype, KernelBackendName, ModelSettings, NodeSettings, Quantization, SpeculativeMethod
 from model_engine.backends.batch import Batch
 from model_engine.execution.gpu_footprint import gpu_footprint
 from model_engine.parallel.shard_layout import ShardLayout
+from model_engine.pooling.engine import PoolingEngine
 from model_engine.scheduling.scheduled_chunk import ScheduledChunk
 from model_engine.scheduling.sequence import Sequence
 from tests.support.adapters import save_adapter
@@ -22,7 +25,8 @@ from tests.support.devices import CUDA_DEVICE
 from tests.support.engines import Probe
 from tests.support.families import FAMILIES
 from tests.support.gguf_files import Type, load_random_model, save_gguf
-from tests.support.models import random_prompt, save_random_model
+from tests.support.models import BOS, EOS, VOCAB_SIZE, random_prompt, save, save_random_model
+from tests.support.pooling_models import KINDS, save_embedder
 from tests.support.quantized_files import awq, fp8, save_quantized, weights_of
 
 pytest.importorskip("triton")
@@ -122,8 +126,8 @@ QUANTIZED = {
 
 @pytest.mark.parametrize("name", slow_except(QUANTIZED, "fp8"))
 def test_quantized_weights_stay_quantized(name, tmp_path, cache_dir):
-    save, quantization, bits = QUANTIZED[name]
-    probe = cuda_probe(model := save(tmp_path), cache_dir, quantization=quantization)
+    create, quantization, bits = QUANTIZED[name]
+    probe = cuda_probe(model := create(tmp_path), cache_dir, quantization=quantization)
     assert_follows_the_reference(probe, reference(model, cache_dir, quantization=quantization), 0.1, lengths=[5])
     in_layers = [spec for spec in probe.backend._matrices._planes if ".layers." in spec.weights[0].name]
     assert 8 * sum(spec.size_bytes for spec in in_layers) < bits * sum(spec.width * spec.depth for spec in in_layers)
@@ -142,6 +146,41 @@ def test_adapters_share_a_batch(tiny_model, tmp_path, cache_dir):
         reference(tiny_model, cache_dir, modules),
     )
     assert_follows_the_reference(probe, plain, 0.03, lengths=(3, 9, 20), adapters=[2, 0, 1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_embedding_follows_the_reference_and_not_its_batch(kind, tmp_path, cache_dir):
+    checkpoint = Checkpoint(ModelSettings(str(save_embedder(tmp_path, kind)), cache_dir=cache_dir))
+    ours, plain = (
+        PoolingEngine(checkpoint, NodeSettings(**each))
+        for each in (ON_CUDA, {"device": "cpu", "kernels": KernelBackendName.REFERENCE})
+    )
+    texts = [PoolingText(tuple(random_prompt(length))) for length in (20, 1, 7)]
+    assert ours.numerics.startswith("cuda/")
+    np.testing.assert_allclose(vectors := ours.run(texts), plain.run(texts), atol=2e-3)
+    assert ours.run(texts[2:]).tobytes() == vectors[2].tobytes()
+
+
+@pytest.mark.slow
+def test_a_decoder_with_no_file_of_its_own_uses_the_attention_kernel(tmp_path, cache_dir):
+    config = AutoConfig.for_model("starcoder2", **WIDE, vocab_size=VOCAB_SIZE, bos_token_id=BOS, eos_token_id=EOS)
+    probe = cuda_probe(save(AutoModelForCausalLM.from_config(config), tmp_path), cache_dir)
+    assert probe.engine.numerics.startswith("transformers/")
+    assert_follows_the_reference(probe, reference(tmp_path, cache_dir), 0.03)
+
+
+@pytest.mark.slow
+def test_a_draft_model_changes_no_token(tiny_model, cache_dir):
+    probe = cuda_probe(tiny_model, cache_dir, speculative_model=str(tiny_model))
+    probe.engine.step_times.costs, drafted, step = StepCosts(step_s=100.0), [], probe.engine.runner.launch
+    probe.engine.runner.launch = lambda chunks: drafted.extend(chunks[0].draft) or step(chunks)
+    probe.engine.scheduler.add(sequence := sequence_of([1, 2, 3], 8))
+    sequence.limits = SloLimits(itl_s=1e6)
+    while probe.engine.step():
+        pass
+    assert len(drafted) > 3
+    assert sequence.token_ids == cuda_probe(tiny_model, cache_dir).generate([[1, 2, 3]], 8)[0][0]
 
 
 @pytest.mark.slow
@@ -234,5 +273,5 @@ def test_a_node_whose_kernel_is_wrong_warns_and_uses_the_reference(fault, tiny_m
     probe = Probe(tiny_model, cache_dir, **ON_CUDA)
     assert f"the cuda kernel for attention {fault}" in caplog.text
     assert probe.engine.numerics.startswith("reference/")
-    logits, expected = (each.generate([random_prompt(30)], 3)[0][1] for each in (probe, Probe(tiny_model, cache_dir)))
-    torch.testing.assert_close(logits, expected, atol=0.02, rtol=0)
+    logits, expected = (each.generate([[1, 2, 3]], 3)[0][1] for each in (probe, reference(tiny_model, cache_dir)))
+    np.testing.assert_allclose(logits, expected, atol=0.02)

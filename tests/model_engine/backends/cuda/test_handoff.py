@@ -1,6 +1,7 @@
 """KV between pools of the cuda backend, and to and from one of the CPU's, on real sockets."""
 
 import threading
+from importlib.util import find_spec
 from queue import SimpleQueue
 
 import pytest
@@ -17,7 +18,7 @@ from tests.support.devices import CUDA_DEVICE
 from tests.support.transfers import FORM, MANIFEST, STATE, End, kv_endpoint
 
 pytest.importorskip("triton")
-from model_engine.backends.cuda.kv_storage import GpuKvStorage
+from model_engine.backends.cuda.kv_storage import GpuBuffer, GpuKvStorage
 from model_engine.backends.reference.store import TorchLayerCacheStore, usable_device
 from tests.support.gpu_work import DeviceWork
 
@@ -67,6 +68,20 @@ def test_pages_and_slot_arrive_whole(kinds, choice, rings, transport, monkeypatc
         == plain.chunks(plain.filled(LENGTH), LENGTH)
     )
     assert target.reports[-1].transport == transport
+
+
+@pytest.mark.skipif(CUDA_DEVICE == "cpu" or not find_spec("nixl"), reason="it needs a GPU, and the nixl extra")
+def test_nixl_reads_from_one_gpus_ring_into_the_others(monkeypatch):
+    source, target, kinds = GpuEnd(pages=10, page_size=16), GpuEnd(pages=10, page_size=16), set()
+    write = target.pool.write_positions
+    monkeypatch.setattr(target.pool, "write_positions", lambda *given: kinds.add(type(given[-1])) or write(*given))
+    with target.receiving("nixl") as address:
+        sender, next_status = start(source, table := source.filled(LENGTH), address, "nixl")
+        sender.offer(LENGTH)
+        assert next_status() == "committed"
+    (lease,) = target.leases.by_attempt.values()
+    assert target.chunks(lease.tables[0], LENGTH) == source.chunks(table, LENGTH)
+    assert (target.reports[-1].transport, kinds) == ("nixl", {GpuBuffer})
 
 
 def test_kv_arrives_while_the_step_loop_is_busy():
