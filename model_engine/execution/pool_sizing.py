@@ -10,7 +10,9 @@ from model_engine.cache.sliding_window import most_window_pages
 from model_engine.cache.state import LayerCacheSpec
 
 DRIVER_BYTES = 512 << 20  # what a process takes of a GPU before its first tensor
-_WORKSPACE_BYTES = 512 << 20  # for a step's activations and logits, and for the graphs
+_WORKSPACE_BYTES = 768 << 20  # for a step's activations, the graphs, and the ring buffers of KV transfers
+_LOGITS_BYTES = 2 << 20  # for each sequence: two rows of the largest vocabularies
+_MOST_SAMPLED_ROWS = 1024
 _AMPLE_TOKENS = 8192
 _MAX_EMPTY_PAGES = 1 << 18  # where every layer slides, the other pool has only numbers
 _SLOTS_SHARE = 0.5  # the most of the pool that recurrent state may take
@@ -80,8 +82,9 @@ def _usable_gpu_bytes(settings: NodeSettings, memory: DeviceMemory, ample_bytes:
 
     def usable_bytes(share: float) -> int:
         own_bytes = int(share * (memory.total_bytes or 0)) - DRIVER_BYTES
-        return max(0, min(own_bytes + others_bytes, memory.free_bytes) - _WORKSPACE_BYTES)
+        return max(0, min(own_bytes + others_bytes, memory.free_bytes) - workspace_bytes)
 
+    workspace_bytes = _WORKSPACE_BYTES + _LOGITS_BYTES * min(settings.max_num_seqs, _MOST_SAMPLED_ROWS)
     others_bytes = memory.shareable_bytes - memory.shareable_bytes // settings.weight_sharers
     utilization = settings.gpu_memory_utilization
     if utilization is None:

@@ -147,7 +147,7 @@ class Scheduler:
         if self.waiting or not all(each in sampling and self._can_run_ahead(each) for each in self.running):
             return []
         going = [each for each in self.running if each.scheduled + 1 < each.max_length]
-        if self.free_pages_reserved or not all(each.table and each.table.grow(each.scheduled + 1) for each in going):
+        if self.free_pages_reserved or not all(map(self._grow_ahead, going)):
             return []
         self._set_chunk_budget(going, costs, spread)
         return [ScheduledChunk.next_of(each, 1) for each in going]
@@ -189,6 +189,14 @@ class Scheduler:
     def _can_run_ahead(self, sequence: Sequence) -> bool:
         needs_its_token = sequence.logits_processor or sequence.scheduled == self.short_context
         return sequence.is_ready and not (needs_its_token or sequence.siblings or sequence.pending_logprobs)
+
+    def _grow_ahead(self, sequence: Sequence) -> bool:
+        """A window's table holds no more than one step's tokens beyond it, which the step in flight may have used."""
+        table, position = sequence.table, sequence.scheduled
+        assert table is not None
+        return table.grow(position + 1) and (
+            not table.window or position < len(table.window_pages) * self.blocks.page_size
+        )
 
     def _fork(self, parent: Sequence) -> None:
         """Forks the siblings once their common prefix is computed. Those that find no room will compute it again."""

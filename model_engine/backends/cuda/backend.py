@@ -32,7 +32,7 @@ from model_engine.backends.cuda.kernels.heads import HeadNorm, Rope
 from model_engine.backends.cuda.kv_storage import GpuKvStorage
 from model_engine.backends.cuda.linear import MatrixLayers
 from model_engine.backends.cuda.shared_memory import device_id
-from model_engine.backends.cuda.transfers import Download, upload, wait_for_stream
+from model_engine.backends.cuda.transfers import Download, upload, use_device, wait_for_stream
 from model_engine.backends.interface import (
     ActivationKind,
     AttentionOptions,
@@ -55,8 +55,8 @@ class CudaBackend(MatrixLayers):
 
     def __init__(self, weights: WeightLoader, settings: NodeSettings, device: str, cache_folder: Path) -> None:
         self._device = usable_device(device)
-        if is_gpu := self._device.type == "cuda":
-            torch.cuda.set_device(self._device)
+        use_device(self._device)
+        is_gpu = self._device.type == "cuda"
         super().__init__(weights, self._device, cache_folder)
         self.device, self.page_size, self.chunk_tokens = str(self._device), settings.page_size, GPU_CHUNK_TOKENS
         self.device_lock, self.gpu_id = nullcontext(), device_id(self._device) if is_gpu else None
@@ -64,6 +64,7 @@ class CudaBackend(MatrixLayers):
         self.numerics = f"cuda/{gpu}/{weights.precision}/torch-{torch.__version__}/triton-{triton.__version__}"
         self._max_sequences = settings.max_num_seqs
         self._graph_rows = (settings.chunk_tokens or GPU_CHUNK_TOKENS) + settings.max_num_seqs
+        self._has_collectives = False
         self._tilings: list[AttentionTiling] = []
         self._conv_width = 0  # of the last convolution, whose output the delta rule reads
         self._angles = cache(lambda table: self.from_numpy(table.angles))  # layers share a table
@@ -84,7 +85,7 @@ class CudaBackend(MatrixLayers):
 
     def layer_stack(self, layers: Sequence[Layer]) -> LayerStack:
         rows = self._graph_rows if len(layers) > 1 else 0  # an LM head has too few launches to gain from a graph
-        return GraphedLayers(layers, self._tilings, rows, self._max_sequences)
+        return GraphedLayers(layers, self._tilings, rows, self._max_sequences, has_collectives=self._has_collectives)
 
     def encoder_stack(self, layers: Sequence[Layer]) -> LayerStack:
         """Runs on a CUDA stream of its own."""
@@ -94,6 +95,7 @@ class CudaBackend(MatrixLayers):
         stream = torch.Stream(self._device)
 
         def run(x: Tensor, batch: Batch, on_progress: Callable[[], None]) -> Tensor:
+            use_device(self._device)
             stream.wait_stream(torch.accelerator.current_stream(x.device))
             with stream:
                 out = stack(x, batch, on_progress)
@@ -103,8 +105,7 @@ class CudaBackend(MatrixLayers):
         return run
 
     def callback(self, function: Map, *, is_recordable: bool = False) -> Map:
-        if not is_recordable:
-            self._graph_rows = 0
+        self._graph_rows, self._has_collectives = self._graph_rows * is_recordable, is_recordable
         return lambda x: function(computed(x))
 
     def activation(self, kind: ActivationKind, limit: float = 0.0) -> interface.Activation:

@@ -4,7 +4,8 @@ Drivers, GPUs and Triton's versions differ, and a kernel that is compiled wrongl
 run on several threads, so that the kernels are compiled side by side.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+import logging
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self
@@ -26,9 +27,11 @@ from model_engine.backends.cuda.kernels import experts, kv_copy, matmul, recurre
 from model_engine.backends.cuda.kernels import logits as logits_kernels
 from model_engine.backends.cuda.kernels.attention import PagedAttention
 from model_engine.backends.cuda.kernels.jit import new_rows
-from model_engine.backends.cuda.kernels.matmul import Matrix, Tile
+from model_engine.backends.cuda.kernels.matmul import Matrix
 from model_engine.backends.cuda.kernels.rowwise import Activation
 from model_engine.backends.cuda.matrices import UnpackedMatrix, private_matrix
+from model_engine.backends.cuda.tiles import MatmulShape, Tile, keep_to_one_tile
+from model_engine.backends.cuda.transfers import use_device
 from model_engine.backends.interface import ActivationKind, AttentionOptions, ExpertShard, Routing
 from model_engine.backends.reference import activated, mixers
 from model_engine.backends.reference.routing import route
@@ -36,7 +39,10 @@ from model_engine.cache.state import LayerCacheSpec
 from model_engine.sampling import sampler
 from model_engine.sampling.logits_processors import LogitsEdits, TokenAmounts
 
+logger = logging.getLogger(__name__)
+
 _TOLERANCE = 0.02
+_VARIES = "gives a row other bits in another batch"
 _WIDTH = 256  # a matrix is checked with only this many rows, and its remainder
 
 
@@ -47,19 +53,27 @@ class KernelCheck(Protocol):
     def fault(self, device: torch.device) -> str | None: ...
 
 
-def run_all(checks: Iterable[KernelCheck], device: torch.device) -> None:
-    def run(check: KernelCheck) -> None:
+def run_all(checks: Sequence[KernelCheck], device: torch.device) -> None:
+    """Raises `BrokenKernel` unless all pass."""
+
+    def fault_of(check: KernelCheck) -> str | None:
         try:
-            with torch.cuda.device(device.index if device.type == "cuda" else -1):
-                fault = check.fault(device)
+            use_device(device)
+            return check.fault(device)
         except Exception as error:  # Triton's compiler and its launcher raise many unrelated types
-            reason = f"{first_line(error)}; Triton needs gcc and Python.h"
-            raise BrokenKernel(f"the cuda kernel for {check.name} cannot run here ({reason})") from error
-        if fault:
-            raise BrokenKernel(f"the cuda kernel for {check.name} {fault}")
+            return f"cannot run here ({first_line(error)}; Triton needs gcc and Python.h)"
 
     with ThreadPoolExecutor(usable_cores() if device.type == "cuda" else 1) as threads:
-        list(threads.map(run, checks))
+        faults = {
+            (check.name, fault) for check, fault in zip(checks, threads.map(fault_of, checks), strict=True) if fault
+        }
+    if faults == {(MatmulCheck.name, _VARIES)}:
+        logger.warning(
+            "matmul tiles of different shapes give different bits on this GPU, so one serves all, more slowly"
+        )
+        keep_to_one_tile()
+    elif faults:
+        raise BrokenKernel("the cuda kernel for {} {}".format(*min(faults)))
 
 
 @dataclass(frozen=True)
@@ -116,7 +130,7 @@ class MatmulCheck:
     @classmethod
     def of(cls, spec: MatrixSpec, gate: ActivationKind | None) -> Iterator[Self]:
         form = spec.format
-        tiles = matmul.all_tiles(spec.width, form.padded(spec.depth), form.bits, getattr(torch, form.dtype))
+        tiles = MatmulShape(spec.width, form.padded(spec.depth), getattr(torch, form.dtype), form.bits > 0).all_tiles()
         return (cls(RandomMatrix.like(spec), gate, (tile, tiles[0])) for tile in tiles[1:] or tiles)
 
     def fault(self, device: torch.device) -> str | None:
@@ -266,7 +280,7 @@ def _difference(*pairs: tuple[Tensor, Tensor]) -> str | None:
 
 
 def _variance(ours: Tensor, in_another_batch: Tensor) -> str | None:
-    return None if torch.equal(ours, in_another_batch) else "gives a row other bits in another batch"
+    return None if torch.equal(ours, in_another_batch) else _VARIES
 
 
 def _random(device: torch.device) -> Callable[..., Tensor]:

@@ -51,6 +51,12 @@ class CudaDriver:
             weakref.finalize(array, undo.pop_all().close).atexit = False
         return torch.as_tensor(array)
 
+    def download(self, source: Tensor, stream: int) -> memoryview:
+        """The bytes are there once the stream is done."""
+        target = np.empty(len(source), np.uint8)
+        self._call(self._api.cuMemcpyDtoHAsync, target.ctypes.data, source.data_ptr(), len(source), stream)
+        return target.data
+
     def pin(self, memory: memoryview) -> Callable[[], None]:
         """Lets the GPU copy straight to and from the host's memory. Returns a function that undoes that."""
         address = np.frombuffer(memory, np.uint8).ctypes.data

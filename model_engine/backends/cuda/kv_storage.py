@@ -18,7 +18,7 @@ from torch import Tensor
 from model_engine.backends.cuda.driver import driver_of
 from model_engine.backends.cuda.kernels import kv_copy
 from model_engine.backends.cuda.shared_memory import SharedDeviceMemory
-from model_engine.backends.cuda.transfers import upload, wait_for_stream
+from model_engine.backends.cuda.transfers import upload, use_device, wait_for_stream
 from model_engine.backends.reference.store import TorchLayerCacheStore
 from model_engine.cache.device_buffers import KvBuffer
 from model_engine.cache.kv_pool import KvStorage
@@ -54,8 +54,11 @@ class GpuBuffer:
             return kv_copy.checksum(self.tensor, self.device).cpu().numpy().tobytes()
 
     def to_host(self) -> memoryview:
+        """torch would copy a peer's buffer through the peer's GPU."""
+        if self.device.type != "cuda":
+            return self.tensor.numpy().data
         with _copying(self.device):
-            return self.tensor.cpu().numpy().data
+            return driver_of(self.device).download(self.tensor, torch.cuda.current_stream().cuda_stream)
 
     def fill(self, data: memoryview) -> None:
         with _copying(self.device):
@@ -138,6 +141,7 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream | None:
 
 @contextmanager
 def _copying(device: torch.device) -> Iterator[None]:
+    use_device(device)
     with torch.cuda.stream(_copy_stream(device)):
         yield
         wait_for_stream(device)

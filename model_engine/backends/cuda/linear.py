@@ -20,7 +20,7 @@ from model_engine.backends.cuda.kernels.jit import new_rows
 from model_engine.backends.cuda.kernels.matmul import Matrix, look_up, multiply
 from model_engine.backends.cuda.kernels.rowwise import Activation
 from model_engine.backends.cuda.matrices import LazyMatrix, MatrixStore, UnpackedMatrix, private_matrix
-from model_engine.backends.cuda.transfers import Download, upload
+from model_engine.backends.cuda.transfers import Download, upload, use_device
 from model_engine.backends.interface import ActivationKind, ExpertShard, Linear, LowRankUpdate, Map, Mixture, Routing
 from model_engine.cache.state import Indices
 from model_engine.weights import WeightLoader, WeightPrecision, WeightSpec
@@ -50,6 +50,7 @@ class MatrixLayers:
         matrix = self._matrices.declare(self._planner.whole([table]))
 
         def embed(token_ids: Indices) -> Tensor:
+            use_device(self._device)  # an encoder calls this on its own thread
             if not matrix.is_rotated:
                 return look_up(matrix.get(), self._on_device(token_ids), matrix.depth)
             rotated = look_up(matrix.get(), self._on_device(token_ids), matrix.get().depth)
@@ -95,7 +96,7 @@ class MatrixLayers:
         gates_and_ups, downs = self._planner.of_experts(shard)
         own, gate = range(shard.first, shard.first + len(shard.weights)), Activation.of(shard.activation, shard.limit)
         self._checks.add(check.ExpertsCheck.of(gates_and_ups, downs, shard, routing))
-        first, second = map(self._matrices.declare, (gates_and_ups, downs))
+        first, second = map(self._declare, (gates_and_ups, downs))
         vectors = [
             self._vector(each) if each else lambda: None for each in (routing.choice_biases, routing.expert_scales)
         ]

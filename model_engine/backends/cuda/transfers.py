@@ -73,6 +73,12 @@ class Download(Sequence[T], Generic[T]):
         return self._decode(self._on_host.numpy())
 
 
+def use_device(device: torch.device) -> None:
+    """Triton launches on its thread's current GPU. A new thread's is the first, on which it would also take memory."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
 def wait_for_stream(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()

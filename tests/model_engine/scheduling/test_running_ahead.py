@@ -54,3 +54,13 @@ def test_an_answer_that_repeats_itself_waits_for_drafts_instead(scripted_model, 
     steps = [(bool(engine.in_flight), len(output.results)) for output in iter(engine.step, None)]
     assert steps[:10] == [(True, 1)] * 10
     assert max(tokens for _, tokens in steps) > 10
+
+
+def test_a_sliding_window_that_a_whole_chunk_has_filled_waits_for_its_next_page(family, cache_dir):
+    def answer(engine):
+        request = GenerateCommand(Attempt("", 0, 0), tuple(random_prompt(96)), 100, SamplingParams(top_logprobs=0))
+        engine.scheduler.add(Sequence.of(request))
+        return [result for output in iter(engine.step, None) for result in output.results]
+
+    plain = Probe(family("mistral"), cache_dir, page_size=4, chunk_tokens=32, no_prefix_cache=True).engine
+    assert answer(replace(plain, runs_ahead=True, speculator=None)) == answer(plain)

@@ -12,8 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from model_engine.backends.cuda.kernels.jit import await_inputs, block_for, ceil_div, jit, launch, new_rows, store
-from model_engine.backends.cuda.kernels.matmul import Matrix, Tile, gated, tile_for, tile_product
+from model_engine.backends.cuda.kernels.matmul import Matrix, gated, tile_product
 from model_engine.backends.cuda.kernels.rowwise import Activation, sigmoid
+from model_engine.backends.cuda.tiles import MatmulShape, Tile
 from model_engine.backends.interface import Routing
 
 _STRIP = 1024
@@ -53,7 +54,8 @@ def multiply_grouped(
     width = matrix.width // experts
     out = x.new_empty((rows * top_k, width // 2 if gate else width), dtype=dtype)
     busy = min(experts, rows * top_k)
-    tile = tile or tile_for(min(rows, 2 * ceil_div(rows * top_k, busy)), busy * width, matrix, x.dtype)
+    shape = MatmulShape(busy * width, matrix.depth, x.dtype, matrix.scales is not None)
+    tile = tile or shape.tile_for(min(rows, 2 * ceil_div(rows * top_k, busy)))
     launch(
         *(
             multiply_choices,

@@ -5,7 +5,6 @@ adds up a whole output, `REDUCTION_TILE` features after another. Few rows fill t
 shape of a tile then changes no bit, which `check` confirms on each GPU.
 """
 
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -24,6 +23,7 @@ from model_engine.backends.cuda.kernels.jit import (
     store,
 )
 from model_engine.backends.cuda.kernels.rowwise import Activation, activated
+from model_engine.backends.cuda.tiles import MatmulShape, Tile
 
 _TILE = tl.constexpr(REDUCTION_TILE)
 _STRIP_SUMS = tl.constexpr(8192)
@@ -46,37 +46,6 @@ class Matrix(NamedTuple):
     zero: tl.constexpr
 
 
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    unroll: int  # reduction tiles that are fetched together
-    warps: int
-    stages: int
-    swapped: bool = False
-    prefetch: int = 0
-
-
-def tile_for(rows: int, width: int, matrix: Matrix, dtype: torch.dtype) -> Tile:
-    return _tile_for(
-        min(2048, rows if rows <= 16 else ceil_div(rows, 16) * 16), width, matrix.depth, matrix.bits.value, dtype
-    )
-
-
-def all_tiles(width: int, depth: int, bits: int, dtype: torch.dtype) -> list[Tile]:
-    return list(dict.fromkeys(_tile_for(rows, width, depth, bits, dtype) for rows in (1, *range(16, 2049, 16))))
-
-
-@cache
-def _tile_for(rows: int, width: int, depth: int, bits: int, dtype: torch.dtype) -> Tile:
-    if INTERPRETED:
-        return Tile(16, 256, 1, 4, 1) if rows <= 16 else Tile(128, 512, 1, 4, 1)
-    if dtype is torch.float32:
-        return Tile(16, 32, 1, 4, 3) if rows <= 64 else Tile(64, 64, 1, 8, 2)
-    if rows <= 16:
-        return Tile(16, 32, 4 if depth % 256 == 0 else 1, 4, 4)
-    return Tile(64, 64, 1, 4, 4) if rows <= 256 else Tile(128, 128, 1, 8, 3) if bits else Tile(128, 256, 1, 8, 4)
-
-
 def multiply(
     x: Tensor,
     matrix: Matrix,
@@ -88,7 +57,7 @@ def multiply(
 ) -> Tensor:
     """Each of a row's `heads` has its own part of the matrix. `out` and `residual` may be columns of wider tensors."""
     rows, width, depth = len(x), matrix.width // heads, x.shape[1] // heads
-    tile = tile or tile_for(rows, matrix.width, matrix, x.dtype)
+    tile = tile or MatmulShape(matrix.width, matrix.depth, x.dtype, matrix.scales is not None).tile_for(rows)
     grid = ceil_div(rows, tile.rows), ceil_div(width, tile.columns), heads
     launch(
         *(multiply_tiles, grid, x, matrix, out, out if residual is None else residual, int(residual is not None), gate),

@@ -30,7 +30,8 @@ from tests.support.pooling_models import KINDS, save_embedder
 from tests.support.quantized_files import awq, fp8, save_quantized, weights_of
 
 pytest.importorskip("triton")
-from model_engine.backends.cuda import graphs
+from model_engine.backends.cuda import graphs, tiles
+from model_engine.backends.cuda.kernels import matmul
 from model_engine.backends.cuda.kernels.attention import PagedAttention
 from model_engine.backends.cuda.matrices import MatrixStore
 from tests.support.gpu_work import BFLOAT16_TOLERANCE, ON_CUDA, DeviceWork, cuda_probe, no_hidden_waits
@@ -275,3 +276,20 @@ def test_a_node_whose_kernel_is_wrong_warns_and_uses_the_reference(fault, tiny_m
     assert probe.engine.numerics.startswith("reference/")
     logits, expected = (each.generate([[1, 2, 3]], 3)[0][1] for each in (probe, reference(tiny_model, cache_dir)))
     np.testing.assert_allclose(logits, expected, atol=0.02)
+
+
+@pytest.mark.slow
+def test_a_gpu_whose_tiles_add_in_different_orders_keeps_to_one(tiny_model, cache_dir, monkeypatch, caplog):
+    def varying(*arguments, tile, **options):
+        return multiply(*arguments, tile=tile, **options).add_(1e-5 * tile.rows)
+
+    multiply, shape = matmul.multiply, tiles.MatmulShape(4096, 4096, torch.bfloat16, is_quantized=False)
+    with monkeypatch.context() as patch:
+        patch.setattr(matmul, "multiply", varying)
+        patch.setattr(tiles, "_sole_tile", [])
+        probe = cuda_probe(tiny_model, cache_dir)
+        assert "one serves all" in caplog.text
+        assert len(shape.all_tiles()) == 1
+        assert_follows_the_reference(probe, reference(tiny_model, cache_dir), BFLOAT16_TOLERANCE, lengths=[5])
+    tiles._fastest.cache_clear()
+    assert len(shape.all_tiles()) > 1

@@ -24,8 +24,9 @@ from model_engine.backends.cuda.check import (
     RecurrenceCheck,
 )
 from model_engine.backends.cuda.formats import MatrixFormat
-from model_engine.backends.cuda.kernels import experts, kv_copy, matmul, rowwise, sampling
+from model_engine.backends.cuda.kernels import experts, kv_copy, rowwise, sampling
 from model_engine.backends.cuda.kernels import logits as logits_kernels
+from model_engine.backends.cuda.tiles import MatmulShape
 
 DEVICE = torch.device(CUDA_DEVICE)
 FORMATS = {str(each): MatrixFormat(each) for each in WeightPrecision}
@@ -73,7 +74,7 @@ def test_a_kernel_follows_the_reference_and_not_the_batch(case):
 def test_every_tile_multiplies_each_format_to_the_same_right_bits(name):
     form = FORMATS[name]
     depth = 256 if form.precision.is_k_quant or form.precision.is_rotated else 160
-    first, *others = matmul.all_tiles(4096, form.padded(depth), form.bits, getattr(torch, form.dtype))
+    first, *others = MatmulShape(4096, form.padded(depth), getattr(torch, form.dtype), form.bits > 0).all_tiles()
     gate = ActivationKind.GELU_TANH if form.bits % 2 else None
     for tile in others if not form.bits else others[-1:]:
         assert MatmulCheck(RandomMatrix(form, 70, depth, is_biased=True), gate, (tile, first)).fault(DEVICE) is None
