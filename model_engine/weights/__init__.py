@@ -28,7 +28,7 @@ _COMPARED_ROWS = 4096
 class WeightLoader:
     def __init__(self, checkpoint: Checkpoint, dtype: Dtype, quantization: Quantization, shard: str = "") -> None:
         self.shard = shard  # names this rank's shard, to keep the ranks' cache files apart
-        self.vocab_size = checkpoint.vocab_size
+        self.checkpoint = checkpoint
         self._source = _open(checkpoint)
         self._used: set[str] = set()
         if quantization is not Quantization.NONE:

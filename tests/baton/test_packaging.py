@@ -90,6 +90,7 @@ def test_every_library_that_the_source_imports_is_a_dependency():
     modules += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     outside = {name.partition(".")[0] for name in modules} - {each.name for each in PACKAGES} - sys.stdlib_module_names
     outside -= {"nixl", "ray"}  # extras that are too large for every test run
+    outside -= {"cuda"}  # which a torch for CUDA requires
     providers = packages_distributions()
     declared = {re.match(r"[\w-]+", each)[0] for each in PROJECT["project"]["dependencies"]}
     declared |= {"starlette", "pydantic-core"}  # which FastAPI and pydantic pin

@@ -139,6 +139,7 @@ def test_a_llama_cpp_node_keeps_to_its_cores(tmp_path, cache_dir):
         assert " --threads 1 " in " ".join(eventually(engine_commands)[0])
 
 
+@pytest.mark.slow
 def test_lists_add_up_and_a_misspelt_variable_is_named_once(deployment):
     origins = "https://a.example", "https://b.example", "https://c.example"
     flags = f"--allowed-origins={origins[0]},{origins[1]}", f"--allowed-origins={origins[2]}"

@@ -37,7 +37,7 @@ def play(request, monkeypatch):
             SimulatedLatencyTally, "add", lambda _, client, *__: waits_s.append(client.first_at - client.asked_at)
         )
         write = RankKvReceiver.write
-        monkeypatch.setattr(RankKvReceiver, "write", lambda *given: (sent.append(len(given[3])), write(*given)))
+        monkeypatch.setattr(RankKvReceiver, "write", lambda *given: sent.append(len(given[3])) or write(*given))
         routing = RoutingSettings(handoff=request.param, local_prefill=LocalPrefillMode.NEVER)
         requests = [BenchRequest(at_s, len(prompt), new) for at_s, prompt, new, _ in asks]
         Simulation(SimulationCase(RoleSplit(1, 1), None, requests, PROFILE, routing, caching)).run()

@@ -73,7 +73,9 @@ class CudaBackend(MatrixLayers):
         return self._matrices.memory()
 
     def load_weights(self) -> None:
-        check.run_all([*self._checks, check.SamplingCheck(self._weights.vocab_size), check.KvCopyCheck()], self._device)
+        check.run_all(
+            [*self._checks, check.SamplingCheck(self._weights.checkpoint.vocab_size), check.KvCopyCheck()], self._device
+        )
         super().load_weights()
 
     def store(self, spec: LayerCacheSpec, count: int) -> TorchLayerCacheStore:

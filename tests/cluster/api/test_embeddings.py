@@ -169,6 +169,7 @@ def test_they_count_for_their_key_and_model_and_not_for_the_figures_of_generatio
         assert after.sum(name) == 0
 
 
+@pytest.mark.slow
 def test_a_request_survives_its_node_and_one_that_is_abandoned_leaves_nothing(cluster):
     expected = embed(cluster, MANY)
     assert [embed(cluster, MANY[index])[0] for index in (0, 150, 299)] == [expected[index] for index in (0, 150, 299)]

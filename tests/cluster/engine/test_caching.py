@@ -83,6 +83,7 @@ def test_prompts_that_arrive_together_compute_and_send_their_prefix_once(pair, s
     assert work_since(pair, before) == (len(system) + 8 * (3 + 1), (len(system) + 8 * 3) * size_bytes)
 
 
+@pytest.mark.slow
 def test_a_conversation_stays_on_its_decode_node_which_computes_only_each_new_message(four, unified, salt):
     log, local = random_prompt(300), four.metric("local_prefills_total")
     before = work(four)

@@ -98,6 +98,7 @@ def hybrid(family, tmp_path_factory):
         yield cluster
 
 
+@pytest.mark.slow
 def test_short_prompts_join_a_running_batch_in_slots_that_others_have_used(family, hybrid_alone, tmp_path):
     with Deployment(family("qwen3.5"), tmp_path) as cluster:
         cluster.master()

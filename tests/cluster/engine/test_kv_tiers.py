@@ -42,6 +42,7 @@ def wait_until_saved(cluster, folder):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_conversation_goes_on_from_disk_after_its_node_was_killed(name, flags, tiny_model, family, tmp_path):
     folder, opening = tmp_path / "kv", random_prompt(200)
     flags = f"--kv-cache-dir={folder}", f"--page-size={PAGE}", *flags

@@ -92,6 +92,7 @@ def test_prompts_around_the_page_size_can_be_repeated(length, pair, unified):
 
 
 @pytest.mark.parametrize("handoff", ["decode-first", pytest.param("prefill-first", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_preemption_on_decode_changes_no_answer(handoff, deployment, unified):
     requests = [{"prompt": random_prompt(20, seed), "seed": seed, "max_tokens": 700, **PENALTIES} for seed in range(8)]
     deployment.serve("--kv-tokens=1024", "--page-size=8", f"--handoff={handoff}")

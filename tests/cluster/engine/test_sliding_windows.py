@@ -41,6 +41,7 @@ def alone(model, cache_dir):
     return lambda prompt, count=24: probe.generate([prompt], count)[0][0][len(prompt) :]
 
 
+@pytest.mark.slow
 def test_eight_windows_hold_and_send_under_a_third_of_the_bytes(cluster, alone):
     prompt, sent_before = random_prompt(8 * WINDOW), cluster.metric("kv_transfer_bytes_total")
     with Stream(cluster, prompt, seed=0) as stream:

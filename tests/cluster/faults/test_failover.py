@@ -65,9 +65,10 @@ def at(stage, wired):
 @pytest.mark.parametrize(
     ("fault", "stage"),
     [
-        *(pytest.param(signal.SIGSTOP, stage, marks=pytest.mark.slow) for stage in ("queue", "prefill")),
-        *((signal.SIGSTOP, stage) for stage in ("transfer", "decode")),
-        *((signal.SIGKILL, stage) for stage in ("queue", "prefill", "transfer", "decode")),
+        *(pytest.param(signal.SIGSTOP, stage, marks=pytest.mark.slow) for stage in ("queue", "prefill", "transfer")),
+        pytest.param(signal.SIGKILL, "queue", marks=pytest.mark.slow),
+        (signal.SIGSTOP, "decode"),
+        *((signal.SIGKILL, stage) for stage in ("prefill", "transfer", "decode")),
     ],
     ids=lambda value: getattr(value, "name", value),
 )

@@ -33,6 +33,7 @@ def cluster(relayed):
     eventually(lambda: relayed.cluster.nodes("decode")[0]["kv_reachable"])
 
 
+@pytest.mark.slow
 def test_the_kv_may_be_ready_before_the_first_token_is_in(relayed, cluster, unified):
     before = cluster.metric("kv_transfers_total")
     with relayed.from_prefill.holding():

@@ -16,6 +16,7 @@ PROMPT, TOKENS = random_prompt(100), 150
 SAMPLING = {"seed": 3, "ignore_eos": True}
 
 
+@pytest.mark.slow
 def test_clients_resume_on_another_master_and_on_a_restarted_one(deployment, unified, tmp_path_factory):
     with Deployment(deployment.model, tmp_path_factory.mktemp("second")) as second:
         first, doomed = deployment, deployment.master()

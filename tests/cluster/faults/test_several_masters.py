@@ -16,6 +16,7 @@ def masters(tiny_model, tmp_path_factory):
         yield [stack.enter_context(Deployment(tiny_model, tmp_path_factory.mktemp("master"))) for _ in range(2)]
 
 
+@pytest.mark.slow
 def test_any_master_serves_a_drain_asks_them_all_and_a_lost_one_costs_only_its_own_streams(masters, unified):
     first, second = masters
     first.master("--node-timeout=5"), second.master()

@@ -60,6 +60,7 @@ def low_limit(tiny_model, tmp_path_factory):
         yield deployment
 
 
+@pytest.mark.slow
 def test_requests_beyond_the_limit_get_503_while_probes_nodes_and_a_drain_get_through(low_limit):
     master, node = low_limit.processes
     with ExitStack() as stack:

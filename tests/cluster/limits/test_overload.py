@@ -58,6 +58,7 @@ def test_a_client_that_stops_reading_gives_up_its_nodes_and_loses_nothing(pair, 
 
 
 @pytest.mark.parametrize("roles", [("prefill", "decode"), ("unified",)], ids="+".join)
+@pytest.mark.slow
 def test_requests_pass_a_prompt_that_waits_for_the_whole_pool_and_make_way_when_it_fits(deployment, unified, roles):
     deployment.master("--ttft-slo=0.001", "--itl-slo=100", "--node-timeout=60")  # so all are overdue from the start
     for role in roles:

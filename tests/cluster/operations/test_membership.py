@@ -34,6 +34,7 @@ def test_nodes_may_start_first_and_503_names_the_missing_role(deployment, unifie
     assert deployment.complete(PROMPT) == unified.complete(PROMPT)
 
 
+@pytest.mark.slow
 def test_nodes_free_a_dead_masters_work_and_join_its_successor(deployment, unified):
     master = deployment.master()
     deployment.node("prefill")

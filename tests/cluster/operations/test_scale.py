@@ -35,6 +35,7 @@ def refusal(deployment, *flags):
     return line
 
 
+@pytest.mark.slow
 def test_a_cluster_grows_and_shrinks_under_streams_and_fails_none(deployment, launched, unified):
     deployment.serve("--unified=1", env=launched.environment)
     assert scale(deployment, "--unified=2") == "The cluster has 2 unified nodes.\n"

@@ -14,6 +14,7 @@ SHARED = {"cache_salt": "", "seed": 0}
 
 
 @pytest.mark.parametrize("layout", ["--unified=1", pytest.param("--prefill=1 --decode=1", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_old_streams_finish_on_the_old_weights_while_new_requests_get_the_new(
     layout, deployment, unified, cache_dir, tmp_path
 ):

@@ -15,6 +15,7 @@ from model_engine.backends.cpu.isa import host_isas
 from model_engine.models import model_family
 from tests.support.engines import INT8_TOLERANCE, Probe, assert_follows, each_isa
 from tests.support.families import FAMILIES, SHORT_CONTEXT, load_oracle
+from tests.support.marks import slow_except
 from tests.support.models import random_prompt
 
 FULL = ["full_attention"] * 3
@@ -45,7 +46,9 @@ OTHER_OPTIONS = {
 }
 
 
-@pytest.mark.parametrize("kernels", [KernelBackendName.CPU, KernelBackendName.REFERENCE])
+@pytest.mark.parametrize(
+    "kernels", slow_except([KernelBackendName.CPU, KernelBackendName.REFERENCE], KernelBackendName.CPU)
+)
 @pytest.mark.parametrize("name", FAMILIES)
 def test_logits_follow_transformers_and_every_tensor_is_accounted_for(name, kernels, family, cache_dir, caplog):
     with caplog.at_level(logging.WARNING, "model_engine"):
@@ -58,10 +61,15 @@ def test_logits_follow_transformers_and_every_tensor_is_accounted_for(name, kern
 @pytest.mark.parametrize(
     ("name", "isa"),
     [
-        *product(
-            ["mistral", "qwen2", "qwen3.5", "qwen3.5-text", "gpt2", "gemma2", "gemma4", "phi3"], [CpuIsa.BASELINE]
+        *product(["mistral", "qwen3.5-text", "phi3"], [CpuIsa.BASELINE]),
+        *product(["gpt-oss"], host_isas()),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in (
+                *product(["qwen2", "qwen3.5", "gpt2", "gemma2", "gemma4"], [CpuIsa.BASELINE]),
+                *product(["granite-moe", "deepseek-v3"], host_isas()),
+            )
         ),
-        *product(["granite-moe", "gpt-oss", "deepseek-v3"], host_isas()),
     ],
 )
 def test_pages_chunks_threads_neighbours_and_preemption_change_no_bit(name, isa, family, cache_dir):
@@ -99,7 +107,9 @@ def test_another_value_of_an_option_is_followed_and_would_show_if_it_were_not(
         assert_follows(load_oracle(family(name)), probe, tolerance=0.05)
 
 
-@pytest.mark.parametrize("name", ["deepseek-v3", "gemma2", "gpt-oss", "granite-moe", "qwen3.5-moe"])
+@pytest.mark.parametrize(
+    "name", slow_except(["deepseek-v3", "gemma2", "gpt-oss", "granite-moe", "qwen3.5-moe"], "gpt-oss")
+)
 @each_isa
 def test_rounded_activations_err_no_more_than_transformers_does_in_bfloat16(name, isa, family, cache_dir):
     prompts = [random_prompt(length) for length in (30, 60, 90)]

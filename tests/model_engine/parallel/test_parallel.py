@@ -12,6 +12,7 @@ from model_engine.scheduling.sequence import Sequence
 from tests.support.engines import INT8_TOLERANCE, Probe, assert_follows
 from tests.support.families import FAMILIES, load_oracle
 from tests.support.gguf_files import Type, load_random_model, save_gguf
+from tests.support.marks import slow_except
 from tests.support.models import random_prompt
 
 PROMPTS = [random_prompt(length) for length in (1, 2, 37, 70, 120)]
@@ -38,7 +39,7 @@ def test_more_ranks_than_there_are_heads_or_layers_are_refused_with_the_numbers(
         ShardLayout(pp=4).layers(3)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", slow_except(FAMILIES, "llama3", "gpt2", "mixtral"))
 def test_every_family_follows_transformers_on_two_stages_of_two_ranks(name, family, cache_dir):
     assert_follows(load_oracle(family(name)), Probe(family(name), cache_dir, tp=2, pp=2))
 

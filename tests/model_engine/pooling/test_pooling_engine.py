@@ -181,7 +181,7 @@ def test_the_context_is_the_saved_one_and_may_be_raised_to_the_positions_that_th
 def test_a_gpu_is_planned_for_the_weights_and_no_kv(embedder, cache_dir):
     checkpoint, settings = Checkpoint(ModelSettings(str(embedder), cache_dir=cache_dir)), NodeSettings()
     weights = WeightLoader(checkpoint, settings.dtype, settings.quantization)
-    size_bytes, state = gpu_footprint(checkpoint, weights, ShardLayout(), in_float32=True)
+    size_bytes, state, _ = gpu_footprint(checkpoint, weights, ShardLayout(), in_float32=True)
     assert (size_bytes, state) == (pytest.approx((embedder / "model.safetensors").stat().st_size, rel=0.1), [])
 
 

@@ -21,7 +21,7 @@ def cpu_sample(tiny_model, cache_dir):
     return lambda logits, spec: backend.sample(logits[None], [spec])[0]
 
 
-@pytest.fixture(params=["definition", "cpu"])
+@pytest.fixture(params=[pytest.param("definition", marks=pytest.mark.slow), "cpu"])
 def sample(request, cpu_sample):
     return sampler.sample if request.param == "definition" else cpu_sample
 

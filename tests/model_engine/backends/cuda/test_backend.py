@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from baton_common.checkpoint import Checkpoint
@@ -13,7 +14,15 @@ from baton_common.protocol.messages import Attempt, GenerateCommand, PoolingText
 from baton_common.protocol.sampling_params import SamplingParams
 from baton_common.scheduling.slo import SloLimits
 from baton_common.scheduling.step_costs import StepCosts
-from baton_common.settings import Dtype, KernelBackendName, ModelSettings, NodeSettings, Quantization, SpeculativeMethod
+from baton_common.settings import (
+    CpuIsa,
+    Dtype,
+    KernelBackendName,
+    ModelSettings,
+    NodeSettings,
+    Quantization,
+    SpeculativeMethod,
+)
 from model_engine.backends.batch import Batch
 from model_engine.execution.gpu_footprint import gpu_footprint
 from model_engine.parallel.shard_layout import ShardLayout
@@ -25,6 +34,7 @@ from tests.support.devices import CUDA_DEVICE
 from tests.support.engines import Probe
 from tests.support.families import FAMILIES
 from tests.support.gguf_files import Type, load_random_model, save_gguf
+from tests.support.marks import slow_except
 from tests.support.models import BOS, EOS, VOCAB_SIZE, random_prompt, save, save_random_model
 from tests.support.pooling_models import KINDS, save_embedder
 from tests.support.quantized_files import awq, fp8, save_quantized, weights_of
@@ -54,11 +64,6 @@ def assert_follows_the_reference(probe, plain, tolerance, lengths=(1, 20), **opt
     np.testing.assert_allclose(sorted(errors)[: len(errors) - has_experts], 0, atol=tolerance)
 
 
-def slow_except(names, *quick):
-    """The interpreter takes seconds for each step."""
-    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
-
-
 def reference(model, cache_dir, *adapters, **settings):
     return Probe(model, cache_dir, *adapters, kernels=KernelBackendName.REFERENCE, **settings)
 
@@ -68,7 +73,7 @@ def sequence_of(prompt, new_tokens, number=0, **sampling):
     return Sequence.of(GenerateCommand(*request))
 
 
-@pytest.mark.parametrize("name", slow_except(FAMILIES, "qwen3-moe"))
+@pytest.mark.parametrize("name", slow_except(FAMILIES, "qwen3"))
 def test_each_family_follows_the_reference(name, family, cache_dir):
     probe, lengths = cuda_probe(family(name), cache_dir, dtype=Dtype.FLOAT32), (1, 33, 300) if IS_GPU else (7,)
     assert_follows_the_reference(probe, reference(family(name), cache_dir), 0.03, lengths)
@@ -77,12 +82,14 @@ def test_each_family_follows_the_reference(name, family, cache_dir):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_no_bit_depends_on_the_batch_the_chunks_or_a_recompute(name, family, cache_dir):
-    """In the checkpoint's own precision. The answer crosses a KV split, and is then prefilled as after a failover."""
-    prompt, tokens = random_prompt(254), 40 if IS_GPU else 4
-    others = [random_prompt(length) for length in ((1, 700, 130) if IS_GPU else (3,))]
+    """In the checkpoint's precision. The answer is also prefilled, as after a failover. On a GPU it crosses splits."""
+    prompt, tokens = (random_prompt(500), 40) if IS_GPU else (random_prompt(6), 2)
+    others = [random_prompt(length) for length in ((1, 700, 130) if IS_GPU else (9,))]
     probe = cuda_probe(family(name), cache_dir, chunk_tokens=256)
     token_ids, alone = probe.generate([prompt], tokens)[0]
-    probe.engine.scheduler.chunk_budget = probe.engine.scheduler.chunk_budget._replace(max_chunk_tokens=100)
+    probe.engine.scheduler.chunk_budget = probe.engine.scheduler.chunk_budget._replace(
+        max_chunk_tokens=100 if IS_GPU else 20
+    )
     among, recomputed, *_ = probe.generate([prompt, token_ids[:-1], *others], tokens)
     assert among[1].tobytes() == alone.tobytes()
     assert recomputed[1][0].tobytes() == alone[-1].tobytes()
@@ -166,9 +173,9 @@ def test_an_embedding_follows_the_reference_and_not_its_batch(kind, tmp_path, ca
 @pytest.mark.slow
 def test_a_decoder_with_no_file_of_its_own_uses_the_attention_kernel(tmp_path, cache_dir):
     config = AutoConfig.for_model("starcoder2", **WIDE, vocab_size=VOCAB_SIZE, bos_token_id=BOS, eos_token_id=EOS)
-    probe = cuda_probe(save(AutoModelForCausalLM.from_config(config), tmp_path), cache_dir)
+    probe = cuda_probe(save(AutoModelForCausalLM.from_config(config), tmp_path), cache_dir, cpu_isa=CpuIsa.AUTO)
     assert probe.engine.numerics.startswith("transformers/")
-    assert_follows_the_reference(probe, reference(tmp_path, cache_dir), 0.03)
+    assert_follows_the_reference(probe, reference(tmp_path, cache_dir, cpu_isa=CpuIsa.AUTO), 0.03)
 
 
 @pytest.mark.slow
@@ -202,7 +209,9 @@ def test_a_dense_layer_takes_at_most_ten_launches(name, family, cache_dir, monke
     assert not work.counts["waits"]
 
 
-@pytest.mark.parametrize("has_penalties", [False, True], ids=["running ahead", "penalties and drafts"])
+@pytest.mark.parametrize(
+    "has_penalties", slow_except([False, True], False), ids=["running ahead", "penalties and drafts"]
+)
 def test_the_host_waits_once_in_a_step(has_penalties, tiny_model, cache_dir, monkeypatch):
     probe = cuda_probe(
         tiny_model, cache_dir, speculative=SpeculativeMethod.NGRAM if has_penalties else SpeculativeMethod.NONE
