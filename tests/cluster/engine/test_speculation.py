@@ -3,6 +3,7 @@ import re
 import pytest
 
 from tests.support.deployment import eventually
+from tests.support.models import random_prompt
 from tests.support.streams import Stream
 
 # Sampled, with a schema, and mostly a copy of what came before.
@@ -32,4 +33,24 @@ def test_a_speculating_stream_survives_its_node_and_says_what_it_gained(deployme
         eventually(lambda: deployment.metric("tokens_accepted_total") > accepted)
         stream.goes_on()
         stream.assert_same_as_on(unified)
+    deployment.wait_until_clean()
+
+
+@pytest.mark.slow
+def test_a_draft_model_follows_a_stream_across_a_handoff_and_a_failover(deployment, tiny_model, unified):
+    """The model drafts for itself, in int8. So most drafts are right, unless the draft model has lost its place."""
+    deployment.master()
+    flag, options = f"--speculative-model={tiny_model}", {"temperature": 1.5}
+    nodes = [deployment.node(role, flag, unhurried=True) for role in ("prefill", "decode")]
+    deployment.wait_for_nodes(2)
+
+    with Stream(deployment, random_prompt(200), **options) as stream:
+        eventually(lambda: deployment.metric("tokens_accepted_total") > 20)
+        assert deployment.metric("kv_transfers_total") == 1
+        nodes[1].kill()
+        deployment.wait_for_nodes(1)
+        accepted = deployment.metric("tokens_accepted_total")
+        eventually(lambda: deployment.metric("tokens_accepted_total") > accepted + 20)
+        stream.assert_same_as_on(unified)
+    assert deployment.metric("tokens_accepted_total") > 0.5 * deployment.metric("tokens_drafted_total")
     deployment.wait_until_clean()

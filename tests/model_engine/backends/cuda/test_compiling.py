@@ -22,5 +22,5 @@ def test_the_kernels_compile_within_the_shared_memory(capability, tmp_path):
     command = [sys.executable, "-m", "tests.support.ahead_of_time", str(capability), str(SHARED_BYTES[capability])]
     report = json.loads(subprocess.check_output(command, env=environment))
     sources = "".join(file.read_text() for file in Path(kernels.__file__).parent.glob("*.py"))
-    assert set(report) == set(re.findall(r"(?<!def )launch\([\s*(]*(\w+),", sources))
+    assert set(report) == set(re.findall(r"(?<!def )\blaunch\([\s*(]*(\w+),", sources))
     assert not {name: max(sizes) for name, sizes in report.items() if max(sizes) > SHARED_BYTES[capability]}
