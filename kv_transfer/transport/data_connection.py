@@ -88,7 +88,9 @@ class KvTransports:
         with self._rings.borrow(ring_bytes(max_chunk_bytes)) as ring, ExitStack() as on_device:
             device_ring = on_device.enter_context(self._rings.borrow_on(offered, is_shared=is_auto))
             hello = _KvChannelHello(
-                *(lease, channel, len(ring.memory)),
+                lease,
+                channel,
+                len(ring.memory),
                 shared_ring=ring.address if is_auto or self._choice is TransportChoice.SHM else None,
                 nixl=ring.agent.offer if is_nixl else None,
                 device_ring=device_ring.memory.name if device_ring else None,

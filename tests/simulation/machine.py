@@ -41,7 +41,7 @@ class Machine:
         engine = Engine(
             Scheduler(self.blocks, chunk_tokens), toy, toy, step_times, fingerprint, "", VOCAB_SIZE, max_tokens
         )
-        engine = replace(engine, stages=stages)
+        engine = replace(engine, stages=stages, runs_ahead=stages == 1 and not world.recurrent and number % 2 == 0)
         create_sender = partial(Transfer, world, self)
         tiers, inbox = None, SimulatedInbox(self._wake)
         if caching and (tier := world.tier_for(page_size, version)):
@@ -85,6 +85,7 @@ class Machine:
             return
         self.node.inbox.run_pending(wait_s=0)
         if self.node.step():
+            self._world.tally["steps run ahead"] += self.node.engine.runs_ahead and len(self.node.engine.in_flight)
             self._clock.after(self._step_s, self._turn)
         else:
             self._awake = False

@@ -24,7 +24,7 @@ def test_five_hundred_seeds_keep_every_invariant_and_meet_every_kind_of_trouble(
         "RoleSwitchObserved",
     )
     troubles += "KvPathDownEvent", "KvPathUpEvent", "pull", "replica", "tokens loaded", "tokens resumed"
-    troubles += ("answers of new weights",)
+    troubles += "answers of new weights", "steps run ahead"
     for kind in ("TransferObserved", "LocalPrefillObserved", "cached tokens", "tokens not sent", *troubles):
         assert tally[kind] > 10, tally
 

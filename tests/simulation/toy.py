@@ -48,14 +48,12 @@ class Toy:
     def launch(self, chunks):
         """As a first stage would, which is ahead of the step that is being finished."""
         for chunk in chunks:
-            state = self._state_before(chunk) if chunk.start else 0
-            seen = range(max(0, chunk.start + 1 - self._window), chunk.start) if self._window else ()
-            state += self._states(self._paged[-1], chunk.table, seen) != self._states(self._paged[0], chunk.table, seen)
-            for position, token_id in enumerate(chunk.token_ids, chunk.start):
-                state = absorb(state, token_id, self._version)
-                for spec in self._paged:
-                    self._cells[self._cell(spec, chunk.table, position)] = state
-            self._slots[chunk.table.slot] = state
+            self._compute(chunk, chunk.token_ids)
+
+    def run_ahead(self, latest, chunks, on_progress):
+        for chunk in chunks:
+            states = self._states(self._paged[0], chunk.table, range(chunk.start))
+            self._compute(chunk, [next_token(states, chunk.sequence.choice)])
 
     def execute(self, on_progress):
         pass
@@ -98,6 +96,16 @@ class Toy:
         for spec, position in product(self._paged, positions):
             self._cells[self._cell(spec, target, position)] = self._cells[self._cell(spec, source, position)]
         self._slots[target.slot] = self._slots[source.slot]
+
+    def _compute(self, chunk, token_ids):
+        state = self._state_before(chunk) if chunk.start else 0
+        seen = range(max(0, chunk.start + 1 - self._window), chunk.start) if self._window else ()
+        state += self._states(self._paged[-1], chunk.table, seen) != self._states(self._paged[0], chunk.table, seen)
+        for position, token_id in enumerate(token_ids, chunk.start):
+            state = absorb(state, token_id, self._version)
+            for spec in self._paged:
+                self._cells[self._cell(spec, chunk.table, position)] = state
+        self._slots[chunk.table.slot] = state
 
     def _state_before(self, chunk):
         if self._recurrent:

@@ -4,6 +4,7 @@ python -m tests.support.ahead_of_time CAPABILITY SHARED_BYTES
 """
 
 import json
+import re
 import sys
 from collections import defaultdict
 from types import SimpleNamespace
@@ -92,9 +93,16 @@ def launch_the_rest():
     logits.logprobs(row, token_ids.on_device, {0: 5})
 
 
+def note(name, compiled):
+    """A kernel that may start early must touch no memory before it has waited for the one before it."""
+    first = re.search(r"griddepcontrol\.wait|(ld|st|atom|red)\.[\w.:]*global|cp\.async", compiled.asm["ptx"])[0]
+    assert (first == "griddepcontrol.wait") == compiled.metadata.launch_pdl, name
+    report[name].append(compiled.metadata.shared)
+
+
 if __name__ == "__main__":
     report = defaultdict(list)
-    pretend(*map(int, sys.argv[1:]), lambda name, compiled: report[name].append(compiled.metadata.shared))
+    pretend(*map(int, sys.argv[1:]), note)
     launch_the_rest()
     for each in real_checks():
         each.fault(CPU)

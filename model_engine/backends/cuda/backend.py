@@ -169,9 +169,7 @@ class CudaBackend(MatrixLayers):
         attention = PagedAttention(state, heads, options, self.page_size)
         self._tilings += {attention.tiling}.difference(self._tilings)
         self._checks.add(check.AttentionCheck.of(state, heads, options, self.page_size))
-        sinks, biases = (
-            self._vector(each) if each else lambda: None for each in (options.sinks, options.distance_biases)
-        )
+        sinks, biases = self._vector(options.sinks), self._vector(options.distance_biases)
 
         def attend(qkv: Value, batch: Any) -> Deferred:
             own, pool = ChangedHeads.of(qkv, attention.head_dim), _memory(batch, state)

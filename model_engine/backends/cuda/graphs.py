@@ -4,6 +4,7 @@ There is a graph for each of a few numbers of rows, and a step is padded to the 
 batch from memory, so one graph serves decodes, drafts and prefills in any mixture.
 """
 
+import gc
 import logging
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -84,6 +85,7 @@ class GraphedLayers:
         self._indices = x.new_zeros(entries, dtype=torch.int32).view(torch.uint8)
         width = self._forward(self._input[:1], DeviceBatch(empty, self._tilings, x.device, (1, 1))).shape[1]
         self._output = x.new_zeros((sizes[-1], width))  # the last stage drops the side inputs
+        gc.collect()  # now, since to free a graph or mapped memory during a recording would spoil it
         memory_pool = torch.cuda.graph_pool_handle() if x.is_cuda else None
         self._replays = {size: self._record(self._padded(empty, size), size, memory_pool) for size in reversed(sizes)}
 

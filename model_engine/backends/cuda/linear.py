@@ -61,11 +61,10 @@ class MatrixLayers:
     def linear(self, *stacked: WeightSpec) -> Linear:
         matrices = list(map(self._declare, self._planner.split(stacked)))
         ends = list(accumulate(matrix.width for matrix in matrices))
+        by_input_kind = {matrix.input_kind: matrix for matrix in matrices}
 
         def linear(x: Value, residual: Value | None = None) -> Tensor:
-            inputs = {
-                kind: _input_for(matrix, x) for kind, matrix in {each.input_kind: each for each in matrices}.items()
-            }
+            inputs = {kind: _input_for(matrix, x) for kind, matrix in by_input_kind.items()}
             out = new_rows(inputs[matrices[0].input_kind], ends[-1])
             for matrix, end in zip(matrices, ends, strict=True):
                 own = slice(None), slice(end - matrix.width, end)
@@ -97,13 +96,10 @@ class MatrixLayers:
         own, gate = range(shard.first, shard.first + len(shard.weights)), Activation.of(shard.activation, shard.limit)
         self._checks.add(check.ExpertsCheck.of(gates_and_ups, downs, shard, routing))
         first, second = map(self._declare, (gates_and_ups, downs))
-        vectors = [
-            self._vector(each) if each else lambda: None for each in (routing.choice_biases, routing.expert_scales)
-        ]
+        biases, scales = self._vector(routing.choice_biases), self._vector(routing.expert_scales)
 
         def mix(x: Value, logits: Value, residual: Value | None = None) -> Tensor:
-            biases, scales = (vector() for vector in vectors)
-            choices = expert_kernels.choose(computed(logits), routing, biases, scales, own)
+            choices = expert_kernels.choose(computed(logits), routing, biases(), scales(), own)
             inner = expert_kernels.multiply_grouped(_input_for(first, x), first.get(), choices, second.dtype, gate)
             results = expert_kernels.multiply_grouped(_input_for(second, inner), second.get(), choices, torch.float32)
             return expert_kernels.add_up(results, choices, None if residual is None else computed(residual))
@@ -112,10 +108,8 @@ class MatrixLayers:
 
     def low_rank(self, down: NDArray[np.float32], up: NDArray[np.float32], column: int) -> LowRankUpdate:
         """Every row is multiplied by all adapters, which are small, and keeps only its own one's share."""
-        precision = self._weights.main_precision
-        form = MatrixFormat(
-            WeightPrecision.BFLOAT16 if precision.is_quantized else precision, False, self._planner.has_bfloat16
-        )
+        main = self._weights.main_precision
+        form = MatrixFormat(WeightPrecision.BFLOAT16 if main.is_quantized else main, False, self._planner.has_bfloat16)
         downs = private_matrix(form, UnpackedMatrix(down.reshape(-1, down.shape[2])), self._device)
         ups = private_matrix(form, UnpackedMatrix(up.reshape(-1, up.shape[2]).T), self._device)
         owners = torch.arange(1, len(down) + 1, device=self._device).repeat_interleave(down.shape[1])
@@ -133,7 +127,10 @@ class MatrixLayers:
         self._checks.update(check.MatmulCheck.of(spec, gate))
         return self._matrices.declare(spec)
 
-    def _vector(self, weight: WeightSpec) -> Callable[[], Any]:
+    def _vector(self, weight: WeightSpec | None) -> Callable[[], Any]:
+        """Returns a function that gives it, once the weights are loaded."""
+        if weight is None:
+            return lambda: None
         self._weights.check(weight)
         self._vectors[weight] = None
         return partial(self._vectors.__getitem__, weight)

@@ -22,8 +22,11 @@ class Tile(NamedTuple):
     unroll: int  # reduction tiles that are fetched together
     warps: int
     stages: int  # fetches in flight
-    swapped: bool = False
-    prefetch: int = 0
+
+    @property
+    def launch_options(self) -> dict[str, int]:
+        blocks = {"row_block": self.rows, "column_block": self.columns, "unroll": self.unroll}
+        return blocks | {"num_warps": self.warps, "num_stages": self.stages}
 
 
 _FOR_16_BITS = (

@@ -39,7 +39,7 @@ _SPLIT_KEYS, _ITEM_FIELDS, _LOG2_E = map(tl.constexpr, (SPLIT_KEYS, ITEM_FIELDS,
 _NO_PEAK = tl.constexpr(-1e30)
 _PARTIALS_BYTES = 64 << 20
 _MERGED_AT_ONCE = tl.constexpr(1 if INTERPRETED else 8)  # partial results whose loads are in flight together
-TUNE = {"stages": 3, "queries": 64, "keys": 64, "warps": 4, "waves": 2}
+_PROGRAMS_PER_MULTIPROCESSOR = 2  # whose registers hold no more
 
 
 class _Heads(NamedTuple):
@@ -73,7 +73,7 @@ class PagedAttention:
         self._block = min(64, max(16, 8192 // block_for(self.head_dim)))  # or a tile would outgrow the registers
         self._head_programs = kv_heads * ceil_div(heads // kv_heads, self._block)
         max_partials = min(4096, _PARTIALS_BYTES // (4 * heads * self.head_dim))
-        tile_rows = max(1, self._block * TUNE["queries"] // 64 * kv_heads // heads)
+        tile_rows = max(1, self._block * kv_heads // heads)
         self.tiling = AttentionTiling(tile_rows, state.window, options.bidirectional, max_partials)
 
     def __call__(
@@ -93,31 +93,16 @@ class PagedAttention:
 
         out, (items, row_partials) = new_rows(qkv, heads * size, dtype), batch.plans[tiling]
         partials = _Partials(*(qkv.new_empty(tiling.max_partials * heads * each) for each in (1, 1, size)))
-        soft_cap, ends = (
-            options.soft_cap and options.soft_cap * _LOG2_E.value,
-            batch.ends if tiling.bidirectional else None,
-        )
-        scoring = _Scoring(tiling.window, soft_cap, ends, biases, 0 if biases is None else biases.shape[1] // 2)
-        programs = max(
-            ceil_div(len(qkv), tiling.tile_rows), TUNE["waves"] * gpu_limits().multiprocessors // self._head_programs
-        )
-        launch(
-            *(attend_items, (self._head_programs, programs), queries, pool, batch.positions, batch.heap, items),
-            *(
-                scoring,
-                sinks,
-                out,
-                partials,
-                self._heads,
-                self._cell_width,
-                options.latent,
-                self._page_size,
-                self._block * TUNE["queries"] // 64,
-                self._block * TUNE["keys"] // 64,
-            ),
-            num_warps=TUNE["warps"] if size <= 256 else 8,
-            num_stages=TUNE["stages"] if size <= 128 else 2 if size <= 512 else 1,
-        )
+        soft_cap = options.soft_cap and options.soft_cap * _LOG2_E.value
+        ends, reach = batch.ends if tiling.bidirectional else None, 0 if biases is None else biases.shape[1] // 2
+        scoring = _Scoring(tiling.window, soft_cap, ends, biases, reach)
+        to_fill_gpu = _PROGRAMS_PER_MULTIPROCESSOR * gpu_limits().multiprocessors // self._head_programs
+        grid = self._head_programs, max(ceil_div(len(qkv), tiling.tile_rows), to_fill_gpu)
+        operands = queries, pool, batch.positions, batch.heap, items, scoring, sinks, out, partials
+        layout = self._heads, self._cell_width, options.latent, self._page_size, self._block
+        stages = 3 if size <= 128 else 2 if size <= 512 else 1  # that fit the shared memory of a small GPU
+        launch(attend_items, grid, *operands, *layout, num_warps=4 if size <= 256 else 8, num_stages=stages)
+
         merged_heads = min(block_for(heads), max(1, (4096 if INTERPRETED else 512) // block_for(size)))
         grid = len(qkv), ceil_div(heads, merged_heads)
         launch(merge_partials, grid, row_partials, partials, sinks, out, self._heads, merged_heads)
@@ -163,7 +148,6 @@ def attend_items(
     is_latent: tl.constexpr,
     page_size: tl.constexpr,
     block: tl.constexpr,
-    key_block: tl.constexpr,
 ) -> None:
     """See `attention_plan` for the items. A group of more heads than a tile holds has several programs."""
     parts: tl.constexpr = (heads.group + block - 1) // block
@@ -183,15 +167,15 @@ def attend_items(
         peak, total, sums = _nothing_seen(block, heads.block)
         for split in range(start // _SPLIT_KEYS * _SPLIT_KEYS, end, _SPLIT_KEYS):
             own_peak, own_total, own_sums = _nothing_seen(block, heads.block)
-            first_block = tl.maximum(split, start // key_block * key_block)
-            for first in range(first_block, tl.minimum(split + _SPLIT_KEYS, end), key_block):
-                key = first + tl.arange(0, key_block)
+            first_block = tl.maximum(split, start // block * block)
+            for first in range(first_block, tl.minimum(split + _SPLIT_KEYS, end), block):
+                key = first + tl.arange(0, block)
                 is_stored = (key >= start) & (key < end)
                 cells = tl.load(table + key // page_size, is_stored, other=0) * page_size + key % page_size
                 key_at = pool + (cells.to(tl.int64) * cell_width + kv_head * heads.size)[:, None] + features
                 is_loaded = is_stored[:, None] & (features < heads.size)
                 keys = tl.load(key_at, is_loaded, other=0.0)
-                scores = dot(query, tl.trans(keys), tl.zeros([block, key_block], tl.float32))
+                scores = dot(query, tl.trans(keys), tl.zeros([block, block], tl.float32))
                 scores = _adjusted(scores, key[None, :], position[:, None], seen_end[:, None], head[:, None], scoring)
                 top = tl.maximum(own_peak, tl.max(scores, 1))
                 weights, rescale = tl.exp2(scores - top[:, None]), tl.exp2(own_peak - top)

@@ -14,7 +14,7 @@ from torch import Tensor
 from model_engine.backends.cuda.kernels.jit import await_inputs, block_for, ceil_div, jit, launch, new_rows, store
 from model_engine.backends.cuda.kernels.matmul import Matrix, gated, tile_product
 from model_engine.backends.cuda.kernels.rowwise import Activation, sigmoid
-from model_engine.backends.cuda.tiles import MatmulShape, Tile
+from model_engine.backends.cuda.tiles import MatmulShape
 from model_engine.backends.interface import Routing
 
 _STRIP = 1024
@@ -32,22 +32,15 @@ def choose(logits: Tensor, routing: Routing, biases: Tensor | None, scales: Tens
     lists, counts = (logits.new_empty(shape, dtype=torch.int32) for shape in ((len(own), rows), len(own)))
     choices = Choices(new_rows(logits, top_k, torch.int32), new_rows(logits, top_k), lists, counts)
     groups = routing.groups if routing.top_groups < routing.groups else 1
-    launch(
-        *(route_rows, (rows,), logits, biases, scales, choices, float(routing.scale), own.start, own.stop, total),
-        *(top_k, routing.sigmoid, routing.normalized, groups, routing.top_groups, block_for(total), block_for(top_k)),
-        num_warps=1,
-    )
+    rule = top_k, routing.sigmoid, routing.normalized, groups, routing.top_groups
+    operands = logits, biases, scales, choices, float(routing.scale), own.start, own.stop
+    launch(route_rows, (rows,), *operands, total, *rule, block_for(total), block_for(top_k), num_warps=1)
     launch(list_choices, (len(own),), choices, rows, top_k, _STRIP)
     return choices
 
 
 def multiply_grouped(
-    x: Tensor,
-    matrix: Matrix,
-    choices: Choices,
-    dtype: torch.dtype,
-    gate: Activation | None = None,
-    tile: Tile | None = None,
+    x: Tensor, matrix: Matrix, choices: Choices, dtype: torch.dtype, gate: Activation | None = None
 ) -> Tensor:
     """Gives a row for each choice. `x` has one for each too, or with a gate one for each token."""
     (rows, top_k), experts, depth = choices.experts.shape, len(choices.counts), x.shape[1]
@@ -55,24 +48,9 @@ def multiply_grouped(
     out = x.new_empty((rows * top_k, width // 2 if gate else width), dtype=dtype)
     busy = min(experts, rows * top_k)
     shape = MatmulShape(busy * width, matrix.depth, x.dtype, matrix.scales is not None)
-    tile = tile or shape.tile_for(min(rows, 2 * ceil_div(rows * top_k, busy)))
-    launch(
-        *(
-            multiply_choices,
-            (ceil_div(width, tile.columns), experts),
-            x,
-            matrix,
-            choices,
-            out,
-            gate,
-            rows,
-            width,
-            depth,
-        ),
-        *(top_k if gate else 1, depth < matrix.depth, tile.rows, tile.columns, tile.unroll, tile.swapped),
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-    )
+    tile = shape.tile_for(min(rows, 2 * ceil_div(rows * top_k, busy)))  # a busy expert has about twice the mean
+    grid, sizes = (ceil_div(width, tile.columns), experts), (rows, width, depth, top_k if gate else 1)
+    launch(multiply_choices, grid, x, matrix, choices, out, gate, *sizes, depth < matrix.depth, **tile.launch_options)
     return out
 
 
@@ -174,7 +152,6 @@ def multiply_choices(
     row_block: tl.constexpr,
     column_block: tl.constexpr,
     unroll: tl.constexpr,
-    swapped: tl.constexpr,
 ) -> None:
     expert, out_width = tl.program_id(1), width if gate is None else width // 2
     columns = tl.minimum(tl.program_id(0) * column_block + tl.arange(0, column_block), width - 1)
@@ -185,7 +162,7 @@ def multiply_choices(
         index = first + tl.arange(0, row_block)
         choice = tl.load(choices.lists + expert * rows + index, index < count, other=0).to(tl.int64)
         inputs = x + choice // choices_per_input * depth
-        sums = gated(tile_product(inputs, index < count, depth, is_ragged, matrix, columns, unroll, swapped), gate)
+        sums = gated(tile_product(inputs, index < count, depth, is_ragged, matrix, columns, unroll), gate)
         outputs = tl.program_id(0) * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
         store(out + choice[:, None] * out_width + outputs, sums, (index < count)[:, None] & (outputs < out_width))
 

@@ -48,7 +48,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) 
 def await_inputs() -> None:
     """From Hopper on, a kernel starts while the one before it still runs (programmatic dependent launch).
 
-    Until it has called this, it may write nothing, and read only weights.
+    It may touch no memory until it has called this.
     """
     if not INTERPRETED and cuda_capability_geq(9):
         gdc_wait()

@@ -59,23 +59,9 @@ def multiply(
     rows, width, depth = len(x), matrix.width // heads, x.shape[1] // heads
     tile = tile or MatmulShape(matrix.width, matrix.depth, x.dtype, matrix.scales is not None).tile_for(rows)
     grid = ceil_div(rows, tile.rows), ceil_div(width, tile.columns), heads
-    launch(
-        *(multiply_tiles, grid, x, matrix, out, out if residual is None else residual, int(residual is not None), gate),
-        *(
-            rows,
-            width,
-            depth,
-            out.stride(0),
-            depth < matrix.depth,
-            tile.rows,
-            tile.columns,
-            tile.unroll,
-            tile.swapped,
-            tile.prefetch,
-        ),
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-    )
+    operands = x, matrix, out, out if residual is None else residual, int(residual is not None), gate
+    sizes = rows, width, depth, out.stride(0), depth < matrix.depth
+    launch(multiply_tiles, grid, *operands, *sizes, **tile.launch_options)
     return out
 
 
@@ -136,25 +122,16 @@ def tile_product(
     matrix: Matrix,
     columns: tl.tensor,
     unroll: tl.constexpr,
-    swapped: tl.constexpr,
 ) -> tl.tensor:
     """Multiplies the rows at `inputs` by those rows of the matrix, and adds their biases."""
-    if swapped:
-        sums = tl.zeros([columns.shape[0], inputs.shape[0]], tl.float32)
-    else:
-        sums = tl.zeros([inputs.shape[0], columns.shape[0]], tl.float32)
+    sums = tl.zeros([inputs.shape[0], columns.shape[0]], tl.float32)
     for first in range(0, matrix.depth, unroll * _TILE):
         for step in tl.static_range(unroll):
             start = first + step * _TILE
             features = start + tl.arange(0, _TILE)[None, :]
             live = is_row[:, None] & (features < depth) if is_ragged else is_row[:, None]
             x = tl.load(inputs[:, None] + features, live, other=0.0)
-            if swapped:
-                sums = dot(_weights(matrix, columns, start, x.dtype), tl.trans(x), sums)
-            else:
-                sums = dot(x, tl.trans(_weights(matrix, columns, start, x.dtype)), sums)
-    if swapped:
-        sums = tl.trans(sums)
+            sums = dot(x, tl.trans(_weights(matrix, columns, start, x.dtype)), sums)
     if matrix.biases is not None:
         sums += tl.load(matrix.biases + columns)[None, :]
     return sums
@@ -201,17 +178,12 @@ def multiply_tiles(
     row_block: tl.constexpr,
     column_block: tl.constexpr,
     unroll: tl.constexpr,
-    swapped: tl.constexpr,
-    prefetch: tl.constexpr,
 ) -> None:
     row, head = (tl.program_id(0) * row_block + tl.arange(0, row_block)).to(tl.int64), tl.program_id(2)
     columns = head * width + tl.minimum(tl.program_id(1) * column_block + tl.arange(0, column_block), width - 1)
-    if prefetch > 0:
-        lines = matrix.codes + columns.to(tl.int64)[:, None] * matrix.depth + 64 * tl.arange(0, prefetch)[None, :]
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [lines], tl.int32, False, 1)
     await_inputs()
     inputs = x + (row * tl.num_programs(2) + head) * depth
-    sums = tile_product(inputs, row < rows, depth, is_ragged, matrix, columns.to(tl.int64), unroll, swapped)
+    sums = tile_product(inputs, row < rows, depth, is_ragged, matrix, columns.to(tl.int64), unroll)
     sums = gated(sums, gate)
 
     out_width = width if gate is None else width // 2

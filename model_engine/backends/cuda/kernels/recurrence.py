@@ -14,9 +14,8 @@ def convolve(x: Tensor, batch: BatchIndices, slots: Tensor, taps: Tensor) -> Ten
     (_, kept, width), out = slots.shape, new_rows(x, x.shape[1])
     indices, strips = (slots, batch.starts, batch.row_bounds, batch.slots), ceil_div(width, _STRIP)
     launch(convolve_rows, (len(x), strips), x, *indices, batch.chunk_ids, taps, out, kept, width, _STRIP)
-    launch(
-        update_conv_state, (len(batch.slots), strips), x, *indices, kept, width, _STRIP, 1 << (kept - 1).bit_length()
-    )
+    kept_block = 1 << (kept - 1).bit_length()
+    launch(update_conv_state, (len(batch.slots), strips), x, *indices, kept, width, _STRIP, kept_block)
     return out
 
 
@@ -25,11 +24,10 @@ def delta_rule(
 ) -> Tensor:
     _, heads, key_dim, value_dim = slots.shape
     key_heads, out = (qkv.shape[1] - heads * value_dim) // (2 * key_dim), qkv.new_zeros((len(qkv), heads * value_dim))
-    launch(
-        *(delta_rule_chunks, (len(batch.slots), heads, ceil_div(value_dim, _VALUE_STRIP))),
-        *(qkv, gates, slots, batch.starts, batch.row_bounds, batch.slots, log_rates, offsets, out),
-        *(key_dim**-0.5, key_heads, heads, key_dim, value_dim, block_for(key_dim), _VALUE_STRIP),
-    )
+    operands = qkv, gates, slots, batch.starts, batch.row_bounds, batch.slots, log_rates, offsets, out
+    sizes = key_heads, heads, key_dim, value_dim, block_for(key_dim), _VALUE_STRIP
+    grid = len(batch.slots), heads, ceil_div(value_dim, _VALUE_STRIP)
+    launch(delta_rule_chunks, grid, *operands, key_dim**-0.5, *sizes)
     return out
 
 
