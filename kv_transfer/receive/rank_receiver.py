@@ -4,9 +4,9 @@ The connections' threads do that, so a transfer does not wait for the node's ste
 lease that has ended takes no more. So a late chunk never lands in pages that have gone to another sequence.
 """
 
-import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
 import xxhash
@@ -33,9 +33,9 @@ class _IncomingChannel:
     layout: KvChunkLayout
     tables: Sequence[PagesAndSlot]
     awaited: deque[KvSegment]
+    lock: AbstractContextManager[object]
     size_bytes: int = 0
     checksum: xxhash.xxh3_128 = field(default_factory=xxhash.xxh3_128)
-    lock: threading.Lock = field(default_factory=threading.Lock)
 
     def write(self, pool: KvStorage, chunk: KvBuffer) -> bool:
         """A chunk of the wrong size is dropped, and the commit then fails."""
@@ -62,11 +62,12 @@ class _IncomingChannel:
 
 
 class RankKvReceiver:
-    """Only `write` may be called outside the step loop."""
+    """Only `write` may be called outside the step loop, and whoever does that must set `new_lock`."""
 
     def __init__(self, pool: KvStorage, rank: int, report: Callable[[KvReceiveProgress], None]) -> None:
         self.max_chunk_bytes = KvChunkLayout(pool.stores).max_chunk_bytes
         self.pool, self.report = pool, report
+        self.new_lock: Callable[[], AbstractContextManager[object]] = nullcontext  # a simulation has no threads
         self._rank = rank
         self._by_lease: dict[str, dict[int, _IncomingChannel]] = {}
 
@@ -75,7 +76,8 @@ class RankKvReceiver:
         for number, channel in enumerate(grant.channels):
             if channel.target == self._rank:
                 layout = chunk_layout(channel.parts, tuple(self.pool.stores))
-                channels[number] = _IncomingChannel(layout, tables, deque(kv_segments(plan, grant, layout)))
+                awaited = deque(kv_segments(plan, grant, layout))
+                channels[number] = _IncomingChannel(layout, tables, awaited, self.new_lock())
                 if not channels[number].awaited:
                     self.report(channels[number].progress(grant.lease, number, None))
 

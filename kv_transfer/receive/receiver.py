@@ -45,6 +45,7 @@ class KvReceiver:
         self._loop = loop
         self._rank_receiver = rank_receiver
         self._leases = leases
+        rank_receiver.new_lock = threading.Lock
 
     def start(self, listener: socket.socket) -> None:
         threading.Thread(target=sockets.serve, args=(listener, self._serve), name="kv-receiver", daemon=True).start()

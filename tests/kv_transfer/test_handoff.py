@@ -4,6 +4,7 @@ import gc
 import os
 import socket
 import stat
+import threading
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from queue import SimpleQueue
@@ -174,3 +175,24 @@ def test_a_ring_is_private_nameless_cannot_shrink_and_is_opened_only_by_its_labe
         assert open_shared_memory(replace(address, descriptor=other.fileno()), 100) is None
     assert open_shared_memory(replace(address, label="0" * 32), 100) is None
     assert open_shared_memory(address, 1 << 20) is None
+
+
+def test_a_lease_ends_only_after_the_chunk_that_is_being_written(target, start_sender, monkeypatch):
+    """Or that chunk could land in pages that have gone to another sequence."""
+    write, is_writing, may_write, held = target.pool.write_positions, threading.Event(), threading.Event(), []
+
+    def write_late(*arguments):
+        is_writing.set()
+        may_write.wait()
+        write(*arguments)
+        held.append(target.blocks.pages.held)
+
+    monkeypatch.setattr(target.pool, "write_positions", write_late)
+    sender, _, next_status = start_sender()
+    sender.offer(LENGTH)
+    is_writing.wait()
+    target.inbox.post(target.leases.revoke_youngest)
+    eventually(lambda: not target.leases.by_attempt)
+    may_write.set()
+    assert [next_status(), next_status()] == ["granted", "busy"]
+    assert held[0] > 0 == target.blocks.pages.held

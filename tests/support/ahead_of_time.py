@@ -81,7 +81,7 @@ def launch_the_rest():
     norm = rowwise.Norm(vector, vector, 1e-6)
     rowwise.add_normalized(x, norm, x, norm._replace(bias=None), torch.bfloat16)
     for kind in ActivationKind:
-        rowwise.activate(x, x, rowwise.Activation.of(kind, 7.0), torch.bfloat16)
+        rowwise.activate(x, x, rowwise.KernelActivation.of(kind, 7.0), torch.bfloat16)
     changes = 128, [heads.HeadNorm(vector[:128], 1e-6, range(40))], heads.Rope(vector, indices, 64, 64, 40, indices)
     heads.change_heads(x, *changes)
     heads.store_kv(x, *changes, 32, 0.1, x.half(), indices)

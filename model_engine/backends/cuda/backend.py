@@ -113,7 +113,7 @@ class CudaBackend(MatrixLayers):
     def activation(self, kind: ActivationKind, limit: float = 0.0) -> interface.Activation:
         def activate(x: Value, times: Value | None = None) -> Deferred:
             factors = None if times is None else computed(times)
-            return Deferred(partial(rowwise.activate, computed(x), factors, rowwise.Activation.of(kind, limit)))
+            return Deferred(partial(rowwise.activate, computed(x), factors, rowwise.KernelActivation.of(kind, limit)))
 
         return activate
 

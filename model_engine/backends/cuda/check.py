@@ -28,7 +28,7 @@ from model_engine.backends.cuda.kernels import logits as logits_kernels
 from model_engine.backends.cuda.kernels.attention import PagedAttention
 from model_engine.backends.cuda.kernels.jit import new_rows
 from model_engine.backends.cuda.kernels.matmul import Matrix
-from model_engine.backends.cuda.kernels.rowwise import Activation
+from model_engine.backends.cuda.kernels.rowwise import KernelActivation
 from model_engine.backends.cuda.matrices import UnpackedMatrix, private_matrix
 from model_engine.backends.cuda.tiles import MatmulShape, Tile, keep_to_one_tile
 from model_engine.backends.cuda.transfers import use_device
@@ -136,7 +136,7 @@ class MatmulCheck:
     def fault(self, device: torch.device) -> str | None:
         matrix, plain = self.matrix.create(device)
         x = _random(device)(self.tiles[0].rows + 3, self.matrix.depth).to(getattr(torch, self.matrix.format.dtype))
-        expected, gate = plain(x), Activation.of(self.gate) if self.gate else None
+        expected, gate = plain(x), KernelActivation.of(self.gate) if self.gate else None
         if self.gate:
             expected = activated(self.gate, 0.0, expected[:, ::2], expected[:, 1::2])
         outs = [new_rows(x, expected.shape[1], x.dtype if gate else torch.float32) for _ in self.tiles]
@@ -168,7 +168,7 @@ class ExpertsCheck:
         chosen, weights = route(logits, self.routing, None, None)
         choices = experts.choose(logits, self.routing, None, None, own)
         is_own, pairs = (chosen >= own.start).flatten(), [(choices.weights, weights)]
-        for like, gate in ((self.inputs, Activation.of(*self.activation)), (self.outputs, None)):
+        for like, gate in ((self.inputs, KernelActivation.of(*self.activation)), (self.outputs, None)):
             matrix, plain = like.create(device, len(own))
             x = random(len(is_own), like.depth).to(getattr(torch, like.format.dtype))
             by_expert = plain(x[::top_k].repeat_interleave(top_k, 0) if gate else x).view(len(x), len(own), -1)

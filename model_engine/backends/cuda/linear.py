@@ -18,7 +18,7 @@ from model_engine.backends.cuda.formats import MatrixFormat, MatrixPlanner, Matr
 from model_engine.backends.cuda.kernels import experts as expert_kernels
 from model_engine.backends.cuda.kernels.jit import new_rows
 from model_engine.backends.cuda.kernels.matmul import Matrix, look_up, multiply
-from model_engine.backends.cuda.kernels.rowwise import Activation
+from model_engine.backends.cuda.kernels.rowwise import KernelActivation
 from model_engine.backends.cuda.matrices import LazyMatrix, MatrixStore, UnpackedMatrix, private_matrix
 from model_engine.backends.cuda.transfers import Download, upload, use_device
 from model_engine.backends.interface import ActivationKind, ExpertShard, Linear, LowRankUpdate, Map, Mixture, Routing
@@ -87,13 +87,18 @@ class MatrixLayers:
         matrix = self._declare(self._planner.whole([gate, up], is_gated=True), kind)
 
         def linear(inputs: Tensor, dtype: torch.dtype) -> Tensor:
-            return multiply(inputs, matrix.get(), new_rows(inputs, matrix.width // 2, dtype), gate=Activation.of(kind))
+            return multiply(
+                inputs, matrix.get(), new_rows(inputs, matrix.width // 2, dtype), gate=KernelActivation.of(kind)
+            )
 
         return lambda x: Deferred(partial(linear, _input_for(matrix, x)))
 
     def experts(self, shard: ExpertShard, routing: Routing) -> Mixture:
         gates_and_ups, downs = self._planner.of_experts(shard)
-        own, gate = range(shard.first, shard.first + len(shard.weights)), Activation.of(shard.activation, shard.limit)
+        own, gate = (
+            range(shard.first, shard.first + len(shard.weights)),
+            KernelActivation.of(shard.activation, shard.limit),
+        )
         self._checks.add(check.ExpertsCheck.of(gates_and_ups, downs, shard, routing))
         first, second = map(self._declare, (gates_and_ups, downs))
         biases, scales = self._vector(routing.choice_biases), self._vector(routing.expert_scales)

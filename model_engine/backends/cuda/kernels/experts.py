@@ -13,7 +13,7 @@ from torch import Tensor
 
 from model_engine.backends.cuda.kernels.jit import await_inputs, block_for, ceil_div, jit, launch, new_rows, store
 from model_engine.backends.cuda.kernels.matmul import Matrix, gated, tile_product
-from model_engine.backends.cuda.kernels.rowwise import Activation, sigmoid
+from model_engine.backends.cuda.kernels.rowwise import KernelActivation, sigmoid
 from model_engine.backends.cuda.tiles import MatmulShape
 from model_engine.backends.interface import Routing
 
@@ -40,7 +40,7 @@ def choose(logits: Tensor, routing: Routing, biases: Tensor | None, scales: Tens
 
 
 def multiply_grouped(
-    x: Tensor, matrix: Matrix, choices: Choices, dtype: torch.dtype, gate: Activation | None = None
+    x: Tensor, matrix: Matrix, choices: Choices, dtype: torch.dtype, gate: KernelActivation | None = None
 ) -> Tensor:
     """Gives a row for each choice. `x` has one for each too, or with a gate one for each token."""
     (rows, top_k), experts, depth = choices.experts.shape, len(choices.counts), x.shape[1]
@@ -143,7 +143,7 @@ def multiply_choices(
     matrix: Matrix,
     choices: Choices,
     out: tl.tensor,
-    gate: Activation | None,
+    gate: KernelActivation | None,
     rows: int,
     width: int,
     depth: int,

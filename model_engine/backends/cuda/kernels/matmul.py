@@ -22,7 +22,7 @@ from model_engine.backends.cuda.kernels.jit import (
     rounded,
     store,
 )
-from model_engine.backends.cuda.kernels.rowwise import Activation, activated
+from model_engine.backends.cuda.kernels.rowwise import KernelActivation, activated
 from model_engine.backends.cuda.tiles import MatmulShape, Tile
 
 _TILE = tl.constexpr(REDUCTION_TILE)
@@ -51,7 +51,7 @@ def multiply(
     matrix: Matrix,
     out: Tensor,
     residual: Tensor | None = None,
-    gate: Activation | None = None,
+    gate: KernelActivation | None = None,
     heads: int = 1,
     tile: Tile | None = None,
 ) -> Tensor:
@@ -138,7 +138,7 @@ def tile_product(
 
 
 @jit
-def gated(sums: tl.tensor, gate: Activation | None) -> tl.tensor:
+def gated(sums: tl.tensor, gate: KernelActivation | None) -> tl.tensor:
     if gate is not None:
         gates, ups = tl.split(tl.reshape(sums, [sums.shape[0], sums.shape[1] // 2, 2]))
         sums = activated(gates, ups, gate)
@@ -169,7 +169,7 @@ def multiply_tiles(
     out: tl.tensor,
     residual: tl.tensor,
     has_residual: int,
-    gate: Activation | None,
+    gate: KernelActivation | None,
     rows: int,
     width: int,
     depth: int,

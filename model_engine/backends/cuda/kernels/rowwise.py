@@ -21,12 +21,12 @@ class Norm(NamedTuple):
     eps: float
 
 
-class Activation(NamedTuple):
+class KernelActivation(NamedTuple):
     kind: tl.constexpr
     limit: float
 
     @classmethod
-    def of(cls, kind: ActivationKind, limit: float = 0.0) -> "Activation":
+    def of(cls, kind: ActivationKind, limit: float = 0.0) -> "KernelActivation":
         return cls(tl.constexpr(kind.value), float(limit))
 
 
@@ -47,7 +47,7 @@ def _normalize(x: Tensor, *arguments: Norm | Tensor | None) -> None:
     launch(normalize_rows, (len(x),), x, *arguments, x.shape[1], block, num_warps=min(16, max(1, block // 512)))
 
 
-def activate(x: Tensor, times: Tensor | None, activation: Activation, dtype: torch.dtype) -> Tensor:
+def activate(x: Tensor, times: Tensor | None, activation: KernelActivation, dtype: torch.dtype) -> Tensor:
     out, width = new_rows(x, x.shape[1], dtype), x.shape[1]
     launch(activate_strips, (len(x), ceil_div(width, _STRIP)), x, times, out, activation, width, _STRIP)
     return out
@@ -97,7 +97,7 @@ def soft_capped(x: tl.tensor, limit: float) -> tl.tensor:
 
 
 @jit
-def activated(x: tl.tensor, times: tl.tensor, activation: Activation) -> tl.tensor:
+def activated(x: tl.tensor, times: tl.tensor, activation: KernelActivation) -> tl.tensor:
     """Unlike `tl.maximum`, a comparison lets a NaN through."""
     kind: tl.constexpr = activation.kind
     limit = activation.limit
@@ -121,7 +121,7 @@ def activated(x: tl.tensor, times: tl.tensor, activation: Activation) -> tl.tens
 
 @jit
 def activate_strips(
-    x: tl.tensor, times: tl.tensor | None, out: tl.tensor, activation: Activation, width: int, strip: tl.constexpr
+    x: tl.tensor, times: tl.tensor | None, out: tl.tensor, activation: KernelActivation, width: int, strip: tl.constexpr
 ) -> None:
     features = tl.program_id(1) * strip + tl.arange(0, strip)
     at, live = tl.program_id(0).to(tl.int64) * width + features, features < width

@@ -84,7 +84,7 @@ def test_every_tile_multiplies_each_format_to_the_same_right_bits(name):
 def test_each_activation_follows_the_reference_and_keeps_a_nan(kind):
     x, times = 4 * random(2, 1100), 2 * random(2, 1100, seed=1)
     x[0, :3] = torch.tensor([torch.nan, -200, 200])
-    out = rowwise.activate(x, times, rowwise.Activation.of(kind, 1.5), torch.float32)
+    out = rowwise.activate(x, times, rowwise.KernelActivation.of(kind, 1.5), torch.float32)
     torch.testing.assert_close(out, activated(kind, 1.5, x, times), atol=1e-4, rtol=1e-4, equal_nan=True)
 
 
