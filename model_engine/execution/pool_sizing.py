@@ -10,9 +10,8 @@ from model_engine.cache.sliding_window import most_window_pages
 from model_engine.cache.state import LayerCacheSpec
 
 DRIVER_BYTES = 512 << 20  # what a process takes of a GPU before its first tensor
-_WORKSPACE_BYTES = 768 << 20  # for a step's activations, the graphs, and the ring buffers of KV transfers
-_LOGITS_BYTES = 2 << 20  # for each sequence: two rows of the largest vocabularies
-_MOST_SAMPLED_ROWS = 1024
+WORKSPACE_BYTES = 512 << 20  # for the graphs, a step's activations, and the logits of the default number of sequences
+_LOGITS_BYTES, _MOST_SAMPLED_ROWS = 2 << 20, 1024  # a further one has two rows of the largest vocabularies
 _AMPLE_TOKENS = 8192
 _MAX_EMPTY_PAGES = 1 << 18  # where every layer slides, the other pool has only numbers
 _SLOTS_SHARE = 0.5  # the most of the pool that recurrent state may take
@@ -84,7 +83,8 @@ def _usable_gpu_bytes(settings: NodeSettings, memory: DeviceMemory, ample_bytes:
         own_bytes = int(share * (memory.total_bytes or 0)) - DRIVER_BYTES
         return max(0, min(own_bytes + others_bytes, memory.free_bytes) - workspace_bytes)
 
-    workspace_bytes = _WORKSPACE_BYTES + _LOGITS_BYTES * min(settings.max_num_seqs, _MOST_SAMPLED_ROWS)
+    further_rows = max(0, min(settings.max_num_seqs, _MOST_SAMPLED_ROWS) - NodeSettings.max_num_seqs)
+    workspace_bytes = WORKSPACE_BYTES + _LOGITS_BYTES * further_rows
     others_bytes = memory.shareable_bytes - memory.shareable_bytes // settings.weight_sharers
     utilization = settings.gpu_memory_utilization
     if utilization is None:

@@ -77,7 +77,7 @@ def fit_to_gpus(
         free = ", ".join(f"{describe_size(gpu.free_bytes)} on {gpu.device}" for gpu in request.gpus)
         raise SetupError(
             f"Too little GPU memory for {describe_counts(_candidate_counts(request)[-1])}: the weights "
-            f"take {weights} on each GPU, each rank another 1.5 GB and its KV, and there is {free} free; "
+            f"take {weights} on each GPU, each rank another 1.1 GB and its KV, and there is {free} free; "
             f"{', or '.join(_remedies(planner, request))}."
         )
     if not counts and plan.counts == UNIFIED:

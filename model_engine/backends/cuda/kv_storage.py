@@ -23,6 +23,7 @@ from model_engine.backends.reference.store import TorchLayerCacheStore
 from model_engine.cache.device_buffers import KvBuffer
 from model_engine.cache.kv_pool import KvStorage
 from model_engine.cache.state import LayerCacheSpec, LayerCacheStore, PagesAndSlot
+from model_engine.execution.pool_sizing import WORKSPACE_BYTES
 
 _OPEN_BUFFERS = 4  # of other nodes, which stay mapped for their next transfers
 
@@ -73,6 +74,10 @@ class GpuBuffers:
         self.open = lru_cache(_OPEN_BUFFERS)(self._open)
 
     def create(self, size_bytes: int, *, is_shared: bool) -> GpuBuffer | None:
+        """It takes none of the memory that a step may yet need."""
+        use_device(self._device)
+        if self._device.type == "cuda" and torch.cuda.mem_get_info(self._device)[0] < size_bytes + WORKSPACE_BYTES:
+            return None
         if not is_shared:
             with suppress(torch.OutOfMemoryError), _copying(self._device):
                 return GpuBuffer(torch.empty(size_bytes, dtype=torch.uint8, device=self._device), self._device)

@@ -134,7 +134,7 @@ def test_serve_starts_the_layout_that_fits(size, fake_gpus, given, expected, sta
         ("7B", [fake_gpu(24, 12)], {}, ["stop the other programs on the GPU"]),
         ("7B", [fake_gpu(24)], {"kv_tokens": 10**6}, ["lower --kv-tokens"]),
         ("7B", [fake_gpu(24)], {"dtype": Dtype.FLOAT32}, ["give --dtype bfloat16"]),
-        ("7B", [fake_gpu(16.5)], {}, ["give --gpu-memory-utilization 0.97"]),
+        ("7B", [fake_gpu(16)], {}, ["give --gpu-memory-utilization 0.97"]),
     ],
 )
 def test_where_nothing_fits_only_what_would_help_is_advised(size, fake_gpus, given, remedies, started):

@@ -82,6 +82,17 @@ def test_two_nodes_share_a_card_of_8_gb(utilization):
     assert free_bytes > 0
 
 
+def test_nodes_that_share_their_weights_divide_what_one_copy_leaves():
+    settings, card = (
+        NodeSettings(gpu_memory_utilization=0.45, weight_sharers=2),
+        DeviceMemory(79 * GB, 80 * GB, 16 * GB),
+    )
+    pool_bytes = 32_000 * pool_size(settings, STATE, 10**9, 16 * GB, card).pages
+    assert 2 * (pool_bytes + GB) + 16 * GB == pytest.approx(0.9 * 80 * GB, rel=1e-3)
+    alone = pool_size(settings, STATE, 10**9, 16 * GB, card._replace(shareable_bytes=0))  # as under WSL
+    assert 32_000 * alone.pages == pytest.approx(pool_bytes - 8 * GB, rel=1e-3)
+
+
 def test_a_node_that_is_started_alone_takes_the_whole_card_if_half_is_too_little():
     card = DeviceMemory(23 * GB, 24 * GB)
     assert pool_size(NodeSettings(), QWEN3_5, 8192, 15 * GB, card).pages * 32 > 300_000
