@@ -72,12 +72,13 @@ class RankKvReceiver:
         self._by_lease: dict[str, dict[int, _IncomingChannel]] = {}
 
     def expect(self, plan: KvTransferContents, grant: TransferReply, tables: Sequence[PagesAndSlot]) -> None:
+        lock = self.new_lock()  # one for all channels, since to write some heads of a slot rewrites the others
         channels = self._by_lease[grant.lease] = {}
         for number, channel in enumerate(grant.channels):
             if channel.target == self._rank:
                 layout = chunk_layout(channel.parts, tuple(self.pool.stores))
                 awaited = deque(kv_segments(plan, grant, layout))
-                channels[number] = _IncomingChannel(layout, tables, awaited, self.new_lock())
+                channels[number] = _IncomingChannel(layout, tables, awaited, lock)
                 if not channels[number].awaited:
                     self.report(channels[number].progress(grant.lease, number, None))
 
