@@ -23,7 +23,6 @@ from model_engine.backends.batch import Batch
 from model_engine.backends.cuda import check
 from model_engine.backends.cuda.attention_plan import AttentionTiling
 from model_engine.backends.cuda.deferred import ChangedHeads, Deferred, Normed, NormedSum, Value, computed
-from model_engine.backends.cuda.device_batch import DeviceBatch
 from model_engine.backends.cuda.graphs import GraphedLayers
 from model_engine.backends.cuda.kernels import logits as logits_kernels
 from model_engine.backends.cuda.kernels import recurrence, rowwise, sampling
@@ -43,7 +42,7 @@ from model_engine.backends.interface import (
     Map,
     RotaryTable,
 )
-from model_engine.backends.reference.store import TorchLayerCacheStore, usable_device
+from model_engine.backends.reference.store import TorchLayerCacheStore, tensor_of, usable_device
 from model_engine.cache.state import Indices, LayerCacheSpec, LayerCacheStore
 from model_engine.sampling.logits_processors import LogitsEdits
 from model_engine.sampling.sampler import SampleSpec
@@ -54,10 +53,8 @@ class CudaBackend(MatrixLayers):
     is_asynchronous = True
 
     def __init__(self, weights: WeightLoader, settings: NodeSettings, device: str, cache_folder: Path) -> None:
-        self._device = usable_device(device)
-        use_device(self._device)
+        super().__init__(weights, usable_device(device), cache_folder)
         is_gpu = self._device.type == "cuda"
-        super().__init__(weights, self._device, cache_folder)
         self.device, self.page_size, self.chunk_tokens = str(self._device), settings.page_size, GPU_CHUNK_TOKENS
         self.device_lock, self.gpu_id = nullcontext(), device_id(self._device) if is_gpu else None
         gpu = torch.cuda.get_device_name(self._device) if is_gpu else "interpreter"
@@ -172,7 +169,7 @@ class CudaBackend(MatrixLayers):
         sinks, biases = self._vector(options.sinks), self._vector(options.distance_biases)
 
         def attend(qkv: Value, batch: Any) -> Deferred:
-            own, pool = ChangedHeads.of(qkv, attention.head_dim), _memory(batch, state)
+            own, pool = ChangedHeads.of(qkv, attention.head_dim), tensor_of(batch.stores[state])
             return Deferred(partial(attention, own.x, own.norms, own.rope, batch.indices, pool, sinks(), biases()))
 
         return attend
@@ -182,7 +179,7 @@ class CudaBackend(MatrixLayers):
         self._checks.add(check.RecurrenceCheck("convolve", (self._conv_width,), state.shape, (taps.shape,)))
 
         def convolve(x: Value, batch: Any) -> Tensor:
-            return recurrence.convolve(computed(x), batch.indices, _memory(batch, state), filters())
+            return recurrence.convolve(computed(x), batch.indices, tensor_of(batch.stores[state]), filters())
 
         return convolve
 
@@ -191,7 +188,7 @@ class CudaBackend(MatrixLayers):
         self._checks.add(check.RecurrenceCheck("delta_rule", widths, state.shape, (log_rates.shape, offsets.shape)))
 
         def mix(qkv: Value, gates: Value, batch: Any) -> Tensor:
-            slots = _memory(batch, state)
+            slots = tensor_of(batch.stores[state])
             return recurrence.delta_rule(computed(qkv), computed(gates), batch.indices, slots, rates(), shifts())
 
         return mix
@@ -223,9 +220,3 @@ class CudaBackend(MatrixLayers):
         self, logits: Tensor, token_ids: Sequence[int | None], top_counts: Mapping[int, int]
     ) -> Download[Logprobs | None]:
         return logits_kernels.logprobs(logits, self._on_device(token_ids), top_counts)
-
-
-def _memory(batch: DeviceBatch, state: LayerCacheSpec) -> Tensor:
-    store = batch.stores[state]
-    assert isinstance(store, TorchLayerCacheStore)
-    return store.tensor

@@ -19,7 +19,7 @@ from model_engine.backends.cuda.driver import driver_of
 from model_engine.backends.cuda.kernels import kv_copy
 from model_engine.backends.cuda.shared_memory import SharedDeviceMemory
 from model_engine.backends.cuda.transfers import upload, use_device, wait_for_stream
-from model_engine.backends.reference.store import TorchLayerCacheStore
+from model_engine.backends.reference.store import tensor_of
 from model_engine.cache.device_buffers import KvBuffer
 from model_engine.cache.kv_pool import KvStorage
 from model_engine.cache.state import LayerCacheSpec, LayerCacheStore, PagesAndSlot
@@ -136,7 +136,7 @@ class GpuKvStorage(KvStorage):
 
     def _new_layers(self, state: tuple[LayerCacheSpec, ...]) -> kv_copy.KvLayers:
         places = map(self._place_of, state)
-        return kv_copy.KvLayers([cast(TorchLayerCacheStore, store).tensor[:, :, heads] for store, heads in places])
+        return kv_copy.KvLayers([tensor_of(store)[:, :, heads] for store, heads in places])
 
 
 @cache

@@ -29,6 +29,7 @@ from model_engine.weights.quantization import LONG_GROUP, ROTATED, hadamard_matr
 
 class MatrixLayers:
     def __init__(self, weights: WeightLoader, device: torch.device, cache_folder: Path) -> None:
+        use_device(device)
         self._weights, self._device = weights, device
         has_bfloat16 = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
         self._planner = MatrixPlanner(weights, has_bfloat16)

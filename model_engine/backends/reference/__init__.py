@@ -35,7 +35,7 @@ from model_engine.backends.interface import (
 )
 from model_engine.backends.reference import mixers
 from model_engine.backends.reference.routing import route
-from model_engine.backends.reference.store import TorchLayerCacheStore, usable_device
+from model_engine.backends.reference.store import TorchLayerCacheStore, tensor_of, usable_device
 from model_engine.cache.state import Indices, LayerCacheSpec
 from model_engine.sampling import sampler
 from model_engine.weights import WeightLoader, WeightPrecision, WeightSpec
@@ -224,7 +224,7 @@ class ReferenceBackend(HostBackend):
         self._declare(*filter(None, [options.sinks, options.distance_biases]))
 
         def attend(qkv: Tensor, batch: Batch) -> Tensor:
-            pool = _memory(batch, state).view(-1, self.page_size, *state.shape)
+            pool = tensor_of(batch.stores[state]).view(-1, self.page_size, *state.shape)
             weights = {"sinks": options.sinks, "distance_biases": options.distance_biases}
             tensors = {name: self._tensors[weight] for name, weight in weights.items() if weight}
             return mixers.attend(qkv, batch, pool, heads, state.window, options, **tensors)
@@ -233,12 +233,12 @@ class ReferenceBackend(HostBackend):
 
     def convolution(self, state: LayerCacheSpec, taps: WeightSpec) -> Layer:
         self._declare(taps)
-        return lambda x, batch: mixers.convolve(x, batch, _memory(batch, state), self._tensors[taps])
+        return lambda x, batch: mixers.convolve(x, batch, tensor_of(batch.stores[state]), self._tensors[taps])
 
     def delta_rule(self, state: LayerCacheSpec, log_rates: WeightSpec, offsets: WeightSpec) -> interface.RecurrentLayer:
         self._declare(log_rates, offsets)
         return lambda qkv, gates, batch: mixers.delta_rule(
-            qkv, gates, batch, _memory(batch, state), self._tensors[log_rates], self._tensors[offsets]
+            qkv, gates, batch, tensor_of(batch.stores[state]), self._tensors[log_rates], self._tensors[offsets]
         )
 
     def from_numpy(self, x: NDArray[np.float32]) -> Tensor:
@@ -289,9 +289,3 @@ def _run(layers: Sequence[Layer], cores: CoreShare, x: Tensor, batch: Batch, on_
             x = layer(x, batch)
             on_progress()
     return x
-
-
-def _memory(batch: Batch, state: LayerCacheSpec) -> Tensor:
-    store = batch.stores[state]
-    assert isinstance(store, TorchLayerCacheStore)
-    return store.tensor

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton_common.errors import SetupError, first_line
-from model_engine.cache.state import Indices, LayerCacheSpec, PageCopier
+from model_engine.cache.state import Indices, LayerCacheSpec, LayerCacheStore, PageCopier
 
 
 def usable_device(name: str) -> torch.device:
@@ -61,3 +61,8 @@ class TorchLayerCacheStore:
 
     def _staging(self, cells: int) -> Tensor:
         return torch.empty((cells, *self.tensor.shape[1:]), dtype=self.tensor.dtype, pin_memory=self.tensor.is_cuda)
+
+
+def tensor_of(store: LayerCacheStore) -> Tensor:
+    assert isinstance(store, TorchLayerCacheStore)
+    return store.tensor
