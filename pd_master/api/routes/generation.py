@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
+from time import monotonic
 from typing import Any, NoReturn
 
 from fastapi import APIRouter, Request, Response
@@ -163,11 +164,11 @@ class _EventStream:
         self._framer = framer
         self._kept = kept
         self._send = send
-        self._is_silent = True  # since `keep_alive` last looked
+        self._written_at = monotonic()
         self._is_sending = False
 
     async def write(self, text: str, *, more: bool = True) -> None:
-        body = text.encode()
+        body, self._written_at = text.encode(), monotonic()
         if self._kept and body and more:
             self._kept.note_chunk(len(body), self._framer.last_id)
         await self._send({"type": "http.response.body", "body": body, "more_body": more})
@@ -176,20 +177,21 @@ class _EventStream:
         async for batch in batches:
             self._is_sending = True
             if _is_large(batch):
-                self._is_silent = False
                 for delta in batch:  # one at a time, since each choice may echo a whole prompt
                     await self.write(await asyncio.to_thread(self._framer.delta, delta, encode_json_in_slices))
             elif text := "".join(map(self._framer.delta, batch)):
-                self._is_silent = False
                 await self.write(text)
             self._is_sending = False
 
     async def keep_alive(self, interval_s: float) -> NoReturn:
+        """It waits for the whole interval, since a client that times its stream may take any event for a token."""
         while True:
-            await asyncio.sleep(interval_s / 2)
-            was_silent, self._is_silent = self._is_silent, True
-            if was_silent and not self._is_sending and (text := self._framer.idle()):
-                await self.write(text)
+            silent_since = self._written_at
+            await asyncio.sleep(silent_since + interval_s - monotonic())
+            if self._written_at == silent_since:
+                self._written_at = monotonic()
+                if not self._is_sending and (text := self._framer.idle()):
+                    await self.write(text)
 
 
 async def _encode_full_reply(reply: ReplyFormatter[Any], batches: DeltaBatches) -> str:

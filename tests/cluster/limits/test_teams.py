@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from contextlib import ExitStack
 from itertools import islice
 
@@ -172,9 +173,11 @@ def test_the_file_is_read_again_and_a_broken_one_changes_nothing(cluster):
 def test_a_stream_that_waits_gets_its_dialects_own_events(path, body, idle, cluster):
     with ExitStack() as stack:
         with frozen(cluster.processes[1].pid):
+            began_at = time.monotonic()
             reply = stack.enter_context(
                 cluster.http.stream("POST", path, json=body | {"stream": True, "ignore_eos": True})
             )
             data = (line for line in reply.iter_lines() if line.startswith("data: "))
-            assert [idle in next(data) for _ in range(4)][1:] == [True] * 3
+            assert [idle in next(data) for _ in range(5)][1:] == [True] * 4
+            assert time.monotonic() - began_at > 3 * 0.1, "none comes early, since a benchmark takes it for a token"
         assert re.search('"(length|max_output_tokens|max_tokens)"[,}]', "".join(data))
