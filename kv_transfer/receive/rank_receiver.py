@@ -9,12 +9,11 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
-import xxhash
-
 from baton_common.protocol.messages import Transport
+from kv_transfer.checksum import ChannelChecksum
 from kv_transfer.manifest import KvChunkLayout, chunk_layout
 from kv_transfer.protocol import KvSegment, KvTransferContents, TransferReply, kv_segments
-from model_engine.cache.device_buffers import KvBuffer, checksum_input
+from model_engine.cache.device_buffers import KvBuffer
 from model_engine.cache.kv_pool import KvStorage
 from model_engine.cache.state import PagesAndSlot
 
@@ -35,9 +34,9 @@ class _IncomingChannel:
     awaited: deque[KvSegment]
     lock: AbstractContextManager[object]
     size_bytes: int = 0
-    checksum: xxhash.xxh3_128 = field(default_factory=xxhash.xxh3_128)
+    checksum: ChannelChecksum = field(default_factory=ChannelChecksum)
 
-    def write(self, pool: KvStorage, chunk: KvBuffer) -> bool:
+    def write(self, pool: KvStorage, chunk: KvBuffer, transport: Transport) -> bool:
         """A chunk of the wrong size is dropped, and the commit then fails."""
         if not self.awaited:
             return False
@@ -45,15 +44,16 @@ class _IncomingChannel:
         count, rest = divmod(len(chunk), layout.position_bytes or 1)
         if positions is None and len(chunk) == layout.slot_bytes:
             pool.write_slot(layout.recurrent, self.tables[index], chunk)
+            sums = None
         elif positions is not None and 0 < count <= len(positions) and not rest:
-            pool.write_positions(layout.paged, self.tables[index], positions[:count], chunk)
+            sums = pool.write_positions(layout.paged, self.tables[index], positions[:count], chunk)
         else:
             return False
         self.awaited.popleft()
         if positions and positions[count:]:
             self.awaited.appendleft(KvSegment(index, positions[count:]))
         self.size_bytes += len(chunk)
-        self.checksum.update(checksum_input(chunk))  # after the copy, so that a change before or during it shows
+        self.checksum.add(transport, chunk, sums)  # after the copy, so that a change before or during it shows
         return True
 
     def progress(self, lease_id: str, channel: int, transport: Transport | None) -> KvReceiveProgress:
@@ -93,4 +93,6 @@ class RankKvReceiver:
         if (incoming := self._by_lease.get(lease_id, {}).get(channel)) is None:
             return None
         with incoming.lock:
-            return incoming.progress(lease_id, channel, transport) if incoming.write(self.pool, chunk) else None
+            return (
+                incoming.progress(lease_id, channel, transport) if incoming.write(self.pool, chunk, transport) else None
+            )

@@ -6,7 +6,7 @@ from kv_transfer.manifest import CHUNK_BYTES, KvChannel, KvChunkLayout, chunk_la
 from kv_transfer.protocol import KvTransferContents, TransferReply, kv_segments
 from model_engine.cache.device_buffers import KvBuffer
 from model_engine.cache.kv_pool import FrozenSlotState, KvStorage
-from model_engine.cache.state import PagesAndSlot
+from model_engine.cache.state import BlockSums, PagesAndSlot
 
 
 def _new_memory(size_bytes: int) -> memoryview:
@@ -47,6 +47,7 @@ class OutgoingKv:
         channel: KvChannel,
         room: Callable[[int], KvBuffer] = _new_memory,
         chunk_bytes: int = CHUNK_BYTES,
+        on_read: Callable[[KvBuffer, BlockSums | None], None] = lambda chunk, sums: None,
     ) -> Iterator[KvBuffer | None]:
         """Yields None while the next chunk is not computed. A chunk read after `release` may be another sequence's."""
         layout = self.layout(channel)
@@ -54,12 +55,13 @@ class OutgoingKv:
             if positions is None:
                 yield from self._until_computed(self.length)
                 self._slots[index].read(layout.recurrent, chunk := room(layout.slot_bytes))
+                on_read(chunk, None)
                 yield chunk
             while positions:
                 yield from self._until_computed(positions.start + 1)
                 run = layout.next_chunk(positions[: self.computed - positions.start], chunk_bytes)
                 chunk = room(len(run) * layout.position_bytes)
-                self.pool.read_positions(layout.paged, self.tables[index], run, chunk)
+                on_read(chunk, self.pool.read_positions(layout.paged, self.tables[index], run, chunk))
                 yield chunk
                 positions = positions[len(run) :]
         # Wait even if the receiver has it all cached: the commit ends the sender's work, which owes a token first.

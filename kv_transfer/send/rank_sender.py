@@ -8,19 +8,18 @@ import socket
 import threading
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol, TypeAlias
-
-import xxhash
 
 from baton_common.errors import first_line
 from baton_common.net import sockets
 from baton_common.net.cluster_token import ClusterToken
 from baton_common.protocol.messages import Address
 from kv_transfer import protocol
+from kv_transfer.checksum import ChannelChecksum
 from kv_transfer.protocol import TransferReply
 from kv_transfer.send.outgoing_kv import OutgoingKv
 from kv_transfer.transport.data_connection import KvTransports
-from model_engine.cache.device_buffers import checksum_input
 
 Checksums: TypeAlias = dict[int, Future[str]]  # by channel
 
@@ -91,19 +90,19 @@ class RankKvSender:
             self._changed.notify_all()
 
     def _send_channel(self, grant: TransferReply, number: int, destination: KvDestination) -> str:
-        outgoing, channel, checksum, seen = self.outgoing, grant.channels[number], xxhash.xxh3_128(), 0
+        outgoing, channel, checksum, seen = self.outgoing, grant.channels[number], ChannelChecksum(), 0
         max_chunk_bytes, device = outgoing.layout(channel).max_chunk_bytes, outgoing.pool.device_buffers
         with (
             self._kv_endpoint.dial(destination, protocol.DATA, channel.address) as connection,
             self._kv_endpoint.transports.sending(connection, grant.lease, number, max_chunk_bytes, device) as writer,
         ):
-            for chunk in outgoing.chunks(grant, channel, writer.room, writer.chunk_bytes):
+            on_read = partial(checksum.add, writer.transport)
+            for chunk in outgoing.chunks(grant, channel, writer.room, writer.chunk_bytes, on_read):
                 if outgoing.released:
                     raise PagesReleasedError
                 if chunk is None:
                     seen = self._wait_for_more_than(seen)
                 else:
-                    checksum.update(checksum_input(chunk))
                     writer.send(chunk)
         return checksum.hexdigest()
 

@@ -186,7 +186,7 @@ class KvChunkWriter:
         self.chunk_bytes = chunk_bytes  # the size to aim for
         self._connection = connection
         self._ring = ring
-        self._transport = transport
+        self.transport = transport
         self._place = range(0)
         self._unwritten = deque[range]()
 
@@ -202,9 +202,9 @@ class KvChunkWriter:
     def send(self, chunk: KvBuffer) -> None:
         self._unwritten.append(self._place)
         self._connection.sendall(_PLACE.pack(self._place.start, len(chunk)))
-        if self._transport == "tcp" and isinstance(chunk, memoryview):
+        if self.transport == "tcp" and isinstance(chunk, memoryview):
             sockets.send(self._connection, chunk)
-        elif self._transport == "nixl":
+        elif self.transport == "nixl":
             self._serve_read()
 
     def flush(self) -> None:

@@ -38,8 +38,3 @@ class DeviceBuffers(Protocol):
 
 
 KvBuffer: TypeAlias = memoryview | DeviceBuffer
-
-
-def checksum_input(chunk: KvBuffer) -> memoryview | bytes:
-    """What a chunk adds to its transfer's checksum. Both ends of a transfer have the same kind of buffer."""
-    return chunk if isinstance(chunk, memoryview) else chunk.checksum()

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from model_engine.cache.device_buffers import DeviceBuffers, KvBuffer
 from model_engine.cache.state import (
+    BlockSums,
     Indices,
     LayerCacheSpec,
     LayerCacheStore,
@@ -43,27 +44,26 @@ class KvStorage:
 
     def read_positions(
         self, state: Sequence[LayerCacheSpec], table: PagesAndSlot, positions: range, into: KvBuffer
-    ) -> None:
+    ) -> BlockSums | None:
+        """This and `write_positions` return the chunk's `block_sums`, if the copy has given them."""
         assert isinstance(into, memoryview)
-        if (pages := self._whole_pages(state[0], table, positions)) is not None and (
-            copier := self._copier(tuple(state))
-        ):
-            copier.read(pages, into)
-        else:
-            for store, tiles in self._laid_out(state, table, positions, into):
-                store.read_tiles(*tiles)
+        pages = self._whole_pages(state[0], table, positions)
+        if pages is not None and (copier := self._copier(tuple(state))):
+            return copier.read(pages, into)
+        for store, tiles in self._laid_out(state, table, positions, into):
+            store.read_tiles(*tiles)
+        return None
 
     def write_positions(
         self, state: Sequence[LayerCacheSpec], table: PagesAndSlot, positions: range, data: KvBuffer
-    ) -> None:
+    ) -> BlockSums | None:
         assert isinstance(data, memoryview)
-        if (pages := self._whole_pages(state[0], table, positions)) is not None and (
-            copier := self._copier(tuple(state))
-        ):
-            copier.write(pages, data)
-        else:
-            for store, tiles in self._laid_out(state, table, positions, data):
-                store.write_tiles(*tiles)
+        pages = self._whole_pages(state[0], table, positions)
+        if pages is not None and (copier := self._copier(tuple(state))):
+            return copier.write(pages, data)
+        for store, tiles in self._laid_out(state, table, positions, data):
+            store.write_tiles(*tiles)
+        return None
 
     def read_slot(self, table: PagesAndSlot) -> "FrozenSlotState":
         cells = np.array([table.slot])

@@ -8,8 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 Indices: TypeAlias = NDArray[np.int64]
+BlockSums: TypeAlias = NDArray[np.uint64]
 
 KV_SCALE_BYTES = 2
+SUM_BLOCK_BYTES = 4096
 
 
 class LayerCacheSpec(NamedTuple):
@@ -73,6 +75,14 @@ def cells_of(pages: list[int], page_size: int, start: int, stop: int) -> Indices
     return cells
 
 
+def block_sums(data: memoryview) -> BlockSums:
+    """The sum of the 64-bit words in each block. A last one that is not whole is padded with zeros."""
+    whole = len(data) - len(data) % SUM_BLOCK_BYTES
+    rest = bytes(data[whole:]) + bytes(-len(data) % SUM_BLOCK_BYTES)
+    blocks = (np.frombuffer(each, np.uint64).reshape(-1, SUM_BLOCK_BYTES // 8) for each in (data[:whole], rest))
+    return np.concatenate([each.sum(axis=1) for each in blocks])
+
+
 class PagesAndSlot(Protocol):
     """The part of a block table that every rank knows."""
 
@@ -101,11 +111,11 @@ class LayerCacheStore(Protocol):
 
 
 class PageCopier(Protocol):
-    """Copies between the portable form and pages that each have the shape of a tile."""
+    """Copies between the portable form and pages that each have the shape of a tile, and returns its `block_sums`."""
 
-    def read(self, pages: Indices, into: memoryview) -> None: ...
+    def read(self, pages: Indices, into: memoryview) -> BlockSums: ...
 
-    def write(self, pages: Indices, data: memoryview) -> None: ...
+    def write(self, pages: Indices, data: memoryview) -> BlockSums: ...
 
 
 class PagedStore(LayerCacheStore, Protocol):

@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeVar
 import ujson
 from pydantic import TypeAdapter, ValidationError
 
-PROTOCOL_VERSION = 12
+PROTOCOL_VERSION = 13
 
 Message = TypeVar("Message")
 

@@ -1,7 +1,7 @@
 """The KV pool's memory, in the layouts that the CPU kernels read. The system commits it as it is first used."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from model_engine.backends.cpu.kernels.page_copy import LINE_BYTES, read_pages, write_pages
 from model_engine.backends.cpu.target import PANEL
-from model_engine.cache.state import Indices, LayerCacheSpec, PageCopier
+from model_engine.cache.state import SUM_BLOCK_BYTES, BlockSums, Indices, LayerCacheSpec, PageCopier
 
 
 class CpuPagedKvStore:
@@ -56,20 +56,25 @@ class _PageCopier:
         self._pages, self._page_bytes = len(views[0]), sum(view[0].nbytes for view in views)
         assert not (self._strips % LINE_BYTES).any()
 
-    def read(self, pages: Indices, into: memoryview) -> None:
-        if (address := self._address_of(into, pages)) % LINE_BYTES:
-            self.read(pages, aligned := aligned_zeros(len(into), np.uint8).data)
-            into[:] = aligned
-        else:
-            read_pages(self._strips, pages, address)
+    def read(self, pages: Indices, into: memoryview) -> BlockSums:
+        if _address_of(into) % LINE_BYTES == 0:
+            return self._copy(read_pages, pages, into)
+        sums = self._copy(read_pages, pages, aligned := aligned_zeros(len(into), np.uint8).data)
+        into[:] = aligned
+        return sums
 
-    def write(self, pages: Indices, data: memoryview) -> None:
-        write_pages(self._strips, pages, self._address_of(data, pages))
+    def write(self, pages: Indices, data: memoryview) -> BlockSums:
+        return self._copy(write_pages, pages, data)
 
-    def _address_of(self, chunk: memoryview, pages: Indices) -> int:
+    def _copy(self, kernel: Callable[..., None], pages: Indices, chunk: memoryview) -> BlockSums:
         assert len(chunk) == len(pages) * self._page_bytes  # the kernels check no bounds
         assert max(pages.tolist()) < self._pages
-        return np.frombuffer(chunk, np.uint8).ctypes.data
+        kernel(self._strips, pages, _address_of(chunk), sums := np.zeros(-(-len(chunk) // SUM_BLOCK_BYTES), np.uint64))
+        return sums
+
+
+def _address_of(chunk: memoryview) -> int:
+    return np.frombuffer(chunk, np.uint8).ctypes.data
 
 
 class RecurrentStateStore:

@@ -42,7 +42,7 @@ def test_a_context_of_a_million_tokens_fits_one_message():
         (b"[]", "not a Baton message"),
         (b"[" * 100_000, "not a Baton message"),
         (b'{"protocol": 0, "message": {}}', "protocol differs"),
-        (b'{"protocol": 12, "message": {"kind": "abort", "attempt": 3}}', "attempt"),
+        (b'{"protocol": 13, "message": {"kind": "abort", "attempt": 3}}', "attempt"),
     ],
     ids=lambda value: repr(value)[:30],
 )
