@@ -27,6 +27,8 @@ def load_or_fall_back(load: Callable[[NodeSettings], None], settings: NodeSettin
     try:
         return load(settings)
     except BrokenKernel as error:
+        if settings.tp > 1:  # its peers pad their steps for graphs, so their sums would have other sizes than its own
+            raise SetupError(f"Cannot use --tp, since {error}; give all ranks --kernels reference.") from error
         logger.warning("%s, so this node uses the slow reference kernels", error)
     return load(replace(settings, kernels=KernelBackendName.REFERENCE))
 

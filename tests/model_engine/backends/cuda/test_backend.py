@@ -10,6 +10,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from baton_common.checkpoint import Checkpoint
+from baton_common.errors import SetupError
 from baton_common.protocol.messages import Attempt, GenerateCommand, PoolingText
 from baton_common.protocol.sampling_params import SamplingParams
 from baton_common.scheduling.slo import SloLimits
@@ -23,6 +24,7 @@ from baton_common.settings import (
     Quantization,
     SpeculativeMethod,
 )
+from model_engine.backends import BrokenKernel, load_or_fall_back
 from model_engine.backends.batch import Batch
 from model_engine.execution.gpu_footprint import gpu_footprint
 from model_engine.parallel.shard_layout import ShardLayout
@@ -285,6 +287,15 @@ def test_a_node_whose_kernel_is_wrong_warns_and_uses_the_reference(fault, tiny_m
     assert probe.engine.numerics.startswith("reference/")
     logits, expected = (each.generate([[1, 2, 3]], 3)[0][1] for each in (probe, reference(tiny_model, cache_dir)))
     np.testing.assert_allclose(logits, expected, atol=0.02)
+
+
+def test_a_rank_whose_kernel_is_wrong_does_not_fall_back_without_its_peers():
+    def load(settings):
+        if settings.kernels is not KernelBackendName.REFERENCE:
+            raise BrokenKernel("the cuda kernel for attention cannot run here")
+
+    with pytest.raises(SetupError, match="attention cannot run here; give all ranks --kernels reference"):
+        load_or_fall_back(load, NodeSettings(tp=2))
 
 
 @pytest.mark.slow
