@@ -26,6 +26,7 @@ from model_engine.scheduling.encoder_cache import EncoderCache
 from model_engine.scheduling.scheduled_chunk import ScheduledChunk, StepResult, work_of
 from model_engine.scheduling.scheduler import LESS_URGENT_SHARE, Scheduler
 from model_engine.scheduling.step_time_estimator import StepTimeEstimator
+from model_engine.speculation.hidden_states import HiddenStates
 from model_engine.speculation.speculator import Speculator
 
 
@@ -63,6 +64,7 @@ class Engine:
     vocab_size: int
     max_tokens: int  # the longest token log that fits both the model and the pool
     speculator: Speculator | None = None
+    hidden_states: HiddenStates | None = None  # if an MTP head drafts
     encoder: Encoder | None = None
     encoder_cache: EncoderCache = field(default_factory=EncoderCache)
     adapters: int = 0
@@ -102,6 +104,8 @@ class Engine:
         results = self.runner.sample(batch.chunks, aborted, on_progress)
         batch.release()
         self.scheduler.commit([chunk for chunk in batch.chunks if chunk.sequence not in aborted], results)
+        if self.hidden_states:
+            self.hidden_states.record(batch.chunks, self.runner)
         if following:
             following.began_at = clock()
         return StepOutput(batch.chunks, results, batch.began_at)
@@ -136,10 +140,8 @@ class Engine:
 
     def _schedule(self, now: float) -> list[ScheduledChunk]:
         chunks = self.scheduler.schedule(now, self.step_times.costs, self.step_times.spread)
-        if chunks and self.speculator:
-            chunks = self.speculator.extend(chunks, self.step_times.costs)
-        if self.stages == 1 or self.scheduler.may_preempt:
-            return chunks
-        share = -(-sum(sequence.uncomputed == 1 for sequence in self.scheduler.running) // self.stages)
-        for_later = set([chunk.sequence for chunk in chunks if chunk.sequence.uncomputed == 1][share:])
-        return [chunk for chunk in chunks if chunk.sequence not in for_later]
+        if self.stages > 1 and not self.scheduler.may_preempt:
+            share = -(-sum(sequence.is_decoding for sequence in self.scheduler.running) // self.stages)
+            for_later = set([chunk.sequence for chunk in chunks if chunk.sequence.is_decoding][share:])
+            chunks = [chunk for chunk in chunks if chunk.sequence not in for_later]
+        return self.speculator.extend(chunks, self.step_times.costs) if chunks and self.speculator else chunks

@@ -1,6 +1,7 @@
 """Builds an engine from a checkpoint and a node's settings."""
 
 import logging
+from contextlib import suppress
 from dataclasses import replace
 from time import perf_counter
 
@@ -18,6 +19,8 @@ from model_engine.execution.model_runner import ModelRunner
 from model_engine.execution.model_shard import ModelShard, ShardInfo
 from model_engine.execution.pool_sizing import KvPoolSize
 from model_engine.models import model_family
+from model_engine.models.interface import ModelBuilder
+from model_engine.models.layers.mtp import NoMtpHead
 from model_engine.parallel.communicator import Communicator
 from model_engine.parallel.followers import FollowerRanks
 from model_engine.scheduling.encoder_cache import EncoderCache
@@ -26,6 +29,8 @@ from model_engine.scheduling.scheduler import Scheduler
 from model_engine.scheduling.sequence import Sequence
 from model_engine.scheduling.step_time_estimator import StepTimeEstimator
 from model_engine.speculation.draft_model import DraftModel
+from model_engine.speculation.hidden_states import HiddenStates
+from model_engine.speculation.mtp_drafter import MtpDrafter
 from model_engine.speculation.prompt_lookup import PromptLookup
 from model_engine.speculation.speculator import Drafter, Speculator
 
@@ -44,21 +49,37 @@ def load_engine(
     followers: FollowerRanks | None = None,
 ) -> Engine:
     comm, cores = comm or Communicator(), share_cores(settings, checkpoint.settings.cache_folder)
-    drafter: Drafter | None = PromptLookup() if settings.speculative is SpeculativeMethod.NGRAM else None
-    if settings.speculative_model:  # first, so that the KV pool is sized from the memory that it leaves
-        draft_engine = _load_draft_model(settings.speculative_model, checkpoint, settings, comm.layout.rank, cores)
-        drafter = DraftModel(draft_engine, checkpoint.vocab_size, drafter)
-    engine = _load_model(checkpoint, settings, comm, followers or FollowerRanks(), cores)
-    if settings.speculative_model and engine.scheduler.blocks.recurrent:
-        raise SetupError(
-            f"{checkpoint.name} has recurrent layers, which cannot undo a draft; remove --speculative-model."
-        )
-    speculator = Speculator(drafter, engine.scheduler) if drafter else None
-    return replace(engine, speculator=speculator, runs_ahead=engine.runs_ahead and not settings.speculative_model)
+    # What drafts is loaded first, so that the KV pool is sized from the memory that it leaves.
+    drafter, hidden_states = _load_drafter(checkpoint, settings, comm.layout.rank, cores)
+    taken_bytes = drafter.shard.bytes_with_room(settings.page_size) if isinstance(drafter, DraftModel) else 0
+    own = ModelShard(checkpoint, settings, comm, cores, drafter_bytes=taken_bytes)
+    engine = _engine_of(own, checkpoint, settings, comm, followers or FollowerRanks(), cores)
+    return replace(
+        engine,
+        speculator=Speculator(drafter, engine.scheduler) if drafter else None,
+        hidden_states=hidden_states,
+        runs_ahead=engine.runs_ahead and not isinstance(drafter, DraftModel),
+    )
 
 
-def _load_draft_model(name: str, target: Checkpoint, settings: NodeSettings, rank: int, cores: CoreShare) -> Engine:
-    """It runs whole on the leader rank. On a CPU it is quantized, since its errors only cost drafts."""
+def _load_drafter(
+    checkpoint: Checkpoint, settings: NodeSettings, rank: int, cores: CoreShare
+) -> tuple[Drafter | None, HiddenStates | None]:
+    lookup = None if settings.speculative is SpeculativeMethod.NONE else PromptLookup()
+    if settings.speculative_model:
+        if settings.speculative is SpeculativeMethod.MTP:
+            raise SetupError("Give --speculative mtp or --speculative-model, not both.")
+        small = _draft_checkpoint(settings.speculative_model, checkpoint)
+        engine = _load_for_drafting(small, settings, rank, cores)
+        return DraftModel(engine, checkpoint.vocab_size, lookup), None
+    if settings.speculative is SpeculativeMethod.MTP:
+        if head := _load_mtp_head(checkpoint, settings, rank, cores):
+            return MtpDrafter(head, hidden_states := HiddenStates(), lookup), hidden_states
+        logger.warning("%s has no MTP head that Baton can use, so drafts are by n-gram lookup alone", checkpoint.name)
+    return lookup, None
+
+
+def _draft_checkpoint(name: str, target: Checkpoint) -> Checkpoint:
     own = target.settings
     checkpoint = Checkpoint(ModelSettings(name, trust_remote_code=own.trust_remote_code, cache_dir=own.cache_dir))
     if checkpoint.pooling or not model_family(checkpoint):
@@ -66,6 +87,26 @@ def _load_draft_model(name: str, target: Checkpoint, settings: NodeSettings, ran
     tokens, target_tokens = (each.load_tokenizer().get_vocab() for each in (checkpoint, target))
     if len(tokens.items() & target_tokens.items()) < _SHARED_VOCABULARY * max(len(tokens), len(target_tokens)):
         raise SetupError(f"--speculative-model needs the vocabulary of {target.name}, and {name} has another.")
+    return checkpoint
+
+
+def _load_mtp_head(target: Checkpoint, settings: NodeSettings, rank: int, cores: CoreShare) -> Engine | None:
+    """Its KV depends on more than the tokens of its shadows, so it cannot be cached by those."""
+    if build := getattr(model_family(target), "build_mtp_head", None):
+        with suppress(NoMtpHead):
+            plain = Checkpoint(replace(target.settings, lora_modules=None))
+            return _load_for_drafting(plain, replace(settings, no_prefix_cache=True), rank, cores, build)
+    return None
+
+
+def _load_for_drafting(
+    checkpoint: Checkpoint,
+    settings: NodeSettings,
+    rank: int,
+    cores: CoreShare,
+    build_mtp_head: ModelBuilder | None = None,
+) -> Engine:
+    """What drafts runs whole on the leader rank. On a CPU it is quantized, since its errors only cost drafts."""
     device = device_of(settings, rank)
     is_quantized = device == "cpu" and settings.kernels is not KernelBackendName.REFERENCE
     settings = replace(
@@ -78,16 +119,19 @@ def _load_draft_model(name: str, target: Checkpoint, settings: NodeSettings, ran
         chunk_tokens=None,
         kv_tokens=min(settings.kv_tokens or _DRAFT_KV_TOKENS, _DRAFT_KV_TOKENS),
     )
-    engine = _load_model(checkpoint, settings, Communicator(), FollowerRanks(), cores)
-    if engine.scheduler.blocks.recurrent:
-        raise SetupError(f"--speculative-model cannot be {name}, whose recurrent layers cannot undo a draft.")
-    return engine
+    own = ModelShard(checkpoint, settings, comm := Communicator(), cores, build_mtp_head)
+    return _engine_of(own, checkpoint, settings, comm, FollowerRanks(), cores)
 
 
-def _load_model(
-    checkpoint: Checkpoint, settings: NodeSettings, comm: Communicator, followers: FollowerRanks, cores: CoreShare
+def _engine_of(
+    own: ModelShard,
+    checkpoint: Checkpoint,
+    settings: NodeSettings,
+    comm: Communicator,
+    followers: FollowerRanks,
+    cores: CoreShare,
 ) -> Engine:
-    own, layout = ModelShard(checkpoint, settings, comm, cores), comm.layout
+    layout = comm.layout
     shards = tuple(info for _, info in sorted({layout.rank: own.info, **followers.shard_infos()}.items()))
     if len({shard.fingerprint for shard in shards}) > 1:
         raise SetupError("The ranks of this node hold different models; give all the same MODEL and precision.")

@@ -171,6 +171,7 @@ class NodeStepLoop:
             tokens_computed=scheduler.tokens_computed,
             prefill_tokens=self._prefill_tokens,
             tokens_drafted=self._tokens_drafted,
+            drafting_s=self.engine.speculator.total_drafting_s if self.engine.speculator else 0.0,
             tokens_loaded=self._tiers.tokens_loaded if self._tiers else 0,
             inputs_encoded=self._encoder.inputs_encoded,
             preemptions=scheduler.preemptions,

@@ -134,9 +134,11 @@ def _speculation(config: dict[str, Any]) -> FlagTranslation:
     method, model = config.get("method"), config.get("model")
     if (method or model) in ("ngram", "ngram_gpu", "[ngram]"):
         return FlagTranslation("--speculative=ngram")
+    if str(method).endswith("mtp"):
+        return FlagTranslation("--speculative=mtp")
     if model and method in (None, "draft_model"):
         return FlagTranslation(f"--speculative-model={model}")
-    note = "is ignored: it changes only speed, and Baton drafts by n-gram lookup or with --speculative-model"
+    note = "is ignored: it changes only speed, and Baton drafts by n-gram lookup, an MTP head or --speculative-model"
     return FlagTranslation(note=note, tunes_engine=True)
 
 

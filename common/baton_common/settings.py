@@ -104,6 +104,7 @@ class Quantization(StrEnum):
 class SpeculativeMethod(StrEnum):
     NONE = "none"
     NGRAM = "ngram"
+    MTP = "mtp"
 
 
 class LogLevel(StrEnum):
@@ -276,7 +277,7 @@ class NodeSettings:
     quantization: Quantization = setting(Quantization.NONE, "Quantize the weights, for speed and memory.")
     kv_cache_dtype: KvCacheDtype = setting(KvCacheDtype.FLOAT16, "Precision of the KV cache. int8 is for CPUs.")
     speculative: SpeculativeMethod = setting(
-        SpeculativeMethod.NGRAM, "Speculative decoding by prompt lookup. No output changes."
+        SpeculativeMethod.NGRAM, "Speculative decoding by prompt lookup, or also by the MTP head. No output changes."
     )
     speculative_model: str | None = setting(
         None, "A small model with the same vocabulary, which drafts tokens. No output changes.", metavar="MODEL"

@@ -99,6 +99,33 @@ class DeviceMemory(NamedTuple):
     free_bytes: int
     total_bytes: int | None = None  # None for a device that uses the host's memory
     shareable_bytes: int = 0  # of the weights, which the nodes of this GPU hold only once between them
+    taken_bytes: int = 0  # of this node's share of the GPU, by what drafts for it
+
+
+class ExchangeMemory(NamedTuple):
+    """What a kernel needs to take part in a `SharedExchange`."""
+
+    ranks: int
+    buffers: NDArray[np.float32]  # this rank's two
+    distances: Indices  # from those to each rank's, in floats
+    buffer_floats: int
+    incoming: Indices  # the descriptors of the pipes
+    outgoing: Indices
+    # Each of these three holds one number.
+    turn: Indices
+    spent_ns: Indices
+    is_lost: Indices
+    spin_ns: int
+    patience_ns: int
+
+
+class RankSums(Protocol):
+    """The part of a `Communicator` that layers use."""
+
+    is_recordable: bool
+    exchange_memory: ExchangeMemory | None
+
+    def sum(self, x: Tensor) -> Tensor: ...
 
 
 class LayerStack(Protocol):
@@ -154,11 +181,11 @@ class Backend(Protocol):
     def encoder_stack(self, layers: Sequence[Layer]) -> LayerStack:
         """A layer stack that may run while a step does. All encoder stacks must be called from one thread."""
 
-    def callback(self, function: Map, *, is_recordable: bool = False) -> Map:
-        """Wraps a function that, unlike a layer, is called at every run with real values, to change them in place.
+    def callback(self, function: Map) -> Map:
+        """Wraps a function that, unlike a layer, is called at every run with real values, to change them in place."""
 
-        One that only launches work on the GPU `is_recordable`, and a CUDA graph may then replay that instead.
-        """
+    def all_reduce(self, ranks: RankSums) -> Map:
+        """The layer that does what `ranks.sum` does."""
 
     def embedding(self, table: WeightSpec) -> Callable[[Indices], Tensor]: ...
 

@@ -85,6 +85,7 @@ class BlockTable:
         self.pages = pages
         self.slot = slot
         self.window = window
+        self._backup: BlockTable | None = None
         handles.add(self)
 
     @property
@@ -154,9 +155,8 @@ class BlockTable:
     def snapshot(self, name: str) -> bool:
         """Caches a copy of the slot, unless there is one of that name or no room, and returns whether it did."""
         assert self in self._handles
-        if self._blocks.slots.find([name]) or (copy := self._blocks.allocate(0)) is None:
+        if self._blocks.slots.find([name]) or (copy := self._copy_of_slot()) is None:
             return False
-        self._blocks.copy(self, copy, range(0))
         self._blocks.slots.publish([name], [copy.slot])
         copy.release()
         return True
@@ -170,11 +170,31 @@ class BlockTable:
             self._blocks.copy(source, self, range(0))
             source.release()
 
+    def back_up(self) -> bool:
+        """Keeps a copy of the slot to roll back to, unless it has one already. Returns False if there is no room."""
+        self._backup = self._backup or self._copy_of_slot()
+        return self._backup is not None
+
+    def roll_back(self) -> None:
+        assert self._backup is not None
+        self._blocks.copy(self._backup, self, range(0))
+
+    def drop_backup(self) -> None:
+        if self._backup:
+            self._backup.release()
+            self._backup = None
+
     def release(self) -> None:
         if self in self._handles:
+            self.drop_backup()
             self._handles.remove(self)
             if self.window and all(each.window is not self.window for each in self._handles):
                 self.window.release()
             if not self._handles:
                 self._blocks.pages.release(reversed(self.pages))
                 self._blocks.slots.release([self.slot])
+
+    def _copy_of_slot(self) -> "BlockTable | None":
+        if copy := self._blocks.allocate(0):
+            self._blocks.copy(self, copy, range(0))
+        return copy

@@ -5,6 +5,9 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 
+import numpy as np
+from numpy.typing import NDArray
+
 from baton_common.protocol.messages import AttemptFailed, PromptLogprobs
 from model_engine.backends.batch import Batch
 from model_engine.backends.interface import Tensor
@@ -18,6 +21,7 @@ from model_engine.scheduling.sequence import Sequence
 
 _LOGPROB_ROWS = 64  # prompt rows whose logits are computed at a time, since each has the size of the vocabulary
 _OnProgress = Callable[[], None]
+_Rows = NDArray[np.float32]
 
 
 class ModelRunner:
@@ -31,18 +35,23 @@ class ModelRunner:
         self._launched = deque[Batch]()
         self._sampling = deque[StepSampling]()  # that `run_ahead` has started
 
-    def run(self, chunks: list[ScheduledChunk]) -> list[StepResult]:
+    def run(self, chunks: list[ScheduledChunk], hidden_states: _Rows | None = None) -> list[StepResult]:
         """Runs one batch from start to end, outside the engine's step."""
-        self.launch(chunks)
+        self.launch(chunks, hidden_states)
         self.execute(lambda: None)
         return self.sample(chunks, (), lambda: None)
 
-    def launch(self, chunks: list[ScheduledChunk]) -> None:
-        """Embeds the batch, with encoder outputs in place of its placeholders, and sends it to the first stage."""
+    def launch(self, chunks: list[ScheduledChunk], hidden_states: _Rows | None = None) -> None:
+        """Embeds the batch, with encoder outputs in place of its placeholders, and sends it to the first stage.
+
+        An MTP head takes `hidden_states` too.
+        """
         with self.stage.working():
             self._followers.launch(chunks)
             self._launched.append(batch := Batch.of(chunks, self.stage.pool))
             x = self.stage.embed(batch)
+            if hidden_states is not None:
+                x[:, : hidden_states.shape[1]] = self._backend.from_numpy(hidden_states)
             for chunk, first_row in zip(chunks, batch.row_bounds, strict=False):
                 if chunk.start < chunk.sequence.media_end:
                     for position, rows in self._encoder_cache.rows_in(chunk.sequence, chunk.start, chunk.stop):
@@ -88,6 +97,18 @@ class ModelRunner:
             else:
                 self._backend.synchronize()
         return results
+
+    def hidden_states(self, chunks: list[ScheduledChunk], most: int) -> Iterator[tuple[ScheduledChunk, _Rows]]:
+        """For each chunk of the latest batch whose sequence goes on, those of its last valid positions."""
+        ended = {chunk.sequence for chunk in chunks if chunk.sequence.table is None}
+        if wanted := [
+            (chunk, rows[: chunk.valid_stop - chunk.start][-most:]) for chunk, rows in _rows_of(chunks, ended)
+        ]:
+            with self.stage.working():
+                states = self._backend.to_numpy(self.stage.hidden_states([row for _, rows in wanted for row in rows]))
+            for chunk, rows in wanted:
+                yield chunk, states[: len(rows)].copy()
+                states = states[len(rows) :]
 
     def copy(self, source: PagesAndSlot, target: PagesAndSlot, positions: range) -> None:
         self._followers.copy(source, target, positions)

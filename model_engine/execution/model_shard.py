@@ -16,7 +16,7 @@ from model_engine.execution.gpu_footprint import transformers_footprint
 from model_engine.execution.pipeline_stage import PipelineStage
 from model_engine.execution.pool_sizing import KvPoolSize, pool_size
 from model_engine.models import model_family
-from model_engine.models.interface import Model
+from model_engine.models.interface import Model, ModelBuilder
 from model_engine.models.lora import LoraAdapters
 from model_engine.models.scope import WeightScope
 from model_engine.parallel.communicator import Communicator
@@ -42,11 +42,24 @@ class ShardInfo:
     state: tuple[LayerCacheSpec, ...]
     room: KvPoolSize  # the largest pool that fits beside its weights
 
+    def bytes_with_room(self, page_size: int) -> int:
+        """Of its weights and that pool."""
+        counts = (self.room.count_for(spec) * (page_size if spec.kind == "pages" else 1) for spec in self.state)
+        return self.weight_bytes + sum(count * spec.size_bytes for count, spec in zip(counts, self.state, strict=True))
+
 
 class ModelShard:
     def __init__(
-        self, checkpoint: Checkpoint, settings: NodeSettings, comm: Communicator, cores: CoreShare | None = None
+        self,
+        checkpoint: Checkpoint,
+        settings: NodeSettings,
+        comm: Communicator,
+        cores: CoreShare | None = None,
+        build_mtp_head: ModelBuilder | None = None,
+        drafter_bytes: int = 0,
     ) -> None:
+        """With `build_mtp_head` it is that head, and not the model."""
+        self._build_mtp_head, self._drafter_bytes = build_mtp_head, drafter_bytes
         load_or_fall_back(partial(self._load, checkpoint, comm, cores), settings)
 
     def _load(
@@ -55,7 +68,9 @@ class ModelShard:
         family, layout, context = model_family(checkpoint), comm.layout, checkpoint.max_model_len
         settings = settings if family else settings_for_transformers(checkpoint, settings)
         name = f"-tp{layout.tp}-pp{layout.pp}-rank{layout.rank}" if layout.ranks > 1 else ""
-        weights = WeightLoader(checkpoint, settings.dtype, settings.quantization, name)
+        weights = WeightLoader(
+            checkpoint, settings.dtype, settings.quantization, "-mtp" if self._build_mtp_head else name
+        )
         self._checkpoint, self._comm = checkpoint, comm
         cache_folder = checkpoint.settings.cache_folder
         self._backend = backend = create_backend(settings, weights, cache_folder, layout.rank, cores)
@@ -63,7 +78,8 @@ class ModelShard:
         adapters = LoraAdapters(checkpoint.settings, backend)
         if family:
             scope = WeightScope(adapters.backend, weights.names, comm, kv_dtype)
-            self.model = model = adapters.applied(family.build(checkpoint.config, scope, context), checkpoint.config)
+            build = self._build_mtp_head or family.build
+            self.model = model = adapters.applied(build(checkpoint.config, scope, context), checkpoint.config)
             memory = backend.memory()
             if layout.leads and layout.pp == 1:
                 warn_of_unused(weights, model, has_all_experts=layout.tp == 1)
@@ -78,6 +94,7 @@ class ModelShard:
             self.model = model = decoder.model
         weight_bytes = backend.weight_bytes + model.own_bytes
         step_tokens = layout.pp * max(settings.chunk_tokens or backend.chunk_tokens, model.bidirectional_tokens)
+        memory = memory._replace(taken_bytes=self._drafter_bytes)
         room = pool_size(settings, model.state, context, weight_bytes, memory, step_tokens)
         backend.load_weights()
         if not family:
@@ -101,11 +118,8 @@ class ModelShard:
         )
 
     def with_pool(self, size: KvPoolSize) -> PipelineStage:
-        def count_for(spec: LayerCacheSpec) -> int:
-            return size.slots if spec.kind == "slot" else size.window_pages if spec.window else size.pages
-
         backend = self._backend
-        pool = backend.kv_storage({spec: backend.store(spec, count_for(spec)) for spec in self.model.state})
+        pool = backend.kv_storage({spec: backend.store(spec, size.count_for(spec)) for spec in self.model.state})
         hidden = self._checkpoint.config.get_text_config().hidden_size + self.model.side_width
         return PipelineStage(self.model, backend, pool, self._comm, hidden, self._checkpoint.vocab_size)
 

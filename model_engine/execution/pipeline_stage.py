@@ -22,6 +22,7 @@ class PipelineStage:
         self.busy = Stopwatch()
         self.body = backend.layer_stack(model.layers)
         self.head = backend.layer_stack([lambda x, _: self._ends.logits(x)])
+        self._last_norm = backend.layer_stack([lambda x, _: self._ends.last_norm(x)])
         self._model = model
         self._layout = comm.layout
         self._hidden = hidden
@@ -59,6 +60,7 @@ class PipelineStage:
             x = self.backend.from_numpy(self.comm.receive((len(batch.positions), self._hidden), source))
         self._model.listen(on_progress)
         self._batch, self._x = batch, self.body(x, batch, on_progress)
+        self.comm.check_kernel_sums()
         if not layout.is_last:
             self.comm.send(self.backend.to_numpy(self._x), layout.rank + layout.tp)
 
@@ -66,6 +68,9 @@ class PipelineStage:
         """Computes the logits of those rows of the latest batch. Only the leader gets the whole vocabulary."""
         logits = self.head(self.backend.take(self._x, rows), self._batch, on_progress)
         return self.comm.gather(logits, self._vocabularies)
+
+    def hidden_states(self, rows: Sequence[int]) -> Tensor:
+        return self._last_norm(self.backend.take(self._x, rows), self._batch, lambda: None)
 
     @property
     def _ends(self) -> EmbeddingAndHead:

@@ -23,6 +23,9 @@ class KvPoolSize(NamedTuple):
     slots: int
     window_pages: int = 0  # for the layers that have a sliding window
 
+    def count_for(self, spec: LayerCacheSpec) -> int:
+        return self.slots if spec.kind == "slot" else self.window_pages if spec.window else self.pages
+
 
 def pool_size(
     settings: NodeSettings,
@@ -80,7 +83,7 @@ def _usable_gpu_bytes(settings: NodeSettings, memory: DeviceMemory, ample_bytes:
     """Without --gpu-memory-utilization, a node leaves half the GPU to a second one if its own half is ample."""
 
     def usable_bytes(share: float) -> int:
-        own_bytes = int(share * (memory.total_bytes or 0)) - DRIVER_BYTES
+        own_bytes = int(share * (memory.total_bytes or 0)) - DRIVER_BYTES - memory.taken_bytes
         return max(0, min(own_bytes + others_bytes, memory.free_bytes) - workspace_bytes)
 
     further_rows = max(0, min(settings.max_num_seqs, _MOST_SAMPLED_ROWS) - NodeSettings.max_num_seqs)

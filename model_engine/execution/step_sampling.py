@@ -65,7 +65,9 @@ class StepSampling:
         ]
         self._failures: dict[int, AttemptFailed] = {}
         logits, edits = self.backend.take(self.logits, [row.logits_row for row in rows]), self._edits()
-        specs = [SampleSpec(row.sequence.sampling, row.position, row.sequence.choice) for row in rows]
+        specs = [
+            SampleSpec(row.sequence.sampling, row.sequence.offset + row.position, row.sequence.choice) for row in rows
+        ]
         self._token_ids = self.backend.sample(self.backend.edited(logits, edits) if edits else logits, specs)
         counts = (spec.sampling.top_logprobs for spec in specs)
         self._top_counts = {index: count for index, count in enumerate(counts) if count is not None}

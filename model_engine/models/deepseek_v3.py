@@ -7,6 +7,7 @@ the queries and the values' map after the attention, which all heads then do on 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ from model_engine.models.layers import (
     gated_mlp,
 )
 from model_engine.models.layers.experts import sparse_mlp
+from model_engine.models.layers.mtp import MtpLayers, NoMtpHead, mtp_head
 from model_engine.models.layers.rotary import rotary_table, yarn_magnitude
 from model_engine.models.scope import WeightScope
 from model_engine.parallel.shard_layout import HeadRanges, scaled
@@ -60,6 +62,17 @@ def build(config: Any, root: WeightScope, max_positions: int) -> Model:
     # Other ranks use the maps of their own heads.
     maps = (f"model.layers.{n}.self_attn.{part}_b_proj." for n in range(config.num_hidden_layers) for part in "kv")
     return replace(decoder(config, root, layer), unused_prefixes=(mtp_layer, *maps))
+
+
+def build_mtp_head(config: Any, root: WeightScope, max_positions: int) -> Model:
+    scope, hidden = root / f"model.layers.{config.num_hidden_layers}", config.hidden_size
+    if not scope.has("eh_proj"):
+        raise NoMtpHead
+    norm = partial(scope.rms_norm, size=hidden, eps=config.rms_norm_eps)
+    attention = LatentAttention(config, scope / "self_attn", rotary_table(config, max_positions))
+    merge = scope.linear(2 * hidden, eh_proj=hidden)
+    block = llama.block(config, scope, attention, _experts(config, scope / "mlp"))
+    return mtp_head(config, root, MtpLayers(norm("enorm"), norm("hnorm"), merge, block, norm("shared_head.norm")))
 
 
 def _experts(config: Any, scope: WeightScope) -> Mlp:

@@ -40,6 +40,7 @@ class Encoder(Protocol):
 class EmbeddingAndHead:
     embed: Callable[[Batch], Tensor]  # to [rows, hidden]
     logits: Map  # to [rows, this rank's part of the vocabulary]
+    last_norm: Map = lambda x: x  # the first step of `logits`, which gives an MTP head its input
 
 
 @dataclass(frozen=True)
@@ -62,8 +63,14 @@ class Model:
         return [spec for layer in self.layers for spec in layer.state]
 
 
+ModelBuilder: TypeAlias = Callable[[Any, WeightScope, int], Model]
+
+
 class ModelFamily(Protocol):
-    """What each family's module defines. `config` is the checkpoint's, as `transformers` reads it."""
+    """What each family's module defines. `config` is the checkpoint's, as `transformers` reads it.
+
+    One that has an MTP head also defines `build_mtp_head`, which is called like `build`.
+    """
 
     def options(self, config: Any) -> ConfigOptions: ...
 

@@ -4,6 +4,7 @@ Its MLPs are dense, or each a mixture of experts beside a gated shared one.
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from model_engine.backends.batch import Batch
@@ -18,6 +19,7 @@ from model_engine.cache.state import LayerCacheSpec
 from model_engine.models.interface import ConfigOptions, Model, layer_options
 from model_engine.models.layers import (
     Mlp,
+    TokenMixer,
     TransformerBlock,
     decoder,
     gated_mlp,
@@ -34,6 +36,7 @@ from model_engine.models.layers.attention import (
     self_attention,
 )
 from model_engine.models.layers.experts import router_linear, sparse_mlp
+from model_engine.models.layers.mtp import MtpLayers, NoMtpHead, mtp_head
 from model_engine.models.layers.rotary import rope_options
 from model_engine.models.qwen_vision import QwenVisionEncoder, multimodal_rotary
 from model_engine.models.scope import WeightScope
@@ -43,6 +46,8 @@ from model_engine.weights.weight import (
     FlattenFiltersTransform,
     TransposeTransform,
 )
+
+_ROPE_SECTIONS = 11, 11, 10  # unless the config has its own
 
 
 def options(config: Any) -> ConfigOptions:
@@ -58,19 +63,38 @@ def options(config: Any) -> ConfigOptions:
 
 
 def build(config: Any, root: WeightScope, max_positions: int) -> Model:
-    def norm(scope: WeightScope, module: str) -> Map:
-        return scope.rms_norm(module, text.hidden_size, text.rms_norm_eps, ADD_ONE)
-
     def layer(number: int, scope: WeightScope) -> TransformerBlock:
         is_full = text.layer_types[number] == "full_attention"
         mixer = _attention(text, scope / "self_attn", rotary) if is_full else DeltaNet(text, scope / "linear_attn")
-        mlp = (_experts if "moe" in text.model_type else gated_mlp)(text, scope / "mlp")
-        return TransformerBlock(norm(scope, "input_layernorm"), mixer, norm(scope, "post_attention_layernorm"), mlp)
+        return _block(text, scope, mixer)
 
     text = text_config(config)
-    rotary = multimodal_rotary(text, max_positions, default_sections=(11, 11, 10))
-    model = replace(decoder(text, root, layer, norm=norm), unused_prefixes=("model.visual.", "mtp."))
+    rotary = multimodal_rotary(text, max_positions, _ROPE_SECTIONS)
+    model = replace(decoder(text, root, layer, norm=partial(_norm, text)), unused_prefixes=("model.visual.", "mtp."))
     return towers.with_vision(model, config, root, QwenVisionEncoder)
+
+
+def build_mtp_head(config: Any, root: WeightScope, max_positions: int) -> Model:
+    text, scope = text_config(config), root / "mtp"
+    if not scope.has("fc"):
+        raise NoMtpHead
+    norm, layer = partial(_norm, text, scope), scope / "layers.0"
+    attention = _attention(text, layer / "self_attn", multimodal_rotary(text, max_positions, _ROPE_SECTIONS))
+    merge, block = scope.linear(2 * text.hidden_size, fc=text.hidden_size), _block(text, layer, attention)
+    layers = MtpLayers(norm("pre_fc_norm_embedding"), norm("pre_fc_norm_hidden"), merge, block, norm("norm"))
+    return mtp_head(text, root, layers)
+
+
+def _norm(config: Any, scope: WeightScope, module: str) -> Map:
+    return scope.rms_norm(module, config.hidden_size, config.rms_norm_eps, ADD_ONE)
+
+
+def _block(config: Any, scope: WeightScope, mixer: TokenMixer) -> TransformerBlock:
+    norm, mlp = (
+        partial(_norm, config, scope),
+        (_experts if "moe" in config.model_type else gated_mlp)(config, scope / "mlp"),
+    )
+    return TransformerBlock(norm("input_layernorm"), mixer, norm("post_attention_layernorm"), mlp)
 
 
 def _attention(config: Any, scope: WeightScope, rotary: RotaryTable) -> Attention:

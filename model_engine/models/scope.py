@@ -77,7 +77,7 @@ class WeightScope:
         if self.layout.tp == 1:
             return partial
         is_first = self.layout.tp_rank == 0
-        all_reduce = self.backend.callback(self.comm.sum, is_recordable=self.comm.is_recordable)
+        all_reduce = self.backend.all_reduce(self.comm)
         return lambda *inputs: all_reduce(partial(*inputs[:-1], inputs[-1] if is_first else None))
 
     def vocab_shard(self, table: WeightSpec) -> WeightSpec:

@@ -6,7 +6,7 @@ from time import perf_counter
 import numpy as np
 from numpy.typing import NDArray
 
-from model_engine.backends.interface import Tensor
+from model_engine.backends.interface import ExchangeMemory, Tensor
 from model_engine.parallel.shard_layout import ShardLayout
 
 LONGEST_STEP_S = 300.0  # a rank that keeps another waiting for longer is lost
@@ -29,6 +29,7 @@ class Stopwatch:
 
 class Communicator:
     is_recordable = False  # whether a CUDA graph can replay `sum`
+    exchange_memory: ExchangeMemory | None = None  # through which a CPU kernel may do what `sum` does
 
     def __init__(self, layout: ShardLayout = ShardLayout()) -> None:  # noqa: B008
         self.layout = layout
@@ -37,6 +38,9 @@ class Communicator:
     def sum(self, x: Tensor) -> Tensor:
         """All-reduces over the stage's ranks, in place on a CPU. All of them get the same bits."""
         return x
+
+    def check_kernel_sums(self) -> None:
+        """Counts their time, and raises `RankLost` if one failed. Call it before their results are used."""
 
     def gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
         """Gives the stage's first rank the columns of all, side by side."""

@@ -3,6 +3,7 @@
 Each rank writes its rows into memory of its own, which the others map, and then sends each of them a byte through a
 pipe. The byte orders the memory on any CPU, and a rank's death closes its pipes. A rank has two buffers and uses them
 in turn. It comes back to the first only after the others have announced their second, and so have read its first.
+The cpu kernels have a sum of their own that keeps to the same rules, so a rank may use either.
 """
 
 import mmap
@@ -21,6 +22,7 @@ from numpy.typing import NDArray
 
 from baton_common.protocol.codec import MessageCodec
 from baton_common.system.memfd import SharedMemoryAddress, open_shared_memory
+from model_engine.backends.interface import ExchangeMemory
 from model_engine.parallel.communicator import LONGEST_STEP_S, RankLost
 
 Floats: TypeAlias = NDArray[np.float32]
@@ -42,12 +44,19 @@ _OFFER = MessageCodec[_Offer](_Offer)
 
 class SharedExchange:
     def __init__(self, own: int, memories: list[Any], incoming: list[FileIO], outgoing: list[FileIO]) -> None:
-        self._own, self._outgoing, self._turn = own, outgoing, 0
+        self._own, self._outgoing = own, outgoing
         buffers = [np.frombuffer(memory, np.float32).reshape(2, -1) for memory in memories]
         self._parts = lru_cache(16)(partial(_parts, buffers))
         self._incoming = [(pipe, select.poll()) for pipe in incoming]
         for pipe, poller in self._incoming:
             poller.register(pipe, select.POLLIN)
+        distances = np.array([each.ctypes.data - buffers[own].ctypes.data for each in buffers]) // buffers[own].itemsize
+        reads, writes = (np.array([pipe.fileno() for pipe in pipes]) for pipes in (incoming, outgoing))
+        turn, spent_ns, is_lost = np.zeros((3, 1), np.int64)
+        waits_ns = round(1e9 * _SPIN_S), round(1e9 * LONGEST_STEP_S)
+        self.memory = ExchangeMemory(
+            len(buffers), buffers[own], distances, _BUFFER_FLOATS, reads, writes, turn, spent_ns, is_lost, *waits_ns
+        )
 
     @classmethod
     def among(cls, ranks: Sequence[int], own: int, store: Any) -> "SharedExchange | None":
@@ -79,11 +88,19 @@ class SharedExchange:
         """Yields some rows at a time, with every rank's part of them. The parts are valid only until the next."""
         at_once = _BUFFER_FLOATS // max(widths)
         for first in range(0, len(x), at_once):
-            rows, self._turn = slice(first, first + at_once), 1 - self._turn
-            parts = self._parts(self._turn, min(at_once, len(x) - first), widths)
+            self.memory.turn[0] = turn = 1 - int(self.memory.turn[0])
+            rows = slice(first, first + at_once)
+            parts = self._parts(turn, min(at_once, len(x) - first), widths)
             parts[self._own][:] = x[rows]
             self._meet()
             yield rows, parts
+
+    def take_kernel_s(self) -> float:
+        """The time in kernels' sums since this was last called. A kernel cannot raise an error, so this does."""
+        if self.memory.is_lost[0]:
+            raise RankLost(_LOST)
+        spent_ns, self.memory.spent_ns[0] = int(self.memory.spent_ns[0]), 0
+        return spent_ns / 1e9
 
     def _meet(self) -> None:
         for pipe in self._outgoing:

@@ -106,7 +106,10 @@ class _GlooCommunicator(Communicator):
 class _SharedMemoryCommunicator(_GlooCommunicator):
     def __init__(self, layout: ShardLayout, store: Any, host: str, exchange: SharedExchange) -> None:
         super().__init__(layout, store, host)
-        self._exchange = exchange
+        self._exchange, self.exchange_memory = exchange, exchange.memory
+
+    def check_kernel_sums(self) -> None:
+        self.communication.total_s += self._exchange.take_kernel_s()
 
     def sum(self, x: Tensor) -> Tensor:
         with self.communication, np.errstate(all="ignore"):

@@ -21,6 +21,7 @@ class ScheduledChunk:
     start: int
     stop: int
     draft: tuple[int, ...] = ()  # draft tokens from `stop` on, which the step computes too
+    is_rerun: bool = False  # of the tokens that a rollback has undone, and then the newest
 
     def __post_init__(self) -> None:
         assert not self.draft or self.stop == len(self.sequence.token_ids), "a draft token would replace a known one"
@@ -28,7 +29,9 @@ class ScheduledChunk:
     @classmethod
     def next_of(cls, sequence: Sequence, tokens: int) -> "ScheduledChunk":
         assert sequence.table is not None
-        return cls(sequence, sequence.table, sequence.scheduled, sequence.scheduled + tokens)
+        return cls(
+            sequence, sequence.table, sequence.scheduled, sequence.scheduled + tokens, (), sequence.is_rolled_back
+        )
 
     @property
     def token_ids(self) -> list[int]:
@@ -45,8 +48,8 @@ class ScheduledChunk:
 
     @property
     def is_decode(self) -> bool:
-        """Whether it is a sequence's newest token alone. This holds only until the step is committed."""
-        return self.start + 1 == self.stop == len(self.sequence.token_ids)
+        """Whether it is a sequence's newest token alone, or a rerun. This holds only until the step is committed."""
+        return self.is_rerun or self.start + 1 == self.stop == len(self.sequence.token_ids)
 
     @property
     def valid_stop(self) -> int:
@@ -68,7 +71,7 @@ class ScheduledChunk:
 def work_of(chunks: list[ScheduledChunk]) -> StepWork:
     tokens = pairs = decodes = positions = 0
     for chunk in chunks:
-        if (count := chunk.stop - chunk.start) == 1:  # a prefill of one token costs what a decode does
+        if (count := chunk.stop - chunk.start) == 1 or chunk.is_rerun:  # one prompt token costs what a decode does
             rows = chunk.draft_stop - chunk.start  # a draft token costs as much as another decode
             decodes, positions = decodes + rows, positions + rows * chunk.start
         else:

@@ -126,9 +126,9 @@ class Scheduler:
         self._grow_running()
         decodes, prefills = list[Sequence](), list[Sequence]()
         for sequence in self.running:
-            if sequence.uncomputed > 1:
+            if not sequence.is_decoding:
                 self.prefix_cache.skip_cached(sequence)
-            (decodes if sequence.uncomputed == 1 and sequence.is_ready else prefills).append(sequence)
+            (decodes if sequence.is_decoding and sequence.is_ready else prefills).append(sequence)
         streams = [each for each in decodes if each.has_output]
         # A stream that has just migrated here must catch up on a few tokens, and that step is one of its gaps too.
         arriving = {each: at for each in self.running if (at := each.handed_over_at) is not None and each.computed}
@@ -136,10 +136,13 @@ class Scheduler:
         self._set_chunk_budget(streams + catching_up, costs or self.chunk_budget.costs, spread)
         prefills = self._admit_prefills(prefills, now)
         resting = self._rest_less_urgent(streams, prefills, spread)
-        decode_chunks = [ScheduledChunk.next_of(each, 1) for each in decodes if not (each.in_flight or each in resting)]
+        going = [each for each in decodes if not (each.in_flight or each in resting)]
         budget = self._prefill_tokens(prefills, now, spent_s=now - min(arriving.values(), default=now))
         budget = min(max(budget, sum(each.uncomputed for each in catching_up)), self.chunk_budget.max_chunk_tokens)
-        return [*decode_chunks, *self._prefill_chunks(prefills, budget)]
+        return [
+            *(ScheduledChunk.next_of(each, each.uncomputed) for each in going),
+            *self._prefill_chunks(prefills, budget),
+        ]
 
     def schedule_ahead(self, in_flight: list[ScheduledChunk], costs: StepCosts, spread: float) -> list[ScheduledChunk]:
         """Returns the step after the one in flight, if that step would only decode, whatever tokens this one gives."""
@@ -165,11 +168,7 @@ class Scheduler:
                 case AttemptFailed():
                     failed.add(result.attempt)
         for chunk in chunks:
-            chunk.sequence.computed, chunk.sequence.handed_over_at = chunk.valid_stop, None
-            self.tokens_computed += chunk.valid_stop - chunk.start
-            self.prefix_cache.publish(chunk.sequence, since=chunk.start)
-            if chunk.table.window:
-                chunk.table.window.slide(chunk.valid_stop)
+            self._advance(chunk)
         for attempt in failed:
             self.remove(attempt)
         for sequence in [chunk.sequence for chunk in chunks if chunk.sequence.attempt not in failed]:
@@ -185,6 +184,20 @@ class Scheduler:
         sequence.table.grow(sequence.computed)
         self.prefix_cache.publish(sequence, since=sequence.computed - positions)
         self.tokens_computed += positions
+
+    def _advance(self, chunk: ScheduledChunk) -> None:
+        """Recurrent state cannot drop a wrong draft as KV does, so it goes back to where the step began."""
+        sequence, table, stop = chunk.sequence, chunk.table, chunk.valid_stop
+        sequence.is_rolled_back = self.blocks.recurrent and stop < chunk.draft_stop
+        if sequence.is_rolled_back:
+            table.roll_back()
+            stop = chunk.start
+        table.drop_backup()
+        sequence.computed, sequence.handed_over_at = stop, None
+        self.tokens_computed += stop - chunk.start
+        self.prefix_cache.publish(sequence, since=chunk.start)
+        if table.window:
+            table.window.slide(stop)
 
     def _can_run_ahead(self, sequence: Sequence) -> bool:
         needs_its_token = sequence.logits_processor or sequence.scheduled == self.short_context
@@ -250,7 +263,7 @@ class Scheduler:
     def _requeue(self, sequence: Sequence, previous_table: BlockTable | None) -> None:
         assert not sequence.in_flight
         self._release_pages(sequence)
-        sequence.computed = 0
+        sequence.computed, sequence.is_rolled_back = 0, False
         self._queue(sequence, previous_table)
 
     def _preempt_backfilled(self, now: float) -> None:
@@ -372,14 +385,20 @@ class Scheduler:
         """Divides the token budget. Of sequences that need the same page, the first computes it and the others wait.
 
         A sequence that is behind a more urgent one gets little, since a longer step would delay that one's first token.
+        The budget is for tokens like the first sequence's, so beside streams it buys fewer that cost more.
         """
-        begun, best_priority = set(), math.inf
+        begun, best_priority, costs, token_s = set(), math.inf, self.chunk_budget.costs, 0.0
         for sequence in admitted:
             if sequence.priority > best_priority:
                 budget = min(budget, self.chunk_budget.small_chunk_tokens)
             best_priority = min(best_priority, sequence.priority)
             if not (budget > 0 and sequence.is_ready):
                 continue
+            if (
+                self.chunk_budget.decode_s
+                and (own_s := costs.tokens_s(sequence.scheduled, sequence.scheduled + 1)) > token_s
+            ):
+                budget, token_s = round(budget * (token_s or own_s) / own_s), own_s
             page = self.prefix_cache.next_page(sequence)
             if not (page in begun and self.prefix_cache.could_skip_next_page(sequence)):
                 begun.add(page)

@@ -59,6 +59,8 @@ class Sequence:
     in_flight: int = 0  # the positions after those that are in unfinished micro-batches
     started: bool = False
     is_loading: bool = False  # its next pages may be on their way from a KV tier
+    is_rolled_back: bool = False  # its recurrent state has lost its last step's tokens, to undo a wrong draft
+    offset: int = 0  # the positions before its first token, which only an MTP head's shadow may leave out
 
     def __post_init__(self) -> None:
         self.hashes = PageHashes(self.kv_salt, self.media_items)
@@ -103,6 +105,10 @@ class Sequence:
     @property
     def uncomputed(self) -> int:
         return self.target_length - self.computed
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.uncomputed == 1 or self.is_rolled_back
 
     @property
     def scheduled(self) -> int:

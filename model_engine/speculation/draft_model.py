@@ -2,7 +2,7 @@
 
 Each sequence that is drafted for has a *shadow* in the draft model's own KV pool. A shadow is made from the token log
 when it is first worth having, so a handoff, a preemption or a failover need know nothing of it. Rewinding one only
-lowers its count of computed positions.
+lowers its count of computed positions, unless it has recurrent state: that is rolled back to the log's last token.
 
 The draft model samples with the sequence's own parameters and seed, and so with the very noise that the large model
 will use (see `sampling.sampler`). Where the two think alike, they then pick the same token, however unlikely it is.
@@ -18,9 +18,12 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from time import perf_counter
 
+import numpy as np
+from numpy.typing import NDArray
+
 from baton_common.protocol.messages import ChoiceTokens, GenerateCommand, SampledToken
 from model_engine.engine import Engine
-from model_engine.scheduling.scheduled_chunk import ScheduledChunk, work_of
+from model_engine.scheduling.scheduled_chunk import ScheduledChunk, StepResult, work_of
 from model_engine.scheduling.sequence import Sequence
 from model_engine.speculation.speculator import Drafter, DraftToken, StepYield
 
@@ -34,17 +37,25 @@ _SURE_LOOKUP = 0.7  # an n-gram draft with this chance is taken instead, since i
 
 
 @dataclass(eq=False)
-class _Shadow:
-    sequence: Sequence  # in the draft model's pool. Its tokens are the log's, and then those drafted.
+class Shadow:
+    target: Sequence
+    sequence: (
+        Sequence  # in the draft model's pool. Its tokens are the log's from its offset on, and then those drafted.
+    )
     known: int = 0  # how many of them are the log's
     published: int = 0
     bins: list[int] = field(default_factory=list)  # of the drafted tokens
     chances: list[float] = field(default_factory=lambda: list(_FIRST_CHANCES))
     mean_chance: float = _FIRST_MEAN_CHANCE
+    hidden_state: NDArray[np.float32] | None = None  # an MTP head's, at the last position that it has computed
 
-    def follow(self, token_ids: list[int]) -> None:
-        """Learns from the log's new tokens, and puts them in place of those drafted."""
-        own, new, accepted = self.sequence, token_ids[self.known :], 0
+    @property
+    def new_tokens(self) -> list[int]:
+        return self.target.token_ids[self.sequence.offset + self.known :]
+
+    def follow(self) -> int:
+        """Learns from the log's new tokens, puts them in place of those drafted, and returns how many were right."""
+        own, new, accepted = self.sequence, self.new_tokens, 0
         for number, drafted, token_id in zip(self.bins, own.token_ids[self.known :], new, strict=False):
             self.chances[number] += _LEARNING_RATE * ((drafted == token_id) - self.chances[number])
             self.mean_chance += _LEARNING_RATE * ((drafted == token_id) - self.mean_chance)
@@ -54,8 +65,8 @@ class _Shadow:
         if not self.bins:
             self.mean_chance += min(1, _FORGETTING_RATE * len(new)) * (_FIRST_MEAN_CHANCE - self.mean_chance)
         own.token_ids[self.known :] = new
-        own.computed = min(own.computed, self.known + accepted, len(token_ids) - 1)
-        self.known, self.bins = len(token_ids), []
+        self.known, self.bins = len(own.token_ids), []
+        return accepted
 
     def add(self, token: SampledToken, chance_so_far: float) -> DraftToken:
         assert token.logprobs is not None
@@ -65,13 +76,15 @@ class _Shadow:
 
 
 class DraftModel:
+    _keeps_accepted_drafts = True
+
     def __init__(self, engine: Engine, target_vocab_size: int, lookup: Drafter | None) -> None:
-        self._engine, self._lookup = engine, lookup
+        self._engine, self._lookup, (self.shard,) = engine, lookup, engine.shards
         self._blocks, self._cache = engine.scheduler.blocks, engine.scheduler.prefix_cache
         self._chunk_tokens = engine.scheduler.chunk_budget.max_chunk_tokens
         self._max_tokens = min(engine.max_tokens, engine.scheduler.short_context or engine.max_tokens)
         self._vocab_size = min(engine.vocab_size, target_vocab_size)  # each may be padded beyond the tokenizer's
-        self._shadows: dict[Sequence, _Shadow] = {}
+        self._shadows: dict[Sequence, Shadow] = {}
 
     def draft(self, rooms: Mapping[Sequence, int], step: StepYield) -> Mapping[Sequence, Iterable[DraftToken]]:
         began_at = perf_counter()
@@ -99,7 +112,7 @@ class DraftModel:
             own, length = shadow.sequence, len(sequence.token_ids)
             saved_s = shadow.mean_chance * token_s - plan.row_s(sequence) - costs.step_s / len(sequences)
             steps = min(_HORIZON_TOKENS, sequence.max_length - length) / (1 + shadow.mean_chance)
-            if steps * saved_s > costs.tokens_s(self._cache.cached_tokens(own), length) and self._make_room(own):
+            if steps * saved_s > costs.tokens_s(self._cache.cached_tokens(own), shadow.known) and self._make_room(own):
                 (ready if own.uncomputed <= self._chunk_tokens // len(sequences) + 1 else behind).append(sequence)
         for shadow in [self._shadows[each] for each in behind[:1]]:
             own, until = shadow.sequence, perf_counter() + min(plan.step_s, plan.limit_s - plan.step_s)
@@ -121,7 +134,7 @@ class DraftModel:
             going = {
                 self._shadows[each]: each
                 for each in chances
-                if plan.gains_from(hopes[each], times_s[each]) and self._make_room(self._shadows[each].sequence)
+                if plan.gains_from(hopes[each], times_s[each]) and self._may_go_on(self._shadows[each])
             }
             round_s = costs.step_s + sum(times_s[each] for each in going.values())
             if not plan.gains_from(sum(hopes[each] for each in going.values()), round_s):
@@ -136,11 +149,11 @@ class DraftModel:
                     if len(drafts[sequence]) < rooms[sequence] and token.token_id not in sequence.stop_ids:
                         chances[sequence] = drafted.chance
 
-    def _run(self, tokens: Mapping[_Shadow, int]) -> tuple[list[SampledToken | None], float]:
+    def _run(self, tokens: Mapping[Shadow, int]) -> tuple[list[SampledToken | None], float]:
         """Computes that many tokens of each shadow. Returns what those at their ends sampled, and the time it took."""
         began_at = perf_counter()
         chunks = [ScheduledChunk.next_of(shadow.sequence, count) for shadow, count in tokens.items()]
-        results = self._engine.runner.run(chunks)
+        results = self._compute(list(tokens), chunks)
         for shadow, chunk in zip(tokens, chunks, strict=True):
             shadow.sequence.computed = chunk.stop
             if not shadow.bins:  # so all that is computed is the log's
@@ -151,24 +164,50 @@ class DraftModel:
         self._engine.step_times.record(work_of(chunks), spent_s := perf_counter() - began_at)
         return [each if isinstance(each, SampledToken) else None for each in results], spent_s
 
-    def _shadow_of(self, sequence: Sequence) -> _Shadow | None:
+    def _compute(self, shadows: list[Shadow], chunks: list[ScheduledChunk]) -> list[StepResult]:
+        return self._engine.runner.run(chunks)
+
+    def _first_position(self, sequence: Sequence) -> int | None:
+        """The earliest of the sequence's positions that can be computed now, if any."""
+        return 0
+
+    def _shadow_of(self, sequence: Sequence) -> Shadow | None:
         """Returns it with the log's tokens, unless the draft model cannot take those."""
-        if sequence not in self._shadows:
-            sampling, choices = (
-                replace(sequence.sampling, top_logprobs=0, grammar=None),
-                (ChoiceTokens(sequence.choice),),
-            )
-            request = GenerateCommand(
-                sequence.attempt, (), self._max_tokens, sampling, choices=choices, cache_salt=sequence.cache_salt
-            )
-            self._shadows[sequence] = _Shadow(replace(Sequence.of(request), logits_processor=None))
-        shadow = self._shadows[sequence]
-        has_foreign_token = max(sequence.token_ids[shadow.known :], default=0) >= self._vocab_size
-        if has_foreign_token or len(sequence.token_ids) >= self._max_tokens:
-            self._release(shadow.sequence)
+        if (first := self._first_position(sequence)) is None:
             return None
-        shadow.follow(sequence.token_ids)
+        if sequence not in self._shadows:
+            sampling, choice = replace(sequence.sampling, top_logprobs=0, grammar=None), ChoiceTokens(sequence.choice)
+            request = GenerateCommand(
+                sequence.attempt, (), self._max_tokens, sampling, choices=(choice,), cache_salt=sequence.cache_salt
+            )
+            self._shadows[sequence] = Shadow(sequence, replace(Sequence.of(request), logits_processor=None))
+        shadow, own = self._shadows[sequence], self._shadows[sequence].sequence
+        if own.offset + min(own.computed, shadow.known) < first:
+            self._release(own)
+            own.offset, own.token_ids, shadow.known, shadow.bins = first, [], 0, []
+        has_foreign_token = max(shadow.new_tokens, default=0) >= self._vocab_size
+        if has_foreign_token or len(sequence.token_ids) - own.offset >= self._max_tokens:
+            self._release(own)
+            return None
+        known, accepted = shadow.known, shadow.follow()
+        self._rewind(own, known, min(known + accepted * self._keeps_accepted_drafts, shadow.known - 1))
         return shadow
+
+    def _rewind(self, own: Sequence, drafted_from: int, valid: int) -> None:
+        if own.table and self._blocks.recurrent:
+            if drafted_from <= valid < own.computed:
+                own.table.roll_back()
+                own.computed = drafted_from
+            own.table.drop_backup()
+            if valid < own.computed:
+                self._release(own)
+        own.computed = min(own.computed, valid)
+
+    def _may_go_on(self, shadow: Shadow) -> bool:
+        if not self._make_room(own := shadow.sequence):
+            return False
+        assert own.table is not None
+        return not (self._blocks.recurrent and shadow.bins) or own.table.back_up()
 
     def _make_room(self, own: Sequence) -> bool:
         if (length := len(own.token_ids)) >= self._max_tokens:

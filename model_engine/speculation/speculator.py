@@ -1,10 +1,15 @@
-"""Chooses the draft tokens that a step verifies: the likeliest, while each raises the expected tokens a second."""
+"""Chooses the draft tokens that a step verifies: the likeliest, while each raises the expected tokens a second.
+
+A wrong draft costs a recurrent model more. Its state is backed up before the step and then rolled back, so the next
+step reruns the tokens that this one has accepted, beside a new draft. That is priced in. Its drafts also stop at a
+page's end, where a snapshot of the state may be due.
+"""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import islice, takewhile
+from itertools import islice
 from typing import NamedTuple, Protocol
 
 from baton_common.scheduling.step_costs import StepCosts
@@ -15,11 +20,18 @@ from model_engine.scheduling.sequence import Sequence
 _MAX_DRAFT_TOKENS = 15  # for one sequence in one step
 _HOST_SHARE = 0.15  # about what a GPU gains by running ahead, which a step with drafts cannot do
 _GAIN_RATE = 0.25
+_SLOT_COPY_ROWS = 1  # to copy a recurrent state takes about as long as to compute a row
 
 
 class DraftToken(NamedTuple):
     token_id: int
     chance: float  # that it is accepted, together with all the draft tokens before it
+
+
+class _Candidate(NamedTuple):
+    chunk: ScheduledChunk
+    token: DraftToken
+    time_s: float  # that it is expected to cost
 
 
 @dataclass
@@ -54,43 +66,61 @@ class Drafter(Protocol):
 class Speculator:
     def __init__(self, drafter: Drafter, scheduler: Scheduler) -> None:
         self.drafting_s = 0.0  # in the latest call of `extend`
+        self.total_drafting_s = 0.0
         self._drafter = drafter
         self._scheduler = scheduler
         self._gain = 0.0  # a moving mean, of the speed-up that drafts have promised
 
     def extend(self, chunks: list[ScheduledChunk], costs: StepCosts) -> list[ScheduledChunk]:
-        """Adds drafts to a batch of decodes, using only spare time and pages. Recurrent state cannot undo a draft."""
-        scheduler, self.drafting_s = self._scheduler, 0.0
-        if not all(chunk.is_decode for chunk in chunks) or scheduler.free_pages_reserved or scheduler.blocks.recurrent:
+        """Adds drafts to a batch of decodes, using only spare time and memory."""
+        budget, self.drafting_s = self._scheduler.chunk_budget, 0.0
+        if not all(chunk.is_decode for chunk in chunks) or self._scheduler.free_pages_reserved:
             return chunks
-        step = StepYield(costs, len(chunks), plain_s := costs.seconds(work_of(chunks)))
-        if not scheduler.chunk_budget.is_hopeless:
-            step.limit_s = scheduler.chunk_budget.step_limit_s
-        by_sequence = {chunk.sequence: chunk for chunk in chunks}
-        rooms = {chunk.sequence: room for chunk in chunks if (room := self._max_tokens(chunk)) > 0}
-        proposed = self._drafter.draft(rooms, step)
-        self.drafting_s = step.step_s - plain_s
-        drafts = defaultdict[Sequence, list[int]](list)
-        for sequence, drafted in _paying(proposed, rooms, step):
-            if self._make_room(chunk := by_sequence[sequence], chunk.stop + len(drafts[sequence]) + 1):
-                drafts[sequence].append(drafted.token_id)
-                step.add(drafted.chance, step.row_s(sequence))
-        return [
-            replace(chunk, draft=tuple(drafts[each])) if each in drafts else chunk
-            for each, chunk in by_sequence.items()
-        ]
+        plain_s = costs.seconds(work_of(chunks))
+        step = StepYield(costs, len(chunks), plain_s, math.inf if budget.is_hopeless else budget.step_limit_s)
+        candidates, drafts = self._candidates(chunks, step), defaultdict[Sequence, list[int]](list)
+        self.drafting_s, closed = step.step_s - plain_s, set[Sequence]()
+        self.total_drafting_s += self.drafting_s
+        for chunk, token, time_s in candidates:
+            if (sequence := chunk.sequence) in closed:
+                continue
+            if step.gains_from(token.chance, time_s) and self._make_room(chunk, len(drafts[sequence]) + 1):
+                drafts[sequence].append(token.token_id)
+                step.add(token.chance, time_s)
+            else:
+                closed.add(sequence)
+        return [replace(each, draft=tuple(ids)) if (ids := drafts.get(each.sequence)) else each for each in chunks]
 
     def is_promising(self, chunks: list[ScheduledChunk], costs: StepCosts) -> bool:
         """Whether those decodes should wait for their latest tokens to get drafts, as judged by the tokens before."""
         step = StepYield(costs, len(chunks), plain_s := costs.seconds(work_of(chunks)))
-        rooms = {chunk.sequence: room for chunk in chunks if (room := self._max_tokens(chunk)) > 0}
-        for sequence, drafted in _paying(self._drafter.draft(rooms, step), rooms, step):
-            step.add(drafted.chance, step.row_s(sequence))
+        for _, token, time_s in self._candidates(chunks, step):
+            if step.gains_from(token.chance, time_s):
+                step.add(token.chance, time_s)
         self._gain += _GAIN_RATE * (step.tokens / len(chunks) * plain_s / step.step_s - 1 - self._gain)
         return self._gain > _HOST_SHARE
 
-    def _make_room(self, chunk: ScheduledChunk, tokens: int) -> bool:
-        return chunk.table.has_room(tokens) or (self._scheduler.room_pages > 0 and chunk.table.grow(tokens))
+    def _candidates(self, chunks: list[ScheduledChunk], step: StepYield) -> list[_Candidate]:
+        """The likeliest come first. The sort is stable, so a draft's tokens stay in order."""
+        rooms = {chunk.sequence: room for chunk in chunks if (room := self._max_tokens(chunk)) > 0}
+        proposed, candidates = self._drafter.draft(rooms, step), list[_Candidate]()
+        for chunk in [chunk for chunk in chunks if chunk.sequence in proposed]:
+            candidates += self._priced(chunk, islice(proposed[chunk.sequence], rooms[chunk.sequence]), step)
+        return sorted(candidates, key=lambda candidate: -candidate.token.chance)
+
+    def _priced(self, chunk: ScheduledChunk, draft: Iterable[DraftToken], step: StepYield) -> Iterator[_Candidate]:
+        row_s, is_recurrent = step.row_s(chunk.sequence), self._scheduler.blocks.recurrent
+        chance_before, backup_rows = 1.0, _SLOT_COPY_ROWS
+        for rows, token in enumerate(draft, chunk.stop - chunk.start):
+            rollback_rows = (chance_before - token.chance) * (_SLOT_COPY_ROWS + rows)
+            yield _Candidate(chunk, token, (1 + is_recurrent * (backup_rows + rollback_rows)) * row_s)
+            chance_before, backup_rows = token.chance, 0
+
+    def _make_room(self, chunk: ScheduledChunk, drafted: int) -> bool:
+        scheduler, table, tokens = self._scheduler, chunk.table, chunk.stop + drafted
+        if scheduler.blocks.recurrent:  # so the draft is within a page that the table has
+            return drafted > 1 or (scheduler.spare_slots > 0 and table.back_up())
+        return table.has_room(tokens) or (scheduler.room_pages > 0 and table.grow(tokens))
 
     def _max_tokens(self, chunk: ScheduledChunk) -> int:
         """A draft ends with LongRoPE's short context, since the tokens after that need other KV."""
@@ -98,13 +128,8 @@ class Speculator:
         if sequence.siblings or sequence.pending_logprobs:
             return 0
         end = short_context if short_context and not sequence.inputs.rope_offset else sequence.max_length
+        if (blocks := self._scheduler.blocks).recurrent:
+            if sequence.in_flight:  # so the later stages' states are not yet those to back up
+                return 0
+            end = min(end, blocks.pages_for(chunk.stop) * blocks.page_size)
         return min(_MAX_DRAFT_TOKENS, min(end, sequence.max_length - 1) - chunk.stop)
-
-
-def _paying(
-    proposed: Mapping[Sequence, Iterable[DraftToken]], rooms: Mapping[Sequence, int], step: StepYield
-) -> Iterator[tuple[Sequence, DraftToken]]:
-    """Yields the likeliest, while the step gains from them. The sort is stable, so a draft's tokens stay in order."""
-    tokens = [(each, token) for each, draft in proposed.items() for token in islice(draft, rooms[each])]
-    likeliest = sorted(tokens, key=lambda entry: -entry[1].chance)
-    return takewhile(lambda entry: step.gains_from(entry[1].chance, step.row_s(entry[0])), likeliest)

@@ -12,6 +12,7 @@ from model_engine.cache.sliding_window import WindowPool, most_window_pages
 from model_engine.engine import Engine
 from model_engine.scheduling.scheduler import Scheduler
 from model_engine.scheduling.step_time_estimator import StepTimeEstimator
+from model_engine.speculation.speculator import Speculator
 from node_runtime.hooks.tiers import FollowerTiers
 from node_runtime.link.held_streams import HeldStreams
 from node_runtime.node import NodeStepLoop
@@ -42,6 +43,7 @@ class Machine:
             Scheduler(self.blocks, chunk_tokens), toy, toy, step_times, fingerprint, "", VOCAB_SIZE, max_tokens
         )
         engine = replace(engine, stages=stages, runs_ahead=stages == 1 and not world.recurrent and number % 2 == 0)
+        engine = replace(engine, speculator=Speculator(toy, engine.scheduler) if number % 3 == 1 else None)
         create_sender = partial(Transfer, world, self)
         tiers, inbox = None, SimulatedInbox(self._wake)
         if caching and (tier := world.tier_for(page_size, version)):
@@ -84,7 +86,8 @@ class Machine:
             self._clock.at(self.frozen_until, self._turn)
             return
         self.node.inbox.run_pending(wait_s=0)
-        if self.node.step():
+        if chunks := self.node.step():
+            self._world.tally["reruns"] += sum(chunk.is_rerun for chunk in chunks)
             self._world.tally["steps run ahead"] += self.node.engine.runs_ahead and len(self.node.engine.in_flight)
             self._clock.after(self._step_s, self._turn)
         else:

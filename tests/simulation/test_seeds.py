@@ -24,7 +24,7 @@ def test_five_hundred_seeds_keep_every_invariant_and_meet_every_kind_of_trouble(
         "RoleSwitchObserved",
     )
     troubles += "KvPathDownEvent", "KvPathUpEvent", "pull", "replica", "tokens loaded", "tokens resumed"
-    troubles += "answers of new weights", "steps run ahead"
+    troubles += "answers of new weights", "steps run ahead", "reruns"
     for kind in ("TransferObserved", "LocalPrefillObserved", "cached tokens", "tokens not sent", *troubles):
         assert tally[kind] > 10, tally
 
@@ -49,7 +49,7 @@ def test_five_hundred_seeds_keep_every_invariant_and_meet_every_kind_of_trouble(
 def test_a_planted_bug_is_found_and_its_seed_named(owner, method, bug, monkeypatch):
     monkeypatch.setattr(owner, method, bug)
     with pytest.raises(SeedFailed, match=r"make simulate SEED=\d+"):
-        list(map(simulate, range(1000)))
+        list(map(simulate, range(5000)))
 
 
 def test_a_seed_replays_alike_in_another_process():

@@ -10,6 +10,7 @@ import numpy as np
 from baton_common.protocol.messages import AttemptFailed, Logprobs, PromptLogprobs, SampledToken
 from model_engine.cache.kv_pool import FrozenSlotState
 from model_engine.cache.state import LayerCacheSpec
+from model_engine.speculation.speculator import DraftToken
 
 STOP, NOT_FINITE, VOCAB_SIZE = 0, 30, 31
 
@@ -32,7 +33,7 @@ def true_answer(prompt, choice, max_length, version=0):
 
 
 class Toy:
-    """Stands in for both the pool and the runner."""
+    """Stands in for the pool, the runner and a drafter."""
 
     def __init__(self, blocks, version=0):
         self._version = version  # of the weights
@@ -55,6 +56,15 @@ class Toy:
             states = self._states(self._paged[0], chunk.table, range(chunk.start))
             self._compute(chunk, [next_token(states, chunk.sequence.choice)])
 
+    def draft(self, rooms, step):
+        """Every fifth token is wrong."""
+        drafts = {}
+        for each, room in rooms.items():
+            length = len(each.token_ids)
+            answer = enumerate(true_answer(each.token_ids, each.choice, length + min(room, 4), self._version), length)
+            drafts[each] = [DraftToken(token_id + (position % 5 == 0), 0.9) for position, token_id in answer]
+        return drafts
+
     def execute(self, on_progress):
         pass
 
@@ -72,11 +82,14 @@ class Toy:
                 )
         for chunk in chunks:
             for sequence in chunk.sampling_sequences:
-                token_id = next_token(self._states(self._paged[0], chunk.table, range(chunk.stop)), sequence.choice)
-                token = SampledToken(sequence.attempt, chunk.stop, token_id, sequence.choice)
-                results.append(
-                    AttemptFailed(sequence.attempt, "not finite") if NOT_FINITE in sequence.token_ids else token
-                )
+                for position, drafted in enumerate((*chunk.draft, None), chunk.stop):
+                    token_id = next_token(self._states(self._paged[0], chunk.table, range(position)), sequence.choice)
+                    if NOT_FINITE in sequence.token_ids:
+                        results.append(AttemptFailed(sequence.attempt, "not finite"))
+                        break
+                    results.append(SampledToken(sequence.attempt, position, token_id, sequence.choice))
+                    if token_id == STOP or token_id != drafted:
+                        break
         return results
 
     def read_positions(self, state, table, positions, into):

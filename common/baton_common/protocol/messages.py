@@ -177,6 +177,7 @@ class NodeLoad:
     prefill_tokens: int = 0
     preemptions: int = 0
     tokens_drafted: int = 0  # by speculative decoding, whether accepted or not
+    drafting_s: Seconds = 0.0  # the time that a draft model or an MTP head has taken
     tokens_loaded: int = 0  # from host memory or disk
     inputs_encoded: int = 0  # image tiles and audio spectrograms
     rank_times: tuple[RankTimeTotals, ...] = ()

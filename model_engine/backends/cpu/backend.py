@@ -14,7 +14,7 @@ from model_engine.backends.core_share import CoreShare
 from model_engine.backends.cpu.attention_calls import attention_layer
 from model_engine.backends.cpu.expert_calls import CpuMixture
 from model_engine.backends.cpu.isa import numerics_name, uses_bfloat16
-from model_engine.backends.cpu.kernels import activations, recurrence, rowwise, sampling
+from model_engine.backends.cpu.kernels import activations, all_reduce, recurrence, rowwise, sampling
 from model_engine.backends.cpu.kernels.jit import Floats, KernelStepArgs
 from model_engine.backends.cpu.matmul_calls import CpuLinear, KernelCallWeights, PendingSwiglu, split_matrix
 from model_engine.backends.cpu.packed_file import PackedFileEntry, PackedWeightFile
@@ -34,6 +34,7 @@ from model_engine.backends.interface import (
     LowRankUpdate,
     Map,
     Mixture,
+    RankSums,
     RecurrentLayer,
     RotaryTable,
     Routing,
@@ -91,8 +92,18 @@ class CpuBackend(HostBackend):
     def encoder_stack(self, layers: Sequence[Layer]) -> TracedLayerStack:
         return TracedLayerStack(layers, self._encoder_threads)
 
-    def callback(self, function: Map, *, is_recordable: bool = False) -> Map:
+    def callback(self, function: Map) -> Map:
         return lambda x: x.trace.add_callback(function, x)
+
+    def all_reduce(self, ranks: RankSums) -> Map:
+        if (memory := ranks.exchange_memory) is None:
+            return self.callback(ranks.sum)
+
+        def add_up(x: SymbolicTensor) -> SymbolicTensor:
+            x.trace.add(all_reduce.all_reduce, all_reduce.AllReduceArgs(x.offset, x.width, *memory), units=1)
+            return x
+
+        return add_up
 
     def embedding(self, table: WeightSpec) -> Callable[[Indices], Floats]:
         matrix = self._matrix((table,))

@@ -103,9 +103,15 @@ class CudaBackend(MatrixLayers):
 
         return run
 
-    def callback(self, function: Map, *, is_recordable: bool = False) -> Map:
-        self._graph_rows, self._has_collectives = self._graph_rows * is_recordable, is_recordable
+    def callback(self, function: Map) -> Map:
+        self._graph_rows = 0
         return lambda x: function(computed(x))
+
+    def all_reduce(self, ranks: interface.RankSums) -> Map:
+        if not ranks.is_recordable:
+            return self.callback(ranks.sum)
+        self._has_collectives = True
+        return lambda x: ranks.sum(computed(x))
 
     def activation(self, kind: ActivationKind, limit: float = 0.0) -> interface.Activation:
         def activate(x: Value, times: Value | None = None) -> Deferred:

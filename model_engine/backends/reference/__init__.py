@@ -30,6 +30,7 @@ from model_engine.backends.interface import (
     LayerStack,
     Linear,
     Map,
+    RankSums,
     RotaryTable,
     Routing,
 )
@@ -99,7 +100,10 @@ class ReferenceBackend(HostBackend):
     def encoder_stack(self, layers: Sequence[Layer]) -> LayerStack:
         return partial(_run, layers, self._encoder_cores)
 
-    def callback(self, function: Map, *, is_recordable: bool = False) -> Map:
+    def all_reduce(self, ranks: RankSums) -> Map:
+        return self.callback(ranks.sum)
+
+    def callback(self, function: Map) -> Map:
         return function
 
     def embedding(self, table: WeightSpec) -> Callable[[Indices], Tensor]:

@@ -157,7 +157,7 @@ def decoder(
     table, outputs = token_tables(scope, "embed_tokens", shape, tied=config.tie_word_embeddings)
     embedding, head = scope.embedding(table), scope.backend.linear(scope.vocab_shard(outputs))
     ends = EmbeddingAndHead(
-        lambda batch: embedding(batch.token_ids) * embedding_scale, lambda x: after_head(head(last_norm(x)))
+        lambda batch: embedding(batch.token_ids) * embedding_scale, lambda x: after_head(head(last_norm(x))), last_norm
     )
     return Model(blocks, numbers, ends)
 

@@ -60,6 +60,7 @@ def refusal(line):
         ("""m --allowed-origins '["http://a", "http://b"]'""", "m --allowed-origins=http://a,http://b"),
         ("""m -sc '{"method": "ngram", "num_speculative_tokens": 3}'""", "m --speculative=ngram"),
         ("m --speculative_config.method ngram --speculative-config.prompt_lookup_max=4", "m --speculative=ngram"),
+        ("""m -sc '{"method": "qwen3_next_mtp", "num_speculative_tokens": 2}'""", "m --speculative=mtp"),
         ("""m -sc '{"model": "small", "num_speculative_tokens": 3}'""", "m --speculative-model=small"),
         ("m --max-model-len -1 --kv-cache-dtype auto -q awq_marlin --generation-config auto", "m"),
         ("-O3 -cc.mode=3 --cudagraph-capture-sizes 1 2 4 --no-async-scheduling m", "m"),

@@ -2,8 +2,9 @@ import re
 
 import pytest
 
-from tests.support.deployment import eventually
+from tests.support.deployment import Deployment, eventually
 from tests.support.models import random_prompt
+from tests.support.mtp_heads import ModelWithHead
 from tests.support.streams import Stream
 
 # Sampled, with a schema, and mostly a copy of what came before.
@@ -54,3 +55,32 @@ def test_a_draft_model_follows_a_stream_across_a_handoff_and_a_failover(deployme
         stream.assert_same_as_on(unified)
     assert deployment.metric("tokens_accepted_total") > 0.5 * deployment.metric("tokens_drafted_total")
     deployment.wait_until_clean()
+
+
+@pytest.mark.slow
+def test_an_mtp_head_drafts_for_a_recurrent_model_across_a_handoff_a_drain_and_a_failover(family, tmp_path):
+    folder = ModelWithHead(family("qwen3.5-text"), tmp_path / "model", predictable=True).folder
+    (tmp_path / "plain").mkdir()
+    with Deployment(folder, tmp_path) as deployment, Deployment(folder, tmp_path / "plain") as plain:
+        deployment.master(), plain.master(), plain.node("unified", "--speculative=none")
+        nodes = [deployment.node(role, "--speculative=mtp", unhurried=True) for role in ("prefill", "decode")]
+        deployment.wait_for_nodes(2), plain.wait_for_nodes(1)
+
+        def wait_for_drafts():
+            accepted = deployment.metric("tokens_accepted_total")
+            eventually(lambda: deployment.metric("tokens_accepted_total") > accepted + 20)
+
+        with Stream(deployment, random_prompt(200), temperature=1.5) as stream:
+            wait_for_drafts()
+            assert deployment.metric("kv_transfers_total") == 1
+            successor = deployment.node("decode", "--speculative=mtp", unhurried=True)
+            deployment.wait_for_nodes(3)
+            nodes[1].terminate()
+            deployment.wait_for_nodes(2)
+            wait_for_drafts()
+            successor.kill()
+            deployment.wait_for_nodes(1)
+            wait_for_drafts()
+            stream.assert_same_as_on(plain)
+        assert deployment.metric("tokens_accepted_total") > 0.5 * deployment.metric("tokens_drafted_total")
+        deployment.wait_until_clean()

@@ -29,7 +29,11 @@ def run(cache_dir, monkeypatch):
 
     def run(model, requests, draft=None, draft_costs=SMALL, **settings):
         """Returns the tokens, the share of them that drafts gave, and the draft model's steps."""
-        settings |= {"speculative": SpeculativeMethod.NONE, "speculative_model": draft and str(draft), "page_size": 4}
+        settings = {
+            "page_size": 4,
+            "speculative": SpeculativeMethod.NONE,
+            "speculative_model": draft and str(draft),
+        } | settings
         engine, tokens, drafted = Probe(model, cache_dir, **settings).engine, [], []
         engine.step_times.costs = LARGE
         if draft:
@@ -44,7 +48,7 @@ def run(cache_dir, monkeypatch):
             tokens += output.results
         if draft:
             engine.speculator._drafter.draft({}, StepYield(LARGE, 1, 1))
-            assert small.scheduler.blocks.pages.held == 0
+            assert small.scheduler.blocks.pages.held == small.scheduler.blocks.slots.held == 0
         tokens.sort(key=lambda token: (token.attempt, token.choice, token.position))
         share = sum(token.from_draft for token in tokens) / len(tokens)
         return [replace(token, from_draft=False) for token in tokens], share, len(drafted)
@@ -60,9 +64,10 @@ def run(cache_dir, monkeypatch):
         (None, [request(choices=(ChoiceTokens(0), ChoiceTokens(1), ChoiceTokens(2, (5, 6))))], {}),
         (None, [request(number, 30) for number in range(4)], {"kv_tokens": 220}),
         (None, [request(prompt_tokens=400)], {}),
+        ("qwen3.5-text", [request(0), request(1, 30)], {"page_size": 16}),
         pytest.param("gemma3", [request(0, 300), request(1, 300)], {}, marks=pytest.mark.slow),
     ],
-    ids=["greedy", "sampled", "choices", "preempted", "a long prompt", "a sliding window"],
+    ids=["greedy", "sampled", "choices", "preempted", "a long prompt", "recurrent", "a sliding window"],
 )
 def test_a_model_that_thinks_alike_gives_most_tokens_and_changes_none(
     name, requests, settings, run, tiny_model, family

@@ -48,9 +48,9 @@ def run(tiny_model, cache_dir):
     checkpoint = Checkpoint(ModelSettings(str(tiny_model)))
     vocabulary = grammars.grammar_vocabulary(checkpoint, checkpoint.load_tokenizer())
 
-    def run(requests, drafter=None, costs=BOUND_BY_MEMORY, **settings):
+    def run(requests, drafter=None, costs=BOUND_BY_MEMORY, model=tiny_model, **settings):
         """The tokens in the order of their logs, and each step's plan."""
-        engine = Probe(tiny_model, cache_dir, **{"page_size": 4, **settings}).engine
+        engine = Probe(model, cache_dir, **{"page_size": 4, **settings}).engine
         scheduler, tokens, plans = engine.scheduler, [], []
         for each in requests:
             grammar = each.sampling.grammar
@@ -59,7 +59,8 @@ def run(tiny_model, cache_dir):
             plans.append(Speculator(drafter, scheduler).extend(plan, costs) if drafter else plan)
             scheduler.commit(plans[-1], results := engine.runner.run(plans[-1]))
             tokens += results
-        assert scheduler.blocks.pages.held == 0
+        assert scheduler.blocks.pages.held == scheduler.blocks.slots.held == 0
+        run.scheduler = scheduler
         return sorted(tokens, key=lambda token: (token.attempt, token.choice, token.position)), plans
 
     return run
@@ -97,6 +98,41 @@ def test_drafts_in_a_crowded_pool_leave_no_wrong_state_in_the_cache(run):
     assert any(chunk.stop - chunk.start > 1 and chunk.stop > len(PROMPT) for plan in steps for chunk in plan), (
         "preempted"
     )
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"kv_tokens": 160}, {"max_num_seqs": 4}], ids=["room", "few pages", "few slots"]
+)
+def test_a_recurrent_state_is_rolled_back_after_a_wrong_draft(settings, run, family):
+    settings = {"model": family("qwen3.5-text"), "page_size": 16, **settings}
+    requests = [generate(number, sampling=SamplingParams(seed=number, top_logprobs=1)) for number in range(3)]
+    expected, plain_steps = run(requests, **settings)
+    tokens, steps = run(requests, Seer(expected), **settings)
+    assert_only_sooner(tokens, expected)
+    assert any(chunk.is_rerun and chunk.draft for plan in steps for chunk in plan)
+    assert len(steps) < 0.7 * len(plain_steps)
+
+
+def test_a_recurrent_prompts_last_token_gets_no_draft_while_a_stage_still_computes_the_chunk_before(
+    run, family, cache_dir
+):
+    request = replace(generate(), prompt=PROMPT[:17])
+    settings = {"page_size": 32, "chunk_tokens": 16}
+    expected, _ = run([request], model=family("qwen3.5-text"), **settings)
+    engine, tokens = Probe(family("qwen3.5-text"), cache_dir, pp=2, **settings).engine, []
+    engine = replace(engine, speculator=Speculator(Seer(expected), engine.scheduler))
+    engine.step_times.costs = BOUND_BY_MEMORY
+    engine.scheduler.add(Sequence.of(request))
+    while output := engine.step(lambda: 0.0):
+        tokens += output.results
+    assert_only_sooner(tokens, expected)
+
+
+def test_drafts_leave_a_recurrent_answer_in_the_prefix_cache(run, family):
+    settings = {"model": family("qwen3.5-text"), "page_size": 16}
+    expected, _ = run([generate(tokens=50)], **settings)
+    run([generate(tokens=50)], Seer(expected), **settings)
+    assert run.scheduler.prefix_cache.cached_tokens(log_of([*PROMPT, *(each.token_id for each in expected)])) == 64
 
 
 def test_a_prompt_that_is_prefilled_a_token_at_a_time_gets_no_drafts(run):
