@@ -52,6 +52,8 @@ class NodeRecord:
     requested_role: RoleName | None = None  # set until the node reports that it has switched
     shedding: bool = False  # it has switched to prefill, and may still have streams to migrate
     rebalanced_at: float = -math.inf  # when it was last searched for a stream to move
+    sought_prompt_at: float = -math.inf  # when the others were last searched for a prompt that it could take
+    has_given_prompt: bool = False  # since its last report, which thus overstates its backlog
     pulls: bool = True  # cleared for a while when pulling a prefix has taken it longer than computing that would
     # The nodes that cannot send it KV, and those that have reached it since the latest such failure was found.
     unreachable_from: set["NodeRecord"] = field(default_factory=set, repr=False)
@@ -59,6 +61,7 @@ class NodeRecord:
 
     def update(self, report: NodeReport, now: float) -> None:
         self.load, self.heard_at, self.busy = report.load, now, False
+        self.has_given_prompt = False
         self.cached.difference_update(report.evicted)
         self.cached.update(report.cached)
         cells = self.load.pages.total * (2 if self.info.sliding_window else 1) + self.info.max_sequences

@@ -26,7 +26,7 @@ from pd_master.scheduling.kv_paths import KvPathMonitor
 from pd_master.scheduling.migration import MigrationTracker, PendingMigration
 from pd_master.scheduling.phases import DispatchPhase, PhaseChangeCause
 from pd_master.scheduling.prefix_copies import PrefixCopier
-from pd_master.scheduling.rebalancing import StreamRebalancer
+from pd_master.scheduling.rebalancing import Rebalancer
 from pd_master.scheduling.router import CandidateNodes, NodeRoute, Router
 from pd_master.scheduling.selectors import Selector
 from pd_master.scheduling.token_log import TokenLog
@@ -62,7 +62,7 @@ class Dispatcher:
         self._actions: list[Action] = []
         self._copies = PrefixCopier(settings, registry, lambda action: self._actions.append(action), self._start)
         self._outputs = FirstTokenHolder(settings.limits, lambda action: self._actions.append(action))
-        self._rebalancer = StreamRebalancer(settings.limits, registry, self._router.hybrid)
+        self._rebalancer = Rebalancer(settings.limits, registry, self._router)
 
     @property
     def queued(self) -> int:
@@ -203,6 +203,8 @@ class Dispatcher:
         self._unstarted.put_late_last(now)
         self._release_room_of_overtaken()
         self._dispatch()
+        for node in self.registry.available():
+            self._take_prompt(node)
         wait_s = self._settings.failover_timeout
         for generation in self._unstarted.expired(self.registry.replacement_s if wait_s is None else wait_s, now):
             which = "node that is large enough" if self.registry.available() else "prefill, decode or unified node"
@@ -413,7 +415,7 @@ class Dispatcher:
             self._actions.append(actions.LocalPrefillObserved())
         self._actions.append(SendToNode(route.prefiller, generation.command(self._limits, self._now, handoff)))
 
-    # Taking work off a live node. rebalancing.py and migration.py decide which streams go where.
+    # Taking work off a live node. rebalancing.py and migration.py decide what goes where.
 
     def _drain(self, node: NodeRecord) -> None:
         """Empties a node that is leaving. A handoff under way may finish, and so may work with nowhere else to go."""
@@ -438,6 +440,11 @@ class Dispatcher:
             generations = map(self._generations.__getitem__, node.assigned)
             if move := self._rebalancer.under_load(node, generations, self._now):
                 self._actions += self._migrations.start(move.generation, node, move.targets)
+            self._take_prompt(node)
+
+    def _take_prompt(self, node: NodeRecord) -> None:
+        if move := self._rebalancer.prompt_for(node, self._generations, self._now):
+            self._restart_on(*move, in_turn=False)
 
     # Lost nodes and failed transfers.
 

@@ -74,6 +74,7 @@ class DispatchState:
     awaited_choices: set[int] = field(default_factory=set)  # the choices that still await the prefiller's token
     may_hand_off: bool = True
     may_reroute: bool = True  # only once, so that it is sure to start
+    has_moved: bool = False  # to a node that had no prompts, which also happens only once
     losses_since_token: int = 0  # how many nodes were lost under it since its latest token; see failover.py
     last_token_node: NodeInfo | None = None
     unschedulable_since: float | None = None  # set while no node in the cluster can run it

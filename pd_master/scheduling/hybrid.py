@@ -27,6 +27,7 @@ _QUEUEING_SHARE = 0.03  # of the TTFT SLO: a prompt that has others ahead of it 
 # Levels of `NodeRecord.step_fullness`. Step limits have a margin for jitter, so a little over 1 still meets the SLO.
 AMPLE, _PACKED, FULL = 0.25, 1.1, 1.25
 _SPARE_NODES = 0.25  # for the streams that are on their way
+_LEAST_PACKED_STREAMS = 5  # that a node must hold on average. With fewer, one long context would make the rest late.
 
 
 class NodePair(NamedTuple):
@@ -56,6 +57,9 @@ class HybridPolicy:
         groups = {each.info.core_group for each in decoders} - {None}
         spare = [each for each in prefillers[:-1] if each.info.core_group not in groups]
         fullness = sum(each.step_fullness(self._limits) for each in decoders + prefillers)
+        streams = sum(each.load.running - each.load.waiting for each in decoders + prefillers)
+        if streams < _LEAST_PACKED_STREAMS * fullness:
+            return set()
         return set((decoders + spare)[: math.ceil(fullness / _PACKED + _SPARE_NODES)])
 
     def choose(
@@ -66,10 +70,24 @@ class HybridPolicy:
         if not nodes or (by_role and not packed and self._roles_hold(by_role, costs)):
             return by_role
         node = self._select(nodes, costs.unified_cost)
-        takers = _takers(node, decoders) if by_role and by_role.prefiller and node.role == "prefill" else []
+        return (
+            self.pair_for(node, decoders, keepers, costs, packed) if by_role and by_role.prefiller else NodePair(node)
+        )
+
+    def pair_for(
+        self,
+        node: NodeRecord,
+        decoders: list[NodeRecord],
+        keepers: list[NodeRecord],
+        costs: RoutingCostModel,
+        packed: set[NodeRecord],
+    ) -> NodePair:
+        """Decides whether a node that is to prefill a log keeps its stream. `packed` are the `stream_nodes`."""
+        takers = _takers(node, decoders) if node.role == "prefill" else []
         if not any(map(node.shares_cores_with, takers)):
             hands_off = packed and node not in packed and node.role != "unified"
             takers = [each for each in decoders + keepers if each in packed and node.reaches(each)] if hands_off else []
+            takers = [each for each in takers if costs.step_fullness(each) <= FULL]
         return NodePair(self._select(takers, costs.decode_cost), node) if takers else NodePair(node)
 
     def review(

@@ -1,22 +1,28 @@
-"""Picks the streams to migrate off a node that has too many, or that should be prefilling instead.
+"""Picks the streams and prompts to move to another node, when the load turns out otherwise than routing had guessed.
 
-A request is routed before its prompt is computed, when the load that its stream will meet is only a guess. This mends
-the bad guesses. A move costs the stream one longer gap, so only streams that are long enough to absorb that are moved.
+Streams migrate off a node that has too many, or that should be prefilling instead. A move costs the stream one longer
+gap, so only streams that are long enough to absorb that are moved.
+
+A node that has run out of prompts takes one from the node with the longest backlog. If that has begun, the taker pulls
+what is computed from the other's prefix cache, and so a long prompt is divided between the two.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import NamedTuple
 
 from baton_common.scheduling.slo import SloLimits
 from pd_master.cluster.registry import NodeRecord, NodeRegistry
 from pd_master.scheduling.generation import DispatchState
-from pd_master.scheduling.hybrid import AMPLE, HybridPolicy
+from pd_master.scheduling.hybrid import AMPLE
 from pd_master.scheduling.phases import DispatchPhase
+from pd_master.scheduling.router import NodeRoute, Router
 
 _LEAST_TOKENS = 20  # that a stream has had, and may yet have
 _ROOMY, _OVERLOADED = 0.85, 1.5  # levels of `NodeRecord.step_fullness`, far enough apart that no stream moves back
 # In ITL SLOs: the time between two moves off one node, so that reports show the last, and a backlog that is worth one.
 _INTERVAL, _LONG_BACKLOG = 2.0, 4.0
+_DONORS = 3  # that a taker looks at
 
 
 class StreamMove(NamedTuple):
@@ -24,9 +30,41 @@ class StreamMove(NamedTuple):
     targets: list[NodeRecord]
 
 
-class StreamRebalancer:
-    def __init__(self, limits: SloLimits, registry: NodeRegistry, hybrid: HybridPolicy | None) -> None:
-        self._limits, self._registry, self._hybrid = limits, registry, hybrid
+class PromptMove(NamedTuple):
+    generation: DispatchState
+    route: NodeRoute
+
+
+class Rebalancer:
+    def __init__(self, limits: SloLimits, registry: NodeRegistry, router: Router) -> None:
+        self._limits, self._registry, self._router, self._hybrid = limits, registry, router, router.hybrid
+
+    def prompt_for(self, taker: NodeRecord, generations: Mapping[int, DispatchState], now: float) -> PromptMove | None:
+        """The donor's last prompt in line moves: its longest if some will be late, and otherwise its newest."""
+        if (
+            not self._hybrid
+            or taker.role == "unified"
+            or now < taker.sought_prompt_at + self._limits.itl_s
+            or taker.backlog_s
+        ):
+            return None
+        taker.sought_prompt_at, least_s = now, _LONG_BACKLOG * self._limits.itl_s
+        donors = [each for each in self._registry if each.load.backlog_s > least_s and each.role != "unified"]
+        for donor in sorted(donors, key=lambda each: -each.load.backlog_s)[:_DONORS]:
+            prompts = [each for each in map(generations.__getitem__, donor.assigned) if _is_movable_prompt(each, donor)]
+            if not prompts or donor.has_given_prompt or donor.shares_cores_with(taker):
+                continue
+            prompt = max(
+                prompts, key=lambda each: (each.priority, len(each.log) if donor.load.late_s else each.queued_at)
+            )
+            candidates, is_under_way = (
+                partial(prompt.candidates, self._registry),
+                prompt.started_at is not None and not donor.load.late_s,
+            )
+            if route := self._router.take_over(taker, prompt.log, donor, candidates, is_under_way=is_under_way):
+                prompt.has_moved = donor.has_given_prompt = True
+                return PromptMove(prompt, route)
+        return None
 
     def after_role_switch(self, node: NodeRecord, generations: Iterable[DispatchState]) -> Iterator[StreamMove]:
         """A node that has switched to prefill gives up all its streams, since they would keep its chunks small."""
@@ -64,6 +102,15 @@ class StreamRebalancer:
         if node.role == "prefill" and load.backlog_s > _LONG_BACKLOG * limits.itl_s:  # for the stream's own sake
             return StreamMove(stream, with_room([each for each in decoders if not each.backlog_s], AMPLE))
         return None
+
+
+def _is_movable_prompt(generation: DispatchState, node: NodeRecord) -> bool:
+    """Media stay, since their encoding would be lost."""
+    is_here = generation.route is not None and generation.route.prefiller is node
+    is_prompt = generation.numerics is None and generation.id not in node.unacknowledged_s
+    return (
+        is_here and is_prompt and generation.may_hand_off and not (generation.has_moved or generation.log.media_items)
+    )
 
 
 def _is_decoding(generation: DispatchState, node: NodeRecord) -> bool:

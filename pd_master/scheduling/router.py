@@ -1,5 +1,6 @@
 """Chooses the nodes that prefill and decode a token log."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from pd_master.scheduling.selectors import Selector
 from pd_master.scheduling.token_log import TokenLog
 
 _LOCAL_COST_FACTOR = 0.7  # speeds are known only roughly, so a close call should avoid the handoff
+_SOONER = 0.6  # a prompt moves if it then takes at most this share of the time that it would have
 _MAX_SESSIONS = 65536
 _RECENT_LOGS = 16  # `recent_work_s` fades over this many routed logs per node
 
@@ -94,6 +96,34 @@ class Router:
             NodePair(route.decoder, route.prefiller), _with_room(log, nodes.decoders), nodes.keepers, costs
         )
         return pair and NodeRoute(*pair, route.prefill_s, costs.cached_prefix(pair.decoder))
+
+    def take_over(
+        self,
+        node: NodeRecord,
+        log: TokenLog,
+        donor: NodeRecord,
+        candidates: Callable[[], CandidateNodes],
+        *,
+        is_under_way: bool,
+    ) -> NodeRoute | None:
+        """Returns a route on which that node does the rest of the donor's prefill, if it would finish much sooner.
+
+        A prefill that `is_under_way` waits for no other, and any other for the donor's whole backlog.
+        """
+        assert self.hybrid is not None
+        costs = RoutingCostModel(log, self._limits, self._registry)
+        left = costs.pooled_tokens(donor), len(log)
+        within_s = _SOONER * min(donor.load.backlog_s, costs.compute_s(donor, *left) if is_under_way else math.inf)
+        if costs.compute_s(node, *left) > within_s:  # which is quick to tell
+            return None
+        nodes = candidates()
+        decoders, keepers = _with_room(log, nodes.decoders), _with_room(log, nodes.keepers)
+        if node not in decoders + keepers or (prefill_s := costs.prefill_s(node)) > within_s:
+            return None
+        pair = NodePair(node)
+        if log.choices_identical and log.next_length < log.max_length:
+            pair = self.hybrid.pair_for(node, decoders, keepers, costs, self.hybrid.stream_nodes(costs.mean_position))
+        return NodeRoute(*pair, prefill_s, costs.cached_prefix(pair.decoder))
 
     def _select_prefiller(self, nodes: list[NodeRecord], costs: RoutingCostModel) -> NodeRecord:
         return self._select(nodes, lambda node: costs.adjusted_cost(node, costs.prefill_cost(node)))

@@ -99,6 +99,7 @@ def test_a_conversation_stays_on_its_decode_node_which_computes_only_each_new_me
     assert four.metric("local_prefills_total") == local + 3
 
 
+@pytest.mark.slow
 def test_a_burst_with_one_system_prompt_is_shared_among_the_nodes(four, salt):
     system = random_prompt(200)
     for max_tokens, place in ((1, 0), (30, -1)):

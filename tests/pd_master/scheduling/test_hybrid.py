@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from baton_common.protocol.messages import (
+    AttemptQueued,
     AttemptStarted,
     GenerateCommand,
     KvTransferStatus,
@@ -46,9 +47,18 @@ def test_a_request_goes_to_the_side_that_has_room(prefill, decode, apart, on_sha
     assert routes == [apart, on_shared_cores, strictly]
 
 
-@pytest.mark.parametrize(("itl_slo", "route"), [(0.04, "prefill+decode"), (0.3, "prefill")])
-def test_a_busy_prefill_node_keeps_no_stream_that_would_shrink_its_chunks(itl_slo, route):
-    master, prefill, _ = pair(decode=HALF_FULL, itl_slo=itl_slo)
+@pytest.mark.parametrize(
+    ("itl_slo", "decode_s", "streams", "route"),
+    [
+        (0.04, 0.01, 9, "prefill+decode"),
+        (0.3, 0.12, 9, "prefill"),
+        (0.04, 0.03, 9, "prefill"),
+        (0.04, 0.01, 1, "prefill"),
+    ],
+    ids=["a tight SLO", "a loose one", "the decoder is full", "it holds few streams"],
+)
+def test_a_busy_prefill_node_keeps_no_stream_that_would_shrink_its_chunks(itl_slo, decode_s, streams, route):
+    master, prefill, _ = pair(decode=replace(IDLE, decode_s=decode_s, running=streams), itl_slo=itl_slo)
     assert roles(master.submit(200, 100)) == "prefill"
     for second in range(60):
         master.on_report(prefill, load=replace(IDLE, prefill_s=second), now=second)
@@ -64,7 +74,7 @@ def test_while_prefill_is_busy_the_streams_take_as_many_nodes_as_they_need(decod
     for second in range(60):
         for node in nodes:
             load = replace(IDLE, prefill_s=second, decode_s=decode_s * (node.role == "decode"), room_pages=10**6)
-            master.on_report(node, load=load, now=second)
+            master.on_report(node, load=replace(load, running=9 * (node.role == "decode")), now=second)
         master.dispatcher.tick(second)
     routes = [master.submit(200, 100, now=60).route for _ in range(30)]
     assert {nodes[stream_nodes - 1]} <= {route.decoder for route in routes} <= set(nodes[:stream_nodes])
@@ -112,6 +122,33 @@ def test_a_stream_moves_to_the_other_side_when_that_helps(role, load, tokens, co
     for _, migrate in migrations:
         master.on_report(target, KvTransferStatus(migrate.successor, "ready"))
         assert (generation.route.nodes, target.shedding) == ([target], False)
+
+
+@pytest.mark.parametrize(
+    ("backlog_s", "options", "moves"),
+    [
+        (5, {}, True),
+        (1, {}, False),
+        (5, {"core_group": "a"}, False),
+        (5, {"local_prefill": LocalPrefillMode.NEVER}, False),
+    ],
+    ids=["a long backlog", "a short one", "shared cores", "a strict split"],
+)
+def test_a_node_without_prompts_takes_the_last_in_line_from_a_busy_one_but_only_once(backlog_s, options, moves):
+    master, prefill, decode = pair(decode=QUEUEING, **options)
+    first, last = master.submit(200, 100), master.submit(200, 100, now=0.1)
+    assert first.route.prefiller is last.route.prefiller is prefill
+    queued = AttemptQueued(first.attempt), AttemptQueued(last.attempt)
+    master.on_report(prefill, *queued, load=replace(IDLE, backlog_s=backlog_s), now=1)
+    master.on_report(decode, now=1)
+    assert (first.route.prefiller, last.route.prefiller) == (prefill, decode if moves else prefill)
+    if moves:
+        master.on_report(master.join("prefill"), now=1)
+        assert first.route.prefiller is prefill, "the backlog that the master knows of is from before the move"
+        master.dispatcher.cancel([first])
+        master.on_report(decode, AttemptQueued(last.attempt), load=replace(IDLE, backlog_s=5), now=2)
+        master.on_report(prefill, now=2)
+        assert roles(last) == "decode"
 
 
 @pytest.mark.parametrize(
