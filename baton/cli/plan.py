@@ -3,6 +3,7 @@
 import asyncio
 import sys
 from dataclasses import asdict, replace
+from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -36,16 +37,20 @@ def profile(
     json_file: Annotated[Path, option("output", "FILE", "Where to write the profile; - is stdout.", "-o")] = Path("-"),
 ) -> None:
     """Measure a node's prefill and decode speed, as a profile for `baton plan`."""
-    from baton.plan.profile import FORMAT_VERSION, measure_profile, send_profiling_load
+    from baton.plan.profile import FORMAT_VERSION
+    from baton.plan.profiling import profile_of_traffic, profile_under_load
     from baton.terminal.result_files import BenchReportFiles
 
     outputs = BenchReportFiles(json_file)
     with master_url(url, model, launch, connection.api_key) as master:
         server = connection.server_at(master)
-        if not no_load:
+        if no_load:
+            measured = asyncio.run(profile_of_traffic(server))
+        else:
             print("Timing prompts and streams of several sizes.", file=sys.stderr)
-            asyncio.run(send_profiling_load(server, AsyncLLM(model if url else None, url=master, **asdict(connection))))
-        outputs.save(FORMAT_VERSION, asyncio.run(measure_profile(server)).model_dump(exclude_unset=True))
+            llm = AsyncLLM(model if url else None, url=master, **asdict(connection))
+            measured = asyncio.run(profile_under_load(server, llm))
+        outputs.save(FORMAT_VERSION, measured.model_dump(exclude_unset=True))
 
 
 @app.command(rich_help_panel=_PANEL)
@@ -54,7 +59,10 @@ def plan(
     traffic: TrafficSettings,
     routing: RoutingSettings,
     profile_file: Annotated[Path, option("profile", "FILE", "A node's speed: from baton profile, or written by hand.")],
-    nodes: Annotated[list[str] | None, option("nodes", "N[,N...]", "Try every split of so many nodes.")] = None,
+    nodes: Annotated[
+        list[str] | None,
+        option("nodes", "N[,N...]", "Try every split of so many nodes. Default: the fewest that will do."),
+    ] = None,
     splits: Annotated[
         list[str] | None, option("split", "P+D|N[,...]", "Try these: prefill+decode, or so many unified nodes.")
     ] = None,
@@ -65,9 +73,9 @@ def plan(
 ) -> None:
     """Simulate a load on each prefill/decode split, and recommend one. --rate sends 1,000 requests by default."""
     from baton.plan import report
-    from baton.plan.case import SimulationCase
+    from baton.plan.case import RoleSplit, SimulationCase
     from baton.plan.profile import read_profile
-    from baton.plan.sweep import sweep
+    from baton.plan.sweep import candidates_for, sweep
     from baton.terminal.charts import print_chart
     from baton.terminal.result_files import BenchReportFiles
 
@@ -76,9 +84,13 @@ def plan(
     if not traffic.trace:
         traffic = replace(traffic, requests=traffic.requests or _POISSON_REQUESTS)
     node, outputs = read_profile(profile_file), BenchReportFiles(json_file, plot_file)
-    chosen = _splits(_listed(nodes), _listed(splits), balanced=routing.auto_balance)
-    loads = traffic.loads().items()
-    cases = [SimulationCase(split, *load, node, routing, not no_prefix_cache) for load in loads for split in chosen]
+    given, cases = _splits(_listed(nodes), _listed(splits)), []
+    for load in traffic.loads().items():
+        case = SimulationCase(RoleSplit(), *load, node, routing, not no_prefix_cache)
+        chosen = given or candidates_for(case)
+        if routing.auto_balance:
+            chosen |= {RoleSplit.even(split.nodes)._replace(balanced=True) for split in chosen if split.nodes > 2}
+        cases += [replace(case, split=each) for each in sorted(chosen, key=attrgetter("nodes", "balanced", "prefill"))]
     outcomes = sweep(cases, exhaustive=exhaustive)
 
     report.print_tables(outputs.console, outcomes)
@@ -93,14 +105,9 @@ def _listed(texts: list[str] | None) -> list[str]:
     return [part.strip() for text in texts or [] for part in text.split(",")]
 
 
-def _splits(counts: list[str], given: list[str], *, balanced: bool) -> list["RoleSplit"]:
+def _splits(counts: list[str], given: list[str]) -> set["RoleSplit"]:
     from baton.plan.case import MAX_NODES, RoleSplit
 
-    if not (counts or given):
-        raise SetupError("Give --nodes, such as 4,8,16, or --split, such as 2+6.")
     if wrong := [text for text in counts if text not in map(str, range(1, MAX_NODES + 1))]:
         raise SetupError(f"--nodes takes whole numbers from 1 to {MAX_NODES}, not {wrong[0]!r:.50}.")
-    splits = {split for text in counts for split in RoleSplit.all_of(int(text))} | set(map(RoleSplit.parse, given))
-    if balanced:
-        splits |= {RoleSplit(n // 2, n - n // 2, balanced=True) for n in {split.nodes for split in splits} if n > 2}
-    return sorted(splits, key=lambda split: (split.nodes, split.balanced, split.prefill))
+    return {split for text in counts for split in RoleSplit.all_of(int(text))} | set(map(RoleSplit.parse, given))

@@ -33,6 +33,10 @@ class RoleSplit(NamedTuple):
     def all_of(cls, nodes: int) -> list["RoleSplit"]:
         return [cls(unified=nodes), *(cls(prefill, nodes - prefill) for prefill in range(1, nodes))]
 
+    @classmethod
+    def even(cls, nodes: int) -> "RoleSplit":
+        return cls(nodes // 2, nodes - nodes // 2) if nodes > 1 else cls(unified=1)
+
     @property
     def nodes(self) -> int:
         return self.prefill + self.decode + self.unified

@@ -57,14 +57,21 @@ def advice(outcomes: list[Outcome], limits: SloLimits) -> Iterator[str]:
             yield f"{opening}, use {_as_flags(best)}: {best['good_share']:.1%} are within the SLO."
         else:
             yield f"{opening}, none has {MIN_ATTAINMENT:.0%} within the SLO. The best is {_as_flags(best)}."
-        others = [outcome for outcome in candidates if bool(outcome["unified"]) != bool(best["unified"])]
+        others = [outcome for outcome in candidates if _differ_in_kind(outcome, best)]
         if others and best["good_share"]:
             other = best_of(others, limits)
             gain = round(100 * (best["good_share"] - other["good_share"]))
             verdict = "makes little difference" if not gain else "does not pay" if best["unified"] else "pays"
             yield f"Disaggregating {verdict}: with {_as_flags(other)} it is {other['good_share']:.1%}."
+        rivals = [each for each in own if each["good_share"] >= MIN_ATTAINMENT and _differ_in_kind(each, best)]
+        if (needed := min((each["nodes"] for each in rivals), default=0)) > nodes:
+            yield f"{'A split' if best['unified'] else 'A unified cluster'} would need {needed} nodes."
         if best["failed"]:
             yield f"{best['failed']:,} requests were longer than kv_tokens, or found the master's queue full."
+
+
+def _differ_in_kind(one: Outcome, other: Outcome) -> bool:
+    return bool(one["unified"]) != bool(other["unified"])
 
 
 def _cluster(outcome: Outcome) -> str:

@@ -2,6 +2,7 @@
 
 import random
 from array import array
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count, cycle
 from operator import mul
@@ -50,15 +51,19 @@ class SimulatedPrompts:
         return TokenLog(tuple(prompt[: request.prompt_tokens]), max_length, _SAMPLING)
 
 
+def step_jitter(spread: float) -> Iterator[float]:
+    """Log-normal factors with the mean 1, whose worst tenth have `spread` as their mean."""
+    sigma, rng = NormalDist().inv_cdf(spread / 10) - NormalDist().inv_cdf(0.1), random.Random(0)
+    return cycle([rng.lognormvariate(-(sigma**2) / 2, sigma) for _ in range(_JITTER_DRAWS)])
+
+
 class SimulatedLatencyTally:
     """Simulated steps take their predicted time, so the spread of real ones is put into the gaps here."""
 
     def __init__(self, limits: SloLimits, spread: float) -> None:
         self.missed = 0
         self._limits = limits
-        # Log-normal factors with the mean 1, whose worst tenth have `spread` as their mean.
-        sigma, rng = NormalDist().inv_cdf(spread / 10) - NormalDist().inv_cdf(0.1), random.Random(0)
-        self._jitter = cycle([rng.lognormvariate(-(sigma**2) / 2, sigma) for _ in range(_JITTER_DRAWS)])
+        self._jitter = step_jitter(spread)
         self._samples = {name: array("d") for name in ("ttft_s", "itl_s", "tail_gap_s", "latency_s")}
         self._prompt_tokens = self._cached_tokens = 0
         self._ended_at = 0.0

@@ -38,7 +38,7 @@ class SkippedSimulationSteps:
         elif last_chunks and all(chunk.sequence.table for chunk in last_chunks):
             decodes = [chunk.sequence for chunk in last_chunks if chunk.stop - chunk.start == 1]
             chunks = [chunk for chunk in last_chunks if chunk.stop - chunk.start > 1]
-            if len(chunks) > 1 or any(each.uncomputed > 1 for each in decodes):
+            if len(chunks) > 1 or any(each.uncomputed > 1 or each.computed == each.prompt_tokens for each in decodes):
                 return None
             skip = cls(now, decodes)
             if chunks:

@@ -1,5 +1,6 @@
 """A real node around a timed engine. The clock runs its step loop."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -39,7 +40,9 @@ class SimulatedNode:
         caching: bool,
     ) -> None:
         self._clock = clock
-        self._costs = profile.costs
+        self._profile, self._costs = profile, profile.costs
+        self.neighbours: list[SimulatedNode] = []  # that share its cores
+        self._busy_until = -math.inf
         self._on_skip = on_skip
         self._now = 0.0  # a step is run as it begins, so this is ahead of the clock until it has ended
         self._skip: SkippedSimulationSteps | None = None
@@ -54,7 +57,9 @@ class SimulatedNode:
         self._clock.at(max(self._now, self._clock.now) + LATENCY_S, action, *arguments)
 
     def _spend(self, duration_s: float) -> None:
-        self._now += duration_s
+        """Each doubling of the busy nodes on its cores multiplies the time by the profile's slowdown."""
+        busy = 1 + sum(each._busy_until >= self._now for each in self.neighbours)
+        self._now = self._busy_until = self._now + duration_s * self._profile.shared_slowdown ** math.log2(busy)
 
     def _wake(self) -> None:
         self._last_chunks = []
@@ -70,7 +75,7 @@ class SimulatedNode:
 
     def _skip_ahead(self) -> SkippedSimulationSteps | None:
         """A stream that is migrating must report each token, since its target goes on from the master's log."""
-        if self.node.migration.transfers:
+        if self.node.migration.transfers or not self._profile.has_steady_steps:
             return None
         return SkippedSimulationSteps.ahead_of(self.scheduler, self._last_chunks, self._costs, self._now)
 

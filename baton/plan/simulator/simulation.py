@@ -28,7 +28,6 @@ from pd_master.errors import RequestError
 from pd_master.scheduling.actions import DeliverOutput, LocalPrefillObserved, RoleSwitchObserved, SendToNode
 from pd_master.scheduling.dispatcher import Dispatcher
 from pd_master.scheduling.generation import DispatchState
-from pd_master.scheduling.phases import DispatchPhase
 from pd_master.scheduling.selectors import create_selector
 
 Outcome: TypeAlias = dict[str, Any]
@@ -85,6 +84,10 @@ class Simulation:
     def _start_node(self, role: RoleName) -> None:
         profile, port = self._case.profile, len(self._nodes)
         simulated = SimulatedNode(self._clock, profile, role, self._transfer, self._on_skip, caching=self._case.caching)
+        hosts = -(-self._case.split.nodes // profile.nodes_per_host)  # they take turns, so each has both roles
+        for neighbour in self._nodes[port % hosts :: hosts]:
+            neighbour.neighbours.append(simulated)
+            simulated.neighbours.append(neighbour)
         info = NodeInfo(
             id=str(port),
             role=role,
@@ -99,6 +102,7 @@ class Simulation:
             kv_address=Address("", port),
             chunk_tokens=profile.chunk_tokens,
             caching=self._case.caching,
+            core_group=str(port % hosts),
         )
         self._nodes.append(simulated)
         self._max_tokens = info.max_tokens
@@ -153,14 +157,14 @@ class Simulation:
                 self._clock.after(LATENCY_S, simulated.post, partial(simulated.node.handle, action.command))
             elif isinstance(action, DeliverOutput):
                 assert isinstance(action.item, SampledToken), action.item
-                self._deliver(action.generation)
+                self._deliver(action.generation, action.item)
             else:
                 self._facts[type(action)] += 1
 
-    def _deliver(self, generation: DispatchState) -> None:
+    def _deliver(self, generation: DispatchState, token: SampledToken) -> None:
         _, client = self._clients[generation.id]
         client.take(self._clock.now)
-        if generation.phase is DispatchPhase.ENDED:
+        if token.position + 1 == generation.log.max_length:
             del self._clients[generation.id]
             self._tally.add(client, len(generation.log.prompt), generation.cached_tokens)
 

@@ -2,15 +2,18 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from operator import attrgetter
 
 import pytest
 
 from baton.bench.workload import BenchRequest, poisson
 from baton.plan.case import RoleSplit, SimulationCase
 from baton.plan.profile import SpeedProfile, read_profile
+from baton.plan.report import advice
 from baton.plan.simulator import workers
 from baton.plan.simulator.fast_forward import SkippedSimulationSteps
 from baton.plan.simulator.simulation import Simulation
+from baton.plan.sweep import candidates_for
 from baton_common.errors import SetupError
 from baton_common.settings import LocalPrefillMode, RoutingPolicyName, RoutingSettings
 from tests.support.deployment import run_baton
@@ -112,6 +115,60 @@ def test_goodput_levels_off_in_an_overload(split):
     assert goodput(8) > 0.8 * goodput(4) > 0.8 * 3.6
 
 
+@pytest.mark.parametrize(("nodes_per_host", "factor"), [(1, 1), (2, 1.8), (4, 1.8**2)])
+def test_nodes_that_share_cores_slow_each_other_only_while_they_are_busy(nodes_per_host, factor):
+    profile, stream = (
+        SpeedProfile(**FIELDS, nodes_per_host=nodes_per_host, shared_slowdown=1.8),
+        BenchRequest(0, 2, 200),
+    )
+    alone, together = (
+        simulate(RoleSplit(unified=4), [stream] * count, profile)["latency_s"]["p50"] for count in (1, 4)
+    )
+    assert (alone, together) == pytest.approx((200 * 0.022, 200 * 0.022 * factor), rel=0.02)
+
+
+def test_drafts_speed_up_a_lone_stream_as_their_acceptance_says_and_not_a_crowd():
+    def gain(streams, **fields):
+        requests, profiles = (
+            [BenchRequest(0, 2, 2000 // streams)] * streams,
+            (PROFILE, PROFILE.model_copy(update=fields)),
+        )
+        plain, drafting = (simulate(RoleSplit(unified=1), requests, each)["latency_s"]["p50"] for each in profiles)
+        return plain / drafting
+
+    best = max((1 - 0.7 ** (count + 1)) / 0.3 * 0.022 / (0.022 + count * 0.005) for count in range(16))
+    assert gain(1, draft_acceptance=0.7, draft_token_s=0.003) == pytest.approx(best, rel=0.05)
+    assert gain(40, draft_acceptance=0.7, draft_token_s=0.003) == pytest.approx(1, abs=0.03)
+
+
+@pytest.mark.slow
+def test_without_a_number_of_nodes_it_finds_the_fewest_and_what_the_split_saves():
+    """Prompts alone keep two nodes busy. The ITL SLO leaves a unified node chunks of about eight tokens."""
+    requests, routing = poisson([BenchRequest(0, 600, 60)] * 150, 3, 0), RoutingSettings(4, 0.04)
+    case = SimulationCase(RoleSplit(), 3, requests, PROFILE, routing)
+    splits = sorted(candidates_for(case), key=attrgetter("nodes"))
+    outcomes = [Simulation(replace(case, split=split)).run() | {"stretch": False} for split in splits]
+    fewest, unified = splits[0].nodes, splits[-1].unified
+    assert 2 < fewest < unified
+    assert not any(
+        Simulation(replace(case, split=each)).attains(0.9)
+        for each in (RoleSplit.even(fewest - 1), RoleSplit(unified=unified - 1))
+    )
+    lines = list(advice(outcomes, routing.limits))
+    assert ("use --prefill" in lines[0], lines[-1]) == (True, f"A unified cluster would need {unified} nodes.")
+
+
+def test_the_search_for_nodes_gives_up_on_an_slo_that_no_number_can_meet():
+    requests = poisson([BenchRequest(0, 1000, 2)] * 100, 1, 0)
+    assert (
+        max(
+            each.nodes
+            for each in candidates_for(SimulationCase(RoleSplit(), 1, requests, PROFILE, RoutingSettings(0.5)))
+        )
+        < 8
+    )
+
+
 def test_idle_years_take_no_time_to_balance():
     assert (
         simulate(RoleSplit(1, 2, balanced=True), [BenchRequest(0, 100, 5), BenchRequest(1e9, 100, 5)])["good_share"]
@@ -142,6 +199,20 @@ def test_a_profile_is_measured_on_live_nodes(pair, tmp_path):
     profile, (decode,) = read_profile(tmp_path / "profile.json"), pair.nodes("decode")
     assert (profile.page_size, profile.pages) == (16, decode["pages"]["total"])
     assert profile.stream_s == pytest.approx(decode["speed"]["stream_s"], rel=0.001)
+    assert (profile.nodes_per_host, profile.shared_slowdown, profile.draft_acceptance) == (1, 1, 0)
+
+
+@pytest.mark.slow
+def test_a_profile_notes_shared_cores_and_what_drafts_gave_in_past_traffic(deployment):
+    deployment.run("serve", deployment.model, f"--port={deployment.port}")
+    deployment.wait_for_nodes(2)
+    profile = SpeedProfile.model_validate_json(deployment.command("profile").stdout)
+    assert (profile.nodes_per_host, "shared_slowdown" in profile.model_fields_set) == (2, True)
+    deployment.complete("Say:", max_tokens=2000, structured_outputs={"regex": "(the same old line, ){200}"})
+    profile = SpeedProfile.model_validate_json(deployment.command("profile", "--no-load").stdout)
+    share = deployment.metric("tokens_accepted_total") / deployment.metric("request_completion_tokens_sum")
+    assert (profile.draft_acceptance, profile.shared_slowdown) == (pytest.approx(share, rel=0.05), 1)
+    assert share > 0.05
 
 
 @pytest.mark.parametrize(
