@@ -26,6 +26,7 @@ from pd_master.scheduling.selectors import Selector
 _QUEUEING_SHARE = 0.03  # of the TTFT SLO: a prompt that has others ahead of it and would take longer is said to queue
 # Levels of `NodeRecord.step_fullness`. Step limits have a margin for jitter, so a little over 1 still meets the SLO.
 AMPLE, _PACKED, FULL = 0.25, 1.1, 1.25
+_PREFILLING_SHARE = 1 / 3  # of the nodes, which must have a backlog right now
 _SPARE_NODES = 0.25  # for the streams that are on their way
 _LEAST_PACKED_STREAMS = 5  # that a node must hold on average. With fewer, one long context would make the rest late.
 
@@ -51,6 +52,9 @@ class HybridPolicy:
         nodes = sorted(self._registry.available(), key=attrgetter("id"))
         decoders, prefillers = ([each for each in nodes if each.role == role] for role in ("decode", "prefill"))
         if not (prefillers and self._is_prefill_busy()):
+            return set()
+        # That is a mean over some time. Once the prompts turn short, it would pack a flood of streams onto few nodes.
+        if sum(each.backlog_s > self._limits.itl_s for each in nodes) < _PREFILLING_SHARE * len(nodes):
             return set()
         if not prefillers[-1].prefill_budget(self._limits).is_slowed_by_streams(position):
             return set()

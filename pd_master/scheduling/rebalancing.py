@@ -57,10 +57,8 @@ class Rebalancer:
             prompt = max(
                 prompts, key=lambda each: (each.priority, len(each.log) if donor.load.late_s else each.queued_at)
             )
-            candidates, is_under_way = (
-                partial(prompt.candidates, self._registry),
-                prompt.started_at is not None and not donor.load.late_s,
-            )
+            candidates = partial(prompt.candidates, self._registry)
+            is_under_way = prompt.started_at is not None and not donor.load.late_s
             if route := self._router.take_over(taker, prompt.log, donor, candidates, is_under_way=is_under_way):
                 prompt.has_moved = donor.has_given_prompt = True
                 return PromptMove(prompt, route)

@@ -59,11 +59,16 @@ def test_a_request_goes_to_the_side_that_has_room(prefill, decode, apart, on_sha
 )
 def test_a_busy_prefill_node_keeps_no_stream_that_would_shrink_its_chunks(itl_slo, decode_s, streams, route):
     master, prefill, _ = pair(decode=replace(IDLE, decode_s=decode_s, running=streams), itl_slo=itl_slo)
-    assert roles(master.submit(200, 100)) == "prefill"
+    first = master.submit(200, 100)
+    assert roles(first) == "prefill"
     for second in range(60):
-        master.on_report(prefill, load=replace(IDLE, prefill_s=second), now=second)
+        master.on_report(prefill, load=replace(IDLE, prefill_s=second, backlog_s=0.05), now=second)
         master.dispatcher.tick(second)
-    assert roles(master.submit(200, 100, now=60)) == route
+    generation = master.submit(200, 100, now=60)
+    assert roles(generation) == route
+    master.dispatcher.cancel([generation])
+    master.on_report(prefill, AttemptQueued(first.attempt), load=replace(IDLE, prefill_s=60), now=60)
+    assert roles(master.submit(200, 100, now=60)) == "prefill", "the prompts have stopped"
 
 
 @pytest.mark.parametrize(("decode_s", "stream_nodes"), [(0.005, 1), (0.018, 2), (0.03, 3)])
@@ -74,7 +79,7 @@ def test_while_prefill_is_busy_the_streams_take_as_many_nodes_as_they_need(decod
     for second in range(60):
         for node in nodes:
             load = replace(IDLE, prefill_s=second, decode_s=decode_s * (node.role == "decode"), room_pages=10**6)
-            master.on_report(node, load=replace(load, running=9 * (node.role == "decode")), now=second)
+            master.on_report(node, load=replace(load, running=9 * (node.role == "decode"), backlog_s=0.05), now=second)
         master.dispatcher.tick(second)
     routes = [master.submit(200, 100, now=60).route for _ in range(30)]
     assert {nodes[stream_nodes - 1]} <= {route.decoder for route in routes} <= set(nodes[:stream_nodes])
