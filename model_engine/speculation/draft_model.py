@@ -39,9 +39,7 @@ _SURE_LOOKUP = 0.7  # an n-gram draft with this chance is taken instead, since i
 @dataclass(eq=False)
 class Shadow:
     target: Sequence
-    sequence: (
-        Sequence  # in the draft model's pool. Its tokens are the log's from its offset on, and then those drafted.
-    )
+    sequence: Sequence  # in the draft model's pool: the log's tokens from its offset on, and then those drafted
     known: int = 0  # how many of them are the log's
     published: int = 0
     bins: list[int] = field(default_factory=list)  # of the drafted tokens
@@ -102,10 +100,10 @@ class DraftModel:
         step.add(0, perf_counter() - began_at)
         return drafts
 
-    def _caught_up(self, sequences: list[Sequence], plan: StepYield) -> list[Sequence]:
-        """Returns the sequences whose shadows can draft now. One that is far behind gets a chunk of its prefill."""
+    def _caught_up(self, sequences: list[Sequence], plan: StepYield) -> list[Shadow]:
+        """Returns those of their shadows that can draft now. One that is far behind gets a chunk of its prefill."""
         costs, token_s = self._engine.step_times.costs, plan.step_s / plan.tokens
-        ready, behind = list[Sequence](), list[Sequence]()
+        ready, behind = list[Shadow](), list[Shadow]()
         for sequence in sequences:
             if (shadow := self._shadow_of(sequence)) is None:
                 continue
@@ -113,8 +111,8 @@ class DraftModel:
             saved_s = shadow.mean_chance * token_s - plan.row_s(sequence) - costs.step_s / len(sequences)
             steps = min(_HORIZON_TOKENS, sequence.max_length - length) / (1 + shadow.mean_chance)
             if steps * saved_s > costs.tokens_s(self._cache.cached_tokens(own), shadow.known) and self._make_room(own):
-                (ready if own.uncomputed <= self._chunk_tokens // len(sequences) + 1 else behind).append(sequence)
-        for shadow in [self._shadows[each] for each in behind[:1]]:
+                (ready if own.uncomputed <= self._chunk_tokens // len(sequences) + 1 else behind).append(shadow)
+        for shadow in behind[:1]:
             own, until = shadow.sequence, perf_counter() + min(plan.step_s, plan.limit_s - plan.step_s)
             while own.uncomputed > 1 and self._make_room(own):
                 plan.add(0, self._run({shadow: min(self._chunk_tokens, own.uncomputed - 1)})[1])
@@ -123,31 +121,30 @@ class DraftModel:
         return ready
 
     def _draft_in_rounds(
-        self, sequences: list[Sequence], rooms: Mapping[Sequence, int], plan: StepYield
+        self, shadows: list[Shadow], rooms: Mapping[Sequence, int], plan: StepYield
     ) -> dict[Sequence, list[DraftToken]]:
         """Each round is one step of the draft model, and adds a token to the drafts that are still likely."""
-        drafts, chances = dict[Sequence, list[DraftToken]](), dict.fromkeys(sequences, 1.0)
+        drafts, chances = dict[Sequence, list[DraftToken]](), dict.fromkeys(shadows, 1.0)
         while True:
             costs = self._engine.step_times.costs
-            hopes = {each: chance * self._shadows[each].mean_chance for each, chance in chances.items()}
-            times_s = {each: plan.row_s(each) + costs.decode_s(1, len(each.token_ids)) for each in chances}
-            going = {
-                self._shadows[each]: each
-                for each in chances
-                if plan.gains_from(hopes[each], times_s[each]) and self._may_go_on(self._shadows[each])
+            hopes = {each: chance * each.mean_chance for each, chance in chances.items()}
+            times_s = {
+                each: plan.row_s(each.target) + costs.decode_s(1, len(each.target.token_ids)) for each in chances
             }
-            round_s = costs.step_s + sum(times_s[each] for each in going.values())
-            if not plan.gains_from(sum(hopes[each] for each in going.values()), round_s):
+            going = [each for each in chances if plan.gains_from(hopes[each], times_s[each]) and self._may_go_on(each)]
+            round_s = costs.step_s + sum(times_s[each] for each in going)
+            if not plan.gains_from(sum(hopes[each] for each in going), round_s):
                 return drafts
             tokens, spent_s = self._run({shadow: shadow.sequence.uncomputed for shadow in going})
             plan.add(0, spent_s)
             before, chances = chances, {}
-            for (shadow, sequence), token in zip(going.items(), tokens, strict=True):
+            for shadow, token in zip(going, tokens, strict=True):
                 if token and token.token_id < self._vocab_size:
-                    drafts.setdefault(sequence, []).append(drafted := shadow.add(token, before[sequence]))
+                    sequence = shadow.target
+                    drafts.setdefault(sequence, []).append(drafted := shadow.add(token, before[shadow]))
                     plan.add(drafted.chance, plan.row_s(sequence))
                     if len(drafts[sequence]) < rooms[sequence] and token.token_id not in sequence.stop_ids:
-                        chances[sequence] = drafted.chance
+                        chances[shadow] = drafted.chance
 
     def _run(self, tokens: Mapping[Shadow, int]) -> tuple[list[SampledToken | None], float]:
         """Computes that many tokens of each shadow. Returns what those at their ends sampled, and the time it took."""
